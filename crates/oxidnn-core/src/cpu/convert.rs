@@ -1,0 +1,138 @@
+//! Moving runs of elements between a tensor and f32, in which every CPU kernel computes.
+
+use std::slice;
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::Isa;
+use crate::device::Address;
+use crate::tensor::DType;
+
+/// A tensor's elements, read and written as f32. Types other than the three floats and int8 are not supported.
+#[derive(Clone, Copy, Debug)]
+pub struct Floats {
+    /// The first element.
+    pub data: Address,
+    /// The stored type.
+    pub dtype: DType,
+}
+
+impl Floats {
+    /// Fills `to` from the elements at `offset`, `offset + stride` and so on.
+    ///
+    /// # Safety
+    /// Those elements must be readable.
+    #[inline(always)]
+    pub unsafe fn read(self, offset: usize, stride: usize, to: &mut [f32]) {
+        // SAFETY: the caller's promise; each arm reads the type that `dtype` names.
+        unsafe {
+            match self.dtype {
+                DType::F16 if stride == 1 && !to.is_empty() => {
+                    slice::from_raw_parts(self.data.cast::<f16>().add(offset), to.len()).convert_to_f32_slice(to);
+                }
+                DType::F16 => self.read_as(offset, stride, to, f16::to_f32),
+                DType::BF16 => self.read_as(offset, stride, to, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
+                DType::I8 => self.read_as::<i8>(offset, stride, to, f32::from),
+                _ => self.read_as(offset, stride, to, |value: f32| value),
+            }
+        }
+    }
+
+    /// Rounds `from` into the elements at `offset`, `offset + stride` and so on. The type must be a float.
+    ///
+    /// # Safety
+    /// Those elements must be writable, and no other thread may be using them.
+    #[inline(always)]
+    pub unsafe fn write(self, offset: usize, stride: usize, from: &[f32]) {
+        // SAFETY: the caller's promise; each arm writes the type that `dtype` names.
+        unsafe {
+            match self.dtype {
+                DType::F16 if stride == 1 && !from.is_empty() => {
+                    slice::from_raw_parts_mut(self.data.cast::<f16>().add(offset), from.len())
+                        .convert_from_f32_slice(from);
+                }
+                DType::F16 => self.write_as(offset, stride, from, f16::from_f32),
+                DType::BF16 => self.write_as(offset, stride, from, bf16::from_f32),
+                _ => self.write_as(offset, stride, from, |value| value),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn read_as<T: Copy>(self, offset: usize, stride: usize, to: &mut [f32], widen: impl Fn(T) -> f32) {
+        let first = self.data.cast::<T>().wrapping_add(offset);
+        // SAFETY: `read`'s caller vouches for these elements. The arms differ only so that the first is vectorised.
+        unsafe {
+            match stride {
+                1 => to.iter_mut().enumerate().for_each(|(i, value)| *value = widen(*first.add(i))),
+                _ => to.iter_mut().enumerate().for_each(|(i, value)| *value = widen(*first.add(i * stride))),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn write_as<T>(self, offset: usize, stride: usize, from: &[f32], narrow: impl Fn(f32) -> T) {
+        let first = self.data.cast::<T>().wrapping_add(offset);
+        // SAFETY: `write`'s caller vouches for these elements. The arms differ only so that the first is vectorised.
+        unsafe {
+            match stride {
+                1 => from.iter().enumerate().for_each(|(i, &value)| first.add(i).write(narrow(value))),
+                _ => from.iter().enumerate().for_each(|(i, &value)| first.add(i * stride).write(narrow(value))),
+            }
+        }
+    }
+}
+
+/// `to[column * to_pitch + row] = from[row * from_pitch + column]` for a block of `rows` x `columns`.
+///
+/// # Safety
+/// All those elements must be valid, and the two blocks must not overlap.
+#[inline(always)]
+pub unsafe fn transpose(isa: Isa, from: (*const f32, usize), to: (*mut f32, usize), rows: usize, columns: usize) {
+    let ((from, from_pitch), (to, to_pitch)) = (from, to);
+    let tiled = cfg!(target_arch = "x86_64") && isa.lanes() >= 8;
+    let (tiled_rows, tiled_columns) = if tiled { (rows / 8 * 8, columns / 8 * 8) } else { (0, 0) };
+    // SAFETY: every access is inside the caller's blocks, and an x86 set with 8 lanes or more has AVX.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        for row in (0..tiled_rows).step_by(8) {
+            for column in (0..tiled_columns).step_by(8) {
+                transpose_8x8(
+                    from.add(row * from_pitch + column),
+                    from_pitch,
+                    to.add(column * to_pitch + row),
+                    to_pitch,
+                );
+            }
+        }
+        for row in 0..rows {
+            for column in if row < tiled_rows { tiled_columns } else { 0 }..columns {
+                *to.add(column * to_pitch + row) = *from.add(row * from_pitch + column);
+            }
+        }
+    }
+}
+
+/// Loads pair rows r and r + 4 in the two halves of a vector, which leaves only shuffles within halves.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn transpose_8x8(from: *const f32, from_pitch: usize, to: *mut f32, to_pitch: usize) {
+    use std::arch::x86_64::*;
+    // SAFETY: the caller has AVX, and vouches for both 8 x 8 blocks.
+    unsafe {
+        for column in [0, 4] {
+            let mut rows = [_mm256_setzero_ps(); 4];
+            for (row, pair) in rows.iter_mut().enumerate() {
+                *pair =
+                    _mm256_loadu2_m128(from.add((row + 4) * from_pitch + column), from.add(row * from_pitch + column));
+            }
+            let low = [_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])];
+            let high = [_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])];
+            _mm256_storeu_ps(to.add(column * to_pitch), _mm256_shuffle_ps::<0x44>(low[0], low[1]));
+            _mm256_storeu_ps(to.add((column + 1) * to_pitch), _mm256_shuffle_ps::<0xee>(low[0], low[1]));
+            _mm256_storeu_ps(to.add((column + 2) * to_pitch), _mm256_shuffle_ps::<0x44>(high[0], high[1]));
+            _mm256_storeu_ps(to.add((column + 3) * to_pitch), _mm256_shuffle_ps::<0xee>(high[0], high[1]));
+        }
+    }
+}

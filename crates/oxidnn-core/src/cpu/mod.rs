@@ -1,0 +1,40 @@
+//! The CPU back end: instruction sets, threads, conversions and the matrix kernel.
+
+mod convert;
+pub mod gemm;
+mod isa;
+mod pool;
+mod scratch;
+
+use std::fmt;
+
+pub use convert::{Floats, transpose};
+pub use isa::{Isa, enter};
+pub use pool::Pool;
+pub use scratch::with_scratch;
+
+/// What solvers know about a CPU.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuInfo {
+    /// The instruction set in use.
+    pub isa: Isa,
+    /// The threads that a run may use.
+    pub threads: usize,
+}
+
+impl CpuInfo {
+    /// A typical clock, for turning estimated cycles into time.
+    pub const CYCLES_PER_US: f64 = 3000.0;
+
+    /// The time of `tasks` equal tasks of `cycles` each.
+    pub fn parallel_us(&self, tasks: usize, cycles: f64) -> f64 {
+        let handover = if tasks > 1 && self.threads > 1 { 1.0 } else { 0.0 };
+        handover + tasks.div_ceil(self.threads) as f64 * cycles / Self::CYCLES_PER_US
+    }
+}
+
+impl fmt::Display for CpuInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {} thread{}", self.isa.name(), self.threads, if self.threads == 1 { "" } else { "s" })
+    }
+}

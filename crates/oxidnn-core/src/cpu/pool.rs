@@ -1,0 +1,219 @@
+//! A small spin-then-park thread pool.
+//!
+//! Layers follow each other within microseconds, sooner than a parked thread wakes, so workers spin briefly between
+//! jobs. The caller takes tasks too and waits only for workers that are inside one, so a worker that is asleep or has
+//! lost its core delays nobody.
+
+use std::ops::Range;
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, TryLockError};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// How long a worker waits for the next job before it parks.
+const SPIN: Duration = Duration::from_micros(200);
+
+/// The threads of one device. They start with the first parallel job.
+pub struct Pool {
+    threads: usize,
+    /// Locked for the length of a job.
+    team: Mutex<Option<Team>>,
+}
+
+struct Team {
+    /// Threads do not survive `fork`; a child sees another id here and starts its own.
+    process: u32,
+    board: Arc<Board>,
+    workers: Vec<Thread>,
+}
+
+#[derive(Default)]
+struct Board {
+    job: AtomicPtr<Job<'static>>,
+    /// Counts the jobs posted.
+    posted: AtomicUsize,
+    /// Workers that may hold a pointer to the job.
+    inside: AtomicUsize,
+    dismissed: AtomicBool,
+}
+
+struct Job<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    count: usize,
+    next: AtomicUsize,
+    panic: Mutex<Option<Box<dyn std::any::Any + Send>>>,
+}
+
+impl Job<'_> {
+    /// Never unwinds.
+    fn drain(&self) {
+        let claim = || Some(self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.count);
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| std::iter::from_fn(claim).for_each(self.task))) {
+            *self.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+        }
+    }
+}
+
+impl Board {
+    fn serve(&self) {
+        let mut seen = 0;
+        while !self.dismissed.load(Relaxed) {
+            let idle_since = Instant::now();
+            while self.posted.load(SeqCst) == seen {
+                if idle_since.elapsed() < SPIN { std::hint::spin_loop() } else { thread::park() }
+            }
+            seen = self.posted.load(SeqCst);
+            self.inside.fetch_add(1, SeqCst);
+            // SAFETY: a job lives until its owner has withdrawn it and then seen `inside` at zero. We counted ourselves
+            // in before this load, so either the owner waits for us or we see null.
+            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+                job.drain();
+            }
+            self.inside.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+impl Team {
+    fn start(workers: usize) -> Self {
+        let board = Arc::<Board>::default();
+        let spawn = |index| {
+            let board = Arc::clone(&board);
+            let spawned = thread::Builder::new().name(format!("oxidnn-{index}")).spawn(move || board.serve());
+            // With fewer threads than asked for, the work is only slower.
+            spawned.ok().map(|handle| handle.thread().clone())
+        };
+        Self { process: std::process::id(), workers: (0..workers).map_while(spawn).collect(), board }
+    }
+
+    fn run(&self, job: &Job) {
+        let board = &self.board;
+        board.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        board.posted.fetch_add(1, SeqCst);
+        self.workers.iter().take(job.count - 1).for_each(Thread::unpark);
+        job.drain();
+        board.job.store(ptr::null_mut(), SeqCst);
+        let done_since = Instant::now();
+        while board.inside.load(SeqCst) != 0 {
+            match done_since.elapsed() {
+                waited if waited < SPIN => std::hint::spin_loop(),
+                waited if waited < 100 * SPIN => thread::yield_now(),
+                _ => thread::sleep(SPIN),
+            }
+        }
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            self.board.dismissed.store(true, SeqCst);
+            self.board.posted.fetch_add(1, SeqCst);
+            self.workers.iter().for_each(Thread::unpark);
+        }
+    }
+}
+
+impl Pool {
+    /// A pool of `threads`, the caller's included. A pool of one never starts a thread.
+    pub fn new(threads: usize) -> Self {
+        Self { threads, team: Mutex::new(None) }
+    }
+
+    /// The threads that a job may use.
+    pub fn threads(&self) -> usize {
+        self.threads
+    }
+
+    /// Calls `task` once with each of `0..count`, and returns when all are done. While the workers are busy with
+    /// another job, the caller does this one alone.
+    pub fn for_each(&self, count: usize, task: impl Fn(usize) + Sync) {
+        self.run(count, &task);
+    }
+
+    /// Calls `task` on `0..length`, cut into ranges of `chunk`.
+    pub fn for_each_range(&self, length: usize, chunk: usize, task: impl Fn(Range<usize>) + Sync) {
+        let chunk = chunk.max(1);
+        self.for_each(length.div_ceil(chunk), |index| task(index * chunk..length.min((index + 1) * chunk)));
+    }
+
+    /// The results of `task` for `0..count`, in order.
+    pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
+        let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
+        self.for_each(count, |index| drop(results[index].set(task(index))));
+        results.into_iter().filter_map(OnceLock::into_inner).collect()
+    }
+
+    /// The results of `task` for `0..length` cut into ranges of `chunk`, in order.
+    pub fn map_ranges<T: Send + Sync>(
+        &self,
+        length: usize,
+        chunk: usize,
+        task: impl Fn(Range<usize>) -> T + Sync,
+    ) -> Vec<T> {
+        let chunk = chunk.max(1);
+        self.map(length.div_ceil(chunk), |index| task(index * chunk..length.min((index + 1) * chunk)))
+    }
+
+    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        let mut team = match (count > 1 && self.threads > 1).then(|| self.team.try_lock()) {
+            Some(Ok(team)) => team,
+            Some(Err(TryLockError::Poisoned(team))) => team.into_inner(),
+            Some(Err(TryLockError::WouldBlock)) | None => return (0..count).for_each(task),
+        };
+        team.take_if(|team| team.process != std::process::id());
+        let job = Job { task, count, next: AtomicUsize::new(0), panic: Mutex::new(None) };
+        team.get_or_insert_with(|| Team::start(self.threads - 1)).run(&job);
+        drop(team);
+        if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            panic::resume_unwind(payload);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_under_concurrent_and_nested_calls() {
+        let pool = Pool::new(4);
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    for count in 0..200 {
+                        let sums = pool.map(count, |outer| pool.map(3, |inner| outer + inner).iter().sum::<usize>());
+                        assert!(sums.into_iter().eq((0..count).map(|outer| 3 * outer + 3)));
+                    }
+                });
+            }
+        });
+    }
+
+    #[test]
+    fn parked_workers_wake() {
+        let (pool, meeting) = (Pool::new(2), std::sync::Barrier::new(2));
+        for _ in 0..2 {
+            let ids = pool.map(2, |_| (meeting.wait(), thread::current().id()).1);
+            assert_ne!(ids[0], ids[1]);
+            thread::sleep(50 * SPIN);
+        }
+    }
+
+    #[test]
+    fn one_thread_starts_none() {
+        let pool = Pool::new(1);
+        assert_eq!(pool.map(3, |_| thread::current().id()), [thread::current().id(); 3]);
+        assert!(pool.team.lock().unwrap().is_none());
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
+        let pool = Pool::new(3);
+        assert!(panic::catch_unwind(AssertUnwindSafe(|| pool.for_each(50, |index| assert_ne!(index, 20)))).is_err());
+        assert_eq!(pool.map(3, |index| index), [0, 1, 2]);
+    }
+}

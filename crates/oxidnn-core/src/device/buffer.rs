@@ -1,0 +1,123 @@
+//! Memory that stays alive, and in order, while streams use it.
+
+use std::sync::{Mutex, PoisonError};
+
+use super::{Device, Stream, host_memory};
+use crate::Result;
+
+/// An address on some device. Holding one grants nothing: every use of it is `unsafe`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
+pub struct Address(pub usize);
+
+impl Address {
+    /// What an absent operand has.
+    pub const NULL: Self = Self(0);
+
+    /// The address `bytes` further on.
+    pub fn plus(self, bytes: usize) -> Self {
+        Self(self.0 + bytes)
+    }
+
+    /// As a host pointer.
+    pub fn cast<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+impl<T> From<*mut T> for Address {
+    fn from(pointer: *mut T) -> Self {
+        Self(pointer.expose_provenance())
+    }
+}
+
+impl<T> From<*const T> for Address {
+    fn from(pointer: *const T) -> Self {
+        Self(pointer.expose_provenance())
+    }
+}
+
+/// An allocation. It remembers the streams that use it, orders them, and is freed after all of them.
+pub struct Buffer {
+    address: Address,
+    bytes: usize,
+    device: Device,
+    /// The stream that wrote last, then those that have read since. Empty on a CPU, where all work is synchronous.
+    users: Mutex<Vec<Stream>>,
+}
+
+impl Buffer {
+    /// Allocates in stream order. The bytes must be written before they are read.
+    pub fn uninitialized(stream: &Stream, bytes: usize) -> Result<Self> {
+        let device = stream.device().clone();
+        let (address, users) = match device.backend() {
+            Some(backend) => (backend.allocate(stream.handle(), bytes.max(1))?, vec![stream.clone()]),
+            None => {
+                device.ensure_room(bytes)?;
+                (host_memory::allocate(bytes), Vec::new())
+            }
+        };
+        let address = address.ok_or_else(|| device.out_of_memory(bytes))?;
+        Ok(Self { address, bytes, device, users: Mutex::new(users) })
+    }
+
+    /// Allocates, and sets every byte to `value`.
+    pub fn filled(stream: &Stream, bytes: usize, value: u8) -> Result<Self> {
+        let buffer = Self::uninitialized(stream, bytes)?;
+        // SAFETY: exactly the new allocation.
+        unsafe { stream.set(buffer.address, value, bytes)? };
+        Ok(buffer)
+    }
+
+    /// The first byte, aligned to at least 64.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The size.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Where it lies.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Makes `stream` wait for the last write. Call it before queueing a read there.
+    pub fn before_read(&self, stream: &Stream) -> Result<()> {
+        let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(writer) = users.first().filter(|_| !users.contains(stream)) {
+            stream.wait_for(writer)?;
+            users.push(stream.clone());
+        }
+        Ok(())
+    }
+
+    /// Makes `stream` wait for every earlier use. Call it before queueing a write there, with no reader at work.
+    pub fn before_write(&self, stream: &Stream) -> Result<()> {
+        let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
+        if users.iter().any(|user| user != stream) {
+            users.iter().try_for_each(|user| stream.wait_for(user))?;
+            *users = vec![stream.clone()];
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let users = self.users.get_mut().unwrap_or_else(PoisonError::into_inner);
+        match (self.device.backend(), users.split_first()) {
+            // If the streams cannot be ordered the memory leaks, which is safe.
+            (Some(backend), Some((last, others))) => {
+                if others.iter().all(|other| last.wait_for(other).is_ok()) {
+                    // SAFETY: our own allocation, and `last` now follows every use of it.
+                    unsafe { backend.free(last.handle(), self.address) }
+                }
+            }
+            // SAFETY: our own host allocation, and host work is done when its call returns.
+            _ => unsafe { host_memory::free(self.address, self.bytes) },
+        }
+    }
+}

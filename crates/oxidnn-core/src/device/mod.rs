@@ -1,0 +1,203 @@
+//! Devices, their streams and their memory.
+
+mod buffer;
+mod host_memory;
+mod stream;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+pub use buffer::{Address, Buffer};
+pub use stream::{Graph, Stream};
+
+use crate::cpu::{CpuInfo, Isa, Pool};
+use crate::gpu::{self, Backend, Gpu, GpuInfo};
+use crate::{Error, Result, invalid, require};
+
+/// More threads than any machine has cores: a larger count is a mistake.
+const MAX_THREADS: usize = 4096;
+
+/// Which device to open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceName {
+    /// The first GPU if there is one, else the CPU.
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// An NVIDIA GPU, by its CUDA ordinal.
+    Cuda(usize),
+}
+
+impl std::str::FromStr for DeviceName {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => (text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda))
+                .ok_or_else(|| invalid("the device", "auto, cpu, cuda or cuda:N", text)),
+        }
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// How to set a device up. What is `None` comes from the environment.
+#[derive(Clone, Debug, Default)]
+pub struct DeviceOptions {
+    /// CPU threads, the caller's included.
+    pub threads: Option<usize>,
+    /// The folder for compiled kernels.
+    pub cache_dir: Option<PathBuf>,
+    /// The instruction set; the widest by default.
+    pub isa: Option<Isa>,
+}
+
+impl DeviceOptions {
+    fn threads(&self) -> Result<usize> {
+        let range = format_args!("a whole number from 1 to {MAX_THREADS}");
+        let in_range = |threads: &usize| (1..=MAX_THREADS).contains(threads);
+        match (self.threads, std::env::var("OXIDNN_NUM_THREADS")) {
+            (Some(threads), _) => require(in_range(&threads), "the thread count", range, threads).map(|()| threads),
+            (None, Ok(text)) if !text.is_empty() => {
+                text.trim().parse().ok().filter(in_range).ok_or_else(|| invalid("OXIDNN_NUM_THREADS", range, text))
+            }
+            // This respects affinity masks and cgroup quotas.
+            _ => Ok(std::thread::available_parallelism().map_or(1, usize::from)),
+        }
+    }
+
+    fn cache_dir(&self) -> Option<PathBuf> {
+        use etcetera::BaseStrategy;
+        let from_environment = || std::env::var_os("OXIDNN_CACHE_DIR").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+        let from_platform = || Some(etcetera::choose_base_strategy().ok()?.cache_dir().join("oxidnn"));
+        self.cache_dir.clone().or_else(from_environment).or_else(from_platform)
+    }
+}
+
+/// All that a solver may know about a device. It needs no device, so kernels for any GPU can be listed anywhere.
+#[derive(Clone, Debug)]
+pub enum Target {
+    /// A CPU.
+    Cpu(CpuInfo),
+    /// A GPU.
+    Gpu(GpuInfo),
+}
+
+/// A CPU or a GPU. Clones share one thread pool and one set of loaded kernels.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    name: DeviceName,
+    target: Target,
+    /// A GPU has one too: it compiles kernels and checks results.
+    pool: Pool,
+    gpu: Option<Gpu>,
+    cache_dir: Option<PathBuf>,
+}
+
+impl Device {
+    /// Opens a device.
+    pub fn open(name: DeviceName, options: &DeviceOptions) -> Result<Self> {
+        match name {
+            DeviceName::Auto if Self::gpu_count().is_ok_and(|count| count > 0) => {
+                Self::open(DeviceName::Cuda(0), options)
+            }
+            DeviceName::Auto | DeviceName::Cpu => Self::new(DeviceName::Cpu, None, options),
+            DeviceName::Cuda(ordinal) => Self::new(name, Some(Box::new(gpu::cuda::Cuda::open(ordinal)?)), options),
+        }
+    }
+
+    /// A device over any back end, or the CPU for `None`.
+    pub fn new(name: DeviceName, backend: Option<Box<dyn Backend>>, options: &DeviceOptions) -> Result<Self> {
+        let (threads, cache_dir) = (options.threads()?, options.cache_dir());
+        let target = match &backend {
+            Some(backend) => Target::Gpu(backend.info().clone()),
+            None => Target::Cpu(CpuInfo { isa: options.isa.unwrap_or_else(Isa::widest), threads }),
+        };
+        let gpu = backend.map(|backend| Gpu::new(backend, cache_dir.as_deref()));
+        Ok(Self(Arc::new(Inner { name, target, pool: Pool::new(threads), gpu, cache_dir })))
+    }
+
+    /// The number of NVIDIA GPUs, or why there is no telling.
+    pub fn gpu_count() -> Result<usize> {
+        gpu::cuda::Cuda::count()
+    }
+
+    /// `cpu` or `cuda:N`. Devices with one name share an address space.
+    pub fn name(&self) -> DeviceName {
+        self.0.name
+    }
+
+    /// What solvers see.
+    pub fn target(&self) -> &Target {
+        &self.0.target
+    }
+
+    /// Whether work runs ahead of the host, in memory that the host cannot touch.
+    pub fn is_gpu(&self) -> bool {
+        self.0.gpu.is_some()
+    }
+
+    /// The host's threads.
+    pub fn pool(&self) -> &Pool {
+        &self.0.pool
+    }
+
+    /// Where compiled kernels are kept, if anywhere.
+    pub fn cache_dir(&self) -> Option<&std::path::Path> {
+        self.0.cache_dir.as_deref()
+    }
+
+    /// Fails unless `bytes` more would fit now. Linux lets allocations succeed that it later kills a process for.
+    pub fn ensure_room(&self, bytes: usize) -> Result<()> {
+        const ALWAYS_FITS: usize = 32 << 20;
+        match bytes > ALWAYS_FITS && bytes > self.free_memory()? {
+            true => Err(self.out_of_memory(bytes)),
+            false => Ok(()),
+        }
+    }
+
+    /// Fails unless `bytes` more would fit in host memory now.
+    pub fn ensure_host_room(bytes: usize) -> Result<()> {
+        Self::new(DeviceName::Cpu, None, &DeviceOptions { threads: Some(1), ..Default::default() })?.ensure_room(bytes)
+    }
+
+    /// The bytes that can still be allocated.
+    pub fn free_memory(&self) -> Result<usize> {
+        self.backend().map_or_else(|| Ok(host_memory::available()), |backend| backend.free_memory())
+    }
+
+    fn out_of_memory(&self, bytes: usize) -> Error {
+        Error::OutOfMemory { device: self.name().to_string(), bytes, available: self.free_memory().unwrap_or(0) }
+    }
+
+    pub(crate) fn gpu(&self) -> Result<&Gpu> {
+        self.0.gpu.as_ref().ok_or_else(|| invalid("the device", "a GPU", self.name()))
+    }
+
+    fn backend(&self) -> Option<&dyn Backend> {
+        self.0.gpu.as_ref().map(|gpu| &*gpu.backend)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.target() {
+            Target::Cpu(cpu) => write!(f, "{} ({cpu})", self.name()),
+            Target::Gpu(gpu) => write!(f, "{} ({gpu})", self.name()),
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Queues of work. On a CPU a stream is only a name for its device: every call runs at once.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::{Address, Device};
+use crate::Result;
+use crate::gpu::{Backend, Handle};
+
+/// A queue on one device. Clones are the same queue.
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+struct Inner {
+    device: Device,
+    handle: Handle,
+    owned: bool,
+}
+
+impl Stream {
+    /// A new queue, which no other waits for unless told to.
+    pub fn new(device: &Device) -> Result<Self> {
+        let handle = device.backend().map_or(Ok(Handle::NULL), Backend::create_stream)?;
+        Ok(Self(Arc::new(Inner { device: device.clone(), handle, owned: true })))
+    }
+
+    /// Borrows the caller's queue.
+    ///
+    /// # Safety
+    /// `handle` must be a stream of this device's primary context, and outlive every clone of the result.
+    pub unsafe fn borrowed(device: &Device, handle: Handle) -> Self {
+        Self(Arc::new(Inner { device: device.clone(), handle, owned: false }))
+    }
+
+    /// The device.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The driver's name for this queue.
+    pub fn handle(&self) -> Handle {
+        self.0.handle
+    }
+
+    /// Blocks until all queued work is done, and reports any fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.backend().map_or(Ok(()), |backend| backend.synchronize(self.handle()))
+    }
+
+    /// Makes later work here wait for all that `other` holds now.
+    pub fn wait_for(&self, other: &Self) -> Result<()> {
+        self.backend().filter(|_| self != other).map_or(Ok(()), |backend| backend.order(other.handle(), self.handle()))
+    }
+
+    /// Copies from the host, and blocks until it is done.
+    ///
+    /// # Safety
+    /// `to` must be writable for `from.len()` bytes on this device.
+    pub unsafe fn upload(&self, to: Address, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for `to`, and `from` outlives the copy since we wait for it.
+        unsafe { self.copy(to, from.as_ptr().into(), from.len())? };
+        self.synchronize()
+    }
+
+    /// Copies to the host, and blocks until it is done.
+    ///
+    /// # Safety
+    /// `from` must be readable for `to.len()` bytes on this device.
+    pub unsafe fn download(&self, to: &mut [u8], from: Address) -> Result<()> {
+        // SAFETY: the caller vouches for `from`, and `to` outlives the copy since we wait for it.
+        unsafe { self.copy(to.as_mut_ptr().into(), from, to.len())? };
+        self.synchronize()
+    }
+
+    /// Queues a copy. Either side may be on the host.
+    ///
+    /// # Safety
+    /// Both ranges must be valid until the copy is done, and must not overlap.
+    pub unsafe fn copy(&self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.backend() {
+                _ if bytes == 0 => {}
+                Some(backend) => backend.copy(self.handle(), to, from, bytes)?,
+                None => to.cast::<u8>().copy_from_nonoverlapping(from.cast(), bytes),
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues setting `bytes` bytes to `value`.
+    ///
+    /// # Safety
+    /// The range must be writable on this device until that is done.
+    pub unsafe fn set(&self, to: Address, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.backend() {
+                _ if bytes == 0 => {}
+                Some(backend) => backend.set(self.handle(), to, value, bytes)?,
+                None => to.cast::<u8>().write_bytes(value, bytes),
+            }
+        }
+        Ok(())
+    }
+
+    /// Records the work that `queue` puts on this GPU stream, and runs none of it.
+    pub fn capture(&self, queue: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        let handle = self.device().gpu()?.backend.capture(self.handle(), queue)?;
+        Ok(Graph { device: self.device().clone(), handle })
+    }
+
+    /// Calls `queue` `count` times back to back, and returns the microseconds that the device spent on each.
+    pub fn time_each(&self, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        if let Some(backend) = self.backend() {
+            return backend.time_each(self.handle(), count, queue);
+        }
+        let time = |_| {
+            let start = Instant::now();
+            queue().map(|()| start.elapsed().as_secs_f64() * 1e6)
+        };
+        (0..count).map(time).collect()
+    }
+
+    fn backend(&self) -> Option<&dyn Backend> {
+        self.device().backend()
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        // Not by handle: CUDA's per-thread stream is one handle for many queues.
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if let Some(backend) = self.device.backend().filter(|_| self.owned) {
+            backend.destroy_stream(self.handle);
+        }
+    }
+}
+
+/// Captured GPU work, ready to run again.
+pub struct Graph {
+    device: Device,
+    handle: Handle,
+}
+
+impl Graph {
+    /// Queues the captured work.
+    ///
+    /// # Safety
+    /// Every address that it was captured with must still be valid, and not in conflicting use.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.device.gpu()?.backend.launch_graph(self.handle, stream.handle()) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        if let Some(backend) = self.device.backend() {
+            backend.destroy_graph(self.handle);
+        }
+    }
+}

@@ -1,0 +1,361 @@
+//! The seam over the CUDA driver. It uses each GPU's primary context, and leaves the caller's current context as it was.
+
+use std::ffi::{CStr, CString, c_int};
+use std::ptr;
+use std::sync::OnceLock;
+
+use super::Nvrtc;
+use super::sys::{self, DriverApi};
+use crate::device::Address;
+use crate::error::{backend, unavailable};
+use crate::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, TensorAccess, TensorMap, TensorMapSpec};
+use crate::{Error, Result};
+
+/// Calls a driver function, and turns its status into a `Result`.
+macro_rules! call {
+    ($api:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        check($api, stringify!($function), ($api.$function)($($argument),*))
+    };
+}
+
+/// Calls a driver function whose first argument receives the result.
+macro_rules! fetch {
+    ($api:expr, $function:ident($($argument:expr),*)) => {{
+        let mut result = std::mem::zeroed();
+        call!($api, $function(&mut result $(, $argument)*)).map(|()| result)
+    }};
+}
+
+fn check(api: &DriverApi, function: &str, status: c_int) -> Result<()> {
+    if status == 0 {
+        return Ok(());
+    }
+    let mut text = ptr::null();
+    // SAFETY: the driver sets `text` to a static string, or to null for a status that it does not know.
+    let words = unsafe {
+        (api.cuGetErrorString)(status, &mut text);
+        if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
+    };
+    Err(backend(function, format_args!("{words} (CUDA error {status})")))
+}
+
+fn api() -> Result<&'static DriverApi> {
+    static API: OnceLock<Result<DriverApi>> = OnceLock::new();
+    let open = || {
+        let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+        let api = DriverApi::open(name.as_ref()).map_err(|why| {
+            unavailable("CUDA", format_args!("no NVIDIA driver for CUDA 12 or later was found ({why})"))
+        })?;
+        // SAFETY: it takes no pointer.
+        unsafe { call!(&api, cuInit(0)) }.map_err(|error| unavailable("CUDA", error))?;
+        Ok(api)
+    };
+    API.get_or_init(open).as_ref().map_err(Error::clone)
+}
+
+/// One NVIDIA GPU.
+pub struct Cuda {
+    api: &'static DriverApi,
+    /// Retained for the life of the process, as its modules are.
+    context: Handle,
+    /// Our own, so that keeping freed memory at hand changes nothing for the rest of the process.
+    pool: Handle,
+    /// 1000 x major + 10 x minor.
+    version: c_int,
+    info: GpuInfo,
+}
+
+/// Keeps a context current on this thread.
+struct Current(&'static DriverApi);
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: pops the context that `Cuda::enter` pushed.
+        let _ = unsafe { fetch!(self.0, cuCtxPopCurrent_v2()) };
+    }
+}
+
+/// Destroyed on drop; the driver defers that while a stream still refers to it.
+struct Event(&'static DriverApi, Handle);
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: our own event.
+        let _ = unsafe { call!(self.0, cuEventDestroy_v2(self.1)) };
+    }
+}
+
+impl Cuda {
+    /// The number of GPUs.
+    pub fn count() -> Result<usize> {
+        let api = api()?;
+        // SAFETY: it writes one integer.
+        Ok(unsafe { fetch!(api, cuDeviceGetCount())? } as usize)
+    }
+
+    /// Opens a GPU by its ordinal.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let (api, count) = (api()?, Self::count()?);
+        if ordinal >= count {
+            return Err(unavailable(format_args!("cuda:{ordinal}"), format_args!("the driver sees {count} GPUs")));
+        }
+        // SAFETY: every pointer is to a local of the type and size that its function writes.
+        unsafe {
+            let device = fetch!(api, cuDeviceGet(ordinal as c_int))?;
+            let attribute = |which| fetch!(api, cuDeviceGetAttribute(which, device)).map(|value: c_int| value as usize);
+            let mut model = [0; 256];
+            call!(api, cuDeviceGetName(model.as_mut_ptr(), 255, device))?;
+            let memory_mhz = attribute(sys::DEVICE_MEMORY_CLOCK_KHZ)? as f64 / 1e3;
+            let info = GpuInfo {
+                model: CStr::from_ptr(model.as_ptr()).to_string_lossy().into(),
+                arch: (attribute(sys::DEVICE_CAPABILITY_MAJOR)? * 10 + attribute(sys::DEVICE_CAPABILITY_MINOR)?) as u32,
+                sms: attribute(sys::DEVICE_MULTIPROCESSORS)?,
+                warp: attribute(sys::DEVICE_WARP_SIZE)?,
+                shared_bytes: attribute(sys::DEVICE_SHARED_BYTES_OPT_IN)?,
+                l2_bytes: attribute(sys::DEVICE_L2_BYTES)?,
+                clock_mhz: attribute(sys::DEVICE_CLOCK_KHZ)? as f64 / 1e3,
+                // Two transfers a cycle, eight bits a byte. Integrated GPUs report nothing.
+                bytes_per_us: (memory_mhz * attribute(sys::DEVICE_MEMORY_BUS_BITS)? as f64 / 4.0).max(1e5),
+            };
+            let (context, version) =
+                (fetch!(api, cuDevicePrimaryCtxRetain(device))?, fetch!(api, cuDriverGetVersion())?);
+            let mut cuda = Self { api, context, pool: Handle::NULL, version, info };
+
+            let _current = cuda.enter()?;
+            let properties = sys::PoolProperties {
+                allocation_type: sys::ALLOCATION_PINNED,
+                handle_types: 0,
+                location_type: sys::LOCATION_DEVICE,
+                location: device,
+                reserved: [0; 9],
+            };
+            cuda.pool = fetch!(api, cuMemPoolCreate(&properties))?;
+            let mut total = 0;
+            fetch!(api, cuMemGetInfo_v2(&mut total))?;
+            call!(api, cuMemPoolSetAttribute(cuda.pool, sys::POOL_RELEASE_THRESHOLD, &mut (total as u64 / 16)))?;
+            Ok(cuda)
+        }
+    }
+
+    fn enter(&self) -> Result<Current> {
+        // SAFETY: the context is never released.
+        unsafe { call!(self.api, cuCtxPushCurrent_v2(self.context))? };
+        Ok(Current(self.api))
+    }
+
+    /// Needs the context to be current.
+    fn record(&self, stream: Handle, flags: u32) -> Result<Event> {
+        // SAFETY: a live stream, and the event just made.
+        unsafe {
+            let event = Event(self.api, fetch!(self.api, cuEventCreate(flags))?);
+            call!(self.api, cuEventRecord(event.1, stream))?;
+            Ok(event)
+        }
+    }
+}
+
+/// Makes one driver call with the context current. The caller's SAFETY comment covers the arguments.
+macro_rules! in_context {
+    ($cuda:ident, $how:ident, $($call:tt)+) => {
+        $cuda.enter().and_then(|_current| $how!($cuda.api, $($call)+))
+    };
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // SAFETY: our own pool; the driver waits for frees that are still queued.
+        let _ = unsafe { in_context!(self, call, cuMemPoolDestroy(self.pool)) };
+    }
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &GpuInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        let (_current, mut reserved, mut used) = (self.enter()?, 0, 0);
+        // SAFETY: each call writes 64-bit counts to locals.
+        unsafe {
+            call!(self.api, cuMemPoolGetAttribute(self.pool, sys::POOL_RESERVED_BYTES, &mut reserved))?;
+            call!(self.api, cuMemPoolGetAttribute(self.pool, sys::POOL_USED_BYTES, &mut used))?;
+            Ok(fetch!(self.api, cuMemGetInfo_v2(&mut 0))? + reserved.saturating_sub(used) as usize)
+        }
+    }
+
+    fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
+        let (_current, mut address) = (self.enter()?, Address::NULL);
+        // SAFETY: it writes one address.
+        match unsafe { (self.api.cuMemAllocFromPoolAsync)(&mut address, bytes, self.pool, stream) } {
+            sys::ERROR_OUT_OF_MEMORY => Ok(None),
+            status => check(self.api, "cuMemAllocFromPoolAsync", status).map(|()| Some(address)),
+        }
+    }
+
+    unsafe fn free(&self, stream: Handle, address: Address) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { in_context!(self, call, cuMemFreeAsync(address, stream)) };
+    }
+
+    unsafe fn copy(&self, stream: Handle, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { in_context!(self, call, cuMemcpyAsync(to, from, bytes, stream)) }
+    }
+
+    unsafe fn set(&self, stream: Handle, to: Address, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { in_context!(self, call, cuMemsetD8Async(to, value, bytes, stream)) }
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        // SAFETY: it writes one handle.
+        unsafe { in_context!(self, fetch, cuStreamCreate(sys::STREAM_NON_BLOCKING)) }
+    }
+
+    fn destroy_stream(&self, stream: Handle) {
+        // SAFETY: a live stream.
+        let _ = unsafe { in_context!(self, call, cuStreamDestroy_v2(stream)) };
+    }
+
+    fn synchronize(&self, stream: Handle) -> Result<()> {
+        // SAFETY: a live stream.
+        unsafe { in_context!(self, call, cuStreamSynchronize(stream)) }
+    }
+
+    fn order(&self, first: Handle, then: Handle) -> Result<()> {
+        let _current = self.enter()?;
+        let event = self.record(first, sys::EVENT_UNTIMED)?;
+        // SAFETY: a live stream and event.
+        unsafe { call!(self.api, cuStreamWaitEvent(then, event.1, 0)) }
+    }
+
+    fn time_each(&self, stream: Handle, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        let _current = self.enter()?;
+        let mut marks = vec![self.record(stream, sys::EVENT_TIMED)?];
+        for _ in 0..count {
+            queue()?;
+            marks.push(self.record(stream, sys::EVENT_TIMED)?);
+        }
+        self.synchronize(stream)?;
+        // SAFETY: live events; it writes one float.
+        let milliseconds = |pair: &[Event]| unsafe { fetch!(self.api, cuEventElapsedTime(pair[0].1, pair[1].1)) };
+        marks.windows(2).map(|pair| milliseconds(pair).map(|ms: f32| f64::from(ms) * 1e3)).collect()
+    }
+
+    fn capture(&self, stream: Handle, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle> {
+        let _current = self.enter()?;
+        // SAFETY: a live stream. The graph is ours from the end of the capture, and instantiating it makes a copy.
+        unsafe {
+            call!(self.api, cuStreamBeginCapture_v2(stream, sys::CAPTURE_THREAD_LOCAL))?;
+            let queued = queue();
+            let mut graph = Handle::NULL;
+            let captured = queued.and(call!(self.api, cuStreamEndCapture(stream, &mut graph)));
+            let executable = captured.and_then(|()| fetch!(self.api, cuGraphInstantiateWithFlags(graph, 0)));
+            if graph != Handle::NULL {
+                call!(self.api, cuGraphDestroy(graph))?;
+            }
+            executable
+        }
+    }
+
+    unsafe fn launch_graph(&self, graph: Handle, stream: Handle) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { in_context!(self, call, cuGraphLaunch(graph, stream)) }
+    }
+
+    fn destroy_graph(&self, graph: Handle) {
+        // SAFETY: a live graph.
+        let _ = unsafe { in_context!(self, call, cuGraphExecDestroy(graph)) };
+    }
+
+    fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+        Ok(Nvrtc::find(Some(self.version / 1000))?.compile(kernel, &self.info)?.image)
+    }
+
+    fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle> {
+        let _current = self.enter()?;
+        let entry = CString::new(kernel.entry()).map_err(|error| backend(kernel.entry(), error))?;
+        // SAFETY: `image` is a whole cubin, from the compiler or checksummed, and `entry` is a C string.
+        unsafe {
+            let module = fetch!(self.api, cuModuleLoadData(image.as_ptr()))?;
+            let function = fetch!(self.api, cuModuleGetFunction(module, entry.as_ptr()))?;
+            let shared_bytes = kernel.shared_bytes() as c_int;
+            call!(self.api, cuFuncSetAttribute(function, sys::FUNCTION_MAX_DYNAMIC_SHARED, shared_bytes))?;
+            Ok(function)
+        }
+    }
+
+    unsafe fn launch(&self, stream: Handle, launch: &Launch) -> Result<()> {
+        let early_start =
+            sys::LaunchAttribute { id: sys::LAUNCH_PROGRAMMATIC_SERIALIZATION, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let config = sys::LaunchConfig {
+            grid: [launch.blocks, 1, 1],
+            block: [launch.kernel.threads() as u32, 1, 1],
+            shared_bytes: launch.kernel.shared_bytes() as u32,
+            stream,
+            attributes: &early_start,
+            attribute_count: (launch.kernel.may_start_early() && self.info.arch >= 90).into(),
+        };
+        // SAFETY: the kernel has one argument, for which the caller vouches, and the driver copies it before returning.
+        unsafe { in_context!(self, call, cuLaunchKernelEx(&config, launch.function, &launch.params, ptr::null_mut())) }
+    }
+
+    fn encode_tensor_map(&self, spec: &TensorMapSpec, data: Address) -> Result<TensorMap> {
+        use sys::{
+            TMA_FILL_ZERO as FILL, TMA_L2_PROMOTION_128 as L2, TMA_NO_INTERLEAVE as PLAIN, TMA_SWIZZLE_128 as SWIZZLE,
+        };
+        // The unsigned integer types are numbered 0, 1, 2 for 1, 2, 4 bytes.
+        let (dtype, rank) = (spec.element_bytes.ilog2() as c_int, spec.rank as u32);
+        let (lengths, strides) = (spec.lengths.as_ptr(), spec.strides[1..].as_ptr());
+        // SAFETY: each array has an entry for every axis that the rank implies, and `data` is only recorded.
+        let mut map: TensorMap = unsafe {
+            match spec.access {
+                TensorAccess::Tile(tile) => in_context!(
+                    self,
+                    fetch,
+                    cuTensorMapEncodeTiled(
+                        dtype,
+                        rank,
+                        data,
+                        lengths,
+                        strides,
+                        tile.map(|length| length as u32).as_ptr(),
+                        [1; 5].as_ptr(),
+                        PLAIN,
+                        SWIZZLE,
+                        L2,
+                        FILL
+                    )
+                ),
+                TensorAccess::Im2col { lower, upper, step: [w, h, d], channels, pixels } => {
+                    let steps = [1, w as u32, h as u32, if rank == 5 { d as u32 } else { 1 }, 1];
+                    in_context!(
+                        self,
+                        fetch,
+                        cuTensorMapEncodeIm2col(
+                            dtype,
+                            rank,
+                            data,
+                            lengths,
+                            strides,
+                            lower.as_ptr(),
+                            upper.as_ptr(),
+                            channels as u32,
+                            pixels as u32,
+                            steps.as_ptr(),
+                            PLAIN,
+                            SWIZZLE,
+                            L2,
+                            FILL
+                        )
+                    )
+                }
+            }?
+        };
+        // Drivers up to CUDA 13.1 set a bit that is only right for tensors of 128 KiB or more.
+        if self.version <= 13010 && spec.span_bytes() < 128 << 10 {
+            map.0[1] &= !(1 << 21);
+        }
+        Ok(map)
+    }
+}

@@ -1,0 +1,151 @@
+//! The raw C functions and types of the CUDA driver and of NVRTC.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+
+use libloading::Library;
+
+use crate::device::Address;
+use crate::gpu::{Handle, TensorMap};
+
+/// Declares a table of C functions that return a status, and a loader that finds them all.
+macro_rules! c_library {
+    ($table:ident { $($function:ident($($argument:ty),*);)+ }) => {
+        #[allow(non_snake_case, clippy::type_complexity)]
+        pub struct $table {
+            $(pub $function: unsafe extern "C" fn($($argument),*) -> c_int,)+
+            _library: Library,
+        }
+
+        impl $table {
+            pub fn open(path: &std::ffi::OsStr) -> Result<Self, String> {
+                let describe = |error: libloading::Error| match std::error::Error::source(&error) {
+                    Some(cause) => cause.to_string(),
+                    None => error.to_string(),
+                };
+                // SAFETY: NVIDIA's libraries may be loaded at any time. Each type here is the one in their headers, and
+                // the table keeps the library loaded for as long as its pointers exist.
+                unsafe {
+                    let library = Library::new(path).map_err(describe)?;
+                    Ok(Self { $($function: *library.get(stringify!($function)).map_err(describe)?,)+ _library: library })
+                }
+            }
+        }
+    };
+}
+
+c_library!(DriverApi {
+    cuInit(c_uint);
+    cuDriverGetVersion(*mut c_int);
+    cuGetErrorString(c_int, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuCtxPushCurrent_v2(Handle);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemPoolCreate(*mut Handle, *const PoolProperties);
+    cuMemPoolDestroy(Handle);
+    cuMemPoolSetAttribute(Handle, c_int, *mut u64);
+    cuMemPoolGetAttribute(Handle, c_int, *mut u64);
+    cuMemAllocFromPoolAsync(*mut Address, usize, Handle, Handle);
+    cuMemFreeAsync(Address, Handle);
+    cuMemcpyAsync(Address, Address, usize, Handle);
+    cuMemsetD8Async(Address, u8, usize, Handle);
+    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamDestroy_v2(Handle);
+    cuStreamSynchronize(Handle);
+    cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuStreamBeginCapture_v2(Handle, c_int);
+    cuStreamEndCapture(Handle, *mut Handle);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventElapsedTime(*mut f32, Handle, Handle);
+    cuEventDestroy_v2(Handle);
+    cuGraphInstantiateWithFlags(*mut Handle, Handle, u64);
+    cuGraphDestroy(Handle);
+    cuGraphLaunch(Handle, Handle);
+    cuGraphExecDestroy(Handle);
+    cuModuleLoadData(*mut Handle, *const u8);
+    cuModuleGetFunction(*mut Handle, Handle, *const c_char);
+    cuFuncSetAttribute(Handle, c_int, c_int);
+    cuLaunchKernelEx(*const LaunchConfig, Handle, *const Address, *mut c_void);
+    cuTensorMapEncodeTiled(
+        *mut TensorMap, c_int, u32, Address, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int
+    );
+    cuTensorMapEncodeIm2col(
+        *mut TensorMap, c_int, u32, Address, *const u64, *const u64, *const c_int, *const c_int, u32, u32, *const u32,
+        c_int, c_int, c_int, c_int
+    );
+});
+
+c_library!(NvrtcApi {
+    nvrtcVersion(*mut c_int, *mut c_int);
+    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
+    nvrtcCompileProgram(Handle, c_int, *const *const c_char);
+    nvrtcGetProgramLogSize(Handle, *mut usize);
+    nvrtcGetProgramLog(Handle, *mut u8);
+    nvrtcGetCUBINSize(Handle, *mut usize);
+    nvrtcGetCUBIN(Handle, *mut u8);
+    nvrtcDestroyProgram(*mut Handle);
+});
+
+/// `CUmemPoolProps`.
+#[repr(C)]
+pub struct PoolProperties {
+    pub allocation_type: c_int,
+    pub handle_types: c_int,
+    pub location_type: c_int,
+    pub location: c_int,
+    pub reserved: [u64; 9],
+}
+
+/// `CUlaunchAttribute`, for those whose value is one integer.
+#[repr(C)]
+pub struct LaunchAttribute {
+    pub id: c_int,
+    pub value: [u64; 8],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+pub const ERROR_OUT_OF_MEMORY: c_int = 2;
+
+pub const DEVICE_WARP_SIZE: c_int = 10;
+pub const DEVICE_CLOCK_KHZ: c_int = 13;
+pub const DEVICE_MULTIPROCESSORS: c_int = 16;
+pub const DEVICE_MEMORY_CLOCK_KHZ: c_int = 36;
+pub const DEVICE_MEMORY_BUS_BITS: c_int = 37;
+pub const DEVICE_L2_BYTES: c_int = 38;
+pub const DEVICE_CAPABILITY_MAJOR: c_int = 75;
+pub const DEVICE_CAPABILITY_MINOR: c_int = 76;
+pub const DEVICE_SHARED_BYTES_OPT_IN: c_int = 97;
+
+pub const ALLOCATION_PINNED: c_int = 1;
+pub const LOCATION_DEVICE: c_int = 1;
+pub const POOL_RELEASE_THRESHOLD: c_int = 4;
+pub const POOL_RESERVED_BYTES: c_int = 5;
+pub const POOL_USED_BYTES: c_int = 7;
+
+pub const STREAM_NON_BLOCKING: c_uint = 1;
+pub const CAPTURE_THREAD_LOCAL: c_int = 1;
+pub const EVENT_TIMED: c_uint = 0;
+pub const EVENT_UNTIMED: c_uint = 2;
+
+pub const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
+pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_int = 6;
+
+pub const TMA_NO_INTERLEAVE: c_int = 0;
+pub const TMA_SWIZZLE_128: c_int = 3;
+pub const TMA_L2_PROMOTION_128: c_int = 2;
+pub const TMA_FILL_ZERO: c_int = 0;

@@ -1,0 +1,78 @@
+//! The GPU back end: kernels as source, their compilation and cache, and the seam that hides the vendor's driver.
+
+mod backend;
+mod cache;
+pub mod cuda;
+mod divisor;
+mod kernel;
+mod loader;
+mod tensor_map;
+
+use std::fmt;
+
+pub use backend::{Backend, Handle, Launch};
+pub use divisor::Divisor;
+pub use kernel::{Kernel, SourceFile};
+pub(crate) use loader::Gpu;
+pub use loader::load_kernels;
+pub use tensor_map::{Access as TensorAccess, TensorMap, TensorMapSpec};
+
+use crate::source_file;
+
+/// Types, conversions and index arithmetic. Every kernel may include it without listing it.
+pub static PRELUDE: SourceFile = source_file!("prelude.cuh");
+/// `cp.async`, `ldmatrix` and `mma.sync`.
+pub static SM80: SourceFile = source_file!("sm80.cuh");
+/// Barriers, TMA and `wgmma`.
+pub static SM90: SourceFile = source_file!("sm90.cuh");
+
+/// What solvers know about a GPU.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GpuInfo {
+    /// The product's name.
+    pub model: String,
+    /// The compute capability, as in `sm_90`. Zero on a GPU that runs only portable kernels.
+    pub arch: u32,
+    /// Multiprocessors.
+    pub sms: usize,
+    /// Threads in a warp.
+    pub warp: usize,
+    /// The most shared memory that one block may have.
+    pub shared_bytes: usize,
+    /// The L2 cache.
+    pub l2_bytes: usize,
+    /// Cycles in a microsecond.
+    pub clock_mhz: f64,
+    /// Device memory's peak bandwidth.
+    pub bytes_per_us: f64,
+}
+
+impl GpuInfo {
+    /// An H100 SXM, for listing and compiling kernels where there is no GPU.
+    pub fn h100() -> Self {
+        let (model, shared_bytes, l2_bytes) = ("H100".into(), 227 << 10, 50 << 20);
+        Self { model, arch: 90, sms: 132, warp: 32, shared_bytes, l2_bytes, clock_mhz: 1980.0, bytes_per_us: 3.35e6 }
+    }
+
+    /// An A100 SXM, likewise.
+    pub fn a100() -> Self {
+        let (model, shared_bytes, l2_bytes) = ("A100".into(), 163 << 10, 40 << 20);
+        Self { model, arch: 80, sms: 108, warp: 32, shared_bytes, l2_bytes, clock_mhz: 1410.0, bytes_per_us: 2.04e6 }
+    }
+
+    /// The compiler's name for this architecture. Hopper's own instructions need the `a`.
+    pub fn arch_name(&self) -> String {
+        format!("sm_{}{}", self.arch, if self.arch == 90 { "a" } else { "" })
+    }
+
+    /// The time to stream `bytes` through device memory, at the share of the peak that a copy reaches.
+    pub fn memory_us(&self, bytes: f64) -> f64 {
+        bytes / (0.85 * self.bytes_per_us)
+    }
+}
+
+impl fmt::Display for GpuInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, sm_{}, {} SMs", self.model, self.arch, self.sms)
+    }
+}

@@ -1,0 +1,179 @@
+// What every kernel builds on. A portable kernel uses this and plain C++: all its inline PTX is here.
+#pragma once
+
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using i32 = int;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+// The element type of an operand that a problem does not have.
+struct Absent {};
+
+#define FN __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+#ifndef BLOCKS_PER_SM
+#define BLOCKS_PER_SM 0  // The compiler chooses.
+#endif
+
+// Opens a kernel. THREADS and PARAMS_BYTES come from the Rust side, whose struct must match `Type`.
+#define KERNEL(name, Type, params)                                                     \
+    static_assert(sizeof(Type) == PARAMS_BYTES, "the Rust and CUDA parameters differ"); \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Type params)
+
+// Spreads 0..count over the grid, whatever its size.
+#define FOR_EACH_INDEX(index, count) \
+    for (i64 index = i64(blockIdx.x) * THREADS + threadIdx.x; index < (count); index += i64(gridDim.x) * THREADS)
+
+template <class A, class B> constexpr bool same = false;
+template <class A> constexpr bool same<A, A> = true;
+template <class A> constexpr bool present = !same<A, Absent>;
+
+template <bool FIRST, class A, class B> struct Choose { using Type = A; };
+template <class A, class B> struct Choose<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
+
+template <class A> FN constexpr A smaller(A a, A b) { return a < b ? a : b; }
+template <class A> FN constexpr A larger(A a, A b) { return a < b ? b : a; }
+template <class A> FN constexpr A ceil_div(A a, A b) { return (a + b - 1) / b; }
+
+// ---- The hardware
+
+constexpr int WARP = 32;
+
+// The block's dynamic shared memory.
+template <class Layout> FN Layout& shared_memory() {
+    extern __shared__ __align__(1024) u8 shared_bytes[];
+    return *reinterpret_cast<Layout*>(shared_bytes);
+}
+
+// The value that the lane `lane ^ mask` passed. Every lane of the warp must call it.
+template <class Value> FN Value shuffle_xor(Value value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+// For kernels that start early: lets the next one be scheduled, then waits until the previous one's writes are visible.
+FN void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FN f32 widen(f16 value) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+}
+
+FN f16 round_to_f16(f32 value) {
+    f16 rounded;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+    return rounded;
+}
+
+FN f32 widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
+
+FN bf16 round_to_bf16(f32 value) {
+    bf16 rounded;
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
+#else
+    const u32 bits = __float_as_uint(value);
+    rounded.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+    return rounded;
+}
+
+// Rounds two values to a 16-bit type, `low` in the low half.
+template <class To> FN u32 round_pair(f32 low, f32 high) {
+    u32 pair;
+#if __CUDA_ARCH__ >= 800
+    if constexpr (same<To, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+    if constexpr (same<To, f16>) pair = round_to_f16(low).bits | u32(round_to_f16(high).bits) << 16;
+    else pair = round_to_bf16(low).bits | u32(round_to_bf16(high).bits) << 16;
+#endif
+    return pair;
+}
+
+// ---- Elements
+
+template <class A> constexpr bool is_half = same<A, f16> || same<A, bf16>;
+
+// Between any two element types, rounding to nearest even where the target is a float.
+template <class To, class From> FN To convert(From value) {
+    if constexpr (same<To, From>) return value;
+    else if constexpr (is_half<From>) return convert<To>(widen(value));
+    else if constexpr (same<To, f16>) return round_to_f16(f32(value));
+    else if constexpr (same<To, bf16>) return round_to_bf16(f32(value));
+    else return To(value);
+}
+
+// N neighbours, moved in accesses of up to 16 bytes.
+template <class Element, int N> struct alignas(sizeof(Element) * N < 16 ? sizeof(Element) * N : 16) Vector {
+    Element at[N];
+    FN Element& operator[](int i) { return at[i]; }
+    FN const Element& operator[](int i) const { return at[i]; }
+};
+
+// Reads N aligned neighbours as `To`.
+template <class To, int N, class From> FN Vector<To, N> load(const From* from) {
+    const Vector<From, N> stored = *reinterpret_cast<const Vector<From, N>*>(from);
+    Vector<To, N> values;
+    UNROLL for (int i = 0; i < N; i++) values[i] = convert<To>(stored[i]);
+    return values;
+}
+
+// Writes N aligned neighbours.
+template <class To, class From, int N> FN void store(To* to, const Vector<From, N>& values) {
+    if constexpr (is_half<To> && same<From, f32> && N % 2 == 0) {
+        Vector<u32, N / 2> pairs;
+        UNROLL for (int i = 0; i < N / 2; i++) pairs[i] = round_pair<To>(values[2 * i], values[2 * i + 1]);
+        *reinterpret_cast<Vector<u32, N / 2>*>(to) = pairs;
+    } else {
+        Vector<To, N> stored;
+        UNROLL for (int i = 0; i < N; i++) stored[i] = convert<To>(values[i]);
+        *reinterpret_cast<Vector<To, N>*>(to) = stored;
+    }
+}
+
+// ---- Indices
+
+// Mirrors divisor.rs. Numerators are not negative.
+struct Divisor {
+    i64 value;
+    u32 multiplier, shift;
+
+    FN int divide(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
+    FN i64 divide(i64 n) const { return n / value; }
+    // Returns the quotient and leaves the remainder in `n`.
+    template <class Integer> FN Integer take(Integer& n) const {
+        const Integer quotient = divide(n);
+        n -= quotient * Integer(value);
+        return quotient;
+    }
+};
+
+// Mirrors walk.rs: a tensor's axes, fastest first.
+struct Walk {
+    i64 lengths[8], strides[8], rank;
+
+    FN i64 offset(i64 index) const {
+        i64 offset = 0;
+        for (int axis = 0; axis < rank - 1; index /= lengths[axis++]) offset += index % lengths[axis] * strides[axis];
+        return offset + index * strides[rank - 1];
+    }
+};
+
+// ---- References
+
+constexpr f64 ROUNDOFF = 1.0 / (1 << 24);
+
+// Mirrors plan/reference.rs.
+struct alignas(16) Expected { f64 value, slack; };

@@ -1,0 +1,13 @@
+//! The core of oxidnn: tensors, devices, plans and the two back ends. It knows no op.
+//!
+//! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
+
+pub mod cpu;
+pub mod device;
+mod error;
+pub mod gpu;
+mod named;
+pub mod plan;
+pub mod tensor;
+
+pub use error::{Error, Result, invalid, require};

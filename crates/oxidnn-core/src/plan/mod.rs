@@ -1,0 +1,22 @@
+//! Problem, solver, plan, run.
+//!
+//! An op's problem implements [`Op`]. Each of its [`Solver`]s answers with [`Solution`]s or a [`Decline`]. A [`Plan`] is
+//! the chosen solution with its kernels loaded, and a [`Call`] brings what changes between runs.
+
+mod call;
+mod find;
+mod op;
+mod ready;
+mod reference;
+mod sample;
+mod solver;
+mod timing;
+
+pub use call::{Call, Scalar, Scalars};
+pub use find::{Candidate, PlanOptions, Survey, shortlist};
+pub use op::{Access, Op, Operand, Problem, Work};
+pub use ready::{Packed, Plan};
+pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};
+pub use sample::{Case, Guarded, POISON, Sample};
+pub use solver::{Decline, Packing, Solution, Solutions, Solver, boxed};
+pub use timing::{Effort, time_us};

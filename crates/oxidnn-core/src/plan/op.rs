@@ -1,0 +1,125 @@
+//! What an op tells the core about a problem.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::hash::Hash;
+
+use super::{GpuReference, Inputs, Oracle, Scalars, Solver, Survey};
+use crate::device::Target;
+use crate::tensor::{Fill, TensorDesc};
+use crate::{Result, require};
+
+/// What a run does with a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Reads it.
+    Read,
+    /// Reads it in the form that [`Plan::pack`](super::Plan::pack) makes ahead of time.
+    Packed,
+    /// Writes every element, and reads none.
+    Write,
+    /// Writes every element, and reads it first unless the scalar `beta` is zero.
+    Blend,
+    /// Reads it and writes it.
+    Update,
+}
+
+/// One tensor of a problem.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand {
+    /// What callers, solvers and references know it by.
+    pub name: &'static str,
+    /// Its type, shape and strides.
+    pub desc: TensorDesc,
+    /// Whether it is read or written.
+    pub access: Access,
+    /// Data that is valid for it, for tuning and checks.
+    pub fill: Fill,
+}
+
+impl Operand {
+    /// A tensor that is filled with values of order one, or with small integers if its type holds no others.
+    pub fn new(name: &'static str, desc: &TensorDesc, access: Access) -> Self {
+        let fill = if desc.dtype().is_float() { Fill::UNIT } else { Fill::integers(-128, 127) };
+        Self { name, desc: *desc, access, fill }
+    }
+
+    /// Sets the data for tuning and checks.
+    pub fn filled(self, fill: Fill) -> Self {
+        Self { fill, ..self }
+    }
+
+    /// Whether a run writes it.
+    pub fn is_output(&self) -> bool {
+        !matches!(self.access, Access::Read | Access::Packed)
+    }
+
+    /// Whether a run with these scalars reads it.
+    pub fn is_read(&self, scalars: &Scalars) -> bool {
+        self.access != Access::Write && (self.access != Access::Blend || scalars.float("beta") != 0.0)
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let sound = !self.is_output() || !self.desc.may_overlap_itself();
+        require(sound, format_args!("the output {}", self.name), "free of overlap with itself", self.desc)
+    }
+}
+
+/// The least that a run must do.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Work {
+    /// Multiplications and additions.
+    pub flops: f64,
+    /// Bytes read and written.
+    pub bytes: f64,
+}
+
+/// A validated problem, which holds only what selects a kernel. Planning, filling, verifying, timing and the bindings
+/// are all written against this.
+pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
+    /// The tensors.
+    fn operands(&self) -> Vec<Operand>;
+
+    /// The scalar run arguments, with their defaults.
+    fn scalars(&self) -> Scalars {
+        Scalars::default()
+    }
+
+    /// The arithmetic and the traffic.
+    fn work(&self) -> Work;
+
+    /// The driver's base and flags that run this problem again.
+    fn command(&self, scalars: &Scalars) -> String;
+
+    /// The definition of "correct", in f64. It may prepare whatever its outputs share.
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a>;
+
+    /// The same on a GPU, for ops whose large problems would take the host too long.
+    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
+        None
+    }
+}
+
+/// A problem type and its solvers.
+pub trait Op: Problem + Clone + Eq + Hash {
+    /// Every solver. Listing one here is what gets it chosen, explained and tested.
+    const SOLVERS: &'static [Solver<Self>];
+}
+
+pub(super) mod private {
+    use super::*;
+
+    /// Lets a `dyn Problem` reach its typed solvers.
+    pub trait Solvable {
+        /// Asks every solver.
+        fn survey(&self, target: &Target) -> Survey;
+    }
+
+    impl<P: Op> Solvable for P {
+        fn survey(&self, target: &Target) -> Survey {
+            let mut survey = Survey::default();
+            P::SOLVERS.iter().for_each(|solver| survey.add(solver.name, solver.id, solver.solve(self, target)));
+            survey
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A plan: one solution, ready to run.
+
+use std::io::Write;
+use std::sync::{Arc, LazyLock};
+
+use super::find::race;
+use super::{Access, Call, Candidate, Effort, Operand, Packing, PlanOptions, Problem, Sample, Scalars, shortlist};
+use crate::device::{Address, Buffer, Device, Stream};
+use crate::gpu::load_kernels;
+use crate::tensor::VECTOR_BYTES;
+use crate::{Result, invalid, require};
+
+static LOG_COMMANDS: LazyLock<bool> = LazyLock::new(|| {
+    let is_on =
+        |value: String| !["", "0", "off", "no", "false", "disable", "disabled"].contains(&&*value.to_lowercase());
+    ["OXIDNN_LOG_CMD", "MIOPEN_ENABLE_LOGGING_CMD"].iter().any(|name| std::env::var(name).is_ok_and(is_on))
+});
+
+/// A problem, the solution chosen for it, and its loaded kernels. It is immutable, so threads may share it.
+#[derive(Clone)]
+pub struct Plan {
+    problem: Arc<dyn Problem>,
+    operands: Vec<Operand>,
+    device: Device,
+    candidate: Candidate,
+    workspace: usize,
+    /// The packed operand's name and form.
+    packing: Option<(&'static str, Packing)>,
+}
+
+/// Constant weights in the form that some plans read.
+pub struct Packed {
+    /// Which plans.
+    pub packing: Packing,
+    /// The data.
+    pub buffer: Buffer,
+}
+
+impl Plan {
+    /// Chooses a solution and loads it.
+    pub fn new(problem: &Arc<dyn Problem>, device: &Device, options: &PlanOptions) -> Result<Self> {
+        let mut candidates = shortlist(problem, device.target(), options)?;
+        match candidates.len() {
+            1 => Self::load(problem, device, candidates.swap_remove(0)),
+            _ => Ok(race(problem, device, candidates)?.swap_remove(0).0),
+        }
+    }
+
+    /// Times the likely solutions, and returns each with its microseconds, fastest first.
+    pub fn find(problem: &Arc<dyn Problem>, device: &Device, options: &PlanOptions) -> Result<Vec<(Self, f64)>> {
+        race(problem, device, shortlist(problem, device.target(), &PlanOptions { tune: true, ..options.clone() })?)
+    }
+
+    /// Loads a solution that was offered for this problem and device.
+    pub fn load(problem: &Arc<dyn Problem>, device: &Device, candidate: Candidate) -> Result<Self> {
+        let (operands, solution) = (problem.operands(), &candidate.solution);
+        operands.iter().try_for_each(Operand::validate)?;
+        load_kernels(device, solution.kernels())?;
+        let packing =
+            operands.iter().find(|operand| operand.access == Access::Packed).map(|Operand { name, desc, .. }| {
+                (
+                    *name,
+                    solution
+                        .packing()
+                        .unwrap_or_else(|| Packing { format: desc.to_string(), bytes: desc.span_bytes() }),
+                )
+            });
+        let workspace = solution.workspace();
+        Ok(Self { problem: problem.clone(), operands, device: device.clone(), candidate, workspace, packing })
+    }
+
+    /// The problem.
+    pub fn problem(&self) -> &dyn Problem {
+        &*self.problem
+    }
+
+    /// The problem's tensors.
+    pub fn operands(&self) -> &[Operand] {
+        &self.operands
+    }
+
+    /// Where it runs.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// What runs.
+    pub fn candidate(&self) -> &Candidate {
+        &self.candidate
+    }
+
+    /// The scratch bytes that a run needs.
+    pub fn workspace(&self) -> usize {
+        self.workspace
+    }
+
+    /// The packed operand's name and form, if the problem has one.
+    pub fn packing(&self) -> Option<&(&'static str, Packing)> {
+        self.packing.as_ref()
+    }
+
+    /// Packs the problem's constant operand.
+    ///
+    /// # Safety
+    /// `from` must be that operand as described, on this device, until the work is done.
+    pub unsafe fn pack(&self, stream: &Stream, from: Address) -> Result<Packed> {
+        let (name, packing) =
+            self.packing.clone().ok_or_else(|| invalid("the plan", "for constant weights", "another"))?;
+        let buffer = Buffer::uninitialized(stream, packing.bytes)?;
+        let call = Call { stream, tensors: &[(name, from)], scalars: &Scalars::default(), workspace: Address::NULL };
+        self.check_alignment(&call)?;
+        // SAFETY: the caller vouches for `from`, and the new buffer has the packing's size.
+        unsafe {
+            match self.candidate.solution.packing() {
+                Some(_) => self.candidate.solution.pack(&call, buffer.address())?,
+                None => stream.copy(buffer.address(), from, packing.bytes)?,
+            }
+        }
+        Ok(Packed { packing, buffer })
+    }
+
+    /// Runs on behalf of a user, and logs the command if the environment asks for that.
+    ///
+    /// # Safety
+    /// As for [`Solution::run`](super::Solution::run), but alignment is checked here.
+    pub unsafe fn run(&self, call: &Call) -> Result<()> {
+        if *LOG_COMMANDS {
+            // One write, so that the lines of several threads and processes stay whole.
+            let line = format!("oxidnn: MIOpenDriver {}\n", self.problem.command(call.scalars));
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.run_unlogged(call) }
+    }
+
+    /// Runs for the library's own ends.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub unsafe fn run_unlogged(&self, call: &Call) -> Result<()> {
+        self.check_alignment(call)?;
+        let aligned = self.workspace == 0 || call.workspace.0.is_multiple_of(VECTOR_BYTES);
+        require(aligned, "the workspace", "aligned to 16 bytes", format_args!("the address {:#x}", call.workspace.0))?;
+        if self.operands.iter().all(|operand| !operand.is_output() || operand.desc.is_empty()) {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe { self.candidate.solution.run(call) }
+    }
+
+    fn check_alignment(&self, call: &Call) -> Result<()> {
+        self.operands.iter().filter(|operand| !operand.desc.is_empty()).try_for_each(
+            |Operand { name, desc, .. }| {
+                let needed = if self.device.is_gpu() { desc.alignment() } else { desc.dtype().size() };
+                let Address(address) = call.tensor(name);
+                let expected = format_args!("aligned to {needed} bytes, as it was described to the plan");
+                require(address.is_multiple_of(needed), name, expected, format_args!("the address {address:#x}"))
+            },
+        )
+    }
+
+    /// One run's microseconds, rotating through `samples`, which were made for this problem on one stream.
+    pub fn time_us(&self, samples: &[&Sample], effort: Effort) -> Result<f64> {
+        let stream = samples[0].stream();
+        let workspace = Buffer::uninitialized(stream, self.workspace)?;
+        let bound = samples.iter().map(|sample| sample.bind(self)).collect::<Result<Vec<_>>>()?;
+        let mut turn = 0;
+        super::time_us(stream, effort, &mut || {
+            turn = (turn + 1) % samples.len();
+            let call = Call {
+                stream,
+                tensors: &bound[turn].0,
+                scalars: &samples[turn].scalars,
+                workspace: workspace.address(),
+            };
+            // SAFETY: `bind` checked each sample against this plan, and every buffer is freed in this stream's order.
+            unsafe { self.run_unlogged(&call) }
+        })
+    }
+}

@@ -1,0 +1,177 @@
+//! The shape of a reference, and running one as a plan.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Call, Candidate, Operand, Problem, Scalars, Solution};
+use crate::Result;
+use crate::device::{Address, Device, Stream};
+use crate::gpu::Kernel;
+use crate::tensor::{HostView, TensorDesc};
+
+/// The solver name that asks for the reference. It is never chosen otherwise.
+pub(super) const NAME: &str = "reference";
+
+/// The right value of one output element. GPU references write the same struct.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[repr(C)]
+pub struct Expected {
+    /// Before rounding to the output's type.
+    pub value: f64,
+    /// How far honest fp32 arithmetic may stray from it, again before that rounding.
+    pub slack: f64,
+}
+
+impl Expected {
+    /// fp32's unit roundoff.
+    pub const ROUNDOFF: f64 = 1.0 / (1 << 24) as f64;
+
+    /// A value that involves no arithmetic.
+    pub fn exactly(value: f64) -> Self {
+        Self { value, slack: 0.0 }
+    }
+
+    /// An fp32 sum of `terms` terms whose squares add up to `squares`.
+    ///
+    /// Each addition errs by a roundoff of the partial sum, which wanders as far as the terms' norm and the result, and
+    /// the errors add up as a random walk. The worst case, linear in `terms`, would let all zeros pass for a long sum.
+    pub fn sum(value: f64, squares: f64, terms: usize) -> Self {
+        Self { value, slack: 8.0 * Self::ROUNDOFF * (terms as f64).sqrt() * (squares.sqrt() + value.abs()) }
+    }
+}
+
+/// Gives the right value for an output's name and an element's coordinates.
+pub type Oracle<'a> = Box<dyn Fn(&str, &[usize]) -> Expected + Sync + 'a>;
+
+/// What a reference reads: every tensor that the run reads, as it was before the run.
+pub struct Inputs {
+    tensors: Vec<(&'static str, HostCopy)>,
+    /// The run's scalars.
+    pub scalars: Scalars,
+}
+
+impl Inputs {
+    /// Takes what `call` reads of `operands`, copying it from a GPU.
+    ///
+    /// # Safety
+    /// As for [`HostCopy::new`], for each of those.
+    pub unsafe fn gather(operands: &[Operand], call: &Call) -> Result<Self> {
+        let read = operands.iter().filter(|operand| operand.is_read(call.scalars));
+        // SAFETY: the caller's promise.
+        let copy = |it: &Operand| Ok((it.name, unsafe { HostCopy::new(call.stream, &it.desc, call.tensor(it.name))? }));
+        Ok(Self { tensors: read.map(copy).collect::<Result<_>>()?, scalars: *call.scalars })
+    }
+
+    /// A tensor, if the run reads one of that name.
+    pub fn get(&self, name: &str) -> Option<HostView<'_>> {
+        self.tensors.iter().find(|(known, _)| *known == name).map(|(_, copy)| copy.view())
+    }
+
+    /// A tensor that the problem always lists as an input.
+    pub fn tensor(&self, name: &str) -> HostView<'_> {
+        self.get(name).unwrap_or_else(|| unreachable!("the problem lists no input {name}"))
+    }
+}
+
+/// A tensor where the host can read it: in place on a CPU, and a copy of it from a GPU.
+pub struct HostCopy {
+    desc: TensorDesc,
+    data: Address,
+    _copy: Vec<u64>,
+}
+
+impl HostCopy {
+    /// Waits for the stream.
+    ///
+    /// # Safety
+    /// `data` must be a tensor as in `desc` on the stream's device, with its gaps initialised. On a CPU it must stay
+    /// valid for as long as the result lives, and unchanged while a view of it does.
+    pub unsafe fn new(stream: &Stream, desc: &TensorDesc, data: Address) -> Result<Self> {
+        if !stream.device().is_gpu() {
+            return Ok(Self { desc: *desc, data, _copy: Vec::new() });
+        }
+        Device::ensure_host_room(desc.span_bytes())?;
+        let mut copy = vec![0u64; desc.span_bytes().div_ceil(8)];
+        // SAFETY: the caller's promise.
+        unsafe { stream.download(&mut bytemuck::cast_slice_mut(&mut copy)[..desc.span_bytes()], data)? };
+        Ok(Self { desc: *desc, data: copy.as_ptr().into(), _copy: copy })
+    }
+
+    /// The tensor's span.
+    pub fn bytes(&self) -> &[u8] {
+        match self.desc.span_bytes() {
+            0 => &[],
+            // SAFETY: our own copy, or what the caller of `new` vouched for.
+            bytes => unsafe { std::slice::from_raw_parts(self.data.cast(), bytes) },
+        }
+    }
+
+    /// The tensor.
+    pub fn view(&self) -> HostView<'_> {
+        HostView::new(self.desc, self.bytes())
+    }
+}
+
+/// A reference that runs on the GPU.
+pub trait GpuReference {
+    /// Its kernels.
+    fn kernels(&self) -> Vec<&Kernel>;
+
+    /// Queues writing an [`Expected`] to `to` for each of the elements `indices` of `output`, counted in memory order.
+    ///
+    /// # Safety
+    /// The call must hold what the problem reads, as it was before the run, and `to` must have room.
+    unsafe fn expect(&self, call: &Call, output: &str, indices: Range<usize>, to: Address) -> Result<()>;
+}
+
+pub(super) fn candidate(problem: &Arc<dyn Problem>) -> Candidate {
+    Candidate { solver: NAME, id: 1000, solution: Arc::new(Reference(problem.clone())) }
+}
+
+/// Always on the host, and blocking.
+struct Reference(Arc<dyn Problem>);
+
+impl Solution for Reference {
+    fn config(&self) -> String {
+        "f64".into()
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.0.work().flops / 1e3
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let operands = self.0.operands();
+        let outputs = || operands.iter().filter(|operand| operand.is_output());
+        Device::ensure_host_room(outputs().map(|output| output.desc.len() * 8 + output.desc.span_bytes()).sum())?;
+        // Every value is worked out before any is stored, since an output may be an input too.
+        let values: Vec<_> = {
+            // SAFETY: the caller vouches for the operands, and nothing is written in this block.
+            let inputs = unsafe { Inputs::gather(&operands, call)? };
+            let oracle = self.0.reference(&inputs);
+            let evaluate = |Operand { name, desc, .. }: &Operand| {
+                let value = |index| oracle(name, &desc.coordinates(index)[..desc.rank()]).value;
+                call.pool().map_ranges(desc.len(), 256, |indices| indices.map(value).collect::<Vec<_>>())
+            };
+            outputs().map(evaluate).collect()
+        };
+        for (Operand { name, desc, .. }, values) in outputs().zip(values) {
+            let (data, size) = (call.tensor(name), desc.dtype().size());
+            // Gaps may be another thread's, so only runs of elements are written.
+            let (mut start, mut run) = (0, Vec::new());
+            for (index, value) in values.into_iter().flatten().enumerate() {
+                let offset = desc.offset(&desc.coordinates(index)) * size;
+                if offset != start + run.len() {
+                    // SAFETY: consecutive elements of an output.
+                    unsafe { call.stream.upload(data.plus(start), &run)? };
+                    (start, run) = (offset, Vec::new());
+                }
+                run.resize(offset - start + size, 0);
+                desc.dtype().encode(value, &mut run[offset - start..]);
+            }
+            // SAFETY: likewise.
+            unsafe { call.stream.upload(data.plus(start), &run)? };
+        }
+        Ok(())
+    }
+}

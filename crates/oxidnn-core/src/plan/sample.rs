@@ -1,0 +1,119 @@
+//! A problem's tensors, filled with seeded data, for tuning and for checks.
+
+use std::sync::Arc;
+
+use super::{Operand, Packed, Plan, Problem, Scalars};
+use crate::device::{Address, Buffer, Stream};
+use crate::tensor::{Fill, Filler, VECTOR_BYTES};
+use crate::{Result, require};
+
+/// Every byte that nothing should read. As any float it is NaN.
+pub const POISON: u8 = 0xff;
+
+const GUARD_BYTES: usize = 4096;
+
+/// A problem with the scalars to run it with.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// The problem.
+    pub problem: Arc<dyn Problem>,
+    /// The scalars.
+    pub scalars: Scalars,
+    /// Whether to fill the inputs with small integers and demand the exact result.
+    pub exact: bool,
+}
+
+impl Case {
+    /// The problem with its default scalars and real data.
+    pub fn new(problem: impl Problem + 'static) -> Self {
+        Self { scalars: problem.scalars(), problem: Arc::new(problem), exact: false }
+    }
+
+    /// The driver line that runs it.
+    pub fn command(&self) -> String {
+        format!("MIOpenDriver {}", self.problem.command(&self.scalars))
+    }
+
+    /// Its arguments, on `stream`.
+    pub fn sample(&self, stream: &Stream, seed: u64) -> Result<Sample> {
+        let fill = |operand: Operand| if self.exact { operand.filled(Fill::integers(-3, 3)) } else { operand };
+        Sample::new(stream, self.problem.operands().into_iter().map(fill).collect(), self.scalars, seed)
+    }
+}
+
+/// Poisoned memory between two poisoned guard bands.
+pub struct Guarded {
+    /// The bands included.
+    pub whole: Buffer,
+    /// What lies between them.
+    pub inside: std::ops::Range<usize>,
+}
+
+impl Guarded {
+    /// `bytes` whose address is a multiple of `alignment` and, if that is below the highest class, of nothing larger.
+    pub fn new(stream: &Stream, bytes: usize, alignment: usize) -> Result<Self> {
+        let start = GUARD_BYTES + alignment % VECTOR_BYTES;
+        let whole = Buffer::filled(stream, (start + bytes + GUARD_BYTES).next_multiple_of(VECTOR_BYTES), POISON)?;
+        Ok(Self { whole, inside: start..start + bytes })
+    }
+
+    /// The first byte after the leading band.
+    pub fn address(&self) -> Address {
+        self.whole.address().plus(self.inside.start)
+    }
+}
+
+/// Arguments for a problem. What a run reads is random; outputs that it does not read, and all gaps, are poison.
+pub struct Sample {
+    stream: Stream,
+    /// Each operand and its memory.
+    pub tensors: Vec<(Operand, Guarded)>,
+    /// The scalars.
+    pub scalars: Scalars,
+}
+
+/// The addresses for a call, and the packed weights that one of them may point into.
+pub type Bound = (Vec<(&'static str, Address)>, Option<Packed>);
+
+impl Sample {
+    /// Allocates and fills. An operand's data depends on the seed, its name and its fill, and not on the device.
+    pub fn new(stream: &Stream, operands: Vec<Operand>, scalars: Scalars, seed: u64) -> Result<Self> {
+        stream.device().ensure_room(operands.iter().map(|operand| operand.desc.span_bytes()).sum())?;
+        let make = |operand: Operand| {
+            let Operand { name, desc, fill, .. } = &operand;
+            let memory = Guarded::new(stream, desc.span_bytes(), desc.alignment())?;
+            if operand.is_read(&scalars) {
+                let seed = seed ^ xxhash_rust::xxh3::xxh3_64(name.as_bytes());
+                // SAFETY: new memory of the tensor's span.
+                unsafe { Filler::new(desc.dtype()).fill(stream, desc, memory.address(), *fill, seed)? };
+            }
+            Ok((operand, memory))
+        };
+        Ok(Self { stream: stream.clone(), tensors: operands.into_iter().map(make).collect::<Result<_>>()?, scalars })
+    }
+
+    /// The stream that all its work goes to.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Each operand's address.
+    pub fn addresses(&self) -> Vec<(&'static str, Address)> {
+        self.tensors.iter().map(|(operand, memory)| (operand.name, memory.address())).collect()
+    }
+
+    /// The addresses for a run of `plan`, with the weights packed if it wants them so.
+    pub fn bind(&self, plan: &Plan) -> Result<Bound> {
+        let ours = self.tensors.iter().map(|(operand, _)| (operand.name, operand.desc));
+        let fits = ours.eq(plan.operands().iter().map(|operand| (operand.name, operand.desc)));
+        let same_device = self.stream.device().name() == plan.device().name();
+        require(fits && same_device, "the sample", "for the plan's problem and device", "another")?;
+
+        let (mut tensors, mut packed) = (self.addresses(), None);
+        for (_, address) in tensors.iter_mut().filter(|(name, _)| plan.packing().is_some_and(|it| it.0 == *name)) {
+            // SAFETY: our own memory for that operand, which is freed in this stream's order.
+            *address = packed.insert(unsafe { plan.pack(&self.stream, *address)? }).buffer.address();
+        }
+        Ok((tensors, packed))
+    }
+}

@@ -1,0 +1,161 @@
+//! Solvers, and the solutions that they offer.
+
+use super::Call;
+use crate::Result;
+use crate::cpu::CpuInfo;
+use crate::device::{Address, Target};
+use crate::gpu::{GpuInfo, Kernel};
+use crate::tensor::DType;
+
+/// Why a solver does not take a problem. Declining is normal, and cheap.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Decline {
+    /// The solver is for the other kind of device.
+    #[error("runs only on a {0}")]
+    Device(&'static str),
+    /// The GPU lacks instructions that the solver needs.
+    #[error("needs {need}, got sm_{have}")]
+    Arch {
+        /// What would do.
+        need: &'static str,
+        /// What there is.
+        have: u32,
+    },
+    /// The solver has no kernel for an element type.
+    #[error("needs {need}, got {have}")]
+    DType {
+        /// What would do.
+        need: &'static str,
+        /// What there is.
+        have: DType,
+    },
+    /// A size does not divide into the solver's tiles.
+    #[error("{what} must be a multiple of {multiple}, got {got}")]
+    NotMultiple {
+        /// The size's name.
+        what: &'static str,
+        /// What it must be a multiple of.
+        multiple: usize,
+        /// The size.
+        got: usize,
+    },
+    /// A size is beyond the solver.
+    #[error("{what} must be at most {most}, got {got}")]
+    TooLarge {
+        /// The size's name.
+        what: &'static str,
+        /// The limit.
+        most: usize,
+        /// The size.
+        got: usize,
+    },
+    /// Any other condition.
+    #[error("needs {0}")]
+    Needs(&'static str),
+}
+
+impl Decline {
+    /// Declines unless `holds`.
+    pub fn unless(holds: bool, need: &'static str) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self::Needs(need)) }
+    }
+
+    /// Declines unless `got` is a multiple of `multiple`.
+    pub fn unless_multiple(what: &'static str, got: usize, multiple: usize) -> Result<(), Self> {
+        if got.is_multiple_of(multiple) { Ok(()) } else { Err(Self::NotMultiple { what, multiple, got }) }
+    }
+
+    /// Declines unless `got` is at most `most`.
+    pub fn unless_at_most(what: &'static str, got: usize, most: usize) -> Result<(), Self> {
+        if got <= most { Ok(()) } else { Err(Self::TooLarge { what, most, got }) }
+    }
+}
+
+/// A solver's answer: one solution for each configuration that suits the problem.
+pub type Solutions = Result<Vec<Box<dyn Solution>>, Decline>;
+
+/// Accepts a problem with these solutions.
+pub fn boxed<S: Solution + 'static>(solutions: impl IntoIterator<Item = S>) -> Solutions {
+    Ok(solutions.into_iter().map(|solution| Box::new(solution) as _).collect())
+}
+
+/// One algorithm for the problem type `P`. Solving compiles nothing and makes no device call.
+pub struct Solver<P> {
+    pub(super) name: &'static str,
+    pub(super) id: u32,
+    solve: Solve<P>,
+}
+
+enum Solve<P> {
+    Cpu(fn(&P, &CpuInfo) -> Solutions),
+    Gpu(fn(&P, &GpuInfo) -> Solutions),
+}
+
+impl<P> Solver<P> {
+    /// A solver for CPUs. Users store its name and id, so neither ever changes. Ids start at 1001, above MIOpen's.
+    pub const fn cpu(id: u32, name: &'static str, solve: fn(&P, &CpuInfo) -> Solutions) -> Self {
+        Self { name, id, solve: Solve::Cpu(solve) }
+    }
+
+    /// A solver for GPUs, likewise.
+    pub const fn gpu(id: u32, name: &'static str, solve: fn(&P, &GpuInfo) -> Solutions) -> Self {
+        Self { name, id, solve: Solve::Gpu(solve) }
+    }
+
+    pub(super) fn solve(&self, problem: &P, target: &Target) -> Solutions {
+        match (&self.solve, target) {
+            (Solve::Cpu(solve), Target::Cpu(cpu)) => solve(problem, cpu),
+            (Solve::Gpu(solve), Target::Gpu(gpu)) => solve(problem, gpu),
+            (Solve::Cpu(_), _) => Err(Decline::Device("CPU")),
+            (Solve::Gpu(_), _) => Err(Decline::Device("GPU")),
+        }
+    }
+}
+
+/// The form in which a solution wants the problem's [packed](super::Access::Packed) operand.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Packing {
+    /// Equal for solutions that can share packed data.
+    pub format: String,
+    /// The size.
+    pub bytes: usize,
+}
+
+/// One way to run one problem.
+pub trait Solution: Send + Sync {
+    /// Tells this apart from the solver's other solutions. It has no spaces.
+    fn config(&self) -> String;
+
+    /// A guess at the time, comparable between all solvers of one device.
+    fn estimate_us(&self) -> f64;
+
+    /// The scratch bytes that a run needs.
+    fn workspace(&self) -> usize {
+        0
+    }
+
+    /// Every GPU kernel that a run may launch.
+    fn kernels(&self) -> Vec<&Kernel> {
+        Vec::new()
+    }
+
+    /// How the packed operand is laid out, or `None` to take it as it is.
+    fn packing(&self) -> Option<Packing> {
+        None
+    }
+
+    /// Writes the form that [`packing`](Self::packing) names. The call holds only the operand to pack.
+    ///
+    /// # Safety
+    /// That operand must be valid, and `to` writable for the packing's size and aligned to 64 bytes.
+    unsafe fn pack(&self, _call: &Call, _to: Address) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs, or queues the run. On a GPU it must not allocate or synchronise, so that graphs can capture it.
+    ///
+    /// # Safety
+    /// The call must hold every operand of the problem as described, on the device that it was solved for, and the
+    /// workspace. Outputs and the workspace must overlap nothing, and all must stay valid until the work is done.
+    unsafe fn run(&self, call: &Call) -> Result<()>;
+}

@@ -1,0 +1,13 @@
+//! Element types, tensor descriptions, and the one way to walk their strides.
+
+mod desc;
+mod dtype;
+mod fill;
+mod host;
+mod walk;
+
+pub use desc::{Dims, Layout, MAX_RANK, TensorDesc, VECTOR_BYTES};
+pub use dtype::{DType, Element, Number};
+pub use fill::{Fill, Filler};
+pub use host::HostView;
+pub use walk::Walk;
