@@ -1,0 +1,19 @@
+//! Fills, verifies and times any op of oxidnn, through what its problem says about itself.
+//!
+//! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
+
+mod answers;
+mod guards;
+mod selftest;
+mod tally;
+mod trial;
+
+pub use answers::{Answers, Reference};
+pub use selftest::{Selftest, Summary};
+pub use trial::{Trial, Verdict, kernels_for_checking};
+
+/// Says that a test could not run. It writes past the test harness's capture, so that the line is always seen.
+pub fn skip(what: &str, why: &dyn std::fmt::Display) {
+    use std::io::Write;
+    let _ = writeln!(std::io::stderr(), "SKIPPED {what}: {why}");
+}
