@@ -1,0 +1,309 @@
+//! Every pass of every layer as one of three implicit matrix products. All solvers start here.
+//!
+//! The *image* is the tensor that the filter slides over (x, or y if transposed), and the *feature* map is the other.
+//! Each product gathers a matrix from its `source`, indexed by pixel and by window element (tap, channel), and multiplies
+//! it by its `factor`:
+//!
+//! | Kind      | source  | factor  | out     | summed over |
+//! | --------- | ------- | ------- | ------- | ----------- |
+//! | `Forward` | image   | filter  | feature | the window  |
+//! | `Data`    | feature | filter  | image   | the window  |
+//! | `Weights` | image   | feature | filter  | the pixels  |
+//!
+//! With a stride, `Data` splits the image into *phases*: the pixels that share a remainder modulo the stride. They all
+//! meet the same taps, so each phase is a dense product of its own, and no zeros are multiplied.
+
+use std::array;
+
+use oxidnn_core::tensor::{DType, TensorDesc, VECTOR_BYTES};
+
+use super::{AxisGeometry, ConvProblem, Pass};
+use crate::activation::Mode;
+
+/// Which product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Forward,
+    Data,
+    Weights,
+}
+
+impl Kind {
+    pub fn of(problem: &ConvProblem) -> Self {
+        match (problem.pass, problem.layer.transposed) {
+            (Pass::Forward, false) | (Pass::BackwardData, true) => Self::Forward,
+            (Pass::Forward, true) | (Pass::BackwardData, false) => Self::Data,
+            (Pass::BackwardWeights, _) => Self::Weights,
+        }
+    }
+}
+
+/// An operand as N, C, D, H, W. An axis of length 1 has stride 0, so it broadcasts.
+#[derive(Clone, Copy, Debug)]
+pub struct View {
+    pub name: &'static str,
+    pub dtype: DType,
+    pub alignment: usize,
+    pub shape: [usize; 5],
+    pub strides: [usize; 5],
+}
+
+impl View {
+    pub fn new(name: &'static str, desc: &TensorDesc) -> Self {
+        let (mut shape, mut strides) = ([1; 5], [0; 5]);
+        for (axis, (&length, stride)) in desc.shape().iter().zip(desc.broadcast_strides()).enumerate() {
+            let slot = if axis < 2 { axis } else { axis + 5 - desc.rank() };
+            (shape[slot], strides[slot]) = (length, stride);
+        }
+        Self { name, dtype: desc.dtype(), alignment: desc.alignment(), shape, strides }
+    }
+
+    #[inline(always)]
+    pub fn offset(&self, at: [usize; 5]) -> usize {
+        at.iter().zip(&self.strides).map(|(at, stride)| at * stride).sum()
+    }
+
+    /// One more than the largest offset.
+    pub fn span(&self) -> usize {
+        1 + self.offset(self.shape.map(|length| length.saturating_sub(1)))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+
+    /// The stride of N, D, H and W taken as one axis, if they follow each other evenly.
+    pub fn pixel_stride(&self) -> Option<usize> {
+        let mut axes = [4, 3, 2, 0].into_iter().filter(|&axis| self.shape[axis] != 1).peekable();
+        let stride = axes.peek().map_or(0, |&axis| self.strides[axis]);
+        axes.try_fold(stride, |next, axis| (self.strides[axis] == next).then(|| next * self.shape[axis]))
+            .map(|_| stride)
+    }
+
+    /// Whether neighbours along `axis` lie closer together than along any other.
+    pub fn is_fastest(&self, axis: usize) -> bool {
+        self.shape[axis] > 1 && self.strides.iter().all(|&stride| stride == 0 || stride >= self.strides[axis])
+    }
+
+    /// Whether `axis`, taken in runs of `run`, can be moved 16 aligned bytes at a time.
+    pub fn has_vectors(&self, axis: usize, run: usize) -> bool {
+        let vector = VECTOR_BYTES / self.dtype.size();
+        let fits = |other: usize| {
+            if other == axis { self.strides[axis] == 1 } else { self.strides[other].is_multiple_of(vector) }
+        };
+        self.alignment == VECTOR_BYTES && run.is_multiple_of(vector) && (0..5).all(fits)
+    }
+}
+
+/// One spatial axis. In a phase, the `m`-th tap of the `j`-th position
+///
+/// - reads the source at `j * stride + first_source + m * source_step`, or zero outside it,
+/// - is the filter's tap `first_tap + m * tap_step`,
+/// - and adds to the target's element `j * phases + origin`.
+#[derive(Clone, Copy, Debug)]
+pub struct Axis {
+    pub source: usize,
+    /// The length of the tensor that the pixels are counted in: the feature map's, or for `Data` the image's.
+    pub target: usize,
+    pub taps: usize,
+    pub stride: usize,
+    pub phases: usize,
+    pub source_step: isize,
+    pub tap_step: usize,
+    /// The filter's tap `t` lies `t * dilation + shift` source elements from the position, times `phases`.
+    dilation: isize,
+    shift: isize,
+}
+
+/// One phase along one axis.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AxisPhase {
+    pub origin: usize,
+    pub positions: usize,
+    pub taps: usize,
+    pub first_tap: usize,
+    pub first_source: isize,
+}
+
+impl Axis {
+    fn new(kind: Kind, image: usize, feature: usize, taps: usize, geometry: &AxisGeometry) -> Self {
+        // Settings that change nothing are dropped, so that they cannot turn a solver away.
+        let dilation = if taps == 1 { 1 } else { geometry.dilation };
+        let pad = geometry.pad_before as isize;
+        if kind != Kind::Data {
+            let (stride, dilation) = (if feature == 1 { 1 } else { geometry.stride }, dilation as isize);
+            return Self {
+                source: image,
+                target: feature,
+                taps,
+                stride,
+                source_step: dilation,
+                dilation,
+                shift: -pad,
+                ..Self::pointwise(1)
+            };
+        }
+        let common = gcd(geometry.stride, dilation);
+        Self {
+            source: feature,
+            target: image,
+            taps,
+            stride: 1,
+            phases: geometry.stride,
+            source_step: -((dilation / common) as isize),
+            tap_step: geometry.stride / common,
+            dilation: -(dilation as isize),
+            shift: pad,
+        }
+    }
+
+    /// An axis on which each position reads only its own element.
+    pub fn pointwise(length: usize) -> Self {
+        Self {
+            source: length,
+            target: length,
+            taps: 1,
+            stride: 1,
+            phases: 1,
+            source_step: 1,
+            tap_step: 1,
+            dilation: 1,
+            shift: 0,
+        }
+    }
+
+    /// An axis that the filter covers exactly once.
+    pub fn covered(taps: usize) -> Self {
+        Self { taps, target: 1, ..Self::pointwise(taps) }
+    }
+
+    /// The phases that have a position.
+    pub fn phase_count(&self) -> usize {
+        self.phases.min(self.target)
+    }
+
+    /// The positions of the longest phase.
+    pub fn grid(&self) -> usize {
+        self.target.div_ceil(self.phases)
+    }
+
+    pub fn phase(&self, origin: usize) -> AxisPhase {
+        let positions = (self.target - origin).div_ceil(self.phases);
+        let reach = |tap: usize| origin as isize + self.shift + tap as isize * self.dilation;
+        let phases = self.phases as isize;
+        match (0..self.taps.min(self.tap_step)).find(|&tap| reach(tap) % phases == 0) {
+            Some(first_tap) => {
+                let taps = (self.taps - first_tap).div_ceil(self.tap_step);
+                AxisPhase { origin, positions, taps, first_tap, first_source: reach(first_tap) / phases }
+            }
+            None => AxisPhase { origin, positions, ..Default::default() },
+        }
+    }
+
+    /// Bounds on where the taps of position 0 read, over all phases.
+    pub fn reach(&self) -> (isize, isize) {
+        let (phases, last_tap) = (self.phases as isize, (self.taps as isize - 1) * self.dilation);
+        let (low, high) = (self.shift + last_tap.min(0), self.shift + last_tap.max(0) + phases - 1);
+        (-(-low).div_euclid(phases), high.div_euclid(phases))
+    }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+/// One phase along depth, height and width.
+pub type Phase = [AxisPhase; 3];
+
+/// A problem as solvers see it.
+#[derive(Clone, Debug)]
+pub struct Correlation {
+    pub kind: Kind,
+    pub source: View,
+    pub factor: View,
+    pub out: View,
+    pub axes: [Axis; 3],
+    pub groups: usize,
+    /// The source's channels in one group.
+    pub channels: usize,
+    /// The factor's columns in one group.
+    pub columns: usize,
+    /// The epilogue's scale, bias and residual.
+    pub extras: [Option<View>; 3],
+    pub activation: Mode,
+    pub packed_weights: bool,
+}
+
+impl Correlation {
+    pub fn new(problem: &ConvProblem) -> Self {
+        let (layer, kind) = (&problem.layer, Kind::of(problem));
+        let [x, filter, y] = problem.tensors().map(|(name, desc)| View::new(name, desc));
+        let (image, feature) = if layer.transposed { (y, x) } else { (x, y) };
+        let (image_channels, feature_channels) = (filter.shape[1], filter.shape[0] / layer.groups);
+        let (source, factor, out, channels, columns) = match kind {
+            Kind::Forward => (image, filter, feature, image_channels, feature_channels),
+            Kind::Data => (feature, filter, image, feature_channels, image_channels),
+            Kind::Weights => (image, feature, filter, image_channels, feature_channels),
+        };
+        let axis =
+            |i: usize| Axis::new(kind, image.shape[i + 2], feature.shape[i + 2], filter.shape[i + 2], &layer.axes[i]);
+        Self {
+            kind,
+            source,
+            factor,
+            out,
+            axes: array::from_fn(axis),
+            groups: layer.groups,
+            channels,
+            columns,
+            extras: problem.epilogue.tensors().map(|(name, desc)| Some(View::new(name, &desc?))),
+            activation: problem.epilogue.activation,
+            packed_weights: problem.packed_weights,
+        }
+    }
+
+    pub fn batch(&self) -> usize {
+        self.source.shape[0]
+    }
+
+    /// The pixels of the largest phase.
+    pub fn pixels(&self) -> usize {
+        self.batch() * self.axes.iter().map(Axis::grid).product::<usize>()
+    }
+
+    /// The filter's taps, over all phases.
+    pub fn taps(&self) -> usize {
+        self.axes.iter().map(|axis| axis.taps).product()
+    }
+
+    pub fn phase_count(&self) -> usize {
+        self.axes.iter().map(Axis::phase_count).product()
+    }
+
+    pub fn phase(&self, index: usize) -> Phase {
+        let origins = digits(index, self.axes.each_ref().map(Axis::phase_count));
+        array::from_fn(|i| self.axes[i].phase(origins[i + 1]))
+    }
+
+    /// Whether phases interleave in the output.
+    pub fn is_phased(&self) -> bool {
+        self.axes.iter().any(|axis| axis.phases > 1)
+    }
+
+    /// The factor's strides from group to group, from column to column, and between the source's channels.
+    pub fn factor_strides(&self) -> [usize; 3] {
+        let [outer, inner, ..] = self.factor.strides;
+        match self.kind {
+            Kind::Forward => [self.columns * outer, outer, inner],
+            Kind::Data => [self.channels * outer, inner, outer],
+            Kind::Weights => [self.columns * inner, inner, 0],
+        }
+    }
+}
+
+/// Splits `index` into an outer digit and three more that count up to `lengths`.
+#[inline(always)]
+pub fn digits(index: usize, lengths: [usize; 3]) -> [usize; 4] {
+    let [d, h, w] = lengths;
+    [index / w / h / d, index / w / h % d, index / w % h, index % w]
+}

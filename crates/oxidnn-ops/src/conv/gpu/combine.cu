@@ -1,0 +1,49 @@
+// Adds the partial sums of a split product and runs the epilogue.
+//
+// Work     32 threads for each fragment of 16 x 8, times WAYS: where tiles are few and their parts many, WAYS such
+//          teams each add every WAYS-th part, and the first adds up the teams.
+// Traffic  Reads each partial sum once, 16 bytes a thread, mostly from L2.
+// Order    Fixed by the schedule: results repeat bit for bit.
+#include "epilogue.cuh"
+
+struct Params {
+    Product product;
+    Epilogue epilogue;
+};
+
+KERNEL(combine, Params, params) {
+    const Product& p = params.product;
+    const Epilogue& e = params.epilogue;
+    constexpr int ACROSS = TILE_COLUMNS / 8, IN_TILE = TILE_ROWS / 16 * ACROSS;
+    const int lane = threadIdx.x % 32, team = threadIdx.x / 32, way = team % WAYS;
+    const Index fragment = Index(blockIdx.x) * (THREADS / 32 / WAYS) + team / WAYS;
+    const int row = fragment % IN_TILE / ACROSS * 16, column = fragment % ACROSS * 8;
+    Job job;
+    job.locate(p, fragment / IN_TILE, 0);
+    const bool wanted = job.row + row < Index(p.rows) && job.column + column < p.columns;
+    const Index start = job.tile * Index(p.span.value);
+    const int first = int(p.share.divide(start)), last = wanted ? int(p.share.divide(start + job.last - 1)) : -1;
+
+    wait_for_previous_kernel();
+    Vector<Sum, 4> total = {};
+    _Pragma("unroll 4") for (int block = first + way; block <= last; block += WAYS) {
+        const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, block + job.tile, row, column) + lane * 4);
+        UNROLL for (int i = 0; i < 4; i++) total[i] += part[i];
+    }
+    if constexpr (WAYS > 1) {
+        __shared__ Vector<Sum, 4> totals[THREADS];
+        totals[threadIdx.x] = total;
+        __syncthreads();
+        if (way != 0) return;
+        for (int other = 1; other < WAYS; other++)
+            UNROLL for (int i = 0; i < 4; i++) total[i] += totals[threadIdx.x + 32 * other][i];
+    }
+
+    UNROLL for (int half = 0; half < 2; half++) {
+        const Row at = e.locate(p.phase[0], job.row + row + lane / 4 + 8 * half);
+        UNROLL for (int i = 0; i < 2; i++) {
+            const int c = job.column + column + lane % 4 * 2 + i;
+            if (at.valid && c < p.columns) e.finish(Vector<Sum, 1>{{total[2 * half + i]}}, at, job.group * p.columns + c);
+        }
+    }
+}

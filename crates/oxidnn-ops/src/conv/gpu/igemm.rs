@@ -1,0 +1,390 @@
+//! The host side of what every implicit GEMM shares: tiling, the schedule, the parameters and the combining launch.
+//! The `#[repr(C)]` structs mirror `igemm.cuh` and `epilogue.cuh`.
+
+use std::array;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
+use oxidnn_core::plan::Call;
+use oxidnn_core::tensor::VECTOR_BYTES;
+use oxidnn_core::{Result, source_file};
+
+use crate::activation;
+use crate::conv::correlation::{Correlation, Kind, View};
+
+static IGEMM: SourceFile = source_file!("igemm.cuh");
+pub static EPILOGUE: SourceFile = source_file!("epilogue.cuh", IGEMM, activation::SOURCE);
+pub static FRAGMENTS: SourceFile = source_file!("fragments.cuh", EPILOGUE);
+static COMBINE: SourceFile = source_file!("combine.cu", EPILOGUE);
+
+/// A problem with more phases takes several launches.
+const PHASES_IN_LAUNCH: usize = 8;
+/// Tensor cores truncate as they accumulate. Up to this many terms, that stays well inside the promised error.
+pub const LONGEST_TENSOR_CORE_SUM: usize = 1 << 17;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Strides {
+    pub digit: [usize; 4],
+    pub column: usize,
+    pub group: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Operand {
+    pub data: Address,
+    pub strides: Strides,
+}
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Phase {
+    window: [Divisor; 3],
+    taps: [i32; 3],
+    first_tap: [i32; 3],
+    first_source: [i32; 3],
+    origin: [i32; 4],
+    steps: i32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Product {
+    phase: [Phase; PHASES_IN_LAUNCH],
+    pixels: [Divisor; 3],
+    phases: Divisor,
+    column_tiles: Divisor,
+    row_tiles: Divisor,
+    span: Divisor,
+    share: Divisor,
+    tiles: usize,
+    rows: usize,
+    partials: Address,
+    source_length: [i32; 3],
+    stride: [i32; 3],
+    source_step: [i32; 3],
+    tap_step: [i32; 3],
+    batch: i32,
+    channels: i32,
+    columns: i32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Epilogue {
+    /// The output, the scale, the bias and the residual.
+    operands: [Operand; 4],
+    rows: [Divisor; 3],
+    limit: [i32; 4],
+    step: [i32; 4],
+    alpha: f32,
+    beta: f32,
+    residual_scale: f32,
+    activation: [f32; 3],
+}
+
+/// The parameters that every main kernel starts with, and all that `combine` takes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Shared {
+    product: Product,
+    epilogue: Epilogue,
+}
+
+/// The outputs of one job, and the depth of one of its steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tile {
+    pub rows: usize,
+    pub columns: usize,
+    pub step: usize,
+}
+
+/// How the rows of the product map to the output: place values, and the output's axis for each of the four digits.
+#[derive(Clone, Copy)]
+pub struct RowDigits {
+    pub places: [usize; 3],
+    pub axes: [usize; 4],
+}
+
+/// Blocks that each take `share` steps from a line on which tiles start every `span` steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Split {
+    pub span: usize,
+    pub share: usize,
+}
+
+/// A correlation cut into tiles.
+#[derive(Clone)]
+pub struct Tiling {
+    pub of: Correlation,
+    pub tile: Tile,
+    /// From one tap to the next in the window. What lies past the channels is zero.
+    pub channel_pitch: usize,
+    pub row_digits: RowDigits,
+    /// The blocks that the GPU can hold at once.
+    pub resident: usize,
+    pub split: Option<Split>,
+}
+
+fn places([_, b, c, d]: [usize; 4]) -> [usize; 3] {
+    [b * c * d, c * d, d]
+}
+
+impl Tiling {
+    pub fn new(of: &Correlation, tile: Tile, channel_pitch: usize, resident: usize) -> Self {
+        let [d, h, w] = of.axes;
+        let row_digits = match of.kind {
+            Kind::Weights => RowDigits { places: places([d.taps, h.taps, w.taps, channel_pitch]), axes: [2, 3, 4, 1] },
+            _ => RowDigits { places: places([0, d.grid(), h.grid(), w.grid()]), axes: [0, 2, 3, 4] },
+        };
+        Self { of: of.clone(), tile, channel_pitch, row_digits, resident, split: None }
+    }
+
+    /// This tiling with whole tiles, and with the splits that could fill the GPU better. No block sums more than
+    /// `longest_sum` terms of an output.
+    pub fn schedules(self, longest_sum: usize) -> Vec<Self> {
+        let (tiles, steps, longest) = (self.tiles(), self.steps(), longest_sum / self.tile.step);
+        let mut splits = Vec::new();
+        if steps <= longest {
+            splits.push(None);
+        }
+        let filled = tiles as f64 / tiles.next_multiple_of(self.resident).max(1) as f64;
+        if !self.of.is_phased() && tiles > 0 && steps >= 4 && (filled < 0.8 || steps > longest) {
+            // Equal parts of each tile: blocks that read the same data do so at the same time.
+            let parts =
+                (self.resident / tiles).clamp(1, steps / 2) * steps.div_ceil(longest * (self.resident / tiles).max(1));
+            for parts in [parts, parts / 2].into_iter().filter(|&parts| parts > 1) {
+                let share = steps.div_ceil(parts);
+                splits.push(Some(Split { span: steps.next_multiple_of(share), share }));
+            }
+            // Equal parts of the whole, where the tiles do not divide the GPU.
+            let share = (tiles * steps).div_ceil(self.resident).max(2);
+            if splits.iter().flatten().all(|split| split.share * 10 > share * 11) {
+                splits.push(Some(Split { span: steps, share }));
+            }
+        }
+        splits.dedup();
+        splits.retain(|split| split.is_none_or(|split| split.share <= longest));
+        splits.into_iter().map(|split| Self { split, ..self.clone() }).collect()
+    }
+
+    fn window(&self) -> usize {
+        self.of.taps() * self.channel_pitch
+    }
+
+    pub fn rows(&self) -> usize {
+        if self.of.kind == Kind::Weights { self.window() } else { self.of.pixels() }
+    }
+
+    /// The tiles of one phase.
+    fn tiles_in_phase(&self) -> usize {
+        self.of.groups * self.rows().div_ceil(self.tile.rows) * self.of.columns.div_ceil(self.tile.columns)
+    }
+
+    pub fn tiles(&self) -> usize {
+        self.tiles_in_phase() * self.of.phase_count()
+    }
+
+    /// The steps of one tile, added up over the phases.
+    pub fn steps(&self) -> usize {
+        (if self.of.kind == Kind::Weights { self.of.pixels() } else { self.window() }).div_ceil(self.tile.step)
+    }
+
+    fn blocks(&self, phases: usize) -> usize {
+        match self.split {
+            Some(Split { span, share }) => (self.tiles() * span).div_ceil(share),
+            None => (self.tiles_in_phase() * phases).min((self.resident / phases).max(1) * phases),
+        }
+    }
+
+    pub fn workspace(&self) -> usize {
+        self.split
+            .map_or(0, |_| (self.blocks(1) + self.tiles()) * self.tile.rows * self.tile.columns * size_of::<f32>())
+    }
+
+    /// `ROWSxCOLUMNS`, then how the depth is split.
+    pub fn label(&self) -> String {
+        let split = match self.split {
+            Some(Split { span, share }) if span.is_multiple_of(share) => format!("-split{}", span / share),
+            Some(_) => "-stream".into(),
+            None => String::new(),
+        };
+        format!("{}x{}{split}", self.tile.rows, self.tile.columns)
+    }
+
+    /// The time, if each of the resident blocks takes `step_us` for a step and `job_us` more for each job.
+    pub fn estimate_us(&self, gpu: &GpuInfo, step_us: f64, job_us: f64) -> f64 {
+        const LAUNCH_US: f64 = 2.0;
+        let of = &self.of;
+        let busy = match self.split {
+            Some(Split { span, share }) => {
+                let jobs = if span.is_multiple_of(share) { 1 } else { 1 + share.div_ceil(span) };
+                self.blocks(1).div_ceil(self.resident) as f64 * (share as f64 * step_us + jobs as f64 * job_us)
+            }
+            None => {
+                self.tiles().div_ceil(self.resident) as f64
+                    * (self.steps() as f64 / of.phase_count() as f64 * step_us + job_us)
+            }
+        };
+        let bytes = (of.source.bytes() + of.factor.bytes() + of.out.bytes()) as f64;
+        let memory = gpu.memory_us(bytes) * if bytes < gpu.l2_bytes as f64 / 2.0 { 0.5 } else { 1.0 };
+        let combine = self.split.map_or(0.0, |_| LAUNCH_US + gpu.memory_us(self.workspace() as f64));
+        // The two never overlap perfectly, which also breaks ties between memory-bound tilings.
+        LAUNCH_US * of.phase_count().div_ceil(PHASES_IN_LAUNCH) as f64
+            + busy.max(memory)
+            + 0.15 * busy.min(memory)
+            + combine
+    }
+
+    /// The output's axis that the columns run along.
+    fn column_axis(&self) -> usize {
+        usize::from(self.of.kind != Kind::Weights)
+    }
+
+    /// Whether the output's rows lie closer together than its columns.
+    pub fn out_along_rows(&self) -> bool {
+        !self.of.out.is_fastest(self.column_axis())
+    }
+
+    /// Adds the settings of `igemm.cuh` and `epilogue.cuh`. A kernel that leaves partial sums gets no epilogue.
+    pub fn configure(&self, kernel: Kernel, finishes: bool) -> Kernel {
+        let of = &self.of;
+        let views = [of.source, of.factor, of.out].into_iter().chain(of.extras.into_iter().flatten());
+        let counts = [of.pixels(), self.window(), self.tiles() * self.split.map_or(1, |split| split.span)];
+        // With room for the tiles that hang over each edge.
+        let wide = views.map(|view| view.span()).chain(counts).any(|size| size >= (1 << 31) - (1 << 20));
+
+        let [scale, bias, residual] = of.extras.map(|view| view.filter(|_| finishes));
+        let (axis, vector) = (self.column_axis(), VECTOR_BYTES / of.out.dtype.size());
+        let in_vectors = |view: &View| view.has_vectors(axis, of.columns) && view.dtype.size() >= of.out.dtype.size();
+        let vectors =
+            finishes && !self.out_along_rows() && in_vectors(&of.out) && residual.is_none_or(|view| in_vectors(&view));
+        kernel
+            .number("KIND", of.kind as usize)
+            .flag("PHASED", of.is_phased())
+            .flag("SPLIT", self.split.is_some())
+            .flag("WIDE", wide)
+            .number("TILE_ROWS", self.tile.rows)
+            .number("TILE_COLUMNS", self.tile.columns)
+            .number("STEP", self.tile.step)
+            .dtype("In", of.source.dtype)
+            .dtype("Out", if finishes { of.out.dtype } else { of.source.dtype })
+            .dtype("Scale", scale.map(|view| view.dtype))
+            .dtype("Bias", bias.map(|view| view.dtype))
+            .dtype("Residual", residual.map(|view| view.dtype))
+            .text("ACTIVATION", if finishes { of.activation.name() } else { "identity" })
+            .flag("OUT_ALONG_ROWS", finishes && self.out_along_rows())
+            .number("OUT_VECTOR", if vectors { vector } else { 1 })
+            .starts_early()
+    }
+
+    fn epilogue(&self, call: &Call) -> Epilogue {
+        let (of, axes) = (&self.of, self.row_digits.axes);
+        let operand = |view: Option<View>| {
+            view.map_or_else(Default::default, |view| {
+                let (digit, column) = (axes.map(|axis| view.strides[axis]), view.strides[self.column_axis()]);
+                Operand { data: call.tensor(view.name), strides: Strides { digit, column, group: 0 } }
+            })
+        };
+        Epilogue {
+            operands: [Some(of.out), of.extras[0], of.extras[1], of.extras[2]].map(operand),
+            rows: self.row_digits.places.map(Divisor::from),
+            limit: axes.map(|axis| of.out.shape[axis] as i32),
+            step: [1, of.axes[0].phases as i32, of.axes[1].phases as i32, of.axes[2].phases as i32],
+            alpha: call.scalars.float("alpha") as f32,
+            beta: call.scalars.float("beta") as f32,
+            residual_scale: call.scalars.float("residual_scale") as f32,
+            activation: of.activation.with(call.scalars).parameters,
+        }
+    }
+
+    fn phase(&self, index: usize) -> Phase {
+        let phase = self.of.phase(index);
+        let [d, h, w] = phase.map(|axis| axis.taps);
+        let depth = if self.of.kind == Kind::Weights { self.of.pixels() } else { d * h * w * self.channel_pitch };
+        Phase {
+            window: places([d, h, w, self.channel_pitch]).map(Divisor::from),
+            taps: phase.map(|axis| axis.taps as i32),
+            first_tap: phase.map(|axis| axis.first_tap as i32),
+            first_source: phase.map(|axis| axis.first_source as i32),
+            origin: [0, phase[0].origin as i32, phase[1].origin as i32, phase[2].origin as i32],
+            steps: depth.div_ceil(self.tile.step) as i32,
+        }
+    }
+
+    /// The product for `count` phases from `first` on.
+    fn product(&self, first: usize, count: usize, partials: Address) -> Product {
+        let (of, split) = (&self.of, self.split.unwrap_or(Split { span: 1, share: 1 }));
+        let [d, h, w] = of.axes;
+        Product {
+            phase: array::from_fn(|i| if i < count { self.phase(first + i) } else { Phase::default() }),
+            pixels: places([0, d.grid(), h.grid(), w.grid()]).map(Divisor::from),
+            phases: count.into(),
+            column_tiles: of.columns.div_ceil(self.tile.columns).into(),
+            row_tiles: self.rows().div_ceil(self.tile.rows).into(),
+            span: split.span.into(),
+            share: split.share.into(),
+            tiles: self.tiles_in_phase() * count,
+            rows: self.rows(),
+            partials,
+            source_length: of.axes.map(|axis| axis.source as i32),
+            stride: of.axes.map(|axis| axis.stride as i32),
+            source_step: of.axes.map(|axis| axis.source_step as i32),
+            tap_step: of.axes.map(|axis| axis.tap_step as i32),
+            batch: of.batch() as i32,
+            channels: of.channels as i32,
+            columns: of.columns as i32,
+        }
+    }
+}
+
+/// A tiling and the kernels that run it.
+pub struct Igemm {
+    pub tiling: Tiling,
+    main: Kernel,
+    /// With its number of blocks.
+    combine: Option<(Kernel, usize)>,
+}
+
+impl Igemm {
+    /// `main` has its own settings, and gets the shared ones here.
+    pub fn new(tiling: Tiling, main: Kernel) -> Self {
+        let combine = tiling.split.map(|Split { span, share }| {
+            const TEAMS: usize = 8;
+            let ways = if span / share >= 2 * TEAMS { TEAMS } else { 1 };
+            let fragments = tiling.tiles() * tiling.tile.rows / 16 * tiling.tile.columns / 8;
+            let kernel = Kernel::new::<Shared>(&COMBINE, "combine", 32 * TEAMS).number("WAYS", ways);
+            (tiling.configure(kernel, true), fragments * ways / TEAMS)
+        });
+        Self { main: tiling.configure(main, combine.is_none()), combine, tiling }
+    }
+
+    pub fn kernels(&self) -> Vec<&Kernel> {
+        std::iter::once(&self.main).chain(self.combine.iter().map(|(kernel, _)| kernel)).collect()
+    }
+
+    /// Queues the product. `params` completes the main kernel's parameters.
+    ///
+    /// # Safety
+    /// As for `Solution::run`, with `Tiling::workspace` bytes at `partials`, and valid addresses from `params`.
+    pub unsafe fn launch<Params>(
+        &self,
+        call: &Call,
+        partials: Address,
+        params: impl Fn(Shared) -> Params,
+    ) -> Result<()> {
+        let (tiling, phases) = (&self.tiling, self.tiling.of.phase_count());
+        let epilogue = tiling.epilogue(call);
+        for first in (0..phases).step_by(PHASES_IN_LAUNCH) {
+            let count = PHASES_IN_LAUNCH.min(phases - first);
+            let shared = Shared { product: tiling.product(first, count, partials), epilogue };
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.main.launch(call.stream, tiling.blocks(count), &params(shared))?;
+                self.combine.iter().try_for_each(|(kernel, blocks)| kernel.launch(call.stream, *blocks, &shared))?;
+            }
+        }
+        Ok(())
+    }
+}

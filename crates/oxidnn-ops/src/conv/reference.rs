@@ -1,0 +1,119 @@
+//! The definition of a correct convolution: plain sums in f64, written from the layer's own settings.
+
+use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::tensor::{DType, HostView};
+
+use super::correlation::{Correlation, Kind, digits};
+use super::{AxisGeometry, ConvProblem};
+
+/// How much more than an fp32 sum's slack the inputs' type allows.
+pub(super) fn leniency(input: DType) -> f64 {
+    match input {
+        DType::I8 => 0.0,
+        // Tensor cores truncate as they accumulate, so their errors do not cancel.
+        DType::F16 | DType::BF16 => 8.0,
+        _ => 1.0,
+    }
+}
+
+/// Where in the image a tap of the filter at `position` lies, if not in the padding.
+fn image_position(axis: &AxisGeometry, position: usize, tap: usize, length: usize) -> Option<usize> {
+    (position * axis.stride + tap * axis.dilation).checked_sub(axis.pad_before).filter(|&at| at < length)
+}
+
+/// The position of the filter that puts `tap` on the image's element `at`, if there is one.
+fn feature_position(axis: &AxisGeometry, at: usize, tap: usize, length: usize) -> Option<usize> {
+    let distance = (at + axis.pad_before).checked_sub(tap * axis.dilation)?;
+    Some(distance / axis.stride).filter(|&position| distance.is_multiple_of(axis.stride) && position < length)
+}
+
+struct Sums<'a> {
+    roles: Correlation,
+    axes: [AxisGeometry; 3],
+    source: HostView<'a>,
+    factor: HostView<'a>,
+}
+
+impl Sums<'_> {
+    /// An element of the feature map or of the image: a sum over taps and channels.
+    fn over_window(&self, [n, column, d, h, w]: [usize; 5]) -> Expected {
+        let Correlation { kind, source, factor, channels, columns, .. } = &self.roles;
+        let group = column / columns;
+        let locate = if *kind == Kind::Forward { image_position } else { feature_position };
+        let along = |axis: usize, at| {
+            let found = move |tap| Some((tap, locate(&self.axes[axis], at, tap, source.shape[axis + 2])?));
+            (0..factor.shape[axis + 2]).filter_map(found)
+        };
+        let (mut sum, mut squares) = (0.0, 0.0);
+        for (t, z) in along(0, d) {
+            for (r, y) in along(1, h) {
+                for (s, x) in along(2, w) {
+                    let weights = match kind {
+                        Kind::Forward => (factor.offset([column, 0, t, r, s]), factor.strides[1]),
+                        _ => (factor.offset([group * channels, column % columns, t, r, s]), factor.strides[0]),
+                    };
+                    let values = (source.offset([n, group * channels, z, y, x]), source.strides[1]);
+                    let run = self.source.dot(values, &self.factor, weights, *channels);
+                    (sum, squares) = (sum + run.0, squares + run.1);
+                }
+            }
+        }
+        Expected::sum(sum, squares, self.roles.taps() * channels)
+    }
+
+    /// An element of the filter's gradient: a sum over the batch and the filter's positions.
+    fn over_pixels(&self, [k, c, t, r, s]: [usize; 5]) -> Expected {
+        let Correlation { source: image, factor: feature, channels, columns, .. } = &self.roles;
+        let channel = k / columns * channels + c;
+        let [batch, _, depth, height, width] = feature.shape;
+        let locate =
+            |axis: usize, position, tap| image_position(&self.axes[axis], position, tap, image.shape[axis + 2]);
+        let mut inside = (0..width).filter_map(|q| Some((q, locate(2, q, s)?)));
+        let Some((q, x)) = inside.next() else { return Expected::exactly(0.0) };
+        let count = 1 + inside.count();
+
+        let (mut sum, mut squares) = (0.0, 0.0);
+        for row in 0..batch * depth * height {
+            let [_, n, o, p] = digits(row, [batch, depth, height]);
+            if let (Some(z), Some(y)) = (locate(0, o, t), locate(1, p, r)) {
+                let values = (image.offset([n, channel, z, y, x]), image.strides[4].wrapping_mul(self.axes[2].stride));
+                let run =
+                    self.source.dot(values, &self.factor, (feature.offset([n, k, o, p, q]), feature.strides[4]), count);
+                (sum, squares) = (sum + run.0, squares + run.1);
+            }
+        }
+        Expected::sum(sum, squares, self.roles.pixels())
+    }
+}
+
+pub(super) fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
+    let roles = Correlation::new(problem);
+    let (source, factor) = (inputs.tensor(roles.source.name), inputs.tensor(roles.factor.name));
+    let extras = [roles.extras[0], roles.extras[1], roles.extras[2], Some(roles.out)];
+    let extras = extras.map(|view| view.and_then(|view| Some((view, inputs.get(view.name)?))));
+    let scalar = |name, default| f64::from(inputs.scalars.get(name).unwrap_or(default) as f32);
+    let (alpha, beta, residual_scale) = (scalar("alpha", 1.0), scalar("beta", 0.0), scalar("residual_scale", 1.0));
+    let activation = roles.activation.with(&inputs.scalars);
+    let sums = Sums { roles, axes: problem.layer.axes, source, factor };
+
+    Box::new(move |_, coordinates| {
+        let mut at = [coordinates[0], coordinates[1], 0, 0, 0];
+        at[7 - coordinates.len()..].copy_from_slice(&coordinates[2..]);
+        let sum = if sums.roles.kind == Kind::Weights { sums.over_pixels(at) } else { sums.over_window(at) };
+        if sums.roles.out.dtype == DType::I32 {
+            return Expected::exactly(sum.value);
+        }
+        let [scale, bias, residual, old] =
+            extras.each_ref().map(|it| it.as_ref().map(|(view, data)| data.get(view.offset(at))));
+        let factor = alpha * scale.unwrap_or(1.0);
+        let terms = [
+            factor * sum.value,
+            bias.unwrap_or(0.0),
+            residual_scale * residual.unwrap_or(0.0),
+            beta * old.unwrap_or(0.0),
+        ];
+        let rounding = 4.0 * Expected::ROUNDOFF * terms.iter().map(|term| term.abs()).sum::<f64>();
+        let slack = factor.abs() * sum.slack * leniency(sums.roles.source.dtype) + rounding;
+        activation.expect(Expected { value: terms.iter().sum(), slack })
+    })
+}

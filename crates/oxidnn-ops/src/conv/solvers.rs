@@ -1,0 +1,15 @@
+//! Convolution's solvers.
+
+use oxidnn_core::plan::{Op, Solver};
+
+use super::{ConvProblem, cpu, gpu};
+
+impl Op for ConvProblem {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "igemm_sm90", gpu::igemm_sm90::solve),
+        Solver::gpu(1002, "igemm_sm80", gpu::igemm_gather::solve_sm80),
+        Solver::gpu(1003, "igemm_portable", gpu::igemm_gather::solve_portable),
+        Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve),
+        Solver::cpu(1005, "igemm_cpu_weights", cpu::igemm_weights::solve),
+    ];
+}

@@ -1,0 +1,26 @@
+//! The ops of oxidnn, one folder each: problem, reference, solvers, kernels and tests.
+//!
+//! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
+
+pub mod activation;
+pub mod bias_gradient;
+pub mod conv;
+mod random;
+pub mod spelling;
+#[cfg(test)]
+mod testing;
+
+use oxidnn_core::plan::Case;
+
+/// Draws a random problem of one op.
+pub type Generator = fn(&mut fastrand::Rng) -> oxidnn_core::Result<Case>;
+
+/// Every op's name and generator. Listing an op here puts all its solvers under `selftest`, and its kernels through the
+/// compiler in CI.
+pub const OPS: &[(&str, Generator)] = &[("conv", conv::random), ("bias_gradient", bias_gradient::random)];
+
+/// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes
+/// about 5 GB, nearly all of it gaps.
+pub fn huge_cases() -> oxidnn_core::Result<Vec<Case>> {
+    conv::huge_cases()
+}
