@@ -1,0 +1,73 @@
+//! The arguments of one run.
+
+use oxidnn_core::plan::Scalar;
+
+use crate::view::Raw;
+use crate::{PackedWeights, Stream, View, ViewMut};
+
+/// What one run of a [`Plan`](crate::Plan) reads and writes, by name. Each operation's documentation lists its names.
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Args<'a> {
+    pub(crate) tensors: Vec<(&'a str, Argument<'a>)>,
+    pub(crate) scalars: Vec<(&'a str, Scalar)>,
+    pub(crate) workspace: Option<Raw<'a>>,
+    pub(crate) stream: Option<&'a Stream>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Argument<'a> {
+    Input(Raw<'a>),
+    Output(Raw<'a>),
+    Packed(&'a PackedWeights),
+}
+
+impl<'a> Args<'a> {
+    /// No arguments yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A tensor to read.
+    pub fn input(mut self, name: &'a str, tensor: impl Into<View<'a>>) -> Self {
+        self.tensors.push((name, Argument::Input(tensor.into().0)));
+        self
+    }
+
+    /// A tensor to write, or to update. It must not overlap any other argument.
+    pub fn output(mut self, name: &'a str, tensor: impl Into<ViewMut<'a>>) -> Self {
+        self.tensors.push((name, Argument::Output(tensor.into().0)));
+        self
+    }
+
+    /// Weights from [`Plan::pack`](crate::Plan::pack), for an operation whose weights are constant.
+    pub fn packed(mut self, name: &'a str, weights: &'a PackedWeights) -> Self {
+        self.tensors.push((name, Argument::Packed(weights)));
+        self
+    }
+
+    /// A scalar, in place of its default.
+    pub fn scalar(mut self, name: &'a str, value: f64) -> Self {
+        self.scalars.push((name, value.into()));
+        self
+    }
+
+    /// Scratch memory: a packed tensor of any type, of at least [`Plan::workspace_bytes`], aligned to 16 bytes.
+    ///
+    /// With it a run never allocates, compiles or synchronises. Without it, a run that needs some allocates it.
+    ///
+    /// [`Plan::workspace_bytes`]: crate::Plan::workspace_bytes
+    pub fn workspace(self, memory: impl Into<ViewMut<'a>>) -> Self {
+        Self { workspace: Some(memory.into().0), ..self }
+    }
+
+    /// The stream to run on, in place of the device's default.
+    pub fn stream(self, stream: &'a Stream) -> Self {
+        Self { stream: Some(stream), ..self }
+    }
+
+    /// A tensor to read, if there is one.
+    pub(crate) fn optional(self, name: &'a str, tensor: Option<View<'a>>) -> Self {
+        tensor.into_iter().fold(self, |args, tensor| args.input(name, tensor))
+    }
+}

@@ -1,0 +1,199 @@
+//! Devices, streams and graphs.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use oxidnn_core::device::{self as core, DeviceName};
+use oxidnn_core::gpu::Handle;
+use oxidnn_core::require;
+
+use crate::Result;
+use crate::operation::PlanCache;
+
+/// Settings for [`Device::open`].
+#[derive(Clone, Debug, Default)]
+pub struct DeviceOptions(core::DeviceOptions);
+
+impl DeviceOptions {
+    /// The defaults, which come from the environment.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The CPU threads to use, the caller's included. With 1, no thread is ever started.
+    ///
+    /// The default is `OXIDNN_NUM_THREADS`, or else every core that the process may use.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.0.threads = Some(threads);
+        self
+    }
+
+    /// The folder for compiled kernels. The default is `OXIDNN_CACHE_DIR`, or else `oxidnn` in the user's cache folder.
+    pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.0.cache_dir = Some(folder.into());
+        self
+    }
+}
+
+/// A CPU or a GPU. Clones are cheap, and share its threads, its kernels and its default stream.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    stream: Stream,
+    plans: PlanCache,
+}
+
+impl Device {
+    /// The first NVIDIA GPU if there is one, else the CPU.
+    pub fn auto() -> Result<Self> {
+        if Self::gpu_count() > 0 { Self::cuda(0) } else { Self::cpu() }
+    }
+
+    /// The CPU. Every call returns the same device.
+    pub fn cpu() -> Result<Self> {
+        Self::shared(DeviceName::Cpu)
+    }
+
+    /// An NVIDIA GPU by its CUDA ordinal, in its primary context. Every call returns the same device.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Self::shared(DeviceName::Cuda(ordinal))
+    }
+
+    /// A device of your own, named `auto`, `cpu`, `cuda` or `cuda:N`. Tensors work on every device of the same name.
+    pub fn open(name: &str, options: &DeviceOptions) -> Result<Self> {
+        Self::new(name.parse()?, options)
+    }
+
+    /// The number of NVIDIA GPUs; 0 if there is no driver.
+    pub fn gpu_count() -> usize {
+        core::Device::gpu_count().unwrap_or(0)
+    }
+
+    /// `cpu` or `cuda:N`.
+    pub fn name(&self) -> String {
+        self.core().name().to_string()
+    }
+
+    /// Whether this is a GPU, on which runs are queued rather than done at once.
+    pub fn is_gpu(&self) -> bool {
+        self.core().is_gpu()
+    }
+
+    /// Where work goes unless [`Args::stream`](crate::Args::stream) says otherwise.
+    pub fn stream(&self) -> &Stream {
+        &self.0.stream
+    }
+
+    fn new(name: DeviceName, options: &DeviceOptions) -> Result<Self> {
+        let stream = Stream(core::Stream::new(&core::Device::open(name, &options.0)?)?);
+        Ok(Self(Arc::new(Shared { stream, plans: PlanCache::default() })))
+    }
+
+    fn shared(name: DeviceName) -> Result<Self> {
+        static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = open.iter().find(|device| device.core().name() == name) {
+            return Ok(device.clone());
+        }
+        Self::new(name, &DeviceOptions::new()).inspect(|device| open.push(device.clone()))
+    }
+
+    pub(crate) fn core(&self) -> &core::Device {
+        self.0.stream.0.device()
+    }
+
+    pub(crate) fn plans(&self) -> &PlanCache {
+        &self.0.plans
+    }
+
+    /// Fails unless `what`, which is on `other`, can be used here.
+    pub(crate) fn check_owns(&self, what: &str, other: &core::Device) -> Result<()> {
+        let (ours, theirs) = (self.core().name(), other.name());
+        require(ours == theirs, format_args!("the device of {what}"), ours, theirs)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.core().fmt(f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A queue of work on a device. Clones are the same queue. On a CPU all work is done before its call returns.
+#[derive(Clone)]
+pub struct Stream(pub(crate) core::Stream);
+
+impl Stream {
+    /// A new queue, which can run alongside the others.
+    pub fn new(device: &Device) -> Result<Self> {
+        core::Stream::new(device.core()).map(Self)
+    }
+
+    /// Borrows a `CUstream`; null is CUDA's default stream. On a CPU the handle is ignored.
+    ///
+    /// # Safety
+    /// It must belong to the device's primary context, and outlive the result, its clones, and every [`Tensor`] and
+    /// [`PackedWeights`] that is used on it.
+    ///
+    /// [`Tensor`]: crate::Tensor
+    /// [`PackedWeights`]: crate::PackedWeights
+    pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { core::Stream::borrowed(device.core(), Handle(stream.expose_provenance())) })
+    }
+
+    /// The `CUstream`, or null on a CPU.
+    pub fn as_raw(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0.handle().0)
+    }
+
+    /// Blocks until all queued work is done, and reports any fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+
+    /// Records the runs that `queue` puts on this GPU stream as a graph, and executes none of them.
+    ///
+    /// # Safety
+    /// `queue` may only run plans on this stream, each with a workspace if it needs one, and on tensors that were last
+    /// used on this stream. No other thread may use the stream meanwhile.
+    pub unsafe fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let mut queue = Some(queue);
+        self.0.capture(&mut || queue.take().map_or(Ok(()), |queue| queue())).map(Graph)
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stream {:p} of {}", self.as_raw(), self.0.device().name())
+    }
+}
+
+/// Runs that were [captured](Stream::capture), and can be queued again for the cost of one launch.
+pub struct Graph(core::Graph);
+
+impl Graph {
+    /// Queues the captured runs.
+    ///
+    /// # Safety
+    /// All their tensors and workspaces must still exist, and `stream` must be the one that they were last used on.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.launch(&stream.0) }
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Graph")
+    }
+}

@@ -1,0 +1,67 @@
+//! Deep-learning primitives for NVIDIA GPUs and CPUs.
+//!
+//! There are three levels, each thin over the next.
+//!
+//! **One call** on tensors. It plans on first use, and allocates the result.
+//!
+//! ```
+//! use oxidnn::{ConvOptions, Device, Tensor};
+//!
+//! let device = Device::auto()?;
+//! let x = Tensor::from_slice(&device, &[1, 1, 4], &[1.0f32, 2.0, 3.0, 4.0])?;
+//! let w = Tensor::from_slice(&device, &[1, 1, 2], &[1.0f32, 10.0])?;
+//! let y = oxidnn::conv(&x, &w, &ConvOptions::new())?;
+//! assert_eq!(y.to_vec::<f32>()?, [21.0, 32.0, 43.0]);
+//! # Ok::<(), oxidnn::Error>(())
+//! ```
+//!
+//! **A [`Plan`]** for an [`Operation`], made once and run with named [`Args`]. Everything is checked before anything
+//! is launched.
+//!
+//! ```
+//! use oxidnn::{Activation, Args, Conv, ConvOptions, Device, Plan, PlanOptions, Tensor};
+//!
+//! # let device = Device::auto()?;
+//! # let x = Tensor::from_slice(&device, &[1, 1, 4], &[1.0f32, 2.0, 3.0, 4.0])?;
+//! # let w = Tensor::from_slice(&device, &[1, 1, 2], &[1.0f32, 10.0])?;
+//! let bias = Tensor::from_slice(&device, &[1], &[-50.0f32])?;
+//! let conv = Conv::new(x.desc(), w.desc(), &ConvOptions::new())?.bias(bias.desc()).activation(Activation::Relu);
+//! let plan = Plan::new(&device, &conv.forward()?, &PlanOptions::new().tune(true))?;
+//!
+//! let mut y = Tensor::zeros(&device, conv.output_desc())?;
+//! plan.run(Args::new().input("x", &x).input("w", &w).input("bias", &bias).output("y", &mut y).scalar("alpha", 2.0))?;
+//! assert_eq!(y.to_vec::<f32>()?, [0.0, 14.0, 36.0]);
+//! # Ok::<(), oxidnn::Error>(())
+//! ```
+//!
+//! **Your own memory and stream**, for frameworks: [`View::from_raw`], [`ViewMut::from_raw`], [`Stream::from_raw`] and
+//! [`Stream::capture`]. These are `unsafe`. Everything else is sound although a GPU runs ahead of the host: a tensor
+//! stays alive until the work that uses it is done, and work on different streams is ordered by the tensors it shares.
+
+mod activation;
+mod args;
+mod conv;
+mod device;
+mod operation;
+mod plan;
+mod tensor;
+mod view;
+
+pub use half::{bf16, f16};
+pub use oxidnn_core::tensor::{DType, Element, Layout, TensorDesc};
+pub use oxidnn_core::{Error, Result};
+pub use oxidnn_ops::conv::{ConvOptions, PerAxis};
+
+pub use activation::Activation;
+pub use args::Args;
+pub use conv::{Conv, Epilogue, conv, conv_backward_bias, conv_backward_data, conv_backward_weights, conv_fused};
+pub use device::{Device, DeviceOptions, Graph, Stream};
+pub use operation::Operation;
+pub use plan::{PackedWeights, Plan, PlanOptions};
+pub use tensor::Tensor;
+pub use view::{View, ViewMut};
+
+/// Runs the README's example as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

@@ -1,0 +1,126 @@
+//! Validated problems, and the plans that the one-call functions keep for them.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::fmt;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use oxidnn_core::plan::{self as core, Op, Problem, Scalars};
+
+use crate::{Args, Device, Result, Tensor, TensorDesc, ViewMut, plan};
+
+/// Something to compute, with checked shapes and types. It belongs to no device; a [`Plan`](crate::Plan) runs it.
+///
+/// It prints as the driver line that runs it.
+#[derive(Clone)]
+pub struct Operation {
+    pub(crate) key: Key,
+    /// The defaults for runs.
+    pub(crate) scalars: Scalars,
+}
+
+/// A problem of any op, as a key.
+#[derive(Clone)]
+pub(crate) struct Key {
+    pub problem: Arc<dyn Problem>,
+    hash: u64,
+    equal: fn(&dyn Any, &dyn Any) -> bool,
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        (self.equal)(&*self.problem, &*other.problem)
+    }
+}
+
+impl Eq for Key {}
+
+impl Hash for Key {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
+impl Operation {
+    pub(crate) fn new<P: Op>(problem: P) -> Self {
+        let (hash, scalars) = (BuildHasherDefault::<DefaultHasher>::default().hash_one(&problem), problem.scalars());
+        let equal = |ours: &dyn Any, theirs: &dyn Any| ours.downcast_ref::<P>() == theirs.downcast_ref::<P>();
+        Self { key: Key { problem: Arc::new(problem), hash, equal }, scalars }
+    }
+
+    /// The name and the description of each tensor that a run only reads.
+    pub fn inputs(&self) -> Vec<(&'static str, TensorDesc)> {
+        self.tensors(false)
+    }
+
+    /// The name and the description of each tensor that a run writes.
+    pub fn outputs(&self) -> Vec<(&'static str, TensorDesc)> {
+        self.tensors(true)
+    }
+
+    fn tensors(&self, outputs: bool) -> Vec<(&'static str, TensorDesc)> {
+        self.key.problem.operands().iter().filter(|it| it.is_output() == outputs).map(|it| (it.name, it.desc)).collect()
+    }
+
+    /// Runs it with the device's cached plan, into a new tensor for each of the outputs `names`.
+    pub(crate) fn evaluate<const N: usize>(
+        &self,
+        device: &Device,
+        args: Args,
+        names: [&'static str; N],
+    ) -> Result<[Tensor; N]> {
+        let (plan, mut results) = (device.plans().get(device, &self.key)?, Vec::with_capacity(N));
+        for name in names {
+            let operands = plan.operands().iter().filter(|operand| operand.name == name);
+            results
+                .extend(operands.map(|operand| Tensor::for_result(device, &operand.desc)).collect::<Result<Vec<_>>>()?);
+        }
+        let args = names
+            .into_iter()
+            .zip(&mut results)
+            .fold(args, |args, (name, result)| args.output(name, ViewMut::from(result)));
+        plan::run(device, &plan, &self.scalars, args)?;
+        results
+            .try_into()
+            .map_err(|_| oxidnn_core::invalid("the results", "outputs of the operation", names.join(", ")))
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MIOpenDriver {}", self.key.problem.command(&self.scalars))
+    }
+}
+
+impl fmt::Debug for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Recent plans and older ones. When the recent fill up they become the older, so memory stays bounded and a plan in
+/// use is never lost.
+#[derive(Default)]
+pub(crate) struct PlanCache(Mutex<[HashMap<Key, Arc<core::Plan>>; 2]>);
+
+impl PlanCache {
+    const GENERATION: usize = 1024;
+
+    fn get(&self, device: &Device, key: &Key) -> Result<Arc<core::Plan>> {
+        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(plan) = lock()[0].get(key) {
+            return Ok(plan.clone());
+        }
+        let older = lock()[1].remove(key);
+        // Planned without the lock, since it may compile.
+        let plan = older
+            .map_or_else(|| core::Plan::new(&key.problem, device.core(), &Default::default()).map(Arc::new), Ok)?;
+        let [recent, older] = &mut *lock();
+        if recent.len() == Self::GENERATION {
+            *older = std::mem::take(recent);
+        }
+        recent.insert(key.clone(), plan.clone());
+        Ok(plan)
+    }
+}
