@@ -1,0 +1,66 @@
+//! The base commands: for each, a flag table and MIOpenDriver's output lines.
+
+mod conv;
+mod conv_lines;
+
+use oxidnn_core::tensor::DType;
+
+use crate::driver::Base;
+use crate::{Failure, Result};
+
+const BASES: &[&Base] = &[&conv::BASE];
+
+/// All of MIOpenDriver's, so that the log reader can tell a command from prose.
+const MIOPEN_BASES: &str = "conv CBAInfer CAInfer bnorm pool softmax activ lrn dropout rnn rnn_seq gemm reduce ctc tensorop \
+    layernorm addlayernorm t5layernorm groupnorm cat getitem glu kthvalue prelu rope reducecalculation reduceextreme \
+    softmarginloss multimarginloss adam adamw transformersadamw ampadam ampadamw transformersampadamw";
+
+/// `None` for the types that MIOpen can name and we cannot compute in.
+const SUFFIXES: [(&str, Option<DType>); 10] = [
+    ("", Some(DType::F32)),
+    ("fp32", Some(DType::F32)),
+    ("fp16", Some(DType::F16)),
+    ("bfp16", Some(DType::BF16)),
+    ("int8", Some(DType::I8)),
+    ("fp64", Some(DType::F64)),
+    ("fp8", None),
+    ("bfp8", None),
+    ("fp16fp32", None),
+    ("bfp16fp32", None),
+];
+
+/// Splits a word into one of MIOpen's bases and its suffix.
+fn split(word: &str) -> Option<(&'static str, (&'static str, Option<DType>))> {
+    let suffix_of = |name: &str| SUFFIXES.into_iter().find(|(suffix, _)| word.strip_prefix(name) == Some(suffix));
+    MIOPEN_BASES.split(' ').find_map(|name| Some((name, suffix_of(name)?)))
+}
+
+pub fn is_miopen_base(word: &str) -> bool {
+    split(word).is_some()
+}
+
+/// The base that a word such as `convfp16` names, and its type.
+pub fn find(word: &str) -> Result<(&'static Base, DType)> {
+    let names = || BASES.iter().map(|base| base.name).collect::<Vec<_>>().join(", ");
+    let Some((name, (suffix, dtype))) = split(word) else {
+        return Err(Failure::Usage(format!(
+            "unknown command '{word}'; the base commands are {}, and --help lists the others",
+            names()
+        )));
+    };
+    match (BASES.iter().find(|base| base.name == name), dtype) {
+        (Some(base), Some(dtype)) => Ok((base, dtype)),
+        (Some(_), None) => Err(Failure::Usage(format!("{word}: the type {suffix} is not supported"))),
+        (None, _) => {
+            Err(Failure::Usage(format!("the base command {name} is not supported yet (these are: {})", names())))
+        }
+    }
+}
+
+/// For `--help`.
+pub fn overview() -> String {
+    let lines: String = BASES.iter().map(|base| format!("\n  {:<10}{}", base.name, base.about)).collect();
+    format!(
+        "Base commands take MIOpenDriver's flags (see `oxidnn BASE --help`), and a suffix for the type: fp32, fp16, bfp16 or int8.{lines}"
+    )
+}

@@ -1,0 +1,241 @@
+//! Flag tables, and reading a command line by one.
+
+use std::cell::RefCell;
+
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, FromArgMatches};
+use oxidnn_core::device::DeviceName;
+use oxidnn_core::tensor::DType;
+
+use crate::{Failure, Result, Switches};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Integer,
+    Float,
+    Text,
+}
+
+/// One row of a flag table. Every flag takes one value.
+#[derive(Clone, Copy)]
+pub struct Flag {
+    long: &'static str,
+    /// A space if it has none.
+    short: char,
+    /// Empty if it has none.
+    default: &'static str,
+    help: &'static str,
+    kind: Kind,
+    idle: bool,
+}
+
+pub const fn integer(long: &'static str, short: char, default: &'static str, help: &'static str) -> Flag {
+    Flag { long, short, default, help, kind: Kind::Integer, idle: false }
+}
+
+pub const fn float(long: &'static str, short: char, default: &'static str, help: &'static str) -> Flag {
+    Flag { kind: Kind::Float, ..integer(long, short, default, help) }
+}
+
+pub const fn text(long: &'static str, short: char, default: &'static str, help: &'static str) -> Flag {
+    Flag { kind: Kind::Text, ..integer(long, short, default, help) }
+}
+
+impl Flag {
+    /// Marks one of MIOpen's flags as having no meaning here. Its help says why, and is the notice when it is used.
+    pub const fn idle(self) -> Self {
+        Self { idle: true, ..self }
+    }
+
+    fn arg(&self) -> Arg {
+        let (long, kind) = (self.long, self.kind);
+        let check = move |value: &str| match kind {
+            // MIOpen's own scripts pass an empty bias flag.
+            Kind::Integer if long == "bias" && value.is_empty() => Ok("0".into()),
+            Kind::Integer => value
+                .parse::<i64>()
+                .map(|_| value.to_owned())
+                .map_err(|why| format!("not a whole number that fits ({why})")),
+            Kind::Float if !value.parse::<f64>().is_ok_and(f64::is_finite) => Err("not a finite number".into()),
+            _ => Ok(value.to_owned()),
+        };
+        let help = if self.idle { format!("No effect: {}", self.help) } else { self.help.into() };
+        let name = match kind {
+            Kind::Integer => "N",
+            Kind::Float => "X",
+            Kind::Text => "TEXT",
+        };
+        let arg =
+            Arg::new(long).long(long).short(Some(self.short).filter(|&short| short != ' ')).help(help).value_name(name);
+        let arg = arg.allow_hyphen_values(true).value_parser(check);
+        if self.default.is_empty() { arg } else { arg.default_value(self.default) }
+    }
+}
+
+/// A parsed command line. Flags are asked for by their long names.
+pub struct Flags {
+    /// What the base's suffix names.
+    pub dtype: DType,
+    pub switches: Switches,
+    table: Vec<Flag>,
+    matches: ArgMatches,
+    notices: RefCell<Vec<String>>,
+}
+
+impl Flags {
+    /// Parses `words`, the base first. Where tables share a long name, the first wins. `None` if help was printed.
+    pub(super) fn parse(
+        words: &[String],
+        dtype: DType,
+        tables: &[&[Flag]],
+        outer: Switches,
+        may_help: bool,
+    ) -> Result<Option<Self>> {
+        let mut table: Vec<Flag> = Vec::new();
+        for flag in tables.iter().copied().flatten() {
+            if table.iter().all(|known| known.long != flag.long) {
+                let taken = table.iter().any(|known| known.short == flag.short);
+                table.push(Flag { short: if taken { ' ' } else { flag.short }, ..*flag });
+            }
+        }
+        let device = Arg::new("device")
+            .long("device")
+            .help("auto, cpu or cuda[:N]")
+            .value_parser(|name: &str| name.parse::<DeviceName>());
+        let command = clap::Command::new(format!("oxidnn {}", words[0])).args(table.iter().map(Flag::arg)).arg(device);
+        let command = Switches::augment_args(command).about(None).args_override_self(true).no_binary_name(true);
+
+        let mut notices = Vec::new();
+        let matches = match command.try_get_matches_from(as_miopen_reads(&words[1..], &mut notices)) {
+            Ok(matches) => matches,
+            Err(help) if help.kind() == ErrorKind::DisplayHelp && may_help => {
+                let _ = help.print();
+                return Ok(None);
+            }
+            Err(help) if help.kind() == ErrorKind::DisplayHelp => {
+                return Err(Failure::Usage("it only asks for help".into()));
+            }
+            Err(error) => return Err(Failure::Usage(one_line(&error))),
+        };
+        let own = Switches::from_arg_matches(&matches).unwrap_or_default();
+        let switches = Switches {
+            tune: own.tune || outer.tune,
+            prepack: own.prepack || outer.prepack,
+            tf32: own.tf32 || outer.tf32,
+            cold: own.cold || outer.cold,
+        };
+        let flags = Self { dtype, switches, table, matches, notices: RefCell::new(notices) };
+        for flag in flags.table.iter().filter(|flag| flag.idle && flags.text(flag.long) != flag.default) {
+            flags.notice(format!("{} has no effect here: {}", flags.spelling(flag.long), flag.help));
+        }
+        Ok(Some(flags))
+    }
+
+    /// `--long (-s)`, for messages.
+    pub fn spelling(&self, long: &str) -> String {
+        match self.table.iter().find(|flag| flag.long == long && flag.short != ' ') {
+            Some(flag) => format!("--{long} (-{})", flag.short),
+            None => format!("--{long}"),
+        }
+    }
+
+    /// Whether the command line has the flag.
+    pub fn given(&self, long: &str) -> bool {
+        self.matches.try_contains_id(long).is_ok() && self.matches.value_source(long) == Some(ValueSource::CommandLine)
+    }
+
+    /// The value, or the default, or nothing.
+    pub fn text(&self, long: &str) -> &str {
+        self.matches.try_get_one::<String>(long).ok().flatten().map_or("", String::as_str)
+    }
+
+    /// An integer flag's value, or 0 if it has none.
+    pub fn integer(&self, long: &str) -> i64 {
+        self.text(long).parse().unwrap_or(0)
+    }
+
+    /// A float flag's value, or 0 if it has none.
+    pub fn float(&self, long: &str) -> f64 {
+        self.text(long).parse().unwrap_or(0.0)
+    }
+
+    pub fn is_on(&self, long: &str) -> bool {
+        self.integer(long) != 0
+    }
+
+    /// An integer that must be in `range`.
+    pub fn within(&self, long: &str, range: std::ops::RangeInclusive<usize>) -> Result<usize> {
+        let expected = match range.end() {
+            &usize::MAX => format!("at least {}", range.start()),
+            end => format!("from {} to {end}", range.start()),
+        };
+        usize::try_from(self.integer(long))
+            .ok()
+            .filter(|value| range.contains(value))
+            .ok_or_else(|| self.refuse(long, expected))
+    }
+
+    /// An integer that must be `least` or more.
+    pub fn at_least(&self, long: &str, least: usize) -> Result<usize> {
+        self.within(long, least..=usize::MAX)
+    }
+
+    /// A value that names a variant of an enum, if the flag has one.
+    pub fn named<T: std::str::FromStr<Err = oxidnn_core::Error>>(&self, long: &str) -> Result<Option<T>> {
+        let parsed = Some(self.text(long)).filter(|text| !text.is_empty()).map(str::parse).transpose();
+        parsed.map_err(|why| Failure::Usage(format!("{}: {why}", self.spelling(long))))
+    }
+
+    /// "`--flag` must be `expected`, got its value".
+    pub fn refuse(&self, long: &str, expected: impl std::fmt::Display) -> Failure {
+        oxidnn_core::invalid(self.spelling(long), expected, self.text(long)).into()
+    }
+
+    /// Tells the user something in one line, and goes on.
+    pub fn notice(&self, notice: impl Into<String>) {
+        self.notices.borrow_mut().push(notice.into());
+    }
+
+    pub(super) fn device(&self) -> Option<DeviceName> {
+        self.matches.get_one("device").copied()
+    }
+
+    pub(super) fn into_notices(self) -> Vec<String> {
+        self.notices.into_inner()
+    }
+}
+
+/// MIOpenDriver takes `-?` for help, and reads only the first letter of a word with one dash.
+fn as_miopen_reads(words: &[String], notices: &mut Vec<String>) -> Vec<String> {
+    let mut is_value = false;
+    let read = |word: &String| {
+        let was_value = std::mem::take(&mut is_value);
+        let is_switch = ["--tune", "--prepack", "--tf32", "--cold"].contains(&word.as_str());
+        let letters =
+            word.strip_prefix('-').filter(|rest| rest.len() > 1 && rest.starts_with(|c: char| c.is_ascii_alphabetic()));
+        match letters.filter(|letters| letters.chars().all(|c| c.is_ascii_alphabetic() || c == '_')) {
+            _ if was_value => word.clone(),
+            _ if word == "-?" => "--help".into(),
+            Some(_) => {
+                is_value = true;
+                notices.push(format!("{word} is read as {}, as MIOpenDriver reads it", &word[..2]));
+                word[..2].into()
+            }
+            None => {
+                is_value = !is_switch && !word.contains('=') && (word.starts_with("--") || word.len() == 2);
+                word.clone()
+            }
+        }
+    };
+    words.iter().map(read).collect()
+}
+
+/// clap's message and its tip, without the usage.
+fn one_line(error: &clap::Error) -> String {
+    let rendered = error.render().to_string();
+    let lines =
+        rendered.lines().map(str::trim).take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
+    let lines: Vec<_> = lines.filter(|line| !line.is_empty() && !line.contains("as a value")).collect();
+    lines.join("; ").trim_start_matches("error: ").replace("unexpected argument", "unknown flag or stray word")
+}

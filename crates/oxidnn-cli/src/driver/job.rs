@@ -1,0 +1,174 @@
+//! From a command line to the work that it asks for.
+
+use std::path::PathBuf;
+
+use oxidnn_check::Verdict;
+use oxidnn_core::device::DeviceName;
+use oxidnn_core::invalid;
+use oxidnn_core::plan::{Candidate, Case, PlanOptions};
+
+use super::{Flag, Flags, Timing, files, integer, text};
+use crate::{Result, Switches, bases};
+
+/// A base command: a flag table, and how its flags become problems.
+pub struct Base {
+    pub name: &'static str,
+    pub about: &'static str,
+    /// It also gets those of [`COMMON`] that it does not name itself.
+    pub flags: &'static [&'static [Flag]],
+    pub build: fn(&Flags) -> Result<Job>,
+    /// Rewrites a line from MIOpen's logger into the driver's terms, and says what the logger lost.
+    pub from_logger: fn(&mut [String]) -> Vec<String>,
+}
+
+const COMMON: &[Flag] = &[
+    integer("iter", 'i', "10", "Calls in each timing"),
+    integer("verify", 'V', "1", "1: compare with the reference"),
+    integer("time", 't', "0", "1: print times"),
+    integer("wall", 'w', "0", "1 or 2: also print the time on the host"),
+    text(
+        "solution",
+        ' ',
+        "-1",
+        "Force a solver by its name, its id or NAME:CONFIGURATION; 0 lists them and takes the best estimate",
+    ),
+    integer("workspace_limit", ' ', "", "The most scratch bytes that a solution may use"),
+];
+
+/// A step's lines in MIOpenDriver's words, which scripts parse.
+pub trait Lines {
+    fn timing(&self, timing: &Timing) -> Vec<String>;
+    fn verdict(&self, verdict: &Verdict) -> String;
+    fn solutions(&self, _solutions: &[Candidate]) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+/// One pass of a command.
+pub struct Step {
+    /// As `--json` names it.
+    pub pass: &'static str,
+    pub case: Case,
+    pub lines: Box<dyn Lines>,
+    /// Inputs that come from files: the operand and the path.
+    pub files: Vec<(&'static str, PathBuf)>,
+    /// For `-o`: each operand, and the name of its dump.
+    pub dumps: Vec<(&'static str, &'static str)>,
+}
+
+impl Step {
+    pub fn new(pass: &'static str, case: Case, lines: impl Lines + 'static) -> Self {
+        Self { pass, case, lines: Box::new(lines), files: Vec::new(), dumps: Vec::new() }
+    }
+
+    /// Takes each scalar for which the command line has a flag of the same name.
+    pub fn with_scalars(mut self, flags: &Flags) -> Result<Self> {
+        for (name, _) in self.case.problem.scalars().iter().filter(|(name, _)| flags.given(name)) {
+            self.case.scalars.set(name, flags.float(name))?;
+        }
+        Ok(self)
+    }
+
+    /// For each (operand, file flag, dump name) whose operand this step has: names its dump, and if it is an input,
+    /// reads it from the file that the flag gives.
+    pub fn with_files(mut self, flags: &Flags, table: &[(&'static str, &str, &'static str)]) -> Result<Self> {
+        for operand in self.case.problem.operands() {
+            let Some(&(name, flag, dump)) = table.iter().find(|row| row.0 == operand.name) else { continue };
+            self.dumps.push((name, dump));
+            if !flags.text(flag).is_empty() {
+                files::check_size(flags.text(flag).as_ref(), &operand)?;
+                self.files.push((name, flags.text(flag).into()));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// How to run a job's steps.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub device: Option<DeviceName>,
+    pub plan: PlanOptions,
+    pub lists_solutions: bool,
+    pub verify: bool,
+    pub time: bool,
+    pub wall: bool,
+    /// `None` for the standard method.
+    pub iterations: Option<usize>,
+    pub cold: bool,
+    pub dump: bool,
+    pub seed: u64,
+}
+
+/// What one command line asks for.
+#[derive(Default)]
+pub struct Job {
+    /// The canonical line, which gives this job again.
+    pub command: String,
+    /// A few words for tables.
+    pub label: String,
+    pub steps: Vec<Step>,
+    /// Printed after the steps.
+    pub closing_line: Option<&'static str>,
+    pub settings: Settings,
+    pub notices: Vec<String>,
+}
+
+impl Job {
+    /// Parses `words`, the base first, and prints the notices. `None` if it only asked for help.
+    pub fn from_command_line(words: &[String], switches: Switches) -> Result<Option<Self>> {
+        let job = Self::parse(words, switches, true)?;
+        job.iter().flat_map(|job| &job.notices).for_each(|notice| tell!("note: {notice}"));
+        Ok(job)
+    }
+
+    pub fn parse(words: &[String], switches: Switches, may_help: bool) -> Result<Option<Self>> {
+        let (base, dtype) = bases::find(words.first().map_or("", String::as_str))?;
+        let Some(flags) = Flags::parse(words, dtype, &[base.flags, &[COMMON]].concat(), switches, may_help)? else {
+            return Ok(None);
+        };
+        let settings = Settings::from_flags(&flags)?;
+        Ok(Some(Self { settings, ..(base.build)(&flags)? }).map(|job| Self { notices: flags.into_notices(), ..job }))
+    }
+}
+
+impl Settings {
+    fn from_flags(flags: &Flags) -> Result<Self> {
+        let solution = flags.text("solution");
+        let number = solution.parse::<i64>().ok();
+        let plan = PlanOptions {
+            tune: flags.switches.tune || flags.is_on("search"),
+            solver: number.is_none_or(|id| id > 0).then(|| solution.to_owned()),
+            workspace_limit: flags
+                .given("workspace_limit")
+                .then(|| flags.at_least("workspace_limit", 0))
+                .transpose()?,
+        };
+        Ok(Self {
+            device: flags.device(),
+            plan,
+            lists_solutions: number.is_none_or(|id| id >= 0),
+            verify: flags.within("verify", 0..=1)? == 1,
+            time: flags.is_on("time") || flags.is_on("wall"),
+            wall: flags.is_on("wall"),
+            iterations: Some(flags.at_least("iter", 1)?),
+            cold: flags.switches.cold,
+            dump: flags.is_on("dump_output"),
+            seed: seed()?,
+        })
+    }
+}
+
+/// MIOpenDriver's seed, where 0 asks for a new one each time.
+fn seed() -> Result<u64> {
+    const NAME: &str = "MIOPEN_DEBUG_DRIVER_PRNG_SEED";
+    match std::env::var(NAME)
+        .ok()
+        .filter(|text| !text.is_empty())
+        .map(|text| text.parse().map_err(|_| invalid(NAME, "a whole number", text)))
+    {
+        None => Ok(12_345_678),
+        Some(Ok(0)) => Ok(std::time::UNIX_EPOCH.elapsed().map_or(1, |since| u64::from(since.subsec_nanos()) + 1)),
+        Some(seed) => Ok(seed?),
+    }
+}

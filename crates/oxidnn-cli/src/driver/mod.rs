@@ -1,0 +1,56 @@
+//! Running one driver command line: what every base command shares.
+
+mod files;
+mod flags;
+mod job;
+mod measure;
+mod tensors;
+
+use oxidnn_core::device::{DeviceName, Stream};
+
+pub use flags::{Flag, Flags, float, integer, text};
+pub use job::{Base, Job, Lines, Step};
+pub use measure::{Measurement, Timing, precompile};
+
+use crate::{Failure, Result, Switches, devices};
+
+/// `oxidnn BASE FLAGS`, with MIOpenDriver's output.
+pub fn run(words: &[String], device: Option<DeviceName>) -> Result<()> {
+    let Some(job) = Job::from_command_line(words, Switches::default())? else { return Ok(()) };
+    let device = devices::open(job.settings.device.or(device))?;
+    let stream = Stream::new(&device)?;
+    say!("MIOpenDriver {}", words.join(" "));
+    say!("PRNG seed: {}", job.settings.seed);
+    precompile(&device, [&job])?;
+
+    let mut passed = true;
+    for step in &job.steps {
+        if job.settings.lists_solutions {
+            step.lines.solutions(&step.solutions(&device)).iter().for_each(|line| say!("{line}"));
+        }
+        let (options, warning) = step.plan_options(&job.settings, &device);
+        warning.iter().for_each(|warning| say!("Warning: {warning}"));
+        match step.measure(&job.settings, &options, &stream) {
+            Ok(measurement) => {
+                measurement.remarks.iter().for_each(|remark| say!("{remark}"));
+                measurement.timing.iter().flat_map(|timing| step.lines.timing(timing)).for_each(|line| say!("{line}"));
+                if let Some(verdict) = &measurement.verdict {
+                    say!("{}", step.lines.verdict(verdict));
+                    verdict.fault.iter().for_each(|fault| tell!("{fault}"));
+                    verdict.sampled.iter().for_each(|count| {
+                        tell!("note: the reference is slow here, so a sample of {count} elements was compared")
+                    });
+                    passed &= verdict.fault.is_none();
+                }
+            }
+            Err(usage @ Failure::Usage(_)) => return Err(usage),
+            Err(Failure::Run(message)) => {
+                say!("Run{}GPU() FAILED, rc = 0x1", if step.pass == "forward" { "Forward" } else { "Backward" });
+                tell!("error: {message}");
+                passed = false;
+            }
+        }
+    }
+    job.closing_line.iter().for_each(|line| say!("{line}"));
+    Failure::unless(passed)
+}

@@ -1,0 +1,59 @@
+//! `oxidnn explain`.
+
+use oxidnn_core::device::{Device, DeviceName, Stream};
+use oxidnn_core::gpu::load_kernels;
+use oxidnn_core::plan::{Candidate, Case, Decline, Effort, Plan, Survey};
+
+use crate::driver::Job;
+use crate::{Result, Switches, devices, print};
+
+/// With `--tune`, what is estimated to be this many times slower than the best is still not timed.
+const HOPELESS: f64 = 5.0;
+
+pub fn run(words: &[String], device: Option<DeviceName>) -> Result<()> {
+    let Some(job) = Job::from_command_line(words, Switches::default())? else { return Ok(()) };
+    let device = devices::open(job.settings.device.or(device))?;
+    say!("{}", job.command);
+    for step in &job.steps {
+        let Survey { candidates, mut declines } = Survey::of(&*step.case.problem, device.target());
+        let times = if job.settings.plan.tune { time_each(&step.case, &device, &candidates)? } else { Vec::new() };
+        let row = |(index, candidate): (usize, &Candidate)| {
+            let (solution, time) =
+                (&candidate.solution, times.get(index).map_or(String::new(), |time| format!("{time:.1}")));
+            vec![
+                candidate.label(),
+                candidate.id.to_string(),
+                format!("{:.1}", solution.estimate_us()),
+                solution.workspace().to_string(),
+                time,
+            ]
+        };
+        let headings = [
+            "solver:configuration",
+            ">id",
+            ">estimate us",
+            ">workspace",
+            if times.is_empty() { "" } else { ">measured us" },
+        ];
+        say!(
+            "\n{}, best estimate first:\n{}",
+            step.pass,
+            print::table(&headings, candidates.iter().enumerate().map(row))
+        );
+        declines.sort_by_key(|(_, _, why)| matches!(why, Decline::Device(_)));
+        declines.iter().for_each(|(solver, _, why)| say!("{solver} declines: {why}"));
+    }
+    Ok(())
+}
+
+/// The times of the leading `candidates`.
+fn time_each(case: &Case, device: &Device, candidates: &[Candidate]) -> Result<Vec<f64>> {
+    let limit = candidates.first().map_or(0.0, |best| best.solution.estimate_us() * HOPELESS);
+    let hopeful = || candidates.iter().take_while(|candidate| candidate.solution.estimate_us() <= limit);
+    let sample = case.sample(&Stream::new(device)?, 0)?;
+    load_kernels(device, hopeful().flat_map(|candidate| candidate.solution.kernels()))?;
+    let time = |candidate: &Candidate| {
+        Ok(Plan::load(&case.problem, device, candidate.clone())?.time_us(&[&sample], Effort::STANDARD)?)
+    };
+    hopeful().map(time).collect()
+}

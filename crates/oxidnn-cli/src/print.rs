@@ -1,0 +1,61 @@
+//! Printing that does not panic when a pipe closes, and number formats.
+
+use std::io::{ErrorKind, Write};
+
+use comfy_table::{CellAlignment, Table, presets};
+
+/// Prints a line to standard output.
+macro_rules! say {
+    ($($format:tt)*) => { $crate::print::say(format_args!($($format)*)) };
+}
+
+/// Prints a line to standard error.
+macro_rules! tell {
+    ($($format:tt)*) => { drop(std::io::Write::write_fmt(&mut std::io::stderr(), format_args!("{}\n", format_args!($($format)*)))) };
+}
+
+/// Ends the process if the output cannot be written, since nothing that follows could be either.
+pub fn say(line: std::fmt::Arguments) {
+    if let Err(error) = writeln!(std::io::stdout(), "{line}") {
+        if error.kind() != ErrorKind::BrokenPipe {
+            tell!("error: cannot write the output: {error}");
+        }
+        std::process::exit(1);
+    }
+}
+
+/// A plain table. The columns whose heading starts with `>` are aligned to the right.
+pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table
+        .load_style(presets::NOTHING)
+        .set_header(headings.iter().map(|heading| heading.trim_start_matches('>')))
+        .add_rows(rows);
+    for (column, heading) in table.column_iter_mut().zip(headings) {
+        column.set_padding((0, 2));
+        if heading.starts_with('>') {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
+}
+
+/// C's `%g`, in which MIOpenDriver prints errors.
+pub fn general(value: f64) -> String {
+    let trimmed = |digits: &str| {
+        if digits.contains('.') { digits.trim_end_matches('0').trim_end_matches('.') } else { digits }.to_owned()
+    };
+    let scientific = format!("{value:.5e}");
+    match scientific.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((_, exponent @ -4..6)) => trimmed(&format!("{value:.*}", (5 - exponent) as usize)),
+        Some((digits, exponent)) => format!("{}e{exponent:+03}", trimmed(digits)),
+        None => scientific.to_lowercase(),
+    }
+}
+
+#[test]
+fn general_is_percent_g() {
+    let printed =
+        [0.0, 1.5e-6, 0.0082, 0.000123456789, 100.0, 1234567.0, 999999.5, f64::NAN, f64::INFINITY].map(general);
+    assert_eq!(printed, ["0", "1.5e-06", "0.0082", "0.000123457", "100", "1.23457e+06", "1e+06", "nan", "inf"]);
+}
