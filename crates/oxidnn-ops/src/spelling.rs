@@ -2,7 +2,7 @@
 
 use std::fmt::{Display, Write};
 
-use oxidnn_core::plan::Scalars;
+use oxidnn_core::plan::{Scalar, Scalars};
 use oxidnn_core::tensor::{DType, Dims, Layout, TensorDesc, VECTOR_BYTES};
 
 /// A base command and its flags.
@@ -39,10 +39,34 @@ impl Line {
         .unless_default(format_args!("--{tensor}_align"), desc.alignment(), VECTOR_BYTES)
     }
 
+    /// Adds `-n -c -H -W` for a tensor of rank 4 and `--shape` for any other, and its placement as `in`.
+    pub fn nchw(&mut self, desc: &TensorDesc) -> &mut Self {
+        match *desc.shape() {
+            [n, c, h, w] => self.flag("-n", n).flag("-c", c).flag("-H", h).flag("-W", w),
+            _ => self.flag("--shape", Dims(desc.shape())),
+        }
+        .placement("in", desc)
+    }
+
+    /// Adds a whole tensor as `LENGTHS[,STRIDES][,TYPE][,alignN]`. Its type is left out if it is `usual`.
+    pub fn tensor(&mut self, name: impl Display, desc: &TensorDesc, usual: DType) -> &mut Self {
+        let packed = TensorDesc::new(desc.dtype(), desc.shape()).is_ok_and(|it| it.strides() == desc.strides());
+        let parts = [
+            Some(Dims(desc.shape()).to_string()),
+            (!packed).then(|| Dims(desc.strides()).to_string()),
+            (desc.dtype() != usual).then(|| desc.dtype().to_string()),
+            (desc.alignment() != VECTOR_BYTES).then(|| format!("align{}", desc.alignment())),
+        ];
+        self.flag(name, Vec::from_iter(parts.into_iter().flatten()).join(","))
+    }
+
     /// Adds `--name value` for each scalar that differs from its default.
     pub fn scalars(&mut self, scalars: &Scalars, defaults: &Scalars) -> &mut Self {
-        for (name, _) in defaults.iter() {
-            self.unless_default(format_args!("--{name}"), scalars.float(name), defaults.float(name));
+        for (name, default) in defaults.iter() {
+            match default {
+                Scalar::Float(it) => self.unless_default(format_args!("--{name}"), scalars.float(name), it),
+                Scalar::Integer(it) => self.unless_default(format_args!("--{name}"), scalars.integer(name), it),
+            };
         }
         self
     }

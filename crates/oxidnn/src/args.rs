@@ -52,6 +52,12 @@ impl<'a> Args<'a> {
         self
     }
 
+    /// An integer scalar, such as a seed or a step, in place of its default.
+    pub fn integer(mut self, name: &'a str, value: u64) -> Self {
+        self.scalars.push((name, value.into()));
+        self
+    }
+
     /// Scratch memory: a packed tensor of any type, of at least [`Plan::workspace_bytes`], aligned to 16 bytes.
     ///
     /// With it a run never allocates, compiles or synchronises. Without it, a run that needs some allocates it.

@@ -20,7 +20,7 @@ enum Kind {
 /// One row of a flag table. Every flag takes one value.
 #[derive(Clone, Copy)]
 pub struct Flag {
-    long: &'static str,
+    pub(super) long: &'static str,
     /// A space if it has none.
     short: char,
     /// Empty if it has none.
@@ -158,6 +158,11 @@ impl Flags {
     /// A float flag's value, or 0 if it has none.
     pub fn float(&self, long: &str) -> f64 {
         self.text(long).parse().unwrap_or(0.0)
+    }
+
+    /// Any 64-bit value, such as a seed. Its flag is declared as text if it may be 2^63 or more.
+    pub fn unsigned(&self, long: &str) -> Result<u64> {
+        self.text(long).parse().map_err(|_| self.refuse(long, "a whole number from 0 to 2^64 - 1"))
     }
 
     pub fn is_on(&self, long: &str) -> bool {

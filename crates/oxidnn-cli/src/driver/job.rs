@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use oxidnn_check::Verdict;
 use oxidnn_core::device::DeviceName;
 use oxidnn_core::invalid;
-use oxidnn_core::plan::{Candidate, Case, PlanOptions};
+use oxidnn_core::plan::{Candidate, Case, PlanOptions, Scalar};
+use oxidnn_core::tensor::Dims;
 
 use super::{Flag, Flags, Timing, files, integer, text};
 use crate::{Result, Switches, bases};
@@ -63,8 +64,11 @@ impl Step {
 
     /// Takes each scalar for which the command line has a flag of the same name.
     pub fn with_scalars(mut self, flags: &Flags) -> Result<Self> {
-        for (name, _) in self.case.problem.scalars().iter().filter(|(name, _)| flags.given(name)) {
-            self.case.scalars.set(name, flags.float(name))?;
+        for (name, default) in self.case.problem.scalars().iter().filter(|(name, _)| flags.given(name)) {
+            match default {
+                Scalar::Float(_) => self.case.scalars.set(name, flags.float(name))?,
+                Scalar::Integer(_) => self.case.scalars.set(name, flags.unsigned(name)?)?,
+            }
         }
         Ok(self)
     }
@@ -115,6 +119,25 @@ pub struct Job {
 }
 
 impl Job {
+    /// The passes that `-F` asks for: 0 both, 1 forward, 2 backward. `step` is told whether to make the forward one.
+    pub fn both_ways(flags: &Flags, step: impl Fn(bool) -> Result<Step>) -> Result<Self> {
+        let passes: &[bool] = [&[true, false][..], &[true], &[false]][flags.within("forw", 0..=2)?];
+        Ok(Self::of(passes.iter().map(|&forward| step(forward)).collect::<Result<_>>()?))
+    }
+
+    /// A job whose canonical line is that of its first step, with `-F 0` if more follow.
+    pub fn of(steps: Vec<Step>) -> Self {
+        let Some(Step { case, .. }) = steps.first() else { return Self::default() };
+        let command = case.command();
+        let mut words: Vec<_> = command.split(' ').collect();
+        if let Some(at) = words.iter().position(|&word| word == "-F").filter(|_| steps.len() > 1) {
+            words[at + 1] = "0";
+        }
+        let shape = case.problem.operands().first().map(|operand| Dims(operand.desc.shape()).to_string());
+        let label = format!("{} {}", words[1], shape.unwrap_or_default());
+        Self { command: words.join(" "), label, steps, ..Self::default() }
+    }
+
     /// Parses `words`, the base first, and prints the notices. `None` if it only asked for help.
     pub fn from_command_line(words: &[String], switches: Switches) -> Result<Option<Self>> {
         let job = Self::parse(words, switches, true)?;

@@ -2,13 +2,76 @@
 
 use oxidnn_core::tensor::{DType, TensorDesc, VECTOR_BYTES};
 
-use super::Flags;
+use super::{Flag, Flags, integer, text};
 use crate::Result;
 
+/// The flags that [`Flags::placed`] reads for one tensor.
+#[allow(unused_macros, reason = "shared by the base commands")]
+macro_rules! placement {
+    ($tensor:literal) => {
+        &[
+            $crate::driver::text(concat!($tensor, "_layout"), ' ', "", "NCHW, NHWC or any other order of the axes"),
+            $crate::driver::text(concat!($tensor, "_strides"), ' ', "", "Strides in elements, joined by x"),
+            $crate::driver::integer(concat!($tensor, "_align"), ' ', "", "Alignment in bytes [default: 16]"),
+        ]
+    };
+}
+pub(crate) use placement;
+
+/// What [`Flags::nchw`] reads, along with `placement!("in")`. An earlier table can give `batchsize` another default.
+pub const NCHW: &[Flag] = &[
+    integer("batchsize", 'n', "100", "Batch size"),
+    integer("in_channels", 'c', "3", "Channels"),
+    integer("in_h", 'H', "32", "Height"),
+    integer("in_w", 'W', "32", "Width"),
+    text("shape", ' ', "", "Lengths of any rank joined by x, in place of the four above"),
+];
+
 impl Flags {
+    /// The input that the flags of [`NCHW`] describe.
+    pub fn nchw(&self) -> Result<TensorDesc> {
+        let shape = match self.text("shape") {
+            "" => NCHW[..4].iter().map(|flag| self.at_least(flag.long, 0)).collect(),
+            lengths => self.lengths("shape", lengths),
+        };
+        self.placed("in", self.dtype, &shape?)
+    }
+
+    /// A tensor spelled `LENGTHS[,STRIDES|,LAYOUT][,TYPE][,alignN]`, of the type `usual` unless it names one.
+    pub fn tensor(&self, long: &str, usual: DType) -> Result<TensorDesc> {
+        let mut parts = self.text(long).split(',');
+        let shape = self.lengths(long, parts.next().unwrap_or(""))?;
+        let (mut desc, mut alignment) = (TensorDesc::new(usual, &shape)?, VECTOR_BYTES);
+        for part in parts {
+            if let Some(bytes) = part.strip_prefix("align") {
+                alignment = bytes.parse().map_err(|_| self.refuse(long, "followed by a number after align"))?;
+            } else if let Ok(dtype) = part.parse() {
+                desc = TensorDesc::strided(dtype, &shape, desc.strides())?;
+            } else if part.starts_with(|first: char| first.is_ascii_digit()) {
+                desc = TensorDesc::strided(desc.dtype(), &shape, &self.lengths(long, part)?)?;
+            } else {
+                desc = TensorDesc::ordered(desc.dtype(), &shape, &self.axis_order(long, part, shape.len())?)?;
+            }
+        }
+        Ok(desc.aligned_to(alignment))
+    }
+
+    /// Likewise, if the flag has a value.
+    pub fn optional_tensor(&self, long: &str, usual: DType) -> Result<Option<TensorDesc>> {
+        (!self.text(long).is_empty()).then(|| self.tensor(long, usual)).transpose()
+    }
+
+    /// An axis of a tensor of `rank`. A negative one counts from the end.
+    pub fn axis(&self, long: &str, rank: usize) -> Result<usize> {
+        let (axis, rank) = (self.integer(long), rank as i64);
+        let expected = || self.refuse(long, format_args!("an axis from {} to {}", -rank, rank - 1));
+        (-rank..rank).contains(&axis).then(|| axis.rem_euclid(rank) as usize).ok_or_else(expected)
+    }
+
     /// Numbers joined by `x`, as a part of the flag `long`.
     pub fn lengths(&self, long: &str, text: &str) -> Result<Vec<usize>> {
         text.split('x')
+            .filter(|_| text != "()")
             .map(|number| number.parse().map_err(|_| self.refuse(long, "whole numbers joined by x")))
             .collect()
     }

@@ -3,6 +3,7 @@
 mod convert;
 pub mod gemm;
 mod isa;
+pub mod math;
 mod pool;
 mod scratch;
 

@@ -1,0 +1,181 @@
+//! Elementary functions of f32, within a few units in the last place.
+//!
+//! They are branch-free scalar code, so a loop over them vectorises inside `dispatch!`. They use no fused
+//! multiply-add, so every instruction set gives the same bits.
+
+use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+
+/// ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
+const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+
+/// `coefficients[0] + coefficients[1] x + ...`
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    // Even and odd powers apart, which halves the chain of dependent operations.
+    let (square, mut sums) = (x * x, [0.0; 2]);
+    for i in (0..N).rev() {
+        sums[i % 2] = if i + 2 >= N { coefficients[i] } else { sums[i % 2] * square + coefficients[i] };
+    }
+    sums[0] + sums[1] * x
+}
+
+/// Keeps a NaN, and takes bounds in either order, the lower one winning.
+#[inline(always)]
+pub fn clamp<T: PartialOrd>(x: T, low: T, high: T) -> T {
+    let x = if x > high { high } else { x };
+    if x < low { low } else { x }
+}
+
+#[inline(always)]
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits((exponent.wrapping_add(127) as u32) << 23)
+}
+
+/// (n, p) such that e^x = 2^n (1 + p), for |x| under 128.
+#[inline(always)]
+fn split_exp(x: f32) -> (i32, f32) {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    let shifted = x * LOG2_E + ROUNDER;
+    let n = shifted - ROUNDER;
+    let r = x - n * LN_2[0] - n * LN_2[1];
+    let tail = polynomial(r, [0.5, 0.166_665_78, 0.041_666_944, 0.008_363_147, 0.001_389_383_5]);
+    (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, r + r * r * tail)
+}
+
+/// e^x
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    let (n, p) = split_exp(clamp(x, -105.0, 89.0));
+    // Two factors reach both infinity and the subnormals.
+    (1.0 + p) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
+/// e^x - 1
+#[inline(always)]
+pub fn exp_m1(x: f32) -> f32 {
+    let (n, p) = split_exp(clamp(x, -20.0, 89.0));
+    let half = power_of_two(n.wrapping_sub(1));
+    2.0 * (half * p + (half - 0.5))
+}
+
+/// (n, l) such that ln x = n ln 2 + l, for a finite x above zero.
+#[inline(always)]
+fn split_log(x: f32) -> (f32, f32) {
+    let (normal, scaled_by) = if x < f32::MIN_POSITIVE { (x * 16_777_216.0, 24) } else { (x, 0) };
+    let n = normal.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+    let f = f32::from_bits(normal.to_bits().wrapping_sub((n as u32) << 23)) - 1.0;
+    // ln(1 + f) = 2 atanh(s), and 2 s = f - s f.
+    let s = f / (2.0 + f);
+    let series = s * s * polynomial(s * s, [2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
+    (n.wrapping_sub(scaled_by) as f32, f - s * (f - series))
+}
+
+/// The natural logarithm.
+#[inline(always)]
+pub fn log(x: f32) -> f32 {
+    let (n, rest) = split_log(x);
+    let value = if x < f32::INFINITY { n * LN_2[0] + (n * LN_2[1] + rest) } else { x };
+    let value = if x == 0.0 { f32::NEG_INFINITY } else { value };
+    if x < 0.0 { f32::NAN } else { value }
+}
+
+/// base^exponent, for a base above zero.
+#[inline(always)]
+pub fn pow(base: f32, exponent: f32) -> f32 {
+    let (n, rest) = split_log(base);
+    let log = if base < f32::INFINITY { f64::from(n) * std::f64::consts::LN_2 + f64::from(rest) } else { base.into() };
+    // The product's rounding would be magnified, so what f32 loses of it is put back afterwards.
+    let product = clamp(log * f64::from(exponent), -200.0, 200.0);
+    let value = exp(product as f32) * (1.0 + (product - f64::from(product as f32)) as f32);
+    if exponent == 0.0 { 1.0 } else { value }
+}
+
+/// ln(1 + e^x)
+#[inline(always)]
+pub fn softplus(x: f32) -> f32 {
+    // ln(1 + e) = 2 atanh(s), with s at most 1/3.
+    let e = exp(-x.abs());
+    let s = e / (2.0 + e);
+    let series = polynomial(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0]);
+    (if x < 0.0 { 0.0 } else { x }) + s * series
+}
+
+/// The hyperbolic tangent.
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    let e = exp_m1(2.0 * clamp(x.abs(), 0.0, 10.0));
+    (e / (e + 2.0)).copysign(x)
+}
+
+/// 1 / (1 + e^-x)
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// 1 - erf(x), with its relative accuracy kept in the tail.
+#[inline(always)]
+pub fn erfc(x: f32) -> f32 {
+    let a = clamp(x.abs(), 0.0, 10.2);
+    // A least-squares fit of (a + 2) e^(a^2) erfc(a) in (a - 2) / (a + 2).
+    const FIT: [f32; 10] = [
+        1.021_582_7,
+        -0.687_160_97,
+        0.279_471_67,
+        -0.036_435_54,
+        -0.021_504_21,
+        0.006_433_265_7,
+        0.003_047_002,
+        -7.218_984_5e-4,
+        -5.328_36e-4,
+        -5.051_386e-5,
+    ];
+    let (inverse, square, high) = (1.0 / (a + 2.0), a * a, f32::from_bits(a.to_bits() & !0xfff));
+    let lost = (high * high - square) + (a - high) * (a + high);
+    let tail = polynomial((a - 2.0) * inverse, FIT) * inverse;
+    let tail = (tail - tail * lost) * exp(-square);
+    if x < 0.0 { 2.0 - tail } else { tail }
+}
+
+/// The error function.
+#[inline(always)]
+pub fn erf(x: f32) -> f32 {
+    // A least-squares fit of erf(x) / x in x^2.
+    const FIT: [f32; 7] = [
+        std::f32::consts::FRAC_2_SQRT_PI,
+        -0.376_126_26,
+        0.112_835_824,
+        -0.026_853_692,
+        0.005_188_099,
+        -8.008_189e-4,
+        7.847_259e-5,
+    ];
+    let (near, far) = (x * polynomial(x * x, FIT), (1.0 - erfc(x.abs())).copysign(x));
+    if x.abs() < 1.0 { near } else { far }
+}
+
+#[test]
+fn each_is_within_a_few_units_in_the_last_place() {
+    type Row = (&'static str, fn(f32) -> f32, fn(f64) -> f64, f64);
+    let rows: [Row; 9] = [
+        ("exp", exp, f64::exp, 2.0),
+        ("exp_m1", exp_m1, f64::exp_m1, 3.0),
+        ("log", log, f64::ln, 2.0),
+        ("pow", |x| pow(x.abs() + 1e-9, -2.5), |x| f64::from(x.abs() as f32 + 1e-9).powf(-2.5), 4.0),
+        ("softplus", softplus, |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 4.0),
+        ("tanh", tanh, f64::tanh, 3.0),
+        ("sigmoid", sigmoid, |x| 1.0 / (1.0 + (-x).exp()), 3.0),
+        ("erfc", erfc, libm::erfc, 6.0),
+        ("erf", erf, libm::erf, 3.0),
+    ];
+    let edges = [0.0, -0.0, 1.0, 88.72, 88.73, f32::MAX, f32::MIN, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    for (name, ours, exact, units) in rows {
+        for x in (0..u32::MAX).step_by(9973).map(f32::from_bits).chain(edges) {
+            let (got, want) = (ours(x), exact(x.into()));
+            let bound = units * f64::from(f32::EPSILON) * want.abs() + f64::from(f32::MIN_POSITIVE);
+            let same = got == want as f32 || (got.is_nan() && want.is_nan());
+            assert!(same || (want.is_finite() && (f64::from(got) - want).abs() <= bound), "{name}({x:e}) is {got:e}");
+        }
+    }
+}
