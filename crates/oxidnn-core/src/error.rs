@@ -68,10 +68,12 @@ pub fn require(holds: bool, name: impl Display, expected: impl Display, value: i
     if holds { Ok(()) } else { Err(invalid(name, expected, value)) }
 }
 
-pub(crate) fn unavailable(what: impl Display, reason: impl Display) -> Error {
+/// An [`Error::Unavailable`].
+pub fn unavailable(what: impl Display, reason: impl Display) -> Error {
     Error::Unavailable { what: what.to_string(), reason: reason.to_string() }
 }
 
-pub(crate) fn backend(call: impl Display, message: impl Display) -> Error {
+/// An [`Error::Backend`].
+pub fn backend(call: impl Display, message: impl Display) -> Error {
     Error::Backend { call: call.to_string(), message: message.to_string() }
 }

@@ -10,4 +10,4 @@ mod named;
 pub mod plan;
 pub mod tensor;
 
-pub use error::{Error, Result, invalid, require};
+pub use error::{Error, Result, backend as backend_error, invalid, require, unavailable};

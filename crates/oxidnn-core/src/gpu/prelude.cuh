@@ -46,22 +46,23 @@ template <class A> FN constexpr A ceil_div(A a, A b) { return (a + b - 1) / b; }
 
 // ---- The hardware
 
+#ifdef EMULATED_WARP  // On the CPU, in tests. The rest of this section takes the paths of the oldest GPUs there.
+
+constexpr int WARP = EMULATED_WARP;
+
+template <class Layout> FN Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared_memory); }
+
+FN f32 widen(f16 value) { return f16_bits_to_float(value.bits); }
+FN f16 round_to_f16(f32 value) { return {float_to_f16_bits(value)}; }
+
+#else
+
 constexpr int WARP = 32;
 
 // The block's dynamic shared memory.
 template <class Layout> FN Layout& shared_memory() {
     extern __shared__ __align__(1024) u8 shared_bytes[];
     return *reinterpret_cast<Layout*>(shared_bytes);
-}
-
-// The value that the lane `lane ^ mask` passed. Every lane of the warp must call it.
-template <class Value> FN Value shuffle_xor(Value value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
-
-// For kernels that start early: lets the next one be scheduled, then waits until the previous one's writes are visible.
-FN void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 FN f32 widen(f16 value) {
@@ -74,6 +75,18 @@ FN f16 round_to_f16(f32 value) {
     f16 rounded;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
     return rounded;
+}
+
+#endif
+
+// The value that the lane `lane ^ mask` passed. Every lane of the warp must call it.
+template <class Value> FN Value shuffle_xor(Value value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
+
+// For kernels that start early: lets the next one be scheduled, then waits until the previous one's writes are visible.
+FN void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 FN f32 widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }

@@ -1,0 +1,135 @@
+//! The GPU seam over host memory. All work is done by the time that its call returns.
+
+use std::alloc::{self, Layout};
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, TensorMap, TensorMapSpec};
+use oxidnn_core::plan::POISON;
+use oxidnn_core::{Result, backend_error, require, unavailable};
+
+use crate::block::{MOST_THREADS, STACK_BYTES, run_grid};
+use crate::compiler::Compiler;
+
+const MEMORY_BYTES: usize = 2 << 30;
+
+pub struct Emulator {
+    info: GpuInfo,
+    compiler: Compiler,
+    allocations: Mutex<HashMap<usize, Layout>>,
+    /// Held for a whole launch, since a kernel's shared memory is a static of its library.
+    stacks: Mutex<Vec<u128>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Emulator {
+    pub fn new(warp: usize, compiler: Compiler) -> Self {
+        // So few multiprocessors that small problems already take several waves, and split their sums.
+        let (model, shared_bytes, l2_bytes) = (format!("emulator of {warp} lanes"), 64 << 10, 1 << 20);
+        let info = GpuInfo { model, arch: 0, sms: 3, warp, shared_bytes, l2_bytes, clock_mhz: 1e3, bytes_per_us: 1e5 };
+        let stacks = Mutex::new(vec![0; MOST_THREADS * STACK_BYTES / size_of::<u128>()]);
+        Self { info, compiler, allocations: Mutex::default(), stacks }
+    }
+}
+
+impl Backend for Emulator {
+    fn info(&self) -> &GpuInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        Ok(MEMORY_BYTES.saturating_sub(lock(&self.allocations).values().map(Layout::size).sum()))
+    }
+
+    fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
+        let free = self.free_memory()?;
+        let Some(layout) = Layout::from_size_align(bytes.max(1), 256).ok().filter(|_| bytes <= free) else {
+            return Ok(None);
+        };
+        // SAFETY: the size is not zero.
+        let address = Address::from(unsafe { alloc::alloc(layout) });
+        if address == Address::NULL {
+            return Ok(None);
+        }
+        lock(&self.allocations).insert(address.0, layout);
+        // SAFETY: the new allocation.
+        unsafe { self.set(stream, address, POISON, bytes) }.map(|()| Some(address))
+    }
+
+    unsafe fn free(&self, _: Handle, address: Address) {
+        if let Some(layout) = lock(&self.allocations).remove(&address.0) {
+            // SAFETY: `allocate` made it with this layout, and the caller is done with it.
+            unsafe { alloc::dealloc(address.cast(), layout) }
+        }
+    }
+
+    unsafe fn copy(&self, _: Handle, to: Address, from: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<u8>().copy_from(from.cast(), bytes) };
+        Ok(())
+    }
+
+    unsafe fn set(&self, _: Handle, to: Address, value: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<u8>().write_bytes(value, bytes) };
+        Ok(())
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        Ok(Handle::NULL)
+    }
+
+    fn destroy_stream(&self, _: Handle) {}
+
+    fn synchronize(&self, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    fn order(&self, _: Handle, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    fn time_each(&self, _: Handle, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+        let time = |start: Instant| queue().map(|()| start.elapsed().as_secs_f64() * 1e6);
+        std::iter::repeat_with(Instant::now).take(count).map(time).collect()
+    }
+
+    fn capture(&self, _: Handle, _: &mut dyn FnMut() -> Result<()>) -> Result<Handle> {
+        Err(unavailable("graph capture", "the emulator queues nothing"))
+    }
+
+    unsafe fn launch_graph(&self, _: Handle, _: Handle) -> Result<()> {
+        Err(unavailable("a graph", "the emulator queues nothing"))
+    }
+
+    fn destroy_graph(&self, _: Handle) {}
+
+    fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+        self.compiler.compile(kernel)
+    }
+
+    fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle> {
+        let (threads, shared, most) = (kernel.threads(), kernel.shared_bytes(), self.info.shared_bytes);
+        require((1..=MOST_THREADS).contains(&threads), "a block", "1 to 1024 threads", threads)?;
+        require(shared <= most, "a block's shared memory", format_args!("at most {most} bytes"), shared)?;
+        Ok(Handle(Address::from(self.compiler.load(image)?).0))
+    }
+
+    unsafe fn launch(&self, _: Handle, launch: &Launch) -> Result<()> {
+        let (mut stacks, sizes) =
+            (lock(&self.stacks), [launch.blocks as usize, launch.kernel.threads(), self.info.warp]);
+        // SAFETY: `load` gave out this module and checked its block size, the lock keeps other launches away, and the
+        // caller vouches for the parameters.
+        unsafe { run_grid(Address(launch.function.0).cast(), launch.params, sizes, stacks.as_mut_ptr().into()) }
+            .map_err(|fault| backend_error(launch.kernel, fault))
+    }
+
+    fn encode_tensor_map(&self, _: &TensorMapSpec, _: Address) -> Result<TensorMap> {
+        Err(unavailable("a tensor map", "the emulator runs only portable kernels"))
+    }
+}

@@ -1,0 +1,73 @@
+//! Kernel source to a shared library, by the host's C++ compiler.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
+
+use oxidnn_core::gpu::Kernel;
+use oxidnn_core::{Result, backend_error, unavailable};
+
+use crate::block::{Module, STACK_BYTES};
+
+const CUDA_H: &str = include_str!("cuda.h");
+
+/// No system header and no run-time library but libc and libm: a kernel then takes a fraction of a second.
+const FLAGS: &str = "-std=c++20 -Og -pipe -shared -fPIC -nostdinc -nostdlib -fvisibility=hidden -fno-exceptions \
+    -fno-rtti -fno-threadsafe-statics -fno-strict-aliasing -fno-math-errno -fno-zero-initialized-in-bss -fwrapv \
+    -fsanitize=alignment -Wno-narrowing -Wl,--no-undefined -include cuda.h kernel.cpp -o kernel.so -lm -lc -lgcc";
+
+pub struct Compiler {
+    program: OsString,
+    flags: String,
+    folder: PathBuf,
+}
+
+impl Compiler {
+    pub fn find(warp: usize, root: &Path) -> Result<Self> {
+        let program = std::env::var_os("CXX").unwrap_or_else(|| "c++".into());
+        let version = Command::new(&program).arg("--version").output();
+        let version = version.map_err(|why| unavailable(format_args!("the C++ compiler {program:?}"), why))?.stdout;
+        let flags = format!("-DEMULATED_WARP={warp} -Werror=frame-larger-than={} {FLAGS}", STACK_BYTES / 2);
+        // The kernel cache knows only a kernel's own text, so the folder's name stands for all the rest.
+        let digest = xxhash_rust::xxh3::xxh3_64(&[&version, flags.as_bytes(), CUDA_H.as_bytes()].concat());
+        let folder = root.join(format!("emulator-{digest:016x}"));
+        fs::create_dir_all(&folder).map_err(|why| backend_error(format_args!("creating {}", folder.display()), why))?;
+        Ok(Self { program, flags, folder })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+        let compile = || {
+            let scratch = tempfile::tempdir_in(&self.folder)?;
+            let source = format!("{}EXPORT({}, {})\n", kernel.source(), kernel.entry(), kernel.shared_bytes());
+            let files = kernel.files().into_iter().map(|file| (file.name, file.text));
+            for (name, text) in files.chain([("cuda.h", CUDA_H), ("kernel.cpp", &source)]) {
+                let path = scratch.path().join(name);
+                path.parent().map_or(Ok(()), fs::create_dir_all)?;
+                fs::write(path, text)?;
+            }
+            let output =
+                Command::new(&self.program).args(self.flags.split_whitespace()).current_dir(&scratch).output()?;
+            match output.status.success() {
+                true => fs::read(scratch.path().join("kernel.so")),
+                false => Err(io::Error::other(String::from_utf8_lossy(&output.stderr))),
+            }
+        };
+        compile().map_err(|why| backend_error(format_args!("compiling {kernel}"), why))
+    }
+
+    /// Loads an image, for good.
+    pub fn load(&self, image: &[u8]) -> Result<*mut Module> {
+        let load = || -> Result<_, Box<dyn std::error::Error>> {
+            let file = tempfile::NamedTempFile::new_in(&self.folder)?;
+            fs::write(&file, image)?;
+            // SAFETY: `compile` made this library: it has no initialisers, and `emulated` is its `Module`.
+            unsafe { Ok(*Box::leak(Box::new(libloading::Library::new(file.path())?)).get::<*mut Module>("emulated")?) }
+        };
+        load().map_err(|why| backend_error("loading a kernel", why))
+    }
+}
