@@ -42,8 +42,10 @@ mod activation;
 mod args;
 mod conv;
 mod device;
+mod gemm;
 mod operation;
 mod plan;
+mod pool;
 mod tensor;
 mod view;
 
@@ -51,13 +53,16 @@ pub use half::{bf16, f16};
 pub use oxidnn_core::tensor::{DType, Element, Layout, TensorDesc};
 pub use oxidnn_core::{Error, Result};
 pub use oxidnn_ops::conv::{ConvOptions, PerAxis};
+pub use oxidnn_ops::pool::{IndexMode, PoolMode, PoolOptions};
 
 pub use activation::Activation;
 pub use args::Args;
 pub use conv::{Conv, Epilogue, conv, conv_backward_bias, conv_backward_data, conv_backward_weights, conv_fused};
 pub use device::{Device, DeviceOptions, Graph, Stream};
+pub use gemm::{Gemm, gemm};
 pub use operation::Operation;
 pub use plan::{PackedWeights, Plan, PlanOptions};
+pub use pool::{Pool, pool, pool_backward, pool_with_indices};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 

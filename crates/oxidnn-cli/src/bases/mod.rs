@@ -2,13 +2,15 @@
 
 mod conv;
 mod conv_lines;
+mod gemm;
+mod pool;
 
 use oxidnn_core::tensor::DType;
 
 use crate::driver::Base;
 use crate::{Failure, Result};
 
-const BASES: &[&Base] = &[&conv::BASE];
+const BASES: &[&Base] = &[&conv::BASE, &pool::BASE, &gemm::BASE];
 
 /// All of MIOpenDriver's, so that the log reader can tell a command from prose.
 const MIOPEN_BASES: &str = "conv CBAInfer CAInfer bnorm pool softmax activ lrn dropout rnn rnn_seq gemm reduce ctc tensorop \

@@ -1,0 +1,152 @@
+//! A matrix product as a pass of a pointwise convolution.
+//!
+//! | Pass | x: pixels by channels | w: filters by channels | y: pixels by filters |
+//! | --- | --- | --- | --- |
+//! | forward | a | b transposed | c |
+//! | data gradient | c | b | a |
+//! | weight gradient | b | c | a transposed |
+//!
+//! Each also computes the transposed product, with a and b swapped. Convolution is fastest with its channels and filters
+//! contiguous, which picks one of the six. A batch becomes the convolution's batch, its groups, or else a loop.
+
+use oxidnn_core::Result;
+use oxidnn_core::device::Target;
+use oxidnn_core::gpu::Kernel;
+use oxidnn_core::plan::{Call, Candidate, Decline, Solution, Solutions, Survey, boxed};
+use oxidnn_core::tensor::TensorDesc;
+
+use super::{Gemm, Matrices, batch};
+use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+
+/// How many of a convolution's solutions are offered, besides the best that needs no workspace.
+const SHORTLIST: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Batching {
+    /// One w serves all, so the matrices are images.
+    Images,
+    Groups,
+    Loop,
+}
+
+impl Matrices {
+    fn transposed(self) -> Self {
+        Self { rows: self.columns, columns: self.rows, ..self }
+    }
+
+    fn has_contiguous_rows(&self) -> bool {
+        self.columns.1 == 1 || self.columns.0 == 1
+    }
+}
+
+/// A pass, and the matrices that are its x, w and y.
+#[derive(Clone, Copy)]
+struct Form {
+    pass: Pass,
+    roles: [Matrices; 3],
+}
+
+impl Form {
+    fn all([a, b, c]: [Matrices; 3]) -> impl Iterator<Item = Self> {
+        [[a, b, c], [b.transposed(), a.transposed(), c.transposed()]].into_iter().flat_map(|[a, b, c]| {
+            [
+                Self { pass: Pass::Forward, roles: [a, b.transposed(), c] },
+                Self { pass: Pass::BackwardData, roles: [c, b, a] },
+                Self { pass: Pass::BackwardWeights, roles: [b, c, a.transposed()] },
+            ]
+        })
+    }
+
+    fn allows(&self, batching: Batching) -> bool {
+        let [x, w, y] = self.roles;
+        let continues = |matrices: Matrices, (length, stride)| matrices.batch_stride == length * stride;
+        match batching {
+            Batching::Images => w.batch_stride == 0 && self.pass != Pass::BackwardWeights,
+            Batching::Groups => continues(x, x.columns) && continues(w, w.rows) && continues(y, y.columns),
+            Batching::Loop => true,
+        }
+    }
+
+    /// An empty product is run zero times, so there any length will do.
+    fn problem(&self, batching: Batching, count: usize, allow_tf32: bool) -> Result<ConvProblem> {
+        let [images, groups] = [Batching::Images, Batching::Groups].map(|it| if it == batching { count } else { 1 });
+        let view = |matrices: &Matrices, shape: [usize; 3], strides: [usize; 3]| {
+            let step =
+                if batching == Batching::Loop { matrices.batch_stride * matrices.desc.dtype().size() } else { 0 };
+            TensorDesc::strided(matrices.desc.dtype(), &shape, &strides)
+                .map(|it| it.aligned_to(matrices.desc.alignment() | step))
+        };
+        let pixels = |it @ Matrices { rows, columns, .. }: &Matrices| {
+            let shape = [if rows.0 == 0 { 0 } else { images }, groups * columns.0.max(1), rows.0.max(1)];
+            view(it, shape, [if images > 1 { it.batch_stride } else { rows.0 * rows.1 }, columns.1, rows.1])
+        };
+        let [x, w @ Matrices { rows, columns, .. }, y] = &self.roles;
+        let filter = view(w, [groups * rows.0.max(1), columns.0.max(1), 1], [rows.1, columns.1, rows.1])?;
+        let layer = Layer::new(&pixels(x)?, &filter, &ConvOptions::new().groups(groups).allow_tf32(allow_tf32))?;
+        ConvProblem::new(layer.with_output(&pixels(y)?)?, self.pass, Epilogue::NONE, false)
+    }
+}
+
+struct Product {
+    form: Form,
+    batching: Batching,
+    runs: usize,
+    conv: Candidate,
+}
+
+pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
+    let c = &problem.tensors[2];
+    let count = if c.is_empty() { 0 } else { batch(c) };
+    let mut products = Vec::new();
+    for batching in [Batching::Images, Batching::Groups, Batching::Loop].into_iter().skip(if count > 1 { 0 } else { 2 })
+    {
+        // Only the weight gradient has sums that may be empty.
+        let can = |form: &Form| form.allows(batching) && (problem.depth() > 0 || form.pass == Pass::BackwardWeights);
+        let misfit = |form: &Form| {
+            let cost = |(role, it): (usize, &Matrices)| {
+                usize::from(!it.has_contiguous_rows()) * it.desc.len() * (1 + usize::from(role == form.pass.written()))
+            };
+            form.roles.iter().enumerate().map(cost).sum::<usize>()
+        };
+        let Some(form) = Form::all(problem.matrices()).filter(can).min_by_key(misfit) else { continue };
+        let Ok(conv) = form.problem(batching, count, problem.allow_tf32) else { continue };
+        let mut candidates = Survey::of(&conv, target).candidates;
+        candidates.sort_by(|a, b| a.solution.estimate_us().total_cmp(&b.solution.estimate_us()));
+        let frugal = candidates.iter().position(|it| it.solution.workspace() == 0);
+        let kept = candidates.into_iter().enumerate().filter(|&(rank, _)| rank < SHORTLIST || Some(rank) == frugal);
+        let runs = if batching == Batching::Loop { count } else { 1 };
+        products.extend(kept.map(|(_, conv)| Product { form, batching, runs, conv }));
+    }
+    Decline::unless(!products.is_empty(), "a size that convolution takes")?;
+    boxed(products)
+}
+
+impl Solution for Product {
+    fn config(&self) -> String {
+        format!("{:?}/{}/{}/{}", self.batching, self.form.pass, self.conv.solver, self.conv.solution.config())
+            .to_lowercase()
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.runs as f64 * self.conv.solution.estimate_us()
+    }
+
+    fn workspace(&self) -> usize {
+        self.conv.solution.workspace()
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        self.conv.solution.kernels()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        (0..self.runs).try_for_each(|run| {
+            let tensors = [0, 1, 2].map(|role| {
+                let Matrices { name, desc, batch_stride, .. } = self.form.roles[role];
+                (self.form.pass.names()[role], call.tensor(name).plus(run * batch_stride * desc.dtype().size()))
+            });
+            // SAFETY: the convolution's tensors are views of the caller's, and its scalars have the same names.
+            unsafe { self.conv.solution.run(&Call { tensors: &tensors, ..*call }) }
+        })
+    }
+}

@@ -1,0 +1,137 @@
+//! Where the windows lie on one spatial axis.
+
+use std::ops::Range;
+
+use oxidnn_core::{Result, require};
+
+/// Every length and setting is below this, so that kernels keep coordinates in 32 bits.
+const LONGEST: usize = 1 << 29;
+
+/// How a window moves along one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// Its taps.
+    pub size: usize,
+    /// Between its positions.
+    pub stride: usize,
+    /// Between its taps.
+    pub dilation: usize,
+    /// Padding before the first element.
+    pub pad_before: usize,
+    /// Padding after the last. Taps beyond it count in no mean.
+    pub pad_after: usize,
+}
+
+impl Window {
+    /// Windows of `size` side by side.
+    pub(super) const fn tiling(size: usize) -> Self {
+        Self { size, stride: size, dilation: 1, pad_before: 0, pad_after: 0 }
+    }
+
+    /// From its first tap to its last.
+    pub fn extent(&self) -> usize {
+        self.size.saturating_sub(1).saturating_mul(self.dilation).saturating_add(1)
+    }
+
+    fn check(&self, axis: &str) -> Result<()> {
+        let Self { size, stride, dilation, pad_before, pad_after } = *self;
+        let counts = [("window", size), ("stride", stride), ("dilation", dilation), ("dilated window", self.extent())];
+        counts.into_iter().try_for_each(|(what, value)| in_range(what, axis, value, 1))?;
+        in_range("padding", axis, pad_before.max(pad_after), 0)
+    }
+
+    /// Its positions on an input. With `ceil`, the last may hang over the padding, if it starts before the padding does.
+    pub fn positions(&self, axis: &str, input: usize, ceil: bool) -> Result<usize> {
+        self.check(axis)?;
+        let padded = input + self.pad_before + self.pad_after;
+        let room = padded + if ceil { self.stride - 1 } else { 0 };
+        let name = format_args!("the window along the {axis}, dilation included,");
+        require(self.extent() <= room, name, format_args!("at most the padded input's {padded}"), self.extent())?;
+        let last = (room - self.extent()) / self.stride;
+        Ok(if ceil && last > 0 && last * self.stride >= input + self.pad_before { last } else { last + 1 })
+    }
+}
+
+fn in_range(what: &str, axis: &str, value: usize, least: usize) -> Result<()> {
+    let expected = format_args!("at least {least} and below 2^29");
+    require((least..LONGEST).contains(&value), format_args!("the {what} along the {axis}"), expected, value)
+}
+
+/// The windows of one axis.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Axis {
+    pub input: usize,
+    pub output: usize,
+    /// If `uneven`, only its size has a meaning: that of the longest window.
+    pub window: Window,
+    /// Adaptive, with an output length that does not divide the input's.
+    pub uneven: bool,
+}
+
+impl Axis {
+    /// Stands for an axis that the tensors lack.
+    pub const IDLE: Self = Self { input: 1, output: 1, window: Window::tiling(1), uneven: false };
+
+    /// Without a window, the axis is adaptive.
+    pub fn new(name: &str, input: usize, output: usize, window: Option<Window>) -> Result<Self> {
+        in_range("input's length", name, input, 1)?;
+        in_range("output's length", name, output, 1)?;
+        let Some(window) = window else {
+            let longest = (input + output - gcd(input, output)).div_ceil(output);
+            return Ok(Self { input, output, window: Window::tiling(longest), uneven: !input.is_multiple_of(output) });
+        };
+        window.check(name)?;
+        in_range("last window's start", name, (output - 1) * window.stride, 0)?;
+        Ok(Self { input, output, window, uneven: false })
+    }
+
+    /// Where the first tap of the output `at` lies.
+    #[inline(always)]
+    pub fn start(&self, at: usize) -> isize {
+        match self.uneven {
+            true => (at * self.input / self.output) as isize,
+            false => (at * self.window.stride) as isize - self.window.pad_before as isize,
+        }
+    }
+
+    /// How many taps of the output `at` lie before `limit`.
+    fn taps_before(&self, at: usize, limit: usize) -> usize {
+        let end = if self.uneven { ((at + 1) * self.input).div_ceil(self.output).min(limit) } else { limit };
+        ((end as isize - self.start(at)).max(0) as usize).div_ceil(self.window.dilation).min(self.window.size)
+    }
+
+    /// The taps of the output `at` that lie in the input.
+    pub fn taps(&self, at: usize) -> Range<usize> {
+        self.taps_before(at, 0)..self.taps_before(at, self.input)
+    }
+
+    /// Where one of those lies.
+    pub fn position(&self, at: usize, tap: usize) -> usize {
+        (self.start(at) + (tap * self.window.dilation) as isize) as usize
+    }
+
+    /// What a mean divides by, on this axis.
+    pub fn divisor(&self, at: usize, counts_padding: bool) -> usize {
+        if counts_padding { self.taps_before(at, self.input + self.window.pad_after) } else { self.taps(at).len() }
+            .max(1)
+    }
+
+    /// Each output that has a tap at `position`, and that tap.
+    pub fn covering(&self, position: usize) -> impl Iterator<Item = (usize, usize)> + '_ {
+        let Window { stride, dilation, pad_before, .. } = self.window;
+        let outputs = match (self.uneven, position + pad_before) {
+            (true, _) => position * self.output / self.input..((position + 1) * self.output).div_ceil(self.input),
+            (_, padded) => {
+                (padded + 1).saturating_sub(self.window.extent()).div_ceil(stride)..self.output.min(padded / stride + 1)
+            }
+        };
+        outputs.filter_map(move |at| {
+            let distance = (position as isize - self.start(at)) as usize;
+            distance.is_multiple_of(dilation).then_some((at, distance / dilation))
+        })
+    }
+}
+
+fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

@@ -1,0 +1,181 @@
+//! Pooling on a CPU, with vectors that hold either neighbouring channels or a piece of a row.
+
+pub mod channels;
+pub mod rows;
+
+use oxidnn_core::cpu::Floats;
+use oxidnn_core::device::Address;
+use oxidnn_core::plan::Call;
+
+use super::{PoolMode, PoolProblem, Pooling};
+
+/// The index of a window that has met no element yet. It is stored as all ones.
+const NO_ELEMENT: i32 = -1;
+
+/// Where an element of one pass takes a term from, along one axis.
+#[derive(Clone, Copy, Default)]
+struct Link {
+    /// The term's offset in the tensor that is read.
+    offset: usize,
+    /// Going backward, the offset of its index.
+    index_offset: usize,
+    /// This axis's part of the index that names the tap.
+    name: i32,
+    /// Going backward, the tap's share in a mean.
+    share: f32,
+}
+
+impl Link {
+    /// The link along two axes.
+    #[inline(always)]
+    fn and(self, other: Self) -> Self {
+        Self {
+            offset: self.offset + other.offset,
+            index_offset: self.index_offset + other.index_offset,
+            name: self.name.wrapping_add(other.name),
+            share: self.share * other.share,
+        }
+    }
+}
+
+/// The links of each position on one axis of the tensor that is written.
+#[derive(Default)]
+struct Links {
+    links: Vec<Link>,
+    starts: Vec<usize>,
+    /// For each output of the pooling, the reciprocal of its divisor.
+    shares: Vec<f32>,
+}
+
+impl Links {
+    fn new(&PoolProblem { ref pooling, backward }: &PoolProblem, index: usize) -> Self {
+        let (axis, pitch) = (&pooling.axes[index], pooling.name_pitches()[index]);
+        let [x_stride, y_stride, index_stride] = pooling.strides().map(|strides| strides[index + 2]);
+        let name = |tap, position| (if pooling.names_by_image() { position } else { tap } * pitch) as i32;
+        let counts_padding = pooling.mode == PoolMode::AverageWithPadding;
+        let shares: Vec<_> = (0..axis.output).map(|at| 1.0 / axis.divisor(at, counts_padding) as f32).collect();
+        let (mut links, mut starts) = (Vec::new(), vec![0]);
+        for at in 0..if backward { axis.input } else { axis.output } {
+            if backward {
+                links.extend(axis.covering(at).map(|(output, tap)| Link {
+                    offset: output * y_stride,
+                    index_offset: output * index_stride,
+                    name: name(tap, at),
+                    share: shares[output],
+                }));
+            } else {
+                let taps = axis.taps(at).map(|tap| (tap, axis.position(at, tap)));
+                links.extend(taps.map(|(tap, at)| Link {
+                    offset: at * x_stride,
+                    name: name(tap, at),
+                    ..Link::default()
+                }));
+            }
+            starts.push(links.len());
+        }
+        Self { links, starts, shares }
+    }
+
+    #[inline(always)]
+    fn of(&self, at: usize) -> &[Link] {
+        &self.links[self.starts[at]..self.starts[at + 1]]
+    }
+}
+
+/// A tensor of indices, read and written as `i32`.
+#[derive(Clone, Copy)]
+struct Indices {
+    data: Address,
+    /// The bytes in an element, or 0 if there is no tensor.
+    size: usize,
+}
+
+/// Evaluates `$body` with `$T` as the unsigned type of `$size` bytes, and a constant `$stride` if that is 1.
+macro_rules! with_index_type {
+    ($size:expr, $stride:ident, $T:ident => $body:expr) => {
+        with_index_type!(@arms $size, $stride, $T, $body, 1 u8, 2 u16, 4 u32, 8 u64)
+    };
+    (@arms $size:expr, $stride:ident, $T:ident, $body:expr, $($bytes:literal $type:ty),+) => {
+        match ($size, $stride) {
+            $(($bytes, 1) => {
+                type $T = $type;
+                let $stride = 1;
+                $body
+            }
+            ($bytes, _) => {
+                type $T = $type;
+                $body
+            })+
+            _ => {}
+        }
+    };
+}
+
+impl Indices {
+    /// # Safety
+    /// As for [`Floats::read`].
+    #[inline(always)]
+    unsafe fn read(self, offset: usize, stride: usize, to: &mut [i32]) {
+        with_index_type!(self.size, stride, T => for (i, index) in to.iter_mut().enumerate() {
+            // SAFETY: the caller's promise.
+            *index = unsafe { *self.data.cast::<T>().add(offset + i * stride) } as i32;
+        })
+    }
+
+    /// # Safety
+    /// As for [`Floats::write`].
+    #[inline(always)]
+    unsafe fn write(self, offset: usize, stride: usize, from: &[i32]) {
+        with_index_type!(self.size, stride, T => for (i, &index) in from.iter().enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { *self.data.cast::<T>().add(offset + i * stride) = index as T };
+        })
+    }
+}
+
+/// The tensors of one run, and their strides along the batch, channels, depth, height and width.
+struct Tensors {
+    image: Floats,
+    pooled: Floats,
+    indices: Indices,
+    strides: [[usize; 5]; 3],
+}
+
+/// A row of the tensor that a pass writes.
+#[derive(Clone, Copy)]
+struct Row {
+    sample: usize,
+    channel: usize,
+    depth: usize,
+    height: usize,
+}
+
+impl Tensors {
+    fn new(problem: &PoolProblem, call: &Call) -> Self {
+        let pooling @ Pooling { x, indices, .. } = &problem.pooling;
+        let [image, pooled] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: x.dtype() });
+        let size = indices.map_or(0, |(desc, _)| desc.dtype().size());
+        Self { image, pooled, indices: Indices { data: call.tensor("indices"), size }, strides: pooling.strides() }
+    }
+
+    /// In x, y and the indices: where the row's channel starts, and where a row with its coordinates does.
+    #[inline(always)]
+    fn offsets(&self, row: Row) -> [(usize, usize); 3] {
+        self.strides.map(|[sample, channel, depth, height, _]| {
+            let plane = row.sample * sample + row.channel * channel;
+            (plane, plane + row.depth * depth + row.height * height)
+        })
+    }
+}
+
+/// The depth, height and width of the tensor that a pass writes.
+fn written_lengths(problem: &PoolProblem) -> [usize; 3] {
+    problem.pooling.axes.map(|axis| if problem.backward { axis.input } else { axis.output })
+}
+
+/// Keeps the first of equal maxima and the last NaN, as PyTorch does.
+#[inline(always)]
+fn keep_larger(largest: &mut f32, index: &mut i32, value: f32, name: i32) {
+    let wins = (value > *largest) | value.is_nan() | (*index == NO_ELEMENT);
+    (*largest, *index) = (if wins { value } else { *largest }, if wins { name } else { *index });
+}

@@ -1,0 +1,120 @@
+//! Small windows over one or two axes, with their geometry compiled in.
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
+use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
+use oxidnn_core::{Result, source_file};
+
+use super::{channels_per_thread, has_vectors};
+use crate::pool::axis::Axis;
+use crate::pool::{PoolMode, PoolProblem};
+
+static SOURCE: SourceFile = source_file!("strips.cu");
+
+const THREADS: usize = 128;
+
+#[repr(C)]
+struct Params {
+    image: Address,
+    pooled: Address,
+    indices: Address,
+    /// What a thread's number is divided by, fastest first: channels, columns, strips and channels again.
+    grid: [Divisor; 4],
+    /// Along the batch, channels, height and width.
+    strides: [[i32; 4]; 3],
+    input: [i32; 2],
+    output: [i32; 2],
+    /// Taps from here on count in no mean.
+    counted_end: [i32; 2],
+    count: i32,
+}
+
+struct Strips {
+    problem: PoolProblem,
+    rows: usize,
+    kernel: Kernel,
+    estimate_us: f64,
+}
+
+pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
+    let (&PoolProblem { ref pooling, backward }, [_, height, width]) = (problem, &problem.pooling.axes);
+    Decline::unless_at_most("the number of spatial axes", pooling.x.rank() - 2, 2)?;
+    for axis @ Axis { window, .. } in [height, width] {
+        Decline::unless(!axis.uneven && window.dilation == 1, "evenly spaced windows without dilation")?;
+        Decline::unless_at_most("the window", window.size, 3)?;
+        Decline::unless_at_most("the stride", window.stride, 2)?;
+        Decline::unless([0, axis.output - 1].iter().all(|&at| !axis.taps(at).is_empty()), "no empty window")?;
+    }
+    for operand in problem.operands() {
+        let elements = operand.desc.len().max(operand.desc.span_bytes() / operand.desc.dtype().size());
+        Decline::unless_at_most("a tensor's span", elements, i32::MAX as usize)?;
+    }
+
+    let vector = channels_per_thread(pooling);
+    let paired = vector == 1 && width.window.stride == 2 && has_vectors(&pooling.x, pooling.x.rank() - 1, 2);
+    let choices: &[usize] = match (height.input, vector) {
+        (1, _) => &[1],
+        (_, 1) => &[4, 2, 7],
+        _ => &[2, 1, 4],
+    };
+    boxed(choices.iter().enumerate().map(|(rank, &rows)| {
+        let kernel =
+            Kernel::new::<Params>(&SOURCE, if backward { "strips_backward" } else { "strips_forward" }, THREADS)
+                .dtype("T", pooling.x.dtype())
+                .dtype("Index", pooling.indices.map(|(desc, _)| desc.dtype()))
+                .flag("BACKWARD", backward)
+                .flag("IS_MAX", pooling.mode == PoolMode::Max)
+                .flag("COUNTS_PADDING", pooling.mode == PoolMode::AverageWithPadding)
+                .flag("NAMES_BY_IMAGE", pooling.names_by_image())
+                .number("V", vector)
+                .flag("PAIRED", paired)
+                .number("ROWS", rows)
+                .number("WINDOW_H", height.window.size)
+                .number("WINDOW_W", width.window.size)
+                .number("STRIDE_H", height.window.stride)
+                .number("STRIDE_W", width.window.stride)
+                .number("PAD_H", height.window.pad_before)
+                .number("PAD_W", width.window.pad_before)
+                .starts_early();
+        let estimate_us = 2.0 + (1.0 + 0.1 * rank as f64) * gpu.memory_us(problem.work().bytes);
+        Strips { problem: problem.clone(), rows, kernel, estimate_us }
+    }))
+}
+
+impl Solution for Strips {
+    fn config(&self) -> String {
+        format!("rows{}", self.rows)
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.estimate_us
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        vec![&self.kernel]
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let (PoolProblem { pooling, backward }, [_, height, width]) = (&self.problem, self.problem.pooling.axes);
+        let cells = |axis: Axis| if *backward { axis.input.div_ceil(axis.window.stride) } else { axis.output };
+        let channels = pooling.x.shape()[1] / channels_per_thread(pooling);
+        let (inner, outer) = if pooling.channels_are_fastest() { (channels, 1) } else { (1, channels) };
+        let grid = [inner, cells(width), cells(height).div_ceil(self.rows), outer];
+        let count = pooling.x.shape()[0] * grid.iter().product::<usize>();
+        let counted = |axis: Axis| if pooling.mode == PoolMode::AverageWithPadding { axis.window.pad_after } else { 0 };
+        let [image, pooled] = self.problem.names().map(|name| call.tensor(name));
+        let params = Params {
+            image,
+            pooled,
+            indices: call.tensor("indices"),
+            grid: grid.map(Divisor::from),
+            strides: pooling.strides().map(|[n, c, _, h, w]| [n, c, h, w].map(|stride| stride as i32)),
+            input: [height, width].map(|axis| axis.input as i32),
+            output: [height, width].map(|axis| axis.output as i32),
+            counted_end: [height, width].map(|axis| (axis.input + counted(axis).min(axis.window.size)) as i32),
+            count: count as i32,
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.kernel.launch(call.stream, count.div_ceil(THREADS), &params) }
+    }
+}

@@ -1,0 +1,125 @@
+//! A pooling's settings, as users give them.
+
+use oxidnn_core::tensor::TensorDesc;
+use oxidnn_core::{Result, named_enum};
+
+use super::problem::axis_names;
+use super::{Pooling, Window};
+use crate::conv::PerAxis;
+
+named_enum! {
+    /// What a window gives.
+    #[non_exhaustive]
+    pub enum PoolMode as "the pooling mode" {
+        /// Its largest element, or NaN if it holds one. Padding is ignored.
+        Max = "max",
+        /// The mean of its elements, padding not counted.
+        Average = "avg",
+        /// The mean with the padding counted as zeros, which is PyTorch's default.
+        AverageWithPadding = "avg_in",
+    }
+}
+
+named_enum! {
+    /// How an index names the element that was a window's maximum.
+    #[non_exhaustive]
+    pub enum IndexMode as "the index mode" {
+        /// By its row-major place among the window's taps. A byte is enough for most windows.
+        Window = "window",
+        /// By its row-major place in its channel, as in PyTorch.
+        Image = "image",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Size {
+    Window(PerAxis),
+    Output(PerAxis),
+}
+
+/// What a pooling computes, and how its window moves.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct PoolOptions {
+    mode: PoolMode,
+    size: Size,
+    stride: Option<PerAxis>,
+    dilation: PerAxis,
+    padding: [PerAxis; 2],
+    ceil_mode: bool,
+}
+
+impl PoolOptions {
+    /// A window of this size. By default it moves by its own size, with no padding or dilation.
+    pub fn new(mode: PoolMode, window: impl Into<PerAxis>) -> Self {
+        let (size, padding) = (Size::Window(window.into()), [0.into(), 0.into()]);
+        Self { mode, size, stride: None, dilation: 1.into(), padding, ceil_mode: false }
+    }
+
+    /// An output of this size, whatever the input's: of `n` outputs, the `i`-th takes the elements from
+    /// `floor(i input / n)` up to `ceil((i + 1) input / n)`. No other setting applies.
+    pub fn adaptive(mode: PoolMode, output: impl Into<PerAxis>) -> Self {
+        Self { size: Size::Output(output.into()), ..Self::new(mode, 1) }
+    }
+
+    /// One window over each whole channel.
+    pub fn global(mode: PoolMode) -> Self {
+        Self::adaptive(mode, 1)
+    }
+
+    /// The distance between the window's positions.
+    pub fn stride(self, stride: impl Into<PerAxis>) -> Self {
+        Self { stride: Some(stride.into()), ..self }
+    }
+
+    /// The distance between the window's taps.
+    pub fn dilation(self, dilation: impl Into<PerAxis>) -> Self {
+        Self { dilation: dilation.into(), ..self }
+    }
+
+    /// Padding on both sides of each axis.
+    pub fn padding(self, padding: impl Into<PerAxis>) -> Self {
+        let padding = padding.into();
+        self.asymmetric_padding(padding.clone(), padding)
+    }
+
+    /// Padding before and after each axis.
+    pub fn asymmetric_padding(self, before: impl Into<PerAxis>, after: impl Into<PerAxis>) -> Self {
+        Self { padding: [before.into(), after.into()], ..self }
+    }
+
+    /// Keeps a last window that hangs over the end, as long as it starts before the padding there.
+    pub fn ceil_mode(self, ceil_mode: bool) -> Self {
+        Self { ceil_mode, ..self }
+    }
+
+    /// The pooling of `x`, into a packed tensor of its layout.
+    #[doc(hidden)]
+    pub fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
+        let names = axis_names(x)?;
+        let (mut shape, mut windows) = (x.shape().to_vec(), Vec::new());
+        for (axis, name) in names.iter().enumerate() {
+            let on = |values: &PerAxis, what| values.on(axis, names.len(), what);
+            shape[axis + 2] = match &self.size {
+                Size::Output(output) => on(output, "the output's size")?,
+                Size::Window(size) => {
+                    let window = Window {
+                        size: on(size, "the window")?,
+                        stride: on(self.stride.as_ref().unwrap_or(size), "the stride")?,
+                        dilation: on(&self.dilation, "the dilation")?,
+                        pad_before: on(&self.padding[0], "the padding")?,
+                        pad_after: on(&self.padding[1], "the padding")?,
+                    };
+                    windows.push(window);
+                    window.positions(name, shape[axis + 2], self.ceil_mode)?
+                }
+            };
+        }
+        if windows.is_empty() {
+            let plain = Self { size: self.size.clone(), ..Self::global(self.mode) };
+            let expected = "without a stride, a dilation, padding or ceil mode";
+            oxidnn_core::require(*self == plain, "an adaptive pooling", expected, "one with")?;
+        }
+        Pooling::new(x, &TensorDesc::packed(x.dtype(), &shape, x.layout())?, self.mode, &windows)
+    }
+}
