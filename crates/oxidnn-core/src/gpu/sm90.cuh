@@ -80,8 +80,11 @@ struct alignas(64) TensorMap {
 template <int PENDING> FN void wait_for_store_reads() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
 
 // Stores four 8 x 8 matrices of 16-bit elements. Lane l points at row l % 8 of matrix l / 8.
-FN void store_matrices(u32 row, u32 m0, u32 m1, u32 m2, u32 m3) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(m0), "r"(m1), "r"(m2), "r"(m3) : "memory");
+template <bool TRANSPOSE = false> FN void store_matrices(u32 row, u32 m0, u32 m1, u32 m2, u32 m3) {
+    if constexpr (TRANSPOSE)
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(m0), "r"(m1), "r"(m2), "r"(m3) : "memory");
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), "r"(m0), "r"(m1), "r"(m2), "r"(m3) : "memory");
 }
 
 // ---- Warpgroup matrix multiplication

@@ -87,11 +87,16 @@ impl View {
 
     /// Whether `axis`, taken in runs of `run`, can be moved 16 aligned bytes at a time.
     pub fn has_vectors(&self, axis: usize, run: usize) -> bool {
-        let vector = VECTOR_BYTES / self.dtype.size();
+        self.has_vectors_of(axis, run, VECTOR_BYTES / self.dtype.size())
+    }
+
+    /// Likewise, `vector` elements at a time.
+    pub fn has_vectors_of(&self, axis: usize, run: usize, vector: usize) -> bool {
         let fits = |other: usize| {
             if other == axis { self.strides[axis] == 1 } else { self.strides[other].is_multiple_of(vector) }
         };
-        self.alignment == VECTOR_BYTES && run.is_multiple_of(vector) && (0..5).all(fits)
+        let aligned = self.alignment >= (vector * self.dtype.size()).min(VECTOR_BYTES);
+        vector == 1 || (aligned && run.is_multiple_of(vector) && (0..5).all(fits))
     }
 }
 
@@ -269,6 +274,12 @@ impl Correlation {
     /// The pixels of the largest phase.
     pub fn pixels(&self) -> usize {
         self.batch() * self.axes.iter().map(Axis::grid).product::<usize>()
+    }
+
+    /// The fewest bytes that a run moves. A filter that is shorter than its stride skips part of the source.
+    pub fn bytes(&self) -> f64 {
+        let used: f64 = self.axes.iter().map(|axis| (axis.taps as f64 / axis.stride as f64).min(1.0)).product();
+        self.source.bytes() as f64 * used + (self.factor.bytes() + self.out.bytes()) as f64
     }
 
     /// The filter's taps, over all phases.

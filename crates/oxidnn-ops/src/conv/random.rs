@@ -36,7 +36,10 @@ fn shapes(rng: &mut Rng) -> (ConvOptions, Vec<usize>, Vec<usize>) {
         2 => &[64, 128],
         _ => &[8, 16, 72, 136, 264],
     };
-    let (channels, filters) = (pick(rng, widths), pick(rng, widths));
+    let (groups, channels, filters) = match one_in(rng, 5) {
+        true => (pick(rng, widths), 1, pick(rng, &[1, 1, 1, 2])), // Depthwise.
+        false => (groups, pick(rng, widths), pick(rng, widths)),
+    };
     let batch = if one_in(rng, 40) { 0 } else { pick(rng, &[1, 1, 2, 3, 7]) };
     let longest = [600, 40, 9][rank - 1] / pick(rng, &[1, 1, 3]);
     let mut x = vec![batch, groups * channels];

@@ -9,6 +9,7 @@ impl Op for ConvProblem {
         Solver::gpu(1001, "igemm_sm90", gpu::igemm_sm90::solve),
         Solver::gpu(1002, "igemm_sm80", gpu::igemm_gather::solve_sm80),
         Solver::gpu(1003, "igemm_portable", gpu::igemm_gather::solve_portable),
+        Solver::gpu(1010, "depthwise", gpu::depthwise::solve),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::igemm_weights::solve),
     ];

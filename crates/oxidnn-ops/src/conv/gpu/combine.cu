@@ -4,7 +4,7 @@
 //          teams each add every WAYS-th part, and the first adds up the teams.
 // Traffic  Reads each partial sum once, 16 bytes a thread, mostly from L2.
 // Order    Fixed by the schedule: results repeat bit for bit.
-#include "epilogue.cuh"
+#include "igemm.cuh"
 
 struct Params {
     Product product;
@@ -26,8 +26,8 @@ KERNEL(combine, Params, params) {
 
     wait_for_previous_kernel();
     Vector<Sum, 4> total = {};
-    _Pragma("unroll 4") for (int block = first + way; block <= last; block += WAYS) {
-        const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, block + job.tile, row, column) + lane * 4);
+    _Pragma("unroll 4") for (int share = first + way; share <= last; share += WAYS) {
+        const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, share + job.tile, row, column) + lane * 4);
         UNROLL for (int i = 0; i < 4; i++) total[i] += part[i];
     }
     if constexpr (WAYS > 1) {
@@ -40,7 +40,7 @@ KERNEL(combine, Params, params) {
     }
 
     UNROLL for (int half = 0; half < 2; half++) {
-        const Row at = e.locate(p.phase[0], job.row + row + lane / 4 + 8 * half);
+        const Row at = job.out_row(p, e, row + lane / 4 + 8 * half);
         UNROLL for (int i = 0; i < 2; i++) {
             const int c = job.column + column + lane % 4 * 2 + i;
             if (at.valid && c < p.columns) e.finish(Vector<Sum, 1>{{total[2 * half + i]}}, at, job.group * p.columns + c);

@@ -1,17 +1,11 @@
 // From sums to the output: out = activation(alpha scale sum + bias + residual_scale residual + beta out).
 //
-// Settings Out, Scale, Bias, Residual (each maybe Absent), ACTIVATION, OUT_ALONG_ROWS (rows lie closer together than
-//          columns), OUT_VECTOR (neighbouring columns that move as one access, in the output and the residual).
+// The output is a matrix whose rows are numbered by four digits. Mirrors epilogue.rs.
+//
+// Settings Out, Scale, Bias, Residual (each maybe Absent), ACTIVATION.
 #pragma once
 #include "activation.cuh"
-#include "igemm.cuh"
-
-template <class Element> struct Operand {
-    Element* data;
-    Strides strides;
-
-    FN Element* at(Offset row, int column) const { return data + Offset(row + Offset(column) * Offset(strides.column)); }
-};
+#include "indices.cuh"
 
 // Where one row of the product starts in each tensor.
 struct Row {
@@ -24,18 +18,11 @@ struct Epilogue {
     Operand<const Scale> scale;
     Operand<const Bias> bias;
     Operand<const Residual> residual;
-    Digits rows;
-    int limit[4], step[4];  // A digit's coordinate is digit * step + origin, and exists if it is below the limit.
+    int limit[4];  // Of each digit.
     f32 alpha, beta, residual_scale, activation[3];
 
-    FN Row locate(const Phase& phase, Index row) const {
-        int at[4];
-        rows.split(row, at);
-        bool valid = true;
-        UNROLL for (int i = 0; i < 4; i++) {
-            if (PHASED) at[i] = at[i] * step[i] + phase.origin[i];
-            valid &= at[i] < limit[i];
-        }
+    FN Row locate(const int (&at)[4]) const {
+        const bool valid = at[0] < limit[0] && at[1] < limit[1] && at[2] < limit[2] && at[3] < limit[3];
         return {valid, out.strides.of(at), scale.strides.of(at), bias.strides.of(at), residual.strides.of(at)};
     }
 
@@ -67,23 +54,5 @@ struct Epilogue {
     template <int N, class Element> static FN void add(Vector<f32, N>& values, f32 factor, const Element* from) {
         const Vector<f32, N> terms = load<f32, N>(from);
         UNROLL for (int i = 0; i < N; i++) values[i] += factor * terms[i];
-    }
-};
-
-// Sums on their way out. They pass through shared memory, so that threads can follow the output's own layout.
-template <int ROWS, int COLUMNS> struct alignas(16) Staged {
-    Sum sums[ROWS][COLUMNS + 4];
-
-    // Stores the block whose corner is at (first_row, first_column) of the job's tile. TEAM threads take part.
-    template <int TEAM> FN void finish(const Product& p, const Epilogue& e, const Job& job, int first_row, int first_column, int thread) const {
-        constexpr int ACROSS = OUT_ALONG_ROWS ? larger(TEAM / ROWS, 1) : smaller(COLUMNS / OUT_VECTOR, TEAM), DOWN = TEAM / ACROSS;
-        const int my_row = OUT_ALONG_ROWS ? thread % DOWN : thread / ACROSS, my_column = OUT_ALONG_ROWS ? thread / DOWN : thread % ACROSS;
-        const int base = job.column + first_column, columns = smaller(COLUMNS, p.columns - base);
-        ROLLED for (int r = my_row; r < ROWS; r += DOWN) {
-            const Row row = e.locate(p.phase[job.phase], job.row + first_row + r);
-            if (!row.valid) continue;
-            _Pragma("unroll 2") for (int c = my_column * OUT_VECTOR; c < columns; c += ACROSS * OUT_VECTOR)
-                e.finish(load<Sum, OUT_VECTOR>(&sums[r][c]), row, job.group * p.columns + base + c);
-        }
     }
 };

@@ -6,7 +6,7 @@
 // Stages   Two: the next step's loads are in flight while this one is multiplied. One barrier a step.
 // Settings SOURCE_ALONG_DEPTH, FACTOR_ALONG_DEPTH, SOURCE_VECTOR, FACTOR_VECTOR.
 #pragma once
-#include "epilogue.cuh"
+#include "igemm.cuh"
 
 struct Params {
     Product product;

@@ -1,40 +1,13 @@
-// What every implicit GEMM shares: the product's geometry and its schedule. Mirrors igemm.rs; correlation.rs has the maths.
+// What every implicit GEMM shares: the product's geometry and its schedule. Mirrors igemm.rs.
 //
 // Indices  A pixel is (n, z, y, x) and a window element is (tap z, tap y, tap x, channel). For WEIGHTS the rows are
 //          window elements and the depth is pixels; otherwise it is the other way round.
 // Jobs     Without SPLIT, blocks take whole tiles in turn. With it, the steps of all tiles form one line and each block
 //          takes an equal share of it; partial sums go to the workspace, and combine.cu adds them in a fixed order.
-// Settings KIND, PHASED, SPLIT, WIDE (64-bit indices), TILE_ROWS, TILE_COLUMNS, STEP (the depth of one step), In.
+// Settings PHASED, SPLIT, TILE_ROWS, TILE_COLUMNS, STEP (the depth of one step), OUT_ALONG_ROWS (the output's rows lie
+//          closer together than its columns), OUT_VECTOR (columns that move as one access, in the residual too).
 #pragma once
-#include "prelude.cuh"
-
-enum Kind { FORWARD, DATA, WEIGHTS };
-
-using Index = Either<WIDE, i64, int>;
-// Unsigned, so that offsets into the padding may wrap on their way to a valid sum.
-using Offset = Either<WIDE, u64, u32>;
-using Sum = Either<same<In, i8>, int, f32>;
-
-// Splits an index into four digits, given the place values of the first three.
-struct Digits {
-    Divisor place[3];
-
-    FN void split(Index index, int (&digit)[4]) const {
-        UNROLL for (int i = 0; i < 3; i++) digit[i] = int(place[i].take(index));
-        digit[3] = int(index);
-    }
-};
-
-// A tensor's strides for four digits, for columns and for groups.
-struct Strides {
-    i64 digit[4], column, group;
-
-    FN Offset of(const int (&at)[4]) const {
-        Offset offset = 0;
-        UNROLL for (int i = 0; i < 4; i++) offset += Offset(at[i]) * Offset(digit[i]);
-        return offset;
-    }
-};
+#include "epilogue.cuh"
 
 struct Phase {
     Digits window;
@@ -45,13 +18,21 @@ struct Phase {
 
 struct Product {
     Phase phase[8];  // Those of this launch.
-    Digits pixels;
+    Digits pixels, out_rows;
     Divisor phases, column_tiles, row_tiles;
     Divisor span, share;  // With SPLIT: the steps from one tile's start to the next, and the steps of one block.
+    Divisor abreast;      // With SPLIT: the tiles that neighbouring blocks are spread over.
     i64 tiles, rows;
     f32* partials;
-    int source_length[3], stride[3], source_step[3], tap_step[3];
+    int source_length[3], stride[3], source_step[3], tap_step[3], out_step[4];
     int batch, channels, columns;
+
+    // Which share is this block's. Neighbours take the same steps of different tiles, since they read the same data.
+    FN Index share_index() const {
+        int tile = blockIdx.x;
+        const int part = abreast.take(tile);
+        return tile * abreast.divide(int(gridDim.x)) + part;
+    }
 };
 
 // Steps first..last of one tile.
@@ -73,6 +54,14 @@ struct Job {
         row = row_tile * TILE_ROWS, column = int(index) * TILE_COLUMNS;
         first = 0, last = p.phase[phase].steps;
     }
+
+    // Where a row of this tile goes.
+    FN Row out_row(const Product& p, const Epilogue& e, int in_tile) const {
+        int at[4];
+        p.out_rows.split(row + in_tile, at);
+        UNROLL for (int i = 0; i < 4 * PHASED; i++) at[i] = at[i] * p.out_step[i] + p.phase[phase].origin[i];
+        return e.locate(at);
+    }
 };
 
 // This block's jobs, in order.
@@ -80,7 +69,7 @@ struct Jobs {
     Index next;
     int round = 0;
 
-    FN explicit Jobs(const Product& p) : next(blockIdx.x * (SPLIT ? Index(p.share.value) : 1)) {}
+    FN explicit Jobs(const Product& p) : next(SPLIT ? p.share_index() * Index(p.share.value) : blockIdx.x) {}
 
     FN bool take(const Product& p, Job& job) {
         if (!SPLIT) {
@@ -89,7 +78,7 @@ struct Jobs {
             next += gridDim.x;
             return true;
         }
-        const Index left = (blockIdx.x + 1) * Index(p.share.value) - next;
+        const Index left = (p.share_index() + 1) * Index(p.share.value) - next;
         Index step = next;
         const Index tile = p.span.take(step);
         if (left <= 0 || tile >= Index(p.tiles)) return false;
@@ -101,7 +90,25 @@ struct Jobs {
 };
 
 // Partial sums lie as the tensor cores hold them: in fragments of 16 x 8, of which each of 32 lanes has four values,
-// rows lane / 4 and lane / 4 + 8 of columns lane % 4 * 2 and the next. Block b's part of tile t is in slot b + t.
+// rows lane / 4 and lane / 4 + 8 of columns lane % 4 * 2 and the next. Share s's part of tile t is in slot s + t.
 FN Sum* partial_fragment(const Product& p, Index slot, int row, int column) {
     return reinterpret_cast<Sum*>(p.partials) + i64(slot) * (TILE_ROWS * TILE_COLUMNS) + row / 16 * (16 * TILE_COLUMNS) + column / 8 * 128;
 }
+
+// Sums on their way out. They pass through shared memory, so that threads can follow the output's own layout.
+template <int ROWS, int COLUMNS> struct alignas(16) Staged {
+    Sum sums[ROWS][COLUMNS + 4];
+
+    // Stores the block whose corner is at (first_row, first_column) of the job's tile. TEAM threads take part.
+    template <int TEAM> FN void finish(const Product& p, const Epilogue& e, const Job& job, int first_row, int first_column, int thread) const {
+        constexpr int ACROSS = OUT_ALONG_ROWS ? larger(TEAM / ROWS, 1) : smaller(COLUMNS / OUT_VECTOR, TEAM), DOWN = TEAM / ACROSS;
+        const int my_row = OUT_ALONG_ROWS ? thread % DOWN : thread / ACROSS, my_column = OUT_ALONG_ROWS ? thread / DOWN : thread % ACROSS;
+        const int base = job.column + first_column, columns = smaller(COLUMNS, p.columns - base);
+        ROLLED for (int r = my_row; r < ROWS; r += DOWN) {
+            const Row row = job.out_row(p, e, first_row + r);
+            if (!row.valid) continue;
+            _Pragma("unroll 2") for (int c = my_column * OUT_VECTOR; c < columns; c += ACROSS * OUT_VECTOR)
+                e.finish(load<Sum, OUT_VECTOR>(&sums[r][c]), row, job.group * p.columns + base + c);
+        }
+    }
+};

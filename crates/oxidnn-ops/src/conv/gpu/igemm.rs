@@ -1,5 +1,5 @@
 //! The host side of what every implicit GEMM shares: tiling, the schedule, the parameters and the combining launch.
-//! The `#[repr(C)]` structs mirror `igemm.cuh` and `epilogue.cuh`.
+//! The `#[repr(C)]` structs mirror `igemm.cuh`.
 
 use std::array;
 
@@ -9,33 +9,17 @@ use oxidnn_core::plan::Call;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
-use crate::activation;
-use crate::conv::correlation::{Correlation, Kind, View};
+use super::epilogue::{self, Epilogue};
+use crate::conv::correlation::{Correlation, Kind};
 
-static IGEMM: SourceFile = source_file!("igemm.cuh");
-pub static EPILOGUE: SourceFile = source_file!("epilogue.cuh", IGEMM, activation::SOURCE);
-pub static FRAGMENTS: SourceFile = source_file!("fragments.cuh", EPILOGUE);
-static COMBINE: SourceFile = source_file!("combine.cu", EPILOGUE);
+pub static SOURCE: SourceFile = source_file!("igemm.cuh", epilogue::SOURCE);
+pub static FRAGMENTS: SourceFile = source_file!("fragments.cuh", SOURCE);
+static COMBINE: SourceFile = source_file!("combine.cu", SOURCE);
 
 /// A problem with more phases takes several launches.
 const PHASES_IN_LAUNCH: usize = 8;
 /// Tensor cores truncate as they accumulate. Up to this many terms, that stays well inside the promised error.
 pub const LONGEST_TENSOR_CORE_SUM: usize = 1 << 17;
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Strides {
-    pub digit: [usize; 4],
-    pub column: usize,
-    pub group: usize,
-}
-
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Operand {
-    pub data: Address,
-    pub strides: Strides,
-}
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -53,11 +37,13 @@ struct Phase {
 struct Product {
     phase: [Phase; PHASES_IN_LAUNCH],
     pixels: [Divisor; 3],
+    out_rows: [Divisor; 3],
     phases: Divisor,
     column_tiles: Divisor,
     row_tiles: Divisor,
     span: Divisor,
     share: Divisor,
+    abreast: Divisor,
     tiles: usize,
     rows: usize,
     partials: Address,
@@ -65,23 +51,10 @@ struct Product {
     stride: [i32; 3],
     source_step: [i32; 3],
     tap_step: [i32; 3],
+    out_step: [i32; 4],
     batch: i32,
     channels: i32,
     columns: i32,
-}
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Epilogue {
-    /// The output, the scale, the bias and the residual.
-    operands: [Operand; 4],
-    rows: [Divisor; 3],
-    limit: [i32; 4],
-    step: [i32; 4],
-    alpha: f32,
-    beta: f32,
-    residual_scale: f32,
-    activation: [f32; 3],
 }
 
 /// The parameters that every main kernel starts with, and all that `combine` takes.
@@ -227,7 +200,7 @@ impl Tiling {
                     * (self.steps() as f64 / of.phase_count() as f64 * step_us + job_us)
             }
         };
-        let bytes = (of.source.bytes() + of.factor.bytes() + of.out.bytes()) as f64;
+        let bytes = of.bytes();
         let memory = gpu.memory_us(bytes) * if bytes < gpu.l2_bytes as f64 / 2.0 { 0.5 } else { 1.0 };
         let combine = self.split.map_or(0.0, |_| LAUNCH_US + gpu.memory_us(self.workspace() as f64));
         // The two never overlap perfectly, which also breaks ties between memory-bound tilings.
@@ -237,66 +210,25 @@ impl Tiling {
             + combine
     }
 
-    /// The output's axis that the columns run along.
-    fn column_axis(&self) -> usize {
-        usize::from(self.of.kind != Kind::Weights)
-    }
-
     /// Whether the output's rows lie closer together than its columns.
     pub fn out_along_rows(&self) -> bool {
-        !self.of.out.is_fastest(self.column_axis())
+        !self.of.out.is_fastest(epilogue::column_axis(&self.of))
     }
 
-    /// Adds the settings of `igemm.cuh` and `epilogue.cuh`. A kernel that leaves partial sums gets no epilogue.
-    pub fn configure(&self, kernel: Kernel, finishes: bool) -> Kernel {
+    /// Adds the settings of `igemm.cuh`. A kernel that only leaves partial sums gets no epilogue.
+    fn configure(&self, kernel: Kernel, finishes: bool) -> Kernel {
         let of = &self.of;
-        let views = [of.source, of.factor, of.out].into_iter().chain(of.extras.into_iter().flatten());
-        let counts = [of.pixels(), self.window(), self.tiles() * self.split.map_or(1, |split| split.span)];
-        // With room for the tiles that hang over each edge.
-        let wide = views.map(|view| view.span()).chain(counts).any(|size| size >= (1 << 31) - (1 << 20));
-
-        let [scale, bias, residual] = of.extras.map(|view| view.filter(|_| finishes));
-        let (axis, vector) = (self.column_axis(), VECTOR_BYTES / of.out.dtype.size());
-        let in_vectors = |view: &View| view.has_vectors(axis, of.columns) && view.dtype.size() >= of.out.dtype.size();
-        let vectors =
-            finishes && !self.out_along_rows() && in_vectors(&of.out) && residual.is_none_or(|view| in_vectors(&view));
-        kernel
-            .number("KIND", of.kind as usize)
+        let largest = of.pixels().max(self.window()).max(self.tiles() * self.split.map_or(1, |split| split.span));
+        let vector = VECTOR_BYTES / of.out.dtype.size();
+        let vectors = finishes && !self.out_along_rows() && epilogue::takes_vectors(of, of.columns, vector);
+        epilogue::configure(kernel, of, largest, finishes)
             .flag("PHASED", of.is_phased())
             .flag("SPLIT", self.split.is_some())
-            .flag("WIDE", wide)
             .number("TILE_ROWS", self.tile.rows)
             .number("TILE_COLUMNS", self.tile.columns)
             .number("STEP", self.tile.step)
-            .dtype("In", of.source.dtype)
-            .dtype("Out", if finishes { of.out.dtype } else { of.source.dtype })
-            .dtype("Scale", scale.map(|view| view.dtype))
-            .dtype("Bias", bias.map(|view| view.dtype))
-            .dtype("Residual", residual.map(|view| view.dtype))
-            .text("ACTIVATION", if finishes { of.activation.name() } else { "identity" })
             .flag("OUT_ALONG_ROWS", finishes && self.out_along_rows())
             .number("OUT_VECTOR", if vectors { vector } else { 1 })
-            .starts_early()
-    }
-
-    fn epilogue(&self, call: &Call) -> Epilogue {
-        let (of, axes) = (&self.of, self.row_digits.axes);
-        let operand = |view: Option<View>| {
-            view.map_or_else(Default::default, |view| {
-                let (digit, column) = (axes.map(|axis| view.strides[axis]), view.strides[self.column_axis()]);
-                Operand { data: call.tensor(view.name), strides: Strides { digit, column, group: 0 } }
-            })
-        };
-        Epilogue {
-            operands: [Some(of.out), of.extras[0], of.extras[1], of.extras[2]].map(operand),
-            rows: self.row_digits.places.map(Divisor::from),
-            limit: axes.map(|axis| of.out.shape[axis] as i32),
-            step: [1, of.axes[0].phases as i32, of.axes[1].phases as i32, of.axes[2].phases as i32],
-            alpha: call.scalars.float("alpha") as f32,
-            beta: call.scalars.float("beta") as f32,
-            residual_scale: call.scalars.float("residual_scale") as f32,
-            activation: of.activation.with(call.scalars).parameters,
-        }
     }
 
     fn phase(&self, index: usize) -> Phase {
@@ -320,11 +252,13 @@ impl Tiling {
         Product {
             phase: array::from_fn(|i| if i < count { self.phase(first + i) } else { Phase::default() }),
             pixels: places([0, d.grid(), h.grid(), w.grid()]).map(Divisor::from),
+            out_rows: self.row_digits.places.map(Divisor::from),
             phases: count.into(),
             column_tiles: of.columns.div_ceil(self.tile.columns).into(),
             row_tiles: self.rows().div_ceil(self.tile.rows).into(),
             span: split.span.into(),
             share: split.share.into(),
+            abreast: if split.span.is_multiple_of(split.share) { self.tiles() } else { 1 }.into(),
             tiles: self.tiles_in_phase() * count,
             rows: self.rows(),
             partials,
@@ -332,6 +266,7 @@ impl Tiling {
             stride: of.axes.map(|axis| axis.stride as i32),
             source_step: of.axes.map(|axis| axis.source_step as i32),
             tap_step: of.axes.map(|axis| axis.tap_step as i32),
+            out_step: [1, d.phases as i32, h.phases as i32, w.phases as i32],
             batch: of.batch() as i32,
             channels: of.channels as i32,
             columns: of.columns as i32,
@@ -375,7 +310,7 @@ impl Igemm {
         params: impl Fn(Shared) -> Params,
     ) -> Result<()> {
         let (tiling, phases) = (&self.tiling, self.tiling.of.phase_count());
-        let epilogue = tiling.epilogue(call);
+        let epilogue = Epilogue::new(&tiling.of, call, tiling.row_digits.axes);
         for first in (0..phases).step_by(PHASES_IN_LAUNCH) {
             let count = PHASES_IN_LAUNCH.min(phases - first);
             let shared = Shared { product: tiling.product(first, count, partials), epilogue };

@@ -5,11 +5,12 @@ use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
-use super::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Operand, Shared, Strides, Tile, Tiling};
+use super::epilogue::{Operand, Strides};
+use super::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Shared, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
-static GATHER: SourceFile = source_file!("gather.cuh", igemm::EPILOGUE);
+static GATHER: SourceFile = source_file!("gather.cuh", igemm::SOURCE);
 
 const THREADS: usize = 256;
 const BLOCKS_PER_SM: usize = 2;

@@ -45,7 +45,7 @@ struct Math {
         UNROLL for (int square = 0; square < SQUARES_DOWN * SQUARES_ACROSS; square++) {
             const int i = square / SQUARES_ACROSS, j = square % SQUARES_ACROSS, top = i * 4 * DOWN, left = j * 4 * ACROSS;
             if constexpr (SPLIT) {
-                Sum* const fragment = partial_fragment(p, blockIdx.x + job.tile, top + row, left + column);
+                Sum* const fragment = partial_fragment(p, p.share_index() + job.tile, top + row, left + column);
                 UNROLL for (int r = 0; r < 4; r++)
                     UNROLL for (int c = 0; c < 4; c += 2)
                         store(fragment + (row + r) % 8 * 16 + (column + c) % 8 * 2 + row % 16 / 8 * 2, Vector<Sum, 2>{{sums[i][j][r][c], sums[i][j][r][c + 1]}});

@@ -10,8 +10,7 @@
 // Traffic  DRAM: each tensor once, while the tiles in flight fit in L2. L2 -> shared: 85 FLOP a byte at 128 x 256.
 // Bound    The tensor cores when the window is long; DRAM for 1x1 filters with few channels.
 // Order    Each sum is taken in depth order: results repeat bit for bit.
-#include "fragments.cuh"
-#include "sm90.cuh"
+#include "sm90_output.cuh"
 
 struct Params {
     TensorMap source, factor, out;
@@ -27,10 +26,7 @@ struct Shared {
     struct {
         u8 source[ROW_BLOCKS][BLOCK_BYTES], factor[COLUMN_BLOCKS][BLOCK_BYTES];
     } stage[STAGES];
-    union {
-        u8 swizzled[SPLIT ? 1 : 8][2][16 * 128];
-        Staged<16, 64> plain[SPLIT ? 1 : 8];
-    } strips;
+    Strips strips;
     Barrier full[STAGES], empty[STAGES], turn[2];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
@@ -115,32 +111,12 @@ FN void produce(const Params& params, Shared& shared) {
     }
 }
 
-// The short way out, for a 16-bit output whose pixels follow each other evenly: finish in registers, store by TMA.
-FN void store_strip_by_tma(const Params& params, const Job& job, const f32* sums, int row, int column, u8* buffer, int lane) {
-    const Product& p = params.product;
-    const Epilogue& e = params.epilogue;
-    const int first = job.group * p.columns + job.column + column, last = (job.group + 1) * p.columns - 1;
-    const auto finished = [&](int i) {
-        const int c = first + i / 4 * 8 + lane % 4 * 2;
-        const f32 low = e.affine(sums[i], Row{}, smaller(c, last)), high = e.affine(sums[i + 1], Row{}, smaller(c + 1, last));
-        return round_pair<Out>(e.activated(low), e.activated(high));
-    };
-    if (lane == 0) wait_for_store_reads<1>();
-    __syncwarp();
-    UNROLL for (int j = 0; j < 4; j++) {
-        const u32 to = shared_address(buffer) + lane % 16 * 128 + ((2 * j + lane / 16) ^ lane % 8) * 16;
-        store_matrices(to, finished(8 * j), finished(8 * j + 2), finished(8 * j + 4), finished(8 * j + 6));
-    }
-    fence_async_proxy();
-    __syncwarp();
-    if (lane == 0) params.out.store(shared_address(buffer), first, int(job.row) + row);
-}
-
 FN void consume(const Params& params, Shared& shared, int warp, int lane) {
     const Product& p = params.product;
     const int team = warp / TEAM_WARPS, first_block = TEAMS == 1 ? warp / 4 * MY_BLOCKS : 0;
     Ring<STAGES> ring;
-    int strips_stored = 0, count = 0;
+    Output output{p, params.epilogue, params.out, shared.strips, warp, lane};
+    int count = 0;
     Job job;
     for (Jobs jobs(p); jobs.take(p, job); count++) {
         if (count % TEAMS != team) {
@@ -173,21 +149,9 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
         UNROLL for (int i = 0; i < MY_BLOCKS; i++) pin(sums[i]);
         if (previous >= 0 && lane == 0) shared.empty[previous].arrive();
 
-        const auto for_each_strip = [&](auto store) {
-            UNROLL for (int i = 0; i < MY_BLOCKS; i++)
-                UNROLL for (int j = 0; j < COLUMN_BLOCKS; j++) store(&sums[i][32 * j], (first_block + i) * 64 + warp % 4 * 16, 64 * j);
-        };
-        if (OUT_BY_TMA && params.epilogue.beta == 0) {
-            for_each_strip([&](const f32* strip, int row, int column) {
-                if (job.column + column < p.columns) store_strip_by_tma(params, job, strip, row, column, shared.strips.swizzled[warp][strips_stored++ & 1], lane);
-            });
-        } else {
-            for_each_strip([&](const f32* strip, int row, int column) {
-                store_strip(p, params.epilogue, job, strip, row, column, shared.strips.plain[SPLIT ? 0 : warp], lane);
-            });
-        }
+        UNROLL for (int i = 0; i < MY_BLOCKS; i++) output.store(job, sums[i], (first_block + i) * 64 + warp % 4 * 16);
     }
-    if (OUT_BY_TMA && lane == 0) wait_for_store_reads<0>();
+    output.drain();
 }
 
 KERNEL(igemm_sm90, Params, params) {
@@ -196,7 +160,7 @@ KERNEL(igemm_sm90, Params, params) {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
         params.source.prefetch(), params.factor.prefetch();
-        if (OUT_BY_TMA) params.out.prefetch();
+        if (WAY_OUT == BY_TMA) params.out.prefetch();
         for (int s = 0; s < STAGES; s++) shared.full[s].init(1), shared.empty[s].init(TEAM_WARPS);
         for (Barrier& turn : shared.turn) turn.init(TEAM_WARPS);
         fence_async_proxy();

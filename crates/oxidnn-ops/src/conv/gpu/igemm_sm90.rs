@@ -12,16 +12,18 @@ use super::repack::Repacked;
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, View};
 
-static SOURCE: SourceFile = source_file!("igemm_sm90.cu", igemm::FRAGMENTS, SM90);
+static OUTPUT: SourceFile = source_file!("sm90_output.cuh", igemm::FRAGMENTS, SM90);
+static SOURCE: SourceFile = source_file!("igemm_sm90.cu", OUTPUT);
 
 /// The elements in a swizzled row of shared memory: the depth of a step, and the unit of every tile.
 const BLOCK: usize = 64;
 
 /// Rows, columns and teams.
-const TILES: [(usize, usize, usize); 11] = [
+const TILES: &[(usize, usize, usize)] = &[
     (128, 256, 1),
     (256, 128, 1),
     (128, 192, 1),
+    (64, 192, 2),
     (128, 128, 1),
     (256, 64, 1),
     (128, 64, 1),
@@ -45,7 +47,7 @@ struct Sm90 {
     teams: usize,
     source: TensorMapSpec,
     factor: TensorMapSpec,
-    out: Option<TensorMapSpec>,
+    out: WayOut,
     estimate_us: f64,
 }
 
@@ -140,27 +142,69 @@ fn factor_map(of: &Correlation, tile_columns: usize) -> Option<TensorMapSpec> {
     map(&of.factor, &[1, 4, 3, 2, 0], TensorAccess::Tile([BLOCK, 1, 1, 1, filters]))
 }
 
-/// The output's map, if the kernel's short way out applies.
-fn out_map(tiling: &Tiling) -> Option<TensorMapSpec> {
-    let of = &tiling.of;
-    let [scale, bias, residual] = of.extras;
-    let per_channel =
-        [scale, bias].iter().flatten().all(|view| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0));
-    let simple =
-        of.kind != Kind::Weights && !of.is_phased() && tiling.split.is_none() && per_channel && residual.is_none();
-    // TMA writes whole 16 bytes, which would reach into a gap after the last channel.
-    matrix_map(&of.out, 16).filter(|_| simple && of.out.dtype.size() == 2 && of.out.shape[1].is_multiple_of(8))
+/// How tiles are stored; see `sm90_output.cuh`.
+#[derive(Clone, Copy)]
+enum WayOut {
+    General,
+    Tma(TensorMapSpec),
+    Rows,
+    /// In runs of this many rows.
+    Columns(usize),
+}
+
+impl WayOut {
+    fn of(tiling: &Tiling, folded: bool) -> Self {
+        let Correlation { out, extras: [scale, bias, residual], kind, columns, .. } = &tiling.of;
+        let per_channel =
+            [scale, bias].into_iter().flatten().all(|view| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0));
+        if tiling.split.is_some() || out.dtype.size() != 2 || !per_channel || residual.is_some() {
+            return Self::General;
+        }
+        if *kind == Kind::Weights {
+            return Self::Columns(longest_run(out, 1).filter(|_| !folded).unwrap_or(1));
+        }
+        // Both write whole 16 bytes, which must not reach into a gap after the last channel.
+        match (out.has_vectors(1, *columns), matrix_map(out, 16).filter(|_| !tiling.of.is_phased())) {
+            (true, Some(map)) => Self::Tma(map),
+            (true, None) => Self::Rows,
+            _ if !tiling.out_along_rows() => Self::General,
+            _ => {
+                let [n, c, d, h, w] = out.shape;
+                let plane_is_packed =
+                    View { shape: [1, 1, d, h, w], ..*out }.pixel_stride() == Some(1) && !tiling.of.is_phased();
+                let planes =
+                    View { shape: [n, c, 1, 1, d * h * w], strides: [out.strides[0], out.strides[1], 0, 0, 1], ..*out };
+                Self::Columns(longest_run(&planes, 4).filter(|_| plane_is_packed).unwrap_or(1))
+            }
+        }
+    }
+
+    /// The name in the kernel, and the cycles that one output takes a team of eight warps.
+    fn setting_and_cost(self, tiling: &Tiling) -> (&'static str, f64) {
+        match self {
+            Self::General if tiling.split.is_some() => ("GENERAL", 0.07),
+            Self::General => ("GENERAL", if tiling.out_along_rows() { 0.3 } else { 0.15 }),
+            Self::Tma(_) => ("BY_TMA", 0.04),
+            Self::Rows => ("BY_ROWS", 0.06),
+            Self::Columns(run) => ("BY_COLUMNS", 0.06 + 0.1 / run as f64),
+        }
+    }
+}
+
+/// The most elements along `axis` that always make one aligned access.
+fn longest_run(view: &View, axis: usize) -> Option<usize> {
+    [8, 4, 2].into_iter().find(|&run| view.has_vectors_of(axis, view.shape[axis], run))
 }
 
 fn configurations(inputs: &Repacked, gpu: &GpuInfo) -> Vec<Sm90> {
     let of = &inputs.of;
     let mut solutions = Vec::new();
-    for (rows, columns, teams) in TILES {
+    for &(rows, columns, teams) in TILES {
         let mut tiling =
             Tiling::new(of, Tile { rows, columns, step: BLOCK }, of.channels.next_multiple_of(BLOCK), gpu.sms);
         tiling.row_digits = inputs.row_digits(tiling.channel_pitch).unwrap_or(tiling.row_digits);
         let oversized = columns >= of.columns + BLOCK || (rows > 128 && rows >= tiling.rows() + 128);
-        if oversized || rows * columns * teams > 128 * 256 {
+        if oversized {
             continue;
         }
         let schedules =
@@ -173,7 +217,9 @@ fn configurations(inputs: &Repacked, gpu: &GpuInfo) -> Vec<Sm90> {
 impl Sm90 {
     fn new(inputs: &Repacked, tiling: Tiling, teams: usize, gpu: &GpuInfo) -> Option<Self> {
         let (of, Tile { rows, columns, .. }) = (&tiling.of, tiling.tile);
-        let (source, factor, out) = (source_map(of, rows)?, factor_map(of, columns)?, out_map(&tiling));
+        let (source, factor, out) =
+            (source_map(of, rows)?, factor_map(of, columns)?, WayOut::of(&tiling, inputs.is_folded()));
+        let (way_out, store_cycles) = out.setting_and_cost(&tiling);
 
         const STRIP_BYTES: usize = 16 * (BLOCK + 4) * size_of::<f32>();
         const BARRIER_BYTES: usize = 256;
@@ -185,21 +231,14 @@ impl Sm90 {
             .number("TEAMS", teams)
             .number("STAGES", stages)
             .flag("VOLUME", is_volume(of))
-            .flag("OUT_BY_TMA", out.is_some())
+            .text("WAY_OUT", way_out)
+            .number("OUT_RUN", if let WayOut::Columns(run) = out { run } else { 1 })
             .shared_memory(stages * stage_bytes + fixed_bytes);
 
         // Cycles of a step: the tensor cores, their reads of shared memory, and the loads from L2.
         let outputs = (rows * columns) as f64;
         let step = (outputs / 32.0).max((rows * (BLOCK + columns)) as f64 / 56.0).max(stage_bytes as f64 / 60.0) + 20.0;
-        let epilogue = 400.0
-            + outputs
-                * if out.is_some() {
-                    0.04
-                } else if tiling.out_along_rows() && tiling.split.is_none() {
-                    0.3
-                } else {
-                    0.1
-                };
+        let epilogue = 400.0 + outputs * store_cycles;
         let steps = tiling.steps() as f64 / of.phase_count() as f64;
         let exposed = if teams == 2 && tiling.tiles() > gpu.sms {
             (epilogue - step * steps / 2.0).max(100.0)
@@ -244,7 +283,11 @@ impl Solution for Sm90 {
         let (of, stream) = (&self.igemm.tiling.of, call.stream);
         // SAFETY: the caller's promise; the copies come first in the workspace.
         let [source, factor] = unsafe { self.inputs.prepare(call)? };
-        let out = self.out.map(|out| out.encode(stream, call.tensor(of.out.name))).transpose()?.unwrap_or_default();
+        let out = if let WayOut::Tma(map) = self.out {
+            map.encode(stream, call.tensor(of.out.name))?
+        } else {
+            TensorMap::default()
+        };
         let maps = [self.source.encode(stream, source)?, self.factor.encode(stream, factor)?, out];
         let lower = corners(of).map(|(lower, _)| lower as i32);
         // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.

@@ -1,6 +1,8 @@
-//! Convolution on the GPU. All solvers share one description of the product, one schedule and one epilogue (`igemm`),
-//! and differ in how tiles reach the multiplier.
+//! Convolution on the GPU. All solvers share one epilogue. The implicit GEMMs also share a description of the product
+//! and its schedule (`igemm`), and differ in how tiles reach the multiplier.
 
+pub mod depthwise;
+mod epilogue;
 mod igemm;
 pub mod igemm_gather;
 pub mod igemm_sm90;
