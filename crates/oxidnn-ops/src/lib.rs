@@ -3,6 +3,7 @@
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
 pub mod activation;
+pub mod batch_norm;
 pub mod bias_gradient;
 pub mod conv;
 pub mod gemm;
@@ -19,8 +20,13 @@ pub type Generator = fn(&mut fastrand::Rng) -> oxidnn_core::Result<Case>;
 
 /// Every op's name and generator. Listing an op here puts all its solvers under `selftest`, and its kernels through the
 /// compiler in CI.
-pub const OPS: &[(&str, Generator)] =
-    &[("conv", conv::random), ("bias_gradient", bias_gradient::random), ("pool", pool::random), ("gemm", gemm::random)];
+pub const OPS: &[(&str, Generator)] = &[
+    ("conv", conv::random),
+    ("bias_gradient", bias_gradient::random),
+    ("batch_norm", batch_norm::random),
+    ("pool", pool::random),
+    ("gemm", gemm::random),
+];
 
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes
 /// about 5 GB, nearly all of it gaps.

@@ -40,6 +40,7 @@
 
 mod activation;
 mod args;
+mod batch_norm;
 mod conv;
 mod device;
 mod gemm;
@@ -57,6 +58,7 @@ pub use oxidnn_ops::pool::{IndexMode, PoolMode, PoolOptions};
 
 pub use activation::Activation;
 pub use args::Args;
+pub use batch_norm::{BatchNorm, RunningStatistics, batch_norm, batch_norm_backward, batch_norm_inference};
 pub use conv::{Conv, Epilogue, conv, conv_backward_bias, conv_backward_data, conv_backward_weights, conv_fused};
 pub use device::{Device, DeviceOptions, Graph, Stream};
 pub use gemm::{Gemm, gemm};

@@ -1,5 +1,6 @@
 //! The base commands: for each, a flag table and MIOpenDriver's output lines.
 
+mod bnorm;
 mod conv;
 mod conv_lines;
 mod gemm;
@@ -10,7 +11,7 @@ use oxidnn_core::tensor::DType;
 use crate::driver::Base;
 use crate::{Failure, Result};
 
-const BASES: &[&Base] = &[&conv::BASE, &pool::BASE, &gemm::BASE];
+const BASES: &[&Base] = &[&conv::BASE, &bnorm::BASE, &pool::BASE, &gemm::BASE];
 
 /// All of MIOpenDriver's, so that the log reader can tell a command from prose.
 const MIOPEN_BASES: &str = "conv CBAInfer CAInfer bnorm pool softmax activ lrn dropout rnn rnn_seq gemm reduce ctc tensorop \
@@ -27,14 +28,19 @@ const SUFFIXES: [(&str, Option<DType>); 10] = [
     ("fp64", Some(DType::F64)),
     ("fp8", None),
     ("bfp8", None),
-    ("fp16fp32", None),
-    ("bfp16fp32", None),
+    ("fp16fp32", Some(DType::F16)),
+    ("bfp16fp32", Some(DType::BF16)),
 ];
 
 /// Splits a word into one of MIOpen's bases and its suffix.
 fn split(word: &str) -> Option<(&'static str, (&'static str, Option<DType>))> {
     let suffix_of = |name: &str| SUFFIXES.into_iter().find(|(suffix, _)| word.strip_prefix(name) == Some(suffix));
     MIOPEN_BASES.split(' ').find_map(|name| Some((name, suffix_of(name)?)))
+}
+
+/// Whether the suffix names two types, which only batch norm's may.
+pub fn is_mixed(word: &str) -> bool {
+    word.ends_with("fp16fp32")
 }
 
 pub fn is_miopen_base(word: &str) -> bool {
@@ -50,6 +56,7 @@ pub fn find(word: &str) -> Result<(&'static Base, DType)> {
             names()
         )));
     };
+    let dtype = dtype.filter(|_| name == bnorm::BASE.name || !is_mixed(word));
     match (BASES.iter().find(|base| base.name == name), dtype) {
         (Some(base), Some(dtype)) => Ok((base, dtype)),
         (Some(_), None) => Err(Failure::Usage(format!("{word}: the type {suffix} is not supported"))),

@@ -77,6 +77,8 @@ impl Flag {
 pub struct Flags {
     /// What the base's suffix names.
     pub dtype: DType,
+    /// Whether the suffix goes on to name fp32.
+    pub mixed: bool,
     pub switches: Switches,
     table: Vec<Flag>,
     matches: ArgMatches,
@@ -125,7 +127,8 @@ impl Flags {
             tf32: own.tf32 || outer.tf32,
             cold: own.cold || outer.cold,
         };
-        let flags = Self { dtype, switches, table, matches, notices: RefCell::new(notices) };
+        let mixed = crate::bases::is_mixed(&words[0]);
+        let flags = Self { dtype, mixed, switches, table, matches, notices: RefCell::new(notices) };
         for flag in flags.table.iter().filter(|flag| flag.idle && flags.text(flag.long) != flag.default) {
             flags.notice(format!("{} has no effect here: {}", flags.spelling(flag.long), flag.help));
         }

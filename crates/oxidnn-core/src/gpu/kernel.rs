@@ -53,6 +53,7 @@ pub struct Kernel {
     threads: usize,
     shared_bytes: usize,
     early_start: bool,
+    cooperative: bool,
     pub(super) function: OnceLock<Handle>,
 }
 
@@ -61,9 +62,18 @@ impl Kernel {
     pub fn new<Params>(file: &'static SourceFile, entry: &'static str, threads: usize) -> Self {
         let identity = Identity { file: file.name, entry, settings: Vec::with_capacity(24) };
         let (params_bytes, function) = (size_of::<Params>(), OnceLock::new());
-        Self { file, identity, params_bytes, threads, shared_bytes: 0, early_start: false, function }
-            .number("THREADS", threads)
-            .number("PARAMS_BYTES", params_bytes)
+        Self {
+            file,
+            identity,
+            params_bytes,
+            threads,
+            shared_bytes: 0,
+            early_start: false,
+            cooperative: false,
+            function,
+        }
+        .number("THREADS", threads)
+        .number("PARAMS_BYTES", params_bytes)
     }
 
     /// Defines `name` as an integer.
@@ -96,6 +106,12 @@ impl Kernel {
     /// before it touches global memory.
     pub fn starts_early(mut self) -> Self {
         self.early_start = true;
+        self
+    }
+
+    /// Starts all blocks together or fails, which lets them call `synchronize_grid()`. It rules out starting early.
+    pub fn cooperative(mut self) -> Self {
+        self.cooperative = true;
         self
     }
 
@@ -155,6 +171,11 @@ impl Kernel {
     /// Whether [`starts_early`](Self::starts_early) was asked for.
     pub fn may_start_early(&self) -> bool {
         self.early_start
+    }
+
+    /// Whether [`cooperative`](Self::cooperative) was asked for.
+    pub fn is_cooperative(&self) -> bool {
+        self.cooperative
     }
 
     /// Each setting as (name, source text).

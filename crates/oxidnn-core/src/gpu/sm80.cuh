@@ -11,6 +11,48 @@ FN void copy_async(void* to, const void* from, bool valid) {
 
 FN void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// What L2 does with the lines that a copy touches.
+FN u64 evict_first_policy() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+FN u64 evict_normal_policy() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+FN void copy_async_with_policy(void* to, const void* from, u64 policy) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "l"(policy) : "memory");
+}
+
+FN void store_with_policy(void* to, const u32 (&words)[4], u64 policy) {
+    asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1,%2,%3,%4}, %5;"
+                 ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy) : "memory");
+}
+
+// Closes a group of this thread's copies, and waits for all but its PENDING newest groups.
+FN void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> FN void wait_for_older_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// A barrier across a cooperative launch, which also orders global memory. The driver passes such a launch a counter
+// through two environment registers. Each barrier adds 2^31 to it in all, so it never needs resetting.
+FN void synchronize_grid() {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        u32 high, low, before, now;
+        asm("mov.u32 %0, %%envreg1; mov.u32 %1, %%envreg2;" : "=r"(high), "=r"(low));
+        const u64 counter = (u64(high) << 32 | low) + 4;
+        const u32 share = blockIdx.x == 0 ? 0x80000000u - (gridDim.x - 1) : 1;
+        asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(share) : "memory");
+        do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter) : "memory");
+        while (i32(before ^ now) >= 0);
+    }
+    __syncthreads();
+}
+
 // Loads four 8 x 8 matrices of 16-bit elements. Lane l points at row l % 8 of matrix l / 8.
 template <bool TRANSPOSE> FN void load_matrices(u32 (&to)[4], const void* row) {
     if constexpr (TRANSPOSE)

@@ -286,15 +286,16 @@ impl Backend for Cuda {
     }
 
     unsafe fn launch(&self, stream: Handle, launch: &Launch) -> Result<()> {
-        let early_start =
-            sys::LaunchAttribute { id: sys::LAUNCH_PROGRAMMATIC_SERIALIZATION, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let cooperative = launch.kernel.is_cooperative();
+        let id = if cooperative { sys::LAUNCH_COOPERATIVE } else { sys::LAUNCH_PROGRAMMATIC_SERIALIZATION };
+        let ordering = sys::LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let config = sys::LaunchConfig {
             grid: [launch.blocks, 1, 1],
             block: [launch.kernel.threads() as u32, 1, 1],
             shared_bytes: launch.kernel.shared_bytes() as u32,
             stream,
-            attributes: &early_start,
-            attribute_count: (launch.kernel.may_start_early() && self.info.arch >= 90).into(),
+            attributes: &ordering,
+            attribute_count: (cooperative || launch.kernel.may_start_early() && self.info.arch >= 90).into(),
         };
         // SAFETY: the kernel has one argument, for which the caller vouches, and the driver copies it before returning.
         unsafe { in_context!(self, call, cuLaunchKernelEx(&config, launch.function, &launch.params, ptr::null_mut())) }

@@ -143,6 +143,7 @@ pub const EVENT_TIMED: c_uint = 0;
 pub const EVENT_UNTIMED: c_uint = 2;
 
 pub const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
+pub const LAUNCH_COOPERATIVE: c_int = 2;
 pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_int = 6;
 
 pub const TMA_NO_INTERLEAVE: c_int = 0;

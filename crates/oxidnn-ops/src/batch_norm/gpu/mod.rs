@@ -1,0 +1,260 @@
+//! Two solvers over one tiling: plain loads for any GPU, and a ring in shared memory for sm_80 and later.
+
+mod tiling;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SM80, SourceFile};
+use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::tensor::{DType, VECTOR_BYTES, Walk};
+use oxidnn_core::{Result, source_file};
+
+use self::tiling::Tiling;
+use super::BatchNorm;
+use crate::activation;
+
+static SWEEPS: SourceFile = source_file!("sweeps.cuh", activation::SOURCE);
+static STREAMED: SourceFile = source_file!("streamed.cu", SWEEPS);
+static RESIDENT: SourceFile = source_file!("resident.cu", SWEEPS, SM80);
+
+const STREAMED_THREADS: usize = 256;
+const STREAMED_BLOCKS_PER_SM: usize = 2;
+const RESIDENT_THREADS: usize = 512;
+/// Two f32 sums.
+const SUMS_BYTES: usize = 8;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Parameter {
+    data: Address,
+    is_f32: usize,
+}
+
+#[repr(C)]
+struct Params {
+    tensors: [Address; 5],
+    affine: [Parameter; 4],
+    statistics: [[Parameter; 2]; 3],
+    partials: Address,
+    span: Divisor,
+    lanes: Divisor,
+    inner_rows: Divisor,
+    feature_stride: usize,
+    features: usize,
+    rows: usize,
+    tiles: usize,
+    outer_stride: u32,
+    inner_stride: u32,
+    width: u32,
+    width_log2: u32,
+    down: u32,
+    parts: u32,
+    /// Negative for all.
+    only_sweep: i32,
+    measures: u32,
+    inverse: u32,
+    frozen: u32,
+    epsilon: f32,
+    momentum: f32,
+    per_value: f32,
+    unbias: f32,
+    activation: [f32; 3],
+    walks: [[Walk; 2]; 5],
+}
+
+/// How tiles are dealt to blocks.
+#[derive(Clone, Copy)]
+struct Grid {
+    tiling: Tiling,
+    tiles: usize,
+    /// The rows of one step.
+    down: usize,
+    /// The blocks of one tile.
+    parts: usize,
+    /// The tiles in one round.
+    together: usize,
+}
+
+impl Grid {
+    /// A block for each tile.
+    fn new(problem: &BatchNorm, tiling: Tiling, threads: usize) -> Self {
+        let tiles = problem.features().div_ceil(tiling.width);
+        Self { tiling, tiles, down: threads / tiling.lanes(), parts: 1, together: tiles }
+    }
+
+    /// Spreads `together` tiles over at most `blocks`, if each block then has a few steps to make.
+    fn spread(self, together: usize, blocks: usize) -> Option<Self> {
+        let parts = (blocks / together.max(1)).min(self.tiling.rows / (2 * self.down));
+        (parts > 1 && together > 0).then_some(Self { parts, together, ..self })
+    }
+
+    fn steps(&self) -> usize {
+        self.tiling.rows.div_ceil(self.parts * self.down)
+    }
+
+    /// The time to move the tensors if a later sweep finds `kept` bytes on the chip. Short runs waste some of each access.
+    fn memory_us(&self, problem: &BatchNorm, gpu: &GpuInfo, kept: f64) -> f64 {
+        let bytes = problem.tensors().map(|tensor| tensor.map_or(0.0, |(_, desc)| desc.bytes() as f64));
+        let again = problem.reductions() as f64 * (bytes[..3].iter().sum::<f64>() - kept).max(0.0);
+        let run = if self.tiling.span == 1 { self.tiling.width * problem.layer.x.dtype().size() } else { usize::MAX };
+        gpu.memory_us(bytes.iter().sum::<f64>() + again) * if run < 128 { 1.3 } else { 1.0 }
+    }
+
+    /// The time that a block takes to add up its tile's partial sums.
+    fn gather_us(&self) -> f64 {
+        (self.parts * self.tiling.width * SUMS_BYTES) as f64 / 4e4
+    }
+}
+
+struct Sweeps {
+    problem: BatchNorm,
+    grid: Grid,
+    kernel: Kernel,
+    /// Whether each sweep is a launch of its own.
+    staged: bool,
+    estimate_us: f64,
+}
+
+fn kernel(
+    problem: &BatchNorm,
+    tiling: &Tiling,
+    file: &'static SourceFile,
+    entry: &'static str,
+    threads: usize,
+) -> Kernel {
+    let [_, residual, .., dresidual] = problem.tensors();
+    Kernel::new::<Params>(file, entry, threads)
+        .dtype("X", problem.layer.x.dtype())
+        .dtype("Y", problem.layer.y.dtype())
+        .dtype("Residual", residual.map(|(_, desc)| desc.dtype()))
+        .flag("BACKWARD", problem.is_backward())
+        .flag("HAS_DRESIDUAL", dresidual.is_some())
+        .text("ACTIVATION", problem.layer.activation.name())
+        .number("VECTOR", tiling.vector)
+}
+
+pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
+    let (blocks, reductions) = (STREAMED_BLOCKS_PER_SM * gpu.sms, problem.reductions());
+    let grids = Tiling::all(problem, STREAMED_THREADS).into_iter().flat_map(|tiling| {
+        let whole = Grid::new(problem, tiling, STREAMED_THREADS);
+        std::iter::once(whole).chain(whole.spread(whole.tiles, blocks))
+    });
+    boxed(grids.map(|grid| {
+        let staged = grid.parts > 1 && reductions > 0;
+        let kernel = kernel(problem, &grid.tiling, &STREAMED, "batch_norm_streamed", STREAMED_THREADS);
+        let kernel = kernel.number("BLOCKS_PER_SM", STREAMED_BLOCKS_PER_SM).starts_early();
+        let waves = (grid.tiles * grid.parts).div_ceil(blocks);
+        let latency_us = (waves * (reductions + 1)) as f64 * (1.5 + 0.2 * grid.steps() as f64);
+        let memory_us = 2.0 + 1.05 * grid.memory_us(problem, gpu, 0.3 * gpu.l2_bytes as f64);
+        let meeting_us = if staged { reductions as f64 * (4.0 + grid.gather_us()) } else { 0.0 };
+        Sweeps { problem: problem.clone(), grid, kernel, staged, estimate_us: memory_us.max(latency_us) + meeting_us }
+    }))
+}
+
+pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
+    if gpu.arch < 80 {
+        return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
+    }
+    let (layer, reductions) = (&problem.layer, problem.reductions());
+    Decline::unless(reductions > 0, "a pass that reads its inputs more than once")?;
+    Decline::unless(!problem.is_backward() || layer.y.dtype() == layer.x.dtype(), "dy of the type of x")?;
+    let tilings = Tiling::all(problem, RESIDENT_THREADS);
+    Decline::unless(tilings[0].vector > 1, "tensors that lie alike, in aligned runs of 16 bytes")?;
+
+    let slot_bytes = problem.tensors()[..3].iter().flatten().count() * RESIDENT_THREADS * VECTOR_BYTES;
+    let scratch_bytes = (RESIDENT_THREADS + 2) * tilings[0].vector * SUMS_BYTES;
+    let slots = (gpu.shared_bytes.saturating_sub(scratch_bytes) / slot_bytes).min(32);
+    Decline::unless(slots >= 2, "more shared memory")?;
+
+    let grids = tilings.into_iter().flat_map(|tiling| {
+        let whole = Grid::new(problem, tiling, RESIDENT_THREADS);
+        // More rounds are only of use until a round fits in the rings.
+        let mut sizes: Vec<_> = (1..=whole.tiles.min(32)).map(|rounds| whole.tiles.div_ceil(rounds)).collect();
+        sizes.dedup();
+        let mut spread: Vec<_> = sizes.into_iter().filter_map(|together| whole.spread(together, gpu.sms)).collect();
+        spread.dedup_by_key(|grid| grid.parts);
+        spread.truncate(1 + spread.iter().position(|grid| grid.steps() <= slots).unwrap_or(spread.len()));
+        std::iter::once(whole).chain(spread)
+    });
+    boxed(grids.map(|grid| {
+        let kernel = kernel(problem, &grid.tiling, &RESIDENT, "batch_norm_resident", RESIDENT_THREADS);
+        let kernel =
+            kernel.number("BLOCKS_PER_SM", 1).number("SLOTS", slots).shared_memory(slots * slot_bytes + scratch_bytes);
+        let kernel = if grid.parts > 1 { kernel.cooperative() } else { kernel.starts_early() };
+        let blocks = (grid.together * grid.parts).min(gpu.sms);
+        let rounds = (grid.tiles * grid.parts).div_ceil(blocks.max(1)) as f64;
+        let memory_us =
+            grid.memory_us(problem, gpu, rounds * ((blocks * slots * slot_bytes) as f64 + 0.4 * gpu.l2_bytes as f64));
+        // One SM moves about 50 bytes a nanosecond.
+        let issue_us = rounds * ((reductions + 1) * grid.steps() * slot_bytes) as f64 / 5e4;
+        let meeting_us = if grid.parts > 1 { 3.0 + grid.gather_us() } else { 1.0 };
+        let estimate_us = 2.0 + memory_us.max(issue_us) + rounds * reductions as f64 * meeting_us;
+        Sweeps { problem: problem.clone(), grid, kernel, staged: false, estimate_us }
+    }))
+}
+
+impl Sweeps {
+    fn params(&self, call: &Call) -> Params {
+        let Self { problem, grid: Grid { tiling, tiles, down, parts, .. }, .. } = self;
+        let (layer, tensors, values) = (&problem.layer, problem.tensors(), problem.values() as f32);
+        let parameter = |name, dtype| Parameter { data: call.tensor(name), is_f32: (dtype == DType::F32).into() };
+        let pair = |names: Option<[_; 2]>| names.unwrap_or_default().map(|name| parameter(name, layer.statistics_type));
+        Params {
+            tensors: tensors.map(|tensor| tensor.map_or(Address::NULL, |(name, _)| call.tensor(name))),
+            affine: ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type)),
+            statistics: problem.statistics_names().map(pair),
+            partials: call.workspace,
+            span: tiling.span.into(),
+            lanes: tiling.lanes().into(),
+            inner_rows: tiling.inner.0.into(),
+            feature_stride: tiling.feature_stride,
+            features: problem.features(),
+            rows: tiling.rows,
+            tiles: *tiles,
+            outer_stride: tiling.outer_stride as u32,
+            inner_stride: tiling.inner.1 as u32,
+            width: tiling.width as u32,
+            width_log2: tiling.width.ilog2(),
+            down: *down as u32,
+            parts: *parts as u32,
+            only_sweep: -1,
+            measures: problem.measures().into(),
+            inverse: problem.statistics().is_inverse().into(),
+            frozen: problem.statistics().is_frozen().into(),
+            epsilon: call.scalars.float("epsilon") as f32,
+            momentum: if values == 0.0 { 0.0 } else { call.scalars.float("momentum") as f32 },
+            per_value: 1.0 / values.max(1.0),
+            unbias: values / (values - 1.0).max(1.0),
+            activation: layer.activation.with(call.scalars).parameters,
+            walks: tensors.map(|tensor| problem.walks(&tensor.map_or(layer.x, |(_, desc)| desc))),
+        }
+    }
+}
+
+impl Solution for Sweeps {
+    fn config(&self) -> String {
+        format!("{}x{}_parts{}", self.grid.tiling.width, self.grid.tiling.span, self.grid.parts)
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.estimate_us
+    }
+
+    fn workspace(&self) -> usize {
+        let Grid { tiling, tiles, parts, .. } = self.grid;
+        if parts > 1 { self.problem.reductions() * tiles * parts * tiling.width * SUMS_BYTES } else { 0 }
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        vec![&self.kernel]
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let mut params = self.params(call);
+        for sweep in if self.staged { 0..=self.problem.reductions() as i32 } else { -1..=-1 } {
+            params.only_sweep = sweep;
+            // SAFETY: the caller's promise; the workspace holds every part's sums for each reduction.
+            unsafe { self.kernel.launch(call.stream, self.grid.together * self.grid.parts, &params)? };
+        }
+        Ok(())
+    }
+}

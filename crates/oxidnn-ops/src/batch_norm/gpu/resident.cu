@@ -1,0 +1,84 @@
+// Batch norm in one launch that keeps values on the chip between sweeps, for sm_80 and later. sweeps.cuh has the tiling.
+//
+// Ring     Each thread copies its steps asynchronously through SLOTS slots of shared memory that are its alone, so it needs
+//          no barrier. A sweep leaves its last SLOTS steps there, and the next one starts with them: on an H100, 25 MiB.
+// L2       What will not be fetched again is marked to go first, which keeps the steps just behind the ring in L2.
+// Rounds   With several parts the launch is cooperative, one block to an SM, and takes a few tiles at a time: as many as
+//          fit on the chip, at the price of one barrier across the grid for each round.
+// Traffic  Inputs and outputs once, plus the share of the inputs that did not fit for each later sweep.
+#include "sm80.cuh"
+#include "sweeps.cuh"
+
+constexpr int INPUTS = 1 + present<Residual> + BACKWARD;
+
+struct Shared {
+    Vector<X, VECTOR> ring[SLOTS][INPUTS][THREADS];
+    Scratch scratch;
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+struct Resident {
+    Shared& shared;
+    const u64 last_use = evict_first_policy(), later_use = evict_normal_policy();
+    u64 for_stores;
+
+    // Always commits a group, so that a step's data is a fixed number of groups old.
+    FN void fetch(const Share& share, int step, int slot, bool again) const {
+        if (u32(step) < u32(share.steps)) {
+            const i64 offset = share.offset(IN, step);
+            const u64 policy = again ? later_use : last_use;
+            auto& to = shared.ring[slot];
+            copy_async_with_policy(&to[0][threadIdx.x], share.p.x + offset, policy);
+            if constexpr (present<Residual>) copy_async_with_policy(&to[1][threadIdx.x], share.p.residual + offset, policy);
+            if constexpr (BACKWARD) copy_async_with_policy(&to[INPUTS - 1][threadIdx.x], share.p.dy + offset, policy);
+        }
+        commit_async_copies();
+    }
+
+    FN void start(const Share& share) {
+        // Results stay in L2 for the next layer, unless they would push out inputs that we still want.
+        for_stores = share.steps > SLOTS ? last_use : later_use;
+        ROLLED for (int step = 0; step < SLOTS; step++) fetch(share, step, step, step + SLOTS < share.steps);
+    }
+
+    // Spelled out, because the compiler stores a plain vector word by word in this loop.
+    FN void write(Y* to, const Floats& values) const {
+        constexpr int PER_WORD = 4 / sizeof(Y);
+        UNROLL for (int first = 0; first < VECTOR; first += 4 * PER_WORD) {
+            u32 words[4];
+            UNROLL for (int i = 0; i < 4; i++) {
+                if constexpr (is_half<Y>) words[i] = round_pair<Y>(values[first + 2 * i], values[first + 2 * i + 1]);
+                else words[i] = __float_as_uint(values[first + i]);
+            }
+            store_with_policy(to + first, words, for_stores);
+        }
+    }
+
+    FN bool meet() const { return synchronize_grid(), true; }
+
+    template <class Visit> FN void sweep(const Share& share, int index, Visit visit) const {
+        const int direction = index % 2 ? -1 : 1;
+        const bool is_last = index == share.p.measures + BACKWARD;
+        int step = index % 2 ? share.steps - 1 : 0, slot = u32(step) % SLOTS;
+        ROLLED for (int left = share.steps; left > 0; left--, step += direction) {
+            wait_for_older_copies<SLOTS - 1>();
+            const auto& from = shared.ring[slot];
+            Step values;
+            values.x = from[0][threadIdx.x];
+            if constexpr (present<Residual>) values.residual = from[1][threadIdx.x];
+            if constexpr (BACKWARD) values.dy = from[INPUTS - 1][threadIdx.x];
+            visit(step, values);
+            fetch(share, step + direction * SLOTS, slot, !is_last && left > 2 * SLOTS);
+            slot = slot + direction == SLOTS ? 0 : slot + direction < 0 ? SLOTS - 1 : slot + direction;
+        }
+    }
+};
+
+KERNEL(batch_norm_resident, Params, p) {
+    Resident source = {shared_memory<Shared>()};
+    wait_for_previous_kernel();
+    const u32 together = gridDim.x / p.parts;
+    // Blocks that have no tile in the last round still attend its barriers.
+    for (i64 first = 0; first < p.tiles; first += together)
+        normalise(p, source, source.shared.scratch, first + blockIdx.x % together, blockIdx.x / together);
+}

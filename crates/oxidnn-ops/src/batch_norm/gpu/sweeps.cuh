@@ -1,0 +1,226 @@
+// Batch norm over one tile of features, whichever way its values reach the threads.
+//
+// Tile     `width` neighbouring features, each with `span` neighbouring columns in every row: one column if channels are
+//          fastest, a whole small image, or one vector of a large image. A thread owns VECTOR columns and a block covers
+//          `down` rows in a step. The `parts` blocks of a tile take turns, so that they move through memory together.
+// Sweeps   One to measure if need be, one to sum gradients if BACKWARD, one to write. Each starts where the last ended,
+//          and so finds the most recent values still on the chip.
+// Sums     Along each thread, across the block, then across the parts through the workspace. Every block of a tile does
+//          the last step itself, in the same order: results repeat bit for bit.
+// Settings X, Y, Residual (X or Absent), BACKWARD, HAS_DRESIDUAL, ACTIVATION, and VECTOR: 16 bytes of x if all tensors lie
+//          alike, else 1 with any strides.
+#pragma once
+#include "activation.cuh"
+
+constexpr bool STRIDED = VECTOR == 1;
+constexpr int WIDEST = 256;
+using Row = Either<STRIDED, i64, int>;
+using Floats = Vector<f32, VECTOR>;
+enum Tensor { IN, RESIDUAL, DY, OUT, DRESIDUAL };
+
+// A value for each feature, in fp32 or in X. It may be missing.
+struct Parameter {
+    void* data;
+    i64 is_f32;
+
+    FN f32 get(i64 feature) const {
+        return !data ? 0 : is_f32 ? static_cast<f32*>(data)[feature] : convert<f32>(static_cast<X*>(data)[feature]);
+    }
+    FN void set(i64 feature, f32 value) const {
+        if (data && is_f32) static_cast<f32*>(data)[feature] = value;
+        else if (data) static_cast<X*>(data)[feature] = convert<X>(value);
+    }
+};
+
+struct alignas(8) Sums {
+    f32 first, second;
+
+    FN void operator+=(Sums other) { first += other.first, second += other.second; }
+};
+
+struct Params {
+    const X *x, *residual;
+    const Y* dy;
+    Y *out, *dresidual;
+    Parameter scale, bias, dscale, dbias, mean, spread, saved_mean, saved_inv_std, next_mean, next_variance;
+    Sums* partials;  // [reduction][tile][part][feature]
+    Divisor span, lanes, inner_rows;
+    i64 feature_stride, features, rows, tiles;
+    u32 outer_stride, inner_stride;
+    int width, width_log2, down, parts, only_sweep, measures, inverse, frozen;
+    f32 epsilon, momentum, per_value, unbias, activation[3];
+    Walk walks[5][2];  // If STRIDED: each tensor's features and rows.
+};
+
+// With t = x - centre, the activation takes gain t + shift, and dx = gain gradient + slope t + lift.
+struct Line {
+    f32 centre, gain, shift, slope, lift;
+};
+
+// Between a thread's columns in the scratch sums. The padding spreads a row's neighbouring columns over the banks.
+constexpr int PITCH = THREADS + 2;
+
+union Scratch {
+    Sums sums[PITCH * VECTOR];
+    Line lines[WIDEST];
+};
+
+// What a thread reads in one step.
+struct Step {
+    Vector<X, VECTOR> x, residual;
+    Vector<Y, VECTOR> dy;
+};
+
+// A thread's part of a tile.
+struct Share {
+    const Params& p;
+    int part, column;
+    Row first_row, steps;
+    i64 starts[STRIDED ? 5 : 1];
+
+    FN Share(const Params& p, i64 tile, int part) : p(p), part(part) {
+        int lane = threadIdx.x;
+        const int row = p.lanes.take(lane);
+        column = lane * VECTOR, first_row = part * p.down + row;
+        const i64 feature = tile * p.width + p.span.divide(column);
+        const bool works = row < p.down && feature < p.features && first_row < p.rows;
+        steps = works ? ceil_div<Row>(p.rows - first_row, p.parts * p.down) : 0;
+        if constexpr (STRIDED) UNROLL for (int i = 0; i < 5; i++) starts[i] = p.walks[i][0].offset(feature);
+        else starts[0] = tile * p.width * p.feature_stride + column;
+    }
+
+    static FN i64 row_offset(const Params& p, Tensor tensor, Row row) {
+        if constexpr (STRIDED) return p.walks[tensor][1].offset(row);
+        const Row outer = p.inner_rows.take(row);
+        return u64(u32(outer)) * p.outer_stride + u64(u32(row)) * p.inner_stride;
+    }
+
+    FN i64 offset(Tensor tensor, Row step) const {
+        return starts[STRIDED ? tensor : 0] + row_offset(p, tensor, first_row + step * (p.parts * p.down));
+    }
+};
+
+// The median of three values, from places that are unlikely to be an image's corners.
+FN f32 centre_of(const Params& p, i64 feature) {
+    if (p.rows == 0) return 0;
+    const X* const x = p.x + (STRIDED ? p.walks[IN][0].offset(feature) : feature * p.feature_stride + p.span.value / 2);
+    const auto sample = [&](int share) { return convert<f32>(x[Share::row_offset(p, IN, p.rows * share / 128)]); };
+    const f32 a = sample(23), b = sample(59), c = sample(107);
+    return larger(smaller(a, b), smaller(larger(a, b), c));
+}
+
+// Adds up `term(feature, i)` for i below `count`. Thread f gets feature f's total. The terms may lie in `scratch`.
+template <class Term> FN Sums reduce(const Params& p, Scratch& scratch, int count, Term term) {
+    const int thread = threadIdx.x, width = p.width, team = THREADS >> p.width_log2, feature = thread & (width - 1), pitch = larger(width, WARP);
+    Sums sums = {};
+    ROLLED for (int first = thread >> p.width_log2; first < count; first += 8 * team) {
+        Sums terms[8];
+        UNROLL for (int i = 0; i < 8; i++) terms[i] = first + i * team < count ? term(feature, first + i * team) : Sums{};
+        UNROLL for (int i = 0; i < 8; i++) sums += terms[i];
+    }
+    ROLLED for (int mask = WARP / 2; mask >= width; mask /= 2) sums += {shuffle_xor(sums.first, mask), shuffle_xor(sums.second, mask)};
+    __syncthreads();
+    scratch.sums[thread] = sums;
+    __syncthreads();
+    if (thread < width) UNROLL for (int i = 1; i < THREADS / WARP; i++) if (i * pitch < THREADS) sums += scratch.sums[thread + i * pitch];
+    __syncthreads();
+    return sums;
+}
+
+// `Source` has `start(share)`; `sweep(share, index, visit)`, which calls `visit(step, values)` for each step, backward if
+// `index` is odd; `write(to, values)`; and `meet()`, which returns whether the other parts' sums can now be read.
+template <class Source> FN void normalise(const Params& p, Source& source, Scratch& scratch, i64 tile, int part) {
+    constexpr bool ARGUMENT = !BACKWARD || Mode::ACTIVATION != Mode::identity;
+    const Share share(p, tile, part);
+
+    // Thread f keeps feature f's books, and the first part's threads write them out in the last launch.
+    const i64 feature = tile * p.width + threadIdx.x;
+    const bool keeps = threadIdx.x < p.width && feature < p.features;
+    const bool writes = keeps && part == 0 && (p.only_sweep < 0 || p.only_sweep == p.measures + BACKWARD);
+    f32 scale = 0, bias = 0, mean = 0, spread = 1, drift = 0;
+    Line line = {}, lines[VECTOR];
+    if (keeps) {
+        scale = p.scale.get(feature), bias = p.bias.get(feature), mean = p.mean.get(feature), spread = p.spread.get(feature);
+        line.centre = p.measures ? centre_of(p, feature) : mean;
+    }
+    source.start(share);  // Only now, or those few loads would queue behind a whole ring.
+    const auto hand_out = [&] {
+        if (threadIdx.x < p.width) scratch.lines[threadIdx.x] = line;
+        __syncthreads();
+        UNROLL for (int i = 0; i < VECTOR; i++) lines[i] = scratch.lines[p.span.divide(share.column + i)];
+        __syncthreads();
+    };
+
+    // Sweeps with `term(values, column)`, and leaves each feature's totals with its keeper. False ends the launch.
+    int sweep = 0;
+    const auto sum = [&](Sums& totals, auto term) {
+        Sums* const partials = p.partials + (sweep * p.tiles + tile) * p.parts * p.width;
+        if (p.only_sweep < 0 || p.only_sweep == sweep) {
+            hand_out();
+            Sums sums[VECTOR] = {};
+            source.sweep(share, sweep, [&](Row, const Step& values) { UNROLL for (int i = 0; i < VECTOR; i++) sums[i] += term(values, i); });
+            UNROLL for (int i = 0; i < VECTOR; i++) scratch.sums[i * PITCH + threadIdx.x] = sums[i];
+            __syncthreads();
+            totals = reduce(p, scratch, p.down * int(p.span.value), [&](int feature, int i) {
+                const u32 row = p.span.take(i), column = feature * int(p.span.value) + i;
+                return scratch.sums[column % VECTOR * PITCH + row * int(p.lanes.value) + column / VECTOR];
+            });
+            if (p.parts > 1 && keeps) partials[part * p.width + threadIdx.x] = totals;
+            if (p.parts > 1 && !source.meet()) return false;
+        }
+        const int parts = tile < p.tiles ? p.parts : 0;
+        if (p.parts > 1) totals = reduce(p, scratch, parts, [&](int feature, int i) { return partials[i * p.width + feature]; });
+        return sweep++, true;
+    };
+    const auto distance = [&](const Step& values, int i) { return convert<f32>(values.x[i]) - lines[i].centre; };
+    const auto argument = [&](const Step& values, int i) {
+        const f32 affine = lines[i].gain * distance(values, i) + lines[i].shift;
+        return present<Residual> ? affine + convert<f32>(values.residual[i]) : affine;
+    };
+    const auto gradient = [&](const Step& values, int i) {
+        const f32 dy = convert<f32>(values.dy[i]);
+        return ARGUMENT ? activation_gradient(Mode::ACTIVATION, argument(values, i), dy, p.activation) : dy;
+    };
+
+    Sums totals;
+    f32 variance = spread;
+    if (p.measures) {
+        const auto moments = [&](const Step& values, int i) { return Sums{distance(values, i), distance(values, i) * distance(values, i)}; };
+        if (!sum(totals, moments)) return;
+        drift = totals.first * p.per_value;
+        variance = at_least(totals.second * p.per_value - drift * drift, 0.0f);
+    }
+    const f32 inv_std = p.inverse ? spread : 1 / sqrtf(variance + p.epsilon);
+    line.gain = scale * inv_std, line.shift = bias - drift * line.gain;
+
+    if constexpr (BACKWARD) {
+        const auto terms = [&](const Step& values, int i) {
+            const f32 term = gradient(values, i);
+            return Sums{term, term * distance(values, i)};
+        };
+        if (!sum(totals, terms)) return;
+        const f32 dbias = totals.first, dscale = inv_std * (totals.second - drift * dbias);
+        line.slope = -line.gain * inv_std * dscale * p.per_value;
+        line.lift = -line.gain * dbias * p.per_value - line.slope * drift;
+        if (writes) p.dscale.set(feature, dscale), p.dbias.set(feature, dbias);
+    } else if (writes) {
+        p.saved_mean.set(feature, line.centre + drift), p.saved_inv_std.set(feature, inv_std);
+        p.next_mean.set(feature, (1 - p.momentum) * mean + p.momentum * (line.centre + drift));
+        p.next_variance.set(feature, (1 - p.momentum) * spread + p.momentum * p.unbias * variance);
+    }
+
+    hand_out();
+    source.sweep(share, sweep, [&](Row step, const Step& values) {
+        Floats out, gradients;
+        UNROLL for (int i = 0; i < VECTOR; i++) {
+            if constexpr (BACKWARD) {
+                gradients[i] = gradient(values, i);
+                out[i] = lines[i].gain * gradients[i] + (p.frozen ? 0 : lines[i].slope * distance(values, i) + lines[i].lift);
+            } else {
+                out[i] = activate(Mode::ACTIVATION, argument(values, i), p.activation);
+            }
+        }
+        source.write(p.out + share.offset(OUT, step), out);
+        if constexpr (HAS_DRESIDUAL) source.write(p.dresidual + share.offset(DRESIDUAL, step), gradients);
+    });
+}
