@@ -7,8 +7,11 @@ pub mod batch_norm;
 pub mod bias_gradient;
 pub mod conv;
 pub mod gemm;
+mod lines;
+pub mod norm;
 pub mod pool;
 mod random;
+pub mod softmax;
 pub mod spelling;
 #[cfg(test)]
 mod testing;
@@ -26,10 +29,13 @@ pub const OPS: &[(&str, Generator)] = &[
     ("batch_norm", batch_norm::random),
     ("pool", pool::random),
     ("gemm", gemm::random),
+    ("softmax", softmax::random),
+    ("layer_norm", norm::layer_norm),
+    ("group_norm", norm::group_norm),
 ];
 
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes
 /// about 5 GB, nearly all of it gaps.
 pub fn huge_cases() -> oxidnn_core::Result<Vec<Case>> {
-    conv::huge_cases()
+    Ok([conv::huge_cases()?, norm::huge_cases()?].into_iter().flatten().collect())
 }

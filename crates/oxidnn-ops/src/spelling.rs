@@ -60,6 +60,14 @@ impl Line {
         self.flag(name, Vec::from_iter(parts.into_iter().flatten()).join(","))
     }
 
+    /// Likewise, unless there is none or it is packed and otherwise like `model`.
+    pub fn unless_like(&mut self, name: impl Display, desc: Option<&TensorDesc>, model: &TensorDesc) -> &mut Self {
+        match desc.filter(|&desc| TensorDesc::packed(model.dtype(), model.shape(), model.layout()) != Ok(*desc)) {
+            Some(desc) => self.tensor(name, desc, model.dtype()),
+            None => self,
+        }
+    }
+
     /// Adds `--name value` for each scalar that differs from its default.
     pub fn scalars(&mut self, scalars: &Scalars, defaults: &Scalars) -> &mut Self {
         for (name, default) in defaults.iter() {

@@ -44,9 +44,11 @@ mod batch_norm;
 mod conv;
 mod device;
 mod gemm;
+mod norm;
 mod operation;
 mod plan;
 mod pool;
+mod softmax;
 mod tensor;
 mod view;
 
@@ -62,9 +64,11 @@ pub use batch_norm::{BatchNorm, RunningStatistics, batch_norm, batch_norm_backwa
 pub use conv::{Conv, Epilogue, conv, conv_backward_bias, conv_backward_data, conv_backward_weights, conv_fused};
 pub use device::{Device, DeviceOptions, Graph, Stream};
 pub use gemm::{Gemm, gemm};
+pub use norm::{Norm, group_norm, layer_norm, rms_norm};
 pub use operation::Operation;
 pub use plan::{PackedWeights, Plan, PlanOptions};
 pub use pool::{Pool, pool, pool_backward, pool_with_indices};
+pub use softmax::{Softmax, log_softmax, log_softmax_backward, softmax, softmax_backward};
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 

@@ -4,14 +4,26 @@ mod bnorm;
 mod conv;
 mod conv_lines;
 mod gemm;
+mod norm;
 mod pool;
+mod softmax;
 
 use oxidnn_core::tensor::DType;
 
 use crate::driver::Base;
 use crate::{Failure, Result};
 
-const BASES: &[&Base] = &[&conv::BASE, &bnorm::BASE, &pool::BASE, &gemm::BASE];
+const BASES: &[&Base] = &[
+    &conv::BASE,
+    &bnorm::BASE,
+    &pool::BASE,
+    &gemm::BASE,
+    &softmax::BASE,
+    &norm::LAYER,
+    &norm::ADD_LAYER,
+    &norm::T5_LAYER,
+    &norm::GROUP,
+];
 
 /// All of MIOpenDriver's, so that the log reader can tell a command from prose.
 const MIOPEN_BASES: &str = "conv CBAInfer CAInfer bnorm pool softmax activ lrn dropout rnn rnn_seq gemm reduce ctc tensorop \
@@ -68,7 +80,7 @@ pub fn find(word: &str) -> Result<(&'static Base, DType)> {
 
 /// For `--help`.
 pub fn overview() -> String {
-    let lines: String = BASES.iter().map(|base| format!("\n  {:<10}{}", base.name, base.about)).collect();
+    let lines: String = BASES.iter().map(|base| format!("\n  {:<20}{}", base.name, base.about)).collect();
     format!(
         "Base commands take MIOpenDriver's flags (see `oxidnn BASE --help`), and a suffix for the type: fp32, fp16, bfp16 or int8.{lines}"
     )

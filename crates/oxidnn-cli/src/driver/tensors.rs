@@ -61,6 +61,21 @@ impl Flags {
         (!self.text(long).is_empty()).then(|| self.tensor(long, usual)).transpose()
     }
 
+    /// Likewise, and if the flag has no value a packed tensor that is otherwise like `model`.
+    pub fn tensor_like(&self, long: &str, model: &TensorDesc) -> Result<TensorDesc> {
+        let packed = TensorDesc::packed(model.dtype(), model.shape(), model.layout())?;
+        Ok(self.optional_tensor(long, model.dtype())?.unwrap_or(packed))
+    }
+
+    /// `desc` with its axes in the order of `--layout`, if that is given.
+    pub fn laid_out(&self, desc: TensorDesc) -> Result<TensorDesc> {
+        if !self.given("layout") {
+            return Ok(desc);
+        }
+        let order = self.axis_order("layout", self.text("layout"), desc.rank())?;
+        Ok(TensorDesc::ordered(desc.dtype(), desc.shape(), &order)?.aligned_to(desc.alignment()))
+    }
+
     /// An axis of a tensor of `rank`. A negative one counts from the end.
     pub fn axis(&self, long: &str, rank: usize) -> Result<usize> {
         let (axis, rank) = (self.integer(long), rank as i64);

@@ -1,0 +1,139 @@
+//! `layernorm`, `addlayernorm`, `t5layernorm` and `groupnorm`.
+
+use oxidnn_core::tensor::TensorDesc;
+use oxidnn_ops::activation::Mode;
+use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
+
+use crate::Result;
+use crate::driver::wording::{OK_ON_REFERENCE, PLAIN, PLAIN_GENERAL, WITH_ERROR, Wording};
+use crate::driver::{Base, Flag, Flags, Job, float, integer, placement, text};
+
+pub const LAYER: Base = Base {
+    name: "layernorm",
+    about: "Layer normalisation",
+    flags: &[TRAILING_AXES, SHARED],
+    build: |flags| over_trailing_axes(flags, Kind::Layer, 0, "LayerNorm"),
+    from_logger,
+};
+
+pub const ADD_LAYER: Base = Base {
+    name: "addlayernorm",
+    about: "Layer normalisation of a sum",
+    flags: &[&[integer("mode", 'm', "2", "2: no weight or bias, 3: both")], TRAILING_AXES, SHARED],
+    build: |flags| over_trailing_axes(flags, Kind::Layer, 2, "AddLayerNorm"),
+    from_logger,
+};
+
+pub const T5_LAYER: Base = Base {
+    name: "t5layernorm",
+    about: "RMS normalisation",
+    flags: &[T5, TRAILING_AXES, SHARED],
+    build: |flags| over_trailing_axes(flags, Kind::Rms, 4, "T5LayerNorm"),
+    from_logger: |words| {
+        let direction = "MIOpen logs t5layernorm's backward pass as -F 1: such lines run forward".to_owned();
+        from_logger(words).into_iter().chain([direction]).collect()
+    },
+};
+
+pub const GROUP: Base = Base {
+    name: "groupnorm",
+    about: "Group and instance normalisation",
+    flags: &[IMAGE, SHARED, placement!("in")],
+    build: over_groups,
+    from_logger: |words| {
+        gather_shape(words, "--shape");
+        Vec::new()
+    },
+};
+
+const SHARED: &[Flag] = &[
+    integer("forw", 'F', "1", "0: both directions, 1: forward, 2: backward"),
+    integer("mode", 'm', "0", "0: no weight or bias, 1: both"),
+    float("eps", 'e', "0.00001", "Added to the variance"),
+    integer("save", ' ', "1", "1: the forward pass also writes mean and rstd"),
+    text("activation", ' ', "identity", "An activation to end with, by name"),
+    float("activation_alpha", ' ', "", "Its first parameter"),
+    float("activation_beta", ' ', "", "Its second"),
+    float("activation_gamma", ' ', "", "Its third"),
+    text("weight", ' ', "", "The weight, as LENGTHS[,STRIDES][,TYPE]"),
+    text("bias", ' ', "", "The bias, likewise"),
+    text("residual", ' ', "", "A tensor that is added to the input, likewise"),
+    text("dy", ' ', "", "The result's gradient, likewise"),
+    text("out", ' ', "", "y or dx, likewise"),
+];
+
+const TRAILING_AXES: &[Flag] = &[
+    text("input", 'X', "100x3x32x32", "The input, as LENGTHS[,STRIDES][,TYPE]"),
+    integer("normalized_dim", 'o', "-1", "The first normalised axis; a negative one counts from the end"),
+];
+
+const T5: &[Flag] = &[
+    integer("forw", 'F', "0", "0: both directions, 1: forward, 2: backward"),
+    integer("mode", 'm', "5", "4: no weight, 5: a weight"),
+];
+
+const IMAGE: &[Flag] = &[
+    integer("batchsize", 'n', "32", "Batch size"),
+    integer("in_channels", 'c', "32", "Channels"),
+    integer("in_d", 'D', "14", "Depth; 0 for none"),
+    integer("in_h", 'H', "14", "Height; 0 for none, if there is no depth"),
+    integer("in_w", 'W', "14", "Width"),
+    text("shape", ' ', "", "Lengths of any rank joined by x, in place of the five above"),
+    integer("num_groups", 'g', "4", "Groups; as many as the channels for instance norm"),
+    text("layout", 'L', "", "NCHW, NHWC or any other order of the axes"),
+];
+
+fn over_trailing_axes(flags: &Flags, kind: fn(usize) -> Kind, first_mode: usize, name: &'static str) -> Result<Job> {
+    let x = flags.tensor("input", flags.dtype)?;
+    let layer = NormLayer::new(kind(flags.axis("normalized_dim", x.rank())?), &x)?;
+    job(flags, layer, first_mode, Wording { name, timing: PLAIN_GENERAL, success: OK_ON_REFERENCE })
+}
+
+fn over_groups(flags: &Flags) -> Result<Job> {
+    let length = |long| flags.at_least(long, 0);
+    let mut shape = vec![length("batchsize")?, length("in_channels")?];
+    shape.extend([length("in_d")?, length("in_h")?].into_iter().skip_while(|&length| length == 0));
+    shape.push(length("in_w")?);
+    if flags.given("shape") {
+        shape = flags.lengths("shape", flags.text("shape"))?;
+    }
+    let x = flags.laid_out(flags.placed("in", flags.dtype, &shape)?)?;
+    let layer = NormLayer::new(Kind::Group(flags.at_least("num_groups", 1)?), &x)?;
+    job(flags, layer, 0, Wording { name: "GroupNorm", timing: PLAIN, success: WITH_ERROR })
+}
+
+/// Each command has two modes, of which the second has a weight. Those of `addlayernorm` start at 2.
+fn job(flags: &Flags, plain: NormLayer, first_mode: usize, wording: Wording) -> Result<Job> {
+    let (x, is_affine) = (plain.x, flags.within("mode", first_mode..=first_mode + 1)? > first_mode);
+    let usual = is_affine.then(|| TensorDesc::new(x.dtype(), plain.parameter_shape())).transpose()?;
+    let has_residual = first_mode == 2 || flags.given("residual");
+    let layer = NormLayer {
+        residual: has_residual.then(|| flags.tensor_like("residual", &x)).transpose()?,
+        weight: flags.optional_tensor("weight", x.dtype())?.or(usual),
+        bias: flags.optional_tensor("bias", x.dtype())?.or(usual.filter(|_| plain.is_centred())),
+        activation: flags.named("activation")?.unwrap_or(Mode::Identity),
+        ..plain
+    };
+    if flags.float("eps") < 0.0 {
+        return Err(flags.refuse("eps", "at least 0"));
+    }
+    let (out, dy) = (flags.tensor_like("out", &x)?, flags.tensor_like("dy", &x)?);
+    let passes = [Pass::Backward { dy, dx: out }, Pass::Forward { y: out, saves_statistics: flags.is_on("save") }];
+    Job::both_ways(flags, |forward| {
+        wording.step(flags, forward, NormProblem::new(layer, passes[usize::from(forward)])?)
+    })
+}
+
+/// The logger writes a flag for each axis that the input has. Each becomes `flag` with the whole shape.
+fn gather_shape(words: &mut [String], flag: &str) -> bool {
+    let place = |axis| words.iter().position(|word| word == axis).filter(|at| at + 1 < words.len());
+    let places: Vec<_> = ["-n", "-c", "-D", "-H", "-W"].into_iter().filter_map(place).collect();
+    let shape = Vec::from_iter(places.iter().map(|at| words[at + 1].as_str())).join("x");
+    places.iter().for_each(|&at| [words[at], words[at + 1]] = [flag.into(), shape.clone()]);
+    !places.is_empty()
+}
+
+fn from_logger(words: &mut [String]) -> Vec<String> {
+    let lost = "MIOpen does not log a layer norm's axes or epsilon: the last axis and 1e-5 are assumed (add -o and -e to set them)";
+    Vec::from_iter(gather_shape(words, "--input").then(|| lost.into()))
+}

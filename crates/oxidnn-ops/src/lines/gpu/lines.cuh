@@ -1,0 +1,108 @@
+// Reduces lines and maps them by a formula: a struct with `Total`, `BLENDS`, and the static `terms`, `summary` and `map`.
+//
+// Work     A team (team.cuh) takes one part of a line, or of WIDTH neighbouring lines if ACROSS. Each member has ITEMS
+//          loads of up to 16 bytes in flight for each input.
+// Phases   HELD: the line fits in the team's registers. STREAM: the team reads it twice, the second time backwards,
+//          which finds the most in L2. PARTIAL, then REST: the same in two launches, for lines too few to fill the GPU.
+// Traffic  HELD: each tensor once. Otherwise the inputs that both steps use twice, less what L2 keeps.
+// Order    Fixed by the launch: results repeat bit for bit.
+#pragma once
+#include "items.cuh"
+#include "team.cuh"
+
+enum Phase { HELD, STREAM, PARTIAL, REST };
+
+// The lines of one thread.
+constexpr int OWN = ACROSS ? WIDTH : 1;
+
+// A thread's ITEMS items from `first`. Those past the end repeat the last, so that no load needs a branch.
+struct Batch {
+    Item items[ITEMS];
+    Index first, end;
+
+    FN bool exists(int k) const { return first + k * TEAM < end; }
+    FN Place place(const Params& p, const Place& line, int k) const { return line.along(p, smaller<Index>(first + k * TEAM, p.items - 1)); }
+
+    template <Role ROLE> FN void fetch(const Params& p, const Place& line) {
+        UNROLL for (int k = 0; k < ITEMS; k++) items[k].fetch<ROLE>(p, ROLE == PER_LINE ? line : place(p, line, k));
+    }
+
+    template <class Formula> FN void gather(const Params& p, const Place& line, typename Formula::Total (&totals)[OWN]) {
+        fetch<CACHED>(p, line);
+        UNROLL for (int k = 0; k < ITEMS; k++) {
+            Pair terms[WIDTH];
+            UNROLL for (int i = 0; i < WIDTH; i++) terms[i] = Formula::terms(p, items[k][i]);
+            UNROLL for (int i = 0; i < OWN; i++) {
+                auto more = totals[i];
+                more.template add<WIDTH / OWN>(terms + i);
+                if (exists(k)) totals[i] = more;
+            }
+        }
+    }
+
+    template <class Formula, class To> FN void map(const Params& p, const Place& line, const Pair (&summaries)[OWN]) {
+        fetch<CACHED>(p, line);
+        Vector<f32, WIDTH> results[ITEMS];
+        UNROLL for (int k = 0; k < ITEMS; k++)
+            UNROLL for (int i = 0; i < WIDTH; i++) results[k][i] = Formula::map(p, items[k][i], summaries[i % OWN]);
+        UNROLL for (int k = 0; k < ITEMS; k++) {
+            if (!exists(k)) break;
+            To* const to = place(p, line, k).template in<To>(p, OUTPUT);
+            if (Formula::BLENDS && (p.alpha != 1 || p.beta != 0)) {
+                const auto old = p.beta == 0 ? Vector<f32, WIDTH>{} : load<f32, WIDTH>(to);
+                UNROLL for (int i = 0; i < WIDTH; i++) results[k][i] = p.alpha * results[k][i] + p.beta * old[i];
+            }
+            store(to, results[k]);
+        }
+    }
+};
+
+template <class To> FN void store_summary(const Params& p, const Place& line, int half, int i, f32 value) {
+    if constexpr (present<To>) line.in<To>(p, SUMMARIES + half)[i * (p.kept[0].strides[SUMMARIES + half] / OWN)] = convert<To>(value);
+}
+
+template <class Formula> FN void run_lines(const Params& p) {
+    using Total = typename Formula::Total;
+    constexpr Index STEP = TEAM * ITEMS;
+    Index part = blockIdx.x;
+    const Index wanted = p.parts.take(part) * TEAMS + team_index(), index = smaller<Index>(wanted, p.lines - 1);
+    const Place line = Place{}.advance(p.kept, p.kept_rank, index);
+    const Index start = part * Index(p.part_items), end = wanted == index ? smaller<Index>(start + p.part_items, p.items) : start;
+    const bool leads = wanted == index && member_index() == 0;
+    Total* const partial = static_cast<Total*>(p.partial) + i64(index) * OWN;
+
+    Total totals[OWN];
+    UNROLL for (int i = 0; i < OWN; i++) totals[i] = Total::empty();
+    Batch batch;
+    batch.first = start + member_index(), batch.end = end;
+    wait_for_previous_kernel();
+    batch.fetch<PER_LINE>(p, line);
+
+    if constexpr (PHASE == REST) {
+        _Pragma("unroll 4") for (Index other = member_index(); other < p.partial_count; other += TEAM)
+            UNROLL for (int i = 0; i < OWN; i++) totals[i] = totals[i] + partial[other * p.lines * OWN + i];
+    } else if constexpr (PHASE == HELD) {
+        batch.fetch<STREAMED>(p, line), batch.gather<Formula>(p, line, totals);
+    } else {
+        ROLLED for (; batch.first < end; batch.first += STEP) batch.fetch<STREAMED>(p, line), batch.gather<Formula>(p, line, totals);
+    }
+    sum_team(totals);
+    UNROLL for (int i = 0; i < OWN; i++)
+        if (PHASE == PARTIAL && leads) partial[part * p.lines * OWN + i] = totals[i];
+
+    Pair summaries[OWN];
+    UNROLL for (int i = 0; i < OWN; i++) summaries[i] = Formula::summary(p, totals[i]);
+    if constexpr (present<Out> && PHASE == HELD) {
+        batch.map<Formula, Out>(p, line, summaries);
+    } else if constexpr (present<Out> && PHASE != PARTIAL) {
+        ROLLED for (Index step = ceil_div(end - start, STEP) - 1; step >= 0; step--) {
+            batch.first = start + step * STEP + member_index();
+            batch.fetch<STREAMED>(p, line), batch.map<Formula, Out>(p, line, summaries);
+        }
+    }
+    if (PHASE != PARTIAL && leads && part == 0) {
+        UNROLL for (int i = 0; i < OWN; i++)
+            store_summary<Summary0>(p, line, 0, i, summaries[i].first), store_summary<Summary1>(p, line, 1, i, summaries[i].second);
+    }
+    leave_team();
+}

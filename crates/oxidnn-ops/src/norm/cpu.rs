@@ -1,0 +1,134 @@
+//! The formulas on a CPU: the twin of norm.cu.
+
+use oxidnn_core::cpu::{CpuInfo, Isa};
+use oxidnn_core::dispatch;
+use oxidnn_core::plan::{Scalars, Solutions};
+
+use super::{ABSENT, NormProblem, Pass, slot};
+use crate::activation::{Function, Mode};
+use crate::lines::cpu::{Block, Formula, Moments, Spare, State, Sums, for_each_element, solution};
+use crate::lines::{INPUTS, in_sequence};
+
+pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
+    let (lines, mode, is_centred) = (problem.lines.clone(), problem.layer.activation, problem.layer.is_centred());
+    let activation = move |scalars: &Scalars| (mode != Mode::Identity).then(|| mode.with(scalars));
+    if let Pass::Forward { .. } = problem.pass {
+        let epsilon = |scalars: &Scalars| scalars.float("eps") as f32;
+        return Ok(solution(lines, cpu, move |it| Forward {
+            is_centred,
+            epsilon: epsilon(it),
+            activation: activation(it),
+        }));
+    }
+    let data = solution(lines, cpu, move |it| InputGradient { is_centred, activation: activation(it) });
+    let Some(lines) = problem.parameter_lines.clone() else { return Ok(data) };
+    Ok(in_sequence(data, solution(lines, cpu, move |it| ParameterGradients(activation(it)))))
+}
+
+#[inline(always)]
+fn normalised([x, residual, _, _, mean, rstd, _]: [f32; INPUTS]) -> f32 {
+    (x + residual - mean) * rstd
+}
+
+/// Replaces dy by the gradient before the activation.
+fn through_activation<'a>(activation: Option<Function>, isa: Isa, mut block: Block<'a>, spare: Spare<'a>) -> Block<'a> {
+    let Some(activation) = activation else { return block };
+    let [arguments, gradients] = spare.map(|values| &mut values[..block[0].len()]);
+    gradients.copy_from_slice(&block[slot::DY][..arguments.len()]);
+    dispatch!(isa, |_simd| {
+        for_each_element(
+            block,
+            arguments.len(),
+            #[inline(always)]
+            |i, element| {
+                arguments[i] = normalised(element) * element[slot::WEIGHT] + element[slot::BIAS];
+            },
+        );
+        activation.apply_gradient(arguments, gradients);
+    });
+    block[slot::DY] = gradients;
+    block
+}
+
+struct Forward {
+    is_centred: bool,
+    epsilon: f32,
+    activation: Option<Function>,
+}
+
+impl Formula for Forward {
+    type Total = Moments;
+    const ABSENT: [f32; INPUTS] = ABSENT;
+
+    #[inline(always)]
+    fn terms(&self, [x, residual, ..]: [f32; INPUTS]) -> [f32; 2] {
+        [x + residual, 0.0]
+    }
+
+    #[inline(always)]
+    fn summary(&self, [mean, squares, _]: State, length: f32) -> [f32; 2] {
+        let (mean, offset) = if self.is_centred { (mean, 0.0) } else { (0.0, mean) };
+        [mean, 1.0 / (squares / length + offset * offset + self.epsilon).sqrt()]
+    }
+
+    #[inline(always)]
+    fn map(&self, [x, residual, weight, bias, ..]: [f32; INPUTS], [mean, rstd]: [f32; 2]) -> f32 {
+        (x + residual - mean) * rstd * weight + bias
+    }
+
+    fn after(&self, isa: Isa, outputs: &mut [f32]) {
+        if let Some(activation) = self.activation {
+            dispatch!(isa, |_simd| activation.apply(outputs));
+        }
+    }
+}
+
+struct InputGradient {
+    is_centred: bool,
+    activation: Option<Function>,
+}
+
+impl Formula for InputGradient {
+    type Total = Sums<2>;
+    const ABSENT: [f32; INPUTS] = ABSENT;
+
+    fn before<'a>(&self, isa: Isa, block: Block<'a>, spare: Spare<'a>) -> Block<'a> {
+        through_activation(self.activation, isa, block, spare)
+    }
+
+    #[inline(always)]
+    fn terms(&self, element @ [_, _, weight, .., dy]: [f32; INPUTS]) -> [f32; 2] {
+        [dy * weight * normalised(element), dy * weight]
+    }
+
+    #[inline(always)]
+    fn summary(&self, [slope, offset, _]: State, length: f32) -> [f32; 2] {
+        [slope / length, if self.is_centred { offset / length } else { 0.0 }]
+    }
+
+    #[inline(always)]
+    fn map(&self, element @ [_, _, weight, .., rstd, dy]: [f32; INPUTS], [slope, offset]: [f32; 2]) -> f32 {
+        (dy * weight - offset - normalised(element) * slope) * rstd
+    }
+}
+
+struct ParameterGradients(Option<Function>);
+
+impl Formula for ParameterGradients {
+    type Total = Sums<2>;
+    const ABSENT: [f32; INPUTS] = ABSENT;
+
+    fn before<'a>(&self, isa: Isa, block: Block<'a>, spare: Spare<'a>) -> Block<'a> {
+        through_activation(self.0, isa, block, spare)
+    }
+
+    #[inline(always)]
+    fn terms(&self, element @ [.., dy]: [f32; INPUTS]) -> [f32; 2] {
+        [dy * normalised(element), dy]
+    }
+
+    #[inline(always)]
+    fn summary(&self, [dweight, dbias, _]: State, _: f32) -> [f32; 2] {
+        [dweight, dbias]
+    }
+}

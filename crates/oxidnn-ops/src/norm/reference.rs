@@ -1,0 +1,119 @@
+//! The definition, in f64.
+
+use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::tensor::MAX_RANK;
+
+use super::{ABSENT, Kind, NormLayer, NormProblem, Pass};
+use crate::activation::Function;
+use crate::lines::{INPUTS, PerLine, sum_of};
+
+const U: f64 = Expected::ROUNDOFF;
+
+type Element = [f64; INPUTS];
+type Totals<'a> = PerLine<'a, [Expected; 2]>;
+
+pub fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
+    let (layer, activation) = (&problem.layer, problem.layer.activation.with(&inputs.scalars));
+    let lines = Totals::new(problem.lines.clone(), inputs, ABSENT);
+    let parameter_lines = problem.parameter_lines.clone().map(|lines| Totals::new(lines, inputs, ABSENT));
+    let epsilon = f64::from(inputs.scalars.float("eps") as f32);
+    let rank = layer.x.rank() + usize::from(matches!(layer.kind, Kind::Group(_)));
+    Box::new(move |name, at| {
+        let at = &in_view(layer, name, at)[..rank];
+        if let Pass::Forward { .. } = problem.pass {
+            let &[mean, rstd] = lines.total(at, || statistics(&lines, at, layer.is_centred(), epsilon));
+            return match name {
+                "mean" => mean,
+                "rstd" => rstd,
+                _ => activation.expect(affine(lines.element(at), normalised(lines.element(at), mean, rstd))),
+            };
+        }
+        match &parameter_lines {
+            Some(lines) if name != "dx" => {
+                let terms = |it: Backward| [times(it.dz, it.normalised), it.dz];
+                lines.total(at, || sums(lines, at, activation, terms))[usize::from(name == "dbias")]
+            }
+            _ => input_gradient(&lines, at, layer.is_centred(), activation),
+        }
+    })
+}
+
+/// The coordinates in the layer's view of an element that has this one of an output.
+fn in_view(layer: &NormLayer, output: &str, at: &[usize]) -> [usize; MAX_RANK] {
+    let mut view = [0; MAX_RANK];
+    let is_parameter = output == "dweight" || output == "dbias";
+    let first = (0..MAX_RANK).find(|&axis| !is_parameter || layer.has_parameters(axis)).unwrap_or(0);
+    view[first..][..at.len()].copy_from_slice(at);
+    if let (Kind::Group(groups), false) = (layer.kind, output == "mean" || output == "rstd") {
+        let (channel, size) = (view[1], layer.x.shape()[1] / groups);
+        view[1..].rotate_right(1);
+        [view[1], view[2]] = [channel / size, channel % size];
+    }
+    view
+}
+
+fn times(a: Expected, b: Expected) -> Expected {
+    let value = a.value * b.value;
+    Expected { value, slack: a.slack * (b.value.abs() + b.slack) + b.slack * a.value.abs() + U * value.abs() }
+}
+
+fn minus(a: Expected, b: Expected) -> Expected {
+    Expected { value: a.value - b.value, slack: a.slack + b.slack + U * (a.value - b.value).abs() }
+}
+
+fn input([x, residual, ..]: Element) -> Expected {
+    Expected { value: x + residual, slack: if residual == 0.0 { 0.0 } else { U * (x + residual).abs() } }
+}
+
+fn normalised(element: Element, mean: Expected, rstd: Expected) -> Expected {
+    times(minus(input(element), mean), rstd)
+}
+
+fn affine([_, _, weight, bias, ..]: Element, normalised: Expected) -> Expected {
+    minus(times(normalised, Expected::exactly(weight)), Expected::exactly(-bias))
+}
+
+/// The mean and rstd. Those of no elements are as for zeros.
+fn statistics(lines: &Totals, at: &[usize], is_centred: bool, epsilon: f64) -> [Expected; 2] {
+    let (count, values) = (lines.length().max(1) as f64, || lines.line(at).map(input));
+    let mean = if is_centred { values().map(|x| x.value).sum::<f64>() / count } else { 0.0 };
+    let variance = values().map(|x| (x.value - mean).powi(2)).sum::<f64>() / count;
+    // A running mean is rounded at its own size, in a random walk. Each deviation from it then errs as much, but at random.
+    let walk = U * (8.0 + 2.0 * count.sqrt().min(256.0));
+    let mean = Expected { value: mean, slack: if is_centred { walk * (mean.abs() + variance.sqrt()) } else { 0.0 } };
+    let doubt = (2.0 * walk * variance + (variance.sqrt() + mean.slack) * mean.slack.min(16.0 * U * mean.value.abs()))
+        / (variance + epsilon);
+    let rstd = (variance + epsilon).sqrt().recip();
+    [mean, Expected { value: rstd, slack: rstd * (doubt + 4.0 * U) }]
+}
+
+/// An element's normalised value, and the gradient before the activation.
+struct Backward {
+    normalised: Expected,
+    dz: Expected,
+    /// Times the weight: the gradient of the normalised value.
+    gradient: Expected,
+}
+
+impl Backward {
+    fn of(element @ [_, _, weight, _, mean, rstd, dy]: Element, activation: Function) -> Self {
+        let normalised = normalised(element, Expected::exactly(mean), Expected::exactly(rstd));
+        let dz = activation.expect_gradient(affine(element, normalised), Expected::exactly(dy));
+        Self { normalised, dz, gradient: times(dz, Expected::exactly(weight)) }
+    }
+}
+
+fn sums(lines: &Totals, at: &[usize], activation: Function, terms: fn(Backward) -> [Expected; 2]) -> [Expected; 2] {
+    [0, 1].map(|which| sum_of(lines.line(at).map(|element| terms(Backward::of(element, activation))[which])))
+}
+
+/// `dx = rstd (g - mean(g) - n mean(g n))`, where n is the normalised value and g its gradient.
+fn input_gradient(lines: &Totals, at: &[usize], is_centred: bool, activation: Function) -> Expected {
+    let terms = |it: Backward| [times(it.gradient, it.normalised), it.gradient];
+    let share = Expected { value: 1.0 / lines.length() as f64, slack: 2.0 * U / lines.length() as f64 };
+    let [slope, offset] = lines.total(at, || sums(lines, at, activation, terms)).map(|sum| times(sum, share));
+    let element @ [.., rstd, _] = lines.element(at);
+    let Backward { normalised, gradient, .. } = Backward::of(element, activation);
+    let centred = if is_centred { minus(gradient, offset) } else { gradient };
+    times(minus(centred, times(normalised, slope)), Expected::exactly(rstd))
+}
