@@ -113,13 +113,13 @@ impl Answers {
         Ok(Some(values).filter(|values| values.len() == output.desc.len()))
     }
 
-    /// Compares each output of `sample`, which must be for the same problem.
-    pub(crate) fn grade(&self, sample: &Sample, exact: bool) -> Result<Vec<(Operand, Tally)>> {
+    /// Compares each output of `sample`, which must be for the same problem. Only host answers allow a `method_error`.
+    pub(crate) fn grade(&self, sample: &Sample, exact: bool, method_error: f64) -> Result<Vec<(Operand, Tally)>> {
         let (stream, outputs) = (sample.stream(), sample.tensors.iter().filter(|(operand, _)| operand.is_output()));
         let grade =
             |((output, sheet), (operand, memory)): (&(Operand, Sheet), &(Operand, oxidnn_core::plan::Guarded))| {
                 oxidnn_core::require(output.desc == operand.desc, "the sample", "for the same problem", operand.desc)?;
-                let (desc, rounding) = (&output.desc, Rounding::new(output.desc.dtype(), exact));
+                let (desc, rounding) = (&output.desc, Rounding::new(output.desc.dtype(), exact && method_error == 0.0));
                 // SAFETY: the sample's own memory for this tensor, which nothing writes meanwhile, and a sheet as long.
                 let tally = unsafe {
                     match sheet {
@@ -127,6 +127,7 @@ impl Answers {
                             tally::on_gpu(stream, desc, memory.address(), expected.address(), rounding)?
                         }
                         Sheet::Host(runs) => {
+                            let rounding = rounding.widened_by(method_error * scale(runs));
                             on_host(stream, &HostCopy::new(stream, desc, memory.address())?, runs, rounding)
                         }
                     }
@@ -158,6 +159,12 @@ fn sampled(desc: &TensorDesc, count: usize) -> Runs {
     indices.sort_unstable();
     indices.dedup();
     indices.into_iter().map(|index| index..index + 1).collect()
+}
+
+/// The largest finite magnitude among the answers.
+fn scale(runs: &[(usize, Vec<Expected>)]) -> f64 {
+    let magnitudes = runs.iter().flat_map(|(_, run)| run).map(|expected| expected.value.abs());
+    magnitudes.filter(|magnitude| magnitude.is_finite()).fold(0.0, f64::max)
 }
 
 fn on_host(stream: &Stream, got: &HostCopy, runs: &[(usize, Vec<Expected>)], rounding: Rounding) -> Tally {

@@ -29,6 +29,10 @@ impl Rounding {
         };
         Self { relative: 2f64.powi(relative), absolute: 2f64.powi(absolute), allowance: f64::from(!exact) }
     }
+
+    pub fn widened_by(self, error: f64) -> Self {
+        Self { absolute: self.absolute + error, ..self }
+    }
 }
 
 /// The comparison of some elements.

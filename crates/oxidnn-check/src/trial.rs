@@ -38,6 +38,8 @@ pub struct Trial<'a> {
     sample: Sample,
     /// Of the last run.
     workspace: Option<Guarded>,
+    /// Likewise.
+    method_error: f64,
 }
 
 /// The kernels that filling and checking `problem` will need, so that they can be compiled along with its own.
@@ -49,7 +51,7 @@ pub fn kernels_for_checking(problem: &dyn Problem) -> Vec<Kernel> {
 impl<'a> Trial<'a> {
     /// Allocates and fills.
     pub fn new(case: &'a Case, stream: &Stream, seed: u64) -> Result<Self> {
-        Ok(Self { case, seed, sample: case.sample(stream, seed)?, workspace: None })
+        Ok(Self { case, seed, sample: case.sample(stream, seed)?, workspace: None, method_error: 0.0 })
     }
 
     /// The tensors.
@@ -92,6 +94,7 @@ impl<'a> Trial<'a> {
     pub fn run(&mut self, plan: &Plan, logged: bool) -> Result<()> {
         let stream = self.sample.stream();
         let workspace = self.workspace.insert(Guarded::new(stream, plan.workspace(), VECTOR_BYTES)?).address();
+        self.method_error = plan.candidate().solution.method_error();
         let (tensors, _packed) = self.sample.bind(plan)?;
         let call = Call { stream, tensors: &tensors, scalars: &self.sample.scalars, workspace };
         // SAFETY: `bind` checked the sample against the plan, and we wait before anything is freed.
@@ -101,7 +104,7 @@ impl<'a> Trial<'a> {
 
     /// Checks every output element against its own bound, and all guard bands and gaps.
     pub fn verify(&self, answers: &Answers) -> Result<Verdict> {
-        let (stream, grades) = (self.sample.stream(), answers.grade(&self.sample, self.case.exact)?);
+        let (stream, grades) = (self.sample.stream(), answers.grade(&self.sample, self.case.exact, self.method_error)?);
         let mut faults: Vec<_> = grades.iter().filter(|(_, tally)| tally.wrong > 0).map(describe).collect();
         let tensors =
             self.sample.tensors.iter().map(|(it, memory)| (it.name, memory, it.is_output().then_some(&it.desc)));

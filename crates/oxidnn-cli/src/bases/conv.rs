@@ -102,6 +102,7 @@ const OURS: &[Flag] = &[
     float("activation_beta", ' ', "", "Its second"),
     float("activation_gamma", ' ', "", "Its third"),
     integer("packed_weights", ' ', "0", "1: as --prepack, for the data gradient too"),
+    integer("winograd", ' ', "1", "0: never use Winograd's method"),
     integer("only_bias_gradient", ' ', "0", "1: compute the bias gradient and no other pass"),
 ];
 
@@ -209,6 +210,7 @@ fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> {
     let options =
         ConvOptions::new().stride(&stride[..]).dilation(&dilation[..]).asymmetric_padding(&before[..], &after[..]);
     let options = options.groups(groups).transposed(transposed).output_padding(&output_padding[..]).allow_tf32(tf32);
+    let options = options.allow_winograd(flags.is_on("winograd"));
     let w = if transposed { [channels, filters / groups] } else { [filters, channels / groups] };
     Ok((options, [&[flags.at_least("batchsize", 0)?, channels], &image[..]].concat(), [&w, &filter[..]].concat()))
 }

@@ -91,23 +91,22 @@ impl Floats {
 #[inline(always)]
 pub unsafe fn transpose(isa: Isa, from: (*const f32, usize), to: (*mut f32, usize), rows: usize, columns: usize) {
     let ((from, from_pitch), (to, to_pitch)) = (from, to);
-    let tiled = cfg!(target_arch = "x86_64") && isa.lanes() >= 8;
-    let (tiled_rows, tiled_columns) = if tiled { (rows / 8 * 8, columns / 8 * 8) } else { (0, 0) };
-    // SAFETY: every access is inside the caller's blocks, and an x86 set with 8 lanes or more has AVX.
+    // SAFETY: every access is inside the caller's blocks, and an x86 set other than the portable one has AVX.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        for row in (0..tiled_rows).step_by(8) {
-            for column in (0..tiled_columns).step_by(8) {
-                transpose_8x8(
-                    from.add(row * from_pitch + column),
-                    from_pitch,
-                    to.add(column * to_pitch + row),
-                    to_pitch,
-                );
+        if !matches!(isa, Isa::Portable(_)) && rows >= 8 && columns >= 8 {
+            // The last tile on each side overlaps the one before it.
+            for row in (0..rows.div_ceil(8)).map(|tile| (8 * tile).min(rows - 8)) {
+                for column in (0..columns.div_ceil(8)).map(|tile| (8 * tile).min(columns - 8)) {
+                    let (from, to) = (from.add(row * from_pitch + column), to.add(column * to_pitch + row));
+                    transpose_8x8(from, from_pitch, to, to_pitch);
+                }
             }
+            return;
         }
+        let _ = isa;
         for row in 0..rows {
-            for column in if row < tiled_rows { tiled_columns } else { 0 }..columns {
+            for column in 0..columns {
                 *to.add(column * to_pitch + row) = *from.add(row * from_pitch + column);
             }
         }

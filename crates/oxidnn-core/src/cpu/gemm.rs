@@ -2,15 +2,19 @@
 //!
 //! Tile     6 rows x 2 vectors with 16 registers, 6 x 4 with 32: 12 or 24 sums, which hides the latency of two FMA units.
 //! Step     Loads one row of B's panel and broadcasts one element of each row of A: 8 loads for 12 FMAs.
-//! Traffic  A panel of B stays in L1 while all rows of A stream past it from L2, at 4 bytes a cycle.
+//! Traffic  A panel of B stays in L1 while all rows of A stream past it from L2, at 4 bytes a cycle. With
+//!          [`Order::RowsOuter`] a tile of A stays, and B streams past at 11. Every step prefetches.
 //! Order    Each element is summed from zero in depth order, then added to C, whatever the tile that it falls in.
 
 use pulp::Simd;
 
-use super::Isa;
+use super::{Fetch, Isa, multiply_add, prefetch};
 
 /// The rows of a full tile.
 pub const TILE_ROWS: usize = 6;
+
+/// The most lines that are prefetched in one go: about as many misses as a core can have in flight.
+const BURST: usize = 24;
 
 /// The columns of a panel of B, and of a full tile.
 pub fn panel_width(isa: Isa) -> usize {
@@ -56,78 +60,295 @@ pub struct Block {
     pub accumulate: bool,
 }
 
+impl Block {
+    /// A block of nothing, from which to take the fields that do not matter.
+    pub const EMPTY: Self = Self {
+        a: std::ptr::null(),
+        a_row: 0,
+        a_step: 0,
+        b: std::ptr::null(),
+        b_panel: 0,
+        b_step: 0,
+        c: std::ptr::null_mut(),
+        c_row: 0,
+        rows: 0,
+        columns: 0,
+        depth: 0,
+        accumulate: false,
+    };
+}
+
+/// Offsets that replace a block's strides, so that a convolution needs no matrix of patches.
+#[derive(Clone, Copy)]
+pub struct Tables<'a> {
+    /// `A[row, k]` is at `a_rows[row] + a_steps[k]`, with wrapping arithmetic.
+    pub a_rows: &'a [usize],
+    /// See `a_rows`.
+    pub a_steps: &'a [usize],
+    /// `C[row, column]` is at `c_rows[row] + column`.
+    pub c_rows: &'a [usize],
+}
+
+/// How to go through a block. It never changes a result, and its addresses need not be valid.
+#[derive(Clone, Copy)]
+pub struct Route {
+    /// The order of the tiles, and what is prefetched during them.
+    pub order: Order,
+    /// What the caller needs afterwards, which is prefetched between the tiles.
+    pub later: [Fetch; 2],
+}
+
+impl From<Order> for Route {
+    fn from(order: Order) -> Self {
+        Self { order, later: [Fetch::NOTHING; 2] }
+    }
+}
+
+/// See [`Route`].
+#[derive(Clone, Copy)]
+pub enum Order {
+    /// Panel by panel, fetching the next one: for a B that comes from beyond L2. This address follows the last panel.
+    PanelsOuter(*const f32),
+    /// Row by row, fetching the next ones: for a B that lies in L2, while A and C stream through memory.
+    RowsOuter,
+    /// Panel by panel, fetching this many floats for whatever comes next.
+    Fetching(*const f32, usize),
+}
+
+/// Several blocks of one shape.
+#[derive(Clone, Copy)]
+pub struct Batch {
+    /// How many.
+    pub count: usize,
+    /// From one block to the next in A, B and C.
+    pub strides: [usize; 3],
+}
+
+impl Batch {
+    const ONE: Self = Self { count: 1, strides: [0; 3] };
+}
+
 /// Multiplies a block.
 ///
 /// # Safety
 /// Every element that the block names must be valid, the padding columns included, and C must be this thread's alone.
 pub unsafe fn multiply(isa: Isa, block: &Block) {
     // SAFETY: the caller's promise.
-    unsafe {
-        crate::dispatch!(isa, |simd| match isa.registers() {
-            32 => panels::<_, 4, 2>(simd, block),
-            _ => panels::<_, 2, 1>(simd, block),
-        })
+    unsafe { multiply_batch(isa, block, Batch::ONE, Order::Fetching(block.b, 0).into()) }
+}
+
+/// Multiplies a batch of blocks.
+///
+/// # Safety
+/// As for [`multiply`], for each of them.
+pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, route: Route) {
+    // SAFETY: the caller's promise.
+    unsafe { enter(isa, block, *block, batch, route) }
+}
+
+/// Multiplies a block whose `a_row`, `a_step` and `c_row` are replaced by tables.
+///
+/// # Safety
+/// As for [`multiply`].
+pub unsafe fn multiply_indirect(isa: Isa, block: &Block, tables: Tables, route: Route) {
+    assert!(tables.a_rows.len().min(tables.c_rows.len()) >= block.rows && tables.a_steps.len() >= block.depth);
+    // SAFETY: the caller's promise, and the tables are long enough.
+    unsafe { enter(isa, block, tables, Batch::ONE, route) }
+}
+
+/// Where A's and C's elements lie. Each index must be inside the block.
+trait Places: Copy {
+    unsafe fn a_row(&self, row: usize) -> usize;
+    unsafe fn a_step(&self, k: usize) -> usize;
+    unsafe fn c_row(&self, row: usize) -> usize;
+}
+
+impl Places for Block {
+    #[inline(always)]
+    unsafe fn a_row(&self, row: usize) -> usize {
+        row.wrapping_mul(self.a_row)
+    }
+
+    #[inline(always)]
+    unsafe fn a_step(&self, k: usize) -> usize {
+        #[allow(unused_mut)]
+        let mut offset = k.wrapping_mul(self.a_step);
+        // Hides that this is a progression, or the compiler steps a pointer for each row instead of one index.
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: it does nothing.
+        unsafe {
+            std::arch::asm!("/* {} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
+        }
+        offset
+    }
+
+    #[inline(always)]
+    unsafe fn c_row(&self, row: usize) -> usize {
+        row.wrapping_mul(self.c_row)
     }
 }
 
+impl Places for Tables<'_> {
+    #[inline(always)]
+    unsafe fn a_row(&self, row: usize) -> usize {
+        // SAFETY: the index is inside the block, which `multiply_indirect` checked the tables against.
+        unsafe { *self.a_rows.as_ptr().add(row) }
+    }
+
+    #[inline(always)]
+    unsafe fn a_step(&self, k: usize) -> usize {
+        // SAFETY: likewise.
+        unsafe { *self.a_steps.as_ptr().add(k) }
+    }
+
+    #[inline(always)]
+    unsafe fn c_row(&self, row: usize) -> usize {
+        // SAFETY: likewise.
+        unsafe { *self.c_rows.as_ptr().add(row) }
+    }
+}
+
+unsafe fn enter(isa: Isa, block: &Block, places: impl Places, batch: Batch, route: Route) {
+    if block.rows == 0 || block.columns == 0 {
+        return;
+    }
+    // SAFETY: the caller's promise.
+    crate::dispatch!(isa, |simd| unsafe { any_width(simd, *block, places, batch, route) });
+}
+
+/// The test is a constant, so each instruction set compiles one width: the one that [`panel_width`] gives.
 #[inline(always)]
-unsafe fn panels<S: Simd, const FULL: usize, const HALF: usize>(simd: S, block: &Block) {
-    // Rows are dealt evenly, since a last tile of one or two would not fill the FMA pipes.
-    let tiles = block.rows.div_ceil(TILE_ROWS).max(1);
-    let (short, tall_tiles) = (block.rows / tiles, block.rows % tiles);
-    for (panel, column) in (0..block.columns).step_by(FULL * S::F32_LANES).enumerate() {
-        let mut row = 0;
-        for index in 0..tiles {
-            let rows = short + usize::from(index < tall_tiles);
-            // SAFETY: this tile lies inside the block.
-            unsafe {
-                let (a, b) = (block.a.add(row * block.a_row), block.b.add(panel * block.b_panel));
-                let tile = Block { a, b, c: block.c.add(row * block.c_row + column), rows, ..*block };
-                match block.columns - column > HALF * S::F32_LANES {
-                    true => any_tile::<S, FULL>(simd, &tile),
-                    false => any_tile::<S, HALF>(simd, &tile),
-                }
-            }
-            row += rows;
+unsafe fn any_width<S: Simd>(simd: S, block: Block, places: impl Places, batch: Batch, route: Route) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { S::F32_LANES == 16 || S::REGISTER_COUNT == 32 } {
+            tiles::<S, 4, 2>(simd, block, places, batch, route)
+        } else {
+            tiles::<S, 2, 1>(simd, block, places, batch, route)
         }
     }
 }
 
+/// A stream of prefetches, one for each step.
+struct Ahead {
+    next: *const u8,
+    pace: usize,
+}
+
 #[inline(always)]
-unsafe fn any_tile<S: Simd, const VECTORS: usize>(simd: S, tile: &Block) {
+unsafe fn tiles<S: Simd, const FULL: usize, const HALF: usize>(
+    simd: S,
+    block: Block,
+    places: impl Places,
+    batch: Batch,
+    route: Route,
+) {
+    let (width, Route { order, later: mut fetches }) = (FULL * S::F32_LANES, route);
+    // Rows are dealt evenly, since a last tile of one or two would not fill the FMA pipes.
+    let (bands, panels) = (block.rows.div_ceil(TILE_ROWS), block.columns.div_ceil(width));
+    let (short, tall_bands) = (block.rows / bands, block.rows % bands);
+    let first_row = |band: usize| band * short + band.min(tall_bands);
+
+    let rows_outer = matches!(order, Order::RowsOuter);
+    let (outers, inners) = if rows_outer { (bands, panels) } else { (panels, bands) };
+    let (next, floats, tiles) = match order {
+        Order::PanelsOuter(next) => (next, block.depth * width, bands),
+        Order::RowsOuter => (block.a, block.depth * TILE_ROWS, panels),
+        Order::Fetching(next, floats) => (next, floats, batch.count * bands * panels),
+    };
+    let pace = (floats * size_of::<f32>()).div_ceil((tiles * block.depth).max(1)).min(64);
+    let mut ahead = Ahead { next: next.cast(), pace };
+    let bursts = fetches.map(|fetch| fetch.lines().div_ceil(batch.count * bands * panels).min(BURST));
+
+    let Block { mut a, mut b, mut c, .. } = block;
+    for later in (0..batch.count).rev() {
+        for outer in 0..outers {
+            match order {
+                Order::PanelsOuter(_) if outer + 1 < outers => {
+                    ahead.next = b.wrapping_add((outer + 1) * block.b_panel).cast();
+                }
+                Order::PanelsOuter(_) if later > 0 => ahead.next = b.wrapping_add(batch.strides[1]).cast(),
+                Order::PanelsOuter(next) => ahead.next = next.cast(),
+                Order::RowsOuter if outer + 1 < outers => {
+                    // SAFETY: the first row of the next band.
+                    ahead.next = a.wrapping_add(unsafe { places.a_row(first_row(outer + 1)) }).cast();
+                }
+                _ => {}
+            }
+            for inner in 0..inners {
+                let (band, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
+                let (b, c) = (b.wrapping_add(panel * block.b_panel), c.wrapping_add(panel * width));
+                let tile = Block { a, b, c, rows: short + usize::from(band < tall_bands), ..block };
+                for (fetch, &lines) in fetches.iter_mut().zip(&bursts).filter(|(_, lines)| **lines > 0) {
+                    fetch.advance(lines);
+                }
+                // SAFETY: this tile lies inside the block.
+                unsafe {
+                    match block.columns - panel * width > HALF * S::F32_LANES {
+                        true => any_tile::<S, FULL>(simd, &tile, &places, first_row(band), &mut ahead),
+                        false => any_tile::<S, HALF>(simd, &tile, &places, first_row(band), &mut ahead),
+                    }
+                }
+            }
+        }
+        let [a_stride, b_stride, c_stride] = batch.strides;
+        (a, b, c) = (a.wrapping_add(a_stride), b.wrapping_add(b_stride), c.wrapping_add(c_stride));
+    }
+}
+
+#[inline(always)]
+unsafe fn any_tile<S: Simd, const VECTORS: usize>(
+    simd: S,
+    tile: &Block,
+    places: &impl Places,
+    row: usize,
+    ahead: &mut Ahead,
+) {
     // SAFETY: the caller's promise.
     unsafe {
         match tile.rows {
-            6 => one_tile::<S, 6, VECTORS>(simd, tile),
-            5 => one_tile::<S, 5, VECTORS>(simd, tile),
-            4 => one_tile::<S, 4, VECTORS>(simd, tile),
-            3 => one_tile::<S, 3, VECTORS>(simd, tile),
-            2 => one_tile::<S, 2, VECTORS>(simd, tile),
-            1 => one_tile::<S, 1, VECTORS>(simd, tile),
-            _ => {}
+            6 => one_tile::<S, 6, VECTORS>(simd, tile, places, row, ahead),
+            5 => one_tile::<S, 5, VECTORS>(simd, tile, places, row, ahead),
+            4 => one_tile::<S, 4, VECTORS>(simd, tile, places, row, ahead),
+            3 => one_tile::<S, 3, VECTORS>(simd, tile, places, row, ahead),
+            2 => one_tile::<S, 2, VECTORS>(simd, tile, places, row, ahead),
+            _ => one_tile::<S, 1, VECTORS>(simd, tile, places, row, ahead),
         }
     }
 }
 
 #[inline(always)]
-unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(simd: S, tile: &Block) {
+unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    tile: &Block,
+    places: &impl Places,
+    first_row: usize,
+    ahead: &mut Ahead,
+) {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    let (mut a, mut b) = (tile.a, tile.b);
+    let (mut rows, mut b) = ([tile.a; ROWS], tile.b);
     // SAFETY: the caller vouches for ROWS rows of A and C, and for VECTORS vectors in each row of B and C.
     unsafe {
-        for _ in 0..tile.depth {
-            let weights = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
-            for (row, sums) in sums.iter_mut().enumerate() {
-                let value = simd.splat_f32s(*a.add(row * tile.a_row));
+        for (row, a) in rows.iter_mut().enumerate() {
+            *a = a.wrapping_add(places.a_row(first_row + row));
+            prefetch(tile.c.wrapping_add(places.c_row(first_row + row)));
+        }
+        // Not unrolled: given two steps, the compiler loads for both first, and spills.
+        for k in 0..tile.depth {
+            prefetch(ahead.next);
+            let (weights, offset) = (b.cast::<[S::f32s; VECTORS]>().read_unaligned(), places.a_step(k));
+            for (sums, a) in sums.iter_mut().zip(&rows) {
+                let value = simd.splat_f32s(*a.wrapping_add(offset));
                 for (sum, &weight) in sums.iter_mut().zip(&weights) {
-                    *sum = simd.mul_add_e_f32s(value, weight, *sum);
+                    *sum = multiply_add(simd, value, weight, *sum);
                 }
             }
-            (a, b) = (a.wrapping_add(tile.a_step), b.wrapping_add(tile.b_step));
+            (b, ahead.next) = (b.wrapping_add(tile.b_step), ahead.next.wrapping_add(ahead.pace));
         }
         for (row, sums) in sums.iter().enumerate() {
+            let to = tile.c.wrapping_add(places.c_row(first_row + row)).cast::<S::f32s>();
             for (vector, &sum) in sums.iter().enumerate() {
-                let to = tile.c.add(row * tile.c_row).cast::<S::f32s>().add(vector);
+                let to = to.add(vector);
                 to.write_unaligned(if tile.accumulate { simd.add_f32s(to.read_unaligned(), sum) } else { sum });
             }
         }

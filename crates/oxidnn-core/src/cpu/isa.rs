@@ -13,7 +13,39 @@ pub enum Isa {
     #[cfg(target_arch = "aarch64")]
     Neon(pulp::aarch64::Neon),
     /// 4 lanes of plain Rust.
-    Portable(pulp::Scalar128b),
+    Portable(Plain),
+}
+
+// The feature is for tests: it gives plain Rust the shape of AVX-512, so that those tilings run on any machine.
+#[cfg(not(feature = "wide-portable"))]
+use pulp::Scalar128b as Plain;
+#[cfg(feature = "wide-portable")]
+use pulp::Scalar512b as Plain;
+
+/// `a * b + c`, fused where the hardware can. `pulp`'s portable types would call a fused one in software for each lane.
+#[inline(always)]
+pub fn multiply_add<S: pulp::Simd>(simd: S, a: S::f32s, b: S::f32s, c: S::f32s) -> S::f32s {
+    if std::any::TypeId::of::<S>() == std::any::TypeId::of::<Plain>() {
+        simd.add_f32s(simd.mul_f32s(a, b), c)
+    } else {
+        simd.mul_add_e_f32s(a, b, c)
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: likewise for AArch64.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
 }
 
 /// Evaluates `$body` compiled for `$isa`, with `$simd` as its `pulp::Simd`.
@@ -54,14 +86,14 @@ impl Isa {
             pulp::x86::V3::try_new().map(Self::Avx2),
             #[cfg(target_arch = "aarch64")]
             pulp::aarch64::Neon::try_new().map(Self::Neon),
-            Some(Self::Portable(pulp::Scalar128b)),
+            Some(Self::Portable(Plain)),
         ];
         sets.into_iter().flatten()
     }
 
     /// The widest set that this CPU has.
     pub fn widest() -> Self {
-        Self::available().next().unwrap_or(Self::Portable(pulp::Scalar128b))
+        Self::available().next().unwrap_or(Self::Portable(Plain))
     }
 
     /// The usual name.
@@ -87,6 +119,7 @@ impl Isa {
             Self::Avx2(_) => ("AVX2", 8, 16),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => ("NEON", 4, 32),
+            Self::Portable(_) if cfg!(feature = "wide-portable") => ("portable", 16, 32),
             Self::Portable(_) => ("portable", 4, 16),
         }
     }

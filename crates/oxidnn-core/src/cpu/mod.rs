@@ -1,16 +1,21 @@
 //! The CPU back end: instruction sets, threads, conversions and the matrix kernel.
 
+mod caches;
 mod convert;
+mod fetch;
 pub mod gemm;
 mod isa;
 pub mod math;
+pub(crate) mod pages;
 mod pool;
 mod scratch;
 
 use std::fmt;
 
+pub use caches::Caches;
 pub use convert::{Floats, transpose};
-pub use isa::{Isa, enter};
+pub use fetch::Fetch;
+pub use isa::{Isa, enter, multiply_add, prefetch};
 pub use pool::Pool;
 pub use scratch::with_scratch;
 
@@ -21,11 +26,18 @@ pub struct CpuInfo {
     pub isa: Isa,
     /// The threads that a run may use.
     pub threads: usize,
+    /// The caches of one core.
+    pub caches: Caches,
 }
 
 impl CpuInfo {
     /// A typical clock, for turning estimated cycles into time.
     pub const CYCLES_PER_US: f64 = 3000.0;
+
+    /// This machine, with these settings.
+    pub fn new(isa: Isa, threads: usize) -> Self {
+        Self { isa, threads, caches: Caches::detect() }
+    }
 
     /// The time of `tasks` equal tasks of `cycles` each.
     pub fn parallel_us(&self, tasks: usize, cycles: f64) -> f64 {

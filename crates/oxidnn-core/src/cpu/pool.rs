@@ -63,7 +63,12 @@ impl Board {
         while !self.dismissed.load(Relaxed) {
             let idle_since = Instant::now();
             while self.posted.load(SeqCst) == seen {
-                if idle_since.elapsed() < SPIN { std::hint::spin_loop() } else { thread::park() }
+                match idle_since.elapsed() {
+                    idle if idle < SPIN / 8 => std::hint::spin_loop(),
+                    // If there are more threads than cores, the one that has work to do gets this core.
+                    idle if idle < SPIN => thread::yield_now(),
+                    _ => thread::park(),
+                }
             }
             seen = self.posted.load(SeqCst);
             self.inside.fetch_add(1, SeqCst);
@@ -99,7 +104,7 @@ impl Team {
         let done_since = Instant::now();
         while board.inside.load(SeqCst) != 0 {
             match done_since.elapsed() {
-                waited if waited < SPIN => std::hint::spin_loop(),
+                waited if waited < SPIN / 8 => std::hint::spin_loop(),
                 waited if waited < 100 * SPIN => thread::yield_now(),
                 _ => thread::sleep(SPIN),
             }

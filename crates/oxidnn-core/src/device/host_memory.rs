@@ -3,6 +3,7 @@
 use std::alloc::Layout;
 
 use super::Address;
+use crate::cpu::pages::prefer_large_pages;
 
 /// A cache line, and the widest SIMD vector.
 const ALIGNMENT: usize = 64;
@@ -26,7 +27,10 @@ fn layout(bytes: usize) -> Option<Layout> {
 pub(super) fn allocate(bytes: usize) -> Option<Address> {
     // SAFETY: the layout's size is not zero.
     let pointer = unsafe { std::alloc::alloc(layout(bytes)?) };
-    (!pointer.is_null()).then(|| pointer.into())
+    (!pointer.is_null()).then(|| {
+        prefer_large_pages(pointer, bytes);
+        pointer.into()
+    })
 }
 
 /// # Safety

@@ -125,7 +125,7 @@ impl Device {
         let (threads, cache_dir) = (options.threads()?, options.cache_dir());
         let target = match &backend {
             Some(backend) => Target::Gpu(backend.info().clone()),
-            None => Target::Cpu(CpuInfo { isa: options.isa.unwrap_or_else(Isa::widest), threads }),
+            None => Target::Cpu(CpuInfo::new(options.isa.unwrap_or_else(Isa::widest), threads)),
         };
         let gpu = backend.map(|backend| Gpu::new(backend, cache_dir.as_deref()));
         Ok(Self(Arc::new(Inner { name, target, pool: Pool::new(threads), gpu, cache_dir })))

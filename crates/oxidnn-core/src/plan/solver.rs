@@ -134,6 +134,12 @@ pub trait Solution: Send + Sync {
         0
     }
 
+    /// The error that the method itself may add to any element, as a share of the largest magnitude in the output.
+    /// Methods that add up the same products as the reference have none.
+    fn method_error(&self) -> f64 {
+        0.0
+    }
+
     /// Every GPU kernel that a run may launch.
     fn kernels(&self) -> Vec<&Kernel> {
         Vec::new()

@@ -44,6 +44,7 @@ impl ConvProblem {
             u8::from(self.packed_weights),
             0,
         );
+        line.unless_default("--winograd", u8::from(self.layer.allow_winograd), 1);
         for (name, desc) in self.epilogue.tensors() {
             if let Some(desc) = desc {
                 line.flag(format_args!("--epilogue_{name}"), epilogue_tensor(&desc, y));

@@ -37,6 +37,7 @@ pub struct Layer {
     pub(super) groups: usize,
     pub(super) transposed: bool,
     pub(super) allow_tf32: bool,
+    pub(super) allow_winograd: bool,
 }
 
 fn in_range(name: impl std::fmt::Display, value: usize, least: usize) -> Result<usize> {
@@ -74,8 +75,8 @@ impl Layer {
             "below 2^54",
             format_args!("{products:.1e}"),
         )?;
-        let &ConvOptions { groups, transposed, allow_tf32, .. } = options;
-        Ok(Self { x: *x, w: *w, y, axes, groups, transposed, allow_tf32 })
+        let &ConvOptions { groups, transposed, allow_tf32, allow_winograd, .. } = options;
+        Ok(Self { x: *x, w: *w, y, axes, groups, transposed, allow_tf32, allow_winograd })
     }
 
     /// The same layer with other strides or another type for its output.

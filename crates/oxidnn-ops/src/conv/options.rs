@@ -49,6 +49,7 @@ pub struct ConvOptions {
     pub(super) groups: usize,
     pub(super) transposed: bool,
     pub(super) allow_tf32: bool,
+    pub(super) allow_winograd: bool,
 }
 
 impl Default for ConvOptions {
@@ -61,6 +62,7 @@ impl Default for ConvOptions {
             groups: 1,
             transposed: false,
             allow_tf32: false,
+            allow_winograd: true,
         }
     }
 }
@@ -118,5 +120,13 @@ impl ConvOptions {
     /// Permits rounding fp32 inputs to TF32 where that is faster. Off by default.
     pub fn allow_tf32(self, allow_tf32: bool) -> Self {
         Self { allow_tf32, ..self }
+    }
+
+    /// Permits Winograd's method for 3x3 filters on a CPU, which is two to three times as fast. On by default.
+    ///
+    /// Its error is within 2e-5 of the largest output rather than of each one, whole numbers do not come out exact, and
+    /// a NaN or an infinity can spread to the outputs around it.
+    pub fn allow_winograd(self, allow_winograd: bool) -> Self {
+        Self { allow_winograd, ..self }
     }
 }

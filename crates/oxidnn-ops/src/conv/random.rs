@@ -12,7 +12,15 @@ use crate::random::{FLOATS, one_in, pick, view};
 /// Keeps the host reference to a few milliseconds.
 const MOST_FLOPS: f64 = 4e7;
 
+/// Settings, and the shapes of x and w.
+pub(super) type Shapes = (ConvOptions, Vec<usize>, Vec<usize>);
+
 pub fn random(rng: &mut Rng) -> Result<Case> {
+    random_among(rng, shapes)
+}
+
+/// Any pass, types, strides and epilogue, for one of these shapes.
+pub(super) fn random_among(rng: &mut Rng, shapes: fn(&mut Rng) -> Shapes) -> Result<Case> {
     loop {
         let (options, x, w) = shapes(rng);
         let Ok(layer) = Layer::new(&TensorDesc::new(DType::F32, &x)?, &TensorDesc::new(DType::F32, &w)?, &options)
@@ -26,8 +34,7 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     }
 }
 
-/// Settings, and the shapes of x and w.
-fn shapes(rng: &mut Rng) -> (ConvOptions, Vec<usize>, Vec<usize>) {
+fn shapes(rng: &mut Rng) -> Shapes {
     let rank = pick(rng, &[1, 2, 2, 2, 2, 3]);
     let (groups, transposed) = (pick(rng, &[1, 1, 1, 1, 2, 3, 8]), one_in(rng, 4));
     let widths: &[usize] = match rng.usize(..4) {

@@ -11,6 +11,10 @@ impl Op for ConvProblem {
         Solver::gpu(1003, "igemm_portable", gpu::igemm_gather::solve_portable),
         Solver::gpu(1010, "depthwise", gpu::depthwise::solve),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve),
-        Solver::cpu(1005, "igemm_cpu_weights", cpu::igemm_weights::solve),
+        Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm),
+        Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve),
+        Solver::cpu(1021, "depthwise_cpu_weights", cpu::weights::solve_depthwise),
+        Solver::cpu(1022, "winograd_cpu", cpu::winograd::solve),
+        Solver::cpu(1023, "winograd_cpu_weights", cpu::weights::solve_winograd),
     ];
 }
