@@ -3,16 +3,25 @@
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
 pub mod activation;
+pub mod adam;
 pub mod batch_norm;
 pub mod bias_gradient;
+pub mod cat;
 pub mod conv;
+pub mod dropout;
 pub mod gemm;
+pub mod glu;
 mod lines;
+mod map;
 pub mod norm;
+mod philox;
 pub mod pool;
+pub mod prelu;
 mod random;
+pub mod rope;
 pub mod softmax;
 pub mod spelling;
+pub mod tensor_op;
 #[cfg(test)]
 mod testing;
 
@@ -32,6 +41,14 @@ pub const OPS: &[(&str, Generator)] = &[
     ("softmax", softmax::random),
     ("layer_norm", norm::layer_norm),
     ("group_norm", norm::group_norm),
+    ("activation", activation::random),
+    ("glu", glu::random),
+    ("tensor_op", tensor_op::random),
+    ("dropout", dropout::random),
+    ("adam", adam::random),
+    ("rope", rope::random),
+    ("prelu", prelu::random),
+    ("cat", cat::random),
 ];
 
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes

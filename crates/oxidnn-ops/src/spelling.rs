@@ -50,14 +50,7 @@ impl Line {
 
     /// Adds a whole tensor as `LENGTHS[,STRIDES][,TYPE][,alignN]`. Its type is left out if it is `usual`.
     pub fn tensor(&mut self, name: impl Display, desc: &TensorDesc, usual: DType) -> &mut Self {
-        let packed = TensorDesc::new(desc.dtype(), desc.shape()).is_ok_and(|it| it.strides() == desc.strides());
-        let parts = [
-            Some(Dims(desc.shape()).to_string()),
-            (!packed).then(|| Dims(desc.strides()).to_string()),
-            (desc.dtype() != usual).then(|| desc.dtype().to_string()),
-            (desc.alignment() != VECTOR_BYTES).then(|| format!("align{}", desc.alignment())),
-        ];
-        self.flag(name, Vec::from_iter(parts.into_iter().flatten()).join(","))
+        self.flag(name, tensor_value(desc, usual))
     }
 
     /// Likewise, unless there is none or it is packed and otherwise like `model`.
@@ -83,4 +76,16 @@ impl Line {
     pub fn finish(&mut self) -> String {
         std::mem::take(&mut self.0)
     }
+}
+
+/// The value of [`Line::tensor`].
+pub(crate) fn tensor_value(desc: &TensorDesc, usual: DType) -> String {
+    let packed = TensorDesc::new(desc.dtype(), desc.shape()).is_ok_and(|it| it.strides() == desc.strides());
+    let parts = [
+        Some(Dims(desc.shape()).to_string()),
+        (!packed).then(|| Dims(desc.strides()).to_string()),
+        (desc.dtype() != usual).then(|| desc.dtype().to_string()),
+        (desc.alignment() != VECTOR_BYTES).then(|| format!("align{}", desc.alignment())),
+    ];
+    Vec::from_iter(parts.into_iter().flatten()).join(",")
 }

@@ -39,17 +39,24 @@
 //! stays alive until the work that uses it is done, and work on different streams is ordered by the tensors it shares.
 
 mod activation;
+mod adam;
 mod args;
 mod batch_norm;
+mod cat;
 mod conv;
 mod device;
+mod dropout;
 mod gemm;
+mod glu;
 mod norm;
 mod operation;
 mod plan;
 mod pool;
+mod prelu;
+mod rope;
 mod softmax;
 mod tensor;
+mod tensor_op;
 mod view;
 
 pub use half::{bf16, f16};
@@ -58,18 +65,25 @@ pub use oxidnn_core::{Error, Result};
 pub use oxidnn_ops::conv::{ConvOptions, PerAxis};
 pub use oxidnn_ops::pool::{IndexMode, PoolMode, PoolOptions};
 
-pub use activation::Activation;
+pub use activation::{Activation, activate, activate_backward, activate_in_place};
+pub use adam::{Adam, AdamForm};
 pub use args::Args;
 pub use batch_norm::{BatchNorm, RunningStatistics, batch_norm, batch_norm_backward, batch_norm_inference};
+pub use cat::{Cat, cat};
 pub use conv::{Conv, Epilogue, conv, conv_backward_bias, conv_backward_data, conv_backward_weights, conv_fused};
 pub use device::{Device, DeviceOptions, Graph, Stream};
+pub use dropout::{Dropout, DropoutMask, dropout, xorwow_states};
 pub use gemm::{Gemm, gemm};
+pub use glu::{Glu, glu, glu_backward};
 pub use norm::{Norm, group_norm, layer_norm, rms_norm};
 pub use operation::Operation;
 pub use plan::{PackedWeights, Plan, PlanOptions};
 pub use pool::{Pool, pool, pool_backward, pool_with_indices};
+pub use prelu::{Prelu, prelu, prelu_backward};
+pub use rope::{Rope, rope, rope_backward};
 pub use softmax::{Softmax, log_softmax, log_softmax_backward, softmax, softmax_backward};
 pub use tensor::Tensor;
+pub use tensor_op::{Binary, binary, transform};
 pub use view::{View, ViewMut};
 
 /// Runs the README's example as a test.

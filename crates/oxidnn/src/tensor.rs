@@ -93,3 +93,8 @@ impl fmt::Debug for Tensor {
         self.raw().fmt(f)
     }
 }
+
+/// A packed tensor of the type, the shape and the layout of `desc`, for a result.
+pub(crate) fn packed_like(desc: &TensorDesc) -> Result<TensorDesc> {
+    TensorDesc::packed(desc.dtype(), desc.shape(), desc.layout())
+}

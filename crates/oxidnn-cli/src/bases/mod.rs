@@ -1,12 +1,20 @@
 //! The base commands: for each, a flag table and MIOpenDriver's output lines.
 
+mod activ;
+mod adam;
 mod bnorm;
+mod cat;
 mod conv;
 mod conv_lines;
+mod dropout;
 mod gemm;
+mod glu;
 mod norm;
 mod pool;
+mod prelu;
+mod rope;
 mod softmax;
+mod tensorop;
 
 use oxidnn_core::tensor::DType;
 
@@ -23,6 +31,19 @@ const BASES: &[&Base] = &[
     &norm::ADD_LAYER,
     &norm::T5_LAYER,
     &norm::GROUP,
+    &activ::BASE,
+    &glu::BASE,
+    &tensorop::BASE,
+    &dropout::BASE,
+    &rope::BASE,
+    &prelu::BASE,
+    &cat::BASE,
+    &adam::ADAM,
+    &adam::ADAMW,
+    &adam::TRANSFORMERS,
+    &adam::AMP_ADAM,
+    &adam::AMP_ADAMW,
+    &adam::AMP_TRANSFORMERS,
 ];
 
 /// All of MIOpenDriver's, so that the log reader can tell a command from prose.

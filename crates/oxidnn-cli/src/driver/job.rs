@@ -45,6 +45,8 @@ pub trait Lines {
     }
 }
 
+type Maker = Box<dyn Fn() -> Vec<u8>>;
+
 /// One pass of a command.
 pub struct Step {
     /// As `--json` names it.
@@ -53,13 +55,15 @@ pub struct Step {
     pub lines: Box<dyn Lines>,
     /// Inputs that come from files: the operand and the path.
     pub files: Vec<(&'static str, PathBuf)>,
+    /// Inputs whose bytes the flags decide, each with what makes them.
+    pub data: Vec<(&'static str, Maker)>,
     /// For `-o`: each operand, and the name of its dump.
     pub dumps: Vec<(&'static str, &'static str)>,
 }
 
 impl Step {
     pub fn new(pass: &'static str, case: Case, lines: impl Lines + 'static) -> Self {
-        Self { pass, case, lines: Box::new(lines), files: Vec::new(), dumps: Vec::new() }
+        Self { pass, case, lines: Box::new(lines), files: Vec::new(), data: Vec::new(), dumps: Vec::new() }
     }
 
     /// Takes each scalar for which the command line has a flag of the same name.
@@ -68,6 +72,16 @@ impl Step {
             match default {
                 Scalar::Float(_) => self.case.scalars.set(name, flags.float(name))?,
                 Scalar::Integer(_) => self.case.scalars.set(name, flags.unsigned(name)?)?,
+            }
+        }
+        Ok(self)
+    }
+
+    /// For each (scalar, flag) whose scalar this step has: takes the flag's value, or its default.
+    pub fn with_renamed_scalars(mut self, flags: &Flags, table: &[(&str, &str)]) -> Result<Self> {
+        for (name, flag) in table {
+            if self.case.scalars.get(name).is_some() {
+                self.case.scalars.set(name, flags.float(flag))?;
             }
         }
         Ok(self)
@@ -125,11 +139,18 @@ impl Job {
         Ok(Self::of(passes.iter().map(|&forward| step(forward)).collect::<Result<_>>()?))
     }
 
-    /// A job whose canonical line is that of its first step, with `-F 0` if more follow.
+    /// A job whose canonical line has the flags of all its steps, and `-F 0` if there are several.
     pub fn of(steps: Vec<Step>) -> Self {
         let Some(Step { case, .. }) = steps.first() else { return Self::default() };
-        let command = case.command();
-        let mut words: Vec<_> = command.split(' ').collect();
+        let commands: Vec<_> = steps.iter().map(|step| step.case.command()).collect();
+        let mut words: Vec<_> = commands[0].split(' ').collect();
+        for later in &commands[1..] {
+            for pair in Vec::from_iter(later.split(' ').skip(2)).chunks(2) {
+                if !words.contains(&pair[0]) {
+                    words.extend(pair);
+                }
+            }
+        }
         if let Some(at) = words.iter().position(|&word| word == "-F").filter(|_| steps.len() > 1) {
             words[at + 1] = "0";
         }

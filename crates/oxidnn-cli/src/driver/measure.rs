@@ -86,6 +86,7 @@ impl Step {
         let planning_us = started.elapsed().as_secs_f64() * 1e6;
 
         let (mut trial, mut remarks) = (Trial::new(&self.case, stream, settings.seed)?, Vec::new());
+        self.data.iter().try_for_each(|(name, make)| trial.write(name, &make()))?;
         for (name, path) in &self.files {
             trial.write(name, &files::read(path)?)?;
             remarks.push(format!("Read data from input file {}", path.display()));

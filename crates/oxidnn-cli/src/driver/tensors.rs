@@ -39,7 +39,12 @@ impl Flags {
 
     /// A tensor spelled `LENGTHS[,STRIDES|,LAYOUT][,TYPE][,alignN]`, of the type `usual` unless it names one.
     pub fn tensor(&self, long: &str, usual: DType) -> Result<TensorDesc> {
-        let mut parts = self.text(long).split(',');
+        self.spelled_tensor(long, self.text(long), usual)
+    }
+
+    /// The same from `spelling`, a part of the flag `long`.
+    pub fn spelled_tensor(&self, long: &str, spelling: &str, usual: DType) -> Result<TensorDesc> {
+        let mut parts = spelling.split(',');
         let shape = self.lengths(long, parts.next().unwrap_or(""))?;
         let (mut desc, mut alignment) = (TensorDesc::new(usual, &shape)?, VECTOR_BYTES);
         for part in parts {
@@ -56,7 +61,13 @@ impl Flags {
         Ok(desc.aligned_to(alignment))
     }
 
-    /// Likewise, if the flag has a value.
+    /// A tensor whose lengths are in the flag `long`. It is placed there too, or else as by [`placed`](Self::placed).
+    pub fn placed_tensor(&self, long: &str, tensor: &str) -> Result<TensorDesc> {
+        let desc = self.tensor(long, self.dtype)?;
+        if self.text(long).contains(',') { Ok(desc) } else { self.placed(tensor, self.dtype, desc.shape()) }
+    }
+
+    /// As [`tensor`](Self::tensor), if the flag has a value.
     pub fn optional_tensor(&self, long: &str, usual: DType) -> Result<Option<TensorDesc>> {
         (!self.text(long).is_empty()).then(|| self.tensor(long, usual)).transpose()
     }

@@ -43,7 +43,8 @@ impl<'a> HostView<'a> {
         })
     }
 
-    fn elements<T: Number>(&self) -> &'a [T] {
+    /// The whole span, as the tensor's own type.
+    pub fn elements<T: Number>(&self) -> &'a [T] {
         if self.bytes.is_empty() { &[] } else { bytemuck::cast_slice(self.bytes) }
     }
 }

@@ -20,7 +20,7 @@ const GELU_CUBE: f64 = 0.044715;
 /// A mode and its parameters.
 #[derive(Clone, Copy)]
 pub(crate) struct Function {
-    pub(super) mode: Mode,
+    pub mode: Mode,
     pub parameters: [f32; 3],
 }
 
@@ -114,7 +114,6 @@ impl Function {
     }
 
     /// The right gradient likewise. If a corner is within the slack of `x`, the slope on either side is right.
-    #[allow(dead_code, reason = "shared by the ops")]
     pub fn expect_gradient(self, x: Expected, dy: Expected) -> Expected {
         let slope = |x| self.exact_gradient(x, 1.0);
         let has_corners = self.selects() || matches!(self.mode, Mode::LeakyRelu | Mode::Elu | Mode::HardSwish);
@@ -199,7 +198,6 @@ impl Function {
     }
 
     /// Multiplies each of `gradients` by the slope at its argument.
-    #[allow(dead_code, reason = "shared by the ops")]
     pub fn apply_gradient(self, arguments: &[f32], gradients: &mut [f32]) {
         let ([a, b, g], scale, cube) = (self.parameters, GELU_SCALE as f32, GELU_CUBE as f32);
         macro_rules! pairs {

@@ -3,12 +3,15 @@
 //! A problem holds the [`Mode`]. Its parameters a, b and g are the run arguments named in [`PARAMETERS`].
 
 mod function;
+mod problem;
 
 use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::plan::Scalars;
 use oxidnn_core::{named_enum, source_file};
 
 pub(crate) use function::Function;
+pub use problem::Activate;
+pub(crate) use problem::{random, vary_parameters};
 
 pub(crate) static SOURCE: SourceFile = source_file!("activation.cuh");
 

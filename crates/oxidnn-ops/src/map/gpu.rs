@@ -1,0 +1,198 @@
+//! A map on the GPU: how wide its accesses are, and its launch.
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
+use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
+use oxidnn_core::tensor::{DType, MAX_RANK, VECTOR_BYTES};
+use oxidnn_core::{Result, source_file};
+
+use super::{MAX_PORTS, Map, Pointwise, Port};
+
+pub static SOURCE: SourceFile = source_file!("map.cuh");
+
+const THREADS: usize = 256;
+/// Where a map transposes, neighbouring threads take this many rows, which fills the sectors that they load.
+const RUN: usize = 16;
+
+/// Mirrors `Map` in map.cuh.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Geometry {
+    items: usize,
+    rank: u32,
+    /// The groups that follow the last whole item.
+    tail: u32,
+    /// The length of the second axis.
+    rows: usize,
+    addresses: [Address; MAX_PORTS],
+    strides: [[usize; MAX_PORTS]; MAX_RANK],
+    /// In items, and in runs of rows.
+    lengths: [Divisor; MAX_RANK],
+}
+
+#[repr(C)]
+struct Params<Values>(Geometry, Values);
+
+/// A map, cut into items: the neighbours along its first axis that a thread takes at once.
+#[derive(Clone)]
+pub struct Launcher {
+    map: Map,
+    /// The elements in an item.
+    pub lanes: usize,
+    /// The items that a thread takes.
+    depth: usize,
+    run: usize,
+    geometry: Geometry,
+}
+
+impl Port {
+    /// Whether every item of `lanes` is one aligned vector.
+    fn is_vector(&self, lanes: usize) -> bool {
+        let aligned = [self.alignment, self.start].iter().all(|bytes| bytes.is_multiple_of(lanes * self.size()));
+        self.strides[0] == 1 && aligned && self.strides[1..].iter().all(|stride| stride.is_multiple_of(lanes))
+    }
+}
+
+impl Launcher {
+    /// The time of a launch that moves nothing.
+    pub const START_US: f64 = 1.5;
+
+    /// For a kernel that calls `for_each_item`.
+    pub fn new(map: Map) -> Self {
+        let (tiled, flat) = (map.transposes && map.lengths[0] >= 8 && map.lengths[1] >= RUN / 2, map.rank == 1);
+        Self::cut(map, if tiled { RUN } else { 1 }, flat)
+    }
+
+    /// For a kernel with a loop of its own: items are numbered along the axes, and there is no tail.
+    pub fn plain(map: Map) -> Self {
+        Self::cut(map, 1, false)
+    }
+
+    fn cut(map: Map, run: usize, may_have_tail: bool) -> Self {
+        let widest = VECTOR_BYTES / map.ports.iter().map(Port::size).fold(2, usize::max);
+        let leader = map.ports[map.inputs..].iter().find(|port| port.dtype.is_some());
+        let divides = map.lengths[0].is_multiple_of(widest) || (may_have_tail && map.lengths[0] > widest);
+        let wide = divides && leader.is_some_and(|port| port.is_vector(widest));
+        let (lanes, depth) = if wide { (widest, 1) } else { (map.group, 4 / map.group) };
+
+        let mut lengths = map.lengths;
+        (lengths[0], lengths[1]) = (lengths[0] / lanes, lengths[1].div_ceil(run));
+        let mut geometry = Geometry {
+            items: lengths.iter().product::<usize>() * run,
+            rank: map.rank as u32,
+            tail: (map.lengths[0] % lanes / map.group) as u32,
+            rows: map.lengths[1],
+            lengths: lengths.map(Divisor::from),
+            ..Default::default()
+        };
+        for (axis, strides) in geometry.strides.iter_mut().enumerate() {
+            strides.iter_mut().zip(&map.ports).for_each(|(stride, port)| *stride = port.strides[axis]);
+        }
+        Self { map, lanes, depth, run, geometry }
+    }
+
+    /// The items below, along and above the one axis on which an input moves. If it never does, all are below.
+    pub fn items_around(&self, input: usize) -> [usize; 3] {
+        let mut lengths = self.map.lengths;
+        lengths[0] /= self.lanes;
+        match self.map.ports[input].strides.iter().position(|&stride| stride > 0) {
+            Some(axis) => [lengths[..axis].iter().product(), lengths[axis], lengths[axis + 1..].iter().product()],
+            None => [self.geometry.items, 1, 1],
+        }
+    }
+
+    /// Whether an input is the same for all the elements of an item.
+    pub fn repeats(&self, input: usize) -> bool {
+        self.map.ports[input].strides[0] == 0
+    }
+
+    /// Whether the position at `input` counts up by one within each item, from a multiple of its size.
+    pub fn is_consecutive(&self, input: usize) -> bool {
+        let strides = &self.map.ports[input].strides;
+        strides[0] == 1 && strides[1..].iter().all(|stride| stride.is_multiple_of(self.lanes))
+    }
+
+    /// The kernel `entry` of `file`, whose parameters are a `Map` and then `Values`.
+    pub fn kernel<Values>(&self, file: &'static SourceFile, entry: &'static str) -> Kernel {
+        let ports = &self.map.ports;
+        let those = |test: &dyn Fn(&Port) -> bool| {
+            ports.iter().rev().fold(0, |bits, port| 2 * bits + usize::from(port.dtype.is_some() && test(port)))
+        };
+        let wide = self.lanes > self.map.group;
+        let types: Vec<_> = ports.iter().map(|port| port.dtype.map_or("Absent", DType::gpu_name)).collect();
+        Kernel::new::<Params<Values>>(file, entry, THREADS)
+            .text("TYPES", types.join(","))
+            .number("INPUTS", self.map.inputs)
+            .number("LANES", self.lanes)
+            .number("GROUP", self.map.group)
+            .number("DEPTH", self.depth)
+            .number("RUN", self.run)
+            .number("REPEATED", those(&|port| wide && port.strides[0] == 0))
+            .number("SCATTERED", those(&|port| wide && port.strides[0] != 0 && !port.is_vector(self.lanes)))
+            .number("BLENDING", those(&|port| port.blends))
+            .flag("WIDE", self.geometry.items > i32::MAX as usize / 2)
+            .starts_early()
+    }
+
+    /// The time of a launch.
+    pub fn estimate_us(&self, gpu: &GpuInfo) -> f64 {
+        Self::START_US + gpu.memory_us(self.map.traffic()) * if self.lanes > self.map.group { 1.0 } else { 1.5 }
+    }
+
+    /// Queues a kernel that calls `for_each_item`.
+    ///
+    /// # Safety
+    /// The call must hold the ports' operands as described, and any address in `values` must be valid for the kernel.
+    pub unsafe fn launch<Values>(&self, kernel: &Kernel, call: &Call, values: Values) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_on(kernel, self.geometry.items.div_ceil(THREADS * self.depth), call, values) }
+    }
+
+    /// Queues a kernel with a grid of its own.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_on<Values>(&self, kernel: &Kernel, blocks: usize, call: &Call, values: Values) -> Result<()> {
+        let mut params = Params(self.geometry, values);
+        params.0.addresses.iter_mut().zip(&self.map.ports).for_each(|(address, port)| *address = port.address(call));
+        // SAFETY: the caller's promise.
+        unsafe { kernel.launch(call.stream, blocks, &params) }
+    }
+}
+
+struct Items<P> {
+    problem: P,
+    stages: Vec<(Launcher, Kernel)>,
+    estimate_us: f64,
+}
+
+pub fn solve_gpu<P: Pointwise>(problem: &P, gpu: &GpuInfo) -> Solutions {
+    let stage = |(stage, map)| {
+        let launcher = Launcher::new(map);
+        let kernel = problem.kernel(stage, &launcher);
+        (launcher, kernel)
+    };
+    let stages: Vec<_> = problem.maps().into_iter().enumerate().map(stage).collect();
+    let estimate_us = stages.iter().map(|(launcher, _)| launcher.estimate_us(gpu)).sum();
+    boxed([Items { problem: problem.clone(), stages, estimate_us }])
+}
+
+impl<P: Pointwise> Solution for Items<P> {
+    fn config(&self) -> String {
+        format!("lanes{}", self.stages.first().map_or(1, |(launcher, _)| launcher.lanes))
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.estimate_us
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        self.stages.iter().map(|(_, kernel)| kernel).collect()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let values = self.problem.values(call)?;
+        // SAFETY: the caller's promise; the values hold only addresses of the call's operands.
+        self.stages.iter().try_for_each(|(launcher, kernel)| unsafe { launcher.launch(kernel, call, values) })
+    }
+}

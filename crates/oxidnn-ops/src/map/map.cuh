@@ -1,0 +1,117 @@
+// The element-wise pattern. A kernel passes its formula to for_each_element or for_each_item.
+//
+// Work     An item is LANES neighbours along the first axis: 16 bytes of the widest type where the first output allows
+//          that, else a GROUP. A thread loads DEPTH items, then computes and stores them. With RUN > 1, neighbouring
+//          threads take neighbouring rows, so that a transposed input's loads fill their sectors too.
+// Ports    TYPES lists the INPUTS and then the outputs. A port moves vectors, unless its bit is set in REPEATED (one load
+//          serves the item) or SCATTERED (element by element). One in BLENDING may be null, and then reads as zero.
+// Traffic  Each port once; what is broadcast comes from the caches.
+#pragma once
+#include "prelude.cuh"
+
+using Index = Either<WIDE, i64, int>;
+
+template <int I, class First, class... Rest> struct Nth { using Type = typename Nth<I - 1, Rest...>::Type; };
+template <class First, class... Rest> struct Nth<0, First, Rest...> { using Type = First; };
+template <int PORT> using PortType = typename Nth<PORT, TYPES>::Type;
+template <int PORT> constexpr bool has_port = present<PortType<PORT>>;
+template <class... Types> constexpr int count_of = sizeof...(Types);
+constexpr int PORTS = count_of<TYPES>, MAX_PORTS = 13;
+
+// Value i starts as input i, and ends up in output i.
+template <int N> struct Item {
+    static constexpr int lanes = N;
+    Vector<f32, N> values[INPUTS];
+    i64 offsets[PORTS];
+    bool exists;
+
+    FN Vector<f32, N>& operator[](int i) { return values[i]; }
+};
+
+// Mirrors gpu.rs.
+struct Map {
+    i64 items;
+    int rank, tail;
+    i64 rows;
+    void* addresses[MAX_PORTS];
+    i64 strides[8][MAX_PORTS];
+    Divisor lengths[8];
+
+    // An item past the end takes the place of a real one, so that loading needs no branch.
+    FN Item<LANES> locate(Index number) const {
+        Item<LANES> item = {};
+        item.exists = number < items;
+        Index rest = smaller(number, Index(items - 1));
+        const int row_in_run = rest % RUN;
+        rest /= RUN;
+        ROLLED for (int axis = 0; axis < rank; axis++) {
+            Index at = rest;
+            if (axis < rank - 1) rest = lengths[axis].take(at);
+            if (RUN > 1 && axis == 1) {
+                item.exists &= at * RUN + row_in_run < rows;
+                at = smaller(at * RUN + row_in_run, Index(rows - 1));
+            }
+            const i64 elements = axis == 0 ? i64(at) * LANES : at;
+            UNROLL for (int port = 0; port < PORTS; port++) item.offsets[port] += elements * strides[axis][port];
+        }
+        return item;
+    }
+
+    template <int N, int PORT = 0> FN void read(Item<N>& item) const {
+        if constexpr (has_port<PORT>) {
+            const auto* const from = static_cast<const PortType<PORT>*>(addresses[PORT]) + item.offsets[PORT];
+            if ((BLENDING >> PORT & 1) && !addresses[PORT]) {
+                item[PORT] = {};
+            } else if constexpr (N > GROUP && !((REPEATED | SCATTERED) >> PORT & 1)) {
+                item[PORT] = load<f32, N>(from);
+            } else {
+                UNROLL for (int i = 0; i < N; i++) item[PORT][i] = convert<f32>(from[REPEATED >> PORT & 1 ? 0 : i * strides[0][PORT]]);
+            }
+        }
+        if constexpr (PORT + 1 < INPUTS) read<N, PORT + 1>(item);
+    }
+
+    template <int N, int PORT = INPUTS> FN void write(Item<N>& item) const {
+        if constexpr (has_port<PORT>) {
+            auto* const to = static_cast<PortType<PORT>*>(addresses[PORT]) + item.offsets[PORT];
+            if constexpr (N > GROUP && !(SCATTERED >> PORT & 1)) {
+                store(to, item[PORT - INPUTS]);
+            } else {
+                UNROLL for (int i = 0; i < N; i++) to[i * strides[0][PORT]] = convert<PortType<PORT>>(item[PORT - INPUTS][i]);
+            }
+        }
+        if constexpr (PORT + 1 < PORTS) write<N, PORT + 1>(item);
+    }
+
+    // The formula takes an Item of any size.
+    template <class Formula> FN void for_each_item(Formula formula) const {
+        Item<LANES> own[DEPTH];
+        UNROLL for (int i = 0; i < DEPTH; i++) own[i] = locate((Index(blockIdx.x) * DEPTH + i) * THREADS + Index(threadIdx.x));
+        wait_for_previous_kernel();
+        UNROLL for (int i = 0; i < DEPTH; i++) read(own[i]);
+        UNROLL for (int i = 0; i < DEPTH; i++) {
+            formula(own[i]);
+            if (own[i].exists) write(own[i]);
+        }
+        if constexpr (LANES > GROUP && RUN == 1) {
+            if (blockIdx.x > 0 || int(threadIdx.x) >= tail) return;
+            Item<GROUP> last = {};
+            UNROLL for (int port = 0; port < PORTS; port++) last.offsets[port] = (items * LANES + threadIdx.x * GROUP) * strides[0][port];
+            read(last);
+            formula(last);
+            write(last);
+        }
+    }
+
+    // The formula takes the INPUTS values of one element.
+    template <class Formula> FN void for_each_element(Formula formula) const {
+        for_each_item([&](auto& item) {
+            UNROLL for (int i = 0; i < item.lanes; i++) {
+                f32 values[INPUTS];
+                UNROLL for (int input = 0; input < INPUTS; input++) values[input] = item[input][i];
+                formula(values);
+                UNROLL for (int output = 0; output < PORTS - INPUTS; output++) item[output][i] = values[output];
+            }
+        });
+    }
+};

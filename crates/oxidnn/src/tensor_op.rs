@@ -1,0 +1,132 @@
+//! Arithmetic on whole tensors, and copies between layouts and types.
+
+use oxidnn_ops::tensor_op::{Kind, TensorOp};
+
+use crate::{Args, DType, Layout, Operation, Result, Tensor, TensorDesc, View, ViewMut};
+
+/// A function of two tensors, element by element.
+///
+/// The inputs broadcast as in NumPy. Each tensor is fp32, fp16 or bf16, and has any strides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Binary {
+    /// The sum.
+    Add,
+    /// The product.
+    Mul,
+    /// The smaller, or NaN if either is.
+    Min,
+    /// The larger, or NaN if either is.
+    Max,
+}
+
+impl Binary {
+    /// `c = op(alpha1 a, alpha2 b) + beta c`
+    ///
+    /// Inputs: `a`, `b`. Output: `c`. Scalars: `alpha1` (1), `alpha2` (1) and `beta` (0, and then `c` is not read).
+    pub fn forward(self, a: &TensorDesc, b: &TensorDesc, c: &TensorDesc) -> Result<Operation> {
+        TensorOp::new(self.kind(), Some(a), Some(b), c).map(Operation::new)
+    }
+
+    /// `c = op(alpha1 c, alpha2 b) + beta c`. Input: `b`. Output: `c`.
+    pub fn forward_in_place(self, c: &TensorDesc, b: &TensorDesc) -> Result<Operation> {
+        TensorOp::new(self.kind(), None, Some(b), c).map(Operation::new)
+    }
+
+    fn kind(self) -> Kind {
+        match self {
+            Self::Add => Kind::Add,
+            Self::Mul => Kind::Mul,
+            Self::Min => Kind::Min,
+            Self::Max => Kind::Max,
+        }
+    }
+}
+
+/// Operations on one tensor. It is fp32, fp16, bf16, int8 or uint8, and has any strides. An integer result is rounded to
+/// the nearest, ties to even, and saturates; NaN becomes 0.
+impl Operation {
+    /// `c = value`. Output: `c`. Scalar: `value` (1).
+    pub fn fill(c: &TensorDesc) -> Result<Self> {
+        TensorOp::new(Kind::Set, None, None, c).map(Self::new)
+    }
+
+    /// `c = value c`. Output: `c`. Scalar: `value` (1).
+    pub fn scale(c: &TensorDesc) -> Result<Self> {
+        TensorOp::new(Kind::Scale, None, None, c).map(Self::new)
+    }
+
+    /// `y = alpha x + beta y`, where `x` broadcasts to `y` and may differ from it in strides and type.
+    ///
+    /// Input: `x`. Output: `y`. Scalars: `alpha` (1) and `beta` (0, and then `y` is not read).
+    pub fn transform(x: &TensorDesc, y: &TensorDesc) -> Result<Self> {
+        TensorOp::new(Kind::Transform, Some(x), None, y).map(Self::new)
+    }
+}
+
+impl Tensor {
+    /// A packed copy with another type and layout, as by [`Operation::transform`].
+    ///
+    /// ```
+    /// use oxidnn::{DType, Device, Layout, Tensor, f16};
+    ///
+    /// let x = Tensor::from_slice(&Device::auto()?, &[1, 2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+    /// let mut y = x.convert(DType::F16, Layout::ChannelsLast)?;
+    /// assert_eq!(y.desc().strides(), [4, 1, 2]);
+    /// y.scale(0.5)?;
+    /// assert_eq!(y.to_vec::<f16>()?, [0.5, 1.0, 1.5, 2.0].map(f16::from_f32));
+    /// y.fill(7.0)?;
+    /// assert_eq!(y.convert(DType::U8, Layout::ChannelsFirst)?.to_vec::<u8>()?, [7; 4]);
+    /// # Ok::<(), oxidnn::Error>(())
+    /// ```
+    pub fn convert(&self, dtype: DType, layout: Layout) -> Result<Self> {
+        let operation = Operation::transform(self.desc(), &TensorDesc::packed(dtype, self.shape(), layout)?)?;
+        operation.evaluate(self.device(), Args::new().input("x", self), ["y"]).map(|[y]| y)
+    }
+
+    /// Sets every element, as by [`Operation::fill`].
+    pub fn fill(&mut self, value: f64) -> Result<()> {
+        update(&Operation::fill(self.desc())?, self.into(), value)
+    }
+
+    /// Multiplies every element, as by [`Operation::scale`].
+    pub fn scale(&mut self, value: f64) -> Result<()> {
+        update(&Operation::scale(self.desc())?, self.into(), value)
+    }
+}
+
+fn update(operation: &Operation, c: ViewMut, value: f64) -> Result<()> {
+    operation.evaluate(c.device(), Args::new().output("c", c).scalar("value", value), []).map(|[]| ())
+}
+
+/// Copies `x` into `y`, as by [`Operation::transform`].
+pub fn transform<'a>(x: impl Into<View<'a>>, y: impl Into<ViewMut<'a>>) -> Result<()> {
+    let (x, y) = (x.into(), y.into());
+    let operation = Operation::transform(x.desc(), y.desc())?;
+    operation.evaluate(x.device(), Args::new().input("x", x).output("y", y), []).map(|[]| ())
+}
+
+/// `op(a, b)`, with the type and the layout of `a`.
+///
+/// ```
+/// use oxidnn::{Binary, Device, Tensor};
+///
+/// let device = Device::auto()?;
+/// let a = Tensor::from_slice(&device, &[2, 1], &[1.0f32, 2.0])?;
+/// let b = Tensor::from_slice(&device, &[2], &[10.0f32, 20.0])?;
+/// assert_eq!(oxidnn::binary(&a, &b, Binary::Add)?.to_vec::<f32>()?, [11.0, 21.0, 12.0, 22.0]);
+/// # Ok::<(), oxidnn::Error>(())
+/// ```
+pub fn binary<'a>(a: impl Into<View<'a>>, b: impl Into<View<'a>>, op: Binary) -> Result<Tensor> {
+    let (a, b) = (a.into(), b.into());
+    let [mut shape, mut shorter] = [a, b].map(|view| view.desc().shape().to_vec());
+    if shape.len() < shorter.len() {
+        std::mem::swap(&mut shape, &mut shorter);
+    }
+    for (length, &other) in shape.iter_mut().rev().zip(shorter.iter().rev()).filter(|(length, _)| **length == 1) {
+        *length = other;
+    }
+    let operation =
+        op.forward(a.desc(), b.desc(), &TensorDesc::packed(a.desc().dtype(), &shape, a.desc().layout())?)?;
+    operation.evaluate(a.device(), Args::new().input("a", a).input("b", b), ["c"]).map(|[c]| c)
+}
