@@ -11,6 +11,8 @@ pub mod conv;
 pub mod dropout;
 pub mod gemm;
 pub mod glu;
+mod joint_walk;
+pub mod kthvalue;
 mod lines;
 mod map;
 pub mod norm;
@@ -18,6 +20,7 @@ mod philox;
 pub mod pool;
 pub mod prelu;
 mod random;
+pub mod reduce;
 pub mod rope;
 pub mod softmax;
 pub mod spelling;
@@ -49,6 +52,8 @@ pub const OPS: &[(&str, Generator)] = &[
     ("rope", rope::random),
     ("prelu", prelu::random),
     ("cat", cat::random),
+    ("reduce", reduce::random),
+    ("kthvalue", kthvalue::random),
 ];
 
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes

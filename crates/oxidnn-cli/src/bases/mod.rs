@@ -9,9 +9,11 @@ mod conv_lines;
 mod dropout;
 mod gemm;
 mod glu;
+mod kthvalue;
 mod norm;
 mod pool;
 mod prelu;
+mod reduce;
 mod rope;
 mod softmax;
 mod tensorop;
@@ -44,6 +46,10 @@ const BASES: &[&Base] = &[
     &adam::AMP_ADAM,
     &adam::AMP_ADAMW,
     &adam::AMP_TRANSFORMERS,
+    &reduce::REDUCE,
+    &reduce::CALCULATION,
+    &reduce::EXTREME,
+    &kthvalue::BASE,
 ];
 
 /// All of MIOpenDriver's, so that the log reader can tell a command from prose.

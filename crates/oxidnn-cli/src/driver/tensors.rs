@@ -102,6 +102,27 @@ impl Flags {
             .collect()
     }
 
+    /// Numbers joined by commas.
+    pub fn list(&self, long: &str) -> Result<Vec<usize>> {
+        let number = |text: &str| text.parse().map_err(|_| self.refuse(long, "whole numbers joined by commas"));
+        self.text(long).split(',').filter(|text| !text.is_empty()).map(number).collect()
+    }
+
+    /// The tensor that a flag spells, or else a packed one of `shape`.
+    pub fn tensor_or(&self, long: &str, usual: DType, shape: &[usize]) -> Result<TensorDesc> {
+        if self.text(long).is_empty() { Ok(TensorDesc::new(usual, shape)?) } else { self.tensor(long, usual) }
+    }
+
+    /// `desc` if the flag is on, and else MIOpen's non-contiguous tensor: its first and last axes swapped in memory.
+    pub fn transposed_unless(&self, long: &str, desc: TensorDesc) -> Result<TensorDesc> {
+        if self.is_on(long) || desc.rank() < 2 {
+            return Ok(desc);
+        }
+        let mut order = Vec::from_iter(0..desc.rank());
+        order.swap(0, desc.rank() - 1);
+        Ok(TensorDesc::ordered(desc.dtype(), desc.shape(), &order)?)
+    }
+
     /// A tensor placed by `--{tensor}_layout` or `--{tensor}_strides`, and by `--{tensor}_align`.
     pub fn placed(&self, tensor: &str, dtype: DType, shape: &[usize]) -> Result<TensorDesc> {
         let [layout, strides, align] = ["layout", "strides", "align"].map(|what| format!("{tensor}_{what}"));

@@ -10,15 +10,15 @@ use crate::random::{FLOATS, one_in, pick, view};
 
 pub(crate) fn random(rng: &mut Rng) -> Result<Case> {
     // The small 2-D windows of real networks have kernels of their own.
-    let common = one_in(rng, 4);
+    let common = one_in(rng, 5);
     let (axes, adaptive) = (if common { 2 } else { rng.usize(1..=3) }, !common && one_in(rng, 4));
     let mut x = vec![pick(rng, &[0, 1, 1, 1, 2, 2, 2, 3, 3]), pick(rng, &[1, 3, 8, 8, 40])];
     let (mut y, mut windows) = (x.clone(), Vec::new());
     for _ in 0..axes {
-        let size = if common { rng.usize(2..=3) } else { rng.usize(1..=[40, 7, 3][axes - 1]) };
+        let size = if common { pick(rng, &[2, 3, 3, 5]) } else { rng.usize(1..=[40, 7, 3][axes - 1]) };
         let window = Window {
             size,
-            stride: rng.usize(1..=if common { 2 } else { 4 }),
+            stride: rng.usize(1..=if common { size.min(3) } else { 5 }),
             dilation: if common { 1 } else { pick(rng, &[1, 1, 2]) },
             pad_before: rng.usize(..size + usize::from(!common)),
             pad_after: rng.usize(..size),

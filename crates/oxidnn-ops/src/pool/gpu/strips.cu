@@ -1,4 +1,4 @@
-// Pooling with a window of up to 3 x 3 and strides of up to 2, and its gradient.
+// Pooling with a window of up to 5 x 5 and strides of up to 3, and its gradient.
 //
 // Work     A thread takes a strip of ROWS cells, one above the other, in V neighbouring channels. Going forward a cell is
 //          an output; going backward it is the STRIDE_H x STRIDE_W elements of dx from one window's start to the next.
@@ -35,15 +35,19 @@ struct Strip {
         row *= ROWS;
     }
 
-    FN u32 offset(const Strides& strides, int h, int w) const {
-        return sample * strides.sample + channel * strides.channel + h * strides.row + w * strides.column;
+    // The element `right` columns on from (h, w). In a contiguous row that step is free: it is part of the instruction.
+    template <class Element> FN Element* at(Element* tensor, const Strides& strides, int h, int w, int right = 0) const {
+        const u32 row_start = sample * strides.sample + channel * strides.channel + h * strides.row;
+        return CONTIGUOUS_ROWS ? tensor + int(row_start + w) + right : tensor + (row_start + (w + right) * strides.column);
     }
 };
 
 // The reciprocal of what a mean divides by on one axis.
 template <int WINDOW> FN f32 share(int start, int counted_end) {
     const int count = smaller(start + WINDOW, counted_end) - (COUNTS_PADDING ? start : larger(start, 0));
-    return count == 3 ? 1.0f / 3 : count == 2 ? 0.5f : 1.0f;
+    f32 share = 1;
+    UNROLL for (int n = 2; n <= WINDOW; n++) share = count == n ? 1.0f / n : share;
+    return share;
 }
 
 // An index is `first_name + tap row * name_pitch + tap column`.
@@ -76,32 +80,36 @@ KERNEL(strips_backward, Params, p) {
     UNROLL for (int i = 0; i < DOWN; i++) UNROLL for (int j = 0; j < ACROSS; j++) {
         const int h = strip.row + i - ABOVE, w = strip.column + j - LEFT;
         const bool inside = u32(h) < u32(p.pooled_height) && u32(w) < u32(p.pooled_width);
-        dy[i][j] = load_if<V>(inside, p.pooled + strip.offset(p.pooled_strides, h, w), T{});
-        if (IS_MAX) names[i][j] = load_if<V>(inside, p.indices + strip.offset(p.index_strides, h, w), Name{});
+        dy[i][j] = load_if<V>(inside, strip.at(p.pooled, p.pooled_strides, h, strip.column, j - LEFT), T{});
+        if (IS_MAX) names[i][j] = load_if<V>(inside, strip.at(p.indices, p.index_strides, h, strip.column, j - LEFT), Name{});
     }
 
     UNROLL for (int row = 0; row < ROWS * STRIDE_H; row++) {
         Vector<f32, V> sums[STRIDE_W] = {};
-        UNROLL for (int i = 0; i < DOWN; i++) UNROLL for (int j = 0; j < ACROSS; j++) {
-            const int top = (strip.row + i - ABOVE) * STRIDE_H - PAD_H, left = (strip.column + j - LEFT) * STRIDE_W - PAD_W;
-            const f32 weight = share<WINDOW_H>(top, p.counted_height) * share<WINDOW_W>(left, p.counted_width);
-            UNROLL for (int column = 0; column < STRIDE_W; column++) {
-                const int tap_h = row + PAD_H - (i - ABOVE) * STRIDE_H, tap_w = column + PAD_W - (j - LEFT) * STRIDE_W;
-                if (tap_h < 0 || tap_h >= WINDOW_H || tap_w < 0 || tap_w >= WINDOW_W) continue;
-                const int name = first_name(p, top, left) + tap_h * name_pitch(p) + tap_w;
-                UNROLL for (int v = 0; v < V; v++) {
-                    if (!IS_MAX) sums[column][v] += weight * convert<f32>(dy[i][j][v]);
+        UNROLL for (int i = 0; i < DOWN; i++) {
+            const int top = (strip.row + i - ABOVE) * STRIDE_H - PAD_H, tap_h = row + PAD_H - (i - ABOVE) * STRIDE_H;
+            if (tap_h < 0 || tap_h >= WINDOW_H) continue;
+            UNROLL for (int column = 0; column < STRIDE_W; column++) UNROLL for (int v = 0; v < V; v++) {
+                // A mean's sum along a row of dy is the same for every row of dx, and so is made once.
+                f32 across = 0;
+                UNROLL for (int j = 0; j < ACROSS; j++) {
+                    const int left = (strip.column + j - LEFT) * STRIDE_W - PAD_W;
+                    const int tap_w = column + PAD_W - (j - LEFT) * STRIDE_W;
+                    if (tap_w < 0 || tap_w >= WINDOW_W) continue;
+                    const int name = first_name(p, top, left) + tap_h * name_pitch(p) + tap_w;
+                    if (!IS_MAX) across += share<WINDOW_W>(left, p.counted_width) * convert<f32>(dy[i][j][v]);
                     else if (int(names[i][j][v]) == name) sums[column][v] += convert<f32>(dy[i][j][v]);
                 }
+                if (!IS_MAX) sums[column][v] += share<WINDOW_H>(top, p.counted_height) * across;
             }
         }
         const int h = strip.row * STRIDE_H + row, w = strip.column * STRIDE_W;
         if (h >= p.height) return;
 #if PAIRED
-        store(p.image + strip.offset(p.image_strides, h, w), Vector<f32, 2>{{sums[0][0], sums[1][0]}});
+        store(strip.at(p.image, p.image_strides, h, w), Vector<f32, 2>{{sums[0][0], sums[1][0]}});
 #else
         UNROLL for (int column = 0; column < STRIDE_W; column++)
-            if (w + column < p.width) store(p.image + strip.offset(p.image_strides, h, w + column), sums[column]);
+            if (w + column < p.width) store(strip.at(p.image, p.image_strides, h, w, column), sums[column]);
 #endif
     }
 }
@@ -133,7 +141,7 @@ KERNEL(strips_forward, Params, p) {
     Vector<T, V> x[DOWN][WINDOW_W];
     UNROLL for (int i = 0; i < DOWN; i++) UNROLL for (int j = 0; j < WINDOW_W; j++) {
         const bool inside = u32(top + i) < u32(p.height) && u32(left + j) < u32(p.width);
-        const T* from = p.image + strip.offset(p.image_strides, top + i, left + j);
+        const T* from = strip.at(p.image, p.image_strides, top + i, left, j);
         const bool is_even = (j + PAD_W) % 2 == 0;
         if (PAIRED && is_even && j + 1 < WINDOW_W) {
             const auto pair = load_if<2>(inside, from, padding);
@@ -163,8 +171,8 @@ KERNEL(strips_forward, Params, p) {
             values[v] = IS_MAX ? whole.value : weight * whole.value;
             names[v] = whole.name + first_name(p, top + first, left);
         }
-        store(p.pooled + strip.offset(p.pooled_strides, h, strip.column), values);
-        if (present<Index>) store(p.indices + strip.offset(p.index_strides, h, strip.column), names);
+        store(strip.at(p.pooled, p.pooled_strides, h, strip.column), values);
+        if (present<Index>) store(strip.at(p.indices, p.index_strides, h, strip.column), names);
     }
 }
 

@@ -41,8 +41,8 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
     Decline::unless_at_most("the number of spatial axes", pooling.x.rank() - 2, 2)?;
     for axis @ Axis { window, .. } in [height, width] {
         Decline::unless(!axis.uneven && window.dilation == 1, "evenly spaced windows without dilation")?;
-        Decline::unless_at_most("the window", window.size, 3)?;
-        Decline::unless_at_most("the stride", window.stride, 2)?;
+        Decline::unless_at_most("the window", window.size, 5)?;
+        Decline::unless_at_most("the stride", window.stride, 3)?;
         Decline::unless([0, axis.output - 1].iter().all(|&at| !axis.taps(at).is_empty()), "no empty window")?;
     }
     for operand in problem.operands() {
@@ -54,8 +54,10 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
     let paired = vector == 1 && width.window.stride == 2 && has_vectors(&pooling.x, pooling.x.rank() - 1, 2);
     let choices: &[usize] = match (height.input, vector) {
         (1, _) => &[1],
-        (_, 1) => &[4, 2, 7],
-        _ => &[2, 1, 4],
+        (_, 1) if height.window.stride == 1 => &[7, 12],
+        (_, 1) => &[4, 2],
+        _ if height.window.size > 3 => &[1],
+        _ => &[2, 1],
     };
     boxed(choices.iter().enumerate().map(|(rank, &rows)| {
         let kernel =
@@ -68,6 +70,7 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
                 .flag("NAMES_BY_IMAGE", pooling.names_by_image())
                 .number("V", vector)
                 .flag("PAIRED", paired)
+                .flag("CONTIGUOUS_ROWS", pooling.strides().iter().all(|strides| strides[4] == 1))
                 .number("ROWS", rows)
                 .number("WINDOW_H", height.window.size)
                 .number("WINDOW_W", width.window.size)

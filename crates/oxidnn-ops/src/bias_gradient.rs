@@ -1,14 +1,12 @@
 //! The gradient of a bias: `db[k] = alpha (the sum of dy over every axis but the second) + beta db[k]`.
 
-mod cpu;
-mod gpu;
-
 use fastrand::Rng;
 use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, TensorDesc, Walk};
 use oxidnn_core::{Result, require};
 
 use crate::random::{FLOATS, pick, view};
+use crate::reduce::{self, Reduce};
 use crate::spelling::Line;
 
 /// The problem.
@@ -18,6 +16,7 @@ pub struct BiasGradient {
     db: TensorDesc,
     /// One channel of dy.
     plane: TensorDesc,
+    sum: Reduce,
 }
 
 impl BiasGradient {
@@ -34,22 +33,19 @@ impl BiasGradient {
         require([dy.dtype(), DType::F32].contains(&db.dtype()), "the type of db", "that of dy, or fp32", db.dtype())?;
         let mut shape = dy.shape().to_vec();
         shape[1] = 1;
-        Ok(Self { dy: *dy, db: *db, plane: TensorDesc::strided(dy.dtype(), &shape, dy.strides())? })
-    }
-
-    fn channels(&self) -> usize {
-        self.db.len()
-    }
-
-    /// Whether neighbouring channels lie closer together than the elements of one.
-    fn channels_are_fastest(&self) -> bool {
-        self.channels() > 1 && (self.plane.len() == 1 || self.dy.strides()[1] < Walk::new(&self.plane).run_stride())
+        let on_channels =
+            |value, other| Vec::from_iter((0..dy.rank()).map(|axis| if axis == 1 { value } else { other }));
+        let sums = TensorDesc::strided(db.dtype(), &on_channels(db.len(), 1), &on_channels(db.strides()[0], 0))?;
+        let plane = TensorDesc::strided(dy.dtype(), &shape, dy.strides())?;
+        Ok(Self { dy: *dy, db: *db, plane, sum: Reduce::sum(*dy, sums, ["dy", "db"]) })
     }
 }
 
 impl Op for BiasGradient {
-    const SOLVERS: &'static [Solver<Self>] =
-        &[Solver::gpu(1001, "sum_gpu", gpu::solve), Solver::cpu(1002, "sum_cpu", cpu::solve)];
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "sum_gpu", |problem, gpu| reduce::solve_on_gpu(&problem.sum, gpu)),
+        Solver::cpu(1002, "sum_cpu", |problem, cpu| reduce::solve_on_cpu(&problem.sum, cpu)),
+    ];
 }
 
 impl Problem for BiasGradient {

@@ -1,0 +1,43 @@
+//! `kthvalue`.
+
+use oxidnn_core::tensor::DType;
+use oxidnn_ops::kthvalue::KthValue;
+use oxidnn_ops::reduce::reduced_shape;
+
+use crate::Result;
+use crate::driver::wording::Wording;
+use crate::driver::{Base, Flag, Flags, Job, integer, text};
+
+pub const BASE: Base = Base {
+    name: "kthvalue",
+    about: "The k-th smallest element along an axis",
+    flags: &[FLAGS],
+    build,
+    from_logger: |_| Vec::new(),
+};
+
+const FLAGS: &[Flag] = &[
+    integer("forw", 'F', "1", "there is only one pass").idle(),
+    text("dim-lengths", 'D', "256x4x2", "LENGTHS[,STRIDES][,alignN]"),
+    integer("k", 'k', "1", "Which element, from 1"),
+    integer("dim", 'd', "-1", "The axis"),
+    integer("keep-dim", 'K', "0", "an axis of length 1 does not change where elements lie").idle(),
+    integer("is-contiguous", 'c', "1", "0: the first and the last axis change places in memory"),
+    text("output", ' ', "", "LENGTHS[,STRIDES][,alignN], with the length 1 on the axis [default: packed]"),
+    text("indices", ' ', "", "Likewise, and a type if not int64"),
+];
+
+const WORDING: Wording = Wording {
+    name: "Kthvalue",
+    timing: &["GPU Kernel Time Kthvalue Fwd Elapsed: {ms:g} ms"],
+    success: "{D} {name} Verifies OK on CPU reference ({error:g}< {limit:g})",
+};
+
+fn build(flags: &Flags) -> Result<Job> {
+    let x = flags.transposed_unless("is-contiguous", flags.tensor("dim-lengths", flags.dtype)?)?;
+    let axis = flags.axis("dim", x.rank())?;
+    let shape = reduced_shape(&x, &[axis])?;
+    let (y, indices) =
+        (flags.tensor_or("output", flags.dtype, &shape)?, flags.tensor_or("indices", DType::I64, &shape)?);
+    Ok(Job::of(vec![WORDING.step(flags, true, KthValue::new(&x, &y, &indices, axis, flags.at_least("k", 1)?)?)?]))
+}

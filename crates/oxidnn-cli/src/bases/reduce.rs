@@ -1,0 +1,121 @@
+//! `reduce`, and `reducecalculation` and `reduceextreme`, which are cases of it.
+
+use oxidnn_core::tensor::{DType, TensorDesc};
+use oxidnn_ops::reduce::{NanMode, Reduce, ReduceOp, reduced_shape};
+
+use crate::Result;
+use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};
+use crate::driver::{Base, Flag, Flags, Job, float, integer, text};
+
+pub const REDUCE: Base = Base {
+    name: "reduce",
+    about: "Reductions over several axes",
+    flags: &[REDUCE_FLAGS, FORWARD_ONLY],
+    build: reduce,
+    from_logger: |_| Vec::new(),
+};
+
+pub const CALCULATION: Base = Base {
+    name: "reducecalculation",
+    about: "A sum or a product along one axis",
+    flags: &[CALCULATION_FLAGS, FORWARD_ONLY],
+    build: calculation,
+    from_logger: |_| Vec::new(),
+};
+
+pub const EXTREME: Base = Base {
+    name: "reduceextreme",
+    about: "The smallest or largest element along one axis",
+    flags: &[EXTREME_FLAGS, FORWARD_ONLY],
+    build: extreme,
+    from_logger: |_| Vec::new(),
+};
+
+const FORWARD_ONLY: &[Flag] = &[integer("forw", 'F', "1", "there is only one pass").idle()];
+
+const REDUCE_FLAGS: &[Flag] = &[
+    text("DimLengths", 'D', "100,60,16,240", "The input's lengths"),
+    text("DimsToReduce", 'R', "0,2", "The reduced axes"),
+    integer("ReduceOp", 'O', "0", "0 sum, 1 product, 2 min, 3 max, 4 max of magnitudes, 5 mean, 6 L1 norm, 7 L2 norm"),
+    integer("CompType", 'C', "1", "sums are always at least fp32, and fp64 for fp64").idle(),
+    integer("NanPropagation", 'N', "0", "For the extremes: 1 lets a NaN win, 0 skips it"),
+    integer("IndicesUsed", 'I', "0", "1: an extreme also says where it lies"),
+    float("alpha", 'A', "1", "Multiplies the result"),
+    float("beta", 'B', "0", "Adds this multiple of the old output"),
+    text("in_data", 'd', "", "A file with the input"),
+    integer("dump_output", 'o', "0", "1: write the tensors to dump_*.bin"),
+    integer("ignore_nan", ' ', "0", "1: sums and products skip a NaN too"),
+    text("input", ' ', "", "LENGTHS[,STRIDES][,alignN], in place of -D"),
+    text("output", ' ', "", "LENGTHS[,STRIDES][,TYPE][,alignN], in place of -R"),
+    text("indices", ' ', "", "Likewise, in place of -I; without --output, they are the only result"),
+];
+
+const CALCULATION_FLAGS: &[Flag] = &[
+    text("input", 'X', "256x4x8732", "LENGTHS[,STRIDES][,alignN]"),
+    integer("DimToReduce", 'R', "1", "The reduced axis"),
+    integer("ReduceCalculationOp", 'O', "2", "1 product, 2 sum"),
+    integer("NanPropagation", 'N', "0", "As in MIOpen, 1 makes a sum take a NaN for zero"),
+];
+
+const EXTREME_FLAGS: &[Flag] = &[
+    text("input", 'X', "21x500x375", "LENGTHS[,STRIDES][,alignN]"),
+    integer("DimToReduce", 'R', "0", "The reduced axis"),
+    integer("ReduceExtremeOp", 'O', "1", "1 argmin, 2 argmax, 3 min, 4 max"),
+];
+
+fn nan_mode(ignores: bool) -> NanMode {
+    if ignores { NanMode::Ignore } else { NanMode::Propagate }
+}
+
+fn reduce(flags: &Flags) -> Result<Job> {
+    const WORDING: Wording = Wording {
+        name: "Reduction",
+        timing: &["GPU Kernel Time Reduction Elapsed: {ms} ms"],
+        success: "ReduceTensor() Verifies on CPU and GPU (err={error})",
+    };
+    let x = match flags.optional_tensor("input", flags.dtype)? {
+        Some(x) => x,
+        None => TensorDesc::new(flags.dtype, &flags.list("DimLengths")?)?,
+    };
+    let op = ReduceOp::ALL[flags.within("ReduceOp", 0..=7)?];
+    let (mut y, mut indices) =
+        (flags.optional_tensor("output", flags.dtype)?, flags.optional_tensor("indices", DType::I32)?);
+    if y.or(indices).is_none() {
+        y = Some(TensorDesc::new(flags.dtype, &reduced_shape(&x, &flags.list("DimsToReduce")?)?)?);
+    }
+    if flags.is_on("IndicesUsed") && !op.is_extreme() {
+        flags.notice("as in MIOpenDriver, only a minimum or a maximum has indices");
+    } else if let (Some(y), None, true) = (y, indices, flags.is_on("IndicesUsed")) {
+        indices = Some(TensorDesc::new(DType::I32, y.shape())?);
+    }
+    let nans = nan_mode(flags.is_on("ignore_nan") || op.is_extreme() && !flags.is_on("NanPropagation"));
+    let step = WORDING.step(flags, true, Reduce::new(&x, y.as_ref(), indices.as_ref(), op, nans)?)?;
+    Ok(Job::of(vec![
+        step.with_files(flags, &[("x", "in_data", "in"), ("y", "", "out"), ("indices", "", "out_indices")])?,
+    ]))
+}
+
+/// The input, and the result of reducing one axis.
+fn along_one_axis(flags: &Flags) -> Result<(TensorDesc, TensorDesc)> {
+    let x = flags.tensor("input", flags.dtype)?;
+    Ok((x, TensorDesc::new(x.dtype(), &reduced_shape(&x, &[flags.axis("DimToReduce", x.rank())?])?)?))
+}
+
+fn calculation(flags: &Flags) -> Result<Job> {
+    const WORDING: Wording = Wording { name: "Reduce Calculation", timing: PLAIN_GENERAL, success: OK_ON_REFERENCE };
+    let op = [ReduceOp::Product, ReduceOp::Sum][flags.within("ReduceCalculationOp", 1..=2)? - 1];
+    let ((x, y), nans) = (along_one_axis(flags)?, nan_mode(op == ReduceOp::Sum && flags.is_on("NanPropagation")));
+    Ok(Job::of(vec![WORDING.step(flags, true, Reduce::new(&x, Some(&y), None, op, nans)?)?]))
+}
+
+fn extreme(flags: &Flags) -> Result<Job> {
+    const WORDING: Wording = Wording {
+        name: "ReduceExtreme",
+        timing: PLAIN_GENERAL,
+        success: "{D} {name} Verifies on CPU ({error:g} < {limit:g})\n{D} {name} Incide Verifies on CPU and GPU",
+    };
+    let ((x, y), code) = (along_one_axis(flags)?, flags.within("ReduceExtremeOp", 1..=4)?);
+    let (op, indices) = ([ReduceOp::Max, ReduceOp::Min][code % 2], y.with_dtype(DType::I32)?);
+    let problem = Reduce::new(&x, Some(&y).filter(|_| code > 2), Some(&indices), op, NanMode::Propagate)?;
+    Ok(Job::of(vec![WORDING.step(flags, true, problem)?]))
+}

@@ -1,0 +1,58 @@
+//! Reductions in plain f64 loops.
+
+use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::tensor::{DType, Walk};
+
+use super::{NanMode, Reduce, ReduceOp};
+
+pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
+    let (&Reduce { x: desc, op, nans, .. }, x, old) = (problem, inputs.tensor("x"), inputs.get("y"));
+    let reduced = Vec::from_iter((0..desc.rank()).filter(|&axis| problem.result().shape()[axis] == 1));
+    let (walk, count) = (Walk::in_order(&desc, &reduced), reduced.iter().map(|&axis| desc.shape()[axis]).product());
+    let is_double = desc.dtype() == DType::F64;
+    let [alpha, beta] = ["alpha", "beta"]
+        .map(|name| inputs.scalars.float(name))
+        .map(|it| if is_double { it } else { DType::F32.round(it) });
+    // With fp64, the reference's own roundings count as much as the solver's.
+    let precision = if is_double { f64::EPSILON / Expected::ROUNDOFF } else { 1.0 };
+
+    Box::new(move |name, at| {
+        let (first, mut position) = (desc.offset(at), 0);
+        let (mut value, mut index, mut squares) = (if op == ReduceOp::Product { 1.0 } else { 0.0f64 }, 0, 0.0);
+        walk.for_each(0..count, |offset| {
+            let term = match (x.get(first + offset), op) {
+                (element, _) if element.is_nan() && nans == NanMode::Ignore => op.neutral() * op.factor(1),
+                (element, ReduceOp::MaxAbs | ReduceOp::Norm1) => element.abs(),
+                (element, ReduceOp::Norm2) => element * element,
+                (element, _) => element,
+            };
+            let is_better = if op == ReduceOp::Min { term < value } else { term > value };
+            match op {
+                ReduceOp::Product => value *= term,
+                _ if !op.is_extreme() => (value, squares) = (value + term, squares + term * term),
+                _ if position == 0 || is_better || term.is_nan() && !value.is_nan() => {
+                    (value, index) = (term, position)
+                }
+                _ => {}
+            }
+            position += 1;
+        });
+        if name == "indices" {
+            return Expected::exactly(index as f64);
+        }
+
+        let sum = Expected::sum(value, squares, count);
+        let (value, slack) = match op {
+            ReduceOp::Sum | ReduceOp::Norm1 => (value, sum.slack),
+            ReduceOp::Mean => (value / count as f64, sum.slack / count as f64),
+            ReduceOp::Norm2 => (value.sqrt(), sum.slack / value.sqrt().max(f64::MIN_POSITIVE)),
+            // Factors near one round with a bias, so a product's errors add up in full.
+            ReduceOp::Product => (value, Expected::ROUNDOFF * count as f64 * value.abs()),
+            _ => (value, 0.0),
+        };
+        let (value, old) = (alpha * value, old.map_or(0.0, |old| beta * old.at(at)));
+        let blending =
+            if (alpha, beta) == (1.0, 0.0) { 0.0 } else { 2.0 * Expected::ROUNDOFF * (value.abs() + old.abs()) };
+        Expected { value: value + old, slack: precision * (alpha.abs() * slack + blending) }
+    })
+}

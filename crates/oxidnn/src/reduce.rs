@@ -1,0 +1,138 @@
+//! Reductions and selection.
+
+use oxidnn_ops::{kthvalue, reduce as ops};
+
+use crate::{Args, DType, NanMode, Operation, ReduceOp, Result, Tensor, TensorDesc, View};
+
+/// A reduction over some axes of `x`, which has any strides and any float type, fp64 included.
+///
+/// The result keeps those axes, with the length 1. Sums are at least fp32, and their order is fixed.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Reduce {
+    x: TensorDesc,
+    y: TensorDesc,
+    indices: Option<TensorDesc>,
+    op: ReduceOp,
+    nans: NanMode,
+}
+
+/// Refuses another shape in place of `usual`.
+pub(crate) fn of_shape(name: &str, desc: &TensorDesc, usual: &TensorDesc) -> Result<TensorDesc> {
+    let [ours, theirs] = [desc, usual].map(|desc| oxidnn_core::tensor::Dims(desc.shape()));
+    oxidnn_core::require(desc.shape() == usual.shape(), format_args!("the shape of {name}"), theirs, ours)
+        .map(|()| *desc)
+}
+
+impl Reduce {
+    /// Checks the axes.
+    pub fn new(x: &TensorDesc, op: ReduceOp, axes: &[usize]) -> Result<Self> {
+        let y = TensorDesc::packed(x.dtype(), &ops::reduced_shape(x, axes)?, x.layout())?;
+        Ok(Self { x: *x, y, indices: None, op, nans: NanMode::Propagate })
+    }
+
+    /// What `y` is. By default it is packed, with the layout and the type of `x`.
+    pub fn output_desc(&self) -> &TensorDesc {
+        &self.y
+    }
+
+    /// Gives `y` other strides, or for a 16-bit `x` the type fp32.
+    pub fn output(self, y: &TensorDesc) -> Result<Self> {
+        Ok(Self { y: of_shape("y", y, &self.y)?, ..self })
+    }
+
+    /// Makes an extreme record where it first occurs, as a row-major place among the reduced axes. `indices` has the
+    /// shape of `y`, and integers of 32 or 64 bits.
+    pub fn indices(self, indices: &TensorDesc) -> Result<Self> {
+        Ok(Self { indices: Some(of_shape("the indices", indices, &self.y)?), ..self })
+    }
+
+    /// What a NaN does. By default it propagates.
+    pub fn nan_mode(self, nans: NanMode) -> Self {
+        Self { nans, ..self }
+    }
+
+    /// `y = alpha reduce(x) + beta y`. Input: `x`. Outputs: `y`, and `indices` if declared. Scalars: `alpha` (1) and
+    /// `beta` (0, and then `y` is not read).
+    pub fn forward(&self) -> Result<Operation> {
+        ops::Reduce::new(&self.x, Some(&self.y), self.indices.as_ref(), self.op, self.nans).map(Operation::new)
+    }
+
+    /// Only where the extreme lies. Input: `x`. Output: `indices`, which must have been declared.
+    pub fn forward_indices(&self) -> Result<Operation> {
+        ops::Reduce::new(&self.x, None, self.indices.as_ref(), self.op, self.nans).map(Operation::new)
+    }
+}
+
+/// Reduces `axes` of `x` to the length 1.
+///
+/// ```
+/// use oxidnn::{Device, ReduceOp, Tensor};
+///
+/// let x = Tensor::from_slice(&Device::auto()?, &[2, 2], &[3.0f32, -4.0, 0.0, 2.0])?;
+/// assert_eq!(oxidnn::reduce(&x, ReduceOp::Norm2, &[1])?.to_vec::<f32>()?, [5.0, 2.0]);
+/// let (smallest, place) = oxidnn::reduce_with_indices(&x, ReduceOp::Min, &[0, 1])?;
+/// assert_eq!((smallest.to_vec::<f32>()?, place.to_vec::<i64>()?), (vec![-4.0], vec![1]));
+/// # Ok::<(), oxidnn::Error>(())
+/// ```
+pub fn reduce<'a>(x: impl Into<View<'a>>, op: ReduceOp, axes: &[usize]) -> Result<Tensor> {
+    let x = x.into();
+    Reduce::new(x.desc(), op, axes)?.forward()?.evaluate(x.device(), Args::new().input("x", x), ["y"]).map(|[y]| y)
+}
+
+/// An extreme over `axes`, and as int64 where it first occurs.
+pub fn reduce_with_indices<'a>(x: impl Into<View<'a>>, op: ReduceOp, axes: &[usize]) -> Result<(Tensor, Tensor)> {
+    let x = x.into();
+    let reduce = Reduce::new(x.desc(), op, axes)?;
+    let indices = reduce.y.with_dtype(DType::I64)?;
+    reduce
+        .indices(&indices)?
+        .forward()?
+        .evaluate(x.device(), Args::new().input("x", x), ["y", "indices"])
+        .map(Into::into)
+}
+
+/// The `k`-th smallest element along an axis, with `k` counted from 1 and NaN as the largest.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct KthValue {
+    x: TensorDesc,
+    y: TensorDesc,
+    indices: TensorDesc,
+    axis: usize,
+    k: usize,
+}
+
+impl KthValue {
+    /// Checks the axis and `k`. The results keep the axis with the length 1, and are packed; the indices are int64.
+    pub fn new(x: &TensorDesc, axis: usize, k: usize) -> Result<Self> {
+        let y = TensorDesc::packed(x.dtype(), &ops::reduced_shape(x, &[axis])?, x.layout())?;
+        let indices = y.with_dtype(DType::I64)?;
+        Self { x: *x, y, indices, axis, k }.outputs(&y, &indices)
+    }
+
+    /// Gives the results other strides, or the indices another type of 32 or 64 bits.
+    pub fn outputs(self, y: &TensorDesc, indices: &TensorDesc) -> Result<Self> {
+        let changed = Self { y: *y, indices: *indices, ..self };
+        changed.forward().map(|_| changed)
+    }
+
+    /// Input: `x`. Outputs: `y`, and in `indices` the first place that holds its value.
+    pub fn forward(&self) -> Result<Operation> {
+        kthvalue::KthValue::new(&self.x, &self.y, &self.indices, self.axis, self.k).map(Operation::new)
+    }
+}
+
+/// The `k`-th smallest element along `axis`, and where it lies. [`KthValue`] has the details.
+///
+/// ```
+/// let x = oxidnn::Tensor::from_slice(&oxidnn::Device::auto()?, &[4], &[f32::NAN, 7.0, -1.0, 3.0])?;
+/// let (third, place) = oxidnn::kth_value(&x, 0, 3)?;
+/// assert_eq!((third.to_vec::<f32>()?, place.to_vec::<i64>()?), (vec![7.0], vec![1]));
+/// # Ok::<(), oxidnn::Error>(())
+/// ```
+pub fn kth_value<'a>(x: impl Into<View<'a>>, axis: usize, k: usize) -> Result<(Tensor, Tensor)> {
+    let x = x.into();
+    let operation = KthValue::new(x.desc(), axis, k)?.forward()?;
+    operation.evaluate(x.device(), Args::new().input("x", x), ["y", "indices"]).map(Into::into)
+}
