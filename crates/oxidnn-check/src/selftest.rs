@@ -82,7 +82,8 @@ impl Selftest {
         let mut summary = Summary::default();
         for (index, (case, candidates)) in self.cases.iter().zip(candidates).enumerate() {
             let answers = Trial::new(case, &stream, index as u64)?.answers(reference(index))?;
-            if candidates.iter().all(|it| it.solution.workspace() > 0) && self.solutions_per_solver == usize::MAX {
+            let all_need_workspace = candidates.iter().all(|it| it.solution.workspace() > 0);
+            if all_need_workspace && !case.problem.always_needs_workspace() && self.solutions_per_solver == usize::MAX {
                 summary.failures.push(format!("{}: no solution runs without a workspace", case.command()));
             }
             for candidate in candidates {

@@ -46,7 +46,7 @@ impl Recording {
         Some(values.iter().enumerate().map(|(index, &value)| (walk.offset(index), value)).collect())
     }
 
-    fn check(&self, stream: &Stream) {
+    fn check(&mut self, stream: &Stream) {
         let (job, mut compared) = (parse(&self.command), 0);
         for step in &job.steps {
             let (mut trial, operands) = (Trial::new(&step.case, stream, 0).unwrap(), step.case.problem.operands());
@@ -62,7 +62,12 @@ impl Recording {
             }
             let answers = trial.answers(Reference::Cpu).unwrap();
             for output in operands.iter().filter(|operand| operand.is_output()) {
-                let Some(mut theirs) = self.elements(output.name, output) else { continue };
+                let Some(mut theirs) = self.elements(output.name, output) else {
+                    // PyTorch has no such tensor, but a later pass may read it.
+                    self.tensors
+                        .extend(answers.values(stream, output.name).unwrap().map(|ours| (output.name.into(), ours)));
+                    continue;
+                };
                 theirs.sort_by_key(|&(offset, _)| offset);
                 for (ours, (offset, theirs)) in
                     answers.values(stream, output.name).unwrap().unwrap().into_iter().zip(theirs)

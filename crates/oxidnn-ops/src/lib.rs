@@ -21,6 +21,7 @@ pub mod pool;
 pub mod prelu;
 mod random;
 pub mod reduce;
+pub mod rnn;
 pub mod rope;
 pub mod softmax;
 pub mod spelling;
@@ -54,6 +55,7 @@ pub const OPS: &[(&str, Generator)] = &[
     ("cat", cat::random),
     ("reduce", reduce::random),
     ("kthvalue", kthvalue::random),
+    ("rnn", rnn::random),
 ];
 
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes

@@ -14,6 +14,7 @@ mod norm;
 mod pool;
 mod prelu;
 mod reduce;
+mod rnn;
 mod rope;
 mod softmax;
 mod tensorop;
@@ -50,6 +51,8 @@ const BASES: &[&Base] = &[
     &reduce::CALCULATION,
     &reduce::EXTREME,
     &kthvalue::BASE,
+    &rnn::RNN,
+    &rnn::RNN_SEQ,
 ];
 
 /// All of MIOpenDriver's, so that the log reader can tell a command from prose.

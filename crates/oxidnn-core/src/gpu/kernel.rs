@@ -102,6 +102,11 @@ impl Kernel {
         self.number("SHARED_BYTES", bytes)
     }
 
+    /// Runs each `blocks` neighbouring blocks, up to 16, as a cluster. It needs sm_90.
+    pub fn cluster(self, blocks: usize) -> Self {
+        self.number("CLUSTER_BLOCKS", blocks)
+    }
+
     /// Lets the kernel start while its predecessor drains. Each of its threads must call `wait_for_previous_kernel()`
     /// before it touches global memory.
     pub fn starts_early(mut self) -> Self {
@@ -166,6 +171,12 @@ impl Kernel {
     /// A block's dynamic shared memory.
     pub fn shared_bytes(&self) -> usize {
         self.shared_bytes
+    }
+
+    /// The blocks in a cluster: 1 unless [`cluster`](Self::cluster) was asked for.
+    pub fn cluster_blocks(&self) -> usize {
+        let setting = self.settings().find(|(name, _)| *name == "CLUSTER_BLOCKS");
+        setting.and_then(|(_, blocks)| blocks.parse().ok()).unwrap_or(1)
     }
 
     /// Whether [`starts_early`](Self::starts_early) was asked for.

@@ -23,10 +23,16 @@ struct Absent {};
 #define BLOCKS_PER_SM 0  // The compiler chooses.
 #endif
 
+#ifdef CLUSTER_BLOCKS
+#define CLUSTERED __cluster_dims__(CLUSTER_BLOCKS, 1, 1)
+#else
+#define CLUSTERED
+#endif
+
 // Opens a kernel. THREADS and PARAMS_BYTES come from the Rust side, whose struct must match `Type`.
 #define KERNEL(name, Type, params)                                                     \
     static_assert(sizeof(Type) == PARAMS_BYTES, "the Rust and CUDA parameters differ"); \
-    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Type params)
+    extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Type params)
 
 // Spreads 0..count over the grid, whatever its size.
 #define FOR_EACH_INDEX(index, count) \

@@ -94,6 +94,11 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
     /// The definition of "correct", in f64. It may prepare whatever its outputs share.
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a>;
 
+    /// Whether the op has intermediate tensors, so that no solver can do without a workspace.
+    fn always_needs_workspace(&self) -> bool {
+        false
+    }
+
     /// The same on a GPU, for ops whose large problems would take the host too long.
     fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
         None

@@ -281,6 +281,9 @@ impl Backend for Cuda {
             let function = fetch!(self.api, cuModuleGetFunction(module, entry.as_ptr()))?;
             let shared_bytes = kernel.shared_bytes() as c_int;
             call!(self.api, cuFuncSetAttribute(function, sys::FUNCTION_MAX_DYNAMIC_SHARED, shared_bytes))?;
+            if kernel.cluster_blocks() > sys::PORTABLE_CLUSTER_BLOCKS {
+                call!(self.api, cuFuncSetAttribute(function, sys::FUNCTION_LARGE_CLUSTERS, 1))?;
+            }
             Ok(function)
         }
     }

@@ -142,6 +142,8 @@ pub const CAPTURE_THREAD_LOCAL: c_int = 1;
 pub const EVENT_TIMED: c_uint = 0;
 pub const EVENT_UNTIMED: c_uint = 2;
 
+pub const PORTABLE_CLUSTER_BLOCKS: usize = 8;
+pub const FUNCTION_LARGE_CLUSTERS: c_int = 14;
 pub const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
 pub const LAUNCH_COOPERATIVE: c_int = 2;
 pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_int = 6;

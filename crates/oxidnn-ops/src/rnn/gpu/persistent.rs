@@ -1,0 +1,107 @@
+//! A whole sweep in one launch: when it applies, and its launch.
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
+use oxidnn_core::plan::{Call, Decline, Solutions};
+use oxidnn_core::{Result, source_file};
+
+use super::placement::{Exchange, Placement, SLOTS, Shape, THREADS, placements};
+use super::{CELL, Sweeper, for_stage, solutions};
+use crate::rnn::sweep::{Stage, Sweep};
+use crate::rnn::{RnnPass, RnnProblem};
+
+static EXCHANGE: SourceFile = source_file!("exchange.cuh", SM80);
+static SOURCE: SourceFile = source_file!("persistent.cu", CELL, EXCHANGE);
+
+/// The placements that are offered for each kind of exchange.
+const OFFERED: usize = 3;
+
+#[repr(C)]
+struct Params {
+    sweep: Sweep,
+    rings: Address,
+    first_team: u32,
+}
+
+struct Persistent {
+    placement: Placement,
+    kernel: Kernel,
+}
+
+pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
+    if gpu.arch < 80 {
+        return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
+    }
+    Decline::unless(problem.pass != RnnPass::BackwardWeights, "a pass that runs through time")?;
+    Decline::unless(problem.options.projection == 0, "a layer without a projection")?;
+    let (mut placements, mut offered) = (placements(problem, gpu), [0; 3]);
+    Decline::unless(!placements.is_empty(), "recurrent weights that fit in the GPU's registers and shared memory")?;
+    placements.retain(|placement| {
+        offered[placement.shape.exchange as usize] += 1;
+        offered[placement.shape.exchange as usize] <= OFFERED
+    });
+    solutions(problem, gpu, placements.into_iter().map(|placement| Persistent::new(problem, placement)))
+}
+
+impl Persistent {
+    fn new(problem: &RnnProblem, placement: Placement) -> Self {
+        let Shape { exchange, units, samples, warps_down } = placement.shape;
+        let kernel =
+            for_stage(Kernel::new::<Params>(&SOURCE, "rnn_persistent", THREADS), problem, &Stage::all(problem)[0])
+                .number("BLOCKS_PER_SM", 1)
+                .number("HIDDEN", problem.options.hidden)
+                .flag("SWAPS_GATES", problem.options.gate_order() != [0, 1, 2, 3])
+                .flag("RAGGED", !problem.sequences.table().is_empty())
+                .number("EXCHANGE", exchange as usize)
+                .number("BLOCKS", placement.blocks)
+                .number("UNITS", units)
+                .number("SAMPLES", samples)
+                .number("WARPS_DOWN", warps_down)
+                .number("HELD", placement.held)
+                .number("CHUNKS_IN_FLIGHT", placement.chunks_in_flight)
+                .number("SLOTS", SLOTS)
+                .shared_memory(placement.shared_bytes);
+        let kernel = match exchange {
+            Exchange::Block => kernel,
+            Exchange::Cluster => kernel.cluster(placement.blocks),
+            Exchange::L2 => kernel.cooperative(),
+        };
+        Self { placement, kernel }
+    }
+}
+
+impl Sweeper for Persistent {
+    fn config(&self) -> String {
+        let Shape { exchange, units, samples, .. } = self.placement.shape;
+        format!("{}-units{units}-samples{samples}", ["block", "cluster", "l2"][exchange as usize])
+    }
+
+    fn sweep_us(&self) -> f64 {
+        self.placement.sweep_us
+    }
+
+    fn scratch(&self) -> usize {
+        let Placement { shape, teams, resident_teams, message_bytes, .. } = self.placement;
+        if shape.exchange == Exchange::L2 { teams.min(resident_teams) * SLOTS * message_bytes } else { 0 }
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        vec![&self.kernel]
+    }
+
+    unsafe fn sweep(&self, call: &Call, sweep: &Sweep, rings: Address) -> Result<()> {
+        let Placement { shape, blocks, teams, resident_teams, .. } = self.placement;
+        // Blocks that wait for each other through memory must all be resident, so those teams take turns.
+        let at_once = if shape.exchange == Exchange::L2 { resident_teams } else { teams.max(1) };
+        (0..teams).step_by(at_once).try_for_each(|first_team| {
+            let params = Params { sweep: *sweep, rings, first_team: first_team as u32 };
+            // SAFETY: the caller's promise; the scratch has a ring for each team of a launch.
+            unsafe {
+                if self.scratch() > 0 {
+                    call.stream.set(rings, 0xff, self.scratch())?;
+                }
+                self.kernel.launch(call.stream, at_once.min(teams - first_team) * blocks, &params)
+            }
+        })
+    }
+}

@@ -1,0 +1,126 @@
+//! The ways to spread R and the samples over a GPU for `persistent.cu`, and a model of what a step costs in each.
+
+use oxidnn_core::gpu::GpuInfo;
+
+use crate::rnn::{RnnPass, RnnProblem};
+
+pub const THREADS: usize = 256;
+/// The messages in a ring in global memory.
+pub const SLOTS: usize = 8;
+const WARPS: usize = THREADS / 32;
+/// The registers that a thread has for weights, sums, the message and its cells.
+const REGISTERS: usize = 216;
+/// Sizes of shared memory are rounded up to this, which keeps the number of kernel variants down.
+const SHARED_UNIT: usize = 32 << 10;
+
+/// In the order of `exchange.cuh`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Exchange {
+    Block,
+    Cluster,
+    L2,
+}
+
+/// What is chosen.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub exchange: Exchange,
+    pub units: usize,
+    pub samples: usize,
+    pub warps_down: usize,
+}
+
+/// What follows from it. The names are the kernel's.
+pub struct Placement {
+    pub shape: Shape,
+    pub blocks: usize,
+    pub held: usize,
+    pub chunks_in_flight: usize,
+    pub shared_bytes: usize,
+    pub message_bytes: usize,
+    pub teams: usize,
+    /// The teams that the GPU runs at once.
+    pub resident_teams: usize,
+    pub sweep_us: f64,
+}
+
+/// Every placement that fits, fastest first by the model.
+pub fn placements(problem: &RnnProblem, gpu: &GpuInfo) -> Vec<Placement> {
+    let (hidden, batch) = (problem.options.hidden, problem.sequences.batch());
+    let mut all = Vec::new();
+    let whole = hidden.next_multiple_of(32);
+    for units in [8, 16, 32, 48, 64, 128].into_iter().filter(|&units| units < hidden).chain([whole]) {
+        let exchanges: &[_] = if units == whole { &[Exchange::Block] } else { &[Exchange::Cluster, Exchange::L2] };
+        for samples in [1, 2, 4, 8, 16, 24, 32, 64].into_iter().filter(|&samples| samples < 2 * batch.max(1)) {
+            for &exchange in exchanges {
+                let shapes = [1, 2, 4, 8].map(|warps_down| Shape { exchange, units, samples, warps_down });
+                let fitting = shapes.into_iter().filter_map(|shape| Placement::new(problem, gpu, shape));
+                all.extend(fitting.min_by(|a, b| a.sweep_us.total_cmp(&b.sweep_us)));
+            }
+        }
+    }
+    all.sort_by(|a, b| a.sweep_us.total_cmp(&b.sweep_us));
+    all
+}
+
+impl Placement {
+    fn new(problem: &RnnProblem, gpu: &GpuInfo, shape: Shape) -> Option<Self> {
+        let (Shape { exchange, units, samples, warps_down }, options) = (shape, &problem.options);
+        let (size, warps_deep) = (problem.dtype.size(), WARPS / warps_down);
+        let (sums, sent) =
+            if problem.pass == RnnPass::BackwardData { (1, options.gates()) } else { (options.gates(), 1) };
+        let (chunk, is_half) = (64 / size, size == 2);
+        let blocks = (options.hidden.div_ceil(units)..).find(|blocks| (blocks * units).is_multiple_of(chunk))?;
+        let chunks = sent * blocks * units / chunk;
+        let (tiles, own_chunks) = ((sums * units).div_ceil(16 * warps_down), chunks.div_ceil(warps_deep));
+        let (fragments, cells) = (2 * tiles * own_chunks, (units * samples).div_ceil(THREADS));
+        let columns = if is_half { samples.div_ceil(8) } else { samples };
+
+        let most_loads = if exchange == Exchange::L2 { 16 } else { 4 };
+        let batches = own_chunks.div_ceil((most_loads / columns).max(1));
+        let chunks_in_flight = own_chunks.div_ceil(batches);
+        let busy = (tiles * columns).max(4) * if is_half { 4 } else { 2 } + 4 * chunks_in_flight * columns + 14 * cells;
+        let held = fragments.min(REGISTERS.checked_sub(busy)? / 4);
+
+        let message_bytes = chunks * samples * 64;
+        let mailbox = [1, 2, 0][exchange as usize] * message_bytes + 16;
+        let partial = warps_deep * samples * (16 * tiles * warps_down + 4) * size_of::<f32>();
+        let shared_bytes = mailbox + partial + (fragments - held).max(1) * THREADS * 16;
+
+        // A cluster lies within one group of 16 or so multiprocessors, and not every group is whole.
+        let resident_teams = match exchange {
+            Exchange::Cluster if gpu.arch != 90 || blocks > 16 => 0,
+            Exchange::Cluster if blocks > 2 => (gpu.sms / 18) * (16 / blocks),
+            _ => gpu.sms / blocks,
+        };
+        if resident_teams == 0 || held == 0 || cells > 4 || columns > 16 || shared_bytes > gpu.shared_bytes {
+            return None;
+        }
+
+        let teams = options.directions * problem.sequences.batch().div_ceil(samples);
+        let arithmetic = fragments * columns * if is_half { 14 } else { 10 };
+        let load_cycles = if is_half { samples.clamp(2, 8) / 2 } else { 1 };
+        let shared_reads = WARPS * 4 * (fragments - held);
+        let exchange_cycles = match exchange {
+            Exchange::Block => 50 + WARPS * own_chunks * columns * load_cycles,
+            Exchange::Cluster => 450 + message_bytes / 16 + WARPS * own_chunks * columns * load_cycles,
+            Exchange::L2 => 900 + 500 * batches + message_bytes * warps_down * if is_half { 1 } else { 2 } / 40,
+        };
+        let cell_cycles = 200 + cells * (150 + 8 * sums * warps_deep + 30 * sent);
+        let step = exchange_cycles + arithmetic.max(shared_reads).max(30 * own_chunks) + cell_cycles;
+        let cycles = teams.div_ceil(resident_teams) * (6000 + 400 * fragments + (problem.sequences.steps() + 1) * step);
+        let shared_bytes = shared_bytes.next_multiple_of(SHARED_UNIT).min(gpu.shared_bytes);
+        let sweep_us = cycles as f64 / gpu.clock_mhz;
+        Some(Self {
+            shape,
+            blocks,
+            held,
+            chunks_in_flight,
+            shared_bytes,
+            message_bytes,
+            teams,
+            resident_teams,
+            sweep_us,
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! A fused launch for each stage of each step. It takes every problem.
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
+use oxidnn_core::plan::{Call, Solutions};
+use oxidnn_core::tensor::VECTOR_BYTES;
+use oxidnn_core::{Result, source_file};
+
+use super::{CELL, Sweeper, for_stage, solutions};
+use crate::rnn::sweep::{Stage, Sweep};
+use crate::rnn::{RnnPass, RnnProblem};
+
+static SOURCE: SourceFile = source_file!("steps.cu", CELL, SM80);
+
+const THREADS: usize = 128;
+const ROWS: usize = 32;
+
+#[repr(C)]
+struct Params {
+    sweep: Sweep,
+    message: Address,
+    next_message: Address,
+    states: Address,
+    index: i32,
+    depth: u32,
+    message_pitch: u32,
+}
+
+struct Launch {
+    kernel: Kernel,
+    blocks: usize,
+    depth: usize,
+}
+
+/// The scratch holds two messages, and then each stage's states.
+struct Steps {
+    launches: Vec<Launch>,
+    uses_mma: bool,
+    message_pitch: usize,
+    message_bytes: usize,
+    state_bytes: usize,
+    sweep_us: f64,
+}
+
+pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
+    let (options, size) = (&problem.options, problem.dtype.size());
+    let uses_mma = gpu.arch >= 80 && size == 2;
+    // Wide loads need rows, and so matrices, that start on whole vectors.
+    let vector = VECTOR_BYTES / size;
+    let run = if options.hidden % vector == 0 && options.state_width() % vector == 0 { vector } else { 1 };
+    let (samples, depth) = (if uses_mma { 32 } else { 16 }, if uses_mma && run > 1 { 256 } else { 64 });
+
+    let (batch, mut step_us) = (problem.sequences.batch(), 0.0);
+    let launch = |stage: Stage| {
+        let kernel = for_stage(Kernel::new::<Params>(&SOURCE, "rnn_step", THREADS), problem, &stage)
+            .flag("TENSOR_CORES", uses_mma)
+            .number("ROWS", ROWS)
+            .number("SAMPLES", samples)
+            .number("DEPTH", depth)
+            .number("RUN", run);
+        let units = if stage.sums == 1 { ROWS } else { ROWS / 4 };
+        let blocks = options.directions * stage.units.div_ceil(units) * batch.div_ceil(samples);
+        step_us += 3.0 + stage.depth.div_ceil(depth) as f64 * 1.5 * (blocks as f64 / (2 * gpu.sms) as f64).max(1.0);
+        Launch { kernel: kernel.starts_early(), blocks, depth: stage.depth }
+    };
+    let stages = if problem.pass == RnnPass::BackwardWeights { Vec::new() } else { Stage::all(problem) };
+    let (launches, message_pitch) = (stages.into_iter().map(launch).collect(), options.gate_width());
+    let bytes = |each: usize| (options.directions * batch * each).next_multiple_of(VECTOR_BYTES);
+    let (message_bytes, state_bytes) = (bytes(message_pitch * size), bytes(options.hidden * size_of::<[f32; 2]>()));
+    let sweep_us = (problem.sequences.steps() + 2) as f64 * step_us;
+    solutions(problem, gpu, [Steps { launches, uses_mma, message_pitch, message_bytes, state_bytes, sweep_us }])
+}
+
+impl Sweeper for Steps {
+    fn config(&self) -> String {
+        if self.uses_mma { "mma" } else { "portable" }.into()
+    }
+
+    fn sweep_us(&self) -> f64 {
+        self.sweep_us
+    }
+
+    fn scratch(&self) -> usize {
+        2 * self.message_bytes + self.launches.len() * self.state_bytes
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        self.launches.iter().map(|launch| &launch.kernel).collect()
+    }
+
+    unsafe fn sweep(&self, call: &Call, sweep: &Sweep, scratch: Address) -> Result<()> {
+        let (mut message, mut next_message) = (scratch, scratch.plus(self.message_bytes));
+        for index in -1..=sweep.rows.steps as i32 {
+            for (stage, Launch { kernel, blocks, depth }) in self.launches.iter().enumerate() {
+                let states = scratch.plus(2 * self.message_bytes + stage * self.state_bytes);
+                let (depth, message_pitch) = (*depth as u32, self.message_pitch as u32);
+                let params = Params { sweep: *sweep, message, next_message, states, index, depth, message_pitch };
+                // SAFETY: the caller's promise; the scratch has room for both messages and every stage's states.
+                unsafe { kernel.launch(call.stream, *blocks, &params)? };
+                (message, next_message) = (next_message, message);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,180 @@
+//! The definition of "correct", in f64.
+//!
+//! A solver rounds `h` (or, going backward, the deltas) to the type of `x` at every step. With weights as frameworks
+//! initialise them the recurrence damps old errors, so an element's slack is a few roundoffs of its own value and of the
+//! sums that its layer forms, however many steps came before.
+
+mod backward;
+mod forward;
+mod matrix;
+
+use oxidnn_core::cpu::Pool;
+use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::tensor::DType;
+
+use super::schedule::Dropout;
+use super::tape::Tape;
+use super::{RnnParameter, RnnPass, RnnProblem};
+use matrix::Matrix;
+
+/// Part of an output, with the size of the sums behind it.
+struct Piece {
+    name: &'static str,
+    offset: usize,
+    values: Values,
+    scale: f64,
+}
+
+enum Values {
+    Double(Vec<f64>),
+    /// For the tapes, which are large and never finer than this.
+    Single(Vec<f32>),
+}
+
+/// What the passes through time share.
+struct Context<'a> {
+    problem: &'a RnnProblem,
+    inputs: &'a Inputs,
+    pool: Pool,
+}
+
+/// What one sample carries from step to step.
+#[derive(Clone)]
+struct State {
+    h: Vec<f64>,
+    c: Vec<f64>,
+}
+
+pub fn oracle<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
+    let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
+    let context = Context { problem, inputs, pool };
+    let mut pieces = match problem.pass {
+        RnnPass::Inference | RnnPass::Training => forward::run(&context),
+        RnnPass::BackwardData => backward::run(&context),
+        RnnPass::BackwardWeights => return weight_gradient(problem, inputs),
+    };
+    pieces.sort_by_key(|piece| (piece.name, piece.offset));
+
+    let options = &problem.options;
+    let depth = (options.input + options.directions * options.gate_width()) as f64;
+    let (roundoff, least_normal) = match problem.dtype {
+        DType::F16 => (2f64.powi(-11), 2f64.powi(-14)),
+        DType::BF16 => (2f64.powi(-8), 0.0),
+        _ => (Expected::ROUNDOFF, 0.0),
+    };
+    let relative = 4.0 * roundoff + 4.0 * Expected::ROUNDOFF * depth.sqrt();
+    let operands = oxidnn_core::plan::Problem::operands(problem);
+    Box::new(move |name, at| {
+        let offset = operands.iter().find(|it| it.name == name).map_or(0, |it| it.desc.offset(at));
+        let piece = &pieces[pieces.partition_point(|piece| (piece.name, piece.offset) <= (name, offset)) - 1];
+        let value = match &piece.values {
+            Values::Double(values) => values[offset - piece.offset],
+            Values::Single(values) => values[offset - piece.offset].into(),
+        };
+        Expected { value, slack: relative * (value.abs() + piece.scale + least_normal) }
+    })
+}
+
+/// Every element is one sum down the rows: of a column of the deltas, times a column of what the parameter multiplied.
+fn weight_gradient<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
+    let RnnProblem { options, weights, sequences, .. } = problem;
+    let (tape, rows) = (Tape::new(options), sequences.rows());
+    let [x, reserve, deltas] = ["x", "reserve", "deltas"].map(|name| inputs.tensor(name));
+    Box::new(move |name, at| {
+        let holder = weights.iter().filter(|(_, it)| it.names[1] == name && it.offset <= at[0]).last();
+        let Some(((layer, direction, parameter), placed)) = holder else { unreachable!("no output {name}") };
+        let columns = placed.shape.get(1).copied().unwrap_or(1);
+        let index = if let [row, column] = at { row * columns + column } else { at[0] - placed.offset };
+        let delta = problem.deltas_at(layer, direction)
+            + index / columns
+            + match parameter {
+                RnnParameter::InputMatrix | RnnParameter::InputBias => 0,
+                RnnParameter::HiddenMatrix | RnnParameter::HiddenBias => tape.hidden_delta,
+                RnnParameter::Projection => tape.projected_delta,
+            };
+        let (column, records) = (index % columns, problem.records_at(layer, direction));
+        let factor = |row: usize| match parameter {
+            RnnParameter::InputMatrix if layer > 0 => reserve.get(problem.input_at(layer) + row * columns + column),
+            RnnParameter::InputMatrix if sequences.is_padding(row) => 0.0,
+            RnnParameter::InputMatrix => x.get(row * columns + column),
+            RnnParameter::HiddenMatrix => reserve.get(records + row * tape.record_width + tape.previous + column),
+            RnnParameter::Projection => reserve.get(records + row * tape.record_width + tape.unprojected + column),
+            RnnParameter::InputBias | RnnParameter::HiddenBias => 1.0,
+        };
+        let terms = (0..rows).map(|row| deltas.get(delta + row * tape.delta_width) * factor(row));
+        let (sum, squares) = terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term));
+        Expected::sum(sum, squares, rows)
+    })
+}
+
+impl Context<'_> {
+    /// Elements of an input, or zeros if the problem does not have it.
+    fn read(&self, name: &str, offset: usize, count: usize) -> Vec<f64> {
+        let read = |view: oxidnn_core::tensor::HostView| (offset..offset + count).map(|at| view.get(at)).collect();
+        self.inputs.get(name).map_or_else(|| vec![0.0; count], read)
+    }
+
+    /// A matrix, or its transpose, if the layer has it.
+    fn matrix(&self, layer: usize, direction: usize, parameter: RnnParameter, transposed: bool) -> Option<Matrix> {
+        let placed = self.problem.weights.get(layer, direction, parameter)?;
+        let (view, rows, columns) = (self.inputs.tensor(placed.names[0]), placed.shape[0], placed.shape[1]);
+        let element = |row, column| view.get(placed.offset + row * columns + column);
+        Some(match transposed {
+            true => Matrix::new(columns, rows, |row, column| element(column, row)),
+            false => Matrix::new(rows, columns, element),
+        })
+    }
+
+    /// What each sample starts a sweep with.
+    fn first_states(&self, layer: usize, direction: usize) -> Vec<State> {
+        let RnnProblem { options, sequences, .. } = self.problem;
+        let ([[h, c], _], first) =
+            (self.problem.state_names(), (layer * options.directions + direction) * sequences.batch());
+        let read = |name, sample, width| self.read(name, (first + sample) * width, width);
+        let state = |sample| State { h: read(h, sample, options.state_width()), c: read(c, sample, options.hidden) };
+        (0..sequences.batch()).map(state).collect()
+    }
+
+    /// The outputs that hold what they end it with.
+    fn last_states(&self, layer: usize, direction: usize, states: Vec<State>, scale: f64) -> [Piece; 2] {
+        let ([_, names], sweep) = (self.problem.state_names(), layer * self.problem.options.directions + direction);
+        let (h, c): (Vec<_>, Vec<_>) = states.into_iter().map(|State { h, c }| (h, c)).unzip();
+        [(names[0], h.concat()), (names[1], c.concat())].map(|(name, values)| Piece {
+            name,
+            offset: sweep * values.len(),
+            values: Values::Double(values),
+            scale,
+        })
+    }
+
+    /// For each step in turn, the samples that have it and their rows.
+    fn steps(&self, reversed: bool) -> impl Iterator<Item = Vec<(usize, usize)>> {
+        let sequences = &self.problem.sequences;
+        (0..sequences.steps()).map(move |index| {
+            let step = if reversed { sequences.steps() - 1 - index } else { index };
+            (0..sequences.batch()).filter_map(|sample| Some((sample, sequences.row(step, sample)?))).collect()
+        })
+    }
+
+    /// Applies the mask of a layer's input.
+    fn drop_out(&self, layer: usize, values: &mut [f64]) {
+        let dropout = Dropout::new(&self.inputs.scalars, layer);
+        values.iter_mut().enumerate().for_each(|(index, value)| *value *= f64::from(dropout.factor(index)));
+    }
+
+    /// The results of `task` for `0..count`, in order, on as many threads as the layer's size is worth.
+    fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
+        let chunk = 512usize.div_ceil(self.problem.options.hidden);
+        self.pool.map_ranges(count, chunk, |range| range.map(&task).collect::<Vec<_>>()).into_iter().flatten().collect()
+    }
+}
+
+fn mean_square<'a>(rows: impl IntoIterator<Item = &'a [f64]>) -> f64 {
+    let add = |(sum, count), row: &[f64]| (sum + row.iter().map(|value| value * value).sum::<f64>(), count + row.len());
+    let (sum, count) = rows.into_iter().fold((0.0, 0), add);
+    sum / count.max(1) as f64
+}
+
+fn narrow(to: &mut [f32], from: &[f64]) {
+    to.iter_mut().zip(from).for_each(|(to, &from)| *to = from as f32);
+}
