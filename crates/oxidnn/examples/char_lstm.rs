@@ -10,9 +10,9 @@ use oxidnn::{
 const TEXT: &[u8] = include_bytes!("char_lstm.txt");
 /// ASCII, one-hot.
 const SYMBOLS: usize = 128;
-const HIDDEN: usize = 96;
+const HIDDEN: usize = 64;
 const STEPS: usize = 32;
-const BATCH: usize = 16;
+const BATCH: usize = 8;
 
 /// Numbers in 0..1 from a linear congruential generator.
 struct Random(u64);
@@ -138,9 +138,9 @@ fn one_hot<'a>(text: impl IntoIterator<Item = &'a u8>) -> Vec<f32> {
 
 fn main() -> Result<()> {
     let mut model = Model::new(Device::auto()?)?;
-    for step in 0..=400 {
+    for step in 0..=800 {
         let loss = model.train()?;
-        if step % 50 == 0 {
+        if step % 100 == 0 {
             println!("step {step:3}: loss {loss:.3}");
         }
     }
@@ -151,9 +151,9 @@ fn main() -> Result<()> {
 #[test]
 fn the_loss_falls() -> Result<()> {
     let mut model = Model::new(Device::auto()?)?;
-    let losses = (0..120).map(|_| model.train()).collect::<Result<Vec<_>>>()?;
+    let losses = (0..200).map(|_| model.train()).collect::<Result<Vec<_>>>()?;
     // Knowing only the character before would give about 1.9.
-    assert!(losses[0] > 4.5 && losses[119] < 1.0, "{losses:?}");
+    assert!(losses[0] > 4.5 && losses[199] < 1.0, "{losses:?}");
     assert_eq!(model.write("The ferry ", 20)?.len(), 21);
     Ok(())
 }

@@ -7,51 +7,19 @@ use oxidnn_core::device::{Address, Target};
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Decline, Problem, Scalars, Solution, Solutions, Survey, boxed};
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_core::{Result, invalid, require};
+use oxidnn_core::{Result, invalid};
 
 use super::RnnParameter::*;
-use super::sweep::{Engine, Rows, Sweep, Transfer, TransferShape};
+use super::sweep::{Dropout, Engine, Rows, Sweep, Transfer, TransferShape};
 use super::tape::Tape;
 use super::{RnnParameter, RnnPass, RnnProblem};
 use crate::bias_gradient::BiasGradient;
 use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+use crate::philox::Rate;
 
 const WORKSPACE: &str = "workspace";
 /// Of each part of the workspace, in bytes.
 const ALIGNMENT: usize = 256;
-
-/// The mask on one layer's input. `transfer.cu` has a mirror.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Dropout {
-    key: u64,
-    rate: f32,
-    scale: f32,
-}
-
-impl Dropout {
-    const NONE: Self = Self { key: 0, rate: 0.0, scale: 1.0 };
-
-    pub fn new(scalars: &Scalars, layer: usize) -> Self {
-        let rate = scalars.float("dropout") as f32;
-        Self { key: split_mix(scalars.integer("seed"), layer), rate, scale: 1.0 / (1.0 - rate) }
-    }
-
-    /// What an element is multiplied by.
-    #[inline(always)]
-    pub fn factor(&self, index: usize) -> f32 {
-        if ((split_mix(self.key, index) >> 40) as f32) < self.rate * 16_777_216.0 { 0.0 } else { self.scale }
-    }
-}
-
-/// Any output of the SplitMix64 generator.
-#[inline(always)]
-fn split_mix(seed: u64, index: usize) -> u64 {
-    let bits = seed.wrapping_add((index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    bits ^ bits >> 31
-}
 
 /// A matrix with contiguous rows, inside an operand or the workspace.
 #[derive(Clone, Copy)]
@@ -316,8 +284,7 @@ impl<E: Engine> Solution for Scheduled<E> {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let (Schedule { problem, tasks, reserved, .. }, engine) = (&*self.schedule, &self.engine);
-        let rate = call.scalars.float("dropout");
-        require((0.0..=1.0).contains(&rate), "the dropout rate", "from 0 to 1", rate)?;
+        let rate = Rate::new(call.scalars.float("dropout"))?;
 
         let workspace = call.workspace.plus(call.workspace.cast::<u8>().addr().wrapping_neg() % ALIGNMENT);
         let at = |it: &Matrix| if it.name == WORKSPACE { workspace } else { call.tensor(it.name) }.plus(it.offset);
@@ -338,7 +305,10 @@ impl<E: Engine> Solution for Scheduled<E> {
                     engine.sweep(problem, call, &Sweep::new(problem, call, *layer, ends, rows), scratch)
                 }
                 Task::Transfer { from, to, shape, mask } => {
-                    let dropout = mask.map_or(Dropout::NONE, |layer| Dropout::new(call.scalars, layer));
+                    let dropout = match mask {
+                        Some(layer) => Dropout::new(call.scalars, *layer, rate),
+                        None => Dropout::new(call.scalars, 0, Rate::new(0.0)?),
+                    };
                     engine.transfer(
                         problem,
                         call,

@@ -3,12 +3,12 @@
 use oxidnn_core::Result;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::Call;
+use oxidnn_core::plan::{Call, Scalars};
 use oxidnn_core::tensor::DType;
 
-use super::schedule::Dropout;
 use super::tape::Tape;
 use super::{RnnParameter, RnnPass, RnnProblem, SequenceLayout};
+use crate::philox::{Philox, Rate};
 
 /// How a GPU finds rows.
 #[derive(Clone, Copy)]
@@ -152,6 +152,20 @@ impl Stage {
             }
         };
         both[..if whole { 1 } else { 2 }].to_vec()
+    }
+}
+
+/// The mask on one layer's input. Each layer has its own stream of draws, one for each element.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Dropout {
+    pub draws: Philox,
+    pub rate: Rate,
+}
+
+impl Dropout {
+    pub fn new(scalars: &Scalars, layer: usize, rate: Rate) -> Self {
+        Self { draws: Philox { seed: scalars.integer("seed"), offset: layer as u64 }, rate }
     }
 }
 

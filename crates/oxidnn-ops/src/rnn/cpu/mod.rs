@@ -100,8 +100,11 @@ impl Engine for Cpu {
                                 from.read(row * shape.from_pitch + block * columns, 1, values);
                                 sums.chunks_mut(period).for_each(|sums| cell::add(sums, values));
                             }
-                            for (column, sum) in sums.iter_mut().enumerate() {
-                                *sum *= dropout.factor(row * columns + column);
+                            if dropout.rate.scale != 1.0 {
+                                dropout.draws.mask(dropout.rate, (row * columns) as u64, 1, values);
+                                for (sum, kept) in sums.iter_mut().zip(&*values) {
+                                    *sum *= kept * dropout.rate.scale;
+                                }
                             }
                         }
                         to.write(row * columns, 1, sums);

@@ -14,7 +14,7 @@ use super::{RnnPass, RnnProblem, schedule};
 
 static SWEEP: SourceFile = source_file!("sweep.cuh");
 static CELL: SourceFile = source_file!("cell.cuh", SWEEP);
-static TRANSFER: SourceFile = source_file!("transfer.cu", SWEEP);
+static TRANSFER: SourceFile = source_file!("transfer.cu", SWEEP, crate::philox::SOURCE);
 static TABLE: SourceFile = source_file!("table.cu");
 
 /// As many as fit in a kernel's argument.

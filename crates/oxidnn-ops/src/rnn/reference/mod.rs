@@ -12,9 +12,10 @@ use oxidnn_core::cpu::Pool;
 use oxidnn_core::plan::{Expected, Inputs, Oracle};
 use oxidnn_core::tensor::DType;
 
-use super::schedule::Dropout;
+use super::sweep::Dropout;
 use super::tape::Tape;
 use super::{RnnParameter, RnnPass, RnnProblem};
+use crate::philox::Rate;
 use matrix::Matrix;
 
 /// Part of an output, with the size of the sums behind it.
@@ -46,7 +47,8 @@ struct State {
 }
 
 pub fn oracle<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
-    let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
+    let is_large = problem.weights.elements() * problem.sequences.batch() > 1 << 20;
+    let pool = Pool::new(if is_large { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 });
     let context = Context { problem, inputs, pool };
     let mut pieces = match problem.pass {
         RnnPass::Inference | RnnPass::Training => forward::run(&context),
@@ -158,8 +160,13 @@ impl Context<'_> {
 
     /// Applies the mask of a layer's input.
     fn drop_out(&self, layer: usize, values: &mut [f64]) {
-        let dropout = Dropout::new(&self.inputs.scalars, layer);
-        values.iter_mut().enumerate().for_each(|(index, value)| *value *= f64::from(dropout.factor(index)));
+        let scalars = &self.inputs.scalars;
+        // A rate that no solver would take gives no answers.
+        let Ok(rate) = Rate::new(scalars.float("dropout")) else { return values.fill(f64::NAN) };
+        let draws = Dropout::new(scalars, layer, rate).draws;
+        for (index, value) in (0..).zip(values).filter(|_| rate.scale != 1.0) {
+            *value *= if rate.keeps(draws.draw(index)) { rate.scale.into() } else { 0.0 };
+        }
     }
 
     /// The results of `task` for `0..count`, in order, on as many threads as the layer's size is worth.
