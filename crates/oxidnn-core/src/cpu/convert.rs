@@ -1,9 +1,10 @@
 //! Moving runs of elements between a tensor and f32, in which every CPU kernel computes.
 
+use std::mem::MaybeUninit;
 use std::slice;
 
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use super::Isa;
 use crate::device::Address;
@@ -53,7 +54,7 @@ impl Floats {
                         .convert_from_f32_slice(from);
                 }
                 DType::F16 => self.write_as(offset, stride, from, f16::from_f32),
-                DType::BF16 => self.write_as(offset, stride, from, bf16::from_f32),
+                DType::BF16 => self.write_as(offset, stride, from, round_to_bf16),
                 _ => self.write_as(offset, stride, from, |value| value),
             }
         }
@@ -65,7 +66,12 @@ impl Floats {
         // SAFETY: `read`'s caller vouches for these elements. The arms differ only so that the first is vectorised.
         unsafe {
             match stride {
-                1 => to.iter_mut().enumerate().for_each(|(i, value)| *value = widen(*first.add(i))),
+                1 if !to.is_empty() => {
+                    let from = slice::from_raw_parts(first, to.len());
+                    for i in 0..from.len() {
+                        to[i] = widen(from[i]);
+                    }
+                }
                 _ => to.iter_mut().enumerate().for_each(|(i, value)| *value = widen(*first.add(i * stride))),
             }
         }
@@ -77,11 +83,25 @@ impl Floats {
         // SAFETY: `write`'s caller vouches for these elements. The arms differ only so that the first is vectorised.
         unsafe {
             match stride {
-                1 => from.iter().enumerate().for_each(|(i, &value)| first.add(i).write(narrow(value))),
+                1 if !from.is_empty() => {
+                    let to = slice::from_raw_parts_mut(first.cast::<MaybeUninit<T>>(), from.len());
+                    for i in 0..from.len() {
+                        to[i].write(narrow(from[i]));
+                    }
+                }
                 _ => from.iter().enumerate().for_each(|(i, &value)| first.add(i * stride).write(narrow(value))),
             }
         }
     }
+}
+
+/// To nearest even, without the branches of `bf16::from_f32`, which keep a loop from being vectorised.
+#[inline(always)]
+fn round_to_bf16(value: f32) -> u16 {
+    let bits = value.to_bits();
+    let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1);
+    let quiet = bits | 0x40_0000;
+    ((if value.is_nan() { quiet } else { rounded }) >> 16) as u16
 }
 
 /// `to[column * to_pitch + row] = from[row * from_pitch + column]` for a block of `rows` x `columns`.

@@ -37,6 +37,7 @@ impl Walk {
     }
 
     /// The element offset of the `index`-th element.
+    #[inline]
     pub fn offset(&self, mut index: usize) -> usize {
         let mut offset = 0;
         for axis in 0..self.rank - 1 {
@@ -47,6 +48,7 @@ impl Walk {
     }
 
     /// The distance between the elements of a run.
+    #[inline]
     pub fn run_stride(&self) -> usize {
         self.strides[0]
     }

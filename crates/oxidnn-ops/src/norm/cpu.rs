@@ -6,7 +6,7 @@ use oxidnn_core::plan::{Scalars, Solutions};
 
 use super::{ABSENT, NormProblem, Pass, slot};
 use crate::activation::{Function, Mode};
-use crate::lines::cpu::{Block, Formula, Moments, Spare, State, Sums, for_each_element, solution};
+use crate::lines::cpu::{Block, Formula, Moments, Pair, Spare, State, Sums, for_each_element, solution};
 use crate::lines::{INPUTS, in_sequence};
 
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
@@ -61,18 +61,18 @@ impl Formula for Forward {
     const ABSENT: [f32; INPUTS] = ABSENT;
 
     #[inline(always)]
-    fn terms(&self, [x, residual, ..]: [f32; INPUTS]) -> [f32; 2] {
-        [x + residual, 0.0]
+    fn terms(&self, [x, residual, ..]: [f32; INPUTS]) -> Pair {
+        (x + residual, 0.0)
     }
 
     #[inline(always)]
-    fn summary(&self, [mean, squares, _]: State, length: f32) -> [f32; 2] {
+    fn summary(&self, [mean, squares, _]: State, length: f32) -> Pair {
         let (mean, offset) = if self.is_centred { (mean, 0.0) } else { (0.0, mean) };
-        [mean, 1.0 / (squares / length + offset * offset + self.epsilon).sqrt()]
+        (mean, 1.0 / (squares / length + offset * offset + self.epsilon).sqrt())
     }
 
     #[inline(always)]
-    fn map(&self, [x, residual, weight, bias, ..]: [f32; INPUTS], [mean, rstd]: [f32; 2]) -> f32 {
+    fn map(&self, [x, residual, weight, bias, ..]: [f32; INPUTS], (mean, rstd): Pair) -> f32 {
         (x + residual - mean) * rstd * weight + bias
     }
 
@@ -97,17 +97,17 @@ impl Formula for InputGradient {
     }
 
     #[inline(always)]
-    fn terms(&self, element @ [_, _, weight, .., dy]: [f32; INPUTS]) -> [f32; 2] {
-        [dy * weight * normalised(element), dy * weight]
+    fn terms(&self, element @ [_, _, weight, .., dy]: [f32; INPUTS]) -> Pair {
+        (dy * weight * normalised(element), dy * weight)
     }
 
     #[inline(always)]
-    fn summary(&self, [slope, offset, _]: State, length: f32) -> [f32; 2] {
-        [slope / length, if self.is_centred { offset / length } else { 0.0 }]
+    fn summary(&self, [slope, offset, _]: State, length: f32) -> Pair {
+        (slope / length, if self.is_centred { offset / length } else { 0.0 })
     }
 
     #[inline(always)]
-    fn map(&self, element @ [_, _, weight, .., rstd, dy]: [f32; INPUTS], [slope, offset]: [f32; 2]) -> f32 {
+    fn map(&self, element @ [_, _, weight, .., rstd, dy]: [f32; INPUTS], (slope, offset): Pair) -> f32 {
         (dy * weight - offset - normalised(element) * slope) * rstd
     }
 }
@@ -123,12 +123,12 @@ impl Formula for ParameterGradients {
     }
 
     #[inline(always)]
-    fn terms(&self, element @ [.., dy]: [f32; INPUTS]) -> [f32; 2] {
-        [dy * normalised(element), dy]
+    fn terms(&self, element @ [.., dy]: [f32; INPUTS]) -> Pair {
+        (dy * normalised(element), dy)
     }
 
     #[inline(always)]
-    fn summary(&self, [dweight, dbias, _]: State, _: f32) -> [f32; 2] {
-        [dweight, dbias]
+    fn summary(&self, [dweight, dbias, _]: State, _: f32) -> Pair {
+        (dweight, dbias)
     }
 }

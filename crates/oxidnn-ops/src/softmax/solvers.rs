@@ -7,7 +7,7 @@ use oxidnn_core::plan::{Op, Solutions, Solver};
 use oxidnn_core::source_file;
 
 use super::SoftmaxProblem;
-use crate::lines::cpu::{Exponentials, Formula, State, Sums};
+use crate::lines::cpu::{Exponentials, Formula, Pair, State, Sums};
 use crate::lines::{INPUTS, cpu, gpu};
 
 static SOURCE: SourceFile = source_file!("softmax.cu", gpu::SOURCE);
@@ -42,17 +42,17 @@ impl<const LOG: bool> Formula for Forward<LOG> {
     type Total = Exponentials;
 
     #[inline(always)]
-    fn terms(&self, [x, ..]: [f32; INPUTS]) -> [f32; 2] {
-        [x, 0.0]
+    fn terms(&self, [x, ..]: [f32; INPUTS]) -> Pair {
+        (x, 0.0)
     }
 
     #[inline(always)]
-    fn summary(&self, [largest, sum, _]: State, _: f32) -> [f32; 2] {
-        [largest, if LOG { log(sum) } else { 1.0 / sum }]
+    fn summary(&self, [largest, sum, _]: State, _: f32) -> Pair {
+        (largest, if LOG { log(sum) } else { 1.0 / sum })
     }
 
     #[inline(always)]
-    fn map(&self, [x, ..]: [f32; INPUTS], [largest, scale]: [f32; 2]) -> f32 {
+    fn map(&self, [x, ..]: [f32; INPUTS], (largest, scale): Pair) -> f32 {
         if LOG { x - largest - scale } else { exp(x - largest) * scale }
     }
 }
@@ -63,17 +63,17 @@ impl<const LOG: bool> Formula for Gradient<LOG> {
     type Total = Sums<1>;
 
     #[inline(always)]
-    fn terms(&self, [dy, y, ..]: [f32; INPUTS]) -> [f32; 2] {
-        [if LOG { dy } else { y * dy }, 0.0]
+    fn terms(&self, [dy, y, ..]: [f32; INPUTS]) -> Pair {
+        (if LOG { dy } else { y * dy }, 0.0)
     }
 
     #[inline(always)]
-    fn summary(&self, [sum, ..]: State, _: f32) -> [f32; 2] {
-        [sum, 0.0]
+    fn summary(&self, [sum, ..]: State, _: f32) -> Pair {
+        (sum, 0.0)
     }
 
     #[inline(always)]
-    fn map(&self, [dy, y, ..]: [f32; INPUTS], [sum, _]: [f32; 2]) -> f32 {
+    fn map(&self, [dy, y, ..]: [f32; INPUTS], (sum, _): Pair) -> f32 {
         if LOG { dy - exp(y) * sum } else { y * (dy - sum) }
     }
 }

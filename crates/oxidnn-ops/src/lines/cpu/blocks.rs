@@ -20,17 +20,31 @@ pub struct Matrix {
     dtype: DType,
     rows: Walk,
     columns: Walk,
+    /// Whether the columns are all evenly spaced.
+    is_even: bool,
+    /// Whether blocks of one length in one row are all the same.
+    is_periodic: bool,
 }
 
 impl Matrix {
     /// Each side's axes are given slowest first.
     pub fn new(desc: &TensorDesc, rows: &[usize], columns: &[usize]) -> Self {
-        Self { dtype: desc.dtype(), rows: Walk::in_order(desc, rows), columns: Walk::in_order(desc, columns) }
+        let count = columns.iter().map(|&axis| desc.shape()[axis]).product();
+        let (rows, columns) = (Walk::in_order(desc, rows), Walk::in_order(desc, columns));
+        let is_even = count > 0 && columns.runs(0..count).nth(1).is_none();
+        Self { dtype: desc.dtype(), rows, columns, is_even, is_periodic: false }
+    }
+
+    pub fn periodic_if(self, is_periodic: bool) -> Self {
+        Self { is_periodic, ..self }
     }
 
     /// A block's first offset, and whether the rest follow it evenly.
     #[inline(always)]
     fn locate(&self, row: usize, columns: &Range<usize>) -> (usize, bool) {
+        if self.is_even {
+            return (self.rows.offset(row) + columns.start * self.columns.run_stride(), true);
+        }
         let (first, length) = self.columns.runs(columns.clone()).next().unwrap_or_default();
         (self.rows.offset(row) + first, length == columns.len())
     }
@@ -102,7 +116,7 @@ impl<'a> Reader<'a> {
             // SAFETY: the caller's promise.
             return unsafe { slice::from_raw_parts(self.data.cast::<f32>().add(first), columns.len()) };
         }
-        let wanted = (first, columns.len(), (!even).then_some(columns.start));
+        let wanted = (first, columns.len(), (!even && !self.matrix.is_periodic).then_some(columns.start));
         if std::mem::replace(&mut self.held, wanted) != wanted {
             // SAFETY: the caller's promise.
             unsafe { self.matrix.read(isa, self.data, row, columns.clone(), self.buffer) };

@@ -3,7 +3,7 @@
 use oxidnn_core::cpu::Isa;
 use oxidnn_core::dispatch;
 
-use super::totals::{State, Total};
+use super::totals::{Pair, State, Total};
 use crate::lines::INPUTS;
 
 /// The inputs of some neighbouring elements.
@@ -19,11 +19,11 @@ pub trait Formula: Sync {
     const ABSENT: [f32; INPUTS] = [0.0; INPUTS];
 
     /// What an element adds. Only sums take the second.
-    fn terms(&self, element: [f32; INPUTS]) -> [f32; 2];
+    fn terms(&self, element: [f32; INPUTS]) -> Pair;
     /// The summary of a line of `length` elements.
-    fn summary(&self, total: State, length: f32) -> [f32; 2];
+    fn summary(&self, total: State, length: f32) -> Pair;
     /// The output element.
-    fn map(&self, _element: [f32; INPUTS], _summary: [f32; 2]) -> f32 {
+    fn map(&self, _element: [f32; INPUTS], _summary: Pair) -> f32 {
         0.0
     }
 
@@ -41,11 +41,11 @@ pub trait Loops: Sync {
     fn empty(&self) -> State;
     fn merge(&self, a: State, b: State) -> State;
     fn summaries(&self, isa: Isa, totals: &[State], length: f32, to: Spare);
-    /// The total of a block that lies along one line.
-    fn gather_along(&self, isa: Isa, block: Block, spare: Spare, terms: Spare) -> State;
+    /// Adds a block to `totals`, which share it out evenly: it is a part of one line, or some whole lines.
+    fn gather_along(&self, isa: Isa, block: Block, spare: Spare, terms: Spare, totals: &mut [State]);
     /// Adds a block that lies across lines to a total for each element.
     fn gather_across(&self, isa: Isa, block: Block, spare: Spare, totals: [&mut [f32]; 3]);
-    fn map_along(&self, isa: Isa, block: Block, spare: Spare, summary: [f32; 2], to: &mut [f32]);
+    fn map_along(&self, isa: Isa, block: Block, spare: Spare, summary: Pair, to: &mut [f32]);
     fn map_across(&self, isa: Isa, block: Block, spare: Spare, summaries: [&[f32]; 2], to: &mut [f32]);
 }
 
@@ -75,11 +75,11 @@ impl<F: Formula> Loops for F {
 
     fn summaries(&self, isa: Isa, totals: &[State], length: f32, [first, second]: Spare) {
         dispatch!(isa, |_simd| for ((first, second), &total) in first.iter_mut().zip(second).zip(totals) {
-            [*first, *second] = self.summary(total, length);
+            (*first, *second) = self.summary(total, length);
         });
     }
 
-    fn gather_along(&self, isa: Isa, block: Block, [a, b]: Spare, [first, second]: Spare) -> State {
+    fn gather_along(&self, isa: Isa, block: Block, [a, b]: Spare, [first, second]: Spare, totals: &mut [State]) {
         let block = self.before(isa, block, [a, b]);
         dispatch!(isa, |_simd| {
             let count = block[0].len();
@@ -90,14 +90,18 @@ impl<F: Formula> Loops for F {
                 #[inline(always)]
                 |i, element| {
                     let terms = self.terms(element);
-                    first[i] = terms[0];
+                    first[i] = terms.0;
                     if F::Total::TERMS == 2 {
-                        second[i] = terms[1];
+                        second[i] = terms.1;
                     }
                 },
             );
-            F::Total::of(first, second)
-        })
+            let run = count / totals.len();
+            for ((total, first), second) in totals.iter_mut().zip(first.chunks(run)).zip(second.chunks(run)) {
+                let more = F::Total::of(first, second);
+                *total = if *total == F::Total::EMPTY { more } else { F::Total::merge(*total, more) };
+            }
+        });
     }
 
     fn gather_across(&self, isa: Isa, block: Block, [a, b]: Spare, [p, q, r]: [&mut [f32]; 3]) {
@@ -116,7 +120,7 @@ impl<F: Formula> Loops for F {
         });
     }
 
-    fn map_along(&self, isa: Isa, block: Block, [a, b]: Spare, summary: [f32; 2], to: &mut [f32]) {
+    fn map_along(&self, isa: Isa, block: Block, [a, b]: Spare, summary: Pair, to: &mut [f32]) {
         let block = self.before(isa, block, [a, b]);
         dispatch!(isa, |_simd| {
             for_each_element(
@@ -137,7 +141,7 @@ impl<F: Formula> Loops for F {
                 block,
                 to.len(),
                 #[inline(always)]
-                |i, element| to[i] = self.map(element, [p[i], q[i]]),
+                |i, element| to[i] = self.map(element, (p[i], q[i])),
             );
         });
         self.after(isa, to);

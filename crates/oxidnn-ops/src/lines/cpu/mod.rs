@@ -18,7 +18,7 @@ use oxidnn_core::plan::{Call, Scalars, Solution};
 use self::blocks::{BLOCK, Matrix};
 use self::formula::Loops;
 pub use self::formula::{Block, Formula, Spare, for_each_element};
-pub use self::totals::{Exponentials, Moments, State, Sums};
+pub use self::totals::{Exponentials, Moments, Pair, State, Sums};
 use self::worker::Worker;
 use super::{Lines, OUTPUT, SLOTS};
 
@@ -38,7 +38,7 @@ struct Sweep {
     count: usize,
     length: usize,
     matrices: [Option<Matrix>; SLOTS],
-    /// Across lines, how many neighbours in a block belong to each. `None` along them.
+    /// If a block crosses lines, how many neighbours in it belong to each. Short rows are one step each.
     across: Option<usize>,
     /// The lines in a tile, and the blocks in it.
     tile: usize,
@@ -59,12 +59,13 @@ impl Sweep {
     fn new(lines: Lines, cpu: &CpuInfo) -> Self {
         let (count, length, run) = (lines.count(), lines.length(), lines.run().max(1));
         let (kept, reduced) = (lines.order(false), lines.order(true));
-        let across = (run < SHORT_RUN && (run < length || run == 1)).then_some(run);
+        let across = (if run < length { run < SHORT_RUN } else { run <= BLOCK / 4 }).then_some(run);
         let (outer, inner) = reduced.split_at(reduced.len() - lines.inner_axes().len());
         let matrices = std::array::from_fn(|slot| {
             lines.desc(slot).map(|desc| match across {
                 _ if slot > OUTPUT => Matrix::new(desc, &[], &kept),
-                Some(_) => Matrix::new(desc, outer, &[&kept, inner].concat()),
+                Some(_) => Matrix::new(desc, outer, &[&kept, inner].concat())
+                    .periodic_if(kept.iter().all(|&axis| desc.strides()[axis] == 0)),
                 None => Matrix::new(desc, &kept, &reduced),
             })
         });

@@ -5,6 +5,10 @@ use oxidnn_core::cpu::math::exp;
 /// A total of some of a line's terms.
 pub type State = [f32; 3];
 
+/// An element's terms, or a line's summary. As an array it would be moved as one 64-bit word, and loops over it would
+/// get vectors of half the width.
+pub type Pair = (f32, f32);
+
 /// A way to add terms up.
 pub trait Total {
     /// How many of an element's two terms it takes.
@@ -12,7 +16,7 @@ pub trait Total {
     /// The total of none.
     const EMPTY: State;
     /// With one more element.
-    fn add(total: State, terms: [f32; 2]) -> State;
+    fn add(total: State, terms: Pair) -> State;
     /// The total of some elements, at least one.
     fn of(first: &[f32], second: &[f32]) -> State;
     /// The total of two parts.
@@ -65,8 +69,8 @@ impl<const TERMS: usize> Total for Sums<TERMS> {
     const EMPTY: State = [0.0; 3];
 
     #[inline(always)]
-    fn add([a, b, unused]: State, terms: [f32; 2]) -> State {
-        [a + terms[0], if TERMS == 2 { b + terms[1] } else { b }, unused]
+    fn add([a, b, unused]: State, terms: Pair) -> State {
+        [a + terms.0, if TERMS == 2 { b + terms.1 } else { b }, unused]
     }
 
     #[inline(always)]
@@ -75,7 +79,7 @@ impl<const TERMS: usize> Total for Sums<TERMS> {
     }
 
     fn merge(a: State, b: State) -> State {
-        Self::add(a, [b[0], b[1]])
+        Self::add(a, (b[0], b[1]))
     }
 }
 
@@ -87,7 +91,7 @@ impl Total for Moments {
     const EMPTY: State = [0.0; 3];
 
     #[inline(always)]
-    fn add([mean, squares, count]: State, [x, _]: [f32; 2]) -> State {
+    fn add([mean, squares, count]: State, (x, _): Pair) -> State {
         let moved = mean + (x - mean) / (count + 1.0);
         [moved, squares + (x - mean) * (x - moved), count + 1.0]
     }
@@ -128,7 +132,7 @@ impl Total for Exponentials {
     const EMPTY: State = [f32::MIN, 0.0, 0.0];
 
     #[inline(always)]
-    fn add([largest, sum, unused]: State, [x, _]: [f32; 2]) -> State {
+    fn add([largest, sum, unused]: State, (x, _): Pair) -> State {
         let ratio = exp(-(x - largest).abs());
         // As in `of`, infinity less itself gives NaN.
         #[allow(clippy::eq_op)]

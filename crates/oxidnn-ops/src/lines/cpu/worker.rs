@@ -76,16 +76,20 @@ impl Worker<'_> {
         let (isa, merge) = (sweep.cpu.isa, |a, b| loops.merge(a, b));
         let places = steps.map(|step| sweep.place(lines, step));
         totals.clear();
-        let Some(run) = sweep.across else {
-            let each = places
-                .map(|(row, columns)| loops.gather_along(isa, inputs.block(sweep, row, &columns), [a, b], [p, q]));
-            return totals.push(each.reduce(merge).unwrap_or_else(|| loops.empty()));
+        let Some(run) = sweep.across.filter(|&run| run == 1 || run < sweep.length) else {
+            totals.resize(lines.len(), loops.empty());
+            return places.for_each(|(row, columns)| {
+                loops.gather_along(isa, inputs.block(sweep, row, &columns), [a, b], [p, q], totals);
+            });
         };
         for (lanes, empty) in [&mut *p, q, r].into_iter().zip(loops.empty()) {
             lanes[..lines.len() * run].fill(empty);
         }
         places
             .for_each(|(row, columns)| loops.gather_across(isa, inputs.block(sweep, row, &columns), [a, b], [p, q, r]));
+        if run == 1 {
+            return totals.extend(p.iter().zip(&**q).zip(&**r).map(|((&p, &q), &r)| [p, q, r]).take(lines.len()));
+        }
         let lane = |i: usize| [p[i], q[i], r[i]];
         totals.extend(
             (0..lines.len()).map(|line| (line * run + 1..(line + 1) * run).map(lane).fold(lane(line * run), merge)),
@@ -123,7 +127,7 @@ impl Worker<'_> {
             let to = in_place.unwrap_or(&mut buffer[..columns.len()]);
             match sweep.across {
                 Some(_) => loops.map_across(isa, block, [a, b], [p, q], to),
-                None => loops.map_along(isa, block, [a, b], [p[0], q[0]], to),
+                None => loops.map_along(isa, block, [a, b], (p[0], q[0]), to),
             }
             if beta != 0.0 {
                 // SAFETY: the same block.

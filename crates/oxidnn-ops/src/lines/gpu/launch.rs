@@ -53,7 +53,7 @@ impl Launch {
         let is_small = spans.chain([vectors.lines, vectors.items]).all(|count| count < 1 << 30);
 
         let mut kernel = Kernel::new::<Params>(formula.source, formula.entry, threads)
-            .text("PHASE", ["HELD", "STREAM", "PARTIAL", "REST"][phase as usize])
+            .text("PHASE", ["HELD", "STREAM", "PARTIAL", "JOIN", "REST"][phase as usize])
             .text("Index", if is_small { "int" } else { "i64" })
             .flag("ACROSS", vectors.across)
             .number("WIDTH", vectors.width)

@@ -4,14 +4,16 @@
 //          loads of up to 16 bytes in flight for each input.
 // Phases   HELD: the line fits in the team's registers. STREAM: the team reads it twice, the second time backwards,
 //          which finds the most in L2. PARTIAL, then REST: the same in two launches, for lines too few to fill the GPU.
+//          If the parts are many, JOIN adds their totals up in between.
 // Traffic  HELD: each tensor once. Otherwise the inputs that both steps use twice, less what L2 keeps.
 // Order    Fixed by the launch: results repeat bit for bit.
 #pragma once
 #include "items.cuh"
 #include "team.cuh"
 
-enum Phase { HELD, STREAM, PARTIAL, REST };
+enum Phase { HELD, STREAM, PARTIAL, JOIN, REST };
 
+constexpr bool FINISHES = PHASE != PARTIAL && PHASE != JOIN;
 // The lines of one thread.
 constexpr int OWN = ACROSS ? WIDTH : 1;
 
@@ -75,10 +77,12 @@ template <class Formula> FN void run_lines(const Params& p) {
     UNROLL for (int i = 0; i < OWN; i++) totals[i] = Total::empty();
     Batch batch;
     batch.first = start + member_index(), batch.end = end;
+    __shared__ Inbox<Total, OWN> inbox;
+    inbox.open();
     wait_for_previous_kernel();
     batch.fetch<PER_LINE>(p, line);
 
-    if constexpr (PHASE == REST) {
+    if constexpr (PHASE == JOIN || PHASE == REST) {
         _Pragma("unroll 4") for (Index other = member_index(); other < p.partial_count; other += TEAM)
             UNROLL for (int i = 0; i < OWN; i++) totals[i] = totals[i] + partial[other * p.lines * OWN + i];
     } else if constexpr (PHASE == HELD) {
@@ -86,23 +90,22 @@ template <class Formula> FN void run_lines(const Params& p) {
     } else {
         ROLLED for (; batch.first < end; batch.first += STEP) batch.fetch<STREAMED>(p, line), batch.gather<Formula>(p, line, totals);
     }
-    sum_team(totals);
+    sum_team(totals), inbox.exchange(totals);
     UNROLL for (int i = 0; i < OWN; i++)
-        if (PHASE == PARTIAL && leads) partial[part * p.lines * OWN + i] = totals[i];
+        if (!FINISHES && leads) partial[part * p.lines * OWN + i] = totals[i];
 
     Pair summaries[OWN];
     UNROLL for (int i = 0; i < OWN; i++) summaries[i] = Formula::summary(p, totals[i]);
     if constexpr (present<Out> && PHASE == HELD) {
         batch.map<Formula, Out>(p, line, summaries);
-    } else if constexpr (present<Out> && PHASE != PARTIAL) {
+    } else if constexpr (present<Out> && FINISHES) {
         ROLLED for (Index step = ceil_div(end - start, STEP) - 1; step >= 0; step--) {
             batch.first = start + step * STEP + member_index();
             batch.fetch<STREAMED>(p, line), batch.map<Formula, Out>(p, line, summaries);
         }
     }
-    if (PHASE != PARTIAL && leads && part == 0) {
+    if (FINISHES && leads && part == 0) {
         UNROLL for (int i = 0; i < OWN; i++)
             store_summary<Summary0>(p, line, 0, i, summaries[i].first), store_summary<Summary1>(p, line, 1, i, summaries[i].second);
     }
-    leave_team();
 }

@@ -101,10 +101,15 @@ impl Launches {
     fn new(lines: &Lines, formula: &Formula, vectors: &Vectors, tiling: &Tiling, gpu: &GpuInfo) -> Self {
         let &Tiling { phase, threads, team, items, parts, .. } = tiling;
         let mut launches = vec![Launch::new(lines, formula, vectors, tiling, 0)];
-        launches.extend((phase == Phase::Partial).then(|| match lines.desc(OUTPUT) {
-            Some(_) => Launch::new(lines, formula, vectors, &Tiling { phase: Phase::Rest, ..*tiling }, parts),
-            None => Launch::new(lines, formula, &Vectors::new(lines, 1), &Tiling::JOIN, parts),
-        }));
+        let join =
+            |phase| Launch::new(lines, formula, &Vectors::new(lines, 1), &Tiling { phase, ..Tiling::JOIN }, parts);
+        let rest = |count| Launch::new(lines, formula, vectors, &Tiling { phase: Phase::Rest, ..*tiling }, count);
+        match phase {
+            Phase::Partial if lines.desc(OUTPUT).is_none() => launches.push(join(Phase::Rest)),
+            Phase::Partial if parts > 8 * team => launches.extend([join(Phase::Join), rest(1)]),
+            Phase::Partial => launches.push(rest(parts)),
+            _ => {}
+        }
         let config = match phase {
             Phase::Held if parts > 1 => format!("held{parts}x{team}x{items}"),
             Phase::Held => format!("held{team}x{items}"),

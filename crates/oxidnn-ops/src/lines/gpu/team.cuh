@@ -11,9 +11,9 @@ constexpr int NEAR = INNER >= WARP ? WARP : larger(INNER, WARP / TEAMS), SPAN = 
 FN int team_index() { return threadIdx.x / INNER % TEAMS; }
 FN int member_index() { return threadIdx.x % INNER + threadIdx.x / (INNER * TEAMS) * INNER; }
 
-// Every lane adds in the same order, so all get the same bits.
-template <class Total> FN Total sum_near(Total total) {
-    UNROLL for (int bit = 1; bit < NEAR; bit *= 2) {
+// Over each COUNT neighbouring members. All add in the same order, so all get the same bits.
+template <int COUNT, class Total> FN Total sum_near(Total total) {
+    UNROLL for (int bit = 1; bit < COUNT; bit *= 2) {
         const int mask = bit < INNER ? bit : bit * TEAMS;
         Total other;
         UNROLL for (int i = 0; i < sizeof(Total) / 4; i++)
@@ -24,50 +24,64 @@ template <class Total> FN Total sum_near(Total total) {
     return total;
 }
 
-// Gives every member the sum of `part(0..count)`.
-template <class Total, class Part> FN Total sum_parts(int count, Part part) {
-    Total total = Total::empty();
-    UNROLL for (int first = 0; first < count; first += NEAR)
-        if (const int i = first + member_index() % NEAR; i < count) total = first == 0 ? part(i) : total + part(i);
-    return sum_near(total);
+// Gives every member the sum of `part(0..COUNT)`.
+template <int COUNT, class Part> FN auto sum_parts(Part part) {
+    constexpr int HELPERS = smaller(COUNT, NEAR);
+    auto total = part(member_index() % HELPERS);
+    UNROLL for (int first = HELPERS; first < COUNT; first += HELPERS) total = total + part(first + member_index() % HELPERS);
+    return sum_near<HELPERS>(total);
 }
 
 #if CLUSTER > 1
 #define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
-FN void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-FN void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-template <class Value> FN const Value& in_block(int rank, const Value& shared) {
-    const Value* remote;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(&shared), "r"(rank));
-    return *remote;
-}
+
+// Each block pushes its totals to all the others, and a barrier there counts the bytes. A cluster barrier with release
+// semantics would be simpler, but it waits for a fence across the whole GPU.
+template <class Total, int N> struct Inbox {
+    u64 barrier;
+    Total totals[N][CLUSTER][TEAMS];
+
+    static FN u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
+
+    FN void open() {
+        if (threadIdx.x == 0) {
+            asm volatile("mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                         "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)), "n"(int(sizeof(totals))) : "memory");
+        }
+        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    }
+
+    FN void exchange(Total (&own)[N]) {
+        asm volatile("barrier.cluster.wait;" ::: "memory");
+        UNROLL for (int word = 0; word < sizeof(own) / 4; word++) {
+            constexpr int WORDS = sizeof(Total) / 4;
+            const u32 to = address(&totals[word / WORDS][blockIdx.x % CLUSTER][team_index()]) + word % WORDS * 4;
+            if (member_index() < CLUSTER) {
+                asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
+                             "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [barrier]; }" ::"r"(to),
+                             "r"(address(&barrier)), "r"(member_index()), "f"(reinterpret_cast<f32*>(own)[word]) : "memory");
+            }
+        }
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again; }" ::"r"(address(&barrier)) : "memory");
+        UNROLL for (int i = 0; i < N; i++) own[i] = sum_parts<CLUSTER>([&](int rank) { return totals[i][rank][team_index()]; });
+    }
+};
 #else
 #define CLUSTERED
+template <class Total, int N> struct Inbox {
+    FN void open() {}
+    FN void exchange(Total (&)[N]) {}
+};
 #endif
 
-// Gives every member the sums of the team's totals. In a cluster, `leave_team` must follow.
+// Gives every member the sums of the totals of its team in this block.
 template <class Total, int N> FN void sum_team(Total (&totals)[N]) {
-    UNROLL for (int i = 0; i < N; i++) totals[i] = sum_near(totals[i]);
+    UNROLL for (int i = 0; i < N; i++) totals[i] = sum_near<NEAR>(totals[i]);
     if constexpr (SPAN > 1) {
         __shared__ Total of_warp[N][SPAN][TEAMS];
         UNROLL for (int i = 0; i < N; i++)
             if (member_index() % NEAR == 0) of_warp[i][member_index() / NEAR][team_index()] = totals[i];
         __syncthreads();
-        UNROLL for (int i = 0; i < N; i++) totals[i] = sum_parts<Total>(SPAN, [&](int warp) { return of_warp[i][warp][team_index()]; });
+        UNROLL for (int i = 0; i < N; i++) totals[i] = sum_parts<SPAN>([&](int warp) { return of_warp[i][warp][team_index()]; });
     }
-#if CLUSTER > 1
-    __shared__ Total of_block[N][TEAMS];
-    UNROLL for (int i = 0; i < N; i++)
-        if (member_index() == 0) of_block[i][team_index()] = totals[i];
-    cluster_arrive(), cluster_wait();
-    UNROLL for (int i = 0; i < N; i++) totals[i] = sum_parts<Total>(CLUSTER, [&](int rank) { return in_block(rank, of_block[i][team_index()]); });
-    cluster_arrive();
-#endif
-}
-
-// A block's shared memory must outlive the others' reads of it.
-FN void leave_team() {
-#if CLUSTER > 1
-    cluster_wait();
-#endif
 }

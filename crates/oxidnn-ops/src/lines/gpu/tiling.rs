@@ -24,6 +24,7 @@ pub enum Phase {
     Held,
     Stream,
     Partial,
+    Join,
     Rest,
 }
 
@@ -164,17 +165,24 @@ impl Tiling {
 
     pub fn estimate_us(&self, vectors: &Vectors, gpu: &GpuInfo) -> f64 {
         let (held, blocks) = (self.phase == Phase::Held, self.blocks(vectors));
-        let reads = if held || vectors.written_bytes == 0 { 1 } else { 2 };
-        let bytes =
-            vectors.lines as f64 * vectors.items as f64 * (reads * vectors.read_bytes + vectors.written_bytes) as f64;
+        let line_bytes = vectors.items * vectors.read_bytes;
+        // The second reading comes from L2 for as long as the lines in flight fit in about half of it.
+        let resident = if self.parts > 1 { blocks } else { blocks.min(gpu.sms * 1536 / self.threads) };
+        let footprint = (resident * (self.threads / self.team) / self.parts) as f64 * line_bytes as f64;
+        let misses = (footprint / gpu.l2_bytes as f64 - 0.3).clamp(0.1, 1.0);
+        let reads = if held || vectors.written_bytes == 0 { 1.0 } else { 1.0 + misses };
+        let bytes = vectors.lines as f64 * (reads * line_bytes as f64 + (vectors.items * vectors.written_bytes) as f64);
         // The memory is busy only with enough loads in flight, and with a second block to issue them during a barrier.
         let loaded = vectors.items.div_ceil(self.team * self.parts).clamp(1, self.items) * vectors.read_bytes;
         let in_flight = (blocks * self.threads).min(1024 * gpu.sms) * loaded.min(IN_FLIGHT);
         let starved = ((512 * gpu.sms * IN_FLIGHT) as f64 / in_flight.max(1) as f64).max(1.0);
         let shallow = 0.05 * (IN_FLIGHT as f64 / loaded as f64 - 1.0).max(0.0);
         let scattered = if self.team < 4 && vectors.run.is_none() { 0.2 / self.team as f64 } else { 0.0 };
-        let waiting = self.threads as f64 / 8192.0 + if held && self.parts > 1 { 0.04 } else { 0.0 };
-        let launches = if self.phase == Phase::Partial { 4.0 } else { 2.0 };
+        // Weights take registers from the loads of a held line, which shows once its team waits at barriers.
+        let has_weights = (0..INPUTS).any(|slot| vectors.role(slot) == Role::Cached);
+        let crowded = if held && has_weights && self.team > gpu.warp { 0.1 } else { 0.0 };
+        let waiting = crowded + self.threads as f64 / 32768.0 + if held && self.parts > 1 { 0.04 } else { 0.0 };
+        let launches = if self.phase == Phase::Partial { 4.0 + blocks as f64 / 500.0 } else { 2.0 };
         launches + gpu.memory_us(bytes) * starved * (1.0 + shallow + scattered + waiting)
     }
 }
