@@ -18,7 +18,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::Call;
 use oxidnn_core::tensor::{MAX_RANK, TensorDesc};
 
-pub use reference::{PerLine, sum_of};
+pub use reference::{PerLine, sums_of};
 pub use stages::in_sequence;
 
 /// The slots for inputs. Then come the mapped output and the two halves of the summary.

@@ -1,18 +1,21 @@
 //! What references need of lines: their elements, and a total for each that is worked out once.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use oxidnn_core::plan::{Expected, Inputs};
 use oxidnn_core::tensor::{HostView, TensorDesc, Walk};
 
 use super::{INPUTS, Lines};
 
-/// Reads the inputs of [`Lines`] as f64, and keeps a `Total` for each line that has been asked about.
+/// Reads the inputs of [`Lines`] as f64, and keeps a `Total` for each line.
 pub struct PerLine<'a, Total> {
     lines: Lines,
     inputs: [Option<(HostView<'a>, TensorDesc, Walk)>; INPUTS],
     absent: [f64; INPUTS],
     totals: Vec<OnceLock<Total>>,
+    /// The first line that no thread has taken.
+    next: AtomicUsize,
 }
 
 impl<'a, Total> PerLine<'a, Total> {
@@ -22,7 +25,13 @@ impl<'a, Total> PerLine<'a, Total> {
         let input =
             |slot: usize| lines.slots[slot].map(|(name, it)| (inputs.tensor(name), it, Walk::in_order(&it, &order)));
         let totals = std::iter::repeat_with(OnceLock::new).take(lines.count()).collect();
-        Self { inputs: std::array::from_fn(input), absent: absent.map(f64::from), totals, lines }
+        Self {
+            inputs: std::array::from_fn(input),
+            absent: absent.map(f64::from),
+            totals,
+            next: AtomicUsize::new(0),
+            lines,
+        }
     }
 
     /// The inputs of the element at `at`.
@@ -38,10 +47,19 @@ impl<'a, Total> PerLine<'a, Total> {
         (0..self.lines.length()).map(move |index| self.gather(|slot, _, walk| starts[slot] + walk.offset(index)))
     }
 
-    /// The total of the line through `at`, from `work_out` the first time.
-    pub fn total(&self, at: &[usize], work_out: impl FnOnce() -> Total) -> &Total {
-        let kept = at.iter().zip(self.lines.lead.shape()).zip(self.lines.reduced).filter(|(_, reduced)| !reduced);
-        self.totals[kept.fold(0, |index, ((at, length), _)| index * length + at)].get_or_init(work_out)
+    /// The total of the line through `at`. `work_out` gives that of the line through any element.
+    pub fn total(&self, at: &[usize], work_out: impl Fn(&[usize]) -> Total) -> &Total {
+        let shape = self.lines.lead.shape();
+        let kept = || (0..shape.len()).filter(|&axis| !self.lines.reduced[axis]);
+        let wanted = &self.totals[kept().fold(0, |index, axis| index * shape[axis] + at[axis])];
+        // Threads ask about neighbouring elements, so rather than all wait for one line, each takes the next.
+        while wanted.get().is_none() {
+            let (mut index, mut other) = (self.next.fetch_add(1, Ordering::Relaxed), vec![0; shape.len()]);
+            let Some(total) = self.totals.get(index) else { break };
+            kept().rev().for_each(|axis| (index, other[axis]) = (index / shape[axis], index % shape[axis]));
+            total.get_or_init(|| work_out(&other));
+        }
+        wanted.get_or_init(|| work_out(at))
     }
 
     /// The elements in a line.
@@ -57,12 +75,14 @@ impl<'a, Total> PerLine<'a, Total> {
     }
 }
 
-/// An fp32 sum of terms that are inexact themselves.
-pub fn sum_of(terms: impl Iterator<Item = Expected>) -> Expected {
-    let (mut sum, mut squares, mut slack, mut count) = (0.0, 0.0, 0.0, 0);
-    for term in terms {
-        (sum, squares, slack, count) =
-            (sum + term.value, squares + term.value * term.value, slack + term.slack, count + 1);
+/// N fp32 sums of terms that are inexact themselves.
+pub fn sums_of<const N: usize>(terms: impl Iterator<Item = [Expected; N]>) -> [Expected; N] {
+    let (mut sums, mut count) = ([[0.0; 3]; N], 0);
+    for terms in terms {
+        for ([sum, squares, slack], term) in sums.iter_mut().zip(terms) {
+            (*sum, *squares, *slack) = (*sum + term.value, *squares + term.value * term.value, *slack + term.slack);
+        }
+        count += 1;
     }
-    Expected { value: sum, slack: slack + Expected::sum(sum, squares, count).slack }
+    sums.map(|[value, squares, slack]| Expected { value, slack: slack + Expected::sum(value, squares, count).slack })
 }

@@ -5,7 +5,7 @@ use oxidnn_core::tensor::MAX_RANK;
 
 use super::{ABSENT, Kind, NormLayer, NormProblem, Pass};
 use crate::activation::Function;
-use crate::lines::{INPUTS, PerLine, sum_of};
+use crate::lines::{INPUTS, PerLine, sums_of};
 
 const U: f64 = Expected::ROUNDOFF;
 
@@ -21,7 +21,7 @@ pub fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
     Box::new(move |name, at| {
         let at = &in_view(layer, name, at)[..rank];
         if let Pass::Forward { .. } = problem.pass {
-            let &[mean, rstd] = lines.total(at, || statistics(&lines, at, layer.is_centred(), epsilon));
+            let &[mean, rstd] = lines.total(at, |at| statistics(&lines, at, layer.is_centred(), epsilon));
             return match name {
                 "mean" => mean,
                 "rstd" => rstd,
@@ -31,7 +31,7 @@ pub fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
         match &parameter_lines {
             Some(lines) if name != "dx" => {
                 let terms = |it: Backward| [times(it.dz, it.normalised), it.dz];
-                lines.total(at, || sums(lines, at, activation, terms))[usize::from(name == "dbias")]
+                lines.total(at, |at| sums(lines, at, activation, terms))[usize::from(name == "dbias")]
             }
             _ => input_gradient(&lines, at, layer.is_centred(), activation),
         }
@@ -104,14 +104,14 @@ impl Backward {
 }
 
 fn sums(lines: &Totals, at: &[usize], activation: Function, terms: fn(Backward) -> [Expected; 2]) -> [Expected; 2] {
-    [0, 1].map(|which| sum_of(lines.line(at).map(|element| terms(Backward::of(element, activation))[which])))
+    sums_of(lines.line(at).map(|element| terms(Backward::of(element, activation))))
 }
 
 /// `dx = rstd (g - mean(g) - n mean(g n))`, where n is the normalised value and g its gradient.
 fn input_gradient(lines: &Totals, at: &[usize], is_centred: bool, activation: Function) -> Expected {
     let terms = |it: Backward| [times(it.gradient, it.normalised), it.gradient];
     let share = Expected { value: 1.0 / lines.length() as f64, slack: 2.0 * U / lines.length() as f64 };
-    let [slope, offset] = lines.total(at, || sums(lines, at, activation, terms)).map(|sum| times(sum, share));
+    let [slope, offset] = lines.total(at, |at| sums(lines, at, activation, terms)).map(|sum| times(sum, share));
     let element @ [.., rstd, _] = lines.element(at);
     let Backward { normalised, gradient, .. } = Backward::of(element, activation);
     let centred = if is_centred { minus(gradient, offset) } else { gradient };

@@ -3,7 +3,7 @@
 use oxidnn_core::plan::{Expected, Inputs, Oracle};
 
 use super::SoftmaxProblem;
-use crate::lines::{INPUTS, PerLine, sum_of};
+use crate::lines::{INPUTS, PerLine, sums_of};
 
 const U: f64 = Expected::ROUNDOFF;
 
@@ -23,9 +23,9 @@ pub fn oracle<'a>(problem: &'a SoftmaxProblem, inputs: &'a Inputs) -> Oracle<'a>
 type Totals<'a> = PerLine<'a, (f64, Expected)>;
 
 fn forward(lines: &Totals, at: &[usize], log: bool) -> Expected {
-    let &(largest, sum) = lines.total(at, || {
+    let &(largest, sum) = lines.total(at, |at| {
         let largest = lines.line(at).map(|[x, ..]| x).fold(f64::NEG_INFINITY, f64::max);
-        (largest, sum_of(lines.line(at).map(|[x, ..]| exponential(x - largest))))
+        (largest, sums_of(lines.line(at).map(|[x, ..]| [exponential(x - largest)]))[0])
     });
     let (shifted, doubt) = (lines.element(at)[0] - largest, sum.slack / sum.value);
     if log {
@@ -37,8 +37,9 @@ fn forward(lines: &Totals, at: &[usize], log: bool) -> Expected {
 }
 
 fn gradient(lines: &Totals, at: &[usize], log: bool) -> Expected {
-    let term = |[dy, y, ..]: [f64; INPUTS]| Expected::exactly(if log { dy } else { y * dy });
-    let (&(_, sum), [dy, y, ..]) = (lines.total(at, || (0.0, sum_of(lines.line(at).map(term)))), lines.element(at));
+    let term = |[dy, y, ..]: [f64; INPUTS]| [Expected::exactly(if log { dy } else { y * dy })];
+    let (&(_, sum), [dy, y, ..]) =
+        (lines.total(at, |at| (0.0, sums_of(lines.line(at).map(term))[0])), lines.element(at));
     if log {
         let p = exponential(y);
         return Expected { value: dy - p.value * sum.value, slack: p.value * sum.slack + p.slack * sum.value.abs() };
