@@ -71,6 +71,11 @@ impl Lines {
         self.lengths(true).product()
     }
 
+    /// Whether each line lies in memory before the next one starts.
+    pub fn are_rows(&self) -> bool {
+        self.run() == self.length()
+    }
+
     fn lengths(&self, reduced: bool) -> impl Iterator<Item = usize> {
         self.lead.shape().iter().zip(self.reduced).filter(move |it| it.1 == reduced).map(|it| *it.0)
     }

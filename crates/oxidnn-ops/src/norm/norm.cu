@@ -60,5 +60,5 @@ struct InputGradient {
 #if COLUMN_SUMS
 KERNEL(both_ways, Params, p) { run_both_ways<FORMULA, ParameterGradients>(p); }
 #else
-KERNEL(CLUSTERED lines, Params, p) { run_lines<FORMULA>(p); }
+KERNEL(lines, Params, p) { run_lines<FORMULA>(p); }
 #endif

@@ -31,4 +31,4 @@ struct LogSoftmaxGradient : SoftmaxGradient {
     static FN f32 map(const Params&, const Element& e, Pair line) { return e[DY] - exp_of(e[Y]) * line.first; }
 };
 
-KERNEL(CLUSTERED lines, Params, p) { run_lines<FORMULA>(p); }
+KERNEL(lines, Params, p) { run_lines<FORMULA>(p); }

@@ -8,6 +8,8 @@ use oxidnn_core::device::Address;
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::{DType, TensorDesc, Walk};
 
+use crate::lines::Lines;
+
 /// The most elements in a block. The buffers of a pass then share the first cache level.
 pub const BLOCK: usize = 1024;
 
@@ -33,6 +35,24 @@ impl Matrix {
         let (rows, columns) = (Walk::in_order(desc, rows), Walk::in_order(desc, columns));
         let is_even = count > 0 && columns.runs(0..count).nth(1).is_none();
         Self { dtype: desc.dtype(), rows, columns, is_even, is_periodic: false }
+    }
+
+    /// The tensor in a slot, with a row for each line.
+    pub fn of_lines(lines: &Lines, slot: usize) -> Option<Self> {
+        lines.desc(slot).map(|desc| Self::new(desc, &lines.order(false), &lines.order(true)))
+    }
+
+    /// A summary, as one row.
+    pub fn of_summary(lines: &Lines, slot: usize) -> Option<Self> {
+        lines.desc(slot).map(|desc| Self::new(desc, &[], &lines.order(false)))
+    }
+
+    /// # Safety
+    /// `data` must be this tensor, of f32, and `row` inside it.
+    #[inline(always)]
+    pub unsafe fn first(&self, data: Address, row: usize) -> f32 {
+        // SAFETY: the caller's promise.
+        unsafe { *data.cast::<f32>().add(self.rows.offset(row)) }
     }
 
     pub fn periodic_if(self, is_periodic: bool) -> Self {

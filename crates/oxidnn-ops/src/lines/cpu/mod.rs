@@ -15,7 +15,8 @@ use oxidnn_core::Result;
 use oxidnn_core::cpu::CpuInfo;
 use oxidnn_core::plan::{Call, Scalars, Solution};
 
-use self::blocks::{BLOCK, Matrix};
+use self::blocks::BLOCK;
+pub use self::blocks::{Matrix, Reader};
 use self::formula::Loops;
 pub use self::formula::{Block, Formula, Spare, for_each_element};
 pub use self::totals::{Exponentials, Moments, Pair, State, Sums};
@@ -61,13 +62,13 @@ impl Sweep {
         let (kept, reduced) = (lines.order(false), lines.order(true));
         let across = (if run < length { run < SHORT_RUN } else { run <= BLOCK / 4 }).then_some(run);
         let (outer, inner) = reduced.split_at(reduced.len() - lines.inner_axes().len());
-        let matrices = std::array::from_fn(|slot| {
-            lines.desc(slot).map(|desc| match across {
-                _ if slot > OUTPUT => Matrix::new(desc, &[], &kept),
-                Some(_) => Matrix::new(desc, outer, &[&kept, inner].concat())
-                    .periodic_if(kept.iter().all(|&axis| desc.strides()[axis] == 0)),
-                None => Matrix::new(desc, &kept, &reduced),
-            })
+        let matrices = std::array::from_fn(|slot| match across {
+            _ if slot > OUTPUT => Matrix::of_summary(&lines, slot),
+            None => Matrix::of_lines(&lines, slot),
+            Some(_) => lines.desc(slot).map(|desc| {
+                let is_the_same_for_each_line = kept.iter().all(|&axis| desc.strides()[axis] == 0);
+                Matrix::new(desc, outer, &[&kept, inner].concat()).periodic_if(is_the_same_for_each_line)
+            }),
         });
         let (tile, steps) = across.map_or((1, length.div_ceil(BLOCK)), |run| (BLOCK / run, length / run));
         let wanted = ENOUGH_TASKS.div_ceil(count.div_ceil(tile).max(1)).min(tile.min(count) * length / (4 * TASK));

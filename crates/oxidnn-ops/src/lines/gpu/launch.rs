@@ -61,11 +61,17 @@ impl Launch {
             .number("TEAM", team)
             .number("INNER", inner)
             .number("ITEMS", items)
-            .number("CLUSTER", if phase == Phase::Held { parts } else { 1 })
             .dtype("Out", dtype(OUTPUT))
             .dtype("Summary0", dtype(SUMMARIES[0]))
             .dtype("Summary1", dtype(SUMMARIES[1]))
             .starts_early();
+        if phase == Phase::Held && parts > 1 {
+            kernel = kernel.cluster(parts);
+        }
+        // Left to itself the compiler takes 100 registers here, and a lone block cannot load while it waits.
+        if phase == Phase::Held && threads == 512 && (1..INPUTS).all(|slot| dtype(slot).is_none()) {
+            kernel = kernel.number("BLOCKS_PER_SM", 2);
+        }
         for (slot, name) in NAMES.into_iter().enumerate() {
             let role = match vectors.role(slot) {
                 Role::Streamed => "STREAMED",

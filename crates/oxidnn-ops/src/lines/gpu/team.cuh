@@ -1,4 +1,4 @@
-// A team is the TEAM threads of a block that share a line, or those of all CLUSTER blocks of a cluster.
+// A team is the TEAM threads of a block that share a line, or those of all the blocks of a cluster.
 //
 // Threads are laid out as memory is: INNER members of one team, then as many of the next, and so on for all TEAMS.
 #pragma once
@@ -32,14 +32,12 @@ template <int COUNT, class Part> FN auto sum_parts(Part part) {
     return sum_near<HELPERS>(total);
 }
 
-#if CLUSTER > 1
-#define CLUSTERED __cluster_dims__(CLUSTER, 1, 1)
-
+#ifdef CLUSTER_BLOCKS
 // Each block pushes its totals to all the others, and a barrier there counts the bytes. A cluster barrier with release
 // semantics would be simpler, but it waits for a fence across the whole GPU.
 template <class Total, int N> struct Inbox {
     u64 barrier;
-    Total totals[N][CLUSTER][TEAMS];
+    Total totals[N][CLUSTER_BLOCKS][TEAMS];
 
     static FN u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
 
@@ -55,19 +53,18 @@ template <class Total, int N> struct Inbox {
         asm volatile("barrier.cluster.wait;" ::: "memory");
         UNROLL for (int word = 0; word < sizeof(own) / 4; word++) {
             constexpr int WORDS = sizeof(Total) / 4;
-            const u32 to = address(&totals[word / WORDS][blockIdx.x % CLUSTER][team_index()]) + word % WORDS * 4;
-            if (member_index() < CLUSTER) {
+            const u32 to = address(&totals[word / WORDS][blockIdx.x % CLUSTER_BLOCKS][team_index()]) + word % WORDS * 4;
+            if (member_index() < CLUSTER_BLOCKS) {
                 asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
                              "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [barrier]; }" ::"r"(to),
                              "r"(address(&barrier)), "r"(member_index()), "f"(reinterpret_cast<f32*>(own)[word]) : "memory");
             }
         }
         asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again; }" ::"r"(address(&barrier)) : "memory");
-        UNROLL for (int i = 0; i < N; i++) own[i] = sum_parts<CLUSTER>([&](int rank) { return totals[i][rank][team_index()]; });
+        UNROLL for (int i = 0; i < N; i++) own[i] = sum_parts<CLUSTER_BLOCKS>([&](int rank) { return totals[i][rank][team_index()]; });
     }
 };
 #else
-#define CLUSTERED
 template <class Total, int N> struct Inbox {
     FN void open() {}
     FN void exchange(Total (&)[N]) {}
