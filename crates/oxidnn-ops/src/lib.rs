@@ -8,6 +8,7 @@ pub mod batch_norm;
 pub mod bias_gradient;
 pub mod cat;
 pub mod conv;
+pub mod conv_norm;
 pub mod dropout;
 pub mod gemm;
 pub mod glu;
@@ -40,6 +41,7 @@ pub const OPS: &[(&str, Generator)] = &[
     ("conv", conv::random),
     ("bias_gradient", bias_gradient::random),
     ("batch_norm", batch_norm::random),
+    ("conv_norm", conv_norm::random),
     ("pool", pool::random),
     ("gemm", gemm::random),
     ("softmax", softmax::random),

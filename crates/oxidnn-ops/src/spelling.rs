@@ -72,6 +72,12 @@ impl Line {
         self
     }
 
+    /// Replaces the first `old` in what is there so far.
+    pub fn respell(&mut self, old: &str, new: &str) -> &mut Self {
+        self.0 = self.0.replacen(old, new, 1);
+        self
+    }
+
     /// The text.
     pub fn finish(&mut self) -> String {
         std::mem::take(&mut self.0)

@@ -33,7 +33,7 @@ use crate::{Activation, Args, DType, Operation, Result, Tensor, TensorDesc, View
 #[must_use]
 pub struct BatchNorm {
     pub(crate) layer: Layer,
-    activation: Activation,
+    pub(crate) activation: Activation,
     pub(crate) epsilon: f64,
     momentum: f64,
     saves: bool,

@@ -13,7 +13,7 @@ use crate::{Args, Device, Operation, Result, View};
 
 /// How [`Plan::new`] chooses. By default it trusts its estimates, and runs nothing.
 #[derive(Clone, Debug, Default)]
-pub struct PlanOptions(core::PlanOptions);
+pub struct PlanOptions(pub(crate) core::PlanOptions);
 
 impl PlanOptions {
     /// The defaults.
@@ -50,7 +50,7 @@ pub struct Plan {
 
 /// Constant weights, in the form that a plan reads fastest. Plans that differ only in batch and image size can usually
 /// share them; [`Plan::accepts`] tells.
-pub struct PackedWeights(core::Packed);
+pub struct PackedWeights(pub(crate) core::Packed);
 
 impl Plan {
     /// Chooses a solver, and compiles its kernels unless they are in the cache.
@@ -176,8 +176,15 @@ fn bind<'a>(device: &Device, plan: &core::Plan, operand: &Operand, args: &Args<'
     }
 }
 
+pub(crate) const WORKSPACE: &str = "the workspace";
+
+pub(crate) fn check_workspace(device: &Device, Raw { device: owner, desc, .. }: &Raw, bytes: usize) -> Result<()> {
+    device.check_owns(WORKSPACE, owner.core())?;
+    let fits = desc.bytes() >= bytes && desc.bytes() == desc.span_bytes() && !desc.may_overlap_itself();
+    require(fits, WORKSPACE, format_args!("a packed tensor of at least {bytes} bytes"), desc)
+}
+
 pub(crate) fn run(device: &Device, plan: &core::Plan, defaults: &Scalars, args: Args) -> Result<()> {
-    const WORKSPACE: &str = "the workspace";
     let (stream, operands) = (&args.stream.unwrap_or(device.stream()).0, plan.operands());
     device.check_owns("the stream", stream.device())?;
     if let Some((stray, _)) = args.tensors.iter().find(|(name, _)| operands.iter().all(|operand| operand.name != *name))
@@ -188,13 +195,12 @@ pub(crate) fn run(device: &Device, plan: &core::Plan, defaults: &Scalars, args: 
     let mut scalars = *defaults;
     args.scalars.iter().try_for_each(|&(name, value)| scalars.set(name, value))?;
 
-    let mut uses = operands.iter().map(|operand| bind(device, plan, operand, &args)).collect::<Result<Vec<_>>>()?;
+    let bound = operands.iter().filter(|operand| operand.access != Access::Folded);
+    let mut uses = bound.map(|operand| bind(device, plan, operand, &args)).collect::<Result<Vec<_>>>()?;
     let tensors: Vec<_> = uses.iter().map(|used| (used.name, Address(used.bytes.start))).collect();
     let scratch = args.workspace.filter(|_| plan.workspace() > 0);
-    if let Some(scratch @ Raw { desc, .. }) = &scratch {
-        device.check_owns(WORKSPACE, scratch.device.core())?;
-        let fits = desc.bytes() >= plan.workspace() && desc.bytes() == desc.span_bytes() && !desc.may_overlap_itself();
-        require(fits, WORKSPACE, format_args!("a packed tensor of at least {} bytes", plan.workspace()), desc)?;
+    if let Some(scratch) = &scratch {
+        check_workspace(device, scratch, plan.workspace())?;
         uses.push(Use::of(WORKSPACE, scratch, true));
     }
     for written in uses.iter().filter(|used| used.written) {

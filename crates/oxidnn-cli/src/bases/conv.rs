@@ -13,7 +13,7 @@ use crate::driver::{Base, Flag, Flags, Job, Step, float, integer, text};
 pub const BASE: Base =
     Base { name: "conv", about: "Convolution and its gradients", flags: &[SHAPE, MIOPEN, OURS], build, from_logger };
 
-const SHAPE: &[Flag] = &[
+pub const SHAPE: &[Flag] = &[
     integer("spatial_dim", '_', "2", "Spatial axes: 1 (width), 2 (and height) or 3 (and depth)"),
     integer("batchsize", 'n', "100", "Batch size"),
     integer("in_channels", 'c', "3", "Input channels, over all groups"),
@@ -157,7 +157,7 @@ fn refuse_unsupported(flags: &Flags) -> Result<()> {
 }
 
 /// The settings, and the shapes of x and w.
-fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> {
+pub fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> {
     let axes = &["d", "h", "w"][3 - flags.within("spatial_dim", 1..=3)?..];
     let each = |stem: &str, least| {
         axes.iter().map(|axis| flags.at_least(&format!("{stem}_{axis}"), least)).collect::<Result<Vec<_>>>()
@@ -216,7 +216,7 @@ fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> {
 }
 
 /// The layer for a pass, whose written tensor has the type `written`.
-fn layer(
+pub fn layer(
     flags: &Flags,
     (options, x, w): &(ConvOptions, Vec<usize>, Vec<usize>),
     pass: Pass,

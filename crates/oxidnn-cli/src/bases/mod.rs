@@ -7,6 +7,7 @@ mod cat;
 mod conv;
 mod conv_lines;
 mod dropout;
+mod fusion;
 mod gemm;
 mod glu;
 mod kthvalue;
@@ -26,6 +27,8 @@ use crate::{Failure, Result};
 
 const BASES: &[&Base] = &[
     &conv::BASE,
+    &fusion::CBA_INFER,
+    &fusion::CA_INFER,
     &bnorm::BASE,
     &pool::BASE,
     &gemm::BASE,

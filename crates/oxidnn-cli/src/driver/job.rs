@@ -126,6 +126,8 @@ pub struct Job {
     /// A few words for tables.
     pub label: String,
     pub steps: Vec<Step>,
+    /// Printed before the steps.
+    pub opening_line: Option<&'static str>,
     /// Printed after the steps.
     pub closing_line: Option<&'static str>,
     pub settings: Settings,

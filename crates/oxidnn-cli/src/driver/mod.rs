@@ -27,6 +27,7 @@ pub fn run(words: &[String], device: Option<DeviceName>) -> Result<()> {
     let stream = Stream::new(&device)?;
     say!("MIOpenDriver {}", words.join(" "));
     say!("PRNG seed: {}", job.settings.seed);
+    job.opening_line.iter().for_each(|line| say!("{line}"));
     precompile(&device, [&job])?;
 
     let mut passed = true;

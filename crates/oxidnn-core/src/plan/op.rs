@@ -16,6 +16,8 @@ pub enum Access {
     Read,
     /// Reads it in the form that [`Plan::pack`](super::Plan::pack) makes ahead of time.
     Packed,
+    /// Takes what it needs of it from the packed operand, into which packing folded it.
+    Folded,
     /// Writes every element, and reads none.
     Write,
     /// Writes every element, and reads it first unless the scalar `beta` is zero.
@@ -51,7 +53,7 @@ impl Operand {
 
     /// Whether a run writes it.
     pub fn is_output(&self) -> bool {
-        !matches!(self.access, Access::Read | Access::Packed)
+        !matches!(self.access, Access::Read | Access::Packed | Access::Folded)
     }
 
     /// Whether a run with these scalars reads it.

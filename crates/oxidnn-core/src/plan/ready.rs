@@ -55,6 +55,8 @@ impl Plan {
     pub fn load(problem: &Arc<dyn Problem>, device: &Device, candidate: Candidate) -> Result<Self> {
         let (operands, solution) = (problem.operands(), &candidate.solution);
         operands.iter().try_for_each(Operand::validate)?;
+        let folds = operands.iter().any(|operand| operand.access == Access::Folded);
+        require(!folds || solution.packing().is_some(), "the solver", "one that folds constants", candidate.solver)?;
         load_kernels(device, solution.kernels())?;
         let packing =
             operands.iter().find(|operand| operand.access == Access::Packed).map(|Operand { name, desc, .. }| {
@@ -104,16 +106,31 @@ impl Plan {
     /// # Safety
     /// `from` must be that operand as described, on this device, until the work is done.
     pub unsafe fn pack(&self, stream: &Stream, from: Address) -> Result<Packed> {
+        let name = self.packing.as_ref().map_or("", |(name, _)| name);
+        // SAFETY: the caller's promise.
+        unsafe { self.pack_folding(stream, &[(name, from)], &Scalars::default()) }
+    }
+
+    /// Packs the problem's constant operand, and folds those that fold into it.
+    ///
+    /// # Safety
+    /// `tensors` must hold all of them as described, on this device, until the work is done.
+    pub unsafe fn pack_folding(
+        &self,
+        stream: &Stream,
+        tensors: &[(&'static str, Address)],
+        scalars: &Scalars,
+    ) -> Result<Packed> {
         let (name, packing) =
             self.packing.clone().ok_or_else(|| invalid("the plan", "for constant weights", "another"))?;
         let buffer = Buffer::uninitialized(stream, packing.bytes)?;
-        let call = Call { stream, tensors: &[(name, from)], scalars: &Scalars::default(), workspace: Address::NULL };
+        let call = Call { stream, tensors, scalars, workspace: Address::NULL };
         self.check_alignment(&call)?;
-        // SAFETY: the caller vouches for `from`, and the new buffer has the packing's size.
+        // SAFETY: the caller vouches for the tensors, and the new buffer has the packing's size.
         unsafe {
             match self.candidate.solution.packing() {
                 Some(_) => self.candidate.solution.pack(&call, buffer.address())?,
-                None => stream.copy(buffer.address(), from, packing.bytes)?,
+                None => stream.copy(buffer.address(), call.tensor(name), packing.bytes)?,
             }
         }
         Ok(Packed { packing, buffer })

@@ -111,8 +111,11 @@ impl Sample {
 
         let (mut tensors, mut packed) = (self.addresses(), None);
         for (_, address) in tensors.iter_mut().filter(|(name, _)| plan.packing().is_some_and(|it| it.0 == *name)) {
-            // SAFETY: our own memory for that operand, which is freed in this stream's order.
-            *address = packed.insert(unsafe { plan.pack(&self.stream, *address)? }).buffer.address();
+            // SAFETY: our own memory for those operands, which is freed in this stream's order.
+            *address = packed
+                .insert(unsafe { plan.pack_folding(&self.stream, &self.addresses(), &self.scalars)? })
+                .buffer
+                .address();
         }
         Ok((tensors, packed))
     }

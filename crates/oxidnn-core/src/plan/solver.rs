@@ -150,10 +150,11 @@ pub trait Solution: Send + Sync {
         None
     }
 
-    /// Writes the form that [`packing`](Self::packing) names. The call holds only the operand to pack.
+    /// Writes the form that [`packing`](Self::packing) names. The call holds the operand to pack, and any that
+    /// are [folded](super::Access::Folded) into it.
     ///
     /// # Safety
-    /// That operand must be valid, and `to` writable for the packing's size and aligned to 64 bytes.
+    /// Those operands must be valid, and `to` writable for the packing's size and aligned to 64 bytes.
     unsafe fn pack(&self, _call: &Call, _to: Address) -> Result<()> {
         Ok(())
     }

@@ -30,8 +30,7 @@ pub struct Layer {
 impl Layer {
     /// A spatial layer with fp32 parameters, whose results are packed and laid out like `x`.
     pub fn new(x: &TensorDesc) -> Result<Self> {
-        require((2..=5).contains(&x.rank()), "the rank of x", "from 2 to 5 (batch, channels, spatial axes)", x.rank())?;
-        require(x.dtype().is_common_float(), "the type of x", "fp32, fp16 or bf16", x.dtype())?;
+        Self::check_input(x)?;
         let y = TensorDesc::packed(x.dtype(), x.shape(), x.layout())?;
         let (scale_type, statistics_type, activation) = (DType::F32, DType::F32, Mode::Identity);
         Ok(Self { x: *x, y, dx: y, residual: None, per_activation: false, scale_type, statistics_type, activation })
@@ -48,7 +47,13 @@ impl Layer {
         Ok(desc?.aligned_to(1))
     }
 
+    fn check_input(x: &TensorDesc) -> Result<()> {
+        require((2..=5).contains(&x.rank()), "the rank of x", "from 2 to 5 (batch, channels, spatial axes)", x.rank())?;
+        require(x.dtype().is_common_float(), "the type of x", "fp32, fp16 or bf16", x.dtype())
+    }
+
     fn validate(&self) -> Result<()> {
+        Self::check_input(&self.x)?;
         let (x, y) = (self.x.dtype(), self.y.dtype());
         for (name, desc) in [("y", Some(self.y)), ("dx", Some(self.dx)), ("residual", self.residual)] {
             let shape = desc.as_ref().unwrap_or(&self.x).shape();
