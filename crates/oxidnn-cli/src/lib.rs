@@ -6,17 +6,22 @@
 mod print;
 
 mod bases;
+mod cache;
 mod devices;
 mod driver;
 mod explain;
 mod log;
 mod replay;
+mod report;
 mod selftest;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod workload;
 
 use std::ffi::OsString;
+use std::io;
+use std::path::Path;
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use oxidnn_core::Error;
@@ -44,6 +49,16 @@ impl Failure {
     fn message(&self) -> &str {
         let (Self::Usage(message) | Self::Run(message)) = self;
         message
+    }
+
+    /// For an input file that cannot be read.
+    fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| Self::Usage(format!("cannot read {}: {error}", path.display()))
+    }
+
+    /// For a file that cannot be written.
+    fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |error| Self::Run(format!("cannot write {}: {error}", path.display()))
     }
 
     /// Success if `passed`, and else a failure that has been reported already.
@@ -74,6 +89,15 @@ enum Command {
         /// A base command and its flags; with --tune, each solution is timed too
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true, value_name = "BASE FLAGS")]
         words: Vec<String>,
+    },
+    /// Time the likely solutions of each command in the files, and store the results for later runs
+    Tune(workload::Sources),
+    /// Compile the kernels that the files need into the cache, so that later runs need no compiler
+    Warm(workload::Sources),
+    /// Show, export, import or clear the kernel cache and the tuning database
+    Cache {
+        #[command(subcommand)]
+        action: Option<cache::Action>,
     },
     /// Check every solver against the reference on random problems
     Selftest(selftest::Settings),
@@ -113,6 +137,9 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match cli.command {
         Command::Replay(replay) => replay.run(cli.device),
         Command::Explain { words } => explain::run(&words, cli.device),
+        Command::Tune(sources) => cache::tune(&sources, cli.device),
+        Command::Warm(sources) => cache::warm(&sources, cli.device),
+        Command::Cache { action } => action.unwrap_or_default().run(),
         Command::Selftest(settings) => settings.run(cli.device),
         Command::Devices => devices::list(),
         Command::Base(words) => driver::run(&words, cli.device),

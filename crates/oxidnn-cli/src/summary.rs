@@ -5,24 +5,24 @@ use serde::Serialize;
 
 use crate::driver::{Measurement, Step};
 use crate::print;
-use crate::replay::Line;
+use crate::workload::Line;
 
 /// One pass of one command. The field names are the keys of `--json`, and never change.
 #[derive(Serialize)]
 pub struct Row<'a> {
-    file: &'a str,
-    line: usize,
-    count: u64,
-    device: &'static str,
-    command: &'a str,
-    pass: Option<&'static str>,
-    solver: Option<&'static str>,
+    pub file: &'a str,
+    pub line: usize,
+    pub count: u64,
+    pub device: &'static str,
+    pub command: &'a str,
+    pub pass: Option<&'static str>,
+    pub solver: Option<&'static str>,
     config: Option<String>,
     workspace: Option<usize>,
-    time_us: Option<f64>,
-    flops: Option<u64>,
-    bytes: Option<u64>,
-    verified: Option<bool>,
+    pub time_us: Option<f64>,
+    pub flops: Option<u64>,
+    pub bytes: Option<u64>,
+    pub verified: Option<bool>,
     error: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sampled: Option<usize>,
@@ -31,7 +31,7 @@ pub struct Row<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     failure: Option<String>,
     #[serde(skip)]
-    label: &'a str,
+    pub label: &'a str,
 }
 
 impl<'a> Row<'a> {
@@ -74,7 +74,8 @@ impl<'a> Row<'a> {
         serde_json::to_string(self).unwrap_or_default()
     }
 
-    fn total_us(&self) -> f64 {
+    /// With the count.
+    pub fn total_us(&self) -> f64 {
         self.time_us.unwrap_or(0.0) * self.count as f64
     }
 

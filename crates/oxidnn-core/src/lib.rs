@@ -8,6 +8,7 @@ mod error;
 pub mod gpu;
 mod named;
 pub mod plan;
+pub mod store;
 pub mod tensor;
 
 pub use error::{Error, Result, backend as backend_error, invalid, require, unavailable};

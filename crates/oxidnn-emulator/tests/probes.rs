@@ -27,7 +27,7 @@ fn shuffles_barriers_and_faults() {
         sums => sums.unwrap(),
     };
     assert_eq!([narrow[0], narrow[127]], [(0..32).sum(), (96..128).sum::<u32>()]);
-    assert_eq!(run(64, "warp_sums", true).unwrap()[0], (0..64).sum());
+    assert_eq!(run(64, "warp_sums", true).unwrap()[0], (0..64).sum::<u32>());
     assert!(run(32, "mirror", true).unwrap().into_iter().eq((0..128).rev()));
     assert_eq!(run(32, "mirror", false).unwrap()[0], u32::MAX, "a missing barrier reads poison");
     assert!(run(32, "misaligned", true).unwrap_err().to_string().contains("a misaligned access"));

@@ -30,7 +30,9 @@ impl DeviceOptions {
         self
     }
 
-    /// The folder for compiled kernels. The default is `OXIDNN_CACHE_DIR`, or else `oxidnn` in the user's cache folder.
+    /// The folder for compiled kernels and the tuning database.
+    ///
+    /// The default is `OXIDNN_CACHE_DIR`, or else `oxidnn` in the user's cache folder.
     pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.0.cache_dir = Some(folder.into());
         self

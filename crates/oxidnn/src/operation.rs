@@ -59,6 +59,11 @@ impl Operation {
         self.tensors(true)
     }
 
+    /// The names of the solvers that can run it on `device`, best estimate first. Nothing is compiled or run.
+    pub fn solvers(&self, device: &Device) -> Vec<&'static str> {
+        core::Survey::of(&*self.key.problem, device.core().target()).best_of_each().iter().map(|it| it.solver).collect()
+    }
+
     fn tensors(&self, outputs: bool) -> Vec<(&'static str, TensorDesc)> {
         self.key.problem.operands().iter().filter(|it| it.is_output() == outputs).map(|it| (it.name, it.desc)).collect()
     }

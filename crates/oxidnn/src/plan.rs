@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::time::Duration;
 
 use oxidnn_core::device::{Address, Buffer};
 use oxidnn_core::plan::{self as core, Access, Call, Operand, Scalars};
@@ -11,7 +12,7 @@ use crate::args::Argument;
 use crate::view::Raw;
 use crate::{Args, Device, Operation, Result, View};
 
-/// How [`Plan::new`] chooses. By default it trusts its estimates, and runs nothing.
+/// How [`Plan::new`] chooses. By default it asks the tuning database, else trusts its estimates, and runs nothing.
 #[derive(Clone, Debug, Default)]
 pub struct PlanOptions(pub(crate) core::PlanOptions);
 
@@ -21,7 +22,7 @@ impl PlanOptions {
         Self::default()
     }
 
-    /// Times the likely solutions on tensors of its own, and takes the fastest.
+    /// Takes the fastest of the likely solutions, timing them as [`Plan::find`] does unless that has been done before.
     pub fn tune(mut self, tune: bool) -> Self {
         self.0.tune = tune;
         self
@@ -57,6 +58,14 @@ impl Plan {
     pub fn new(device: &Device, operation: &Operation, options: &PlanOptions) -> Result<Self> {
         let core = core::Plan::new(&operation.key.problem, device.core(), &options.0)?;
         Ok(Self { device: device.clone(), core, scalars: operation.scalars })
+    }
+
+    /// Times the likely solutions on tensors of its own, and returns a plan for each with the time of one run, fastest
+    /// first. The result goes into the tuning database, where [`new`](Self::new) finds it from then on.
+    pub fn find(device: &Device, operation: &Operation, options: &PlanOptions) -> Result<Vec<(Self, Duration)>> {
+        let ranking = core::Choice::afresh(&operation.key.problem, device.core(), &options.0)?.rank()?;
+        let plan = |core| Self { device: device.clone(), core, scalars: operation.scalars };
+        Ok(ranking.into_iter().map(|(core, us)| (plan(core), Duration::from_nanos((us * 1e3) as u64))).collect())
     }
 
     /// Where it runs.

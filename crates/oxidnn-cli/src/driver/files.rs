@@ -1,10 +1,10 @@
 //! Input files and dumps: raw elements in the tensor's memory order and type, with no header.
 
-use std::io::Write;
 use std::path::Path;
 
 use oxidnn_core::device::Device;
 use oxidnn_core::plan::Operand;
+use oxidnn_core::store::write_whole;
 
 use crate::{Failure, Result};
 
@@ -36,11 +36,6 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 /// Writes `dump_{name}.bin` in the current folder, whole or not at all. Returns MIOpenDriver's line about it.
 pub fn dump(name: &str, bytes: &[u8]) -> Result<String> {
     let path = format!("dump_{name}.bin");
-    let write = || {
-        let mut file = tempfile::Builder::new().make_in(".", |path| std::fs::File::create_new(path))?;
-        file.write_all(bytes)?;
-        std::io::Result::Ok(file.persist(&path)?)
-    };
-    write().map_err(|error| Failure::Run(format!("cannot write {path}: {error}")))?;
+    write_whole(path.as_ref(), bytes).map_err(Failure::writing(path.as_ref()))?;
     Ok(format!("Wrote output to file {path}"))
 }

@@ -6,7 +6,7 @@ use oxidnn_check::{Answers, Reference, Trial, Verdict, kernels_for_checking};
 use oxidnn_core::Error;
 use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::load_kernels;
-use oxidnn_core::plan::{Candidate, Effort, Plan, PlanOptions, Survey, shortlist};
+use oxidnn_core::plan::{Candidate, Choice, Effort, Plan, PlanOptions, Survey};
 use oxidnn_core::tensor::DType;
 
 use super::job::Settings;
@@ -30,16 +30,18 @@ pub struct Measurement {
 }
 
 /// Compiles all that `jobs` will need at once, on all cores. Only a missing compiler is an error here: each step
-/// reports its own.
-pub fn precompile<'a>(device: &Device, jobs: impl IntoIterator<Item = &'a Job>) -> Result<()> {
+/// reports its own. With `afresh`, they will be tuned whatever the database holds.
+pub fn precompile<'a>(device: &Device, jobs: impl IntoIterator<Item = &'a Job>, afresh: bool) -> Result<()> {
     if !device.is_gpu() {
         return Ok(());
     }
     let (mut candidates, mut references, mut helpers) = (Vec::new(), Vec::new(), Vec::new());
     for (settings, step) in jobs.into_iter().flat_map(|job| job.steps.iter().map(move |step| (&job.settings, step))) {
         let problem = &step.case.problem;
-        candidates
-            .extend(shortlist(problem, device.target(), &step.plan_options(settings, device).0).unwrap_or_default());
+        let choose = if afresh { Choice::afresh } else { Choice::new };
+        candidates.extend(
+            choose(problem, device, &step.plan_options(settings, device).0).into_iter().flat_map(|it| it.candidates),
+        );
         references.extend(problem.gpu_reference().filter(|_| settings.verify));
         helpers.extend(kernels_for_checking(&**problem));
     }
@@ -53,10 +55,7 @@ pub fn precompile<'a>(device: &Device, jobs: impl IntoIterator<Item = &'a Job>) 
 impl Step {
     /// The best estimate of each solver that accepts this step, best first.
     pub fn solutions(&self, device: &Device) -> Vec<Candidate> {
-        let (mut candidates, mut seen) =
-            (Survey::of(&*self.case.problem, device.target()).candidates, std::collections::HashSet::new());
-        candidates.retain(|candidate| seen.insert(candidate.id));
-        candidates
+        Survey::of(&*self.case.problem, device.target()).best_of_each()
     }
 
     /// The options to plan with. Logs name MIOpen's solvers, by number or in CamelCase: those get the default choice,

@@ -28,7 +28,7 @@ pub fn run(words: &[String], device: Option<DeviceName>) -> Result<()> {
     say!("MIOpenDriver {}", words.join(" "));
     say!("PRNG seed: {}", job.settings.seed);
     job.opening_line.iter().for_each(|line| say!("{line}"));
-    precompile(&device, [&job])?;
+    precompile(&device, [&job], false)?;
 
     let mut passed = true;
     for step in &job.steps {

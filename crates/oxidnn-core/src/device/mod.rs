@@ -58,7 +58,7 @@ impl fmt::Display for DeviceName {
 pub struct DeviceOptions {
     /// CPU threads, the caller's included.
     pub threads: Option<usize>,
-    /// The folder for compiled kernels.
+    /// The folder for compiled kernels and the tuning database.
     pub cache_dir: Option<PathBuf>,
     /// The instruction set; the widest by default.
     pub isa: Option<Isa>,
@@ -156,7 +156,7 @@ impl Device {
         &self.0.pool
     }
 
-    /// Where compiled kernels are kept, if anywhere.
+    /// Where compiled kernels and tuning results are kept, if anywhere.
     pub fn cache_dir(&self) -> Option<&std::path::Path> {
         self.0.cache_dir.as_deref()
     }

@@ -4,23 +4,23 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use super::cache::DiskCache;
 use super::kernel::Identity;
 use super::{Backend, Handle, Kernel};
 use crate::Result;
 use crate::device::Device;
+use crate::store::Store;
 
 /// A back end and the kernels loaded on it.
 pub(crate) struct Gpu {
     pub backend: Box<dyn Backend>,
-    disk: Option<DiskCache>,
+    disk: Option<Store>,
     /// A cell for each kernel, so that threads which want the same one compile it once and others do not wait.
     functions: Mutex<HashMap<Identity, Arc<OnceLock<Result<Handle>>>>>,
 }
 
 impl Gpu {
     pub fn new(backend: Box<dyn Backend>, cache_dir: Option<&Path>) -> Self {
-        let disk = cache_dir.map(|root| DiskCache::new(root, &backend.info().arch_name()));
+        let disk = cache_dir.map(|root| Store::kernels(root, &backend.info().arch_name()));
         Self { backend, disk, functions: Mutex::default() }
     }
 
@@ -51,7 +51,7 @@ impl Gpu {
         }
         tracing::debug!(%kernel, "compiling");
         let image = self.backend.compile(kernel)?;
-        self.disk.iter().for_each(|disk| disk.write(&name, &image));
+        self.disk.iter().for_each(|disk| disk.offer(&name, &image));
         self.backend.load(kernel, &image)
     }
 }

@@ -1,7 +1,6 @@
 //! The GPU back end: kernels as source, their compilation and cache, and the seam that hides the vendor's driver.
 
 mod backend;
-mod cache;
 pub mod cuda;
 mod divisor;
 mod kernel;

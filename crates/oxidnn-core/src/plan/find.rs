@@ -1,23 +1,15 @@
-//! Choosing among solutions: by estimate, by name, or by timing them.
+//! Asking the solvers, and keeping the solutions that the options allow.
 
 use std::sync::Arc;
 
-use super::{Decline, Effort, Plan, Problem, Sample, Solution, Solutions, reference};
-use crate::device::{Device, Stream, Target};
-use crate::gpu::load_kernels;
+use super::{Decline, Problem, Solution, Solutions, reference};
+use crate::device::Target;
 use crate::{Error, Result, invalid};
-
-/// Tuning skips what is estimated to be this many times slower than the best.
-const PLAUSIBLE: f64 = 2.5;
-/// Tuning times at most this many solutions.
-const MOST_TIMED: usize = 20;
-/// The fastest few of the quick timings are timed again with care.
-const FINALISTS: usize = 3;
 
 /// How to choose.
 #[derive(Clone, Debug, Default)]
 pub struct PlanOptions {
-    /// Times the likely solutions, rather than trusting their estimates.
+    /// Times the likely solutions, unless the tuning database has that result already.
     pub tune: bool,
     /// Allows only one solver: its name, its id, `name:config`, or `reference`.
     pub solver: Option<String>,
@@ -61,6 +53,30 @@ impl Survey {
         survey
     }
 
+    /// The solutions that `options` allow, lowest estimate first and never none, and whether the workspace limit ruled
+    /// any out.
+    pub(super) fn allowed(
+        problem: &Arc<dyn Problem>,
+        target: &Target,
+        options: &PlanOptions,
+    ) -> Result<(Vec<Candidate>, bool)> {
+        if options.solver.as_deref() == Some(reference::NAME) {
+            return Ok((vec![reference::candidate(problem)], false));
+        }
+        let mut survey = Self::of(&**problem, target);
+        if let Some(wanted) = &options.solver {
+            survey.keep_solver(wanted)?;
+        }
+        let unlimited = survey.candidates.len();
+        survey.keep_within(options.workspace_limit.unwrap_or(usize::MAX));
+        match survey.candidates.len() {
+            0 => Err(Error::NoSolver {
+                reasons: survey.declines.iter().map(|(name, _, why)| format!("{name}: {why}")).collect(),
+            }),
+            count => Ok((survey.candidates, count < unlimited)),
+        }
+    }
+
     pub(super) fn add(&mut self, solver: &'static str, id: u32, answer: Solutions) {
         match answer {
             Ok(solutions) if solutions.is_empty() => {
@@ -71,6 +87,13 @@ impl Survey {
             }
             Err(decline) => self.declines.push((solver, id, decline)),
         }
+    }
+
+    /// The first solution of each solver.
+    pub fn best_of_each(mut self) -> Vec<Candidate> {
+        let mut seen = std::collections::HashSet::new();
+        self.candidates.retain(|candidate| seen.insert(candidate.id));
+        self.candidates
     }
 
     /// The name and id of every solver, whether it accepted or not, in the order of the ids.
@@ -112,50 +135,4 @@ impl Survey {
             }
         }
     }
-}
-
-/// The solutions that [`Plan::new`] would load, best estimate first: one, or several if tuning. Never empty.
-pub fn shortlist(problem: &Arc<dyn Problem>, target: &Target, options: &PlanOptions) -> Result<Vec<Candidate>> {
-    if options.solver.as_deref() == Some(reference::NAME) {
-        return Ok(vec![reference::candidate(problem)]);
-    }
-    let mut survey = Survey::of(&**problem, target);
-    if let Some(wanted) = &options.solver {
-        survey.keep_solver(wanted)?;
-    }
-    survey.keep_within(options.workspace_limit.unwrap_or(usize::MAX));
-    let Some(best) = survey.candidates.first().map(|candidate| candidate.solution.estimate_us()) else {
-        let reasons = survey.declines.iter().map(|(name, _, why)| format!("{name}: {why}")).collect();
-        return Err(Error::NoSolver { reasons });
-    };
-    survey.candidates.truncate(if options.tune { MOST_TIMED } else { 1 });
-    survey.candidates.retain(|candidate| candidate.solution.estimate_us() <= best * PLAUSIBLE);
-    Ok(survey.candidates)
-}
-
-/// Times `candidates` on random data, and returns their plans with their times, fastest first.
-pub(super) fn race(
-    problem: &Arc<dyn Problem>,
-    device: &Device,
-    candidates: Vec<Candidate>,
-) -> Result<Vec<(Plan, f64)>> {
-    load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution.kernels()))?;
-    let sample = Sample::new(&Stream::new(device)?, problem.operands(), problem.scalars(), 0)?;
-    let (mut timed, mut shortage) = (Vec::new(), None);
-    for candidate in candidates {
-        let plan = Plan::load(problem, device, candidate)?;
-        match plan.time_us(&[&sample], Effort::GLANCE) {
-            Ok(time) => timed.push((plan, time)),
-            Err(error @ Error::OutOfMemory { .. }) => shortage = Some(error),
-            Err(error) => return Err(error),
-        }
-    }
-    timed.sort_by(|a, b| a.1.total_cmp(&b.1));
-    let finalists = timed.len().min(FINALISTS);
-    for (plan, time) in &mut timed[..finalists] {
-        *time = plan.time_us(&[&sample], Effort::STANDARD)?;
-    }
-    timed[..finalists].sort_by(|a, b| a.1.total_cmp(&b.1));
-    timed.iter().for_each(|(plan, time_us)| tracing::debug!(solution = plan.candidate().label(), time_us, "timed"));
-    shortage.filter(|_| timed.is_empty()).map_or(Ok(timed), Err)
 }

@@ -4,6 +4,7 @@
 //! the chosen solution with its kernels loaded, and a [`Call`] brings what changes between runs.
 
 mod call;
+pub mod database;
 mod find;
 mod op;
 mod ready;
@@ -11,12 +12,14 @@ mod reference;
 mod sample;
 mod solver;
 mod timing;
+mod tune;
 
 pub use call::{Call, Scalar, Scalars};
-pub use find::{Candidate, PlanOptions, Survey, shortlist};
+pub use find::{Candidate, PlanOptions, Survey};
 pub use op::{Access, Op, Operand, Problem, Work};
 pub use ready::{Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};
 pub use sample::{Case, Guarded, POISON, Sample};
 pub use solver::{Decline, Packing, Solution, Solutions, Solver, boxed};
 pub use timing::{Effort, time_us};
+pub use tune::Choice;

@@ -3,8 +3,7 @@
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use super::find::race;
-use super::{Access, Call, Candidate, Effort, Operand, Packing, PlanOptions, Problem, Sample, Scalars, shortlist};
+use super::{Access, Call, Candidate, Choice, Effort, Operand, Packing, PlanOptions, Problem, Sample, Scalars};
 use crate::device::{Address, Buffer, Device, Stream};
 use crate::gpu::load_kernels;
 use crate::tensor::VECTOR_BYTES;
@@ -39,16 +38,7 @@ pub struct Packed {
 impl Plan {
     /// Chooses a solution and loads it.
     pub fn new(problem: &Arc<dyn Problem>, device: &Device, options: &PlanOptions) -> Result<Self> {
-        let mut candidates = shortlist(problem, device.target(), options)?;
-        match candidates.len() {
-            1 => Self::load(problem, device, candidates.swap_remove(0)),
-            _ => Ok(race(problem, device, candidates)?.swap_remove(0).0),
-        }
-    }
-
-    /// Times the likely solutions, and returns each with its microseconds, fastest first.
-    pub fn find(problem: &Arc<dyn Problem>, device: &Device, options: &PlanOptions) -> Result<Vec<(Self, f64)>> {
-        race(problem, device, shortlist(problem, device.target(), &PlanOptions { tune: true, ..options.clone() })?)
+        Choice::new(problem, device, options)?.plan()
     }
 
     /// Loads a solution that was offered for this problem and device.

@@ -1,40 +1,13 @@
 //! The command as users run it: its output, its status, its files, and the logs that it reads.
 
-use std::path::Path;
-use std::process::Command;
+mod run;
+mod tuning;
 
+use run::{Outcome, replay, rows, run, run_in};
 use serde_json::Value;
 
-const MESSY: &str = include_str!("logs/messy.log");
+const MESSY: &str = include_str!("../logs/messy.log");
 const SMALL: &str = "conv -n 2 -c 4 -H 6 -W 5 -k 8 -y 3 -x 2";
-
-struct Outcome {
-    status: i32,
-    out: String,
-    err: String,
-}
-
-fn run_in(folder: &Path, line: &str, environment: &[(&str, &str)]) -> Outcome {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_oxidnn"));
-    command.args(["--device", "cpu"]).args(line.split_whitespace()).envs(environment.iter().copied());
-    let output = command.current_dir(folder).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Outcome { status: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
-}
-
-fn run(line: &str) -> Outcome {
-    run_in(tempfile::tempdir().unwrap().path(), line, &[])
-}
-
-fn replay(log: impl AsRef<[u8]>, flags: &str) -> Outcome {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("log"), log).unwrap();
-    run_in(folder.path(), &format!("replay log {flags}"), &[])
-}
-
-fn rows(outcome: &Outcome) -> Vec<Value> {
-    outcome.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
 
 #[test]
 fn prints_the_lines_that_scripts_parse() {
@@ -132,7 +105,7 @@ fn input_files_and_dumps() {
 
 #[test]
 fn a_messy_log_lists_the_same_in_every_encoding() {
-    let mut expected: Vec<_> = include_str!("logs/messy.expected.txt").lines().collect();
+    let mut expected: Vec<_> = include_str!("../logs/messy.expected.txt").lines().collect();
     expected.dedup();
     let count = |line: &str| {
         [("-c 3 -H 32", 2), ("-W 64", 128), ("-m trans", 7)].iter().find(|it| line.contains(it.0)).map_or(1, |it| it.1)
@@ -215,7 +188,7 @@ fn the_logger_counts_a_transposed_layers_filters_by_group() {
 #[test]
 fn our_own_log_replays() {
     let logged = run_in(
-        Path::new("."),
+        tempfile::tempdir().unwrap().path(),
         &format!("{SMALL} --tune -t 1 --pad_end_h 2 --beta 0.5 -I NHWC"),
         &[("OXIDNN_LOG_CMD", "1")],
     );

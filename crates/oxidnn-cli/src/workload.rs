@@ -1,0 +1,128 @@
+//! The jobs that a log or a workload file asks for.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::Args;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::driver::Job;
+use crate::log::{self, Entry};
+use crate::{Failure, Result, Switches};
+
+/// The arguments that `replay`, `tune` and `warm` share.
+#[derive(Args)]
+pub struct Sources {
+    /// Logs or workload files; - is standard input
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    #[command(flatten)]
+    switches: Switches,
+    /// Force a solver by its name, its id or NAME:CONFIGURATION
+    #[arg(long, short = 'S')]
+    solution: Option<String>,
+}
+
+/// A distinct command of a file.
+pub struct Line {
+    pub file: String,
+    pub number: usize,
+    pub count: u64,
+    /// As the file has it.
+    pub written: String,
+    pub job: std::result::Result<Job, String>,
+}
+
+impl Line {
+    /// Says something about this line on standard error.
+    pub fn tell(&self, kind: &str, message: &str) {
+        tell!("{}:{}: {kind}: {message}", self.file, self.number);
+    }
+}
+
+/// The lines of each file that has any.
+pub struct Workloads {
+    pub files: Vec<Vec<Line>>,
+    /// Whether every file had some.
+    pub complete: bool,
+}
+
+impl Workloads {
+    pub fn lines(&self) -> impl Iterator<Item = &Line> {
+        self.files.iter().flatten()
+    }
+
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.lines().filter_map(|line| line.job.as_ref().ok())
+    }
+
+    /// A bar with a tick for each step. It shows only on a terminal.
+    pub fn progress(&self) -> ProgressBar {
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed:>4} {wide_msg}");
+        let progress =
+            ProgressBar::new(self.jobs().map(|job| job.steps.len() as u64).sum()).with_message("compiling kernels");
+        progress.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+        progress.enable_steady_tick(Duration::from_secs(1));
+        progress
+    }
+}
+
+impl Sources {
+    /// Reads every file, and tells each notice once.
+    pub fn read(&self, verify: bool) -> Result<Workloads> {
+        let (mut workloads, mut told) = (Workloads { files: Vec::new(), complete: true }, HashSet::new());
+        for path in &self.files {
+            match self.lines_of(path, verify, &mut told)? {
+                lines if lines.is_empty() => {
+                    tell!("error: {} has no line with \"MIOpenDriver BASE FLAGS\" in it", path.display());
+                    workloads.complete = false;
+                }
+                lines => workloads.files.push(lines),
+            }
+        }
+        Ok(workloads)
+    }
+
+    /// Lines that spell one job differently are merged.
+    fn lines_of(&self, path: &Path, verify: bool, told: &mut HashSet<String>) -> Result<Vec<Line>> {
+        let entries =
+            if path == "-" { log::read(io::stdin().lock()) } else { std::fs::File::open(path).and_then(log::read) };
+        let entries = entries.map_err(Failure::reading(path))?;
+        let (mut lines, mut places) = (Vec::<Line>::new(), HashMap::<_, usize>::new());
+        for Entry { line: number, count, words, mut notices } in entries {
+            let written = words.as_ref().map_or(String::new(), |words| format!("MIOpenDriver {}", words.join(" ")));
+            let job = words.and_then(|words| self.job(&words, verify, &mut notices));
+            let line = Line { file: path.display().to_string(), number, count, written, job };
+            notices
+                .into_iter()
+                .filter(|notice| told.insert(notice.clone()))
+                .for_each(|notice| line.tell("note", &notice));
+
+            let identity = |job: &Job| {
+                let files: Vec<_> = job.steps.iter().flat_map(|step| step.files.clone()).collect();
+                (job.command.clone(), job.settings.plan.solver.clone(), files)
+            };
+            match line.job.as_ref().ok().map(|job| *places.entry(identity(job)).or_insert(lines.len())) {
+                Some(place) if place < lines.len() => lines[place].count = lines[place].count.saturating_add(count),
+                _ => lines.push(line),
+            }
+        }
+        Ok(lines)
+    }
+
+    /// A line's own choices about timing, verifying and dumping give way to those of the whole run.
+    fn job(&self, words: &[String], verify: bool, notices: &mut Vec<String>) -> std::result::Result<Job, String> {
+        let job = Job::parse(words, self.switches, false).map_err(|failure| failure.message().to_owned());
+        let mut job = job?.unwrap_or_default();
+        notices.extend(job.notices.drain(..).chain(job.closing_line.map(str::to_owned)));
+        let settings = &mut job.settings;
+        notices.extend(settings.dump.then(|| "a line in a file writes no dumps; run it alone for them".into()));
+        notices.extend(settings.device.map(|_| "--device has no effect on a line in a file".into()));
+        (settings.verify, settings.time, settings.wall, settings.dump, settings.iterations) =
+            (verify, true, false, false, None);
+        settings.plan.solver = self.solution.clone().or(settings.plan.solver.take());
+        Ok(job)
+    }
+}

@@ -1,0 +1,102 @@
+//! Choosing among solutions: from the tuning database, by estimate, or by timing them.
+
+use std::sync::Arc;
+
+use super::database::{Database, Entry, Key};
+use super::{Candidate, Effort, Plan, PlanOptions, Problem, Sample, Survey};
+use crate::device::{Device, Stream};
+use crate::gpu::load_kernels;
+use crate::{Error, Result};
+
+/// Tuning skips what is estimated to be this many times slower than the best.
+const PLAUSIBLE: f64 = 2.5;
+/// Tuning times at most this many solutions.
+const MOST_TIMED: usize = 20;
+/// The fastest few of the quick timings are timed again with care.
+const FINALISTS: usize = 3;
+
+/// The solutions still in the running for a plan. Making one compiles and runs nothing.
+pub struct Choice<'a> {
+    problem: &'a Arc<dyn Problem>,
+    device: &'a Device,
+    /// One, or several to be timed. Never none.
+    pub candidates: Vec<Candidate>,
+    /// What to store their ranking as.
+    entry: Option<Entry>,
+}
+
+impl<'a> Choice<'a> {
+    /// The database's answer if it has one, else the best estimate, or the likely solutions if the options ask to tune.
+    pub fn new(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions) -> Result<Self> {
+        Self::make(problem, device, options, true)
+    }
+
+    /// The likely solutions, whatever the database says.
+    pub fn afresh(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions) -> Result<Self> {
+        Self::make(problem, device, &PlanOptions { tune: true, ..options.clone() }, false)
+    }
+
+    fn make(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions, recall: bool) -> Result<Self> {
+        let (mut candidates, limited) = Survey::allowed(problem, device.target(), options)?;
+        let key = Key::new(&**problem, device.target(), options.workspace_limit.filter(|_| limited));
+        let choices = options.tune.then(|| Entry::choices_of(&candidates));
+
+        let database = Database::of(device).filter(|_| recall && candidates.len() > 1);
+        let unlimited = limited.then(|| Key { workspace_limit: None, ..key.clone() });
+        let stored = database.and_then(|database| database.get(&key).or_else(|| database.get(&unlimited?)));
+        let current = stored.filter(|entry| choices.as_ref().is_none_or(|choices| *choices == entry.choices));
+        if let Some(fastest) = current.and_then(|entry| entry.fastest(&candidates)) {
+            return Ok(Self { problem, device, candidates: vec![fastest], entry: None });
+        }
+
+        candidates.truncate(if options.tune { MOST_TIMED } else { 1 });
+        let limit = PLAUSIBLE * candidates[0].solution.estimate_us();
+        candidates.truncate(1 + candidates[1..].partition_point(|candidate| candidate.solution.estimate_us() <= limit));
+        // One solver's best says nothing about the problem's.
+        let entry =
+            choices.filter(|_| options.solver.is_none()).map(|choices| Entry { key, choices, ranking: Vec::new() });
+        Ok(Self { problem, device, candidates, entry })
+    }
+
+    /// Loads the only candidate, or the fastest.
+    pub fn plan(mut self) -> Result<Plan> {
+        match self.candidates.len() {
+            1 => Plan::load(self.problem, self.device, self.candidates.swap_remove(0)),
+            _ => Ok(self.rank()?.swap_remove(0).0),
+        }
+    }
+
+    /// Times each candidate, and stores the result. Returns their plans and microseconds, fastest first.
+    pub fn rank(self) -> Result<Vec<(Plan, f64)>> {
+        let timed = race(self.problem, self.device, self.candidates)?;
+        if let Some((database, entry)) = Database::of(self.device).zip(self.entry) {
+            let ranking =
+                timed.iter().map(|(plan, time)| (plan.candidate().label(), (time * 100.0).round() / 100.0)).collect();
+            database.offer(&Entry { ranking, ..entry });
+        }
+        Ok(timed)
+    }
+}
+
+/// Times `candidates` on random data, and returns their plans with their times, fastest first.
+fn race(problem: &Arc<dyn Problem>, device: &Device, candidates: Vec<Candidate>) -> Result<Vec<(Plan, f64)>> {
+    load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution.kernels()))?;
+    let sample = Sample::new(&Stream::new(device)?, problem.operands(), problem.scalars(), 0)?;
+    let (mut timed, mut shortage) = (Vec::new(), None);
+    for candidate in candidates {
+        let plan = Plan::load(problem, device, candidate)?;
+        match plan.time_us(&[&sample], Effort::GLANCE) {
+            Ok(time) => timed.push((plan, time)),
+            Err(error @ Error::OutOfMemory { .. }) => shortage = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    timed.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let finalists = timed.len().min(FINALISTS);
+    for (plan, time) in &mut timed[..finalists] {
+        *time = plan.time_us(&[&sample], Effort::STANDARD)?;
+    }
+    timed[..finalists].sort_by(|a, b| a.1.total_cmp(&b.1));
+    timed.iter().for_each(|(plan, time_us)| tracing::debug!(solution = plan.candidate().label(), time_us, "timed"));
+    shortage.filter(|_| timed.is_empty()).map_or(Ok(timed), Err)
+}
