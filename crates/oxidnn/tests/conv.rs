@@ -91,6 +91,25 @@ fn a_nan_reaches_only_the_outputs_that_read_it() {
 }
 
 #[test]
+fn an_infinity_stays_in_its_group() {
+    let mut data = vec![f16::ONE; 64 * 32 * 32];
+    data[5] = f16::INFINITY;
+    let channels_last = TensorDesc::packed(DType::F16, &[1, 64, 32, 32], Layout::ChannelsLast).unwrap();
+    let x = Tensor::from_memory(&device(), &channels_last, &data).unwrap();
+    let w = Tensor::from_slice(&device(), &[64, 4, 1, 1], &[f16::ONE; 256]).unwrap();
+    let operation = Conv::new(x.desc(), w.desc(), &ConvOptions::new().groups(16)).unwrap().forward().unwrap();
+    for solver in operation.solvers(&device()) {
+        let (plan, mut y) = (
+            Plan::new(&device(), &operation, &PlanOptions::new().solver(solver)),
+            Tensor::zeros(&device(), x.desc()).unwrap(),
+        );
+        plan.unwrap().run(Args::new().input("x", &x).input("w", &w).output("y", &mut y)).unwrap();
+        let odd = y.to_vec::<f16>().unwrap().into_iter().enumerate().filter(|(_, value)| value.to_f32() != 4.0);
+        assert!(odd.eq([4, 5, 6, 7].map(|channel| (channel * 1024, f16::INFINITY))), "{solver}");
+    }
+}
+
+#[test]
 fn packed_weights_serve_other_batch_sizes_and_the_reference_agrees() {
     let (w, options) = (counting(&[20, 6, 1, 3]), ConvOptions::new().padding([0, 1]));
     let layer = |x: &Tensor| Conv::new(x.desc(), w.desc(), &options).unwrap();

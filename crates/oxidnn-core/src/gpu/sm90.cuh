@@ -13,6 +13,9 @@ template <int REGISTERS> FN void grow_registers() { asm volatile("setmaxnreg.inc
 
 // ---- Barriers
 
+// Waits for the four warps of one warpgroup. Each warpgroup needs an `id` of its own, from 1 to 15.
+FN void sync_warpgroup(int id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
+
 struct Barrier {
     u64 state;
 
@@ -53,6 +56,12 @@ struct alignas(64) TensorMap {
 #define TMA_OPERANDS "r"(to), "l"(this), "r"(shared_address(&done))
     FN void load(u32 to, Barrier& done, int i0, int i1) const {
         asm volatile(TMA_LOAD("2d", "") "[%0], [%1, {%3,%4}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1) : "memory");
+    }
+    FN void load(u32 to, Barrier& done, int i0, int i1, int i2) const {
+        asm volatile(TMA_LOAD("3d", "") "[%0], [%1, {%3,%4,%5}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1), "r"(i2) : "memory");
+    }
+    FN void load(u32 to, Barrier& done, int i0, int i1, int i2, int i3) const {
+        asm volatile(TMA_LOAD("4d", "") "[%0], [%1, {%3,%4,%5,%6}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1), "r"(i2), "r"(i3) : "memory");
     }
     FN void load(u32 to, Barrier& done, int i0, int i1, int i2, int i3, int i4) const {
         asm volatile(TMA_LOAD("5d", "") "[%0], [%1, {%3,%4,%5,%6,%7}], [%2];"
@@ -108,20 +117,24 @@ template <int N> FN void pin(f32 (&sums)[N]) {
 }
 
 // Inline assembly cannot loop over its operands, so each width spells out its registers.
-#define SUMS_64 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
-    ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SUMS_128 SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SUMS_32 SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_64 SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_96 SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SUMS_128 SUMS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define SUMS_192 SUMS_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
     ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define SUMS_256 SUMS_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
     ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define BIND_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define BIND_16(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
-#define BIND_64 BIND_16(0), BIND_16(16)
-#define BIND_128 BIND_64, BIND_16(32), BIND_16(48)
-#define BIND_192 BIND_128, BIND_16(64), BIND_16(80)
-#define BIND_256 BIND_192, BIND_16(96), BIND_16(112)
+#define BIND_RUN(i) BIND_4(i), BIND_4(i + 4), BIND_4(i + 8), BIND_4(i + 12)
+#define BIND_16 BIND_4(0), BIND_4(4)
+#define BIND_32 BIND_RUN(0)
+#define BIND_64 BIND_32, BIND_RUN(16)
+#define BIND_96 BIND_64, BIND_RUN(32)
+#define BIND_128 BIND_96, BIND_RUN(48)
+#define BIND_192 BIND_128, BIND_RUN(64), BIND_RUN(80)
+#define BIND_256 BIND_192, BIND_RUN(96), BIND_RUN(112)
 #define WGMMA_AS(type, n, rest)                                                                             \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" SUMS_##n "}, " rest \
                  : BIND_##n : "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)))
@@ -132,7 +145,10 @@ template <int N> FN void pin(f32 (&sums)[N]) {
     }
 
 // sums += a (64 x 16) * b (16 x n). Each warp holds 16 rows, as n / 8 fragments laid out like those of mma.sync.
+WGMMA(16, "%8, %9, 1, 1, 1, %10, %11;")
+WGMMA(32, "%16, %17, 1, 1, 1, %18, %19;")
 WGMMA(64, "%32, %33, 1, 1, 1, %34, %35;")
+WGMMA(96, "%48, %49, 1, 1, 1, %50, %51;")
 WGMMA(128, "%64, %65, 1, 1, 1, %66, %67;")
 WGMMA(192, "%96, %97, 1, 1, 1, %98, %99;")
 WGMMA(256, "%128, %129, 1, 1, 1, %130, %131;")

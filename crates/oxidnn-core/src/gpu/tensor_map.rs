@@ -37,13 +37,15 @@ pub struct TensorMapSpec {
     /// In bytes. The first is not used.
     pub(super) strides: [u64; 5],
     pub(super) access: Access,
+    pub(super) swizzled: bool,
 }
 
 impl TensorMapSpec {
     /// `axes` are up to five (length, stride in elements), fastest first. `None` unless the engine can address them: the
     /// first must be contiguous, and the other strides multiples of 16 bytes.
     pub fn new(element_bytes: usize, axes: &[(usize, usize)], access: Access) -> Option<Self> {
-        let mut spec = Self { element_bytes, rank: axes.len(), lengths: [1; 5], strides: [0; 5], access };
+        let mut spec =
+            Self { element_bytes, rank: axes.len(), lengths: [1; 5], strides: [0; 5], access, swizzled: true };
         for (axis, &(length, stride)) in axes.iter().enumerate() {
             let natural = if axis == 0 { element_bytes } else { 16 };
             let bytes = if length == 1 { natural } else { stride * element_bytes };
@@ -55,6 +57,11 @@ impl TensorMapSpec {
             (spec.lengths[axis], spec.strides[axis]) = (length as u64, bytes as u64);
         }
         Some(spec)
+    }
+
+    /// Makes tiles land in shared memory as plain arrays.
+    pub fn unswizzled(self) -> Self {
+        Self { swizzled: false, ..self }
     }
 
     /// The map for a tensor at `data`, which must be aligned to 16 bytes.

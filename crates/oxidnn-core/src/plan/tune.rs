@@ -9,9 +9,9 @@ use crate::gpu::load_kernels;
 use crate::{Error, Result};
 
 /// Tuning skips what is estimated to be this many times slower than the best.
-const PLAUSIBLE: f64 = 2.5;
+const PLAUSIBLE: f64 = 1.8;
 /// Tuning times at most this many solutions.
-const MOST_TIMED: usize = 20;
+const MOST_TIMED: usize = 12;
 /// The fastest few of the quick timings are timed again with care.
 const FINALISTS: usize = 3;
 
@@ -94,7 +94,7 @@ fn race(problem: &Arc<dyn Problem>, device: &Device, candidates: Vec<Candidate>)
     timed.sort_by(|a, b| a.1.total_cmp(&b.1));
     let finalists = timed.len().min(FINALISTS);
     for (plan, time) in &mut timed[..finalists] {
-        *time = plan.time_us(&[&sample], Effort::STANDARD)?;
+        *time = plan.time_us(&[&sample], Effort { most_us: 1e5, ..Effort::STANDARD })?;
     }
     timed[..finalists].sort_by(|a, b| a.1.total_cmp(&b.1));
     timed.iter().for_each(|(plan, time_us)| tracing::debug!(solution = plan.candidate().label(), time_us, "timed"));

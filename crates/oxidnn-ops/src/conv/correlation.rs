@@ -80,6 +80,13 @@ impl View {
             .map(|_| stride)
     }
 
+    /// The same elements with D, H and W taken as W, if they follow each other evenly.
+    pub fn flattened(&self) -> Option<Self> {
+        let ([n, c, d, h, w], [n_stride, c_stride, ..]) = (self.shape, self.strides);
+        let stride = Self { shape: [1, 1, d, h, w], ..*self }.pixel_stride()?;
+        Some(Self { shape: [n, c, 1, 1, d * h * w], strides: [n_stride, c_stride, 0, 0, stride], ..*self })
+    }
+
     /// Whether neighbours along `axis` lie closer together than along any other.
     pub fn is_fastest(&self, axis: usize) -> bool {
         self.shape[axis] > 1 && self.strides.iter().all(|&stride| stride == 0 || stride >= self.strides[axis])
@@ -294,6 +301,11 @@ impl Correlation {
     pub fn phase(&self, index: usize) -> Phase {
         let origins = digits(index, self.axes.each_ref().map(Axis::phase_count));
         array::from_fn(|i| self.axes[i].phase(origins[i + 1]))
+    }
+
+    /// Whether each pixel reads only the source's pixel in the same place.
+    pub fn reads_in_place(&self) -> bool {
+        self.axes.iter().all(|it| (it.taps, it.stride, it.phases, it.shift, it.source) == (1, 1, 1, 0, it.target))
     }
 
     /// Whether phases interleave in the output.

@@ -50,7 +50,9 @@ fn shapes(rng: &mut Rng) -> Shapes {
     let batch = if one_in(rng, 40) { 0 } else { pick(rng, &[1, 1, 2, 3, 7]) };
     let longest = [600, 40, 9][rank - 1] / pick(rng, &[1, 1, 3]);
     let mut x = vec![batch, groups * channels];
-    x.extend((0..rank).map(|_| rng.usize(1..=longest)));
+    // Some kernels want rows or planes of whole vectors.
+    let unit = pick(rng, &[1, 1, 4]);
+    x.extend((0..rank).map(|_| rng.usize(1..=longest).next_multiple_of(unit)));
 
     let pointwise = one_in(rng, 5);
     let mut each = |choices: &[usize]| {

@@ -6,10 +6,12 @@ use super::{ConvProblem, cpu, gpu};
 
 impl Op for ConvProblem {
     const SOLVERS: &'static [Solver<Self>] = &[
-        Solver::gpu(1001, "igemm_sm90", gpu::igemm_sm90::solve),
+        Solver::gpu(1001, "igemm_sm90", gpu::sm90::solve),
         Solver::gpu(1002, "igemm_sm80", gpu::igemm_gather::solve_sm80),
         Solver::gpu(1003, "igemm_portable", gpu::igemm_gather::solve_portable),
-        Solver::gpu(1010, "depthwise", gpu::depthwise::solve),
+        Solver::gpu(1010, "depthwise", gpu::depthwise::direct::solve),
+        Solver::gpu(1011, "depthwise_sm90", gpu::depthwise::staged::solve),
+        Solver::gpu(1012, "merged_groups_sm90", gpu::sm90::merge::solve),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm),
         Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve),

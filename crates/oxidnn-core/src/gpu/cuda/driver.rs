@@ -305,9 +305,8 @@ impl Backend for Cuda {
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec, data: Address) -> Result<TensorMap> {
-        use sys::{
-            TMA_FILL_ZERO as FILL, TMA_L2_PROMOTION_128 as L2, TMA_NO_INTERLEAVE as PLAIN, TMA_SWIZZLE_128 as SWIZZLE,
-        };
+        use sys::{TMA_FILL_ZERO as FILL, TMA_L2_PROMOTION_128 as L2, TMA_NO_INTERLEAVE as PLAIN};
+        let swizzle = if spec.swizzled { sys::TMA_SWIZZLE_128 } else { sys::TMA_NO_SWIZZLE };
         // The unsigned integer types are numbered 0, 1, 2 for 1, 2, 4 bytes.
         let (dtype, rank) = (spec.element_bytes.ilog2() as c_int, spec.rank as u32);
         let (lengths, strides) = (spec.lengths.as_ptr(), spec.strides[1..].as_ptr());
@@ -326,7 +325,7 @@ impl Backend for Cuda {
                         tile.map(|length| length as u32).as_ptr(),
                         [1; 5].as_ptr(),
                         PLAIN,
-                        SWIZZLE,
+                        swizzle,
                         L2,
                         FILL
                     )
@@ -348,7 +347,7 @@ impl Backend for Cuda {
                             pixels as u32,
                             steps.as_ptr(),
                             PLAIN,
-                            SWIZZLE,
+                            swizzle,
                             L2,
                             FILL
                         )

@@ -36,8 +36,8 @@ struct Epilogue {
 
     FN f32 activated(f32 value) const { return activate(Mode::ACTIVATION, value, activation); }
 
-    // Finishes and stores N neighbouring columns.
-    template <int N> FN void finish(const Vector<Sum, N>& sums, const Row& row, int column) const {
+    // Finishes and stores N neighbouring columns. A caller that has seen beta to be zero may say so.
+    template <bool MAY_BLEND = true, int N> FN void finish(const Vector<Sum, N>& sums, const Row& row, int column) const {
         Out* const to = out.at(row.out, column);
         if constexpr (same<Out, i32>) {
             store(to, sums);
@@ -45,7 +45,7 @@ struct Epilogue {
             Vector<f32, N> values;
             UNROLL for (int i = 0; i < N; i++) values[i] = affine(f32(sums[i]), row, column + i);
             if constexpr (present<Residual>) add(values, residual_scale, residual.at(row.residual, column));
-            if (beta != 0) add(values, beta, to);
+            if (MAY_BLEND && beta != 0) add(values, beta, to);
             UNROLL for (int i = 0; i < N; i++) values[i] = activated(values[i]);
             store(to, values);
         }

@@ -24,6 +24,7 @@ struct Product {
     Divisor abreast;      // With SPLIT: the tiles that neighbouring blocks are spread over.
     i64 tiles, rows;
     f32* partials;
+    int* alarm;  // If not null: the wgmma kernel raises it on a NaN, and the gathering kernels run only if it is raised.
     int source_length[3], stride[3], source_step[3], tap_step[3], out_step[4];
     int batch, channels, columns;
 

@@ -32,6 +32,15 @@ struct Phase {
     steps: i32,
 }
 
+/// What a launch has of the workspace.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Scratch {
+    pub partials: Address,
+    /// A word that tells of a NaN, or null; see `sm90/merge.rs`.
+    pub alarm: Address,
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Product {
@@ -46,7 +55,7 @@ struct Product {
     abreast: Divisor,
     tiles: usize,
     rows: usize,
-    partials: Address,
+    scratch: Scratch,
     source_length: [i32; 3],
     stride: [i32; 3],
     source_step: [i32; 3],
@@ -246,7 +255,7 @@ impl Tiling {
     }
 
     /// The product for `count` phases from `first` on.
-    fn product(&self, first: usize, count: usize, partials: Address) -> Product {
+    fn product(&self, first: usize, count: usize, scratch: Scratch) -> Product {
         let (of, split) = (&self.of, self.split.unwrap_or(Split { span: 1, share: 1 }));
         let [d, h, w] = of.axes;
         Product {
@@ -261,7 +270,7 @@ impl Tiling {
             abreast: if split.span.is_multiple_of(split.share) { self.tiles() } else { 1 }.into(),
             tiles: self.tiles_in_phase() * count,
             rows: self.rows(),
-            partials,
+            scratch,
             source_length: of.axes.map(|axis| axis.source as i32),
             stride: of.axes.map(|axis| axis.stride as i32),
             source_step: of.axes.map(|axis| axis.source_step as i32),
@@ -302,18 +311,18 @@ impl Igemm {
     /// Queues the product. `params` completes the main kernel's parameters.
     ///
     /// # Safety
-    /// As for `Solution::run`, with `Tiling::workspace` bytes at `partials`, and valid addresses from `params`.
+    /// As for `Solution::run`, with `Tiling::workspace` bytes for the partial sums, and valid addresses from `params`.
     pub unsafe fn launch<Params>(
         &self,
         call: &Call,
-        partials: Address,
+        scratch: Scratch,
         params: impl Fn(Shared) -> Params,
     ) -> Result<()> {
         let (tiling, phases) = (&self.tiling, self.tiling.of.phase_count());
         let epilogue = Epilogue::new(&tiling.of, call, tiling.row_digits.axes);
         for first in (0..phases).step_by(PHASES_IN_LAUNCH) {
             let count = PHASES_IN_LAUNCH.min(phases - first);
-            let shared = Shared { product: tiling.product(first, count, partials), epilogue };
+            let shared = Shared { product: tiling.product(first, count, scratch), epilogue };
             // SAFETY: the caller's promise.
             unsafe {
                 self.main.launch(call.stream, tiling.blocks(count), &params(shared))?;

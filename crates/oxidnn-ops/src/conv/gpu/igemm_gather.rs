@@ -1,12 +1,13 @@
 //! The two implicit GEMMs that take any strides: on `mma.sync`, and on plain arithmetic.
 
+use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
 use super::epilogue::{Operand, Strides};
-use super::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Shared, Tile, Tiling};
+use super::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
@@ -59,7 +60,7 @@ struct Loads {
     vector: usize,
 }
 
-struct Gathering {
+pub struct Gathering {
     igemm: Igemm,
     estimate_us: f64,
 }
@@ -72,11 +73,17 @@ pub fn solve_sm80(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     if of.source.dtype.size() != 2 {
         return Err(Decline::DType { need: "fp16 or bf16", have: of.source.dtype });
     }
-    solve(&MMA, &of, gpu)
+    boxed(configurations(&MMA, &of, gpu))
 }
 
 pub fn solve_portable(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    solve(&FMA, &Correlation::new(problem), gpu)
+    boxed(configurations(&FMA, &Correlation::new(problem), gpu))
+}
+
+/// The best solution on `mma.sync` that needs no workspace.
+pub fn in_one_piece(of: &Correlation, gpu: &GpuInfo) -> Option<Gathering> {
+    let whole = configurations(&MMA, of, gpu).into_iter().filter(|solution| solution.workspace() == 0);
+    whole.min_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us))
 }
 
 fn loads(of: &Correlation) -> [Loads; 2] {
@@ -95,7 +102,7 @@ fn loads(of: &Correlation) -> [Loads; 2] {
     [source, factor]
 }
 
-fn solve(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Solutions {
+fn configurations(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
     let [source, factor] = loads(of);
     let narrowest = math.tiles.iter().map(|&(_, columns)| columns).filter(|&columns| columns >= of.columns).min();
     let useful = math
@@ -106,7 +113,7 @@ fn solve(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Solutions {
         Tiling::new(of, Tile { rows, columns, step: math.step }, of.channels, gpu.sms * BLOCKS_PER_SM)
             .schedules(math.longest_sum)
     });
-    boxed(tilings.map(|tiling| {
+    let solution = |tiling: Tiling| {
         let Tile { rows, columns, step } = tiling.tile;
         // Cycles of one SM: a load costs it about one for every eight threads, and a stored element a tenth of one.
         let loading =
@@ -126,7 +133,8 @@ fn solve(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Solutions {
             .flag("FACTOR_ALONG_DEPTH", factor.along_depth)
             .number("FACTOR_VECTOR", factor.vector);
         Gathering { igemm: Igemm::new(tiling, kernel), estimate_us }
-    }))
+    };
+    tilings.map(solution).collect()
 }
 
 impl Solution for Gathering {
@@ -147,6 +155,17 @@ impl Solution for Gathering {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_if(call, Address::NULL) }
+    }
+}
+
+impl Gathering {
+    /// Queues a run that happens only if the word at `alarm` is not zero by then. With a null address it always does.
+    ///
+    /// # Safety
+    /// As for `run`.
+    pub unsafe fn run_if(&self, call: &Call, alarm: Address) -> Result<()> {
         let of = &self.igemm.tiling.of;
         let [n, c, z, y, x] = of.source.strides;
         let strides = Strides { digit: [n, z, y, x], column: c, group: of.channels * c };
@@ -156,6 +175,12 @@ impl Solution for Gathering {
         let digit = if of.kind == Kind::Weights { [n, z, y, x] } else { [z, y, x, c] };
         let factor = Operand { data: call.tensor(of.factor.name), strides: Strides { digit, column, group } };
         // SAFETY: the caller's promise; the strides are those of the tensors.
-        unsafe { self.igemm.launch(call, call.workspace, |shared| Params { shared, source, factor }) }
+        unsafe {
+            self.igemm.launch(call, Scratch { partials: call.workspace, alarm }, |shared| Params {
+                shared,
+                source,
+                factor,
+            })
+        }
     }
 }

@@ -5,8 +5,7 @@ pub mod depthwise;
 mod epilogue;
 mod igemm;
 pub mod igemm_gather;
-pub mod igemm_sm90;
 mod reference;
-mod repack;
+pub mod sm90;
 
 pub use reference::Reference;

@@ -5,7 +5,8 @@
 //
 //   BY_TMA      if the pixels follow each other evenly,
 //   BY_ROWS     as 128 bytes for each row, wherever that lies (the phases of a strided gradient),
-//   BY_COLUMNS  transposed, in runs of OUT_RUN neighbouring rows (channels-first outputs, and weight gradients).
+//   BY_COLUMNS  transposed, in runs of OUT_RUN neighbouring rows (channels-first outputs, and weight gradients). The
+//               warpgroup pools its strips for this, so that here too 128 bytes go out together.
 #pragma once
 #include "fragments.cuh"
 #include "sm90.cuh"
@@ -13,7 +14,7 @@
 enum WayOut { GENERAL, BY_TMA, BY_ROWS, BY_COLUMNS };
 
 union Strips {
-    u8 rounded[SPLIT ? 1 : 8][2][16 * 128];
+    u8 rounded[SPLIT ? 1 : 2][SPLIT ? 1 : 8][16 * 128];
     Staged<16, 64> general[SPLIT ? 1 : 8];
 };
 
@@ -25,7 +26,9 @@ struct Output {
     const int warp, lane;
     int turn = 0;
 
-    FN void store(const Job& job, const f32 (&sums)[TILE_COLUMNS / 2], int row) {
+    FN void store(const Job& job, const f32 (&computed)[WIDTH / 2], int row) {
+        f32 sums[TILE_COLUMNS / 2] = {};
+        UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[i] = computed[i];
         if constexpr (WAY_OUT != GENERAL) {
             if (e.beta == 0) return store_rounded(job, sums, row);
         }
@@ -38,55 +41,63 @@ struct Output {
     }
 
     template <class Half = Out> FN void store_rounded(const Job& job, const f32 (&sums)[TILE_COLUMNS / 2], int row) {
-        constexpr int RUNS = 16 / OUT_RUN;
+        // Where this lane's rows start. By columns, ACROSS lanes cover the warpgroup's 64 rows in PARTS goes.
+        constexpr int ACROSS = smaller(64 / OUT_RUN, 32), PARTS = WAY_OUT == BY_COLUMNS ? 64 / OUT_RUN / ACROSS : WAY_OUT == BY_ROWS;
         constexpr Offset NOWHERE = ~Offset(0);
-        const Row mine = WAY_OUT == BY_TMA ? Row{} : job.out_row(p, e, row + (WAY_OUT == BY_ROWS ? lane % 16 : lane % RUNS * OUT_RUN));
-        const Offset start = mine.valid ? mine.out : NOWHERE;
+        Offset start[2];
+        UNROLL for (int part = 0; part < PARTS; part++) {
+            const Row mine = job.out_row(p, e, WAY_OUT == BY_ROWS ? row + lane % 16 : row / 64 * 64 + part * 32 + lane % ACROSS * OUT_RUN);
+            start[part] = mine.valid ? mine.out : NOWHERE;
+        }
 
         UNROLL for (int column = 0; column < TILE_COLUMNS; column += 64) {
             const int first = job.group * p.columns + job.column + column, left = p.columns - job.column - column;
-            if (left <= 0) break;
-            u8* const strip = strips.rounded[warp][turn ^= 1];
+            if (left <= 0) continue;
+            u8* const strip = strips.rounded[turn ^= 1][WAY_OUT == BY_COLUMNS ? warp / 4 * 4 : warp];
             if (WAY_OUT == BY_TMA && lane == 0) wait_for_store_reads<1>();
             if (WAY_OUT == BY_TMA) __syncwarp();
-            round_strip<Half>(strip, &sums[column / 2], first, first + left - 1);
-            if (WAY_OUT == BY_TMA) fence_async_proxy();
-            __syncwarp();
+            round_strip<Half>(strip, &sums[column / 2], WIDTH - column, first, first + left - 1);
 
             if constexpr (WAY_OUT == BY_TMA) {
+                fence_async_proxy();
+                __syncwarp();
                 if (lane == 0) map.store(shared_address(strip), first, int(job.row) + row);
             } else if constexpr (WAY_OUT == BY_ROWS) {
+                __syncwarp();
                 UNROLL for (int i = 0; i < 4; i++) {
                     const int r = 4 * i + lane / 8, c = lane % 8 * 8;
-                    const Offset offset = __shfl_sync(~0u, start, r);
+                    const Offset offset = __shfl_sync(~0u, start[0], r);
                     if (offset != NOWHERE && c < left) copy<8>(e.out.at(offset, first + c), strip + swizzled(r, lane % 8));
                 }
             } else {
-                _Pragma("unroll 8") for (int i = 0; i < 2 * RUNS; i++) {
-                    const int r = lane % RUNS * OUT_RUN, c = i * (32 / RUNS) + lane / RUNS;
-                    if (start != NOWHERE && c < left) copy<OUT_RUN>(e.out.at(start, first + c), strip + transposed(c, r / 8) + r % 8 * 2);
-                }
+                sync_warpgroup(1 + warp / 4);
+                UNROLL for (int part = 0; part < PARTS; part++)
+                    _Pragma("unroll 8") for (int i = 0; i < ACROSS / 2; i++) {
+                        const int r = part * 32 + lane % ACROSS * OUT_RUN, c = (4 * i + warp % 4) * (32 / ACROSS) + lane / ACROSS;
+                        if (start[part] != NOWHERE && c < left) copy<OUT_RUN>(e.out.at(start[part], first + c), strip + swizzled(c, r / 8) + r % 8 * 2);
+                    }
             }
         }
     }
 
-    // Where 16 bytes lie in a strip: 8 columns of one row, or 8 rows of one column. Both avoid bank conflicts.
-    static FN int swizzled(int row, int eighth) { return row * 128 + (eighth ^ row % 8) * 16; }
-    static FN int transposed(int column, int half) { return column * 32 + (half ^ column / 4 % 2) * 16; }
+    // Where 16 bytes lie in lines of 128, so that neither lines nor eighths conflict in the banks.
+    static FN int swizzled(int line, int eighth) { return line * 128 + (eighth ^ line % 8) * 16; }
 
     template <int N> static FN void copy(void* to, const void* from) {
         using Bits = Either<N == 1, u16, Vector<u32, (N + 1) / 2>>;
         *static_cast<Bits*>(to) = *static_cast<const Bits*>(from);
     }
 
-    template <class Half> FN void round_strip(u8* strip, const f32* sums, int first, int last) const {
+    template <class Half> FN void round_strip(u8* strip, const f32* sums, int width, int first, int last) const {
         const auto pair = [&](int i) {
             const int c = first + i / 4 * 8 + lane % 4 * 2;
             const f32 low = e.affine(sums[i], Row{}, smaller(c, last)), high = e.affine(sums[i + 1], Row{}, smaller(c + 1, last));
             return round_pair<Half>(e.activated(low), e.activated(high));
         };
         UNROLL for (int j = 0; j < 4; j++) {
-            const int at = WAY_OUT == BY_COLUMNS ? transposed(16 * j + lane / 16 * 8 + lane % 8, lane / 8 % 2) : swizzled(lane % 16, 2 * j + lane / 16);
+            if (16 * j >= width) continue;
+            const int at = WAY_OUT == BY_COLUMNS ? swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2)
+                                                 : swizzled(lane % 16, 2 * j + lane / 16);
             store_matrices<WAY_OUT == BY_COLUMNS>(shared_address(strip) + at, pair(8 * j), pair(8 * j + 2), pair(8 * j + 4), pair(8 * j + 6));
         }
     }

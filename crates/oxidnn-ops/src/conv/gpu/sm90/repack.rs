@@ -13,8 +13,8 @@ use oxidnn_core::plan::Call;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
-use super::igemm::RowDigits;
 use crate::conv::correlation::{Axis, Correlation, Kind, View};
+use crate::conv::gpu::igemm::RowDigits;
 
 static SOURCE: SourceFile = source_file!("repack.cu");
 

@@ -1,4 +1,4 @@
-// What the two depthwise kernels share. Mirrors depthwise.rs.
+// The parameters that all depthwise kernels share. Mirrors mod.rs.
 #pragma once
 #include "epilogue.cuh"
 

@@ -1,0 +1,201 @@
+//! The depthwise solver for Hopper, whose blocks get whole regions by TMA.
+
+use oxidnn_core::gpu::{GpuInfo, Kernel, SM90, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
+use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::{Result, source_file};
+
+use super::{Grid, Launches, Layer, Params, THREADS, TILE, Tile};
+use crate::conv::ConvProblem;
+use crate::conv::correlation::View;
+use crate::conv::gpu::sm90::maps;
+
+static SOURCE: SourceFile = source_file!("depthwise_sm90.cu", TILE, SM90);
+
+/// The barriers' room, and the alignment of what TMA writes.
+const UNIT: usize = 128;
+/// What the system takes of each block's shared memory.
+const RESERVED_BYTES: usize = 1024;
+
+#[repr(C)]
+struct StagedParams {
+    maps: [TensorMap; 2],
+    shared: Params,
+    /// The images and the tiles down in a region, and the batch.
+    counts: [i32; 3],
+    /// The source's rows in a region; and in bytes, where dy starts, a stage, and what lands in it.
+    layout: [i32; 4],
+}
+
+/// What a block has in one stage.
+#[derive(Clone, Copy)]
+struct Region {
+    tile: Tile,
+    lanes: usize,
+    /// In tiles: images, down and across.
+    extent: [usize; 3],
+}
+
+struct Staged {
+    launches: Launches,
+    region: Region,
+    maps: [Option<TensorMapSpec>; 2],
+    estimate_us: f64,
+}
+
+pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    if gpu.arch != 90 {
+        return Err(Decline::Arch { need: "sm_90", have: gpu.arch });
+    }
+    let layer = Layer::new(problem)?;
+    let (of, vector) = (&layer.of, 4 / layer.of.source.dtype.size());
+    Decline::unless(
+        !layer.by_rows && !maps::is_volume(of) && of.taps() == layer.held_taps(),
+        "a filter of at most 7x7, and no depth",
+    )?;
+    Decline::unless(
+        of.source.has_vectors(1, of.groups) && layer.takes(vector),
+        "channels that are contiguous, in whole 16 bytes",
+    )?;
+    Decline::unless((1..1 << 30).contains(&(of.pixels() * of.phase_count())), "1 to 2^30 pixels")?;
+
+    let lanes = (1..9)
+        .rev()
+        .map(|fours| 4 * fours)
+        .filter(|&lanes| (of.groups / vector).is_multiple_of(lanes))
+        .take(2)
+        .chain([32]);
+    let best_region = |tile| {
+        let extents = [1, 2, 4, 8].into_iter().flat_map(|images| {
+            [1, 2, 4, 7, 8].into_iter().flat_map(move |down| [1, 2, 4].map(|across| [images, down, across]))
+        });
+        let regions = extents.flat_map(|extent| lanes.clone().map(move |lanes| Region { tile, lanes, extent }));
+        regions
+            .filter_map(|region| Some((region.schedule(&layer, gpu)?, region)))
+            .min_by(|(a, _), (b, _)| a.2.total_cmp(&b.2))
+    };
+    boxed(
+        layer
+            .tiles(vector)
+            .into_iter()
+            .filter_map(best_region)
+            .filter_map(|(schedule, region)| Staged::new(&layer, region, schedule, gpu)),
+    )
+}
+
+impl Region {
+    /// The boxes of the source and of dy, as channels, width, height and images.
+    fn boxes(&self, layer: &Layer) -> [[usize; 4]; 2] {
+        let [images, down, across] = self.extent;
+        let (channels, height, width) =
+            (self.lanes * self.tile.vector, down * self.tile.down, across * self.tile.across);
+        [
+            [channels, layer.sources(2, width), layer.sources(1, height), images],
+            [channels, width, height, if layer.is_weights() { images } else { 0 }],
+        ]
+    }
+
+    fn bytes(&self, layer: &Layer) -> [usize; 2] {
+        self.boxes(layer).map(|lengths| lengths.iter().product::<usize>() * layer.of.source.dtype.size())
+    }
+
+    fn stage_bytes(&self, layer: &Layer) -> usize {
+        self.bytes(layer).iter().map(|bytes| bytes.next_multiple_of(UNIT)).sum()
+    }
+
+    fn shared_bytes(&self, layer: &Layer) -> usize {
+        let row_sums = layer.held(2).0 * (THREADS * self.tile.vector + 1) * size_of::<f32>();
+        UNIT + (2 * self.stage_bytes(layer)).max(if layer.is_weights() { row_sums } else { 0 })
+    }
+
+    /// The grid, the blocks on an SM and the estimated time, if this region fits.
+    fn schedule(&self, layer: &Layer, gpu: &GpuInfo) -> Option<(Grid, usize, f64)> {
+        let (of, Self { tile, lanes, extent: [images, down, across] }) = (&layer.of, *self);
+        let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (self.shared_bytes(layer) + RESERVED_BYTES);
+        let resident = by_memory.min(512 / (layer.values(tile) + 42)).min(5);
+        if resident == 0 || self.boxes(layer)[0].iter().any(|&length| length > 256) {
+            return None;
+        }
+        let counts = [
+            of.batch().div_ceil(images),
+            1,
+            of.axes[1].target.div_ceil(down * tile.down),
+            of.axes[2].target.div_ceil(across * tile.across),
+        ];
+        let (regions, channel_blocks) = (counts.iter().product::<usize>(), (of.groups / tile.vector).div_ceil(lanes));
+        let parts = (gpu.sms * resident / channel_blocks).clamp(1, regions);
+
+        // An SM issues one instruction a cycle for a block of four warps, less what few blocks lose at barriers.
+        let turns = (images * down * across).div_ceil(THREADS / lanes) as f64;
+        let region_cycles = (turns * layer.instructions(tile, 1) + 100.0)
+            * (1.0 + 0.6 / resident as f64)
+            * if lanes == 32 { 1.0 } else { 1.08 };
+        let block_cycles = regions.div_ceil(parts) as f64 * region_cycles + 10.0 * layer.values(tile) as f64;
+        let issue_us = (channel_blocks * parts).div_ceil(gpu.sms) as f64 * block_cycles / gpu.clock_mhz;
+        // L2 delivers about twice what memory does.
+        let loaded = (regions * channel_blocks * self.stage_bytes(layer)) as f64 * if lanes < 16 { 1.5 } else { 1.0 };
+        let (memory_us, l2_us) = (gpu.memory_us(of.bytes()), gpu.memory_us(loaded) / 2.0);
+        let estimate_us = if layer.is_weights() { 6.0 } else { 3.0 }
+            + 0.8 * issue_us.max(memory_us).max(l2_us)
+            + 0.2 * (issue_us + memory_us + l2_us);
+        Some((Grid { lanes, counts, parts }, resident, estimate_us))
+    }
+}
+
+impl Staged {
+    fn new(
+        layer: &Layer,
+        region: Region,
+        (grid, resident, estimate_us): (Grid, usize, f64),
+        gpu: &GpuInfo,
+    ) -> Option<Self> {
+        let map = |view: &View, [c, w, h, n]: [usize; 4]| {
+            maps::map(view, &[1, 4, 3, 0], TensorAccess::Tile([c, w, h, n, 1])).map(TensorMapSpec::unswizzled)
+        };
+        let [source, factor] = region.boxes(layer);
+        let maps = [
+            Some(map(&layer.of.source, source)?),
+            if layer.is_weights() { Some(map(&layer.of.factor, factor)?) } else { None },
+        ];
+        let kernel = Kernel::new::<StagedParams>(&SOURCE, "depthwise_sm90", THREADS)
+            .number("BLOCKS_PER_SM", resident)
+            .number("CHANNELS", source[0])
+            .number("ACROSS", region.extent[2])
+            // Rounded up to a block's whole share, so that regions of many sizes are one kernel.
+            .shared_memory(((gpu.shared_bytes + RESERVED_BYTES) / resident - RESERVED_BYTES) / UNIT * UNIT);
+        Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, maps, estimate_us })
+    }
+}
+
+impl Solution for Staged {
+    fn config(&self) -> String {
+        let Region { lanes, extent: [images, down, across], .. } = self.region;
+        format!("{}-in-{images}x{down}x{across}x{lanes}", self.launches.label())
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.estimate_us
+    }
+
+    fn workspace(&self) -> usize {
+        self.launches.workspace()
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        self.launches.kernels()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let (layer, region) = (&self.launches.layer, &self.region);
+        let encode = |index: usize, view: &View| {
+            self.maps[index].map_or(Ok(TensorMap::default()), |map| map.encode(call.stream, call.tensor(view.name)))
+        };
+        let maps = [encode(0, &layer.of.source)?, encode(1, &layer.of.factor)?];
+        let [source, factor] = region.bytes(layer);
+        let layout =
+            [region.boxes(layer)[0][2], source.next_multiple_of(UNIT), region.stage_bytes(layer), source + factor]
+                .map(|it| it as i32);
+        let counts = [region.extent[0], region.extent[1], layer.of.batch()].map(|count| count as i32);
+        // SAFETY: the caller's promise; the maps describe the inputs.
+        unsafe { self.launches.launch(call, |shared| StagedParams { maps, shared, counts, layout }) }
+    }
+}

@@ -1,0 +1,148 @@
+//! The tensor maps through which the `wgmma` kernel reads.
+
+use oxidnn_core::gpu::{TensorAccess, TensorMapSpec};
+use oxidnn_core::plan::Decline;
+use oxidnn_core::tensor::VECTOR_BYTES;
+
+use super::BLOCK;
+use crate::conv::correlation::{Axis, Correlation, Kind, View};
+
+/// How the source is loaded; see `igemm_sm90.cu`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    /// With this many rows more than the tile has, or none.
+    Im2col {
+        halo: usize,
+    },
+    Flat,
+    Planes,
+}
+
+/// A map of `view` with its axes in `order`, fastest first.
+pub fn map(view: &View, order: &[usize], access: TensorAccess) -> Option<TensorMapSpec> {
+    let axes: Vec<_> = order.iter().map(|&axis| (view.shape[axis], view.strides[axis])).collect();
+    TensorMapSpec::new(view.dtype.size(), &axes, access).filter(|_| view.alignment == VECTOR_BYTES)
+}
+
+/// A map of `view` as a matrix of pixels and channels.
+pub fn matrix_map(view: &View, rows: usize) -> Option<TensorMapSpec> {
+    let [n, channels, d, h, w] = view.shape;
+    let matrix = View {
+        shape: [n * d * h * w, channels, 1, 1, 1],
+        strides: [view.pixel_stride()?, view.strides[1], 0, 0, 0],
+        ..*view
+    };
+    map(&matrix, &[1, 0], TensorAccess::Tile([BLOCK, rows, 1, 1, 1]))
+}
+
+fn planes_map(view: &View) -> Option<TensorMapSpec> {
+    map(view, &[4, 1, 0], TensorAccess::Tile([BLOCK, BLOCK, 1, 1, 1]))
+}
+
+/// Whether the source needs a map with a depth axis.
+pub fn is_volume(of: &Correlation) -> bool {
+    let depth = &of.axes[0];
+    (depth.source, depth.grid(), depth.reach()) != (1, 1, (0, 0))
+}
+
+/// The corners of the box of filter positions, as an im2col map counts them.
+pub fn corners(of: &Correlation) -> [(isize, isize); 3] {
+    of.axes.map(|axis| {
+        let lower = axis.reach().0;
+        (lower, lower + ((axis.grid() - 1) * axis.stride) as isize - (axis.source as isize - 1))
+    })
+}
+
+/// An im2col map has 16 bits for each corner and for each load's shift, to share between the spatial axes.
+pub fn check_geometry(of: &Correlation) -> Result<(), Decline> {
+    let range = if is_volume(of) { 32 } else { 256 };
+    for (axis, (lower, upper)) in of.axes.iter().zip(corners(of)) {
+        Decline::unless_at_most("the stride", axis.stride, 8)?;
+        Decline::unless_at_most("the filter's extent", (axis.reach().1 - lower + 1).max(0) as usize, range)?;
+        Decline::unless_at_most("the padding", lower.unsigned_abs().max(upper.unsigned_abs()), range / 2 - 1)?;
+    }
+    Ok(())
+}
+
+impl Source {
+    /// The plainest mode for a channels-last source.
+    pub fn channels_last(of: &Correlation) -> Self {
+        if of.reads_in_place() && matrix_map(&of.source, BLOCK).is_some() {
+            Self::Flat
+        } else {
+            Self::Im2col { halo: 0 }
+        }
+    }
+
+    /// The correlation with each row of the grid widened by the filter's extent, and the mode that loads it with a halo.
+    pub fn with_halo(of: &Correlation) -> Option<(Correlation, Self)> {
+        let width = of.axes[2];
+        let extent = (width.reach().1 - width.reach().0) as usize;
+        if of.kind == Kind::Weights
+            || of.is_phased()
+            || width.stride != 1
+            || !(1..=BLOCK.min(width.target / 4)).contains(&extent)
+        {
+            return None;
+        }
+        // Rows of a channels-first output keep their alignment, so that they can be stored in vectors.
+        let unit = [8, 4, 2, 1].into_iter().find(|&run| of.out.has_vectors_of(4, width.target, run))?;
+        let mut widened = of.clone();
+        widened.axes[2].target = (width.target + extent).next_multiple_of(unit);
+        check_geometry(&widened).ok().map(|()| (widened, Self::Im2col { halo: extent.next_power_of_two().max(8) }))
+    }
+
+    /// A pointwise correlation over a channels-first source, with each image as one row of whole blocks.
+    pub fn as_planes(of: &Correlation) -> Option<Correlation> {
+        let mut planar = of.clone();
+        let other = if of.kind == Kind::Weights { &mut planar.factor } else { &mut planar.out };
+        *other = other.flattened()?;
+        planar.source = of.source.flattened().filter(|source| of.reads_in_place() && source.is_fastest(4))?;
+        for extra in planar.extras.iter_mut().flatten() {
+            *extra = View { shape: of.out.shape, ..*extra }.flattened()?;
+        }
+        let plane = planar.source.shape[4];
+        planar.axes = [Axis::pointwise(1), Axis::pointwise(1), Axis::pointwise(plane.next_multiple_of(BLOCK))];
+        (planar.pixels() < 1 << 30 && planes_map(&planar.source).is_some()).then_some(planar)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Im2col { .. } => "IM2COL",
+            Self::Flat => "FLAT",
+            Self::Planes => "PLANES",
+        }
+    }
+
+    pub fn halo(self) -> usize {
+        if let Self::Im2col { halo } = self { halo } else { 0 }
+    }
+
+    pub fn source_map(self, of: &Correlation, tile_rows: usize) -> Option<TensorMapSpec> {
+        let (rows, [d, h, w]) = (if of.kind == Kind::Weights { BLOCK } else { tile_rows }, corners(of));
+        let access = TensorAccess::Im2col {
+            lower: [w.0, h.0, d.0].map(|corner| corner as i32),
+            upper: [w.1, h.1, d.1].map(|corner| corner as i32),
+            step: [2, 1, 0].map(|axis| of.axes[axis].stride),
+            channels: BLOCK,
+            pixels: rows + self.halo(),
+        };
+        match self {
+            Self::Im2col { .. } => {
+                map(&of.source, if is_volume(of) { &[1, 4, 3, 2, 0] } else { &[1, 4, 3, 0] }, access)
+            }
+            Self::Flat => matrix_map(&of.source, rows),
+            Self::Planes => planes_map(&of.source),
+        }
+    }
+
+    pub fn factor_map(self, of: &Correlation, width: usize) -> Option<TensorMapSpec> {
+        let filter = |filters| map(&of.factor, &[1, 4, 3, 2, 0], TensorAccess::Tile([BLOCK, 1, 1, 1, filters]));
+        match of.kind {
+            Kind::Forward => filter(width),
+            Kind::Data => filter(BLOCK),
+            Kind::Weights if self == Self::Planes => planes_map(&of.factor),
+            Kind::Weights => matrix_map(&of.factor, BLOCK),
+        }
+    }
+}
