@@ -1,31 +1,44 @@
 //! Compiles the GPU kernels with NVRTC, which needs no GPU.
 //!
-//! Variants come from each op's random problems. One is compiled if it gives some setting of its kernel a value that no
-//! earlier one did, alone or within its pass, which reaches every branch on a setting. `OXIDNN_OPS=a,b` limits this to
-//! some ops, and `--nocapture` shows each kernel's registers and spills.
+//! Variants come from each op's random problems, and the fewest are compiled that give each setting of each kernel every
+//! kind of value that it takes. Portable kernels differ little between architectures, so sm_80 takes one variant of
+//! each, and every variant only of those written for it. `OXIDNN_OPS=a,b` limits this to some ops, and `--nocapture` shows
+//! each kernel's registers and spills.
 
-use std::collections::HashSet;
+use std::collections::BTreeMap;
 
 use oxidnn_check::{Selftest, kernels_for_checking, skip};
 use oxidnn_core::cpu::Pool;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::cuda::Nvrtc;
-use oxidnn_core::gpu::{GpuInfo, Kernel};
+use oxidnn_core::gpu::{GpuInfo, Kernel, SM80};
 use oxidnn_ops::OPS;
 
-/// Settings whose values matter together with any other's.
-const LEADING: [&str; 1] = ["KIND"];
-/// Settings that select no code, or the same code in every pass.
-const ALONE: [&str; 7] = ["ACTIVATION", "Scale", "Bias", "Residual", "Out", "STAGES", "SHARED_BYTES"];
-
-fn is_news(kernel: &Kernel, seen: &mut HashSet<String>) -> bool {
-    let leading: Vec<_> = kernel.settings().filter(|(name, _)| LEADING.contains(name)).collect();
-    let feature = |(name, value): (&str, String)| match ALONE.contains(&name) {
-        true if name == "ACTIVATION" => format!("{name} {value}"),
-        true => format!("{} {name} {value}", kernel.entry()),
-        false => format!("{} {leading:?} {name} {value}", kernel.entry()),
+/// What compiling a kernel would exercise.
+fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
+    let entry = kernel.entry();
+    if gpu.arch != 90 && kernel.files().iter().all(|file| file.name != SM80.name) {
+        return vec![entry.into()];
+    }
+    let feature = |(name, value): (&str, String)| match value.parse::<i64>() {
+        // Sizes select code only by being none, one or several.
+        Ok(number) => format!("{entry} {name} {}", number.min(2)),
+        Err(_) if name == "ACTIVATION" => format!("{name} {value}"),
+        Err(_) => format!("{entry} {name} {value}"),
     };
-    kernel.settings().map(feature).fold(false, |news, feature| seen.insert(feature) | news)
+    kernel.settings().map(feature).collect()
+}
+
+/// Greedily, the kernel with the most features that are still unseen.
+fn covering<'a>(kernels: impl Iterator<Item = &'a Kernel>, gpu: &GpuInfo) -> Vec<&'a Kernel> {
+    let distinct: BTreeMap<_, _> = kernels.map(|kernel| (features(kernel, gpu), kernel)).collect();
+    let (mut left, mut chosen) = (Vec::from_iter(distinct), Vec::new());
+    while let Some((seen, kernel)) = left.iter().max_by_key(|(features, _)| features.len()).cloned() {
+        left.iter_mut().for_each(|(features, _)| features.retain(|feature| !seen.contains(feature)));
+        left.retain(|(features, _)| !features.is_empty());
+        chosen.push(kernel);
+    }
+    chosen
 }
 
 fn compile_for(gpu: GpuInfo) {
@@ -45,9 +58,8 @@ fn compile_for(gpu: GpuInfo) {
     let helpers: Vec<_> = problems().flat_map(kernels_for_checking).collect();
 
     let own = candidates.iter().flat_map(|candidate| candidate.solution.kernels());
-    let mut seen = HashSet::new();
     let all = own.chain(references.iter().flat_map(|reference| reference.kernels())).chain(&helpers);
-    let kernels: Vec<_> = all.filter(|kernel| is_news(kernel, &mut seen)).collect();
+    let kernels = covering(all, &gpu);
 
     let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
     let complaints = pool.map(kernels.len(), |i| match nvrtc.compile(kernels[i], &gpu) {
