@@ -83,7 +83,9 @@ const BACKWARD: Wording = Wording {
 
 /// Loggers before the one that prints `-I` swap `-s` and `-r`, and those of ROCm 6.0 to 6.2 print the mode as `-M`.
 fn from_logger(words: &mut [String]) -> Vec<String> {
-    let swaps = !words.iter().any(|word| word == "-I");
+    let has = |flag: &str| words.iter().any(|word| word == flag);
+    // Each is logged only when it is 1, so a line with both needs no mending.
+    let swaps = !has("-I") && has("-s") != has("-r");
     let mut notices = Vec::new();
     for word in words {
         let meant = match word.as_str() {
