@@ -9,13 +9,18 @@ pub mod bias_gradient;
 pub mod cat;
 pub mod conv;
 pub mod conv_norm;
+pub mod ctc;
 pub mod dropout;
 pub mod gemm;
+pub mod getitem;
 pub mod glu;
 mod joint_walk;
 pub mod kthvalue;
 mod lines;
+pub mod loss;
+pub mod lrn;
 mod map;
+pub mod multi_margin;
 pub mod norm;
 mod philox;
 pub mod pool;
@@ -24,8 +29,10 @@ mod random;
 pub mod reduce;
 pub mod rnn;
 pub mod rope;
+pub mod soft_margin;
 pub mod softmax;
 pub mod spelling;
+pub mod status;
 pub mod tensor_op;
 #[cfg(test)]
 mod testing;
@@ -58,6 +65,11 @@ pub const OPS: &[(&str, Generator)] = &[
     ("reduce", reduce::random),
     ("kthvalue", kthvalue::random),
     ("rnn", rnn::random),
+    ("soft_margin", soft_margin::random),
+    ("multi_margin", multi_margin::random),
+    ("ctc", ctc::random),
+    ("getitem", getitem::random),
+    ("lrn", lrn::random),
 ];
 
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes

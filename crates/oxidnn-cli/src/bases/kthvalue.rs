@@ -4,17 +4,13 @@ use oxidnn_core::tensor::DType;
 use oxidnn_ops::kthvalue::KthValue;
 use oxidnn_ops::reduce::reduced_shape;
 
+use super::logged::{replace_flags, without_shape};
 use crate::Result;
 use crate::driver::wording::Wording;
 use crate::driver::{Base, Flag, Flags, Job, integer, text};
 
-pub const BASE: Base = Base {
-    name: "kthvalue",
-    about: "The k-th smallest element along an axis",
-    flags: &[FLAGS],
-    build,
-    from_logger: |_| Vec::new(),
-};
+pub const BASE: Base =
+    Base { name: "kthvalue", about: "The k-th smallest element along an axis", flags: &[FLAGS], build, from_logger };
 
 const FLAGS: &[Flag] = &[
     integer("forw", 'F', "1", "there is only one pass").idle(),
@@ -32,6 +28,16 @@ const WORDING: Wording = Wording {
     timing: &["GPU Kernel Time Kthvalue Fwd Elapsed: {ms:g} ms"],
     success: "{D} {name} Verifies OK on CPU reference ({error:g}< {limit:g})",
 };
+
+/// The logger writes `-T {lengths} -Si {strides}`.
+fn from_logger(words: &mut [String]) -> Vec<String> {
+    let line = words.concat();
+    let braced = |flag| Some(line.split_once(flag)?.1.split_once('}')?.0.trim_end_matches(',').replace(',', "x"));
+    let Some(lengths) = braced("-T{") else { return without_shape(words, "dim-lengths") };
+    let tensor = Vec::from_iter(std::iter::once(lengths).chain(braced("-Si{"))).join(",");
+    replace_flags(words, "dim-lengths", &tensor);
+    vec!["MIOpen logs neither k nor the axis of kthvalue: -k 1 -d -1 are assumed".into()]
+}
 
 fn build(flags: &Flags) -> Result<Job> {
     let x = flags.transposed_unless("is-contiguous", flags.tensor("dim-lengths", flags.dtype)?)?;

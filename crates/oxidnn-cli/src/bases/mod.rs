@@ -6,17 +6,23 @@ mod bnorm;
 mod cat;
 mod conv;
 mod conv_lines;
+mod ctc;
 mod dropout;
 mod fusion;
 mod gemm;
+mod getitem;
 mod glu;
 mod kthvalue;
+mod logged;
+mod lrn;
+mod multi_margin;
 mod norm;
 mod pool;
 mod prelu;
 mod reduce;
 mod rnn;
 mod rope;
+mod soft_margin;
 mod softmax;
 mod tensorop;
 
@@ -56,6 +62,11 @@ const BASES: &[&Base] = &[
     &kthvalue::BASE,
     &rnn::RNN,
     &rnn::RNN_SEQ,
+    &soft_margin::BASE,
+    &multi_margin::BASE,
+    &ctc::BASE,
+    &getitem::BASE,
+    &lrn::BASE,
 ];
 
 /// All of MIOpenDriver's, so that the log reader can tell a command from prose.
@@ -64,13 +75,17 @@ const MIOPEN_BASES: &str = "conv CBAInfer CAInfer bnorm pool softmax activ lrn d
     softmarginloss multimarginloss adam adamw transformersadamw ampadam ampadamw transformersampadamw";
 
 /// `None` for the types that MIOpen can name and we cannot compute in.
-const SUFFIXES: [(&str, Option<DType>); 10] = [
+const SUFFIXES: [(&str, Option<DType>); 12] = [
     ("", Some(DType::F32)),
     ("fp32", Some(DType::F32)),
     ("fp16", Some(DType::F16)),
     ("bfp16", Some(DType::BF16)),
     ("int8", Some(DType::I8)),
     ("fp64", Some(DType::F64)),
+    // Only the logger writes this one.
+    ("fp", Some(DType::F32)),
+    // Only the logger writes this one.
+    ("f16", Some(DType::BF16)),
     ("fp8", None),
     ("bfp8", None),
     ("fp16fp32", Some(DType::F16)),

@@ -3,6 +3,7 @@
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_ops::reduce::{NanMode, Reduce, ReduceOp, reduced_shape};
 
+use super::logged::{rename, without_shape};
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};
 use crate::driver::{Base, Flag, Flags, Job, float, integer, text};
@@ -20,7 +21,10 @@ pub const CALCULATION: Base = Base {
     about: "A sum or a product along one axis",
     flags: &[CALCULATION_FLAGS, FORWARD_ONLY],
     build: calculation,
-    from_logger: |_| Vec::new(),
+    from_logger: |words| {
+        rename(words, "-n", "-N");
+        without_shape(words, "input")
+    },
 };
 
 pub const EXTREME: Base = Base {
@@ -28,7 +32,10 @@ pub const EXTREME: Base = Base {
     about: "The smallest or largest element along one axis",
     flags: &[EXTREME_FLAGS, FORWARD_ONLY],
     build: extreme,
-    from_logger: |_| Vec::new(),
+    from_logger: |words| {
+        rename(words, "-input", "--input");
+        Vec::new()
+    },
 };
 
 const FORWARD_ONLY: &[Flag] = &[integer("forw", 'F', "1", "there is only one pass").idle()];

@@ -57,13 +57,23 @@ pub struct Step {
     pub files: Vec<(&'static str, PathBuf)>,
     /// Inputs whose bytes the flags decide, each with what makes them.
     pub data: Vec<(&'static str, Maker)>,
+    /// Inputs that the command line spells out: the operand and its bytes.
+    pub values: Vec<(&'static str, Vec<u8>)>,
     /// For `-o`: each operand, and the name of its dump.
     pub dumps: Vec<(&'static str, &'static str)>,
 }
 
 impl Step {
     pub fn new(pass: &'static str, case: Case, lines: impl Lines + 'static) -> Self {
-        Self { pass, case, lines: Box::new(lines), files: Vec::new(), data: Vec::new(), dumps: Vec::new() }
+        Self {
+            pass,
+            case,
+            lines: Box::new(lines),
+            files: Vec::new(),
+            values: Vec::new(),
+            data: Vec::new(),
+            dumps: Vec::new(),
+        }
     }
 
     /// Takes each scalar for which the command line has a flag of the same name.

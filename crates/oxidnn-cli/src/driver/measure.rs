@@ -86,6 +86,7 @@ impl Step {
 
         let (mut trial, mut remarks) = (Trial::new(&self.case, stream, settings.seed)?, Vec::new());
         self.data.iter().try_for_each(|(name, make)| trial.write(name, &make()))?;
+        self.values.iter().try_for_each(|(name, bytes)| trial.write(name, bytes))?;
         for (name, path) in &self.files {
             trial.write(name, &files::read(path)?)?;
             remarks.push(format!("Read data from input file {}", path.display()));

@@ -124,9 +124,11 @@ template <class To> FN u32 round_pair(f32 low, f32 high) {
 // One instruction each, good to two units in the last place. Subnormal arguments and results count as zero.
 #ifdef __CUDACC_RTC__
 FN f32 fast_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+FN f32 fast_log2(f32 x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }  // Near 1, good to 2^-22 absolute.
 FN f32 fast_reciprocal(f32 x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 #else
 FN f32 fast_exp2(f32 x) { return exp2f(x); }
+FN f32 fast_log2(f32 x) { return log2f(x); }
 FN f32 fast_reciprocal(f32 x) { return 1 / x; }
 #endif
 

@@ -72,3 +72,15 @@ struct Team {
         return combine(value, [](f32 a, f32 b) { return a + b; });
     }
 };
+
+// These mirror status.rs.
+enum Fault { OUT_OF_RANGE = 1, BAD_LENGTH = 2, INFEASIBLE = 4 };
+
+struct Integers {
+    const void* data;
+    u64 is_wide;
+
+    FN i64 operator[](i64 offset) const {
+        return is_wide ? static_cast<const i64*>(data)[offset] : static_cast<const i32*>(data)[offset];
+    }
+};

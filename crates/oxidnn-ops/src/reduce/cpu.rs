@@ -1,5 +1,6 @@
 //! Reductions in f64 lanes, which hold neighbouring results or neighbouring terms of one, whichever lie closer.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use oxidnn_core::cpu::{CpuInfo, Floats};
@@ -46,7 +47,8 @@ impl Combine {
                 for ((value, index), (&term, place)) in values.iter_mut().zip(indices).zip(terms.iter().zip(places)) {
                     let (place, ties) = (first + place, (term == *value) | term.is_nan() & value.is_nan());
                     let wins = if ties { place < *index } else { (term > *value) | term.is_nan() };
-                    (*value, *index) = (if wins { term } else { *value }, if wins { place } else { *index });
+                    (*value, *index) =
+                        (select_unpredictable(wins, term, *value), select_unpredictable(wins, place, *index));
                 }
             }
         }
@@ -103,7 +105,7 @@ impl Lanes {
                 _ => {}
             }
             if nans == NanMode::Ignore {
-                terms.iter_mut().for_each(|term| *term = if term.is_nan() { op.neutral() } else { *term });
+                terms.iter_mut().for_each(|term| *term = select_unpredictable(term.is_nan(), op.neutral(), *term));
             }
             op.combine().lanes((values, indices), terms, &PLACES[usize::from(self.across)], piece.start as f64);
         }

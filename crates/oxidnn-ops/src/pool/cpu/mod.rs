@@ -3,6 +3,8 @@
 pub mod channels;
 pub mod rows;
 
+use std::hint::select_unpredictable;
+
 use oxidnn_core::cpu::Floats;
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::Call;
@@ -177,5 +179,5 @@ fn written_lengths(problem: &PoolProblem) -> [usize; 3] {
 #[inline(always)]
 fn keep_larger(largest: &mut f32, index: &mut i32, value: f32, name: i32) {
     let wins = (value > *largest) | value.is_nan() | (*index == NO_ELEMENT);
-    (*largest, *index) = (if wins { value } else { *largest }, if wins { name } else { *index });
+    (*largest, *index) = (select_unpredictable(wins, value, *largest), select_unpredictable(wins, name, *index));
 }

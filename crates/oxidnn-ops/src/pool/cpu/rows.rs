@@ -122,7 +122,7 @@ impl Worker<'_> {
                     for (at, (gradient, index)) in (0i32..).zip(self.pooled.iter_mut().zip(&mut *self.names)) {
                         let tap = index.wrapping_sub(first).wrapping_sub(self.name_step.wrapping_mul(at));
                         let here = (tap as u32) < size as u32;
-                        *gradient = if here { *gradient } else { 0.0 };
+                        *gradient = std::hint::select_unpredictable(here, *gradient, 0.0);
                         *index = at.wrapping_mul(stride as i32).wrapping_add(if here { tap } else { 0 });
                     }
                     self.names.iter().zip(&*self.pooled).for_each(|(&at, value)| self.padded[at as usize] += value);

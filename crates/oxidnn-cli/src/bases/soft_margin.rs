@@ -1,0 +1,48 @@
+//! `softmarginloss`.
+
+use oxidnn_core::tensor::TensorDesc;
+use oxidnn_ops::loss::LossReduction;
+use oxidnn_ops::soft_margin::SoftMargin;
+
+use crate::Result;
+use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};
+use crate::driver::{Base, Flag, Flags, Job, integer, text};
+
+pub const BASE: Base = Base {
+    name: "softmarginloss",
+    about: "The soft margin loss and its gradient",
+    flags: &[FLAGS, LOSS],
+    build,
+    from_logger: |_| Vec::new(),
+};
+
+const FLAGS: &[Flag] = &[
+    text("dim", 'D', "4x25x4x25", "LENGTHS[,STRIDES][,alignN]"),
+    text("stride", 'S', "-1", "The input's strides joined by x, in place of -C"),
+];
+
+/// What both margin losses take.
+pub const LOSS: &[Flag] = &[
+    integer("forw", 'F', "1", "0 both passes, 1 forward, 2 backward"),
+    integer("contiguous", 'C', "1", "0: the input's first and last axes change places in memory"),
+    text("reduce", 'R', "none", "none, sum or mean"),
+    text("target", ' ', "", "LENGTHS[,STRIDES][,TYPE][,alignN] [default: packed]"),
+    text("output", ' ', "", "Likewise for the loss and its gradient"),
+    text("dinput", ' ', "", "Likewise for the input's gradient"),
+];
+
+const WORDING: Wording = Wording { name: "SoftMarginLoss", timing: PLAIN_GENERAL, success: OK_ON_REFERENCE };
+
+fn build(flags: &Flags) -> Result<Job> {
+    let given = flags.tensor("dim", flags.dtype)?;
+    let x = match flags.text("stride") {
+        "-1" => flags.transposed_unless("contiguous", given)?,
+        strides => TensorDesc::strided(flags.dtype, given.shape(), &flags.lengths("stride", strides)?)?,
+    };
+    let reduction = flags.named("reduce")?.unwrap_or(LossReduction::None);
+    let [target, dx] = ["target", "dinput"].map(|flag| flags.tensor_or(flag, flags.dtype, x.shape()));
+    let (target, dx, y) = (target?, dx?, flags.tensor_or("output", flags.dtype, reduction.shape(x.shape()))?);
+    Job::both_ways(flags, |forward| {
+        WORDING.step(flags, forward, SoftMargin::new(&x, &target, &y, (!forward).then_some(&dx), reduction)?)
+    })
+}

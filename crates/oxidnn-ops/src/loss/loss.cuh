@@ -1,0 +1,10 @@
+// The end of a loss's kernel: one block writes the result, and several leave their totals for `Grid` to add up.
+#pragma once
+#include "joint_walk.cuh"
+
+template <class Out> FN void store_total(f32 own, f32 factor, Out* y, f32* partials) {
+    const f32 total = factor * Team{THREADS, 1}.sum(own);
+    if (threadIdx.x > 0) return;
+    if (gridDim.x == 1) *y = convert<Out>(total);
+    else partials[blockIdx.x] = total;
+}

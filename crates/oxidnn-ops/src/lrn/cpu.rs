@@ -1,0 +1,121 @@
+//! A tile at a time: one that holds the window's axes whole, with its rows as contiguous as the layout allows.
+
+use oxidnn_core::cpu::math::{exp, log};
+use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
+use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::{Result, dispatch};
+
+use super::Lrn;
+use crate::joint_walk::{JointAxis, JointWalk};
+
+/// The most pixels in a tile's row.
+const PIECE: usize = 64;
+
+struct Tiles {
+    problem: Lrn,
+    cpu: CpuInfo,
+    /// The axes outside the window.
+    others: JointWalk<3>,
+    rows: JointAxis<3>,
+    /// `None` if a row is a piece of the other axes.
+    columns: Option<JointAxis<3>>,
+    /// The window's height and width in a tile.
+    window: [usize; 2],
+}
+
+pub fn solve(problem: &Lrn, cpu: &CpuInfo) -> Solutions {
+    let (axes, size) = (problem.axes(), problem.size);
+    let others =
+        JointWalk::new((0..problem.x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| problem.axis(axis)));
+    let last = problem.axis(axes.end - 1);
+    let (rows, columns, window) = match axes.len() {
+        2 => (problem.axis(axes.start), Some(last), [size, size]),
+        _ if others.len() == 1 || last.1[0] < others.run().1[0] => ((1, [0; 3]), Some(last), [1, size]),
+        _ => (last, None, [size, 1]),
+    };
+    boxed([Tiles { problem: problem.clone(), cpu: *cpu, others, rows, columns, window }])
+}
+
+/// Adds `from`, shifted by each of `size` steps that start `back` steps before, into `to`.
+#[inline(always)]
+fn add_shifted(to: &mut [f32], from: &[f32], step: usize, size: usize, back: usize) {
+    for tap in 0..size {
+        let (to_start, from_start) = (back.saturating_sub(tap) * step, tap.saturating_sub(back) * step);
+        if let (Some(to), Some(from)) = (to.get_mut(to_start..), from.get(from_start..)) {
+            to.iter_mut().zip(from).for_each(|(sum, term)| *sum += term);
+        }
+    }
+}
+
+/// Replaces each element by the sum over its window, or if `mirrored` over the elements whose window holds it.
+#[inline(always)]
+fn sum_windows(tile: &mut [f32], spare: &mut [f32], width: usize, window: [usize; 2], mirrored: bool) {
+    let back = |size: usize| (size - usize::from(!mirrored)) / 2;
+    spare.fill(0.0);
+    add_shifted(spare, tile, width, window[0], back(window[0]));
+    tile.fill(0.0);
+    for (to, from) in tile.chunks_mut(width).zip(spare.chunks(width)) {
+        add_shifted(to, from, 1, window[1], back(window[1]));
+    }
+}
+
+impl Solution for Tiles {
+    fn config(&self) -> String {
+        "tiles".into()
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.cpu.parallel_us(self.cpu.threads, self.problem.work().bytes / 2.0 / self.cpu.threads as f64)
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let &Self { ref problem, cpu, ref others, rows: (height, row_strides), columns, window } = self;
+        let [x, dy, result] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
+        let ([k, rate, beta], piece) = (problem.constants(call.scalars), if columns.is_some() { 1 } else { PIECE });
+        let area = height * columns.map_or(PIECE, |(width, _)| width);
+        if problem.x.is_empty() {
+            return Ok(());
+        }
+        call.pool().for_each_range(others.len(), piece * (1usize << 14).div_ceil(area), |task| {
+            with_scratch([area; 4], |[xs, results, sums, spare]| {
+                dispatch!(cpu.isa, |_simd| for piece in others.pieces(task, piece) {
+                    let (first, (width, strides)) =
+                        (others.offsets(piece.start), columns.unwrap_or((piece.len(), others.run().1)));
+                    let [xs, results, sums, spare] =
+                        [&mut *xs, &mut *results, &mut *sums, &mut *spare].map(|it| &mut it[..height * width]);
+                    let start = |tensor: usize, row: usize| first[tensor] + row * row_strides[tensor];
+                    for (row, (xs, dys)) in xs.chunks_mut(width).zip(results.chunks_mut(width)).enumerate() {
+                        // SAFETY: rows of the inputs, for which the caller vouches.
+                        unsafe {
+                            x.read(start(0, row), strides[0], xs);
+                            if problem.dy.is_some() {
+                                dy.read(start(1, row), strides[1], dys);
+                            } else {
+                                dys.copy_from_slice(xs);
+                            }
+                        }
+                    }
+                    sums.iter_mut().zip(&*xs).for_each(|(square, x)| *square = x * x);
+                    sum_windows(sums, spare, width, window, false);
+                    for ((result, sum), x) in results.iter_mut().zip(&mut *sums).zip(&*xs) {
+                        let scale = k + rate * *sum;
+                        *result *= exp(-beta * log(scale));
+                        *sum = *result * x / scale;
+                    }
+                    if problem.dy.is_some() {
+                        sum_windows(sums, spare, width, window, true);
+                        results
+                            .iter_mut()
+                            .zip(sums.iter().zip(&*xs))
+                            .for_each(|(dx, (sum, x))| *dx -= 2.0 * rate * beta * x * sum);
+                    }
+                    for (row, values) in results.chunks(width).enumerate() {
+                        // SAFETY: a row of this task's own tile.
+                        unsafe { result.write(start(2, row), strides[2], values) };
+                    }
+                });
+            });
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+// Local response normalisation and its gradient. The window spans rows and columns; across channels those are the rows.
+//
+// Work     A thread takes ROWS elements, one above the other. In strips, it loads them and their surroundings into
+//          registers, V rows at a time, and works out each scale once. Else it takes one element, in plain loops.
+// Traffic  DRAM: each tensor once. The surroundings come from the caches.
+// Order    Each result is made by one thread: results repeat bit for bit.
+#include "joint_walk.cuh"
+
+enum Tensor { X, DY, RESULT };
+
+struct Params {
+    T* tensors[3];
+    JointWalk<5> threads;
+    i64 row_strides[3], column_strides[3];
+    int height, width, window_h, window_w;
+    f32 k, rate, beta;
+};
+
+// A thread's first element, from which it counts rows and columns.
+struct Origin {
+    const Params& p;
+    Offsets<5> offsets;
+
+    FN bool has(int row, int column) const {
+        return u32(offsets[3] + row) < u32(p.height) && u32(offsets[4] + column) < u32(p.width);
+    }
+    FN T* at(Tensor tensor, int row, int column) const {
+        return p.tensors[tensor] + offsets[tensor] + row * p.row_strides[tensor] + column * p.column_strides[tensor];
+    }
+};
+
+FN f32 log_scale(const Params& p, f32 squares) { return fast_log2(p.k + p.rate * squares); }
+
+#if ROWS > 1
+
+// The rows of a tensor from -REACH up to ROWS + REACH, in the columns within SIDE. Zero where there are none.
+template <int REACH, int SIDE> struct Patch {
+    static constexpr int MARGIN = (REACH + V - 1) / V * V;
+    Vector<T, V> vectors[(ROWS + 2 * MARGIN) / V][2 * SIDE + 1] = {};
+
+    FN Patch(const Origin& origin, Tensor tensor) {
+        UNROLL for (int row = -MARGIN; row < ROWS + MARGIN; row += V) UNROLL for (int column = -SIDE; column <= SIDE; column++) {
+            if (!origin.has(row, column)) continue;
+            vectors[(row + MARGIN) / V][column + SIDE] = *reinterpret_cast<const Vector<T, V>*>(origin.at(tensor, row, column));
+        }
+    }
+    FN f32 operator()(int row, int column) const {
+        return convert<f32>(vectors[(row + MARGIN) / V][column + SIDE][(row + MARGIN) % V]);
+    }
+};
+
+KERNEL(lrn_strips, Params, p) {
+    constexpr int UP = (WINDOW_H - 1) / 2, DOWN = WINDOW_H / 2, LEFT = (WINDOW_W - 1) / 2, RIGHT = WINDOW_W / 2;
+    wait_for_previous_kernel();
+    const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
+    if (thread >= p.threads.count) return;
+    const Origin origin = {p, p.threads.offsets(thread)};
+    const Patch<BACKWARD ? UP + DOWN : DOWN, BACKWARD ? LEFT + RIGHT : RIGHT> x(origin, X);
+
+    // The elements whose scale is needed, and for each row of x the sums of squares beside them.
+    constexpr int ABOVE = BACKWARD * DOWN, BELOW = BACKWARD * UP, BEFORE = BACKWARD * RIGHT, AFTER = BACKWARD * LEFT;
+    constexpr int NEEDED = ABOVE + ROWS + BELOW;
+#if BACKWARD
+    const Patch<DOWN, RIGHT> dy(origin, DY);
+    f32 pulls[NEEDED] = {};
+#endif
+    f32 results[ROWS];
+    UNROLL for (int column = -BEFORE; column <= AFTER; column++) {
+        f32 across[UP + NEEDED + DOWN] = {};
+        UNROLL for (int i = 0; i < UP + NEEDED + DOWN; i++) UNROLL for (int j = column - LEFT; j <= column + RIGHT; j++)
+            across[i] += x(i - UP - ABOVE, j) * x(i - UP - ABOVE, j);
+        UNROLL for (int row = -ABOVE; row < ROWS + BELOW; row++) {
+            f32 squares = across[row + ABOVE];
+            UNROLL for (int i = 1; i < WINDOW_H; i++) squares += across[row + ABOVE + i];
+            const f32 logarithm = log_scale(p, squares);
+#if BACKWARD
+            const f32 own = dy(row, column), pull = own * x(row, column) * fast_exp2((-p.beta - 1) * logarithm);
+            if (origin.has(row, column)) pulls[row + ABOVE] += pull;
+#else
+            const f32 own = x(row, column);
+#endif
+            if (column == 0 && row >= 0 && row < ROWS) results[row] = own * fast_exp2(-p.beta * logarithm);
+        }
+    }
+    UNROLL for (int first = 0; first < ROWS; first += V) {
+        Vector<f32, V> values;
+        UNROLL for (int v = 0; v < V; v++) {
+            values[v] = results[first + v];
+#if BACKWARD
+            f32 pull = pulls[first + v];
+            UNROLL for (int i = 1; i < WINDOW_H; i++) pull += pulls[first + v + i];
+            values[v] -= 2 * p.rate * p.beta * x(first + v, 0) * pull;
+#endif
+        }
+        if (origin.has(first, 0)) store(origin.at(RESULT, first, 0), values);
+    }
+}
+
+#else
+
+// Calls `visit` with each element in the window of (row, column), or if `mirrored` each whose window holds that one.
+template <class Visit> FN void for_each_near(const Origin& origin, int row, int column, bool mirrored, Visit visit) {
+    const Params& p = origin.p;
+    const int top = row - (p.window_h - !mirrored) / 2, left = column - (p.window_w - !mirrored) / 2;
+    const int own_row = origin.offsets[3], own_column = origin.offsets[4];
+    for (int i = larger(top, -own_row); i < smaller(top + p.window_h, p.height - own_row); i++)
+        for (int j = larger(left, -own_column); j < smaller(left + p.window_w, p.width - own_column); j++) visit(i, j);
+}
+
+KERNEL(lrn_windows, Params, p) {
+    wait_for_previous_kernel();
+    const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
+    if (thread >= p.threads.count) return;
+    const Origin origin = {p, p.threads.offsets(thread)};
+    const auto value = [&](Tensor tensor, int row, int column) { return convert<f32>(*origin.at(tensor, row, column)); };
+    const auto scale_to = [&](f32 power, int row, int column) {
+        f32 squares = 0;
+        for_each_near(origin, row, column, false, [&](int i, int j) { squares += value(X, i, j) * value(X, i, j); });
+        return fast_exp2(power * log_scale(p, squares));
+    };
+    f32 result = value(BACKWARD ? DY : X, 0, 0) * scale_to(-p.beta, 0, 0), pull = 0;
+    if (BACKWARD) {
+        for_each_near(origin, 0, 0, true, [&](int i, int j) { pull += value(DY, i, j) * value(X, i, j) * scale_to(-p.beta - 1, i, j); });
+        result -= 2 * p.rate * p.beta * value(X, 0, 0) * pull;
+    }
+    *origin.at(RESULT, 0, 0) = convert<T>(result);
+}
+
+#endif
