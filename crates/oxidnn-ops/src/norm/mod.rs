@@ -5,6 +5,7 @@
 
 mod cpu;
 mod cpu_rows;
+mod cpu_rows_backward;
 mod gpu;
 mod layer;
 mod problem;

@@ -47,12 +47,10 @@ impl Matrix {
         lines.desc(slot).map(|desc| Self::new(desc, &[], &lines.order(false)))
     }
 
-    /// # Safety
-    /// `data` must be this tensor, of f32, and `row` inside it.
+    /// The start of a row of a tensor of f32.
     #[inline(always)]
-    pub unsafe fn first(&self, data: Address, row: usize) -> f32 {
-        // SAFETY: the caller's promise.
-        unsafe { *data.cast::<f32>().add(self.rows.offset(row)) }
+    pub fn first(&self, data: Address, row: usize) -> *mut f32 {
+        data.cast::<f32>().wrapping_add(self.rows.offset(row))
     }
 
     pub fn periodic_if(self, is_periodic: bool) -> Self {
