@@ -68,9 +68,7 @@ impl Floats {
             match stride {
                 1 if !to.is_empty() => {
                     let from = slice::from_raw_parts(first, to.len());
-                    for i in 0..from.len() {
-                        to[i] = widen(from[i]);
-                    }
+                    to.iter_mut().zip(from).for_each(|(value, &stored)| *value = widen(stored));
                 }
                 _ => to.iter_mut().enumerate().for_each(|(i, value)| *value = widen(*first.add(i * stride))),
             }
@@ -85,9 +83,7 @@ impl Floats {
             match stride {
                 1 if !from.is_empty() => {
                     let to = slice::from_raw_parts_mut(first.cast::<MaybeUninit<T>>(), from.len());
-                    for i in 0..from.len() {
-                        to[i].write(narrow(from[i]));
-                    }
+                    to.iter_mut().zip(from).for_each(|(stored, &value)| *stored = MaybeUninit::new(narrow(value)));
                 }
                 _ => from.iter().enumerate().for_each(|(i, &value)| first.add(i * stride).write(narrow(value))),
             }
@@ -95,13 +91,12 @@ impl Floats {
     }
 }
 
-/// To nearest even, without the branches of `bf16::from_f32`, which keep a loop from being vectorised.
+/// To the nearest, ties to even. Unlike `half`'s, it has no branch.
 #[inline(always)]
 fn round_to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1);
-    let quiet = bits | 0x40_0000;
-    ((if value.is_nan() { quiet } else { rounded }) >> 16) as u16
+    (if value.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16
 }
 
 /// `to[column * to_pitch + row] = from[row * from_pitch + column]` for a block of `rows` x `columns`.

@@ -4,6 +4,8 @@
 //! multiply-add, so every instruction set gives the same bits.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+/// `if`, for loops that work in place. A real one whose arm keeps the old value becomes a masked store, which is slow.
+pub use std::hint::select_unpredictable as select;
 
 /// ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -21,9 +23,9 @@ fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
 
 /// Keeps a NaN, and takes bounds in either order, the lower one winning.
 #[inline(always)]
-pub fn clamp<T: PartialOrd>(x: T, low: T, high: T) -> T {
-    let x = if x > high { high } else { x };
-    if x < low { low } else { x }
+pub fn clamp<T: PartialOrd + Copy>(x: T, low: T, high: T) -> T {
+    let x = select(x > high, high, x);
+    select(x < low, low, x)
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use oxidnn_core::cpu::Isa;
-use oxidnn_core::cpu::math::{self, clamp};
+use oxidnn_core::cpu::math::{self, clamp, select};
 use oxidnn_core::dispatch;
 use oxidnn_core::plan::Expected;
 
@@ -162,9 +162,9 @@ impl Function {
         let [a, b, _] = self.parameters;
         match self.mode {
             Mode::Identity => {}
-            Mode::Relu => each!(x in values => if x < 0.0 { 0.0 } else { x }),
+            Mode::Relu => each!(x in values => select(x < 0.0, 0.0, x)),
             Mode::Clamp => each!(x in values => clamp(x, a, b)),
-            Mode::LeakyRelu => each!(x in values => if x > 0.0 { x } else { a * x }),
+            Mode::LeakyRelu => each!(x in values => select(x > 0.0, x, a * x)),
             Mode::HardSwish => each!(x in values => x * clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
             _ => self.apply_costly(values),
         }
@@ -180,13 +180,10 @@ impl Function {
             Mode::Abs => each!(x in values => x.abs()),
             Mode::Power => each!(x in values => {
                 let power = math::pow(a + b * x, g);
-                if a + b * x <= POWER_FLOOR as f32 { 0.0 } else { power }
+                select(a + b * x <= POWER_FLOOR as f32, 0.0, power)
             }),
             Mode::ClippedRelu => each!(x in values => clamp(clamp(x, 0.0, f32::INFINITY), f32::NEG_INFINITY, a)),
-            Mode::Elu => each!(x in values => {
-                let tail = a * math::exp_m1(x);
-                if x > 0.0 { x } else { tail }
-            }),
+            Mode::Elu => each!(x in values => select(x > 0.0, x, a * math::exp_m1(x))),
             Mode::Gelu => each!(x in values => 0.5 * x * math::erfc(x * -FRAC_1_SQRT_2 as f32)),
             Mode::GeluTanh => each!(x in values => x * math::sigmoid(scale * (x + cube * x * x * x))),
             Mode::Silu => each!(x in values => x * math::sigmoid(x)),
@@ -207,20 +204,17 @@ impl Function {
             Mode::Identity => {}
             Mode::Sigmoid => pairs!(|x, dy| dy * sigmoid_slope(x)),
             Mode::Tanh => pairs!(|x, dy| dy * (4.0 * a * b * sigmoid_slope(2.0 * a * x))),
-            Mode::Relu => pairs!(|x, dy| if x <= 0.0 { 0.0 } else { dy }),
+            Mode::Relu => pairs!(|x, dy| select(x <= 0.0, 0.0, dy)),
             Mode::Softplus => pairs!(|x, dy| dy * math::sigmoid(x)),
-            Mode::Abs => pairs!(|x, dy| if x > 0.0 { dy } else { -dy }),
+            Mode::Abs => pairs!(|x, dy| select(x > 0.0, dy, -dy)),
             Mode::Power => pairs!(|x, dy| {
                 let dx = dy * (g * b * (math::pow(a + b * x, g) / (a + b * x)));
-                if a + b * x <= POWER_FLOOR as f32 { 0.0 } else { dx }
+                select(a + b * x <= POWER_FLOOR as f32, 0.0, dx)
             }),
-            Mode::ClippedRelu => pairs!(|x, dy| if (x <= 0.0) | (x > a) { 0.0 } else { dy }),
-            Mode::LeakyRelu => pairs!(|x, dy| if x > 0.0 { dy } else { a * dy }),
-            Mode::Elu => pairs!(|x, dy| {
-                let slope = a * math::exp(x);
-                dy * if x > 0.0 { 1.0 } else { slope }
-            }),
-            Mode::Clamp => pairs!(|x, dy| if (x <= a) | (x > b) { 0.0 } else { dy }),
+            Mode::ClippedRelu => pairs!(|x, dy| select((x <= 0.0) | (x > a), 0.0, dy)),
+            Mode::LeakyRelu => pairs!(|x, dy| select(x > 0.0, dy, a * dy)),
+            Mode::Elu => pairs!(|x, dy| dy * select(x > 0.0, 1.0, a * math::exp(x))),
+            Mode::Clamp => pairs!(|x, dy| select((x <= a) | (x > b), 0.0, dy)),
             Mode::Gelu => pairs!(|x, dy| {
                 let density = NORMAL_PEAK as f32 * math::exp(-0.5 * x * x);
                 dy * (0.5 * math::erfc(x * -FRAC_1_SQRT_2 as f32) + x * density)
@@ -238,8 +232,8 @@ impl Function {
                 dy * (inverse * (e * (e + 2.0) + 4.0 * x * e * (e + 1.0) * inverse))
             }),
             Mode::HardSwish => pairs!(|x, dy| {
-                let dx = dy * if x >= 3.0 { 1.0 } else { x * (1.0 / 3.0) + 0.5 };
-                if x <= -3.0 { 0.0 } else { dx }
+                let dx = dy * select(x >= 3.0, 1.0, x * (1.0 / 3.0) + 0.5);
+                select(x <= -3.0, 0.0, dx)
             }),
         })
     }

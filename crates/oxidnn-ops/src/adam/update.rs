@@ -1,6 +1,6 @@
 //! The step as a map. The three forms differ only in a few factors.
 
-use oxidnn_core::cpu::math::exp_m1;
+use oxidnn_core::cpu::math::{exp_m1, select};
 use oxidnn_core::gpu::{Kernel, SourceFile};
 use oxidnn_core::plan::Call;
 use oxidnn_core::{Result, dispatch, source_file};
@@ -89,7 +89,7 @@ impl Pointwise for Adam {
                 (m[i], v[i]) = (beta1 * m[i] + rest1 * g, beta2 * v[i] + rest2 * g * g);
             }
             for i in 0..length {
-                most[i] = if amsgrad & ((most[i] > v[i]) | most[i].is_nan()) { most[i] } else { v[i] };
+                most[i] = select(amsgrad & ((most[i] > v[i]) | most[i].is_nan()), most[i], v[i]);
                 param[i] = (param[i] * it.before - size * m[i] / (most[i].sqrt() + eps)) * it.after;
             }
             grad.copy_from_slice(param);

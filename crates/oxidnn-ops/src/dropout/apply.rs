@@ -1,6 +1,7 @@
 //! Dropout as a map: with Philox, or with a given mask.
 
 use oxidnn_core::cpu::CpuInfo;
+use oxidnn_core::cpu::math::select;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solutions};
@@ -85,7 +86,8 @@ impl Pointwise for Dropout {
             true if launcher.lanes > 1 && launcher.is_consecutive(POSITION) => "consecutive",
             true => "separate",
         };
-        launcher.kernel::<Values>(&SOURCE, "drop_elements").text("DRAWS", draws)
+        let counter = self.generator == Some(Generator::Philox { counter: true });
+        launcher.kernel::<Values>(&SOURCE, "drop_elements").text("DRAWS", draws).flag("COUNTER", counter)
     }
 
     fn compute(&self, stage: usize, &Values { philox, rate, .. }: &Values, tile: &mut Tile) {
@@ -107,6 +109,6 @@ impl Pointwise for Dropout {
 #[inline(always)]
 pub(super) fn apply(rate: Rate, mask: &[f32], values: &mut [f32]) {
     for (value, &keep) in values.iter_mut().zip(mask) {
-        *value = if (keep != 0.0) & (rate.scale != 0.0) { *value * rate.scale } else { 0.0 };
+        *value = select((keep != 0.0) & (rate.scale != 0.0), *value * rate.scale, 0.0);
     }
 }

@@ -1,6 +1,8 @@
 //! A map on the CPU: tile by tile through f32 buffers that stay in the L1 cache.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::slice;
 
 use oxidnn_core::cpu::{CpuInfo, Floats, Isa, transpose, with_scratch};
 use oxidnn_core::device::Address;
@@ -190,7 +192,9 @@ unsafe fn read(from: Floats, offset: usize, stride: usize, to: &mut [f32]) {
     // SAFETY: the caller vouches for these elements; each arm reads the type that `dtype` names.
     unsafe {
         match from.dtype {
-            DType::U8 if stride == 1 => to.iter_mut().enumerate().for_each(|(i, it)| *it = f32::from(*bytes.add(i))),
+            DType::U8 if stride == 1 => {
+                to.iter_mut().zip(slice::from_raw_parts(bytes, count)).for_each(|(value, &byte)| *value = byte.into())
+            }
             DType::U8 => (0..count).for_each(|i| to[i] = f32::from(*bytes.add(i * stride))),
             DType::I32 => (0..count).for_each(|i| to[i] = *words.add(i * stride) as f32),
             _ => from.read(offset, stride, &mut to[..count]),
@@ -211,7 +215,10 @@ unsafe fn write(to: Floats, offset: usize, stride: usize, from: &[f32]) {
     // SAFETY: the caller vouches for these elements; each arm writes the size that `dtype` names.
     unsafe {
         match to.dtype {
-            DType::U8 | DType::I8 if stride == 1 => values.for_each(|(i, value)| *bytes.add(i) = low_byte(value)),
+            DType::U8 | DType::I8 if stride == 1 => {
+                let to = slice::from_raw_parts_mut(bytes.cast::<MaybeUninit<u8>>(), from.len());
+                to.iter_mut().zip(from).for_each(|(byte, &value)| *byte = MaybeUninit::new(low_byte(value)));
+            }
             DType::U8 | DType::I8 => values.for_each(|(i, value)| *bytes.add(i * stride) = low_byte(value)),
             DType::I32 => values.for_each(|(i, value)| *words.add(i * stride) = value as i32),
             _ => to.write(offset, stride, from),

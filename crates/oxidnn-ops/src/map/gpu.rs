@@ -48,7 +48,9 @@ pub struct Launcher {
 impl Port {
     /// Whether every item of `lanes` is one aligned vector.
     fn is_vector(&self, lanes: usize) -> bool {
-        let aligned = [self.alignment, self.start].iter().all(|bytes| bytes.is_multiple_of(lanes * self.size()));
+        let aligned = [self.alignment, self.start]
+            .iter()
+            .all(|bytes| bytes.is_multiple_of(VECTOR_BYTES.min(lanes * self.size())));
         self.strides[0] == 1 && aligned && self.strides[1..].iter().all(|stride| stride.is_multiple_of(lanes))
     }
 }
@@ -69,8 +71,8 @@ impl Launcher {
     }
 
     fn cut(map: Map, run: usize, may_have_tail: bool) -> Self {
-        let widest = VECTOR_BYTES / map.ports.iter().map(Port::size).fold(2, usize::max);
         let leader = map.ports[map.inputs..].iter().find(|port| port.dtype.is_some());
+        let widest = VECTOR_BYTES / leader.map_or(0, Port::size).max(2);
         let divides = map.lengths[0].is_multiple_of(widest) || (may_have_tail && map.lengths[0] > widest);
         let wide = divides && leader.is_some_and(|port| port.is_vector(widest));
         let (lanes, depth) = if wide { (widest, 1) } else { (map.group, 4 / map.group) };
@@ -119,6 +121,10 @@ impl Launcher {
             ports.iter().rev().fold(0, |bits, port| 2 * bits + usize::from(port.dtype.is_some() && test(port)))
         };
         let wide = self.lanes > self.map.group;
+        let reach = |port: &Port| {
+            port.strides.iter().zip(self.map.lengths).map(|(stride, length)| stride * length.saturating_sub(1)).sum()
+        };
+        let largest_index = ports.iter().map(reach).fold(self.map.len().max(2 * self.geometry.items), usize::max);
         let types: Vec<_> = ports.iter().map(|port| port.dtype.map_or("Absent", DType::gpu_name)).collect();
         Kernel::new::<Params<Values>>(file, entry, THREADS)
             .text("TYPES", types.join(","))
@@ -130,7 +136,7 @@ impl Launcher {
             .number("REPEATED", those(&|port| wide && port.strides[0] == 0))
             .number("SCATTERED", those(&|port| wide && port.strides[0] != 0 && !port.is_vector(self.lanes)))
             .number("BLENDING", those(&|port| port.blends))
-            .flag("WIDE", self.geometry.items > i32::MAX as usize / 2)
+            .flag("WIDE", largest_index >= i32::MAX as usize)
             .starts_early()
     }
 

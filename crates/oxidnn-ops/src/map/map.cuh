@@ -1,6 +1,6 @@
 // The element-wise pattern. A kernel passes its formula to for_each_element or for_each_item.
 //
-// Work     An item is LANES neighbours along the first axis: 16 bytes of the widest type where the first output allows
+// Work     An item is LANES neighbours along the first axis: 16 bytes of the first output where its strides allow
 //          that, else a GROUP. A thread loads DEPTH items, then computes and stores them. With RUN > 1, neighbouring
 //          threads take neighbouring rows, so that a transposed input's loads fill their sectors too.
 // Ports    TYPES lists the INPUTS and then the outputs. A port moves vectors, unless its bit is set in REPEATED (one load
@@ -22,7 +22,7 @@ constexpr int PORTS = count_of<TYPES>, MAX_PORTS = 13;
 template <int N> struct Item {
     static constexpr int lanes = N;
     Vector<f32, N> values[INPUTS];
-    i64 offsets[PORTS];
+    Index offsets[PORTS];
     bool exists;
 
     FN Vector<f32, N>& operator[](int i) { return values[i]; }
@@ -37,22 +37,23 @@ struct Map {
     i64 strides[8][MAX_PORTS];
     Divisor lengths[8];
 
-    // An item past the end takes the place of a real one, so that loading needs no branch.
+    // Every offset fits an Index. An item past the end takes the place of a real one, so that loading needs no branch.
     FN Item<LANES> locate(Index number) const {
         Item<LANES> item = {};
         item.exists = number < items;
         Index rest = smaller(number, Index(items - 1));
         const int row_in_run = rest % RUN;
         rest /= RUN;
-        ROLLED for (int axis = 0; axis < rank; axis++) {
+        UNROLL for (int axis = 0; axis < 8; axis++) {
             Index at = rest;
             if (axis < rank - 1) rest = lengths[axis].take(at);
             if (RUN > 1 && axis == 1) {
                 item.exists &= at * RUN + row_in_run < rows;
                 at = smaller(at * RUN + row_in_run, Index(rows - 1));
             }
-            const i64 elements = axis == 0 ? i64(at) * LANES : at;
-            UNROLL for (int port = 0; port < PORTS; port++) item.offsets[port] += elements * strides[axis][port];
+            if (axis == 0) at *= LANES;
+            UNROLL for (int port = 0; port < PORTS; port++) item.offsets[port] += at * Index(strides[axis][port]);
+            if (axis == rank - 1) break;
         }
         return item;
     }
@@ -65,7 +66,7 @@ struct Map {
             } else if constexpr (N > GROUP && !((REPEATED | SCATTERED) >> PORT & 1)) {
                 item[PORT] = load<f32, N>(from);
             } else {
-                UNROLL for (int i = 0; i < N; i++) item[PORT][i] = convert<f32>(from[REPEATED >> PORT & 1 ? 0 : i * strides[0][PORT]]);
+                UNROLL for (int i = 0; i < N; i++) item[PORT][i] = convert<f32>(from[REPEATED >> PORT & 1 ? 0 : i * Index(strides[0][PORT])]);
             }
         }
         if constexpr (PORT + 1 < INPUTS) read<N, PORT + 1>(item);
@@ -77,7 +78,7 @@ struct Map {
             if constexpr (N > GROUP && !(SCATTERED >> PORT & 1)) {
                 store(to, item[PORT - INPUTS]);
             } else {
-                UNROLL for (int i = 0; i < N; i++) to[i * strides[0][PORT]] = convert<PortType<PORT>>(item[PORT - INPUTS][i]);
+                UNROLL for (int i = 0; i < N; i++) to[i * Index(strides[0][PORT])] = convert<PortType<PORT>>(item[PORT - INPUTS][i]);
             }
         }
         if constexpr (PORT + 1 < PORTS) write<N, PORT + 1>(item);

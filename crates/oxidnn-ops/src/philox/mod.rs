@@ -18,19 +18,20 @@ pub struct Philox {
 
 impl Philox {
     /// The draws `4 first..4 (first + N)`: word w of block b is at `[w][b]`, so that the blocks vectorise.
+    /// Only the low halves count. Keeping 64 bits spares the vector multiplications all shuffling.
     #[inline(always)]
-    fn blocks<const N: usize>(self, first: u64) -> [[u32; N]; 4] {
-        let mut words = [[0; N]; 4];
-        for lane in 0..N {
-            let block = first + lane as u64;
-            let mut c = [block as u32, (block >> 32) as u32, self.offset as u32, (self.offset >> 32) as u32];
-            let mut key = [self.seed as u32, (self.seed >> 32) as u32];
-            for _ in 0..10 {
-                let (a, b) = (u64::from(c[0]) * 0xd251_1f53, u64::from(c[2]) * 0xcd9e_8d57);
-                c = [(b >> 32) as u32 ^ c[1] ^ key[0], b as u32, (a >> 32) as u32 ^ c[3] ^ key[1], a as u32];
-                key = [key[0].wrapping_add(0x9e37_79b9), key[1].wrapping_add(0xbb67_ae85)];
+    fn blocks<const N: usize>(self, first: u64) -> [[u64; N]; 4] {
+        let numbers: [u64; N] = std::array::from_fn(|lane| first.wrapping_add(lane as u64));
+        let mut words = [numbers, numbers.map(|number| number >> 32), [self.offset; N], [self.offset >> 32; N]];
+        let (mut key, times) =
+            ([self.seed, self.seed >> 32], |word: u64, by: u64| (word & 0xffff_ffff).wrapping_mul(by));
+        for _ in 0..10 {
+            let [c0, c1, c2, c3] = &mut words;
+            for ((c0, c1), (c2, c3)) in c0.iter_mut().zip(c1).zip(c2.iter_mut().zip(c3)) {
+                let (a, b) = (times(*c0, 0xd251_1f53), times(*c2, 0xcd9e_8d57));
+                (*c0, *c1, *c2, *c3) = (b >> 32 ^ *c1 ^ key[0], b, a >> 32 ^ *c3 ^ key[1], a);
             }
-            words.iter_mut().zip(c).for_each(|(word, value)| word[lane] = value);
+            key = [key[0].wrapping_add(0x9e37_79b9), key[1].wrapping_add(0xbb67_ae85)];
         }
         words
     }
@@ -38,7 +39,7 @@ impl Philox {
     /// The draw numbered `index`.
     #[inline(always)]
     pub fn draw(self, index: u64) -> u32 {
-        self.blocks::<1>(index / 4)[index as usize % 4][0]
+        self.blocks::<1>(index / 4)[index as usize % 4][0] as u32
     }
 
     /// Sets `mask[i]` to 1 if the draw `first + i step` keeps its element, and else to 0. Call it inside `dispatch!`.
@@ -54,9 +55,9 @@ impl Philox {
         }
         let (mut index, mut rest) = (first, mask);
         while !rest.is_empty() {
-            let (words, mut batch) = (self.blocks::<BLOCKS>(index / 4), [[0.0; 4]; BLOCKS]);
-            for (block, four) in batch.iter_mut().enumerate() {
-                *four = [kept(words[0][block]), kept(words[1][block]), kept(words[2][block]), kept(words[3][block])];
+            let ([a, b, c, d], mut batch) = (&self.blocks::<BLOCKS>(index / 4), [[0.0; 4]; BLOCKS]);
+            for (four, ((a, b), (c, d))) in batch.iter_mut().zip(a.iter().zip(b).zip(c.iter().zip(d))) {
+                *four = [kept(*a as u32), kept(*b as u32), kept(*c as u32), kept(*d as u32)];
             }
             let batch = &batch.as_flattened()[index as usize % 4..];
             let (now, later) = rest.split_at_mut(batch.len().min(rest.len()));
@@ -107,7 +108,7 @@ mod tests {
     /// The answers that its authors publish with Random123.
     #[test]
     fn philox_gives_the_known_answers() {
-        let block = |seed, offset, block| Philox { seed, offset }.blocks::<1>(block).map(|[word]| word);
+        let block = |seed, offset, block| Philox { seed, offset }.blocks::<1>(block).map(|[word]| word as u32);
         assert_eq!(block(0, 0, 0), [0x6627_e8d5, 0xe169_c58d, 0xbc57_ac4c, 0x9b00_dbd8]);
         assert_eq!(block(!0, !0, !0), [0x408f_276d, 0x41c8_3b0e, 0xa20b_c7c6, 0x6d54_51fd]);
         assert_eq!(

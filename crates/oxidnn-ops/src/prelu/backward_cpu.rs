@@ -1,5 +1,6 @@
 //! Both gradients in one pass. Each task sums for every weight, and the tasks do not depend on the thread count.
 
+use oxidnn_core::cpu::math::select;
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::TensorDesc;
@@ -23,7 +24,7 @@ fn compute(tile: &mut Tile, sums: &mut [f64]) {
     let Tile { isa, values: [dy, x, weight, ..], columns, .. } = tile;
     dispatch!(*isa, |_simd| {
         for ((dy, x), &weight) in dy.iter_mut().zip(x.iter_mut()).zip(weight.iter()) {
-            (*dy, *x) = if *x > 0.0 { (*dy, 0.0) } else { (*dy * weight, *dy * *x) };
+            (*dy, *x) = (select(*x > 0.0, *dy, *dy * weight), select(*x > 0.0, 0.0, *dy * *x));
         }
         for (row, terms) in x.chunks(*columns).enumerate() {
             let sums = &mut sums[first + row * down..];

@@ -4,6 +4,7 @@ mod backward_cpu;
 mod backward_gpu;
 
 use fastrand::Rng;
+use oxidnn_core::cpu::math::select;
 use oxidnn_core::gpu::{Kernel, SourceFile};
 use oxidnn_core::plan::{
     Access, Call, Case, Decline, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work,
@@ -156,7 +157,7 @@ impl Pointwise for Prelu {
 
     fn compute(&self, _: usize, (): &(), Tile { isa, values: [x, weight, ..], .. }: &mut Tile) {
         dispatch!(*isa, |_simd| for (x, &weight) in x.iter_mut().zip(weight.iter()) {
-            *x *= if *x > 0.0 { 1.0 } else { weight };
+            *x = select(*x > 0.0, *x, *x * weight);
         })
     }
 }
