@@ -75,5 +75,5 @@ pub const OPS: &[(&str, Generator)] = &[
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes
 /// about 5 GB, nearly all of it gaps.
 pub fn huge_cases() -> oxidnn_core::Result<Vec<Case>> {
-    Ok([conv::huge_cases()?, norm::huge_cases()?].into_iter().flatten().collect())
+    Ok([conv::huge_cases()?, activation::huge_cases()?, norm::huge_cases()?].into_iter().flatten().collect())
 }

@@ -94,6 +94,9 @@ const SUFFIXES: [(&str, Option<DType>); 12] = [
 
 /// Splits a word into one of MIOpen's bases and its suffix.
 fn split(word: &str) -> Option<(&'static str, (&'static str, Option<DType>))> {
+    // What MIOpen's logger calls bf16 for these two alone.
+    let word =
+        [("catf16", "catbfp16"), ("getitemf16", "getitembfp16")].iter().find(|it| it.0 == word).map_or(word, |it| it.1);
     let suffix_of = |name: &str| SUFFIXES.into_iter().find(|(suffix, _)| word.strip_prefix(name) == Some(suffix));
     MIOPEN_BASES.split(' ').find_map(|name| Some((name, suffix_of(name)?)))
 }

@@ -2,12 +2,9 @@
 
 mod files;
 mod flags;
-#[allow(dead_code, reason = "shared by the base commands")]
 mod job;
 mod measure;
-#[allow(dead_code, reason = "shared by the base commands")]
 mod tensors;
-#[allow(dead_code, reason = "shared by the base commands")]
 pub mod wording;
 
 use oxidnn_core::device::{DeviceName, Stream};
@@ -15,7 +12,6 @@ use oxidnn_core::device::{DeviceName, Stream};
 pub use flags::{Flag, Flags, float, integer, text};
 pub use job::{Base, Job, Lines, Step};
 pub use measure::{Measurement, Timing, precompile};
-#[allow(unused_imports, reason = "shared by the base commands")]
 pub(crate) use tensors::{NCHW, placement};
 
 use crate::{Failure, Result, Switches, devices};

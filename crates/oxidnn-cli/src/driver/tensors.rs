@@ -6,7 +6,6 @@ use super::{Flag, Flags, integer, text};
 use crate::Result;
 
 /// The flags that [`Flags::placed`] reads for one tensor.
-#[allow(unused_macros, reason = "shared by the base commands")]
 macro_rules! placement {
     ($tensor:literal) => {
         &[

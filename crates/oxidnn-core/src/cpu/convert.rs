@@ -30,7 +30,7 @@ impl Floats {
         unsafe {
             match self.dtype {
                 DType::F16 if stride == 1 && !to.is_empty() => {
-                    slice::from_raw_parts(self.data.cast::<f16>().add(offset), to.len()).convert_to_f32_slice(to);
+                    widen_halves(slice::from_raw_parts(self.data.cast::<f16>().add(offset), to.len()), to);
                 }
                 DType::F16 => self.read_as(offset, stride, to, f16::to_f32),
                 DType::BF16 => self.read_as(offset, stride, to, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
@@ -50,8 +50,7 @@ impl Floats {
         unsafe {
             match self.dtype {
                 DType::F16 if stride == 1 && !from.is_empty() => {
-                    slice::from_raw_parts_mut(self.data.cast::<f16>().add(offset), from.len())
-                        .convert_from_f32_slice(from);
+                    round_to_halves(from, slice::from_raw_parts_mut(self.data.cast::<f16>().add(offset), from.len()));
                 }
                 DType::F16 => self.write_as(offset, stride, from, f16::from_f32),
                 DType::BF16 => self.write_as(offset, stride, from, round_to_bf16),
@@ -87,6 +86,59 @@ impl Floats {
                 }
                 _ => from.iter().enumerate().for_each(|(i, &value)| first.add(i * stride).write(narrow(value))),
             }
+        }
+    }
+}
+
+fn widen_halves(from: &[f16], to: &mut [f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if f16c::is_present() {
+        // SAFETY: just checked.
+        return unsafe { f16c::widen(from, to) };
+    }
+    from.convert_to_f32_slice(to);
+}
+
+fn round_to_halves(from: &[f32], to: &mut [f16]) {
+    #[cfg(target_arch = "x86_64")]
+    if f16c::is_present() {
+        // SAFETY: just checked.
+        return unsafe { f16c::round(from, to) };
+    }
+    to.convert_from_f32_slice(from);
+}
+
+/// `half` uses these instructions too, but through a call for every vector, which takes several times as long.
+#[cfg(target_arch = "x86_64")]
+mod f16c {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+    use half::f16;
+
+    pub fn is_present() -> bool {
+        is_x86_feature_detected!("f16c") && is_x86_feature_detected!("avx")
+    }
+
+    #[target_feature(enable = "avx,f16c")]
+    pub fn widen(from: &[f16], to: &mut [f32]) {
+        let ((from, last), (to, rest)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
+        for (to, &from) in to.iter_mut().zip(from) {
+            *to = cast(_mm256_cvtph_ps(cast(from)));
+        }
+        for (to, from) in rest.iter_mut().zip(last) {
+            *to = _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(from.to_bits().into())));
+        }
+    }
+
+    #[target_feature(enable = "avx,f16c")]
+    pub fn round(from: &[f32], to: &mut [f16]) {
+        let ((from, last), (to, rest)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
+        for (to, &from) in to.iter_mut().zip(from) {
+            *to = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(from)));
+        }
+        for (to, &from) in rest.iter_mut().zip(last) {
+            *to = f16::from_bits(_mm_cvtsi128_si32(_mm_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(_mm_set_ss(from))) as u16);
         }
     }
 }

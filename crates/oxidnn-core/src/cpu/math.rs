@@ -4,8 +4,6 @@
 //! multiply-add, so every instruction set gives the same bits.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
-/// `if`, for loops that work in place. A real one whose arm keeps the old value becomes a masked store, which is slow.
-pub use std::hint::select_unpredictable as select;
 
 /// ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
@@ -23,9 +21,18 @@ fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
 
 /// Keeps a NaN, and takes bounds in either order, the lower one winning.
 #[inline(always)]
-pub fn clamp<T: PartialOrd + Copy>(x: T, low: T, high: T) -> T {
-    let x = select(x > high, high, x);
-    select(x < low, low, x)
+pub fn clamp<T: PartialOrd>(x: T, low: T, high: T) -> T {
+    let x = if x > high { high } else { x };
+    if x < low { low } else { x }
+}
+
+/// `if`, for loops that work in place; a zero comes out positive.
+///
+/// A plain choice that may keep the old value is compiled to a masked store, which is several times slower on AMD's
+/// CPUs. The addition hides that it is the old value.
+#[inline(always)]
+pub fn select(condition: bool, then: f32, otherwise: f32) -> f32 {
+    (if condition { then } else { otherwise }) + 0.0
 }
 
 #[inline(always)]

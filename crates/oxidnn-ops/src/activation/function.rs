@@ -163,7 +163,7 @@ impl Function {
         match self.mode {
             Mode::Identity => {}
             Mode::Relu => each!(x in values => select(x < 0.0, 0.0, x)),
-            Mode::Clamp => each!(x in values => clamp(x, a, b)),
+            Mode::Clamp => each!(x in values => select(x > b, clamp(b, a, b), select(x < a, a, x))),
             Mode::LeakyRelu => each!(x in values => select(x > 0.0, x, a * x)),
             Mode::HardSwish => each!(x in values => x * clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
             _ => self.apply_costly(values),
@@ -182,7 +182,7 @@ impl Function {
                 let power = math::pow(a + b * x, g);
                 select(a + b * x <= POWER_FLOOR as f32, 0.0, power)
             }),
-            Mode::ClippedRelu => each!(x in values => clamp(clamp(x, 0.0, f32::INFINITY), f32::NEG_INFINITY, a)),
+            Mode::ClippedRelu => each!(x in values => select(x < 0.0, a.min(0.0), select(x > a, a, x))),
             Mode::Elu => each!(x in values => select(x > 0.0, x, a * math::exp_m1(x))),
             Mode::Gelu => each!(x in values => 0.5 * x * math::erfc(x * -FRAC_1_SQRT_2 as f32)),
             Mode::GeluTanh => each!(x in values => x * math::sigmoid(scale * (x + cube * x * x * x))),

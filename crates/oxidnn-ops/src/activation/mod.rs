@@ -11,7 +11,7 @@ use oxidnn_core::{named_enum, source_file};
 
 pub(crate) use function::Function;
 pub use problem::Activate;
-pub(crate) use problem::{random, vary_parameters};
+pub(crate) use problem::{huge_cases, random, vary_parameters};
 
 pub(crate) static SOURCE: SourceFile = source_file!("activation.cuh");
 

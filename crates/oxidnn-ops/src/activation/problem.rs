@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use oxidnn_core::gpu::{Kernel, SourceFile};
 use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{Fill, TensorDesc};
+use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, dispatch, source_file};
 
 use super::{Function, Mode, PARAMETERS};
@@ -121,6 +121,14 @@ pub(crate) fn random(rng: &mut Rng) -> Result<Case> {
     let mut case = Case::new(Activate::new(pick(rng, Mode::ALL), &x, dy.as_ref(), result.as_ref())?);
     vary_parameters(rng, &mut case);
     Ok(case)
+}
+
+/// Maps with 64-bit offsets.
+pub(crate) fn huge_cases() -> Result<Vec<Case>> {
+    let far_apart = TensorDesc::strided(DType::F16, &[2, 1000], &[(1 << 31) + 8, 1])?;
+    let packed = TensorDesc::new(DType::F16, far_apart.shape())?;
+    let case = |(x, y)| Activate::new(Mode::Sigmoid, x, None, Some(y)).map(Case::new);
+    [(&far_apart, &packed), (&packed, &far_apart)].into_iter().map(case).collect()
 }
 
 #[test]

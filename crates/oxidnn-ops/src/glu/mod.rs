@@ -134,7 +134,9 @@ impl Pointwise for Glu {
             gate.apply(b);
             a.iter_mut().zip(b.iter()).for_each(|(a, b)| *a *= b);
         });
-        std::mem::swap(b, spare);
+        if self.dx.is_some() {
+            b.copy_from_slice(spare);
+        }
     }
 }
 

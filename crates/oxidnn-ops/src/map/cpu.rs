@@ -7,15 +7,15 @@ use std::slice;
 use oxidnn_core::cpu::{CpuInfo, Floats, Isa, transpose, with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
-use oxidnn_core::tensor::DType;
+use oxidnn_core::tensor::{DType, MAX_RANK};
 use oxidnn_core::{Result, dispatch};
 
 use super::{MAX_INPUTS, MAX_PORTS, Map, Pointwise};
 
 /// The most elements in a tile.
-const TILE: usize = 512;
+const TILE: usize = 1024;
 /// The tiles that make a task worth handing to another thread.
-const TILES_PER_TASK: usize = 32;
+const TILES_PER_TASK: usize = 16;
 
 /// Some rows along the map's second axis, each a run along its first.
 pub struct Tile<'a> {
@@ -26,7 +26,7 @@ pub struct Tile<'a> {
     /// The length of a row.
     pub columns: usize,
     map: &'a Map,
-    offsets: [usize; MAX_PORTS],
+    offsets: &'a [usize; MAX_PORTS],
 }
 
 impl Tile<'_> {
@@ -68,9 +68,9 @@ impl Map {
     /// # Safety
     /// As for [`run_on_cpu`](Self::run_on_cpu), and no other thread may be visiting these tiles.
     pub unsafe fn visit(&self, isa: Isa, call: &Call, tiles: Range<usize>, formula: &mut dyn FnMut(&mut Tile)) {
-        let mut steps = [1; 8];
+        let mut steps = [1; MAX_RANK];
         steps[..2].copy_from_slice(&self.tile_shape());
-        let (mut at, mut rest) = ([0; 8], tiles.start);
+        let (mut at, mut rest) = ([0; MAX_RANK], tiles.start);
         for axis in 0..self.rank {
             let count = self.lengths[axis].div_ceil(steps[axis]).max(1);
             (rest, at[axis]) = (rest / count, rest % count * steps[axis]);
@@ -81,30 +81,46 @@ impl Map {
             *memory = port.dtype.filter(|_| data != Address::NULL).map(|dtype| Floats { data, dtype });
         }
 
-        with_scratch([TILE; MAX_INPUTS + 1], |[spare, buffers @ ..]| {
-            let mut buffers = buffers;
+        with_scratch([TILE; MAX_INPUTS + 1], |[spare, mut buffers @ ..]| {
             for _ in tiles {
                 let [columns, rows] = [0, 1].map(|axis| steps[axis].min(self.lengths[axis] - at[axis]));
-                let values = buffers.each_mut().map(|buffer| &mut buffer[..rows * columns]);
-                let mut tile = Tile { isa, values, columns, map: self, offsets: [0; MAX_PORTS] };
-                for (offset, port) in tile.offsets.iter_mut().zip(&self.ports) {
-                    *offset = (0..self.rank).map(|axis| at[axis] * port.strides[axis]).sum();
+                let mut offsets = [0; MAX_PORTS];
+                for (offset, port) in offsets.iter_mut().zip(&self.ports) {
+                    *offset = at[..self.rank].iter().zip(port.strides).map(|(at, stride)| at * stride).sum();
                 }
-                for (input, memory) in memory[..self.inputs].iter().enumerate() {
-                    match *memory {
+                let position = |port: usize| [offsets[port], self.ports[port].strides[0], self.ports[port].strides[1]];
+                // Where a port's tile lies in memory just as it would in a buffer.
+                let as_buffer = |port: usize| {
+                    let (floats, [first, across, down]) = (memory.get(port).copied()??, position(port));
+                    let alike = floats.dtype == DType::F32 && across == 1 && (rows == 1 || down == columns);
+                    alike.then(|| floats.data.cast::<f32>().wrapping_add(first))
+                };
+
+                // A value is worked on in its output's memory if it can be, which saves the store. The inputs load last
+                // to first, since a later one may read that memory.
+                let mut values: [&mut [f32]; MAX_INPUTS] = Default::default();
+                for (input, (values, buffer)) in values.iter_mut().zip(&mut buffers).enumerate().rev() {
+                    let home = as_buffer(self.inputs + input);
+                    *values = match home {
+                        // SAFETY: this thread's own tile of an output, which no port that is still to load overlaps,
+                        // except `input` itself where the map works in place. That load is skipped.
+                        Some(home) => unsafe { slice::from_raw_parts_mut(home, rows * columns) },
+                        None => &mut buffer[..rows * columns],
+                    };
+                    match memory[input] {
+                        _ if input >= self.inputs || (home.is_some() && as_buffer(input) == home) => {}
                         // SAFETY: the tile's elements of an operand, for which the caller vouches.
-                        Some(from) => unsafe {
-                            load(isa, from, tile.position(input), columns, tile.values[input], spare)
-                        },
-                        None if self.ports[input].blends => tile.values[input].fill(0.0),
+                        Some(from) => unsafe { load(isa, from, position(input), columns, values, spare) },
+                        None if self.ports[input].blends => values.fill(0.0),
                         None => {}
                     }
                 }
+                let mut tile = Tile { isa, values, columns, map: self, offsets: &offsets };
                 formula(&mut tile);
                 for (port, values) in (self.inputs..self.ports.len()).zip(&tile.values) {
-                    if let Some(to) = memory[port] {
+                    if let Some(to) = memory[port].filter(|_| as_buffer(port).is_none()) {
                         // SAFETY: likewise, and no other thread has this tile.
-                        unsafe { store(isa, to, tile.position(port), columns, values, spare) }
+                        unsafe { store(isa, to, position(port), columns, values, spare) }
                     }
                 }
                 for axis in 0..self.rank {

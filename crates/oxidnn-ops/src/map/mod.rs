@@ -92,7 +92,7 @@ impl Port {
 }
 
 /// A shape and its ports, with the axes in the order in which they are best visited, fastest first, and merged wherever
-/// every port allows. An output may alias an input only element for element.
+/// every port allows. Output i may alias input i or a later one, element for element.
 #[derive(Clone, Debug)]
 pub struct Map {
     /// 1 past the rank.
