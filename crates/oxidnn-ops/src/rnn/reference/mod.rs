@@ -7,13 +7,13 @@
 mod backward;
 mod forward;
 mod matrix;
+mod weights;
 
 use oxidnn_core::cpu::Pool;
 use oxidnn_core::plan::{Expected, Inputs, Oracle};
 use oxidnn_core::tensor::DType;
 
 use super::sweep::Dropout;
-use super::tape::Tape;
 use super::{RnnParameter, RnnPass, RnnProblem};
 use crate::philox::Rate;
 use matrix::Matrix;
@@ -47,13 +47,13 @@ struct State {
 }
 
 pub fn oracle<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
-    let is_large = problem.weights.elements() * problem.sequences.batch() > 1 << 20;
+    let is_large = problem.weights.elements() * problem.sequences.rows() > 1 << 26;
     let pool = Pool::new(if is_large { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 });
     let context = Context { problem, inputs, pool };
     let mut pieces = match problem.pass {
         RnnPass::Inference | RnnPass::Training => forward::run(&context),
         RnnPass::BackwardData => backward::run(&context),
-        RnnPass::BackwardWeights => return weight_gradient(problem, inputs),
+        RnnPass::BackwardWeights => return weights::oracle(&context),
     };
     pieces.sort_by_key(|piece| (piece.name, piece.offset));
 
@@ -74,38 +74,6 @@ pub fn oracle<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
             Values::Single(values) => values[offset - piece.offset].into(),
         };
         Expected { value, slack: relative * (value.abs() + piece.scale + least_normal) }
-    })
-}
-
-/// Every element is one sum down the rows: of a column of the deltas, times a column of what the parameter multiplied.
-fn weight_gradient<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
-    let RnnProblem { options, weights, sequences, .. } = problem;
-    let (tape, rows) = (Tape::new(options), sequences.rows());
-    let [x, reserve, deltas] = ["x", "reserve", "deltas"].map(|name| inputs.tensor(name));
-    Box::new(move |name, at| {
-        let holder = weights.iter().filter(|(_, it)| it.names[1] == name && it.offset <= at[0]).last();
-        let Some(((layer, direction, parameter), placed)) = holder else { unreachable!("no output {name}") };
-        let columns = placed.shape.get(1).copied().unwrap_or(1);
-        let index = if let [row, column] = at { row * columns + column } else { at[0] - placed.offset };
-        let delta = problem.deltas_at(layer, direction)
-            + index / columns
-            + match parameter {
-                RnnParameter::InputMatrix | RnnParameter::InputBias => 0,
-                RnnParameter::HiddenMatrix | RnnParameter::HiddenBias => tape.hidden_delta,
-                RnnParameter::Projection => tape.projected_delta,
-            };
-        let (column, records) = (index % columns, problem.records_at(layer, direction));
-        let factor = |row: usize| match parameter {
-            RnnParameter::InputMatrix if layer > 0 => reserve.get(problem.input_at(layer) + row * columns + column),
-            RnnParameter::InputMatrix if sequences.is_padding(row) => 0.0,
-            RnnParameter::InputMatrix => x.get(row * columns + column),
-            RnnParameter::HiddenMatrix => reserve.get(records + row * tape.record_width + tape.previous + column),
-            RnnParameter::Projection => reserve.get(records + row * tape.record_width + tape.unprojected + column),
-            RnnParameter::InputBias | RnnParameter::HiddenBias => 1.0,
-        };
-        let terms = (0..rows).map(|row| deltas.get(delta + row * tape.delta_width) * factor(row));
-        let (sum, squares) = terms.fold((0.0, 0.0), |(sum, squares), term| (sum + term, squares + term * term));
-        Expected::sum(sum, squares, rows)
     })
 }
 
