@@ -9,10 +9,11 @@
 
 mod fold;
 mod random;
+mod reference;
 mod solution;
 
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, GpuReference, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
@@ -127,19 +128,10 @@ impl Problem for ConvNorm {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (sums, activation) = (self.plain.reference(inputs), self.norm.activation.with(&inputs.scalars));
-        let parameters = self.folding().map(|operand| operand.map(|(name, _)| inputs.tensor(name)));
-        let (residual, epsilon) = (inputs.get("residual"), f64::from(inputs.scalars.float("epsilon") as f32));
-        Box::new(move |name, at| {
-            let get = |view: Option<oxidnn_core::tensor::HostView>| {
-                view.map_or(0.0, |view| view.at(if view.desc().rank() == 1 { &at[1..2] } else { at }))
-            };
-            let ([bias, scale, shift, mean, spread], residual, sum) =
-                (parameters.map(get), get(residual), sums(name, at));
-            let gain = scale * if self.norm.inverse { spread } else { 1.0 / (spread + epsilon).sqrt() };
-            let size = gain.abs() * (sum.value.abs() + bias.abs() + mean.abs()) + shift.abs() + residual.abs();
-            let value = gain * (sum.value + bias - mean) + shift + residual;
-            activation.expect(Expected { value, slack: gain.abs() * sum.slack + 8.0 * Expected::ROUNDOFF * size })
-        })
+        reference::oracle(self, inputs)
+    }
+
+    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
+        Some(Box::new(reference::OnGpu::new(self)?))
     }
 }
