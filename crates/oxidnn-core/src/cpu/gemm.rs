@@ -13,8 +13,8 @@ use super::{Fetch, Isa, multiply_add, prefetch};
 /// The rows of a full tile.
 pub const TILE_ROWS: usize = 6;
 
-/// The most lines that are prefetched in one go: about as many misses as a core can have in flight.
-const BURST: usize = 24;
+/// The bytes of a cache line: the most that one step can prefetch.
+const LINE: usize = 64;
 
 /// The columns of a panel of B, and of a full tile.
 pub fn panel_width(isa: Isa) -> usize {
@@ -94,7 +94,7 @@ pub struct Tables<'a> {
 pub struct Route {
     /// The order of the tiles, and what is prefetched during them.
     pub order: Order,
-    /// What the caller needs afterwards, which is prefetched between the tiles.
+    /// What the caller needs afterwards, which every other tile prefetches.
     pub later: [Fetch; 2],
 }
 
@@ -230,6 +230,7 @@ unsafe fn any_width<S: Simd>(simd: S, block: Block, places: impl Places, batch: 
 }
 
 /// A stream of prefetches, one for each step.
+#[derive(Clone, Copy)]
 struct Ahead {
     next: *const u8,
     pace: usize,
@@ -256,22 +257,25 @@ unsafe fn tiles<S: Simd, const FULL: usize, const HALF: usize>(
         Order::RowsOuter => (block.a, block.depth * TILE_ROWS, panels),
         Order::Fetching(next, floats) => (next, floats, batch.count * bands * panels),
     };
-    let pace = (floats * size_of::<f32>()).div_ceil((tiles * block.depth).max(1)).min(64);
-    let mut ahead = Ahead { next: next.cast(), pace };
-    let bursts = fetches.map(|fetch| fetch.lines().div_ceil(batch.count * bands * panels).min(BURST));
+    // Half of the tiles fetch for later, in pieces of a size that leaves some to spare for the ends of runs.
+    let (all_tiles, later_bytes) = (batch.count * bands * panels, fetches[0].bytes() + fetches[1].bytes());
+    let mut sharing = later_bytes > 0 && inners >= 2 && block.depth > 0;
+    let piece = (3 * later_bytes / all_tiles).clamp(16 * LINE, block.depth.max(16) * LINE);
+    let steps = if sharing { tiles.div_ceil(2) } else { tiles } * block.depth;
+    let mut own = Ahead { next: next.cast(), pace: (floats * size_of::<f32>()).div_ceil(steps.max(1)).min(LINE) };
 
     let Block { mut a, mut b, mut c, .. } = block;
     for later in (0..batch.count).rev() {
         for outer in 0..outers {
             match order {
                 Order::PanelsOuter(_) if outer + 1 < outers => {
-                    ahead.next = b.wrapping_add((outer + 1) * block.b_panel).cast();
+                    own.next = b.wrapping_add((outer + 1) * block.b_panel).cast();
                 }
-                Order::PanelsOuter(_) if later > 0 => ahead.next = b.wrapping_add(batch.strides[1]).cast(),
-                Order::PanelsOuter(next) => ahead.next = next.cast(),
+                Order::PanelsOuter(_) if later > 0 => own.next = b.wrapping_add(batch.strides[1]).cast(),
+                Order::PanelsOuter(next) => own.next = next.cast(),
                 Order::RowsOuter if outer + 1 < outers => {
                     // SAFETY: the first row of the next band.
-                    ahead.next = a.wrapping_add(unsafe { places.a_row(first_row(outer + 1)) }).cast();
+                    own.next = a.wrapping_add(unsafe { places.a_row(first_row(outer + 1)) }).cast();
                 }
                 _ => {}
             }
@@ -279,14 +283,18 @@ unsafe fn tiles<S: Simd, const FULL: usize, const HALF: usize>(
                 let (band, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
                 let (b, c) = (b.wrapping_add(panel * block.b_panel), c.wrapping_add(panel * width));
                 let tile = Block { a, b, c, rows: short + usize::from(band < tall_bands), ..block };
-                for (fetch, &lines) in fetches.iter_mut().zip(&bursts).filter(|(_, lines)| **lines > 0) {
-                    fetch.advance(lines);
+                let (mut shared, mut ahead) = (None, &mut own);
+                if sharing && inner % 2 == 1 {
+                    match fetches[0].take(piece).or_else(|| fetches[1].take(piece)) {
+                        Some((next, bytes)) => ahead = shared.insert(Ahead { next, pace: bytes.div_ceil(block.depth) }),
+                        None => sharing = false,
+                    }
                 }
                 // SAFETY: this tile lies inside the block.
                 unsafe {
                     match block.columns - panel * width > HALF * S::F32_LANES {
-                        true => any_tile::<S, FULL>(simd, &tile, &places, first_row(band), &mut ahead),
-                        false => any_tile::<S, HALF>(simd, &tile, &places, first_row(band), &mut ahead),
+                        true => any_tile::<S, FULL>(simd, &tile, &places, first_row(band), ahead),
+                        false => any_tile::<S, HALF>(simd, &tile, &places, first_row(band), ahead),
                     }
                 }
             }
@@ -326,7 +334,7 @@ unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     ahead: &mut Ahead,
 ) {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    let (mut rows, mut b) = ([tile.a; ROWS], tile.b);
+    let (mut rows, mut b, Ahead { mut next, pace }) = ([tile.a; ROWS], tile.b, *ahead);
     // SAFETY: the caller vouches for ROWS rows of A and C, and for VECTORS vectors in each row of B and C.
     unsafe {
         for (row, a) in rows.iter_mut().enumerate() {
@@ -335,7 +343,7 @@ unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         }
         // Not unrolled: given two steps, the compiler loads for both first, and spills.
         for k in 0..tile.depth {
-            prefetch(ahead.next);
+            prefetch(next);
             let (weights, offset) = (b.cast::<[S::f32s; VECTORS]>().read_unaligned(), places.a_step(k));
             for (sums, a) in sums.iter_mut().zip(&rows) {
                 let value = simd.splat_f32s(*a.wrapping_add(offset));
@@ -343,8 +351,9 @@ unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
                     *sum = multiply_add(simd, value, weight, *sum);
                 }
             }
-            (b, ahead.next) = (b.wrapping_add(tile.b_step), ahead.next.wrapping_add(ahead.pace));
+            (b, next) = (b.wrapping_add(tile.b_step), next.wrapping_add(pace));
         }
+        ahead.next = next;
         for (row, sums) in sums.iter().enumerate() {
             let to = tile.c.wrapping_add(places.c_row(first_row + row)).cast::<S::f32s>();
             for (vector, &sum) in sums.iter().enumerate() {

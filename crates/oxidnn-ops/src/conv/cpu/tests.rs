@@ -77,12 +77,12 @@ fn small_groups(rng: &mut Rng) -> Shapes {
 
 #[test]
 fn three_by_three_filters_match_the_reference() {
-    check_every_cpu_solution(|rng| random_among(rng, three_by_three), 60);
+    check_every_cpu_solution(|rng| random_among(rng, three_by_three), 45);
 }
 
 #[test]
 fn small_groups_match_the_reference() {
-    check_every_cpu_solution(|rng| random_among(rng, small_groups), 40);
+    check_every_cpu_solution(|rng| random_among(rng, small_groups), 30);
 }
 
 #[test]

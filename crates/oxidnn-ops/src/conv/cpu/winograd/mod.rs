@@ -119,7 +119,7 @@ impl Blocking {
         let multiply = POINTS as f64 * gemm::cycles(isa, tiles.max(4), columns, of.channels + 6 * self.chunks.parts);
         let window = Tiles::new(of, isa, self.regions.region(0)).source_window();
         // Transforms wait for the cache when what they write overflows it.
-        let spills = POINTS * tiles * (of.channels + self.strip) * size_of::<f32>() > cpu.caches.l2 * 3 / 4;
+        let spills = POINTS * tiles * (of.channels + self.strip) * size_of::<f32>() > cpu.caches.l2 * 5 / 8;
         let source =
             window.cycles(of.channels) + tiles as f64 * channels * (100.0 / lanes + if spills { 8.0 } else { 0.0 });
         let sums = (tiles * columns) as f64 * (70.0 / lanes + 16.0 * (0.2 + Finish::cycles(of, self.strip, 1)));
