@@ -21,9 +21,9 @@ pub fn panel_width(isa: Isa) -> usize {
     isa.lanes() * isa.registers() / 8
 }
 
-/// What the columns of B and C must be padded to: half a panel.
+/// What the columns of B and C must be padded to: a vector.
 pub fn column_unit(isa: Isa) -> usize {
-    panel_width(isa) / 2
+    isa.lanes()
 }
 
 /// The cycles of one block at the peak rate.
@@ -222,9 +222,9 @@ unsafe fn any_width<S: Simd>(simd: S, block: Block, places: impl Places, batch: 
     // SAFETY: the caller's promise.
     unsafe {
         if const { S::F32_LANES == 16 || S::REGISTER_COUNT == 32 } {
-            tiles::<S, 4, 2>(simd, block, places, batch, route)
+            tiles::<S, 4>(simd, block, places, batch, route)
         } else {
-            tiles::<S, 2, 1>(simd, block, places, batch, route)
+            tiles::<S, 2>(simd, block, places, batch, route)
         }
     }
 }
@@ -237,13 +237,7 @@ struct Ahead {
 }
 
 #[inline(always)]
-unsafe fn tiles<S: Simd, const FULL: usize, const HALF: usize>(
-    simd: S,
-    block: Block,
-    places: impl Places,
-    batch: Batch,
-    route: Route,
-) {
+unsafe fn tiles<S: Simd, const FULL: usize>(simd: S, block: Block, places: impl Places, batch: Batch, route: Route) {
     let (width, Route { order, later: mut fetches }) = (FULL * S::F32_LANES, route);
     // Rows are dealt evenly, since a last tile of one or two would not fill the FMA pipes.
     let (bands, panels) = (block.rows.div_ceil(TILE_ROWS), block.columns.div_ceil(width));
@@ -292,9 +286,12 @@ unsafe fn tiles<S: Simd, const FULL: usize, const HALF: usize>(
                 }
                 // SAFETY: this tile lies inside the block.
                 unsafe {
-                    match block.columns - panel * width > HALF * S::F32_LANES {
-                        true => any_tile::<S, FULL>(simd, &tile, &places, first_row(band), ahead),
-                        false => any_tile::<S, HALF>(simd, &tile, &places, first_row(band), ahead),
+                    let row = first_row(band);
+                    match (block.columns - panel * width).div_ceil(S::F32_LANES) {
+                        1 => any_tile::<S, 1>(simd, &tile, &places, row, ahead),
+                        2 if const { FULL > 2 } => any_tile::<S, 2>(simd, &tile, &places, row, ahead),
+                        3 if const { FULL > 3 } => any_tile::<S, 3>(simd, &tile, &places, row, ahead),
+                        _ => any_tile::<S, FULL>(simd, &tile, &places, row, ahead),
                     }
                 }
             }

@@ -79,13 +79,15 @@ impl Blocking {
             }
             false => &[Filter::PerTask],
         };
+        // Wide tiles ask twice the bandwidth of L2, and get it only from a small part of it.
+        let most_resident = if cpu.isa.lanes() > 8 { l2 / 16 } else { l2 / 2 };
         let mut choices = Vec::new();
         for regions in Regions::choices(l2 / 64, |most| Regions::of(of, most)) {
             let window = Window::largest(&of.source, &of.axes, regions.longest());
             for columns in Cut::choices(of.columns, width, 1024) {
                 let (rows, count) = (regions.largest(), columns.longest());
                 let held = window.floats(chunks.longest(), 1) + rows * count;
-                let small = count * most_taps(of) * chunks.longest() <= l2 / 2 && rows > 4 * TILE_ROWS;
+                let small = count * most_taps(of) * chunks.longest() <= most_resident && rows > 4 * TILE_ROWS;
                 for resident in [false, true].into_iter().filter(|&resident| small || !resident) {
                     for &filter in filters.iter().filter(|_| held <= l2 * 3 / 4 || rows <= 1) {
                         let blocking = Self { chunks, groups, regions, columns, filter, resident };
