@@ -4,6 +4,7 @@
 //! Task     One region x some columns, whose sums stay in L2 while the channels go by in chunks.
 //! Source   Read where it lies, or staged a chunk at a time: once for all taps.
 //! Filter   A chunk of a panel fits in L1. A task's panels either stay in L2 while rows stream by, or are prefetched.
+//! Groups   A task stages and stores several small groups together. Each overwrites the padding of the one before.
 //! Order    The chunks do not depend on the cut, so results repeat bit for bit at any thread count.
 //! int8     A chunk's sum is at most 2^24 and so exact in f32; chunks are added as integers.
 
@@ -71,7 +72,11 @@ impl Blocking {
         let (l2, width) = (cpu.caches.l2 / size_of::<f32>(), gemm::panel_width(cpu.isa));
         let per_chunk = panel_depth(cpu) / most_taps(of);
         let chunks = Cut::at_most(of.channels, if per_chunk >= 16 { 16 } else { 8 }, per_chunk);
-        let groups = Cut::at_most(of.groups, 1, FEWEST_CHANNELS / of.channels.min(of.columns));
+        // Groups share their sums' padding, so each must be summed in one go.
+        let in_one_go = of.channels <= per_chunk && chunks.parts == 1 && of.source.dtype != DType::I8;
+        let groups =
+            Cut::at_most(of.groups, 1, if in_one_go { FEWEST_CHANNELS / of.channels.max(of.columns) } else { 1 });
+        let together = groups.longest();
         let filters: &[_] = match of.packed_weights {
             true => &[Filter::Packed],
             false if fits_workspace(of, Panels { of, isa: cpu.isa, chunks }.bytes()) => {
@@ -84,9 +89,9 @@ impl Blocking {
         let mut choices = Vec::new();
         for regions in Regions::choices(l2 / 64, |most| Regions::of(of, most)) {
             let window = Window::largest(&of.source, &of.axes, regions.longest());
-            for columns in Cut::choices(of.columns, width, 1024) {
+            for columns in Cut::choices(of.columns, width, 1024).take(if together > 1 { 1 } else { usize::MAX }) {
                 let (rows, count) = (regions.largest(), columns.longest());
-                let held = window.floats(chunks.longest(), 1) + rows * count;
+                let held = window.floats(together * chunks.longest(), 1) + rows * together * count;
                 let small = count * most_taps(of) * chunks.longest() <= most_resident && rows > 4 * TILE_ROWS;
                 for resident in [false, true].into_iter().filter(|&resident| small || !resident) {
                     for &filter in filters.iter().filter(|_| held <= l2 * 3 / 4 || rows <= 1) {
@@ -116,7 +121,8 @@ impl Blocking {
         // Each chunk ends with a pass over the sums, and fewer than four rows leave the FMA pipes idle.
         let multiply = gemm::cycles(cpu.isa, rows.max(4), columns, depth + 4 * self.chunks.parts);
         let in_place = of.taps() == 1 && of.source.dtype == DType::F32 && of.source.strides[1] == 1;
-        let source = if in_place { 0.1 * (rows * chunk) as f64 } else { window.cycles(chunk) };
+        let together = self.groups.longest();
+        let source = if in_place { 0.1 * (rows * together * chunk) as f64 } else { window.cycles(together * chunk) };
         let fetch = match self.filter {
             Filter::PerTask => panels.cycles(),
             _ if panels.bytes() <= cpu.caches.l2 / 2 => 0.01,
@@ -125,11 +131,13 @@ impl Blocking {
         };
         // Strided walks over the source and the output defeat the hardware's prefetchers.
         let strided = if self.resident { 0.0 } else { 0.05 * (rows * (columns + of.channels)) as f64 };
-        let finish = (rows * columns) as f64 * Finish::cycles(of, columns, gemm::column_unit(cpu.isa));
-        let chunks = self.chunks.parts as f64 * (source + 400.0);
-        let group = multiply + chunks + (columns * depth) as f64 * fetch + strided + finish + 4.0 * rows as f64;
+        let group = multiply + (columns * depth) as f64 * fetch + strided + 300.0;
+        let finish =
+            (rows * together * columns) as f64 * Finish::cycles(of, together * columns, gemm::column_unit(cpu.isa));
+        let cycles =
+            together as f64 * group + self.chunks.parts as f64 * (source + 400.0) + finish + 4.0 * rows as f64 + 300.0;
         let evenness = self.regions.evenness() * self.columns.evenness() * self.groups.evenness();
-        let load = Load { tasks: self.tasks(of), cycles: group * self.groups.longest() as f64 + 600.0, evenness };
+        let load = Load { tasks: self.tasks(of), cycles, evenness };
         let packing =
             if self.filter == Filter::Workspace { (panels.bytes() / 4) as f64 * (panels.cycles() + 0.2) } else { 0.0 };
         load.time_us(cpu) + packing / cpu.threads as f64 / CpuInfo::CYCLES_PER_US
@@ -143,116 +151,140 @@ struct Run<'a> {
     packed: Address,
 }
 
+/// One task's part of the output. With more than one group, it has all of their columns.
+struct Task {
+    phase: Phase,
+    region: Region,
+    groups: Range<usize>,
+    columns: Range<usize>,
+}
+
+impl Task {
+    /// From the first group's part of `range` to the last group's, if each group has `count`.
+    fn in_groups(&self, range: &Range<usize>, count: usize) -> Range<usize> {
+        self.groups.start * count + range.start..(self.groups.end - 1) * count + range.end
+    }
+
+    /// The taps, less the rows of the filter that meet only padding. With a large dilation those are many.
+    fn live_taps(&self, of: &Correlation) -> Range<usize> {
+        let ([depth, height, width], axis, rows) = (&self.phase, &of.axes[1], &self.region[2]);
+        let read = |row: usize, tap: usize| {
+            (row * axis.stride) as isize + height.first_source + tap as isize * axis.source_step
+        };
+        let mut live = (0..height.taps)
+            .filter(|&tap| read(rows.end - 1, tap) >= 0 && read(rows.start, tap) < axis.source as isize);
+        match (depth.taps, live.next()) {
+            (1, Some(first)) => first * width.taps..(live.next_back().unwrap_or(first) + 1) * width.taps,
+            (_, None) => 0..0,
+            _ => 0..panels::taps(&self.phase),
+        }
+    }
+}
+
 impl Igemm {
     fn panels(&self) -> Panels<'_> {
         Panels { of: &self.of, isa: self.cpu.isa, chunks: self.blocking.chunks }
     }
 
-    /// # Safety
-    /// As for `run`. Unless each task packs for itself, the run must hold all panels.
-    unsafe fn run_task(&self, run: &Run, task: usize) {
+    fn task(&self, index: usize) -> Option<Task> {
         let Blocking { groups, regions, columns, .. } = &self.blocking;
-        let [region, group, phase, part] = digits(task, [groups.parts, self.of.phase_count(), columns.parts]);
+        let [region, group, phase, part] = digits(index, [groups.parts, self.of.phase_count(), columns.parts]);
         let phase = self.of.phase(phase);
-        let Some(region) = within(regions.region(region), &phase) else { return };
-        // Threads take turns, so this one's next task is likely to be this far on.
-        let [next, ..] = digits(task + self.cpu.threads, [groups.parts, self.of.phase_count(), columns.parts]);
-        let next = match next < regions.count() && self.of.groups == 1 {
-            true => Window::new(&self.of.source, &self.of.axes, &self.of.phase(0), &regions.region(next))
-                .fetch(floats(run.call, &self.of.source), self.blocking.chunks.part(0)),
-            false => Fetch::NOTHING,
-        };
-        for group in groups.part(group) {
-            // SAFETY: the caller's promise; no other task has this block.
-            unsafe { self.run_block(run, &phase, &region, group, columns.part(part), next) };
-        }
+        let region = within((region < regions.count()).then(|| regions.region(region))?, &phase)?;
+        Some(Task { phase, region, groups: groups.part(group), columns: columns.part(part) })
     }
 
-    unsafe fn run_block(
-        &self,
-        run: &Run,
-        phase: &Phase,
-        region: &Region,
-        group: usize,
-        columns: Range<usize>,
-        next: Fetch,
-    ) {
-        let (of, isa, panels, Blocking { chunks, filter, resident, .. }) =
-            (&self.of, self.cpu.isa, self.panels(), self.blocking);
-        let (source, window) = (floats(run.call, &of.source), Window::new(&of.source, &of.axes, phase, region));
-        let (shape, taps, integers) = (lengths(region), panels::taps(phase), of.source.dtype == DType::I8);
-        let (rows, width) = (shape.iter().product::<usize>(), panels.width());
-        let tap_runs = Cut::at_most(taps, 1, panel_depth(&self.cpu).max(512) / chunks.longest());
-        let out_columns = group * of.columns + columns.start..group * of.columns + columns.end;
+    /// A task's source, as far as it has these channels.
+    fn fetch(&self, run: &Run, task: &Task, channels: Range<usize>) -> Fetch {
+        let window = Window::new(&self.of.source, &self.of.axes, &task.phase, &task.region);
+        window.fetch(floats(run.call, &self.of.source), task.in_groups(&channels, self.of.channels))
+    }
 
-        let whole_vectors = columns.len().is_multiple_of(gemm::column_unit(isa));
-        let out =
-            run.finish.in_place(phase, region, out_columns.start).filter(|_| whole_vectors && !integers && taps > 0);
-        let pitch = odd_pitch(columns.len().next_multiple_of(gemm::column_unit(isa)));
-        let own_panel = tap_runs.longest() * chunks.longest() * width;
+    /// A block with only B set, and the order in which to read it.
+    ///
+    /// # Safety
+    /// As for `run_task`. If each task packs for itself, `own` must have room for the piece.
+    unsafe fn filter(&self, run: &Run, piece: &Piece, own: &mut [f32]) -> (Block, Order) {
+        let (panels, b_step) = (self.panels(), self.panels().width());
+        let (b, b_panel, next) = if self.blocking.filter == Filter::PerTask {
+            let pitch = piece.taps.len() * piece.channels.len() * b_step;
+            // SAFETY: the caller's promise.
+            unsafe { panels.pack(floats(run.call, &self.of.factor), piece, own.as_mut_ptr(), pitch) };
+            (own.as_ptr(), pitch, own.as_ptr())
+        } else {
+            let b = run.packed.cast::<f32>().cast_const().wrapping_add(panels.offset(piece));
+            (b, panels.panel_floats(), b.wrapping_add(self.of.taps() * piece.channels.len() * b_step))
+        };
+        let (columns, depth) = (piece.columns.len(), piece.taps.len() * piece.channels.len());
+        let order = if self.blocking.resident { Order::RowsOuter } else { Order::PanelsOuter(next) };
+        (Block { b, b_panel, b_step, columns, depth, ..Block::EMPTY }, order)
+    }
+
+    /// # Safety
+    /// As for `run`. Unless each task packs for itself, the run must hold all panels.
+    unsafe fn run_task(&self, run: &Run, index: usize) {
+        let Some(task @ Task { phase, region, groups, columns }) = &self.task(index) else { return };
+        let (of, isa, Blocking { chunks, filter, resident, .. }) = (&self.of, self.cpu.isa, self.blocking);
+        let (source, window) = (floats(run.call, &of.source), Window::new(&of.source, &of.axes, phase, region));
+        let (shape, live, integers) = (lengths(region), task.live_taps(of), of.source.dtype == DType::I8);
+        let (rows, out_columns) = (shape.iter().product::<usize>(), task.in_groups(columns, of.columns));
+        let tap_runs = Cut::at_most(panels::taps(phase), 1, panel_depth(&self.cpu).max(512) / chunks.longest());
+
+        let padding = columns.len().next_multiple_of(gemm::column_unit(isa)) - columns.len();
+        let out = run
+            .finish
+            .in_place(phase, region, out_columns.start)
+            .filter(|_| padding == 0 && !integers && !live.is_empty());
+        let pitch = odd_pitch(out_columns.len() + padding);
+        let own = tap_runs.longest() * chunks.longest() * columns.len().next_multiple_of(gemm::panel_width(isa));
         let sizes = [
-            window.floats(chunks.longest(), 1),
-            if filter == Filter::PerTask { own_panel * columns.len().div_ceil(width) } else { 0 },
+            window.floats(groups.len() * chunks.longest(), 1),
+            if filter == Filter::PerTask { own } else { 0 },
             if out.is_none() { rows * pitch } else { 0 },
             if integers { rows * pitch } else { 0 },
             table_floats(rows),
-            table_floats(taps * chunks.longest()),
+            table_floats(tap_runs.length * chunks.longest()),
             table_floats(rows),
         ];
-        with_scratch(sizes, |[staged, own_panels, sums, totals, a_rows, a_steps, c_rows]| {
+        // SAFETY: each scratch slice was sized above, and the tables list this window and this task's own sums.
+        with_scratch(sizes, |[staged, own, sums, totals, a_rows, a_steps, c_rows]| unsafe {
             let (c, c_strides) = out.unwrap_or((sums.as_mut_ptr(), packed_strides(shape, pitch)));
-            let c_rows = table(c_rows, shape, c_strides);
+            let (c_rows, mut accumulate) = (table(c_rows, shape, c_strides), false);
             totals.fill(0.0);
-            let mut accumulate = false;
-            for channels in chunks.iter().filter(|_| taps > 0) {
-                let in_source = group * of.channels + channels.start..group * of.channels + channels.end;
+            for (chunk, channels) in chunks.iter().enumerate().filter(|_| !live.is_empty()) {
+                let in_source = task.in_groups(&channels, of.channels);
                 let in_place = window.in_place(source, in_source.start);
-                let mut later = match channels.end < of.channels {
-                    true => [window.fetch(source, in_source.end..in_source.end + channels.len()), Fetch::NOTHING],
-                    false if out.is_some() => [next, Fetch::NOTHING],
-                    false => [next, run.finish.fetch(region, out_columns.clone())],
+                let is_last = chunk + 1 == chunks.parts;
+                let next_source = match is_last {
+                    _ if resident && in_place.is_some() => None, // The kernel itself fetches the rows ahead of it.
+                    false => Some(self.fetch(run, task, chunks.part(chunk + 1))),
+                    // Threads take turns, so this one's next task is likely to be this far on.
+                    true => self.task(index + self.cpu.threads).map(|next| self.fetch(run, &next, chunks.part(0))),
                 };
-                if resident && in_place.is_some() {
-                    later[0] = Fetch::NOTHING; // The kernel itself fetches the rows ahead of it.
-                }
-                let placed = match in_place {
-                    Some(placed) => placed,
-                    // SAFETY: channels of this group, in the call's source.
-                    None => unsafe { window.stage(isa, source, in_source, 1, staged) },
-                };
+                let own_output = (is_last && out.is_none()).then(|| run.finish.fetch(region, out_columns.clone()));
+                let mut later = [next_source, own_output];
+
+                let placed = in_place.unwrap_or_else(|| window.stage(isa, source, in_source, 1, staged));
                 let a_rows = table(a_rows, shape, placed.positions);
                 let a_steps =
                     table(a_steps, [phase[0].taps, phase[1].taps, phase[2].taps, channels.len()], placed.taps);
-                for taps in tap_runs.iter() {
-                    let a_steps = &a_steps[taps.start * channels.len()..taps.end * channels.len()];
-                    let piece = Piece { group, phase, taps, channels: channels.clone(), columns: columns.clone() };
-                    let (b, b_panel, next) = if filter == Filter::PerTask {
-                        // SAFETY: the call's filter, and scratch that was sized for the largest piece.
-                        unsafe {
-                            panels.pack(floats(run.call, &of.factor), &piece, own_panels.as_mut_ptr(), own_panel)
+                let live_runs = tap_runs.iter().map(|taps| taps.start.max(live.start)..taps.end.min(live.end));
+                for taps in live_runs.filter(|taps| !taps.is_empty()) {
+                    let tables = Tables { a_rows, a_steps: &a_steps[taps.start * channels.len()..], c_rows };
+                    for (nth, group) in groups.clone().enumerate() {
+                        let piece = Piece {
+                            group,
+                            phase,
+                            taps: taps.clone(),
+                            channels: channels.clone(),
+                            columns: columns.clone(),
                         };
-                        (own_panels.as_ptr(), own_panel, own_panels.as_ptr())
-                    } else {
-                        let b = run.packed.cast::<f32>().cast_const().wrapping_add(panels.offset(&piece));
-                        (b, panels.panel_floats(), b.wrapping_add(of.taps() * channels.len() * width))
-                    };
-                    let (columns, depth) = (columns.len(), a_steps.len());
-                    let block = Block {
-                        a: placed.data,
-                        b,
-                        b_panel,
-                        b_step: width,
-                        c,
-                        rows,
-                        columns,
-                        depth,
-                        accumulate,
-                        ..Block::EMPTY
-                    };
-                    let order = if resident { Order::RowsOuter } else { Order::PanelsOuter(next) };
-                    let route = Route { order, later: std::mem::replace(&mut later, [Fetch::NOTHING; 2]) };
-                    // SAFETY: the tables list this window and this block's sums, which are this task's alone.
-                    unsafe { gemm::multiply_indirect(isa, &block, Tables { a_rows, a_steps, c_rows }, route) };
+                        let (block, order) = self.filter(run, &piece, own);
+                        let (a, c) = (placed.data.wrapping_add(nth * of.channels), c.add(nth * of.columns));
+                        let route =
+                            Route { order, later: later.each_mut().map(|it| it.take().unwrap_or(Fetch::NOTHING)) };
+                        gemm::multiply_indirect(isa, &Block { a, c, rows, accumulate, ..block }, tables, route);
+                    }
                     accumulate = !integers;
                     if integers {
                         self.add_as_integers(totals, sums);
@@ -263,12 +295,11 @@ impl Igemm {
                 let result =
                     |total: f32| if of.out.dtype == DType::F32 { total.to_bits() as i32 as f32 } else { total };
                 sums.iter_mut().zip(&*totals).for_each(|(sum, &total)| *sum = result(total));
-            } else if taps == 0 {
+            } else if live.is_empty() {
                 sums.fill(0.0);
             }
             if out.is_none() {
-                // SAFETY: this block of the output belongs to this task alone.
-                unsafe { run.finish.store_region(phase, region, out_columns, sums, c_strides) };
+                run.finish.store_region(phase, region, out_columns, sums, c_strides);
             }
         });
     }

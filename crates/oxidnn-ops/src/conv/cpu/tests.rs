@@ -69,7 +69,7 @@ fn three_by_three(rng: &mut Rng) -> Shapes {
 
 fn small_groups(rng: &mut Rng) -> Shapes {
     let (groups, taps) = (pick(rng, &[2, 7, 16, 40, 64, 300]), pick(rng, &[1, 3, 3, 5]));
-    let [channels, filters] = [(); 2].map(|()| pick(rng, &[1, 1, 1, 2, 3, 8]));
+    let [channels, filters] = [(); 2].map(|()| pick(rng, &[1, 1, 1, 2, 3, 4, 8]));
     let x = vec![rng.usize(1..4), groups * channels, rng.usize(1..45), rng.usize(1..45)];
     let options = ConvOptions::new().groups(groups).stride(rng.usize(1..3)).padding(pick(rng, &[0, taps / 2]));
     (options, x, vec![groups * filters, channels, taps, taps])

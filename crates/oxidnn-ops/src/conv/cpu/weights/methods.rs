@@ -35,6 +35,11 @@ impl Method {
         if self == Self::Depthwise { isa.lanes() } else { gemm::column_unit(isa) }
     }
 
+    /// From one group's columns in a block to the next group's.
+    pub(super) fn group_pitch(self, isa: Isa, columns: usize) -> usize {
+        if self == Self::Depthwise { columns } else { columns.next_multiple_of(self.unit(isa)) }
+    }
+
     /// A region's pixels each take a cache line of both operands, and those stay in L1.
     pub(super) fn regions(self, of: &Correlation, cpu: &CpuInfo) -> Regions {
         if self == Self::Winograd { tiles::regions(of, TILES) } else { Regions::of(of, cpu.caches.l1 / 256) }
@@ -61,7 +66,8 @@ impl Method {
             let fanned = Fanned { of, isa, window, groups: part.groups.clone() };
             (fanned.floats().iter().sum(), fanned.cycles(), Products::cycles(isa, rows, columns, depth))
         } else {
-            (window.floats(channels, 1), window.cycles(channels), gemm::cycles(isa, rows.max(4), columns, depth + 4))
+            let (groups, each) = (part.groups.len(), gemm::cycles(isa, rows.max(4), part.columns.len(), depth + 4));
+            (window.floats(groups * channels, 1), window.cycles(groups * channels), groups as f64 * each)
         };
         let overflow = ((held + (rows + depth) * columns) as f64 / l2 as f64 - 0.75).max(0.0);
         count * (1.5 * (source + own.cycles(columns)) + multiply * (1.0 + 0.1 * overflow) + 500.0)
@@ -99,8 +105,8 @@ impl Task<'_> {
     }
 
     fn source_channels(&self) -> Range<usize> {
-        let first = self.part.groups.start * self.of.channels;
-        first + self.part.channels.start..first + self.part.channels.end
+        let Part { groups, channels, .. } = self.part;
+        groups.start * self.of.channels + channels.start..(groups.end - 1) * self.of.channels + channels.end
     }
 
     /// Both operands are in cache, which leaves time to fetch those of the next positions.
@@ -126,9 +132,13 @@ impl Task<'_> {
         let fan = |window| Fanned { of, isa, window, groups: part.groups.clone() };
 
         let largest = Window::largest(&of.source, &of.axes, longest);
-        let [staged, planes] =
-            if method == Method::Depthwise { fan(largest).floats() } else { [largest.floats(shape[3], 1), 0] };
-        let gradient = Window::pointwise(&of.factor, &longest.map(|length| 0..length)).floats(columns, unit);
+        let [staged, planes] = if method == Method::Depthwise {
+            fan(largest).floats()
+        } else {
+            [largest.floats(self.source_channels().len(), 1), 0]
+        };
+        // The last group's vectors may reach past the last pixel.
+        let gradient = Window::pointwise(&of.factor, &longest.map(|length| 0..length)).floats(columns, unit) + unit;
         let sizes =
             [staged, planes, gradient, table_floats(rows), table_floats(longest.iter().product()), table_floats(rows)];
         // SAFETY: the scratch was sized for the largest region, and the tables list what is staged and the block's rows.
@@ -148,9 +158,14 @@ impl Task<'_> {
                 if method == Method::Depthwise {
                     Products { a, b, b_step, c, tables, lanes: columns, accumulate }.sum(isa);
                 } else {
-                    let (b_panel, depth) = (gemm::panel_width(isa), a_steps.len());
-                    let block = Block { a, b, b_panel, b_step, c, rows, columns, depth, accumulate, ..Block::EMPTY };
-                    gemm::multiply_indirect(isa, &block, tables, self.route(b, next));
+                    let (b_panel, depth, columns) = (gemm::panel_width(isa), a_steps.len(), part.columns.len());
+                    let (block, mut next) =
+                        (Block { b_panel, b_step, rows, columns, depth, accumulate, ..Block::EMPTY }, next);
+                    for nth in 0..part.groups.len() {
+                        let (a, b) = (a.wrapping_add(nth * of.channels), b.add(nth * columns));
+                        let c = c.add(nth * method.group_pitch(isa, columns));
+                        gemm::multiply_indirect(isa, &Block { a, b, c, ..block }, tables, self.route(b, next.take()));
+                    }
                 }
             }
         });

@@ -112,12 +112,15 @@ impl Blocking {
         let cuts: Vec<_> = match method {
             Method::Depthwise => {
                 let with = |groups| (groups, whole(of.channels), whole(of.columns));
-                Cut::choices(of.groups, 16, 128 / of.columns).map(with).collect()
+                Cut::choices(of.groups, 16, 256 / of.columns).map(with).collect()
             }
             _ => {
-                let groups = Cut::in_parts(of.groups, 1, of.groups);
-                let channels = Cut::choices(of.channels, if of.taps() > 16 { 1 } else { 16 }, 512);
-                let columns = || Cut::choices(of.columns, gemm::panel_width(cpu.isa), 512);
+                // Small groups are staged together, to use whole cache lines.
+                let together = if method == Method::Igemm { 64 / of.channels.max(of.columns) } else { 1 };
+                let groups = Cut::at_most(of.groups, 1, together);
+                let cuts = if groups.longest() > 1 { 1 } else { usize::MAX };
+                let channels = Cut::choices(of.channels, if of.taps() > 16 { 1 } else { 16 }, 512).take(cuts);
+                let columns = || Cut::choices(of.columns, gemm::panel_width(cpu.isa), 512).take(cuts);
                 channels.flat_map(|channels| columns().map(move |columns| (groups, channels, columns))).collect()
             }
         };
@@ -149,7 +152,8 @@ impl Blocking {
 
     /// From one row of a block to the next.
     fn pitch(&self, cpu: &CpuInfo) -> usize {
-        odd_pitch((self.groups.longest() * self.columns.longest()).next_multiple_of(self.method.unit(cpu.isa)))
+        let (unit, columns) = (self.method.unit(cpu.isa), self.columns.longest());
+        odd_pitch((self.groups.longest() * self.method.group_pitch(cpu.isa, columns)).next_multiple_of(unit))
     }
 
     fn block_floats(&self, of: &Correlation, cpu: &CpuInfo) -> usize {
@@ -221,13 +225,20 @@ impl Weights {
     unsafe fn store(&self, finish: &Finish, part: &Part, sums: &mut [f32]) {
         let (filters, pitch) = (part.filters(&self.of), self.blocking.pitch(&self.cpu));
         let rows = Side { axis: 1, step: 1, length: part.channels.len() };
-        let columns = Side { axis: 0, step: 1, length: filters.len() };
+        // Groups that are padded apart are stored one by one.
+        let group_pitch = self.blocking.method.group_pitch(self.cpu.isa, part.columns.len());
+        let columns = Side {
+            axis: 0,
+            step: 1,
+            length: if group_pitch == part.columns.len() { filters.len() } else { part.columns.len() },
+        };
         for (tap, sums) in sums.chunks_exact_mut(rows.length * pitch).take(self.of.taps()).enumerate() {
             let [_, z, y, x] = digits(tap, self.of.axes.map(|axis| axis.taps));
-            // SAFETY: the caller's promise.
-            unsafe {
-                finish.store(Patch { at: [filters.start, part.channels.start, z, y, x], rows, columns }, sums, pitch)
-            };
+            for (nth, filter) in filters.clone().step_by(columns.length).enumerate() {
+                let patch = Patch { at: [filter, part.channels.start, z, y, x], rows, columns };
+                // SAFETY: the caller's promise.
+                unsafe { finish.store(patch, &mut sums[nth * group_pitch..], pitch) };
+            }
         }
     }
 

@@ -130,7 +130,7 @@ impl Blocking {
             Filter::PerTask => 60.0 / lanes + packing,
             _ => 60.0 / lanes,
         };
-        let cycles = multiply + source + sums + channels * columns as f64 * filter + 2000.0;
+        let cycles = multiply + source + sums + channels * columns as f64 * filter + 6000.0 + 400.0 * tiles as f64;
         let load = Load { tasks: self.tasks(of), cycles, evenness: self.regions.evenness() * self.columns.evenness() };
         let storing = if self.filter == Filter::Workspace {
             (of.groups * of.columns) as f64 * channels * (20.0 + packing)
