@@ -69,11 +69,6 @@ const BASES: &[&Base] = &[
     &lrn::BASE,
 ];
 
-/// All of MIOpenDriver's, so that the log reader can tell a command from prose.
-const MIOPEN_BASES: &str = "conv CBAInfer CAInfer bnorm pool softmax activ lrn dropout rnn rnn_seq gemm reduce ctc tensorop \
-    layernorm addlayernorm t5layernorm groupnorm cat getitem glu kthvalue prelu rope reducecalculation reduceextreme \
-    softmarginloss multimarginloss adam adamw transformersadamw ampadam ampadamw transformersampadamw";
-
 /// `None` for the types that MIOpen can name and we cannot compute in.
 const SUFFIXES: [(&str, Option<DType>); 12] = [
     ("", Some(DType::F32)),
@@ -82,9 +77,8 @@ const SUFFIXES: [(&str, Option<DType>); 12] = [
     ("bfp16", Some(DType::BF16)),
     ("int8", Some(DType::I8)),
     ("fp64", Some(DType::F64)),
-    // Only the logger writes this one.
+    // Only the logger writes these two.
     ("fp", Some(DType::F32)),
-    // Only the logger writes this one.
     ("f16", Some(DType::BF16)),
     ("fp8", None),
     ("bfp8", None),
@@ -93,12 +87,12 @@ const SUFFIXES: [(&str, Option<DType>); 12] = [
 ];
 
 /// Splits a word into one of MIOpen's bases and its suffix.
-fn split(word: &str) -> Option<(&'static str, (&'static str, Option<DType>))> {
+fn split(word: &str) -> Option<(&'static Base, (&'static str, Option<DType>))> {
     // What MIOpen's logger calls bf16 for these two alone.
     let word =
         [("catf16", "catbfp16"), ("getitemf16", "getitembfp16")].iter().find(|it| it.0 == word).map_or(word, |it| it.1);
     let suffix_of = |name: &str| SUFFIXES.into_iter().find(|(suffix, _)| word.strip_prefix(name) == Some(suffix));
-    MIOPEN_BASES.split(' ').find_map(|name| Some((name, suffix_of(name)?)))
+    BASES.iter().find_map(|&base| Some((base, suffix_of(base.name)?)))
 }
 
 /// Whether the suffix names two types, which only batch norm's may.
@@ -113,19 +107,15 @@ pub fn is_miopen_base(word: &str) -> bool {
 /// The base that a word such as `convfp16` names, and its type.
 pub fn find(word: &str) -> Result<(&'static Base, DType)> {
     let names = || BASES.iter().map(|base| base.name).collect::<Vec<_>>().join(", ");
-    let Some((name, (suffix, dtype))) = split(word) else {
+    let Some((base, (suffix, dtype))) = split(word) else {
         return Err(Failure::Usage(format!(
             "unknown command '{word}'; the base commands are {}, and --help lists the others",
             names()
         )));
     };
-    let dtype = dtype.filter(|_| name == bnorm::BASE.name || !is_mixed(word));
-    match (BASES.iter().find(|base| base.name == name), dtype) {
-        (Some(base), Some(dtype)) => Ok((base, dtype)),
-        (Some(_), None) => Err(Failure::Usage(format!("{word}: the type {suffix} is not supported"))),
-        (None, _) => {
-            Err(Failure::Usage(format!("the base command {name} is not supported yet (these are: {})", names())))
-        }
+    match dtype.filter(|_| base.name == bnorm::BASE.name || !is_mixed(word)) {
+        Some(dtype) => Ok((base, dtype)),
+        None => Err(Failure::Usage(format!("{word}: the type {suffix} is not supported"))),
     }
 }
 

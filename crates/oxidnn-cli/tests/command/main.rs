@@ -129,7 +129,9 @@ fn a_messy_log_lists_the_same_in_every_encoding() {
     for (index, log) in logs.into_iter().enumerate() {
         let outcome = replay(log, "--list");
         assert_eq!((outcome.status, &outcome.out), (0, &expected), "variant {index}");
-        assert!(outcome.err.contains("log:33: note: the shell variable"), "variant {index}: {}", outcome.err);
+        // Where carriage returns end the lines, those of a progress bar count too.
+        let note = format!("log:{}: note: the shell variable", if index == 2 { 36 } else { 33 });
+        assert!(outcome.err.contains(&note), "variant {index}: {}", outcome.err);
     }
 }
 
@@ -207,4 +209,13 @@ fn explain_gives_estimates_and_reasons() {
         status == 0 && out.contains("estimate us") && out.contains("igemm_sm90 declines: runs only on a GPU"),
         "{out}"
     );
+}
+
+#[test]
+fn every_base_verifies_with_its_default_flags() {
+    for base in include_str!("bases.txt").split_whitespace() {
+        let outcome = run(&format!("{base} -V 1"));
+        assert_eq!(outcome.status, 0, "{base}: {}{}", outcome.out, outcome.err);
+        assert!(outcome.out.to_lowercase().contains("verifies"), "{base}: {}", outcome.out);
+    }
 }
