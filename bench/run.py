@@ -8,17 +8,40 @@ This Python needs PyTorch; oxidnn is built with cargo unless --binary names it.
 """
 
 import argparse
+import json
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
+from compare import Row
+
 BENCH = Path(__file__).resolve().parent
+Command = list[str | Path]
 
 
 def built_binary() -> Path:
     subprocess.run(["cargo", "build", "--release", "--locked", "-p", "oxidnn-cli"], cwd=BENCH.parent, check=True)
     return BENCH.parent / "target" / "release" / "oxidnn"
+
+
+def rows_of(command: Command) -> list[Row]:
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def medians(rows: list[Row]) -> list[Row]:
+    """For each pass of each line, the round with the median time, unless one failed."""
+    rounds = defaultdict(list)
+    for row in rows:
+        rounds[row["file"], row["line"], row["pass"]].append(row)
+
+    def median(rows: list[Row]) -> Row:
+        failed = [row for row in rows if row.get("verified", True) is not True]
+        return failed[0] if failed else sorted(rows, key=lambda row: row["time_us"])[len(rows) // 2]
+
+    return [median(rows) for rows in rounds.values()]
 
 
 def main() -> None:
@@ -28,6 +51,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, help="the oxidnn command to measure")
     parser.add_argument("--tf32", action="store_true", help="allow TF32 on both sides")
     parser.add_argument("--untuned", action="store_true", help="let oxidnn trust its estimates")
+    parser.add_argument("--rounds", type=int, default=1, help="let the sides take turns this often, on a noisy machine")
     parser.add_argument("--rows", type=Path, help="keep both sides' JSON rows in this folder")
     args, for_compare = parser.parse_known_args()
 
@@ -37,15 +61,20 @@ def main() -> None:
     packed = [file for file in args.files if device == "cpu" and "infer" in file.name]
     plain = [file for file in args.files if file not in packed]
 
+    commands: dict[str, list[Command]] = {
+        "oxidnn": [[*ours, *flags, *files] for files, flags in ((plain, []), (packed, ["--prepack"])) if files],
+        "peer": [[sys.executable, BENCH / "peer.py", *both, *args.files]],
+    }
+    rows: dict[str, list[Row]] = {side: [] for side in commands}
+    for _ in range(args.rounds):
+        for side in commands:
+            rows[side] += [row for command in commands[side] for row in rows_of(command)]
+
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.rows or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / "oxidnn.jsonl").open("w") as rows:
-            for files, flags in ((plain, []), (packed, ["--prepack"])):
-                if files:
-                    subprocess.run([*ours, *flags, *files], stdout=rows, check=False)
-        with (folder / "peer.jsonl").open("w") as rows:
-            subprocess.run([sys.executable, BENCH / "peer.py", *both, *args.files], stdout=rows, check=False)
+        for side in rows:
+            (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in medians(rows[side])))
         # A line that failed on either side is missing from its rows, which the comparison reports.
         compare = [sys.executable, BENCH / "compare.py", folder / "oxidnn.jsonl", folder / "peer.jsonl", "--all"]
         sys.exit(subprocess.run([*compare, *for_compare], check=False).returncode)

@@ -1,7 +1,8 @@
 //! Elementary functions of f32, within a few units in the last place.
 //!
-//! They are branch-free scalar code, so a loop over them vectorises inside `dispatch!`. They use no fused
-//! multiply-add, so every instruction set gives the same bits.
+//! They are branch-free scalar code, so a loop over them vectorises inside `dispatch!`. Such a loop waits for its chain
+//! of dependent operations, which fused multiply-adds halve. Where the hardware has none they are emulated: slowly, but
+//! with the same bits.
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
@@ -11,12 +12,12 @@ const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 /// `coefficients[0] + coefficients[1] x + ...`
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
-    // Even and odd powers apart, which halves the chain of dependent operations.
+    // Even and odd powers apart, for a shorter chain.
     let (square, mut sums) = (x * x, [0.0; 2]);
     for i in (0..N).rev() {
-        sums[i % 2] = if i + 2 >= N { coefficients[i] } else { sums[i % 2] * square + coefficients[i] };
+        sums[i % 2] = if i + 2 >= N { coefficients[i] } else { square.mul_add(sums[i % 2], coefficients[i]) };
     }
-    sums[0] + sums[1] * x
+    sums[1].mul_add(x, sums[0])
 }
 
 /// Keeps a NaN, and takes bounds in either order, the lower one winning.
@@ -45,11 +46,11 @@ fn power_of_two(exponent: i32) -> f32 {
 fn split_exp(x: f32) -> (i32, f32) {
     // Adding this leaves the nearest integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
-    let shifted = x * LOG2_E + ROUNDER;
+    let shifted = x.mul_add(LOG2_E, ROUNDER);
     let n = shifted - ROUNDER;
-    let r = x - n * LN_2[0] - n * LN_2[1];
+    let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
     let tail = polynomial(r, [0.5, 0.166_665_78, 0.041_666_944, 0.008_363_147, 0.001_389_383_5]);
-    (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, r + r * r * tail)
+    (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, (r * r).mul_add(tail, r))
 }
 
 /// e^x
@@ -57,7 +58,16 @@ fn split_exp(x: f32) -> (i32, f32) {
 pub fn exp(x: f32) -> f32 {
     let (n, p) = split_exp(clamp(x, -105.0, 89.0));
     // Two factors reach both infinity and the subnormals.
-    (1.0 + p) * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+    let half = power_of_two(n >> 1);
+    half.mul_add(p, half) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
+/// (a, b) such that e^x = a b, for a caller that goes on to add. Results within a factor of 2 of f32's range may be
+/// lost to zero or infinity.
+#[inline(always)]
+fn exp_factors(x: f32) -> (f32, f32) {
+    let (n, p) = split_exp(clamp(x, -88.0, 89.0));
+    (power_of_two(n), 1.0 + p)
 }
 
 /// e^x - 1
@@ -65,7 +75,7 @@ pub fn exp(x: f32) -> f32 {
 pub fn exp_m1(x: f32) -> f32 {
     let (n, p) = split_exp(clamp(x, -20.0, 89.0));
     let half = power_of_two(n.wrapping_sub(1));
-    2.0 * (half * p + (half - 0.5))
+    2.0 * half.mul_add(p, half - 0.5)
 }
 
 /// (n, l) such that ln x = n ln 2 + l, for a finite x above zero.
@@ -104,10 +114,10 @@ pub fn pow(base: f32, exponent: f32) -> f32 {
 #[inline(always)]
 pub fn softplus(x: f32) -> f32 {
     // ln(1 + e) = 2 atanh(s), with s at most 1/3.
-    let e = exp(-x.abs());
-    let s = e / (2.0 + e);
+    let (a, b) = exp_factors(-x.abs());
+    let s = a * b / a.mul_add(b, 2.0);
     let series = polynomial(s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0]);
-    (if x < 0.0 { 0.0 } else { x }) + s * series
+    s.mul_add(series, if x < 0.0 { 0.0 } else { x })
 }
 
 /// The hyperbolic tangent.
@@ -120,7 +130,16 @@ pub fn tanh(x: f32) -> f32 {
 /// 1 / (1 + e^-x)
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+    let (a, b) = exp_factors(-x);
+    1.0 / a.mul_add(b, 1.0)
+}
+
+/// sigmoid(x) sigmoid(-x), which is its slope.
+#[inline(always)]
+pub fn sigmoid_slope(x: f32) -> f32 {
+    let (a, b) = exp_factors(-x.abs());
+    let sum = a.mul_add(b, 1.0);
+    a * b / (sum * sum)
 }
 
 /// 1 - erf(x), with its relative accuracy kept in the tail.
@@ -140,8 +159,8 @@ pub fn erfc(x: f32) -> f32 {
         -5.328_36e-4,
         -5.051_386e-5,
     ];
-    let (inverse, square, high) = (1.0 / (a + 2.0), a * a, f32::from_bits(a.to_bits() & !0xfff));
-    let lost = (high * high - square) + (a - high) * (a + high);
+    let (inverse, square) = (1.0 / (a + 2.0), a * a);
+    let lost = a.mul_add(a, -square);
     let tail = polynomial((a - 2.0) * inverse, FIT) * inverse;
     let tail = (tail - tail * lost) * exp(-square);
     if x < 0.0 { 2.0 - tail } else { tail }
@@ -167,7 +186,7 @@ pub fn erf(x: f32) -> f32 {
 #[test]
 fn each_is_within_a_few_units_in_the_last_place() {
     type Row = (&'static str, fn(f32) -> f32, fn(f64) -> f64, f64);
-    let rows: [Row; 9] = [
+    let rows: [Row; 10] = [
         ("exp", exp, f64::exp, 2.0),
         ("exp_m1", exp_m1, f64::exp_m1, 3.0),
         ("log", log, f64::ln, 2.0),
@@ -175,6 +194,7 @@ fn each_is_within_a_few_units_in_the_last_place() {
         ("softplus", softplus, |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 4.0),
         ("tanh", tanh, f64::tanh, 3.0),
         ("sigmoid", sigmoid, |x| 1.0 / (1.0 + (-x).exp()), 3.0),
+        ("sigmoid_slope", sigmoid_slope, |x| 0.25 / (x / 2.0).cosh().powi(2), 4.0),
         ("erfc", erfc, libm::erfc, 6.0),
         ("erf", erf, libm::erf, 3.0),
     ];

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use oxidnn_core::cpu::Isa;
-use oxidnn_core::cpu::math::{self, clamp, select};
+use oxidnn_core::cpu::math::{self, clamp, select, sigmoid_slope};
 use oxidnn_core::dispatch;
 use oxidnn_core::plan::Expected;
 
@@ -147,12 +147,6 @@ macro_rules! each {
     };
 }
 
-#[inline(always)]
-fn sigmoid_slope(x: f32) -> f32 {
-    let e = math::exp(-x.abs());
-    e / ((1.0 + e) * (1.0 + e))
-}
-
 /// For the CPU. The cheap modes are inlined into their callers. The others, which give the same bits on every
 /// instruction set, are compiled once and use the widest.
 impl Function {
@@ -171,8 +165,14 @@ impl Function {
     }
 
     fn apply_costly(self, values: &mut [f32]) {
+        dispatch!(Isa::widest(), |_simd| self.costly_loops(values));
+    }
+
+    // Apart from the closure, which would read its captured parameters from memory that the loops might write.
+    #[inline(always)]
+    fn costly_loops(self, values: &mut [f32]) {
         let ([a, b, g], scale, cube) = (self.parameters, GELU_SCALE as f32, GELU_CUBE as f32);
-        dispatch!(Isa::widest(), |_simd| match self.mode {
+        match self.mode {
             Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish => {}
             Mode::Sigmoid => each!(x in values => math::sigmoid(x)),
             Mode::Tanh => each!(x in values => b * math::tanh(a * x)),
@@ -191,16 +191,21 @@ impl Function {
                 let e = math::exp(clamp(x, f32::NEG_INFINITY, 20.0));
                 x * (e * (e + 2.0) / (e * (e + 2.0) + 2.0))
             }),
-        })
+        }
     }
 
     /// Multiplies each of `gradients` by the slope at its argument.
     pub fn apply_gradient(self, arguments: &[f32], gradients: &mut [f32]) {
+        dispatch!(Isa::widest(), |_simd| self.gradient_loops(arguments, gradients));
+    }
+
+    #[inline(always)]
+    fn gradient_loops(self, arguments: &[f32], gradients: &mut [f32]) {
         let ([a, b, g], scale, cube) = (self.parameters, GELU_SCALE as f32, GELU_CUBE as f32);
         macro_rules! pairs {
             (|$x:ident, $dy:ident| $result:expr) => { each!($x in arguments, $dy in gradients => $result) };
         }
-        dispatch!(Isa::widest(), |_simd| match self.mode {
+        match self.mode {
             Mode::Identity => {}
             Mode::Sigmoid => pairs!(|x, dy| dy * sigmoid_slope(x)),
             Mode::Tanh => pairs!(|x, dy| dy * (4.0 * a * b * sigmoid_slope(2.0 * a * x))),
@@ -212,7 +217,7 @@ impl Function {
                 select(a + b * x <= POWER_FLOOR as f32, 0.0, dx)
             }),
             Mode::ClippedRelu => pairs!(|x, dy| select((x <= 0.0) | (x > a), 0.0, dy)),
-            Mode::LeakyRelu => pairs!(|x, dy| select(x > 0.0, dy, a * dy)),
+            Mode::LeakyRelu => pairs!(|x, dy| dy * select(x > 0.0, 1.0, a)),
             Mode::Elu => pairs!(|x, dy| dy * select(x > 0.0, 1.0, a * math::exp(x))),
             Mode::Clamp => pairs!(|x, dy| select((x <= a) | (x > b), 0.0, dy)),
             Mode::Gelu => pairs!(|x, dy| {
@@ -235,7 +240,7 @@ impl Function {
                 let dx = dy * select(x >= 3.0, 1.0, x * (1.0 / 3.0) + 0.5);
                 select(x <= -3.0, 0.0, dx)
             }),
-        })
+        }
     }
 }
 

@@ -3,16 +3,18 @@
 //! A tile has as many neighbouring features as make long runs in memory. With one task for each tile, later sweeps find
 //! it in that core's cache. Otherwise its parts are tasks, and each sweep goes back the way the last one came.
 
+mod coefficients;
 mod pieces;
 
 use std::ops::Range;
 
 use oxidnn_core::Result;
-use oxidnn_core::cpu::{CpuInfo, Floats};
+use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{TensorDesc, Walk};
 
-use self::pieces::{Feature, PIECE, Part, Sweep, Tile};
+use self::coefficients::{Feature, LONG_RUN};
+use self::pieces::{PIECE, Part, Sweep, Tile};
 use super::BatchNorm;
 use crate::activation::Function;
 
@@ -37,7 +39,8 @@ pub fn solve(problem: &BatchNorm, cpu: &CpuInfo) -> Solutions {
     let is_even = |(_, desc): &(_, TensorDesc)| problem.walks(desc)[0].runs(0..features).nth(1).is_none();
     let slower = problem.value_axes.iter().take_while(|&&axis| x.strides()[axis] >= stride(x)).count();
     let span = problem.value_axes[slower..].iter().map(|&axis| x.shape()[axis]).product::<usize>().max(1);
-    let width = if tensors.iter().flatten().all(is_even) { (PIECE / span).min(features).max(1) } else { 1 };
+    let lanes = if span >= LONG_RUN { PIECE } else { PIECE / 2 };
+    let width = if tensors.iter().flatten().all(is_even) { (lanes / span).min(features).max(1) } else { 1 };
 
     let tile = |desc: &TensorDesc, width| {
         let mut axes: Vec<_> =
@@ -77,7 +80,12 @@ impl Run<'_> {
     /// All parts of a sweep, added up in order.
     fn sweep_tile(&self, sweep: Sweep, range: &Range<usize>, features: &[Feature]) -> Vec<f64> {
         let (Sweeps { problem, cpu, parts, .. }, activation, tiles) = (self.sweeps, self.activation, self.tiles(range));
-        let span = if features.len() == 1 { PIECE } else { self.sweeps.span };
+        // All values of a lone feature can be taken as one run.
+        let span = if features.len() == 1 && self.sweeps.span < PIECE / 2 {
+            problem.values().max(1)
+        } else {
+            self.sweeps.span
+        };
         let part = |part| {
             let part = Part { problem, activation, sweep, tiles, features, span, share: (part, *parts) };
             // SAFETY: this run's operands are valid, and each part of each tile runs once.
@@ -90,16 +98,23 @@ impl Run<'_> {
         (0..2 * features.len()).map(|index| parts.iter().map(|sums| sums[index]).sum()).collect()
     }
 
-    /// The median of three values, from places that are unlikely to be an image's corners.
-    fn centre(&self, [features, values]: &[Walk; 2], feature: usize) -> f32 {
-        let (count, mut samples) = (self.sweeps.problem.values(), [0.0; 3]);
-        for (sample, share) in samples.chunks_mut(1).zip([23, 59, 107]).filter(|_| count > 0) {
-            let offset = features.offset(feature) + values.offset(count * share / 128);
-            // SAFETY: an element of x.
-            self.tensors[0].iter().for_each(|x| unsafe { x.read(offset, 1, sample) });
-        }
-        let [a, b, c] = samples;
-        a.min(b).max(a.max(b).min(c))
+    /// Each is the median of three values, from places that are unlikely to be an image's corners.
+    fn choose_centres(&self, first: usize, features: &mut [Feature]) {
+        let problem = &self.sweeps.problem;
+        let ([starts, values], count) = (problem.walks(&problem.layer.x), problem.values());
+        let Some(x) = self.tensors[0].filter(|_| count > 0) else { return };
+        with_scratch([features.len(); 3], |mut samples| {
+            for (samples, share) in samples.iter_mut().zip([23, 59, 107]) {
+                // SAFETY: an element of each feature of a tile, and those are evenly spaced.
+                unsafe {
+                    x.read(starts.offset(first) + values.offset(count * share / 128), starts.run_stride(), samples)
+                };
+            }
+            for (place, feature) in features.iter_mut().enumerate() {
+                let [a, b, c] = samples.each_ref().map(|samples| samples[place]);
+                feature.centre = a.min(b).max(a.max(b).min(c));
+            }
+        });
     }
 
     fn normalise(&self, range: Range<usize>) {
@@ -124,11 +139,11 @@ impl Run<'_> {
         let [epsilon, momentum] = ["epsilon", "momentum"].map(|name| f64::from(self.call.scalars.float(name) as f32));
         let (momentum, per_value) = if count == 0.0 { (0.0, 0.0) } else { (momentum, 1.0 / count) };
 
-        let walks = problem.walks(&layer.x);
-        let centre =
-            |place| if problem.measures() { self.centre(&walks, range.start + place) } else { get(mean, place) as f32 };
-        let mut features: Vec<_> =
-            (0..width).map(|place| Feature { centre: centre(place), ..Default::default() }).collect();
+        let mut features = vec![Feature::default(); width];
+        match problem.measures() {
+            true => self.choose_centres(range.start, &mut features),
+            false => (0..).zip(&mut features).for_each(|(place, feature)| feature.centre = get(mean, place) as f32),
+        }
         let moments = problem.measures().then(|| self.sweep_tile(Sweep::Measure, &range, &features));
         for (place, feature) in features.iter_mut().enumerate() {
             let (old_mean, old_spread) = (get(mean, place), get(spread, place));

@@ -1,4 +1,4 @@
-//! The inner loops. They take a tile a piece at a time, with coefficients and sums for each lane of a piece.
+//! A sweep takes a tile a piece at a time, as f32.
 
 use std::ops::Range;
 
@@ -6,26 +6,16 @@ use oxidnn_core::cpu::{Floats, Isa, with_scratch};
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::{DType, Walk};
 
+use super::coefficients::{Coefficients, Feature, LONG_RUN};
 use crate::activation::Function;
 use crate::batch_norm::BatchNorm;
 
-/// The most lanes in a piece. All of a piece's arrays fit in L1.
-pub const PIECE: usize = 512;
-/// The pieces between two moves of the sums to f64.
-const BATCH: usize = 1024;
-
-/// With t = x - centre, the activation takes gain t + shift, and dx = gain gradient + slope t + lift.
-#[derive(Clone, Copy, Default)]
-pub struct Feature {
-    pub centre: f32,
-    pub gain: f32,
-    pub shift: f32,
-    pub slope: f32,
-    pub lift: f32,
-    /// The mean less the centre.
-    pub drift: f64,
-    pub inv_std: f64,
-}
+/// The most lanes in a piece, if they are long runs. Otherwise half as many, so that their coefficients fit in L1.
+pub const PIECE: usize = 2048;
+/// The terms that a sum takes between two moves to f64.
+const CHAIN: usize = 1024;
+/// A sweep that goes back does so in blocks of this many pieces, within which the hardware can prefetch.
+const BLOCK: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sweep {
@@ -81,60 +71,6 @@ impl Tile<'_> {
     }
 }
 
-/// Gives each lane its feature's value. A feature has `span` neighbouring lanes, and the pattern repeats.
-#[inline(always)]
-fn spread(lanes: &mut [f32], span: usize, features: &[Feature], value: impl Fn(&Feature) -> f32) {
-    for period in lanes.chunks_mut(span * features.len()) {
-        match span {
-            1 => period.iter_mut().zip(features).for_each(|(lane, feature)| *lane = value(feature)),
-            _ => period.chunks_mut(span).zip(features).for_each(|(lanes, feature)| lanes.fill(value(feature))),
-        }
-    }
-}
-
-/// The reverse: moves each lane into its feature's total.
-#[inline(always)]
-fn collect(lanes: &mut [f32], span: usize, totals: &mut [f64]) {
-    for period in lanes.chunks(span * totals.len()) {
-        for (lanes, total) in period.chunks(span).zip(&mut *totals) {
-            let (vectors, rest) = lanes.as_chunks::<16>();
-            if !vectors.is_empty() {
-                let mut sums = [0.0; 16];
-                vectors.iter().for_each(|vector| sums.iter_mut().zip(vector).for_each(|(sum, lane)| *sum += lane));
-                *total += f64::from(sums.iter().sum::<f32>());
-            }
-            *total += f64::from(rest.iter().sum::<f32>());
-        }
-    }
-    lanes.fill(0.0);
-}
-
-/// Adds each weight to `first`, and its product with the distance from the centre to `second`.
-#[inline(always)]
-fn accumulate(first: &mut [f32], second: &mut [f32], x: &[f32], centre: &[f32], weights: Option<&[f32]>) {
-    let lanes = first.iter_mut().zip(second).zip(x.iter().zip(centre));
-    match weights {
-        Some(weights) => {
-            for (((first, second), (x, centre)), weight) in lanes.zip(weights) {
-                (*first, *second) = (*first + weight, *second + weight * (x - centre));
-            }
-        }
-        None => {
-            for ((first, second), (x, centre)) in lanes {
-                (*first, *second) = (*first + (x - centre), *second + (x - centre) * (x - centre));
-            }
-        }
-    }
-}
-
-/// `to = factor (x - centre) + term`
-#[inline(always)]
-fn affine(to: &mut [f32], x: &[f32], centre: &[f32], factor: &[f32], term: &[f32]) {
-    for ((to, (x, centre)), (factor, term)) in to.iter_mut().zip(x.iter().zip(centre)).zip(factor.iter().zip(term)) {
-        *to = factor * (x - centre) + term;
-    }
-}
-
 /// One part of one sweep over one tile.
 pub struct Part<'a> {
     pub problem: &'a BatchNorm,
@@ -155,7 +91,11 @@ impl Part<'_> {
     /// The tiles must be those of a valid call, and no other thread may run the same part.
     pub unsafe fn run(&self, isa: Isa) -> Vec<f64> {
         let (period, mut totals) = (self.span * self.features.len(), vec![0.0; 2 * self.features.len()]);
-        let lanes = (PIECE / period * period).min(self.features.len() * self.problem.values()).max(1);
+        let lanes = match self.span {
+            LONG_RUN.. if period > PIECE => period.div_ceil(period.div_ceil(PIECE)).next_multiple_of(16),
+            LONG_RUN.. => period,
+            _ => (PIECE / 4 / period).max(1) * period,
+        };
         // SAFETY: the caller's promise.
         with_scratch([lanes; 11], |arrays| dispatch!(isa, |_simd| unsafe { self.pieces(arrays, &mut totals) }));
         totals
@@ -165,27 +105,24 @@ impl Part<'_> {
     unsafe fn pieces(&self, arrays: [&mut [f32]; 11], totals: &mut [f64]) {
         let &Self { problem, activation, sweep, features, span, share: (part, parts), .. } = self;
         let [Some(x), residual, dy, Some(out), dresidual] = self.tiles else { return };
-        let [centre, gain, shift, first, second, xs, residuals, dys, arguments, gradients, outs] = arrays;
-        let (lanes, elements) = (centre.len(), features.len() * problem.values());
-        let pieces = elements.div_ceil(lanes) * part / parts..elements.div_ceil(lanes) * (part + 1) / parts;
+        let [xs, residuals, dys, arguments, gradients, outs, room @ ..] = arrays;
         let (needs_argument, frozen) = (problem.needs_argument(), problem.statistics().is_frozen());
-
-        spread(centre, span, features, |it| it.centre);
-        if sweep != Sweep::Measure {
-            spread(gain, span, features, |it| it.gain);
-            spread(shift, span, features, |it| it.shift);
-        }
-        if sweep == Sweep::Write && dy.is_some() {
-            spread(first, span, features, |it| it.slope);
-            spread(second, span, features, |it| it.lift);
-        } else {
-            first.fill(0.0);
-            second.fill(0.0);
-        }
+        // A piece never crosses from one period to the next unless it holds them whole, so it can be read in place.
+        let (lanes, elements) = (xs.len(), features.len() * problem.values());
+        let period = lanes.max(span * features.len());
+        let in_period = period.div_ceil(lanes);
+        let all = elements.div_ceil(period) * in_period;
+        let pieces = all * part / parts..all * (part + 1) / parts;
+        let mut coefficients = Coefficients::new(features, span.min(lanes), sweep != Sweep::Write, room);
+        let batch = CHAIN / coefficients.chain();
 
         for turn in 0..pieces.len() {
-            let index = if sweep == Sweep::Write && parts > 1 { pieces.end - 1 - turn } else { pieces.start + turn };
-            let piece = index * lanes..elements.min((index + 1) * lanes);
+            let index = match sweep == Sweep::Write && parts > 1 {
+                true => pieces.start + pieces.len().saturating_sub((turn / BLOCK + 1) * BLOCK) + turn % BLOCK,
+                false => pieces.start + turn,
+            };
+            let (first, start) = (index / in_period * period, index % in_period * lanes);
+            let piece = first + start..elements.min(first + period.min(start + lanes));
             let (count, in_place) = (piece.len(), if sweep == Sweep::Write { out.in_place(&piece) } else { None });
             // SAFETY: nothing writes the inputs, and these elements of the outputs are this part's own.
             unsafe {
@@ -193,7 +130,7 @@ impl Part<'_> {
                 let outs = in_place.map_or(&mut outs[..count], |first| std::slice::from_raw_parts_mut(first, count));
                 if sweep != Sweep::Measure && needs_argument {
                     let arguments = if dy.is_some() { &mut arguments[..count] } else { &mut *outs };
-                    affine(arguments, x, centre, gain, shift);
+                    coefficients.normalise(arguments, x);
                     if let Some(residual) = residual {
                         arguments.iter_mut().zip(residual.read(&piece, residuals)).for_each(|(to, term)| *to += term);
                     }
@@ -208,27 +145,20 @@ impl Part<'_> {
                     }
                 }
 
-                if sweep != Sweep::Write {
-                    accumulate(first, second, x, centre, gradient);
-                    if (turn + 1) % BATCH == 0 || turn + 1 == pieces.len() {
-                        collect(first, span, &mut totals[..features.len()]);
-                        collect(second, span, &mut totals[features.len()..]);
-                    }
-                    continue;
+                match (sweep, gradient) {
+                    (Sweep::Write, Some(gradient)) if frozen => coefficients.differentiate::<true>(outs, x, gradient),
+                    (Sweep::Write, Some(gradient)) => coefficients.differentiate::<false>(outs, x, gradient),
+                    (Sweep::Write, None) => activation.apply(outs),
+                    (_, Some(gradient)) => coefficients.accumulate::<true>(x, gradient),
+                    (_, None) => coefficients.accumulate::<false>(x, x),
                 }
-                if let Some(gradient) = gradient {
-                    if frozen {
-                        outs.fill(0.0)
-                    } else {
-                        affine(outs, x, centre, first, second)
+                if sweep == Sweep::Write {
+                    dresidual.zip(gradient).inspect(|(dresidual, gradient)| dresidual.write(&piece, gradient));
+                    if in_place.is_none() {
+                        out.write(&piece, outs);
                     }
-                    outs.iter_mut().zip(gain.iter().zip(gradient)).for_each(|(dx, (gain, term))| *dx += gain * term);
-                    dresidual.inspect(|dresidual| dresidual.write(&piece, gradient));
-                } else {
-                    activation.apply(outs);
-                }
-                if in_place.is_none() {
-                    out.write(&piece, outs);
+                } else if (turn + 1) % batch == 0 || turn + 1 == pieces.len() {
+                    coefficients.collect(totals);
                 }
             }
         }

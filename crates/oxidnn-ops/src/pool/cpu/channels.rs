@@ -1,17 +1,22 @@
 //! Any pooling, one pixel at a time: a few vectors of neighbouring channels stay in registers through all their taps.
 
+use std::hint::black_box;
+use std::ops::Range;
 use std::sync::OnceLock;
 
-use oxidnn_core::cpu::CpuInfo;
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, dispatch};
+use pulp::Simd;
 
-use super::{Link, Links, NO_ELEMENT, Row, Tensors, keep_larger, written_lengths};
+use super::{Link, Links, NO_ELEMENT, Row, Tensors, written_lengths};
 use crate::pool::{PoolMode, PoolProblem};
 
-const LANES: usize = 32;
+const VECTORS: usize = 4;
 /// The channels of one task. More would leave a global pooling of one image to one thread.
-const BAND: usize = 8 * LANES;
+const BAND: usize = 256;
 
 struct Channels {
     problem: PoolProblem,
@@ -38,74 +43,120 @@ impl Task<'_> {
     /// # Safety
     /// The `count` channels from `row`'s must exist, and be this thread's to write.
     #[inline(always)]
-    unsafe fn forward(&self, row: Row, column: usize, count: usize) {
+    unsafe fn forward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
-        let [(plane, _), (_, to), (_, index_to)] = self.tensors.offsets(row);
-        let mut results = [if self.is_max { f32::NEG_INFINITY } else { 0.0 }; LANES];
-        let (mut names, mut values) = ([NO_ELEMENT; LANES], [0.0; LANES]);
+        let ([(plane, _), (_, to), (_, index_to)], besides) = (self.tensors.offsets(row), self.columns.of(column));
+        let first = self.rows.first().zip(besides.first()).map_or(NO_ELEMENT, |(a, &b)| a.and(b).name);
+        let mut results = [simd.splat_f32s(if self.is_max { f32::NEG_INFINITY } else { 0.0 }); VECTORS];
+        let mut names = [simd.splat_u32s(first as u32); VECTORS];
         for above in self.rows {
-            for &beside in self.columns.of(column) {
+            for &beside in besides {
                 let link = above.and(beside);
                 // SAFETY: links lead only to elements of x.
-                unsafe { image.read(plane + link.offset, x[1], &mut values[..count]) };
-                if self.is_max {
-                    for lane in 0..LANES {
-                        keep_larger(&mut results[lane], &mut names[lane], values[lane], link.name);
+                let values = unsafe { read::<S>(image, plane + link.offset, x[1], count) };
+                for ((result, name), value) in results.iter_mut().zip(&mut names).zip(values) {
+                    if self.is_max {
+                        // As `keep_larger`.
+                        let is_nan = simd.not_m32s(simd.equal_f32s(value, value));
+                        let wins = simd.or_m32s(simd.greater_than_f32s(value, *result), is_nan);
+                        *result = simd.select_f32s(wins, value, *result);
+                        *name = simd.select_u32s(wins, simd.splat_u32s(link.name as u32), *name);
+                    } else {
+                        *result = simd.add_f32s(*result, value);
                     }
-                } else {
-                    results.iter_mut().zip(values).for_each(|(sum, value)| *sum += value);
                 }
             }
         }
-        if !self.is_max {
-            let share = self.share * self.columns.shares[column];
-            results.iter_mut().for_each(|sum| *sum *= share);
+        let share = simd.splat_f32s(if self.is_max { 1.0 } else { self.share * self.columns.shares[column] });
+        let (mut finished, named) = (results, names);
+        for result in &mut finished {
+            *result = simd.mul_f32s(*result, share);
         }
         // SAFETY: the caller's promise.
         unsafe {
-            pooled.write(to + column * y[4], y[1], &results[..count]);
-            indices.write(index_to + column * index_strides[4], index_strides[1], &names[..count]);
+            pooled.write(to + column * y[4], y[1], &cast_slice(&finished)[..count]);
+            indices.write(index_to + column * index_strides[4], index_strides[1], &cast_slice(&named)[..count]);
         }
     }
 
     /// # Safety
     /// Likewise.
     #[inline(always)]
-    unsafe fn backward(&self, row: Row, column: usize, count: usize) {
+    unsafe fn backward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
         let [(_, to), (plane, _), (index_plane, _)] = self.tensors.offsets(row);
-        let (mut sums, mut names, mut values) = ([0.0; LANES], [0; LANES], [0.0; LANES]);
+        let zero = simd.splat_f32s(0.0);
+        let (mut sums, mut names) = ([zero; VECTORS], [simd.splat_u32s(0); VECTORS]);
         for above in self.rows {
             for &beside in self.columns.of(column) {
                 let link = above.and(beside);
                 // SAFETY: links lead only to elements of dy and the indices.
-                unsafe {
-                    pooled.read(plane + link.offset, y[1], &mut values[..count]);
-                    indices.read(index_plane + link.index_offset, index_strides[1], &mut names[..count]);
-                }
-                if self.is_max {
-                    for lane in 0..LANES {
-                        sums[lane] += if names[lane] == link.name { values[lane] } else { 0.0 };
-                    }
-                } else {
-                    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += link.share * value);
+                let values = unsafe {
+                    // With a known count the loop would be unrolled into scalar code before it could be vectorised.
+                    let names = &mut cast_slice_mut(&mut names)[..black_box(count)];
+                    indices.read(index_plane + link.index_offset, index_strides[1], names);
+                    read::<S>(pooled, plane + link.offset, y[1], count)
+                };
+                for ((sum, name), value) in sums.iter_mut().zip(names).zip(values) {
+                    let term = match self.is_max {
+                        true => simd.select_f32s(simd.equal_u32s(name, simd.splat_u32s(link.name as u32)), value, zero),
+                        false => simd.mul_f32s(simd.splat_f32s(link.share), value),
+                    };
+                    *sum = simd.add_f32s(*sum, term);
                 }
             }
         }
+        let finished = sums;
         // SAFETY: the caller's promise.
-        unsafe { image.write(to + column * x[4], x[1], &sums[..count]) };
+        unsafe { image.write(to + column * x[4], x[1], &cast_slice(&finished)[..count]) };
     }
+
+    /// # Safety
+    /// Likewise, for `channels` of every column.
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&self, simd: S, backward: bool, row: Row, channels: Range<usize>, width: usize) {
+        let lanes = VECTORS * S::F32_LANES;
+        for column in 0..width {
+            for channel in channels.clone().step_by(lanes) {
+                let (row, rest) = (Row { channel, ..row }, channels.end - channel);
+                // SAFETY: the caller's promise. A constant count turns the copies into single vectors.
+                unsafe {
+                    match (backward, rest >= lanes) {
+                        (false, true) => self.forward(simd, row, column, lanes),
+                        (true, true) => self.backward(simd, row, column, lanes),
+                        (false, false) => self.forward(simd, row, column, rest),
+                        (true, false) => self.backward(simd, row, column, rest),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Floats::read`], for `count` elements.
+#[inline(always)]
+unsafe fn read<S: Simd>(from: Floats, offset: usize, stride: usize, count: usize) -> [S::f32s; VECTORS] {
+    let mut values = [Zeroable::zeroed(); VECTORS];
+    // SAFETY: the caller's promise.
+    unsafe {
+        if from.dtype == DType::F32 && stride == 1 && count == VECTORS * S::F32_LANES {
+            return from.data.cast::<f32>().add(offset).cast::<[S::f32s; VECTORS]>().read_unaligned();
+        }
+        from.read(offset, stride, &mut cast_slice_mut(&mut values)[..count]);
+    }
+    values
 }
 
 impl Solution for Channels {
     fn config(&self) -> String {
-        format!("lanes{LANES}")
+        "channels".into()
     }
 
     fn estimate_us(&self) -> f64 {
         let channels = self.problem.pooling.x.shape()[1].max(1);
         let cycles = if self.problem.pooling.channels_are_fastest() { 0.3 } else { 1.5 };
-        let padding = channels.next_multiple_of(LANES) as f64 / channels as f64;
+        let padding = channels.next_multiple_of(VECTORS * self.cpu.isa.lanes()) as f64 / channels as f64;
         self.cpu.parallel_us(1, self.problem.work().flops * cycles * padding / self.cpu.threads as f64)
     }
 
@@ -125,21 +176,9 @@ impl Solution for Channels {
                 rows.extend(depths.of(depth).iter().flat_map(|a| heights.of(height).iter().map(|&b| a.and(b))));
                 let share = if *backward { 1.0 } else { depths.shares[depth] * heights.shares[height] };
                 let task = Task { tensors, is_max: pooling.mode == PoolMode::Max, rows: &rows, columns, share };
-                dispatch!(self.cpu.isa, |_simd| for column in 0..width {
-                    for channel in (first..channels.min(first + BAND)).step_by(LANES) {
-                        let row = Row { sample, channel, depth, height };
-                        // SAFETY: the caller vouches for the tensors, and no other task has these channels of this row.
-                        // A constant count is what keeps the lanes in registers.
-                        unsafe {
-                            match (backward, channels - channel) {
-                                (false, LANES..) => task.forward(row, column, LANES),
-                                (true, LANES..) => task.backward(row, column, LANES),
-                                (false, rest) => task.forward(row, column, rest),
-                                (true, rest) => task.backward(row, column, rest),
-                            }
-                        }
-                    }
-                });
+                let (row, band) = (Row { sample, channel: first, depth, height }, first..channels.min(first + BAND));
+                // SAFETY: the caller vouches for the tensors, and no other task has these channels of this row.
+                dispatch!(self.cpu.isa, |simd| unsafe { task.run(simd, *backward, row, band, width) });
             }
         });
         Ok(())

@@ -1,0 +1,170 @@
+//! The inner loops, which bring each lane of a piece together with its feature's coefficients and sums.
+//!
+//! A feature has `span` neighbouring lanes. Long runs take their feature's coefficients as scalars, and keep their sums
+//! in registers. Short ones would not fill vectors, so there every lane has coefficients and sums of its own.
+
+/// From this span on, a feature's lanes are taken as a run.
+pub const LONG_RUN: usize = 32;
+/// The sums that a run keeps apart.
+const WAYS: usize = 16;
+
+/// With t = x - centre, the activation takes gain t + shift, and dx = gain gradient + slope t + lift.
+#[derive(Clone, Copy, Default)]
+pub struct Feature {
+    pub centre: f32,
+    pub gain: f32,
+    pub shift: f32,
+    pub slope: f32,
+    pub lift: f32,
+    /// The mean less the centre.
+    pub drift: f64,
+    pub inv_std: f64,
+}
+
+/// Some features, and room for what their lanes need.
+pub struct Coefficients<'a> {
+    features: &'a [Feature],
+    span: usize,
+    centre: &'a [f32],
+    gain: &'a [f32],
+    shift: &'a [f32],
+    /// The two sums, or the slope and the lift.
+    first: &'a mut [f32],
+    second: &'a mut [f32],
+}
+
+/// Gives each lane its feature's value. The pattern repeats.
+#[inline(always)]
+fn spread(lanes: &mut [f32], span: usize, features: &[Feature], value: impl Fn(&Feature) -> f32) {
+    for period in lanes.chunks_mut(span * features.len()) {
+        match span {
+            1 => period.iter_mut().zip(features).for_each(|(lane, feature)| *lane = value(feature)),
+            _ => period.chunks_mut(span).zip(features).for_each(|(lanes, feature)| lanes.fill(value(feature))),
+        }
+    }
+}
+
+/// The reverse: moves each lane into its feature's total.
+#[inline(always)]
+fn collect(lanes: &mut [f32], span: usize, totals: &mut [f64]) {
+    for period in lanes.chunks(span * totals.len()) {
+        match span {
+            1 => period.iter().zip(&mut *totals).for_each(|(&lane, total)| *total += f64::from(lane)),
+            _ => period.chunks(span).zip(&mut *totals).for_each(|(lanes, total)| {
+                *total += f64::from(lanes.iter().sum::<f32>());
+            }),
+        }
+    }
+    lanes.fill(0.0);
+}
+
+/// Adds a weight, which is t unless the sums are `WEIGHTED`, and its product with t.
+#[inline(always)]
+fn add<const WEIGHTED: bool>(first: &mut f32, second: &mut f32, t: f32, weight: f32) {
+    let weight = if WEIGHTED { weight } else { t };
+    (*first, *second) = (*first + weight, *second + weight * t);
+}
+
+impl<'a> Coefficients<'a> {
+    /// Each of `room` is as long as a piece. If `sums`, they start at zero.
+    #[inline(always)]
+    pub fn new(features: &'a [Feature], span: usize, sums: bool, room: [&'a mut [f32]; 5]) -> Self {
+        let [centre, gain, shift, mut first, mut second] = room;
+        if span >= LONG_RUN {
+            (first, second) = (&mut first[..WAYS * features.len()], &mut second[..WAYS * features.len()]);
+        } else {
+            spread(centre, span, features, |it| it.centre);
+            spread(gain, span, features, |it| it.gain);
+            spread(shift, span, features, |it| it.shift);
+        }
+        if sums {
+            first.fill(0.0);
+            second.fill(0.0);
+        } else if span < LONG_RUN {
+            spread(first, span, features, |it| it.slope);
+            spread(second, span, features, |it| it.lift);
+        }
+        Self { features, span, centre, gain, shift, first, second }
+    }
+
+    /// The terms that one piece adds to a sum.
+    pub fn chain(&self) -> usize {
+        if self.span >= LONG_RUN { self.span.div_ceil(WAYS) } else { 1 }
+    }
+
+    /// Adds to the sums; see [`add`].
+    #[inline(always)]
+    pub fn accumulate<const WEIGHTED: bool>(&mut self, x: &[f32], weights: &[f32]) {
+        if self.span < LONG_RUN {
+            let sums = self.first.iter_mut().zip(&mut *self.second);
+            for ((first, second), ((x, centre), &weight)) in sums.zip(x.iter().zip(self.centre).zip(weights)) {
+                add::<WEIGHTED>(first, second, x - centre, weight);
+            }
+            return;
+        }
+        let kept = self.first.as_chunks_mut::<WAYS>().0.iter_mut().zip(self.second.as_chunks_mut::<WAYS>().0);
+        let runs = x.chunks(self.span).zip(weights.chunks(self.span));
+        for ((kept, (x, weights)), &Feature { centre, .. }) in kept.zip(runs).zip(self.features) {
+            let (mut first, mut second) = (*kept.0, *kept.1);
+            let ((x, last_x), (weights, last_weights)) = (x.as_chunks::<WAYS>(), weights.as_chunks::<WAYS>());
+            for (x, weights) in x.iter().zip(weights) {
+                for way in 0..WAYS {
+                    add::<WEIGHTED>(&mut first[way], &mut second[way], x[way] - centre, weights[way]);
+                }
+            }
+            (*kept.0, *kept.1) = (first, second);
+            for ((first, second), (x, &weight)) in kept.0.iter_mut().zip(kept.1).zip(last_x.iter().zip(last_weights)) {
+                add::<WEIGHTED>(first, second, x - centre, weight);
+            }
+        }
+    }
+
+    /// Moves the sums into `totals`: each feature's first, then each one's second.
+    #[inline(always)]
+    pub fn collect(&mut self, totals: &mut [f64]) {
+        let (first, second) = totals.split_at_mut(self.features.len());
+        let span = if self.span >= LONG_RUN { WAYS } else { self.span };
+        collect(self.first, span, first);
+        collect(self.second, span, second);
+    }
+
+    /// What the activation takes.
+    #[inline(always)]
+    pub fn normalise(&self, to: &mut [f32], x: &[f32]) {
+        if self.span < LONG_RUN {
+            let lanes = self.centre.iter().zip(self.gain).zip(self.shift);
+            for ((to, x), ((centre, gain), shift)) in to.iter_mut().zip(x).zip(lanes) {
+                *to = gain * (x - centre) + shift;
+            }
+            return;
+        }
+        let runs = to.chunks_mut(self.span).zip(x.chunks(self.span));
+        for ((to, x), &Feature { centre, gain, shift, .. }) in runs.zip(self.features) {
+            to.iter_mut().zip(x).for_each(|(to, x)| *to = gain * (x - centre) + shift);
+        }
+    }
+
+    /// dx. With `FROZEN` statistics it does not depend on x.
+    #[inline(always)]
+    pub fn differentiate<const FROZEN: bool>(&self, to: &mut [f32], x: &[f32], gradient: &[f32]) {
+        let dx = |gradient: f32, t: f32, [gain, slope, lift]: [f32; 3]| match FROZEN {
+            true => gain * gradient,
+            false => gain * gradient + (slope * t + lift),
+        };
+        if self.span < LONG_RUN {
+            let lanes = self.centre.iter().zip(self.gain).zip(self.first.iter().zip(&*self.second));
+            for (((to, x), &gradient), ((centre, &gain), (&slope, &lift))) in
+                to.iter_mut().zip(x).zip(gradient).zip(lanes)
+            {
+                *to = dx(gradient, x - centre, [gain, slope, lift]);
+            }
+            return;
+        }
+        let runs = to.chunks_mut(self.span).zip(x.chunks(self.span)).zip(gradient.chunks(self.span));
+        for (((to, x), gradient), &Feature { centre, gain, slope, lift, .. }) in runs.zip(self.features) {
+            for ((to, x), &gradient) in to.iter_mut().zip(x).zip(gradient) {
+                *to = dx(gradient, x - centre, [gain, slope, lift]);
+            }
+        }
+    }
+}
