@@ -22,8 +22,10 @@ use crate::source_file;
 pub static PRELUDE: SourceFile = source_file!("prelude.cuh");
 /// `cp.async`, `ldmatrix` and `mma.sync`.
 pub static SM80: SourceFile = source_file!("sm80.cuh");
-/// Barriers, TMA and `wgmma`.
+/// Barriers and TMA.
 pub static SM90: SourceFile = source_file!("sm90.cuh");
+/// Warpgroup matrix instructions.
+pub static WGMMA: SourceFile = source_file!("wgmma.cuh", SM90);
 
 /// What solvers know about a GPU.
 #[derive(Clone, Debug, PartialEq)]

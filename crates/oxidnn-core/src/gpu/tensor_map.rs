@@ -38,14 +38,15 @@ pub struct TensorMapSpec {
     pub(super) strides: [u64; 5],
     pub(super) access: Access,
     pub(super) swizzled: bool,
+    pub(super) rounds_to_tf32: bool,
 }
 
 impl TensorMapSpec {
     /// `axes` are up to five (length, stride in elements), fastest first. `None` unless the engine can address them: the
     /// first must be contiguous, and the other strides multiples of 16 bytes.
     pub fn new(element_bytes: usize, axes: &[(usize, usize)], access: Access) -> Option<Self> {
-        let mut spec =
-            Self { element_bytes, rank: axes.len(), lengths: [1; 5], strides: [0; 5], access, swizzled: true };
+        let (rank, lengths, strides) = (axes.len(), [1; 5], [0; 5]);
+        let mut spec = Self { element_bytes, rank, lengths, strides, access, swizzled: true, rounds_to_tf32: false };
         for (axis, &(length, stride)) in axes.iter().enumerate() {
             let natural = if axis == 0 { element_bytes } else { 16 };
             let bytes = if length == 1 { natural } else { stride * element_bytes };
@@ -62,6 +63,11 @@ impl TensorMapSpec {
     /// Makes tiles land in shared memory as plain arrays.
     pub fn unswizzled(self) -> Self {
         Self { swizzled: false, ..self }
+    }
+
+    /// Makes loads round fp32 elements to the nearest TF32, which tensor cores would truncate. Other sizes are unchanged.
+    pub fn rounding_to_tf32(self) -> Self {
+        Self { rounds_to_tf32: self.element_bytes == size_of::<f32>(), ..self }
     }
 
     /// The map for a tensor at `data`, which must be aligned to 16 bytes.

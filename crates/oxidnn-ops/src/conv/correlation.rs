@@ -294,6 +294,11 @@ impl Correlation {
         self.axes.iter().map(|axis| axis.taps).product()
     }
 
+    /// The most terms in a sum, over all phases.
+    pub fn terms(&self) -> usize {
+        if self.kind == Kind::Weights { self.pixels() } else { self.taps() * self.channels }
+    }
+
     pub fn phase_count(&self) -> usize {
         self.axes.iter().map(Axis::phase_count).product()
     }

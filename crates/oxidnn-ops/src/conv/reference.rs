@@ -7,11 +7,16 @@ use super::correlation::{Correlation, Kind, digits};
 use super::{AxisGeometry, ConvProblem};
 
 /// How much more than an fp32 sum's slack the inputs' type allows.
-pub(super) fn leniency(input: DType) -> f64 {
-    match input {
+pub(super) fn leniency(problem: &ConvProblem) -> f64 {
+    // Tensor cores truncate as they accumulate, so their errors do not cancel.
+    const TENSOR_CORES: f64 = 8.0;
+    // Of the terms' root sum of squares. Rounding both factors to 11 bits gives a deviation a twelfth of this.
+    const TF32: f64 = 1.0 / 256.0;
+    let of = Correlation::new(problem);
+    match of.source.dtype {
         DType::I8 => 0.0,
-        // Tensor cores truncate as they accumulate, so their errors do not cancel.
-        DType::F16 | DType::BF16 => 8.0,
+        DType::F16 | DType::BF16 => TENSOR_CORES,
+        _ if problem.layer.allow_tf32 => TENSOR_CORES + TF32 / Expected::sum(0.0, 1.0, of.terms().max(1)).slack,
         _ => 1.0,
     }
 }
@@ -58,7 +63,7 @@ impl Sums<'_> {
                 }
             }
         }
-        Expected::sum(sum, squares, self.roles.taps() * channels)
+        Expected::sum(sum, squares, self.roles.terms())
     }
 
     /// An element of the filter's gradient: a sum over the batch and the filter's positions.
@@ -82,7 +87,7 @@ impl Sums<'_> {
                 (sum, squares) = (sum + run.0, squares + run.1);
             }
         }
-        Expected::sum(sum, squares, self.roles.pixels())
+        Expected::sum(sum, squares, self.roles.terms())
     }
 }
 
@@ -94,7 +99,7 @@ pub(super) fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle
     let scalar = |name, default| f64::from(inputs.scalars.get(name).unwrap_or(default) as f32);
     let (alpha, beta, residual_scale) = (scalar("alpha", 1.0), scalar("beta", 0.0), scalar("residual_scale", 1.0));
     let activation = roles.activation.with(&inputs.scalars);
-    let sums = Sums { roles, axes: problem.layer.axes, source, factor };
+    let (sums, leniency) = (Sums { roles, axes: problem.layer.axes, source, factor }, leniency(problem));
 
     Box::new(move |_, coordinates| {
         let mut at = [coordinates[0], coordinates[1], 0, 0, 0];
@@ -113,7 +118,7 @@ pub(super) fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle
             beta * old.unwrap_or(0.0),
         ];
         let rounding = 4.0 * Expected::ROUNDOFF * terms.iter().map(|term| term.abs()).sum::<f64>();
-        let slack = factor.abs() * sum.slack * leniency(sums.roles.source.dtype) + rounding;
+        let slack = factor.abs() * sum.slack * leniency + rounding;
         activation.expect(Expected { value: terms.iter().sum(), slack })
     })
 }

@@ -308,8 +308,8 @@ impl Backend for Cuda {
         use sys::{TMA_FILL_ZERO as FILL, TMA_L2_PROMOTION_128 as L2, TMA_NO_INTERLEAVE as PLAIN};
         let swizzle = if spec.swizzled { sys::TMA_SWIZZLE_128 } else { sys::TMA_NO_SWIZZLE };
         // The unsigned integer types are numbered 0, 1, 2 for 1, 2, 4 bytes.
-        let (dtype, rank) = (spec.element_bytes.ilog2() as c_int, spec.rank as u32);
-        let (lengths, strides) = (spec.lengths.as_ptr(), spec.strides[1..].as_ptr());
+        let dtype = if spec.rounds_to_tf32 { sys::TMA_TF32 } else { spec.element_bytes.ilog2() as c_int };
+        let (rank, lengths, strides) = (spec.rank as u32, spec.lengths.as_ptr(), spec.strides[1..].as_ptr());
         // SAFETY: each array has an entry for every axis that the rank implies, and `data` is only recorded.
         let mut map: TensorMap = unsafe {
             match spec.access {

@@ -148,6 +148,7 @@ pub const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
 pub const LAUNCH_COOPERATIVE: c_int = 2;
 pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_int = 6;
 
+pub const TMA_TF32: c_int = 11;
 pub const TMA_NO_INTERLEAVE: c_int = 0;
 pub const TMA_NO_SWIZZLE: c_int = 0;
 pub const TMA_SWIZZLE_128: c_int = 3;

@@ -25,6 +25,7 @@ KERNEL(combine, Params, params) {
     const int first = int(p.share.divide(start)), last = wanted ? int(p.share.divide(start + job.last - 1)) : -1;
 
     wait_for_previous_kernel();
+    if (p.is_called_off()) return;
     Vector<Sum, 4> total = {};
     _Pragma("unroll 4") for (int share = first + way; share <= last; share += WAYS) {
         const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, share + job.tile, row, column) + lane * 4);

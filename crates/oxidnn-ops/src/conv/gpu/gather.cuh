@@ -95,7 +95,7 @@ template <class Math> FN void run_gathering(const Params& params) {
     auto& in = shared.in;
     const Product& p = params.product;
     wait_for_previous_kernel();
-    if (p.alarm && !*p.alarm) return;
+    if (p.is_called_off()) return;
 
     Job job;
     for (Jobs jobs(p); jobs.take(p, job);) {

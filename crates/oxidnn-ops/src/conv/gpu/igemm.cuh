@@ -16,6 +16,8 @@ struct Phase {
     int steps;
 };
 
+enum Duty { IGNORE, RAISE_ON_NAN, RUN_IF_RAISED, RUN_UNLESS_RAISED };
+
 struct Product {
     Phase phase[8];  // Those of this launch.
     Digits pixels, out_rows;
@@ -24,9 +26,12 @@ struct Product {
     Divisor abreast;      // With SPLIT: the tiles that neighbouring blocks are spread over.
     i64 tiles, rows;
     f32* partials;
-    int* alarm;  // If not null: the wgmma kernel raises it on a NaN, and the gathering kernels run only if it is raised.
+    int* alarm;
+    i64 duty;  // What this launch does about the alarm.
     int source_length[3], stride[3], source_step[3], tap_step[3], out_step[4];
     int batch, channels, columns;
+
+    FN bool is_called_off() const { return duty >= RUN_IF_RAISED && (*alarm != 0) == (duty == RUN_UNLESS_RAISED); }
 
     // Which share is this block's. Neighbours take the same steps of different tiles, since they read the same data.
     FN Index share_index() const {

@@ -37,8 +37,28 @@ struct Phase {
 #[repr(C)]
 pub struct Scratch {
     pub partials: Address,
-    /// A word that tells of a NaN, or null; see `sm90/merge.rs`.
-    pub alarm: Address,
+    pub alarm: Alarm,
+}
+
+/// A word in device memory through which a fast method hands inputs that it cannot take to an exact one.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Alarm(pub Address, pub Duty);
+
+impl Alarm {
+    pub const NONE: Self = Self(Address::NULL, Duty::Ignore);
+    /// Its room at the start of a workspace, which keeps what follows aligned.
+    pub const BYTES: usize = 128;
+}
+
+/// What a launch does about an alarm.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+pub enum Duty {
+    Ignore,
+    RaiseOnNan,
+    RunIfRaised,
+    RunUnlessRaised,
 }
 
 #[derive(Clone, Copy)]

@@ -1,13 +1,12 @@
 //! The two implicit GEMMs that take any strides: on `mma.sync`, and on plain arithmetic.
 
-use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
 use super::epilogue::{Operand, Strides};
-use super::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
+use super::igemm::{self, Alarm, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
@@ -80,10 +79,11 @@ pub fn solve_portable(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     boxed(configurations(&FMA, &Correlation::new(problem), gpu))
 }
 
-/// The best solution on `mma.sync` that needs no workspace.
-pub fn in_one_piece(of: &Correlation, gpu: &GpuInfo) -> Option<Gathering> {
-    let whole = configurations(&MMA, of, gpu).into_iter().filter(|solution| solution.workspace() == 0);
-    whole.min_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us))
+/// The best solution within this much workspace, for another solver to fall back on.
+pub fn fallback(of: &Correlation, gpu: &GpuInfo, workspace: usize) -> Result<Gathering, Decline> {
+    let all = configurations(if of.source.dtype.size() == 2 { &MMA } else { &FMA }, of, gpu);
+    let fitting = all.into_iter().filter(|solution| solution.workspace() <= workspace);
+    fitting.min_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us)).ok_or(Decline::Needs("a shorter sum"))
 }
 
 fn loads(of: &Correlation) -> [Loads; 2] {
@@ -156,16 +156,14 @@ impl Solution for Gathering {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.run_if(call, Address::NULL) }
+        unsafe { self.run_with(call, Alarm::NONE) }
     }
 }
 
 impl Gathering {
-    /// Queues a run that happens only if the word at `alarm` is not zero by then. With a null address it always does.
-    ///
     /// # Safety
-    /// As for `run`.
-    pub unsafe fn run_if(&self, call: &Call, alarm: Address) -> Result<()> {
+    /// As for `run`, and the alarm must be valid.
+    pub unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
         let of = &self.igemm.tiling.of;
         let [n, c, z, y, x] = of.source.strides;
         let strides = Strides { digit: [n, z, y, x], column: c, group: of.channels * c };

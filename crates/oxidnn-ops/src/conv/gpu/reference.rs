@@ -48,6 +48,7 @@ struct Params {
 pub struct Reference {
     of: Correlation,
     axes: [AxisGeometry; 3],
+    slack: f64,
     kernel: Kernel,
 }
 
@@ -62,7 +63,8 @@ impl Reference {
             .dtype("Scale", scale)
             .dtype("Bias", bias)
             .dtype("Residual", residual);
-        Self { of, axes: problem.layer.axes, kernel }
+        let slack = Expected::sum(0.0, 1.0, of.terms()).slack * leniency(problem);
+        Self { of, axes: problem.layer.axes, slack, kernel }
     }
 
     /// The threads along the innermost sum, and across the one around it.
@@ -88,7 +90,6 @@ impl GpuReference for Reference {
         let views = [Some(of.source), Some(of.factor), Some(of.out), of.extras[0], of.extras[1], of.extras[2]];
         let tensor = |View { name, shape, strides, .. }| Tensor { data: call.tensor(name), shape, strides };
         let faster_than = |axis: usize| (0..5).filter(move |&other| of.out.strides[other] < of.out.strides[axis]);
-        let terms = if of.kind == Kind::Weights { of.pixels() } else { of.taps() * of.channels };
         let settings: [fn(AxisGeometry) -> usize; 3] =
             [|axis| axis.stride, |axis| axis.dilation, |axis| axis.pad_before];
         let params = Params {
@@ -97,7 +98,7 @@ impl GpuReference for Reference {
             first: indices.start,
             count: indices.len(),
             place: std::array::from_fn(|axis| faster_than(axis).map(|other| of.out.shape[other]).product()),
-            slack: Expected::sum(0.0, 1.0, terms).slack * leniency(of.source.dtype),
+            slack: self.slack,
             geometry: settings.map(|setting| self.axes.map(|axis| setting(axis) as i32)),
             channels: of.channels as i32,
             columns: of.columns as i32,

@@ -2,7 +2,7 @@
 
 use oxidnn_core::gpu::{TensorAccess, TensorMapSpec};
 use oxidnn_core::plan::Decline;
-use oxidnn_core::tensor::VECTOR_BYTES;
+use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 
 use super::BLOCK;
 use crate::conv::correlation::{Axis, Correlation, Kind, View};
@@ -16,6 +16,16 @@ pub enum Source {
     },
     Flat,
     Planes,
+}
+
+/// The elements in a swizzled row of shared memory, which is the deepest step.
+pub fn line(view: &View) -> usize {
+    128 / view.dtype.size()
+}
+
+/// Whether `wgmma` can transpose the operands as it reads them.
+pub fn takes_transposed(of: &Correlation) -> bool {
+    of.source.dtype.size() == 2
 }
 
 /// A map of `view` with its axes in `order`, fastest first.
@@ -32,11 +42,11 @@ pub fn matrix_map(view: &View, rows: usize) -> Option<TensorMapSpec> {
         strides: [view.pixel_stride()?, view.strides[1], 0, 0, 0],
         ..*view
     };
-    map(&matrix, &[1, 0], TensorAccess::Tile([BLOCK, rows, 1, 1, 1]))
+    map(&matrix, &[1, 0], TensorAccess::Tile([line(view), rows, 1, 1, 1]))
 }
 
-fn planes_map(view: &View) -> Option<TensorMapSpec> {
-    map(view, &[4, 1, 0], TensorAccess::Tile([BLOCK, BLOCK, 1, 1, 1]))
+fn planes_map(view: &View, channels: usize) -> Option<TensorMapSpec> {
+    map(view, &[4, 1, 0], TensorAccess::Tile([line(view), channels, 1, 1, 1]))
 }
 
 /// Whether the source needs a map with a depth axis.
@@ -92,7 +102,7 @@ impl Source {
         check_geometry(&widened).ok().map(|()| (widened, Self::Im2col { halo: extent.next_power_of_two().max(8) }))
     }
 
-    /// A pointwise correlation over a channels-first source, with each image as one row of whole blocks.
+    /// A pointwise correlation over a channels-first source, with each image as one row of whole lines.
     pub fn as_planes(of: &Correlation) -> Option<Correlation> {
         let mut planar = of.clone();
         let other = if of.kind == Kind::Weights { &mut planar.factor } else { &mut planar.out };
@@ -102,8 +112,10 @@ impl Source {
             *extra = View { shape: of.out.shape, ..*extra }.flattened()?;
         }
         let plane = planar.source.shape[4];
-        planar.axes = [Axis::pointwise(1), Axis::pointwise(1), Axis::pointwise(plane.next_multiple_of(BLOCK))];
-        (planar.pixels() < 1 << 30 && planes_map(&planar.source).is_some()).then_some(planar)
+        planar.axes =
+            [Axis::pointwise(1), Axis::pointwise(1), Axis::pointwise(plane.next_multiple_of(line(&of.source)))];
+        let readable = of.source.dtype != DType::I8 && planes_map(&planar.source, BLOCK).is_some();
+        (readable && planar.pixels() < 1 << 30).then_some(planar)
     }
 
     pub fn name(self) -> &'static str {
@@ -119,12 +131,13 @@ impl Source {
     }
 
     pub fn source_map(self, of: &Correlation, tile_rows: usize) -> Option<TensorMapSpec> {
-        let (rows, [d, h, w]) = (if of.kind == Kind::Weights { BLOCK } else { tile_rows }, corners(of));
+        let (line, weights) = (line(&of.source), of.kind == Kind::Weights);
+        let (rows, [d, h, w]) = (if weights { line } else { tile_rows }, corners(of));
         let access = TensorAccess::Im2col {
             lower: [w.0, h.0, d.0].map(|corner| corner as i32),
             upper: [w.1, h.1, d.1].map(|corner| corner as i32),
             step: [2, 1, 0].map(|axis| of.axes[axis].stride),
-            channels: BLOCK,
+            channels: line,
             pixels: rows + self.halo(),
         };
         match self {
@@ -132,16 +145,17 @@ impl Source {
                 map(&of.source, if is_volume(of) { &[1, 4, 3, 2, 0] } else { &[1, 4, 3, 0] }, access)
             }
             Self::Flat => matrix_map(&of.source, rows),
-            Self::Planes => planes_map(&of.source),
+            Self::Planes => planes_map(&of.source, if weights { BLOCK } else { line }),
         }
     }
 
     pub fn factor_map(self, of: &Correlation, width: usize) -> Option<TensorMapSpec> {
-        let filter = |filters| map(&of.factor, &[1, 4, 3, 2, 0], TensorAccess::Tile([BLOCK, 1, 1, 1, filters]));
+        let filter =
+            |filters| map(&of.factor, &[1, 4, 3, 2, 0], TensorAccess::Tile([line(&of.factor), 1, 1, 1, filters]));
         match of.kind {
-            Kind::Forward => filter(width),
-            Kind::Data => filter(BLOCK),
-            Kind::Weights if self == Self::Planes => planes_map(&of.factor),
+            Kind::Data if takes_transposed(of) => filter(BLOCK),
+            Kind::Forward | Kind::Data => filter(width),
+            Kind::Weights if self == Self::Planes || !takes_transposed(of) => planes_map(&of.factor, BLOCK),
             Kind::Weights => matrix_map(&of.factor, BLOCK),
         }
     }

@@ -13,10 +13,12 @@ use oxidnn_core::plan::{Call, Decline, Scalars, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
+use super::repack::Form;
 use super::{BLOCK, Sm90};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::epilogue::{self, Epilogue, Operand};
+use crate::conv::gpu::igemm::{Alarm, Duty};
 use crate::conv::gpu::igemm_gather::{self, Gathering};
 
 static SOURCE: SourceFile = source_file!("merge.cu", epilogue::SOURCE);
@@ -25,8 +27,6 @@ static SOURCE: SourceFile = source_file!("merge.cu", epilogue::SOURCE);
 const MOST_TOGETHER: usize = 32;
 /// The operand name of the merged filter, or of its gradient.
 const MERGED: &str = "merged";
-/// The workspace starts with the alarm, padded to keep what follows aligned.
-const ALARM_BYTES: usize = 128;
 
 #[repr(C)]
 struct Params {
@@ -58,6 +58,9 @@ struct Merged(Arc<Merge>, Sm90);
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let of = Correlation::new(problem);
     super::check(&of, gpu)?;
+    if of.source.dtype.size() != 2 {
+        return Err(Decline::DType { need: "fp16 or bf16", have: of.source.dtype });
+    }
     let fills_blocks =
         |count: usize| (count * of.channels).is_multiple_of(BLOCK) && (count * of.columns).is_multiple_of(BLOCK);
     let together = (1..=of.groups.min(BLOCK))
@@ -77,9 +80,9 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 
     let (factor, out) = if weights { (of.factor, merged) } else { (merged, of.out) };
     let (groups, channels, columns) = (of.groups / together, of.channels * together, of.columns * together);
-    let solutions = super::solutions(&Correlation { factor, out, groups, channels, columns, ..of.clone() }, gpu)?;
-    let by_group =
-        if weights { None } else { Some(igemm_gather::in_one_piece(&of, gpu).ok_or(Decline::Needs("a shorter sum"))?) };
+    let solutions =
+        super::solutions(&Correlation { factor, out, groups, channels, columns, ..of.clone() }, Form::AsStored, gpu)?;
+    let by_group = (!weights).then(|| igemm_gather::fallback(&of, gpu, 0)).transpose()?;
     let kernel = epilogue::configure(Kernel::new::<Params>(&SOURCE, "merge_groups", 256), &of, 0, weights);
     let merge = Arc::new(Merge { of, filter, merged, together, kernel, by_group });
     boxed(solutions.into_iter().map(|solution| Merged(merge.clone(), solution)))
@@ -91,7 +94,7 @@ impl Merge {
     }
 
     fn bytes(&self) -> usize {
-        ALARM_BYTES + (self.count() * self.merged.dtype.size()).next_multiple_of(ALARM_BYTES)
+        Alarm::BYTES + (self.count() * self.merged.dtype.size()).next_multiple_of(Alarm::BYTES)
     }
 }
 
@@ -115,7 +118,7 @@ impl Solution for Merged {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         const WINDOW: [usize; 4] = [2, 3, 4, 1];
         let Self(merge, product) = self;
-        let (alarm, merged, Merge { of, filter, .. }) = (call.workspace, call.workspace.plus(ALARM_BYTES), &**merge);
+        let (alarm, merged, Merge { of, filter, .. }) = (call.workspace, call.workspace.plus(Alarm::BYTES), &**merge);
         let params = Params {
             filter: Operand::new(call, filter, WINDOW, 0),
             epilogue: Epilogue::new(of, call, WINDOW),
@@ -141,8 +144,8 @@ impl Solution for Merged {
                 Some(by_group) if call.scalars.float("beta") != 0.0 => by_group.run(call),
                 Some(by_group) => {
                     merge.kernel.launch_over(call.stream, params.count, &params)?;
-                    product.run_watching(&inner, alarm)?;
-                    by_group.run_if(call, alarm)
+                    product.run_with(&inner, Alarm(alarm, Duty::RaiseOnNan))?;
+                    by_group.run_with(call, Alarm(alarm, Duty::RunIfRaised))
                 }
             }
         }

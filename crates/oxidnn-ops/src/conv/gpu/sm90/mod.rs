@@ -6,23 +6,25 @@ pub mod maps;
 pub mod merge;
 mod output;
 mod repack;
+mod staging;
+pub mod thirds;
 
-use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{GpuInfo, Kernel, SM90, SourceFile, TensorMap, TensorMapSpec};
+use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile, TensorMap, TensorMapSpec, WGMMA};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, source_file};
 
 use self::maps::Source;
 use self::output::WayOut;
-use self::repack::Repacked;
-use super::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
+use self::repack::{Form, Repacked};
+use super::igemm::{self, Alarm, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
-static OUTPUT: SourceFile = source_file!("sm90_output.cuh", igemm::FRAGMENTS, SM90);
+static OUTPUT: SourceFile = source_file!("sm90_output.cuh", igemm::FRAGMENTS, WGMMA);
 static SOURCE: SourceFile = source_file!("igemm_sm90.cu", OUTPUT);
 
-/// The elements in a swizzled row of shared memory: the deepest step, and the unit of every tile.
+/// The unit of every tile.
 const BLOCK: usize = 64;
 const MOST_STAGES: usize = 8;
 
@@ -44,7 +46,8 @@ const TILES: &[(usize, usize, usize)] = &[
 
 #[repr(C)]
 struct Params {
-    maps: [TensorMap; 3],
+    /// Three parts of the source, three of the factor, and the output.
+    maps: [TensorMap; 7],
     shared: Shared,
     lower: [i32; 3],
 }
@@ -63,37 +66,29 @@ struct Sm90 {
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let of = Correlation::new(problem);
     check(&of, gpu)?;
-    boxed(solutions(&of, gpu)?)
+    Decline::unless(of.source.dtype != DType::F32 || problem.layer.allow_tf32, "permission to round fp32 to TF32")?;
+    boxed(solutions(&of, Form::AsStored, gpu)?)
 }
 
 fn check(of: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
     if gpu.arch != 90 {
         return Err(Decline::Arch { need: "sm_90", have: gpu.arch });
     }
-    if of.source.dtype.size() != 2 {
-        return Err(Decline::DType { need: "fp16 or bf16", have: of.source.dtype });
-    }
     Decline::unless(of.batch() > 0, "a batch that is not empty")?;
     // With room for a grid that is widened.
     Decline::unless_at_most("the number of pixels", of.pixels(), 1 << 30)
 }
 
-fn solutions(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
+fn solutions(of: &Correlation, form: Form, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
     if of.groups > 1 {
         // A partial block would reach into the next group, and zero times its infinities is not zero.
         Decline::unless_multiple("a group's input channels", of.channels, BLOCK)?;
         Decline::unless_multiple("a group's output channels", of.columns, BLOCK)?;
     }
-    let mut solutions = Vec::new();
-    if let Some(planar) = Source::as_planes(of) {
-        let factor_misplaced = of.kind != Kind::Weights && Source::Planes.factor_map(&planar, BLOCK).is_none();
-        solutions = configurations(&Repacked::channels_last(&planar, [false, factor_misplaced]), Source::Planes, gpu);
-    }
-
-    let plain = Source::Im2col { halo: 0 };
-    let misplaced = [plain.source_map(of, BLOCK).is_none(), plain.factor_map(of, BLOCK).is_none()];
+    let planes = (form == Form::AsStored).then(|| Repacked::planes(of)).flatten();
+    let mut solutions = planes.map_or(Vec::new(), |inputs| configurations(&inputs, Source::Planes, gpu));
     let mut decline = None;
-    for mut inputs in [Some(Repacked::channels_last(of, misplaced)), Repacked::folded(of)].into_iter().flatten() {
+    for mut inputs in [Repacked::channels_last(of, form), Repacked::folded(of, form)].into_iter().flatten() {
         if let Err(reason) = maps::check_geometry(&inputs.of) {
             decline = Some(reason);
             continue;
@@ -109,12 +104,19 @@ fn solutions(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
 
 fn configurations(inputs: &Repacked, mode: Source, gpu: &GpuInfo) -> Vec<Sm90> {
     let of = &inputs.of;
-    // A tap's channels are dealt evenly to its steps, so that 96 take two of 48.
-    let steps_in_tap = of.channels.div_ceil(BLOCK);
-    let step = if of.kind == Kind::Weights { BLOCK } else { of.channels.div_ceil(steps_in_tap).next_multiple_of(16) };
+    // A tap's channels are dealt evenly to its steps, so that 96 of 16 bits take two of 48.
+    let line = maps::line(&of.source);
+    let steps_in_tap = of.channels.div_ceil(line);
+    let even = of.channels.div_ceil(steps_in_tap).next_multiple_of(line / 4);
+    let (step, pitch) = match of.kind {
+        Kind::Weights => (line, of.channels.next_multiple_of(BLOCK)),
+        _ => (even, steps_in_tap * even),
+    };
+    // Thirds keep two sets of sums.
+    let most_sums = if inputs.form == Form::Thirds { 128 * 128 } else { usize::MAX };
     let mut solutions = Vec::new();
-    for &(rows, columns, teams) in TILES {
-        let mut tiling = Tiling::new(of, Tile { rows, columns, step }, steps_in_tap * step, gpu.sms);
+    for &(rows, columns, teams) in TILES.iter().filter(|(rows, columns, teams)| rows * columns * teams <= most_sums) {
+        let mut tiling = Tiling::new(of, Tile { rows, columns, step }, pitch, gpu.sms);
         tiling.row_digits = inputs.row_digits(tiling.channel_pitch).unwrap_or(tiling.row_digits);
         if columns < of.columns + BLOCK && (rows <= 128 || rows < tiling.rows() + 128) {
             let may_split = teams == 1 && mode.halo() == 0;
@@ -130,12 +132,16 @@ impl Sm90 {
     fn new(inputs: &Repacked, mode: Source, tiling: Tiling, teams: usize, gpu: &GpuInfo) -> Option<Self> {
         let (of, Tile { rows, columns, step }) = (&tiling.of, tiling.tile);
         let width = [16, 32, 96].into_iter().find(|width| (of.columns..columns).contains(width)).unwrap_or(columns);
-        let (source, factor) = (mode.source_map(of, rows)?, mode.factor_map(of, width)?);
+        let (source, factor) =
+            (mode.source_map(of, rows)?.rounding_to_tf32(), mode.factor_map(of, width)?.rounding_to_tf32());
         let out = WayOut::of(&tiling, inputs.is_folded());
 
         const STRIP_BYTES: usize = 16 * (BLOCK + 4) * size_of::<f32>();
         const BARRIER_BYTES: usize = 256;
-        let (source_rows, factor_rows) = (rows + mode.halo(), if of.kind == Kind::Forward { width } else { columns });
+        let in_blocks = of.kind == Kind::Weights || (of.kind == Kind::Data && maps::takes_transposed(of));
+        let parts = inputs.form.parts();
+        let (source_rows, factor_rows) =
+            (parts * (rows + mode.halo()), parts * if in_blocks { columns } else { width });
         let steps_per_source = if mode.halo() > 0 { of.axes[2].taps } else { 1 };
         let source_stages = |stages: usize| 1 + (stages - 1).div_ceil(steps_per_source);
         let fixed_bytes = if tiling.split.is_some() { 1 } else { 8 } * STRIP_BYTES + BARRIER_BYTES;
@@ -144,6 +150,7 @@ impl Sm90 {
         let kernel = Kernel::new::<Params>(&SOURCE, "igemm_sm90", 384)
             .number("BLOCKS_PER_SM", 1)
             .number("TEAMS", teams)
+            .number("PARTS", parts)
             .number("WIDTH", width)
             .text("SOURCE", mode.name())
             .number("HALO", mode.halo())
@@ -156,7 +163,8 @@ impl Sm90 {
 
         // Cycles of a step: the tensor cores, their reads of shared memory, and the loads from L2. Every block reads
         // the same rows of the factor at about the same time, which makes those cheap.
-        let multiplying = (rows * step) as f64 * (width as f64 / 2048.0).max((BLOCK + width) as f64 / 3900.0);
+        let depth = step * of.source.dtype.size() / 2 * (parts * (parts + 1) / 2);
+        let multiplying = (rows * depth) as f64 * (width as f64 / 2048.0).max((BLOCK + width) as f64 / 3900.0);
         let loading = 4.0 * source_rows as f64 / steps_per_source as f64 + 0.8 * factor_rows as f64;
         let step_cycles = multiplying.max(loading).max(150.0) + 20.0;
         let storing = 400.0 + (rows * width) as f64 * out.cycles(&tiling);
@@ -180,19 +188,20 @@ impl Sm90 {
         })
     }
 
-    /// Runs, and sets the word at `alarm`, unless that is null, if any sum is NaN.
-    ///
     /// # Safety
-    /// As for `run`.
-    unsafe fn run_watching(&self, call: &Call, alarm: Address) -> Result<()> {
+    /// As for `run`, and the alarm must be valid.
+    unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
         let (of, stream) = (&self.igemm.tiling.of, call.stream);
         // SAFETY: the caller's promise; the copies come first in the workspace.
-        let [source, factor] = unsafe { self.inputs.prepare(call)? };
-        let out = match self.out {
-            WayOut::Tma(map) => map.encode(stream, call.tensor(of.out.name))?,
-            _ => TensorMap::default(),
-        };
-        let maps = [self.source.encode(stream, source)?, self.factor.encode(stream, factor)?, out];
+        let [source, factor] = unsafe { self.inputs.prepare(call, alarm.0)? };
+        let mut maps = [TensorMap::default(); 7];
+        for part in 0..self.inputs.form.parts() {
+            maps[part] = self.source.encode(stream, source.0.plus(part * source.1))?;
+            maps[3 + part] = self.factor.encode(stream, factor.0.plus(part * factor.1))?;
+        }
+        if let WayOut::Tma(map) = self.out {
+            maps[6] = map.encode(stream, call.tensor(of.out.name))?;
+        }
         let lower = maps::corners(of).map(|(lower, _)| lower as i32);
         let scratch = Scratch { partials: call.workspace.plus(self.inputs.workspace()), alarm };
         // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.
@@ -225,6 +234,6 @@ impl Solution for Sm90 {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.run_watching(call, Address::NULL) }
+        unsafe { self.run_with(call, Alarm::NONE) }
     }
 }

@@ -9,6 +9,7 @@ use crate::conv::gpu::igemm::Tiling;
 #[derive(Clone, Copy)]
 pub enum WayOut {
     General,
+    Direct,
     Tma(TensorMapSpec),
     Rows,
     /// In runs of this many rows.
@@ -28,8 +29,13 @@ impl WayOut {
         let of @ Correlation { out, extras: [scale, bias, residual], .. } = &tiling.of;
         let per_channel =
             [scale, bias].into_iter().flatten().all(|view| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0));
-        if tiling.split.is_some() || out.dtype.size() != 2 || !per_channel || residual.is_some() {
+        let in_pairs = |view: &View| view.dtype.size() == 2 && view.has_vectors_of(1, of.columns, 2);
+        if tiling.split.is_some() || !per_channel || residual.is_some_and(|it| !in_pairs(&it) || out.dtype.size() != 2)
+        {
             return Self::General;
+        }
+        if out.dtype.size() != 2 {
+            return Self::Direct;
         }
         if of.kind == Kind::Weights {
             return Self::Columns(longest_run(out, 1, if folded { 1 } else { 8 }));
@@ -53,6 +59,7 @@ impl WayOut {
     pub fn name(self) -> &'static str {
         match self {
             Self::General => "GENERAL",
+            Self::Direct => "DIRECT",
             Self::Tma(_) => "BY_TMA",
             Self::Rows => "BY_ROWS",
             Self::Columns(_) => "BY_COLUMNS",
@@ -69,6 +76,7 @@ impl WayOut {
             Self::General if tiling.split.is_some() => 0.07,
             Self::General if tiling.out_along_rows() => 0.3,
             Self::General => 0.15,
+            Self::Direct => 0.12,
             Self::Tma(_) => 0.04,
             Self::Rows => 0.06,
             Self::Columns(run) => 0.06 + 0.1 / run as f64,

@@ -1,40 +1,83 @@
-// Copies a 16-bit tensor to channels-last, with each pixel padded with zeros to whole 16 bytes. With FOLD, a pixel also
-// holds the pixels below it that one column of the filter covers (repack.rs).
+// Copies a tensor to channels-last, with each pixel padded with zeros to whole 16 bytes. With FOLD, a pixel also holds
+// the pixels below it that one column of the filter covers. With three PARTS, fp32 becomes three bf16 tensors (repack.rs).
 //
-// Work     A thread gathers 8 elements and stores 16 bytes. Where channels lie far apart, a warp takes 16 pixels x 2
-//          vectors, so that loads and stores both fill their 32-byte sectors.
+// Work     A thread gathers one vector of the copy. Where channels lie far apart, neighbouring threads take a RUN of
+//          neighbouring pixels. A run of 16 fills the sectors of loads and stores alike. A run of 64 makes a tile with
+//          8 vectors, which turns in shared memory, so that both move whole lines.
 // Traffic  The source once, the copy once.
 #include "prelude.cuh"
 
 using Index = Either<WIDE, i64, int>;
+using To = Either<PARTS == 3, bf16, In>;
+constexpr int VECTOR = 16 / sizeof(To);
+using Parts = Vector<To, VECTOR>[PARTS];
 
 struct Params {
-    const u16* from;
-    u16* to;
+    const In* from;
+    To* to;
+    int* alarm;
     i64 strides[5];
-    i64 pixels;
-    Divisor places[3], vectors, channels;
-    int taps, height, width, stride, dilation, first_y, first_x;
+    i64 pixels, part;
+    Divisor places[3], vectors, tiles_across, channels;
+    int taps, height, width, stride_y, stride_x, dilation, first_y, first_x;
 };
+
+FN Vector<In, VECTOR> gather(const Params& p, Index pixel, Index vector) {
+    Index x = pixel;
+    const Index n = p.places[0].take(x), z = p.places[1].take(x), y = p.places[2].take(x) * p.stride_y + p.first_y;
+    x = x * p.stride_x + p.first_x;
+    const In* const from = p.from + n * p.strides[0] + z * p.strides[2] + x * p.strides[4];
+    Vector<In, VECTOR> values;
+    UNROLL for (int i = 0; i < VECTOR; i++) {
+        int channel = int(vector) * VECTOR + i;
+        const int tap = FOLD ? p.channels.take(channel) : 0, row = int(y) + tap * p.dilation;
+        const bool exists = FOLD ? tap < p.taps && u32(row) < u32(p.height) && u32(x) < u32(p.width) : channel < int(p.channels.value);
+        values[i] = exists && pixel < p.pixels ? from[row * Index(p.strides[3]) + channel * Index(p.strides[1])] : In{};
+    }
+    return values;
+}
+
+FN void split(const Params& p, const Vector<In, VECTOR>& values, Parts& parts) {
+    bool exact = true;
+    UNROLL for (int i = 0; i < VECTOR; i++) {
+        In rest = values[i];
+        UNROLL for (int part = 0; part < PARTS; part++) parts[part][i] = convert<To>(rest), rest -= convert<In>(parts[part][i]);
+        exact &= rest == 0;
+    }
+    if (PARTS > 1 && !exact) *p.alarm = 1;
+}
+
+FN void put(const Params& p, Index pixel, Index vector, const Parts& parts) {
+    if (pixel >= p.pixels || vector >= p.vectors.value) return;
+    UNROLL for (int part = 0; part < PARTS; part++) store(p.to + part * p.part + (pixel * p.vectors.value + vector) * VECTOR, parts[part]);
+}
 
 KERNEL(repack, Params, p) {
     wait_for_previous_kernel();
-    FOR_EACH_INDEX(item, ceil_div<i64>(p.pixels, RUN) * RUN * p.vectors.value) {
-        Index vector = Index(item) / RUN;
-        const Index pixel = p.vectors.take(vector) * RUN + Index(item) % RUN;
-        if (pixel >= p.pixels) continue;
-        Index x = pixel;
-        const Index n = p.places[0].take(x), z = p.places[1].take(x), y = p.places[2].take(x) * p.stride + p.first_y;
-        x += p.first_x;
-        const u16* const from = p.from + n * p.strides[0] + z * p.strides[2] + x * p.strides[4];
-
-        Vector<u16, 8> values;
-        UNROLL for (int i = 0; i < 8; i++) {
-            int channel = int(vector) * 8 + i;
-            const int tap = FOLD ? p.channels.take(channel) : 0, row = int(y) + tap * p.dilation;
-            const bool exists = FOLD ? tap < p.taps && u32(row) < u32(p.height) && u32(x) < u32(p.width) : channel < int(p.channels.value);
-            values[i] = exists ? from[row * Index(p.strides[3]) + channel * Index(p.strides[1])] : 0;
+    if constexpr (RUN < 64) {
+        FOR_EACH_INDEX(item, ceil_div<i64>(p.pixels, RUN) * RUN * p.vectors.value) {
+            Index vector = Index(item) / RUN;
+            const Index pixel = p.vectors.take(vector) * RUN + Index(item) % RUN;
+            Parts parts;
+            split(p, gather(p, pixel, vector), parts);
+            put(p, pixel, vector, parts);
         }
-        store(p.to + (pixel * p.vectors.value + vector) * 8, values);
+    } else {
+        __shared__ Vector<To, VECTOR> turned[PARTS][64][9];
+        Index across = blockIdx.x;
+        const Index first = p.tiles_across.take(across) * 64;
+        const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+        const Vector<In, VECTOR> values[2] = {gather(p, first + lane, across * 8 + warp), gather(p, first + 32 + lane, across * 8 + warp)};
+        Parts parts;
+        UNROLL for (int half = 0; half < 2; half++) {
+            split(p, values[half], parts);
+            UNROLL for (int part = 0; part < PARTS; part++) turned[part][32 * half + lane][warp] = parts[part];
+        }
+        __syncthreads();
+        UNROLL for (int half = 0; half < 2; half++) {
+            const int pixel = 32 * half + threadIdx.x / 8, vector = threadIdx.x % 8;
+            UNROLL for (int part = 0; part < PARTS; part++) parts[part] = turned[part][pixel][vector];
+            put(p, first + pixel, across * 8 + vector, parts);
+        }
     }
 }

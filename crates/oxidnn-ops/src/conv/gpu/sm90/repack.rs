@@ -7,97 +7,32 @@
 
 use std::sync::Arc;
 
+use oxidnn_core::Result;
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
+use oxidnn_core::gpu::{GpuInfo, Kernel};
 use oxidnn_core::plan::Call;
-use oxidnn_core::tensor::VECTOR_BYTES;
-use oxidnn_core::{Result, source_file};
 
-use crate::conv::correlation::{Axis, Correlation, Kind, View};
+use super::BLOCK;
+use super::maps::{Source, matrix_map, takes_transposed};
+use super::staging::Staging;
+use crate::conv::correlation::{Axis, Correlation, Kind};
 use crate::conv::gpu::igemm::RowDigits;
 
-static SOURCE: SourceFile = source_file!("repack.cu");
-
-/// 16-bit elements in 16 bytes.
-const VECTOR: usize = 8;
 /// Layers with more channels gain nothing from folding.
 const MOST_FOLDED_CHANNELS: usize = 32;
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Params {
-    from: Address,
-    to: Address,
-    strides: [usize; 5],
-    pixels: usize,
-    places: [Divisor; 3],
-    vectors: Divisor,
-    channels: Divisor,
-    taps: i32,
-    height: i32,
-    width: i32,
-    stride: i32,
-    dilation: i32,
-    first_y: i32,
-    first_x: i32,
+/// What the tensor cores are given.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    /// The inputs' own type, of which fp32 counts as TF32.
+    AsStored,
+    /// Three bf16 parts of each; see `thirds.rs`.
+    Thirds,
 }
 
-/// One tensor's copy.
-struct Staging {
-    from: View,
-    /// The copy as channels-last, its channels not counting the padding.
-    to: View,
-    bytes: usize,
-    params: Params,
-    kernel: Kernel,
-}
-
-impl Staging {
-    /// Folds the taps of `rows` into the channels, and takes `width` columns from `first_x` on.
-    fn new(from: &View, rows: &Axis, first_x: isize, width: usize) -> Self {
-        let [n, channels, d, height, _] = from.shape;
-        let (h, pitch) = (rows.target, (rows.taps * channels).next_multiple_of(VECTOR));
-        let places = [d * h * width, h * width, width];
-        let strides = [places[0] * pitch, 1, places[1] * pitch, places[2] * pitch, pitch];
-        let to = View { alignment: VECTOR_BYTES, shape: [n, rows.taps * channels, d, h, width], strides, ..*from };
-        let params = Params {
-            from: Address::NULL,
-            to: Address::NULL,
-            strides: from.strides,
-            pixels: n * places[0],
-            places: places.map(Divisor::from),
-            vectors: (pitch / VECTOR).into(),
-            channels: channels.into(),
-            taps: rows.taps as i32,
-            height: height as i32,
-            width: from.shape[4] as i32,
-            stride: rows.stride as i32,
-            dilation: rows.source_step as i32,
-            first_y: rows.reach().0 as i32,
-            first_x: first_x as i32,
-        };
-        let kernel = Kernel::new::<Params>(&SOURCE, "repack", 256)
-            .flag("WIDE", from.span().max((params.pixels + 16) * pitch) >= 1 << 31)
-            .flag(
-                "FOLD",
-                (rows.taps, rows.stride, rows.reach().0, h, first_x, width) != (1, 1, 0, height, 0, from.shape[4]),
-            )
-            .number("RUN", if from.is_fastest(1) { 1 } else { 16 })
-            .starts_early();
-        Self { from: *from, to, bytes: (params.pixels * pitch * 2).next_multiple_of(128), params, kernel }
-    }
-
-    fn plain(from: &View) -> Self {
-        Self::new(from, &Axis::pointwise(from.shape[3]), 0, from.shape[4])
-    }
-
-    /// Folds a tensor, and views each window of `width.taps` pixels as one pixel.
-    fn folded(from: &View, height: &Axis, width: &Axis) -> Self {
-        let mut copy = Self::new(from, height, width.reach().0, (width.target - 1) * width.stride + width.taps);
-        let pitch = copy.to.strides[4];
-        (copy.to.shape[1], copy.to.shape[4], copy.to.strides[4]) =
-            (width.taps * pitch, width.target, width.stride * pitch);
-        copy
+impl Form {
+    pub fn parts(self) -> usize {
+        if self == Self::Thirds { 3 } else { 1 }
     }
 }
 
@@ -105,6 +40,7 @@ impl Staging {
 #[derive(Clone)]
 pub struct Repacked {
     pub of: Correlation,
+    pub form: Form,
     /// Of the source and of the factor.
     copies: [Option<Arc<Staging>>; 2],
     /// If folded: the channels of one filter column, padding included.
@@ -112,36 +48,67 @@ pub struct Repacked {
 }
 
 impl Repacked {
-    fn new(of: &Correlation, copies: [Option<Staging>; 2]) -> Self {
+    fn new(of: &Correlation, form: Form, copies: [Option<Staging>; 2]) -> Self {
         let view = |copy: &Option<Staging>, original| copy.as_ref().map_or(original, |copy| copy.to);
         let of = Correlation { source: view(&copies[0], of.source), factor: view(&copies[1], of.factor), ..of.clone() };
-        Self { of, copies: copies.map(|copy| copy.map(Arc::new)), column_pitch: None }
+        Self { of, form, copies: copies.map(|copy| copy.map(Arc::new)), column_pitch: None }
     }
 
-    /// Copies the source, the factor, both or neither to channels-last.
-    pub fn channels_last(of: &Correlation, [source, factor]: [bool; 2]) -> Self {
-        Self::new(of, [source.then(|| Staging::plain(&of.source)), factor.then(|| Staging::plain(&of.factor))])
+    /// With this copy of the source, and one of the factor unless `mode` can read it as it lies.
+    fn with_source(of: &Correlation, form: Form, mode: Source, source: Option<Staging>) -> Option<Self> {
+        // Only 16-bit operands can be transposed, so any other factor must have its depth along its fastest axis.
+        let factor = match of.kind {
+            _ if form == Form::Thirds => Some(Staging::plain(&of.factor, form)),
+            Kind::Data if !takes_transposed(of) => {
+                let mut turned = of.factor;
+                turned.shape.swap(0, 1);
+                turned.strides.swap(0, 1);
+                Some(Staging::plain(&turned, form))
+            }
+            Kind::Weights if mode == Source::Planes => None,
+            Kind::Weights if !takes_transposed(of) => Some(Staging::as_one_plane(&of.factor)?),
+            Kind::Weights => matrix_map(&of.factor, BLOCK).is_none().then(|| Staging::plain(&of.factor, form)),
+            _ => mode.factor_map(of, BLOCK).is_none().then(|| Staging::plain(&of.factor, form)),
+        };
+        Some(Self::new(of, form, [source, factor]))
+    }
+
+    /// With the source as it lies, channels first.
+    pub fn planes(of: &Correlation) -> Option<Self> {
+        Self::with_source(&Source::as_planes(of)?, Form::AsStored, Source::Planes, None)
+    }
+
+    /// With the source channels last. A copy for a strided pointwise filter holds only the pixels that are read.
+    pub fn channels_last(of: &Correlation, form: Form) -> Option<Self> {
+        let (mode, [depth, height, width]) = (Source::Im2col { halo: 0 }, of.axes);
+        if form == Form::AsStored && mode.source_map(of, BLOCK).is_some() {
+            return Self::with_source(of, form, mode, None);
+        }
+        if of.kind == Kind::Data || height.taps * width.taps > 1 {
+            return Self::with_source(of, form, mode, Some(Staging::plain(&of.source, form)));
+        }
+        let mut sampled = Self::with_source(of, form, mode, Some(Staging::sampled(&of.source, form, &height, &width)))?;
+        sampled.of.axes = [depth, Axis::pointwise(height.target), Axis::pointwise(width.target)];
+        Some(sampled)
     }
 
     /// Folds the filter's height and width into the channels, if that is possible and could pay.
-    pub fn folded(of: &Correlation) -> Option<Self> {
+    pub fn folded(of: &Correlation, form: Form) -> Option<Self> {
         let [depth, height, width] = of.axes;
         let possible = of.kind != Kind::Data && of.groups == 1 && width.source_step == 1;
         if !possible || of.channels > MOST_FOLDED_CHANNELS || height.taps * width.taps == 1 {
             return None;
         }
-        let source = Staging::folded(&of.source, &height, &width);
-        let factor = match of.kind {
-            Kind::Weights => {
-                let in_place =
-                    of.factor.has_vectors(1, VECTOR) && of.factor.pixel_stride().is_some_and(|stride| stride > 0);
-                (!in_place).then(|| Staging::plain(&of.factor))
-            }
-            // The filter folds like an image that it fits exactly once.
-            _ => Some(Staging::folded(&of.factor, &Axis::covered(height.taps), &Axis::covered(width.taps))),
-        };
+        let source = Staging::folded(&of.source, form, &height, &width);
         let channels = source.to.shape[1];
-        let mut folded = Self::new(of, [Some(source), factor]);
+        let mut folded = match of.kind {
+            Kind::Weights => Self::with_source(of, form, Source::Flat, Some(source))?,
+            // The filter folds like an image that it fits exactly once.
+            _ => {
+                let filter = Staging::folded(&of.factor, form, &Axis::covered(height.taps), &Axis::covered(width.taps));
+                Self::new(of, form, [Some(source), Some(filter)])
+            }
+        };
         (folded.of.axes, folded.of.channels) =
             ([depth, Axis::pointwise(height.target), Axis::pointwise(width.target)], channels);
         Some(Self { column_pitch: Some(channels / width.taps), ..folded })
@@ -170,29 +137,23 @@ impl Repacked {
     }
 
     pub fn estimate_us(&self, gpu: &GpuInfo) -> f64 {
-        self.copies().map(|copy| 1.5 + 1.3 * gpu.memory_us((copy.from.bytes() + copy.bytes) as f64)).sum()
+        self.copies().map(|copy| 1.5 + 1.3 * gpu.memory_us(copy.traffic as f64)).sum()
     }
 
-    /// Queues the copies to the start of the workspace, and returns where the source and the factor then are.
+    /// Queues the copies to the start of the workspace. Returns where the source and the factor then are, and the bytes
+    /// from each part to the next.
     ///
     /// # Safety
-    /// As for `Solution::run`.
-    pub unsafe fn prepare(&self, call: &Call) -> Result<[Address; 2]> {
-        let (mut addresses, mut to) =
-            ([self.of.source.name, self.of.factor.name].map(|name| call.tensor(name)), call.workspace);
-        for (address, copy) in
-            addresses.iter_mut().zip(&self.copies).filter_map(|(address, copy)| Some((address, copy.as_ref()?)))
-        {
+    /// As for `Solution::run`, and thirds need an `alarm`.
+    pub unsafe fn prepare(&self, call: &Call, alarm: Address) -> Result<[(Address, usize); 2]> {
+        let (mut places, mut to) =
+            ([self.of.source, self.of.factor].map(|view| (call.tensor(view.name), 0)), call.workspace);
+        for (place, copy) in places.iter_mut().zip(&self.copies) {
+            let Some(copy) = copy else { continue };
             // SAFETY: the caller's promise; the workspace has room for each copy in turn.
-            unsafe {
-                copy.kernel.launch_over(
-                    call.stream,
-                    copy.bytes / VECTOR_BYTES,
-                    &Params { from: *address, to, ..copy.params },
-                )?
-            };
-            (*address, to) = (to, to.plus(copy.bytes));
+            unsafe { copy.launch(call.stream, place.0, to, alarm)? };
+            (*place, to) = ((to, copy.part_bytes), to.plus(copy.bytes));
         }
-        Ok(addresses)
+        Ok(places)
     }
 }

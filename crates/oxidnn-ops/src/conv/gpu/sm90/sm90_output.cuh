@@ -1,7 +1,8 @@
 // How a warp of the wgmma kernel stores its 16 rows of a tile, in strips of 64 columns.
 //
-// Few warps do this, so the general epilogue's latency shows. Where the output is 16-bit and nothing as large has to be
-// read, a strip is finished in registers and crosses shared memory already rounded. Then it leaves
+// Few warps do this, so the general epilogue's latency shows. Where it can be, a strip is finished in registers instead.
+// A fragment of 32-bit outputs fills whole sectors in either layout, so those leave DIRECT. 16-bit ones cross shared
+// memory already rounded, and then leave
 //
 //   BY_TMA      if the pixels follow each other evenly,
 //   BY_ROWS     as 128 bytes for each row, wherever that lies (the phases of a strided gradient),
@@ -9,9 +10,9 @@
 //               warpgroup pools its strips for this, so that here too 128 bytes go out together.
 #pragma once
 #include "fragments.cuh"
-#include "sm90.cuh"
+#include "wgmma.cuh"
 
-enum WayOut { GENERAL, BY_TMA, BY_ROWS, BY_COLUMNS };
+enum WayOut { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
 
 union Strips {
     u8 rounded[SPLIT ? 1 : 2][SPLIT ? 1 : 8][16 * 128];
@@ -26,10 +27,21 @@ struct Output {
     const int warp, lane;
     int turn = 0;
 
-    FN void store(const Job& job, const f32 (&computed)[WIDTH / 2], int row) {
-        f32 sums[TILE_COLUMNS / 2] = {};
+    // Brings these rows' residual into L2 while the sums are taken.
+    FN void prefetch(const Job& job, int row) const {
+        if constexpr (present<Residual> && WAY_OUT != GENERAL) {
+            const Row mine = job.out_row(p, e, row + lane % 16);
+            UNROLL for (int column = job.column + lane / 16 * 64; column < job.column + TILE_COLUMNS; column += 128)
+                if (mine.valid && column < p.columns) prefetch_to_l2(e.residual.at(mine.residual, job.group * p.columns + column));
+        }
+    }
+
+    FN void store(const Job& job, const Sum (&computed)[WIDTH / 2], int row) {
+        Sum sums[TILE_COLUMNS / 2] = {};
         UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[i] = computed[i];
-        if constexpr (WAY_OUT != GENERAL) {
+        if constexpr (WAY_OUT == DIRECT) {
+            if (e.beta == 0) return store_direct(job, sums, row);
+        } else if constexpr (WAY_OUT != GENERAL) {
             if (e.beta == 0) return store_rounded(job, sums, row);
         }
         UNROLL for (int column = 0; column < TILE_COLUMNS; column += 64)
@@ -40,14 +52,41 @@ struct Output {
         if (WAY_OUT == BY_TMA && lane == 0) wait_for_store_reads<0>();
     }
 
-    template <class Half = Out> FN void store_rounded(const Job& job, const f32 (&sums)[TILE_COLUMNS / 2], int row) {
-        // Where this lane's rows start. By columns, ACROSS lanes cover the warpgroup's 64 rows in PARTS goes.
-        constexpr int ACROSS = smaller(64 / OUT_RUN, 32), PARTS = WAY_OUT == BY_COLUMNS ? 64 / OUT_RUN / ACROSS : WAY_OUT == BY_ROWS;
+    template <class Word = Out> FN void store_direct(const Job& job, const Sum (&sums)[TILE_COLUMNS / 2], int row) const {
+        const Row rows[2] = {job.out_row(p, e, row + lane / 4), job.out_row(p, e, row + lane / 4 + 8)};
+        const int first = job.group * p.columns + job.column + lane % 4 * 2, end = (job.group + 1) * p.columns;
+        UNROLL for (int strip = 0; strip < WIDTH; strip += 32) {
+            // All of a strip's loads come before its stores, which the compiler could not move them past.
+            Word values[16];
+            UNROLL for (int i = 0; i < 16; i++) {
+                const int column = smaller(first + strip + i / 4 * 8 + i % 2, end - 1);
+                if constexpr (same<Word, i32>) values[i] = sums[strip / 2 + i];
+                else values[i] = convert<Word>(e.activated(e.affine(f32(sums[strip / 2 + i]), Row{}, column)));
+            }
+            constexpr int RUN = smaller(OUT_VECTOR, 2);
+            UNROLL for (int i = 0; i < smaller(16, (WIDTH - strip) / 2); i += RUN) {
+                const int column = first + strip + i / 4 * 8 + i % 2;
+                Vector<Word, RUN> run;
+                UNROLL for (int j = 0; j < RUN; j++) run[j] = values[i + j];
+                if (rows[i / 2 % 2].valid && column < end) ::store(e.out.at(rows[i / 2 % 2].out, column), run);
+            }
+        }
+    }
+
+    template <class Half = Out> FN void store_rounded(const Job& job, const Sum (&sums)[TILE_COLUMNS / 2], int row) {
+        // Where this lane's rows start. By columns, ACROSS lanes cover the warpgroup's 64 rows in some GOES.
+        constexpr int ACROSS = smaller(64 / OUT_RUN, 32), GOES = WAY_OUT == BY_COLUMNS ? 64 / OUT_RUN / ACROSS : WAY_OUT == BY_ROWS;
         constexpr Offset NOWHERE = ~Offset(0);
         Offset start[2];
-        UNROLL for (int part = 0; part < PARTS; part++) {
-            const Row mine = job.out_row(p, e, WAY_OUT == BY_ROWS ? row + lane % 16 : row / 64 * 64 + part * 32 + lane % ACROSS * OUT_RUN);
-            start[part] = mine.valid ? mine.out : NOWHERE;
+        UNROLL for (int go = 0; go < GOES; go++) {
+            const Row mine = job.out_row(p, e, WAY_OUT == BY_ROWS ? row + lane % 16 : row / 64 * 64 + go * 32 + lane % ACROSS * OUT_RUN);
+            start[go] = mine.valid ? mine.out : NOWHERE;
+        }
+        // A row past the end reads the first one's residual.
+        Offset residual[2] = {};
+        UNROLL for (int half = 0; half < 2 * present<Residual>; half++) {
+            const Row mine = job.out_row(p, e, row + lane / 4 + 8 * half);
+            residual[half] = mine.valid ? mine.residual : 0;
         }
 
         UNROLL for (int column = 0; column < TILE_COLUMNS; column += 64) {
@@ -56,7 +95,7 @@ struct Output {
             u8* const strip = strips.rounded[turn ^= 1][WAY_OUT == BY_COLUMNS ? warp / 4 * 4 : warp];
             if (WAY_OUT == BY_TMA && lane == 0) wait_for_store_reads<1>();
             if (WAY_OUT == BY_TMA) __syncwarp();
-            round_strip<Half>(strip, &sums[column / 2], WIDTH - column, first, first + left - 1);
+            round_strip<Half>(strip, &sums[column / 2], WIDTH - column, first, first + left - 1, residual);
 
             if constexpr (WAY_OUT == BY_TMA) {
                 fence_async_proxy();
@@ -71,10 +110,10 @@ struct Output {
                 }
             } else {
                 sync_warpgroup(1 + warp / 4);
-                UNROLL for (int part = 0; part < PARTS; part++)
+                UNROLL for (int go = 0; go < GOES; go++)
                     _Pragma("unroll 8") for (int i = 0; i < ACROSS / 2; i++) {
-                        const int r = part * 32 + lane % ACROSS * OUT_RUN, c = (4 * i + warp % 4) * (32 / ACROSS) + lane / ACROSS;
-                        if (start[part] != NOWHERE && c < left) copy<OUT_RUN>(e.out.at(start[part], first + c), strip + swizzled(c, r / 8) + r % 8 * 2);
+                        const int r = go * 32 + lane % ACROSS * OUT_RUN, c = (4 * i + warp % 4) * (32 / ACROSS) + lane / ACROSS;
+                        if (start[go] != NOWHERE && c < left) copy<OUT_RUN>(e.out.at(start[go], first + c), strip + swizzled(c, r / 8) + r % 8 * 2);
                     }
             }
         }
@@ -88,10 +127,19 @@ struct Output {
         *static_cast<Bits*>(to) = *static_cast<const Bits*>(from);
     }
 
-    template <class Half> FN void round_strip(u8* strip, const f32* sums, int width, int first, int last) const {
+    template <class Half, class Term = Residual>
+    FN void round_strip(u8* strip, const Sum* sums, int width, int first, int last, const Offset (&residual)[2]) const {
+        const auto column_of = [&](int i) { return first + i / 4 * 8 + lane % 4 * 2; };
+        [[maybe_unused]] Vector<Term, 2> terms[16];
+        if constexpr (present<Term>) {
+            UNROLL for (int i = 0; i < 16; i++) terms[i] = load<Term, 2>(e.residual.at(residual[i % 2], smaller(column_of(2 * i), last - 1)));
+        }
         const auto pair = [&](int i) {
-            const int c = first + i / 4 * 8 + lane % 4 * 2;
-            const f32 low = e.affine(sums[i], Row{}, smaller(c, last)), high = e.affine(sums[i + 1], Row{}, smaller(c + 1, last));
+            const int c = column_of(i);
+            f32 low = e.affine(sums[i], Row{}, smaller(c, last)), high = e.affine(sums[i + 1], Row{}, smaller(c + 1, last));
+            if constexpr (present<Term>) {
+                low += e.residual_scale * convert<f32>(terms[i / 2][0]), high += e.residual_scale * convert<f32>(terms[i / 2][1]);
+            }
             return round_pair<Half>(e.activated(low), e.activated(high));
         };
         UNROLL for (int j = 0; j < 4; j++) {

@@ -1,0 +1,73 @@
+// Warpgroup matrix multiplication, for sm_90a.
+#pragma once
+#include "sm90.cuh"
+
+// A block is 64 rows of 128 bytes. A transposed operand wider than 64 elements continues in the next block.
+constexpr int BLOCK_BYTES = 64 * 128;
+
+// Describes an operand at `address`, whose groups of 8 rows lie `pitch` bytes apart.
+FN u64 matrix_descriptor(u32 address, u32 pitch = 1024) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62;
+    return (address >> 4 & 0x3fff) | u64(BLOCK_BYTES >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
+}
+
+FN void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> FN void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Stops the compiler from moving uses of `sums` across the asynchronous instructions that own them.
+template <int N> FN void pin(f32 (&sums)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+template <int N> FN void pin(i32 (&sums)[N]) {
+    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+// Inline assembly cannot loop over its operands, so each width spells out its registers.
+#define SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SUMS_32 SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define SUMS_64 SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define SUMS_96 SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define SUMS_128 SUMS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define SUMS_192 SUMS_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define SUMS_256 SUMS_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define BIND_4(as, i) as(sums[i]), as(sums[i + 1]), as(sums[i + 2]), as(sums[i + 3])
+#define BIND_RUN(as, i) BIND_4(as, i), BIND_4(as, i + 4), BIND_4(as, i + 8), BIND_4(as, i + 12)
+#define BIND_16(as) BIND_4(as, 0), BIND_4(as, 4)
+#define BIND_32(as) BIND_RUN(as, 0)
+#define BIND_64(as) BIND_32(as), BIND_RUN(as, 16)
+#define BIND_96(as) BIND_64(as), BIND_RUN(as, 32)
+#define BIND_128(as) BIND_96(as), BIND_RUN(as, 48)
+#define BIND_192(as) BIND_128(as), BIND_RUN(as, 64), BIND_RUN(as, 80)
+#define BIND_256(as) BIND_192(as), BIND_RUN(as, 96), BIND_RUN(as, 112)
+#define WGMMA_AS(n, types, as, rest, ...) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" SUMS_##n "}, " rest ";" : BIND_##n(as) : __VA_ARGS__)
+#define WGMMA_HALF(n, type, o0, o1, o2, o3)                                          \
+    WGMMA_AS(n, "k16.f32." type "." type, "+f", o0 ", " o1 ", 1, 1, 1, " o2 ", " o3, \
+             "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)))
+// o0 to o4 name the operands that follow the sums.
+#define WGMMA(n, o0, o1, o2, o3, o4)                                                                                           \
+    template <class Element, bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum> FN void wgmma(Sum (&sums)[n / 2], u64 a, u64 b) { \
+        static_assert(is_half<Element> || !(TRANSPOSE_A || TRANSPOSE_B));                                                      \
+        if constexpr (same<Element, f16>) WGMMA_HALF(n, "f16", o0, o1, o2, o3);                                                \
+        else if constexpr (same<Element, bf16>) WGMMA_HALF(n, "bf16", o0, o1, o2, o3);                                         \
+        else if constexpr (same<Element, f32>) WGMMA_AS(n, "k8.f32.tf32.tf32", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));  \
+        else WGMMA_AS(n, "k32.s32.s8.s8", "+r", o0 ", " o1 ", 1", "l"(a), "l"(b));                                             \
+    }                                                                                                                          \
+    FN void wgmma_tf32(f32 (&sums)[n / 2], const i32 (&a)[4], u64 b) {                                                         \
+        WGMMA_AS(n, "k8.f32.tf32.tf32", "+f", "{" o0 "," o1 "," o2 "," o3 "}, " o4 ", 1, 1, 1",                                \
+                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                                          \
+    }
+
+// sums += a (64 rows) * b (n columns), 32 bytes deep. Each warp holds 16 rows, as n / 8 fragments laid out like those of
+// mma.sync. f32 elements count as TF32. wgmma_tf32 takes a from registers: lane l holds rows l / 4 and l / 4 + 8 at
+// depth l % 4, then the same rows 4 deeper.
+WGMMA(16, "%8", "%9", "%10", "%11", "%12")
+WGMMA(32, "%16", "%17", "%18", "%19", "%20")
+WGMMA(64, "%32", "%33", "%34", "%35", "%36")
+WGMMA(96, "%48", "%49", "%50", "%51", "%52")
+WGMMA(128, "%64", "%65", "%66", "%67", "%68")
+WGMMA(192, "%96", "%97", "%98", "%99", "%100")
+WGMMA(256, "%128", "%129", "%130", "%131", "%132")

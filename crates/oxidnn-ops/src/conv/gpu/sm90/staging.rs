@@ -1,0 +1,152 @@
+//! One tensor's copy in the workspace; see `repack.cu`.
+
+use oxidnn_core::device::{Address, Stream};
+use oxidnn_core::gpu::{Divisor, Kernel, SourceFile};
+use oxidnn_core::tensor::{DType, VECTOR_BYTES};
+use oxidnn_core::{Result, source_file};
+
+use super::repack::Form;
+use crate::conv::correlation::{Axis, View};
+
+static SOURCE: SourceFile = source_file!("repack.cu");
+
+/// The pixels and the vectors of a tile that turns in shared memory.
+const TILE: [usize; 2] = [64, 8];
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Params {
+    from: Address,
+    to: Address,
+    alarm: Address,
+    strides: [usize; 5],
+    pixels: usize,
+    part: usize,
+    places: [Divisor; 3],
+    vectors: Divisor,
+    tiles_across: Divisor,
+    channels: Divisor,
+    taps: i32,
+    height: i32,
+    width: i32,
+    stride_y: i32,
+    stride_x: i32,
+    dilation: i32,
+    first_y: i32,
+    first_x: i32,
+}
+
+/// The columns that a copy takes.
+struct Columns {
+    first: isize,
+    stride: usize,
+    count: usize,
+}
+
+pub struct Staging {
+    /// The first part as channels-last, its channels not counting the padding.
+    pub to: View,
+    pub part_bytes: usize,
+    pub bytes: usize,
+    /// What a run reads and writes.
+    pub traffic: usize,
+    pub kernel: Kernel,
+    params: Params,
+    tiles: Option<usize>,
+}
+
+impl Staging {
+    /// Folds the taps of `rows` into the channels.
+    fn new(from: &View, form: Form, rows: &Axis, columns: Columns) -> Self {
+        let ([n, channels, d, height, width], h, w) = (from.shape, rows.target, columns.count);
+        let dtype = if form == Form::Thirds { DType::BF16 } else { from.dtype };
+        let vectors = (rows.taps * channels * dtype.size()).div_ceil(VECTOR_BYTES);
+        let (pitch, places) = (vectors * VECTOR_BYTES / dtype.size(), [d * h * w, h * w, w]);
+        let strides = [places[0] * pitch, 1, places[1] * pitch, places[2] * pitch, pitch];
+        let to = View { dtype, alignment: VECTOR_BYTES, shape: [n, rows.taps * channels, d, h, w], strides, ..*from };
+        let pixels = n * places[0];
+        let (part_bytes, tiles_across) =
+            ((pixels * vectors * VECTOR_BYTES).next_multiple_of(128), vectors.div_ceil(TILE[1]));
+        let params = Params {
+            from: Address::NULL,
+            to: Address::NULL,
+            alarm: Address::NULL,
+            strides: from.strides,
+            pixels,
+            part: part_bytes / dtype.size(),
+            places: places.map(Divisor::from),
+            vectors: vectors.into(),
+            tiles_across: tiles_across.into(),
+            channels: channels.into(),
+            taps: rows.taps as i32,
+            height: height as i32,
+            width: width as i32,
+            stride_y: rows.stride as i32,
+            stride_x: columns.stride as i32,
+            dilation: rows.source_step as i32,
+            first_y: rows.reach().0 as i32,
+            first_x: columns.first as i32,
+        };
+        let run = match vectors {
+            _ if from.is_fastest(1) => 1,
+            ..6 => 16,
+            _ => TILE[0],
+        };
+        let is_plain = (rows.taps, rows.stride, rows.reach().0, h, columns.first, columns.stride, w)
+            == (1, 1, 0, height, 0, 1, width);
+        let bits = ["u8", "u16", "u32"][from.dtype.size().ilog2() as usize];
+        let kernel = Kernel::new::<Params>(&SOURCE, "repack", 256)
+            .flag("WIDE", from.span().max((pixels + TILE[0]) * (pitch + 128)) >= 1 << 31)
+            .flag("FOLD", !is_plain)
+            .number("RUN", run)
+            .number("PARTS", form.parts())
+            .text("In", if form == Form::Thirds { "f32" } else { bits })
+            .starts_early();
+        let (bytes, tiles) = (form.parts() * part_bytes, pixels.div_ceil(TILE[0]) * tiles_across);
+        let traffic = from.bytes() / height * height.min(h * rows.taps) + bytes;
+        Self { to, part_bytes, bytes, traffic, kernel, params, tiles: (run == TILE[0]).then_some(tiles) }
+    }
+
+    pub fn plain(from: &View, form: Form) -> Self {
+        Self::sampled(from, form, &Axis::pointwise(from.shape[3]), &Axis::pointwise(from.shape[4]))
+    }
+
+    /// Takes the pixels that a filter of one column reads.
+    pub fn sampled(from: &View, form: Form, height: &Axis, width: &Axis) -> Self {
+        Self::new(from, form, height, Columns { first: width.reach().0, stride: width.stride, count: width.target })
+    }
+
+    /// Folds a tensor, and views each window of `width.taps` pixels as one pixel.
+    pub fn folded(from: &View, form: Form, height: &Axis, width: &Axis) -> Self {
+        let count = (width.target - 1) * width.stride + width.taps;
+        let mut copy = Self::new(from, form, height, Columns { first: width.reach().0, stride: 1, count });
+        let pitch = copy.to.strides[4];
+        (copy.to.shape[1], copy.to.shape[4], copy.to.strides[4]) =
+            (width.taps * pitch, width.target, width.stride * pitch);
+        copy
+    }
+
+    /// A feature map as one channels-first image of one row, if the pixels of each image follow each other evenly.
+    pub fn as_one_plane(from: &View) -> Option<Self> {
+        let View { shape: [n, channels, _, _, plane], strides: [image, channel, _, _, pixel], .. } =
+            from.flattened()?;
+        // The pixels stand in for channels, and the images fold into them.
+        let turned = View { shape: [1, plane, 1, n, channels], strides: [0, pixel, 0, image, channel], ..*from };
+        let mut copy = Self::sampled(&turned, Form::AsStored, &Axis::covered(n), &Axis::pointwise(channels));
+        (copy.to.shape, copy.to.strides) = ([1, channels, 1, 1, n * plane], [0, copy.to.strides[4], 0, 0, 1]);
+        Some(copy)
+    }
+
+    /// # Safety
+    /// `from` must be the tensor, `to` must have room for the copy, and thirds need an `alarm`.
+    pub unsafe fn launch(&self, stream: &Stream, from: Address, to: Address, alarm: Address) -> Result<()> {
+        let params = Params { from, to, alarm, ..self.params };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.tiles {
+                Some(tiles) => self.kernel.launch(stream, tiles, &params),
+                None => self.kernel.launch_over(stream, self.part_bytes / VECTOR_BYTES, &params),
+            }
+        }
+    }
+}
