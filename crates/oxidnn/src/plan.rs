@@ -1,5 +1,6 @@
 //! Plans, and the checks that make running one safe.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use oxidnn_core::{invalid, require};
 
 use crate::args::Argument;
 use crate::view::Raw;
-use crate::{Args, Device, Operation, Result, View};
+use crate::{Args, Device, Operation, Result, Solution, View};
 
 /// How [`Plan::new`] chooses. By default it asks the tuning database, else trusts its estimates, and runs nothing.
 #[derive(Clone, Debug, Default)]
@@ -78,6 +79,11 @@ impl Plan {
         self.core.candidate().solver
     }
 
+    /// That solver and its configuration.
+    pub fn solution(&self) -> Solution {
+        Solution(self.core.candidate().clone())
+    }
+
     /// The scratch memory that a run needs.
     pub fn workspace_bytes(&self) -> usize {
         self.core.workspace()
@@ -107,6 +113,24 @@ impl Plan {
     pub fn run(&self, args: Args) -> Result<()> {
         run(&self.device, &self.core, &self.scalars, args)
     }
+
+    /// Runs on bare addresses, for a caller that has checked them itself. `args` gives only the scalars and the stream.
+    ///
+    /// # Safety
+    /// `tensors` must hold the operation's [inputs](Operation::inputs) and then its [outputs](Operation::outputs), each
+    /// as [`View::from_raw`] or [`ViewMut::from_raw`](crate::ViewMut::from_raw) requires for its description.
+    /// `workspace` must likewise have [`workspace_bytes`](Self::workspace_bytes). Nothing that is written may overlap
+    /// anything else.
+    pub unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
+        let (stream, operands) = (args.raw_stream(&self.device)?, self.core.operands());
+        require(self.core.packing().is_none(), "a plan that runs on addresses", "without constant weights", self)?;
+        let mut addresses = Addresses::new(tensors, operands.iter())?;
+        let tensors = Vec::from_iter(operands.iter().map(|operand| (operand.name, addresses.next(operand))));
+        let mut scalars = self.scalars;
+        args.scalars.iter().try_for_each(|&(name, value)| scalars.set(name, value))?;
+        // SAFETY: the caller's promise.
+        unsafe { self.core.run(&Call { stream, tensors: &tensors, scalars: &scalars, workspace: workspace.into() }) }
+    }
 }
 
 impl fmt::Display for Plan {
@@ -124,6 +148,30 @@ impl fmt::Debug for Plan {
 impl fmt::Debug for PackedWeights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.0.packing.format, self.0.buffer.device().name())
+    }
+}
+
+/// The addresses of a raw run, handed out in the order of its operands.
+pub(crate) struct Addresses<'a>([std::slice::Iter<'a, *mut c_void>; 2]);
+
+impl<'a> Addresses<'a> {
+    pub fn new<'b>(tensors: &'a [*mut c_void], operands: impl Iterator<Item = &'b Operand>) -> Result<Self> {
+        let (all, inputs) = operands.fold((0, 0), |(all, inputs), it| (all + 1, inputs + usize::from(!it.is_output())));
+        require(tensors.len() == all, "the number of addresses", all, tensors.len())?;
+        Ok(Self([tensors[..inputs].iter(), tensors[inputs..].iter()]))
+    }
+
+    pub fn next(&mut self, operand: &Operand) -> Address {
+        self.0[usize::from(operand.is_output())].next().map_or(Address::NULL, |&address| address.into())
+    }
+}
+
+impl<'a> Args<'a> {
+    /// The stream of a raw run.
+    pub(crate) fn raw_stream(&self, device: &'a Device) -> Result<&'a oxidnn_core::device::Stream> {
+        require(self.tensors.is_empty() && self.workspace.is_none(), "a raw run's tensors", "addresses", "a view")?;
+        let stream = &self.stream.unwrap_or(device.stream()).0;
+        device.check_owns("the stream", stream.device()).map(|()| stream)
     }
 }
 

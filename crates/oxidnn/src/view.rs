@@ -77,6 +77,11 @@ impl<'a> View<'a> {
         self.0.device
     }
 
+    /// The address of its first element, for handing it to another library. On a GPU, queued work may still write it.
+    pub fn as_raw(&self) -> *const c_void {
+        self.0.address.cast()
+    }
+
     /// The elements in row-major order, whatever the strides. It waits for the work that writes them.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let Raw { device, desc, address, owner } = &self.0;

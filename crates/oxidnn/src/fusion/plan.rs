@@ -1,10 +1,11 @@
 //! Planning a chain's stages, and routing a run's arguments to them.
 
 use std::collections::HashMap;
+use std::ffi::c_void;
 use std::fmt;
 
 use oxidnn_core::device::{Address, Buffer};
-use oxidnn_core::plan::{self as core, Access, Operand, Scalars};
+use oxidnn_core::plan::{self as core, Access, Call, Operand, Scalars};
 use oxidnn_core::{invalid, require};
 use oxidnn_ops::activation::PARAMETERS;
 
@@ -124,6 +125,12 @@ impl Step {
             .filter_map(|(_, source)| if let Source::Argument(name, _) = source { Some(&**name) } else { None })
     }
 
+    /// Those of the chain's scalars that are the operation's, under its own names.
+    fn own_scalars(&self, args: &Args) -> impl Iterator<Item = (&'static str, core::Scalar)> {
+        let inner = |name| self.scalars.iter().find(|(_, outer)| outer == name).map(|&(inner, _)| inner);
+        args.scalars.iter().filter_map(move |&(name, value)| Some((inner(name)?, value)))
+    }
+
     /// The operation's own arguments, out of the chain's.
     fn route<'a>(&'a self, args: &Args<'a>, scratch: Raw<'a>) -> Result<Args<'a>> {
         let tensor = |(operand, source): &'a (Operand, Source)| {
@@ -136,11 +143,9 @@ impl Step {
             };
             Ok((name, if operand.is_output() { Argument::Output(tensor) } else { Argument::Input(tensor) }))
         };
-        let scalar =
-            |&(name, value)| self.scalars.iter().find(|(_, outer)| outer == name).map(|&(inner, _)| (inner, value));
         Ok(Args {
             tensors: self.tensors.iter().map(tensor).collect::<Result<_>>()?,
-            scalars: args.scalars.iter().filter_map(scalar).collect(),
+            scalars: self.own_scalars(args).collect(),
             workspace: Some(Raw { desc: TensorDesc::new(DType::U8, &[self.plan.workspace()])?, ..scratch }),
             stream: args.stream,
         })
@@ -223,6 +228,25 @@ impl FusionPlan {
         &self.y
     }
 
+    /// The name and the description of each tensor that a run only reads.
+    pub fn inputs(&self) -> Vec<(&str, TensorDesc)> {
+        self.tensors(false)
+    }
+
+    /// The name and the description of each tensor that a run writes.
+    pub fn outputs(&self) -> Vec<(&str, TensorDesc)> {
+        self.tensors(true)
+    }
+
+    fn tensors(&self, outputs: bool) -> Vec<(&str, TensorDesc)> {
+        let wanted = self.steps.iter().flat_map(|step| &step.tensors).filter(|it| it.0.is_output() == outputs);
+        let arguments = wanted.filter_map(|(operand, source)| match source {
+            Source::Argument(name, desc) => Some((&**name, desc.aligned_to(operand.desc.alignment()))),
+            _ => None,
+        });
+        arguments.collect()
+    }
+
     /// The scratch memory that a run needs. A sequence needs some, and so does a norm that is folded on each run.
     pub fn workspace_bytes(&self) -> usize {
         self.workspace
@@ -252,6 +276,38 @@ impl FusionPlan {
         self.steps.iter().zip(routed).try_for_each(|(step, args)| plan::run(device, &step.plan, &step.defaults, args))
     }
 
+    /// Runs on bare addresses.
+    ///
+    /// # Safety
+    /// As for [`Plan::run_raw`](crate::Plan::run_raw), with this plan's [`inputs`](Self::inputs) and
+    /// [`outputs`](Self::outputs).
+    pub unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
+        let (stream, workspace) = (args.raw_stream(&self.device)?, Address::from(workspace));
+        if !args.scalars.is_empty() {
+            self.check_scalar_names(args)?;
+        }
+        let given = self.steps.iter().flat_map(|step| &step.tensors).filter(|it| matches!(it.1, Source::Argument(..)));
+        let mut addresses = plan::Addresses::new(tensors, given.map(|it| &it.0))?;
+        for step in &self.steps {
+            let mut tensors = Vec::with_capacity(step.tensors.len());
+            for (operand, source) in &step.tensors {
+                let address = match source {
+                    Source::Argument(..) => addresses.next(operand),
+                    Source::Between(offset) => workspace.plus(*offset),
+                    Source::Constant(buffer) | Source::Packed(PackedWeights(core::Packed { buffer, .. })) => {
+                        buffer.before_read(stream).map(|()| buffer.address())?
+                    }
+                };
+                tensors.push((operand.name, address));
+            }
+            let mut scalars = step.defaults;
+            step.own_scalars(args).try_for_each(|(name, value)| scalars.set(name, value))?;
+            // SAFETY: the caller's promise, and our own constants, which now outlive this stream's work.
+            unsafe { step.plan.run(&Call { stream, tensors: &tensors, scalars: &scalars, workspace })? };
+        }
+        Ok(())
+    }
+
     /// Runs with a new tensor as `y`, and returns it.
     pub fn evaluate(&self, args: Args) -> Result<Tensor> {
         let mut y = Tensor::for_result(&self.device, &self.y)?;
@@ -262,6 +318,10 @@ impl FusionPlan {
     fn check_names(&self, args: &Args) -> Result<()> {
         let tensors: Vec<_> = self.steps.iter().flat_map(Step::arguments).collect();
         refuse_strays("a tensor's name", args.tensors.iter().map(|it| it.0), &tensors)?;
+        self.check_scalar_names(args)
+    }
+
+    fn check_scalar_names(&self, args: &Args) -> Result<()> {
         let scalars: Vec<_> = self.steps.iter().flat_map(|step| &step.scalars).map(|(_, name)| &**name).collect();
         refuse_strays("a scalar's name", args.scalars.iter().map(|it| it.0), &scalars)
     }

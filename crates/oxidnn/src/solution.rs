@@ -1,0 +1,59 @@
+//! The ways to run an operation, before any is compiled.
+
+use std::fmt;
+use std::time::Duration;
+
+use oxidnn_core::plan::{self as core, Candidate};
+
+use crate::{Device, Operation, PlanOptions, Result};
+
+/// One configuration of one solver. It prints as `solver:configuration`, which [`PlanOptions::solver`] accepts.
+#[derive(Clone)]
+pub struct Solution(pub(crate) Candidate);
+
+impl Solution {
+    /// The solver's name.
+    pub fn solver(&self) -> &str {
+        self.0.solver
+    }
+
+    /// The solver's number, which never changes, and is unique among the solvers of one op.
+    pub fn solver_id(&self) -> u32 {
+        self.0.id
+    }
+
+    /// The scratch memory that a run needs.
+    pub fn workspace_bytes(&self) -> usize {
+        self.0.solution.workspace()
+    }
+
+    /// The solver's guess at the time of one run.
+    pub fn estimate(&self) -> Duration {
+        Duration::from_nanos((self.0.solution.estimate_us() * 1e3) as u64)
+    }
+}
+
+impl fmt::Display for Solution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.label())
+    }
+}
+
+impl fmt::Debug for Solution {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Operation {
+    /// Every way to run it on `device`, best estimate first. Nothing is compiled or run.
+    pub fn solutions(&self, device: &Device) -> Vec<Solution> {
+        core::Survey::of(&*self.key.problem, device.core().target()).candidates.into_iter().map(Solution).collect()
+    }
+
+    /// What [`Plan::new`](crate::Plan::new) would take if it did not tune. Nothing is compiled or run.
+    pub fn choose(&self, device: &Device, options: &PlanOptions) -> Result<Solution> {
+        let options = core::PlanOptions { tune: false, ..options.0.clone() };
+        Ok(Solution(core::Choice::new(&self.key.problem, device.core(), &options)?.candidates.swap_remove(0)))
+    }
+}
