@@ -1,0 +1,121 @@
+//! Convolution. All three calling styles go through [`Convolution`].
+
+pub mod bias;
+pub mod by_algorithm;
+pub mod descriptor;
+pub mod immediate;
+
+use oxidnn::{Conv, Operation};
+
+pub use self::descriptor::ConvolutionDescriptor;
+use super::prelude::*;
+use crate::run::{Found, rank_solutions};
+
+/// Timing goes to no solution that is estimated to be this many times slower than the best.
+const PLAUSIBLE: u32 = 2;
+
+#[derive(Clone, Copy, Hash)]
+pub enum Pass {
+    /// y from x and w.
+    Forward,
+    /// dx from dy and w.
+    Data,
+    /// dw from dy and x.
+    Weights,
+}
+
+impl Pass {
+    /// The two inputs and the output.
+    fn names(self) -> [&'static str; 3] {
+        [["x", "w", "y"], ["dy", "w", "dx"], ["dy", "x", "dw"]][self as usize]
+    }
+}
+
+/// A pass's two inputs, and its output.
+pub type Operands = ([Data; 2], DataMut);
+
+const UNBOUND: Operands = ([Data::UNBOUND; 2], DataMut::UNBOUND);
+
+/// The family that a solver belongs to.
+pub fn algorithm_of(solver_id: u64) -> ConvAlgorithm {
+    match solver_id {
+        1010 | 1011 | 1020 | 1021 => ConvAlgorithm::Direct,
+        1022 | 1023 => ConvAlgorithm::Winograd,
+        _ => ConvAlgorithm::ImplicitGEMM,
+    }
+}
+
+fn build(t: &Tensors, (conv, pass): &(ConvolutionDescriptor, Pass)) -> Result<Operation> {
+    let layer = |x, w, y| Ok::<_, Failure>(Conv::new(&t[x], &t[w], &conv.options(&t[x])?)?.output(&t[y])?);
+    Ok(match pass {
+        Pass::Forward => layer("x", "w", "y")?.forward(),
+        Pass::Data => layer("dx", "w", "dy")?.backward_data(),
+        Pass::Weights => layer("x", "dw", "dy")?.backward_weights(),
+    }?)
+}
+
+/// One pass of one layer.
+pub struct Convolution<'a> {
+    handle: &'a Handle,
+    settings: (ConvolutionDescriptor, Pass),
+    descs: [TensorDesc; 3],
+}
+
+impl<'a> Convolution<'a> {
+    /// `descs` are those of the pass's inputs and output, in the order that [`Pass`] gives.
+    pub fn new(handle: &'a Handle, conv: &ConvolutionDescriptor, pass: Pass, descs: [TensorDesc; 3]) -> Self {
+        Self { handle, settings: (*conv, pass), descs }
+    }
+
+    fn call(&self, ([a, b], result): Operands) -> Call<'a> {
+        let ([a_name, b_name, name], [a_desc, b_desc, desc]) = (self.settings.1.names(), self.descs);
+        self.handle.call().input(a_name, a_desc, a).input(b_name, b_desc, b).update(name, desc, result)
+    }
+
+    pub fn operation(&self) -> Result<Operation> {
+        build(self.call(UNBOUND).tensors(), &self.settings)
+    }
+
+    /// Enough for whatever Find or a run may choose.
+    pub fn most_workspace(&self) -> Result<usize> {
+        let (device, operation) = (&self.handle.device, self.operation()?);
+        let (chosen, all) = (operation.choose(device, &Default::default())?, operation.solutions(device));
+        let likely = all.iter().take_while(|it| it.estimate() <= PLAUSIBLE * all[0].estimate());
+        Ok(likely.map(|it| it.workspace_bytes()).fold(chosen.workspace_bytes(), usize::max))
+    }
+
+    pub fn solutions(&self, limit: usize, timed: bool) -> Result<Vec<Found>> {
+        rank_solutions(&self.handle.device, &self.operation()?, limit, timed)
+    }
+
+    /// Whether Find is to time the solutions although it was not asked to.
+    pub fn always_times(&self) -> bool {
+        matches!(self.settings.0.find_mode, ConvolutionFindMode::Normal | ConvolutionFindMode::Hybrid)
+            || self.handle.always_times()
+    }
+
+    /// The plan for a choice. If `room` is too little for it, and yet the very size of another solution that the caller
+    /// may mean, it is that one: the size may come from a query on another handle, or from before some tuning.
+    pub fn plan(&self, choice: &Choice, operands: Operands, room: usize) -> Result<Ready<'a>> {
+        let call = self.call(operands);
+        let plan = call.prepare(choice, &self.settings, &build)?;
+        let Some(operation) = plan.operation().filter(|_| plan.workspace_bytes() > room && !plan.is_pinned) else {
+            return Ok(call.planned(plan));
+        };
+        let other = self.handle.cache.get(&("another size", choice, room, &self.settings, call.tensors()), || {
+            let mut solutions = operation.solutions(&self.handle.device);
+            let is_named = |id: u32| matches!(choice, Choice::Solver(named) if *named == u64::from(id));
+            let solver = solutions.iter().map(|it| it.solver_id()).find(|&id| is_named(id));
+            solutions.retain(|it| it.workspace_bytes() == room && solver.is_none_or(|id| id == it.solver_id()));
+            let solution = solver.map(|id| id.to_string()).unwrap_or_default().into();
+            Ok((!solutions.is_empty()).then_some(Choice::Within { solution, bytes: room }))
+        })?;
+        let plan = other.as_ref().as_ref().map_or(Ok(plan), |other| call.prepare(other, &self.settings, &build))?;
+        Ok(call.planned(plan))
+    }
+
+    pub fn run(&self, choice: &Choice, operands: Operands, blend: [f64; 2], workspace: (DataMut, usize)) -> Result {
+        let room = if workspace.0.is_null() { 0 } else { workspace.1 };
+        self.plan(choice, operands, room)?.blend(blend[0], blend[1]).launch_in(workspace.0, room)
+    }
+}

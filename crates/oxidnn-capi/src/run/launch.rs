@@ -1,0 +1,149 @@
+//! Checking a call's pointers against its plan's operands, and running it.
+
+use std::sync::Arc;
+
+use oxidnn::Args;
+
+use super::call::{Argument, Number, Place};
+use super::plan::Operand;
+use super::staging::Staging;
+use super::{Call, Prepared};
+use crate::abi::{Data, DataMut};
+use crate::failure::{Result, bad, require, require_room};
+
+/// A call that has its plan.
+pub type Ready<'a> = Call<'a, Arc<Prepared>>;
+
+/// What a workspace needs, and what size queries take all data to have.
+const ALIGNMENT: usize = 16;
+
+#[derive(Clone, Copy)]
+struct Extent {
+    data: Data,
+    bytes: usize,
+}
+
+impl Extent {
+    fn overlaps(self, other: Self) -> bool {
+        let end = |it: Self| it.data.address().saturating_add(it.bytes);
+        self.data.address().max(other.data.address()) < end(self).min(end(other))
+    }
+}
+
+/// An operand and its argument.
+struct Binding<'a> {
+    operand: &'a Operand,
+    argument: &'a Argument,
+    /// The caller's memory that it ends up in, or else that it comes from.
+    extent: Extent,
+    is_staged: bool,
+}
+
+impl Ready<'_> {
+    pub fn prepared(&self) -> &Arc<Prepared> {
+        &self.plan
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        self.plan.workspace_bytes()
+    }
+
+    /// Checks the tensors as a launch does, for a caller that has to write something first.
+    pub fn check(&self) -> Result {
+        self.bind(Extent { data: Data::NULL, bytes: 0 }).map(drop)
+    }
+
+    /// Runs with the handle's scratch as the workspace.
+    pub fn launch(&self) -> Result {
+        self.launch_with(DataMut::NULL, 0)
+    }
+
+    /// Runs in the caller's workspace, which must be as large as the size query said.
+    pub fn launch_in(&self, workspace: DataMut, bytes: usize) -> Result {
+        let bytes = if workspace.is_null() { 0 } else { bytes };
+        // A query sees no pointers, so it cannot know of the other plan that misaligned data gets.
+        let is_aligned = |argument: &Argument| argument.desc.is_none_or(|desc| desc.alignment() >= ALIGNMENT);
+        if bytes < self.workspace_bytes() && (self.plan.operation().is_none() || self.tensors.0.iter().all(is_aligned))
+        {
+            require_room("the workspace", bytes, self.workspace_bytes())?;
+        }
+        self.launch_with(workspace, bytes)
+    }
+
+    /// Runs in the caller's workspace if that will do, and otherwise in the handle's scratch.
+    pub fn launch_with(&self, mut workspace: DataMut, bytes: usize) -> Result {
+        let (handle, needed) = (self.handle, self.workspace_bytes());
+        let will_do = bytes >= needed && !workspace.is_null() && workspace.address().is_multiple_of(ALIGNMENT);
+        let (theirs, ours) = if will_do { (needed, 0) } else { (0, needed) };
+        let bindings = self.bind(Extent { data: workspace.read_only(), bytes: theirs })?;
+        let mut addresses = Vec::from_iter(bindings.iter().map(|binding| binding.extent.data.pointer()));
+
+        let stages: usize = bindings.iter().filter(|it| it.is_staged).map(|it| Staging::room(it.operand)).sum();
+        let (state, mut staging) = (&mut *handle.state(), Staging::default());
+        if stages + ours > 0 {
+            let mut next = state.scratch.get(&state.stream, stages + ours)?;
+            for (binding, address) in bindings.iter().zip(&mut addresses).filter(|it| it.0.is_staged) {
+                staging.add(handle, binding.operand, binding.argument, next)?;
+                (*address, next) = (next.pointer(), next.plus(Staging::room(binding.operand)));
+            }
+            workspace = if will_do { workspace } else { next };
+        }
+
+        let stream = &state.stream;
+        let args = self.scalars.iter().fold(Args::new().stream(stream), |args, (name, number)| match *number {
+            Number::Float(value) => args.scalar(name, value),
+            Number::Integer(value) => args.integer(name, value),
+        });
+        let queue = || {
+            staging.before.iter().try_for_each(|transfer| transfer.queue(stream))?;
+            // SAFETY: each address is a stage with room for its operand, or an argument that `bind` found to lie as the
+            // operand does and apart from all that is written. C orders its own uses of that through the stream.
+            unsafe { self.plan.run(&args, &addresses, workspace.pointer()) }?;
+            staging.after.iter().try_for_each(|transfer| transfer.queue(stream))
+        };
+        if state.profiling {
+            state.last_time = stream.time(queue)?;
+            return Ok(());
+        }
+        Ok(queue()?)
+    }
+
+    fn bind(&self, workspace: Extent) -> Result<Vec<Binding<'_>>> {
+        if workspace.bytes > 0 {
+            self.handle.check_memory("the workspace", workspace.data)?;
+        }
+        let mut bindings: Vec<Binding> = Vec::with_capacity(self.plan.operands.len());
+        for operand in &self.plan.operands {
+            let binding = self.bind_one(operand)?;
+            require(!binding.extent.overlaps(workspace), &operand.name, "apart from the workspace", "an overlap")?;
+            // The inputs come first, so every output meets them all.
+            for earlier in bindings.iter_mut().filter(|it| operand.is_output && it.extent.overlaps(binding.extent)) {
+                if earlier.operand.is_output {
+                    return Err(bad(&operand.name, format_args!("apart from {}", earlier.operand.name), "an overlap"));
+                }
+                earlier.is_staged |= !binding.is_staged;
+            }
+            bindings.push(binding);
+        }
+        Ok(bindings)
+    }
+
+    #[inline]
+    fn bind_one<'a>(&'a self, operand: &'a Operand) -> Result<Binding<'a>> {
+        let found = operand.find(&self.tensors)?.ok_or_else(|| bad(&operand.name, "given", "nothing"))?;
+        let (argument, bytes) = (&self.tensors.0[found.position], found.span_bytes);
+        let checked = |data: Data| {
+            let extent = Extent { data, bytes };
+            if bytes == 0 { Ok(extent) } else { self.handle.check_memory(&operand.name, data).map(|()| extent) }
+        };
+        let (extent, is_direct) = match argument.place {
+            Place::Read(data) => (checked(data)?, true),
+            Place::Written(data) => (checked(data.read_only())?, true),
+            Place::Updated(from, to) if from == to.read_only() => (checked(from)?, true),
+            Place::Updated(from, to) => (checked(from).and_then(|_| checked(to.read_only()))?, false),
+            Place::Host(..) | Place::Discarded => (Extent { data: Data::NULL, bytes: 0 }, false),
+        };
+        let is_aligned = extent.data.address() & (operand.desc.alignment() - 1) == 0;
+        Ok(Binding { operand, argument, extent, is_staged: !(is_direct && found.lies_alike && is_aligned) })
+    }
+}

@@ -1,0 +1,116 @@
+//! Memory that a handle keeps for calls that take no workspace.
+
+use std::ffi::c_void;
+
+use oxidnn::{DType, Device, Stream, Tensor, TensorDesc, View};
+
+use super::cuda;
+use crate::abi::DataMut;
+use crate::enums::Status;
+use crate::failure::{Failure, Result};
+
+/// A program that keeps making streams must not keep gaining memory.
+const MOST_STREAMS: usize = 64;
+
+pub type Allocate = unsafe extern "C" fn(context: *mut c_void, bytes: usize) -> *mut c_void;
+pub type Deallocate = unsafe extern "C" fn(context: *mut c_void, memory: *mut c_void);
+
+/// The caller's callbacks.
+#[derive(Clone, Copy)]
+pub struct Allocator {
+    pub allocate: Allocate,
+    pub deallocate: Deallocate,
+    pub context: DataMut,
+}
+
+struct Block {
+    data: DataMut,
+    bytes: usize,
+    owner: Owner,
+}
+
+enum Owner {
+    Library(#[expect(dead_code, reason = "dropping it frees the block")] Box<Tensor>),
+    Caller(Allocator),
+}
+
+impl Block {
+    fn new(device: &Device, allocator: Option<Allocator>, bytes: usize) -> Result<Self> {
+        let (pointer, owner) = match allocator {
+            // SAFETY: the caller's own function and context.
+            Some(it) => (unsafe { (it.allocate)(it.context.pointer(), bytes) }, Owner::Caller(it)),
+            None => {
+                let tensor = Tensor::zeros(device, &TensorDesc::new(DType::U8, &[bytes])?)?;
+                // It was made on the device's own stream, and is used on the caller's.
+                device.stream().synchronize()?;
+                (View::from(&tensor).as_raw().cast_mut(), Owner::Library(Box::new(tensor)))
+            }
+        };
+        if pointer.is_null() {
+            return Err(Failure::new(Status::AllocFailed, format_args!("the allocator refused {bytes} bytes")));
+        }
+        // SAFETY: the block lives until all work that is given it is done.
+        Ok(Self { data: unsafe { DataMut::new(pointer) }, bytes, owner })
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Owner::Caller(Allocator { deallocate, context, .. }) = self.owner {
+            // SAFETY: what the matching function returned, and no work uses it any more.
+            unsafe { deallocate(context.pointer(), self.data.pointer()) }
+        }
+    }
+}
+
+/// A block for each stream, since work on different streams may overlap.
+pub struct Scratch {
+    device: Device,
+    pub allocator: Option<Allocator>,
+    /// Each stream's blocks, the newest last. A GPU keeps the outgrown ones, which queued work and graphs may use.
+    streams: Vec<(usize, Vec<Block>)>,
+}
+
+impl Scratch {
+    pub fn new(device: &Device) -> Self {
+        Self { device: device.clone(), allocator: None, streams: Vec::new() }
+    }
+
+    /// At least `bytes` for one call on `stream`.
+    pub fn get(&mut self, stream: &Stream, bytes: usize) -> Result<DataMut> {
+        let name = stream.as_raw().addr();
+        let index = self.streams.iter().position(|(known, _)| *known == name).unwrap_or_else(|| {
+            if self.streams.len() == MOST_STREAMS {
+                self.clear();
+            }
+            self.streams.push((name, Vec::new()));
+            self.streams.len() - 1
+        });
+        let blocks = &mut self.streams[index].1;
+        let bytes = match blocks.last() {
+            Some(block) if block.bytes >= bytes => return Ok(block.data),
+            Some(outgrown) => bytes.max(outgrown.bytes / 2 * 3),
+            None => bytes,
+        };
+        if !self.device.is_gpu() {
+            blocks.clear();
+        }
+        let block = Block::new(&self.device, self.allocator, bytes)?;
+        let data = block.data;
+        blocks.push(block);
+        Ok(data)
+    }
+
+    fn clear(&mut self) {
+        if self.device.is_gpu() && !self.streams.is_empty() {
+            cuda::wait_for_device(self.device.stream());
+        }
+        self.streams.clear();
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.clear();
+    }
+}
