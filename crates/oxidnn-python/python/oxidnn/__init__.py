@@ -1,0 +1,40 @@
+"""Deep-learning primitives for NVIDIA GPUs and CPUs.
+
+The functions here take NumPy arrays or any DLPack tensors. `oxidnn.torch` has the PyTorch layers, and `convert`.
+"""
+
+from ._errors import ArgumentError
+from ._functions import (
+    avg_pool,
+    batch_norm_inference,
+    conv,
+    conv_backward_data,
+    conv_backward_weights,
+    dropout,
+    glu,
+    group_norm,
+    layer_norm,
+    log_softmax,
+    max_pool,
+    rms_norm,
+    softmax,
+)
+from ._native import VERSION
+
+__version__ = VERSION
+__all__ = [
+    "ArgumentError",
+    "avg_pool",
+    "batch_norm_inference",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "dropout",
+    "glu",
+    "group_norm",
+    "layer_norm",
+    "log_softmax",
+    "max_pool",
+    "rms_norm",
+    "softmax",
+]

@@ -1,0 +1,81 @@
+"""Running an op on other libraries' arrays."""
+
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any, Protocol, TypeVar
+
+from ._errors import ArgumentError
+from ._native import Array
+from ._plans import Described, Scalars, plan_for
+
+_CUDA = 2
+_DEFAULT_STREAM = 1
+
+
+class SupportsDLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=SupportsDLPack)
+
+
+def adopt(name: str, array: Any) -> Array:
+    """A view of the array's memory. Only negative strides need a copy."""
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(f"{name} must be a NumPy array or a DLPack tensor, got {type(array).__name__}")
+    stream = _DEFAULT_STREAM if array.__dlpack_device__()[0] == _CUDA else None
+    try:
+        capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+    except TypeError:
+        capsule = array.__dlpack__(stream=stream)
+    view = Array.adopt(capsule)
+    if view is None and not hasattr(array, "copy"):
+        raise ArgumentError(f"the strides of {name} must not be negative")
+    return view or adopt(name, array.copy())
+
+
+def shape_of(name: str, array: SupportsDLPack) -> tuple[int, ...]:
+    return adopt(name, array).description[1]
+
+
+def packed(name: str, like: SupportsDLPack, shape: tuple[int, ...]) -> Described:
+    """Describes a result of the type of `like`, which is channels-last if that is."""
+    dtype, _, model, _ = adopt(name, like).description
+    if any(length < 0 for length in shape):
+        raise ArgumentError(f"the shape of {name} must not be negative, got {shape}")
+    order = list(range(len(shape)))
+    if len(model) > 2 and 0 < model[1] < model[2]:
+        order = [*order[:1], *order[2:], *order[1:2]]
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], stride = stride, stride * max(shape[axis], 1)
+    return name, dtype, shape, tuple(strides), 0
+
+
+def evaluate(
+    op: str,
+    first: ArrayT,
+    inputs: Mapping[str, SupportsDLPack | None],
+    result: Described | None = None,
+    scalars: Scalars = (),
+    **settings: Hashable,
+) -> ArrayT:
+    """Runs an op with one output, and returns that as an array of the library that `first` is from."""
+    arrays = {name: adopt(name, array) for name, array in inputs.items() if array is not None or array is first}
+    tensors = [(name, *array.description) for name, array in arrays.items()] + ([result] if result else [])
+    views = list(arrays.values())
+    (output,) = plan_for(op, views[0].device, None, None, tuple(tensors), **settings).evaluate(views, scalars)
+    converted: ArrayT = _importer(first)(output)
+    return converted
+
+
+def _importer(array: Any) -> Any:
+    """Its library's `from_dlpack`. Without one, the result stays a bare DLPack tensor."""
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__().from_dlpack
+    libraries = (sys.modules.get(kind.__module__.partition(".")[0]) for kind in type(array).__mro__)
+    return next((library.from_dlpack for library in libraries if library and hasattr(library, "from_dlpack")), _same)
+
+
+def _same(array: Array) -> Array:
+    return array

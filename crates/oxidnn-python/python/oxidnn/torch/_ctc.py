@@ -1,0 +1,59 @@
+"""The CTC loss."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import ArgumentError
+from ._launch import empty, is_capturing, is_fake, launch
+from ._op import op
+from ._pointwise import softmax_backward
+
+# Batches whose longest labels are alike share a plan.
+_LABEL_STEP = 32
+
+
+@op(
+    "(Tensor x, Tensor labels, Tensor input_lengths, Tensor label_lengths, int blank, bool zero_infinity, bool gradient)"
+    " -> (Tensor, Tensor?)"
+)
+def ctc_loss(
+    x: Tensor, labels: Tensor, steps: Tensor, counts: Tensor, blank: int, zero_infinity: bool, gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    y, dx = empty(x, (x.shape[1],)), empty(x, x.shape) if gradient else None
+    if is_fake(x):
+        return y, dx
+    may_wait = not is_capturing()
+    longest = labels.shape[-1]
+    if labels.dim() == 1 and counts.numel() and may_wait:
+        longest = max(0, min(longest, -(-int(counts.max()) // _LABEL_STEP) * _LABEL_STEP))
+    status = x.new_zeros(1, dtype=torch.int32)
+    launch(
+        "ctc.training" if gradient else "ctc.forward",
+        {"x": x, "labels": labels, "input_lengths": steps, "label_lengths": counts, "y": y, "dx": dx, "status": status},
+        blank=blank,
+        infeasible="zero" if zero_infinity else "infinite",
+        longest=longest,
+    )
+    if may_wait and status.item():
+        limits = (
+            f"input_lengths from 0 to {x.shape[0]}, target_lengths within the targets, and classes below {x.shape[2]}"
+        )
+        raise ArgumentError(f"the CTC loss needs {limits}, got one outside")
+    return y, dx
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(inputs[0], output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor, ...]:
+    x, dx = ctx.saved_tensors
+    # PyTorch's gradient is that of the logits behind the log probabilities.
+    return () if dy is None else (softmax_backward(dx, x, 2, True) * dy.unsqueeze(1),)
+
+
+ctc_loss.differentiate(_save, _gradients)

@@ -1,0 +1,138 @@
+//! Arrays that come and go through DLPack.
+
+use std::sync::Arc;
+
+use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType};
+use dlpark::metadata::Dynamic;
+use dlpark::python::{ExportRequest, from_dlpack};
+use dlpark::{AllocationDeleter, DlpackFlags, Managed, ManagedTensorBase};
+use oxidnn::{DType, Tensor, TensorDesc, View};
+use pyo3::exceptions::PyBufferError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use crate::{Failure, Result};
+
+const TYPES: [(DType, DLDataType); 3] = [
+    (DType::F32, DLDataType::scalar(DLDataTypeCode::FLOAT, 32)),
+    (DType::F16, DLDataType::scalar(DLDataTypeCode::FLOAT, 16)),
+    (DType::BF16, DLDataType::scalar(DLDataTypeCode::BFLOAT, 16)),
+];
+
+/// What keeps an array's memory alive.
+#[expect(dead_code, reason = "only dropped")]
+enum Owner {
+    Library(Box<Tensor>),
+    Producer(AllocationDeleter),
+}
+
+/// A tensor in another library's memory or in ours.
+#[pyclass(frozen, module = "oxidnn._native")]
+pub struct Array {
+    desc: TensorDesc,
+    address: usize,
+    device: DLDevice,
+    owner: Arc<Owner>,
+}
+
+fn bad_buffer(error: impl ToString) -> PyErr {
+    PyBufferError::new_err(error.to_string())
+}
+
+/// DLPack's code and width, in NumPy's words.
+fn type_name(dtype: DLDataType) -> String {
+    match ["int", "uint", "float", "handle", "bfloat", "complex", "bool"].get(usize::from(dtype.code.0)) {
+        Some(kind) => format!("{kind}{}", dtype.bits),
+        None => format!("{dtype:?}"),
+    }
+}
+
+#[pymethods]
+impl Array {
+    /// Takes over a capsule. Returns `None` if a stride is negative, which only a copy can mend.
+    #[staticmethod]
+    fn adopt(capsule: Bound<PyAny>) -> Result<Option<Self>> {
+        let imported = from_dlpack(capsule.as_borrowed(), None, None)?;
+        let tensor = imported.validate().map_err(bad_buffer)?;
+        let Some(&(dtype, _)) = TYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype()) else {
+            let got = type_name(tensor.dtype());
+            return Err(Failure::argument(format_args!("an array must be float32, float16 or bfloat16, got {got}")));
+        };
+        let device = tensor.device();
+        if ![DLDeviceType::CPU, DLDeviceType::CUDA].contains(&device.device_type) {
+            let got = device.device_type;
+            return Err(Failure::argument(format_args!("an array must be on the CPU or a CUDA device, got {got:?}")));
+        }
+        let unsigned = |values: &[i64]| values.iter().map(|&it| usize::try_from(it).ok()).collect::<Option<Vec<_>>>();
+        let strides = tensor.strides_or_compact().map_err(bad_buffer)?;
+        let Some((shape, strides)) = unsigned(tensor.shape()).zip(unsigned(&strides)) else { return Ok(None) };
+        let address = tensor.data_ptr().expose_provenance().wrapping_add(tensor.byte_offset() as usize);
+        let desc = TensorDesc::strided(dtype, &shape, &strides)?.aligned_to(address);
+        Ok(Some(Self { desc, address, device, owner: Arc::new(Owner::Producer(imported.into_deleter())) }))
+    }
+
+    /// What a request for a plan says of it after its name.
+    #[getter]
+    fn description<'py>(&self, py: Python<'py>) -> PyResult<(String, Bound<'py, PyTuple>, Bound<'py, PyTuple>, usize)> {
+        let Self { desc, .. } = self;
+        Ok((desc.dtype().to_string(), PyTuple::new(py, desc.shape())?, PyTuple::new(py, desc.strides())?, desc.alignment()))
+    }
+
+    /// `cpu` or `cuda:N`.
+    #[getter]
+    fn device(&self) -> String {
+        match self.device.device_type {
+            DLDeviceType::CUDA => format!("cuda:{}", self.device.device_id),
+            _ => "cpu".into(),
+        }
+    }
+
+    fn __dlpack_device__(&self) -> (u32, i32) {
+        (self.device.device_type.0, self.device.device_id)
+    }
+
+    /// Results are finished before they are returned, so the consumer's stream has nothing to wait for.
+    #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
+    fn __dlpack__<'py>(
+        &self,
+        py: Python<'py>,
+        stream: Option<&Bound<'py, PyAny>>,
+        max_version: Option<(u32, u32)>,
+        dl_device: Option<(u32, i32)>,
+        copy: Option<bool>,
+    ) -> PyResult<Py<PyAny>> {
+        let request = ExportRequest::parse(stream, max_version, dl_device, copy)?;
+        request.export_zero_copy(py, self.device, DlpackFlags::empty(), || self.export(), || self.export())
+    }
+}
+
+impl Array {
+    pub(crate) fn view<'a>(&'a self, device: &'a oxidnn::Device) -> Result<View<'a>> {
+        if self.device() != device.name() {
+            let (expected, got) = (device.name(), self.device());
+            return Err(Failure::argument(format_args!("every array must be on {expected}, got one on {got}")));
+        }
+        // SAFETY: the owner keeps the memory alive on that device, and the producer ordered the default stream after
+        // its writes. As in NumPy, it is up to the user that no other thread writes meanwhile.
+        Ok(unsafe { View::from_raw(device, &self.desc, std::ptr::with_exposed_provenance(self.address))? })
+    }
+
+    fn export<M: ManagedTensorBase>(&self) -> PyResult<Managed<M>> {
+        let known = TYPES.iter().find(|(ours, _)| *ours == self.desc.dtype());
+        let &(_, dtype) = known.ok_or_else(|| bad_buffer(format_args!("cannot export {}", self.desc.dtype())))?;
+        let layout = Dynamic::new(self.desc.shape(), self.desc.strides());
+        let mut tensor = layout.initialize_as::<M>(self.owner.clone()).map_err(bad_buffer)?;
+        tensor.set_data(std::ptr::with_exposed_provenance_mut(self.address)).set_device(self.device).set_dtype(dtype);
+        // SAFETY: every field is set from a valid tensor, whose owner the export holds.
+        Ok(unsafe { tensor.finish() })
+    }
+}
+
+impl From<Tensor> for Array {
+    fn from(tensor: Tensor) -> Self {
+        let ordinal = tensor.device().name().strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+        let (desc, address) = (*tensor.desc(), View::from(&tensor).as_raw().expose_provenance());
+        let owner = Arc::new(Owner::Library(Box::new(tensor)));
+        Self { desc, address, device: ordinal.map_or(DLDevice::CPU, DLDevice::cuda), owner }
+    }
+}

@@ -1,0 +1,178 @@
+//! Plans, and the two ways to run one: on addresses, and on arrays.
+
+use std::ffi::c_void;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+
+use oxidnn::{Args, DType, DeviceOptions, PlanOptions, Stream, Tensor, TensorDesc, View, ViewMut};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+use pyo3::types::PyDict;
+
+use crate::array::Array;
+use crate::request::{Described, Request};
+use crate::{Failure, Result, ops};
+
+/// A CPU or a GPU.
+#[pyclass(frozen, module = "oxidnn._native")]
+pub struct Device(oxidnn::Device);
+
+#[pymethods]
+impl Device {
+    #[new]
+    fn new(py: Python, name: &str, threads: Option<usize>) -> Result<Self> {
+        let options = threads.into_iter().fold(DeviceOptions::new(), DeviceOptions::threads);
+        Ok(Self(py.detach(|| oxidnn::Device::open(name, &options))?))
+    }
+}
+
+/// Constant weights, in the form that a plan reads fastest.
+#[pyclass(frozen, module = "oxidnn._native")]
+pub struct PackedWeights(oxidnn::PackedWeights);
+
+/// One of an operation's tensors.
+#[derive(Clone, Copy)]
+struct Operand {
+    name: &'static str,
+    desc: TensorDesc,
+    written: bool,
+}
+
+#[derive(FromPyObject)]
+enum Scalar {
+    Integer(u64),
+    Float(f64),
+}
+
+type Scalars = Vec<(PyBackedStr, Scalar)>;
+
+fn with_scalars<'a>(args: Args<'a>, scalars: &'a Scalars) -> Args<'a> {
+    scalars.iter().fold(args, |args, (name, value)| match *value {
+        Scalar::Integer(value) => args.integer(name, value),
+        Scalar::Float(value) => args.scalar(name, value),
+    })
+}
+
+fn pointer(address: usize) -> *mut c_void {
+    with_exposed_provenance_mut(address)
+}
+
+/// One pass of an op, ready to run on tensors like those that it was asked for with.
+#[pyclass(frozen, module = "oxidnn._native")]
+pub struct Plan {
+    plan: oxidnn::Plan,
+    /// For each tensor of the request. `None` only described the layer, as a bias does for its gradient.
+    given: Vec<Option<Operand>>,
+    outputs: Vec<(&'static str, TensorDesc)>,
+    scratch: TensorDesc,
+}
+
+#[pymethods]
+impl Plan {
+    #[new]
+    fn new(device: &Device, op: &str, tensors: Vec<Described>, settings: Bound<PyDict>, tune: bool) -> Result<Self> {
+        let (py, request) = (settings.py(), Request::new(tensors, settings)?);
+        let operation = ops::operation(op, &request)?;
+        let (inputs, outputs) = (operation.inputs(), operation.outputs());
+        // Each run compares these with what the operation expects.
+        let operand = |(given, desc): &(String, TensorDesc)| {
+            let find = |among: &[(&'static str, TensorDesc)], written| {
+                among.iter().find(|(name, _)| name == given).map(|&(name, _)| Operand { name, desc: *desc, written })
+            };
+            find(&inputs, false).or_else(|| find(&outputs, true))
+        };
+        let plan = py.detach(|| oxidnn::Plan::new(&device.0, &operation, &PlanOptions::new().tune(tune)))?;
+        let scratch = TensorDesc::new(DType::U8, &[plan.workspace_bytes()])?;
+        Ok(Self { plan, given: request.tensors.iter().map(operand).collect(), outputs, scratch })
+    }
+
+    /// The shape of one output of an op. Nothing is planned.
+    #[staticmethod]
+    fn output_shape(op: &str, name: &str, tensors: Vec<Described>, settings: Bound<PyDict>) -> Result<Vec<usize>> {
+        let outputs = ops::operation(op, &Request::new(tensors, settings)?)?.outputs();
+        let shape = outputs.iter().find(|(known, _)| *known == name).map(|(_, desc)| desc.shape().to_vec());
+        shape.ok_or_else(|| Failure::argument(format_args!("{op} does not write {name}")))
+    }
+
+    /// The scratch bytes that `run` needs.
+    #[getter]
+    fn workspace(&self) -> usize {
+        self.plan.workspace_bytes()
+    }
+
+    /// Queues a run. It neither allocates on the device nor waits for it.
+    ///
+    /// The caller vouches for the memory: an address for each tensor of the request, in order and as described, and a
+    /// workspace, all valid in the order of `stream`, which belongs to the device's primary context.
+    fn run(
+        &self,
+        py: Python,
+        addresses: Vec<usize>,
+        stream: usize,
+        workspace: usize,
+        scalars: Scalars,
+        packed: Option<&PackedWeights>,
+    ) -> Result<()> {
+        let device = self.plan.device();
+        // SAFETY: the caller vouches for the stream. Only packed weights could outlive it, and they stay on the CPU.
+        let stream = unsafe { Stream::from_raw(device, pointer(stream)) };
+        // SAFETY: the caller vouches for the workspace, which has this size.
+        let scratch = unsafe { ViewMut::from_raw(device, &self.scratch, pointer(workspace))? };
+        let mut args = with_scalars(Args::new().stream(&stream).workspace(scratch), &scalars);
+        for (Operand { name, desc, written }, at) in self.operands(addresses) {
+            args = match packed {
+                Some(weights) if name == "w" => args.packed(name, &weights.0),
+                // SAFETY: the caller vouches for the address; the run refuses an output that overlaps another tensor.
+                _ if written => args.output(name, unsafe { ViewMut::from_raw(device, &desc, pointer(at))? }),
+                // SAFETY: the caller vouches for the address.
+                _ => args.input(name, unsafe { View::from_raw(device, &desc, pointer(at))? }),
+            };
+        }
+        Ok(py.detach(|| self.plan.run(args))?)
+    }
+
+    /// Packs the tensor `w` of a CPU plan. The caller vouches for its address.
+    fn pack(&self, py: Python, address: usize) -> Result<PackedWeights> {
+        let weights = self.given.iter().flatten().find(|operand| operand.name == "w" && !self.plan.device().is_gpu());
+        let Operand { desc, .. } = weights.ok_or_else(|| Failure::argument("only a CPU's convolution packs"))?;
+        // SAFETY: the caller's promise, and on a CPU the work is done when this returns.
+        let weights = unsafe { View::from_raw(self.plan.device(), desc, pointer(address))? };
+        Ok(PackedWeights(py.detach(|| self.plan.pack(weights))?))
+    }
+
+    /// Whether `run` can take these weights.
+    fn accepts(&self, weights: &PackedWeights) -> bool {
+        self.plan.accepts(&weights.0)
+    }
+
+    /// Runs on the request's first tensors, waits, and returns the outputs in new arrays.
+    fn evaluate(&self, py: Python, arrays: Vec<PyRef<Array>>, scalars: Scalars) -> Result<Vec<Array>> {
+        let device = self.plan.device();
+        // SAFETY: CUDA's default stream lasts for ever. Results are freed in its order, and so after the work of
+        // libraries that read them there.
+        let stream = unsafe { Stream::from_raw(device, null_mut()) };
+        let mut args = with_scalars(Args::new().stream(&stream), &scalars);
+        for (operand, array) in self.operands(&arrays) {
+            args = args.input(operand.name, array.view(device)?);
+        }
+        let results = py.detach(|| {
+            let zeros = self.outputs.iter().map(|(_, desc)| Tensor::zeros(device, desc));
+            let mut results = zeros.collect::<oxidnn::Result<Vec<_>>>()?;
+            let outputs = self.outputs.iter().zip(&mut results);
+            let queued = self.plan.run(outputs.fold(args, |args, ((name, _), result)| args.output(name, result)));
+            // Even after a failure: the inputs' owners may free them once this returns.
+            queued.and(stream.synchronize()).map(|()| results)
+        })?;
+        Ok(results.into_iter().map(Array::from).collect())
+    }
+
+    fn __repr__(&self) -> String {
+        self.plan.to_string()
+    }
+}
+
+impl Plan {
+    /// Pairs values that follow the request's order with their operands.
+    fn operands<T>(&self, values: impl IntoIterator<Item = T>) -> impl Iterator<Item = (Operand, T)> {
+        self.given.iter().zip(values).filter_map(|(operand, value)| Some(((*operand)?, value)))
+    }
+}
