@@ -75,7 +75,12 @@ impl Array {
     #[getter]
     fn description<'py>(&self, py: Python<'py>) -> PyResult<(String, Bound<'py, PyTuple>, Bound<'py, PyTuple>, usize)> {
         let Self { desc, .. } = self;
-        Ok((desc.dtype().to_string(), PyTuple::new(py, desc.shape())?, PyTuple::new(py, desc.strides())?, desc.alignment()))
+        Ok((
+            desc.dtype().to_string(),
+            PyTuple::new(py, desc.shape())?,
+            PyTuple::new(py, desc.strides())?,
+            desc.alignment(),
+        ))
     }
 
     /// `cpu` or `cuda:N`.

@@ -17,12 +17,15 @@ class SupportsDLPack(Protocol):
 
 
 ArrayT = TypeVar("ArrayT", bound=SupportsDLPack)
+Inputs = Mapping[str, SupportsDLPack | None]
 
 
 def adopt(name: str, array: Any) -> Array:
     """A view of the array's memory. Only negative strides need a copy."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} must be a NumPy array or a DLPack tensor, got {type(array).__name__}")
+    if hasattr(array, "is_neg") and array.is_neg():
+        raise ArgumentError(f"{name} is negated lazily, which DLPack cannot say: call resolve_neg() first")
     stream = _DEFAULT_STREAM if array.__dlpack_device__()[0] == _CUDA else None
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
@@ -55,7 +58,7 @@ def packed(name: str, like: SupportsDLPack, shape: tuple[int, ...]) -> Described
 def evaluate(
     op: str,
     first: ArrayT,
-    inputs: Mapping[str, SupportsDLPack | None],
+    inputs: Inputs,
     result: Described | None = None,
     scalars: Scalars = (),
     **settings: Hashable,

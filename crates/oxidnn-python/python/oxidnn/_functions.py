@@ -8,7 +8,7 @@ spatial...]` with one to three spatial axes, whatever the strides.
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from ._dlpack import ArrayT, SupportsDLPack, evaluate, packed, shape_of
+from ._dlpack import ArrayT, Inputs, SupportsDLPack, evaluate, packed, shape_of
 from ._errors import ArgumentError, checked_axis
 
 PerAxis = int | Sequence[int]
@@ -67,7 +67,7 @@ def conv(
     `bias` and `residual` each have a value for each channel, or the result's rank. `alpha` belongs to `leaky_relu`
     (0.01) and `elu` (1).
     """
-    inputs = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual}
+    inputs: Inputs = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual}
     settings = _geometry(stride, padding, dilation, groups, transposed, output_padding) | _activation(activation, alpha)
     return evaluate("conv.forward", x, inputs, forbid_winograd=not allow_winograd, **settings)
 
@@ -116,7 +116,7 @@ def batch_norm_inference(
     eps: float = 1e-5,
 ) -> ArrayT:
     """`scale (x - mean) / sqrt(variance + eps) + bias`, where each of the four is a packed vector of the channels."""
-    inputs = {"x": x, "scale": scale, "bias": bias, "running_mean": mean, "running_variance": variance}
+    inputs: Inputs = {"x": x, "scale": scale, "bias": bias, "running_mean": mean, "running_variance": variance}
     return evaluate("batch_norm.inference", x, inputs, eps=eps)
 
 
@@ -129,8 +129,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> ArrayT:
     """Normalises over `axis` and all later axes, whose shape the weight and the bias have."""
-    inputs, first = {"x": x, "weight": weight, "bias": bias}, checked_axis(axis, len(shape_of("x", x)))
-    return evaluate("norm.forward", x, inputs, kind="layer", extent=first, eps=eps)
+    first = checked_axis(axis, len(shape_of("x", x)))
+    return evaluate("norm.forward", x, {"x": x, "weight": weight, "bias": bias}, kind="layer", extent=first, eps=eps)
 
 
 def rms_norm(x: ArrayT, weight: SupportsDLPack | None = None, *, axis: int = -1, eps: float = 1e-5) -> ArrayT:

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from ._launch import empty_like, launch
-from ._op import autograd_function, is_observed, needs_gradient, op
+from .._plans import Scalars
+from ._launch import empty_like, is_misaligned, launch
+from ._op import Kernel, autograd_function, is_observed, needs_gradient, op
 
 _INPUTS = "Tensor x, Tensor scale, Tensor bias, Tensor? residual"
 _SETTINGS = "float eps, str? activation, float alpha"
@@ -41,13 +42,12 @@ def _train(
         "next_running_mean": next_mean,
         "next_running_variance": next_variance,
     }
-    _launch("batch_norm.training", tensors, *settings, scalars=() if mean is None else (("momentum", momentum),))
+    _launch("batch_norm.training", tensors, settings, () if mean is None else (("momentum", momentum),))
     return y, saved_mean, saved_inv_std, next_mean, next_variance
 
 
-def _launch(
-    name: str, tensors: dict[str, Tensor | None], eps: float, activation: str | None, alpha: float, scalars: Any = ()
-) -> None:
+def _launch(name: str, tensors: dict[str, Tensor | None], settings: tuple[Any, ...], scalars: Scalars = ()) -> None:
+    eps, activation, alpha = settings
     launch(name, tensors, scalars=scalars, tunable=True, eps=eps, activation=activation, alpha=alpha)
 
 
@@ -65,7 +65,7 @@ def _batch_norm_inference(
     x: Tensor, scale: Tensor, bias: Tensor, residual: Tensor | None, mean: Tensor, variance: Tensor, *settings: Any
 ) -> Tensor:
     y, inputs = empty_like(x), {"x": x, "scale": scale, "bias": bias, "residual": residual}
-    _launch("batch_norm.inference", inputs | {"running_mean": mean, "running_variance": variance, "y": y}, *settings)
+    _launch("batch_norm.inference", inputs | {"running_mean": mean, "running_variance": variance, "y": y}, settings)
     return y
 
 
@@ -90,11 +90,9 @@ def _batch_norm_backward(
     tensors = {"x": x, "dy": dy, "scale": scale, "bias": bias, "residual": residual}
     tensors |= {"dx": dx, "dscale": dscale, "dbias": dbias, "dresidual": dresidual}
     if training:
-        _launch("batch_norm.backward", tensors | {"saved_mean": mean, "saved_inv_std": spread}, *settings)
+        _launch("batch_norm.backward", tensors | {"saved_mean": mean, "saved_inv_std": spread}, settings)
     else:
-        _launch(
-            "batch_norm.inference_backward", tensors | {"running_mean": mean, "running_variance": spread}, *settings
-        )
+        _launch("batch_norm.inference_backward", tensors | {"running_mean": mean, "running_variance": spread}, settings)
     return dx, dscale, dbias, dresidual
 
 
@@ -118,8 +116,14 @@ def _gradients(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ..
 
 _batch_norm_training.differentiate(_save, _gradients)
 _batch_norm_inference.differentiate(_save, _gradients)
-_train_in_place = functools.partial(_train, in_place=True)
+_train_in_place: Kernel = functools.partial(_train, in_place=True)
 _train_in_place_with_gradient = autograd_function("batch_norm", _train_in_place, _save, _batch_norm_training.backward)
+
+
+def _is_updatable(running: Tensor | None) -> bool:
+    return running is None or (
+        running.dtype is torch.float32 and running.is_contiguous() and not is_misaligned(running)
+    )
 
 
 def normalise(
@@ -138,6 +142,7 @@ def normalise(
     """`activation(batch_norm(x) + residual)`, where the residual has the shape and the type of `x`."""
     if x.dim() < 2:
         raise ArgumentError(f"the input must have a batch and channels, got one of size {list(x.shape)}")
+    y: Tensor
     if x.dim() > 5:
         flat = None if residual is None else residual.flatten(4)
         y = normalise(x.flatten(4), mean, variance, scale, bias, training, momentum, eps, flat, activation, alpha)
@@ -153,12 +158,12 @@ def normalise(
     if not training:
         if mean is None or variance is None:
             raise ArgumentError("running_mean and running_var must be defined in evaluation mode")
-        y: Tensor = _batch_norm_inference(*inputs, mean.contiguous(), variance.contiguous(), eps, activation, alpha)
+        y = _batch_norm_inference(*inputs, mean.contiguous(), variance.contiguous(), eps, activation, alpha)
         return y
     # The saved statistics take the type of the running ones, and the gradient needs them precise.
     statistics = [None if tensor is None else tensor.float().contiguous() for tensor in (mean, variance)]
-    arguments = (*inputs, *statistics, momentum, eps, activation, alpha)
-    if not is_observed(arguments[:6]) and statistics[0] is mean and statistics[1] is variance:
+    arguments: tuple[Any, ...] = (*inputs, *statistics, momentum, eps, activation, alpha)
+    if not is_observed(arguments[:6]) and _is_updatable(mean) and _is_updatable(variance):
         y = (_train_in_place_with_gradient if needs_gradient(*inputs) else _train_in_place)(*arguments)[0]
         return y
     y, _, _, next_mean, next_variance = _batch_norm_training(*arguments)

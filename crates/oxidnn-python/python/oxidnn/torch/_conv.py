@@ -1,5 +1,6 @@
 """Convolution. Its three passes are each other's gradients, so it can be differentiated any number of times."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ class Geometry(NamedTuple):
     transposed: bool
 
 
-_GEOMETRY = "int[] stride, int[] padding, int[] padding_after, int[] dilation, int[] output_padding, int groups, bool transposed"
+_GEOMETRY = ", ".join([*(f"int[] {name}" for name in Geometry._fields[:5]), "int groups", "bool transposed"])
 
 
 def geometry(
@@ -37,7 +38,7 @@ def geometry(
     """Checks a layer's settings. With an output padding, it is transposed."""
     if weight.dim() != axes + 2:
         raise ArgumentError(f"the weight must have {axes + 2} dimensions, got one of size {list(weight.shape)}")
-    if groups < 1:
+    if operator.index(groups) < 1:
         raise ArgumentError(f"groups must be at least 1, got {groups}")
     strides, dilations = per_axis("stride", stride, axes, 1), per_axis("dilation", dilation, axes, 1)
     before = after = none = (0,) * axes

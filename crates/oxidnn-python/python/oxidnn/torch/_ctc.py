@@ -15,7 +15,7 @@ _LABEL_STEP = 32
 
 
 @op(
-    "(Tensor x, Tensor labels, Tensor input_lengths, Tensor label_lengths, int blank, bool zero_infinity, bool gradient)"
+    "(Tensor x, Tensor labels, Tensor steps, Tensor counts, int blank, bool zero_infinity, bool gradient)"
     " -> (Tensor, Tensor?)"
 )
 def ctc_loss(

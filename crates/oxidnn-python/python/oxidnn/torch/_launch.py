@@ -15,6 +15,7 @@ from .._plans import Scalars, plan_for
 FLOATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _TYPES = FLOATS | {torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
 _TUNED_CAPABILITY = (9, 0)
+_uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -29,7 +30,8 @@ def launch(
 ) -> None:
     """Queues an op of `ops.rs` on its inputs and outputs. The first tensor decides where.
 
-    For fake tensors it does nothing, so a function that allocates its results and launches is its own fake kernel.
+    An output must be aligned for its type. For fake tensors this does nothing, so a function that allocates its results
+    and launches is its own fake kernel.
     """
     described, addresses, device = [], [], None
     for name, tensor in tensors.items():
@@ -47,6 +49,9 @@ def launch(
         if dtype is None:
             raise ArgumentError(f"oxidnn computes in float32, float16 and bfloat16, but {name} is {tensor.dtype}")
         address = tensor.data_ptr()
+        if address & 7 and is_misaligned(tensor):
+            tensor = tensors[name] = tensor.clone()
+            address = tensor.data_ptr()
         addresses.append(address)
         described.append((name, dtype, tensor.shape, tensor.stride(), address & 15))
 
@@ -65,15 +70,20 @@ def is_fake(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
+def is_misaligned(tensor: Tensor) -> bool:
+    """Whether its elements straddle their boundaries, as weights that are mapped from a file may."""
+    return tensor.data_ptr() % tensor.element_size() != 0
+
+
 def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return _uses_cuda() and torch.cuda.is_current_stream_capturing()
 
 
 def _ready_to_tune() -> bool:
     """Timing needs an idle GPU, and cannot be part of a graph."""
     if is_capturing():
         return False
-    if torch.cuda.is_initialized():
+    if _uses_cuda():
         torch.cuda.synchronize()
     return True
 
@@ -101,7 +111,9 @@ def _place(device: torch.device) -> tuple[str, int | None]:
 
 def is_channels_last(tensor: Tensor) -> bool:
     strides = tensor.stride()
-    return bool(3 < len(strides) < 6 and 0 < strides[1] < strides[2])
+    ordered = 3 < len(strides) < 6 and 0 < strides[1] <= strides[-1] <= strides[3] <= strides[2] <= strides[0]
+    # With one channel and one pixel, both formats have the same strides.
+    return bool(ordered and strides[1] < strides[2])
 
 
 def memory_format(rank: int, channels_last: bool) -> torch.memory_format:

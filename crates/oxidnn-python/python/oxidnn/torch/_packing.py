@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._native import PackedWeights, Plan
+from ._launch import is_misaligned
 
 _SAMPLES = 251
 # Image sizes that need different forms may alternate.
@@ -24,7 +25,12 @@ class PackedFilter:
 
     @staticmethod
     def suits(weight: Tensor) -> bool:
-        if type(weight) is not torch.nn.Parameter or not weight.is_cpu or weight.is_inference():
+        if (
+            type(weight) is not torch.nn.Parameter
+            or not weight.is_cpu
+            or weight.is_inference()
+            or is_misaligned(weight)
+        ):
             return False
         return weight.is_contiguous() or weight.movedim(1, -1).is_contiguous()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._conv import conv_fused, output_shape
-from .._op import autocast_type, cast, needs_gradient
+from .._op import autocast_type, cast, check_tensors, needs_gradient
 from ..nn._convolutions import Convolution
 from ..nn._norms import BatchNorm
 
@@ -40,22 +40,25 @@ class Chain:
     def __call__(self, folds: Folds, x: Tensor, residual: Any = None) -> Tensor:
         conv, norm = self.conv, self.norm
         if conv is not None:
-            fold = folds.get(self.number)
-            if isinstance(x, Tensor) and x.dim() == len(conv.kernel_size) + 2 and (norm is None or fold is not None):
-                scale, bias = (None, conv.bias) if fold is None else fold
-                if not needs_gradient(x, bias, residual if isinstance(residual, Tensor) else None, *conv.parameters()):
-                    return self._infer(conv, x, scale, bias, residual)
-            x = conv.forward(x)
+            check_tensors((x,))
+            # Each is read once: a parametrisation computes it anew, and may take a step as it does.
+            weight, bias, fold = conv.weight, conv.bias, folds.get(self.number)
+            tracked = needs_gradient(x, weight, bias, residual if isinstance(residual, Tensor) else None)
+            if not tracked and x.dim() == weight.dim() and (norm is None or fold is not None):
+                scale, bias = (None, bias) if fold is None else fold
+                return self._infer(conv, x, weight, scale, bias, residual)
+            x = conv._conv_forward(x, weight, bias)
         if norm is None:
             return self._finish(x, residual)
         if not self._takes(residual, x, x.shape):
             return self._finish(norm._normalise(x), residual)
         return norm._normalise(x, residual, *self._epilogue())
 
-    def _infer(self, conv: Convolution, x: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Any) -> Tensor:
+    def _infer(
+        self, conv: Convolution, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Any
+    ) -> Tensor:
         if self.norm is not None:
             self.norm._check_input_dim(x)  # type: ignore[no-untyped-call]
-        weight = conv.weight
         x, geometry = conv._padded(x, weight, conv.output_padding)
         x, weight = cast(autocast_type(x), x, weight)
         whole = self.add is None or self._takes(residual, x, output_shape(x, weight, geometry))

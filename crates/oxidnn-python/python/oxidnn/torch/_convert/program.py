@@ -34,7 +34,7 @@ class Program:
             self.parts = SimpleNamespace(**trace.parts)
 
     def takes(self, args: tuple[Any, ...]) -> bool:
-        return bool(self.chains) and len(args) == self.arity and all(isinstance(value, Tensor) for value in args)
+        return self.chains != [] and len(args) == self.arity and all(isinstance(value, Tensor) for value in args)
 
     def run(self, module: nn.Module, args: tuple[Tensor, ...]) -> Any:
         return self.function(self.parts, fold(self.chains), module, *args)

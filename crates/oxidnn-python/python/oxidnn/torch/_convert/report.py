@@ -18,7 +18,7 @@ _ACTIVATIONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Placement:
-    """One module. `fused` names the chain that it is part of, and `reason` says why it is not on oxidnn or not fused."""
+    """One module. `fused` names its chain, and `reason` says why it is not on oxidnn or not fused."""
 
     name: str
     kind: str

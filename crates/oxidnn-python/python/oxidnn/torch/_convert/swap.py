@@ -1,4 +1,4 @@
-"""`convert`, which changes the classes of a model's modules and nothing else about them."""
+"""`convert`, which changes the classes of a model's modules."""
 
 import functools
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import nn as ours
-from .._launch import FLOATS, device_obstacle, warn_if_untuned
+from .._launch import FLOATS, device_obstacle, is_fake, is_misaligned, warn_if_untuned
 from ..nn._layer import Layer
 from .program import Program, fusing, is_fusing, programs_of
 from .trace import has_chain_heads
@@ -35,6 +35,7 @@ def convert(model: ModuleT) -> ModuleT:
     for module in model.modules():
         if not isinstance(module, Layer) and obstacle(module, context) is None:
             _change_class(module, _on_oxidnn)
+            _align(module)
     for module in filter(may_hold_chains, model.modules()):
         program = Program(module)
         if program.chains:
@@ -49,7 +50,7 @@ def may_hold_chains(module: nn.Module) -> bool:
 
 
 def obstacle(module: nn.Module, context: str | None) -> str | None:
-    """Why a module must stay on PyTorch, if it must. One without tensors goes by the `context`, which is the model's."""
+    """Why a module must stay on PyTorch, if it must. One without tensors goes by the model's `context`."""
     base = _base_of(type(module))
     if base is None:
         return "oxidnn has no such layer"
@@ -78,6 +79,14 @@ def tensor_obstacle(module: nn.Module) -> str | None:
 
 def _tensors(module: nn.Module) -> list[torch.Tensor]:
     return [*module.parameters(), *module.buffers()]
+
+
+def _align(module: nn.Module) -> None:
+    """Moves the tensors that every call would otherwise have to copy."""
+    for tensor in _tensors(module):
+        if type(tensor) in (torch.Tensor, nn.Parameter) and not is_fake(tensor) and is_misaligned(tensor):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.data.clone()
 
 
 def _base_of(kind: type) -> Any:

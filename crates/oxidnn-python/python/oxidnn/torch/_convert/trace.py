@@ -70,7 +70,8 @@ class Trace(fx.proxy.GraphAppendingTracer):
         return name
 
     def _record(self, part: object, /, *args: Any, **kwargs: Any) -> fx.Proxy:
-        return self.create_proxy("call_module", self.name(part), args, kwargs)
+        result: fx.Proxy = self.create_proxy("call_module", self.name(part), args, kwargs)
+        return result
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Traces into a child if nobody could tell, and if it may hold a part of a chain."""

@@ -12,7 +12,7 @@ from ._norms import (
     LayerNorm,
     RMSNorm,
 )
-from ._others import CTCLoss, Dropout, GLU, LogSoftmax, Softmax
+from ._others import GLU, CTCLoss, Dropout, LogSoftmax, Softmax
 from ._pools import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
