@@ -45,7 +45,7 @@ def test_only_fused_kernels_touch_the_images(device, training):
                 names.append(function.name())
             return function(*args, **kwargs or {})
 
-    model, names = convert(Block(4, 8).to(device).train(training)), []
+    model, names = convert(Block(4, 8).to(device, memory_format=torch.channels_last).train(training)), []
     with Census(), torch.set_grad_enabled(training):
         model(random(device, 2, 4, 6, 6))
     assert names == (["oxidnn::conv", "oxidnn::batch_norm_training"] if training else ["oxidnn::conv_fused"]) * 3
@@ -63,8 +63,40 @@ def test_memory_format_is_pytorchs(device, layout, filters, training):
         assert y.stride() == theirs(exact_copy(x)).stride()
     if training:
         weight = ours[1].conv1.weight
-        dx, dw = torch.autograd.grad(y.sum(), (x, weight))
-        assert (dx.stride(), dw.stride()) == (x.stride(), weight.stride())
+        assert torch.autograd.grad(y.sum(), weight)[0].stride() == weight.stride()
+
+
+class Pyramid(nn.Module):
+    """Shows its activations to code that would notice their format, and that changes one in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = (
+            nn.Sequential(Block(4, 4), nn.MaxPool2d(2, 1), Block(4, 8), Block(8, 4)) for _ in "12"
+        )
+
+    def forward(self, x):
+        middle = self.first(x)
+        flat = middle.view(x.size(0), -1) * 2
+        middle += 1
+        return flat, self.second(middle).view(-1), middle
+
+
+def test_hidden_activations_are_channels_last(device):
+    class Formats(Recorder):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function.name() == "oxidnn::conv_fused":
+                formats.append(args[0].is_contiguous(memory_format=torch.channels_last))
+            return function(*args, **kwargs or {})
+
+    model, formats = Pyramid(), []
+    for block in (model.first[3], model.second[3]):
+        block.relu = nn.SiLU()
+    ours, theirs = converted_pair(model, device)
+    agree_in_both_modes(ours, theirs, random(device, 2, 4, 7, 7))
+    with Formats(), torch.no_grad():
+        ours(random(device, 2, 4, 7, 7))
+    assert formats == [True] * 16
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -228,4 +228,4 @@ def test_signatures(name):
         return [(it.name, it.default) for it in inspect.signature(function).parameters.values()]
 
     # PyTorch picks its max pools by `return_indices`.
-    assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name + "_with_indices" * ("pool" in name)))
+    assert parameters(getattr(ours, name)) == parameters(getattr(theirs, name + "_with_indices" * ("max_pool" in name)))

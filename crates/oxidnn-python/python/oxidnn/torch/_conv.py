@@ -1,5 +1,6 @@
 """Convolution. Its three passes are each other's gradients, so it can be differentiated any number of times."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,9 +9,10 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from ._launch import empty, is_channels_last, launch
+from ._launch import Job
 from ._op import PerAxis, autocast_type, cast, is_batched, op, per_axis
 from ._packing import PackedFilter
+from ._tensors import empty, is_channels_last
 
 
 class Geometry(NamedTuple):
@@ -26,18 +28,28 @@ class Geometry(NamedTuple):
 _GEOMETRY = ", ".join([*(f"int[] {name}" for name in Geometry._fields[:5]), "int groups", "bool transposed"])
 
 
-def geometry(
+def geometry(*settings: Any) -> Geometry:
+    """`_geometry`, remembered unless a setting is a list or symbolic."""
+    if not torch.compiler.is_compiling():
+        try:  # noqa: SIM105 (`suppress` is slower)
+            return _known_geometry(*settings)
+        except TypeError:
+            pass
+    return _geometry(*settings)
+
+
+def _geometry(
     axes: int,
-    weight: Tensor,
+    filters: Sequence[int],
     stride: PerAxis,
     padding: PerAxis | str,
     dilation: PerAxis,
     groups: int,
     output_padding: PerAxis | None = None,
 ) -> Geometry:
-    """Checks a layer's settings. With an output padding, it is transposed."""
-    if weight.dim() != axes + 2:
-        raise ArgumentError(f"the weight must have {axes + 2} dimensions, got one of size {list(weight.shape)}")
+    """Checks a layer's settings, given its weight's shape. With an output padding, it is transposed."""
+    if len(filters) != axes + 2:
+        raise ArgumentError(f"the weight must have {axes + 2} dimensions, got one of size {list(filters)}")
     if operator.index(groups) < 1:
         raise ArgumentError(f"groups must be at least 1, got {groups}")
     strides, dilations = per_axis("stride", stride, axes, 1), per_axis("dilation", dilation, axes, 1)
@@ -47,12 +59,15 @@ def geometry(
     elif padding == "same":
         if max(strides) > 1:
             raise ArgumentError("padding='same' is not supported for strided convolutions")
-        totals = [gap * (int(taps) - 1) for gap, taps in zip(dilations, weight.shape[2:], strict=True)]
+        totals = [gap * (int(taps) - 1) for gap, taps in zip(dilations, filters[2:], strict=True)]
         before, after = tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     elif padding != "valid":
         raise ArgumentError(f"padding must be numbers, 'same' or 'valid', got {padding!r}")
     extra = none if output_padding is None else per_axis("output_padding", output_padding, axes, 0)
     return Geometry(strides, before, after, dilations, extra, groups, output_padding is not None)
+
+
+_known_geometry = functools.lru_cache(maxsize=1024, typed=True)(_geometry)
 
 
 def output_shape(x: Tensor, w: Tensor, geometry: Sequence[Any]) -> list[int]:
@@ -72,34 +87,18 @@ def output_shape(x: Tensor, w: Tensor, geometry: Sequence[Any]) -> list[int]:
     return shape
 
 
-def _launch(name: str, first: Tensor, tensors: dict[str, Tensor | None], geometry: Sequence[Any], **more: Any) -> None:
-    tf32 = first.dtype is torch.float32 and first.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    stride, padding, padding_after, dilation, output_padding, groups, transposed = geometry
-    launch(
-        name,
-        tensors,
-        tunable=True,
-        stride=stride,
-        padding=padding,
-        padding_after=padding_after,
-        dilation=dilation,
-        output_padding=output_padding,
-        groups=groups,
-        transposed=transposed,
-        allow_tf32=tf32,
-        **more,
-    )
+def _settings(geometry: Sequence[Any]) -> dict[str, Any]:
+    return Geometry(*geometry)._asdict()
 
 
-def _new_output(x: Tensor, w: Tensor, geometry: Sequence[Any]) -> Tensor:
-    return empty(x, output_shape(x, w, geometry), is_channels_last(x) or is_channels_last(w))
+def _forward(x: Tensor, w: Tensor, geometry: Sequence[Any], epilogue: dict[str, Tensor | None], **settings: Any) -> Job:
+    y = empty(x, output_shape(x, w, geometry), is_channels_last(x) or is_channels_last(w))
+    return Job(y, "conv.forward", {"x": x, "w": w, "y": y} | epilogue, _settings(geometry) | settings)
 
 
 @op(f"(Tensor x, Tensor w, Tensor? bias, {_GEOMETRY}) -> Tensor")
-def _conv(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
-    y = _new_output(x, w, geometry)
-    _launch("conv.forward", x, {"x": x, "w": w, "bias": bias, "y": y}, geometry)
-    return y
+def _conv(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Job:
+    return _forward(x, w, geometry, {"bias": bias})
 
 
 @op(
@@ -116,34 +115,27 @@ def conv_fused(
     activation: str | None,
     alpha: float,
     *geometry: Any,
-    packed: PackedFilter | None = None,
-) -> Tensor:
-    y = _new_output(x, w, geometry)
-    tensors = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual, "y": y}
-    constant = {"pack": packed.for_plan, "constant_weights": True} if packed else {}
-    _launch("conv.forward", x, tensors, geometry, activation=activation, alpha=alpha, **constant)
-    return y
+) -> Job:
+    epilogue = {"scale": scale, "bias": bias, "residual": residual}
+    return _forward(x, w, geometry, epilogue, activation=activation, alpha=alpha)
 
 
 @op(f"(Tensor dy, Tensor w, SymInt[] shape, bool channels_last, {_GEOMETRY}) -> Tensor")
-def _conv_backward_data(dy: Tensor, w: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Tensor:
+def _conv_backward_data(dy: Tensor, w: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Job:
     dx = empty(dy, shape, channels_last)
-    _launch("conv.backward_data", dy, {"dy": dy, "w": w, "dx": dx}, geometry)
-    return dx
+    return Job(dx, "conv.backward_data", {"dy": dy, "w": w, "dx": dx}, _settings(geometry))
 
 
 @op(f"(Tensor dy, Tensor x, SymInt[] shape, bool channels_last, {_GEOMETRY}) -> Tensor")
-def _conv_backward_weights(dy: Tensor, x: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Tensor:
+def _conv_backward_weights(dy: Tensor, x: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Job:
     dw = empty(dy, shape, channels_last)
-    _launch("conv.backward_weights", dy, {"dy": dy, "x": x, "dw": dw}, geometry)
-    return dw
+    return Job(dw, "conv.backward_weights", {"dy": dy, "x": x, "dw": dw}, _settings(geometry))
 
 
 @op("(Tensor dy) -> Tensor")
-def _conv_backward_bias(dy: Tensor) -> Tensor:
+def _conv_backward_bias(dy: Tensor) -> Job:
     db = empty(dy, (dy.shape[1],))
-    launch("conv.backward_bias", {"dy": dy, "db": db})
-    return db
+    return Job(db, "conv.backward_bias", {"dy": dy, "db": db}, {})
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -205,7 +197,7 @@ def convolve(
             raise ArgumentError(f"the bias must be {input.dtype} of size [{channels}], got {got}")
     x = input if batched else input.unsqueeze(0)
     if packed:
-        y: Tensor = conv_fused.kernel(x, weight, None, bias, None, None, 0.0, *geometry, packed=packed)
+        y: Tensor = _conv.kernel(x, weight, bias, *geometry, packed=packed)
     else:
         y = _conv(x, weight, bias, *geometry)
     return y if batched else y.squeeze(0)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from ._launch import empty, is_capturing, is_fake, launch
+from ._launch import Job, is_capturing
 from ._op import op
 from ._pointwise import softmax_backward
+from ._tensors import empty, is_fake
 
 # Batches whose longest labels are alike share a plan.
 _LABEL_STEP = 32
@@ -29,13 +30,9 @@ def ctc_loss(
     if labels.dim() == 1 and counts.numel() and may_wait:
         longest = max(0, min(longest, -(-int(counts.max()) // _LABEL_STEP) * _LABEL_STEP))
     status = x.new_zeros(1, dtype=torch.int32)
-    launch(
-        "ctc.training" if gradient else "ctc.forward",
-        {"x": x, "labels": labels, "input_lengths": steps, "label_lengths": counts, "y": y, "dx": dx, "status": status},
-        blank=blank,
-        infeasible="zero" if zero_infinity else "infinite",
-        longest=longest,
-    )
+    tensors = {"x": x, "labels": labels, "input_lengths": steps, "label_lengths": counts, "y": y, "dx": dx}
+    settings = {"blank": blank, "infeasible": "zero" if zero_infinity else "infinite", "longest": longest}
+    Job(None, "ctc.training" if gradient else "ctc.forward", tensors | {"status": status}, settings).run()
     if may_wait and status.item():
         limits = (
             f"input_lengths from 0 to {x.shape[0]}, target_lengths within the targets, and classes below {x.shape[2]}"

@@ -1,78 +1,126 @@
 """Running a native op on PyTorch's memory and stream."""
 
 import functools
-import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 
 from .._errors import ArgumentError
-from .._native import PackedWeights, Plan
+from .._native import Plan
 from .._plans import Scalars, plan_for
+from ._packing import PackedFilter
+from ._tensors import FLOATS, check_devices, device_obstacle, is_misaligned, warn_if_untuned
 
-FLOATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _TYPES = FLOATS | {torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
-_TUNED_CAPABILITY = (9, 0)
+_TUNED_OPS = ("conv.", "batch_norm.")
+_MOST_RECIPES = 4096
+_CONV_BACKEND: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
-_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def launch(
-    op: str,
-    tensors: dict[str, Tensor | None],
-    *,
-    scalars: Scalars = (),
-    tunable: bool = False,
-    pack: Callable[[Plan], PackedWeights] | None = None,
-    **settings: Hashable,
-) -> None:
-    """Queues an op of `ops.rs` on its inputs and outputs. The first tensor decides where.
+class Job(NamedTuple):
+    """An op of `ops.rs` on its inputs and outputs, of which the first decides the device, and what to return after."""
 
-    An output must be aligned for its type. For fake tensors this does nothing, so a function that allocates its results
-    and launches is its own fake kernel.
+    results: Any
+    op: str
+    tensors: dict[str, Tensor | None]
+    settings: dict[str, Any]
+    scalars: Scalars = ()
+
+    def run(self, packed: PackedFilter | None = None) -> tuple[Plan, list[Tensor]]:
+        """Queues it, and returns the plan and the tensors that it took. An output must be aligned for its type."""
+        present = {name: tensor for name, tensor in self.tensors.items() if tensor is not None}
+        first, described = next(iter(present.values())), []
+        check_devices(present.values())
+        for name, tensor in present.items():
+            if tensor.dtype not in _TYPES:
+                raise ArgumentError(f"oxidnn computes in float32, float16 and bfloat16, but {name} is {tensor.dtype}")
+            tensor = present[name] = tensor.clone() if is_misaligned(tensor) else tensor
+            described.append((name, _TYPES[tensor.dtype], tensor.shape, tensor.stride(), tensor.data_ptr() & 15))
+
+        benchmark, threads, tf32 = _switches(first)
+        tune = _ready_to_tune if benchmark and self.op.startswith(_TUNED_OPS) else None
+        settings = self.settings | {"allow_tf32": tf32, "constant_weights": packed is not None}
+        plan = plan_for(self.op, _name(first.device), threads, tune, tuple(described), **settings)
+        _queue(plan, first.device, [tensor.data_ptr() for tensor in present.values()], self.scalars, packed)
+        return plan, list(present.values())
+
+
+class _Recipe(NamedTuple):
+    plan: Plan
+    scalars: Scalars
+    device: torch.device
+    # The shape, the strides and the type of each result.
+    results: list[tuple[torch.Size, tuple[int, ...], torch.dtype] | None]
+    is_single: bool
+    # Where each of the plan's tensors is, among the tensor arguments and then the results.
+    places: list[int]
+
+
+class Kernel:
+    """Runs a function that allocates its results and returns a `Job`, or that does all its work itself.
+
+    If the job takes only the function's arguments and results, later calls like it skip the function.
     """
-    described, addresses, device = [], [], None
-    for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        if device is None:
-            if is_fake(tensor):
-                return
-            device = tensor.device
-        elif tensor.device != device:
-            raise ArgumentError(
-                f"Expected all tensors to be on the same device, {device}, got {name} on {tensor.device}"
+
+    def __init__(self, function: Callable[..., Any], tensors: int) -> None:
+        self.function, self.tensors = function, tensors
+        self.recipes: dict[Hashable, _Recipe] = {}
+
+    def __call__(self, *arguments: Any, packed: PackedFilter | None = None) -> Any:
+        traits, addresses = [arguments[self.tensors :], _switches(arguments[0]), packed is None], []
+        for tensor in arguments[: self.tensors]:
+            address = 0 if tensor is None else tensor.data_ptr()
+            addresses.append(address)
+            traits.append(
+                None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15)
             )
-        dtype = _TYPES.get(tensor.dtype)
-        if dtype is None:
-            raise ArgumentError(f"oxidnn computes in float32, float16 and bfloat16, but {name} is {tensor.dtype}")
-        address = tensor.data_ptr()
-        if address & 7 and is_misaligned(tensor):
-            tensor = tensors[name] = tensor.clone()
-            address = tensor.data_ptr()
-        addresses.append(address)
-        described.append((name, dtype, tensor.shape, tensor.stride(), address & 15))
+        key = tuple(traits)
+        recipe = self.recipes.get(key)
+        if recipe is None:
+            return self._run_and_learn(key, arguments, packed)
 
-    place, ordinal = _place(device)
-    tune = _ready_to_tune if tunable and torch._C._get_cudnn_benchmark() else None
-    if ordinal is None:
-        threads, stream = torch.get_num_threads(), 0
-    else:
-        threads, stream = None, torch._C._cuda_getCurrentRawStream(ordinal)
-    plan = plan_for(op, place, threads, tune, tuple(described), **settings)
-    scratch = torch.empty(plan.workspace, dtype=torch.uint8, device=device) if plan.workspace else None
-    plan.run(addresses, stream, 0 if scratch is None else scratch.data_ptr(), scalars, pack(plan) if pack else None)
+        plan, scalars, device, wanted, is_single, places = recipe
+        results = [like and torch.empty_strided(like[0], like[1], dtype=like[2], device=device) for like in wanted]
+        addresses += [0 if result is None else result.data_ptr() for result in results]
+        _queue(plan, device, [addresses[place] for place in places], scalars, packed)
+        return results[0] if is_single else tuple(results)
+
+    def _run_and_learn(self, key: Hashable, arguments: tuple[Any, ...], packed: PackedFilter | None) -> Any:
+        job = self.function(*arguments)
+        if not isinstance(job, Job):
+            return job
+        plan, taken = job.run(packed)
+        is_single = isinstance(job.results, Tensor)
+        results = [job.results] if is_single else job.results
+        known = [id(tensor) for tensor in (*arguments[: self.tensors], *results)]
+        if all(known.count(id(tensor)) == 1 for tensor in taken):
+            if len(self.recipes) >= _MOST_RECIPES:
+                self.recipes.clear()
+            wanted = [None if result is None else (result.shape, result.stride(), result.dtype) for result in results]
+            places = [known.index(id(tensor)) for tensor in taken]
+            self.recipes[key] = _Recipe(plan, job.scalars, taken[0].device, wanted, is_single, places)
+        return job.results
 
 
-def is_fake(tensor: Tensor) -> bool:
-    return tensor.is_meta or isinstance(tensor, FakeTensor)
+def _switches(first: Tensor) -> tuple[bool, int | None, bool]:
+    """PyTorch's settings that choose a plan: benchmark mode, the CPU's threads, and TF32."""
+    if first.is_cuda:
+        tf32 = first.dtype is torch.float32 and _CONV_BACKEND.fp32_precision == "tf32"
+        return torch._C._get_cudnn_benchmark(), None, tf32
+    return torch._C._get_cudnn_benchmark(), torch.get_num_threads(), False
 
 
-def is_misaligned(tensor: Tensor) -> bool:
-    """Whether its elements straddle their boundaries, as weights that are mapped from a file may."""
-    return tensor.data_ptr() % tensor.element_size() != 0
+def _queue(
+    plan: Plan, device: torch.device, addresses: list[int], scalars: Scalars, packed: PackedFilter | None
+) -> None:
+    ordinal, size = device.index, plan.workspace
+    stream = 0 if ordinal is None else torch._C._cuda_getCurrentRawStream(ordinal)
+    scratch = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) if size else None
+    weights = None if packed is None else packed.for_plan(plan)
+    plan.run(addresses, stream, 0 if scratch is None else scratch.data_ptr(), scalars, weights)
 
 
 def is_capturing() -> bool:
@@ -88,43 +136,9 @@ def _ready_to_tune() -> bool:
     return True
 
 
-def device_obstacle(device: torch.device) -> str | None:
-    """Why oxidnn cannot run there, if it cannot."""
-    if device.type == "cuda" and torch.version.hip:
-        return "oxidnn does not run on AMD GPUs yet"
-    return None if device.type in ("cpu", "cuda", "meta") else f"oxidnn does not run on {device.type}"
-
-
-def warn_if_untuned(device: torch.device) -> None:
-    if device.type == "cuda" and torch.cuda.get_device_capability(device) != _TUNED_CAPABILITY:
-        name = torch.cuda.get_device_name(device)
-        warnings.warn(f"oxidnn is tuned for the H100, and may be slower than PyTorch on the {name}", stacklevel=1)
-
-
 @functools.cache
-def _place(device: torch.device) -> tuple[str, int | None]:
+def _name(device: torch.device) -> str:
     if obstacle := device_obstacle(device):
         raise ArgumentError(obstacle)
     warn_if_untuned(device)
-    return str(device), device.index
-
-
-def is_channels_last(tensor: Tensor) -> bool:
-    strides = tensor.stride()
-    ordered = 3 < len(strides) < 6 and 0 < strides[1] <= strides[-1] <= strides[3] <= strides[2] <= strides[0]
-    # With one channel and one pixel, both formats have the same strides.
-    return bool(ordered and strides[1] < strides[2])
-
-
-def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
-    return _FORMATS[rank] if channels_last else torch.contiguous_format
-
-
-def empty(like: Tensor, shape: Sequence[int], channels_last: bool = False, dtype: torch.dtype | None = None) -> Tensor:
-    layout = memory_format(len(shape), channels_last)
-    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
-
-
-def empty_like(like: Tensor) -> Tensor:
-    """Packed, in the same memory format."""
-    return torch.empty_like(like, memory_format=memory_format(like.dim(), is_channels_last(like)))
+    return str(device)

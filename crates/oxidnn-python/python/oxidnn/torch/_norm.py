@@ -5,23 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._launch import empty, empty_like, is_channels_last, launch, memory_format
+from ._launch import Job
 from ._op import op
+from ._tensors import empty, empty_like, in_format, is_channels_last
 
 # `extent` is a group norm's number of groups, and the others' first normalised axis.
 _LAYER = "Tensor x, Tensor? weight, Tensor? bias"
 
 
 @op(f"({_LAYER}, str kind, int extent, float eps) -> (Tensor, Tensor?, Tensor)")
-def norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: str, extent: int, eps: float
-) -> tuple[Tensor, Tensor | None, Tensor]:
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: str, extent: int, eps: float) -> Job:
     y = empty_like(x) if kind == "group" else empty(x, x.shape)
     rstd = empty(x, (x.shape[0], extent) if kind == "group" else x.shape[:extent], dtype=torch.float32)
     mean = None if kind == "rms" else torch.empty_like(rstd)
     tensors = {"x": x, "weight": weight, "bias": bias, "y": y, "mean": mean, "rstd": rstd}
-    launch("norm.training", tensors, kind=kind, extent=extent, eps=eps)
-    return y, mean, rstd
+    return Job((y, mean, rstd), "norm.training", tensors, {"kind": kind, "extent": extent, "eps": eps})
 
 
 @op(
@@ -37,14 +35,14 @@ def _norm_backward(
     rstd: Tensor,
     kind: str,
     extent: int,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Job:
     # dx takes the strides of x.
-    x = x.contiguous(memory_format=memory_format(x.dim(), is_channels_last(x)))
+    x = in_format(x, is_channels_last(x))
     dx = torch.empty_like(x)
     dweight, dbias = (None if like is None else empty(like, like.shape) for like in (weight, bias))
     inputs = {"x": x, "dy": dy, "weight": weight, "bias": bias, "mean": mean, "rstd": rstd}
-    launch("norm.backward", inputs | {"dx": dx, "dweight": dweight, "dbias": dbias}, kind=kind, extent=extent)
-    return dx, dweight, dbias
+    tensors = inputs | {"dx": dx, "dweight": dweight, "dbias": dbias}
+    return Job((dx, dweight, dbias), "norm.backward", tensors, {"kind": kind, "extent": extent})
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None, Tensor]) -> None:

@@ -7,10 +7,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from .._errors import ArgumentError
+from ._launch import Job, Kernel
+from ._tensors import check_devices
 
-Kernel = Callable[..., Any]
+Function = Callable[..., Any]
 Save = Callable[[Any, tuple[Any, ...], Any], None]
 PerAxis = int | Sequence[int]
 
@@ -28,7 +31,7 @@ def is_observed(tensors: Sequence[Tensor | None]) -> bool:
     ):
         return True
     for tensor in tensors:  # noqa: SIM110 (a generator is slower)
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg() or tensor.is_meta):
             return True
     return False
 
@@ -52,20 +55,25 @@ class Op:
     Calling it skips the dispatcher when nothing is watching: two trips between C++ and Python cost more than a launch.
     """
 
-    def __init__(self, name: str, schema: str, kernel: Kernel) -> None:
-        def dispatched(*arguments: Any) -> Any:
-            return kernel(*_hashable(arguments))
+    def __init__(self, name: str, schema: str, function: Function) -> None:
+        def fake(*arguments: Any) -> Any:
+            check_devices([value for value in tree_leaves(arguments) if isinstance(value, Tensor)])
+            outcome = function(*_hashable(arguments))
+            return outcome.results if isinstance(outcome, Job) else outcome
+
+        def real(*arguments: Any) -> Any:
+            return self.kernel(*_hashable(arguments))
 
         _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-        _LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-        torch.library.register_fake(f"oxidnn::{name}", dispatched, lib=_LIBRARY)
-        self.registered = getattr(torch.ops.oxidnn, name).default
-        self.name, self.kernel = name, kernel
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"oxidnn::{name}", fake, lib=_LIBRARY)
+        self.name, self.registered = name, getattr(torch.ops.oxidnn, name).default
         kinds = [str(argument.type) for argument in self.registered._schema.arguments]
         self.tensors = sum(kind in ("Tensor", "Optional[Tensor]") for kind in kinds)
         self.takes_list = "List[Tensor]" in kinds
+        self.kernel: Function = function if self.takes_list else Kernel(function, self.tensors)
 
-    def differentiate(self, save: Save, backward: Kernel) -> None:
+    def differentiate(self, save: Save, backward: Function) -> None:
         """`backward` returns the gradients of the leading arguments."""
 
         def padded(context: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
@@ -77,7 +85,7 @@ class Op:
 
         torch.library.register_autograd(self.registered, padded, setup_context=dispatched_save, lib=_LIBRARY)
         self.backward = padded
-        self.function = autograd_function(self.name, self.kernel, save, padded)
+        self.tracked = autograd_function(self.name, self.kernel, save, padded)
 
     def refuse_gradient(self) -> None:
         def backward(*_: object) -> NoReturn:
@@ -93,15 +101,15 @@ class Op:
             return self.registered(*arguments)
         if needs_gradient(*tensors):
             # Only the dispatcher's autograd looks into lists.
-            return self.registered(*arguments) if self.takes_list else self.function(*arguments)
+            return self.registered(*arguments) if self.takes_list else self.tracked(*arguments)
         return self.kernel(*arguments)
 
 
-def op(schema: str, *, differentiable: bool = True) -> Callable[[Kernel], Op]:
-    """Registers a kernel under its name. If it is differentiable, `Op.differentiate` must follow."""
+def op(schema: str, *, differentiable: bool = True) -> Callable[[Function], Op]:
+    """Registers the function of a `Kernel` under its name. If it is differentiable, `Op.differentiate` must follow."""
 
-    def register(kernel: Kernel) -> Op:
-        registered = Op(kernel.__name__.lstrip("_"), schema, kernel)
+    def register(function: Function) -> Op:
+        registered = Op(function.__name__.lstrip("_"), schema, function)
         if not differentiable:
             registered.refuse_gradient()
         return registered
@@ -109,7 +117,7 @@ def op(schema: str, *, differentiable: bool = True) -> Callable[[Kernel], Op]:
     return register
 
 
-def autograd_function(name: str, kernel: Kernel, save: Save, backward: Kernel) -> Kernel:
+def autograd_function(name: str, kernel: Function, save: Save, backward: Function) -> Function:
     def forward(context: Any, *arguments: Any) -> Any:
         results = kernel(*arguments)
         save(context, arguments, results)
@@ -117,7 +125,8 @@ def autograd_function(name: str, kernel: Kernel, save: Save, backward: Kernel) -
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type("Oxidnn" + name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    return function.apply  # type: ignore[no-any-return]
+    # The public `apply` only adds what `torch.func` needs, and calls under that never come here.
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 
 def check_tensors(required: Sequence[object], optional: Sequence[object] = ()) -> None:

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from .._native import PackedWeights, Plan
-from ._launch import is_misaligned
+from ._tensors import is_misaligned
 
-_SAMPLES = 251
+# Each costs a cache miss on every call.
+_SAMPLES = 31
 # Image sizes that need different forms may alternate.
 _FORMS = 3
 

@@ -5,44 +5,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._launch import empty, empty_like, is_channels_last, launch
+from ._launch import Job
 from ._op import op
+from ._tensors import empty, empty_like, is_channels_last
 
 
 @op("(Tensor x, int axis, bool log) -> Tensor")
-def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
+def softmax(x: Tensor, axis: int, log: bool) -> Job:
     y = empty(x, x.shape)
-    launch("softmax.forward", {"x": x, "y": y}, axis=axis, log=log)
-    return y
+    return Job(y, "softmax.forward", {"x": x, "y": y}, {"axis": axis, "log": log})
 
 
 @op("(Tensor dy, Tensor y, int axis, bool log) -> Tensor", differentiable=False)
-def softmax_backward(dy: Tensor, y: Tensor, axis: int, log: bool) -> Tensor:
+def softmax_backward(dy: Tensor, y: Tensor, axis: int, log: bool) -> Job:
     dx = empty(y, y.shape)
-    launch("softmax.backward", {"dy": dy.contiguous(), "y": y.contiguous(), "dx": dx}, axis=axis, log=log)
-    return dx
+    return Job(
+        dx, "softmax.backward", {"dy": dy.contiguous(), "y": y.contiguous(), "dx": dx}, {"axis": axis, "log": log}
+    )
 
 
 @op("(Tensor x, int axis) -> Tensor")
-def glu(x: Tensor, axis: int) -> Tensor:
+def glu(x: Tensor, axis: int) -> Job:
     y = empty(x, (*x.shape[:axis], x.shape[axis] // 2, *x.shape[axis + 1 :]), is_channels_last(x))
-    launch("glu.forward", {"x": x, "y": y}, axis=axis, activation="sigmoid")
-    return y
+    return Job(y, "glu.forward", {"x": x, "y": y}, {"axis": axis, "activation": "sigmoid"})
 
 
 @op("(Tensor dy, Tensor x, int axis) -> Tensor", differentiable=False)
-def _glu_backward(dy: Tensor, x: Tensor, axis: int) -> Tensor:
+def _glu_backward(dy: Tensor, x: Tensor, axis: int) -> Job:
     dx = empty_like(x)
-    launch("glu.backward", {"dy": dy, "x": x, "dx": dx}, axis=axis, activation="sigmoid")
-    return dx
+    return Job(dx, "glu.backward", {"dy": dy, "x": x, "dx": dx}, {"axis": axis, "activation": "sigmoid"})
 
 
 @op("(Tensor x, Tensor counter, float rate) -> Tensor")
-def dropout(x: Tensor, counter: Tensor, rate: float) -> Tensor:
+def dropout(x: Tensor, counter: Tensor, rate: float) -> Job:
     """The mask depends only on the two int64 of `counter`, so the gradient draws it again."""
     y = torch.empty_like(x)
-    launch("dropout.forward", {"x": x, "counter": counter.view(torch.uint64), "y": y}, rate=rate)
-    return y
+    return Job(y, "dropout.forward", {"x": x, "counter": counter.view(torch.uint64), "y": y}, {"rate": rate})
 
 
 def _save_output(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

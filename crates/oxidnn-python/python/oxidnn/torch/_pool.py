@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
-from ._launch import empty, is_channels_last, launch
+from ._launch import Job
 from ._op import full_precision_on, is_batched, needs_gradient, op
+from ._tensors import empty, is_channels_last
 
 
 class Window(NamedTuple):
@@ -43,22 +44,21 @@ def _output_lengths(lengths: Sequence[int], window: Window) -> Sequence[int]:
 
 
 @op(f"(Tensor x, str? index_mode, {_WINDOW}) -> (Tensor, Tensor?)")
-def _pool(x: Tensor, index_mode: str | None, *settings: Any) -> tuple[Tensor, Tensor | None]:
+def _pool(x: Tensor, index_mode: str | None, *settings: Any) -> Job:
     window = Window(*settings)
     y = empty(x, (*x.shape[:2], *_output_lengths(x.shape[2:], window)), is_channels_last(x))
     indices = torch.empty_like(y, dtype=torch.uint8 if index_mode == "window" else torch.int64) if index_mode else None
-    launch("pool.forward", {"x": x, "y": y, "indices": indices}, index_mode=index_mode, **window._asdict())
-    return y, indices
+    tensors = {"x": x, "y": y, "indices": indices}
+    return Job((y, indices), "pool.forward", tensors, window._asdict() | {"index_mode": index_mode})
 
 
 @op(f"(Tensor dy, Tensor? indices, SymInt[] shape, bool channels_last, str? index_mode, {_WINDOW}) -> Tensor")
 def _pool_backward(
     dy: Tensor, indices: Tensor | None, shape: Sequence[int], channels_last: bool, index_mode: str | None, *window: Any
-) -> Tensor:
+) -> Job:
     dx = empty(dy, shape, channels_last)
-    settings = Window(*window)._asdict()
-    launch("pool.backward", {"dy": dy, "indices": indices, "dx": dx}, index_mode=index_mode, **settings)
-    return dx
+    settings = Window(*window)._asdict() | {"index_mode": index_mode}
+    return Job(dx, "pool.backward", {"dy": dy, "indices": indices, "dx": dx}, settings)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._native import Plan
-from ._launch import FLOATS, empty, is_fake, launch
+from ._launch import Job
 from ._op import op
+from ._tensors import FLOATS, empty, is_fake
 
 
 class Network(NamedTuple):
@@ -56,7 +57,7 @@ class Network(NamedTuple):
             return
         steps, batch = self.steps_and_batch(x)
         dense = {name: _dense(tensor) for name, tensor in tensors.items() if tensor is not None}
-        launch(op, {**dense}, input=x.shape[-1], steps=steps, batch=batch, **self._asdict())
+        Job(None, op, {**dense}, self._asdict() | {"input": x.shape[-1], "steps": steps, "batch": batch}).run()
 
 
 _NETWORK = "str cell, int hidden, int projection, int layers, bool bidirectional, bool bias, str layout, int[]? sizes"

@@ -37,7 +37,7 @@ class Chain:
     add: Callable[[Tensor, Any], Tensor] | None = None
     activation: Activation | None = None
 
-    def __call__(self, folds: Folds, x: Tensor, residual: Any = None) -> Tensor:
+    def __call__(self, x: Tensor, folds: Folds, residual: Any = None) -> Tensor:
         conv, norm = self.conv, self.norm
         if conv is not None:
             check_tensors((x,))

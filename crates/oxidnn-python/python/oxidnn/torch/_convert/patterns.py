@@ -37,7 +37,7 @@ _ACTIVATIONS: dict[Any, Callable[..., tuple[str, float] | None]] = {
 
 
 def fuse(trace: Trace, folds: fx.Node) -> list[Chain]:
-    """Replaces each chain's nodes by one, which takes `folds`, the input and any residual."""
+    """Replaces each chain's nodes by one, which takes the input, `folds` and any residual."""
     chains: list[Chain] = []
     for head in list(trace.graph.nodes):
         if head._erased or _layer(trace, head, Convolution, BatchNorm) is None:
@@ -46,7 +46,7 @@ def fuse(trace: Trace, folds: fx.Node) -> list[Chain]:
         nodes, residual = _follow(trace, head, chain)
         if len(nodes) > 1:
             with trace.graph.inserting_after(nodes[-1]):
-                fused = trace.graph.create_node("call_module", trace.name(chain), (folds, head.args[0], *residual))
+                fused = trace.graph.create_node("call_module", trace.name(chain), (head.args[0], folds, *residual))
             nodes[-1].replace_all_uses_with(fused)
             for node in reversed(nodes):
                 trace.graph.erase_node(node)
@@ -62,10 +62,10 @@ def _follow(trace: Trace, head: fx.Node, chain: Chain) -> tuple[list[fx.Node], l
     if node and chain.norm is None and (norm := _layer(trace, node, BatchNorm)) is not None:
         chain.norm = norm
         node = _next(trace, nodes := [*nodes, node])
-    if node and (addition := _addition(_function(trace, node), node, nodes[-1])):
+    if node and (addition := _addition(callee(trace, node), node, nodes[-1])):
         chain.add, residual = addition[0], [addition[1]]
         node = _next(trace, nodes := [*nodes, node])
-    if node and (activation := _activation(_function(trace, node), node, nodes[-1])):
+    if node and (activation := _activation(callee(trace, node), node, nodes[-1])):
         chain.activation = activation
         nodes.append(node)
     return nodes, residual
@@ -76,20 +76,20 @@ def _next(trace: Trace, nodes: list[fx.Node]) -> fx.Node | None:
     if len(nodes[-1].users) != 1:
         return None
     (user,), source = nodes[-1].users, nodes[0].args[0]
-    if isinstance(source, fx.Node) and len(source.users) == 1 and _is_pure(trace, source):
+    if isinstance(source, fx.Node) and len(source.users) == 1 and is_ours(trace, source):
         return user
     between = nodes[-1].next
-    while between is not user and _is_pure(trace, between):
+    while between is not user and is_ours(trace, between):
         between = between.next
     return user if between is user else None
 
 
-def _is_pure(trace: Trace, node: fx.Node) -> bool:
-    """Whether it changes no tensor that the graph has, and gives a new one."""
-    return isinstance(_function(trace, node), Chain) or _layer(trace, node, Convolution, BatchNorm, Pool) is not None
+def is_ours(trace: Trace, node: fx.Node) -> bool:
+    """Whether it is a chain, or a layer that likewise changes none of its inputs and gives one new tensor."""
+    return isinstance(callee(trace, node), Chain) or _layer(trace, node, Convolution, BatchNorm, Pool) is not None
 
 
-def _function(trace: Trace, node: fx.Node) -> Any:
+def callee(trace: Trace, node: fx.Node) -> Any:
     if node.op == "call_method":
         return getattr(Tensor, str(node.target), None)
     return trace.parts[str(node.target)] if node.op == "call_module" else node.target
@@ -97,8 +97,10 @@ def _function(trace: Trace, node: fx.Node) -> Any:
 
 def _layer(trace: Trace, node: fx.Node, *kinds: type[nn.Module]) -> Any:
     """The module that the node calls, if it is one of these, and only our own code would run."""
-    module = _function(trace, node)
-    if not isinstance(module, kinds) or len(node.args) != 1 or node.kwargs or not is_unwatched(module):
+    module = callee(trace, node)
+    if not isinstance(module, kinds) or not is_unwatched(module) or getattr(module, "return_indices", False):
+        return None
+    if len(node.args) != 1 or node.kwargs or not isinstance(node.args[0], fx.Node):
         return None
     ours = next(kind for kind in type(module).__mro__ if kind.__module__.startswith("oxidnn.torch.nn."))
     same = all(getattr(type(module), name, None) is getattr(ours, name, None) for name in ("forward", "_conv_forward"))

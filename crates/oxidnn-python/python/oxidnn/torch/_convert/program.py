@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .chain import Chain, fold
+from .layout import keep_channels_last
 from .patterns import fuse
 from .trace import Trace
 
@@ -27,6 +28,7 @@ class Program:
             with trace.graph.inserting_before(None):
                 folds = trace.graph.placeholder("folds")
             self.chains = fuse(trace, folds)
+            keep_channels_last(trace)
             code = trace.graph.python_code("self")
             namespace = dict(code.globals)
             exec(compile(code.src, f"<fused {type(module).__name__}.forward>", "exec"), namespace)

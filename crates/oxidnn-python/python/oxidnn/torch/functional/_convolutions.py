@@ -23,7 +23,7 @@ class Convolution:
         groups: int = 1,
     ) -> Tensor:
         check_tensors((input, weight), (bias,))
-        return convolve(input, weight, bias, geometry(self._axes, weight, stride, padding, dilation, groups))
+        return convolve(input, weight, bias, geometry(self._axes, weight.shape, stride, padding, dilation, groups))
 
 
 class TransposedConvolution:
@@ -44,7 +44,7 @@ class TransposedConvolution:
         dilation: PerAxis = 1,
     ) -> Tensor:
         check_tensors((input, weight), (bias,))
-        settings = geometry(self._axes, weight, stride, padding, dilation, groups, output_padding)
+        settings = geometry(self._axes, weight.shape, stride, padding, dilation, groups, output_padding)
         return convolve(input, weight, bias, settings)
 
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..._errors import ArgumentError
 from .._batch_norm import normalise
-from .._launch import is_channels_last, memory_format
 from .._norm import norm
 from .._op import check_tensors, full_precision_on
+from .._tensors import in_format, is_channels_last
 
 
 def batch_norm(
@@ -57,7 +57,7 @@ def instance_norm(
     for running, updated in ((running_mean, means), (running_var, variances)):
         if running is not None and updated is not None:
             running.copy_(updated.view(batch, channels).mean(0))
-    return y.view(input.shape).contiguous(memory_format=memory_format(input.dim(), is_channels_last(input)))
+    return in_format(y.view(input.shape), is_channels_last(input))
 
 
 def layer_norm(

@@ -29,7 +29,7 @@ class Convolution(Layer, nn.modules.conv._ConvNd):
                 raise ValueError(f"Only `zeros` padding mode is supported for {type(self).__name__}")
             input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
         axes, extra = len(self.kernel_size), output_padding if self.transposed else None
-        return input, geometry(axes, weight, self.stride, padding, self.dilation, self.groups, extra)
+        return input, geometry(axes, weight.shape, self.stride, padding, self.dilation, self.groups, extra)
 
     def _packed_filter(self, weight: Tensor, input: Tensor, *others: Tensor | None) -> PackedFilter | None:
         """The weight as the CPU's kernels read it, if this call is inference on the module's own parameter."""
