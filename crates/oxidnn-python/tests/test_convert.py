@@ -241,6 +241,17 @@ def test_side_effects_happen_once_for_each_call(device):
     assert "uses python_random" in placements(drawing)[""].reason
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_models_that_other_tools_made(device):
+    model, x = residual_network().to(device).eval(), random(device, 2, 3, 8, 8)
+    traced, scripted = torch.fx.symbolic_trace(copy.deepcopy(model)), torch.jit.trace(model, x)
+    both = convert(nn.ModuleList([traced, scripted]))
+    with torch.inference_mode():
+        assert_close(traced(x), scripted(x))
+    assert_close(traced(x), scripted(x))
+    assert placements(both)["0.1.conv2"].fused and not placements(both)["1.1.conv2"].on_oxidnn
+
+
 def test_state_is_shared():
     model = residual_network()
     before = [*model.modules(), *model.parameters(), *model.buffers()]
@@ -312,6 +323,16 @@ def test_hooks(device, target, when):
     for handle in handles:
         handle.remove()
     assert_modules_agree(ours, theirs, x, tolerance=DEEP)
+
+
+def test_forward_reads_what_a_hook_has_just_set(device):
+    def forward(self, x):
+        return self.norm(self.conv(x)).relu(), self.tapped
+
+    model = with_forward(forward).to(device)
+    model.tapped = None
+    model.conv.register_forward_hook(lambda module, inputs, y: setattr(model, "tapped", y))
+    assert convert(model)(random(device, 2, 4, 5, 5))[1] is model.tapped is not None
 
 
 def test_backward_and_global_hooks(device):

@@ -83,4 +83,4 @@ def fusing(unfused: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_fusing(module: nn.Module) -> bool:
-    return hasattr(type(module).forward, "unfused")
+    return not isinstance(module, torch.jit.ScriptModule) and hasattr(type(module).forward, "unfused")

@@ -57,7 +57,7 @@ def report(model: nn.Module) -> Report:
         on_oxidnn, reason = isinstance(module, Layer) or module in chains, None
         if ".parametrizations" in f".{name}" or isinstance(module, nn.Identity):
             continue
-        if on_oxidnn:
+        if on_oxidnn or (isinstance(module, _ACTIVATIONS) and not is_unwatched(module)):
             reason = None if is_unwatched(module) else "not fused, so that its hooks run"
         elif may_hold_chains(module) and (untraced := Program(module).obstacle):
             reason = f"nothing is fused across its children, since its forward {untraced}"

@@ -46,11 +46,13 @@ def convert(model: ModuleT) -> ModuleT:
 
 
 def may_hold_chains(module: nn.Module) -> bool:
-    return not isinstance(module, Layer) and type(module).forward is not nn.Module.forward and has_chain_heads(module)
+    return not isinstance(module, Layer) and has_chain_heads(module) and type(module).forward is not nn.Module.forward
 
 
 def obstacle(module: nn.Module, context: str | None) -> str | None:
     """Why a module must stay on PyTorch, if it must. One without tensors goes by the model's `context`."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is TorchScript"
     base = _base_of(type(module))
     if base is None:
         return "oxidnn has no such layer"

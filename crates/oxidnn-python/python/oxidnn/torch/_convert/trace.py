@@ -47,6 +47,9 @@ class Trace(fx.proxy.GraphAppendingTracer):
         self.root, self.guards, self.arity = root, Guards(), 0
         self.parts: dict[str, Any] = {}
         self.obstacle: str | None = None
+        # What code that was not traced may have changed by now: the modules that ran it, or through a hook any.
+        self._unsettled: set[nn.Module] = set()
+        self._hooks_ran = False
         self._root_value = self.create_proxy("placeholder", "root", (), {})
         try:
             forward = self._confined(type(root).forward)
@@ -88,6 +91,8 @@ class Trace(fx.proxy.GraphAppendingTracer):
                 return result
             for node in reversed(list(self.graph.nodes)[count:]):
                 self.graph.erase_node(node)
+        self._unsettled.update(module.modules())
+        self._hooks_ran |= not all(map(is_unwatched, module.modules()))
         return self._record(module, *args, **kwargs)
 
     def children(self, module: nn.Module) -> Any:
@@ -111,6 +116,12 @@ class Trace(fx.proxy.GraphAppendingTracer):
         if isinstance(value, Tensor):
             holder = self._root_value if owner is None else self.create_proxy("get_attr", self.name(module), (), {})
             return self.create_proxy("call_function", getattr, (holder, name), {})
+        if (
+            (self._hooks_ran or module in self._unsettled)
+            and not _is_pytorch(type(module))
+            and not isinstance(module, Layer)
+        ):
+            raise UntraceableError(f"reads {name} after a hook or a child that may have set it")
         return value if _is_plain(value) else self.library(name, value)
 
     def library(self, name: str, value: object) -> Any:
@@ -139,8 +150,15 @@ class Trace(fx.proxy.GraphAppendingTracer):
 class _Value(fx.Proxy):
     """`fx.Proxy` would record `a += b` as `a + b`."""
 
+    def __getattr__(self, name: str) -> "_Attribute":
+        return _Attribute(self, name)
+
     def __format__(self, specification: str) -> NoReturn:
         raise UntraceableError("formats a computed value")
+
+
+class _Attribute(_Value, fx.proxy.Attribute):
+    pass
 
 
 def _in_place(function: Callable[[Any, Any], Any]) -> Callable[[_Value, Any], fx.Proxy]:
