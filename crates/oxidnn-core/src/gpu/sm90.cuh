@@ -15,8 +15,8 @@ FN void prefetch_to_l2(const void* line) { asm volatile("prefetch.global.L2 [%0]
 
 // ---- Barriers
 
-// Waits for the four warps of one warpgroup. Each warpgroup needs an `id` of its own, from 1 to 15.
-FN void sync_warpgroup(int id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
+// Waits for a set of whole warps. Each set needs an `id` of its own, from 1 to 15.
+FN void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 struct Barrier {
     u64 state;

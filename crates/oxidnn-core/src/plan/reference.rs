@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Call, Candidate, Operand, Problem, Scalars, Solution};
 use crate::Result;
+use crate::cpu::pages::prefer_large_pages;
 use crate::device::{Address, Device, Stream};
 use crate::gpu::Kernel;
 use crate::tensor::{HostView, TensorDesc};
@@ -92,6 +93,7 @@ impl HostCopy {
         }
         Device::ensure_host_room(desc.span_bytes())?;
         let mut copy = vec![0u64; desc.span_bytes().div_ceil(8)];
+        prefer_large_pages(copy.as_mut_ptr().cast(), desc.span_bytes());
         // SAFETY: the caller's promise.
         unsafe { stream.download(&mut bytemuck::cast_slice_mut(&mut copy)[..desc.span_bytes()], data)? };
         Ok(Self { desc: *desc, data: copy.as_ptr().into(), _copy: copy })

@@ -128,6 +128,7 @@ FN int read_labels(const Params& p, int sample, bool reversed, i64 steps, i64 co
 KERNEL(ctc_sweep, Params, p) {
     constexpr int SHARED_STATES = 2048;
     __shared__ f64 shared_reached[2 * SHARED_STATES];
+    __shared__ f32 emissions[SHARED_STATES];
     wait_for_previous_kernel();
     const int sample = blockIdx.x % p.samples, direction = blockIdx.x / p.samples;
     const i64 given_steps = p.input_lengths[sample * p.input_length_stride], given = p.label_lengths[sample * p.label_length_stride];
@@ -140,11 +141,20 @@ KERNEL(ctc_sweep, Params, p) {
     f64* next = reached + states + 2;
     for (int i = threadIdx.x; i < 2 * (states + 2); i += THREADS) reached[i] = i == 2 ? 0 : minus_infinity();
     __syncthreads();
-    for (int turn = 0; turn < steps; turn++) {
-        const Row row = {direction ? steps - 1 - turn : turn, sample};
+    const auto row_of = [&](int turn) { return Row{direction ? steps - 1 - turn : turn, sample}; };
+    const auto label_of = [&](int state) { return state % 2 ? path[state / 2] : p.blank; };
+    // The emissions of this many steps are fetched together, so that not every step waits for memory.
+    const int ahead = SHARED_STATES / states;
+    for (int turn = 0, fetched = 0; turn < steps; turn++, fetched = fetched + 1 < ahead ? fetched + 1 : 0) {
+        if (fetched == 0) {
+            _Pragma("unroll 4") for (int i = threadIdx.x; i < smaller(ahead, steps - turn) * states; i += THREADS)
+                emissions[i] = row_of(turn + i / states).emission(p, label_of(i % states));
+            __syncthreads();
+        }
+        const Row row = row_of(turn);
         for (int state = threadIdx.x; state < states; state += THREADS) {
-            const int label = state % 2 ? path[state / 2] : p.blank;
-            const f32 emission = row.emission(p, label);
+            const int label = label_of(state);
+            const f32 emission = ahead ? emissions[fetched * states + state] : row.emission(p, label);
             const bool skips = state % 2 && state > 1 && label != path[state / 2 - 1];
             const f64 arrival = log_sum_exp(reached[state + 2], reached[state + 1], skips ? reached[state] : minus_infinity());
             if (p.dx) row.arrivals(p, direction)[direction ? states - 1 - state : state] = arrival;

@@ -104,10 +104,10 @@ KERNEL(add_up, Params, p) {
 template <int RUNS> FN i64 count_below(const Params& p, i64 first, u64 key) {
     i64 below[RUNS] = {}, total = 0;
     for (i64 step = p.run; step > 0; step /= 2) {
-        UNROLL for (int r = 0; r < RUNS; r++) {
-            const i64 at = first + r * p.run + below[r] + step - 1;
-            if (below[r] + step <= p.run && at < p.places.count && p.keys[at] < key) below[r] += step;
-        }
+        const auto place = [&](int r) { return first + r * p.run + below[r] + step - 1; };
+        u64 found[RUNS];
+        UNROLL for (int r = 0; r < RUNS; r++) found[r] = place(r) < p.places.count ? p.keys[place(r)] : ~0ull;
+        UNROLL for (int r = 0; r < RUNS; r++) below[r] += (below[r] + step <= p.run) & (found[r] < key) ? step : 0;
     }
     UNROLL for (int r = 0; r < RUNS; r++) total += below[r];
     return total;

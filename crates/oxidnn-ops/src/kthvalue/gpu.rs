@@ -30,6 +30,7 @@ struct Params {
 struct Select {
     problem: KthValue,
     rows: JointWalk<3>,
+    held: usize,
     kernel: Kernel,
     estimate_us: f64,
 }
@@ -38,17 +39,32 @@ pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
     let (x, rows, (length, stride)) = (&problem.x, problem.rows(), problem.row());
     let wide = VECTOR_BYTES / x.dtype().size();
     let has_vectors = stride == 1 && length.is_multiple_of(wide) && rows.keeps_alignment(0, wide);
-    let kernel = Kernel::new::<Params>(&SOURCE, "select_kth", if length > 2048 { 256 } else { 64 })
-        .dtype("Bits", if wide == 8 { DType::U16 } else { DType::U32 })
-        .number("V", if length > SHORT && has_vectors && x.alignment() == VECTOR_BYTES { wide } else { 1 })
-        .flag("SHORT", length <= SHORT)
-        .starts_early();
-    boxed([Select { problem: problem.clone(), rows, kernel, estimate_us: 3.0 + 4.0 * gpu.memory_us(x.bytes() as f64) }])
+    let vector = if length > SHORT && has_vectors && x.alignment() == VECTOR_BYTES { wide } else { 1 };
+    let solution = |(threads, held)| {
+        let kernel = Kernel::new::<Params>(&SOURCE, "select_kth", threads)
+            .dtype("Bits", if wide == 8 { DType::U16 } else { DType::U32 })
+            .number("V", vector)
+            .number("HELD", held)
+            .number("BLOCKS_PER_SM", 1024 / threads)
+            .flag("SHORT", length <= SHORT)
+            .starts_early();
+        let estimate_us = 3.0 + if held > 0 { 1.5 } else { 2.5 } * gpu.memory_us(x.bytes() as f64);
+        Select { problem: problem.clone(), rows, held, kernel, estimate_us }
+    };
+    // The fewest threads whose registers hold the row.
+    let (vectors, most_held) = (length / vector, if vector > 1 { 8 } else { 16 });
+    let threads = vectors.div_ceil(most_held).next_power_of_two().max(64);
+    let holding = (length > SHORT && threads <= 1024).then(|| (threads, vectors.div_ceil(threads).next_power_of_two()));
+    boxed(holding.into_iter().chain([(if length > 2048 { 256 } else { 64 }, 0)]).map(solution))
 }
 
 impl Solution for Select {
     fn config(&self) -> String {
-        if self.problem.row().0 <= SHORT { "ranks" } else { "radix" }.into()
+        match self.held {
+            _ if self.problem.row().0 <= SHORT => "ranks".into(),
+            0 => "radix".into(),
+            held => format!("held{}x{held}", self.kernel.threads()),
+        }
     }
 
     fn estimate_us(&self) -> f64 {

@@ -44,6 +44,7 @@ impl Strips {
         let kernel = kernel
             .dtype("T", problem.x.dtype())
             .flag("BACKWARD", problem.dy.is_some())
+            .flag("UNIT_COLUMNS", problem.axes().nth(1).is_some_and(|axis| problem.axis(axis).1 == [1; 3]))
             .number("ROWS", rows)
             .starts_early();
         Self { problem: problem.clone(), rows, threads, kernel, estimate_us }
@@ -72,12 +73,20 @@ pub fn solve_in_strips(problem: &Lrn, gpu: &GpuInfo) -> Solutions {
         && strides == [1; 3]
         && length.is_multiple_of(4)
         && problem.operands().iter().all(|it| aligned(&it.desc));
-    let kernel = Kernel::new::<Params>(&SOURCE, "lrn_strips", THREADS)
-        .number("V", if has_vectors { 4 } else { 1 })
-        .number("WINDOW_H", height)
-        .number("WINDOW_W", width);
-    let rows = if is_square || strides[0] == 1 { 8 } else { 16 };
-    boxed([Strips::new(problem, rows, kernel, 2.5 + gpu.memory_us(problem.work().bytes))])
+    let solution = |&rows| {
+        let kernel = Kernel::new::<Params>(&SOURCE, "lrn_strips", THREADS)
+            .number("V", if has_vectors { 4 } else { 1 })
+            .number("WINDOW_H", height)
+            .number("WINDOW_W", width);
+        Strips::new(problem, rows, kernel, 2.5 + gpu.memory_us(problem.work().bytes))
+    };
+    // Taller strips share more of their surroundings, and take more registers.
+    let rows: &[_] = match (is_square, strides[0]) {
+        (true, _) if problem.size <= 3 => &[12, 8, 16],
+        (true, _) | (_, 1) => &[8],
+        _ => &[16],
+    };
+    boxed(rows.iter().map(solution))
 }
 
 impl Solution for Strips {

@@ -25,7 +25,8 @@ struct Origin {
         return u32(offsets[3] + row) < u32(p.height) && u32(offsets[4] + column) < u32(p.width);
     }
     FN T* at(Tensor tensor, int row, int column) const {
-        return p.tensors[tensor] + offsets[tensor] + row * p.row_strides[tensor] + column * p.column_strides[tensor];
+        // Neighbouring columns then share an address register.
+        return p.tensors[tensor] + offsets[tensor] + row * p.row_strides[tensor] + column * (UNIT_COLUMNS ? 1 : p.column_strides[tensor]);
     }
 };
 

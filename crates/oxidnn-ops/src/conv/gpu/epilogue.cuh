@@ -28,10 +28,17 @@ struct Epilogue {
 
     // The terms that read no tensor as large as the output. `column` counts over all groups.
     FN f32 affine(f32 sum, const Row& row, int column) const {
-        f32 factor = alpha;
-        if constexpr (present<Scale>) factor *= convert<f32>(*scale.at(row.scale, column));
-        if constexpr (present<Bias>) return factor * sum + convert<f32>(*bias.at(row.bias, column));
-        return factor * sum;
+        return present<Bias> ? multiplier(row, column) * sum + offset(row, column) : multiplier(row, column) * sum;
+    }
+
+    FN f32 multiplier(const Row& row, int column) const {
+        if constexpr (present<Scale>) return alpha * convert<f32>(*scale.at(row.scale, column));
+        return alpha;
+    }
+
+    FN f32 offset(const Row& row, int column) const {
+        if constexpr (present<Bias>) return convert<f32>(*bias.at(row.bias, column));
+        return 0;
     }
 
     FN f32 activated(f32 value) const { return activate(Mode::ACTIVATION, value, activation); }

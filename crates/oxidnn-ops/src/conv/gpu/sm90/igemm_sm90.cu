@@ -236,6 +236,7 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
             continue;
         }
         Sums sums = {};
+        output.prepare(job);
         UNROLL for (int i = 0; i < MY_BLOCKS; i++) output.prefetch(job, (first_block + i) * 64 + warp % 4 * 16);
         // A parity only tells two phases apart, so a team must not wait for stages before the other has had its own.
         if (TEAMS == 2) shared.turn[team].wait((count / 2 & 1) ^ (team == 0));
@@ -260,6 +261,7 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
             UNROLL for (int i = 0; i < MY_BLOCKS * WIDTH / 2; i++) any[i % 4] += sums[i / (WIDTH / 2)][i % (WIDTH / 2)];
             if (isnan(any[0] + any[1] + any[2] + any[3])) *p.alarm = 1;
         }
+        output.wait_until_prepared();
         UNROLL for (int i = 0; i < MY_BLOCKS; i++) output.store(job, sums[i], (first_block + i) * 64 + warp % 4 * 16);
     }
     output.drain();

@@ -40,6 +40,7 @@ const TILES: &[(usize, usize, usize)] = &[
     (64, 192, 2),
     (128, 128, 2),
     (256, 64, 2),
+    (64, 128, 2),
     (128, 64, 2),
     (64, 64, 2),
 ];
@@ -144,7 +145,9 @@ impl Sm90 {
             (parts * (rows + mode.halo()), parts * if in_blocks { columns } else { width });
         let steps_per_source = if mode.halo() > 0 { of.axes[2].taps } else { 1 };
         let source_stages = |stages: usize| 1 + (stages - 1).div_ceil(steps_per_source);
-        let fixed_bytes = if tiling.split.is_some() { 1 } else { 8 } * STRIP_BYTES + BARRIER_BYTES;
+        let coefficients = if of.extras[..2].iter().any(Option::is_some) { teams * columns * 8 } else { 32 };
+        let strips = if tiling.split.is_some() { STRIP_BYTES } else { (8 * STRIP_BYTES).max(16 * 2048 + coefficients) };
+        let fixed_bytes = strips + BARRIER_BYTES;
         let shared_bytes = |stages| (source_stages(stages) * source_rows + stages * factor_rows) * 128 + fixed_bytes;
         let stages = (2..=MOST_STAGES).rfind(|&stages| shared_bytes(stages) <= gpu.shared_bytes)?;
         let kernel = Kernel::new::<Params>(&SOURCE, "igemm_sm90", 384)
@@ -162,10 +165,14 @@ impl Sm90 {
             .shared_memory(shared_bytes(stages));
 
         // Cycles of a step: the tensor cores, their reads of shared memory, and the loads from L2. Every block reads
-        // the same rows of the factor at about the same time, which makes those cheap.
+        // the same rows of the factor at about the same time, which makes those cheap, unless they lie past its end.
         let depth = step * of.source.dtype.size() / 2 * (parts * (parts + 1) / 2);
         let multiplying = (rows * depth) as f64 * (width as f64 / 2048.0).max((BLOCK + width) as f64 / 3900.0);
-        let loading = 4.0 * source_rows as f64 / steps_per_source as f64 + 0.8 * factor_rows as f64;
+        let sharing_tiles = if tiling.tiles() > 2 * gpu.sms { of.columns.div_ceil(columns) } else { 1 };
+        let overhang =
+            if in_blocks { 0 } else { parts * (of.columns.next_multiple_of(width) - of.columns) / sharing_tiles };
+        let loading =
+            4.0 * source_rows as f64 / steps_per_source as f64 + 1.3 * factor_rows as f64 + 5.0 * overhang as f64;
         let step_cycles = multiplying.max(loading).max(150.0) + 20.0;
         let storing = 400.0 + (rows * width) as f64 * out.cycles(&tiling);
         let steps = tiling.steps() as f64 / of.phase_count() as f64;

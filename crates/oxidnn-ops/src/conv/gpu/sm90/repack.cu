@@ -1,11 +1,13 @@
 // Copies a tensor to channels-last, with each pixel padded with zeros to whole 16 bytes. With FOLD, a pixel also holds
 // the pixels below it that one column of the filter covers. With three PARTS, fp32 becomes three bf16 tensors (repack.rs).
 //
-// Work     A thread gathers one vector of the copy. Where channels lie far apart, neighbouring threads take a RUN of
-//          neighbouring pixels. A run of 16 fills the sectors of loads and stores alike. A run of 64 makes a tile with
-//          8 vectors, which turns in shared memory, so that both move whole lines.
+// Work     Loads and stores both move whole lines. Where channels are neighbours, a thread takes a vector of the copy.
+//          Else neighbouring threads take neighbouring pixels, and the result turns in shared memory: a tile of 64 pixels
+//          and 8 vectors, or 256 whole pixels if those are small, whose FEW_CHANNELS and FEW_VECTORS are then compiled in.
 // Traffic  The source once, the copy once.
 #include "prelude.cuh"
+
+enum Work { BY_VECTORS, BY_TILES, BY_PIXELS };
 
 using Index = Either<WIDE, i64, int>;
 using To = Either<PARTS == 3, bf16, In>;
@@ -29,8 +31,10 @@ FN Vector<In, VECTOR> gather(const Params& p, Index pixel, Index vector) {
     const In* const from = p.from + n * p.strides[0] + z * p.strides[2] + x * p.strides[4];
     Vector<In, VECTOR> values;
     UNROLL for (int i = 0; i < VECTOR; i++) {
-        int channel = int(vector) * VECTOR + i;
-        const int tap = FOLD ? p.channels.take(channel) : 0, row = int(y) + tap * p.dilation;
+        int channel = int(vector) * VECTOR + i, tap = 0;
+        if (FOLD && WORK == BY_PIXELS) tap = channel / FEW_CHANNELS, channel %= FEW_CHANNELS;
+        else if (FOLD) tap = p.channels.take(channel);
+        const int row = int(y) + tap * p.dilation;
         const bool exists = FOLD ? tap < p.taps && u32(row) < u32(p.height) && u32(x) < u32(p.width) : channel < int(p.channels.value);
         values[i] = exists && pixel < p.pixels ? from[row * Index(p.strides[3]) + channel * Index(p.strides[1])] : In{};
     }
@@ -54,13 +58,26 @@ FN void put(const Params& p, Index pixel, Index vector, const Parts& parts) {
 
 KERNEL(repack, Params, p) {
     wait_for_previous_kernel();
-    if constexpr (RUN < 64) {
-        FOR_EACH_INDEX(item, ceil_div<i64>(p.pixels, RUN) * RUN * p.vectors.value) {
-            Index vector = Index(item) / RUN;
-            const Index pixel = p.vectors.take(vector) * RUN + Index(item) % RUN;
-            Parts parts;
-            split(p, gather(p, pixel, vector), parts);
-            put(p, pixel, vector, parts);
+    Parts parts;
+    if constexpr (WORK == BY_VECTORS) {
+        Index vector = Index(blockIdx.x) * THREADS + threadIdx.x;
+        const Index pixel = p.vectors.take(vector);
+        split(p, gather(p, pixel, vector), parts);
+        put(p, pixel, vector, parts);
+    } else if constexpr (WORK == BY_PIXELS) {
+        __shared__ Vector<To, VECTOR> turned[PARTS][THREADS][FEW_VECTORS | 1];
+        const Index first = Index(blockIdx.x) * THREADS;
+        Vector<In, VECTOR> values[FEW_VECTORS];
+        UNROLL for (int vector = 0; vector < FEW_VECTORS; vector++) values[vector] = gather(p, first + threadIdx.x, vector);
+        UNROLL for (int vector = 0; vector < FEW_VECTORS; vector++) {
+            split(p, values[vector], parts);
+            UNROLL for (int part = 0; part < PARTS; part++) turned[part][threadIdx.x][vector] = parts[part];
+        }
+        __syncthreads();
+        UNROLL for (u32 i = 0; i < FEW_VECTORS; i++) {
+            const u32 item = i * THREADS + threadIdx.x, pixel = item / FEW_VECTORS, vector = item % FEW_VECTORS;
+            UNROLL for (int part = 0; part < PARTS; part++) parts[part] = turned[part][pixel][vector];
+            put(p, first + pixel, vector, parts);
         }
     } else {
         __shared__ Vector<To, VECTOR> turned[PARTS][64][9];
@@ -68,7 +85,6 @@ KERNEL(repack, Params, p) {
         const Index first = p.tiles_across.take(across) * 64;
         const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
         const Vector<In, VECTOR> values[2] = {gather(p, first + lane, across * 8 + warp), gather(p, first + 32 + lane, across * 8 + warp)};
-        Parts parts;
         UNROLL for (int half = 0; half < 2; half++) {
             split(p, values[half], parts);
             UNROLL for (int part = 0; part < PARTS; part++) turned[part][32 * half + lane][warp] = parts[part];

@@ -14,8 +14,14 @@
 
 enum WayOut { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
 
+constexpr bool HAS_COEFFICIENTS = WAY_OUT != GENERAL && (present<Scale> || present<Bias>);
+
 union Strips {
-    u8 rounded[SPLIT ? 1 : 2][SPLIT ? 1 : 8][16 * 128];
+    struct {
+        u8 rounded[SPLIT ? 1 : 2][SPLIT ? 1 : 8][16 * 128];
+        // For each pair of the tile's columns: the first's multiplier and offset, then the second's.
+        Vector<f32, 4> coefficients[TEAMS][HAS_COEFFICIENTS ? TILE_COLUMNS / 2 : 1];
+    };
     Staged<16, 64> general[SPLIT ? 1 : 8];
 };
 
@@ -26,6 +32,33 @@ struct Output {
     Strips& strips;
     const int warp, lane;
     int turn = 0;
+
+    static constexpr int TEAM_THREADS = 256 / TEAMS;
+    FN int team() const { return warp * 32 / TEAM_THREADS; }
+
+    // Fetches the tile's coefficients before its sums are taken, which hides the loads. The whole team must call it.
+    FN void prepare(const Job& job) const {
+        if (!HAS_COEFFICIENTS || e.beta != 0) return;
+        const int pair = (warp * 32 + lane) % TEAM_THREADS;
+        Vector<f32, 4> both;
+        UNROLL for (int i = 0; i < 2; i++) {
+            const int column = job.group * p.columns + smaller(job.column + 2 * pair + i, p.columns - 1);
+            both[2 * i] = e.multiplier(Row{}, column), both[2 * i + 1] = e.offset(Row{}, column);
+        }
+        sync_threads(3 + team(), TEAM_THREADS);
+        if (pair < TILE_COLUMNS / 2) strips.coefficients[team()][pair] = both;
+    }
+
+    FN void wait_until_prepared() const {
+        if (HAS_COEFFICIENTS && e.beta == 0) sync_threads(3 + team(), TEAM_THREADS);
+    }
+
+    // The i-th of this lane's sums, scaled and offset.
+    FN f32 affine(const Sum* sums, int i) const {
+        if (!HAS_COEFFICIENTS) return e.alpha * f32(sums[i]);
+        const Vector<f32, 4> both = strips.coefficients[team()][HAS_COEFFICIENTS ? i / 4 * 4 + lane % 4 : 0];
+        return both[i % 2 * 2] * f32(sums[i]) + both[i % 2 * 2 + 1];
+    }
 
     // Brings these rows' residual into L2 while the sums are taken.
     FN void prefetch(const Job& job, int row) const {
@@ -56,12 +89,10 @@ struct Output {
         const Row rows[2] = {job.out_row(p, e, row + lane / 4), job.out_row(p, e, row + lane / 4 + 8)};
         const int first = job.group * p.columns + job.column + lane % 4 * 2, end = (job.group + 1) * p.columns;
         UNROLL for (int strip = 0; strip < WIDTH; strip += 32) {
-            // All of a strip's loads come before its stores, which the compiler could not move them past.
             Word values[16];
             UNROLL for (int i = 0; i < 16; i++) {
-                const int column = smaller(first + strip + i / 4 * 8 + i % 2, end - 1);
                 if constexpr (same<Word, i32>) values[i] = sums[strip / 2 + i];
-                else values[i] = convert<Word>(e.activated(e.affine(f32(sums[strip / 2 + i]), Row{}, column)));
+                else values[i] = convert<Word>(e.activated(affine(sums, strip / 2 + i)));
             }
             constexpr int RUN = smaller(OUT_VECTOR, 2);
             UNROLL for (int i = 0; i < smaller(16, (WIDTH - strip) / 2); i += RUN) {
@@ -95,7 +126,7 @@ struct Output {
             u8* const strip = strips.rounded[turn ^= 1][WAY_OUT == BY_COLUMNS ? warp / 4 * 4 : warp];
             if (WAY_OUT == BY_TMA && lane == 0) wait_for_store_reads<1>();
             if (WAY_OUT == BY_TMA) __syncwarp();
-            round_strip<Half>(strip, &sums[column / 2], WIDTH - column, first, first + left - 1, residual);
+            round_strip<Half>(strip, sums, column, first, first + left - 1, residual);
 
             if constexpr (WAY_OUT == BY_TMA) {
                 fence_async_proxy();
@@ -109,7 +140,7 @@ struct Output {
                     if (offset != NOWHERE && c < left) copy<8>(e.out.at(offset, first + c), strip + swizzled(r, lane % 8));
                 }
             } else {
-                sync_warpgroup(1 + warp / 4);
+                sync_threads(1 + warp / 4, 128);
                 UNROLL for (int go = 0; go < GOES; go++)
                     _Pragma("unroll 8") for (int i = 0; i < ACROSS / 2; i++) {
                         const int r = go * 32 + lane % ACROSS * OUT_RUN, c = (4 * i + warp % 4) * (32 / ACROSS) + lane / ACROSS;
@@ -127,26 +158,25 @@ struct Output {
         *static_cast<Bits*>(to) = *static_cast<const Bits*>(from);
     }
 
+    // The strip starts at the tile's `column`, which is the output's `first`.
     template <class Half, class Term = Residual>
-    FN void round_strip(u8* strip, const Sum* sums, int width, int first, int last, const Offset (&residual)[2]) const {
-        const auto column_of = [&](int i) { return first + i / 4 * 8 + lane % 4 * 2; };
+    FN void round_strip(u8* strip, const Sum* sums, int column, int first, int last, const Offset (&residual)[2]) const {
         [[maybe_unused]] Vector<Term, 2> terms[16];
         if constexpr (present<Term>) {
-            UNROLL for (int i = 0; i < 16; i++) terms[i] = load<Term, 2>(e.residual.at(residual[i % 2], smaller(column_of(2 * i), last - 1)));
+            UNROLL for (int i = 0; i < 16; i++)
+                terms[i] = load<Term, 2>(e.residual.at(residual[i % 2], smaller(first + i / 2 * 8 + lane % 4 * 2, last - 1)));
         }
-        const auto pair = [&](int i) {
-            const int c = column_of(i);
-            f32 low = e.affine(sums[i], Row{}, smaller(c, last)), high = e.affine(sums[i + 1], Row{}, smaller(c + 1, last));
-            if constexpr (present<Term>) {
-                low += e.residual_scale * convert<f32>(terms[i / 2][0]), high += e.residual_scale * convert<f32>(terms[i / 2][1]);
-            }
-            return round_pair<Half>(e.activated(low), e.activated(high));
-        };
-        UNROLL for (int j = 0; j < 4; j++) {
-            if (16 * j >= width) continue;
+        // All loads come before the first store, which the compiler could not move them past.
+        u32 pairs[16];
+        UNROLL for (int i = 0; i < smaller(16, (WIDTH - column) / 4); i++) {
+            f32 low = affine(sums, column / 2 + 2 * i), high = affine(sums, column / 2 + 2 * i + 1);
+            if constexpr (present<Term>) low += e.residual_scale * convert<f32>(terms[i][0]), high += e.residual_scale * convert<f32>(terms[i][1]);
+            pairs[i] = round_pair<Half>(e.activated(low), e.activated(high));
+        }
+        UNROLL for (int j = 0; j < smaller(4, (WIDTH - column) / 16); j++) {
             const int at = WAY_OUT == BY_COLUMNS ? swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2)
                                                  : swizzled(lane % 16, 2 * j + lane / 16);
-            store_matrices<WAY_OUT == BY_COLUMNS>(shared_address(strip) + at, pair(8 * j), pair(8 * j + 2), pair(8 * j + 4), pair(8 * j + 6));
+            store_matrices<WAY_OUT == BY_COLUMNS>(shared_address(strip) + at, pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
         }
     }
 };

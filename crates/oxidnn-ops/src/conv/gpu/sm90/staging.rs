@@ -10,6 +10,7 @@ use crate::conv::correlation::{Axis, View};
 
 static SOURCE: SourceFile = source_file!("repack.cu");
 
+const THREADS: usize = 256;
 /// The pixels and the vectors of a tile that turns in shared memory.
 const TILE: [usize; 2] = [64, 8];
 
@@ -52,7 +53,7 @@ pub struct Staging {
     pub traffic: usize,
     pub kernel: Kernel,
     params: Params,
-    tiles: Option<usize>,
+    blocks: usize,
 }
 
 impl Staging {
@@ -87,24 +88,28 @@ impl Staging {
             first_y: rows.reach().0 as i32,
             first_x: columns.first as i32,
         };
-        let run = match vectors {
-            _ if from.is_fastest(1) => 1,
-            ..6 => 16,
-            _ => TILE[0],
+        let (work, blocks, [few_channels, few_vectors]) = match from.is_fastest(1) {
+            true if rows.taps == 1 || channels >= 16 => ("BY_VECTORS", (pixels * vectors).div_ceil(THREADS), [1, 1]),
+            _ if vectors < TILE[1] && (vectors | 1) * form.parts() < 12 => {
+                ("BY_PIXELS", pixels.div_ceil(THREADS), [channels, vectors])
+            }
+            _ => ("BY_TILES", pixels.div_ceil(TILE[0]) * tiles_across, [1, 1]),
         };
         let is_plain = (rows.taps, rows.stride, rows.reach().0, h, columns.first, columns.stride, w)
             == (1, 1, 0, height, 0, 1, width);
         let bits = ["u8", "u16", "u32"][from.dtype.size().ilog2() as usize];
-        let kernel = Kernel::new::<Params>(&SOURCE, "repack", 256)
-            .flag("WIDE", from.span().max((pixels + TILE[0]) * (pitch + 128)) >= 1 << 31)
+        let kernel = Kernel::new::<Params>(&SOURCE, "repack", THREADS)
+            .flag("WIDE", from.span().max((pixels + THREADS) * (pitch + 128)) >= 1 << 31)
             .flag("FOLD", !is_plain)
-            .number("RUN", run)
+            .text("WORK", work)
+            .number("FEW_CHANNELS", if is_plain { 1 } else { few_channels })
+            .number("FEW_VECTORS", few_vectors)
             .number("PARTS", form.parts())
             .text("In", if form == Form::Thirds { "f32" } else { bits })
             .starts_early();
-        let (bytes, tiles) = (form.parts() * part_bytes, pixels.div_ceil(TILE[0]) * tiles_across);
+        let bytes = form.parts() * part_bytes;
         let traffic = from.bytes() / height * height.min(h * rows.taps) + bytes;
-        Self { to, part_bytes, bytes, traffic, kernel, params, tiles: (run == TILE[0]).then_some(tiles) }
+        Self { to, part_bytes, bytes, traffic, kernel, params, blocks }
     }
 
     pub fn plain(from: &View, form: Form) -> Self {
@@ -142,11 +147,6 @@ impl Staging {
     pub unsafe fn launch(&self, stream: &Stream, from: Address, to: Address, alarm: Address) -> Result<()> {
         let params = Params { from, to, alarm, ..self.params };
         // SAFETY: the caller's promise.
-        unsafe {
-            match self.tiles {
-                Some(tiles) => self.kernel.launch(stream, tiles, &params),
-                None => self.kernel.launch_over(stream, self.part_bytes / VECTOR_BYTES, &params),
-            }
-        }
+        unsafe { self.kernel.launch(stream, self.blocks, &params) }
     }
 }
