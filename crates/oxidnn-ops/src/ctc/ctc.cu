@@ -1,6 +1,7 @@
 // The CTC loss and its gradient, in three stages.
 //
-// Softmax     A team takes a row of x, finds its normaliser, and writes the part of dx that every class has.
+// Softmax     A team takes a row of x, finds its normaliser, and writes the part of dx that every class has. Each thread
+//             keeps HELD vectors in registers, or with none, reads the row again for each pass.
 // Sweep       A block takes a sample and a direction, and each thread some states. The sweep from the end is the same
 //             as that from the start, with the steps and the labels reversed.
 // Posteriors  A team takes a row of dx, and rewrites the classes that are on the path.
@@ -68,32 +69,37 @@ KERNEL(ctc_softmax, Params, p) {
     const bool is_own = find_row(p, p.row_team, row);
     const int start = p.row_team.member() * V, step = p.row_team.size * V;
     const auto scores = [&](int first) { return load<f32, V>(row.x(p) + first * p.x_strides[2]); };
+    Vector<f32, V> held[larger(HELD, 1)] = {};
+    UNROLL for (int i = 0; i < HELD; i++) {
+        if (p.is_logits && start + i * step < p.classes) held[i] = scores(start + i * step);
+    }
+    const auto for_each = [&](auto visit) {
+        UNROLL for (int i = 0; i < HELD; i++) {
+            if (start + i * step < p.classes) visit(start + i * step, held[i]);
+        }
+        _Pragma("unroll 4") for (int first = start; HELD == 0 && first < p.classes; first += step)
+            visit(first, p.is_logits ? scores(first) : Vector<f32, V>{});
+    };
 
     f32 normaliser = 0;
     if (p.is_logits) {
         f32 largest = -3.4e38f, sum = 0;
-        _Pragma("unroll 4") for (int first = start; first < p.classes; first += step) {
-            const auto values = scores(first);
+        for_each([&](int, Vector<f32, V> values) {
             UNROLL for (int v = 0; v < V; v++) largest = fmaxf(largest, values[v]);
-        }
+        });
         largest = p.row_team.combine(largest, [](f32 a, f32 b) { return fmaxf(a, b); });
-        _Pragma("unroll 4") for (int first = start; first < p.classes; first += step) {
-            const auto values = scores(first);
+        for_each([&](int, Vector<f32, V> values) {
             UNROLL for (int v = 0; v < V; v++) sum += quick_exp(values[v] - largest);
-        }
+        });
         normaliser = largest + logf(p.row_team.sum(sum));
     }
     if (!is_own) return;
     if (start == 0) row.normaliser(p) = normaliser;
     if (!p.dx) return;
-    _Pragma("unroll 4") for (int first = start; first < p.classes; first += step) {
-        Vector<f32, V> values = {};
-        if (p.is_logits) {
-            values = scores(first);
-            UNROLL for (int v = 0; v < V; v++) values[v] = quick_exp(values[v] - normaliser);
-        }
+    for_each([&](int first, Vector<f32, V> values) {
+        UNROLL for (int v = 0; v < V; v++) values[v] = p.is_logits ? quick_exp(values[v] - normaliser) : 0;
         store(row.dx(p) + first * p.dx_strides[2], values);
-    }
+    });
 }
 
 #elif STAGE == 1

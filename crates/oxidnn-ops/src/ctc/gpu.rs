@@ -66,9 +66,11 @@ pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
             .number("V", vector)
             .starts_early()
     };
-    let kernels = [kernel("ctc_softmax", 0, vector), kernel("ctc_sweep", 1, 1), kernel("ctc_posteriors", 2, 1)];
     let teams =
         [(classes / vector).div_ceil(4), setup.longest.min(gpu.warp)].map(|it| it.next_power_of_two().min(THREADS));
+    let held = (classes / vector).div_ceil(teams[0]).next_multiple_of(4);
+    let softmax = kernel("ctc_softmax", 0, vector).number("HELD", if held * vector <= 32 { held } else { 0 });
+    let kernels = [softmax, kernel("ctc_sweep", 1, 1), kernel("ctc_posteriors", 2, 1)];
     boxed([Sweeps {
         setup,
         teams,

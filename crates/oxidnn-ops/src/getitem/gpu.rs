@@ -13,7 +13,6 @@ use crate::status::Integers;
 static SOURCE: SourceFile = source_file!("getitem.cu", joint_walk::SOURCE);
 
 const THREADS: usize = 256;
-const LOADS: usize = 4;
 /// The sorted runs that one launch merges.
 const WAYS: usize = 8;
 
@@ -40,6 +39,7 @@ struct Gather {
     /// The blocks that share the columns, and those that share the places or the slots.
     grid: [usize; 2],
     team: [u32; 2],
+    loads: usize,
     gather: Kernel,
     sort: Option<Kernel>,
     eraser: Option<Filler>,
@@ -63,33 +63,44 @@ pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
         false => (places.len(), places.run().1[0], columns.run().1[1]),
     };
     let (vectors, across) = (columns.len() / vector, rows > 1 && row_stride < column_stride);
-    let size = vectors.div_ceil(LOADS).next_power_of_two().min(if across { THREADS / gpu.warp } else { THREADS });
-    let team = [size, if across { THREADS / size } else { 1 }].map(|it| it as u32);
-    let grid = [vectors.div_ceil(size * LOADS), rows.div_ceil(THREADS / size)];
-
-    let kernel = |entry, stage, dtype, vector| {
-        let kernel =
-            Kernel::new::<Params>(&SOURCE, entry, THREADS).number("STAGE", stage).dtype("T", dtype).number("V", vector);
-        kernel.number("LOADS", LOADS).number("WAYS", WAYS).starts_early()
-    };
-    boxed([false, true].into_iter().take(1 + usize::from(problem.backward)).map(|sorts| {
-        let gather = kernel(
-            if problem.backward { "add_up" } else { "gather" },
-            problem.backward.into(),
-            Some(x.dtype()),
-            vector,
-        );
+    let solution = |(sorts, threads, loads): (bool, usize, usize)| {
+        let size = vectors.div_ceil(loads).next_power_of_two().min(if across { threads / gpu.warp } else { threads });
+        let team = [size, if across { threads / size } else { 1 }].map(|it| it as u32);
+        let grid = [vectors.div_ceil(size * loads), rows.div_ceil(threads / size)];
+        let (entry, stage) = if problem.backward { ("add_up", 1) } else { ("gather", 0) };
+        let gather = kernel(entry, stage, threads).dtype("T", x.dtype()).number("V", vector).number("LOADS", loads);
+        let sort = sorts.then(|| kernel("sort", 2, THREADS).dtype("T", None).number("WAYS", WAYS));
         let searches = if problem.backward && !sorts { places.len() as f64 } else { 0.0 };
         let waves = (grid[0] * grid[1]).div_ceil(4 * gpu.sms) as f64;
         let estimate_us = gpu.memory_us(problem.work().bytes) + 0.3 * searches * waves + if sorts { 10.0 } else { 2.5 };
-        let sort = sorts.then(|| kernel("sort", 2, None, 1));
-        Gather { problem: problem.clone(), geometry, grid, team, gather, sort, eraser: problem.eraser(), estimate_us }
-    }))
+        Gather {
+            problem: problem.clone(),
+            geometry,
+            grid,
+            team,
+            loads,
+            gather,
+            sort,
+            eraser: problem.eraser(),
+            estimate_us,
+        }
+    };
+    // Slots have unequal numbers of places, and a block keeps its registers until its busiest slot is done.
+    let sorted: &[_] = match (problem.backward, across) {
+        (false, _) => &[],
+        (true, true) => &[(true, THREADS, 4)],
+        (true, false) => &[(true, 64, 4), (true, 128, 2), (true, 64, 8)],
+    };
+    boxed([(false, THREADS, 4)].iter().chain(sorted).copied().map(solution))
+}
+
+fn kernel(entry: &'static str, stage: usize, threads: usize) -> Kernel {
+    Kernel::new::<Params>(&SOURCE, entry, threads).number("STAGE", stage).starts_early()
 }
 
 impl Solution for Gather {
     fn config(&self) -> String {
-        if self.sort.is_some() { "sorted" } else { "direct" }.into()
+        if self.sort.is_some() { format!("sorted{}x{}", self.gather.threads(), self.loads) } else { "direct".into() }
     }
 
     fn estimate_us(&self) -> f64 {

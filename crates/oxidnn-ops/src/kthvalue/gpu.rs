@@ -52,9 +52,9 @@ pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
         Select { problem: problem.clone(), rows, held, kernel, estimate_us }
     };
     // The fewest threads whose registers hold the row.
-    let (vectors, most_held) = (length / vector, if vector > 1 { 8 } else { 16 });
+    let (vectors, most_held) = (length / vector, (32 / vector).min(16));
     let threads = vectors.div_ceil(most_held).next_power_of_two().max(64);
-    let holding = (length > SHORT && threads <= 1024).then(|| (threads, vectors.div_ceil(threads).next_power_of_two()));
+    let holding = (length > SHORT && threads <= 512).then(|| (threads, vectors.div_ceil(threads).next_power_of_two()));
     boxed(holding.into_iter().chain([(if length > 2048 { 256 } else { 64 }, 0)]).map(solution))
 }
 

@@ -2,7 +2,7 @@
 //
 // Work     With SHORT, a thread ranks each element of its row against the others. Else a block takes a row, and finds the
 //          key a byte at a time: it counts the elements that match so far by their next byte, and keeps the bin that holds
-//          the k-th. A last pass finds the first element with that key.
+//          the k-th. The first element with that key is noted in the last pass, or found in one more if that is cheap.
 // Traffic  DRAM: x once. Each thread keeps the keys of HELD vectors in registers, or with none, reads them for each pass.
 // Bound    Instructions: about 7 for an element's key, and 5 for each pass.
 // Order    Only integers are counted: results repeat bit for bit.
@@ -110,9 +110,9 @@ FN u32 find_bin(const u32 (&counts)[BINS], u32& k) {
 }
 
 KERNEL(select_kth, Params, p) {
-    __shared__ struct alignas(16) { u32 counts[PASSES][BINS], first; } shared;
+    __shared__ struct alignas(16) { u32 counts[PASSES][BINS], firsts[BINS]; } shared;
     for (int i = threadIdx.x; i < PASSES * BINS; i += THREADS) shared.counts[i / BINS][i % BINS] = 0;
-    if (threadIdx.x == 0) shared.first = ~0u;
+    for (int bin = threadIdx.x; bin < BINS; bin += THREADS) shared.firsts[bin] = ~0u;
     wait_for_previous_kernel();
     const Offsets<3> at = p.rows.offsets(blockIdx.x);
     Keys keys(p, p.x + at[0]);
@@ -120,18 +120,22 @@ KERNEL(select_kth, Params, p) {
 
     u32 prefix = 0, k = p.k;
     UNROLL for (int pass = 0; pass < PASSES; pass++) {
-        keys.for_each([&](u32 key, u32) {
+        keys.for_each([&](u32 key, u32 index) {
             const u32 bin = (key >> (WIDTH - 8 - 8 * pass)) - (prefix << 8);
-            if (bin < BINS) atomicAdd(&shared.counts[pass][bin], 1u);
+            if (bin >= BINS) return;
+            atomicAdd(&shared.counts[pass][bin], 1u);
+            if (HELD == 0 && pass == PASSES - 1) atomicMin(&shared.firsts[bin], index);
         });
         __syncthreads();
         prefix = prefix << 8 | find_bin(shared.counts[pass], k);
     }
-    u32 first = ~0u;
-    keys.for_each([&](u32 key, u32 index) { first = key == prefix ? smaller(first, index) : first; });
-    if (first != ~0u) atomicMin(&shared.first, first);
-    __syncthreads();
-    if (threadIdx.x == 0) finish(p, at, shared.first);
+    if (HELD > 0) {
+        u32 first = ~0u;
+        keys.for_each([&](u32 key, u32 index) { first = key == prefix ? smaller(first, index) : first; });
+        if (first != ~0u) atomicMin(&shared.firsts[prefix % BINS], first);
+        __syncthreads();
+    }
+    if (threadIdx.x == 0) finish(p, at, shared.firsts[prefix % BINS]);
 }
 
 #endif

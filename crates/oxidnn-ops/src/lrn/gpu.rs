@@ -73,7 +73,8 @@ pub fn solve_in_strips(problem: &Lrn, gpu: &GpuInfo) -> Solutions {
         && strides == [1; 3]
         && length.is_multiple_of(4)
         && problem.operands().iter().all(|it| aligned(&it.desc));
-    let solution = |&rows| {
+    let solution = |&most: &usize| {
+        let rows = if is_square { length.div_ceil(length.div_ceil(most).max(1)).max(2) } else { most };
         let kernel = Kernel::new::<Params>(&SOURCE, "lrn_strips", THREADS)
             .number("V", if has_vectors { 4 } else { 1 })
             .number("WINDOW_H", height)
@@ -82,11 +83,13 @@ pub fn solve_in_strips(problem: &Lrn, gpu: &GpuInfo) -> Solutions {
     };
     // Taller strips share more of their surroundings, and take more registers.
     let rows: &[_] = match (is_square, strides[0]) {
-        (true, _) if problem.size <= 3 => &[12, 8, 16],
+        (true, _) if problem.size <= 3 => &[12, 8, 6],
         (true, _) | (_, 1) => &[8],
         _ => &[16],
     };
-    boxed(rows.iter().map(solution))
+    let mut solutions: Vec<_> = rows.iter().map(solution).collect();
+    solutions.dedup_by_key(|solution| solution.rows);
+    boxed(solutions)
 }
 
 impl Solution for Strips {
