@@ -10,6 +10,8 @@ import oxidnn.torch
 
 # Of the largest magnitude in the tensor: a few roundings of the type, and for float32 Winograd's bound.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+# For whole networks, whose errors add up over the layers.
+DEEP = 1e-4
 LAYOUTS = ["contiguous", "channels_last", "sliced", "transposed", "expanded", "empty"]
 
 
@@ -84,6 +86,15 @@ def assert_modules_agree(ours, theirs, *inputs, tolerance=None):
     assert list(ours.state_dict()) == list(theirs.state_dict())
     for name, exact in theirs.state_dict().items():
         assert_close(ours.state_dict()[name], exact, tolerance, name)
+
+
+def agree_in_both_modes(ours, theirs, *inputs):
+    for training in (True, False):
+        assert_modules_agree(ours.train(training), theirs.train(training), *inputs, tolerance=DEEP)
+
+
+def placements(model):
+    return {placement.name: placement for placement in oxidnn.torch.report(model)}
 
 
 def converted_pair(model, device, dtype=torch.float32):

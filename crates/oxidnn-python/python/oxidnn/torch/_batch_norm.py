@@ -73,7 +73,7 @@ def _batch_norm_inference(
     " -> (Tensor, Tensor, Tensor, Tensor?)",
     differentiable=False,
 )
-def _batch_norm_backward(
+def batch_norm_backward(
     dy: Tensor,
     x: Tensor,
     scale: Tensor,
@@ -110,14 +110,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _gradients(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if dy is None:
         return ()
-    *gradients, dresidual = _batch_norm_backward(dy, *ctx.saved_tensors, ctx.training, *ctx.settings)
+    *gradients, dresidual = batch_norm_backward(dy, *ctx.saved_tensors, ctx.training, *ctx.settings)
     return *gradients, dy if dresidual is None and ctx.adds else dresidual
 
 
 _batch_norm_training.differentiate(_save, _gradients)
 _batch_norm_inference.differentiate(_save, _gradients)
-_train_in_place = Kernel(functools.partial(_train, in_place=True), _batch_norm_training.tensors)
-_train_in_place_with_gradient = autograd_function("batch_norm", _train_in_place, _save, _batch_norm_training.backward)
+train_in_place = Kernel(functools.partial(_train, in_place=True), _batch_norm_training.tensors)
+_train_in_place_with_gradient = autograd_function("batch_norm", train_in_place, _save, _batch_norm_training.backward)
 
 
 def normalise(
@@ -159,8 +159,8 @@ def normalise(
 
 
 def _train_and_update(inputs: tuple[Any, ...], running: tuple[Any, Any], settings: tuple[Any, ...]) -> Any:
-    if not is_observed(inputs + running) and _is_updatable(running[0]) and _is_updatable(running[1]):
-        train = _train_in_place_with_gradient if needs_gradient(*inputs) else _train_in_place
+    if not is_observed(inputs + running) and is_updatable(running[0]) and is_updatable(running[1]):
+        train = _train_in_place_with_gradient if needs_gradient(*inputs) else train_in_place
         return train(*inputs, *running, *settings)
     if running[0] is None:
         return _batch_norm_training(*inputs, None, None, *settings)
@@ -171,7 +171,7 @@ def _train_and_update(inputs: tuple[Any, ...], running: tuple[Any, Any], setting
     return results
 
 
-def _is_updatable(running: Tensor | None) -> bool:
+def is_updatable(running: Tensor | None) -> bool:
     if running is None:
         return True
     return running.dtype is torch.float32 and running.is_contiguous() and not is_misaligned(running)

@@ -97,7 +97,7 @@ def _forward(x: Tensor, w: Tensor, geometry: Sequence[Any], epilogue: dict[str, 
 
 
 @op(f"(Tensor x, Tensor w, Tensor? bias, {_GEOMETRY}) -> Tensor")
-def _conv(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Job:
+def conv(x: Tensor, w: Tensor, bias: Tensor | None, *geometry: Any) -> Job:
     return _forward(x, w, geometry, {"bias": bias})
 
 
@@ -121,13 +121,13 @@ def conv_fused(
 
 
 @op(f"(Tensor dy, Tensor w, SymInt[] shape, bool channels_last, {_GEOMETRY}) -> Tensor")
-def _conv_backward_data(dy: Tensor, w: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Job:
+def conv_backward_data(dy: Tensor, w: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Job:
     dx = empty(dy, shape, channels_last)
     return Job(dx, "conv.backward_data", {"dy": dy, "w": w, "dx": dx}, _settings(geometry))
 
 
 @op(f"(Tensor dy, Tensor x, SymInt[] shape, bool channels_last, {_GEOMETRY}) -> Tensor")
-def _conv_backward_weights(dy: Tensor, x: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Job:
+def conv_backward_weights(dy: Tensor, x: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Job:
     dw = empty(dy, shape, channels_last)
     return Job(dw, "conv.backward_weights", {"dy": dy, "x": x, "dw": dw}, _settings(geometry))
 
@@ -149,8 +149,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _forward_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, w = ctx.saved_tensors
     return (
-        None if w is None else _conv_backward_data(dy, w, *ctx.like[0], *ctx.geometry),
-        None if x is None else _conv_backward_weights(dy, x, *ctx.like[1], *ctx.geometry),
+        None if w is None else conv_backward_data(dy, w, *ctx.like[0], *ctx.geometry),
+        None if x is None else conv_backward_weights(dy, x, *ctx.like[1], *ctx.geometry),
         _conv_backward_bias(dy) if ctx.needs_input_grad[2] else None,
     )
 
@@ -158,16 +158,16 @@ def _forward_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 def _data_gradients(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
     dy, w = ctx.saved_tensors
     return (
-        None if w is None else _conv(ddx, w, None, *ctx.geometry),
-        None if dy is None else _conv_backward_weights(dy, ddx, *ctx.like[1], *ctx.geometry),
+        None if w is None else conv(ddx, w, None, *ctx.geometry),
+        None if dy is None else conv_backward_weights(dy, ddx, *ctx.like[1], *ctx.geometry),
     )
 
 
 def _weights_gradients(ctx: Any, ddw: Tensor) -> tuple[Tensor | None, ...]:
     dy, x = ctx.saved_tensors
     return (
-        None if x is None else _conv(x, ddw, None, *ctx.geometry),
-        None if dy is None else _conv_backward_data(dy, ddw, *ctx.like[1], *ctx.geometry),
+        None if x is None else conv(x, ddw, None, *ctx.geometry),
+        None if dy is None else conv_backward_data(dy, ddw, *ctx.like[1], *ctx.geometry),
     )
 
 
@@ -179,9 +179,9 @@ def _bias_gradients(ctx: Any, ddb: Tensor) -> tuple[Tensor]:
     return (ddb.reshape(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape),)
 
 
-_conv.differentiate(_save, _forward_gradients)
-_conv_backward_data.differentiate(_save, _data_gradients)
-_conv_backward_weights.differentiate(_save, _weights_gradients)
+conv.differentiate(_save, _forward_gradients)
+conv_backward_data.differentiate(_save, _data_gradients)
+conv_backward_weights.differentiate(_save, _weights_gradients)
 _conv_backward_bias.differentiate(_save_shape, _bias_gradients)
 
 
@@ -197,7 +197,7 @@ def convolve(
             raise ArgumentError(f"the bias must be {input.dtype} of size [{channels}], got {got}")
     x = input if batched else input.unsqueeze(0)
     if packed:
-        y: Tensor = _conv.kernel(x, weight, bias, *geometry, packed=packed)
+        y: Tensor = conv.kernel(x, weight, bias, *geometry, packed=packed)
     else:
-        y = _conv(x, weight, bias, *geometry)
+        y = conv(x, weight, bias, *geometry)
     return y if batched else y.squeeze(0)

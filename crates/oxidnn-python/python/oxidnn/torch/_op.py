@@ -124,8 +124,11 @@ def autograd_function(name: str, kernel: Function, save: Save, backward: Functio
         return results
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type("Oxidnn" + name.title().replace("_", ""), (torch.autograd.Function,), methods)
-    # The public `apply` only adds what `torch.func` needs, and calls under that never come here.
+    return unchecked_apply(type("Oxidnn" + name.title().replace("_", ""), (torch.autograd.Function,), methods))
+
+
+def unchecked_apply(function: Any) -> Function:
+    """The public `apply` only adds what `torch.func` needs, and calls under that are observed."""
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
 

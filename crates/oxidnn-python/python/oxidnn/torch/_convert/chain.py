@@ -1,5 +1,6 @@
 """Convolution, batch norm, residual and activation as one step."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,10 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._batch_norm import is_updatable
 from .._conv import conv_fused, output_shape
-from .._op import autocast_type, cast, check_tensors, needs_gradient
+from .._op import autocast_type, cast, check_tensors, is_observed, needs_gradient
+from .._tensors import FLOATS
 from ..nn._convolutions import Convolution
 from ..nn._norms import BatchNorm
+from .training import conv_batch_norm
 
 # A convolution's scale and bias, for each chain whose batch norm is folded.
 Folds = dict[int, tuple[Tensor, Tensor]]
@@ -47,6 +51,8 @@ class Chain:
             if not tracked and x.dim() == weight.dim() and (norm is None or fold is not None):
                 scale, bias = (None, bias) if fold is None else fold
                 return self._infer(conv, x, weight, scale, bias, residual)
+            if tracked and bias is None and (y := self._train(conv, x, weight, residual)) is not None:
+                return y
             x = conv._conv_forward(x, weight, bias)
         if norm is None:
             return self._finish(x, residual)
@@ -69,6 +75,28 @@ class Chain:
         else:
             y = conv_fused(x, weight, scale, bias, *tail, *geometry)
         return y if whole else self._finish(y, residual)
+
+    def _train(self, conv: Convolution, x: Tensor, weight: Tensor, residual: Any) -> Tensor | None:
+        """The usual training step by a short way, or `None` if anything is unusual."""
+        norm = self.norm
+        if norm is None or not norm.training or not norm.track_running_stats or conv.padding_mode != "zeros":
+            return None
+        scale, bias, mean, variance = _vectors(norm)
+        if scale is None or bias is None or is_observed((x, weight, scale, bias, mean, variance, residual)):
+            return None
+        if not (is_updatable(mean) and is_updatable(variance) and scale.is_contiguous() and bias.is_contiguous()):
+            return None
+        dtype = autocast_type(x) or weight.dtype
+        if x.dtype is not dtype or weight.dtype not in FLOATS or x.dim() != weight.dim():
+            return None
+        geometry = conv._padded(x, weight, conv.output_padding)[1]
+        shape = output_shape(x, weight, geometry)
+        if math.prod(shape) == shape[1] or not self._takes(residual, x, shape):
+            return None
+        norm._check_input_dim(x)  # type: ignore[no-untyped-call]
+        constants = (geometry, (mean, variance), norm._count_batch(), (norm.eps, *self._epilogue()))
+        y: Tensor = conv_batch_norm(x, weight, scale, bias, residual, *constants)
+        return y
 
     def _takes(self, residual: Any, like: Tensor, shape: Sequence[int]) -> bool:
         """Whether adding it needs no broadcast and no promotion."""
@@ -94,6 +122,12 @@ class Chain:
         return " + ".join(names + ([self.activation.name] if self.activation else []))
 
 
+def _vectors(norm: BatchNorm) -> list[Tensor | None]:
+    """Its weight, bias, mean and variance. One that is parametrised counts as absent."""
+    parameters, buffers = norm._parameters, norm._buffers
+    return [parameters.get("weight"), parameters.get("bias"), buffers.get("running_mean"), buffers.get("running_var")]
+
+
 def fold(chains: Sequence[Chain]) -> Folds:
     """Turns each frozen batch norm into a scale and a bias for the convolution before it.
 
@@ -105,7 +139,7 @@ def fold(chains: Sequence[Chain]) -> Folds:
         conv, norm = chain.conv, chain.norm
         if conv is None or norm is None or norm.training or norm.num_features != conv.out_channels:
             continue
-        vectors = [*map(norm._parameters.get, ("weight", "bias")), norm.running_mean, norm.running_var]
+        vectors = _vectors(norm)
         if all(vector is not None for vector in vectors):
             present: list[Any] = vectors + ([] if conv.bias is None else [conv.bias])
             if not needs_gradient(*present):

@@ -1,6 +1,7 @@
 """`convert`, which changes the classes of a model's modules."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -59,9 +60,8 @@ def obstacle(module: nn.Module, context: str | None) -> str | None:
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy: run it once, and then convert"
     forward = type(module).forward
-    if forward is not base.forward and not _HANDED_ON & set(
-        getattr(getattr(forward, "__code__", None), "co_names", ())
-    ):
+    names = forward.__code__.co_names if inspect.isfunction(forward) else ()
+    if forward is not base.forward and _HANDED_ON.isdisjoint(names):
         return "its class has a forward of its own"
     if getattr(module, "divisor_override", None) and getattr(module, "ceil_mode", False):
         return "oxidnn cannot pool with both divisor_override and ceil_mode"

@@ -15,14 +15,19 @@ class BatchNorm(Layer, nn.modules.batchnorm._BatchNorm):
         self, input: Tensor, residual: Tensor | None = None, activation: str | None = None, alpha: float = 0.0
     ) -> Tensor:
         self._check_input_dim(input)  # type: ignore[no-untyped-call]
-        mean, variance, momentum = self.running_mean, self.running_var, self.momentum
-        if self.training and not self.track_running_stats:
-            mean = variance = None
-        elif self.training and (batches := self.num_batches_tracked) is not None:
+        tracks = self.track_running_stats or not self.training
+        mean, variance = (self.running_mean, self.running_var) if tracks else (None, None)
+        settings = (self.training or mean is None, self._count_batch(), self.eps)
+        return normalise(input, mean, variance, self.weight, self.bias, *settings, residual, activation, alpha)
+
+    def _count_batch(self) -> float:
+        """Returns the batch's weight in the running statistics."""
+        batches = self._buffers.get("num_batches_tracked")
+        if self.training and self.track_running_stats and batches is not None:
             batches.add_(1)
-            momentum = 1 / float(batches) if momentum is None else momentum
-        statistics = (mean, variance, self.weight, self.bias, self.training or mean is None, momentum or 0.0, self.eps)
-        return normalise(input, *statistics, residual, activation, alpha)
+            if self.momentum is None:
+                return 1 / float(batches)
+        return self.momentum or 0.0
 
 
 class _InstanceNorm(Layer, nn.modules.instancenorm._InstanceNorm):
