@@ -53,7 +53,12 @@ def main() -> None:
     parser.add_argument("--untuned", action="store_true", help="let oxidnn trust its estimates")
     parser.add_argument("--rounds", type=int, default=1, help="let the sides take turns this often, on a noisy machine")
     parser.add_argument("--rows", type=Path, help="keep both sides' JSON rows in this folder")
-    args, for_compare = parser.parse_known_args()
+    parser.add_argument("--worst", default="3", help="lines to list for each workload")
+    parser.add_argument("--tflops", default="798", help="the arithmetic ceiling (default: an H100's, in 16 bits)")
+    args = parser.parse_args()
+    for file in args.files:
+        if not file.is_file():
+            parser.error(f"{file} is not a file")
 
     device = args.device or ("cpu" if all(file.resolve().parent.name == "cpu" for file in args.files) else "cuda")
     both = ["--device", device] + ["--tf32"] * args.tf32
@@ -77,7 +82,7 @@ def main() -> None:
             (folder / f"{side}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in medians(rows[side])))
         # A line that failed on either side is missing from its rows, which the comparison reports.
         compare = [sys.executable, BENCH / "compare.py", folder / "oxidnn.jsonl", folder / "peer.jsonl", "--all"]
-        sys.exit(subprocess.run([*compare, *for_compare], check=False).returncode)
+        sys.exit(subprocess.run([*compare, "--worst", args.worst, "--tflops", args.tflops], check=False).returncode)
 
 
 if __name__ == "__main__":
