@@ -35,7 +35,7 @@ impl PlanOptions {
         self
     }
 
-    /// The most scratch bytes that a run may need. Every operation can do with none.
+    /// The most scratch bytes that a run may need. All but recurrent layers and CTC can do with none.
     pub fn workspace_limit(mut self, bytes: usize) -> Self {
         self.0.workspace_limit = Some(bytes);
         self
