@@ -40,9 +40,10 @@ impl Method {
         if self == Self::Depthwise { columns } else { columns.next_multiple_of(self.unit(isa)) }
     }
 
-    /// A region's pixels each take a cache line of both operands, and those stay in L1.
+    /// A region's pixels each take a cache line of both operands. Those fill a third of L1, so that they stay
+    /// there while the sums and the prefetched lines pass through.
     pub(super) fn regions(self, of: &Correlation, cpu: &CpuInfo) -> Regions {
-        if self == Self::Winograd { tiles::regions(of, TILES) } else { Regions::of(of, cpu.caches.l1 / 256) }
+        if self == Self::Winograd { tiles::regions(of, TILES) } else { Regions::of(of, cpu.caches.l1 / 384) }
     }
 
     /// About what `count` regions cost.
