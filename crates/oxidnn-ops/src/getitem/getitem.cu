@@ -101,15 +101,18 @@ KERNEL(add_up, Params, p) {
 #else
 
 // How many keys lie below `key` in RUNS runs from `first`. The searches advance together, so that their loads overlap.
-template <int RUNS> FN i64 count_below(const Params& p, i64 first, u64 key) {
-    i64 below[RUNS] = {}, total = 0;
-    for (i64 step = p.run; step > 0; step /= 2) {
-        const auto place = [&](int r) { return first + r * p.run + below[r] + step - 1; };
-        u64 found[RUNS];
-        UNROLL for (int r = 0; r < RUNS; r++) found[r] = place(r) < p.places.count ? p.keys[place(r)] : ~0ull;
-        UNROLL for (int r = 0; r < RUNS; r++) below[r] += (below[r] + step <= p.run) & (found[r] < key) ? step : 0;
+template <int RUNS> FN u32 count_below(const Params& p, i64 first, u64 key) {
+    u32 starts[RUNS], at[RUNS], ends[RUNS], total = 0;
+    UNROLL for (int r = 0; r < RUNS; r++) {
+        at[r] = starts[r] = smaller(first + r * p.run, p.places.count);
+        ends[r] = smaller(first + (r + 1) * p.run, p.places.count);
     }
-    UNROLL for (int r = 0; r < RUNS; r++) total += below[r];
+    for (u32 step = 1u << (31 - __clz(u32(smaller(p.run, p.places.count)) | 1)); step > 0; step /= 2) {
+        u64 found[RUNS];
+        UNROLL for (int r = 0; r < RUNS; r++) found[r] = at[r] + step <= ends[r] ? p.keys[at[r] + step - 1] : ~0ull;
+        UNROLL for (int r = 0; r < RUNS; r++) at[r] += found[r] < key ? step : 0;
+    }
+    UNROLL for (int r = 0; r < RUNS; r++) total += at[r] - starts[r];
     return total;
 }
 
