@@ -1,22 +1,28 @@
-//! Softmax and the norms on data that breaks careless formulas: every solution, on the CPU and on the emulator.
+//! Ops along lines on data that breaks careless formulas and shortcuts: every solution, on the CPU and on the emulator.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 use oxidnn_check::{Reference, Trial, skip};
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream};
 use oxidnn_core::plan::{Case, Plan, Survey};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
+use oxidnn_ops::ctc::{Ctc, CtcInput, Infeasible, Setup};
+use oxidnn_ops::kthvalue::KthValue;
 use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
 use oxidnn_ops::softmax::SoftmaxProblem;
 
 /// Checks each solution against the reference, and passes its `output` to `judge`.
 fn check(case: &Case, x: &[f32], output: &str, judge: impl Fn(&[f32])) {
+    check_bytes(case, &[("x", Vec::from_iter(x.iter().flat_map(|value| value.to_ne_bytes())))], output, judge);
+}
+
+fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge: impl Fn(&[f32])) {
     let emulator = oxidnn_emulator::open(32, env!("CARGO_TARGET_TMPDIR").as_ref());
     let emulator = emulator.inspect_err(|why| skip("hard data on the emulator", why)).ok();
     let real = [DeviceName::Cpu, DeviceName::Cuda(0)].map(|name| Device::open(name, &DeviceOptions::default()).ok());
     for device in real.into_iter().chain([emulator]).flatten() {
         for candidate in Survey::of(&*case.problem, device.target()).candidates {
             let (mut trial, label) = (Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap(), candidate.label());
-            trial.write("x", &Vec::from_iter(x.iter().flat_map(|value| value.to_ne_bytes()))).unwrap();
+            inputs.iter().for_each(|(name, bytes)| trial.write(name, bytes).unwrap());
             let answers = trial.answers(Reference::Cpu).unwrap();
             trial.run(&Plan::load(&case.problem, &device, candidate).unwrap(), false).unwrap();
             assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} -S {label}", case.command());
@@ -55,4 +61,59 @@ fn the_variance_holds_far_from_zero() {
         let case = Case::new(NormProblem::new(NormLayer::new(Kind::Group(4), &x).unwrap(), pass).unwrap());
         check(&case, &values, "rstd", |rstd| assert!(rstd.iter().all(|it| (it - 1.0).abs() < 5e-3), "{rstd:?}"));
     }
+}
+
+#[test]
+fn the_kth_value_is_right_whatever_a_sample_of_its_row_suggests() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    let mut element = |row, i: usize| match (row, i % 16) {
+        (0, _) => i as f32,
+        (1, _) => [0.0, -0.0][i % 2],
+        (2, 0..4) => 1e4 - rng.f32(),
+        (3, _) => pick_special(&mut rng),
+        (4, 1..) => f32::NAN,
+        (5, _) => -1e-39 * rng.f32(),
+        _ => rng.f32() - 0.5,
+    };
+    fn pick_special(rng: &mut fastrand::Rng) -> f32 {
+        [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, -0.0]
+            .get(rng.usize(..200))
+            .copied()
+            .unwrap_or(rng.f32())
+    }
+    for (dtype, length) in [(DType::F32, 4100), (DType::BF16, 4104)] {
+        let x = Vec::from_iter((0..7 * length).map(|at| element(at / length, at % length).to_bits()));
+        let x = match dtype {
+            DType::F32 => Vec::from_iter(x.iter().flat_map(|bits| bits.to_ne_bytes())),
+            _ => Vec::from_iter(x.iter().flat_map(|bits| ((bits >> 16) as u16).to_ne_bytes())),
+        };
+        let [input, y, indices] =
+            [(dtype, length), (dtype, 1), (DType::I32, 1)].map(|it| TensorDesc::new(it.0, &[7, it.1]).unwrap());
+        for k in [1, 30, length / 2, length - 50, length] {
+            let case = Case::new(KthValue::new(&input, &y, &indices, 1, k).unwrap());
+            check_bytes(&case, &[("x", x.clone())], "y", |_| ());
+        }
+    }
+}
+
+#[test]
+fn ctc_takes_more_states_than_a_block_has_threads() {
+    let [steps, labels] = [620, 520];
+    let desc = |dtype, shape: &[usize]| TensorDesc::new(dtype, shape).unwrap();
+    let (x, length) = (desc(DType::F32, &[steps, 1, 16]), desc(DType::I32, &[1]));
+    let setup = Setup {
+        x,
+        labels: desc(DType::I32, &[labels]),
+        label_lengths: length,
+        input_lengths: length,
+        y: desc(DType::F32, &[1]),
+        dx: Some(x),
+        longest: labels,
+        blank: 0,
+        input: CtcInput::Logits,
+        infeasible: Infeasible::Infinite,
+    };
+    let lengths = [("input_lengths", steps), ("label_lengths", labels)];
+    let lengths = lengths.map(|(name, count)| (name, (count as i32).to_ne_bytes().to_vec()));
+    check_bytes(&Case::new(Ctc::new(setup).unwrap()), &lengths, "y", |loss| assert!(loss[0].is_finite()));
 }

@@ -1,4 +1,4 @@
-//! Three launches: the softmax, the sweeps over the steps in both directions at once, and the posteriors.
+//! Four launches: the labels, the softmax, the sweeps over the steps in both directions at once, and the posteriors.
 
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
@@ -36,19 +36,19 @@ struct Params {
     teams: [[u32; 2]; 2],
 }
 
-/// The bytes of the arrivals, the states reached, the samples' summaries, the normalisers, the labels and their links.
+/// The bytes of the arrivals, the states reached, the samples' summaries, the emissions, the labels and their links.
 fn parts(setup: &Setup) -> [usize; 6] {
     let ([steps, samples, _], states, sweeps) =
         (setup.sizes(), 2 * setup.longest + 1, 1 + usize::from(setup.dx.is_some()));
     let arrivals = if setup.dx.is_some() { 2 * steps * states * 8 } else { 0 };
-    [arrivals, sweeps * 2 * (states + 2) * 8, 16, steps * 4, sweeps * setup.longest * 4, setup.longest * 4]
+    [arrivals, sweeps * 2 * (states + 2) * 8, 16, steps * (setup.longest + 1) * 4, setup.longest * 4, setup.longest * 4]
         .map(|bytes| samples * bytes)
 }
 
 struct Sweeps {
     setup: Setup,
     teams: [usize; 2],
-    kernels: [Kernel; 3],
+    kernels: [Kernel; 4],
     estimate_us: f64,
 }
 
@@ -59,23 +59,27 @@ pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
         desc.alignment() == VECTOR_BYTES && class == 1 && (classes | step | sample).is_multiple_of(wide)
     };
     let vector = if has_vectors(setup.x) && setup.dx.is_none_or(has_vectors) { wide } else { 1 };
-    let kernel = |entry, stage, vector| {
-        Kernel::new::<Params>(&SOURCE, entry, THREADS)
-            .dtype("T", setup.x.dtype())
-            .number("STAGE", stage)
-            .number("V", vector)
-            .starts_early()
+    let kernel = |entry, stage, threads| {
+        Kernel::new::<Params>(&SOURCE, entry, threads).dtype("T", setup.x.dtype()).number("STAGE", stage).starts_early()
     };
     let teams =
         [(classes / vector).div_ceil(4), setup.longest.min(gpu.warp)].map(|it| it.next_power_of_two().min(THREADS));
     let held = (classes / vector).div_ceil(teams[0]).next_multiple_of(4);
-    let softmax = kernel("ctc_softmax", 0, vector).number("HELD", if held * vector <= 32 { held } else { 0 });
-    let kernels = [softmax, kernel("ctc_sweep", 1, 1), kernel("ctc_posteriors", 2, 1)];
+    let states = 2 * setup.longest + 1;
+    let sweepers = states.next_power_of_two().clamp(128, 1024);
+    let kernels = [
+        kernel("ctc_labels", 0, gpu.warp),
+        kernel("ctc_softmax", 1, THREADS)
+            .number("V", vector)
+            .number("HELD", if held * vector <= 32 { held } else { 0 }),
+        kernel("ctc_sweep", 2, sweepers).flag("LONG", states > sweepers),
+        kernel("ctc_posteriors", 3, THREADS),
+    ];
     boxed([Sweeps {
         setup,
         teams,
         kernels,
-        estimate_us: 8.0 + 0.3 * steps as f64 + gpu.memory_us(problem.work().bytes),
+        estimate_us: 10.0 + 0.2 * steps as f64 + gpu.memory_us(problem.work().bytes),
     }])
 }
 
@@ -126,7 +130,7 @@ impl Solution for Sweeps {
         };
         let ([softmax, posteriors], with_gradient) =
             (self.teams.map(|it| (steps * samples).div_ceil(THREADS / it)), usize::from(dx.is_some()));
-        let grids = [softmax, samples * (1 + with_gradient), posteriors * with_gradient];
+        let grids = [samples, softmax, samples * (1 + 2 * with_gradient), posteriors * with_gradient];
         // SAFETY: the caller's promise; the kernels check each length and label before they use it.
         self.kernels
             .iter()
