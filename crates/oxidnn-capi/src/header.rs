@@ -1,5 +1,5 @@
-//! Writes the headers and the manual's table of functions from the declarations, and tests that those in the repository
-//! are current. `OXIDNN_BLESS=1 cargo test -p oxidnn-capi` brings them up to date.
+//! Writes the headers from the declarations, and tests that those in the repository are current.
+//! `OXIDNN_BLESS=1 cargo test -p oxidnn-capi` brings them up to date.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -61,32 +61,17 @@ fn version_h() -> String {
     format!("/* The MIOpen release whose interface this is. Generated: do not edit. */\n#pragma once\n\n{defines}")
 }
 
-/// `manual` with a new table after its last heading.
-fn with_table(manual: &str) -> String {
-    const HEAD: &str = "| Family | Functions |\n| --- | --- |\n";
-    let row = |(title, all): &(&str, Vec<Declaration>)| {
-        format!("| {title} | {} |\n", Vec::from_iter(all.iter().map(|it| format!("`{}`", it.name))).join(", "))
-    };
-    let (prose, rows) = (manual.split(HEAD).next().unwrap(), String::from_iter(functions::families().iter().map(row)));
-    format!("{prose}{HEAD}| Errors | `miopenGetErrorString`, `oxidnnGetLastErrorMessage` |\n{rows}")
-}
-
-fn check(path: &str, update: impl Fn(&str) -> String) {
+fn check(path: &str, text: &str) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(path);
-    let old = std::fs::read_to_string(&path).unwrap_or_default();
+    let is_current = || std::fs::read_to_string(&path).is_ok_and(|old| old == text);
     match std::env::var_os("OXIDNN_BLESS") {
-        Some(_) => std::fs::write(&path, update(&old)).unwrap(),
-        None => assert!(old == update(&old), "{} is stale: run this test with OXIDNN_BLESS=1", path.display()),
+        Some(_) => std::fs::write(&path, text).unwrap(),
+        None => assert!(is_current(), "{} is stale: run this test with OXIDNN_BLESS=1", path.display()),
     }
 }
 
 #[test]
 fn the_headers_are_current() {
-    check("include/miopen/miopen.h", |_| miopen_h());
-    check("include/miopen/version.h", |_| version_h());
-}
-
-#[test]
-fn the_manual_lists_every_function() {
-    check("../../docs/c.md", with_table);
+    check("include/miopen/miopen.h", &miopen_h());
+    check("include/miopen/version.h", &version_h());
 }

@@ -19,19 +19,19 @@ pub fn operation(name: &str, of: &Request) -> Result<Operation> {
         "batch_norm.backward" => batch_norm(of)?.backward(),
         "batch_norm.inference_backward" => batch_norm(of)?.inference_backward(),
         "norm.forward" => norm(of)?.forward(),
-        "norm.training" => norm(of)?.forward_training(),
-        "norm.backward" => norm(of)?.backward(),
+        "norm.training" => norm(of)?.training(),
+        "norm.backward" => norm(of)?.input_gradient(of.tensor("dx")?).backward(),
         "softmax.forward" => softmax(of)?.forward(),
         "softmax.backward" => softmax(of)?.backward(),
         "pool.forward" => pool(of)?.forward(),
         "pool.backward" => pool(of)?.backward(),
         "glu.forward" => glu(of)?.forward(),
-        "glu.backward" => glu(of)?.backward(of.tensor("dx")?),
+        "glu.backward" => glu(of)?.input_gradient(of.tensor("dx")?).backward(),
         "dropout.forward" => dropout(of)?.forward(),
         "ctc.forward" => ctc(of)?.forward(),
-        "ctc.training" => ctc(of)?.forward_with_gradient(of.tensor("dx")?),
+        "ctc.training" => ctc(of)?.input_gradient(of.tensor("dx")?).forward_with_gradient(),
         "rnn.inference" => rnn(of)?.inference(),
-        "rnn.training" => rnn(of)?.forward(),
+        "rnn.training" => rnn(of)?.training(),
         "rnn.backward_data" => rnn(of)?.backward_data(),
         "rnn.backward_weights" => rnn(of)?.backward_weights(),
         _ => return Err(Failure::argument(format_args!("there is no op {name}"))),
@@ -139,6 +139,6 @@ fn rnn(of: &Request) -> Result<Rnn> {
         None => Sequences::uniform(of.choice("layout")?, of.get("steps")?, of.get("batch")?),
     }?;
     let has = |name| of.optional(name).is_some();
-    let layers = Rnn::new(&options, &sequences, of.tensor("x")?.dtype())?;
+    let layers = Rnn::new(of.tensor("x")?.dtype(), &sequences, &options)?;
     Ok(layers.initial_state(has("hx"), has("cx")).final_state(has("hy"), has("cy")))
 }

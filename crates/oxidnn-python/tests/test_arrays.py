@@ -54,7 +54,7 @@ CASES = {
         lambda x, *args: functional.layer_norm(x, X[2:], *args),
     ),
     "rms_norm": ([X, X[3:]], oxidnn.rms_norm, lambda x, weight: functional.rms_norm(x, X[3:], weight, 1e-5)),
-    "group_norm": ([X], lambda x: oxidnn.group_norm(x, 2), lambda x: functional.group_norm(x, 2)),
+    "group_norm": ([X], lambda x: oxidnn.group_norm(x, groups=2), lambda x: functional.group_norm(x, 2)),
     "softmax": ([X], lambda x: oxidnn.softmax(x, 1), lambda x: x.softmax(1)),
     "log_softmax": ([X], oxidnn.log_softmax, lambda x: x.log_softmax(-1)),
     "max_pool": (

@@ -1,10 +1,11 @@
 //! Trains a small LSTM to predict the next character of a text, and then lets it write.
 //!
-//! `cargo run --release --example char_lstm`. oxidnn runs the recurrent layer on the best device. The output layer, the
-//! loss and the optimiser are plain loops on the host, which keeps all that happens in view.
+//! `cargo run --release --example char_lstm`. oxidnn runs the recurrent layer and the output layer on the best device.
+//! The loss and the optimiser are plain loops on the host, which keeps all that happens in view.
 
 use oxidnn::{
     Args, DType, Device, Plan, PlanOptions, Result, Rnn, RnnCell, RnnOptions, SequenceLayout, Sequences, Tensor,
+    TensorDesc, View, gemm, softmax,
 };
 
 const TEXT: &[u8] = include_bytes!("char_lstm.txt");
@@ -51,7 +52,7 @@ struct Model {
     /// Forward, backward data and backward weights.
     plans: [Plan; 3],
     lstm: Parameters,
-    /// `[SYMBOLS, HIDDEN]`.
+    /// `[HIDDEN, SYMBOLS]`.
     output: Parameters,
     random: Random,
 }
@@ -59,19 +60,16 @@ struct Model {
 impl Model {
     fn new(device: Device) -> Result<Self> {
         let options = RnnOptions::new(RnnCell::Lstm, SYMBOLS, HIDDEN);
-        let rnn = Rnn::new(&options, &Sequences::uniform(SequenceLayout::BatchMajor, STEPS, BATCH)?, DType::F32)?;
+        let rnn = Rnn::new(DType::F32, &Sequences::uniform(SequenceLayout::BatchMajor, STEPS, BATCH)?, &options)?;
         let plan = |operation| Plan::new(&device, &operation, &PlanOptions::new());
-        let plans = [plan(rnn.forward()?)?, plan(rnn.backward_data()?)?, plan(rnn.backward_weights()?)?];
+        let plans = [plan(rnn.training()?)?, plan(rnn.backward_data()?)?, plan(rnn.backward_weights()?)?];
         let mut random = Random(1);
         let [lstm, output] = [rnn.desc("w")?.len(), SYMBOLS * HIDDEN].map(|count| Parameters::new(count, &mut random));
         Ok(Self { device, options, rnn, plans, lstm, output, random })
     }
 
-    fn probabilities(&self, h: &[f32]) -> Vec<f32> {
-        let weight = |row: &[f32]| row.iter().zip(h).map(|(w, h)| w * h).sum::<f32>().exp();
-        let weights: Vec<_> = self.output.values.chunks(HIDDEN).map(weight).collect();
-        let total: f32 = weights.iter().sum();
-        weights.iter().map(|weight| weight / total).collect()
+    fn output_layer(&self) -> Result<Tensor> {
+        Tensor::from_slice(&self.device, &[HIDDEN, SYMBOLS], &self.output.values)
     }
 
     /// One step on random stretches of the text. Returns the loss, in nats a character.
@@ -86,33 +84,29 @@ impl Model {
         let (mut y, mut reserve) = (zeros("y")?, zeros("reserve")?);
         forward.run(Args::new().input("x", &x).input("w", &w).output("y", &mut y).output("reserve", &mut reserve))?;
 
-        let (mut loss, mut dy, mut d_output) = (0.0, vec![0.0; y.desc().len()], vec![0.0; SYMBOLS * HIDDEN]);
-        for ((h, dh), &next) in y.to_vec::<f32>()?.chunks(HIDDEN).zip(dy.chunks_mut(HIDDEN)).zip(stretches(1)) {
-            let mut errors = self.probabilities(h);
+        let (output, mut loss) = (self.output_layer()?, 0.0);
+        let mut errors = probabilities(&y, &output)?;
+        for (errors, &next) in errors.chunks_mut(SYMBOLS).zip(stretches(1)) {
             loss -= errors[usize::from(next)].ln();
             errors[usize::from(next)] -= 1.0;
-            for ((error, row), d_row) in
-                errors.iter().zip(self.output.values.chunks(HIDDEN)).zip(d_output.chunks_mut(HIDDEN))
-            {
-                dh.iter_mut().zip(row).for_each(|(dh, weight)| *dh += error * weight);
-                d_row.iter_mut().zip(h).for_each(|(d_weight, h)| *d_weight += error * h);
-            }
         }
+        let errors = Tensor::from_slice(&self.device, &[BATCH * STEPS, SYMBOLS], &errors)?;
+        let (dh, d_output) = (gemm(&errors, transposed(&output)?)?, gemm(transposed(&y)?, &errors)?);
 
-        let (dy, mut dx, mut deltas, mut dw) = (upload("dy", &dy)?, zeros("dx")?, zeros("deltas")?, zeros("dw")?);
+        let (dy, mut dx, mut deltas, mut dw) = (dh.view(y.desc(), 0)?, zeros("dx")?, zeros("deltas")?, zeros("dw")?);
         let with_reserve = || Args::new().input("reserve", &reserve);
         backward_data
-            .run(with_reserve().input("dy", &dy).input("w", &w).output("dx", &mut dx).output("deltas", &mut deltas))?;
+            .run(with_reserve().input("dy", dy).input("w", &w).output("dx", &mut dx).output("deltas", &mut deltas))?;
         backward_weights.run(with_reserve().input("x", &x).input("deltas", &deltas).output("dw", &mut dw))?;
         self.lstm.descend(&dw.to_vec::<f32>()?);
-        self.output.descend(&d_output);
+        self.output.descend(&d_output.to_vec::<f32>()?);
         Ok(loss / (STEPS * BATCH) as f32)
     }
 
     /// Continues `prompt` with the likeliest characters, one step at a time, carrying the state along.
     fn write(&self, prompt: &str, length: usize) -> Result<String> {
         let one_step = Sequences::uniform(SequenceLayout::Packed, 1, 1)?;
-        let rnn = Rnn::new(&self.options, &one_step, DType::F32)?.initial_state(true, true).final_state(true, true);
+        let rnn = Rnn::new(DType::F32, &one_step, &self.options)?.initial_state(true, true).final_state(true, true);
         let plan = Plan::new(&self.device, &rnn.inference()?, &PlanOptions::new())?;
         let zeros = |name| Tensor::zeros(&self.device, &rnn.desc(name)?);
         let w = Tensor::from_memory(&self.device, &rnn.desc("w")?, &self.lstm.values)?;
@@ -124,12 +118,29 @@ impl Model {
             plan.run(inputs.output("y", &mut y).output("hy", &mut next_h).output("cy", &mut next_c))?;
             (h, c) = (next_h, next_c);
             if at + 1 == text.len() {
-                let chances = (0..).zip(self.probabilities(&y.to_vec::<f32>()?));
+                let chances = (0..).zip(probabilities(&y, &self.output_layer()?)?);
                 text.extend(chances.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(symbol, _): (u8, _)| symbol));
             }
         }
         Ok(String::from_utf8_lossy(&text).into())
     }
+}
+
+/// The rows of a packed tensor, however many axes count them, and its last length.
+fn rows_and_width(tensor: &Tensor) -> [usize; 2] {
+    let width = tensor.shape()[tensor.desc().rank() - 1];
+    [tensor.desc().len() / width, width]
+}
+
+fn transposed(tensor: &Tensor) -> Result<View<'_>> {
+    let [rows, width] = rows_and_width(tensor);
+    tensor.view(&TensorDesc::strided(DType::F32, &[width, rows], &[1, width])?, 0)
+}
+
+/// Those of each next symbol, for each state in `y`.
+fn probabilities(y: &Tensor, output: &Tensor) -> Result<Vec<f32>> {
+    let states = y.view(&TensorDesc::new(DType::F32, &rows_and_width(y))?, 0)?;
+    softmax(&gemm(states, output)?, 1)?.to_vec()
 }
 
 fn one_hot<'a>(text: impl IntoIterator<Item = &'a u8>) -> Vec<f32> {

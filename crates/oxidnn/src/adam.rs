@@ -25,7 +25,7 @@ pub enum AdamForm {
 /// let mut param = Tensor::from_slice(&device, &[2], &[1.0f32, 1.0])?;
 /// let grad = Tensor::from_slice(&device, &[2], &[3.0f32, -5.0])?;
 /// let (mut m, mut v) = (Tensor::zeros(&device, param.desc())?, Tensor::zeros(&device, param.desc())?);
-/// let plan = Plan::new(&device, &Adam::new(param.desc(), AdamForm::AdamW).step()?, &PlanOptions::new())?;
+/// let plan = Plan::new(&device, &Adam::new(param.desc(), AdamForm::AdamW)?.step()?, &PlanOptions::new())?;
 /// for step in 1..=2 {
 ///     let args = Args::new().output("param", &mut param).output("exp_avg", &mut m).output("exp_avg_sq", &mut v);
 ///     plan.run(args.input("grad", &grad).scalar("lr", 0.25).integer("step", step))?;
@@ -50,11 +50,13 @@ pub struct Adam {
 
 impl Adam {
     /// The gradient and the moments start out like the parameter.
-    pub fn new(param: &TensorDesc, form: AdamForm) -> Self {
+    pub fn new(param: &TensorDesc, form: AdamForm) -> Result<Self> {
         let form = [Form::Adam, Form::AdamW, Form::Transformers][form as usize];
         let (rule, param) = (Rule { form, maximize: false, correct_bias: true }, *param);
         let [param_copy, grad_scale, found_inf, step] = [None; 4];
-        Self { rule, param, grad: param, moments: param, amsgrad: false, param_copy, grad_scale, found_inf, step }
+        let adam =
+            Self { rule, param, grad: param, moments: param, amsgrad: false, param_copy, grad_scale, found_inf, step };
+        adam.step().map(|_| adam)
     }
 
     /// Gives the gradient another type or other strides.
@@ -105,8 +107,8 @@ impl Adam {
 
     /// One step. Input: `grad`. Outputs, all updated: `param`, `exp_avg`, `exp_avg_sq`. Also those declared above.
     ///
-    /// Scalars: `lr` (0.001), `beta1` (0.9), `beta2` (0.999), `eps` (1e-8), `weight_decay` (0), and the integer `step`,
-    /// which counts from 1.
+    /// Scalars: `lr` (0.001), `beta1` (0.9), `beta2` (0.999), `epsilon` (1e-8), `weight_decay` (0), and the integer
+    /// `step`, which counts from 1.
     pub fn step(&self) -> Result<Operation> {
         let (moments, most) = (Some(self.moments), self.amsgrad.then_some(self.moments));
         let tensors = [Some(self.param), moments, moments, Some(self.grad), most, self.param_copy];

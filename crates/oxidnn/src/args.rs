@@ -1,11 +1,19 @@
 //! The arguments of one run.
 
-use oxidnn_core::plan::Scalar;
+use oxidnn_core::plan::{Scalar, Scalars};
 
 use crate::view::Raw;
-use crate::{PackedWeights, Stream, View, ViewMut};
+use crate::{Device, PackedWeights, Result, Stream, View, ViewMut};
 
 /// What one run of a [`Plan`](crate::Plan) reads and writes, by name. Each operation's documentation lists its names.
+///
+/// It borrows its tensors, so nothing else can touch an output meanwhile:
+///
+/// ```compile_fail,E0502
+/// # fn both(mut x: oxidnn::Tensor) {
+/// let args = oxidnn::Args::new().input("x", &x).output("y", &mut x);
+/// # }
+/// ```
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Args<'a> {
@@ -75,5 +83,22 @@ impl<'a> Args<'a> {
     /// A tensor to read, if there is one.
     pub(crate) fn optional(self, name: &'a str, tensor: Option<View<'a>>) -> Self {
         tensor.into_iter().fold(self, |args, tensor| args.input(name, tensor))
+    }
+
+    /// The stream to run on, which must be one of `device`.
+    pub(crate) fn stream_on(&self, device: &'a Device) -> Result<&'a oxidnn_core::device::Stream> {
+        let stream = &self.stream.unwrap_or(device.stream()).0;
+        device.check_owns("the stream", stream.device()).map(|()| stream)
+    }
+
+    /// `defaults` with the scalars that were given.
+    pub(crate) fn scalars_over(&self, defaults: &Scalars) -> Result<Scalars> {
+        let mut scalars = *defaults;
+        for &(name, value) in &self.scalars {
+            // A problem's scalars have the names of its driver flags, and MIOpen shortens this one for some ops.
+            let is_shortened = name == "epsilon" && defaults.get("eps").is_some();
+            scalars.set(if is_shortened { "eps" } else { name }, value)?;
+        }
+        Ok(scalars)
     }
 }

@@ -184,13 +184,13 @@ impl BatchNorm {
 /// Batch norm in training. Returns `y`, and the mean and the inverse deviation that [`batch_norm_backward`] takes.
 ///
 /// `running` is the running mean and variance to update, and the momentum. [`BatchNorm`] describes the shapes.
-pub fn batch_norm<'a>(
+pub fn batch_norm_training<'a>(
     x: impl Into<View<'a>>,
     scale: impl Into<View<'a>>,
     bias: impl Into<View<'a>>,
     running: Option<(ViewMut<'a>, ViewMut<'a>, f64)>,
     epsilon: f64,
-) -> Result<[Tensor; 3]> {
+) -> Result<(Tensor, Tensor, Tensor)> {
     let (x, scale) = (x.into(), scale.into());
     let statistics = running.as_ref().map_or(DType::F32, |(mean, ..)| mean.0.desc.dtype());
     let mut layer = BatchNorm::fitting(&x, &scale, statistics)?.epsilon(epsilon);
@@ -199,7 +199,7 @@ pub fn batch_norm<'a>(
         layer = layer.running_statistics(RunningStatistics::Update).momentum(momentum);
         args = args.output("running_mean", mean).output("running_variance", variance);
     }
-    layer.training()?.evaluate(x.device(), args, ["y", "saved_mean", "saved_inv_std"])
+    layer.training()?.evaluate(x.device(), args, ["y", "saved_mean", "saved_inv_std"]).map(Into::into)
 }
 
 /// Batch norm with a given mean and variance.
@@ -218,7 +218,7 @@ pub fn batch_norm_inference<'a>(
     operation.evaluate(x.device(), args, ["y"]).map(|[y]| y)
 }
 
-/// The gradients of [`batch_norm`]'s input, scale and bias, given the statistics that it returned.
+/// The gradients of [`batch_norm_training`]'s input, scale and bias, given the statistics that it returned.
 ///
 /// ```
 /// use oxidnn::{Device, Tensor};
@@ -229,11 +229,11 @@ pub fn batch_norm_inference<'a>(
 /// let x = Tensor::from_slice(&device, &[2, 1], &[1.0f32, 5.0])?;
 ///
 /// let running = Some(((&mut mean).into(), (&mut variance).into(), 0.5));
-/// let [y, saved_mean, saved_inv_std] = oxidnn::batch_norm(&x, &scale, &bias, running, 0.0)?;
+/// let (y, saved_mean, saved_inv_std) = oxidnn::batch_norm_training(&x, &scale, &bias, running, 0.0)?;
 /// assert_eq!(y.to_vec::<f32>()?, [-2.0, 4.0]);
 /// assert_eq!([mean.to_vec::<f32>()?, variance.to_vec()?], [[2.0], [5.0]]);
 ///
-/// let [_dx, dscale, dbias] = oxidnn::batch_norm_backward(&y, &x, &scale, &saved_mean, &saved_inv_std)?;
+/// let (_dx, dscale, dbias) = oxidnn::batch_norm_backward(&y, &x, &scale, &saved_mean, &saved_inv_std)?;
 /// assert_eq!([dscale.to_vec::<f32>()?, dbias.to_vec()?], [[6.0], [2.0]]);
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
@@ -243,10 +243,10 @@ pub fn batch_norm_backward<'a>(
     scale: impl Into<View<'a>>,
     saved_mean: impl Into<View<'a>>,
     saved_inv_std: impl Into<View<'a>>,
-) -> Result<[Tensor; 3]> {
+) -> Result<(Tensor, Tensor, Tensor)> {
     let (dy, x, scale, mean) = (dy.into(), x.into(), scale.into(), saved_mean.into());
     let operation = BatchNorm::fitting(&x, &scale, mean.desc().dtype())?.output(dy.desc())?.backward()?;
     let args = Args::new().input("dy", dy).input("x", x).input("scale", scale);
     let args = args.input("saved_mean", mean).input("saved_inv_std", saved_inv_std);
-    operation.evaluate(x.device(), args, ["dx", "dscale", "dbias"])
+    operation.evaluate(x.device(), args, ["dx", "dscale", "dbias"]).map(Into::into)
 }

@@ -5,6 +5,7 @@ use oxidnn_ops::activation::Mode;
 use oxidnn_ops::bias_gradient::BiasGradient;
 use oxidnn_ops::conv::{self as ops, ConvProblem, Layer, Pass};
 
+use crate::tensor::packed_like;
 use crate::{Activation, Args, ConvOptions, Operation, Result, Tensor, TensorDesc, View};
 
 /// A convolution layer over one to three spatial axes, from which each pass is an [`Operation`].
@@ -172,11 +173,6 @@ pub fn conv_fused<'a>(
     layer.forward()?.evaluate(x.device(), args, ["y"]).map(|[y]| y)
 }
 
-/// A packed tensor like `desc`, which may have gaps or repeats that its gradient must not.
-fn gradient_of(desc: &TensorDesc) -> Result<TensorDesc> {
-    TensorDesc::packed(desc.dtype(), desc.shape(), desc.layout())
-}
-
 /// The gradient of a convolution's input, which was like `x`.
 pub fn conv_backward_data<'a>(
     dy: impl Into<View<'a>>,
@@ -185,7 +181,7 @@ pub fn conv_backward_data<'a>(
     options: &ConvOptions,
 ) -> Result<Tensor> {
     let (dy, w) = (dy.into(), w.into());
-    let operation = Conv::new(&gradient_of(x)?, w.desc(), options)?.output(dy.desc())?.backward_data()?;
+    let operation = Conv::new(&packed_like(x)?, w.desc(), options)?.output(dy.desc())?.backward_data()?;
     operation.evaluate(dy.device(), Args::new().input("dy", dy).input("w", w), ["dx"]).map(|[dx]| dx)
 }
 
@@ -197,7 +193,7 @@ pub fn conv_backward_weights<'a>(
     options: &ConvOptions,
 ) -> Result<Tensor> {
     let (dy, x) = (dy.into(), x.into());
-    let operation = Conv::new(x.desc(), &gradient_of(w)?, options)?.output(dy.desc())?.backward_weights()?;
+    let operation = Conv::new(x.desc(), &packed_like(w)?, options)?.output(dy.desc())?.backward_weights()?;
     operation.evaluate(dy.device(), Args::new().input("dy", dy).input("x", x), ["dw"]).map(|[dw]| dw)
 }
 

@@ -27,13 +27,23 @@ impl CtcLoss {
             label_lengths: *label_lengths,
             input_lengths: *input_lengths,
             y: TensorDesc::new(x.dtype(), x.shape().get(1..2).unwrap_or_default())?,
-            dx: None,
+            dx: Some(TensorDesc::new(x.dtype(), x.shape())?),
             longest: labels.shape().last().copied().unwrap_or(0),
             blank: 0,
             input: CtcInput::Logits,
             infeasible: Infeasible::Error,
         };
-        Ctc::new(setup).map(|_| Self(setup))
+        Ctc::new(Setup { dx: None, ..setup }).map(|_| Self(setup))
+    }
+
+    /// What `y` is: a packed vector of the losses.
+    pub fn output_desc(&self) -> &TensorDesc {
+        &self.0.y
+    }
+
+    /// Gives `dx` other strides. By default it is packed and row-major.
+    pub fn input_gradient(self, dx: &TensorDesc) -> Self {
+        Self(Setup { dx: Some(*dx), ..self.0 })
     }
 
     /// What `x` holds.
@@ -56,14 +66,14 @@ impl CtcLoss {
         Self(Setup { longest, ..self.0 })
     }
 
-    /// Inputs: `x`, `labels`, `input_lengths`, `label_lengths`. Outputs: `y`, a packed vector of the losses, and `status`.
+    /// Inputs: `x`, `labels`, `input_lengths`, `label_lengths`. Outputs: `y`, `status`.
     pub fn forward(&self) -> Result<Operation> {
-        Ctc::new(self.0).map(Operation::new)
+        Ctc::new(Setup { dx: None, ..self.0 }).map(Operation::new)
     }
 
     /// The same, and in the output `dx` the gradient of each sample's loss.
-    pub fn forward_with_gradient(&self, dx: &TensorDesc) -> Result<Operation> {
-        Ctc::new(Setup { dx: Some(*dx), ..self.0 }).map(Operation::new)
+    pub fn forward_with_gradient(&self) -> Result<Operation> {
+        Ctc::new(self.0).map(Operation::new)
     }
 }
 
@@ -98,7 +108,7 @@ pub fn ctc_loss<'a>(
         };
         loss = loss.longest_label(longest.unwrap_or(0).clamp(0, labels.desc().len() as i64) as usize);
     }
-    let operation = loss.forward_with_gradient(&TensorDesc::new(x.desc().dtype(), x.desc().shape())?)?;
+    let operation = loss.forward_with_gradient()?;
     let args =
         Args::new().input("x", x).input("labels", labels).input("input_lengths", steps).input("label_lengths", counts);
     operation.evaluate_checked(x.device(), args, ["y", "dx"]).map(Into::into)

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use oxidnn_core::device::{self as core, DeviceName};
 use oxidnn_core::gpu::Handle;
@@ -14,6 +15,7 @@ use crate::operation::PlanCache;
 
 /// Settings for [`Device::open`].
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct DeviceOptions(core::DeviceOptions);
 
 impl DeviceOptions {
@@ -89,8 +91,17 @@ impl Device {
         &self.0.stream
     }
 
+    /// Blocks until all work on the device is done, on any stream, and reports any fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        self.core().synchronize()
+    }
+
     fn new(name: DeviceName, options: &DeviceOptions) -> Result<Self> {
-        let stream = Stream(core::Stream::new(&core::Device::open(name, &options.0)?)?);
+        Self::over(&core::Device::open(name, &options.0)?)
+    }
+
+    pub(crate) fn over(device: &core::Device) -> Result<Self> {
+        let stream = Stream(core::Stream::new(device)?);
         Ok(Self(Arc::new(Shared { stream, plans: PlanCache::default() })))
     }
 
@@ -143,11 +154,12 @@ impl Stream {
     /// Borrows a `CUstream`; null is CUDA's default stream. On a CPU the handle is ignored.
     ///
     /// # Safety
-    /// It must belong to the device's primary context, and outlive the result, its clones, and every [`Tensor`] and
-    /// [`PackedWeights`] that is used on it.
+    /// It must belong to the device's primary context, and outlive the result, its clones, and every [`Tensor`],
+    /// [`PackedWeights`] and [`FusionPlan`] with constants that is used on it.
     ///
     /// [`Tensor`]: crate::Tensor
     /// [`PackedWeights`]: crate::PackedWeights
+    /// [`FusionPlan`]: crate::FusionPlan
     pub unsafe fn from_raw(device: &Device, stream: *mut c_void) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { core::Stream::borrowed(device.core(), Handle(stream.expose_provenance())) })
@@ -163,15 +175,29 @@ impl Stream {
         self.0.synchronize()
     }
 
+    /// Waits for the work that `queue` puts on this stream, and returns the time that the device spent on it.
+    pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        Ok(microseconds(self.0.time_each(1, &mut once(queue))?[0]))
+    }
+
     /// Records the runs that `queue` puts on this GPU stream as a graph, and executes none of them.
     ///
     /// # Safety
-    /// `queue` may only run plans on this stream, each with a workspace if it needs one, and on tensors that were last
-    /// used on this stream. No other thread may use the stream meanwhile.
+    /// `queue` may only run plans on this stream, each with a workspace if it needs one, and on tensors, packed
+    /// weights and constants that were last used on this stream. No other thread may use the stream meanwhile.
     pub unsafe fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        let mut queue = Some(queue);
-        self.0.capture(&mut || queue.take().map_or(Ok(()), |queue| queue())).map(Graph)
+        self.0.capture(&mut once(queue)).map(Graph)
     }
+}
+
+/// For the core, which takes closures that it could call again.
+fn once(queue: impl FnOnce() -> Result<()>) -> impl FnMut() -> Result<()> {
+    let mut queue = Some(queue);
+    move || queue.take().map_or(Ok(()), |queue| queue())
+}
+
+pub(crate) fn microseconds(count: f64) -> Duration {
+    Duration::from_nanos((count * 1e3) as u64)
 }
 
 impl fmt::Debug for Stream {
@@ -187,7 +213,8 @@ impl Graph {
     /// Queues the captured runs.
     ///
     /// # Safety
-    /// All their tensors and workspaces must still exist, and `stream` must be the one that they were last used on.
+    /// All their plans, tensors, packed weights and workspaces must still exist, and `stream` must be the one that they
+    /// were last used on. Until this call returns, nothing else may use what the runs write, or write what they read.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.0.launch(&stream.0) }

@@ -2,9 +2,34 @@
 
 use std::ops::Range;
 
-use oxidnn_ops::getitem::{self as ops, INDEX_NAMES, Selection, Selector};
+use oxidnn_ops::getitem::{self as ops, INDEX_NAMES, Selector};
 
+use crate::tensor::packed_like;
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};
+
+/// What a [`GetItem`] takes from each axis. An axis that is not named stays whole.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Selection(Vec<(usize, Selector)>);
+
+impl Selection {
+    /// Everything.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes every `step`-th element of a range on an axis.
+    pub fn slice(mut self, axis: usize, range: Range<usize>, step: usize) -> Self {
+        self.0.push((axis, Selector::Slice { start: range.start, end: range.end, step }));
+        self
+    }
+
+    /// Takes the elements that a tensor names on an axis. Runs call these `index0`, `index1` and so on, by rising axis.
+    pub fn index(mut self, axis: usize, index: &TensorDesc) -> Self {
+        self.0.push((axis, Selector::Index(*index)));
+        self
+    }
+}
 
 /// Indexing with slices and up to five index tensors, as NumPy's `y = x[1:5:2, i, j]`.
 ///
@@ -13,37 +38,40 @@ use crate::{Args, Operation, Result, Tensor, TensorDesc, View};
 /// One that is out of range is a fault in the [status](crate::check_status), and selects zeros.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct GetItem(Selection);
+pub struct GetItem {
+    selection: ops::Selection,
+    y: TensorDesc,
+}
 
 impl GetItem {
-    /// Selects all of `x`. For the gradient, `x` describes `dx`.
-    pub fn new(x: &TensorDesc) -> Self {
-        Self(Selection::new(x))
+    /// Checks the selection. For the gradient, `x` describes `dx`.
+    pub fn new(x: &TensorDesc, selection: &Selection) -> Result<Self> {
+        let whole = ops::Selection::new(x);
+        let selection =
+            selection.0.iter().try_fold(whole, |so_far, &(axis, selector)| so_far.select(axis, selector))?;
+        let y = TensorDesc::new(x.dtype(), &selection.shape())?;
+        Self { selection, y }.output(&y)
     }
 
-    /// Takes every `step`-th element of a range on an axis.
-    pub fn slice(self, axis: usize, Range { start, end }: Range<usize>, step: usize) -> Result<Self> {
-        self.0.select(axis, Selector::Slice { start, end, step }).map(Self)
+    /// What `y` and `dy` are. By default they are packed and row-major.
+    pub fn output_desc(&self) -> &TensorDesc {
+        &self.y
     }
 
-    /// Takes the elements that a tensor names on an axis. Runs call these `index0`, `index1` and so on, by rising axis.
-    pub fn index(self, axis: usize, index: &TensorDesc) -> Result<Self> {
-        self.0.select(axis, Selector::Index(*index)).map(Self)
-    }
-
-    /// The shape of `y` and `dy`.
-    pub fn output_shape(&self) -> Vec<usize> {
-        self.0.shape()
+    /// Gives `y` and `dy` other strides.
+    pub fn output(self, y: &TensorDesc) -> Result<Self> {
+        let indexing = Self { y: *y, ..self };
+        indexing.forward().map(|_| indexing)
     }
 
     /// Inputs: `x` and the index tensors. Outputs: `y`, `status`.
-    pub fn forward(&self, y: &TensorDesc) -> Result<Operation> {
-        ops::GetItem::new(self.0.clone(), y, false).map(Operation::new)
+    pub fn forward(&self) -> Result<Operation> {
+        ops::GetItem::new(self.selection.clone(), &self.y, false).map(Operation::new)
     }
 
     /// Adds `dy` into zeros, in a fixed order. Inputs: `dy` and the index tensors. Outputs: `dx`, `status`.
-    pub fn backward(&self, dy: &TensorDesc) -> Result<Operation> {
-        ops::GetItem::new(self.0.clone(), dy, true).map(Operation::new)
+    pub fn backward(&self) -> Result<Operation> {
+        ops::GetItem::new(self.selection.clone(), &self.y, true).map(Operation::new)
     }
 }
 
@@ -55,28 +83,27 @@ impl GetItem {
 /// let device = Device::auto()?;
 /// let x = Tensor::from_slice(&device, &[3], &[10.0f32, 20.0, 30.0])?;
 /// let index = Tensor::from_slice(&device, &[3], &[2, 0, -1])?;
-/// let y = oxidnn::get_item(&x, 0, &index)?;
+/// let y = oxidnn::get_item(&x, &index, 0)?;
 /// assert_eq!(y.to_vec::<f32>()?, [30.0, 10.0, 30.0]);
-/// assert_eq!(oxidnn::get_item_backward(&y, x.desc(), 0, &index)?.to_vec::<f32>()?, [10.0, 0.0, 60.0]);
-/// assert!(oxidnn::get_item(&x, 0, &Tensor::from_slice(&device, &[1], &[3])?).is_err());
+/// assert_eq!(oxidnn::get_item_backward(&y, &index, x.desc(), 0)?.to_vec::<f32>()?, [10.0, 0.0, 60.0]);
+/// assert!(oxidnn::get_item(&x, &Tensor::from_slice(&device, &[1], &[3])?, 0).is_err());
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
-pub fn get_item<'a>(x: impl Into<View<'a>>, axis: usize, index: impl Into<View<'a>>) -> Result<Tensor> {
+pub fn get_item<'a>(x: impl Into<View<'a>>, index: impl Into<View<'a>>, axis: usize) -> Result<Tensor> {
     let (x, index) = (x.into(), index.into());
-    let selection = GetItem::new(x.desc()).index(axis, index.desc())?;
-    let operation = selection.forward(&TensorDesc::new(x.desc().dtype(), &selection.output_shape())?)?;
+    let operation = GetItem::new(x.desc(), &Selection::new().index(axis, index.desc()))?.forward()?;
     operation.evaluate_checked(x.device(), Args::new().input("x", x).input(INDEX_NAMES[0], index), ["y"]).map(|[y]| y)
 }
 
 /// The gradient of [`get_item`], whose input was like `x`.
 pub fn get_item_backward<'a>(
     dy: impl Into<View<'a>>,
+    index: impl Into<View<'a>>,
     x: &TensorDesc,
     axis: usize,
-    index: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let (dy, index, dx) = (dy.into(), index.into(), TensorDesc::packed(x.dtype(), x.shape(), x.layout())?);
-    let operation = GetItem::new(&dx).index(axis, index.desc())?.backward(dy.desc())?;
+    let (dy, index, dx) = (dy.into(), index.into(), packed_like(x)?);
+    let operation = GetItem::new(&dx, &Selection::new().index(axis, index.desc()))?.output(dy.desc())?.backward()?;
     operation
         .evaluate_checked(dy.device(), Args::new().input("dy", dy).input(INDEX_NAMES[0], index), ["dx"])
         .map(|[dx]| dx)

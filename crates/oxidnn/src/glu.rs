@@ -14,6 +14,7 @@ use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};
 pub struct Glu {
     x: TensorDesc,
     y: TensorDesc,
+    dx: TensorDesc,
     axis: usize,
     gate: Activation,
 }
@@ -22,7 +23,7 @@ impl Glu {
     /// The axis must have an even length.
     pub fn new(x: &TensorDesc, axis: usize, gate: Activation) -> Result<Self> {
         let y = TensorDesc::packed(x.dtype(), &ops::Glu::output_shape(x, axis)?, x.layout())?;
-        Ok(Self { x: *x, y, axis, gate })
+        Ok(Self { x: *x, y, dx: packed_like(x)?, axis, gate })
     }
 
     /// What `y` and `dy` are. By default they are packed, with the layout of `x`.
@@ -36,14 +37,19 @@ impl Glu {
         glu.forward().map(|_| glu)
     }
 
+    /// Gives `dx` other strides. By default it is packed, with the layout of `x`.
+    pub fn input_gradient(self, dx: &TensorDesc) -> Self {
+        Self { dx: *dx, ..self }
+    }
+
     /// Input: `x`. Output: `y`.
     pub fn forward(&self) -> Result<Operation> {
         self.operation(None)
     }
 
     /// Inputs: `dy`, `x`. Output: `dx`.
-    pub fn backward(&self, dx: &TensorDesc) -> Result<Operation> {
-        self.operation(Some(dx))
+    pub fn backward(&self) -> Result<Operation> {
+        self.operation(Some(&self.dx))
     }
 
     fn operation(&self, dx: Option<&TensorDesc>) -> Result<Operation> {
@@ -77,6 +83,6 @@ pub fn glu_backward<'a>(
     gate: Activation,
 ) -> Result<Tensor> {
     let (dy, x) = (dy.into(), x.into());
-    let operation = Glu::new(x.desc(), axis, gate)?.output(dy.desc())?.backward(&packed_like(x.desc())?)?;
+    let operation = Glu::new(x.desc(), axis, gate)?.output(dy.desc())?.backward()?;
     operation.evaluate(dy.device(), Args::new().input("dy", dy).input("x", x), ["dx"]).map(|[dx]| dx)
 }

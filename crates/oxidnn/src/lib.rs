@@ -37,6 +37,20 @@
 //! **Your own memory and stream**, for frameworks: [`View::from_raw`], [`ViewMut::from_raw`], [`Stream::from_raw`] and
 //! [`Stream::capture`]. These are `unsafe`. Everything else is sound although a GPU runs ahead of the host: a tensor
 //! stays alive until the work that uses it is done, and work on different streams is ordered by the tensors it shares.
+//!
+//! # Conventions
+//!
+//! - A one-call function takes its tensors first, `dy` before the others, then the descriptions of tensors that it does
+//!   not read, then axes and settings. Several results come as a tuple.
+//! - A layer, such as [`Conv`] or [`Pool`], is made from descriptions in that same order. Its `output_desc` says what
+//!   `y` and `dy` are, and `output` changes that. Each of its passes is a method without arguments.
+//! - The gradient of the tensor `NAME` is `dNAME`. If the backward pass does not read `x`, then `x` describes `dx`.
+//!   Otherwise `dx` is packed, with the layout of `x`, and `input_gradient` changes that.
+//!
+//! # Stability
+//!
+//! What this documentation shows keeps working in later releases, with the names of tensors, scalars and solvers. Items
+//! that it hides are for oxidnn's own crates. The text of messages may change, and so may the solver that a plan chooses.
 
 mod activation;
 mod adam;
@@ -47,6 +61,8 @@ mod conv;
 mod ctc;
 mod device;
 mod dropout;
+#[doc(hidden)]
+pub mod front_end;
 mod fusion;
 mod gemm;
 mod getitem;
@@ -55,10 +71,11 @@ mod loss;
 mod lrn;
 mod norm;
 mod operation;
+#[cfg(test)]
+mod ordering;
 mod plan;
 mod pool;
 mod prelu;
-mod queue;
 mod reduce;
 mod rnn;
 mod rope;
@@ -83,7 +100,7 @@ pub use oxidnn_ops::rnn::{RnnCell, RnnOptions, RnnParameter, RnnWeightLayout, Se
 pub use activation::{Activation, activate, activate_backward, activate_in_place};
 pub use adam::{Adam, AdamForm};
 pub use args::Args;
-pub use batch_norm::{BatchNorm, RunningStatistics, batch_norm, batch_norm_backward, batch_norm_inference};
+pub use batch_norm::{BatchNorm, RunningStatistics, batch_norm_backward, batch_norm_inference, batch_norm_training};
 pub use cat::{Cat, cat};
 pub use conv::{Conv, Epilogue, conv, conv_backward_bias, conv_backward_data, conv_backward_weights, conv_fused};
 pub use ctc::{CtcLoss, ctc_loss};
@@ -91,13 +108,13 @@ pub use device::{Device, DeviceOptions, Graph, Stream};
 pub use dropout::{Dropout, DropoutMask, dropout, xorwow_states};
 pub use fusion::{Fusion, FusionPlan};
 pub use gemm::{Gemm, gemm};
-pub use getitem::{GetItem, get_item, get_item_backward};
+pub use getitem::{GetItem, Selection, get_item, get_item_backward};
 pub use glu::{Glu, glu, glu_backward};
 pub use loss::{
     MultiMarginLoss, SoftMarginLoss, multi_margin_loss, multi_margin_loss_backward, soft_margin_loss,
     soft_margin_loss_backward,
 };
-pub use lrn::{Lrn, lrn, lrn_backward};
+pub use lrn::{Lrn, LrnOptions, lrn, lrn_backward};
 pub use norm::{Norm, group_norm, layer_norm, rms_norm};
 pub use operation::Operation;
 pub use plan::{PackedWeights, Plan, PlanOptions};
@@ -115,5 +132,5 @@ pub use view::{View, ViewMut};
 
 /// Runs the README's example as a test.
 #[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;

@@ -3,11 +3,8 @@
 use oxidnn_ops::multi_margin::{MultiMargin, Setup};
 use oxidnn_ops::soft_margin::SoftMargin;
 
+use crate::tensor::packed_like;
 use crate::{Args, LossReduction, Operation, Result, Tensor, TensorDesc, View};
-
-fn packed_like(x: &TensorDesc) -> Result<TensorDesc> {
-    TensorDesc::packed(x.dtype(), x.shape(), x.layout())
-}
 
 /// The soft margin loss, `log(1 + exp(-target x))`, for an `x` and a `target` of one shape and type.
 #[derive(Clone, Debug)]
@@ -16,6 +13,7 @@ pub struct SoftMarginLoss {
     x: TensorDesc,
     target: TensorDesc,
     y: TensorDesc,
+    dx: TensorDesc,
     reduction: LossReduction,
 }
 
@@ -23,7 +21,8 @@ impl SoftMarginLoss {
     /// Checks the shapes.
     pub fn new(x: &TensorDesc, target: &TensorDesc, reduction: LossReduction) -> Result<Self> {
         let y = TensorDesc::packed(x.dtype(), reduction.shape(x.shape()), x.layout())?;
-        SoftMargin::new(x, target, &y, None, reduction).map(|_| Self { x: *x, target: *target, y, reduction })
+        SoftMargin::new(x, target, &y, None, reduction)?;
+        Ok(Self { x: *x, target: *target, y, dx: packed_like(x)?, reduction })
     }
 
     /// What `y` and `dy` are. By default they are packed like `x`, or one element if the losses are reduced.
@@ -33,7 +32,12 @@ impl SoftMarginLoss {
 
     /// Gives `y` and `dy` other strides. A `dy` may have the shape of `x` whatever the reduction.
     pub fn output(self, y: &TensorDesc) -> Result<Self> {
-        SoftMargin::new(&self.x, &self.target, y, Some(&self.x), self.reduction).map(|_| Self { y: *y, ..self })
+        SoftMargin::new(&self.x, &self.target, y, Some(&self.dx), self.reduction).map(|_| Self { y: *y, ..self })
+    }
+
+    /// Gives `dx` other strides. By default it is packed, with the layout of `x`.
+    pub fn input_gradient(self, dx: &TensorDesc) -> Self {
+        Self { dx: *dx, ..self }
     }
 
     /// Inputs: `x`, `target`. Output: `y`.
@@ -42,8 +46,8 @@ impl SoftMarginLoss {
     }
 
     /// Inputs: `dy`, `x`, `target`. Output: `dx`.
-    pub fn backward(&self, dx: &TensorDesc) -> Result<Operation> {
-        SoftMargin::new(&self.x, &self.target, &self.y, Some(dx), self.reduction).map(Operation::new)
+    pub fn backward(&self) -> Result<Operation> {
+        SoftMargin::new(&self.x, &self.target, &self.y, Some(&self.dx), self.reduction).map(Operation::new)
     }
 }
 
@@ -78,7 +82,7 @@ pub fn soft_margin_loss_backward<'a>(
     let (dy, x, target) = (dy.into(), x.into(), target.into());
     let loss = SoftMarginLoss::new(x.desc(), target.desc(), reduction)?.output(dy.desc())?;
     let args = Args::new().input("dy", dy).input("x", x).input("target", target);
-    loss.backward(&packed_like(x.desc())?)?.evaluate(x.device(), args, ["dx"]).map(|[dx]| dx)
+    loss.backward()?.evaluate(x.device(), args, ["dx"]).map(|[dx]| dx)
 }
 
 /// The multi-class margin loss of scores `x`, `[samples, classes]`, and of each sample's class in `target`, int32 or int64.
@@ -93,8 +97,8 @@ impl MultiMarginLoss {
     /// Checks the shapes.
     pub fn new(x: &TensorDesc, target: &TensorDesc, reduction: LossReduction) -> Result<Self> {
         let y = TensorDesc::new(x.dtype(), reduction.shape(target.shape()))?;
-        let setup = Setup { x: *x, target: *target, weight: None, y, dx: None, power: 1, reduction };
-        MultiMargin::new(setup).map(|_| Self(setup))
+        let setup = Setup { x: *x, target: *target, weight: None, y, dx: Some(packed_like(x)?), power: 1, reduction };
+        MultiMargin::new(Setup { dx: None, ..setup }).map(|_| Self(setup))
     }
 
     /// What `y` and `dy` are: a vector with an element for each sample, or one element if the losses are reduced.
@@ -104,7 +108,12 @@ impl MultiMarginLoss {
 
     /// Gives `y` and `dy` another stride. A `dy` may have an element for each sample whatever the reduction.
     pub fn output(self, y: &TensorDesc) -> Result<Self> {
-        MultiMargin::new(Setup { y: *y, dx: Some(self.0.x), ..self.0 }).map(|_| Self(Setup { y: *y, ..self.0 }))
+        MultiMargin::new(Setup { y: *y, ..self.0 }).map(|_| Self(Setup { y: *y, ..self.0 }))
+    }
+
+    /// Gives `dx` other strides. By default it is packed, with the layout of `x`.
+    pub fn input_gradient(self, dx: &TensorDesc) -> Self {
+        Self(Setup { dx: Some(*dx), ..self.0 })
     }
 
     /// Weighs each sample by its class, with a vector of the type of `x`.
@@ -119,12 +128,12 @@ impl MultiMarginLoss {
 
     /// Inputs: `x`, `target`, and `weight` if declared. Outputs: `y`, `status`. Scalar: `margin` (1).
     pub fn forward(&self) -> Result<Operation> {
-        MultiMargin::new(self.0).map(Operation::new)
+        MultiMargin::new(Setup { dx: None, ..self.0 }).map(Operation::new)
     }
 
     /// Inputs: `dy`, and those of the forward pass. Outputs: `dx`, `status`. Scalar: `margin` (1).
-    pub fn backward(&self, dx: &TensorDesc) -> Result<Operation> {
-        MultiMargin::new(Setup { dx: Some(*dx), ..self.0 }).map(Operation::new)
+    pub fn backward(&self) -> Result<Operation> {
+        MultiMargin::new(self.0).map(Operation::new)
     }
 }
 
@@ -160,5 +169,5 @@ pub fn multi_margin_loss_backward<'a>(
     let (dy, x, target) = (dy.into(), x.into(), target.into());
     let loss = MultiMarginLoss::new(x.desc(), target.desc(), reduction)?.output(dy.desc())?;
     let args = Args::new().input("dy", dy).input("x", x).input("target", target);
-    loss.backward(&packed_like(x.desc())?)?.evaluate_checked(x.device(), args, ["dx"]).map(|[dx]| dx)
+    loss.backward()?.evaluate_checked(x.device(), args, ["dx"]).map(|[dx]| dx)
 }

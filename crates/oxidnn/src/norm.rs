@@ -3,10 +3,11 @@
 use oxidnn_core::require;
 use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
 
+use crate::tensor::packed_like;
 use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};
 
-/// `y = activation((x + residual - mean) rstd weight + bias)`, where `rstd = 1 / sqrt(variance + eps)` and the variance
-/// is the biased one.
+/// `y = activation((x + residual - mean) rstd weight + bias)`, where `rstd = 1 / sqrt(variance + epsilon)` and the
+/// variance is the biased one.
 ///
 /// Each tensor is fp32, fp16 or bf16, with any strides. The statistics are fp32.
 ///
@@ -17,7 +18,7 @@ use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};
 /// let x = Tensor::from_slice(&device, &[2, 2], &[1.0f32, 3.0, 10.0, 2.0])?;
 /// let weight = Tensor::from_slice(&device, &[2], &[1.0f32, 10.0])?;
 /// let norm = Norm::layer(x.desc(), 1)?.weight(weight.desc()).epsilon(0.0);
-/// let plan = Plan::new(&device, &norm.forward_training()?, &PlanOptions::new())?;
+/// let plan = Plan::new(&device, &norm.training()?, &PlanOptions::new())?;
 ///
 /// let mut y = Tensor::zeros(&device, norm.output_desc())?;
 /// let mut mean = Tensor::zeros(&device, norm.statistics_desc())?;
@@ -33,6 +34,7 @@ use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};
 pub struct Norm {
     layer: NormLayer,
     y: TensorDesc,
+    dx: TensorDesc,
     statistics: TensorDesc,
     activation: Activation,
     epsilon: f64,
@@ -56,8 +58,8 @@ impl Norm {
     }
 
     fn new(kind: Kind, x: &TensorDesc) -> Result<Self> {
-        let (layer, y) = (NormLayer::new(kind, x)?, TensorDesc::packed(x.dtype(), x.shape(), x.layout())?);
-        Ok(Self { layer, y, statistics: layer.statistics()?, activation: Activation::Identity, epsilon: 1e-5 })
+        let (layer, y) = (NormLayer::new(kind, x)?, packed_like(x)?);
+        Ok(Self { layer, y, dx: y, statistics: layer.statistics()?, activation: Activation::Identity, epsilon: 1e-5 })
     }
 
     /// Declares the input `weight`.
@@ -84,7 +86,7 @@ impl Norm {
         Self { activation, ..self }
     }
 
-    /// Sets the default of the scalar `eps`, which is otherwise 1e-5.
+    /// Sets the default of the scalar `epsilon`, which is otherwise 1e-5.
     pub fn epsilon(self, epsilon: f64) -> Self {
         Self { epsilon, ..self }
     }
@@ -100,26 +102,31 @@ impl Norm {
         &self.y
     }
 
+    /// Gives `dx` other strides. By default it is packed, with the layout of `x`.
+    pub fn input_gradient(self, dx: &TensorDesc) -> Self {
+        Self { dx: *dx, ..self }
+    }
+
     /// The description of `mean` and `rstd`: the axes before the normalised ones, or `[batch, groups]`.
     pub fn statistics_desc(&self) -> &TensorDesc {
         &self.statistics
     }
 
-    /// Inputs: `x`, and `residual`, `weight` and `bias` if declared. Output: `y`. Scalar: `eps`.
+    /// Inputs: `x`, and `residual`, `weight` and `bias` if declared. Output: `y`. Scalar: `epsilon`.
     pub fn forward(&self) -> Result<Operation> {
         self.operation(Pass::Forward { y: self.y, saves_statistics: false })
     }
 
     /// As [`forward`](Self::forward), and also writes `rstd` and, unless it is an RMS norm, `mean`.
-    pub fn forward_training(&self) -> Result<Operation> {
+    pub fn training(&self) -> Result<Operation> {
         self.operation(Pass::Forward { y: self.y, saves_statistics: true })
     }
 
     /// Inputs: `dy`, `x`, the saved statistics, `residual` and `weight` if declared, and a declared `bias` if there is
-    /// an activation. Outputs: `dx`, which is like `x` and is the residual's gradient too, and a packed `dweight` and
-    /// `dbias` for those that are declared.
+    /// an activation. Outputs: `dx`, which is the residual's gradient too, and a packed `dweight` and `dbias` for
+    /// those that are declared.
     pub fn backward(&self) -> Result<Operation> {
-        self.operation(Pass::Backward { dy: self.y, dx: self.layer.x })
+        self.operation(Pass::Backward { dy: self.y, dx: self.dx })
     }
 
     fn operation(&self, pass: Pass) -> Result<Operation> {
@@ -164,9 +171,9 @@ pub fn rms_norm<'a>(x: impl Into<View<'a>>, weight: impl Into<View<'a>>, epsilon
 /// [Group norm](Norm::group).
 pub fn group_norm<'a>(
     x: impl Into<View<'a>>,
-    groups: usize,
     weight: impl Into<View<'a>>,
     bias: impl Into<View<'a>>,
+    groups: usize,
     epsilon: f64,
 ) -> Result<Tensor> {
     evaluate(Kind::Group(groups), x.into(), Some(weight.into()), Some(bias.into()), epsilon)

@@ -6,7 +6,7 @@ use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use oxidnn_core::plan::{self as core, Op, Problem, Scalars};
+use oxidnn_core::plan::{self as core, Op, Operand, Problem, Scalars};
 
 use crate::{Args, Device, Result, Tensor, TensorDesc, ViewMut, plan};
 
@@ -51,21 +51,17 @@ impl Operation {
 
     /// The name and the description of each tensor that a run only reads.
     pub fn inputs(&self) -> Vec<(&'static str, TensorDesc)> {
-        self.tensors(false)
+        described(&self.key.problem.operands(), false)
     }
 
     /// The name and the description of each tensor that a run writes.
     pub fn outputs(&self) -> Vec<(&'static str, TensorDesc)> {
-        self.tensors(true)
+        described(&self.key.problem.operands(), true)
     }
 
     /// The names of the solvers that can run it on `device`, best estimate first. Nothing is compiled or run.
     pub fn solvers(&self, device: &Device) -> Vec<&'static str> {
         core::Survey::of(&*self.key.problem, device.core().target()).best_of_each().iter().map(|it| it.solver).collect()
-    }
-
-    fn tensors(&self, outputs: bool) -> Vec<(&'static str, TensorDesc)> {
-        self.key.problem.operands().iter().filter(|it| it.is_output() == outputs).map(|it| (it.name, it.desc)).collect()
     }
 
     /// Runs it with the device's cached plan, into a new tensor for each of the outputs `names`.
@@ -90,6 +86,11 @@ impl Operation {
             .try_into()
             .map_err(|_| oxidnn_core::invalid("the results", "outputs of the operation", names.join(", ")))
     }
+}
+
+/// The inputs or the outputs among `operands`.
+pub(crate) fn described(operands: &[Operand], outputs: bool) -> Vec<(&'static str, TensorDesc)> {
+    operands.iter().filter(|it| it.is_output() == outputs).map(|it| (it.name, it.desc)).collect()
 }
 
 impl fmt::Display for Operation {

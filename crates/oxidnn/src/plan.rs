@@ -1,6 +1,5 @@
 //! Plans, and the checks that make running one safe.
 
-use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 use std::time::Duration;
@@ -10,11 +9,14 @@ use oxidnn_core::plan::{self as core, Access, Call, Operand, Scalars};
 use oxidnn_core::{invalid, require};
 
 use crate::args::Argument;
+use crate::device::microseconds;
+use crate::operation::described;
 use crate::view::Raw;
-use crate::{Args, Device, Operation, Result, Solution, View};
+use crate::{Args, Device, Operation, Result, Solution, TensorDesc, View};
 
 /// How [`Plan::new`] chooses. By default it asks the tuning database, else trusts its estimates, and runs nothing.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct PlanOptions(pub(crate) core::PlanOptions);
 
 impl PlanOptions {
@@ -29,7 +31,9 @@ impl PlanOptions {
         self
     }
 
-    /// Allows only the solver with this name. `"reference"` is the slow f64 code that defines what is correct.
+    /// Allows only the solver with this name, or the one [`Solution`] that prints as it.
+    ///
+    /// `"reference"` is the slow f64 code that defines what is correct.
     pub fn solver(mut self, name: impl Into<String>) -> Self {
         self.0.solver = Some(name.into());
         self
@@ -46,8 +50,8 @@ impl PlanOptions {
 #[derive(Clone)]
 pub struct Plan {
     device: Device,
-    core: core::Plan,
-    scalars: Scalars,
+    pub(crate) core: core::Plan,
+    pub(crate) scalars: Scalars,
 }
 
 /// Constant weights, in the form that a plan reads fastest. Plans that differ only in batch and image size can usually
@@ -66,7 +70,7 @@ impl Plan {
     pub fn find(device: &Device, operation: &Operation, options: &PlanOptions) -> Result<Vec<(Self, Duration)>> {
         let ranking = core::Choice::afresh(&operation.key.problem, device.core(), &options.0)?.rank()?;
         let plan = |core| Self { device: device.clone(), core, scalars: operation.scalars };
-        Ok(ranking.into_iter().map(|(core, us)| (plan(core), Duration::from_nanos((us * 1e3) as u64))).collect())
+        Ok(ranking.into_iter().map(|(core, us)| (plan(core), microseconds(us))).collect())
     }
 
     /// Where it runs.
@@ -82,6 +86,16 @@ impl Plan {
     /// That solver and its configuration.
     pub fn solution(&self) -> Solution {
         Solution(self.core.candidate().clone())
+    }
+
+    /// The name and the description of each tensor that a run only reads.
+    pub fn inputs(&self) -> Vec<(&'static str, TensorDesc)> {
+        described(self.core.operands(), false)
+    }
+
+    /// The name and the description of each tensor that a run writes.
+    pub fn outputs(&self) -> Vec<(&'static str, TensorDesc)> {
+        described(self.core.operands(), true)
     }
 
     /// The scratch memory that a run needs.
@@ -113,30 +127,17 @@ impl Plan {
     pub fn run(&self, args: Args) -> Result<()> {
         run(&self.device, &self.core, &self.scalars, args)
     }
-
-    /// Runs on bare addresses, for a caller that has checked them itself. `args` gives only the scalars and the stream.
-    ///
-    /// # Safety
-    /// `tensors` must hold the operation's [inputs](Operation::inputs) and then its [outputs](Operation::outputs), each
-    /// as [`View::from_raw`] or [`ViewMut::from_raw`](crate::ViewMut::from_raw) requires for its description.
-    /// `workspace` must likewise have [`workspace_bytes`](Self::workspace_bytes). Nothing that is written may overlap
-    /// anything else.
-    pub unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
-        let (stream, operands) = (args.raw_stream(&self.device)?, self.core.operands());
-        require(self.core.packing().is_none(), "a plan that runs on addresses", "without constant weights", self)?;
-        let mut addresses = Addresses::new(tensors, operands.iter())?;
-        let tensors = Vec::from_iter(operands.iter().map(|operand| (operand.name, addresses.next(operand))));
-        let mut scalars = self.scalars;
-        args.scalars.iter().try_for_each(|&(name, value)| scalars.set(name, value))?;
-        // SAFETY: the caller's promise.
-        unsafe { self.core.run(&Call { stream, tensors: &tensors, scalars: &scalars, workspace: workspace.into() }) }
-    }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "MIOpenDriver {} -S {}", self.core.problem().command(&self.scalars), self.core.candidate().label())
+        f.write_str(&driver_line(&self.core, &self.scalars))
     }
+}
+
+/// The line that runs the same problem with the same solution.
+pub(crate) fn driver_line(plan: &core::Plan, scalars: &Scalars) -> String {
+    format!("MIOpenDriver {} --solution {}", plan.problem().command(scalars), plan.candidate().label())
 }
 
 impl fmt::Debug for Plan {
@@ -148,30 +149,6 @@ impl fmt::Debug for Plan {
 impl fmt::Debug for PackedWeights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} on {}", self.0.packing.format, self.0.buffer.device().name())
-    }
-}
-
-/// The addresses of a raw run, handed out in the order of its operands.
-pub(crate) struct Addresses<'a>([std::slice::Iter<'a, *mut c_void>; 2]);
-
-impl<'a> Addresses<'a> {
-    pub fn new<'b>(tensors: &'a [*mut c_void], operands: impl Iterator<Item = &'b Operand>) -> Result<Self> {
-        let (all, inputs) = operands.fold((0, 0), |(all, inputs), it| (all + 1, inputs + usize::from(!it.is_output())));
-        require(tensors.len() == all, "the number of addresses", all, tensors.len())?;
-        Ok(Self([tensors[..inputs].iter(), tensors[inputs..].iter()]))
-    }
-
-    pub fn next(&mut self, operand: &Operand) -> Address {
-        self.0[usize::from(operand.is_output())].next().map_or(Address::NULL, |&address| address.into())
-    }
-}
-
-impl<'a> Args<'a> {
-    /// The stream of a raw run.
-    pub(crate) fn raw_stream(&self, device: &'a Device) -> Result<&'a oxidnn_core::device::Stream> {
-        require(self.tensors.is_empty() && self.workspace.is_none(), "a raw run's tensors", "addresses", "a view")?;
-        let stream = &self.stream.unwrap_or(device.stream()).0;
-        device.check_owns("the stream", stream.device()).map(|()| stream)
     }
 }
 
@@ -242,15 +219,13 @@ pub(crate) fn check_workspace(device: &Device, Raw { device: owner, desc, .. }: 
 }
 
 pub(crate) fn run(device: &Device, plan: &core::Plan, defaults: &Scalars, args: Args) -> Result<()> {
-    let (stream, operands) = (&args.stream.unwrap_or(device.stream()).0, plan.operands());
-    device.check_owns("the stream", stream.device())?;
+    let (stream, operands) = (args.stream_on(device)?, plan.operands());
     if let Some((stray, _)) = args.tensors.iter().find(|(name, _)| operands.iter().all(|operand| operand.name != *name))
     {
         let names: Vec<_> = operands.iter().map(|operand| operand.name).collect();
         return Err(invalid("a tensor's name", format_args!("one of {}", names.join(", ")), stray));
     }
-    let mut scalars = *defaults;
-    args.scalars.iter().try_for_each(|&(name, value)| scalars.set(name, value))?;
+    let scalars = args.scalars_over(defaults)?;
 
     let bound = operands.iter().filter(|operand| operand.access != Access::Folded);
     let mut uses = bound.map(|operand| bind(device, plan, operand, &args)).collect::<Result<Vec<_>>>()?;

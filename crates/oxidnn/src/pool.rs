@@ -2,6 +2,7 @@
 
 use oxidnn_ops::pool::{PoolProblem, Pooling};
 
+use crate::tensor::packed_like;
 use crate::{Args, DType, IndexMode, Operation, PoolOptions, Result, Tensor, TensorDesc, View};
 
 /// A pooling layer over one to three spatial axes, from which each pass is an [`Operation`].
@@ -15,7 +16,7 @@ pub struct Pool(Pooling);
 impl Pool {
     /// Checks the shapes. For the gradient, `x` describes `dx`.
     pub fn new(x: &TensorDesc, options: &PoolOptions) -> Result<Self> {
-        options.resolve(x).map(Self)
+        Pooling::of(x, options).map(Self)
     }
 
     /// What `y` and `dy` are. By default they are packed, with the layout of `x`.
@@ -90,7 +91,7 @@ pub fn pool_backward<'a>(
     x: &TensorDesc,
     options: &PoolOptions,
 ) -> Result<Tensor> {
-    let (dy, dx) = (dy.into(), TensorDesc::packed(x.dtype(), x.shape(), x.layout())?);
+    let (dy, dx) = (dy.into(), packed_like(x)?);
     let mut pool = Pool::new(&dx, options)?.output(dy.desc())?;
     if let Some(indices) = indices {
         pool = pool.indices(indices.desc(), IndexMode::Window)?;

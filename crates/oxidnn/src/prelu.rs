@@ -15,12 +15,15 @@ pub struct Prelu {
     x: TensorDesc,
     weight: TensorDesc,
     y: TensorDesc,
+    dx: TensorDesc,
+    dweight: TensorDesc,
 }
 
 impl Prelu {
     /// Checks the shapes.
     pub fn new(x: &TensorDesc, weight: &TensorDesc) -> Result<Self> {
-        Self { x: *x, weight: *weight, y: *x }.output(&packed_like(x)?)
+        let y = packed_like(x)?;
+        Self { x: *x, weight: *weight, y, dx: y, dweight: packed_like(weight)? }.output(&y)
     }
 
     /// What `y` and `dy` are. By default they are packed, with the layout of `x`.
@@ -34,14 +37,24 @@ impl Prelu {
         prelu.forward().map(|_| prelu)
     }
 
+    /// Gives `dx` other strides. By default it is packed, with the layout of `x`.
+    pub fn input_gradient(self, dx: &TensorDesc) -> Self {
+        Self { dx: *dx, ..self }
+    }
+
+    /// Gives `dweight` another stride. By default it is packed.
+    pub fn weight_gradient(self, dweight: &TensorDesc) -> Self {
+        Self { dweight: *dweight, ..self }
+    }
+
     /// Inputs: `x`, `weight`. Output: `y`.
     pub fn forward(&self) -> Result<Operation> {
         ops::Prelu::new(&self.x, &self.weight, &self.y, None).map(Operation::new)
     }
 
     /// Inputs: `dy`, `x`, `weight`. Outputs: `dx`, `dweight`.
-    pub fn backward(&self, dx: &TensorDesc, dweight: &TensorDesc) -> Result<Operation> {
-        ops::Prelu::new(&self.x, &self.weight, &self.y, Some([dx, dweight])).map(Operation::new)
+    pub fn backward(&self) -> Result<Operation> {
+        ops::Prelu::new(&self.x, &self.weight, &self.y, Some([&self.dx, &self.dweight])).map(Operation::new)
     }
 }
 
@@ -71,8 +84,7 @@ pub fn prelu_backward<'a>(
     weight: impl Into<View<'a>>,
 ) -> Result<(Tensor, Tensor)> {
     let (dy, x, weight) = (dy.into(), x.into(), weight.into());
-    let layer = Prelu::new(x.desc(), weight.desc())?.output(dy.desc())?;
-    let operation = layer.backward(&packed_like(x.desc())?, &packed_like(weight.desc())?)?;
+    let operation = Prelu::new(x.desc(), weight.desc())?.output(dy.desc())?.backward()?;
     let args = Args::new().input("dy", dy).input("x", x).input("weight", weight);
     operation.evaluate(dy.device(), args, ["dx", "dweight"]).map(Into::into)
 }

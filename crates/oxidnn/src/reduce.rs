@@ -18,7 +18,7 @@ pub struct Reduce {
 }
 
 /// Refuses another shape in place of `usual`.
-pub(crate) fn of_shape(name: &str, desc: &TensorDesc, usual: &TensorDesc) -> Result<TensorDesc> {
+fn of_shape(name: &str, desc: &TensorDesc, usual: &TensorDesc) -> Result<TensorDesc> {
     let [ours, theirs] = [desc, usual].map(|desc| oxidnn_core::tensor::Dims(desc.shape()));
     oxidnn_core::require(desc.shape() == usual.shape(), format_args!("the shape of {name}"), theirs, ours)
         .map(|()| *desc)
@@ -26,7 +26,7 @@ pub(crate) fn of_shape(name: &str, desc: &TensorDesc, usual: &TensorDesc) -> Res
 
 impl Reduce {
     /// Checks the axes.
-    pub fn new(x: &TensorDesc, op: ReduceOp, axes: &[usize]) -> Result<Self> {
+    pub fn new(x: &TensorDesc, axes: &[usize], op: ReduceOp) -> Result<Self> {
         let y = TensorDesc::packed(x.dtype(), &ops::reduced_shape(x, axes)?, x.layout())?;
         Ok(Self { x: *x, y, indices: None, op, nans: NanMode::Propagate })
     }
@@ -70,20 +70,20 @@ impl Reduce {
 /// use oxidnn::{Device, ReduceOp, Tensor};
 ///
 /// let x = Tensor::from_slice(&Device::auto()?, &[2, 2], &[3.0f32, -4.0, 0.0, 2.0])?;
-/// assert_eq!(oxidnn::reduce(&x, ReduceOp::Norm2, &[1])?.to_vec::<f32>()?, [5.0, 2.0]);
-/// let (smallest, place) = oxidnn::reduce_with_indices(&x, ReduceOp::Min, &[0, 1])?;
+/// assert_eq!(oxidnn::reduce(&x, &[1], ReduceOp::Norm2)?.to_vec::<f32>()?, [5.0, 2.0]);
+/// let (smallest, place) = oxidnn::reduce_with_indices(&x, &[0, 1], ReduceOp::Min)?;
 /// assert_eq!((smallest.to_vec::<f32>()?, place.to_vec::<i64>()?), (vec![-4.0], vec![1]));
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
-pub fn reduce<'a>(x: impl Into<View<'a>>, op: ReduceOp, axes: &[usize]) -> Result<Tensor> {
+pub fn reduce<'a>(x: impl Into<View<'a>>, axes: &[usize], op: ReduceOp) -> Result<Tensor> {
     let x = x.into();
-    Reduce::new(x.desc(), op, axes)?.forward()?.evaluate(x.device(), Args::new().input("x", x), ["y"]).map(|[y]| y)
+    Reduce::new(x.desc(), axes, op)?.forward()?.evaluate(x.device(), Args::new().input("x", x), ["y"]).map(|[y]| y)
 }
 
 /// An extreme over `axes`, and as int64 where it first occurs.
-pub fn reduce_with_indices<'a>(x: impl Into<View<'a>>, op: ReduceOp, axes: &[usize]) -> Result<(Tensor, Tensor)> {
+pub fn reduce_with_indices<'a>(x: impl Into<View<'a>>, axes: &[usize], op: ReduceOp) -> Result<(Tensor, Tensor)> {
     let x = x.into();
-    let reduce = Reduce::new(x.desc(), op, axes)?;
+    let reduce = Reduce::new(x.desc(), axes, op)?;
     let indices = reduce.y.with_dtype(DType::I64)?;
     reduce
         .indices(&indices)?
@@ -108,13 +108,31 @@ impl KthValue {
     pub fn new(x: &TensorDesc, axis: usize, k: usize) -> Result<Self> {
         let y = TensorDesc::packed(x.dtype(), &ops::reduced_shape(x, &[axis])?, x.layout())?;
         let indices = y.with_dtype(DType::I64)?;
-        Self { x: *x, y, indices, axis, k }.outputs(&y, &indices)
+        Self { x: *x, y, indices, axis, k }.checked()
     }
 
-    /// Gives the results other strides, or the indices another type of 32 or 64 bits.
-    pub fn outputs(self, y: &TensorDesc, indices: &TensorDesc) -> Result<Self> {
-        let changed = Self { y: *y, indices: *indices, ..self };
-        changed.forward().map(|_| changed)
+    /// What `y` is.
+    pub fn output_desc(&self) -> &TensorDesc {
+        &self.y
+    }
+
+    /// Gives `y` other strides.
+    pub fn output(self, y: &TensorDesc) -> Result<Self> {
+        Self { y: *y, ..self }.checked()
+    }
+
+    /// What `indices` is.
+    pub fn indices_desc(&self) -> &TensorDesc {
+        &self.indices
+    }
+
+    /// Gives `indices` other strides, or another integer type of 32 or 64 bits.
+    pub fn indices(self, indices: &TensorDesc) -> Result<Self> {
+        Self { indices: *indices, ..self }.checked()
+    }
+
+    fn checked(self) -> Result<Self> {
+        self.forward().map(|_| self)
     }
 
     /// Input: `x`. Outputs: `y`, and in `indices` the first place that holds its value.

@@ -33,7 +33,7 @@ pub struct Rnn {
 
 impl Rnn {
     /// Checks the sizes. There are no states at first: every sequence starts from zeros, and only `y` comes back.
-    pub fn new(options: &RnnOptions, sequences: &Sequences, dtype: DType) -> Result<Self> {
+    pub fn new(dtype: DType, sequences: &Sequences, options: &RnnOptions) -> Result<Self> {
         let (weights, sequences, states) = (Weights::new(options)?, sequences.clone(), RnnStates::default());
         let rnn = Self { options: *options, weights, sequences, dtype, states, dropout: None };
         rnn.problem(RnnPass::BackwardData).map(|_| rnn)
@@ -51,7 +51,7 @@ impl Rnn {
         self
     }
 
-    /// Drops this share of the input of every layer but the first, in training. [`forward`](Self::forward) and
+    /// Drops this share of the input of every layer but the first, in training. [`training`](Self::training) and
     /// [`backward_data`](Self::backward_data) then take the integer `seed` (0): give both the same, and each step of
     /// training another.
     pub fn dropout(self, rate: f64) -> Result<Self> {
@@ -87,7 +87,7 @@ impl Rnn {
     }
 
     /// Training's forward pass: [`inference`](Self::inference) with dropout, and one more output, `reserve`.
-    pub fn forward(&self) -> Result<Operation> {
+    pub fn training(&self) -> Result<Operation> {
         self.operation(RnnPass::Training)
     }
 
@@ -136,6 +136,6 @@ pub fn rnn<'a>(
     options: &RnnOptions,
 ) -> Result<Tensor> {
     let x = x.into();
-    let operation = Rnn::new(options, sequences, x.desc().dtype())?.inference()?;
+    let operation = Rnn::new(x.desc().dtype(), sequences, options)?.inference()?;
     operation.evaluate(x.device(), Args::new().input("x", x).input("w", w), ["y"]).map(|[y]| y)
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use oxidnn_ops::softmax::SoftmaxProblem;
 
+use crate::tensor::packed_like;
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};
 
 /// `y = exp(x) / sum(exp(x))` or its logarithm, with the sum over one axis or several neighbouring ones.
@@ -34,7 +35,7 @@ impl Softmax {
 
     /// Over several together. MIOpen's instance mode is `1..rank`.
     pub fn over(x: &TensorDesc, axes: Range<usize>) -> Result<Self> {
-        Self { x: *x, y: *x, axes, log: false }.output(&TensorDesc::packed(x.dtype(), x.shape(), x.layout())?)
+        Self { x: *x, y: *x, axes, log: false }.output(&packed_like(x)?)
     }
 
     /// Makes it log-softmax.

@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use oxidnn_core::plan::{self as core, Candidate};
 
+use crate::device::microseconds;
 use crate::{Device, Operation, PlanOptions, Result};
 
 /// One configuration of one solver. It prints as `solver:configuration`, which [`PlanOptions::solver`] accepts.
+///
+/// A solver's name and number last, but its configurations may change between releases.
 #[derive(Clone)]
 pub struct Solution(pub(crate) Candidate);
 
@@ -29,7 +32,7 @@ impl Solution {
 
     /// The solver's guess at the time of one run.
     pub fn estimate(&self) -> Duration {
-        Duration::from_nanos((self.0.solution.estimate_us() * 1e3) as u64)
+        microseconds(self.0.solution.estimate_us())
     }
 }
 

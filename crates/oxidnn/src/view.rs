@@ -49,6 +49,16 @@ impl fmt::Debug for Raw<'_> {
 }
 
 /// A tensor to read. `&Tensor` converts into one.
+///
+/// It cannot outlive the memory that it looks into:
+///
+/// ```compile_fail,E0505
+/// # fn late(x: oxidnn::Tensor) {
+/// let view = oxidnn::View::from(&x);
+/// drop(x);
+/// let values = view.to_vec::<f32>();
+/// # }
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a>(pub(crate) Raw<'a>);
 
@@ -77,7 +87,10 @@ impl<'a> View<'a> {
         self.0.device
     }
 
-    /// The address of its first element, for handing it to another library. On a GPU, queued work may still write it.
+    /// The address of its first element, for another library to read.
+    ///
+    /// oxidnn knows nothing of uses through it. On a GPU, ordering them after queued work, and finishing them before the
+    /// tensor is written or dropped, is up to the caller.
     pub fn as_raw(&self) -> *const c_void {
         self.0.address.cast()
     }
@@ -131,6 +144,11 @@ impl<'a> ViewMut<'a> {
     /// Where it lies.
     pub fn device(&self) -> &'a Device {
         self.0.device
+    }
+
+    /// The address of its first element, for another library to write, with the same care as for [`View::as_raw`].
+    pub fn as_raw(&self) -> *mut c_void {
+        self.0.address.cast()
     }
 }
 

@@ -147,7 +147,7 @@ exported! {
         handle: &Handle, x_desc: Tensor, x: Data, dy_desc: Tensor, dy: Data, dx_desc: Tensor, dx: DataMut, axis: u32,
     ) {
         let call = handle.call().input("x", x_desc, x).input("dy", dy_desc, dy).output("dx", dx_desc, dx);
-        call.run(&axis, |t, &axis| Ok(glu(&t["x"], &t["dy"], axis)?.backward(&t["dx"])?))
+        call.run(&axis, |t, &axis| Ok(glu(&t["x"], &t["dy"], axis)?.input_gradient(&t["dx"]).backward()?))
     }
 
     /// Zero: the call uses the handle's scratch.
@@ -162,7 +162,8 @@ exported! {
     ) {
         let call = handle.call().input("x", x_desc, x).input("weight", weight_desc, weight).input("dy", dy_desc, dy);
         call.output("dx", dx_desc, dx).output("dweight", dweight_desc, dweight).run(&(), |t, _| {
-            Ok(Prelu::new(&t["x"], &t["weight"])?.output(&t["dy"])?.backward(&t["dx"], &t["dweight"])?)
+            let layer = Prelu::new(&t["x"], &t["weight"])?.output(&t["dy"])?;
+            Ok(layer.input_gradient(&t["dx"]).weight_gradient(&t["dweight"]).backward()?)
         })
     }
 }

@@ -22,7 +22,7 @@ impl Rule {
 }
 
 fn build(t: &Tensors, rule: &Rule) -> Result<Operation> {
-    let adam = Adam::new(&t["param"], rule.form).grad(&t["grad"]).moments(&t["exp_avg"]);
+    let adam = Adam::new(&t["param"], rule.form)?.grad(&t["grad"]).moments(&t["exp_avg"]);
     let mut adam = adam.amsgrad(t.has("max_exp_avg_sq")).maximize(rule.maximize).correct_bias(rule.correct_bias);
     for (name, declare) in [
         ("param_copy", Adam::param_copy as fn(Adam, &TensorDesc) -> Adam),
@@ -95,7 +95,7 @@ impl<'a> Step<'a> {
 
     fn run(self, rule: &Rule, [lr, beta1, beta2, weight_decay, eps]: [f32; 5]) -> Result {
         let call = self.0.scalar("lr", lr).scalar("beta1", beta1).scalar("beta2", beta2);
-        call.scalar("weight_decay", weight_decay).scalar("eps", eps).run(rule, build)
+        call.scalar("weight_decay", weight_decay).scalar("epsilon", eps).run(rule, build)
     }
 }
 

@@ -64,7 +64,7 @@ impl Transcripts {
 fn build(t: &Tensors, (desc, longest): &(CtcDescriptor, usize)) -> Result<Operation> {
     let input = if desc.apply_softmax { CtcInput::Logits } else { CtcInput::LogProbabilities };
     let loss = CtcLoss::new(&t["x"], &t["labels"], &t["input_lengths"], &t["label_lengths"])?;
-    Ok(loss.input(input).blank(desc.blank).longest_label(*longest).forward_with_gradient(&t["dx"])?)
+    Ok(loss.input(input).blank(desc.blank).longest_label(*longest).input_gradient(&t["dx"]).forward_with_gradient()?)
 }
 
 exported! {

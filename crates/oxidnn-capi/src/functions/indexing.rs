@@ -1,6 +1,6 @@
 //! Concatenation, and the gradient of indexing.
 
-use oxidnn::{Cat, GetItem, Operation};
+use oxidnn::{Cat, GetItem, Operation, Selection};
 
 use super::prelude::*;
 
@@ -8,15 +8,17 @@ use super::prelude::*;
 type Slice = [usize; 4];
 
 fn scatter(t: &Tensors, (axes, slices): &(Vec<usize>, Vec<Slice>)) -> Result<Operation> {
-    let mut selection = GetItem::new(&t["dx"]);
+    let mut selection = Selection::new();
     for &[axis, start, end, step] in slices {
         let length = t["dx"].shape().get(axis).copied().unwrap_or(end);
-        selection = selection.slice(axis, start..end.min(length), step)?;
+        selection = selection.slice(axis, start..end.min(length), step);
     }
     for (number, &axis) in axes.iter().enumerate() {
-        selection = selection.index(axis, &t[&*format!("index{number}")])?;
+        selection = selection.index(axis, &t[&*format!("index{number}")]);
     }
-    Ok(selection.backward(&t["dy"].reshaped("dy", &selection.output_shape())?)?)
+    let indexing = GetItem::new(&t["dx"], &selection)?;
+    let dy = t["dy"].reshaped("dy", indexing.output_desc().shape())?;
+    Ok(indexing.output(&dy)?.backward()?)
 }
 
 exported! {

@@ -42,7 +42,7 @@ exported! {
             let loss = SoftMarginLoss::new(&t["x"], &t["target"], mode.reduction())?;
             let like = if t["dy"].len() == 1 { loss.output_desc() } else { &t["x"] };
             let dy = t["dy"].reshaped("dy", like.shape())?;
-            Ok(loss.output(&dy)?.backward(&t["dx"])?)
+            Ok(loss.output(&dy)?.input_gradient(&t["dx"]).backward()?)
         })
     }
 

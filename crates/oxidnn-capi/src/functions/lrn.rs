@@ -1,6 +1,6 @@
 //! Local response normalisation.
 
-use oxidnn::{Lrn, LrnMode};
+use oxidnn::{Lrn, LrnMode, LrnOptions};
 
 use super::prelude::*;
 
@@ -19,8 +19,9 @@ impl LrnDescriptor {
     }
 }
 
-fn layer(&(mode, size): &(LRNMode, u32)) -> Lrn {
-    Lrn::new([LrnMode::WithinChannel, LrnMode::CrossChannel][mode as usize], size as usize, 1.0, 1.0, 1.0)
+fn layer(x: &TensorDesc, y: &TensorDesc, &(mode, size): &(LRNMode, u32)) -> Result<Lrn> {
+    let mode = [LrnMode::WithinChannel, LrnMode::CrossChannel][mode as usize];
+    Ok(Lrn::new(x, &LrnOptions::new(mode, size as usize))?.output(y)?)
 }
 
 exported! {
@@ -63,7 +64,7 @@ exported! {
     ) {
         alpha.require_plain(beta)?;
         let call = desc.call(handle).input("x", x_desc, x).output("y", y_desc, y);
-        call.run(&desc.window, |t, window| Ok(layer(window).forward(&t["x"], &t["y"])?))
+        call.run(&desc.window, |t, window| Ok(layer(&t["x"], &t["y"], window)?.forward()?))
     }
 
     /// Its gradient, from dy and x.
@@ -73,6 +74,6 @@ exported! {
     ) {
         alpha.require_plain(beta)?;
         let call = desc.call(handle).input("dy", dy_desc, dy).input("x", x_desc, x).output("dx", dx_desc, dx);
-        call.run(&desc.window, |t, window| Ok(layer(window).backward(&t["dy"], &t["x"], &t["dx"])?))
+        call.run(&desc.window, |t, window| Ok(layer(&t["x"], &t["dy"], window)?.input_gradient(&t["dx"]).backward()?))
     }
 }

@@ -27,12 +27,12 @@ fn layer(t: &Tensors, kind: Kind, x: &TensorDesc, bias: &str) -> Result<Norm> {
 }
 
 fn forward(t: &Tensors, &kind: &Kind) -> Result<Operation> {
-    Ok(layer(t, kind, &t["x"], "bias")?.output(&t["y"])?.forward_training()?)
+    Ok(layer(t, kind, &t["x"], "bias")?.output(&t["y"])?.training()?)
 }
 
 fn backward(t: &Tensors, &kind: &Kind) -> Result<Operation> {
     require(t["dx"].shape() == t["x"].shape(), "the shape of dx", "that of x", t["dx"])?;
-    Ok(layer(t, kind, &t["x"], "dbias")?.output(&t["dy"])?.backward()?)
+    Ok(layer(t, kind, &t["x"], "dbias")?.output(&t["dy"])?.input_gradient(&t["dx"]).backward()?)
 }
 
 /// An argument that may be left out.
@@ -69,7 +69,7 @@ impl<'a> Call<'a> {
     ) -> Result {
         require(epsilon >= 0.0, "epsilon", "at least 0", epsilon)?;
         let call = self.optional_output("mean", mean.0, mean.1).optional_output("rstd", rstd.0, rstd.1);
-        call.output("y", y.0, y.1).scalar("eps", epsilon).run(&kind, forward)
+        call.output("y", y.0, y.1).scalar("epsilon", epsilon).run(&kind, forward)
     }
 }
 

@@ -49,7 +49,7 @@ impl ReduceDescriptor {
             let axes = Vec::from_iter((0..y.rank()).filter(|&axis| y.shape()[axis] == 1));
             let op = [Sum, Product, Min, Max, MaxAbs, Mean, Norm1, Norm2][desc.op as usize];
             let skips_nans = desc.is_extreme() && desc.nans == NanPropagation::NOT_PROPAGATE_NAN;
-            let reduce = Reduce::new(x, op, &axes)?.output(y)?.nan_mode(nan_mode(skips_nans));
+            let reduce = Reduce::new(x, &axes, op)?.output(y)?.nan_mode(nan_mode(skips_nans));
             Ok(t.get("indices").into_iter().try_fold(reduce, Reduce::indices)?.forward()?)
         })
     }
@@ -145,7 +145,7 @@ exported! {
         let call = handle.call().input("x", x_desc, x).output("y", y_desc, y);
         call.run(&(axis_of(&x_desc, axis)?, op, nans), |t, &(axis, op, nans)| {
             let is_sum = op == ReduceCalculationOp::SUM;
-            let reduce = Reduce::new(&t["x"], if is_sum { ReduceOp::Sum } else { ReduceOp::Product }, &[axis])?;
+            let reduce = Reduce::new(&t["x"], &[axis], if is_sum { ReduceOp::Sum } else { ReduceOp::Product })?;
             let nans = nan_mode(is_sum && nans == ReduceCalculationNanPropagation::PROPAGATE_NAN);
             Ok(reduce.output(&keeping_axis(t, "y", axis)?)?.nan_mode(nans).forward()?)
         })
@@ -162,7 +162,7 @@ exported! {
         let call = handle.call().input("x", x_desc, x).output("indices", indices_desc, indices);
         let call = call.when(has_values, |call| call.output("y", y_desc, y));
         call.run(&(axis_of(&x_desc, axis)?, matches!(op, ARGMIN | MIN)), |t, &(axis, is_min)| {
-            let reduce = Reduce::new(&t["x"], if is_min { ReduceOp::Min } else { ReduceOp::Max }, &[axis])?;
+            let reduce = Reduce::new(&t["x"], &[axis], if is_min { ReduceOp::Min } else { ReduceOp::Max })?;
             let reduce = reduce.indices(&keeping_axis(t, "indices", axis)?)?;
             match t.has("y") {
                 true => Ok(reduce.output(&keeping_axis(t, "y", axis)?)?.forward()?),
@@ -180,7 +180,7 @@ exported! {
         let call = call.output("indices", indices_desc.retyped(DType::I64)?, indices.data());
         call.run(&(axis_of(&x_desc, axis)?, k), |t, &(axis, k)| {
             let (y, indices) = (keeping_axis(t, "y", axis)?, keeping_axis(t, "indices", axis)?);
-            Ok(KthValue::new(&t["x"], axis, k)?.outputs(&y, &indices)?.forward()?)
+            Ok(KthValue::new(&t["x"], axis, k)?.output(&y)?.indices(&indices)?.forward()?)
         })
     }
 }

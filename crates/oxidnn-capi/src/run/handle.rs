@@ -4,10 +4,10 @@ use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
+use oxidnn::front_end::{self, Memory};
 use oxidnn::{Device, Stream};
 
 use super::cache::Cache;
-use super::cuda::{self, Memory};
 use super::lock;
 use super::scratch::Scratch;
 use crate::abi::{Data, DataMut};
@@ -44,7 +44,7 @@ pub struct State {
 }
 
 fn gpu_named(what: &str, name: &str) -> Result<Option<usize>> {
-    let current = || cuda::current_ordinal().unwrap_or(0);
+    let current = || front_end::current_gpu().unwrap_or(0);
     match name {
         "auto" | "" => Ok((Device::gpu_count() > 0).then(current)),
         "cpu" => Ok(None),
@@ -96,11 +96,11 @@ impl Handle {
     #[inline]
     pub fn check_memory(&self, name: &str, data: Data) -> Result {
         require(!data.is_null(), name, "a pointer", "null")?;
-        self.gpu.map_or(Ok(()), |ours| Self::check_gpu_memory(ours, name, data))
+        self.gpu.map_or(Ok(()), |ours| self.check_gpu_memory(ours, name, data))
     }
 
-    fn check_gpu_memory(ours: usize, name: &str, data: Data) -> Result {
-        let theirs = match cuda::locate(data.address()) {
+    fn check_gpu_memory(&self, ours: usize, name: &str, data: Data) -> Result {
+        let theirs = match front_end::locate(&self.device, data.address()) {
             Some(Memory::Host) => "host memory (OXIDNN_DEVICE=cpu runs on that)".into(),
             Some(Memory::Gpu(other)) if other != ours => format!("memory of cuda:{other}"),
             _ => return Ok(()),
@@ -115,14 +115,14 @@ impl Handle {
         let distance = to.address().abs_diff(from.address());
         require(distance >= bytes, to_name, format_args!("apart from {from_name}"), "an overlap")?;
         // SAFETY: C's promise, and the checks above.
-        Ok(unsafe { self.state().stream.copy(to.pointer(), from.pointer(), bytes) }?)
+        Ok(unsafe { front_end::copy(&self.state().stream, to.pointer(), from.pointer(), bytes) }?)
     }
 
     /// Queues a copy from the host. The driver takes its own copy of pageable memory before it returns.
     pub fn upload<T: Copy>(&self, name: &str, to: DataMut, from: &[T]) -> Result {
         self.check_memory(name, to.read_only())?;
         // SAFETY: C has said that `to` has the room.
-        Ok(unsafe { self.state().stream.copy(to.pointer(), from.as_ptr().cast(), size_of_val(from)) }?)
+        Ok(unsafe { front_end::copy(&self.state().stream, to.pointer(), from.as_ptr().cast(), size_of_val(from)) }?)
     }
 
     /// `count` integers from the device, once the stream has written them, or at once from the host.
@@ -130,10 +130,10 @@ impl Handle {
         require(count == 0 || !from.is_null(), name, "a pointer", "null")?;
         let mut values = vec![T::from(0); count];
         let (to, bytes) = (values.as_mut_ptr().cast::<c_void>(), size_of_val(&*values));
-        if self.gpu.is_some() && count > 0 && cuda::locate(from.address()) != Some(Memory::Host) {
+        if self.gpu.is_some() && count > 0 && front_end::locate(&self.device, from.address()) != Some(Memory::Host) {
             let stream = &self.state().stream;
             // SAFETY: C has said that `from` holds that many, and `values` outlives the copy since we wait for it.
-            unsafe { stream.copy(to, from.pointer(), bytes) }.and_then(|()| stream.synchronize())?;
+            unsafe { front_end::copy(stream, to, from.pointer(), bytes) }.and_then(|()| stream.synchronize())?;
         } else if count > 0 {
             // SAFETY: C has said that `from` holds that many, and it is host memory.
             unsafe { to.copy_from_nonoverlapping(from.pointer(), bytes) };

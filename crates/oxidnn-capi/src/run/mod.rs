@@ -2,7 +2,6 @@
 
 mod cache;
 mod call;
-mod cuda;
 mod handle;
 mod launch;
 mod plan;

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use oxidnn::front_end::RunRaw;
 use oxidnn::{Args, Device, Fusion, FusionPlan, Operation, Plan, PlanOptions, Solution, TensorDesc};
 
 use super::Tensors;
@@ -132,7 +133,7 @@ impl Prepared {
     }
 
     /// # Safety
-    /// As for [`Plan::run_raw`], with an address for each of the operands.
+    /// As for [`RunRaw::run_raw`], with an address for each of the operands.
     pub unsafe fn run(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> oxidnn::Result<()> {
         // SAFETY: the caller's promise.
         unsafe {

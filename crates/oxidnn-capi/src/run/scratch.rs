@@ -2,9 +2,8 @@
 
 use std::ffi::c_void;
 
-use oxidnn::{DType, Device, Stream, Tensor, TensorDesc, View};
+use oxidnn::{DType, Device, Stream, Tensor, TensorDesc, ViewMut};
 
-use super::cuda;
 use crate::abi::DataMut;
 use crate::enums::Status;
 use crate::failure::{Failure, Result};
@@ -40,10 +39,10 @@ impl Block {
             // SAFETY: the caller's own function and context.
             Some(it) => (unsafe { (it.allocate)(it.context.pointer(), bytes) }, Owner::Caller(it)),
             None => {
-                let tensor = Tensor::zeros(device, &TensorDesc::new(DType::U8, &[bytes])?)?;
+                let mut tensor = Tensor::zeros(device, &TensorDesc::new(DType::U8, &[bytes])?)?;
                 // It was made on the device's own stream, and is used on the caller's.
                 device.stream().synchronize()?;
-                (View::from(&tensor).as_raw().cast_mut(), Owner::Library(Box::new(tensor)))
+                (ViewMut::from(&mut tensor).as_raw(), Owner::Library(Box::new(tensor)))
             }
         };
         if pointer.is_null() {
@@ -102,8 +101,9 @@ impl Scratch {
     }
 
     fn clear(&mut self) {
-        if self.device.is_gpu() && !self.streams.is_empty() {
-            cuda::wait_for_device(self.device.stream());
+        if !self.streams.is_empty() {
+            // As `cudaFree` waits. The caller's streams cannot be asked: they may be gone. After a fault, nothing runs.
+            let _ = self.device.synchronize();
         }
         self.streams.clear();
     }

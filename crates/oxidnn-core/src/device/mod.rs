@@ -12,7 +12,7 @@ pub use buffer::{Address, Buffer};
 pub use stream::{Graph, Stream};
 
 use crate::cpu::{CpuInfo, Isa, Pool};
-use crate::gpu::{self, Backend, Gpu, GpuInfo};
+use crate::gpu::{self, Backend, Gpu, GpuInfo, Memory};
 use crate::{Error, Result, invalid, require};
 
 /// More threads than any machine has cores: a larger count is a mistake.
@@ -178,6 +178,16 @@ impl Device {
     /// The bytes that can still be allocated.
     pub fn free_memory(&self) -> Result<usize> {
         self.backend().map_or_else(|| Ok(host_memory::available()), |backend| backend.free_memory())
+    }
+
+    /// Where an address lies, if the device can tell.
+    pub fn locate(&self, address: Address) -> Option<Memory> {
+        self.backend()?.locate(address)
+    }
+
+    /// Blocks until all work on the device is done, on any stream.
+    pub fn synchronize(&self) -> Result<()> {
+        self.backend().map_or(Ok(()), Backend::synchronize_all)
     }
 
     fn out_of_memory(&self, bytes: usize) -> Error {

@@ -14,6 +14,17 @@ impl Handle {
     pub const NULL: Self = Self(0);
 }
 
+/// Where an address lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    /// On the host.
+    Host,
+    /// On the GPU with this ordinal.
+    Gpu(usize),
+    /// In memory that any device can use.
+    Managed,
+}
+
 /// One launch of a loaded kernel.
 pub struct Launch<'a> {
     /// Its block size, shared memory and ordering.
@@ -50,6 +61,10 @@ pub trait Backend: Send + Sync {
     /// # Safety
     /// The range must be valid until it is done.
     unsafe fn set(&self, stream: Handle, to: Address, value: u8, bytes: usize) -> Result<()>;
+    /// Where an address lies, if the driver can tell.
+    fn locate(&self, _address: Address) -> Option<Memory> {
+        None
+    }
 
     /// A new stream.
     fn create_stream(&self) -> Result<Handle>;
@@ -57,6 +72,10 @@ pub trait Backend: Send + Sync {
     fn destroy_stream(&self, stream: Handle);
     /// Blocks until a stream is empty.
     fn synchronize(&self, stream: Handle) -> Result<()>;
+    /// Blocks until every stream of the GPU is empty, whoever made it. The default suits a GPU with one queue.
+    fn synchronize_all(&self) -> Result<()> {
+        self.synchronize(Handle::NULL)
+    }
     /// Makes later work on `then` wait for what is on `first` now.
     fn order(&self, first: Handle, then: Handle) -> Result<()>;
     /// The microseconds that the work of each of `count` calls of `queue` takes.

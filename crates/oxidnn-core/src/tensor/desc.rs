@@ -80,6 +80,11 @@ impl TensorDesc {
         self
     }
 
+    /// The same shape and strides with another element type.
+    pub fn with_dtype(&self, dtype: DType) -> Result<Self> {
+        Ok(Self::strided(dtype, self.shape(), self.strides())?.aligned_to(self.alignment()))
+    }
+
     /// The element type.
     pub fn dtype(&self) -> DType {
         self.dtype
@@ -136,11 +141,6 @@ impl TensorDesc {
             stride = stride.saturating_mul(shape[axis].max(1));
         }
         Self::strided(dtype, shape, &strides)
-    }
-
-    /// The same shape and strides with another element type.
-    pub fn with_dtype(&self, dtype: DType) -> Result<Self> {
-        Ok(Self::strided(dtype, self.shape(), self.strides())?.aligned_to(self.alignment()))
     }
 
     /// The bytes of the elements alone.

@@ -41,6 +41,7 @@ pub(super) enum Padding {
 
 /// How a filter moves over its input. The default is stride 1, dilation 1, one group and no ("valid") padding.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[must_use]
 pub struct ConvOptions {
     pub(super) stride: PerAxis,
     pub(super) dilation: PerAxis,

@@ -93,9 +93,7 @@ impl PoolOptions {
         Self { ceil_mode, ..self }
     }
 
-    /// The pooling of `x`, into a packed tensor of its layout.
-    #[doc(hidden)]
-    pub fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
+    fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
         let names = axis_names(x)?;
         let (mut shape, mut windows) = (x.shape().to_vec(), Vec::new());
         for (axis, name) in names.iter().enumerate() {
@@ -121,5 +119,12 @@ impl PoolOptions {
             oxidnn_core::require(*self == plain, "an adaptive pooling", expected, "one with")?;
         }
         Pooling::new(x, &TensorDesc::packed(x.dtype(), &shape, x.layout())?, self.mode, &windows)
+    }
+}
+
+impl Pooling {
+    /// The pooling of `x`, into a packed tensor of its layout.
+    pub fn of(x: &TensorDesc, options: &PoolOptions) -> Result<Self> {
+        options.resolve(x)
     }
 }

@@ -3,6 +3,7 @@
 The functions here take NumPy arrays or any DLPack tensors. `oxidnn.torch` has the PyTorch layers, and `convert`.
 """
 
+from . import _native
 from ._errors import ArgumentError
 from ._functions import (
     avg_pool,
@@ -19,9 +20,8 @@ from ._functions import (
     rms_norm,
     softmax,
 )
-from ._native import VERSION
 
-__version__ = VERSION
+__version__ = _native.VERSION
 __all__ = [
     "ArgumentError",
     "avg_pool",

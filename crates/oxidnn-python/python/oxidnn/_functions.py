@@ -22,8 +22,14 @@ def _per_axis(value: PerAxis) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, Iterable) else (value,)
 
 
-def _geometry(
-    stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, transposed: bool, output_padding: PerAxis
+def _convolution(
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+    transposed: bool,
+    output_padding: PerAxis,
+    allow_winograd: bool,
 ) -> dict[str, Any]:
     if isinstance(padding, str) and padding not in ("same", "valid"):
         raise ArgumentError(f"the padding must be numbers, 'same' or 'valid', got {padding!r}")
@@ -37,6 +43,7 @@ def _geometry(
         "groups": groups,
         "transposed": transposed,
         "output_padding": _per_axis(output_padding),
+        "forbid_winograd": not allow_winograd,
     }
 
 
@@ -58,18 +65,18 @@ def conv(
     scale: SupportsDLPack | None = None,
     residual: SupportsDLPack | None = None,
     activation: Activation | None = None,
-    alpha: float | None = None,
+    activation_alpha: float | None = None,
     allow_winograd: bool = True,
 ) -> ArrayT:
     """`activation(scale conv(x, w) + bias + residual)`, in one kernel.
 
     `w` is `[filters, channels / groups, taps...]`, or `[channels, filters / groups, taps...]` if transposed. `scale`,
-    `bias` and `residual` each have a value for each channel, or the result's rank. `alpha` belongs to `leaky_relu`
-    (0.01) and `elu` (1).
+    `bias` and `residual` each have a value for each channel, or the result's rank. `activation_alpha` belongs to
+    `leaky_relu` (0.01) and `elu` (1).
     """
     inputs: Inputs = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual}
-    settings = _geometry(stride, padding, dilation, groups, transposed, output_padding) | _activation(activation, alpha)
-    return evaluate("conv.forward", x, inputs, forbid_winograd=not allow_winograd, **settings)
+    settings = _convolution(stride, padding, dilation, groups, transposed, output_padding, allow_winograd)
+    return evaluate("conv.forward", x, inputs, **settings, **_activation(activation, activation_alpha))
 
 
 def conv_backward_data(
@@ -83,9 +90,10 @@ def conv_backward_data(
     groups: int = 1,
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    allow_winograd: bool = True,
 ) -> ArrayT:
     """The gradient of the input of `conv`."""
-    settings = _geometry(stride, padding, dilation, groups, transposed, output_padding)
+    settings = _convolution(stride, padding, dilation, groups, transposed, output_padding, allow_winograd)
     return evaluate("conv.backward_data", dy, {"dy": dy, "w": w}, packed("dx", dy, tuple(x_shape)), **settings)
 
 
@@ -100,9 +108,10 @@ def conv_backward_weights(
     groups: int = 1,
     transposed: bool = False,
     output_padding: PerAxis = 0,
+    allow_winograd: bool = True,
 ) -> ArrayT:
     """The gradient of the filter of `conv`."""
-    settings = _geometry(stride, padding, dilation, groups, transposed, output_padding)
+    settings = _convolution(stride, padding, dilation, groups, transposed, output_padding, allow_winograd)
     return evaluate("conv.backward_weights", dy, {"dy": dy, "x": x}, packed("dw", dy, tuple(w_shape)), **settings)
 
 
@@ -141,10 +150,10 @@ def rms_norm(x: ArrayT, weight: SupportsDLPack | None = None, *, axis: int = -1,
 
 def group_norm(
     x: ArrayT,
-    groups: int,
     weight: SupportsDLPack | None = None,
     bias: SupportsDLPack | None = None,
     *,
+    groups: int,
     eps: float = 1e-5,
 ) -> ArrayT:
     """Normalises each group of each sample's channels. The weight and the bias have a value for each channel."""
@@ -194,10 +203,10 @@ def avg_pool(
     return evaluate("pool.forward", x, {"x": x}, mode=mode, ceil_mode=ceil_mode, **_window(window, stride, padding, 1))
 
 
-def glu(x: ArrayT, axis: int = -1, *, gate: Activation = "sigmoid", alpha: float | None = None) -> ArrayT:
+def glu(x: ArrayT, axis: int = -1, *, gate: Activation = "sigmoid", activation_alpha: float | None = None) -> ArrayT:
     """The first half of an axis times the gate of its second half. `silu` gives SwiGLU, and `gelu` GeGLU."""
     split = checked_axis(axis, len(shape_of("x", x)))
-    return evaluate("glu.forward", x, {"x": x}, axis=split, **_activation(gate, alpha))
+    return evaluate("glu.forward", x, {"x": x}, axis=split, **_activation(gate, activation_alpha))
 
 
 def dropout(x: ArrayT, rate: float, *, seed: int, offset: int = 0) -> ArrayT:

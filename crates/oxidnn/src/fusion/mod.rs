@@ -2,6 +2,7 @@
 
 mod plan;
 mod stage;
+mod step;
 
 use oxidnn_core::{invalid, require};
 use oxidnn_ops::conv::Layer;

@@ -1,16 +1,17 @@
-//! Planning a chain's stages, and routing a run's arguments to them.
+//! Planning a chain's stages, and running them.
 
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::fmt;
 
 use oxidnn_core::device::{Address, Buffer};
-use oxidnn_core::plan::{self as core, Access, Call, Operand, Scalars};
+use oxidnn_core::plan::{self as core, Access, Call, Operand};
 use oxidnn_core::{invalid, require};
 use oxidnn_ops::activation::PARAMETERS;
 
+use super::step::{Source, Step};
 use super::{Fusion, empty_chain};
-use crate::args::Argument;
+use crate::front_end::{Addresses, RunRaw};
 use crate::view::Raw;
 use crate::{Args, DType, Device, PackedWeights, PlanOptions, Result, Tensor, TensorDesc, plan};
 
@@ -23,26 +24,6 @@ pub struct FusionPlan {
     y: TensorDesc,
     steps: Vec<Step>,
     workspace: usize,
-}
-
-/// One stage, planned.
-struct Step {
-    plan: core::Plan,
-    defaults: Scalars,
-    tensors: Vec<(Operand, Source)>,
-    /// What the operation calls each scalar that a run may change, and what the chain does.
-    scalars: Vec<(&'static str, String)>,
-}
-
-/// Where an operand comes from.
-enum Source {
-    /// A run's argument of this name and description.
-    Argument(String, TensorDesc),
-    /// The plan's own copy.
-    Constant(Buffer),
-    Packed(PackedWeights),
-    /// This far into the workspace.
-    Between(usize),
 }
 
 /// Numbers the names that occur more than once.
@@ -58,98 +39,9 @@ impl Names {
     }
 }
 
-/// The one tensor in `args` that is called `name`, checked against `desc`, and described as the operand is.
-fn find<'a>(device: &Device, args: &Args<'a>, operand: &Operand, name: &str, desc: &TensorDesc) -> Result<Raw<'a>> {
-    let how = if operand.is_output() { "given once, as an output" } else { "given once, as an input" };
-    let mut given = args.tensors.iter().filter(|(known, _)| *known == name).map(|&(_, argument)| argument);
-    let tensor = match (given.next(), given.next()) {
-        (None, _) => return Err(invalid(name, how, "nothing")),
-        (_, Some(_)) => return Err(invalid(name, how, "it twice")),
-        (Some(Argument::Input(tensor)), _) if !operand.is_output() => tensor,
-        (Some(Argument::Output(tensor)), _) if operand.is_output() => tensor,
-        _ => return Err(invalid(name, how, "another kind of argument")),
-    };
-    device.check_owns(name, tensor.device.core())?;
-    require(desc.same_elements(&tensor.desc), name, desc, tensor.desc)?;
-    let aligned = !device.is_gpu() || desc.is_empty() || tensor.address.0.is_multiple_of(operand.desc.alignment());
-    require(aligned, name, format_args!("aligned to {} bytes", operand.desc.alignment()), tensor.desc.alignment())?;
-    Ok(Raw { desc: operand.desc, ..tensor })
-}
-
 fn refuse_strays<'a>(what: &str, mut given: impl Iterator<Item = &'a str>, known: &[&str]) -> Result<()> {
     let stray = given.find(|name| !known.contains(name));
     stray.map_or(Ok(()), |stray| Err(invalid(what, format_args!("one of {}", known.join(", ")), stray)))
-}
-
-impl Step {
-    /// Takes over the tensors and the scalars that `constants` has for it.
-    fn hold(&mut self, device: &Device, constants: &Args) -> Result<()> {
-        for (inner, outer) in &self.scalars {
-            let mut given = constants.scalars.iter().filter(|(name, _)| name == outer);
-            given.try_for_each(|&(_, value)| self.defaults.set(inner, value))?;
-        }
-        let (stream, mut packing) = (&device.stream().0, Vec::new());
-        for (operand, source) in &mut self.tensors {
-            let Source::Argument(name, desc) = source else { continue };
-            if constants.tensors.iter().all(|(known, _)| known != name) {
-                continue;
-            }
-            require(!operand.is_output(), "a constant", "an input", &name)?;
-            let tensor = find(device, constants, operand, name, desc)?;
-            tensor.owner.iter().try_for_each(|buffer| buffer.before_read(stream))?;
-            if operand.access == Access::Read {
-                let copy = Buffer::uninitialized(stream, desc.span_bytes())?;
-                // SAFETY: the view's span, whose owner outlives this stream's work, and a new buffer of that size.
-                unsafe { stream.copy(copy.address(), tensor.address, desc.span_bytes())? };
-                *source = Source::Constant(copy);
-            } else {
-                packing.push((operand.name, tensor.address));
-            }
-        }
-        if self.tensors.iter().any(|(operand, _)| operand.access == Access::Folded) {
-            self.tensors.retain(|(operand, _)| operand.access != Access::Folded);
-            self.scalars.retain(|&(name, _)| name != "epsilon");
-        }
-        if let Some((_, source)) = self.tensors.iter_mut().find(|(operand, _)| operand.access == Access::Packed) {
-            // SAFETY: the stage was planned for packing only because `constants` names every tensor that packing reads.
-            // Each was checked above, and its owner outlives this stream's work.
-            *source =
-                Source::Packed(PackedWeights(unsafe { self.plan.pack_folding(stream, &packing, &self.defaults)? }));
-        }
-        Ok(())
-    }
-
-    fn arguments(&self) -> impl Iterator<Item = &str> {
-        self.tensors
-            .iter()
-            .filter_map(|(_, source)| if let Source::Argument(name, _) = source { Some(&**name) } else { None })
-    }
-
-    /// Those of the chain's scalars that are the operation's, under its own names.
-    fn own_scalars(&self, args: &Args) -> impl Iterator<Item = (&'static str, core::Scalar)> {
-        let inner = |name| self.scalars.iter().find(|(_, outer)| outer == name).map(|&(inner, _)| inner);
-        args.scalars.iter().filter_map(move |&(name, value)| Some((inner(name)?, value)))
-    }
-
-    /// The operation's own arguments, out of the chain's.
-    fn route<'a>(&'a self, args: &Args<'a>, scratch: Raw<'a>) -> Result<Args<'a>> {
-        let tensor = |(operand, source): &'a (Operand, Source)| {
-            let (name, desc) = (operand.name, operand.desc);
-            let tensor = match source {
-                Source::Argument(name, desc) => find(scratch.device, args, operand, name, desc)?,
-                Source::Constant(copy) => Raw { desc, address: copy.address(), owner: Some(copy), ..scratch },
-                Source::Packed(weights) => return Ok((name, Argument::Packed(weights))),
-                Source::Between(offset) => Raw { desc, address: scratch.address.plus(*offset), ..scratch },
-            };
-            Ok((name, if operand.is_output() { Argument::Output(tensor) } else { Argument::Input(tensor) }))
-        };
-        Ok(Args {
-            tensors: self.tensors.iter().map(tensor).collect::<Result<_>>()?,
-            scalars: self.own_scalars(args).collect(),
-            workspace: Some(Raw { desc: TensorDesc::new(DType::U8, &[self.plan.workspace()])?, ..scratch }),
-            stream: args.stream,
-        })
-    }
 }
 
 impl FusionPlan {
@@ -218,6 +110,11 @@ impl FusionPlan {
         Ok(plan)
     }
 
+    /// Where it runs.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
     /// Whether the whole chain is one stage, so that no result between its ops goes to memory.
     pub fn is_fused(&self) -> bool {
         self.steps.len() == 1
@@ -254,8 +151,7 @@ impl FusionPlan {
 
     /// Checks the arguments of every stage, then runs. If a check fails, nothing is written.
     pub fn run(&self, args: Args) -> Result<()> {
-        let (device, stream) = (&self.device, &args.stream.unwrap_or(self.device.stream()).0);
-        device.check_owns("the stream", stream.device())?;
+        let (device, stream) = (&self.device, args.stream_on(&self.device)?);
         self.check_names(&args)?;
         let own = (args.workspace.is_none() && self.workspace > 0)
             .then(|| Buffer::uninitialized(stream, self.workspace))
@@ -274,38 +170,6 @@ impl FusionPlan {
 
         let routed = self.steps.iter().map(|step| step.route(&args, scratch)).collect::<Result<Vec<_>>>()?;
         self.steps.iter().zip(routed).try_for_each(|(step, args)| plan::run(device, &step.plan, &step.defaults, args))
-    }
-
-    /// Runs on bare addresses.
-    ///
-    /// # Safety
-    /// As for [`Plan::run_raw`](crate::Plan::run_raw), with this plan's [`inputs`](Self::inputs) and
-    /// [`outputs`](Self::outputs).
-    pub unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
-        let (stream, workspace) = (args.raw_stream(&self.device)?, Address::from(workspace));
-        if !args.scalars.is_empty() {
-            self.check_scalar_names(args)?;
-        }
-        let given = self.steps.iter().flat_map(|step| &step.tensors).filter(|it| matches!(it.1, Source::Argument(..)));
-        let mut addresses = plan::Addresses::new(tensors, given.map(|it| &it.0))?;
-        for step in &self.steps {
-            let mut tensors = Vec::with_capacity(step.tensors.len());
-            for (operand, source) in &step.tensors {
-                let address = match source {
-                    Source::Argument(..) => addresses.next(operand),
-                    Source::Between(offset) => workspace.plus(*offset),
-                    Source::Constant(buffer) | Source::Packed(PackedWeights(core::Packed { buffer, .. })) => {
-                        buffer.before_read(stream).map(|()| buffer.address())?
-                    }
-                };
-                tensors.push((operand.name, address));
-            }
-            let mut scalars = step.defaults;
-            step.own_scalars(args).try_for_each(|(name, value)| scalars.set(name, value))?;
-            // SAFETY: the caller's promise, and our own constants, which now outlive this stream's work.
-            unsafe { step.plan.run(&Call { stream, tensors: &tensors, scalars: &scalars, workspace })? };
-        }
-        Ok(())
     }
 
     /// Runs with a new tensor as `y`, and returns it.
@@ -327,12 +191,40 @@ impl FusionPlan {
     }
 }
 
+#[doc(hidden)]
+impl RunRaw for FusionPlan {
+    unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
+        let (stream, workspace) = (args.raw_stream(&self.device)?, Address::from(workspace));
+        if !args.scalars.is_empty() {
+            self.check_scalar_names(args)?;
+        }
+        let given = self.steps.iter().flat_map(|step| &step.tensors).filter(|it| matches!(it.1, Source::Argument(..)));
+        let mut addresses = Addresses::new(tensors, given.map(|it| &it.0))?;
+        for step in &self.steps {
+            let mut tensors = Vec::with_capacity(step.tensors.len());
+            for (operand, source) in &step.tensors {
+                let address = match source {
+                    Source::Argument(..) => addresses.next(operand),
+                    Source::Between(offset) => workspace.plus(*offset),
+                    Source::Constant(buffer) | Source::Packed(PackedWeights(core::Packed { buffer, .. })) => {
+                        buffer.before_read(stream).map(|()| buffer.address())?
+                    }
+                };
+                tensors.push((operand.name, address));
+            }
+            let mut scalars = step.defaults;
+            step.own_scalars(args).try_for_each(|(name, value)| scalars.set(name, value))?;
+            // SAFETY: the caller's promise, and our own constants, which now outlive this stream's work.
+            unsafe { step.plan.run(&Call { stream, tensors: &tensors, scalars: &scalars, workspace })? };
+        }
+        Ok(())
+    }
+}
+
 /// One driver line for each stage.
 impl fmt::Display for FusionPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let line = |Step { plan, defaults, .. }: &Step| {
-            format!("MIOpenDriver {} --solution {}", plan.problem().command(defaults), plan.candidate().label())
-        };
+        let line = |step: &Step| plan::driver_line(&step.plan, &step.defaults);
         f.write_str(&self.steps.iter().map(line).collect::<Vec<_>>().join("\n"))
     }
 }

@@ -45,3 +45,13 @@ pub mod tensors {
         Vec::deserialize(deserializer)?.into_iter().map(checked).collect()
     }
 }
+
+/// The files are as the first release wrote them, with every kind of problem among them.
+#[test]
+fn stored_solutions_load_with_nothing_lost() {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored");
+    for name in ["convolution", "softmax", "chain"] {
+        let stored = std::fs::read(folder.join(format!("{name}-1.solution"))).unwrap();
+        assert!(load(&stored).and_then(|solution| save(&solution)).is_ok_and(|again| again == stored), "{name}");
+    }
+}

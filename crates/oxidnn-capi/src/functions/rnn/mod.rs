@@ -49,7 +49,7 @@ impl Network {
     /// With the states that `has` names: the initial pair, and the final one.
     fn layers(&self, bias: bool, has: [bool; 4]) -> Result<Rnn> {
         let options = self.settings.options(self.input_width).bias(bias && self.settings.has_bias());
-        let rnn = Rnn::new(&options, &self.sequences, self.settings.dtype)?;
+        let rnn = Rnn::new(self.settings.dtype, &self.sequences, &options)?;
         let rnn = rnn.initial_state(has[0], has[1]).final_state(has[2], has[3]);
         Ok(if self.has_dropout { rnn.dropout(0.0)? } else { rnn })
     }
@@ -61,7 +61,7 @@ impl Network {
                 Ok::<_, Failure>(pass?.choose(&handle.device, &Default::default())?.workspace_bytes())
             };
             let inference_workspace = workspace(rnn.inference())?;
-            let training = [rnn.forward(), unbiased.backward_data(), rnn.backward_weights()];
+            let training = [rnn.training(), unbiased.backward_data(), rnn.backward_weights()];
             let most =
                 training.into_iter().try_fold(inference_workspace, |most, it| workspace(it).map(|it| it.max(most)));
             let deltas_start = ALIGNMENT + rnn.desc("reserve")?.span_bytes().next_multiple_of(ALIGNMENT);
@@ -139,7 +139,7 @@ impl<'a> Pass<'a> {
         };
         self.check_training(reserve)?;
         let call = call.output("reserve", None, reserve.0.plus(ALIGNMENT));
-        let ready = call.plan(&self.network, |t, it| Ok(layers(t, it)?.forward()?))?;
+        let ready = call.plan(&self.network, |t, it| Ok(layers(t, it)?.training()?))?;
         if !self.network.has_dropout {
             return self.launch(ready);
         }

@@ -15,7 +15,7 @@ impl Weights {
     fn new(desc: &RnnDescriptor, x: &TensorDesc) -> Result<Self> {
         let (settings, one_step) = (desc.settings()?, Sequences::uniform(SequenceLayout::Packed, 1, 1)?);
         let &[_, width, ..] = x.shape() else { return Err(bad("the rank of x", "at least 2", x.rank())) };
-        Ok(Self(settings, Rnn::new(&settings.options(width), &one_step, settings.dtype)?))
+        Ok(Self(settings, Rnn::new(settings.dtype, &one_step, &settings.options(width))?))
     }
 
     fn all(&self, data_type: DataType) -> Result<TensorDesc> {

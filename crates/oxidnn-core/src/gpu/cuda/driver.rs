@@ -8,7 +8,7 @@ use super::Nvrtc;
 use super::sys::{self, DriverApi};
 use crate::device::Address;
 use crate::error::{backend, unavailable};
-use crate::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, TensorAccess, TensorMap, TensorMapSpec};
+use crate::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, Memory, TensorAccess, TensorMap, TensorMapSpec};
 use crate::{Error, Result};
 
 /// Calls a driver function, and turns its status into a `Result`.
@@ -91,6 +91,13 @@ impl Cuda {
         let api = api()?;
         // SAFETY: it writes one integer.
         Ok(unsafe { fetch!(api, cuDeviceGetCount())? } as usize)
+    }
+
+    /// The GPU that `cudaSetDevice` chose for this thread, if any.
+    pub fn current() -> Option<usize> {
+        let api = api().ok()?;
+        // SAFETY: it writes one integer.
+        unsafe { fetch!(api, cuCtxGetDevice()) }.ok().map(|ordinal: c_int| ordinal as usize)
     }
 
     /// Opens a GPU by its ordinal.
@@ -207,6 +214,19 @@ impl Backend for Cuda {
         unsafe { in_context!(self, call, cuMemsetD8Async(to, value, bytes, stream)) }
     }
 
+    fn locate(&self, address: Address) -> Option<Memory> {
+        let (mut kind, mut managed, mut ordinal) = (0, 0, 0);
+        let asked = [sys::POINTER_MEMORY_TYPE, sys::POINTER_IS_MANAGED, sys::POINTER_DEVICE_ORDINAL];
+        let answers = [&raw mut kind, &raw mut managed, &raw mut ordinal];
+        // SAFETY: each answer takes at most four bytes, and the address is only looked up.
+        unsafe { call!(self.api, cuPointerGetAttributes(3, asked.as_ptr(), answers.as_ptr(), address)) }.ok()?;
+        Some(match kind {
+            _ if managed != 0 => Memory::Managed,
+            sys::MEMORY_TYPE_DEVICE => Memory::Gpu(ordinal as usize),
+            _ => Memory::Host,
+        })
+    }
+
     fn create_stream(&self) -> Result<Handle> {
         // SAFETY: it writes one handle.
         unsafe { in_context!(self, fetch, cuStreamCreate(sys::STREAM_NON_BLOCKING)) }
@@ -220,6 +240,11 @@ impl Backend for Cuda {
     fn synchronize(&self, stream: Handle) -> Result<()> {
         // SAFETY: a live stream.
         unsafe { in_context!(self, call, cuStreamSynchronize(stream)) }
+    }
+
+    fn synchronize_all(&self) -> Result<()> {
+        // SAFETY: it takes no argument.
+        unsafe { in_context!(self, call, cuCtxSynchronize()) }
     }
 
     fn order(&self, first: Handle, then: Handle) -> Result<()> {

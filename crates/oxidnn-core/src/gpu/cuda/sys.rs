@@ -44,6 +44,9 @@ c_library!(DriverApi {
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxGetDevice(*mut c_int);
+    cuCtxSynchronize();
+    cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_int, Address);
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemPoolCreate(*mut Handle, *const PoolProperties);
     cuMemPoolDestroy(Handle);
@@ -130,6 +133,11 @@ pub const DEVICE_L2_BYTES: c_int = 38;
 pub const DEVICE_CAPABILITY_MAJOR: c_int = 75;
 pub const DEVICE_CAPABILITY_MINOR: c_int = 76;
 pub const DEVICE_SHARED_BYTES_OPT_IN: c_int = 97;
+
+pub const POINTER_MEMORY_TYPE: c_int = 2;
+pub const POINTER_IS_MANAGED: c_int = 8;
+pub const POINTER_DEVICE_ORDINAL: c_int = 9;
+pub const MEMORY_TYPE_DEVICE: c_int = 2;
 
 pub const ALLOCATION_PINNED: c_int = 1;
 pub const LOCATION_DEVICE: c_int = 1;

@@ -59,7 +59,7 @@ fn a_whole_convolution_chain_is_fused_with_or_without_constants() -> Result<()> 
 fn training_with_an_activation_and_its_gradient_are_fused() -> Result<()> {
     let (x, dy, scale, bias) =
         (tensor(&[3, 2, 4], -1.0), tensor(&[3, 2, 4], -0.5), tensor(&[2], 0.5), tensor(&[2], -1.0));
-    let [normal, mean, inv_std] = batch_norm(&x, &scale, &bias, None, 1e-5)?;
+    let (normal, mean, inv_std) = batch_norm_training(&x, &scale, &bias, None, 1e-5)?;
     let expected =
         batch_norm_backward(&activate_backward(&dy, &normal, Activation::Silu)?, &x, &scale, &mean, &inv_std)?;
     let affine = || Args::new().input("norm_scale", &scale).input("norm_bias", &bias);
@@ -78,7 +78,7 @@ fn training_with_an_activation_and_its_gradient_are_fused() -> Result<()> {
         .input("saved_mean", &saved_mean)
         .input("saved_inv_std", &saved_inv_std);
     let dx = backward.evaluate(args.output("norm_dscale", &mut dscale).output("norm_dbias", &mut dbias))?;
-    [dx, dscale, dbias].iter().zip(&expected).for_each(|(ours, expected)| assert_close(ours, expected));
+    [dx, dscale, dbias].iter().zip(&<[_; 3]>::from(expected)).for_each(|(ours, expected)| assert_close(ours, expected));
     assert!(forward.is_fused() && backward.is_fused());
     Ok(())
 }

@@ -23,7 +23,7 @@ fn run(device: &Device, solver: Option<&str>, operation: &Operation, values: &mu
 }
 
 fn train(device: &Device, solver: Option<&str>, rnn: &Rnn, values: &mut Values) -> Result<()> {
-    [rnn.forward()?, rnn.backward_data()?, rnn.backward_weights()?]
+    [rnn.training()?, rnn.backward_data()?, rnn.backward_weights()?]
         .iter()
         .try_for_each(|it| run(device, solver, it, values))
 }
@@ -38,7 +38,7 @@ fn inputs(rnn: &Rnn) -> Values {
 }
 
 fn network(options: RnnOptions, sequences: &Sequences) -> Result<Rnn> {
-    let rnn = Rnn::new(&options.layers(2).bidirectional(true), sequences, DType::F32)?;
+    let rnn = Rnn::new(DType::F32, sequences, &options.layers(2).bidirectional(true))?;
     Ok(rnn.initial_state(true, true).final_state(true, true))
 }
 
@@ -50,7 +50,7 @@ fn gradients_match_finite_differences() -> Result<()> {
         [RnnCell::Relu, RnnCell::Tanh, RnnCell::Lstm, RnnCell::Gru].map(|it| RnnOptions::new(it, 2, 2));
     for options in [relu, tanh, lstm, gru, lstm.projection(1), gru.skip_input(true)] {
         let rnn = network(options, &sequences)?.dropout(0.25)?;
-        let (mut values, forward) = (inputs(&rnn), rnn.forward()?);
+        let (mut values, forward) = (inputs(&rnn), rnn.training()?);
         train(&device, Some("reference"), &rnn, &mut values)?;
         let loss = |name, at: usize, step| {
             let mut values = values.clone();
@@ -110,9 +110,9 @@ fn a_padded_batch_in_any_order_matches_the_packed_one_whatever_its_padding_holds
 fn each_layer_has_its_own_mask() -> Result<()> {
     // Each layer passes its input on unchanged, so two equal masks would keep half of it, and independent ones a quarter.
     let options = RnnOptions::new(RnnCell::Relu, 1, 1).bias(false).layers(3);
-    let rnn = Rnn::new(&options, &Sequences::uniform(SequenceLayout::Packed, 100, 40)?, DType::F32)?.dropout(0.5)?;
+    let rnn = Rnn::new(DType::F32, &Sequences::uniform(SequenceLayout::Packed, 100, 40)?, &options)?.dropout(0.5)?;
     let mut values = Values::from([("x", vec![1.0; 4000]), ("w", [1.0, 0.0].repeat(3))]);
-    run(&Device::auto()?, None, &rnn.forward()?, &mut values)?;
+    run(&Device::auto()?, None, &rnn.training()?, &mut values)?;
     let count = |value| values["y"].iter().filter(|&&y| y == value).count();
     assert!((900..1100).contains(&count(4.0)) && count(4.0) + count(0.0) == 4000);
     Ok(())
@@ -138,7 +138,7 @@ fn the_flat_buffer_is_miopens() -> Result<()> {
 fn inference_needs_no_more_memory_for_more_layers() -> Result<()> {
     let (device, sequences) = (Device::auto()?, Sequences::uniform(SequenceLayout::Packed, 65_536, 2)?);
     let workspace = |layers| {
-        let rnn = Rnn::new(&RnnOptions::new(RnnCell::Gru, 8, 8).layers(layers), &sequences, DType::F16)?;
+        let rnn = Rnn::new(DType::F16, &sequences, &RnnOptions::new(RnnCell::Gru, 8, 8).layers(layers))?;
         Plan::new(&device, &rnn.inference()?, &PlanOptions::new()).map(|plan| plan.workspace_bytes())
     };
     assert_eq!(workspace(1)?, workspace(12)?);
@@ -155,12 +155,12 @@ fn bad_input_is_a_typed_error_and_writes_nothing() -> Result<()> {
     refused(Sequences::new(SequenceLayout::Packed, 5, &[1, 5]), "1 and then 5");
     refused(Sequences::new(SequenceLayout::BatchMajor, 5, &[1, 6]), "got 6");
     let (options, sequences) = (RnnOptions::new(RnnCell::Gru, 3, 4), Sequences::uniform(SequenceLayout::Packed, 2, 2)?);
-    refused(Rnn::new(&options.skip_input(true), &sequences, DType::F32), "skip mode");
-    refused(Rnn::new(&options.projection(2), &sequences, DType::F32), "gru");
-    refused(Rnn::new(&options, &sequences, DType::I8), "int8");
+    refused(Rnn::new(DType::F32, &sequences, &options.skip_input(true)), "skip mode");
+    refused(Rnn::new(DType::F32, &sequences, &options.projection(2)), "gru");
+    refused(Rnn::new(DType::I8, &sequences, &options), "int8");
 
-    let (device, rnn) = (Device::auto()?, Rnn::new(&options, &sequences, DType::F32)?);
-    let plan = Plan::new(&device, &rnn.forward()?, &PlanOptions::new())?;
+    let (device, rnn) = (Device::auto()?, Rnn::new(DType::F32, &sequences, &options)?);
+    let plan = Plan::new(&device, &rnn.training()?, &PlanOptions::new())?;
     for short in ["w", "reserve"] {
         let ones = |name| {
             let mut shape = rnn.desc(name)?.shape().to_vec();

@@ -30,7 +30,7 @@ fn a_reduction_keeps_or_ignores_a_nan() -> Result<()> {
         [(NanMode::Propagate, "[NaN]", "[NaN]", 300), (NanMode::Ignore, "[995.0]", "[-2.0]", 301)]
     {
         let [total, least] =
-            [ReduceOp::Sum, ReduceOp::Min].map(|op| Reduce::new(x.desc(), op, &[0]).map(|it| it.nan_mode(nans)));
+            [ReduceOp::Sum, ReduceOp::Min].map(|op| Reduce::new(x.desc(), &[0], op).map(|it| it.nan_mode(nans)));
         let mut y = Tensor::from_slice(&device, &[1], &[0.0f32])?;
         let mut indices = Tensor::zeros(&device, &oxidnn::TensorDesc::new(DType::I32, &[1])?)?;
         Plan::new(&device, &total?.forward()?, &PlanOptions::new())?
@@ -51,7 +51,7 @@ fn bad_shapes_are_errors_that_name_the_value() -> Result<()> {
     let errors = [
         (pool.indices(&bytes, oxidnn::IndexMode::Window).err(), "at most 255, got 300"),
         (oxidnn::pool(&x, &PoolOptions::new(PoolMode::Max, 301)).err(), "got 301"),
-        (oxidnn::reduce(&x, ReduceOp::Sum, &[3]).err(), "got 3"),
+        (oxidnn::reduce(&x, &[3], ReduceOp::Sum).err(), "got 3"),
         (oxidnn::kth_value(&x, 2, 301).err(), "got 301"),
     ];
     for (error, ending) in errors {

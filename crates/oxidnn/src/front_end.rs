@@ -1,0 +1,80 @@
+//! What oxidnn's own C library needs beyond the public API.
+//!
+//! **Internal.** Anything here may change in any release.
+
+use std::ffi::c_void;
+
+use oxidnn_core::device::Address;
+pub use oxidnn_core::gpu::Memory;
+use oxidnn_core::gpu::cuda::Cuda;
+use oxidnn_core::plan::{Call, Operand};
+use oxidnn_core::require;
+
+use crate::{Args, Device, Plan, Result, Stream};
+
+/// The GPU that `cudaSetDevice` chose for this thread, if any.
+pub fn current_gpu() -> Option<usize> {
+    Cuda::current()
+}
+
+/// Where an address lies, if the device's driver can tell.
+pub fn locate(device: &Device, address: usize) -> Option<Memory> {
+    device.core().locate(Address(address))
+}
+
+/// Queues a copy of `bytes` bytes. Either side may be host memory.
+///
+/// # Safety
+/// The two ranges must not overlap, and must be valid until the copy is done. Ordering it after work on other streams is
+/// up to the caller.
+pub unsafe fn copy(stream: &Stream, to: *mut c_void, from: *const c_void, bytes: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { stream.0.copy(to.into(), from.into(), bytes) }
+}
+
+/// A plan that runs for a caller which has checked the tensors itself.
+pub trait RunRaw {
+    /// Runs on bare addresses. `args` gives only the scalars and the stream.
+    ///
+    /// # Safety
+    /// `tensors` must hold the plan's inputs and then its outputs, each as [`View::from_raw`](crate::View::from_raw) or
+    /// [`ViewMut::from_raw`](crate::ViewMut::from_raw) requires for its description. `workspace` must likewise have the
+    /// plan's workspace bytes. Nothing that is written may overlap anything else.
+    unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()>;
+}
+
+#[doc(hidden)]
+impl RunRaw for Plan {
+    unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
+        let (stream, operands) = (args.raw_stream(self.device())?, self.core.operands());
+        require(self.core.packing().is_none(), "a plan that runs on addresses", "without constant weights", self)?;
+        let mut addresses = Addresses::new(tensors, operands.iter())?;
+        let tensors = Vec::from_iter(operands.iter().map(|operand| (operand.name, addresses.next(operand))));
+        let scalars = args.scalars_over(&self.scalars)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.core.run(&Call { stream, tensors: &tensors, scalars: &scalars, workspace: workspace.into() }) }
+    }
+}
+
+/// The addresses of a raw run, handed out in the order of its operands.
+pub(crate) struct Addresses<'a>([std::slice::Iter<'a, *mut c_void>; 2]);
+
+impl<'a> Addresses<'a> {
+    pub fn new<'b>(tensors: &'a [*mut c_void], operands: impl Iterator<Item = &'b Operand>) -> Result<Self> {
+        let (all, inputs) = operands.fold((0, 0), |(all, inputs), it| (all + 1, inputs + usize::from(!it.is_output())));
+        require(tensors.len() == all, "the number of addresses", all, tensors.len())?;
+        Ok(Self([tensors[..inputs].iter(), tensors[inputs..].iter()]))
+    }
+
+    pub fn next(&mut self, operand: &Operand) -> Address {
+        self.0[usize::from(operand.is_output())].next().map_or(Address::NULL, |&address| address.into())
+    }
+}
+
+impl<'a> Args<'a> {
+    /// The stream of a raw run.
+    pub(crate) fn raw_stream(&self, device: &'a Device) -> Result<&'a oxidnn_core::device::Stream> {
+        require(self.tensors.is_empty() && self.workspace.is_none(), "a raw run's tensors", "addresses", "a view")?;
+        self.stream_on(device)
+    }
+}

@@ -1,0 +1,66 @@
+//! Tests that safe code cannot get ahead of a GPU: every use of a tensor, and its release, is ordered after earlier uses.
+
+mod recorder;
+
+use self::recorder::{Kind, Recorder};
+use crate::*;
+
+fn vector(device: &Device) -> Result<Tensor> {
+    Tensor::from_slice(device, &[1, 1, 4], &[0f32; 4])
+}
+
+#[test]
+fn streams_are_ordered_by_the_tensors_that_they_share() -> Result<()> {
+    let (gpu, device, _cache) = Recorder::open()?;
+    let [mut x, mut y, mut z] = [vector(&device)?, vector(&device)?, vector(&device)?];
+    let streams = [Stream::new(&device)?, Stream::new(&device)?, Stream::new(&device)?];
+    let plan = Plan::new(&device, &Activation::Relu.forward(x.desc(), y.desc())?, &PlanOptions::new())?;
+    let run = |stream: usize, from: &Tensor, to: &mut Tensor| {
+        plan.run(Args::new().input("x", from).output("y", to).stream(&streams[stream])).map(|()| gpu.last(Kind::Launch))
+    };
+
+    let upload = gpu.last(Kind::Copy);
+    let write = run(0, &z, &mut x)?;
+    let reads = [run(1, &x, &mut y)?, run(2, &x, &mut z)?];
+    assert!(write.follows(&upload) && reads.iter().all(|read| read.follows(&write)));
+    assert!(!reads[1].follows(&reads[0]), "readers need not wait for each other");
+
+    let overwrite = run(0, &vector(&device)?, &mut x)?;
+    assert!(reads.iter().all(|read| overwrite.follows(read)));
+    x.to_vec::<f32>()?;
+    assert!(gpu.last(Kind::Copy).follows(&overwrite));
+
+    let reads = [run(1, &x, &mut y)?, run(2, &x, &mut z)?];
+    drop(streams);
+    drop(x);
+    assert!(reads.iter().all(|read| gpu.last(Kind::Free).follows(read)));
+    Ok(())
+}
+
+#[test]
+fn what_a_plan_keeps_is_freed_after_its_runs() -> Result<()> {
+    let (gpu, device, _cache) = Recorder::open()?;
+    let (x, w, stream) = (vector(&device)?, vector(&device)?, Stream::new(&device)?);
+    let frees_follow_the_run = |least: usize| {
+        let (run, frees) = (gpu.last(Kind::Launch), gpu.take(Kind::Free));
+        assert!(frees.len() >= least && frees.iter().all(|free| free.follows(&run)));
+    };
+
+    let conv = Conv::new(x.desc(), w.desc(), &ConvOptions::new())?.constant_weights(true);
+    let plan = Plan::new(&device, &conv.forward()?, &PlanOptions::new())?;
+    let (packed, mut y) = (plan.pack(&w)?, Tensor::zeros(&device, conv.output_desc())?);
+    plan.run(Args::new().input("x", &x).packed("w", &packed).output("y", &mut y).stream(&stream))?;
+    drop((plan, packed, y));
+    frees_follow_the_run(2);
+
+    // Two constants, a workspace for the result between the stages, and `y`.
+    let chain = Fusion::new(x.desc()).residual(x.desc())?.conv(w.desc(), &ConvOptions::new())?;
+    let constants = Args::new().input("residual", &x).input("w", &w);
+    let plan = FusionPlan::with_constants(&device, &chain, constants, &PlanOptions::new())?;
+    let copy = gpu.last(Kind::Copy);
+    drop(plan.evaluate(Args::new().input("x", &x).stream(&stream))?);
+    assert!(gpu.last(Kind::Launch).follows(&copy));
+    drop(plan);
+    frees_follow_the_run(4);
+    Ok(())
+}

@@ -1,0 +1,9 @@
+//! The public API, on the GPU if there is one.
+
+mod conv;
+mod fp32_accuracy;
+mod fusion;
+mod names;
+mod pool_and_reduce;
+mod raw;
+mod rnn;

@@ -1,0 +1,118 @@
+//! Programs name tensors and scalars in strings, so no compiler would notice if one changed.
+
+use oxidnn::*;
+
+/// Checks `INPUTS -> OUTPUTS; SCALARS`, and that a run takes them all.
+#[track_caller]
+fn check(operation: Result<Operation>, expected: &str) {
+    let device = Device::auto().unwrap();
+    let plan = Plan::new(&device, &operation.unwrap(), &PlanOptions::new()).unwrap();
+    let (inputs, outputs) = (plan.inputs(), plan.outputs());
+    let sorted = |tensors: &[(&'static str, TensorDesc)]| {
+        Vec::from_iter(std::collections::BTreeSet::from_iter(tensors.iter().map(|it| it.0))).join(" ")
+    };
+    let (tensors, scalars) = expected.split_once(';').unwrap_or((expected, ""));
+    assert_eq!(format!("{} -> {}", sorted(&inputs), sorted(&outputs)), tensors);
+
+    let zeros = |(name, desc): &(&'static str, TensorDesc)| (*name, Tensor::zeros(&device, desc).unwrap());
+    let (inputs, mut outputs) = (Vec::from_iter(inputs.iter().map(zeros)), Vec::from_iter(outputs.iter().map(zeros)));
+    let args = inputs.iter().fold(Args::new(), |args, (name, tensor)| args.input(name, tensor));
+    let args = outputs.iter_mut().fold(args, |args, (name, tensor)| args.output(name, tensor));
+    let args = scalars.split_whitespace().fold(args, |args, name| match name {
+        "seed" | "offset" | "step" => args.integer(name, 1),
+        _ => args.scalar(name, 0.5),
+    });
+    plan.run(args).unwrap();
+}
+
+fn floats(shape: &[usize]) -> TensorDesc {
+    TensorDesc::new(DType::F32, shape).unwrap()
+}
+
+fn integers(shape: &[usize]) -> TensorDesc {
+    TensorDesc::new(DType::I32, shape).unwrap()
+}
+
+#[test]
+fn of_products() -> Result<()> {
+    let (x, channels, matrix) = (&floats(&[2, 4, 6]), &floats(&[4]), &floats(&[4, 4]));
+    let conv = Conv::new(x, &floats(&[4, 4, 1]), &ConvOptions::new())?;
+    check(conv.backward_data(), "dy w -> dx; alpha beta");
+    check(conv.backward_weights(), "dy x -> dw; alpha beta");
+    check(conv.backward_bias(), "dy -> db; alpha beta");
+    let fused = conv.scale(channels).bias(channels).residual(x).activation(Activation::Elu(1.0));
+    check(fused.forward(), "bias residual scale w x -> y; alpha beta residual_scale activation_alpha");
+    check(Gemm::new(matrix, matrix)?.forward(), "a b -> c; alpha beta");
+
+    let sequences = Sequences::uniform(SequenceLayout::TimeMajor, 2, 2)?;
+    let rnn = Rnn::new(DType::F32, &sequences, &RnnOptions::new(RnnCell::Lstm, 2, 2).layers(2))?;
+    let rnn = rnn.initial_state(true, true).final_state(true, true).dropout(0.5)?;
+    check(rnn.inference(), "cx hx w x -> cy hy y");
+    check(rnn.training(), "cx hx w x -> cy hy reserve y; seed");
+    check(rnn.backward_data(), "dcy dhy dy reserve w -> dcx deltas dhx dx; seed");
+    check(rnn.backward_weights(), "deltas reserve x -> dw");
+    Ok(())
+}
+
+#[test]
+fn of_normalisations() -> Result<()> {
+    let (x, channels) = (&floats(&[2, 4, 6]), &floats(&[4]));
+    let batch = BatchNorm::new(x)?.running_statistics(RunningStatistics::Update);
+    let written = "running_mean running_variance saved_inv_std saved_mean y";
+    check(batch.training(), &format!("bias scale x -> {written}; epsilon momentum"));
+    check(batch.inference(), "bias running_mean running_variance scale x -> y; epsilon");
+    check(batch.residual(x).backward(), "dy saved_inv_std saved_mean scale x -> dbias dresidual dscale dx");
+
+    let group = Norm::group(x, 2)?.weight(channels).bias(channels).residual(x);
+    check(group.forward(), "bias residual weight x -> y; epsilon");
+    check(group.training(), "bias residual weight x -> mean rstd y; epsilon");
+    check(group.backward(), "dy mean residual rstd weight x -> dbias dweight dx");
+
+    let (softmax, lrn) = (Softmax::new(x, 1)?, Lrn::new(x, &LrnOptions::new(LrnMode::CrossChannel, 3))?);
+    check(softmax.forward(), "x -> y; alpha beta");
+    check(softmax.backward(), "dy y -> dx; alpha beta");
+    check(lrn.forward(), "x -> y; alpha beta k");
+    check(lrn.backward(), "dy x -> dx; alpha beta k");
+    Ok(())
+}
+
+#[test]
+fn of_element_wise_ops() -> Result<()> {
+    let (x, power) = (&floats(&[2, 4, 6]), Activation::Power(1.0, 1.0, 1.0));
+    check(power.forward(x, x), "x -> y; activation_alpha activation_beta activation_gamma");
+    check(power.backward(x, x, x), "dy x -> dx");
+    check(Binary::Add.forward(x, x, x), "a b -> c; alpha1 alpha2 beta");
+    check(Operation::scale(x), " -> c; value");
+    check(Operation::transform(x, x), "x -> y; alpha beta");
+    check(Glu::new(x, 1, Activation::Silu)?.backward(), "dy x -> dx");
+    check(Prelu::new(x, &floats(&[4]))?.backward(), "dy weight x -> dweight dx");
+    check(Rope::new(x, x, x)?.backward(), "cos dy sin -> dx");
+    let dropout = Dropout::new(x, 0.1)?.mask(DropoutMask::Stored).device_counter();
+    check(dropout.forward(), "counter x -> mask y; rate seed offset");
+    let adam = Adam::new(x, AdamForm::Adam)?.amsgrad(true);
+    check(adam.step(), "grad -> exp_avg exp_avg_sq max_exp_avg_sq param; lr beta1 beta2 epsilon weight_decay step");
+    Ok(())
+}
+
+#[test]
+fn of_selections_and_losses() -> Result<()> {
+    let (x, scores, each) = (&floats(&[2, 4, 6]), &floats(&[4, 6]), &integers(&[4]));
+    let pool = Pool::new(x, &PoolOptions::new(PoolMode::Max, 2))?.indices(&integers(&[2, 4, 3]), IndexMode::Window)?;
+    check(pool.forward(), "x -> indices y");
+    check(pool.backward(), "dy indices -> dx");
+    check(Reduce::new(x, &[1], ReduceOp::Sum)?.forward(), "x -> y; alpha beta");
+    check(KthValue::new(x, 1, 2)?.forward(), "x -> indices y");
+    check(Cat::new(&[*x, *x], 0)?.backward(), "dy -> dx0 dx1");
+    let indexing = GetItem::new(x, &Selection::new().slice(0, 0..2, 2).index(2, each))?;
+    assert_eq!(indexing.output_desc().shape(), [1, 4, 4]);
+    check(indexing.backward(), "dy index0 -> dx status");
+
+    check(SoftMarginLoss::new(x, x, LossReduction::Sum)?.backward(), "dy target x -> dx");
+    let margin = MultiMarginLoss::new(scores, each, LossReduction::Sum)?.weight(&floats(&[6]));
+    check(margin.forward(), "target weight x -> status y; margin");
+    check(margin.backward(), "dy target weight x -> dx status; margin");
+    let ctc = CtcLoss::new(x, &integers(&[4, 1]), each, each)?;
+    check(ctc.forward(), "input_lengths label_lengths labels x -> status y");
+    check(ctc.forward_with_gradient(), "input_lengths label_lengths labels x -> dx status y");
+    Ok(())
+}
