@@ -121,7 +121,7 @@ pub fn find(word: &str) -> Result<(&'static Base, DType)> {
 
 /// For `--help`.
 pub fn overview() -> String {
-    let lines: String = BASES.iter().map(|base| format!("\n  {:<20}{}", base.name, base.about)).collect();
+    let lines: String = BASES.iter().map(|base| format!("\n  {:<20}  {}", base.name, base.about)).collect();
     format!(
         "Base commands take MIOpenDriver's flags (see `oxidnn BASE --help`), and a suffix for the type: fp32, fp16, bfp16 or int8.{lines}"
     )

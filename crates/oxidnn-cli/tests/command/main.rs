@@ -1,6 +1,7 @@
 //! The command as users run it: its output, its status, its files, and the logs that it reads.
 
 mod run;
+mod stored;
 mod tuning;
 
 use run::{Outcome, replay, rows, run, run_in};
