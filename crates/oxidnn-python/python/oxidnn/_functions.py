@@ -214,4 +214,6 @@ def dropout(x: ArrayT, rate: float, *, seed: int, offset: int = 0) -> ArrayT:
 
     Each pair of `seed` and `offset` gives an independent mask, which is the same on every device.
     """
+    if not (0 <= seed < 2**64 and 0 <= offset < 2**64):
+        raise ArgumentError(f"the seed and the offset must be from 0 to 2^64 - 1, got {seed} and {offset}")
     return evaluate("dropout.forward", x, {"x": x}, scalars=(("seed", seed), ("offset", offset)), rate=rate)
