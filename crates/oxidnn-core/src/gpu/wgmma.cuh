@@ -5,10 +5,13 @@
 // A block is 64 rows of 128 bytes. A transposed operand wider than 64 elements continues in the next block.
 constexpr int BLOCK_BYTES = 64 * 128;
 
-// Describes an operand at `address`, whose groups of 8 rows lie `pitch` bytes apart.
-FN u64 matrix_descriptor(u32 address, u32 pitch = 1024) {
+// Where 16 bytes lie in lines of 128, so that neither lines nor eighths conflict in the banks.
+FN int swizzled(u32 line, int eighth) { return line * 128 + (eighth ^ line % 8) * 16; }
+
+// Describes an operand at `address`, whose groups of 8 rows lie `pitch` bytes apart, and its blocks `block_pitch`.
+FN u64 matrix_descriptor(u32 address, u32 pitch = 1024, u32 block_pitch = BLOCK_BYTES) {
     constexpr u64 SWIZZLE_128 = 1ull << 62;
-    return (address >> 4 & 0x3fff) | u64(BLOCK_BYTES >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
+    return (address >> 4 & 0x3fff) | u64(block_pitch >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
 }
 
 FN void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -47,8 +50,11 @@ template <int N> FN void pin(i32 (&sums)[N]) {
 #define WGMMA_HALF(n, type, o0, o1, o2, o3)                                          \
     WGMMA_AS(n, "k16.f32." type "." type, "+f", o0 ", " o1 ", 1, 1, 1, " o2 ", " o3, \
              "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)))
-// o0 to o4 name the operands that follow the sums.
-#define WGMMA(n, o0, o1, o2, o3, o4)                                                                                           \
+#define WGMMA_HELD(n, types, o0, o1, o2, o3, o4, last)                                \
+    WGMMA_AS(n, types, "+f", "{" o0 "," o1 "," o2 "," o3 "}, " o4 ", 1, 1, 1" last, \
+             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B)))
+// o0 to o5 name the operands that follow the sums.
+#define WGMMA(n, o0, o1, o2, o3, o4, o5)                                                                                       \
     template <class Element, bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum> FN void wgmma(Sum (&sums)[n / 2], u64 a, u64 b) { \
         static_assert(is_half<Element> || !(TRANSPOSE_A || TRANSPOSE_B));                                                      \
         if constexpr (same<Element, f16>) WGMMA_HALF(n, "f16", o0, o1, o2, o3);                                                \
@@ -56,18 +62,19 @@ template <int N> FN void pin(i32 (&sums)[N]) {
         else if constexpr (same<Element, f32>) WGMMA_AS(n, "k8.f32.tf32.tf32", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));  \
         else WGMMA_AS(n, "k32.s32.s8.s8", "+r", o0 ", " o1 ", 1", "l"(a), "l"(b));                                             \
     }                                                                                                                          \
-    FN void wgmma_tf32(f32 (&sums)[n / 2], const i32 (&a)[4], u64 b) {                                                         \
-        WGMMA_AS(n, "k8.f32.tf32.tf32", "+f", "{" o0 "," o1 "," o2 "," o3 "}, " o4 ", 1, 1, 1",                                \
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));                                                          \
+    template <class Element, bool TRANSPOSE_B = false> FN void wgmma(f32 (&sums)[n / 2], const i32 (&a)[4], u64 b) {          \
+        if constexpr (same<Element, f16>) WGMMA_HELD(n, "k16.f32.f16.f16", o0, o1, o2, o3, o4, ", " o5);                       \
+        else if constexpr (same<Element, bf16>) WGMMA_HELD(n, "k16.f32.bf16.bf16", o0, o1, o2, o3, o4, ", " o5);               \
+        else WGMMA_HELD(n, "k8.f32.tf32.tf32", o0, o1, o2, o3, o4, "");                                                        \
     }
 
 // sums += a (64 rows) * b (n columns), 32 bytes deep. Each warp holds 16 rows, as n / 8 fragments laid out like those of
-// mma.sync. f32 elements count as TF32. wgmma_tf32 takes a from registers: lane l holds rows l / 4 and l / 4 + 8 at
-// depth l % 4, then the same rows 4 deeper.
-WGMMA(16, "%8", "%9", "%10", "%11", "%12")
-WGMMA(32, "%16", "%17", "%18", "%19", "%20")
-WGMMA(64, "%32", "%33", "%34", "%35", "%36")
-WGMMA(96, "%48", "%49", "%50", "%51", "%52")
-WGMMA(128, "%64", "%65", "%66", "%67", "%68")
-WGMMA(192, "%96", "%97", "%98", "%99", "%100")
-WGMMA(256, "%128", "%129", "%130", "%131", "%132")
+// mma.sync. f32 elements count as TF32. Where a comes from registers, lane l holds rows l / 4 and l / 4 + 8 at
+// word l % 4 of the depth, then the same rows 4 words deeper.
+WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13")
+WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21")
+WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
+WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53")
+WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
+WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101")
+WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")

@@ -87,6 +87,12 @@ impl View {
         Some(Self { shape: [n, c, 1, 1, d * h * w], strides: [n_stride, c_stride, 0, 0, stride], ..*self })
     }
 
+    pub fn with_first_axes_swapped(mut self) -> Self {
+        self.shape.swap(0, 1);
+        self.strides.swap(0, 1);
+        self
+    }
+
     /// Whether neighbours along `axis` lie closer together than along any other.
     pub fn is_fastest(&self, axis: usize) -> bool {
         self.shape[axis] > 1 && self.strides.iter().all(|&stride| stride == 0 || stride >= self.strides[axis])
@@ -212,6 +218,11 @@ impl Axis {
         }
     }
 
+    /// How far the source elements that this many positions read lie apart, both ends included.
+    pub fn span(&self, positions: usize) -> usize {
+        (positions - 1) * self.stride + (self.reach().1 - self.reach().0) as usize + 1
+    }
+
     /// Bounds on where the taps of position 0 read, over all phases.
     pub fn reach(&self) -> (isize, isize) {
         let (phases, last_tap) = (self.phases as isize, (self.taps as isize - 1) * self.dilation);
@@ -244,6 +255,8 @@ pub struct Correlation {
     pub extras: [Option<View>; 3],
     pub activation: Mode,
     pub packed_weights: bool,
+    /// Whether each phase is a dense part of the output, one after the other along its depth.
+    pub phases_apart: bool,
 }
 
 impl Correlation {
@@ -271,6 +284,7 @@ impl Correlation {
             extras: problem.epilogue.tensors().map(|(name, desc)| Some(View::new(name, &desc?))),
             activation: problem.epilogue.activation,
             packed_weights: problem.packed_weights,
+            phases_apart: false,
         }
     }
 
@@ -313,7 +327,12 @@ impl Correlation {
         self.axes.iter().all(|it| (it.taps, it.stride, it.phases, it.shift, it.source) == (1, 1, 1, 0, it.target))
     }
 
-    /// Whether phases interleave in the output.
+    /// Whether the scale and the bias, if any, are the same for all pixels.
+    pub fn has_coefficients_by_channel(&self) -> bool {
+        self.extras[..2].iter().flatten().all(|view| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0))
+    }
+
+    /// Whether there are several phases.
     pub fn is_phased(&self) -> bool {
         self.axes.iter().any(|axis| axis.phases > 1)
     }

@@ -47,19 +47,19 @@ fn shapes(rng: &mut Rng) -> Shapes {
         true => (pick(rng, widths), 1, pick(rng, &[1, 1, 1, 2])), // Depthwise.
         false => (groups, pick(rng, widths), pick(rng, widths)),
     };
-    let batch = if one_in(rng, 40) { 0 } else { pick(rng, &[1, 1, 2, 3, 7]) };
+    let batch = if one_in(rng, 40) { 0 } else { pick(rng, &[1, 1, 2, 3, 7, 19]) };
     let longest = [600, 40, 9][rank - 1] / pick(rng, &[1, 1, 3]);
     let mut x = vec![batch, groups * channels];
     // Some kernels want rows or planes of whole vectors.
     let unit = pick(rng, &[1, 1, 4]);
     x.extend((0..rank).map(|_| rng.usize(1..=longest).next_multiple_of(unit)));
 
-    let pointwise = one_in(rng, 5);
+    let (pointwise, threes) = (one_in(rng, 5), one_in(rng, 4));
     let mut each = |choices: &[usize]| {
         (0..rank).map(|_| if pointwise { choices[0] } else { pick(rng, choices) }).collect::<Vec<_>>()
     };
     let mut w = if transposed { vec![groups * channels, filters] } else { vec![groups * filters, channels] };
-    w.extend(each(&[1, 2, 3, 3, 3, 5, 7]));
+    w.extend(each(if threes { &[3] } else { &[1, 2, 3, 3, 3, 5, 7] }));
     let (before, after, dilation) = (each(&[0, 0, 1, 1, 2, 4]), each(&[0, 1, 1, 3]), each(&[1, 1, 1, 1, 2, 3]));
     let strides: &[usize] = if rng.bool() { &[1] } else { &[1, 2, 2, 2, 3, 4, 9] };
     let stride: Vec<_> = (0..rank).map(|_| pick(rng, strides)).collect();

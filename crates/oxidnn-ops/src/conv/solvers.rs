@@ -13,6 +13,8 @@ impl Op for ConvProblem {
         Solver::gpu(1011, "depthwise_sm90", gpu::depthwise::staged::solve),
         Solver::gpu(1012, "merged_groups_sm90", gpu::sm90::merge::solve),
         Solver::gpu(1013, "thirds_sm90", gpu::sm90::thirds::solve),
+        Solver::gpu(1014, "patches_sm90", gpu::sm90::patch::solve),
+        Solver::gpu(1015, "nine_taps_sm90", gpu::sm90::nine_taps::solve),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm),
         Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve),

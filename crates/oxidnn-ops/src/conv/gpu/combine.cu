@@ -27,7 +27,7 @@ KERNEL(combine, Params, params) {
     wait_for_previous_kernel();
     if (p.is_called_off()) return;
     Vector<Sum, 4> total = {};
-    _Pragma("unroll 4") for (int share = first + way; share <= last; share += WAYS) {
+    _Pragma("unroll 8") for (int share = first + way; share <= last; share += WAYS) {
         const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, share + job.tile, row, column) + lane * 4);
         UNROLL for (int i = 0; i < 4; i++) total[i] += part[i];
     }

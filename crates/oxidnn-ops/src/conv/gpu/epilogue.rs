@@ -32,6 +32,11 @@ impl Operand {
         let strides = Strides { digit: digits.map(|axis| view.strides[axis]), column: view.strides[columns], group: 0 };
         Self { data: call.tensor(view.name), strides }
     }
+
+    /// With pixels for digits and channels for columns.
+    pub fn of_pixels(call: &Call, view: &View) -> Self {
+        Self::new(call, view, [0, 2, 3, 4], 1)
+    }
 }
 
 #[derive(Clone, Copy)]

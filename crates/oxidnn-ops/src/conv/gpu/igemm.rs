@@ -40,6 +40,13 @@ pub struct Scratch {
     pub alarm: Alarm,
 }
 
+impl Scratch {
+    /// With no alarm.
+    pub fn at(partials: Address) -> Self {
+        Self { partials, alarm: Alarm::NONE }
+    }
+}
+
 /// A word in device memory through which a fast method hands inputs that it cannot take to an exact one.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -124,8 +131,10 @@ pub struct Tiling {
     /// From one tap to the next in the window. What lies past the channels is zero.
     pub channel_pitch: usize,
     pub row_digits: RowDigits,
-    /// The blocks that the GPU can hold at once.
+    /// The tiles that the GPU can work on at once.
     pub resident: usize,
+    /// A block may take the same steps of several tiles together.
+    pub tiles_in_block: usize,
     pub split: Option<Split>,
 }
 
@@ -140,7 +149,7 @@ impl Tiling {
             Kind::Weights => RowDigits { places: places([d.taps, h.taps, w.taps, channel_pitch]), axes: [2, 3, 4, 1] },
             _ => RowDigits { places: places([0, d.grid(), h.grid(), w.grid()]), axes: [0, 2, 3, 4] },
         };
-        Self { of: of.clone(), tile, channel_pitch, row_digits, resident, split: None }
+        Self { of: of.clone(), tile, channel_pitch, row_digits, resident, tiles_in_block: 1, split: None }
     }
 
     /// This tiling with whole tiles, and with the splits that could fill the GPU better. No block sums more than
@@ -264,12 +273,16 @@ impl Tiling {
         let phase = self.of.phase(index);
         let [d, h, w] = phase.map(|axis| axis.taps);
         let depth = if self.of.kind == Kind::Weights { self.of.pixels() } else { d * h * w * self.channel_pitch };
+        let origin = match self.of.phases_apart {
+            true => [0, index * self.of.axes[0].grid(), 0, 0],
+            false => [0, phase[0].origin, phase[1].origin, phase[2].origin],
+        };
         Phase {
             window: places([d, h, w, self.channel_pitch]).map(Divisor::from),
             taps: phase.map(|axis| axis.taps as i32),
             first_tap: phase.map(|axis| axis.first_tap as i32),
             first_source: phase.map(|axis| axis.first_source as i32),
-            origin: [0, phase[0].origin as i32, phase[1].origin as i32, phase[2].origin as i32],
+            origin: origin.map(|digit| digit as i32),
             steps: depth.div_ceil(self.tile.step) as i32,
         }
     }
@@ -295,7 +308,7 @@ impl Tiling {
             stride: of.axes.map(|axis| axis.stride as i32),
             source_step: of.axes.map(|axis| axis.source_step as i32),
             tap_step: of.axes.map(|axis| axis.tap_step as i32),
-            out_step: [1, d.phases as i32, h.phases as i32, w.phases as i32],
+            out_step: [1, d.phases, h.phases, w.phases].map(|step| if of.phases_apart { 1 } else { step as i32 }),
             batch: of.batch() as i32,
             channels: of.channels as i32,
             columns: of.columns as i32,
@@ -345,7 +358,7 @@ impl Igemm {
             let shared = Shared { product: tiling.product(first, count, scratch), epilogue };
             // SAFETY: the caller's promise.
             unsafe {
-                self.main.launch(call.stream, tiling.blocks(count), &params(shared))?;
+                self.main.launch(call.stream, tiling.blocks(count) / tiling.tiles_in_block, &params(shared))?;
                 self.combine.iter().try_for_each(|(kernel, blocks)| kernel.launch(call.stream, *blocks, &shared))?;
             }
         }

@@ -16,6 +16,11 @@ pub enum Source {
     },
     Flat,
     Planes,
+    /// By threads, in runs of one or two pixels.
+    Fetched {
+        halo: usize,
+        run: usize,
+    },
 }
 
 /// The elements in a swizzled row of shared memory, which is the deepest step.
@@ -84,22 +89,40 @@ impl Source {
         }
     }
 
-    /// The correlation with each row of the grid widened by the filter's extent, and the mode that loads it with a halo.
-    pub fn with_halo(of: &Correlation) -> Option<(Correlation, Self)> {
+    /// The mode for a channels-first source, until it gets a halo.
+    pub fn fetched(of: &Correlation) -> Option<Self> {
         let width = of.axes[2];
-        let extent = (width.reach().1 - width.reach().0) as usize;
-        if of.kind == Kind::Weights
-            || of.is_phased()
-            || width.stride != 1
-            || !(1..=BLOCK.min(width.target / 4)).contains(&extent)
-        {
+        let in_pairs = width.stride == 1 && of.source.has_vectors_of(4, width.source, 2);
+        let stays_even = width.taps > 1 || (width.target.is_multiple_of(2) && width.reach().0 % 2 == 0);
+        (of.source.dtype.size() == 2 && !of.source.is_fastest(1) && !of.is_phased() && of.channels >= 16)
+            .then_some(Self::Fetched { halo: 0, run: if in_pairs && stays_even { 2 } else { 1 } })
+    }
+
+    /// Where the first filter position lies in the source.
+    pub fn lower(self, of: &Correlation) -> [isize; 3] {
+        let [d, h, w] = of.axes.map(|axis| axis.reach().0);
+        [d, h, w - w.rem_euclid(self.run() as isize)]
+    }
+
+    /// The correlation with each row of the grid widened so that no tap reaches the next, and this mode with a halo.
+    pub fn with_halo(self, of: &Correlation) -> Option<(Correlation, Self)> {
+        let (width, lower) = (of.axes[2], self.lower(of)[2]);
+        let (last, extent) = (width.target as isize + width.reach().1, (width.reach().1 - lower) as usize);
+        // The padding after one row can be the padding before the next.
+        let needed = ((last - lower).min(last.max(width.source as isize - lower)) as usize).max(width.target);
+        let is_plain = of.kind != Kind::Weights && !of.is_phased() && width.stride == 1;
+        if !is_plain || width.taps == 1 || extent > BLOCK || needed - width.target > width.target / 4 {
             return None;
         }
         // Rows of a channels-first output keep their alignment, so that they can be stored in vectors.
         let unit = [8, 4, 2, 1].into_iter().find(|&run| of.out.has_vectors_of(4, width.target, run))?;
         let mut widened = of.clone();
-        widened.axes[2].target = (width.target + extent).next_multiple_of(unit);
-        check_geometry(&widened).ok().map(|()| (widened, Self::Im2col { halo: extent.next_power_of_two().max(8) }))
+        widened.axes[2].target = needed.next_multiple_of(unit.max(self.run()));
+        let halo = extent.next_power_of_two().max(8);
+        match self {
+            Self::Fetched { run, .. } => Some((widened, Self::Fetched { halo, run })),
+            _ => check_geometry(&widened).ok().map(|()| (widened, Self::Im2col { halo })),
+        }
     }
 
     /// A pointwise correlation over a channels-first source, with each image as one row of whole lines.
@@ -123,11 +146,20 @@ impl Source {
             Self::Im2col { .. } => "IM2COL",
             Self::Flat => "FLAT",
             Self::Planes => "PLANES",
+            Self::Fetched { .. } => "FETCHED",
         }
     }
 
     pub fn halo(self) -> usize {
-        if let Self::Im2col { halo } = self { halo } else { 0 }
+        if let Self::Im2col { halo } | Self::Fetched { halo, .. } = self { halo } else { 0 }
+    }
+
+    pub fn run(self) -> usize {
+        if let Self::Fetched { run, .. } = self { run } else { 1 }
+    }
+
+    pub fn is_fetched(self) -> bool {
+        matches!(self, Self::Fetched { .. })
     }
 
     pub fn source_map(self, of: &Correlation, tile_rows: usize) -> Option<TensorMapSpec> {
@@ -146,6 +178,7 @@ impl Source {
             }
             Self::Flat => matrix_map(&of.source, rows),
             Self::Planes => planes_map(&of.source, if weights { BLOCK } else { line }),
+            Self::Fetched { .. } => None,
         }
     }
 

@@ -14,7 +14,7 @@ use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::repack::Form;
-use super::{BLOCK, Sm90};
+use super::{BLOCK, Sm90, nine_taps};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::epilogue::{self, Epilogue, Operand};
@@ -49,18 +49,19 @@ struct Merge {
     merged: View,
     together: usize,
     kernel: Kernel,
-    /// Unless this is a weight gradient.
-    by_group: Option<Gathering>,
 }
 
-struct Merged(Arc<Merge>, Sm90);
+struct Merged(Arc<Merge>, Product);
+
+enum Product {
+    Weights(Box<dyn Solution>),
+    /// With what redoes it group by group.
+    Watched(Box<Sm90>, Arc<Gathering>),
+}
 
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let of = Correlation::new(problem);
-    super::check(&of, gpu)?;
-    if of.source.dtype.size() != 2 {
-        return Err(Decline::DType { need: "fp16 or bf16", have: of.source.dtype });
-    }
+    super::check_halves(&of, gpu)?;
     let fills_blocks =
         |count: usize| (count * of.channels).is_multiple_of(BLOCK) && (count * of.columns).is_multiple_of(BLOCK);
     let together = (1..=of.groups.min(BLOCK))
@@ -80,12 +81,18 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 
     let (factor, out) = if weights { (of.factor, merged) } else { (merged, of.out) };
     let (groups, channels, columns) = (of.groups / together, of.channels * together, of.columns * together);
-    let solutions =
-        super::solutions(&Correlation { factor, out, groups, channels, columns, ..of.clone() }, Form::AsStored, gpu)?;
-    let by_group = (!weights).then(|| igemm_gather::fallback(&of, gpu, 0)).transpose()?;
+    let together_of = Correlation { factor, out, groups, channels, columns, ..of.clone() };
+    let solutions = super::solutions(&together_of, Form::AsStored, gpu)?;
+    let products: Vec<_> = if weights {
+        let nine_taps = nine_taps::solutions(&together_of, gpu).unwrap_or_default();
+        boxed(solutions)?.into_iter().chain(boxed(nine_taps)?).map(Product::Weights).collect()
+    } else {
+        let by_group = Arc::new(igemm_gather::fallback(&of, gpu, 0)?);
+        solutions.into_iter().map(|solution| Product::Watched(Box::new(solution), by_group.clone())).collect()
+    };
     let kernel = epilogue::configure(Kernel::new::<Params>(&SOURCE, "merge_groups", 256), &of, 0, weights);
-    let merge = Arc::new(Merge { of, filter, merged, together, kernel, by_group });
-    boxed(solutions.into_iter().map(|solution| Merged(merge.clone(), solution)))
+    let merge = Arc::new(Merge { of, filter, merged, together, kernel });
+    boxed(products.into_iter().map(|product| Merged(merge.clone(), product)))
 }
 
 impl Merge {
@@ -98,21 +105,31 @@ impl Merge {
     }
 }
 
+impl Merged {
+    fn product(&self) -> &dyn Solution {
+        match &self.1 {
+            Product::Weights(product) => &**product,
+            Product::Watched(product, _) => &**product,
+        }
+    }
+}
+
 impl Solution for Merged {
     fn config(&self) -> String {
-        self.1.config()
+        self.product().config()
     }
 
     fn estimate_us(&self) -> f64 {
-        self.1.estimate_us() + 4.0
+        self.product().estimate_us() + 4.0
     }
 
     fn workspace(&self) -> usize {
-        self.0.bytes() + self.1.workspace()
+        self.0.bytes() + self.product().workspace()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        [vec![&self.0.kernel], self.1.kernels(), self.0.by_group.iter().flat_map(Solution::kernels).collect()].concat()
+        let redoing = if let Product::Watched(_, by_group) = &self.1 { by_group.kernels() } else { Vec::new() };
+        [vec![&self.0.kernel], self.product().kernels(), redoing].concat()
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
@@ -135,14 +152,14 @@ impl Solution for Merged {
         let inner = Call { tensors: &tensors, workspace: call.workspace.plus(merge.bytes()), ..*call };
         // SAFETY: the caller's promise; the workspace holds the alarm, the merged filter, and then the product's own.
         unsafe {
-            match &merge.by_group {
-                None => {
+            match product {
+                Product::Weights(product) => {
                     product.run(&Call { scalars: &Scalars::default().with("alpha", 1.0), ..inner })?;
                     merge.kernel.launch_over(call.stream, params.count, &params)
                 }
                 // A second go would find the old output gone.
-                Some(by_group) if call.scalars.float("beta") != 0.0 => by_group.run(call),
-                Some(by_group) => {
+                Product::Watched(_, by_group) if call.scalars.float("beta") != 0.0 => by_group.run(call),
+                Product::Watched(product, by_group) => {
                     merge.kernel.launch_over(call.stream, params.count, &params)?;
                     product.run_with(&inner, Alarm(alarm, Duty::RaiseOnNan))?;
                     by_group.run_with(call, Alarm(alarm, Duty::RunIfRaised))

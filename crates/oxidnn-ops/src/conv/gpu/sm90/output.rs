@@ -1,10 +1,14 @@
-//! Choosing how the `wgmma` kernel stores its tiles; see `sm90_output.cuh`.
+//! Choosing how a `wgmma` kernel stores its tiles; see `sm90_output.cuh`.
 
-use oxidnn_core::gpu::TensorMapSpec;
+use oxidnn_core::gpu::{Kernel, SourceFile, TensorMapSpec, WGMMA};
+use oxidnn_core::source_file;
 
+use super::BLOCK;
 use super::maps::matrix_map;
 use crate::conv::correlation::{Correlation, Kind, View};
-use crate::conv::gpu::igemm::Tiling;
+use crate::conv::gpu::igemm::{self, Tiling};
+
+pub static SOURCE: SourceFile = source_file!("sm90_output.cuh", igemm::FRAGMENTS, WGMMA);
 
 #[derive(Clone, Copy)]
 pub enum WayOut {
@@ -24,11 +28,14 @@ fn longest_run(view: &View, axis: usize, unit: usize) -> usize {
         .unwrap_or(1)
 }
 
+fn is_scattered(of: &Correlation) -> bool {
+    of.axes[2].phases > 1 && !of.phases_apart
+}
+
 impl WayOut {
     pub fn of(tiling: &Tiling, folded: bool) -> Self {
-        let of @ Correlation { out, extras: [scale, bias, residual], .. } = &tiling.of;
-        let per_channel =
-            [scale, bias].into_iter().flatten().all(|view| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0));
+        let of @ Correlation { out, extras: [.., residual], .. } = &tiling.of;
+        let per_channel = of.has_coefficients_by_channel();
         let in_pairs = |view: &View| view.dtype.size() == 2 && view.has_vectors_of(1, of.columns, 2);
         if tiling.split.is_some() || !per_channel || residual.is_some_and(|it| !in_pairs(&it) || out.dtype.size() != 2)
         {
@@ -40,6 +47,9 @@ impl WayOut {
         if of.kind == Kind::Weights {
             return Self::Columns(longest_run(out, 1, if folded { 1 } else { 8 }));
         }
+        if let Some(planes) = out.flattened().filter(|_| of.phases_apart && of.is_phased()) {
+            return Self::Columns(longest_run(&planes, 4, of.pixels() / of.batch()));
+        }
         // Whether the product's rows are the output's pixels, in order and with none between them.
         let dense = !of.is_phased() && of.axes[2].target == out.shape[4];
         // Both write whole 16 bytes, which must not reach into a gap after the last channel.
@@ -47,7 +57,7 @@ impl WayOut {
             (true, Some(map)) => Self::Tma(map),
             (true, None) => Self::Rows,
             _ if !tiling.out_along_rows() => Self::General,
-            _ if of.axes[2].phases > 1 => Self::Columns(1),
+            _ if is_scattered(of) => Self::Columns(1),
             _ => Self::Columns(
                 out.flattened()
                     .filter(|_| dense)
@@ -56,18 +66,28 @@ impl WayOut {
         }
     }
 
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::General => "GENERAL",
-            Self::Direct => "DIRECT",
-            Self::Tma(_) => "BY_TMA",
-            Self::Rows => "BY_ROWS",
-            Self::Columns(_) => "BY_COLUMNS",
-        }
+    /// Adds the header's settings, for `teams` that compute `width` of a tile's columns.
+    pub fn configure(self, kernel: Kernel, width: usize, teams: usize) -> Kernel {
+        let (name, run) = match self {
+            Self::General => ("GENERAL", 1),
+            Self::Direct => ("DIRECT", 1),
+            Self::Tma(_) => ("BY_TMA", 1),
+            Self::Rows => ("BY_ROWS", 1),
+            Self::Columns(run) => ("BY_COLUMNS", run),
+        };
+        kernel.number("WIDTH", width).number("TEAMS", teams).text("WAY_OUT", name).number("OUT_RUN", run)
     }
 
-    pub fn run(self) -> usize {
-        if let Self::Columns(run) = self { run } else { 1 }
+    /// The size of the header's `Strips`.
+    pub fn shared_bytes(tiling: &Tiling, teams: usize) -> usize {
+        const STRIP_BYTES: usize = 16 * (BLOCK + 4) * size_of::<f32>();
+        let has_coefficients = tiling.of.extras[..2].iter().any(Option::is_some);
+        let coefficients = if has_coefficients { teams * tiling.tile.columns * 8 } else { 32 };
+        if tiling.split.is_some() { STRIP_BYTES } else { (8 * STRIP_BYTES).max(16 * 2048 + coefficients) }
+    }
+
+    pub fn map(self) -> Option<TensorMapSpec> {
+        if let Self::Tma(map) = self { Some(map) } else { None }
     }
 
     /// The cycles that one output takes a team of eight warps.
@@ -76,9 +96,12 @@ impl WayOut {
             Self::General if tiling.split.is_some() => 0.07,
             Self::General if tiling.out_along_rows() => 0.3,
             Self::General => 0.15,
+            Self::Direct if tiling.out_along_rows() && is_scattered(&tiling.of) => 0.6,
             Self::Direct => 0.12,
             Self::Tma(_) => 0.04,
             Self::Rows => 0.06,
+            // Lone elements between those of other phases.
+            Self::Columns(_) if is_scattered(&tiling.of) => 0.2 * tiling.of.axes[2].phases.min(8) as f64,
             Self::Columns(run) => 0.06 + 0.1 / run as f64,
         }
     }

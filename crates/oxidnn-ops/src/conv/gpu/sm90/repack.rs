@@ -59,12 +59,7 @@ impl Repacked {
         // Only 16-bit operands can be transposed, so any other factor must have its depth along its fastest axis.
         let factor = match of.kind {
             _ if form == Form::Thirds => Some(Staging::plain(&of.factor, form)),
-            Kind::Data if !takes_transposed(of) => {
-                let mut turned = of.factor;
-                turned.shape.swap(0, 1);
-                turned.strides.swap(0, 1);
-                Some(Staging::plain(&turned, form))
-            }
+            Kind::Data if !takes_transposed(of) => Some(Staging::plain(&of.factor.with_first_axes_swapped(), form)),
             Kind::Weights if mode == Source::Planes => None,
             Kind::Weights if !takes_transposed(of) => Some(Staging::as_one_plane(&of.factor)?),
             Kind::Weights => matrix_map(&of.factor, BLOCK).is_none().then(|| Staging::plain(&of.factor, form)),
@@ -76,6 +71,18 @@ impl Repacked {
     /// With the source as it lies, channels first.
     pub fn planes(of: &Correlation) -> Option<Self> {
         Self::with_source(&Source::as_planes(of)?, Form::AsStored, Source::Planes, None)
+    }
+
+    /// With the source as it lies, for threads to fetch. A pointwise weight gradient is symmetric, so there they take
+    /// the larger input, and the copy is of the smaller.
+    pub fn fetched(of: &Correlation) -> Option<(Self, Source)> {
+        let mut of = of.clone();
+        if of.kind == Kind::Weights && of.reads_in_place() && of.groups == 1 && of.columns > of.channels {
+            (of.source, of.factor, of.channels, of.columns) = (of.factor, of.source, of.columns, of.channels);
+            of.out = of.out.with_first_axes_swapped();
+        }
+        let mode = Source::fetched(&of)?;
+        Some((Self::with_source(&of, Form::AsStored, mode, None)?, mode))
     }
 
     /// With the source channels last. A copy for a strided pointwise filter holds only the pixels that are read.
@@ -112,6 +119,10 @@ impl Repacked {
         (folded.of.axes, folded.of.channels) =
             ([depth, Axis::pointwise(height.target), Axis::pointwise(width.target)], channels);
         Some(Self { column_pitch: Some(channels / width.taps), ..folded })
+    }
+
+    pub fn with_grid_of(&self, widened: Correlation) -> Self {
+        Self { of: widened, ..self.clone() }
     }
 
     pub fn is_folded(&self) -> bool {

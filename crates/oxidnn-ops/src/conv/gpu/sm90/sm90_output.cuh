@@ -1,4 +1,4 @@
-// How a warp of the wgmma kernel stores its 16 rows of a tile, in strips of 64 columns.
+// How a warp of a wgmma kernel stores its 16 rows of a tile, in strips of 64 columns.
 //
 // Few warps do this, so the general epilogue's latency shows. Where it can be, a strip is finished in registers instead.
 // A fragment of 32-bit outputs fills whole sectors in either layout, so those leave DIRECT. 16-bit ones cross shared
@@ -149,9 +149,6 @@ struct Output {
             }
         }
     }
-
-    // Where 16 bytes lie in lines of 128, so that neither lines nor eighths conflict in the banks.
-    static FN int swizzled(int line, int eighth) { return line * 128 + (eighth ^ line % 8) * 16; }
 
     template <int N> static FN void copy(void* to, const void* from) {
         using Bits = Either<N == 1, u16, Vector<u32, (N + 1) / 2>>;

@@ -123,7 +123,7 @@ impl Staging {
 
     /// Folds a tensor, and views each window of `width.taps` pixels as one pixel.
     pub fn folded(from: &View, form: Form, height: &Axis, width: &Axis) -> Self {
-        let count = (width.target - 1) * width.stride + width.taps;
+        let count = width.span(width.target);
         let mut copy = Self::new(from, form, height, Columns { first: width.reach().0, stride: 1, count });
         let pitch = copy.to.strides[4];
         (copy.to.shape[1], copy.to.shape[4], copy.to.strides[4]) =

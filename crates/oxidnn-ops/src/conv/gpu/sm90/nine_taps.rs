@@ -1,0 +1,141 @@
+//! The weight gradient of a 3x3 filter, all nine taps at once; see `nine_taps.cu`.
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec, WGMMA};
+use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::{Result, source_file};
+
+use super::repack::{Form, Repacked};
+use super::{BLOCK, maps};
+use crate::conv::ConvProblem;
+use crate::conv::correlation::{Correlation, Kind};
+use crate::conv::gpu::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Split, Tile, Tiling};
+
+static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::SOURCE, WGMMA);
+
+const TAPS: usize = 9;
+/// The pixels times the images that one instruction sums over.
+const SLICE: usize = 16;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Boxes {
+    tiles: Divisor,
+    filter_blocks: Divisor,
+    group_filters: Divisor,
+    lower: [i32; 3],
+    grid: [i32; 2],
+    gradient: [i32; 2],
+    image: [i32; 2],
+}
+
+#[repr(C)]
+struct Params {
+    maps: [TensorMap; 2],
+    shared: Shared,
+    boxes: Boxes,
+}
+
+pub struct NineTaps {
+    inputs: Repacked,
+    igemm: Igemm,
+    /// Of the image and of the gradient.
+    maps: [TensorMapSpec; 2],
+    boxes: Boxes,
+    estimate_us: f64,
+}
+
+pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    let of = Correlation::new(problem);
+    super::check_halves(&of, gpu)?;
+    boxed(solutions(&of, gpu)?)
+}
+
+pub(super) fn solutions(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<NineTaps>, Decline> {
+    let is_three_by_three = of.axes[1..].iter().all(|axis| axis.taps == 3);
+    Decline::unless(of.kind == Kind::Weights && is_three_by_three, "the weight gradient of a 3x3 filter")?;
+    super::check_groups(of)?;
+    let inputs = Repacked::channels_last(of, Form::AsStored);
+    let mut solutions: Vec<_> =
+        [4, 3].into_iter().filter_map(|stages| NineTaps::new(inputs.as_ref()?, stages, gpu)).collect();
+    solutions.dedup_by_key(|solution| solution.boxes.gradient);
+    Decline::unless(!solutions.is_empty(), "a smaller stride or dilation")?;
+    Ok(solutions)
+}
+
+impl NineTaps {
+    fn new(inputs: &Repacked, stages: usize, gpu: &GpuInfo) -> Option<Self> {
+        let (of, [depth, height, width]) = (&inputs.of, inputs.of.axes);
+        let (filters, stage_bytes) = (of.groups * of.columns, (gpu.shared_bytes - 1024) / stages / 1024 * 1024);
+        // An instruction takes two neighbouring pixels, unless a row would leave one over.
+        let across = 2 - width.target % 2;
+        let images = SLICE / across;
+        let bytes = |[h, w]: [usize; 2]| (height.span(h) * width.span(w) + h * w) * images * 128;
+        let count = |[h, w]: [usize; 2]| [height.target.div_ceil(h), width.target.div_ceil(w)];
+        let [h, w] = (1..=8)
+            .flat_map(|h| (across..=16).step_by(across).map(move |w| [h, w]))
+            .filter(|&[h, w]| height.span(h).max(width.span(w)) <= 256 && bytes([h, w]) <= stage_bytes)
+            .min_by_key(|&it| bytes(it) * count(it)[0] * count(it)[1])?;
+        let map = |view, h, w| maps::map(view, &[1, 0, 4, 3, 2], TensorAccess::Tile([BLOCK, images, w, h, 1]));
+        let maps = [map(&of.source, height.span(h), width.span(w))?, map(&of.factor, h, w)?];
+
+        // The product as the kernel counts it: a box is a pixel, and its images are one.
+        let mut boxed = Correlation { groups: 1, channels: filters, columns: of.channels, ..of.clone() };
+        boxed.out = of.out.with_first_axes_swapped();
+        [boxed.axes[1].target, boxed.axes[2].target] = count([h, w]);
+        boxed.source.shape[0] = of.batch().div_ceil(images);
+        boxed.source.shape[1] *= images.min(of.batch());
+        let tile = Tile { rows: BLOCK, columns: BLOCK, step: 1 };
+        let mut tiling = Tiling::new(&boxed, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms);
+        let (tiles, steps) = (tiling.tiles() / TAPS, tiling.steps());
+        let share = steps.div_ceil((gpu.sms / tiles).max(1)).min(LONGEST_TENSOR_CORE_SUM / (h * w * images));
+        (tiling.split, tiling.tiles_in_block) = (Some(Split { span: steps.next_multiple_of(share), share }), TAPS);
+
+        let slices = (height.target * width.target / across) as f64 / count([h, w]).iter().product::<usize>() as f64;
+        let step_cycles = (slices * 3.0 * 100.0).max(bytes([h, w]) as f64 / 30.0);
+        let estimate_us = tiling.estimate_us(gpu, step_cycles / (0.88 * gpu.clock_mhz), 1.0) + inputs.estimate_us(gpu);
+        let boxes = Boxes {
+            tiles: tiles.into(),
+            filter_blocks: filters.div_ceil(BLOCK).into(),
+            group_filters: of.columns.into(),
+            lower: [depth, height, width].map(|axis| axis.reach().0 as i32),
+            grid: [height.target as i32, width.target as i32],
+            gradient: [h as i32, w as i32],
+            image: [height.span(h) as i32, width.span(w) as i32],
+        };
+        let kernel = Kernel::new::<Params>(&SOURCE, "nine_taps", 3 * 128 + 32)
+            .number("BLOCKS_PER_SM", 1)
+            .number("IMAGES", images)
+            .number("STAGES", stages)
+            .number("STAGE_BYTES", stage_bytes)
+            .shared_memory(stages * stage_bytes + 128);
+        Some(Self { inputs: inputs.clone(), igemm: Igemm::new(tiling, kernel), maps, boxes, estimate_us })
+    }
+}
+
+impl Solution for NineTaps {
+    fn config(&self) -> String {
+        format!("box{}x{}", self.boxes.gradient[0], self.boxes.gradient[1])
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.estimate_us
+    }
+
+    fn workspace(&self) -> usize {
+        self.inputs.workspace() + self.igemm.tiling.workspace()
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        self.inputs.kernels().chain(self.igemm.kernels()).collect()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise; the copies come first in the workspace.
+        let [(image, _), (gradient, _)] = unsafe { self.inputs.prepare(call, Address::NULL)? };
+        let maps = [self.maps[0].encode(call.stream, image)?, self.maps[1].encode(call.stream, gradient)?];
+        let scratch = Scratch::at(call.workspace.plus(self.inputs.workspace()));
+        // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.
+        unsafe { self.igemm.launch(call, scratch, |shared| Params { maps, shared, boxes: self.boxes }) }
+    }
+}

@@ -1,0 +1,228 @@
+//! Layers with up to four input channels, such as stems, straight from patches of the image. `patch.cuh` has the terms.
+
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec, WGMMA};
+use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::{Result, source_file};
+
+use super::output::{self, WayOut};
+use super::{BLOCK, maps};
+use crate::conv::ConvProblem;
+use crate::conv::correlation::{Correlation, Kind, View};
+use crate::conv::gpu::epilogue::Operand;
+use crate::conv::gpu::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
+
+static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE, WGMMA);
+static FORWARD: SourceFile = source_file!("patch_forward.cu", PATCH, output::SOURCE);
+static WEIGHTS: SourceFile = source_file!("patch_weights.cu", PATCH);
+
+const CELL_CHANNELS: usize = 4;
+const CELL_BYTES: usize = 8;
+const BANDS: [usize; 2] = [256, 512];
+/// Patches have one of a few sizes, so that most images share a kernel.
+const CAPACITIES: [usize; 3] = [4608, 7168, 12288];
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Sheets {
+    image: Operand,
+    bands: Divisor,
+    width: Divisor,
+    pitch: Divisor,
+    pixels: i32,
+    lower: [i32; 3],
+}
+
+#[repr(C)]
+struct ForwardParams {
+    out: TensorMap,
+    shared: Shared,
+    sheets: Sheets,
+    filter: Operand,
+    jobs: usize,
+}
+
+#[repr(C)]
+struct WeightsParams {
+    gradient: TensorMap,
+    shared: Shared,
+    sheets: Sheets,
+}
+
+/// A correlation whose feature map is cut into bands.
+struct Banded {
+    /// With each sheet as a row of the grid.
+    of: Correlation,
+    band: usize,
+    sheets: Sheets,
+    bands: usize,
+    /// The most in one patch.
+    cells: usize,
+    capacity: usize,
+}
+
+struct Patches {
+    igemm: Igemm,
+    band: usize,
+    sheets: Sheets,
+    jobs: usize,
+    /// Of the feature map.
+    map: Option<TensorMapSpec>,
+    estimate_us: f64,
+}
+
+pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    let of = Correlation::new(problem);
+    super::check_halves(&of, gpu)?;
+    Decline::unless(of.kind != Kind::Data && of.groups == 1, "one group, and a pass that reads the image")?;
+    Decline::unless_at_most("the image's channels", of.channels, CELL_CHANNELS)?;
+    let banded =
+        BANDS.into_iter().filter_map(|band| Banded::new(&of, band, true).or_else(|| Banded::new(&of, band, false)));
+    let solutions: Vec<_> = match of.kind {
+        Kind::Weights => banded.filter_map(|it| it.weights(gpu)).collect(),
+        _ => banded.filter_map(|it| it.forward(gpu)).collect(),
+    };
+    Decline::unless(!solutions.is_empty(), "a patch that fits in shared memory, and a gradient that TMA can read")?;
+    boxed(solutions)
+}
+
+/// The same elements with H and W taken as W, if they follow each other evenly.
+fn as_sheets(view: &View, [n, c, d, h, w]: [usize; 5]) -> Option<View> {
+    let stride = View { shape: [1, 1, 1, h, w], ..*view }.pixel_stride()?;
+    let [n_stride, c_stride, d_stride, ..] = view.strides;
+    Some(View { shape: [n, c, d, 1, h * w], strides: [n_stride, c_stride, d_stride, 0, stride], ..*view })
+}
+
+impl Banded {
+    fn new(of: &Correlation, band: usize, whole_planes: bool) -> Option<Self> {
+        let (mut sheeted, [depth, height, width]) = (of.clone(), of.axes);
+        let (mut pixels, mut rows, mut across) = (width.target, 1, band.min(width.target));
+        if whole_planes {
+            if height.target == 1 || width.target >= 2 * band {
+                return None;
+            }
+            let feature = if of.kind == Kind::Weights { &mut sheeted.factor } else { &mut sheeted.out };
+            let shape = feature.shape;
+            for view in sheeted.extras.iter_mut().flatten().chain([feature]) {
+                *view = as_sheets(view, shape)?;
+            }
+            (pixels, across) = (height.target * width.target, width.target);
+            rows = height.target.min((band - 1).div_ceil(width.target) + 1);
+            sheeted.axes[1].target = 1;
+        }
+        // A step of the weight gradient is a whole band.
+        sheeted.axes[2].target = pixels.next_multiple_of(if of.kind == Kind::Weights { band } else { BLOCK });
+
+        // At this pitch, the taps that a warp reads together fall in different banks even if they span two rows.
+        let needed = width.span(across);
+        let pitch = needed + (width.taps + 3 * width.stride).wrapping_sub(needed) % 16;
+        let cells = height.span(rows).checked_mul(depth.taps)?.checked_mul(pitch)?;
+        let capacity = CAPACITIES.into_iter().find(|&capacity| cells <= capacity)?;
+        let in_sheet = pixels.div_ceil(band);
+        let sheets = Sheets {
+            image: Operand::default(),
+            bands: in_sheet.into(),
+            width: width.target.into(),
+            pitch: pitch.into(),
+            pixels: pixels as i32,
+            lower: of.axes.map(|axis| axis.reach().0 as i32),
+        };
+        let bands = sheeted.pixels() / sheeted.axes[2].target * in_sheet;
+        (sheeted.pixels() < 1 << 30).then_some(Self { of: sheeted, band, sheets, bands, cells, capacity })
+    }
+
+    /// Adds the settings of `patch.cuh`, and room for the patch after `bytes`. Returns how many blocks then share an SM.
+    fn configure(&self, kernel: Kernel, bytes: usize, gpu: &GpuInfo) -> Option<(Kernel, usize)> {
+        const THREADS_IN_SM: usize = 512;
+        let bytes = bytes + self.band * size_of::<i32>() + (self.capacity + 2) * CELL_BYTES;
+        let together = ((gpu.shared_bytes + 1024) / (bytes + 1024)).min(THREADS_IN_SM / kernel.threads());
+        let kernel = kernel
+            .number("BLOCKS_PER_SM", together)
+            .number("BAND", self.band)
+            .number("CELLS", self.capacity)
+            .number("CHANNELS", self.of.channels)
+            .number("DEPTH_TAPS", self.of.axes[0].taps)
+            .shared_memory(bytes);
+        (together > 0).then_some((kernel, together))
+    }
+
+    /// The time of a band, if shared memory is busy for `strip_cycles` with each strip.
+    fn band_us(&self, strip_cycles: usize, together: usize, gpu: &GpuInfo) -> f64 {
+        let busy = (self.band / BLOCK * strip_cycles + self.cells / 3) as f64;
+        (busy * together as f64).max(1.6 * busy + 2500.0) / (0.9 * gpu.clock_mhz)
+    }
+
+    fn forward(&self, gpu: &GpuInfo) -> Option<Patches> {
+        let of = &self.of;
+        let width = [16, 32, 64, 96].into_iter().find(|&width| width >= of.columns).unwrap_or(2 * BLOCK);
+        let tile = Tile { rows: self.band, columns: width.next_multiple_of(BLOCK), step: of.taps() * CELL_CHANNELS };
+        let mut tiling = Tiling::new(of, tile, CELL_CHANNELS, gpu.sms);
+        let (out, slices) = (WayOut::of(&tiling, false), of.taps().div_ceil(4));
+        let kernel = Kernel::new::<ForwardParams>(&FORWARD, "patch_forward", 256).number("SLICES", slices);
+        let bytes = slices.div_ceil(4) * (width * 128 + 64) + WayOut::shared_bytes(&tiling, 1);
+        let (kernel, together) = self.configure(out.configure(kernel, width, 1), bytes, gpu)?;
+        tiling.resident *= together;
+
+        let storing = ((BLOCK * width) as f64 * out.cycles(&tiling)) as usize;
+        let band_us = self.band_us(slices * (16 + width / 4) + storing, together, gpu);
+        let jobs = self.bands * of.columns.div_ceil(tile.columns);
+        let estimate_us = 1.0 + tiling.estimate_us(gpu, band_us * jobs as f64 / tiling.tiles() as f64, 0.0);
+        let igemm = Igemm::new(tiling, kernel);
+        Some(Patches { igemm, band: self.band, sheets: self.sheets, jobs, map: out.map(), estimate_us })
+    }
+
+    fn weights(&self, gpu: &GpuInfo) -> Option<Patches> {
+        let of = &self.of;
+        let planes = !of.factor.is_fastest(1);
+        let order = if planes { [4, 1, 3, 2, 0] } else { [1, 4, 3, 2, 0] };
+        let map = maps::map(&of.factor, &order, TensorAccess::Tile([BLOCK, BLOCK, 1, 1, 1]))?;
+        // A thread for each row.
+        let rows = if of.taps() * CELL_CHANNELS <= 128 { 128 } else { 256 };
+        let width = if of.columns <= 32 { 32 } else { BLOCK };
+        let kernel = Kernel::new::<WeightsParams>(&WEIGHTS, "patch_weights", rows);
+        let kernel = kernel.number("WIDTH", width).flag("PLANES", planes);
+        let (kernel, together) = self.configure(kernel, self.band / BLOCK * (BLOCK * 128 + 8), gpu)?;
+
+        let tile = Tile { rows, columns: BLOCK, step: self.band };
+        let schedules = Tiling::new(of, tile, CELL_CHANNELS, gpu.sms * together).schedules(LONGEST_TENSOR_CORE_SUM);
+        let band_us = self.band_us(64 + rows * (64 + width) / 56, together, gpu);
+        let estimate = |tiling: Tiling| (tiling.estimate_us(gpu, band_us, 1.0), tiling);
+        let splits = schedules.into_iter().filter(|tiling| tiling.split.is_some()).map(estimate);
+        let (estimate_us, tiling) = splits.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let igemm = Igemm::new(tiling, kernel);
+        Some(Patches { igemm, band: self.band, sheets: self.sheets, jobs: self.bands, map: Some(map), estimate_us })
+    }
+}
+
+impl Solution for Patches {
+    fn config(&self) -> String {
+        format!("band{}", self.band)
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.estimate_us
+    }
+
+    fn workspace(&self) -> usize {
+        self.igemm.tiling.workspace()
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        self.igemm.kernels()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let (of, scratch) = (&self.igemm.tiling.of, Scratch::at(call.workspace));
+        let feature = call.tensor(if of.kind == Kind::Weights { of.factor.name } else { of.out.name });
+        let map = self.map.map_or(Ok(TensorMap::default()), |map| map.encode(call.stream, feature))?;
+        let sheets = Sheets { image: Operand::of_pixels(call, &of.source), ..self.sheets };
+        if of.kind == Kind::Weights {
+            // SAFETY: the caller's promise; the map and the strides are those of the tensors.
+            return unsafe {
+                self.igemm.launch(call, scratch, |shared| WeightsParams { gradient: map, shared, sheets })
+            };
+        }
+        let (filter, jobs) = (Operand::new(call, &of.factor, [2, 3, 4, 1], 0), self.jobs);
+        // SAFETY: likewise.
+        unsafe { self.igemm.launch(call, scratch, |shared| ForwardParams { out: map, shared, sheets, filter, jobs }) }
+    }
+}

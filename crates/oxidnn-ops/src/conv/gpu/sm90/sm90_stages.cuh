@@ -1,0 +1,86 @@
+// What the wgmma kernel's loading and multiplying sides share: its parameters, and the stages that lie between them.
+#pragma once
+#include "sm90_output.cuh"
+
+struct Params {
+    TensorMap source[3], factor[3], out;
+    Product product;
+    Epilogue epilogue;
+    Operand<const In> fetched;  // The source, with pixels for digits and channels for columns.
+    int lower[3];               // Where the first filter position lies in the source.
+};
+
+enum SourceMode { IM2COL, FLAT, PLANES, FETCHED };
+
+constexpr int ROW_BLOCKS = TILE_ROWS / 64, COLUMN_BLOCKS = TILE_COLUMNS / 64;
+constexpr int MY_BLOCKS = ROW_BLOCKS * TEAMS / 2, TEAM_WARPS = 8 / TEAMS;
+// An operand is transposed if the depth runs down its rows in shared memory.
+constexpr bool TRANSPOSE_SOURCE = (KIND == WEIGHTS) != (SOURCE == PLANES);
+constexpr bool TRANSPOSE_FACTOR = is_half<In> && (KIND == DATA || (KIND == WEIGHTS && SOURCE != PLANES));
+constexpr bool THROUGH_REGISTERS = TRANSPOSE_SOURCE && !is_half<In>;
+constexpr int SOURCE_BYTES = (TILE_ROWS + HALO) * 128, FACTOR_BYTES = (KIND == WEIGHTS || TRANSPOSE_FACTOR ? TILE_COLUMNS : WIDTH) * 128;
+// The elements in a row of shared memory. A transposed source is loaded in squares of that side.
+constexpr int LINE = 128 / sizeof(In), SQUARE_BYTES = LINE * 128;
+// The instructions of one product of a step, each 32 bytes deep.
+constexpr int SLICES = STEP * sizeof(In) / 32;
+constexpr int MOST_FETCHED_STAGES = 4;
+
+struct Shared {
+    u8 source[SOURCE_STAGES][PARTS][SOURCE_BYTES], factor[STAGES][PARTS][FACTOR_BYTES];
+    Strips strips;
+    Barrier full[STAGES], empty[STAGES], turn[2];
+    Barrier source_full[MOST_FETCHED_STAGES], source_empty[MOST_FETCHED_STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// The arguments of a load that come from its first pixel, and from its window element.
+struct Corner {
+    int pixel, n, at[3];
+
+    FN Corner(const Params& params, Index first) : pixel(int(first)) {
+        int digit[4];
+        params.product.pixels.split(first, digit);
+        n = digit[0];
+        UNROLL for (int i = 0; i < 3; i++) at[i] = digit[i + 1] * params.product.stride[i] + params.lower[i];
+    }
+};
+
+struct Tap {
+    int channel, shift[3], in_filter[3];
+
+    FN void locate(const Params& params, const Phase& phase, Index element) {
+        const Product& p = params.product;
+        int digit[4];
+        phase.window.split(element, digit);
+        channel = digit[3];
+        UNROLL for (int i = 0; i < 3; i++) {
+            shift[i] = phase.first_source[i] + digit[i] * p.source_step[i] - params.lower[i];
+            in_filter[i] = PHASED ? phase.first_tap[i] + digit[i] * p.tap_step[i] : digit[i];
+        }
+    }
+};
+
+// The window element that the next load of the source starts at. After a tap's last channels, it passes over the `taps`
+// along x that the halo served.
+FN Index after_load(const Phase& phase, Index element, int channel, int taps) {
+    const int pitch = int(phase.window.place[2].value);
+    return element + STEP + (channel + STEP == pitch ? (taps - 1) * pitch : 0);
+}
+
+// Where both sides are in the stages. One load of the source serves `taps` steps.
+struct Cursor {
+    static constexpr bool TWO_RINGS = HALO || SOURCE == FETCHED;
+    const int taps;
+    Ring<STAGES> stage;
+    Ring<SOURCE_STAGES> line;
+    int tap = 0;
+
+    FN explicit Cursor(const Product& p) : taps(HALO ? p.phase[0].taps[2] : 1) {}
+    FN int source_slot() const { return TWO_RINGS ? line.slot : stage.slot; }
+    FN bool at_last_tap() const { return tap == taps - 1; }
+    FN void next() {
+        stage.next();
+        if (TWO_RINGS && ++tap == taps) tap = 0, line.next();
+    }
+    FN void skip(int steps) { stage.skip(steps), line.skip(steps / taps); }
+};
