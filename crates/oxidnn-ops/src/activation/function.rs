@@ -131,19 +131,36 @@ impl Function {
     }
 }
 
-/// Replaces each of `$values` by `$result`. Closures would not reliably be inlined into `dispatch!`.
+/// Elements that a formula can replace: values, or gradients with their arguments. Mark `replace` `#[inline(always)]`.
+pub(super) trait Elements<Inputs> {
+    fn replace(self, formula: impl Fn(Inputs) -> f32);
+}
+
+impl Elements<f32> for &mut [f32] {
+    #[inline(always)]
+    fn replace(self, formula: impl Fn(f32) -> f32) {
+        for value in self {
+            *value = formula(*value);
+        }
+    }
+}
+
+impl Elements<(f32, f32)> for (&[f32], &mut [f32]) {
+    #[inline(always)]
+    fn replace(self, formula: impl Fn((f32, f32)) -> f32) {
+        for (&x, dy) in self.0.iter().zip(self.1) {
+            *dy = formula((x, *dy));
+        }
+    }
+}
+
+/// Replaces each of `$elements` by `$result`. A plain closure would not reliably be inlined into `dispatch!`.
 macro_rules! each {
-    ($x:ident in $values:ident => $result:expr) => {
-        for value in $values.iter_mut() {
-            let $x = *value;
-            *value = $result;
-        }
-    };
-    ($x:ident in $arguments:ident, $dy:ident in $values:ident => $result:expr) => {
-        for (value, &$x) in $values.iter_mut().zip($arguments) {
-            let $dy = *value;
-            *value = $result;
-        }
+    ($inputs:pat in $elements:ident => $result:expr) => {
+        $elements.replace(
+            #[inline(always)]
+            |$inputs| $result,
+        )
     };
 }
 
@@ -153,14 +170,23 @@ impl Function {
     /// Applies the function in place.
     #[inline(always)]
     pub fn apply(self, values: &mut [f32]) {
+        if self.is_cheap() { self.cheap_loops(values) } else { self.apply_costly(values) }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_cheap(self) -> bool {
+        matches!(self.mode, Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish)
+    }
+
+    #[inline(always)]
+    pub(super) fn cheap_loops(self, values: impl Elements<f32>) {
         let [a, b, _] = self.parameters;
         match self.mode {
-            Mode::Identity => {}
-            Mode::Relu => each!(x in values => select(x < 0.0, 0.0, x)),
+            Mode::Relu => each!(x in values => select(x <= 0.0, 0.0, x)),
             Mode::Clamp => each!(x in values => select(x > b, clamp(b, a, b), select(x < a, a, x))),
             Mode::LeakyRelu => each!(x in values => select(x > 0.0, x, a * x)),
             Mode::HardSwish => each!(x in values => x * clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
-            _ => self.apply_costly(values),
+            _ => {}
         }
     }
 
@@ -170,7 +196,7 @@ impl Function {
 
     // Apart from the closure, which would read its captured parameters from memory that the loops might write.
     #[inline(always)]
-    fn costly_loops(self, values: &mut [f32]) {
+    pub(super) fn costly_loops(self, values: impl Elements<f32>) {
         let ([a, b, g], scale, cube) = (self.parameters, GELU_SCALE as f32, GELU_CUBE as f32);
         match self.mode {
             Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish => {}
@@ -196,47 +222,44 @@ impl Function {
 
     /// Multiplies each of `gradients` by the slope at its argument.
     pub fn apply_gradient(self, arguments: &[f32], gradients: &mut [f32]) {
-        dispatch!(Isa::widest(), |_simd| self.gradient_loops(arguments, gradients));
+        dispatch!(Isa::widest(), |_simd| self.gradient_loops((arguments, gradients)));
     }
 
     #[inline(always)]
-    fn gradient_loops(self, arguments: &[f32], gradients: &mut [f32]) {
+    pub(super) fn gradient_loops(self, elements: impl Elements<(f32, f32)>) {
         let ([a, b, g], scale, cube) = (self.parameters, GELU_SCALE as f32, GELU_CUBE as f32);
-        macro_rules! pairs {
-            (|$x:ident, $dy:ident| $result:expr) => { each!($x in arguments, $dy in gradients => $result) };
-        }
         match self.mode {
             Mode::Identity => {}
-            Mode::Sigmoid => pairs!(|x, dy| dy * sigmoid_slope(x)),
-            Mode::Tanh => pairs!(|x, dy| dy * (4.0 * a * b * sigmoid_slope(2.0 * a * x))),
-            Mode::Relu => pairs!(|x, dy| select(x <= 0.0, 0.0, dy)),
-            Mode::Softplus => pairs!(|x, dy| dy * math::sigmoid(x)),
-            Mode::Abs => pairs!(|x, dy| select(x > 0.0, dy, -dy)),
-            Mode::Power => pairs!(|x, dy| {
+            Mode::Sigmoid => each!((x, dy) in elements => dy * sigmoid_slope(x)),
+            Mode::Tanh => each!((x, dy) in elements => dy * (4.0 * a * b * sigmoid_slope(2.0 * a * x))),
+            Mode::Relu => each!((x, dy) in elements => select(x <= 0.0, 0.0, dy)),
+            Mode::Softplus => each!((x, dy) in elements => dy * math::sigmoid(x)),
+            Mode::Abs => each!((x, dy) in elements => select(x > 0.0, dy, -dy)),
+            Mode::Power => each!((x, dy) in elements => {
                 let dx = dy * (g * b * (math::pow(a + b * x, g) / (a + b * x)));
                 select(a + b * x <= POWER_FLOOR as f32, 0.0, dx)
             }),
-            Mode::ClippedRelu => pairs!(|x, dy| select((x <= 0.0) | (x > a), 0.0, dy)),
-            Mode::LeakyRelu => pairs!(|x, dy| dy * select(x > 0.0, 1.0, a)),
-            Mode::Elu => pairs!(|x, dy| dy * select(x > 0.0, 1.0, a * math::exp(x))),
-            Mode::Clamp => pairs!(|x, dy| select((x <= a) | (x > b), 0.0, dy)),
-            Mode::Gelu => pairs!(|x, dy| {
+            Mode::ClippedRelu => each!((x, dy) in elements => select((x <= 0.0) | (x > a), 0.0, dy)),
+            Mode::LeakyRelu => each!((x, dy) in elements => dy * select(x > 0.0, 1.0, a)),
+            Mode::Elu => each!((x, dy) in elements => dy * select(x > 0.0, 1.0, a * math::exp(x))),
+            Mode::Clamp => each!((x, dy) in elements => select((x <= a) | (x > b), 0.0, dy)),
+            Mode::Gelu => each!((x, dy) in elements => {
                 let density = NORMAL_PEAK as f32 * math::exp(-0.5 * x * x);
                 dy * (0.5 * math::erfc(x * -FRAC_1_SQRT_2 as f32) + x * density)
             }),
-            Mode::GeluTanh => pairs!(|x, dy| {
+            Mode::GeluTanh => each!((x, dy) in elements => {
                 let x = clamp(x, -20.0, 20.0);
                 let inner = scale * x * (1.0 + cube * x * x);
                 dy * (math::sigmoid(inner) + scale * x * (1.0 + 3.0 * cube * x * x) * sigmoid_slope(inner))
             }),
-            Mode::Silu => pairs!(|x, dy| dy * (math::sigmoid(x) + x * sigmoid_slope(x))),
-            Mode::Mish => pairs!(|x, dy| {
+            Mode::Silu => each!((x, dy) in elements => dy * (math::sigmoid(x) + x * sigmoid_slope(x))),
+            Mode::Mish => each!((x, dy) in elements => {
                 let x = clamp(x, f32::NEG_INFINITY, 20.0);
                 let e = math::exp(x);
                 let inverse = 1.0 / (e * (e + 2.0) + 2.0);
                 dy * (inverse * (e * (e + 2.0) + 4.0 * x * e * (e + 1.0) * inverse))
             }),
-            Mode::HardSwish => pairs!(|x, dy| {
+            Mode::HardSwish => each!((x, dy) in elements => {
                 let dx = dy * select(x >= 3.0, 1.0, x * (1.0 / 3.0) + 0.5);
                 select(x <= -3.0, 0.0, dx)
             }),

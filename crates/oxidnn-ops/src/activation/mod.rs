@@ -2,6 +2,8 @@
 //!
 //! A problem holds the [`Mode`]. Its parameters a, b and g are the run arguments named in [`PARAMETERS`].
 
+#[cfg(target_arch = "x86_64")]
+mod dense;
 mod function;
 mod problem;
 

@@ -17,9 +17,9 @@ static SOURCE: SourceFile = source_file!("activate.cu", super::SOURCE, map::SOUR
 /// `y = f(x)`, or `dx = dy f'(x)`. Without a result, it overwrites `x` or `dy`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Activate {
-    mode: Mode,
-    x: TensorDesc,
-    dy: Option<TensorDesc>,
+    pub(super) mode: Mode,
+    pub(super) x: TensorDesc,
+    pub(super) dy: Option<TensorDesc>,
     result: Option<TensorDesc>,
 }
 
@@ -34,8 +34,12 @@ impl Activate {
 }
 
 impl Op for Activate {
-    const SOLVERS: &'static [Solver<Self>] =
-        &[Solver::gpu(1001, "map_gpu", map::solve_gpu), Solver::cpu(1002, "map_cpu", map::solve_cpu)];
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "map_gpu", map::solve_gpu),
+        Solver::cpu(1002, "map_cpu", map::solve_cpu),
+        #[cfg(target_arch = "x86_64")]
+        Solver::cpu(1003, "dense_avx2", super::dense::solve),
+    ];
 }
 
 impl Problem for Activate {

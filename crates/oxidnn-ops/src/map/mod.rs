@@ -164,6 +164,12 @@ impl Map {
         self.lengths.iter().product()
     }
 
+    /// Whether every port's elements follow each other in memory, in one order.
+    #[cfg(target_arch = "x86_64")]
+    pub fn is_dense(&self) -> bool {
+        self.rank == 1 && self.ports.iter().all(|port| port.strides[0] == 1)
+    }
+
     /// The bytes that the ports load and store, repeats included.
     fn traffic(&self) -> f64 {
         self.len() as f64 * self.ports.iter().map(Port::size).sum::<usize>() as f64
