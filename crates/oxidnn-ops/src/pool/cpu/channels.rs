@@ -1,4 +1,6 @@
 //! Any pooling, one pixel at a time: a few vectors of neighbouring channels stay in registers through all their taps.
+//!
+//! Conversions get their count through `black_box`: if it is known, they are unrolled before they can be vectorised.
 
 use std::hint::black_box;
 use std::ops::Range;
@@ -29,8 +31,9 @@ pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
 }
 
 /// One row of the result.
+#[derive(Clone, Copy)]
 struct Task<'a> {
-    tensors: &'a Tensors,
+    tensors: Tensors,
     is_max: bool,
     /// The links along the depth and the height, combined.
     rows: &'a [Link],
@@ -44,7 +47,7 @@ impl Task<'_> {
     /// The `count` channels from `row`'s must exist, and be this thread's to write.
     #[inline(always)]
     unsafe fn forward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize) {
-        let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
+        let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let ([(plane, _), (_, to), (_, index_to)], besides) = (self.tensors.offsets(row), self.columns.of(column));
         let first = self.rows.first().zip(besides.first()).map_or(NO_ELEMENT, |(a, &b)| a.and(b).name);
         let mut results = [simd.splat_f32s(if self.is_max { f32::NEG_INFINITY } else { 0.0 }); VECTORS];
@@ -68,14 +71,18 @@ impl Task<'_> {
             }
         }
         let share = simd.splat_f32s(if self.is_max { 1.0 } else { self.share * self.columns.shares[column] });
-        let (mut finished, named) = (results, names);
-        for result in &mut finished {
+        let named = names;
+        for result in &mut results {
             *result = simd.mul_f32s(*result, share);
         }
         // SAFETY: the caller's promise.
         unsafe {
-            pooled.write(to + column * y[4], y[1], &cast_slice(&finished)[..count]);
-            indices.write(index_to + column * index_strides[4], index_strides[1], &cast_slice(&named)[..count]);
+            write::<S>(pooled, to + column * y[4], y[1], results, count);
+            indices.write(
+                index_to + column * index_strides[4],
+                index_strides[1],
+                &cast_slice(&named)[..black_box(count)],
+            );
         }
     }
 
@@ -83,7 +90,7 @@ impl Task<'_> {
     /// Likewise.
     #[inline(always)]
     unsafe fn backward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize) {
-        let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
+        let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let [(_, to), (plane, _), (index_plane, _)] = self.tensors.offsets(row);
         let zero = simd.splat_f32s(0.0);
         let (mut sums, mut names) = ([zero; VECTORS], [simd.splat_u32s(0); VECTORS]);
@@ -92,7 +99,6 @@ impl Task<'_> {
                 let link = above.and(beside);
                 // SAFETY: links lead only to elements of dy and the indices.
                 let values = unsafe {
-                    // With a known count the loop would be unrolled into scalar code before it could be vectorised.
                     let names = &mut cast_slice_mut(&mut names)[..black_box(count)];
                     indices.read(index_plane + link.index_offset, index_strides[1], names);
                     read::<S>(pooled, plane + link.offset, y[1], count)
@@ -106,26 +112,56 @@ impl Task<'_> {
                 }
             }
         }
-        let finished = sums;
         // SAFETY: the caller's promise.
-        unsafe { image.write(to + column * x[4], x[1], &cast_slice(&finished)[..count]) };
+        unsafe { write::<S>(image, to + column * x[4], x[1], sums, count) };
     }
 
     /// # Safety
     /// Likewise, for `channels` of every column.
     #[inline(always)]
-    unsafe fn run<S: Simd>(&self, simd: S, backward: bool, row: Row, channels: Range<usize>, width: usize) {
+    unsafe fn run<S: Simd>(self, simd: S, backward: bool, row: Row, channels: Range<usize>, width: usize) {
+        // Whole vectors of neighbouring f32 get loops of their own, in which all that is constant, and the mode too.
+        let (lanes, mut dense) = (VECTORS * S::F32_LANES, self);
+        let Tensors { image, pooled, strides: [x, y, indices], .. } = &mut dense.tensors;
+        let is_dense = image.dtype == DType::F32 && [x[1], y[1], indices[1]] == [1; 3];
+        (image.dtype, pooled.dtype, x[1], y[1], indices[1]) = (DType::F32, DType::F32, 1, 1, 1);
+        let end = channels.start + if is_dense { channels.len() / lanes * lanes } else { 0 };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.is_max {
+                true => {
+                    Self { is_max: true, ..dense }.sweep::<S, true>(simd, backward, row, channels.start..end, width)
+                }
+                false => {
+                    Self { is_max: false, ..dense }.sweep::<S, true>(simd, backward, row, channels.start..end, width)
+                }
+            }
+            self.sweep::<S, false>(simd, backward, row, end..channels.end, width);
+        }
+    }
+
+    /// # Safety
+    /// Likewise. With `WHOLE`, the channels must fill their vectors.
+    #[inline(always)]
+    unsafe fn sweep<S: Simd, const WHOLE: bool>(
+        self,
+        simd: S,
+        backward: bool,
+        row: Row,
+        channels: Range<usize>,
+        width: usize,
+    ) {
         let lanes = VECTORS * S::F32_LANES;
-        for column in 0..width {
+        for column in 0..if channels.is_empty() { 0 } else { width } {
             for channel in channels.clone().step_by(lanes) {
-                let (row, rest) = (Row { channel, ..row }, channels.end - channel);
-                // SAFETY: the caller's promise. A constant count turns the copies into single vectors.
+                let (row, count) =
+                    (Row { channel, ..row }, if WHOLE { lanes } else { lanes.min(channels.end - channel) });
+                // SAFETY: the caller's promise.
                 unsafe {
-                    match (backward, rest >= lanes) {
-                        (false, true) => self.forward(simd, row, column, lanes),
-                        (true, true) => self.backward(simd, row, column, lanes),
-                        (false, false) => self.forward(simd, row, column, rest),
-                        (true, false) => self.backward(simd, row, column, rest),
+                    if backward {
+                        self.backward(simd, row, column, count)
+                    } else {
+                        self.forward(simd, row, column, count)
                     }
                 }
             }
@@ -143,9 +179,23 @@ unsafe fn read<S: Simd>(from: Floats, offset: usize, stride: usize, count: usize
         if from.dtype == DType::F32 && stride == 1 && count == VECTORS * S::F32_LANES {
             return from.data.cast::<f32>().add(offset).cast::<[S::f32s; VECTORS]>().read_unaligned();
         }
-        from.read(offset, stride, &mut cast_slice_mut(&mut values)[..count]);
+        from.read(offset, stride, &mut cast_slice_mut(&mut values)[..black_box(count)]);
     }
     values
+}
+
+/// # Safety
+/// As for [`Floats::write`], for `count` elements.
+#[inline(always)]
+unsafe fn write<S: Simd>(to: Floats, offset: usize, stride: usize, values: [S::f32s; VECTORS], count: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if to.dtype == DType::F32 && stride == 1 && count == VECTORS * S::F32_LANES {
+            return to.data.cast::<f32>().add(offset).cast::<[S::f32s; VECTORS]>().write_unaligned(values);
+        }
+        let spilled = values;
+        to.write(offset, stride, &cast_slice(&spilled)[..black_box(count)]);
+    }
 }
 
 impl Solution for Channels {
@@ -163,7 +213,7 @@ impl Solution for Channels {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let problem @ PoolProblem { pooling, backward } = &self.problem;
         let [depths, heights, columns] = self.links.get_or_init(|| [0, 1, 2].map(|axis| Links::new(problem, axis)));
-        let (tensors, [depth, height, width]) = (&Tensors::new(problem, call), written_lengths(problem));
+        let (tensors, [depth, height, width]) = (Tensors::new(problem, call), written_lengths(problem));
         let (channels, bands) = (pooling.x.shape()[1], pooling.x.shape()[1].div_ceil(BAND));
         let count = pooling.x.shape()[0] * depth * height * bands;
 

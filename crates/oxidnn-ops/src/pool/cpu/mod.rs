@@ -136,6 +136,7 @@ impl Indices {
 }
 
 /// The tensors of one run, and their strides along the batch, channels, depth, height and width.
+#[derive(Clone, Copy)]
 struct Tensors {
     image: Floats,
     pooled: Floats,
