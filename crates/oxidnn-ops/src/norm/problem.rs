@@ -6,7 +6,7 @@ use oxidnn_core::Result;
 use oxidnn_core::plan::{Access, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
 
-use super::{Kind, NormLayer, cpu, cpu_rows, gpu, reference, slot};
+use super::{Kind, NormLayer, cpu, cpu_planes, cpu_rows, gpu, reference, slot};
 use crate::activation::Mode;
 use crate::lines::{Lines, OUTPUT, SUMMARIES};
 use crate::spelling::Line;
@@ -122,6 +122,7 @@ impl Op for NormProblem {
         Solver::gpu(1004, "one_pass_gpu", gpu::one_pass),
         Solver::cpu(1003, "lines_cpu", cpu::solve),
         Solver::cpu(1005, "one_pass_cpu", cpu_rows::solve),
+        Solver::cpu(1006, "planes_cpu", cpu_planes::solve),
     ];
 }
 

@@ -15,11 +15,10 @@ use oxidnn_core::Result;
 use oxidnn_core::cpu::CpuInfo;
 use oxidnn_core::plan::{Call, Scalars, Solution};
 
-use self::blocks::BLOCK;
-pub use self::blocks::{Matrix, Reader};
+pub use self::blocks::{BLOCK, Matrix, Reader};
 use self::formula::Loops;
 pub use self::formula::{Block, Formula, Spare, for_each_element};
-pub use self::totals::{Exponentials, Moments, Pair, State, Sums};
+pub use self::totals::{Exponentials, Moments, Pair, State, Sums, Total};
 use self::worker::Worker;
 use super::{Lines, OUTPUT, SLOTS};
 

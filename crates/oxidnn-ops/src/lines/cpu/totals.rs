@@ -1,5 +1,7 @@
 //! What a line's terms can add up to: the twin of totals.cuh.
 
+use std::hint::black_box;
+
 use oxidnn_core::cpu::math::exp;
 
 /// A total of some of a line's terms.
@@ -33,6 +35,8 @@ fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32
             wide[lane] = join(wide[lane], term(chunk[lane]));
         }
     }
+    // Seeing how the lanes end up in one, the compiler would make vectors of two throughout.
+    let wide = black_box(wide);
     for lane in 0..8 {
         narrow[lane] = join(join(wide[lane], wide[lane + 8]), join(wide[lane + 16], wide[lane + 24]));
     }
@@ -42,7 +46,7 @@ fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32
             narrow[lane] = join(narrow[lane], term(chunk[lane]));
         }
     }
-    let [a, b, c, d, e, f, g, h] = narrow;
+    let [a, b, c, d, e, f, g, h] = black_box(narrow);
     let mut total = join(join(join(a, e), join(c, g)), join(join(b, f), join(d, h)));
     for &value in rest {
         total = join(total, term(value));
