@@ -81,7 +81,7 @@ fn the_kth_value_is_right_whatever_a_sample_of_its_row_suggests() {
             .copied()
             .unwrap_or(rng.f32())
     }
-    for (dtype, length) in [(DType::F32, 4100), (DType::BF16, 4104)] {
+    for (dtype, length) in [(DType::F32, 4100), (DType::BF16, 8200)] {
         let x = Vec::from_iter((0..7 * length).map(|at| element(at / length, at % length).to_bits()));
         let x = match dtype {
             DType::F32 => Vec::from_iter(x.iter().flat_map(|bits| bits.to_ne_bytes())),

@@ -97,7 +97,8 @@ pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
             .starts_early();
         let spacing = vector * (length / vector / (threads * held.max(1))).max(1);
         let sweeps = match (band, held) {
-            (Some(_), _) => 1.0 + (8 * threads) as f64 / length as f64,
+            // Measured to be best at 16 vectors for each thread.
+            (Some(_), _) => 1.1 + 0.1 * (length as f64 / (16 * wide * threads) as f64).log2().abs(),
             (None, 0) => 2.5,
             (None, _) => 1.5,
         };
@@ -106,7 +107,7 @@ pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
         let estimate_us = 3.0 + sweeps * idle * gpu.memory_us(x.bytes() as f64);
         Select { problem: problem.clone(), rows, method, spacing, kernel, estimate_us }
     };
-    let sampling = [64, 128, 256, 512].map(|threads| Method::sampling(problem.k, length, vector, threads));
+    let sampling = [128, 256, 512].map(|threads| Method::sampling(problem.k, length, vector, threads));
     let holding = Method::holding(length / vector, vector).filter(|_| length > SHORT);
     let streaming = Method { threads: if length > 2048 { 256 } else { 64 }, held: 0, band: None };
     boxed(sampling.into_iter().chain([holding, Some(streaming)]).flatten().map(solution))
