@@ -60,7 +60,7 @@ pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
     };
     let vector = if has_vectors(setup.x) && setup.dx.is_none_or(has_vectors) { wide } else { 1 };
     let kernel = |entry, stage, threads| {
-        Kernel::new::<Params>(&SOURCE, entry, threads).dtype("T", setup.x.dtype()).number("STAGE", stage).starts_early()
+        Kernel::new::<Params>(&SOURCE, entry, threads).dtype("T", setup.x.dtype()).number("STAGE", stage)
     };
     let teams =
         [(classes / vector).div_ceil(4), setup.longest.min(gpu.warp)].map(|it| it.next_power_of_two().min(THREADS));
@@ -68,12 +68,14 @@ pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
     let states = 2 * setup.longest + 1;
     let sweepers = states.next_power_of_two().clamp(128, 1024);
     let kernels = [
-        kernel("ctc_labels", 0, gpu.warp),
+        kernel("ctc_labels", 0, gpu.warp).starts_early(),
         kernel("ctc_softmax", 1, THREADS)
             .number("V", vector)
-            .number("HELD", if held * vector <= 32 { held } else { 0 }),
+            .number("HELD", if held * vector <= 32 { held } else { 0 })
+            .starts_early(),
+        // Started early, its few blocks would crowd onto the multiprocessors that happen to be free first.
         kernel("ctc_sweep", 2, sweepers).flag("LONG", states > sweepers),
-        kernel("ctc_posteriors", 3, THREADS),
+        kernel("ctc_posteriors", 3, THREADS).starts_early(),
     ];
     boxed([Sweeps {
         setup,

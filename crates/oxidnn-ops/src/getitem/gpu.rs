@@ -41,7 +41,8 @@ struct Gather {
     team: [u32; 2],
     loads: usize,
     gather: Kernel,
-    sort: Option<Kernel>,
+    /// For the first launch, and for the later ones.
+    sort: Option<[Kernel; 2]>,
     eraser: Option<Filler>,
     estimate_us: f64,
 }
@@ -68,8 +69,14 @@ pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
         let team = [size, if across { threads / size } else { 1 }].map(|it| it as u32);
         let grid = [vectors.div_ceil(size * loads), rows.div_ceil(threads / size)];
         let (entry, stage) = if problem.backward { ("add_up", 1) } else { ("gather", 0) };
-        let gather = kernel(entry, stage, threads).dtype("T", x.dtype()).number("V", vector).number("LOADS", loads);
-        let sort = sorts.then(|| kernel("sort", 2, THREADS).dtype("T", None).number("WAYS", WAYS));
+        let gather = kernel(entry, stage, threads)
+            .dtype("T", x.dtype())
+            .number("V", vector)
+            .number("LOADS", loads)
+            .starts_early();
+        // Started early after a large grid, its few blocks would crowd onto the multiprocessors that are free first.
+        let sort = || kernel("sort", 2, THREADS).dtype("T", None).number("WAYS", WAYS);
+        let sort = sorts.then(|| [sort(), sort().starts_early()]);
         let searches = if problem.backward && !sorts { places.len() as f64 } else { 0.0 };
         let waves = (grid[0] * grid[1]).div_ceil(4 * gpu.sms) as f64;
         let estimate_us = gpu.memory_us(problem.work().bytes) + 0.3 * searches * waves + if sorts { 10.0 } else { 2.5 };
@@ -95,7 +102,7 @@ pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
 }
 
 fn kernel(entry: &'static str, stage: usize, threads: usize) -> Kernel {
-    Kernel::new::<Params>(&SOURCE, entry, threads).number("STAGE", stage).starts_early()
+    Kernel::new::<Params>(&SOURCE, entry, threads).number("STAGE", stage)
 }
 
 impl Solution for Gather {
@@ -113,7 +120,10 @@ impl Solution for Gather {
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        std::iter::once(&self.gather).chain(&self.sort).chain(self.eraser.iter().map(|it| &it.kernel)).collect()
+        std::iter::once(&self.gather)
+            .chain(self.sort.iter().flatten())
+            .chain(self.eraser.iter().map(|it| &it.kernel))
+            .collect()
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
@@ -134,8 +144,9 @@ impl Solution for Gather {
         // each index before they use it.
         unsafe {
             problem.erase(&self.eraser, call)?;
-            if let Some(sort) = self.sort.as_ref().filter(|_| *bands > 0) {
+            if let Some([first, sort]) = self.sort.as_ref().filter(|_| *bands > 0) {
                 while params.run < places {
+                    let sort = if params.run == 0 { first } else { sort };
                     sort.launch(call.stream, places.div_ceil(THREADS), &params)?;
                     params = Params {
                         keys: params.merged,
