@@ -1,5 +1,7 @@
 //! The right results, worked out before the run so that it may overwrite its inputs.
 
+use std::ops::Range;
+
 use oxidnn_core::Result;
 use oxidnn_core::device::{Address, Buffer, Device, Stream};
 use oxidnn_core::plan::{Call, Expected, HostCopy, Inputs, Operand, POISON, Problem, Sample};
@@ -41,11 +43,16 @@ enum Sheet {
 /// The right value of each output element, or of a sample of them.
 pub struct Answers {
     sheets: Vec<(Operand, Sheet)>,
+    excuses: Excuses,
 }
+
+/// Whether a result passes, whatever its bound, in place of a right value.
+pub(crate) type Excuses = fn(f64, f64) -> bool;
+pub(crate) const NO_EXCUSES: Excuses = |_, _| false;
 
 impl Answers {
     /// Runs the reference on a sample that no run has touched yet.
-    pub fn new(problem: &dyn Problem, sample: &Sample, reference: Reference) -> Result<Self> {
+    pub(crate) fn new(problem: &dyn Problem, sample: &Sample, reference: Reference, most: usize) -> Result<Self> {
         let (stream, tensors) = (sample.stream(), sample.addresses());
         let call = Call { stream, tensors: &tensors, scalars: &sample.scalars, workspace: Address::NULL };
         let operands = problem.operands();
@@ -68,7 +75,7 @@ impl Answers {
                 }
                 Ok((*output, Sheet::Device(buffer)))
             };
-            return Ok(Self { sheets: outputs().map(sheet).collect::<Result<_>>()? });
+            return Ok(Self { sheets: outputs().map(sheet).collect::<Result<_>>()?, excuses: NO_EXCUSES });
         }
 
         // SAFETY: the sample holds the problem's tensors, and nothing writes them before this function returns.
@@ -76,7 +83,7 @@ impl Answers {
         let oracle = problem.reference(&inputs);
         let affordable = FLOPS_PER_THREAD * call.pool().threads() as f64 / problem.work().flops;
         let sheet = |output @ Operand { name, desc, .. }: &Operand| {
-            let wanted = ((desc.len() as f64 * affordable) as usize).clamp(FEWEST_SAMPLES, MOST_ANSWERS);
+            let wanted = ((desc.len() as f64 * affordable) as usize).clamp(FEWEST_SAMPLES, MOST_ANSWERS).min(most);
             let runs = if wanted >= desc.len() { whole(desc.len()) } else { sampled(desc, wanted.min(1 << 20)) };
             Device::ensure_host_room(runs.iter().map(|run| run.len() * size_of::<Expected>()).sum())?;
             let answer = |index| oracle(name, &desc.coordinates(index)[..desc.rank()]);
@@ -85,7 +92,20 @@ impl Answers {
                 Sheet::Host(call.pool().map(runs.len(), |i| (runs[i].start, runs[i].clone().map(answer).collect()))),
             ))
         };
-        Ok(Self { sheets: outputs().map(sheet).collect::<Result<_>>()? })
+        Ok(Self { sheets: outputs().map(sheet).collect::<Result<_>>()?, excuses: NO_EXCUSES })
+    }
+
+    /// Adapts the host's answers to inputs that are not finite. These spoil some bounds, which become a share of the
+    /// output's largest value.
+    pub(crate) fn for_special_values(mut self, excuses: Excuses) -> Self {
+        const SHARE: f64 = 1.0 / 4096.0;
+        for (_, sheet) in &mut self.sheets {
+            let Sheet::Host(runs) = sheet else { continue };
+            let slack = SHARE * scale(runs);
+            let spoilt = runs.iter_mut().flat_map(|(_, run)| run).filter(|expected| !expected.slack.is_finite());
+            spoilt.for_each(|expected| expected.slack = slack);
+        }
+        Self { excuses, ..self }
     }
 
     /// Where the reference ran.
@@ -128,7 +148,13 @@ impl Answers {
                         }
                         Sheet::Host(runs) => {
                             let rounding = rounding.widened_by(method_error * scale(runs));
-                            on_host(stream, &HostCopy::new(stream, desc, memory.address())?, runs, rounding)
+                            on_host(
+                                stream,
+                                &HostCopy::new(stream, desc, memory.address())?,
+                                runs,
+                                rounding,
+                                self.excuses,
+                            )
                         }
                     }
                 };
@@ -138,7 +164,7 @@ impl Answers {
     }
 }
 
-type Runs = Vec<std::ops::Range<usize>>;
+type Runs = Vec<Range<usize>>;
 
 fn whole(length: usize) -> Runs {
     let run = (length / 1024).clamp(1, 4096);
@@ -167,10 +193,20 @@ fn scale(runs: &[(usize, Vec<Expected>)]) -> f64 {
     magnitudes.filter(|magnitude| magnitude.is_finite()).fold(0.0, f64::max)
 }
 
-fn on_host(stream: &Stream, got: &HostCopy, runs: &[(usize, Vec<Expected>)], rounding: Rounding) -> Tally {
+fn on_host(
+    stream: &Stream,
+    got: &HostCopy,
+    runs: &[(usize, Vec<Expected>)],
+    rounding: Rounding,
+    excuses: Excuses,
+) -> Tally {
     let (view, pool) = (got.view(), stream.device().pool());
     let (desc, walk) = (view.desc(), Walk::new(view.desc()));
-    let judge = |index, expected| Tally::of(index, view.get(walk.offset(index)), expected, desc.dtype(), rounding);
+    let judge = |index, expected: Expected| {
+        let got = view.get(walk.offset(index));
+        let expected = if excuses(got, expected.value) { Expected::exactly(got) } else { expected };
+        Tally::of(index, got, expected, desc.dtype(), rounding)
+    };
     let tallies = pool.map_ranges(runs.len(), 64, |part| {
         let elements = runs[part].iter().flat_map(|(first, run)| (*first..).zip(run));
         elements.map(|(index, &expected)| judge(index, expected)).fold(Tally::default(), Tally::merge)
@@ -180,10 +216,18 @@ fn on_host(stream: &Stream, got: &HostCopy, runs: &[(usize, Vec<Expected>)], rou
         return tally;
     }
     // Of the elements outside the sample, we can at least see that they were written.
-    let size = desc.dtype().size();
-    let is_poison =
-        |&index: &usize| got.bytes()[walk.offset(index) * size..][..size].iter().all(|&byte| byte == POISON);
-    let unwritten =
-        pool.map_ranges(desc.len(), 1 << 18, |mut indices| indices.find(is_poison)).into_iter().flatten().next();
-    unwritten.map_or(tally, |index| tally.merge(judge(index, Expected::default())))
+    let unwritten = pool.map_ranges(desc.len(), 1 << 18, |indices| match desc.dtype().size() {
+        2 => find(view.elements(), u16::from_ne_bytes([POISON; 2]), &walk, indices),
+        4 => find(view.elements(), u32::from_ne_bytes([POISON; 4]), &walk, indices),
+        _ => find(view.elements(), u64::from_ne_bytes([POISON; 8]), &walk, indices),
+    });
+    unwritten.into_iter().flatten().next().map_or(tally, |index| tally.merge(judge(index, Expected::default())))
+}
+
+/// The first of `indices` whose element is `wanted`.
+fn find<T: PartialEq + Copy>(span: &[T], wanted: T, walk: &Walk, mut indices: Range<usize>) -> Option<usize> {
+    // Searching the memory as it lies is many times quicker, and nearly always settles it.
+    let memory = &span[walk.offset(indices.start)..=walk.offset(indices.end - 1)];
+    let occurs = memory.iter().fold(false, |found, &element| found | (element == wanted));
+    occurs.then(|| indices.find(|&index| span[walk.offset(index)] == wanted))?
 }

@@ -4,7 +4,10 @@
 
 mod answers;
 mod guards;
+mod memory;
+mod repeat;
 mod selftest;
+mod special;
 mod tally;
 mod trial;
 

@@ -1,19 +1,30 @@
 //! Every solution of random problems, against the reference. The tests and `oxidnn selftest` both run this.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use oxidnn_core::Result;
 use oxidnn_core::device::{Device, Stream, Target};
 use oxidnn_core::gpu::{Kernel, load_kernels};
 use oxidnn_core::plan::{Candidate, Case, Plan, Survey};
 
-use crate::{Reference, Trial, kernels_for_checking};
+use crate::memory::Ballast;
+use crate::repeat::Crowd;
+use crate::special::Special;
+use crate::{Answers, Reference, Trial, kernels_for_checking};
 
-/// Random cases of one op.
+/// How many problems are drawn in search of solvers and kernels that the first few do not reach.
+const DRAWS: usize = 400;
+/// The elements that are compared in each output of a huge problem.
+const HUGE_SAMPLE: usize = 8192;
+
+/// Some cases, and which of their solutions to check.
 pub struct Selftest {
     cases: Vec<Case>,
-    /// Checks at most this many solutions of each solver for a case, taking other ones each time.
+    is_huge: bool,
+    /// Checks this many solutions of each solver for a case, other ones each time, and any that reach a new kernel.
     pub solutions_per_solver: usize,
+    /// Checks only the solvers of these names, unless there are none.
+    pub solvers: Vec<String>,
 }
 
 /// What a selftest found.
@@ -38,16 +49,54 @@ impl Summary {
     }
 }
 
+/// What is wrong with one solution, if anything.
+pub(crate) type Fault = Result<Option<String>>;
+
+/// The solvers and kernels that have been reached.
+#[derive(Default)]
+struct Reach(HashSet<(&'static str, &'static str)>);
+
+impl Reach {
+    /// Adds a candidate's, and says whether any was new.
+    fn grows_by(&mut self, Candidate { solver, solution, .. }: &Candidate) -> bool {
+        let known = self.0.len();
+        self.0.extend(solution.kernels().into_iter().map(Kernel::entry).chain([""]).map(|entry| (*solver, entry)));
+        self.0.len() > known
+    }
+}
+
+/// Choosing the cases.
 impl Selftest {
+    /// Takes these cases.
+    pub fn of(cases: Vec<Case>) -> Self {
+        Self { cases, is_huge: false, solutions_per_solver: usize::MAX, solvers: Vec::new() }
+    }
+
+    /// Takes cases of gigabytes. Only the solution with the best estimate runs, and a sample of its results is compared.
+    pub fn of_huge(cases: Vec<Case>) -> Self {
+        Self { is_huge: true, ..Self::of(cases) }
+    }
+
     /// Draws `count` cases.
     pub fn draw(generator: fn(&mut fastrand::Rng) -> Result<Case>, seed: u64, count: usize) -> Result<Self> {
         let mut rng = fastrand::Rng::with_seed(seed);
         Ok(Self::of((0..count).map(|_| generator(&mut rng)).collect::<Result<_>>()?))
     }
 
-    /// Takes these cases.
-    pub fn of(cases: Vec<Case>) -> Self {
-        Self { cases, solutions_per_solver: usize::MAX }
+    /// Draws `count` cases of at most `most_flops`, and each later one that reaches a new solver or kernel of `target`.
+    pub fn covering(
+        generator: fn(&mut fastrand::Rng) -> Result<Case>,
+        (seed, count): (u64, usize),
+        most_flops: f64,
+        target: &Target,
+    ) -> Result<Self> {
+        let (mut reach, mut cases) = (Reach::default(), Vec::new());
+        let drawn = Self::draw(generator, seed, count.max(DRAWS))?.cases;
+        for case in drawn.into_iter().filter(|case| case.problem.work().flops <= most_flops) {
+            let new = Survey::of(&*case.problem, target).candidates.iter().filter(|it| reach.grows_by(it)).count();
+            cases.extend((cases.len() < count || new > 0).then_some(case));
+        }
+        Ok(Self::of(cases))
     }
 
     /// The cases.
@@ -57,42 +106,118 @@ impl Selftest {
 
     /// For each case, the solutions that would be checked on `target`.
     pub fn candidates(&self, target: &Target) -> Vec<Vec<Candidate>> {
-        let mut rng = fastrand::Rng::with_seed(0);
+        let (mut rng, mut reach) = (fastrand::Rng::with_seed(0), Reach::default());
         let choose = |case: &Case| {
             let (mut candidates, mut taken) = (Survey::of(&*case.problem, target).candidates, BTreeMap::new());
+            if self.is_huge && self.solvers.is_empty() {
+                candidates.truncate(1);
+            }
             rng.shuffle(&mut candidates);
             candidates.retain(|candidate| {
-                *taken.entry(candidate.solver).and_modify(|n| *n += 1).or_insert(1) <= self.solutions_per_solver
+                let rank = *taken.entry(candidate.solver).and_modify(|n| *n += 1).or_insert(1);
+                reach.grows_by(candidate) || rank <= self.solutions_per_solver
             });
+            // Last, so that a solver gets the same solutions as it does among the others.
+            candidates.retain(|it| self.solvers.is_empty() || self.solvers.iter().any(|name| name == it.solver));
             candidates
         };
         self.cases.iter().map(choose).collect()
     }
 
-    /// Runs them all, or until a fault leaves the GPU unusable.
-    pub fn run(&self, device: &Device) -> Result<Summary> {
-        let (stream, candidates) = (Stream::new(device)?, self.candidates(device.target()));
-        // Every third case takes its answers from the GPU reference, which checks that one too.
-        let reference = |index: usize| if index.is_multiple_of(3) { Reference::Gpu } else { Reference::Cpu };
-        let references: Vec<_> = self.cases.iter().step_by(3).filter_map(|case| case.problem.gpu_reference()).collect();
-        let helpers: Vec<Kernel> = self.cases.iter().flat_map(|case| kernels_for_checking(&*case.problem)).collect();
-        let own = candidates.iter().flatten().flat_map(|candidate| candidate.solution.kernels());
-        load_kernels(device, own.chain(references.iter().flat_map(|it| it.kernels())).chain(&helpers))?;
+    /// Compiles all that `tests` need at once, on all cores.
+    pub fn load<'a>(tests: impl IntoIterator<Item = &'a Self>, device: &Device) -> Result<()> {
+        let (mut candidates, mut references, mut helpers) = (Vec::new(), Vec::new(), Vec::new());
+        for test in tests.into_iter().filter(|_| device.is_gpu()) {
+            candidates.extend(test.candidates(device.target()).into_iter().flatten());
+            for (index, Case { problem, .. }) in test.cases.iter().enumerate() {
+                references.extend(problem.gpu_reference().filter(|_| test.reference(index) == Reference::Gpu));
+                helpers.extend(kernels_for_checking(&**problem));
+            }
+        }
+        let own = candidates.iter().flat_map(|candidate| candidate.solution.kernels());
+        load_kernels(device, own.chain(references.iter().flat_map(|it| it.kernels())).chain(&helpers))
+    }
 
-        let mut summary = Summary::default();
-        for (index, (case, candidates)) in self.cases.iter().zip(candidates).enumerate() {
-            let answers = Trial::new(case, &stream, index as u64)?.answers(reference(index))?;
-            let all_need_workspace = candidates.iter().all(|it| it.solution.workspace() > 0);
-            if all_need_workspace && !case.problem.always_needs_workspace() && self.solutions_per_solver == usize::MAX {
+    /// Every third case takes its answers from the GPU reference, which checks that one too.
+    fn reference(&self, index: usize) -> Reference {
+        if index.is_multiple_of(3) && !self.is_huge { Reference::Gpu } else { Reference::Cpu }
+    }
+}
+
+/// The checks. Each goes through all solutions, or until a fault leaves the GPU unusable.
+impl Selftest {
+    /// Compares the results with the reference's.
+    pub fn run(&self, device: &Device) -> Result<Summary> {
+        let (stream, most) = (Stream::new(device)?, if self.is_huge { HUGE_SAMPLE } else { usize::MAX });
+        let mut summary = self.judge_each(
+            &stream,
+            |case, index| Trial::new(case, &stream, index as u64)?.some_answers(self.reference(index), most),
+            |case, index, plan, answers| Trial::new(case, &stream, index as u64)?.fault_of(plan, answers),
+        )?;
+        for case in self.cases.iter().filter(|case| !case.problem.always_needs_workspace()) {
+            if Survey::of(&*case.problem, device.target()).candidates.iter().all(|it| it.solution.workspace() > 0) {
                 summary.failures.push(format!("{}: no solution runs without a workspace", case.command()));
             }
+        }
+        Ok(summary)
+    }
+
+    /// Likewise with NaN, then infinities, then subnormal numbers in one of the inputs.
+    pub fn run_on_special_values(&self, device: &Device) -> Result<Summary> {
+        let stream = Stream::new(device)?;
+        let prepare = |case: &Case, index| {
+            let (case, mut rounds) = (Case { exact: false, ..case.clone() }, Vec::new());
+            for special in Special::for_case(&case, index as u64) {
+                rounds.push((special, special.answers(&case, &stream)?));
+            }
+            Ok((case, rounds))
+        };
+        self.judge_each(&stream, prepare, |_, _, plan, (case, rounds): &(Case, Vec<(Special, Answers)>)| {
+            let mut faults = Vec::new();
+            for (special, answers) in rounds.iter().filter(|(special, _)| special.suits(plan)) {
+                let fault = special.trial(case, &stream)?.fault_of(plan, answers)?;
+                faults.extend(fault.map(|fault| format!("with {special}, {fault}")));
+            }
+            Ok((!faults.is_empty()).then(|| faults.join("; ")))
+        })
+    }
+
+    /// Demands the same bits from `runs` runs, which 16 threads make at once with one plan.
+    pub fn run_repeatedly(&self, device: &Device, runs: usize) -> Result<Summary> {
+        let crowd = Crowd::new(device)?;
+        self.judge_each(&Stream::new(device)?, |_, _| Ok(()), |case, _, plan, ()| crowd.repeat(case, plan, runs))
+    }
+
+    /// Fills a GPU's memory. Each run must then say so, and give right results once enough is free again.
+    pub fn run_out_of_memory(&self, device: &Device) -> Result<Summary> {
+        Self::load([self], device)?;
+        let stream = Stream::new(device)?;
+        let mut ballast = Ballast::new(&stream);
+        self.judge_each(
+            &stream,
+            |case, _| Trial::new(case, &stream, 0)?.answers(Reference::Cpu),
+            |case, _, plan, answers| ballast.lighten_until(|| Trial::new(case, &stream, 0)?.fault_of(plan, answers)),
+        )
+    }
+
+    /// Calls `prepare` for each case and its index, and `judge` for each solution, with what was prepared.
+    fn judge_each<Prepared>(
+        &self,
+        stream: &Stream,
+        prepare: impl Fn(&Case, usize) -> Result<Prepared>,
+        mut judge: impl FnMut(&Case, usize, &Plan, &Prepared) -> Fault,
+    ) -> Result<Summary> {
+        let (device, mut summary) = (stream.device(), Summary::default());
+        Self::load([self], device)?;
+        let cases = self.cases.iter().zip(self.candidates(device.target())).enumerate();
+        for (index, (case, candidates)) in cases.filter(|(_, (_, candidates))| !candidates.is_empty()) {
+            let prepared = prepare(case, index)?;
             for candidate in candidates {
                 *summary.checked.entry(candidate.solver).or_default() += 1;
                 let command = format!("{} -S {}", case.command(), candidate.label());
-                let mut trial = Trial::new(case, &stream, index as u64)?;
-                let outcome = Plan::load(&case.problem, device, candidate).and_then(|plan| trial.run(&plan, false));
-                match outcome.and_then(|()| trial.verify(&answers)) {
-                    Ok(verdict) => summary.failures.extend(verdict.fault.map(|fault| format!("{command}: {fault}"))),
+                let plan = Plan::load(&case.problem, device, candidate);
+                match plan.and_then(|plan| judge(case, index, &plan, &prepared)) {
+                    Ok(fault) => summary.failures.extend(fault.map(|fault| format!("{command}: {fault}"))),
                     Err(error) => {
                         summary.failures.push(format!("{command}: {error}"));
                         if stream.synchronize().is_err() {

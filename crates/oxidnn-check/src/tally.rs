@@ -66,13 +66,8 @@ impl Tally {
         let nearest = overflows || got == dtype.round(value) || (got.is_nan() && value.is_nan());
         let error = if nearest && !got.is_finite() { 0.0 } else { (got - value).abs() };
         let share = match error / bound {
-            share if nearest => {
-                if share <= 1.0 {
-                    share
-                } else {
-                    0.0
-                }
-            }
+            share if share <= 1.0 => share,
+            _ if nearest => 0.0,
             share if share.is_nan() => f64::INFINITY,
             share => share,
         };

@@ -87,7 +87,18 @@ impl<'a> Trial<'a> {
 
     /// Runs the reference. Call it before [`run`](Self::run).
     pub fn answers(&self, reference: Reference) -> Result<Answers> {
-        Answers::new(&*self.case.problem, &self.sample, reference)
+        self.some_answers(reference, usize::MAX)
+    }
+
+    /// Likewise, but the host answers for at most about `most` elements of each output.
+    pub(crate) fn some_answers(&self, reference: Reference, most: usize) -> Result<Answers> {
+        Answers::new(&*self.case.problem, &self.sample, reference, most)
+    }
+
+    /// Runs `plan`, and says what is wrong with the outcome.
+    pub fn fault_of(mut self, plan: &Plan, answers: &Answers) -> Result<Option<String>> {
+        self.run(plan, false)?;
+        Ok(self.verify(answers)?.fault)
     }
 
     /// Runs `plan` once, with a poisoned workspace, and waits for it. It goes to the command log if `logged`.

@@ -1,16 +1,22 @@
 //! `oxidnn tune`, `warm` and `cache`: filling the cache folder, and looking after it.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 use oxidnn_core::plan::database::Database;
 use oxidnn_core::plan::{Choice, Plan, PlanOptions};
-use oxidnn_core::store::write_whole;
+use oxidnn_core::require;
+use oxidnn_core::store::{first_loss, write_whole};
 
 use crate::driver::{Step, precompile};
 use crate::workload::Sources;
 use crate::{Failure, Result, devices, print};
+
+/// Room for some hundred thousand entries.
+const LARGEST_EXPORT: u64 = 256 << 20;
 
 #[derive(Subcommand, Default)]
 pub enum Action {
@@ -56,6 +62,7 @@ fn for_each_step(
         passed &= outcome.inspect_err(|why| progress.suspend(|| line.tell("error", why))).is_ok();
     }
     progress.finish_and_clear();
+    first_loss().map_or(Ok(()), |why| Err(Failure::Run(why.into())))?;
     Failure::unless(passed)
 }
 
@@ -119,10 +126,12 @@ impl Action {
                 say!("exported {} entries", entries.len());
             }
             Self::Import { file } => {
-                Device::ensure_host_room(
-                    file.metadata().map_or(0, |metadata| metadata.len() as usize).saturating_mul(4),
-                )?;
-                let text = std::fs::read_to_string(file).map_err(Failure::reading(file))?;
+                let mut text = String::new();
+                File::open(file)
+                    .and_then(|opened| opened.take(LARGEST_EXPORT + 1).read_to_string(&mut text))
+                    .map_err(Failure::reading(file))?;
+                let limit = format_args!("at most {LARGEST_EXPORT} bytes long");
+                require(text.len() as u64 <= LARGEST_EXPORT, "an export", limit, "a longer one")?;
                 say!("imported {} entries", database.import(&text)?);
             }
             // Only our own two folders, since the cache may have been pointed at one that holds other things.

@@ -5,13 +5,12 @@ use oxidnn_core::gpu::load_kernels;
 use oxidnn_core::plan::{Candidate, Case, Decline, Effort, Plan, Survey};
 
 use crate::driver::Job;
-use crate::{Result, Switches, devices, print};
+use crate::{Result, devices, print};
 
 /// With `--tune`, what is estimated to be this many times slower than the best is still not timed.
 const HOPELESS: f64 = 5.0;
 
-pub fn run(words: &[String], device: Option<DeviceName>) -> Result<()> {
-    let Some(job) = Job::from_command_line(words, Switches::default())? else { return Ok(()) };
+pub fn run(job: &Job, device: Option<DeviceName>) -> Result<()> {
     let device = devices::open(job.settings.device.or(device))?;
     say!("{}", job.command);
     for step in &job.steps {

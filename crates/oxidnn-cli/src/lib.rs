@@ -10,6 +10,7 @@ mod cache;
 mod devices;
 mod driver;
 mod explain;
+mod failure;
 mod log;
 mod replay;
 mod report;
@@ -20,54 +21,12 @@ mod tests;
 mod workload;
 
 use std::ffi::OsString;
-use std::io;
-use std::path::Path;
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use oxidnn_core::Error;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use oxidnn_core::device::DeviceName;
 
-/// Why the command did not succeed.
-#[derive(Debug)]
-enum Failure {
-    /// The command line, or a line of a log, makes no sense.
-    Usage(String),
-    /// A run or a check failed. An empty message means that it has been reported already.
-    Run(String),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        match error {
-            Error::InvalidArgument { .. } => Self::Usage(error.to_string()),
-            _ => Self::Run(error.to_string()),
-        }
-    }
-}
-
-impl Failure {
-    fn message(&self) -> &str {
-        let (Self::Usage(message) | Self::Run(message)) = self;
-        message
-    }
-
-    /// For an input file that cannot be read.
-    fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
-        move |error| Self::Usage(format!("cannot read {}: {error}", path.display()))
-    }
-
-    /// For a file that cannot be written.
-    fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
-        move |error| Self::Run(format!("cannot write {}: {error}", path.display()))
-    }
-
-    /// Success if `passed`, and else a failure that has been reported already.
-    fn unless(passed: bool) -> Result<()> {
-        if passed { Ok(()) } else { Err(Self::Run(String::new())) }
-    }
-}
-
-type Result<T> = std::result::Result<T, Failure>;
+use crate::driver::{Job, Switches};
+use crate::failure::{Failure, Result};
 
 /// Deep-learning primitives: verify and time MIOpenDriver command lines on an NVIDIA GPU or the CPU.
 #[derive(Parser)]
@@ -99,7 +58,7 @@ enum Command {
         #[command(subcommand)]
         action: Option<cache::Action>,
     },
-    /// Check every solver against the reference on random problems
+    /// Check every solver against the reference, on random problems and under stress
     Selftest(selftest::Settings),
     /// List the devices, and the compiler for GPU kernels
     Devices,
@@ -107,21 +66,11 @@ enum Command {
     Base(Vec<String>),
 }
 
-/// Switches that `replay` and every base command take.
-#[derive(Args, Clone, Copy, Debug, Default)]
-struct Switches {
-    /// Time the likely solutions and take the fastest, rather than trusting estimates
-    #[arg(long)]
-    tune: bool,
-    /// Pack the weights of forward passes ahead of time, as inference engines do
-    #[arg(long)]
-    prepack: bool,
-    /// Allow fp32 inputs to be rounded to TF32
-    #[arg(long)]
-    tf32: bool,
-    /// Rotate through enough buffers that nothing stays in the cache between calls
-    #[arg(long)]
-    cold: bool,
+/// The job for the command line's own base and flags. It prints the notices.
+fn job(words: &[String]) -> Result<Job> {
+    let job = bases::parse(words, Switches::default())?;
+    job.notices.iter().for_each(|notice| tell!("note: {notice}"));
+    Ok(job)
 }
 
 /// Runs a command line, the program's name first. Returns 0 if all is well, 1 if a run or a check failed, 2 for bad usage.
@@ -136,17 +85,13 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     };
     let outcome = match cli.command {
         Command::Replay(replay) => replay.run(cli.device),
-        Command::Explain { words } => explain::run(&words, cli.device),
+        Command::Explain { words } => job(&words).and_then(|job| explain::run(&job, cli.device)),
         Command::Tune(sources) => cache::tune(&sources, cli.device),
         Command::Warm(sources) => cache::warm(&sources, cli.device),
         Command::Cache { action } => action.unwrap_or_default().run(),
         Command::Selftest(settings) => settings.run(cli.device),
         Command::Devices => devices::list(),
-        Command::Base(words) => driver::run(&words, cli.device),
+        Command::Base(words) => job(&words).and_then(|job| driver::run(&words, &job, cli.device)),
     };
-    let Err(failure) = outcome else { return 0 };
-    if !failure.message().is_empty() {
-        tell!("error: {}", failure.message());
-    }
-    if matches!(failure, Failure::Usage(_)) { 2 } else { 1 }
+    outcome.map_or_else(|failure| failure.report(), |()| 0)
 }

@@ -8,9 +8,9 @@ use std::time::Duration;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::driver::Job;
+use crate::driver::{Job, Switches};
 use crate::log::{self, Entry};
-use crate::{Failure, Result, Switches};
+use crate::{Failure, Result, bases};
 
 /// The arguments that `replay`, `tune` and `warm` share.
 #[derive(Args)]
@@ -114,8 +114,7 @@ impl Sources {
 
     /// A line's own choices about timing, verifying and dumping give way to those of the whole run.
     fn job(&self, words: &[String], verify: bool, notices: &mut Vec<String>) -> std::result::Result<Job, String> {
-        let job = Job::parse(words, self.switches, false).map_err(|failure| failure.message().to_owned());
-        let mut job = job?.unwrap_or_default();
+        let mut job = bases::parse(words, self.switches).map_err(|failure| failure.message().to_owned())?;
         notices.extend(job.notices.drain(..).chain(job.closing_line.map(str::to_owned)));
         let settings = &mut job.settings;
         notices.extend(settings.dump.then(|| "a line in a file writes no dumps; run it alone for them".into()));

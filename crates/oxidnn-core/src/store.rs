@@ -5,11 +5,19 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use xxhash_rust::xxh3::xxh3_128;
 
 /// Far above any real entry. A larger file is not ours, and is not read.
 const LARGEST_FILE: u64 = 256 << 20;
+
+static FIRST_LOSS: OnceLock<String> = OnceLock::new();
+
+/// Why some kernel or tuning result of this process could not be stored, for callers whose whole purpose that is.
+pub fn first_loss() -> Option<&'static str> {
+    FIRST_LOSS.get().map(String::as_str)
+}
 
 pub(crate) struct Store {
     folder: PathBuf,
@@ -47,22 +55,28 @@ impl Store {
 
     pub fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
         std::fs::create_dir_all(&self.folder)?;
-        write_whole(
-            &self.folder.join(name),
-            &[self.magic.as_bytes(), &xxh3_128(contents).to_le_bytes(), contents].concat(),
-        )
+        replace(&self.folder.join(name), &[self.magic.as_bytes(), &xxh3_128(contents).to_le_bytes(), contents].concat())
     }
 
     /// For what can be worked out again: a failure is logged, and nothing more.
     pub fn offer(&self, name: &str, contents: &[u8]) {
         if let Err(error) = self.write(name, contents) {
             tracing::warn!(folder = %self.folder.display(), %error, "cannot write to the cache");
+            FIRST_LOSS.get_or_init(|| format!("cannot write to {}: {error}", self.folder.display()));
         }
     }
 }
 
-/// Replaces a file with `contents`, or leaves it as it was.
+/// Replaces a user's file with `contents`, or leaves it as it was. A link stays one, and so does a pipe or a device.
 pub fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
+    match path.metadata() {
+        Ok(metadata) if metadata.is_file() => replace(&path.canonicalize()?, contents),
+        Ok(_) => std::fs::write(path, contents),
+        Err(_) => replace(path, contents),
+    }
+}
+
+fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     // Made as an ordinary file, not a private one, so that a cache can be shared.
     let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;

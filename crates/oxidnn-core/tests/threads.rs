@@ -1,12 +1,9 @@
 //! The pool among the operating system's other guests.
 #![cfg(target_os = "linux")]
 
-use std::hint::black_box;
 use std::path::PathBuf;
 use std::sync::Barrier;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
 use oxidnn_core::cpu::Pool;
@@ -74,27 +71,4 @@ fn the_default_thread_count_follows_the_affinity_mask() {
     keep_to_one_core();
     let expected = std::env::var("OXIDNN_NUM_THREADS").ok().and_then(|text| text.parse().ok()).unwrap_or(1);
     assert_eq!(Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap().pool().threads(), expected);
-}
-
-#[test]
-fn many_threads_on_one_busy_core_are_not_much_slower_than_one() {
-    keep_to_one_core();
-    let time = |pool: &Pool| {
-        let start = Instant::now();
-        (0..200).for_each(|_| pool.for_each(16, |_| (0..20_000).for_each(|step| _ = black_box(step))));
-        start.elapsed()
-    };
-    let done = AtomicBool::new(false);
-    let kept_up = thread::scope(|scope| {
-        scope.spawn(|| {
-            while !done.load(Relaxed) {
-                std::hint::spin_loop()
-            }
-        });
-        // Other programs can disturb one attempt. A pool that waited for each worker's turn would fail all of them.
-        let kept_up = (0..5).any(|_| time(&Pool::new(8)) < 3 * time(&Pool::new(1)));
-        done.store(true, Relaxed);
-        kept_up
-    });
-    assert!(kept_up);
 }

@@ -13,7 +13,7 @@ use oxidnn_core::{Result, backend_error, require, unavailable};
 use crate::block::{MOST_THREADS, STACK_BYTES, run_grid};
 use crate::compiler::Compiler;
 
-const MEMORY_BYTES: usize = 2 << 30;
+const MEMORY_BYTES: usize = 512 << 20;
 
 pub struct Emulator {
     info: GpuInfo,

@@ -3,48 +3,49 @@
 //! `OXIDNN_OPS=a,b` limits this to some ops, `OXIDNN_CASES=n` takes more cases of each, and `--nocapture` shows what ran.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
-use std::collections::HashSet;
+use std::fs;
+use std::path::Path;
 use std::time::Instant;
 
-use oxidnn_check::{Selftest, skip};
-use oxidnn_core::Error;
-use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Case, Survey};
-use oxidnn_ops::{Generator, OPS};
+use oxidnn_check::{Selftest, Summary, skip};
+use oxidnn_core::device::Device;
+use oxidnn_core::{Error, Result};
+use oxidnn_ops::OPS;
 
 /// Compiling takes most of the time, and nearly every case needs kernels of its own.
 const CASES: usize = 10;
-const DRAWS: usize = 400;
 /// A second or so of emulation.
 const MOST_FLOPS: f64 = 2e7;
 
-/// The first `count` cases that are small enough, and each later one that reaches a new solver or kernel.
-fn cases(generator: Generator, seed: u64, count: usize, target: &Target) -> Vec<Case> {
-    let (mut rng, mut seen, mut cases) = (fastrand::Rng::with_seed(seed), HashSet::new(), Vec::new());
-    for case in (0..DRAWS.max(count)).map(|_| generator(&mut rng).unwrap()) {
-        if case.problem.work().flops <= MOST_FLOPS {
-            let known = seen.len();
-            for candidate in Survey::of(&*case.problem, target).candidates {
-                seen.extend(candidate.solution.kernels().iter().map(|kernel| (candidate.solver, kernel.entry())));
-            }
-            cases.extend((cases.len() < count || seen.len() > known).then_some(case));
+fn open(warp: usize, folder: &Path) -> Option<Device> {
+    match oxidnn_emulator::open(warp, folder) {
+        Err(why @ Error::Unavailable { .. }) => {
+            skip("running the portable GPU kernels", &why);
+            None
         }
+        device => Some(device.unwrap()),
     }
-    cases
 }
 
-fn run_every_op(warp: usize) {
-    let device = match oxidnn_emulator::open(warp, env!("CARGO_TARGET_TMPDIR").as_ref()) {
-        Err(why @ Error::Unavailable { .. }) => return skip("running the portable GPU kernels", &why),
-        device => device.unwrap(),
-    };
+type Stress = fn(&Selftest, &Device) -> Result<Summary>;
+
+/// The results, and then one kind of stress on the kernels that are loaded by then.
+fn check(test: &Selftest, device: &Device, stress: Stress) -> Result<Summary> {
+    let mut summary = test.run(device)?;
+    summary.failures.extend(stress(test, device)?.failures);
+    Ok(summary)
+}
+
+fn run_every_op(warp: usize, stress: Stress) {
+    let Some(device) = open(warp, env!("CARGO_TARGET_TMPDIR").as_ref()) else { return };
     let wanted = |op: &str| std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op));
     let count = std::env::var("OXIDNN_CASES").map_or(CASES, |count| count.parse().unwrap());
     let mut failures = Vec::new();
     for &(name, generator) in OPS.iter().filter(|(name, _)| wanted(name)) {
-        let (start, mut test) = (Instant::now(), Selftest::of(cases(generator, warp as u64, count, device.target())));
+        let start = Instant::now();
+        let mut test = Selftest::covering(generator, (warp as u64, count), MOST_FLOPS, device.target()).unwrap();
         test.solutions_per_solver = 2;
-        match test.run(&device) {
+        match check(&test, &device, stress) {
             Ok(summary) if summary.checked.is_empty() => failures.push(format!("{name} has no portable solver")),
             Ok(summary) => {
                 println!("{name}, {warp} lanes: {:?} in {:.1?}", summary.checked, start.elapsed());
@@ -59,10 +60,42 @@ fn run_every_op(warp: usize) {
 
 #[test]
 fn with_32_lanes() {
-    run_every_op(32);
+    run_every_op(32, Selftest::run_on_special_values);
 }
 
 #[test]
 fn with_64_lanes() {
-    run_every_op(64);
+    run_every_op(64, |test, device| test.run_repeatedly(device, 1));
+}
+
+#[test]
+fn a_full_device_says_so_and_carries_on() {
+    let Some(device) = open(32, env!("CARGO_TARGET_TMPDIR").as_ref()) else { return };
+    for (_, generator) in OPS.iter().filter(|(name, _)| ["conv", "rnn"].contains(name)) {
+        let free = device.free_memory().unwrap();
+        let mut test = Selftest::covering(*generator, (32, 1), MOST_FLOPS, device.target()).unwrap();
+        test.solutions_per_solver = 1;
+        test.run_out_of_memory(&device).unwrap().assert_passed();
+        assert_eq!(device.free_memory().unwrap(), free, "a failed run kept memory");
+    }
+}
+
+#[test]
+fn damaged_kernels_in_the_cache_are_compiled_again() {
+    let (folder, &(_, generator)) = (tempfile::tempdir().unwrap(), OPS.iter().find(|op| op.0 == "rope").unwrap());
+    let Some(device) = open(32, folder.path()) else { return };
+    let test = Selftest::draw(generator, 1, 1).unwrap();
+    test.run(&device).unwrap().assert_passed();
+
+    let kernels = device.cache_dir().unwrap().join("kernels/sm_0").read_dir().unwrap();
+    let paths = Vec::from_iter(kernels.map(|entry| entry.unwrap().path()));
+    let contents = || Vec::from_iter(paths.iter().map(|path| fs::read(path).unwrap()));
+    let (sound, damages) =
+        (contents(), [|bytes: &mut Vec<u8>| bytes.truncate(900), |bytes: &mut Vec<u8>| bytes[900] ^= 1]);
+    for ((path, mut bytes), damage) in paths.iter().zip(contents()).zip(damages.iter().cycle()) {
+        damage(&mut bytes);
+        fs::write(path, bytes).unwrap();
+    }
+    test.run(&open(32, folder.path()).unwrap()).unwrap().assert_passed();
+    assert!(paths.len() >= 2 && contents() == sound);
 }

@@ -1,6 +1,7 @@
 //! What the ops' tests share.
 
-use oxidnn_check::Selftest;
+use oxidnn_check::{Selftest, Summary, skip};
+use oxidnn_core::Result;
 use oxidnn_core::cpu::Isa;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 
@@ -16,11 +17,34 @@ pub fn check_every_cpu_solution(generator: Generator, count: usize) {
     }
 }
 
+/// Runs `check` on a few solutions of `count` problems of each op, on the CPU and on a GPU if there is one.
+fn stress_every_op(count: usize, check: fn(&Selftest, &Device) -> Result<Summary>) {
+    let open = |name| Device::open(name, &DeviceOptions { threads: Some(3), ..Default::default() });
+    let gpu = open(DeviceName::Cuda(0)).inspect_err(|why| skip("stress on a GPU", why));
+    for device in [open(DeviceName::Cpu).unwrap()].into_iter().chain(gpu) {
+        for &(_, generator) in OPS {
+            let mut test = Selftest::covering(generator, (2, count), 3e6, device.target()).unwrap();
+            test.solutions_per_solver = 1;
+            check(&test, &device).unwrap().assert_passed();
+        }
+    }
+}
+
+#[test]
+fn every_op_takes_nan_infinities_and_subnormal_numbers() {
+    stress_every_op(20, Selftest::run_on_special_values);
+}
+
+#[test]
+fn threads_that_share_a_plan_get_the_same_bits_on_100_runs() {
+    stress_every_op(2, |test, device| test.run_repeatedly(device, 100));
+}
+
 #[test]
 fn every_gpu_solution_matches_the_reference() {
     let device = match Device::open(DeviceName::Cuda(0), &DeviceOptions::default()) {
         Ok(device) => device,
-        Err(why) => return oxidnn_check::skip("the GPU solvers", &why),
+        Err(why) => return skip("the GPU solvers", &why),
     };
     for &(_, generator) in OPS {
         Selftest::draw(generator, 1, 100).unwrap().run(&device).unwrap().assert_passed();

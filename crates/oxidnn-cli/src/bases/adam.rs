@@ -52,7 +52,7 @@ fn build(flags: &Flags, form: Form, amp: bool) -> Result<Job> {
     let narrow = param.with_dtype(if flags.dtype == DType::F32 { DType::F16 } else { flags.dtype })?;
     let (grad, most) = (if amp { narrow } else { param }, flags.is_on("amsgrad").then_some(param));
     let mut tensors = [Some(param), Some(param), Some(param), Some(grad), most, amp.then_some(narrow)];
-    for (name, tensor) in TENSORS.into_iter().zip(&mut tensors) {
+    for (name, tensor) in TENSORS.into_iter().zip(&mut tensors).skip(1) {
         *tensor = flags.optional_tensor(name, flags.dtype)?.or(*tensor);
     }
     let mut numbers = [None; 3];

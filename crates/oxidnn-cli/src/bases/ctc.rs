@@ -40,9 +40,7 @@ const WORDING: Wording = Wording {
 
 /// A length for each sample.
 fn lengths(flags: &Flags, flag: &str, samples: usize) -> Result<Vec<usize>> {
-    let mut lengths = flags.list(flag)?;
-    let last = *lengths.last().ok_or_else(|| flags.refuse(flag, "at least one length"))?;
-    lengths.resize(samples, last);
+    let lengths = flags.list_of(flag, samples)?;
     if lengths.iter().any(|&length| length >= 1 << 28) { Err(flags.refuse(flag, "below 2^28")) } else { Ok(lengths) }
 }
 
@@ -82,7 +80,8 @@ fn build(flags: &Flags) -> Result<Job> {
         if desc != TensorDesc::new(DType::I32, &[samples])? {
             return Err(flags.refuse(name, "a packed vector of -n int32 values if lengths are listed"));
         }
-        job.steps[0].values.push((name, lengths.iter().flat_map(|&length| (length as i32).to_ne_bytes()).collect()));
+        let bytes = move || lengths.iter().flat_map(|&length| (length as i32).to_ne_bytes()).collect();
+        job.steps[0].data.push((name, Box::new(bytes)));
     }
     job.command += &format!(" -n {samples} -k {} -l {}", flags.text("input_len"), flags.text("label_len"));
     Ok(job)

@@ -6,7 +6,7 @@ use oxidnn_ops::batch_norm::{self, BatchNorm};
 use oxidnn_ops::conv::{ConvProblem, Epilogue, Pass};
 use oxidnn_ops::conv_norm::{ConvNorm, Norm};
 
-use super::{bnorm, conv};
+use super::{bnorm, conv_layer};
 use crate::Result;
 use crate::driver::wording::Wording;
 use crate::driver::{Base, Flag, Flags, Job, Step, float, integer, text};
@@ -14,7 +14,7 @@ use crate::driver::{Base, Flag, Flags, Job, Step, float, integer, text};
 pub const CBA_INFER: Base = Base {
     name: "CBAInfer",
     about: "Convolution, bias, batch norm and activation as one fused plan",
-    flags: &[MIOPEN, conv::SHAPE, OURS, bnorm::ACTIVATION],
+    flags: &[MIOPEN, conv_layer::SHAPE, OURS, bnorm::ACTIVATION],
     build,
     from_logger,
 };
@@ -22,7 +22,7 @@ pub const CBA_INFER: Base = Base {
 pub const CA_INFER: Base = Base {
     name: "CAInfer",
     about: "CBAInfer, with convolution and activation as its default",
-    flags: &[&[integer("fusion_mode", 'F', "5", MODES)], MIOPEN, conv::SHAPE, OURS, bnorm::ACTIVATION],
+    flags: &[&[integer("fusion_mode", 'F', "5", MODES)], MIOPEN, conv_layer::SHAPE, OURS, bnorm::ACTIVATION],
     ..CBA_INFER
 };
 
@@ -118,7 +118,7 @@ fn step(flags: &Flags, chain: &str) -> Result<Step> {
             batch_norm::Layer { x, y, dx: y, residual, per_activation, scale_type, statistics_type, activation };
         return WORDING.step(flags, true, BatchNorm::new(layer, batch_norm::Pass::Inference { inverse })?);
     }
-    let layer = conv::layer(flags, &conv::geometry(flags)?, Pass::Forward, written)?;
+    let layer = conv_layer::layer(flags, &conv_layer::geometry(flags)?, Pass::Forward, written)?;
     let (residual, constant) = (residual(layer.y())?, flags.is_on("constant_weights"));
     let bias = Some(dtype("bias_type", written)?).filter(|_| chain.contains("Bias"));
     if chain.contains("BatchNorm") {

@@ -14,3 +14,12 @@ pub fn without_shape(words: &mut [String], long: &str) -> Vec<String> {
     replace_flags(words, long, "no shape, since MIOpen's log does not keep it");
     Vec::new()
 }
+
+/// The logger writes a flag for each axis that the input has. Each becomes `flag` with the whole shape.
+pub fn gather_shape(words: &mut [String], flag: &str) -> bool {
+    let place = |axis| words.iter().position(|word| word == axis).filter(|at| at + 1 < words.len());
+    let places: Vec<_> = ["-n", "-c", "-D", "-H", "-W"].into_iter().filter_map(place).collect();
+    let shape = Vec::from_iter(places.iter().map(|at| words[at + 1].as_str())).join("x");
+    places.iter().for_each(|&at| [words[at], words[at + 1]] = [flag.into(), shape.clone()]);
+    !places.is_empty()
+}

@@ -5,6 +5,7 @@ mod adam;
 mod bnorm;
 mod cat;
 mod conv;
+mod conv_layer;
 mod conv_lines;
 mod ctc;
 mod dropout;
@@ -28,10 +29,10 @@ mod tensorop;
 
 use oxidnn_core::tensor::DType;
 
-use crate::driver::Base;
+use crate::driver::{Base, Job, Switches, is_mixed};
 use crate::{Failure, Result};
 
-const BASES: &[&Base] = &[
+pub const BASES: &[&Base] = &[
     &conv::BASE,
     &fusion::CBA_INFER,
     &fusion::CA_INFER,
@@ -95,11 +96,6 @@ fn split(word: &str) -> Option<(&'static Base, (&'static str, Option<DType>))> {
     BASES.iter().find_map(|&base| Some((base, suffix_of(base.name)?)))
 }
 
-/// Whether the suffix names two types, which only batch norm's may.
-pub fn is_mixed(word: &str) -> bool {
-    word.ends_with("fp16fp32")
-}
-
 pub fn is_miopen_base(word: &str) -> bool {
     split(word).is_some()
 }
@@ -117,6 +113,12 @@ pub fn find(word: &str) -> Result<(&'static Base, DType)> {
         Some(dtype) => Ok((base, dtype)),
         None => Err(Failure::Usage(format!("{word}: the type {suffix} is not supported"))),
     }
+}
+
+/// The job for a base and its flags.
+pub fn parse(words: &[String], switches: Switches) -> Result<Job> {
+    let (base, dtype) = find(words.first().map_or("", String::as_str))?;
+    base.job(words, dtype, switches)
 }
 
 /// For `--help`.

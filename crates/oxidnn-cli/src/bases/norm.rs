@@ -4,6 +4,7 @@ use oxidnn_core::tensor::TensorDesc;
 use oxidnn_ops::activation::Mode;
 use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
 
+use super::logged::gather_shape;
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN, PLAIN_GENERAL, WITH_ERROR, Wording};
 use crate::driver::{Base, Flag, Flags, Job, float, integer, placement, text};
@@ -122,15 +123,6 @@ fn job(flags: &Flags, plain: NormLayer, first_mode: usize, wording: Wording) -> 
     Job::both_ways(flags, |forward| {
         wording.step(flags, forward, NormProblem::new(layer, passes[usize::from(forward)])?)
     })
-}
-
-/// The logger writes a flag for each axis that the input has. Each becomes `flag` with the whole shape.
-fn gather_shape(words: &mut [String], flag: &str) -> bool {
-    let place = |axis| words.iter().position(|word| word == axis).filter(|at| at + 1 < words.len());
-    let places: Vec<_> = ["-n", "-c", "-D", "-H", "-W"].into_iter().filter_map(place).collect();
-    let shape = Vec::from_iter(places.iter().map(|at| words[at + 1].as_str())).join("x");
-    places.iter().for_each(|&at| [words[at], words[at + 1]] = [flag.into(), shape.clone()]);
-    !places.is_empty()
 }
 
 fn from_logger(words: &mut [String]) -> Vec<String> {

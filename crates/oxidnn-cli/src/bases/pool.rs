@@ -3,6 +3,7 @@
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_ops::pool::{IndexMode, PoolMode, PoolProblem, Pooling, Window};
 
+use super::logged::gather_shape;
 use crate::Result;
 use crate::driver::wording::{ON_CPU_AND_GPU, PLAIN, Wording};
 use crate::driver::{Base, Flag, Flags, Job, float, integer, text};
@@ -62,14 +63,8 @@ const FILES: &[(&str, &str, &str)] =
 
 /// ROCm 4.5 logs the input as `-n -c [-D] -H -W`.
 fn from_logger(words: &mut [String]) -> Vec<String> {
-    let place = |flag| words.iter().position(|word| word == flag).filter(|at| at + 1 < words.len());
-    if place("-n").is_some() {
-        let places = Vec::from_iter(["-n", "-c", "-D", "-H", "-W"].into_iter().filter_map(place));
-        let lengths = Vec::from_iter(places.iter().map(|at| words[at + 1].as_str())).join("x");
-        // Of a repeated flag, the last counts.
-        for at in places {
-            (words[at], words[at + 1]) = ("--input".into(), lengths.clone());
-        }
+    if words.iter().any(|word| word == "-n") {
+        gather_shape(words, "--input");
     }
     Vec::new()
 }

@@ -66,18 +66,10 @@ const NETWORK: &[Flag] = &[
     text("states", ' ', "hx,cx,hy,cy", "The states that are given or wanted, or none"),
 ];
 
-/// `count` numbers from a list whose last one repeats.
-fn list(flags: &Flags, long: &str, count: usize) -> Result<Vec<usize>> {
-    let parse = |number: &str| number.parse().map_err(|_| flags.refuse(long, "whole numbers joined by commas"));
-    let mut numbers = flags.text(long).trim_end_matches(',').split(',').map(parse).collect::<Result<Vec<_>>>()?;
-    numbers.resize(count, numbers[numbers.len() - 1]);
-    Ok(numbers)
-}
-
 fn by_step(flags: &Flags) -> Result<Sequences> {
     let layout = [SequenceLayout::Packed, SequenceLayout::TimeMajor][flags.within("use_padding", 0..=1)?];
     let steps = flags.within("seq_len", 0..=LONGEST_LIST)?;
-    Ok(match list(flags, "batchsize", steps.max(1))?[..] {
+    Ok(match flags.list_of("batchsize", steps.max(1))?[..] {
         [batch, ..] if batch > LONGEST_LIST => {
             return Err(flags.refuse("batchsize", format_args!("at most {LONGEST_LIST}")));
         }
@@ -91,7 +83,7 @@ fn by_sample(flags: &Flags) -> Result<Sequences> {
     let (steps, batch) = (flags.within("seq_len", 0..=LONGEST_LIST)?, flags.within("batch_size", 0..=LONGEST_LIST)?);
     Ok(match flags.text("seq_len_array") {
         "" => Sequences::uniform(layout, steps, batch)?,
-        _ => Sequences::new(layout, steps, &list(flags, "seq_len_array", batch)?)?,
+        _ => Sequences::new(layout, steps, &flags.list_of("seq_len_array", batch)?)?,
     })
 }
 

@@ -8,7 +8,7 @@ use clap::{Arg, ArgMatches, Args, FromArgMatches};
 use oxidnn_core::device::DeviceName;
 use oxidnn_core::tensor::DType;
 
-use crate::{Failure, Result, Switches};
+use crate::{Failure, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -20,7 +20,7 @@ enum Kind {
 /// One row of a flag table. Every flag takes one value.
 #[derive(Clone, Copy)]
 pub struct Flag {
-    pub(super) long: &'static str,
+    pub long: &'static str,
     /// A space if it has none.
     short: char,
     /// Empty if it has none.
@@ -48,6 +48,18 @@ impl Flag {
         Self { idle: true, ..self }
     }
 
+    /// One table of `flags`. Where they share a name or a letter, the first keeps it.
+    pub(super) fn merged<'a>(flags: impl Iterator<Item = &'a Self>) -> Vec<Self> {
+        let mut table: Vec<Self> = Vec::new();
+        for flag in flags {
+            if table.iter().all(|known| known.long != flag.long) {
+                let taken = table.iter().any(|known| known.short == flag.short);
+                table.push(Self { short: if taken { ' ' } else { flag.short }, ..*flag });
+            }
+        }
+        table
+    }
+
     fn arg(&self) -> Arg {
         let (long, kind) = (self.long, self.kind);
         let check = move |value: &str| match kind {
@@ -73,7 +85,30 @@ impl Flag {
     }
 }
 
-/// A parsed command line. Flags are asked for by their long names.
+/// Switches that `replay` and every base command take.
+#[derive(Args, Clone, Copy, Debug, Default)]
+pub struct Switches {
+    /// Time the likely solutions and take the fastest, rather than trusting estimates
+    #[arg(long)]
+    pub tune: bool,
+    /// Pack the weights of forward passes ahead of time, as inference engines do
+    #[arg(long)]
+    pub prepack: bool,
+    /// Allow fp32 inputs to be rounded to TF32
+    #[arg(long)]
+    pub tf32: bool,
+    /// Rotate through enough buffers that nothing stays in the cache between calls
+    #[arg(long)]
+    pub cold: bool,
+}
+
+/// Whether a base's suffix names two types.
+pub fn is_mixed(word: &str) -> bool {
+    word.ends_with("fp16fp32")
+}
+
+/// A parsed command line. Flags are asked for by their long names. Asking for one that the base does not declare is a
+/// bug, and fails the tests.
 pub struct Flags {
     /// What the base's suffix names.
     pub dtype: DType,
@@ -86,21 +121,8 @@ pub struct Flags {
 }
 
 impl Flags {
-    /// Parses `words`, the base first. Where tables share a long name, the first wins. `None` if help was printed.
-    pub(super) fn parse(
-        words: &[String],
-        dtype: DType,
-        tables: &[&[Flag]],
-        outer: Switches,
-        may_help: bool,
-    ) -> Result<Option<Self>> {
-        let mut table: Vec<Flag> = Vec::new();
-        for flag in tables.iter().copied().flatten() {
-            if table.iter().all(|known| known.long != flag.long) {
-                let taken = table.iter().any(|known| known.short == flag.short);
-                table.push(Flag { short: if taken { ' ' } else { flag.short }, ..*flag });
-            }
-        }
+    /// Parses `words`, the base first.
+    pub(super) fn parse(words: &[String], dtype: DType, table: Vec<Flag>, outer: Switches) -> Result<Self> {
         let device = Arg::new("device")
             .long("device")
             .help("auto, cpu or cuda[:N]")
@@ -111,13 +133,7 @@ impl Flags {
         let mut notices = Vec::new();
         let matches = match command.try_get_matches_from(as_miopen_reads(&words[1..], &mut notices)) {
             Ok(matches) => matches,
-            Err(help) if help.kind() == ErrorKind::DisplayHelp && may_help => {
-                let _ = help.print();
-                return Ok(None);
-            }
-            Err(help) if help.kind() == ErrorKind::DisplayHelp => {
-                return Err(Failure::Usage("it only asks for help".into()));
-            }
+            Err(help) if help.kind() == ErrorKind::DisplayHelp => return Err(Failure::Help(help)),
             Err(error) => return Err(Failure::Usage(one_line(&error))),
         };
         let own = Switches::from_arg_matches(&matches).unwrap_or_default();
@@ -127,12 +143,12 @@ impl Flags {
             tf32: own.tf32 || outer.tf32,
             cold: own.cold || outer.cold,
         };
-        let mixed = crate::bases::is_mixed(&words[0]);
+        let mixed = is_mixed(&words[0]);
         let flags = Self { dtype, mixed, switches, table, matches, notices: RefCell::new(notices) };
         for flag in flags.table.iter().filter(|flag| flag.idle && flags.text(flag.long) != flag.default) {
             flags.notice(format!("{} has no effect here: {}", flags.spelling(flag.long), flag.help));
         }
-        Ok(Some(flags))
+        Ok(flags)
     }
 
     /// `--long (-s)`, for messages.
@@ -143,14 +159,21 @@ impl Flags {
         }
     }
 
+    /// Whether the base declares the flag, for code that several bases share.
+    pub fn has(&self, long: &str) -> bool {
+        self.table.iter().any(|flag| flag.long == long)
+    }
+
     /// Whether the command line has the flag.
     pub fn given(&self, long: &str) -> bool {
-        self.matches.try_contains_id(long).is_ok() && self.matches.value_source(long) == Some(ValueSource::CommandLine)
+        debug_assert!(self.has(long), "the base does not declare --{long}");
+        self.matches.value_source(long) == Some(ValueSource::CommandLine)
     }
 
     /// The value, or the default, or nothing.
     pub fn text(&self, long: &str) -> &str {
-        self.matches.try_get_one::<String>(long).ok().flatten().map_or("", String::as_str)
+        debug_assert!(self.has(long), "the base does not declare --{long}");
+        self.matches.get_one::<String>(long).map_or("", String::as_str)
     }
 
     /// An integer flag's value, or 0 if it has none.

@@ -6,10 +6,10 @@ use oxidnn_check::Verdict;
 use oxidnn_core::device::DeviceName;
 use oxidnn_core::invalid;
 use oxidnn_core::plan::{Candidate, Case, PlanOptions, Scalar};
-use oxidnn_core::tensor::Dims;
+use oxidnn_core::tensor::{DType, Dims};
 
-use super::{Flag, Flags, Timing, files, integer, text};
-use crate::{Result, Switches, bases};
+use super::{Flag, Flags, Switches, Timing, files, integer, text};
+use crate::Result;
 
 /// A base command: a flag table, and how its flags become problems.
 pub struct Base {
@@ -57,28 +57,20 @@ pub struct Step {
     pub files: Vec<(&'static str, PathBuf)>,
     /// Inputs whose bytes the flags decide, each with what makes them.
     pub data: Vec<(&'static str, Maker)>,
-    /// Inputs that the command line spells out: the operand and its bytes.
-    pub values: Vec<(&'static str, Vec<u8>)>,
     /// For `-o`: each operand, and the name of its dump.
     pub dumps: Vec<(&'static str, &'static str)>,
 }
 
 impl Step {
     pub fn new(pass: &'static str, case: Case, lines: impl Lines + 'static) -> Self {
-        Self {
-            pass,
-            case,
-            lines: Box::new(lines),
-            files: Vec::new(),
-            values: Vec::new(),
-            data: Vec::new(),
-            dumps: Vec::new(),
-        }
+        Self { pass, case, lines: Box::new(lines), files: Vec::new(), data: Vec::new(), dumps: Vec::new() }
     }
 
     /// Takes each scalar for which the command line has a flag of the same name.
     pub fn with_scalars(mut self, flags: &Flags) -> Result<Self> {
-        for (name, default) in self.case.problem.scalars().iter().filter(|(name, _)| flags.given(name)) {
+        for (name, default) in
+            self.case.problem.scalars().iter().filter(|(name, _)| flags.has(name) && flags.given(name))
+        {
             match default {
                 Scalar::Float(_) => self.case.scalars.set(name, flags.float(name))?,
                 Scalar::Integer(_) => self.case.scalars.set(name, flags.unsigned(name)?)?,
@@ -98,12 +90,12 @@ impl Step {
     }
 
     /// For each (operand, file flag, dump name) whose operand this step has: names its dump, and if it is an input,
-    /// reads it from the file that the flag gives.
+    /// reads it from the file that the flag gives. An operand without such a flag has "" for it.
     pub fn with_files(mut self, flags: &Flags, table: &[(&'static str, &str, &'static str)]) -> Result<Self> {
         for operand in self.case.problem.operands() {
             let Some(&(name, flag, dump)) = table.iter().find(|row| row.0 == operand.name) else { continue };
             self.dumps.push((name, dump));
-            if !flags.text(flag).is_empty() {
+            if !flag.is_empty() && !flags.text(flag).is_empty() {
                 files::check_size(flags.text(flag).as_ref(), &operand)?;
                 self.files.push((name, flags.text(flag).into()));
             }
@@ -170,21 +162,19 @@ impl Job {
         let label = format!("{} {}", words[1], shape.unwrap_or_default());
         Self { command: words.join(" "), label, steps, ..Self::default() }
     }
+}
 
-    /// Parses `words`, the base first, and prints the notices. `None` if it only asked for help.
-    pub fn from_command_line(words: &[String], switches: Switches) -> Result<Option<Self>> {
-        let job = Self::parse(words, switches, true)?;
-        job.iter().flat_map(|job| &job.notices).for_each(|notice| tell!("note: {notice}"));
-        Ok(job)
+impl Base {
+    /// The job for `words`, which start with this base's name and a suffix for `dtype`.
+    pub fn job(&self, words: &[String], dtype: DType, switches: Switches) -> Result<Job> {
+        let flags = Flags::parse(words, dtype, self.table(), switches)?;
+        let job = Job { settings: Settings::from_flags(&flags)?, ..(self.build)(&flags)? };
+        Ok(Job { notices: flags.into_notices(), ..job })
     }
 
-    pub fn parse(words: &[String], switches: Switches, may_help: bool) -> Result<Option<Self>> {
-        let (base, dtype) = bases::find(words.first().map_or("", String::as_str))?;
-        let Some(flags) = Flags::parse(words, dtype, &[base.flags, &[COMMON]].concat(), switches, may_help)? else {
-            return Ok(None);
-        };
-        let settings = Settings::from_flags(&flags)?;
-        Ok(Some(Self { settings, ..(base.build)(&flags)? }).map(|job| Self { notices: flags.into_notices(), ..job }))
+    /// Every flag that it takes.
+    pub fn table(&self) -> Vec<Flag> {
+        Flag::merged(self.flags.iter().copied().chain([COMMON]).flatten())
     }
 }
 
@@ -193,7 +183,7 @@ impl Settings {
         let solution = flags.text("solution");
         let number = solution.parse::<i64>().ok();
         let plan = PlanOptions {
-            tune: flags.switches.tune || flags.is_on("search"),
+            tune: flags.switches.tune || flags.has("search") && flags.is_on("search"),
             solver: number.is_none_or(|id| id > 0).then(|| solution.to_owned()),
             workspace_limit: flags
                 .given("workspace_limit")
@@ -209,7 +199,7 @@ impl Settings {
             wall: flags.is_on("wall"),
             iterations: Some(flags.at_least("iter", 1)?),
             cold: flags.switches.cold,
-            dump: flags.is_on("dump_output"),
+            dump: flags.has("dump_output") && flags.is_on("dump_output"),
             seed: seed()?,
         })
     }

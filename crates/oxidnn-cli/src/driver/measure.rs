@@ -6,7 +6,7 @@ use oxidnn_check::{Answers, Reference, Trial, Verdict, kernels_for_checking};
 use oxidnn_core::Error;
 use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::load_kernels;
-use oxidnn_core::plan::{Candidate, Choice, Effort, Plan, PlanOptions, Survey};
+use oxidnn_core::plan::{Candidate, Choice, Effort, Operand, Plan, PlanOptions, Survey};
 use oxidnn_core::tensor::DType;
 
 use super::job::Settings;
@@ -79,14 +79,13 @@ impl Step {
 
     pub fn measure(&self, settings: &Settings, options: &PlanOptions, stream: &Stream) -> Result<Measurement> {
         let (device, problem) = (stream.device(), &self.case.problem);
-        device.ensure_room(problem.operands().iter().map(|operand| operand.desc.span_bytes()).sum())?;
+        device.ensure_room(Operand::total_bytes(&problem.operands()))?;
         let started = Instant::now();
         let plan = Plan::new(problem, device, options)?;
         let planning_us = started.elapsed().as_secs_f64() * 1e6;
 
         let (mut trial, mut remarks) = (Trial::new(&self.case, stream, settings.seed)?, Vec::new());
         self.data.iter().try_for_each(|(name, make)| trial.write(name, &make()))?;
-        self.values.iter().try_for_each(|(name, bytes)| trial.write(name, bytes))?;
         for (name, path) in &self.files {
             trial.write(name, &files::read(path)?)?;
             remarks.push(format!("Read data from input file {}", path.display()));

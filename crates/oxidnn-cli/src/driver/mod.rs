@@ -9,22 +9,21 @@ pub mod wording;
 
 use oxidnn_core::device::{DeviceName, Stream};
 
-pub use flags::{Flag, Flags, float, integer, text};
+pub use flags::{Flag, Flags, Switches, float, integer, is_mixed, text};
 pub use job::{Base, Job, Lines, Step};
 pub use measure::{Measurement, Timing, precompile};
 pub(crate) use tensors::{NCHW, placement};
 
-use crate::{Failure, Result, Switches, devices};
+use crate::{Failure, Result, devices};
 
 /// `oxidnn BASE FLAGS`, with MIOpenDriver's output.
-pub fn run(words: &[String], device: Option<DeviceName>) -> Result<()> {
-    let Some(job) = Job::from_command_line(words, Switches::default())? else { return Ok(()) };
+pub fn run(words: &[String], job: &Job, device: Option<DeviceName>) -> Result<()> {
     let device = devices::open(job.settings.device.or(device))?;
     let stream = Stream::new(&device)?;
     say!("MIOpenDriver {}", words.join(" "));
     say!("PRNG seed: {}", job.settings.seed);
     job.opening_line.iter().for_each(|line| say!("{line}"));
-    precompile(&device, [&job], false)?;
+    precompile(&device, [job], false)?;
 
     let mut passed = true;
     for step in &job.steps {
@@ -46,12 +45,12 @@ pub fn run(words: &[String], device: Option<DeviceName>) -> Result<()> {
                     passed &= verdict.fault.is_none();
                 }
             }
-            Err(usage @ Failure::Usage(_)) => return Err(usage),
             Err(Failure::Run(message)) => {
                 say!("Run{}GPU() FAILED, rc = 0x1", if step.pass == "forward" { "Forward" } else { "Backward" });
                 tell!("error: {message}");
                 passed = false;
             }
+            Err(usage) => return Err(usage),
         }
     }
     job.closing_line.iter().for_each(|line| say!("{line}"));

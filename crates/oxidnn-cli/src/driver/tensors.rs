@@ -107,6 +107,14 @@ impl Flags {
         self.text(long).split(',').filter(|text| !text.is_empty()).map(number).collect()
     }
 
+    /// Exactly `count` of them, for which the last repeats.
+    pub fn list_of(&self, long: &str, count: usize) -> Result<Vec<usize>> {
+        let mut numbers = self.list(long)?;
+        let last = *numbers.last().ok_or_else(|| self.refuse(long, "at least one number"))?;
+        numbers.resize(count, last);
+        Ok(numbers)
+    }
+
     /// The tensor that a flag spells, or else a packed one of `shape`.
     pub fn tensor_or(&self, long: &str, usual: DType, shape: &[usize]) -> Result<TensorDesc> {
         if self.text(long).is_empty() { Ok(TensorDesc::new(usual, shape)?) } else { self.tensor(long, usual) }

@@ -28,21 +28,24 @@ pub fn for_each(mut source: impl Read, mut visit: impl FnMut(usize, Option<&str>
     let (mut bytes, mut number, mut after_cr) = (Vec::new(), 1, false);
     let mut pending: Option<(usize, String)> = None;
     loop {
-        let (end, cut_a_command) = next_piece(&mut reader, &mut bytes)?;
+        let Piece { end, was_cut, names_program } = next_piece(&mut reader, &mut bytes)?;
         let crlf = after_cr && end == Some(b'\n') && bytes.is_empty();
-        if cut_a_command {
-            visit(number, None);
+        if was_cut && (names_program || pending.is_some()) {
+            visit(pending.take().map_or(number, |(first, _)| first), None);
         } else if !crlf {
             let text = clean(&String::from_utf8_lossy(&bytes));
+            let was_continued = pending.is_some();
             let (first, mut line) = match pending.take() {
                 Some((first, start)) => (first, start + " " + text.trim_start().trim_start_matches('>')),
+                None if text.trim_start().starts_with('#') => (number, String::new()),
                 None => (number, text),
             };
-            if line.trim_start().starts_with('#') {
-                line.clear();
-            }
-            match continued(&line).filter(|_| end.is_some() && line.len() <= LONGEST) {
-                Some(start) => pending = Some((first, start.to_owned())),
+            match continued(&line).filter(|_| end.is_some() && (was_continued || line.contains(PROGRAM))) {
+                _ if was_continued && line.len() > LONGEST => visit(first, None),
+                Some(length) => {
+                    line.truncate(length);
+                    pending = Some((first, line));
+                }
                 None => visit(first, Some(&line)),
             }
         }
@@ -55,9 +58,17 @@ pub fn for_each(mut source: impl Read, mut visit: impl FnMut(usize, Option<&str>
     }
 }
 
-/// Reads up to the next CR or LF, and returns that. Of a line that is too long nothing is kept, and the flag says
-/// whether it named the program.
-fn next_piece(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<(Option<u8>, bool)> {
+struct Piece {
+    /// CR or LF, unless the file ended.
+    end: Option<u8>,
+    /// Whether it was too long, so that nothing of it is kept.
+    was_cut: bool,
+    /// Whether what was cut named the program.
+    names_program: bool,
+}
+
+/// Reads up to the next CR or LF into `bytes`.
+fn next_piece(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<Piece> {
     let names_program = |bytes: &[u8]| String::from_utf8_lossy(bytes).contains(PROGRAM);
     let (mut too_long, mut named) = (false, false);
     bytes.clear();
@@ -72,18 +83,14 @@ fn next_piece(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<(Opt
             bytes.drain(..if done { bytes.len() } else { bytes.len() - PROGRAM.len() });
         }
         if done {
-            return Ok((end, named));
+            return Ok(Piece { end, was_cut: too_long, names_program: named });
         }
     }
 }
 
-/// The line without the mark by which a POSIX shell, cmd or PowerShell continues it.
-fn continued(line: &str) -> Option<&str> {
-    let line = line.trim_end();
-    line.strip_suffix('\\')
-        .or_else(|| line.strip_suffix(" ^"))
-        .or_else(|| line.strip_suffix(" `"))
-        .filter(|start| start.contains(PROGRAM))
+/// The length of the line without the mark by which a POSIX shell, cmd or PowerShell continues it.
+fn continued(line: &str) -> Option<usize> {
+    ["\\", " ^", " `"].iter().find_map(|mark| line.trim_end().strip_suffix(mark)).map(str::len)
 }
 
 /// Drops colour codes and invisible marks, and undoes what word processors do to dashes and quotes.
@@ -97,11 +104,11 @@ fn clean(text: &str) -> String {
             '\x1b' if chars.next_if_eq(&'[').is_some() => drop(chars.find(|c| ('@'..='~').contains(c))),
             '\0' | '\x1a' | '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' => {}
             // A stray byte between words is nothing. Inside one, it stays and makes the word an error.
-            char::REPLACEMENT_CHARACTER if cleaned.chars().next_back().is_none_or(char::is_whitespace) => {}
-            char::REPLACEMENT_CHARACTER
-                if chars.clone().find(|&c| c != next).is_none_or(|c| c.is_whitespace() || c == '-') =>
-            {
-                cleaned.push(' ')
+            char::REPLACEMENT_CHARACTER => {
+                while chars.next_if_eq(&next).is_some() {}
+                if cleaned.ends_with(|c: char| !c.is_whitespace()) {
+                    cleaned.push(if chars.peek().is_none_or(|&c| c.is_whitespace() || c == '-') { ' ' } else { next });
+                }
             }
             '\u{2010}'..='\u{2013}' | '\u{2212}' => cleaned.push('-'),
             '\u{2014}' => cleaned.push_str("--"),

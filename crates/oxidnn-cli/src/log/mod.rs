@@ -8,6 +8,9 @@ use std::io::{self, Read};
 
 use crate::bases;
 
+/// Several times what a command with every flag has.
+const MOST_WORDS: usize = 1000;
+
 /// A distinct command of a log.
 #[derive(Debug, PartialEq)]
 pub struct Entry {
@@ -25,11 +28,16 @@ pub struct Entry {
 pub fn read(source: impl Read) -> io::Result<Vec<Entry>> {
     let (mut entries, mut places) = (Vec::<Entry>::new(), HashMap::<Vec<String>, usize>::new());
     lines::for_each(source, |line, text| {
+        let refusal = |why| Entry { line, count: 1, words: Err(why), notices: Vec::new() };
         let Some(text) = text else {
             let why = format!("a line with a command in it must be at most {} bytes long", lines::LONGEST);
-            return entries.push(Entry { line, count: 1, words: Err(why), notices: Vec::new() });
+            return entries.push(refusal(why));
         };
         for mut found in words::commands(text) {
+            if found.words.len() > MOST_WORDS {
+                entries.push(refusal(format!("a command must have at most {MOST_WORDS} words")));
+                continue;
+            }
             if let (true, Ok((base, _))) = (found.logged, bases::find(&found.words[0])) {
                 found.notices.extend((base.from_logger)(&mut found.words));
             }

@@ -41,7 +41,9 @@ impl<'a> Report<'a> {
     /// Finds out now, rather than after the run, whether the files will do.
     pub fn new(path: &'a Path, peer_rows: Option<&Path>) -> Result<Self> {
         let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        tempfile::tempfile_in(folder).map_err(Failure::writing(path))?;
+        if path.is_file() || !path.exists() {
+            tempfile::tempfile_in(folder).map_err(Failure::writing(path))?;
+        }
         let mut peer = HashMap::new();
         if let Some(rows) = peer_rows {
             let file = std::io::BufReader::new(std::fs::File::open(rows).map_err(Failure::reading(rows))?);

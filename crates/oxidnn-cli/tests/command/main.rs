@@ -2,6 +2,8 @@
 
 mod run;
 mod stored;
+#[cfg(target_os = "linux")]
+mod stress;
 mod tuning;
 
 use run::{Outcome, replay, rows, run, run_in};

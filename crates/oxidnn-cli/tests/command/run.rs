@@ -11,13 +11,21 @@ pub struct Outcome {
     pub err: String,
 }
 
-pub fn run_in(folder: &Path, line: &str, environment: &[(&str, &str)]) -> Outcome {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_oxidnn"));
-    command.env("OXIDNN_CACHE_DIR", folder.join("cache"));
-    command.args(["--device", "cpu"]).args(line.split_whitespace()).envs(environment.iter().copied());
-    let output = command.current_dir(folder).output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
+/// The command for `line`. Any `wrapper` is a program and its arguments, which then start ours.
+pub fn command(folder: &Path, wrapper: &[&str], line: &str) -> Command {
+    let mut words = wrapper.iter().copied().chain([env!("CARGO_BIN_EXE_oxidnn"), "--device", "cpu"]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words).args(line.split_whitespace()).env("OXIDNN_CACHE_DIR", folder.join("cache")).current_dir(folder);
+    command
+}
+
+pub fn finish(command: &mut Command) -> Outcome {
+    let (output, text) = (command.output().unwrap(), |bytes| String::from_utf8(bytes).unwrap());
     Outcome { status: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+}
+
+pub fn run_in(folder: &Path, line: &str, environment: &[(&str, &str)]) -> Outcome {
+    finish(command(folder, &[], line).envs(environment.iter().copied()))
 }
 
 pub fn run(line: &str) -> Outcome {

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from recording import random, save
+from recording import as_input, random, save
 
 ACTIVATIONS = {
     "0": lambda x: x + 0,
@@ -34,7 +34,7 @@ def both_ways(x, y):
 def formulas():
     for mode, function in ACTIVATIONS.items():
         # Off the corners, where MIOpen's choice of slope is not PyTorch's.
-        x = (torch.arange(-8, 8).double() / 2 + 0.125).requires_grad_()
+        x = as_input(torch.arange(-8, 8).double() / 2 + 0.125)
         yield f"activ --shape 16 -m {mode}", both_ways(x, function(x))
 
     for axis, name, gate in GATES:

@@ -4,6 +4,7 @@ Each script here writes the .jsonl file of the same name. Those are committed, s
 """
 
 import json
+import math
 from pathlib import Path
 
 import torch
@@ -11,16 +12,31 @@ import torch
 torch.manual_seed(0)
 
 
+# What special.py has planted in the inputs, if anything.
+planted = None
+
+
+def as_input(tensor):
+    if planted is not None and tensor.numel() and torch.rand(()) < 0.5:
+        tensor.view(-1)[torch.randint(tensor.numel(), ())] = planted
+    return tensor.requires_grad_()
+
+
 def random(*shape):
     """Signed multiples of 1/8, which every float type holds exactly."""
-    return (torch.randint(-16, 17, shape).double() / 8).requires_grad_()
+    return as_input(torch.randint(-16, 17, shape).double() / 8)
+
+
+def spell(value):
+    """Nine digits, or the name of a value that JSON lacks."""
+    return float(f"{value:.9g}") if math.isfinite(value) else str(value)
 
 
 def save(script, recordings):
     """Writes each (driver line, tensors by operand name) beside `script`."""
     with Path(script).with_suffix(".jsonl").open("w") as file:
         for command, tensors in recordings:
-            values = {name: [float(f"{v:.9g}") for v in t.flatten().tolist()] for name, t in tensors.items()}
+            values = {name: [spell(v) for v in t.flatten().tolist()] for name, t in tensors.items()}
             print(
                 json.dumps({"command": f"MIOpenDriver {command}", "tensors": values}, separators=(",", ":")), file=file
             )

@@ -44,6 +44,10 @@ impl Scalars {
         let value = value.into();
         match (self.0.iter_mut().flatten().find(|(known, _)| *known == name), value) {
             (Some((_, Scalar::Integer(_))), Scalar::Float(float)) => Err(invalid(name, "an integer", float)),
+            (Some((_, Scalar::Float(slot))), Scalar::Integer(integer)) => {
+                *slot = integer as f64;
+                Ok(())
+            }
             (Some((_, slot)), _) => {
                 *slot = value;
                 Ok(())

@@ -61,6 +61,11 @@ impl Operand {
         self.access != Access::Write && (self.access != Access::Blend || scalars.float("beta") != 0.0)
     }
 
+    /// The memory that `operands` take, gaps included.
+    pub fn total_bytes(operands: &[Self]) -> usize {
+        operands.iter().map(|operand| operand.desc.span_bytes()).fold(0, usize::saturating_add)
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         let sound = !self.is_output() || !self.desc.may_overlap_itself();
         require(sound, format_args!("the output {}", self.name), "free of overlap with itself", self.desc)
@@ -74,6 +79,17 @@ pub struct Work {
     pub flops: f64,
     /// Bytes read and written.
     pub bytes: f64,
+}
+
+/// How far a solver may depart from the reference where an input is not finite.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Leeway {
+    /// Not at all.
+    None,
+    /// An infinity cancels, or meets a zero, in some orders of evaluation. So NaN may stand for a number, or the reverse.
+    Infinities,
+    /// Likewise, and a NaN may spread too, since the input meets the zeros of padding.
+    Padding,
 }
 
 /// A validated problem, which holds only what selects a kernel. Planning, filling, verifying, timing and the bindings
@@ -95,6 +111,11 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
 
     /// The definition of "correct", in f64. It may prepare whatever its outputs share.
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a>;
+
+    /// What solvers may make of NaN and infinities in the operand `input`. docs/numerics.md lists each exception.
+    fn leeway(&self, _input: &str) -> Leeway {
+        Leeway::None
+    }
 
     /// Whether the op has intermediate tensors, so that no solver can do without a workspace.
     fn always_needs_workspace(&self) -> bool {

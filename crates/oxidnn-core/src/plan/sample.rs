@@ -78,7 +78,7 @@ pub type Bound = (Vec<(&'static str, Address)>, Option<Packed>);
 impl Sample {
     /// Allocates and fills. An operand's data depends on the seed, its name and its fill, and not on the device.
     pub fn new(stream: &Stream, operands: Vec<Operand>, scalars: Scalars, seed: u64) -> Result<Self> {
-        stream.device().ensure_room(operands.iter().map(|operand| operand.desc.span_bytes()).sum())?;
+        stream.device().ensure_room(Operand::total_bytes(&operands))?;
         let make = |operand: Operand| {
             let Operand { name, desc, fill, .. } = &operand;
             let memory = Guarded::new(stream, desc.span_bytes(), desc.alignment())?;

@@ -2,7 +2,9 @@
 
 use fastrand::Rng;
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{
+    Access, Call, Case, Expected, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work,
+};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, dispatch, source_file};
 
@@ -73,6 +75,11 @@ impl Problem for Activate {
         }
         line.unless_default("--in_place", u8::from(self.result.is_none()), 0);
         line.flag("-F", 1 + u8::from(self.dy.is_some())).finish()
+    }
+
+    /// At an infinity, some slopes take their limit, where the plain formula gives NaN.
+    fn leeway(&self, input: &str) -> Leeway {
+        if input == "x" && self.dy.is_some() { Leeway::Infinities } else { Leeway::None }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

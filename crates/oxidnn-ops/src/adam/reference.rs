@@ -24,7 +24,7 @@ pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> O
             return Expected::exactly(old[TENSORS[..5].iter().position(|known| *known == name).unwrap_or(0)]);
         }
         let grad = if maximize { -grad } else { grad } / scale.unwrap_or(1.0);
-        let penalty = if form == Form::Adam { decay * param } else { 0.0 };
+        let penalty = if form == Form::Adam && decay != 0.0 { decay * param } else { 0.0 };
         let (grad, grad_size) = (grad + penalty, grad.abs() + penalty.abs());
         let m = Expected {
             value: beta1 * m + (1.0 - beta1) * grad,

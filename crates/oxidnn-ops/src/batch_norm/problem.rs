@@ -1,6 +1,6 @@
 //! A layer, and one pass of it.
 
-use oxidnn_core::plan::{Access, Inputs, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, Inputs, Leeway, Operand, Oracle, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, Layout, TensorDesc, Walk};
 use oxidnn_core::{Result, require};
 
@@ -280,6 +280,11 @@ impl Problem for BatchNorm {
 
     fn command(&self, scalars: &Scalars) -> String {
         super::command::line(self, scalars)
+    }
+
+    /// An infinity is subtracted from itself, sooner or later.
+    fn leeway(&self, _: &str) -> Leeway {
+        Leeway::Infinities
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -1,6 +1,6 @@
 //! One pass of a layer.
 
-use oxidnn_core::plan::{Access, GpuReference, Inputs, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, GpuReference, Inputs, Leeway, Operand, Oracle, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
@@ -215,6 +215,11 @@ impl Problem for ConvProblem {
 
     fn command(&self, scalars: &Scalars) -> String {
         self.line(scalars).flag("-F", self.pass.bit()).finish()
+    }
+
+    /// Solvers multiply padding by the factor, and the reference skips it.
+    fn leeway(&self, input: &str) -> Leeway {
+        if input == Correlation::new(self).factor.name { Leeway::Padding } else { Leeway::None }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -13,7 +13,7 @@ mod reference;
 mod solution;
 
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, GpuReference, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, GpuReference, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
@@ -125,6 +125,11 @@ impl Problem for ConvNorm {
         line.unless_default("--inverse_variance", u8::from(inverse), 0);
         residual.inspect(|residual| _ = line.tensor("--residual", residual, y));
         line.unless_default("--constant_weights", u8::from(self.constant), 1).scalars(scalars, &self.scalars()).finish()
+    }
+
+    /// The norm is folded into one factor and one offset, whose infinities cancel.
+    fn leeway(&self, input: &str) -> Leeway {
+        if ["x", "w", "residual"].contains(&input) { self.fused.leeway(input) } else { Leeway::Infinities }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -49,6 +49,10 @@ impl Solution for Folded {
         if self.problem.constant { self.conv.solution.workspace() } else { self.end() }
     }
 
+    fn method_error(&self) -> f64 {
+        self.conv.solution.method_error()
+    }
+
     fn kernels(&self) -> Vec<&Kernel> {
         self.conv.solution.kernels().into_iter().chain(&self.kernel).collect()
     }

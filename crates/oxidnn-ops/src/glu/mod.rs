@@ -2,7 +2,9 @@
 
 use fastrand::Rng;
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{
+    Access, Call, Case, Expected, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work,
+};
 use oxidnn_core::tensor::{Dims, Fill, MAX_RANK, TensorDesc};
 use oxidnn_core::{Result, dispatch, require, source_file};
 
@@ -74,6 +76,11 @@ impl Problem for Glu {
             line.placement("din", dx);
         }
         line.flag("-F", 1 + u8::from(self.dx.is_some())).finish()
+    }
+
+    /// As for the gate's own gradient.
+    fn leeway(&self, input: &str) -> Leeway {
+        if input == "x" && self.dx.is_some() { Leeway::Infinities } else { Leeway::None }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -1,7 +1,7 @@
 //! What references need of lines: their elements, and a total for each that is worked out once.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use oxidnn_core::plan::{Expected, Inputs};
 use oxidnn_core::tensor::{HostView, TensorDesc, Walk};
@@ -13,7 +13,8 @@ pub struct PerLine<'a, Total> {
     lines: Lines,
     inputs: [Option<(HostView<'a>, TensorDesc, Walk)>; INPUTS],
     absent: [f64; INPUTS],
-    totals: Vec<OnceLock<Total>>,
+    /// Each with whether some thread has asked for it.
+    totals: Vec<(OnceLock<Total>, AtomicBool)>,
     /// The first line that no thread has taken.
     next: AtomicUsize,
 }
@@ -24,7 +25,7 @@ impl<'a, Total> PerLine<'a, Total> {
         let order = lines.order(true);
         let input =
             |slot: usize| lines.slots[slot].map(|(name, it)| (inputs.tensor(name), it, Walk::in_order(&it, &order)));
-        let totals = std::iter::repeat_with(OnceLock::new).take(lines.count()).collect();
+        let totals = std::iter::repeat_with(Default::default).take(lines.count()).collect();
         Self {
             inputs: std::array::from_fn(input),
             absent: absent.map(f64::from),
@@ -51,11 +52,12 @@ impl<'a, Total> PerLine<'a, Total> {
     pub fn total(&self, at: &[usize], work_out: impl Fn(&[usize]) -> Total) -> &Total {
         let shape = self.lines.lead.shape();
         let kept = || (0..shape.len()).filter(|&axis| !self.lines.reduced[axis]);
-        let wanted = &self.totals[kept().fold(0, |index, axis| index * shape[axis] + at[axis])];
+        let (wanted, asked) = &self.totals[kept().fold(0, |index, axis| index * shape[axis] + at[axis])];
         // Threads ask about neighbouring elements, so rather than all wait for one line, each takes the next.
-        while wanted.get().is_none() {
+        let is_taken = wanted.get().is_none() && asked.swap(true, Ordering::Relaxed);
+        while is_taken && wanted.get().is_none() {
             let (mut index, mut other) = (self.next.fetch_add(1, Ordering::Relaxed), vec![0; shape.len()]);
-            let Some(total) = self.totals.get(index) else { break };
+            let Some((total, _)) = self.totals.get(index) else { break };
             kept().rev().for_each(|axis| (index, other[axis]) = (index / shape[axis], index % shape[axis]));
             total.get_or_init(|| work_out(&other));
         }

@@ -139,7 +139,7 @@ impl Problem for MultiMargin {
             let hinge = |excess: f64| match (dy.is_some(), setup.power) {
                 _ if excess <= 0.0 || class == right => 0.0,
                 (false, power) => excess.powi(power as i32),
-                (true, 1) => 1.0,
+                (true, 1) if !excess.is_nan() => 1.0,
                 (true, _) => 2.0 * excess,
             };
             // An excess of exactly zero is exact in fp32 too.

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use oxidnn_core::Result;
-use oxidnn_core::plan::{Access, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
 
 use super::{Kind, NormLayer, cpu, cpu_planes, cpu_rows, gpu, reference, slot};
@@ -178,6 +178,11 @@ impl Problem for NormProblem {
             }
         }
         .finish()
+    }
+
+    /// An infinity is subtracted from itself, sooner or later.
+    fn leeway(&self, _: &str) -> Leeway {
+        Leeway::Infinities
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -26,7 +26,7 @@ impl Matrix {
         for (row, to) in data.chunks_mut(pitch).take(rows).enumerate() {
             to[..columns].iter_mut().enumerate().for_each(|(column, to)| *to = element(row, column));
         }
-        let gain = data.iter().map(|value| value * value).sum::<f64>() / rows.max(1) as f64;
+        let gain = data.iter().map(|value| value * value).filter(|it| it.is_finite()).sum::<f64>() / rows.max(1) as f64;
         Self { rows, pitch, data, gain }
     }
 

@@ -144,9 +144,10 @@ impl Context<'_> {
     }
 }
 
+/// What is not finite is left out, so that the other elements keep their bounds.
 fn mean_square<'a>(rows: impl IntoIterator<Item = &'a [f64]>) -> f64 {
-    let add = |(sum, count), row: &[f64]| (sum + row.iter().map(|value| value * value).sum::<f64>(), count + row.len());
-    let (sum, count) = rows.into_iter().fold((0.0, 0), add);
+    let add = |(sum, count), value: &f64| (sum + value * value, count + 1usize);
+    let (sum, count) = rows.into_iter().flatten().filter(|value| value.is_finite()).fold((0.0, 0), add);
     sum / count.max(1) as f64
 }
 

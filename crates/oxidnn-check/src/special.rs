@@ -1,0 +1,89 @@
+//! NaN, infinities and subnormal numbers, planted in an input.
+
+use std::fmt;
+
+use oxidnn_core::Result;
+use oxidnn_core::device::Stream;
+use oxidnn_core::plan::{Case, Leeway, Operand, Plan};
+use oxidnn_core::tensor::{DType, HostView, Walk};
+
+use crate::answers::{Excuses, NO_EXCUSES};
+use crate::{Answers, Reference, Trial};
+
+/// Few, so that most results stay finite and show whether a NaN has spread too far.
+const PLANTED: usize = 2;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Nan,
+    Infinite,
+    Subnormal,
+}
+
+/// One kind of value in one input.
+#[derive(Clone, Copy)]
+pub struct Special {
+    kind: Kind,
+    input: Operand,
+    seed: u64,
+}
+
+impl Special {
+    /// Each kind, in an input that `seed` chooses.
+    pub fn for_case(case: &Case, seed: u64) -> Vec<Self> {
+        let (mut inputs, mut rng) = (case.problem.operands(), fastrand::Rng::with_seed(seed));
+        inputs.retain(|it| it.is_read(&case.scalars) && it.desc.dtype().is_float() && !it.desc.is_empty());
+        let place = |kind| Some(Self { kind, input: *rng.choice(&inputs)?, seed: rng.u64(..) });
+        [Kind::Nan, Kind::Infinite, Kind::Subnormal].into_iter().filter_map(place).collect()
+    }
+
+    /// A method that mixes neighbours, as Winograd's does, may spread what is not finite.
+    pub fn suits(&self, plan: &Plan) -> bool {
+        self.kind == Kind::Subnormal || plan.candidate().solution.method_error() == 0.0
+    }
+
+    /// The right results, with the leeway that the problem has for this input.
+    pub fn answers(&self, case: &Case, stream: &Stream) -> Result<Answers> {
+        let excuses: Excuses = match (self.kind, case.problem.leeway(self.input.name)) {
+            (Kind::Infinite, Leeway::Infinities | Leeway::Padding) => {
+                |got, right| got.is_nan() || right.is_nan() || (got.is_infinite() && right.is_infinite())
+            }
+            (Kind::Nan, Leeway::Padding) => |got, _| got.is_nan(),
+            _ => NO_EXCUSES,
+        };
+        Ok(self.trial(case, stream)?.answers(Reference::Cpu)?.for_special_values(excuses))
+    }
+
+    /// The case's tensors, with the values in place. Each keeps the sign of what it replaces, so a variance stays positive.
+    pub fn trial<'a>(&self, case: &'a Case, stream: &Stream) -> Result<Trial<'a>> {
+        let (Operand { name, desc, .. }, mut trial) = (self.input, Trial::new(case, stream, self.seed)?);
+        let (before, walk, mut rng) = (trial.read(name)?, Walk::new(&desc), fastrand::Rng::with_seed(self.seed));
+        let (view, mut bytes, dtype) = (HostView::new(desc, &before), before.clone(), desc.dtype());
+        let mut plant = |index, magnitude: f64| {
+            let offset = walk.offset(index);
+            dtype.encode(magnitude.copysign(view.get(offset)), &mut bytes[offset * dtype.size()..][..dtype.size()]);
+        };
+        match self.kind {
+            Kind::Nan => (0..PLANTED).for_each(|_| plant(rng.usize(..desc.len()), f64::NAN)),
+            Kind::Infinite => (0..PLANTED).for_each(|_| plant(rng.usize(..desc.len()), f64::INFINITY)),
+            Kind::Subnormal => (0..desc.len()).for_each(|at| plant(at, f64::from(rng.u8(1..8)) * smallest(dtype))),
+        }
+        trial.write(name, &bytes).map(|()| trial)
+    }
+}
+
+/// The least positive value of a float type.
+fn smallest(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => 2f64.powi(-24),
+        DType::BF16 => 2f64.powi(-133),
+        DType::F32 => f32::from_bits(1).into(),
+        _ => f64::from_bits(1),
+    }
+}
+
+impl fmt::Display for Special {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", ["NaN", "infinities", "subnormal numbers"][self.kind as usize], self.input.name)
+    }
+}

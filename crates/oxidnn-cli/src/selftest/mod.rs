@@ -1,0 +1,142 @@
+//! `oxidnn selftest`.
+
+use clap::{Args, ValueEnum};
+use oxidnn_check::{Selftest, Summary};
+use oxidnn_core::device::{Device, DeviceName};
+use oxidnn_core::plan::Case;
+use oxidnn_core::{invalid, require};
+use oxidnn_ops::OPS;
+
+use crate::driver::Switches;
+use crate::{Failure, Result, bases, devices};
+
+/// An op's name and a driver line, on each line that is not a comment.
+pub const HUGE: &str = include_str!("huge.txt");
+/// Likewise.
+pub const EMPTY: &str = include_str!("empty.txt");
+const RUNS: usize = 100;
+
+#[derive(Args)]
+pub struct Settings {
+    /// What to check; several are joined by commas
+    #[arg(long, value_delimiter = ',', default_value = "results")]
+    check: Vec<Check>,
+    /// Random problems for each op, besides those that it takes to reach every solver and kernel
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=100_000))]
+    cases: u32,
+    /// Chooses the problems
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// Test only these ops
+    #[arg(long, value_delimiter = ',')]
+    op: Vec<String>,
+    /// Test only the solvers of these names
+    #[arg(long, value_delimiter = ',')]
+    solver: Vec<String>,
+    /// Check only this many of each solver's configurations for a problem [default: all]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    configs: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Check {
+    /// Every result against the reference
+    Results,
+    /// Likewise, with NaN, infinities and subnormal numbers in the inputs
+    Special,
+    /// Likewise, with tensors that have no elements
+    Empty,
+    /// The same bits from 100 runs, made by 16 threads that share a plan
+    Repeat,
+    /// Running out of a GPU's memory, and carrying on; it fills the GPU
+    Memory,
+    /// Tensors of more than 2^31 elements; it takes 15 GB on the device, and 25 GB on the host
+    Huge,
+    /// Small tensors that span more than 2^31 elements, with every solver; it takes 10 GB
+    Spread,
+}
+
+/// One line of the output.
+struct Part {
+    check: Check,
+    name: &'static str,
+    test: Selftest,
+}
+
+impl Part {
+    fn run(&self, device: &Device) -> oxidnn_core::Result<Summary> {
+        match self.check {
+            Check::Results | Check::Empty | Check::Huge | Check::Spread => self.test.run(device),
+            Check::Special => self.test.run_on_special_values(device),
+            Check::Repeat => self.test.run_repeatedly(device, RUNS),
+            Check::Memory => self.test.run_out_of_memory(device),
+        }
+    }
+}
+
+/// Each pass of the lines for one op in a list.
+pub fn listed(list: &str, op: &str) -> Result<Vec<Case>> {
+    let mut cases = Vec::new();
+    for line in list.lines().filter(|line| line.split(' ').next() == Some(op)) {
+        let words = Vec::from_iter(line.split_whitespace().skip(2).map(str::to_owned));
+        cases.extend(bases::parse(&words, Switches::default())?.steps.into_iter().map(|step| step.case));
+    }
+    Ok(cases)
+}
+
+impl Settings {
+    fn parts(&self, check: Check, device: &Device) -> Result<Vec<Part>> {
+        let ops = OPS.iter().filter(|(name, _)| self.op.is_empty() || self.op.iter().any(|op| op == name));
+        let random =
+            |generator| Selftest::covering(generator, (self.seed, self.cases as usize), f64::MAX, device.target());
+        let tests: Result<Vec<_>> = match check {
+            Check::Huge => ops.map(|&(name, _)| Ok((name, Selftest::of_huge(listed(HUGE, name)?)))).collect(),
+            Check::Empty => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(EMPTY, name)?)))).collect(),
+            Check::Spread => Ok(vec![("some ops", Selftest::of(oxidnn_ops::huge_cases()?))]),
+            _ => ops.map(|&(name, generator)| Ok((name, random(generator)?))).collect(),
+        };
+        let part = |(name, mut test): (_, Selftest)| {
+            test.solutions_per_solver = self.configs.map_or(usize::MAX, |configs| configs as usize);
+            test.solvers.clone_from(&self.solver);
+            Part { check, name, test }
+        };
+        Ok(tests?.into_iter().map(part).collect())
+    }
+
+    pub fn run(&self, device: Option<DeviceName>) -> Result<()> {
+        let names = Vec::from_iter(OPS.iter().map(|&(name, _)| name));
+        if let Some(unknown) = self.op.iter().find(|op| !names.contains(&op.as_str())) {
+            return Err(invalid("--op", format_args!("one of {}", names.join(", ")), unknown).into());
+        }
+        let (device, mut parts) = (devices::open(device)?, Vec::new());
+        let may_fill = device.is_gpu() || !self.check.contains(&Check::Memory);
+        require(may_fill, "the device for --check memory", "a GPU", device.name())?;
+        for &check in &self.check {
+            parts.extend(self.parts(check, &device)?);
+        }
+        let chosen = Vec::from_iter(parts.iter().flat_map(|part| part.test.candidates(device.target())).flatten());
+        if let Some(idle) = self.solver.iter().find(|&name| chosen.iter().all(|it| it.solver != name)) {
+            return Err(invalid("--solver", "one that takes some of these problems on this device", idle).into());
+        }
+        Selftest::load(parts.iter().map(|part| &part.test), &device)?;
+
+        let mut failures = 0;
+        for part in &parts {
+            let Summary { checked, failures: failed } = part.run(&device)?;
+            failed.iter().for_each(|failure| say!("FAILED {failure}"));
+            if !checked.is_empty() {
+                let counts =
+                    Vec::from_iter(checked.iter().map(|(solver, count)| format!("{solver} {count}"))).join(", ");
+                let (check, problems) = (format!("{:?}", part.check).to_lowercase(), part.test.cases().len());
+                say!(
+                    "{check}, {}: {problems} problems; solutions checked: {counts}; {} failed",
+                    part.name,
+                    failed.len()
+                );
+            }
+            failures += failed.len();
+        }
+        say!("selftest {}", if failures == 0 { "passed" } else { "FAILED" });
+        Failure::unless(failures == 0)
+    }
+}

@@ -1,0 +1,81 @@
+//! What must hold for every op, checked through its driver lines.
+
+mod fuzz;
+mod pytorch;
+
+use oxidnn_check::Selftest;
+use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Target};
+use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::plan::Case;
+use oxidnn_ops::OPS;
+
+use crate::driver::{Job, Switches};
+use crate::selftest::{EMPTY, HUGE, listed};
+
+/// Without the program's name.
+fn words(command: &str) -> Vec<String> {
+    command.split(' ').skip(1).map(str::to_owned).collect()
+}
+
+fn parse(command: &str) -> Job {
+    crate::bases::parse(&words(command), Switches::default())
+        .unwrap_or_else(|why| panic!("{command}: {}", why.message()))
+}
+
+fn cpu() -> Device {
+    Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap()
+}
+
+#[test]
+fn a_logged_line_gives_the_same_problem_again() {
+    for &(_, generator) in OPS {
+        for case in Selftest::draw(generator, 7, 300).unwrap().cases() {
+            let (command, job) = (case.command(), parse(&case.command()));
+            let step = job.steps.iter().find(|step| step.case.command() == command);
+            let again = &step.unwrap_or_else(|| panic!("{command}\nbecame\n{}", job.command)).case;
+            assert_eq!((again.scalars, again.problem.work()), (case.scalars, case.problem.work()), "{command}");
+            assert_eq!(parse(&job.command).command, job.command);
+        }
+    }
+}
+
+/// The cases that a list has for each op. Each must have a tensor whose number of elements is `fitting`.
+fn every_op_in(list: &str, fitting: fn(usize) -> bool) -> Vec<Case> {
+    let of = |&(name, _): &(&str, _)| {
+        let cases = listed(list, name).unwrap_or_else(|why| panic!("{name}: {}", why.message()));
+        let fits = |case: &Case| case.problem.operands().iter().any(|operand| fitting(operand.desc.len()));
+        assert!(!cases.is_empty() && cases.iter().all(fits), "{name}");
+        cases
+    };
+    OPS.iter().flat_map(of).collect()
+}
+
+#[test]
+fn every_op_has_a_solver_for_more_than_2_to_the_31_elements() {
+    let test = Selftest::of_huge(every_op_in(HUGE, |elements| elements > 1 << 31));
+    for target in [cpu().target().clone(), Target::Gpu(GpuInfo::h100()), Target::Gpu(GpuInfo::a100())] {
+        for (case, candidates) in test.cases().iter().zip(test.candidates(&target)) {
+            assert!(!candidates.is_empty(), "{}", case.command());
+        }
+    }
+}
+
+#[test]
+fn every_op_takes_empty_tensors() {
+    Selftest::of(every_op_in(EMPTY, |elements| elements == 0)).run(&cpu()).unwrap().assert_passed();
+}
+
+#[test]
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn every_portable_gpu_solver_takes_empty_tensors() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut cases = every_op_in(EMPTY, |elements| elements == 0);
+    // With nothing to write, no solver is even called.
+    cases.retain(|case| case.problem.operands().iter().any(|it| it.is_output() && !it.desc.is_empty()));
+    let mut test = Selftest::of(cases);
+    test.solutions_per_solver = 1;
+    match oxidnn_emulator::open(32, folder.path()) {
+        Ok(emulator) => test.run(&emulator).unwrap().assert_passed(),
+        Err(why) => oxidnn_check::skip("empty tensors on the emulator", &why),
+    }
+}
