@@ -10,6 +10,7 @@ use crate::{Failure, Result};
 
 pub fn operation(name: &str, of: &Request) -> Result<Operation> {
     Ok(match name {
+        "transform.forward" => Operation::transform(of.tensor("x")?, of.tensor("y")?),
         "conv.forward" => conv(of)?.forward(),
         "conv.backward_data" => conv(of)?.backward_data(),
         "conv.backward_weights" => conv(of)?.backward_weights(),

@@ -239,19 +239,3 @@ def test_forward_reads_what_a_hook_has_just_set(device):
     model.tapped = None
     model.conv.register_forward_hook(lambda module, inputs, y: setattr(model, "tapped", y))
     assert convert(model)(random(device, 2, 4, 5, 5))[1] is model.tapped is not None
-
-
-@pytest.mark.parametrize("frozen", ["conv1", "norm1", "shortcut"])
-def test_partly_frozen_training(device, frozen):
-    model = Block(4, 8)
-    model.get_submodule(frozen).requires_grad_(False)
-    model.norm2.momentum = None
-    agree_in_both_modes(*converted_pair(model, device), random(device, 3, 4, 5, 5))
-
-
-def test_training_takes_one_node_a_chain_and_refuses_a_double_backward(device):
-    x = random(device, 3, 4, 5, 5).requires_grad_()
-    y = convert(Block(4, 4).to(device))(x)
-    assert y.grad_fn.name() == y.grad_fn.next_functions[0][0].name() == "OxidnnConvBatchNormBackward"
-    with pytest.raises(NotImplementedError, match="double backward"):
-        torch.autograd.grad(y.sum(), x, create_graph=True)

@@ -11,7 +11,7 @@ use crate::random::{one_in, pick, view};
 
 /// The choices that select a kernel come from a short list, which keeps compiling them all quick: the type of x, whether
 /// y is fp32, whether the pass is backward, the activation, whether there is a residual, and whether strides are free.
-const RECIPES: [(DType, bool, bool, Mode, bool, bool); 8] = [
+const RECIPES: [(DType, bool, bool, Mode, bool, bool); 9] = [
     (DType::F16, false, false, Mode::Identity, false, false),
     (DType::F16, false, true, Mode::Identity, false, false),
     (DType::F32, false, false, Mode::Relu, true, false),
@@ -20,6 +20,7 @@ const RECIPES: [(DType, bool, bool, Mode, bool, bool); 8] = [
     (DType::BF16, true, false, Mode::Silu, true, true),
     (DType::F32, false, true, Mode::Tanh, true, true),
     (DType::F16, false, true, Mode::Identity, false, true),
+    (DType::BF16, false, true, Mode::ClippedRelu, true, true),
 ];
 
 pub(crate) fn random(rng: &mut Rng) -> Result<Case> {

@@ -10,7 +10,7 @@ use oxidnn_core::{Result, source_file};
 
 use self::tiling::Tiling;
 use super::BatchNorm;
-use crate::activation;
+use crate::activation::{self, Mode};
 
 static SWEEPS: SourceFile = source_file!("sweeps.cuh", activation::SOURCE);
 static STREAMED: SourceFile = source_file!("streamed.cu", SWEEPS);
@@ -94,7 +94,10 @@ impl Grid {
     /// The time to move the tensors if a later sweep finds `kept` bytes on the chip. Short runs waste some of each access.
     fn memory_us(&self, problem: &BatchNorm, gpu: &GpuInfo, kept: f64) -> f64 {
         let bytes = problem.tensors().map(|tensor| tensor.map_or(0.0, |(_, desc)| desc.bytes() as f64));
-        let again = problem.reductions() as f64 * (bytes[..3].iter().sum::<f64>() - kept).max(0.0);
+        let ([x, _, dy, ..], inputs) = (bytes, bytes[..3].iter().sum::<f64>());
+        let after_measuring = if problem.measures() { x } else { 0.0 };
+        let after_summing = if masks_once(problem) { x + dy } else { f64::from(problem.is_backward()) * inputs };
+        let again = (after_measuring + after_summing) * (1.0 - kept / inputs).max(0.0);
         let run = if self.tiling.span == 1 { self.tiling.width * problem.layer.x.dtype().size() } else { usize::MAX };
         gpu.memory_us(bytes.iter().sum::<f64>() + again) * if run < 128 { 1.3 } else { 1.0 }
     }
@@ -114,6 +117,12 @@ struct Sweeps {
     estimate_us: f64,
 }
 
+/// Whether the last sweep reads `dresidual` back. That is exact if the activation only passes or stops each value of dy.
+fn masks_once(problem: &BatchNorm) -> bool {
+    let layer = &problem.layer;
+    problem.is_backward() && layer.residual.is_some() && matches!(layer.activation, Mode::Relu | Mode::ClippedRelu)
+}
+
 fn kernel(
     problem: &BatchNorm,
     tiling: &Tiling,
@@ -128,6 +137,7 @@ fn kernel(
         .dtype("Residual", residual.map(|(_, desc)| desc.dtype()))
         .flag("BACKWARD", problem.is_backward())
         .flag("HAS_DRESIDUAL", dresidual.is_some())
+        .flag("MASKS_ONCE", masks_once(problem))
         .text("ACTIVATION", problem.layer.activation.name())
         .number("VECTOR", tiling.vector)
 }

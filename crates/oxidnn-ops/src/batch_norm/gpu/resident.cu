@@ -5,7 +5,7 @@
 // L2       What will not be fetched again is marked to go first, which keeps the steps just behind the ring in L2.
 // Rounds   With several parts the launch is cooperative, one block to an SM, and takes a few tiles at a time: as many as
 //          fit on the chip, at the price of one barrier across the grid for each round.
-// Traffic  Inputs and outputs once, plus the share of the inputs that did not fit for each later sweep.
+// Traffic  Inputs and outputs once, plus the share that did not fit of what each later sweep reads again.
 #include "sm80.cuh"
 #include "sweeps.cuh"
 
@@ -22,15 +22,20 @@ struct Resident {
     const u64 last_use = evict_first_policy(), later_use = evict_normal_policy();
     u64 for_stores;
 
-    // Always commits a group, so that a step's data is a fixed number of groups old.
-    FN void fetch(const Share& share, int step, int slot, bool again) const {
+    // Always commits a group, so that a step's data is a fixed number of groups old. Unless the next sweep fetches the step
+    // `again`, it finds it in the ring, and so all that it needs must come now.
+    FN void fetch(const Share& share, Stage stage, int step, int slot, bool again) const {
         if (u32(step) < u32(share.steps)) {
             const i64 offset = share.offset(IN, step);
-            const u64 policy = again ? later_use : last_use;
             auto& to = shared.ring[slot];
-            copy_async_with_policy(&to[0][threadIdx.x], share.p.x + offset, policy);
-            if constexpr (present<Residual>) copy_async_with_policy(&to[1][threadIdx.x], share.p.residual + offset, policy);
-            if constexpr (BACKWARD) copy_async_with_policy(&to[INPUTS - 1][threadIdx.x], share.p.dy + offset, policy);
+            copy_async_with_policy(&to[0][threadIdx.x], share.p.x + offset, again ? later_use : last_use);
+            if (MASKS_ONCE && stage == WRITE) {
+                copy_async_with_policy(&to[INPUTS - 1][threadIdx.x], share.p.dresidual + offset, last_use);
+            } else if (stage != MEASURE || !again) {
+                const u64 policy = again && !MASKS_ONCE ? later_use : last_use;
+                if constexpr (present<Residual>) copy_async_with_policy(&to[1][threadIdx.x], share.p.residual + offset, policy);
+                if constexpr (BACKWARD) copy_async_with_policy(&to[INPUTS - 1][threadIdx.x], share.p.dy + offset, policy);
+            }
         }
         commit_async_copies();
     }
@@ -38,11 +43,12 @@ struct Resident {
     FN void start(const Share& share) {
         // Results stay in L2 for the next layer, unless they would push out inputs that we still want.
         for_stores = share.steps > SLOTS ? last_use : later_use;
-        ROLLED for (int step = 0; step < SLOTS; step++) fetch(share, step, step, step + SLOTS < share.steps);
+        const Stage stage = share.p.measures ? MEASURE : SUM;
+        ROLLED for (int step = 0; step < SLOTS; step++) fetch(share, stage, step, step, step + SLOTS < share.steps);
     }
 
     // Spelled out, because the compiler stores a plain vector word by word in this loop.
-    FN void write(Y* to, const Floats& values) const {
+    FN void write(Stage stage, Y* to, const Floats& values) const {
         constexpr int PER_WORD = 4 / sizeof(Y);
         UNROLL for (int first = 0; first < VECTOR; first += 4 * PER_WORD) {
             u32 words[4];
@@ -50,25 +56,25 @@ struct Resident {
                 if constexpr (is_half<Y>) words[i] = round_pair<Y>(values[first + 2 * i], values[first + 2 * i + 1]);
                 else words[i] = __float_as_uint(values[first + i]);
             }
-            store_with_policy(to + first, words, for_stores);
+            store_with_policy(to + first, words, stage == WRITE ? for_stores : later_use);
         }
     }
 
     FN bool meet() const { return synchronize_grid(), true; }
 
-    template <class Visit> FN void sweep(const Share& share, int index, Visit visit) const {
+    template <class Visit> FN void sweep(const Share& share, Stage stage, int index, Visit visit) const {
         const int direction = index % 2 ? -1 : 1;
-        const bool is_last = index == share.p.measures + BACKWARD;
         int step = index % 2 ? share.steps - 1 : 0, slot = u32(step) % SLOTS;
         ROLLED for (int left = share.steps; left > 0; left--, step += direction) {
             wait_for_older_copies<SLOTS - 1>();
-            const auto& from = shared.ring[slot];
+            auto& from = shared.ring[slot];
             Step values;
             values.x = from[0][threadIdx.x];
             if constexpr (present<Residual>) values.residual = from[1][threadIdx.x];
             if constexpr (BACKWARD) values.dy = from[INPUTS - 1][threadIdx.x];
             visit(step, values);
-            fetch(share, step + direction * SLOTS, slot, !is_last && left > 2 * SLOTS);
+            if constexpr (MASKS_ONCE) if (stage == SUM && left <= SLOTS) from[INPUTS - 1][threadIdx.x] = values.dy;
+            fetch(share, stage, step + direction * SLOTS, slot, stage != WRITE && left > 2 * SLOTS);
             slot = slot + direction == SLOTS ? 0 : slot + direction < 0 ? SLOTS - 1 : slot + direction;
         }
     }

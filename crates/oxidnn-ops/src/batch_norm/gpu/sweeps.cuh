@@ -4,11 +4,12 @@
 //          fastest, a whole small image, or one vector of a large image. A thread owns VECTOR columns and a block covers
 //          `down` rows in a step. The `parts` blocks of a tile take turns, so that they move through memory together.
 // Sweeps   One to measure if need be, one to sum gradients if BACKWARD, one to write. Each starts where the last ended,
-//          and so finds the most recent values still on the chip.
+//          and so finds the most recent values still on the chip. Measuring reads only x. If MASKS_ONCE, the sweep that
+//          sums writes dresidual, and the last one reads that in place of dy and the residual: 7 tensors move, not 8.
 // Sums     Along each thread, across the block, then across the parts through the workspace. Every block of a tile does
 //          the last step itself, in the same order: results repeat bit for bit.
-// Settings X, Y, Residual (X or Absent), BACKWARD, HAS_DRESIDUAL, ACTIVATION, and VECTOR: 16 bytes of x if all tensors lie
-//          alike, else 1 with any strides.
+// Settings X, Y, Residual (X or Absent), BACKWARD, HAS_DRESIDUAL, MASKS_ONCE, ACTIVATION, and VECTOR: 16 bytes of x if all
+//          tensors lie alike, else 1 with any strides.
 #pragma once
 #include "activation.cuh"
 
@@ -17,6 +18,7 @@ constexpr int WIDEST = 256;
 using Row = Either<STRIDED, i64, int>;
 using Floats = Vector<f32, VECTOR>;
 enum Tensor { IN, RESIDUAL, DY, OUT, DRESIDUAL };
+enum Stage { MEASURE, SUM, WRITE };
 
 // A value for each feature, in fp32 or in X. It may be missing.
 struct Parameter {
@@ -127,8 +129,8 @@ template <class Term> FN Sums reduce(const Params& p, Scratch& scratch, int coun
     return sums;
 }
 
-// `Source` has `start(share)`; `sweep(share, index, visit)`, which calls `visit(step, values)` for each step, backward if
-// `index` is odd; `write(to, values)`; and `meet()`, which returns whether the other parts' sums can now be read.
+// `Source` has `start(share)`; `sweep(share, stage, index, visit)`, which calls `visit(step, values)` for each step, backward
+// if `index` is odd; `write(stage, to, values)`; and `meet()`, which returns whether the other parts' sums can now be read.
 template <class Source> FN void normalise(const Params& p, Source& source, Scratch& scratch, i64 tile, int part) {
     constexpr bool ARGUMENT = !BACKWARD || Mode::ACTIVATION != Mode::identity;
     const Share share(p, tile, part);
@@ -151,14 +153,14 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
         __syncthreads();
     };
 
-    // Sweeps with `term(values, column)`, and leaves each feature's totals with its keeper. False ends the launch.
+    // Sweeps with `add(step, values, sums)`, and leaves each feature's totals with its keeper. False ends the launch.
     int sweep = 0;
-    const auto sum = [&](Sums& totals, auto term) {
+    const auto sum = [&](Stage stage, Sums& totals, auto add) {
         Sums* const partials = p.partials + (sweep * p.tiles + tile) * p.parts * p.width;
         if (p.only_sweep < 0 || p.only_sweep == sweep) {
             hand_out();
             Sums sums[VECTOR] = {};
-            source.sweep(share, sweep, [&](Row, const Step& values) { UNROLL for (int i = 0; i < VECTOR; i++) sums[i] += term(values, i); });
+            source.sweep(share, stage, sweep, [&](Row step, Step& values) { add(step, values, sums); });
             UNROLL for (int i = 0; i < VECTOR; i++) scratch.sums[i * PITCH + threadIdx.x] = sums[i];
             __syncthreads();
             totals = reduce(p, scratch, p.down * int(p.span.value), [&](int feature, int i) {
@@ -185,8 +187,10 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
     Sums totals;
     f32 variance = spread;
     if (p.measures) {
-        const auto moments = [&](const Step& values, int i) { return Sums{distance(values, i), distance(values, i) * distance(values, i)}; };
-        if (!sum(totals, moments)) return;
+        const auto moments = [&](Row, const Step& values, Sums (&sums)[VECTOR]) {
+            UNROLL for (int i = 0; i < VECTOR; i++) sums[i] += {distance(values, i), distance(values, i) * distance(values, i)};
+        };
+        if (!sum(MEASURE, totals, moments)) return;
         drift = totals.first * p.per_value;
         variance = at_least(totals.second * p.per_value - drift * drift, 0.0f);
     }
@@ -194,11 +198,18 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
     line.gain = scale * inv_std, line.shift = bias - drift * line.gain;
 
     if constexpr (BACKWARD) {
-        const auto terms = [&](const Step& values, int i) {
-            const f32 term = gradient(values, i);
-            return Sums{term, term * distance(values, i)};
+        const auto terms = [&](Row step, Step& values, Sums (&sums)[VECTOR]) {
+            Floats gradients;
+            UNROLL for (int i = 0; i < VECTOR; i++) {
+                gradients[i] = gradient(values, i);
+                sums[i] += {gradients[i], gradients[i] * distance(values, i)};
+            }
+            if constexpr (MASKS_ONCE) {
+                source.write(SUM, p.dresidual + share.offset(DRESIDUAL, step), gradients);
+                UNROLL for (int i = 0; i < VECTOR; i++) values.dy[i] = convert<Y>(gradients[i]);
+            }
         };
-        if (!sum(totals, terms)) return;
+        if (!sum(SUM, totals, terms)) return;
         const f32 dbias = totals.first, dscale = inv_std * (totals.second - drift * dbias);
         line.slope = -line.gain * inv_std * dscale * p.per_value;
         line.lift = -line.gain * dbias * p.per_value - line.slope * drift;
@@ -210,17 +221,17 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
     }
 
     hand_out();
-    source.sweep(share, sweep, [&](Row step, const Step& values) {
+    source.sweep(share, WRITE, sweep, [&](Row step, const Step& values) {
         Floats out, gradients;
         UNROLL for (int i = 0; i < VECTOR; i++) {
             if constexpr (BACKWARD) {
-                gradients[i] = gradient(values, i);
+                gradients[i] = MASKS_ONCE ? convert<f32>(values.dy[i]) : gradient(values, i);
                 out[i] = lines[i].gain * gradients[i] + (p.frozen ? 0 : lines[i].slope * distance(values, i) + lines[i].lift);
             } else {
                 out[i] = activate(Mode::ACTIVATION, argument(values, i), p.activation);
             }
         }
-        source.write(p.out + share.offset(OUT, step), out);
-        if constexpr (HAS_DRESIDUAL) source.write(p.dresidual + share.offset(DRESIDUAL, step), gradients);
+        source.write(WRITE, p.out + share.offset(OUT, step), out);
+        if constexpr (HAS_DRESIDUAL && !MASKS_ONCE) source.write(WRITE, p.dresidual + share.offset(DRESIDUAL, step), gradients);
     });
 }

@@ -159,7 +159,7 @@ def normalise(
 
 
 def _train_and_update(inputs: tuple[Any, ...], running: tuple[Any, Any], settings: tuple[Any, ...]) -> Any:
-    if not is_observed(inputs + running) and is_updatable(running[0]) and is_updatable(running[1]):
+    if not is_observed(inputs + running) and _is_updatable(running[0]) and _is_updatable(running[1]):
         train = _train_in_place_with_gradient if needs_gradient(*inputs) else train_in_place
         return train(*inputs, *running, *settings)
     if running[0] is None:
@@ -171,7 +171,7 @@ def _train_and_update(inputs: tuple[Any, ...], running: tuple[Any, Any], setting
     return results
 
 
-def is_updatable(running: Tensor | None) -> bool:
+def _is_updatable(running: Tensor | None) -> bool:
     if running is None:
         return True
     return running.dtype is torch.float32 and running.is_contiguous() and not is_misaligned(running)

@@ -126,9 +126,26 @@ def conv_backward_data(dy: Tensor, w: Tensor, shape: Sequence[int], channels_las
     return Job(dx, "conv.backward_data", {"dy": dy, "w": w, "dx": dx}, _settings(geometry))
 
 
+def add_data_gradient(dy: Tensor, w: Tensor, other: Tensor, channels_last: bool, geometry: Geometry) -> Job:
+    """A plain convolution's data gradient plus `other`. That is its transpose going forward, with a residual."""
+    dx = empty(dy, other.shape, channels_last)
+    axes = zip(other.shape[2:], w.shape[2:], *geometry[:4], strict=True)
+    unread = [
+        (length + before + after - gap * (taps - 1) - 1) % stride for length, taps, stride, before, after, gap in axes
+    ]
+    settings = _settings(geometry._replace(transposed=True, output_padding=tuple(unread)))
+    return Job(dx, "conv.forward", {"x": dy, "w": w, "y": dx, "residual": other}, settings)
+
+
 @op(f"(Tensor dy, Tensor x, SymInt[] shape, bool channels_last, {_GEOMETRY}) -> Tensor")
 def conv_backward_weights(dy: Tensor, x: Tensor, shape: Sequence[int], channels_last: bool, *geometry: Any) -> Job:
-    dw = empty(dy, shape, channels_last)
+    return weights_gradient(dy, x, shape, channels_last, geometry, dy.dtype)
+
+
+def weights_gradient(
+    dy: Tensor, x: Tensor, shape: Sequence[int], channels_last: bool, geometry: Sequence[Any], dtype: torch.dtype
+) -> Job:
+    dw = empty(dy, shape, channels_last, dtype)
     return Job(dw, "conv.backward_weights", {"dy": dy, "x": x, "dw": dw}, _settings(geometry))
 
 

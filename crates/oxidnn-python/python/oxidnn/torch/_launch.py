@@ -30,7 +30,13 @@ class Job(NamedTuple):
     scalars: Scalars = ()
 
     def run(self, packed: PackedFilter | None = None) -> tuple[Plan, list[Tensor]]:
-        """Queues it, and returns the plan and the tensors that it took. An output must be aligned for its type."""
+        """Queues it, and returns what `plan` does."""
+        plan, taken = self.plan(constant_weights=packed is not None)
+        _queue(plan, taken[0].device, [tensor.data_ptr() for tensor in taken], self.scalars, packed)
+        return plan, taken
+
+    def plan(self, constant_weights: bool = False) -> tuple[Plan, list[Tensor]]:
+        """Its plan, and the tensors that this takes. An output must be aligned for its type."""
         present = {name: tensor for name, tensor in self.tensors.items() if tensor is not None}
         first, described = next(iter(present.values())), []
         check_devices(present.values())
@@ -40,11 +46,10 @@ class Job(NamedTuple):
             tensor = present[name] = tensor.clone() if is_misaligned(tensor) else tensor
             described.append((name, _TYPES[tensor.dtype], tensor.shape, tensor.stride(), tensor.data_ptr() & 15))
 
-        benchmark, threads, tf32 = _switches(first)
+        benchmark, threads, tf32 = switches(first)
         tune = _ready_to_tune if benchmark and self.op.startswith(_TUNED_OPS) else None
-        settings = self.settings | {"allow_tf32": tf32, "constant_weights": packed is not None}
+        settings = self.settings | {"allow_tf32": tf32, "constant_weights": constant_weights}
         plan = plan_for(self.op, _name(first.device), threads, tune, tuple(described), **settings)
-        _queue(plan, first.device, [tensor.data_ptr() for tensor in present.values()], self.scalars, packed)
         return plan, list(present.values())
 
 
@@ -70,7 +75,7 @@ class Kernel:
         self.recipes: dict[Hashable, _Recipe] = {}
 
     def __call__(self, *arguments: Any, packed: PackedFilter | None = None) -> Any:
-        traits, addresses = [arguments[self.tensors :], _switches(arguments[0]), packed is None], []
+        traits, addresses = [arguments[self.tensors :], switches(arguments[0]), packed is None], []
         for tensor in arguments[: self.tensors]:
             address = 0 if tensor is None else tensor.data_ptr()
             addresses.append(address)
@@ -105,7 +110,7 @@ class Kernel:
         return job.results
 
 
-def _switches(first: Tensor) -> tuple[bool, int | None, bool]:
+def switches(first: Tensor) -> tuple[bool, int | None, bool]:
     """PyTorch's settings that choose a plan: benchmark mode, the CPU's threads, and TF32."""
     if first.is_cuda:
         tf32 = first.dtype is torch.float32 and _CONV_BACKEND.fp32_precision == "tf32"
@@ -116,11 +121,15 @@ def _switches(first: Tensor) -> tuple[bool, int | None, bool]:
 def _queue(
     plan: Plan, device: torch.device, addresses: list[int], scalars: Scalars, packed: PackedFilter | None
 ) -> None:
-    ordinal, size = device.index, plan.workspace
-    stream = 0 if ordinal is None else torch._C._cuda_getCurrentRawStream(ordinal)
+    size = plan.workspace
     scratch = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) if size else None
     weights = None if packed is None else packed.for_plan(plan)
-    plan.run(addresses, stream, 0 if scratch is None else scratch.data_ptr(), scalars, weights)
+    plan.run(addresses, raw_stream(device), 0 if scratch is None else scratch.data_ptr(), scalars, weights)
+
+
+def raw_stream(device: torch.device) -> int:
+    ordinal = device.index
+    return 0 if ordinal is None else torch._C._cuda_getCurrentRawStream(ordinal)
 
 
 def is_capturing() -> bool:

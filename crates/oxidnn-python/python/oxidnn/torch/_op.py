@@ -18,7 +18,7 @@ Save = Callable[[Any, tuple[Any, ...], Any], None]
 PerAxis = int | Sequence[int]
 
 _LIBRARY = torch.library.Library("oxidnn", "DEF")  # type: ignore[no-untyped-call]
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
 def is_observed(tensors: Sequence[Tensor | None]) -> bool:
@@ -31,7 +31,7 @@ def is_observed(tensors: Sequence[Tensor | None]) -> bool:
     ):
         return True
     for tensor in tensors:  # noqa: SIM110 (a generator is slower)
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg() or tensor.is_meta):
+        if tensor is not None and (type(tensor) not in PLAIN or tensor.is_neg() or tensor.is_meta):
             return True
     return False
 
@@ -67,7 +67,8 @@ class Op:
         _LIBRARY.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
         torch.library.register_fake(f"oxidnn::{name}", fake, lib=_LIBRARY)
-        self.name, self.registered = name, getattr(torch.ops.oxidnn, name).default
+        self.name, self.function = name, function
+        self.registered = getattr(torch.ops.oxidnn, name).default
         kinds = [str(argument.type) for argument in self.registered._schema.arguments]
         self.tensors = sum(kind in ("Tensor", "Optional[Tensor]") for kind in kinds)
         self.takes_list = "List[Tensor]" in kinds

@@ -49,6 +49,12 @@ def is_channels_last(tensor: Tensor) -> bool:
     return bool(ordered and strides[1] < strides[2])
 
 
+def is_packed(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(
+        memory_format=memory_format(tensor.dim(), is_channels_last(tensor))
+    )
+
+
 def memory_format(rank: int, channels_last: bool) -> torch.memory_format:
     return _FORMATS[rank] if channels_last else torch.contiguous_format
 

@@ -1,6 +1,5 @@
 """Convolution, batch norm, residual and activation as one step."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,13 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._batch_norm import is_updatable
 from .._conv import conv_fused, output_shape
-from .._op import autocast_type, cast, check_tensors, is_observed, needs_gradient
-from .._tensors import FLOATS
+from .._op import autocast_type, cast, check_tensors, needs_gradient
 from ..nn._convolutions import Convolution
 from ..nn._norms import BatchNorm
-from .training import conv_batch_norm
 
 # A convolution's scale and bias, for each chain whose batch norm is folded.
 Folds = dict[int, tuple[Tensor, Tensor]]
@@ -51,14 +47,12 @@ class Chain:
             if not tracked and x.dim() == weight.dim() and (norm is None or fold is not None):
                 scale, bias = (None, bias) if fold is None else fold
                 return self._infer(conv, x, weight, scale, bias, residual)
-            if tracked and bias is None and (y := self._train(conv, x, weight, residual)) is not None:
-                return y
             x = conv._conv_forward(x, weight, bias)
         if norm is None:
             return self._finish(x, residual)
         if not self._takes(residual, x, x.shape):
             return self._finish(norm._normalise(x), residual)
-        return norm._normalise(x, residual, *self._epilogue())
+        return norm._normalise(x, residual, *self.epilogue())
 
     def _infer(
         self, conv: Convolution, x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, residual: Any
@@ -68,7 +62,7 @@ class Chain:
         x, geometry = conv._padded(x, weight, conv.output_padding)
         x, weight = cast(autocast_type(x), x, weight)
         whole = self.add is None or self._takes(residual, x, output_shape(x, weight, geometry))
-        tail = (residual, *self._epilogue()) if whole else (None, None, 0.0)
+        tail = (residual, *self.epilogue()) if whole else (None, None, 0.0)
         packed = conv._packed_filter(weight, x, scale, bias, tail[0])
         if packed:
             y: Tensor = conv_fused.kernel(x, weight, scale, bias, *tail, *geometry, packed=packed)
@@ -76,35 +70,13 @@ class Chain:
             y = conv_fused(x, weight, scale, bias, *tail, *geometry)
         return y if whole else self._finish(y, residual)
 
-    def _train(self, conv: Convolution, x: Tensor, weight: Tensor, residual: Any) -> Tensor | None:
-        """The usual training step by a short way, or `None` if anything is unusual."""
-        norm = self.norm
-        if norm is None or not norm.training or not norm.track_running_stats or conv.padding_mode != "zeros":
-            return None
-        scale, bias, mean, variance = _vectors(norm)
-        if scale is None or bias is None or is_observed((x, weight, scale, bias, mean, variance, residual)):
-            return None
-        if not (is_updatable(mean) and is_updatable(variance) and scale.is_contiguous() and bias.is_contiguous()):
-            return None
-        dtype = autocast_type(x) or weight.dtype
-        if x.dtype is not dtype or weight.dtype not in FLOATS or x.dim() != weight.dim():
-            return None
-        geometry = conv._padded(x, weight, conv.output_padding)[1]
-        shape = output_shape(x, weight, geometry)
-        if math.prod(shape) == shape[1] or not self._takes(residual, x, shape):
-            return None
-        norm._check_input_dim(x)  # type: ignore[no-untyped-call]
-        constants = (geometry, (mean, variance), norm._count_batch(), (norm.eps, *self._epilogue()))
-        y: Tensor = conv_batch_norm(x, weight, scale, bias, residual, *constants)
-        return y
-
     def _takes(self, residual: Any, like: Tensor, shape: Sequence[int]) -> bool:
         """Whether adding it needs no broadcast and no promotion."""
         if self.add is None:
             return True
         return isinstance(residual, Tensor) and residual.dtype == like.dtype and residual.shape == tuple(shape)
 
-    def _epilogue(self) -> tuple[str | None, float]:
+    def epilogue(self) -> tuple[str | None, float]:
         return (None, 0.0) if self.activation is None else (self.activation.name, self.activation.alpha)
 
     def _finish(self, y: Tensor, residual: Any) -> Tensor:
@@ -122,7 +94,7 @@ class Chain:
         return " + ".join(names + ([self.activation.name] if self.activation else []))
 
 
-def _vectors(norm: BatchNorm) -> list[Tensor | None]:
+def vectors_of(norm: BatchNorm) -> list[Tensor | None]:
     """Its weight, bias, mean and variance. One that is parametrised counts as absent."""
     parameters, buffers = norm._parameters, norm._buffers
     return [parameters.get("weight"), parameters.get("bias"), buffers.get("running_mean"), buffers.get("running_var")]
@@ -139,7 +111,7 @@ def fold(chains: Sequence[Chain]) -> Folds:
         conv, norm = chain.conv, chain.norm
         if conv is None or norm is None or norm.training or norm.num_features != conv.out_channels:
             continue
-        vectors = _vectors(norm)
+        vectors = vectors_of(norm)
         if all(vector is not None for vector in vectors):
             present: list[Any] = vectors + ([] if conv.bias is None else [conv.bias])
             if not needs_gradient(*present):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .block import form_blocks
 from .chain import Chain, fold
 from .layout import keep_channels_last
 from .patterns import fuse
@@ -29,6 +30,7 @@ class Program:
                 folds = trace.graph.placeholder("folds")
             self.chains = fuse(trace, folds)
             keep_channels_last(trace)
+            form_blocks(trace, folds)
             code = trace.graph.python_code("self")
             namespace = dict(code.globals)
             exec(compile(code.src, f"<fused {type(module).__name__}.forward>", "exec"), namespace)
