@@ -23,7 +23,7 @@ pub static PRELUDE: SourceFile = source_file!("prelude.cuh");
 /// `cp.async`, `ldmatrix` and `mma.sync`.
 pub static SM80: SourceFile = source_file!("sm80.cuh");
 /// Barriers and TMA.
-pub static SM90: SourceFile = source_file!("sm90.cuh");
+pub static SM90: SourceFile = source_file!("sm90.cuh", SM80);
 /// Warpgroup matrix instructions.
 pub static WGMMA: SourceFile = source_file!("wgmma.cuh", SM90);
 

@@ -9,6 +9,12 @@ FN void copy_async(void* to, const void* from, bool valid) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 
+// Likewise 4 or 8 bytes, which cross L1.
+template <int BYTES> FN void copy_async(u32 to, const void* from, bool valid) {
+    asm volatile("{.reg .pred zero; setp.eq.u32 zero, %3, 0; cp.async.ca.shared.global [%0], [%1], %2, zero;}"
+                 ::"r"(to), "l"(from), "n"(BYTES), "r"(u32(valid)) : "memory");
+}
+
 FN void wait_for_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // What L2 does with the lines that a copy touches.

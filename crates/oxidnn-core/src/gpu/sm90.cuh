@@ -1,9 +1,7 @@
 // Transaction barriers and the copy engine (TMA), for sm_90a.
 // Shared memory is named by 32-bit addresses, and tiles in it have 128-byte rows in the 128-byte swizzle.
 #pragma once
-#include "prelude.cuh"
-
-FN u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+#include "sm80.cuh"
 
 // Orders this thread's ordinary writes to shared memory before later reads by TMA or wgmma.
 FN void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -27,6 +25,8 @@ struct Barrier {
     FN void expect(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
+    // Arrives once this thread's earlier asynchronous copies have landed.
+    FN void arrive_after_copies() { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory"); }
     // Waits until the phase with this parity is over. On a new barrier, parity 1 counts as over.
     FN void wait(int parity) {
         asm volatile("{.reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra again;}"

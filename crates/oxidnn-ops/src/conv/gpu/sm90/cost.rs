@@ -24,6 +24,11 @@ pub fn estimate_us(tiling: &Tiling, mode: Source, stages: &Stages, out: WayOut, 
         loading = loading.max(3000.0 / (mode.run() * crews(tiling.tile) * steps_per_source) as f64);
         multiplying += (source_rows * step) as f64 / (32 * mode.run() * steps_per_source) as f64;
     }
+    if mode.is_copied() {
+        let copied_rows = source_rows + if mode.by_tma(of)[1] { 0 } else { factor_rows };
+        loading += (10 * copied_rows / mode.run()) as f64;
+        multiplying += (4 * copied_rows / mode.run()) as f64;
+    }
     let step_cycles = multiplying.max(loading).max(150.0) + 20.0;
     let storing = 400.0 + (rows * width) as f64 * out.cycles(tiling);
     let steps = tiling.steps() as f64 / of.phase_count() as f64;

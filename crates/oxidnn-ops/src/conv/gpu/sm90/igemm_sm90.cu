@@ -1,34 +1,35 @@
 // Convolution as an implicit GEMM on TMA and wgmma: sm_90a. All three passes, in 16 bits, TF32 or int8.
 //
-// Tile     Up to 128 x 256 or 256 x 128 outputs, of which WIDTH columns are computed, up to 128 bytes deep a step.
+// Tile     Up to 192 x 256 or 256 x 128 outputs, of which WIDTH columns are computed, up to 128 bytes deep a step.
 //          Persistent: one block an SM.
 // Roles    One thread of warpgroup 0 issues the loads. Warpgroups 1 and 2 multiply. As one team they halve each tile, which
 //          needs the fewest bytes a product. As two TEAMS they take tiles in turn, so that one's epilogue hides behind the
-//          other's multiplying.
+//          other's multiplying. A tile of 192 rows has one team of three warpgroups.
 // Source   Channels-last in IM2COL mode, which zero-fills the padding. A pointwise layer's is a FLAT matrix, or PLANES of
 //          a channels-first tensor. With HALO more rows, one load serves all taps along x, each through a descriptor that
-//          starts some rows further on; the host widens the grid so that no image row runs into the next. Any other
-//          channels-first source is FETCHED by a fourth warpgroup, which lays it out as IM2COL would.
+//          starts some rows further on; the host widens the grid so that no image row runs into the next. Planes
+//          that TMA cannot read are COPIED by all of warpgroup 0. Any other channels-first source is FETCHED by a fourth
+//          warpgroup, which lays it out as IM2COL would.
 // Layout   16-bit operands are read as they lie, transposed by wgmma where need be. It cannot do that for TF32, so there
 //          the host turns the factor, and the source is transposed on its way through registers.
 // Parts    With three PARTS of each operand (thirds.rs), a step takes six products. Tensor cores truncate as they add, so
 //          the smallest go first, and each step's sums join the totals by plain additions.
-// Shared   Up to 8 stages of (TILE_ROWS + TILE_COLUMNS) x 128 B, and 34 KiB in which the sums are staged.
+// Shared   Up to 8 stages of (TILE_ROWS + TILE_COLUMNS) x 128 B, and 17 KiB a warpgroup in which the sums are staged.
 // Sync     full[s]: TMA -> math. empty[s]: math -> TMA, once the wgmma reading s is done. turn[t]: team -> team. A halo
 //          needs no barriers of its own: it lands with its first tap, and the ring is too short to outrun its last. A
 //          fetched source has its own pair for each of its stages.
 // Traffic  DRAM: each tensor once, while the tiles in flight fit in L2. L2 -> shared: 85 FLOP a byte at 128 x 256.
 // Bound    The tensor cores when the window is long; DRAM for 1x1 filters with few channels.
 // Order    Each sum is taken in depth order: results repeat bit for bit.
+#include "sm90_copy.cuh"
 #include "sm90_fetch.cuh"
-#include "sm90_tma.cuh"
 
 using Sums = Sum[MY_BLOCKS][WIDTH / 2];
 
 // Starts one product of a step. Descriptors count in 16 bytes: a slice is 32 bytes along a row, or 16 rows if transposed.
 template <class Element = In> FN void start_product(Sums& sums, u64 source, u64 factor) {
     // No instruction may need more registers than a thread starts with, which are 128 if there are four warpgroups.
-    constexpr int CUTS = SOURCE == FETCHED && WIDTH == 256 ? 2 : 1;
+    constexpr int CUTS = THREADS == 512 && WIDTH == 256 ? 2 : 1;
     auto& pieces = reinterpret_cast<Sum(&)[MY_BLOCKS * CUTS][WIDTH / CUTS / 2]>(sums);
     UNROLL for (int k = 0; k < SLICES; k++)
         UNROLL for (int i = 0; i < MY_BLOCKS * CUTS; i++)
@@ -112,6 +113,7 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
             const int slot = cursor.stage.slot;
             shared.full[slot].wait(cursor.stage.parity);
             if (SOURCE == FETCHED && cursor.tap == 0) shared.source_full[cursor.line.slot].wait(cursor.line.parity);
+            if (SOURCE == COPIED) fence_async_proxy();
             multiply(sums, shared.source[cursor.source_slot()][0] + (first_block * 64 + shift) * 128, shared.factor[slot][0], warp, lane);
             if (RUNS_ON) give_back();
             previous = slot, previous_source = SOURCE == FETCHED && cursor.at_last_tap() ? cursor.line.slot : -1;
@@ -138,10 +140,11 @@ KERNEL(igemm_sm90, Params, params) {
     // The shuffle tells the compiler that the whole warp has one value.
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (threadIdx.x == 0) {
-        for (int part = 0; part < PARTS; part++) params.factor[part].prefetch();
-        for (int part = 0; part < (SOURCE == FETCHED ? 0 : PARTS); part++) params.source[part].prefetch();
+        constexpr bool USES_TMA = SOURCE != COPIED || KIND != WEIGHTS;
+        for (int part = 0; part < PARTS * USES_TMA; part++) params.factor[part].prefetch();
+        for (int part = 0; part < PARTS * (SOURCE < COPIED); part++) params.source[part].prefetch();
         if (WAY_OUT == BY_TMA) params.out.prefetch();
-        for (int s = 0; s < STAGES; s++) shared.full[s].init(1), shared.empty[s].init(TEAM_WARPS);
+        for (int s = 0; s < STAGES; s++) shared.full[s].init(USES_TMA + (SOURCE == COPIED) * COPIERS), shared.empty[s].init(TEAM_WARPS);
         for (int s = 0; s < (SOURCE == FETCHED ? SOURCE_STAGES : 0); s++) shared.source_full[s].init(ROW_BLOCKS), shared.source_empty[s].init(TEAM_WARPS);
         for (Barrier& turn : shared.turn) turn.init(TEAM_WARPS);
         fence_async_proxy();
@@ -150,14 +153,16 @@ KERNEL(igemm_sm90, Params, params) {
     wait_for_previous_kernel();
     if (PARTS > 1 && params.product.is_called_off()) return;
 
+    constexpr int LOAD_REGISTERS = MATH_WARPS == 12 && WIDTH == 256 ? 32 : SOURCE == FETCHED ? 40 : 56;
     if (warp < 4) {
-        shrink_registers<SOURCE == FETCHED ? 40 : 56>();
-        if (threadIdx.x == 0) produce(params, shared);
+        shrink_registers<LOAD_REGISTERS>();
+        if constexpr (SOURCE == COPIED) copy_planes(params, shared);
+        else if (threadIdx.x == 0) produce(params, shared);
     } else if (SOURCE == FETCHED && warp >= 12) {
         shrink_registers<FETCH_REGISTERS>();
         if constexpr (SOURCE == FETCHED) fetch(params, shared, warp - 12, threadIdx.x % 32);
     } else {
-        grow_registers<SOURCE == FETCHED ? (512 - 40 - FETCH_REGISTERS) / 16 * 8 : 224>();
+        grow_registers<(512 - LOAD_REGISTERS - FETCH_REGISTERS) / (2 * MATH_WARPS) * 8>();
         consume(params, shared, warp - 4, threadIdx.x % 32);
     }
 }

@@ -16,6 +16,10 @@ pub enum Source {
     },
     Flat,
     Planes,
+    /// Planes that threads copy, in runs of two or four pixels.
+    Copied {
+        run: usize,
+    },
     /// By threads, in runs of one or two pixels.
     Fetched {
         halo: usize,
@@ -125,8 +129,8 @@ impl Source {
         }
     }
 
-    /// A pointwise correlation over a channels-first source, with each image as one row of whole lines.
-    pub fn as_planes(of: &Correlation) -> Option<Correlation> {
+    /// A pointwise correlation over a channels-first source with each image as one row, and its mode.
+    pub fn as_planes(of: &Correlation) -> Option<(Correlation, Self)> {
         let mut planar = of.clone();
         let other = if of.kind == Kind::Weights { &mut planar.factor } else { &mut planar.out };
         *other = other.flattened()?;
@@ -134,11 +138,17 @@ impl Source {
         for extra in planar.extras.iter_mut().flatten() {
             *extra = View { shape: of.out.shape, ..*extra }.flattened()?;
         }
+        let inputs = &[planar.source, planar.factor][..if of.kind == Kind::Weights { 2 } else { 1 }];
         let plane = planar.source.shape[4];
-        planar.axes =
-            [Axis::pointwise(1), Axis::pointwise(1), Axis::pointwise(plane.next_multiple_of(line(&of.source)))];
-        let readable = of.source.dtype != DType::I8 && planes_map(&planar.source, BLOCK).is_some();
-        (readable && planar.pixels() < 1 << 30).then_some(planar)
+        let has_runs = |&run: &usize| inputs.iter().all(|input| input.has_vectors_of(4, plane, run));
+        let (mode, row) = match of.source.dtype != DType::I8 && inputs.iter().all(|it| planes_map(it, BLOCK).is_some())
+        {
+            // A box of TMA's stays inside one image.
+            true => (Self::Planes, plane.next_multiple_of(line(&of.source))),
+            false => (Self::Copied { run: [4, 2].into_iter().find(has_runs).filter(|_| takes_transposed(of))? }, plane),
+        };
+        planar.axes = [1, 1, row].map(Axis::pointwise);
+        (planar.pixels() < 1 << 30).then_some((planar, mode))
     }
 
     pub fn name(self) -> &'static str {
@@ -146,6 +156,7 @@ impl Source {
             Self::Im2col { .. } => "IM2COL",
             Self::Flat => "FLAT",
             Self::Planes => "PLANES",
+            Self::Copied { .. } => "COPIED",
             Self::Fetched { .. } => "FETCHED",
         }
     }
@@ -155,11 +166,20 @@ impl Source {
     }
 
     pub fn run(self) -> usize {
-        if let Self::Fetched { run, .. } = self { run } else { 1 }
+        if let Self::Copied { run } | Self::Fetched { run, .. } = self { run } else { 1 }
     }
 
     pub fn is_fetched(self) -> bool {
         matches!(self, Self::Fetched { .. })
+    }
+
+    pub fn is_copied(self) -> bool {
+        matches!(self, Self::Copied { .. })
+    }
+
+    /// Whether TMA loads the source, and whether it loads the factor.
+    pub fn by_tma(self, of: &Correlation) -> [bool; 2] {
+        [!self.is_fetched() && !self.is_copied(), !self.is_copied() || of.kind != Kind::Weights]
     }
 
     pub fn source_map(self, of: &Correlation, tile_rows: usize) -> Option<TensorMapSpec> {
@@ -178,7 +198,7 @@ impl Source {
             }
             Self::Flat => matrix_map(&of.source, rows),
             Self::Planes => planes_map(&of.source, if weights { BLOCK } else { line }),
-            Self::Fetched { .. } => None,
+            Self::Copied { .. } | Self::Fetched { .. } => None,
         }
     }
 

@@ -16,6 +16,8 @@ mod stages;
 mod staging;
 pub mod thirds;
 
+use std::sync::Arc;
+
 use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::tensor::DType;
@@ -33,6 +35,9 @@ const BLOCK: usize = 64;
 /// Rows, columns and teams.
 const TILES: &[(usize, usize, usize)] = &[
     (128, 256, 1),
+    (192, 256, 1),
+    (192, 192, 1),
+    (192, 128, 1),
     (256, 128, 1),
     (128, 192, 1),
     (128, 128, 1),
@@ -87,7 +92,7 @@ fn solutions(of: &Correlation, form: Form, gpu: &GpuInfo) -> Result<Vec<Sm90>, D
         mode.with_halo(&inputs.of).map(|(widened, mode)| (inputs.with_grid_of(widened), mode))
     };
     if form == Form::AsStored {
-        ways.extend(Repacked::planes(of).map(|inputs| (inputs, Source::Planes)).or_else(|| {
+        ways.extend(Repacked::planes(of).or_else(|| {
             let (inputs, mode) = Repacked::fetched(of)?;
             // Without a halo, each tap along x would fetch it all again.
             if of.axes[2].taps > 1 { with_halo(&inputs, mode) } else { Some((inputs, mode)) }
@@ -102,11 +107,12 @@ fn solutions(of: &Correlation, form: Form, gpu: &GpuInfo) -> Result<Vec<Sm90>, D
         ways.extend(with_halo(&inputs, mode));
         ways.push((inputs, mode));
     }
-    let solutions: Vec<_> = ways.iter().flat_map(|(inputs, mode)| configurations(inputs, *mode, gpu)).collect();
+    let solutions: Vec<_> =
+        ways.into_iter().flat_map(|(inputs, mode)| configurations(&Arc::new(inputs), mode, gpu)).collect();
     decline.filter(|_| solutions.is_empty()).map_or(Ok(solutions), Err)
 }
 
-fn configurations(inputs: &Repacked, mode: Source, gpu: &GpuInfo) -> Vec<Sm90> {
+fn configurations(inputs: &Arc<Repacked>, mode: Source, gpu: &GpuInfo) -> Vec<Sm90> {
     let of = &inputs.of;
     // A tap's channels are dealt evenly to its steps, so that 96 of 16 bits take two of 48.
     let line = maps::line(&of.source);

@@ -6,7 +6,7 @@ use oxidnn_core::source_file;
 use super::BLOCK;
 use super::maps::matrix_map;
 use crate::conv::correlation::{Correlation, Kind, View};
-use crate::conv::gpu::igemm::{self, Tiling};
+use crate::conv::gpu::igemm::{self, Tile, Tiling};
 
 pub static SOURCE: SourceFile = source_file!("sm90_output.cuh", igemm::FRAGMENTS, WGMMA);
 
@@ -26,6 +26,11 @@ fn longest_run(view: &View, axis: usize, unit: usize) -> usize {
         .into_iter()
         .find(|&run| unit.is_multiple_of(run) && view.has_vectors_of(axis, view.shape[axis], run))
         .unwrap_or(1)
+}
+
+/// The warpgroups that multiply, each of which takes whole blocks of a tile's rows.
+pub fn math_warpgroups(tile: Tile) -> usize {
+    if tile.rows == 3 * BLOCK { 3 } else { 2 }
 }
 
 fn is_scattered(of: &Correlation) -> bool {
@@ -81,9 +86,10 @@ impl WayOut {
     /// The size of the header's `Strips`.
     pub fn shared_bytes(tiling: &Tiling, teams: usize) -> usize {
         const STRIP_BYTES: usize = 16 * (BLOCK + 4) * size_of::<f32>();
+        let warps = 4 * math_warpgroups(tiling.tile);
         let has_coefficients = tiling.of.extras[..2].iter().any(Option::is_some);
         let coefficients = if has_coefficients { teams * tiling.tile.columns * 8 } else { 32 };
-        if tiling.split.is_some() { STRIP_BYTES } else { (8 * STRIP_BYTES).max(16 * 2048 + coefficients) }
+        if tiling.split.is_some() { STRIP_BYTES } else { (warps * STRIP_BYTES).max(2 * warps * 2048 + coefficients) }
     }
 
     pub fn map(self) -> Option<TensorMapSpec> {

@@ -1,5 +1,7 @@
 //! One configuration of `igemm_sm90.cu`, and its launch.
 
+use std::sync::{Arc, OnceLock};
+
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile, TensorMap, TensorMapSpec};
 use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::{Result, source_file};
@@ -16,61 +18,64 @@ use crate::conv::gpu::igemm::{Alarm, Igemm, Scratch, Shared, Tiling};
 static STAGES: SourceFile = source_file!("sm90_stages.cuh", output::SOURCE);
 static FETCH: SourceFile = source_file!("sm90_fetch.cuh", STAGES);
 static TMA: SourceFile = source_file!("sm90_tma.cuh", STAGES);
-static SOURCE: SourceFile = source_file!("igemm_sm90.cu", FETCH, TMA);
+static COPY: SourceFile = source_file!("sm90_copy.cuh", TMA);
+static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, FETCH);
 
 #[repr(C)]
 struct Params {
     /// Three parts of the source, three of the factor, and the output.
     maps: [TensorMap; 7],
     shared: Shared,
-    fetched: Operand,
+    planes: [Operand; 2],
     lower: [i32; 3],
 }
 
 pub struct Sm90 {
-    inputs: Repacked,
-    igemm: Igemm,
-    teams: usize,
+    inputs: Arc<Repacked>,
+    tiling: Tiling,
     mode: Source,
-    /// Unless it is fetched.
-    source: Option<TensorMapSpec>,
-    factor: TensorMapSpec,
-    out: Option<TensorMapSpec>,
+    stages: Stages,
+    /// Of the source and of the factor, unless threads load them.
+    maps: [Option<TensorMapSpec>; 2],
+    out: WayOut,
     estimate_us: f64,
+    /// Most configurations are only ever estimated.
+    igemm: OnceLock<Box<Igemm>>,
 }
 
 impl Sm90 {
-    pub fn new(inputs: &Repacked, mode: Source, tiling: Tiling, teams: usize, gpu: &GpuInfo) -> Option<Self> {
+    pub fn new(inputs: &Arc<Repacked>, mode: Source, tiling: Tiling, teams: usize, gpu: &GpuInfo) -> Option<Self> {
         let (of, stages) = (&tiling.of, Stages::new(&tiling, mode, teams, inputs.form.parts(), gpu)?);
-        let source = if mode.is_fetched() { None } else { Some(mode.source_map(of, tiling.tile.rows)?) };
-        let factor = mode.factor_map(of, stages.width)?;
+        let [source, factor] = mode.by_tma(of);
+        let source = if source { Some(mode.source_map(of, tiling.tile.rows)?) } else { None };
+        let factor = if factor { Some(mode.factor_map(of, stages.width)?) } else { None };
+        let maps = [source, factor].map(|map| map.map(TensorMapSpec::rounding_to_tf32));
         let out = WayOut::of(&tiling, inputs.is_folded());
-        let kernel = Kernel::new::<Params>(&SOURCE, "igemm_sm90", if mode.is_fetched() { 512 } else { 384 })
-            .number("BLOCKS_PER_SM", 1)
-            .text("SOURCE", mode.name())
-            .number("HALO", mode.halo())
-            .number("FETCH_RUN", mode.run())
-            .flag("RAGGED", mode.is_fetched() && !of.channels.is_multiple_of(tiling.tile.step))
-            .flag("VOLUME", !mode.is_fetched() && maps::is_volume(of));
-        let kernel = out.configure(stages.configure(kernel), stages.width, teams);
-        Some(Self {
-            inputs: inputs.clone(),
-            estimate_us: cost::estimate_us(&tiling, mode, &stages, out, gpu) + inputs.estimate_us(gpu),
-            igemm: Igemm::new(tiling, kernel),
-            teams,
-            mode,
-            source: source.map(TensorMapSpec::rounding_to_tf32),
-            factor: factor.rounding_to_tf32(),
-            out: out.map(),
-        })
+        let estimate_us = cost::estimate_us(&tiling, mode, &stages, out, gpu) + inputs.estimate_us(gpu);
+        Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, estimate_us, igemm: OnceLock::new() })
     }
 
     pub fn duplicate(&self, gpu: &GpuInfo) -> Option<Self> {
-        Self::new(&self.inputs, self.mode, self.igemm.tiling.clone(), self.teams, gpu)
+        Self::new(&self.inputs, self.mode, self.tiling.clone(), self.stages.teams, gpu)
     }
 
     pub fn of(&self) -> &Correlation {
-        &self.igemm.tiling.of
+        &self.tiling.of
+    }
+
+    fn igemm(&self) -> &Igemm {
+        let (Self { tiling, mode, stages, out, .. }, of) = (self, self.of());
+        self.igemm.get_or_init(|| {
+            let kernel = Kernel::new::<Params>(&SOURCE, "igemm_sm90", 128 * stages.warpgroups)
+                .number("BLOCKS_PER_SM", 1)
+                .text("SOURCE", mode.name())
+                .number("HALO", mode.halo())
+                .number("FETCH_RUN", mode.run())
+                .flag("RAGGED", mode.is_fetched() && !of.channels.is_multiple_of(tiling.tile.step))
+                .flag("VOLUME", !mode.is_fetched() && maps::is_volume(of));
+            let kernel = out.configure(stages.configure(kernel), stages.width, stages.teams);
+            Box::new(Igemm::new(tiling.clone(), kernel))
+        })
     }
 
     /// # Safety
@@ -78,34 +83,36 @@ impl Sm90 {
     pub unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
         let (of, stream) = (self.of(), call.stream);
         // SAFETY: the caller's promise; the copies come first in the workspace.
-        let [source, factor] = unsafe { self.inputs.prepare(call, alarm.0)? };
+        let places = unsafe { self.inputs.prepare(call, alarm.0)? };
         let mut maps = [TensorMap::default(); 7];
-        for part in 0..self.inputs.form.parts() {
-            if let Some(map) = &self.source {
-                maps[part] = map.encode(stream, source.0.plus(part * source.1))?;
+        for (input, (first, part_bytes)) in places.into_iter().enumerate() {
+            let Some(map) = &self.maps[input] else { continue };
+            for part in 0..self.inputs.form.parts() {
+                maps[3 * input + part] = map.encode(stream, first.plus(part * part_bytes))?;
             }
-            maps[3 + part] = self.factor.encode(stream, factor.0.plus(part * factor.1))?;
         }
-        if let Some(map) = &self.out {
+        if let Some(map) = self.out.map() {
             maps[6] = map.encode(stream, call.tensor(of.out.name))?;
         }
-        let (fetched, lower) = (Operand::of_pixels(call, &of.source), self.mode.lower(of).map(|at| at as i32));
+        let planes = [&of.source, &of.factor].map(|view| Operand::of_pixels(call, view));
+        let lower = self.mode.lower(of).map(|at| at as i32);
         let scratch = Scratch { partials: call.workspace.plus(self.inputs.workspace()), alarm };
         // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.
-        unsafe { self.igemm.launch(call, scratch, |shared| Params { maps, shared, fetched, lower }) }
+        unsafe { self.igemm().launch(call, scratch, |shared| Params { maps, shared, planes, lower }) }
     }
 }
 
 impl Solution for Sm90 {
     fn config(&self) -> String {
         let traits = [
-            (self.teams == 2, "-turns"),
+            (self.stages.teams == 2, "-turns"),
             (self.mode.halo() > 0, "-halo"),
             (self.mode == Source::Planes, "-planes"),
+            (self.mode.is_copied(), "-copied"),
             (self.mode.is_fetched(), "-fetched"),
             (self.inputs.is_folded(), "-folded"),
         ];
-        traits.into_iter().filter(|(has, _)| *has).fold(self.igemm.tiling.label(), |label, (_, name)| label + name)
+        traits.into_iter().filter(|(has, _)| *has).fold(self.tiling.label(), |label, (_, name)| label + name)
     }
 
     fn estimate_us(&self) -> f64 {
@@ -113,11 +120,11 @@ impl Solution for Sm90 {
     }
 
     fn workspace(&self) -> usize {
-        self.inputs.workspace() + self.igemm.tiling.workspace()
+        self.inputs.workspace() + self.tiling.workspace()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        self.inputs.kernels().chain(self.igemm.kernels()).collect()
+        self.inputs.kernels().chain(self.igemm().kernels()).collect()
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -60,7 +60,7 @@ impl Repacked {
         let factor = match of.kind {
             _ if form == Form::Thirds => Some(Staging::plain(&of.factor, form)),
             Kind::Data if !takes_transposed(of) => Some(Staging::plain(&of.factor.with_first_axes_swapped(), form)),
-            Kind::Weights if mode == Source::Planes => None,
+            Kind::Weights if mode == Source::Planes || mode.is_copied() => None,
             Kind::Weights if !takes_transposed(of) => Some(Staging::as_one_plane(&of.factor)?),
             Kind::Weights => matrix_map(&of.factor, BLOCK).is_none().then(|| Staging::plain(&of.factor, form)),
             _ => mode.factor_map(of, BLOCK).is_none().then(|| Staging::plain(&of.factor, form)),
@@ -69,8 +69,9 @@ impl Repacked {
     }
 
     /// With the source as it lies, channels first.
-    pub fn planes(of: &Correlation) -> Option<Self> {
-        Self::with_source(&Source::as_planes(of)?, Form::AsStored, Source::Planes, None)
+    pub fn planes(of: &Correlation) -> Option<(Self, Source)> {
+        let (planar, mode) = Source::as_planes(of)?;
+        Some((Self::with_source(&planar, Form::AsStored, mode, None)?, mode))
     }
 
     /// With the source as it lies, for threads to fetch. A pointwise weight gradient is symmetric, so there they take

@@ -7,13 +7,6 @@
 #pragma once
 #include "sm90_stages.cuh"
 
-// One instruction, where the compiler would make a chain of additions.
-FN const In* stepped(const In* from, Offset stride, u32 count) {
-    if constexpr (WIDE) return from + stride * count;
-    else asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(from) : "r"(u32(stride)), "r"(count * u32(sizeof(In))));
-    return from;
-}
-
 // FETCH_RUN pixels by COUNT chunks of 8 channels, which lie APART chunks from each other.
 template <int COUNT, int APART, bool WHOLE> struct Held {
     using Word = Either<FETCH_RUN == 2, u32, u16>;
@@ -30,8 +23,8 @@ template <int COUNT, int APART, bool WHOLE> struct Held {
         }
         if (!inside) return;
         const int channel = tap.channel + 8 * first_chunk, left = smaller(p.channels, tap.channel + STEP) - channel;
-        const In* const from = params.fetched.at(params.fetched.strides.of(at), group * p.channels + channel);
-        const Offset stride = Offset(params.fetched.strides.column);
+        const In* const from = params.planes[0].at(params.planes[0].strides.of(at), group * p.channels + channel);
+        const Offset stride = Offset(params.planes[0].strides.column);
         UNROLL for (int i = 0; i < COUNT * 8; i++) {
             const int c = i / 8 * 8 * APART + i % 8;
             if (WHOLE || c < left) words[i / 8][i % 8] = *reinterpret_cast<const Word*>(stepped(from, stride, c));

@@ -14,15 +14,17 @@
 
 enum WayOut { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
 
+// Each warpgroup that multiplies takes whole blocks of 64 rows.
+constexpr int MATH_WARPS = TILE_ROWS == 192 ? 12 : 8;
 constexpr bool HAS_COEFFICIENTS = WAY_OUT != GENERAL && (present<Scale> || present<Bias>);
 
 union Strips {
     struct {
-        u8 rounded[SPLIT ? 1 : 2][SPLIT ? 1 : 8][16 * 128];
+        u8 rounded[SPLIT ? 1 : 2][SPLIT ? 1 : MATH_WARPS][16 * 128];
         // For each pair of the tile's columns: the first's multiplier and offset, then the second's.
         Vector<f32, 4> coefficients[TEAMS][HAS_COEFFICIENTS ? TILE_COLUMNS / 2 : 1];
     };
-    Staged<16, 64> general[SPLIT ? 1 : 8];
+    Staged<16, 64> general[SPLIT ? 1 : MATH_WARPS];
 };
 
 struct Output {
@@ -33,7 +35,7 @@ struct Output {
     const int warp, lane;
     int turn = 0;
 
-    static constexpr int TEAM_THREADS = 256 / TEAMS;
+    static constexpr int TEAM_THREADS = 32 * MATH_WARPS / TEAMS;
     FN int team() const { return warp * 32 / TEAM_THREADS; }
 
     // Fetches the tile's coefficients before its sums are taken, which hides the loads. The whole team must call it.
@@ -45,12 +47,12 @@ struct Output {
             const int column = job.group * p.columns + smaller(job.column + 2 * pair + i, p.columns - 1);
             both[2 * i] = e.multiplier(Row{}, column), both[2 * i + 1] = e.offset(Row{}, column);
         }
-        sync_threads(3 + team(), TEAM_THREADS);
+        sync_threads(4 + team(), TEAM_THREADS);
         if (pair < TILE_COLUMNS / 2) strips.coefficients[team()][pair] = both;
     }
 
     FN void wait_until_prepared() const {
-        if (HAS_COEFFICIENTS && e.beta == 0) sync_threads(3 + team(), TEAM_THREADS);
+        if (HAS_COEFFICIENTS && e.beta == 0) sync_threads(4 + team(), TEAM_THREADS);
     }
 
     // The i-th of this lane's sums, scaled and offset.

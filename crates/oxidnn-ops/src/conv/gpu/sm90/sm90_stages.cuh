@@ -6,17 +6,18 @@ struct Params {
     TensorMap source[3], factor[3], out;
     Product product;
     Epilogue epilogue;
-    Operand<const In> fetched;  // The source, with pixels for digits and channels for columns.
-    int lower[3];               // Where the first filter position lies in the source.
+    Operand<const In> planes[2];  // The source and the factor for threads to read: pixels for digits, channels for columns.
+    int lower[3];                 // Where the first filter position lies in the source.
 };
 
-enum SourceMode { IM2COL, FLAT, PLANES, FETCHED };
+enum SourceMode { IM2COL, FLAT, PLANES, COPIED, FETCHED };
+constexpr bool IN_PLANES = SOURCE == PLANES || SOURCE == COPIED;
 
 constexpr int ROW_BLOCKS = TILE_ROWS / 64, COLUMN_BLOCKS = TILE_COLUMNS / 64;
-constexpr int MY_BLOCKS = ROW_BLOCKS * TEAMS / 2, TEAM_WARPS = 8 / TEAMS;
+constexpr int MY_BLOCKS = ROW_BLOCKS * TEAMS * 4 / MATH_WARPS, TEAM_WARPS = MATH_WARPS / TEAMS;
 // An operand is transposed if the depth runs down its rows in shared memory.
-constexpr bool TRANSPOSE_SOURCE = (KIND == WEIGHTS) != (SOURCE == PLANES);
-constexpr bool TRANSPOSE_FACTOR = is_half<In> && (KIND == DATA || (KIND == WEIGHTS && SOURCE != PLANES));
+constexpr bool TRANSPOSE_SOURCE = (KIND == WEIGHTS) != IN_PLANES;
+constexpr bool TRANSPOSE_FACTOR = is_half<In> && (KIND == DATA || (KIND == WEIGHTS && !IN_PLANES));
 constexpr bool THROUGH_REGISTERS = TRANSPOSE_SOURCE && !is_half<In>;
 constexpr int SOURCE_BYTES = (TILE_ROWS + HALO) * 128, FACTOR_BYTES = (KIND == WEIGHTS || TRANSPOSE_FACTOR ? TILE_COLUMNS : WIDTH) * 128;
 // The elements in a row of shared memory. A transposed source is loaded in squares of that side.
@@ -32,6 +33,13 @@ struct Shared {
     Barrier source_full[MOST_FETCHED_STAGES], source_empty[MOST_FETCHED_STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
+
+// One instruction, where the compiler would make a chain of additions.
+FN const In* stepped(const In* from, Offset stride, u32 count) {
+    if constexpr (WIDE) return from + stride * count;
+    else asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(from) : "r"(u32(stride)), "r"(count * u32(sizeof(In))));
+    return from;
+}
 
 // The arguments of a load that come from its first pixel, and from its window element.
 struct Corner {

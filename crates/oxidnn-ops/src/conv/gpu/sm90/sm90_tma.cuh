@@ -21,6 +21,15 @@ template <class... Coordinates> FN void load_factor(const Params& params, u8* fi
     UNROLL for (int part = 0; part < PARTS; part++) params.factor[part].load(shared_address(first_part) + part * FACTOR_BYTES, done, at...);
 }
 
+FN void load_filter(const Params& params, u8* first_part, Barrier& done, const Job& job, const Tap& tap) {
+    const auto& [z, y, x] = tap.in_filter;
+    const int channel = job.group * params.product.channels + tap.channel;
+    if (KIND == FORWARD) load_factor(params, first_part, done, tap.channel, x, y, z, job.group * params.product.columns + job.column);
+    else if (!TRANSPOSE_FACTOR) load_factor(params, first_part, done, channel, x, y, z, job.column);
+    UNROLL for (int i = 0; i < (TRANSPOSE_FACTOR ? COLUMN_BLOCKS : 0); i++)
+        load_factor(params, first_part + i * BLOCK_BYTES, done, job.column + 64 * i, x, y, z, channel);
+}
+
 // Feeds the stages, running ahead into the next tiles.
 FN void produce(const Params& params, Shared& shared) {
     const Product& p = params.product;
@@ -33,9 +42,8 @@ FN void produce(const Params& params, Shared& shared) {
     Job job;
     for (Jobs jobs(p); jobs.take(p, job);) {
         const Phase& phase = p.phase[job.phase];
-        const int column = job.group * p.columns + job.column;
-
         if constexpr (KIND == WEIGHTS) {
+            const int column = job.group * p.columns + job.column;
             const int blocks = int(smaller<Index>(ROW_BLOCKS, (Index(p.rows) - job.row) / 64));
             Tap taps[ROW_BLOCKS];
             UNROLL for (int i = 0; i < ROW_BLOCKS; i++) taps[i].locate(params, phase, job.row + 64 * i);
@@ -65,13 +73,7 @@ FN void produce(const Params& params, Shared& shared) {
                 if (cursor.tap == 0) load_source(params, source, full, job, corner, tap);
                 UNROLL for (int i = 1; i < (SOURCE == PLANES ? TILE_ROWS / LINE : 1); i++)
                     load_source(params, source + i * SQUARE_BYTES, full, job, Corner(params, job.row + LINE * i), tap);
-
-                const auto& [z, y, x] = tap.in_filter;
-                const int channel = job.group * p.channels + tap.channel;
-                if (KIND == FORWARD) load_factor(params, factor, full, tap.channel, x, y, z, column);
-                else if (!TRANSPOSE_FACTOR) load_factor(params, factor, full, channel, x, y, z, job.column);
-                UNROLL for (int i = 0; i < (TRANSPOSE_FACTOR ? COLUMN_BLOCKS : 0); i++)
-                    load_factor(params, factor + i * BLOCK_BYTES, full, job.column + 64 * i, x, y, z, channel);
+                load_filter(params, factor, full, job, tap);
                 if (cursor.at_last_tap()) element = after_load(phase, element, tap.channel, cursor.taps);
             }
         }

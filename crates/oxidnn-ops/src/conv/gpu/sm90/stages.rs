@@ -4,17 +4,18 @@ use oxidnn_core::gpu::{GpuInfo, Kernel};
 
 use super::BLOCK;
 use super::maps::{Source, takes_transposed};
-use super::output::WayOut;
+use super::output::{WayOut, math_warpgroups};
 use crate::conv::correlation::Kind;
 use crate::conv::gpu::igemm::{Tile, Tiling};
 
 const MOST_STAGES: usize = 8;
 const BARRIER_BYTES: usize = 256;
-/// What shared memory does not take is L1, where fetched lines wait.
+/// What shared memory does not take is L1, where the lines that threads load wait.
 const FETCHING_L1_BYTES: usize = 32 << 10;
 
 /// One configuration's use of an SM.
 pub struct Stages {
+    pub warpgroups: usize,
     pub teams: usize,
     pub parts: usize,
     /// The columns of a tile that are computed.
@@ -54,18 +55,30 @@ impl Stages {
         let factor_rows = parts * if in_blocks { columns } else { width };
         let steps_per_source = if mode.halo() > 0 { of.axes[2].taps } else { 1 };
 
-        let (mut room, mut fetched_stages, mut registers) = (gpu.shared_bytes, None, 0);
+        let warpgroups = 1 + math_warpgroups(tile) + usize::from(mode.is_fetched());
+        let through_registers = !takes_transposed(of) && (of.kind == Kind::Weights) != (mode == Source::Planes);
+        // Four warpgroups leave no registers for a fifth, or for a source beside the widest sums.
+        if warpgroups > 4 || (warpgroups == 4 && through_registers && width > 2 * BLOCK) {
+            return None;
+        }
+        let (mut fetched_stages, mut registers) = (None, 0);
         if mode.is_fetched() {
             let short_steps = steps_per_source == 1 && rows <= 2 * BLOCK && columns <= 2 * BLOCK;
             fetched_stages = Some(if short_steps { 4 } else { crews(tile).max(2) });
             registers = fetch_registers(tile, mode, rows * width * teams / 256)?;
-            room -= FETCHING_L1_BYTES;
         }
         let source_count = |count: usize| fetched_stages.unwrap_or(1 + (count - 1).div_ceil(steps_per_source));
         let fixed_bytes = WayOut::shared_bytes(tiling, teams) + BARRIER_BYTES;
         let bytes = |count| (source_count(count) * source_rows + count * factor_rows) * 128 + fixed_bytes;
-        let count = (2..=MOST_STAGES).rfind(|&count| bytes(count) <= room)?;
+        let most = |room| (2..=MOST_STAGES).rfind(|&count| bytes(count) <= room);
+        let beside_l1 = most(gpu.shared_bytes - FETCHING_L1_BYTES);
+        let count = match mode {
+            Source::Fetched { .. } => beside_l1?,
+            Source::Copied { .. } => beside_l1.filter(|&count| count > 2).or(most(gpu.shared_bytes))?,
+            _ => most(gpu.shared_bytes)?,
+        };
         Some(Self {
+            warpgroups,
             teams,
             parts,
             width,
