@@ -36,8 +36,9 @@ def test_only_fused_kernels_touch_the_images(device, training):
             return function(*args, **kwargs or {})
 
     model, names = convert(Block(4, 8).to(device, memory_format=torch.channels_last).train(training)), []
+    x = random(device, 2, 4, 6, 6)
     with Census(), torch.set_grad_enabled(training):
-        model(random(device, 2, 4, 6, 6))
+        model(x)
     assert names == (["oxidnn::conv", "oxidnn::batch_norm_training"] if training else ["oxidnn::conv_fused"]) * 3
     assert placements(model)["conv2"].fused == "conv + batch norm + residual + relu"
 

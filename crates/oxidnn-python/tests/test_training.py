@@ -42,7 +42,8 @@ def test_loss_curve(device, build, shape, rate):
 
 
 def train_half(rank, folder, model, x, labels, device):
-    torch.backends.cudnn.benchmark = True
+    # A new process has PyTorch's default, which allows TF32.
+    torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     distributed.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
     parallel = nn.parallel.DistributedDataParallel(oxidnn.torch.convert(copy.deepcopy(model).to(device)))
     train(parallel, x.chunk(2)[rank].to(device), labels.chunk(2)[rank], 3, 0.05)
