@@ -127,7 +127,7 @@ impl Solution for NineTaps {
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        self.inputs.kernels().chain(self.igemm.kernels()).collect()
+        self.inputs.kernel().into_iter().chain(self.igemm.kernels()).collect()
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -124,7 +124,7 @@ impl Solution for Sm90 {
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        self.inputs.kernels().chain(self.igemm().kernels()).collect()
+        self.inputs.kernel().into_iter().chain(self.igemm().kernels()).collect()
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -5,7 +5,7 @@
 //! neighbouring pixels. Seen through a map whose pixels overlap, that is a pointwise layer with many channels. The copy
 //! is `filter height / stride` times the image, and every padding element in it is zero, so no NaN leaks.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use oxidnn_core::Result;
 use oxidnn_core::device::Address;
@@ -14,7 +14,7 @@ use oxidnn_core::plan::Call;
 
 use super::BLOCK;
 use super::maps::{Source, matrix_map, takes_transposed};
-use super::staging::Staging;
+use super::staging::{self, Staging};
 use crate::conv::correlation::{Axis, Correlation, Kind};
 use crate::conv::gpu::igemm::RowDigits;
 
@@ -36,13 +36,18 @@ impl Form {
     }
 }
 
+struct Copies {
+    /// Of the source and of the factor.
+    of: [Option<Staging>; 2],
+    kernel: OnceLock<Option<Kernel>>,
+}
+
 /// A correlation over inputs of which some are copies.
 #[derive(Clone)]
 pub struct Repacked {
     pub of: Correlation,
     pub form: Form,
-    /// Of the source and of the factor.
-    copies: [Option<Arc<Staging>>; 2],
+    copies: Arc<Copies>,
     /// If folded: the channels of one filter column, padding included.
     column_pitch: Option<usize>,
 }
@@ -51,7 +56,7 @@ impl Repacked {
     fn new(of: &Correlation, form: Form, copies: [Option<Staging>; 2]) -> Self {
         let view = |copy: &Option<Staging>, original| copy.as_ref().map_or(original, |copy| copy.to);
         let of = Correlation { source: view(&copies[0], of.source), factor: view(&copies[1], of.factor), ..of.clone() };
-        Self { of, form, copies: copies.map(|copy| copy.map(Arc::new)), column_pitch: None }
+        Self { of, form, copies: Arc::new(Copies { of: copies, kernel: OnceLock::new() }), column_pitch: None }
     }
 
     /// With this copy of the source, and one of the factor unless `mode` can read it as it lies.
@@ -68,10 +73,22 @@ impl Repacked {
         Some(Self::new(of, form, [source, factor]))
     }
 
-    /// With the source as it lies, channels first.
+    /// With the source channels first. It is read as it lies, except that a strided pointwise weight gradient copies the
+    /// pixels that it needs, so that it can read the factor as that lies.
     pub fn planes(of: &Correlation) -> Option<(Self, Source)> {
-        let (planar, mode) = Source::as_planes(of)?;
-        Some((Self::with_source(&planar, Form::AsStored, mode, None)?, mode))
+        let (mut of, mut copy) = (of.clone(), None);
+        let only_skips = |axis: &Axis| axis.reach() == (0, 0) && axis.span(axis.target) <= axis.source;
+        let is_planar = of.source.shape[2] == 1 && of.source.is_fastest(4);
+        if of.kind == Kind::Weights && is_planar && !of.reads_in_place() && of.axes.iter().all(only_skips) {
+            for (i, axis) in of.axes.iter_mut().enumerate() {
+                of.source.shape[2 + i] = axis.target;
+                of.source.strides[2 + i] *= axis.stride;
+                *axis = Axis::pointwise(axis.target);
+            }
+            of.source = copy.insert(Staging::as_planes(&of.source)).to;
+        }
+        let (planar, mode) = Source::as_planes(&of)?;
+        Some((Self::with_source(&planar, Form::AsStored, mode, copy)?, mode))
     }
 
     /// With the source as it lies, for threads to fetch. A pointwise weight gradient is symmetric, so there they take
@@ -136,20 +153,22 @@ impl Repacked {
         (self.of.kind == Kind::Weights).then_some(RowDigits { places, axes: [2, 4, 3, 1] })
     }
 
+    /// The factor's goes first: a filter's few blocks then run beside the many of the source.
     fn copies(&self) -> impl Iterator<Item = &Staging> {
-        self.copies.iter().flatten().map(Arc::as_ref)
+        self.copies.of.iter().rev().flatten()
     }
 
     pub fn workspace(&self) -> usize {
         self.copies().map(|copy| copy.bytes).sum()
     }
 
-    pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
-        self.copies().map(|copy| &copy.kernel)
+    pub fn kernel(&self) -> Option<&Kernel> {
+        self.copies.kernel.get_or_init(|| staging::kernel(self.form, self.copies())).as_ref()
     }
 
     pub fn estimate_us(&self, gpu: &GpuInfo) -> f64 {
-        self.copies().map(|copy| 1.5 + 1.3 * gpu.memory_us(copy.traffic as f64)).sum()
+        let traffic = self.copies().map(|copy| copy.traffic as f64).reduce(|a, b| a + b);
+        traffic.map_or(0.0, |bytes| 1.5 + 1.3 * gpu.memory_us(bytes))
     }
 
     /// Queues the copies to the start of the workspace. Returns where the source and the factor then are, and the bytes
@@ -158,13 +177,17 @@ impl Repacked {
     /// # Safety
     /// As for `Solution::run`, and thirds need an `alarm`.
     pub unsafe fn prepare(&self, call: &Call, alarm: Address) -> Result<[(Address, usize); 2]> {
-        let (mut places, mut to) =
-            ([self.of.source, self.of.factor].map(|view| (call.tensor(view.name), 0)), call.workspace);
-        for (place, copy) in places.iter_mut().zip(&self.copies) {
+        let originals = [self.of.source, self.of.factor].map(|view| call.tensor(view.name));
+        let (mut places, mut to) = (originals.map(|original| (original, 0)), call.workspace);
+        for (place, copy) in places.iter_mut().zip(&self.copies.of) {
             let Some(copy) = copy else { continue };
-            // SAFETY: the caller's promise; the workspace has room for each copy in turn.
-            unsafe { copy.launch(call.stream, place.0, to, alarm)? };
             (*place, to) = ((to, copy.part_bytes), to.plus(copy.bytes));
+        }
+        if let Some(kernel) = self.kernel() {
+            let copies =
+                [1, 0].into_iter().filter_map(|i| Some((self.copies.of[i].as_ref()?, originals[i], places[i].0)));
+            // SAFETY: the caller's promise; the workspace has room for each copy in turn.
+            unsafe { staging::launch(kernel, call.stream, copies, alarm)? };
         }
         Ok(places)
     }

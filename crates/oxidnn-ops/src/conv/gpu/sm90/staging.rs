@@ -1,4 +1,4 @@
-//! One tensor's copy in the workspace; see `repack.cu`.
+//! Copies of tensors in the workspace; see `repack.cu`.
 
 use oxidnn_core::device::{Address, Stream};
 use oxidnn_core::gpu::{Divisor, Kernel, SourceFile};
@@ -14,9 +14,9 @@ const THREADS: usize = 256;
 /// The pixels and the vectors of a tile that turns in shared memory.
 const TILE: [usize; 2] = [64, 8];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
-struct Params {
+struct CopyParams {
     from: Address,
     to: Address,
     alarm: Address,
@@ -37,6 +37,21 @@ struct Params {
     first_x: i32,
 }
 
+#[derive(Default)]
+#[repr(C)]
+struct Params {
+    copies: [CopyParams; 2],
+    first_blocks: usize,
+}
+
+/// The arguments of the kernel's `Method`.
+#[derive(Clone, Copy)]
+struct Method {
+    work: &'static str,
+    fold: bool,
+    few: [usize; 2],
+}
+
 /// The columns that a copy takes.
 struct Columns {
     first: isize,
@@ -51,8 +66,9 @@ pub struct Staging {
     pub bytes: usize,
     /// What a run reads and writes.
     pub traffic: usize,
-    pub kernel: Kernel,
-    params: Params,
+    method: Method,
+    wide: bool,
+    params: CopyParams,
     blocks: usize,
 }
 
@@ -68,7 +84,7 @@ impl Staging {
         let pixels = n * places[0];
         let (part_bytes, tiles_across) =
             ((pixels * vectors * VECTOR_BYTES).next_multiple_of(128), vectors.div_ceil(TILE[1]));
-        let params = Params {
+        let params = CopyParams {
             from: Address::NULL,
             to: Address::NULL,
             alarm: Address::NULL,
@@ -89,7 +105,9 @@ impl Staging {
             first_x: columns.first as i32,
         };
         let (work, blocks, [few_channels, few_vectors]) = match from.is_fastest(1) {
-            true if rows.taps == 1 || channels >= 16 => ("BY_VECTORS", (pixels * vectors).div_ceil(THREADS), [1, 1]),
+            true if rows.taps == 1 || channels.max(vectors) >= 16 => {
+                ("BY_VECTORS", (pixels * vectors).div_ceil(THREADS), [1, 1])
+            }
             _ if vectors < TILE[1] && (vectors | 1) * form.parts() < 12 => {
                 ("BY_PIXELS", pixels.div_ceil(THREADS), [channels, vectors])
             }
@@ -97,19 +115,11 @@ impl Staging {
         };
         let is_plain = (rows.taps, rows.stride, rows.reach().0, h, columns.first, columns.stride, w)
             == (1, 1, 0, height, 0, 1, width);
-        let bits = ["u8", "u16", "u32"][from.dtype.size().ilog2() as usize];
-        let kernel = Kernel::new::<Params>(&SOURCE, "repack", THREADS)
-            .flag("WIDE", from.span().max((pixels + THREADS) * (pitch + 128)) >= 1 << 31)
-            .flag("FOLD", !is_plain)
-            .text("WORK", work)
-            .number("FEW_CHANNELS", if is_plain { 1 } else { few_channels })
-            .number("FEW_VECTORS", few_vectors)
-            .number("PARTS", form.parts())
-            .text("In", if form == Form::Thirds { "f32" } else { bits })
-            .starts_early();
+        let method = Method { work, fold: !is_plain, few: [if is_plain { 1 } else { few_channels }, few_vectors] };
+        let wide = from.span().max((pixels + THREADS) * (pitch + 128)) >= 1 << 31;
         let bytes = form.parts() * part_bytes;
         let traffic = from.bytes() / height * height.min(h * rows.taps) + bytes;
-        Self { to, part_bytes, bytes, traffic, kernel, params, blocks }
+        Self { to, part_bytes, bytes, traffic, method, wide, params, blocks }
     }
 
     pub fn plain(from: &View, form: Form) -> Self {
@@ -142,11 +152,52 @@ impl Staging {
         Some(copy)
     }
 
-    /// # Safety
-    /// `from` must be the tensor, `to` must have room for the copy, and thirds need an `alarm`.
-    pub unsafe fn launch(&self, stream: &Stream, from: Address, to: Address, alarm: Address) -> Result<()> {
-        let params = Params { from, to, alarm, ..self.params };
-        // SAFETY: the caller's promise.
-        unsafe { self.kernel.launch(stream, self.blocks, &params) }
+    /// A copy of an image's planes, each of which starts on 16 bytes.
+    pub fn as_planes(from: &View) -> Self {
+        let View { shape: [n, channels, _, h, w], strides: [image, channel, _, row, pixel], .. } = *from;
+        // A row's pixels stand in for channels, and the rows fold into them.
+        let turned = View { shape: [n, w, channels, h, 1], strides: [image, pixel, channel, row, 0], ..*from };
+        let mut copy = Self::sampled(&turned, Form::AsStored, &Axis::covered(h), &Axis::pointwise(1));
+        let [image, _, channel, ..] = copy.to.strides;
+        (copy.to.shape, copy.to.strides) = ([n, channels, 1, 1, h * w], [image, channel, 0, 0, 1]);
+        copy
     }
+}
+
+/// The kernel that makes one or two copies, in this order.
+pub fn kernel<'a>(form: Form, copies: impl Iterator<Item = &'a Staging>) -> Option<Kernel> {
+    let copies: Vec<_> = copies.collect();
+    let method = |index: usize| {
+        let Some(Method { work, fold, few: [channels, vectors] }) = copies.get(index).map(|copy| copy.method) else {
+            return "Absent".into();
+        };
+        format!("Method<{work}, {fold}, {channels}, {vectors}>")
+    };
+    let bits = ["u8", "u16", "u32"][copies.first()?.to.dtype.size().ilog2() as usize];
+    let kernel = Kernel::new::<Params>(&SOURCE, "repack", THREADS)
+        .flag("WIDE", copies.iter().any(|copy| copy.wide))
+        .text("First", method(0))
+        .text("Second", method(1))
+        .number("PARTS", form.parts())
+        .text("In", if form == Form::Thirds { "f32" } else { bits });
+    Some(kernel.starts_early())
+}
+
+/// Queues each copy, from one address to another.
+///
+/// # Safety
+/// `kernel` must be that of these copies, each must read its tensor and have room to write, and thirds need an `alarm`.
+pub unsafe fn launch<'a>(
+    kernel: &Kernel,
+    stream: &Stream,
+    copies: impl Iterator<Item = (&'a Staging, Address, Address)>,
+    alarm: Address,
+) -> Result<()> {
+    let (mut params, mut blocks) = (Params::default(), [0; 2]);
+    for (index, (copy, from, to)) in copies.enumerate() {
+        (params.copies[index], blocks[index]) = (CopyParams { from, to, alarm, ..copy.params }, copy.blocks);
+    }
+    params.first_blocks = blocks[0];
+    // SAFETY: the caller's promise.
+    unsafe { kernel.launch(stream, blocks[0] + blocks[1], &params) }
 }
