@@ -94,7 +94,8 @@ impl Sm90 {
         if let Some(map) = self.out.map() {
             maps[6] = map.encode(stream, call.tensor(of.out.name))?;
         }
-        let planes = [&of.source, &of.factor].map(|view| Operand::of_pixels(call, view));
+        let planes = [(&of.source, places[0].0), (&of.factor, places[1].0)]
+            .map(|(view, data)| Operand { data, ..Operand::of_pixels(call, view) });
         let lower = self.mode.lower(of).map(|at| at as i32);
         let scratch = Scratch { partials: call.workspace.plus(self.inputs.workspace()), alarm };
         // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.
