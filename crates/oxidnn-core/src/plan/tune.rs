@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// Tuning skips what is estimated to be this many times slower than the best.
 const PLAUSIBLE: f64 = 1.8;
 /// Tuning times at most this many solutions.
-const MOST_TIMED: usize = 12;
+const MOST_TIMED: usize = 16;
 /// The fastest few of the quick timings are timed again with care.
 const FINALISTS: usize = 3;
 

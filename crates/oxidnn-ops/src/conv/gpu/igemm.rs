@@ -224,9 +224,23 @@ impl Tiling {
         format!("{}x{}{split}", self.tile.rows, self.tile.columns)
     }
 
+    /// The bytes to and from DRAM. Those that stay in L2 count half.
+    fn traffic(&self, gpu: &GpuInfo) -> f64 {
+        let (bytes, Tile { rows, columns, step }) = (self.of.bytes(), self.tile);
+        if bytes < gpu.l2_bytes as f64 / 2.0 {
+            return bytes / 2.0;
+        }
+        // Blocks that start anywhere in a tile read the same data at different times, and so often miss.
+        let is_staggered = self.split.is_some_and(|Split { span, share }| !span.is_multiple_of(share));
+        let loaded =
+            self.tiles() as f64 * (self.steps() * (rows + columns) * step * self.of.source.dtype.size()) as f64;
+        let missed = if self.of.kind == Kind::Weights { 0.5 } else { 0.4 };
+        if is_staggered { bytes.max(missed * loaded) } else { bytes }
+    }
+
     /// The time, if each of the resident blocks takes `step_us` for a step and `job_us` more for each job.
     pub fn estimate_us(&self, gpu: &GpuInfo, step_us: f64, job_us: f64) -> f64 {
-        const LAUNCH_US: f64 = 2.0;
+        const LAUNCH_US: f64 = 1.7;
         let of = &self.of;
         let busy = match self.split {
             Some(Split { span, share }) => {
@@ -238,13 +252,12 @@ impl Tiling {
                     * (self.steps() as f64 / of.phase_count() as f64 * step_us + job_us)
             }
         };
-        let bytes = of.bytes();
-        let memory = gpu.memory_us(bytes) * if bytes < gpu.l2_bytes as f64 / 2.0 { 0.5 } else { 1.0 };
-        let combine = self.split.map_or(0.0, |_| LAUNCH_US + gpu.memory_us(self.workspace() as f64));
+        let memory = gpu.memory_us(self.traffic(gpu));
+        let combine = self.split.map_or(0.0, |_| 1.3 + 1.9 * gpu.memory_us(self.workspace() as f64));
         // The two never overlap perfectly, which also breaks ties between memory-bound tilings.
         LAUNCH_US * of.phase_count().div_ceil(PHASES_IN_LAUNCH) as f64
             + busy.max(memory)
-            + 0.15 * busy.min(memory)
+            + 0.17 * busy.min(memory)
             + combine
     }
 

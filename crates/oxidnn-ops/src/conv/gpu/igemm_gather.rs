@@ -32,7 +32,7 @@ static MMA: Math = Math {
     entry: "igemm_sm80",
     tiles: &[(128, 128), (128, 64), (64, 64), (128, 16)],
     step: 32,
-    products_per_cycle: 900.0,
+    products_per_cycle: 530.0,
     longest_sum: LONGEST_TENSOR_CORE_SUM,
 };
 
@@ -41,7 +41,7 @@ static FMA: Math = Math {
     entry: "igemm_portable",
     tiles: &[(128, 128), (128, 64), (64, 64), (256, 16)],
     step: 16,
-    products_per_cycle: 105.0,
+    products_per_cycle: 83.0,
     longest_sum: 1 << 34,
 };
 
@@ -115,9 +115,9 @@ fn configurations(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Vec<G
     });
     let solution = |tiling: Tiling| {
         let Tile { rows, columns, step } = tiling.tile;
-        // Cycles of one SM: a load costs it about one for every eight threads, and a stored element a tenth of one.
+        // Cycles of one SM: a load costs it about one for every few threads, and a stored element a fifth of one.
         let loading =
-            (step * rows) as f64 / source.vector as f64 / 6.0 + (step * columns) as f64 / factor.vector as f64 / 10.0;
+            (step * rows) as f64 / source.vector as f64 / 3.5 + (step * columns) as f64 / factor.vector as f64 / 6.0;
         let busy = (rows * columns * step) as f64 / math.products_per_cycle
             * (1.0 + 16.0 / rows as f64 + 16.0 / columns as f64)
             / 1.25

@@ -51,7 +51,14 @@ impl Direct {
             (rounds * passes_in_block) as f64 * layer.instructions(tile, 5) * (1.0 + 3.0 / blocks_per_sm as f64);
         let issue_us = (blocks_in_part * parts).div_ceil(gpu.sms) as f64 * (cycles + 10.0 * layer.values(tile) as f64)
             / gpu.clock_mhz;
-        let memory_us = gpu.memory_us(of.bytes()) * if lanes == 1 { 1.0 + tile.across as f64 / 4.0 } else { 1.3 };
+        let mut memory_us = gpu.memory_us(of.bytes()) * if lanes == 1 { 1.0 + tile.across as f64 / 4.0 } else { 1.3 };
+        if lanes == 1 {
+            // Neighbouring threads read a tile apart, and L1 serves one line a cycle.
+            let loads = (tiles * passes * vectors) as f64
+                * (layer.sources(1, tile.down) * layer.sources(2, tile.across)) as f64;
+            let lines = loads * (tile.across * of.source.dtype.size()) as f64 / 128.0;
+            memory_us = memory_us.max(lines / gpu.sms as f64 / gpu.clock_mhz);
+        }
         let estimate_us =
             if layer.is_weights() { 5.5 } else { 2.5 } + issue_us.max(memory_us) + 0.3 * issue_us.min(memory_us);
 

@@ -100,15 +100,16 @@ impl WayOut {
     pub fn cycles(self, tiling: &Tiling) -> f64 {
         match self {
             Self::General if tiling.split.is_some() => 0.07,
-            Self::General if tiling.out_along_rows() => 0.3,
-            Self::General => 0.15,
-            Self::Direct if tiling.out_along_rows() && is_scattered(&tiling.of) => 0.6,
-            Self::Direct => 0.12,
-            Self::Tma(_) => 0.04,
-            Self::Rows => 0.06,
+            Self::General if tiling.out_along_rows() => 0.5,
+            Self::General => 0.33,
+            Self::Direct if tiling.out_along_rows() && is_scattered(&tiling.of) => 1.4,
+            Self::Direct if tiling.out_along_rows() => 0.2,
+            Self::Direct => 0.26,
+            Self::Tma(_) => 0.09,
+            Self::Rows => 0.13,
             // Lone elements between those of other phases.
-            Self::Columns(_) if is_scattered(&tiling.of) => 0.2 * tiling.of.axes[2].phases.min(8) as f64,
-            Self::Columns(run) => 0.06 + 0.1 / run as f64,
+            Self::Columns(_) if is_scattered(&tiling.of) => 0.45 * tiling.of.axes[2].phases.min(8) as f64,
+            Self::Columns(run) => 0.1 + 0.17 / run as f64,
         }
     }
 }

@@ -162,7 +162,8 @@ impl Banded {
         let (kernel, together) = self.configure(out.configure(kernel, width, 1), bytes, gpu)?;
         tiling.resident *= together;
 
-        let storing = ((BLOCK * width) as f64 * out.cycles(&tiling)) as usize;
+        // One warpgroup stores while the other multiplies.
+        let storing = ((BLOCK * width) as f64 * out.cycles(&tiling)) as usize / 2;
         let band_us = self.band_us(slices * (16 + width / 4) + storing, together, gpu);
         let jobs = self.bands * of.columns.div_ceil(tile.columns);
         let estimate_us = 1.0 + tiling.estimate_us(gpu, band_us * jobs as f64 / tiling.tiles() as f64, 0.0);
