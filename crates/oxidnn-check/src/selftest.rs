@@ -99,6 +99,12 @@ impl Selftest {
         Ok(Self::of(cases))
     }
 
+    /// Adds these cases.
+    pub fn and(mut self, cases: Vec<Case>) -> Self {
+        self.cases.extend(cases);
+        self
+    }
+
     /// The cases.
     pub fn cases(&self) -> &[Case] {
         &self.cases
@@ -214,7 +220,7 @@ impl Selftest {
             let prepared = prepare(case, index)?;
             for candidate in candidates {
                 *summary.checked.entry(candidate.solver).or_default() += 1;
-                let command = format!("{} -S {}", case.command(), candidate.label());
+                let command = format!("{} --solution {}", case.command(), candidate.label());
                 let plan = Plan::load(&case.problem, device, candidate);
                 match plan.and_then(|plan| judge(case, index, &plan, &prepared)) {
                     Ok(fault) => summary.failures.extend(fault.map(|fault| format!("{command}: {fault}"))),

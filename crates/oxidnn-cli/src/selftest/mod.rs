@@ -14,6 +14,8 @@ use crate::{Failure, Result, bases, devices};
 pub const HUGE: &str = include_str!("huge.txt");
 /// Likewise.
 pub const EMPTY: &str = include_str!("empty.txt");
+/// Likewise.
+pub const CORNERS: &str = include_str!("corners.txt");
 const RUNS: usize = 100;
 
 #[derive(Args)]
@@ -93,7 +95,10 @@ impl Settings {
             Check::Huge => ops.map(|&(name, _)| Ok((name, Selftest::of_huge(listed(HUGE, name)?)))).collect(),
             Check::Empty => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(EMPTY, name)?)))).collect(),
             Check::Spread => Ok(vec![("some ops", Selftest::of(oxidnn_ops::huge_cases()?))]),
-            _ => ops.map(|&(name, generator)| Ok((name, random(generator)?))).collect(),
+            Check::Results | Check::Special => {
+                ops.map(|&(name, generator)| Ok((name, random(generator)?.and(listed(CORNERS, name)?)))).collect()
+            }
+            Check::Repeat | Check::Memory => ops.map(|&(name, generator)| Ok((name, random(generator)?))).collect(),
         };
         let part = |(name, mut test): (_, Selftest)| {
             test.solutions_per_solver = self.configs.map_or(usize::MAX, |configs| configs as usize);

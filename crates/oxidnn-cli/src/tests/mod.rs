@@ -10,7 +10,7 @@ use oxidnn_core::plan::Case;
 use oxidnn_ops::OPS;
 
 use crate::driver::{Job, Switches};
-use crate::selftest::{EMPTY, HUGE, listed};
+use crate::selftest::{CORNERS, EMPTY, HUGE, listed};
 
 /// Without the program's name.
 fn words(command: &str) -> Vec<String> {
@@ -77,5 +77,29 @@ fn every_portable_gpu_solver_takes_empty_tensors() {
     match oxidnn_emulator::open(32, folder.path()) {
         Ok(emulator) => test.run(&emulator).unwrap().assert_passed(),
         Err(why) => oxidnn_check::skip("empty tensors on the emulator", &why),
+    }
+}
+
+/// Each copy of a case gets its special values in other places.
+fn check_corners(device: &Device) {
+    let corners = Vec::from_iter(OPS.iter().flat_map(|(name, _)| listed(CORNERS, name).ok().unwrap()));
+    let mut test = Selftest::of((0..8).flat_map(|_| corners.clone()).collect());
+    test.solutions_per_solver = 1;
+    test.run(device).unwrap().assert_passed();
+    test.run_on_special_values(device).unwrap().assert_passed();
+}
+
+#[test]
+fn corner_cases_are_right_on_the_cpu() {
+    check_corners(&cpu());
+}
+
+#[test]
+#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+fn corner_cases_are_right_on_the_portable_gpu_solvers() {
+    let folder = tempfile::tempdir().unwrap();
+    match oxidnn_emulator::open(32, folder.path()) {
+        Ok(emulator) => check_corners(&emulator),
+        Err(why) => oxidnn_check::skip("corner cases on the emulator", &why),
     }
 }

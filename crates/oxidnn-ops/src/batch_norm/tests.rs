@@ -35,7 +35,7 @@ fn a_large_mean_and_millions_of_values_leave_the_variance_accurate() {
         for candidate in Survey::of(&*case.problem, device.target()).candidates {
             let (label, mut trial) = (candidate.label(), trial());
             trial.run(&Plan::load(&case.problem, device, candidate).unwrap(), false).unwrap();
-            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} -S {label}", case.command());
+            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
         }
     }
 }

@@ -63,6 +63,7 @@ impl Stage {
     ) -> Self {
         let kernel = Kernel::new::<Params>(&SOURCE, "reduce", THREADS)
             .dtype("T", dtype)
+            .dtype("Real", accumulator(problem))
             .number("V", vector)
             .flag("ACROSS", across > 0 && vector > 1)
             .number("COMBINE", problem.op.combine() as usize)
@@ -96,9 +97,12 @@ struct Teams {
     estimate_us: f64,
 }
 
-/// What sums are kept in.
+/// What sums are kept in. The squares of fp32 and bf16 values can leave fp32's range although their norm does not.
 fn accumulator(problem: &Reduce) -> DType {
-    if problem.x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
+    match (problem.x.dtype(), problem.op) {
+        (DType::F64, _) | (DType::F32 | DType::BF16, ReduceOp::Norm2) => DType::F64,
+        _ => DType::F32,
+    }
 }
 
 pub fn solve(problem: &Reduce, gpu: &GpuInfo) -> Solutions {

@@ -12,7 +12,6 @@ enum Combine { ADD, MULTIPLY, LARGEST };
 enum Type { F32, F16, BF16, F64 };
 enum Step { MAGNITUDE = 1, NEGATE = 2, SQUARE = 4, IGNORE_NAN = 8, ROOT = 16, JOIN = 32 };
 
-using Real = Either<same<T, f64>, f64, f32>;
 constexpr int LOADS = V * sizeof(T) == 16 ? 4 : 8, RESULTS = ACROSS ? V : 1;
 
 struct Params {
@@ -66,7 +65,8 @@ FN void finish(const Params& p, i64 y_offset, i64 index_offset, Partial partial)
     if (p.index_bytes == 8) static_cast<u64*>(p.indices)[index_offset] = partial.place();
     if (!p.y) return;
     const Real value = COMBINE == ADD && p.steps & ROOT ? sqrt(partial.value) : partial.value;
-    if (same<Real, f64> || p.y_type == F32) blend<Real>(p, y_offset, value);
+    if (same<Real, f64> && p.y_type == F64) blend<f64>(p, y_offset, value);
+    else if (p.y_type == F32) blend<f32>(p, y_offset, value);
     else if (p.y_type == F16) blend<f16>(p, y_offset, value);
     else blend<bf16>(p, y_offset, value);
 }

@@ -179,7 +179,7 @@ impl Run<'_> {
                 (*slope, *lift) =
                     ((factor * *inv_std * weighted) as f32, (factor * (plain - *drift * *inv_std * weighted)) as f32);
                 set(dbias, place, plain);
-                set(dscale, place, weighted);
+                set(dscale, place, if count == 0.0 { 0.0 } else { weighted });
             }
         }
         self.sweep_tile(Sweep::Write, &range, &features);

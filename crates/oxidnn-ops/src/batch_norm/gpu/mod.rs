@@ -232,7 +232,7 @@ impl Sweeps {
             frozen: problem.statistics().is_frozen().into(),
             epsilon: call.scalars.float("epsilon") as f32,
             momentum: if values == 0.0 { 0.0 } else { call.scalars.float("momentum") as f32 },
-            per_value: 1.0 / values.max(1.0),
+            per_value: if values == 0.0 { 0.0 } else { 1.0 / values },
             unbias: values / (values - 1.0).max(1.0),
             activation: layer.activation.with(call.scalars).parameters,
             walks: tensors.map(|tensor| problem.walks(&tensor.map_or(layer.x, |(_, desc)| desc))),

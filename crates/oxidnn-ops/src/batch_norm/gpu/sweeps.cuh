@@ -210,7 +210,7 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
             }
         };
         if (!sum(SUM, totals, terms)) return;
-        const f32 dbias = totals.first, dscale = inv_std * (totals.second - drift * dbias);
+        const f32 dbias = totals.first, dscale = p.per_value == 0 ? 0 : inv_std * (totals.second - drift * dbias);
         line.slope = -line.gain * inv_std * dscale * p.per_value;
         line.lift = -line.gain * dbias * p.per_value - line.slope * drift;
         if (writes) p.dscale.set(feature, dscale), p.dbias.set(feature, dbias);

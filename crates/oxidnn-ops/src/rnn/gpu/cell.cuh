@@ -42,6 +42,10 @@ struct Unit {
     // The step that comes `index`-th.
     FN int step(int index) const { return direction == BACKWARD ? index : sweep.rows.steps - 1 - index; }
 
+    // The gradient that the step before the `index`-th sent through R. If the sample had no such step, its zeros may
+    // have met a NaN there.
+    FN f32 received(f32 sum, int index, int length) const { return !BACKWARD || !HAS_STATE || u32(step(index - 1)) < u32(length) ? sum : 0; }
+
     FN State first_state() const {
         const auto read = [&](const T* from) { return from && exists() ? convert<f32>(from[i64(sample) * units() + unit]) : 0; };
         return {HAS_STATE ? read(tensors.first[0]) : 0, HAS_C ? read(tensors.first[1]) : 0};

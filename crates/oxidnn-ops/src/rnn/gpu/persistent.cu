@@ -195,6 +195,7 @@ KERNEL(rnn_persistent, Params, p) {
             if (!is_busy(i)) continue;
             f32 sums[SUMS];
             product.total(cell(i), sums);
+            sums[0] = unit(i).received(sums[0], index, larger(lengths[i], 0));
             results[i] = advance(states[i], sums, inputs[i], biases[i], step < lengths[i]);
             send(index + 1, i, results[i]);
         }
@@ -206,6 +207,6 @@ KERNEL(rnn_persistent, Params, p) {
     UNROLL for (int i = 0; i < CELLS; i++) {
         f32 sums[SUMS];
         product.total(cell(i), sums);
-        if (lengths[i] >= 0) unit(i).finish(states[i], sums[0]);
+        if (lengths[i] >= 0) unit(i).finish(states[i], unit(i).received(sums[0], rows.steps, lengths[i]));
     }
 }

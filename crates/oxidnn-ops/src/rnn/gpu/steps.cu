@@ -135,6 +135,7 @@ KERNEL(rnn_step, Params, p) {
         const i64 slot = i64(direction) * batch + unit.sample;
         f32 sums[SUMS];
         UNROLL for (int gate = 0; gate < SUMS; gate++) sums[gate] = products[cell / UNITS][gate * UNITS + cell % UNITS];
+        sums[0] = unit.received(sums[0], p.index, sweep.rows.length(unit.sample));
         State state = p.index < 0 ? unit.first_state() : p.states[slot * units + unit.unit];
         Results results = {};
         if (is_step) {

@@ -21,7 +21,7 @@ FN void run_pass(Worker& worker, Tile& tile, const int (&at)[4], int tap_z, int 
     const int top = BY_ROWS ? source_in_pass(p, 1, at[2], tap_y) : Down::origin(at[2], p.pad[1]), left = Across::origin(at[3], p.pad[2]);
     if (u32(z) >= u32(p.source_length[0]) || (BY_ROWS && u32(top) >= u32(p.source_length[1]))) return;
     if (KIND != WEIGHTS && PASSES) worker.load_filter(tap_z, tap_y);
-    worker.correlate(tile, [&](int y, int x) {
+    worker.correlate(tile, at, [&](int y, int x) {
         const bool exists = u32(top + y) < u32(p.source_length[1]) && u32(left + x) < u32(p.source_length[2]);
         return load_or_zero(p.source.at(p.source.strides.of({at[0], z, top + y, left + x}), worker.channel), exists);
     });

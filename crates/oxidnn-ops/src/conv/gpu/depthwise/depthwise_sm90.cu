@@ -66,7 +66,7 @@ KERNEL(depthwise_sm90, StagedParams, params) {
                     UNROLL for (int j = 0; j < TILE_X; j++) tile[i][j] = load_or_zero(dy + (i * FACTOR_ROW + j) * CHANNELS);
             }
             const In* const source = stage + ((image * params.source_rows + y * STEP_Y) * SOURCE_ROW + x * STEP_X) * CHANNELS;
-            worker.correlate(tile, [&](int dy, int dx) { return load_or_zero(source + ((dy - Down::FIRST) * SOURCE_ROW + dx - Across::FIRST) * CHANNELS); });
+            worker.correlate(tile, at, [&](int dy, int dx) { return load_or_zero(source + ((dy - Down::FIRST) * SOURCE_ROW + dx - Across::FIRST) * CHANNELS); });
             if (KIND != WEIGHTS) worker.store_tile(tile, at);
         }
         __syncthreads();

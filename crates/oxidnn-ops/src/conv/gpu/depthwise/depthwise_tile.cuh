@@ -5,7 +5,8 @@
 //          and dilation cost nothing, and the strided data gradient multiplies no zeros.
 // Filter   TAPS_Y x TAPS_X taps stay in registers while the thread goes from tile to tile.
 // Weights  The same loop with the roles turned: the filter's registers hold the sums. A block adds its threads' sums,
-//          and depthwise_combine.cu adds the blocks', both in a fixed order.
+//          and depthwise_combine.cu adds the blocks', both in a fixed order. Where a tile OVERHANGS the gradient it
+//          multiplies nothing, since zero times a NaN would spoil taps that the NaN never meets.
 #pragma once
 #include "depthwise.cuh"
 
@@ -79,22 +80,24 @@ struct Worker {
     }
 
     // `source_at(y, x)` gives the source's pixel at that distance from the tile's origin.
-    template <class Source> FN void correlate(Tile& tile, Source source_at) {
+    template <class Source> FN void correlate(Tile& tile, const int (&at)[4], Source source_at) {
+        const int rows = OVERHANGS_Y ? p.target_length[1] - at[2] : TILE_Y, columns = OVERHANGS_X ? p.target_length[2] - at[3] : TILE_X;
         for_constants<Down::FIRST, Down::LAST + 1>([&](auto y) {
             Values line[Across::LAST - Across::FIRST + 1];
             UNROLL for (int x = Across::FIRST; x <= Across::LAST; x++) line[x - Across::FIRST] = source_at(y.value, x);
             for_constants<0, TILE_Y>([&](auto i) {
                 constexpr int r = Down::tap(decltype(i)::value, decltype(y)::value);
-                if constexpr (r >= 0) correlate_row(tile[i.value], filter[r], line);
+                if constexpr (r >= 0)
+                    if (i.value == 0 || i.value < rows) correlate_row(tile[i.value], columns, filter[r], line);
             });
         });
     }
 
-    static FN void correlate_row(Values* outputs, Values* taps, const Values* line) {
+    static FN void correlate_row(Values* outputs, int columns, Values* taps, const Values* line) {
         UNROLL for (int s = 0; s < TAPS_X; s++)
             UNROLL for (int j = 0; j < TILE_X; j++) {
                 const int x = Across::source(j, s);
-                if (x == Across::NONE) continue;
+                if (x == Across::NONE || (j > 0 && j >= columns)) continue;
                 UNROLL for (int v = 0; v < VECTOR; v++) {
                     if (KIND == WEIGHTS) taps[s][v] += line[x - Across::FIRST][v] * outputs[j][v];
                     else outputs[j][v] += line[x - Across::FIRST][v] * taps[s][v];

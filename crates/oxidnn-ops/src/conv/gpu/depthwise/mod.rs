@@ -196,12 +196,13 @@ impl Launches {
     /// `main` has its own settings, and gets those of `depthwise_tile.cuh` here.
     fn new(layer: &Layer, tile: Tile, grid: Grid, mut main: Kernel) -> Self {
         let names = [
-            ["TILE_Y", "TAPS_Y", "STRIDE_Y", "DILATION_Y", "SHIFT_Y"],
-            ["TILE_X", "TAPS_X", "STRIDE_X", "DILATION_X", "SHIFT_X"],
+            ["TILE_Y", "TAPS_Y", "STRIDE_Y", "DILATION_Y", "SHIFT_Y", "OVERHANGS_Y"],
+            ["TILE_X", "TAPS_X", "STRIDE_X", "DILATION_X", "SHIFT_X", "OVERHANGS_X"],
         ];
         for (axis, length, names) in [(1, tile.down, names[0]), (2, tile.across, names[1])] {
             let (taps, AxisGeometry { stride, dilation, .. }) = layer.held(axis);
-            let numbers = [length, taps, stride, dilation, layer.shift(axis)];
+            let overhangs = layer.is_weights() && !layer.of.axes[axis].target.is_multiple_of(length);
+            let numbers = [length, taps, stride, dilation, layer.shift(axis), overhangs.into()];
             main = names.into_iter().zip(numbers).fold(main, |kernel, (name, number)| kernel.number(name, number));
         }
         let largest = grid.counts.iter().product::<usize>() + grid.parts * THREADS;
