@@ -128,6 +128,11 @@ impl Problem for ConvNorm {
     }
 
     /// The norm is folded into one factor and one offset, whose infinities cancel.
+    /// Without packing, the folded coefficients have nowhere else to go.
+    fn always_needs_workspace(&self) -> bool {
+        !self.constant
+    }
+
     fn leeway(&self, input: &str) -> Leeway {
         if ["x", "w", "residual"].contains(&input) { self.fused.leeway(input) } else { Leeway::Infinities }
     }

@@ -42,10 +42,9 @@ template <class Total, int N> struct Inbox {
     static FN u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
 
     FN void open() {
-        if (threadIdx.x == 0) {
-            asm volatile("mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                         "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)), "n"(int(sizeof(totals))) : "memory");
-        }
+        if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)) : "memory");
+        __syncwarp();
+        if (threadIdx.x == 0) asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(&barrier)), "n"(int(sizeof(totals))) : "memory");
         asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
     }
 
