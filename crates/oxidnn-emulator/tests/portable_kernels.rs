@@ -12,8 +12,9 @@ use oxidnn_core::device::Device;
 use oxidnn_core::{Error, Result};
 use oxidnn_ops::OPS;
 
-/// Compiling takes most of the time, and nearly every case needs kernels of its own.
-const CASES: usize = 10;
+/// Besides those that it takes to reach every kernel. Compiling takes most of the time, and nearly every case needs
+/// kernels of its own. `OXIDNN_CASES` asks for more.
+const CASES: usize = 5;
 /// A second or so of emulation.
 const MOST_FLOPS: f64 = 2e7;
 
