@@ -101,7 +101,11 @@ BAD_ARRAYS = {
     "stride": (lambda: oxidnn.conv(X, X, stride=-1), ValueError, "stride"),
     "activation": (lambda: oxidnn.conv(X, X, activation="swish"), ValueError, "one of relu"),
     "shape": (lambda: oxidnn.conv_backward_data(X, X, (1, -2)), ValueError, "negative"),
-    "seed": (lambda: oxidnn.dropout(X, 0.5, seed=-1), ValueError, r"seed and the offset must be from 0 to 2\^64 - 1, got -1"),
+    "seed": (
+        lambda: oxidnn.dropout(X, 0.5, seed=-1),
+        ValueError,
+        r"seed and the offset must be from 0 to 2\^64 - 1, got -1",
+    ),
     "memory": (lambda: oxidnn.softmax(np.broadcast_to(X, (1 << 40, 2, 5))), MemoryError, "bytes are needed"),
     "gradient": (lambda: oxidnn.softmax(torch.ones(2, requires_grad=True)), BufferError, "require gradient"),
     "negated": (lambda: oxidnn.softmax(torch.ones(2, dtype=torch.cfloat).conj().imag), ValueError, "resolve_neg"),
