@@ -103,7 +103,8 @@ def oxidnn(*words: str, text: str = "") -> str:
 def flags_of(*words: str) -> Iterator[str]:
     name, section = " ".join(("oxidnn", *words)), ""
     yield name
-    for line in oxidnn(*words, "--help").splitlines():
+    # The long form of the help puts a flag's text and its default on lines of their own.
+    for line in re.sub(r"\s*\n {10}", " ", oxidnn(*words, "--help")).splitlines():
         if flag := re.match(r" +(?:(-\S), )?(--\S+)( <)?", line):
             default = "".join(re.findall(r" \[default: .*?]$", line))
             yield f"{name} {flag[2]}{' VALUE' if flag[3] else ''}{default}"

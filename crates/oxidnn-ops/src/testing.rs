@@ -7,8 +7,9 @@ use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 
 use crate::{Generator, OPS};
 
-/// Checks every solution of `count` random problems on each instruction set that this CPU has.
+/// Checks every solution of `count` random problems, or of `OXIDNN_CASES`, on each instruction set that this CPU has.
 pub fn check_every_cpu_solution(generator: Generator, count: usize) {
+    let count = std::env::var("OXIDNN_CASES").map_or(count, |count| count.parse().unwrap());
     for isa in Isa::available() {
         // An odd thread count, so that work never splits evenly by luck.
         let options = DeviceOptions { threads: Some(3), isa: Some(isa), ..Default::default() };

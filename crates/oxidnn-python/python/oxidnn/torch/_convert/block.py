@@ -47,7 +47,8 @@ class Block:
 
     def _train(self, *inputs: Any) -> Tensor | None:
         """The usual training step by a short way, or `None` if anything is unusual."""
-        tensors, settings, counters = list(inputs), [], []
+        tensors, counters = list(inputs), []
+        settings: list[Hashable] = []
         for conv, norm in self.layers:
             if not norm.training or not norm.track_running_stats or norm.momentum is None:
                 return None

@@ -67,8 +67,10 @@ class _Tape:
         sums = run(conv.function, x, w, None, *geometry)
         if sums.numel() == sums.shape[1]:
             raise ArgumentError("Expected more than 1 value per channel when training")
-        y: Tensor
-        y, *saved = run(train_in_place.function, sums, scale, bias, residual, *running, momentum, *norm)[:3]
+        results: tuple[Tensor, ...] = run(
+            train_in_place.function, sums, scale, bias, residual, *running, momentum, *norm
+        )
+        y, *saved = results[:3]
         if not self.wanted.isdisjoint(map(id, (x, residual, weight, scale, bias))):
             self.wanted.add(id(y))
             # Without an activation, the residual's gradient is dy itself.
