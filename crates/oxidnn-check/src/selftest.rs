@@ -144,9 +144,11 @@ impl Selftest {
         load_kernels(device, own.chain(references.iter().flat_map(|it| it.kernels())).chain(&helpers))
     }
 
-    /// Every third case takes its answers from the GPU reference, which checks that one too.
+    /// Every third case takes its answers from the GPU reference, which checks that one too. So does a case for which
+    /// the host would have to copy gigabytes of gaps.
     fn reference(&self, index: usize) -> Reference {
-        if index.is_multiple_of(3) && !self.is_huge { Reference::Gpu } else { Reference::Cpu }
+        let is_spread = self.cases[index].problem.operands().iter().any(|it| it.desc.span_bytes() > 1 << 30);
+        if (index.is_multiple_of(3) || is_spread) && !self.is_huge { Reference::Gpu } else { Reference::Cpu }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Runs every op's portable GPU solvers against its reference, at both warp widths.
 //!
-//! `OXIDNN_OPS=a,b` limits this to some ops, `OXIDNN_CASES=n` takes more cases of each, and `--nocapture` shows what ran.
+//! `OXIDNN_OPS=a,b` limits this to some ops, `OXIDNN_EMULATED_CASES=n` takes more cases of each, as CI does, and
+//! `--nocapture` shows what ran.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 use std::fs;
@@ -13,7 +14,7 @@ use oxidnn_core::{Error, Result};
 use oxidnn_ops::OPS;
 
 /// Besides those that it takes to reach every kernel. Compiling takes most of the time, and nearly every case needs
-/// kernels of its own. `OXIDNN_CASES` asks for more.
+/// kernels of its own.
 const CASES: usize = 5;
 /// A second or so of emulation.
 const MOST_FLOPS: f64 = 2e7;
@@ -40,7 +41,7 @@ fn check(test: &Selftest, device: &Device, stress: Stress) -> Result<Summary> {
 fn run_every_op(warp: usize, stress: Stress) {
     let Some(device) = open(warp, env!("CARGO_TARGET_TMPDIR").as_ref()) else { return };
     let wanted = |op: &str| std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op));
-    let count = std::env::var("OXIDNN_CASES").map_or(CASES, |count| count.parse().unwrap());
+    let count = std::env::var("OXIDNN_EMULATED_CASES").map_or(CASES, |count| count.parse().unwrap());
     let mut failures = Vec::new();
     for &(name, generator) in OPS.iter().filter(|(name, _)| wanted(name)) {
         let start = Instant::now();

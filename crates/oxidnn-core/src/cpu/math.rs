@@ -134,12 +134,11 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / a.mul_add(b, 1.0)
 }
 
-/// sigmoid(x) sigmoid(-x), which is its slope.
+/// sigmoid(x) sigmoid(-x), which is its slope. It keeps subnormal values, since tanh's slope is four times as large.
 #[inline(always)]
 pub fn sigmoid_slope(x: f32) -> f32 {
-    let (a, b) = exp_factors(-x.abs());
-    let sum = a.mul_add(b, 1.0);
-    a * b / (sum * sum)
+    let e = exp(-x.abs());
+    e / ((1.0 + e) * (1.0 + e))
 }
 
 /// 1 - erf(x), with its relative accuracy kept in the tail.

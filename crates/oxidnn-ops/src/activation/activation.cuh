@@ -45,9 +45,9 @@ FN f32 tanh_softplus(f32 x) {
     return n * fast_reciprocal(n + 2);
 }
 
-// sigmoid(x) (1 - sigmoid(x)), without the cancellation.
+// sigmoid(x) (1 - sigmoid(x)), without the cancellation. It keeps subnormal values, since tanh's slope is four times as large.
 FN f32 sigmoid_slope(f32 x) {
-    const f32 e = quick_exp(-fabsf(x));
+    const f32 e = exp2f(fabsf(x) * -1.44269504f);
     return e * fast_reciprocal((1 + e) * (1 + e));
 }
 

@@ -6,6 +6,11 @@ use super::{Form, NUMBERS, Rule, TENSORS};
 
 const ROUNDOFF: f64 = Expected::ROUNDOFF;
 
+/// The unscaled gradient and the second moment overflow where fp32 does, as PyTorch's do.
+fn in_range(value: f64) -> f64 {
+    if (value as f32).is_infinite() { value * f64::INFINITY } else { value }
+}
+
 pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> Oracle<'_> {
     let [lr, beta1, beta2, eps, decay] =
         ["lr", "beta1", "beta2", "eps", "weight_decay"].map(|it| inputs.scalars.float(it));
@@ -23,7 +28,7 @@ pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> O
         if skips {
             return Expected::exactly(old[TENSORS[..5].iter().position(|known| *known == name).unwrap_or(0)]);
         }
-        let grad = if maximize { -grad } else { grad } / scale.unwrap_or(1.0);
+        let grad = in_range(if maximize { -grad } else { grad } / scale.unwrap_or(1.0));
         let penalty = if form == Form::Adam && decay != 0.0 { decay * param } else { 0.0 };
         let (grad, grad_size) = (grad + penalty, grad.abs() + penalty.abs());
         let m = Expected {
@@ -31,7 +36,7 @@ pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> O
             slack: 8.0 * ROUNDOFF * (beta1 * m.abs() + (1.0 - beta1) * grad_size),
         };
         let v = Expected {
-            value: beta2 * v + (1.0 - beta2) * grad * grad,
+            value: in_range(beta2 * v + (1.0 - beta2) * grad * grad),
             slack: 14.0 * ROUNDOFF * (beta2 * v.abs() + (1.0 - beta2) * grad_size * grad_size),
         };
         let used =

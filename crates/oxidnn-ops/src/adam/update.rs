@@ -16,7 +16,7 @@ static SOURCE: SourceFile = source_file!("update.cu", map::SOURCE);
 pub struct Values {
     lr: f32,
     eps: f32,
-    /// Each beta, one minus it, and its logarithm. That is minus infinity where there is no bias to correct.
+    /// Each beta, one minus it, and its logarithm.
     betas: [[f32; 3]; 2],
     /// Unless a tensor holds it.
     step: f32,
@@ -27,6 +27,7 @@ pub struct Values {
     after: f32,
     /// Not zero if epsilon is added to the corrected root.
     corrects_eps: u32,
+    corrects_bias: u32,
 }
 
 impl Pointwise for Adam {
@@ -47,7 +48,7 @@ impl Pointwise for Adam {
         Self::check(scalars)?;
         let (lr, decay) = (scalars.float("lr"), scalars.float("weight_decay"));
         let decay_in = |form| if form == self.rule.form { decay } else { 0.0 };
-        let beta = |beta: f64| [beta, 1.0 - beta, if self.rule.correct_bias { beta.ln() } else { f64::NEG_INFINITY }];
+        let beta = |beta: f64| [beta, 1.0 - beta, beta.ln()];
         Ok(Values {
             lr: lr as f32,
             eps: scalars.float("eps") as f32,
@@ -58,6 +59,7 @@ impl Pointwise for Adam {
             before: (1.0 - lr * decay_in(Form::AdamW)) as f32,
             after: (1.0 - lr * decay_in(Form::Transformers)) as f32,
             corrects_eps: (self.rule.form != Form::Transformers).into(),
+            corrects_bias: self.rule.correct_bias.into(),
         })
     }
 
@@ -75,17 +77,20 @@ impl Pointwise for Adam {
             return grad.copy_from_slice(param);
         }
         let step = if has_step { done[0] + 1.0 } else { it.step };
-        let [first, second] = it.betas.map(|[.., log]| -exp_m1(step * log));
+        let [first, second] = it.betas.map(|[.., log]| if it.corrects_bias != 0 { -exp_m1(step * log) } else { 1.0 });
         let (size, eps) =
             (it.lr * second.sqrt() / first, if it.corrects_eps != 0 { it.eps * second.sqrt() } else { it.eps });
-        let (unscale, [[beta1, rest1, _], [beta2, rest2, _]]) =
-            (it.sign / if has_scale { scale[0] } else { 1.0 }, it.betas);
+        let (scale, [[beta1, rest1, _], [beta2, rest2, _]]) = (has_scale.then(|| scale[0]), it.betas);
         let (amsgrad, it) = (self.tensors[4].is_some(), *it);
         let length = param.len();
         let [param, m, v, grad, most] = [param, m, v, grad, most].map(|values| &mut values[..length]);
         dispatch!(*isa, |_simd| {
+            // The reciprocal of a scale that has shrunk far enough would be infinite.
+            if let Some(scale) = scale {
+                grad.iter_mut().for_each(|grad| *grad /= scale);
+            }
             for i in 0..length {
-                let g = unscale * grad[i] + if it.penalty != 0.0 { it.penalty * param[i] } else { 0.0 };
+                let g = it.sign * grad[i] + if it.penalty != 0.0 { it.penalty * param[i] } else { 0.0 };
                 (m[i], v[i]) = (beta1 * m[i] + rest1 * g, beta2 * v[i] + rest2 * g * g);
             }
             for i in 0..length {

@@ -48,14 +48,15 @@ fn normaliser(row: &[f32]) -> f32 {
 #[inline(always)]
 fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> f64 {
     let skips = |state: usize| state % 2 == 1 && state > 1 && path[state] != path[state - 2];
-    let skip_costs = Vec::from_iter((0..path.len()).map(|state| if skips(state) { 0.0 } else { f64::NEG_INFINITY }));
+    let may_skip = Vec::from_iter((0..path.len()).map(skips));
     // Two states that are never reached stand before the first.
     let mut reached = vec![f64::NEG_INFINITY; path.len() + 2];
     reached[2] = 0.0;
     for (arrivals, emissions) in arrivals.chunks_mut(path.len()).zip(emissions.chunks(path.len())) {
-        let sources = reached[2..].iter().zip(&reached[1..]).zip(reached.iter().zip(&skip_costs));
-        for (arrival, ((&stay, &advance), (skip, cost))) in arrivals.iter_mut().zip(sources) {
-            *arrival = log_sum_exp(stay, advance, skip + cost);
+        let sources = reached[2..].iter().zip(&reached[1..]).zip(reached.iter().zip(&may_skip));
+        for (arrival, ((&stay, &advance), (&skip, &allowed))) in arrivals.iter_mut().zip(sources) {
+            // Adding minus infinity would let a NaN through.
+            *arrival = log_sum_exp(stay, advance, if allowed { skip } else { f64::NEG_INFINITY });
         }
         reached[2..].iter_mut().zip(arrivals.iter().zip(emissions)).for_each(|(to, (a, &e))| *to = a + f64::from(e));
     }

@@ -45,7 +45,8 @@ impl Sample {
                 beta[back][state] = log_sum_exp(after.map(|to| emission(back, to) + beta[back + 1][to]));
             }
         }
-        let loss = -beta[0][0];
+        // From alpha, as in PyTorch. Beta would differ in which NaN it meets.
+        let loss = -log_sum_exp(alpha[steps][states.saturating_sub(2)..].iter().copied());
         if loss == f64::INFINITY {
             let (loss, fault) = setup.when_infeasible();
             return Self { loss: Expected::exactly(loss.into()), fault, steps: Vec::new() };

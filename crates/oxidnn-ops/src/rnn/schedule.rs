@@ -133,7 +133,10 @@ impl Schedule {
     fn backward_data(&mut self) -> Result<()> {
         let options = self.problem.options;
         let (mut dy, dx) = (self.operand("dy", 0, options.output_width()), self.operand("dx", 0, options.input));
-        let between = if options.layers > 1 { self.allocate(dy.dtype, dy.columns) } else { dx };
+        let between = if options.layers > 1 { self.allocate(DType::F32, dy.columns) } else { dx };
+        if self.problem.swept_gradient_dtype() != dy.dtype {
+            self.transfer(std::mem::replace(&mut dy, between), between, false, None);
+        }
         for layer in (0..options.layers).rev() {
             self.tasks.push(Task::Sweep { layer, input: dy, output: None });
             dy = if layer > 0 { between } else { dx };
@@ -147,6 +150,10 @@ impl Schedule {
             if self.problem.dropout && layer > 0 {
                 self.transfer(dy, dy, false, Some(layer));
             }
+        }
+        if self.problem.sequences.has_padding() && !options.skip_input {
+            // The deltas of padding are zero, but zero times an infinite weight is not.
+            self.transfer(dx, dx, false, None);
         }
         Ok(())
     }
@@ -241,7 +248,7 @@ impl Schedule {
             from_pitch: from.pitch,
             fold: from.columns.div_ceil(to.columns),
             adds: adds.into(),
-            widens: (to.dtype != from.dtype).into(),
+            are_wide: [from, to].map(|it| (it.dtype != self.problem.dtype).into()),
         };
         self.tasks.push(Task::Transfer { from, to, shape, mask });
     }

@@ -4,7 +4,6 @@ use oxidnn_core::Result;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Scalars};
-use oxidnn_core::tensor::DType;
 
 use super::tape::Tape;
 use super::{RnnParameter, RnnPass, RnnProblem, SequenceLayout};
@@ -190,14 +189,8 @@ pub struct TransferShape {
     pub from_pitch: usize,
     pub fold: usize,
     pub adds: u32,
-    /// Whether `to` is fp32 rather than of the problem's type.
-    pub widens: u32,
-}
-
-impl TransferShape {
-    pub fn written_dtype(&self, dtype: DType) -> DType {
-        if self.widens != 0 { DType::F32 } else { dtype }
-    }
+    /// Whether `from` and `to` are fp32 rather than of the problem's type.
+    pub are_wide: [u32; 2],
 }
 
 /// The device's side of a schedule. Each `unsafe` method needs what `Solution::run` needs, and valid addresses in its

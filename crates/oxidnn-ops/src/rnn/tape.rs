@@ -11,6 +11,8 @@
 //! GRU      the 3 gates, the new gate's R h + b, h               W x, R h
 //! ```
 
+use oxidnn_core::tensor::DType;
+
 use super::{RnnCell, RnnOptions};
 
 /// Columns and offsets, in elements. `sweep.cuh` has a mirror, and `persistent.cu` works them out as constants.
@@ -42,6 +44,12 @@ impl Tape {
 }
 
 impl super::RnnProblem {
+    /// The type of the gradient that a backward sweep reads. Between layers it stays fp32: it often nearly cancels against
+    /// what comes from the next step, and its rounding would then be most of the result.
+    pub(super) fn swept_gradient_dtype(&self) -> DType {
+        if self.options.layers > 1 { DType::F32 } else { self.dtype }
+    }
+
     /// Where the records of one direction of one layer start in `reserve`.
     pub(super) fn records_at(&self, layer: usize, direction: usize) -> usize {
         (layer * self.options.directions + direction) * self.sequences.rows() * Tape::new(&self.options).record_width

@@ -4,6 +4,6 @@ mod conv;
 mod fp32_accuracy;
 mod fusion;
 mod names;
-mod pool_and_reduce;
+mod rare_values;
 mod raw;
 mod rnn;

@@ -13,6 +13,7 @@ mod part;
 use oxidnn_core::cpu::{CpuInfo, Floats, gemm, with_scratch};
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::plan::{Call, Solutions};
+use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, dispatch};
 
 use super::sweep::{Engine, Stage, Sweep, Transfer};
@@ -83,8 +84,8 @@ impl Engine for Cpu {
 
     unsafe fn transfer(&self, problem: &RnnProblem, call: &Call, transfer: &Transfer) -> Result<()> {
         let Transfer { dropout, shape, .. } = transfer;
-        let from = Floats { data: transfer.from, dtype: problem.dtype };
-        let to = Floats { data: transfer.to, dtype: shape.written_dtype(problem.dtype) };
+        let [read, written] = shape.are_wide.map(|is_wide| if is_wide != 0 { DType::F32 } else { problem.dtype });
+        let (from, to) = (Floats { data: transfer.from, dtype: read }, Floats { data: transfer.to, dtype: written });
         let (columns, period) = (shape.columns, shape.columns.min(shape.from_pitch));
         call.pool().for_each_range(shape.count, 8192usize.div_ceil(columns), |rows| {
             with_scratch([columns, period], |[sums, values]| {

@@ -324,7 +324,8 @@ impl Part<'_> {
     unsafe fn backward(&mut self, cells: &mut Cells, sample: usize, row: usize, run: Range<usize>, is_active: bool) {
         let (Lane { problem, sweep, direction, .. }, Share { stage, units, .. }) = (self.lane, self.share);
         let (options, tape, count, unit) = (&problem.options, &sweep.tape, run.len(), self.units.start + run.start);
-        let [records, deltas, dy] = [self.tensors.records, self.tensors.deltas, sweep.input].map(|it| self.floats(it));
+        let [records, deltas] = [self.tensors.records, self.tensors.deltas].map(|it| self.floats(it));
+        let dy = Floats { data: sweep.input, dtype: problem.swept_gradient_dtype() };
         let (record, delta) = (row * tape.record_width + unit, row * tape.delta_width + unit);
         let (gate_at, own) = (&sweep.gate_at[..options.gates()], sample * units + run.start);
         let [dh, dc] = self.memory.states.each_mut().map(|state| &mut state[own..][..count]);

@@ -21,7 +21,8 @@ FN f32 squash(f32 x) {
 // What a step reads, still unconverted so that the loads can stay in flight.
 struct Fetched {
     Either<BACKWARD, T, f32> gates[GATES];
-    T extra, previous, dy;
+    T extra, previous;
+    Gradient dy;
 };
 
 // What it writes. All zeros if the sample does not have the step.
@@ -74,7 +75,7 @@ struct Unit {
     template <class Read> FN void fetch(u32 row, Fetched& to, Read read) const {
         const i64 slot = row * sweep.direction_count + direction;
 #if BACKWARD
-        if (HAS_STATE) read(to.dy, static_cast<const T*>(sweep.input) + slot * units() + unit);
+        if (HAS_STATE) read(to.dy, static_cast<const Gradient*>(sweep.input) + slot * units() + unit);
         const T* gates = tensors.records + row * sweep.tape.record_width + unit;
         if (HAS_GATES && GATES > 1) read(to.extra, gates + GATES * sweep.hidden);
         if (CELL == GRU) read(to.previous, gates + sweep.tape.previous);

@@ -44,7 +44,8 @@ struct Gpu<S> {
 }
 
 fn solutions<S: Sweeper>(problem: &RnnProblem, gpu: &GpuInfo, sweepers: impl IntoIterator<Item = S>) -> Solutions {
-    let transfers = problem.dropout || problem.options.skip_input || problem.sequences.has_padding();
+    let widens = problem.pass == RnnPass::BackwardData && problem.swept_gradient_dtype() != problem.dtype;
+    let transfers = widens || problem.dropout || problem.options.skip_input || problem.sequences.has_padding();
     let table = || Kernel::new::<TableParams>(&TABLE, "rnn_table", 256).number("ENTRIES", TABLE_ENTRIES);
     let engine = |sweeper| Gpu {
         sweeper,
@@ -56,10 +57,12 @@ fn solutions<S: Sweeper>(problem: &RnnProblem, gpu: &GpuInfo, sweepers: impl Int
 
 /// Gives a kernel the settings of `cell.cuh`.
 fn for_stage(kernel: Kernel, problem: &RnnProblem, stage: &Stage) -> Kernel {
+    let backward = problem.pass == RnnPass::BackwardData;
     kernel
         .dtype("T", problem.dtype)
+        .dtype("Gradient", if backward { problem.swept_gradient_dtype() } else { problem.dtype })
         .number("CELL", problem.options.cell as usize)
-        .flag("BACKWARD", problem.pass == RnnPass::BackwardData)
+        .flag("BACKWARD", backward)
         .flag("HAS_GATES", stage.has_gates)
         .flag("HAS_STATE", stage.has_state)
 }
@@ -93,7 +96,7 @@ impl<S: Sweeper> Engine for Gpu<S> {
     }
 
     unsafe fn transfer(&self, _: &RnnProblem, call: &Call, transfer: &Transfer) -> Result<()> {
-        let Some(kernel) = &self.transfer else { unreachable!("only dropout, skip mode and padding need transfers") };
+        let Some(kernel) = &self.transfer else { unreachable!("`solutions` foresees every transfer") };
         // SAFETY: the caller's promise.
         unsafe { kernel.launch_over(call.stream, transfer.shape.count * transfer.shape.columns, transfer) }
     }

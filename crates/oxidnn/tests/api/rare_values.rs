@@ -1,8 +1,6 @@
-//! Pooling and reductions on the values that random data never holds.
+//! Values that random data never holds.
 
-use oxidnn::{
-    Args, DType, Device, NanMode, Plan, PlanOptions, PoolMode, PoolOptions, Reduce, ReduceOp, Result, Tensor,
-};
+use oxidnn::*;
 
 const NAN: f32 = f32::NAN;
 const LOWEST: f32 = f32::NEG_INFINITY;
@@ -39,6 +37,45 @@ fn a_reduction_keeps_or_ignores_a_nan() -> Result<()> {
         let plan = Plan::new(&device, &least?.indices(indices.desc())?.forward()?, &PlanOptions::new())?;
         plan.run(Args::new().input("x", &x).output("y", &mut y).output("indices", &mut indices))?;
         assert_eq!((text(&y)?.as_str(), indices.to_vec::<i32>()?), (smallest, vec![place]));
+    }
+    Ok(())
+}
+
+/// A loss scaler that keeps finding infinities halves its scale without end. The right values are PyTorch's.
+#[test]
+fn adam_divides_by_a_subnormal_scale() -> Result<()> {
+    let device = Device::auto()?;
+    let vector = |values: &[f32]| Tensor::from_slice(&device, &[values.len()], values);
+    let (grad, scale) = (vector(&[0.0, 1e-12, 1.0])?, vector(&[1e-42])?);
+    let adam = Adam::new(grad.desc(), AdamForm::Adam)?.grad_scale(scale.desc()).step()?;
+    for options in [PlanOptions::new(), PlanOptions::new().solver("reference")] {
+        let [mut param, mut m, mut v] = [vector(&[1.0; 3])?, vector(&[0.0; 3])?, vector(&[0.0; 3])?];
+        let args = Args::new().output("param", &mut param).output("exp_avg", &mut m).output("exp_avg_sq", &mut v);
+        Plan::new(&device, &adam, &options)?.run(args.input("grad", &grad).input("grad_scale", &scale))?;
+        assert_eq!([text(&param)?, text(&v)?], ["[1.0, 1.0, NaN]", "[0.0, inf, inf]"]);
+    }
+    Ok(())
+}
+
+/// The right values are PyTorch's.
+#[test]
+fn a_nan_reaches_the_ctc_loss_only_if_its_state_can_reach_the_end() -> Result<()> {
+    let device = Device::auto()?;
+    let labels = Tensor::from_slice(&device, &[1, 3], &[1, 2, 3])?;
+    let [steps, count] = [Tensor::from_slice(&device, &[1], &[5])?, Tensor::from_slice(&device, &[1], &[3])?];
+    for (step, class, expected) in [(1, 3, "NaN"), (4, 1, "3.599")] {
+        let mut scores = [0.25f32.ln(); 20];
+        scores[4 * step + class] = NAN;
+        let x = Tensor::from_slice(&device, &[5, 1, 4], &scores)?;
+        let ctc = CtcLoss::new(x.desc(), labels.desc(), steps.desc(), count.desc())?.input(CtcInput::LogProbabilities);
+        for options in [PlanOptions::new(), PlanOptions::new().solver("reference")] {
+            let (mut y, mut status) =
+                (Tensor::zeros(&device, ctc.output_desc())?, Tensor::from_slice(&device, &[1], &[0])?);
+            let args = Args::new().input("x", &x).input("labels", &labels).input("input_lengths", &steps);
+            let args = args.input("label_lengths", &count).output("y", &mut y).output("status", &mut status);
+            Plan::new(&device, &ctc.forward()?, &options)?.run(args)?;
+            assert_eq!(format!("{:.3}", y.to_vec::<f32>()?[0]), expected);
+        }
     }
     Ok(())
 }
