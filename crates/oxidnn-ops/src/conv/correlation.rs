@@ -111,6 +111,12 @@ impl View {
         let aligned = self.alignment >= (vector * self.dtype.size()).min(VECTOR_BYTES);
         vector == 1 || (aligned && run.is_multiple_of(vector) && (0..5).all(fits))
     }
+
+    /// The most elements along `axis` that always make one aligned access, if they come in multiples of `unit` too.
+    pub fn longest_run(&self, axis: usize, unit: usize) -> usize {
+        let fits = |&run: &usize| unit.is_multiple_of(run) && self.has_vectors_of(axis, self.shape[axis], run);
+        [8, 4, 2].into_iter().find(fits).unwrap_or(1)
+    }
 }
 
 /// One spatial axis. In a phase, the `m`-th tap of the `j`-th position

@@ -15,6 +15,7 @@ impl Op for ConvProblem {
         Solver::gpu(1013, "thirds_sm90", gpu::sm90::thirds::solve),
         Solver::gpu(1014, "patches_sm90", gpu::sm90::patch::solve),
         Solver::gpu(1015, "nine_taps_sm90", gpu::sm90::nine_taps::solve),
+        Solver::gpu(1016, "depthwise_planes", gpu::depthwise::planar::solve),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm),
         Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve),

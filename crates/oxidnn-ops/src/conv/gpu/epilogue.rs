@@ -54,9 +54,13 @@ pub struct Epilogue {
 impl Epilogue {
     /// `digits` are the output's axes that number its rows.
     pub fn new(of: &Correlation, call: &Call, digits: [usize; 4]) -> Self {
-        let operand = |view: Option<View>| {
-            view.map(|view| Operand::new(call, &view, digits, column_axis(of))).unwrap_or_default()
-        };
+        Self::with_columns(of, call, digits, column_axis(of))
+    }
+
+    /// Likewise, with the columns along another axis.
+    pub fn with_columns(of: &Correlation, call: &Call, digits: [usize; 4], columns: usize) -> Self {
+        let operand =
+            |view: Option<View>| view.map(|view| Operand::new(call, &view, digits, columns)).unwrap_or_default();
         Self {
             operands: [Some(of.out), of.extras[0], of.extras[1], of.extras[2]].map(operand),
             limit: digits.map(|axis| of.out.shape[axis] as i32),

@@ -2,7 +2,8 @@
 //
 // Passes   A 3-D filter, or one too large for the registers (BY_ROWS), takes several passes over each tile.
 // Threads  Lanes run along the channels if those are contiguous; the rest of the block takes neighbouring tiles, whose
-//          halos then meet in L1.
+//          halos then meet in L1. If PLANAR, rows are contiguous: a tile is then about one vector wide, so that a warp's
+//          loads and stores cover whole rows, and its source comes in aligned runs of up to SOURCE_RUN pixels.
 // Traffic  DRAM: each tensor once. L1: (TILE + TAPS - 1) / TILE on each axis.
 // Bound    The latency of the loads, and their bounds checks.
 #include "depthwise_tile.cuh"
@@ -14,6 +15,35 @@ FN int source_in_pass(const Params& p, int axis, int position, int tap) {
     return p.stride[axis] == 1 ? distance : distance % p.stride[axis] ? -1 : distance / p.stride[axis];
 }
 
+#if PLANAR
+
+// The length of the shortest aligned run that holds both.
+FN constexpr int run_over(int low, int high) { return low == high ? 1 : 2 * run_over(low / 2, high / 2); }
+
+// Every line starts LEAD pixels into an aligned run. A row is whole runs, so each run lies either inside it or outside.
+FN void read_line(const Worker& worker, const int (&row)[3], int first, bool exists, Line& line) {
+    const Params& p = worker.p;
+    const In* const from = p.source.at(p.source.strides.of({row[0], row[1], row[2], 0}), worker.channel) + first;
+    for_constants<0, ceil_div(LEAD + Across::SOURCES, SOURCE_RUN)>([&](auto run) {
+        constexpr int whole = decltype(run)::value * SOURCE_RUN, low = larger(whole, LEAD), end = smaller(whole + SOURCE_RUN, LEAD + Across::SOURCES);
+        constexpr int length = run_over(low, end - 1), start = low / length * length - LEAD;
+        const auto pixels = load_or_zero<length>(from + start, exists && u32(first + start) < u32(p.source_length[2]));
+        UNROLL for (int x = low - LEAD; x < end - LEAD; x++) line[x][0] = pixels[x - start];
+    });
+}
+
+#else
+
+FN void read_line(const Worker& worker, const int (&row)[3], int first, bool exists, Line& line) {
+    const Params& p = worker.p;
+    UNROLL for (int x = 0; x < Across::SOURCES; x++) {
+        const In* const from = p.source.at(p.source.strides.of({row[0], row[1], row[2], first + x}), worker.channel);
+        line[x] = load_or_zero(from, exists && u32(first + x) < u32(p.source_length[2]));
+    }
+}
+
+#endif
+
 // One pass over the source under the tile whose first output is `at`, for the taps from (tap_z, tap_y) on.
 FN void run_pass(Worker& worker, Tile& tile, const int (&at)[4], int tap_z, int tap_y) {
     const Params& p = worker.p;
@@ -21,9 +51,8 @@ FN void run_pass(Worker& worker, Tile& tile, const int (&at)[4], int tap_z, int 
     const int top = BY_ROWS ? source_in_pass(p, 1, at[2], tap_y) : Down::origin(at[2], p.pad[1]), left = Across::origin(at[3], p.pad[2]);
     if (u32(z) >= u32(p.source_length[0]) || (BY_ROWS && u32(top) >= u32(p.source_length[1]))) return;
     if (KIND != WEIGHTS && PASSES) worker.load_filter(tap_z, tap_y);
-    worker.correlate(tile, at, [&](int y, int x) {
-        const bool exists = u32(top + y) < u32(p.source_length[1]) && u32(left + x) < u32(p.source_length[2]);
-        return load_or_zero(p.source.at(p.source.strides.of({at[0], z, top + y, left + x}), worker.channel), exists);
+    worker.correlate(tile, at, [&](int y, Line& line) {
+        read_line(worker, {at[0], z, top + y}, left + Across::FIRST, u32(top + y) < u32(p.source_length[1]), line);
     });
 }
 
@@ -36,8 +65,11 @@ FN void run_tile(Worker& worker, Index index) {
     Tile tile = {};
     if constexpr (KIND == WEIGHTS) {
         UNROLL for (int i = 0; i < TILE_Y; i++)
-            UNROLL for (int j = 0; j < TILE_X; j++)
-                tile[i][j] = load_or_zero(p.factor.at(p.factor.strides.of({at[0], at[1], at[2] + i, at[3] + j}), worker.channel), worker.exists(at, i, j));
+            UNROLL for (int j = 0; j < TILE_X; j += TARGET_RUN) {
+                const In* const from = p.factor.at(p.factor.strides.of({at[0], at[1], at[2] + i, at[3] + j}), worker.channel);
+                const auto run = load_or_zero<TARGET_RUN * VECTOR>(from, worker.exists(at, i, j));
+                UNROLL for (int n = 0; n < TARGET_RUN * VECTOR; n++) tile[i][j + n / VECTOR][n % VECTOR] = run[n];
+            }
         run_pass(worker, tile, at, PASSES ? worker.pass / rows : 0, PASSES ? worker.pass % rows : 0);
     } else {
         ROLLED for (int z = 0; z < (PASSES ? p.taps[0] : 1); z++)

@@ -18,7 +18,7 @@ struct StagedParams {
 
 // The source's pixels from one tile to the next, and in a row of the region.
 constexpr int STEP_Y = KIND == DATA ? TILE_Y / STRIDE_Y : TILE_Y * STRIDE_Y, STEP_X = KIND == DATA ? TILE_X / STRIDE_X : TILE_X * STRIDE_X;
-constexpr int SOURCE_ROW = (ACROSS - 1) * STEP_X + Across::LAST - Across::FIRST + 1, FACTOR_ROW = ACROSS * TILE_X;
+constexpr int SOURCE_ROW = (ACROSS - 1) * STEP_X + Across::SOURCES, FACTOR_ROW = ACROSS * TILE_X;
 
 KERNEL(depthwise_sm90, StagedParams, params) {
     const Params& p = params.shared;
@@ -66,7 +66,9 @@ KERNEL(depthwise_sm90, StagedParams, params) {
                     UNROLL for (int j = 0; j < TILE_X; j++) tile[i][j] = load_or_zero(dy + (i * FACTOR_ROW + j) * CHANNELS);
             }
             const In* const source = stage + ((image * params.source_rows + y * STEP_Y) * SOURCE_ROW + x * STEP_X) * CHANNELS;
-            worker.correlate(tile, at, [&](int dy, int dx) { return load_or_zero(source + ((dy - Down::FIRST) * SOURCE_ROW + dx - Across::FIRST) * CHANNELS); });
+            worker.correlate(tile, at, [&](int dy, Line& line) {
+                UNROLL for (int dx = 0; dx < Across::SOURCES; dx++) line[dx] = load_or_zero(source + ((dy - Down::FIRST) * SOURCE_ROW + dx) * CHANNELS);
+            });
             if (KIND != WEIGHTS) worker.store_tile(tile, at);
         }
         __syncthreads();

@@ -7,6 +7,7 @@
 // Weights  The same loop with the roles turned: the filter's registers hold the sums. A block adds its threads' sums,
 //          and depthwise_combine.cu adds the blocks', both in a fixed order. Where a tile OVERHANGS the gradient it
 //          multiplies nothing, since zero times a NaN would spoil taps that the NaN never meets.
+// Planes   If PLANAR, the block has one channel, and a thread moves TARGET_RUN pixels of a row at once.
 #pragma once
 #include "depthwise.cuh"
 
@@ -14,6 +15,7 @@
 template <int TILE, int TAPS, int STRIDE, int DILATION, int SHIFT> struct Axis {
     static constexpr int REACH = (TAPS - 1) * DILATION;
     static constexpr int FIRST = KIND == DATA ? -REACH / STRIDE : 0, LAST = KIND == DATA ? (TILE - 1 + SHIFT) / STRIDE : (TILE - 1) * STRIDE + REACH;
+    static constexpr int SOURCES = LAST - FIRST + 1;
 
     // The tap that joins an output to a source, or -1.
     static FN constexpr int tap(int output, int source) {
@@ -40,16 +42,18 @@ using Across = Axis<TILE_X, TAPS_X, STRIDE_X, DILATION_X, SHIFT_X>;
 using Values = Vector<f32, VECTOR>;
 
 using Tile = Values[TILE_Y][TILE_X];
+// A row of the source under a tile, from Across::FIRST on.
+using Line = Values[Across::SOURCES];
 
 // Through whole words, or the compiler would merge each half with its zero on its own.
-FN Values load_or_zero(const In* from, bool exists = true) {
-    using Word = Either<sizeof(In) * VECTOR == 2, u16, u32>;
-    constexpr int WORDS = sizeof(In) * VECTOR / sizeof(Word);
+template <int N = VECTOR> FN Vector<f32, N> load_or_zero(const In* from, bool exists = true) {
+    using Word = Either<sizeof(In) * N == 2, u16, u32>;
+    constexpr int WORDS = sizeof(In) * N / sizeof(Word);
     Vector<Word, WORDS> words = {};
     if (exists) words = load<Word, WORDS>(reinterpret_cast<const Word*>(from));
-    Values values;
-    UNROLL for (int v = 0; v < VECTOR; v++) {
-        const u32 word = words[v * WORDS / VECTOR];
+    Vector<f32, N> values;
+    UNROLL for (int v = 0; v < N; v++) {
+        const u32 word = words[v * WORDS / N];
         if constexpr (same<In, f16>) values[v] = widen(f16{u16(word >> v % 2 * 16)});
         else values[v] = __uint_as_float(same<In, f32> ? word : v % 2 ? word & 0xffff0000 : word << 16);
     }
@@ -79,12 +83,12 @@ struct Worker {
         }
     }
 
-    // `source_at(y, x)` gives the source's pixel at that distance from the tile's origin.
-    template <class Source> FN void correlate(Tile& tile, const int (&at)[4], Source source_at) {
+    // `read_line(y, line)` gives the source's row at that distance from the tile's origin.
+    template <class Read> FN void correlate(Tile& tile, const int (&at)[4], Read read_line) {
         const int rows = OVERHANGS_Y ? p.target_length[1] - at[2] : TILE_Y, columns = OVERHANGS_X ? p.target_length[2] - at[3] : TILE_X;
         for_constants<Down::FIRST, Down::LAST + 1>([&](auto y) {
-            Values line[Across::LAST - Across::FIRST + 1];
-            UNROLL for (int x = Across::FIRST; x <= Across::LAST; x++) line[x - Across::FIRST] = source_at(y.value, x);
+            Line line;
+            read_line(y.value, line);
             for_constants<0, TILE_Y>([&](auto i) {
                 constexpr int r = Down::tap(decltype(i)::value, decltype(y)::value);
                 if constexpr (r >= 0)
@@ -107,30 +111,41 @@ struct Worker {
 
     // Stores the tile whose first output is `at`. Blending is rare, so it goes through memory and a short loop.
     FN void store_tile(const Tile& tile, const int (&at)[4]) const {
-        const Epilogue& e = p.epilogue;
-        const auto row = [&](int n) { return e.locate({at[0], at[1], at[2] + n / TILE_X, at[3] + n % TILE_X}); };
-        if (e.beta == 0) {
-            UNROLL for (int n = 0; n < TILE_Y * TILE_X; n++)
-                if (exists(at, n / TILE_X, n % TILE_X)) e.finish<false>(tile[n / TILE_X][n % TILE_X], row(n), channel);
+        if (p.epilogue.beta == 0) {
+            UNROLL for (int n = 0; n < TILE_Y * TILE_X; n += TARGET_RUN) store_run<false>(&tile[n / TILE_X][n % TILE_X], at, n / TILE_X, n % TILE_X);
         } else {
             Values kept[TILE_Y * TILE_X];
             UNROLL for (int n = 0; n < TILE_Y * TILE_X; n++) kept[n] = tile[n / TILE_X][n % TILE_X];
-            ROLLED for (int n = 0; n < TILE_Y * TILE_X; n++)
-                if (exists(at, n / TILE_X, n % TILE_X)) e.finish(kept[n], row(n), channel);
+            ROLLED for (int n = 0; n < TILE_Y * TILE_X; n += TARGET_RUN) store_run<true>(&kept[n], at, n / TILE_X, n % TILE_X);
         }
+    }
+
+    // The epilogue's columns are the channels, or if PLANAR the pixels of a row.
+    template <bool MAY_BLEND> FN void store_run(const Values* sums, const int (&at)[4], int i, int j) const {
+        if (!exists(at, i, j)) return;
+        Vector<f32, TARGET_RUN * VECTOR> run;
+        UNROLL for (int n = 0; n < TARGET_RUN * VECTOR; n++) run[n] = sums[n / VECTOR][n % VECTOR];
+        const Row row = p.epilogue.locate({at[0], at[1], at[2] + i, PLANAR ? channel : at[3] + j});
+        p.epilogue.finish<MAY_BLEND>(run, row, PLANAR ? at[3] + j : channel);
     }
 
     // Adds up the block's weight gradient, a row of the filter at a time.
     using RowSums = f32[TAPS_X][THREADS * VECTOR + 1];
     FN void store_filter(RowSums& sums) const {
+        // The threads whose sums shuffles add first.
+        constexpr int TEAM = PLANAR ? WARP : 1;
         const int width = int(p.lanes.value) * VECTOR;
         UNROLL for (int r = 0; r < TAPS_Y; r++) {
-            UNROLL for (int i = 0; i < TAPS_X * VECTOR; i++) sums[i / VECTOR][threadIdx.x * VECTOR + i % VECTOR] = filter[r][i / VECTOR][i % VECTOR];
+            UNROLL for (int i = 0; i < TAPS_X * VECTOR; i++) {
+                f32 sum = filter[r][i / VECTOR][i % VECTOR];
+                UNROLL for (int mask = 1; mask < TEAM; mask *= 2) sum += shuffle_xor(sum, mask);
+                sums[i / VECTOR][threadIdx.x * VECTOR + i % VECTOR] = sum;
+            }
             __syncthreads();
             ROLLED for (int item = threadIdx.x; item < TAPS_X * width; item += THREADS) {
                 const int s = item / width, c = item % width;
                 f32 total = 0;
-                _Pragma("unroll 4") for (int other = 0; other < slots; other++) total += sums[s][other * width + c];
+                _Pragma("unroll 4") for (int other = 0; other < slots; other += TEAM) total += sums[s][other * width + c];
                 const i64 tap = ((part * p.passes.value + pass) * TAPS_Y + r) * TAPS_X + s;
                 if (first_channel + c < p.channels) p.partials[tap * p.channels + first_channel + c] = total;
             }

@@ -1,4 +1,4 @@
-//! The portable depthwise solver, whose threads read global memory themselves.
+//! The depthwise solver for any strides, whose threads read global memory themselves.
 
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -9,9 +9,15 @@ use crate::conv::ConvProblem;
 
 static SOURCE: SourceFile = source_file!("depthwise.cu", TILE);
 
-struct Direct {
-    launches: Launches,
-    estimate_us: f64,
+pub(super) struct Direct {
+    pub launches: Launches,
+    pub config: String,
+    pub estimate_us: f64,
+}
+
+pub(super) fn kernel(layer: &Layer, blocks_per_sm: usize) -> Kernel {
+    let kernel = Kernel::new::<Params>(&SOURCE, "depthwise", THREADS).number("BLOCKS_PER_SM", blocks_per_sm);
+    kernel.flag("PASSES", layer.passes() > 1).flag("BY_ROWS", layer.by_rows)
 }
 
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -33,12 +39,7 @@ impl Direct {
             .filter(|_| of.source.is_fastest(1))
             .unwrap_or(1);
 
-        let counts = [
-            of.batch(),
-            of.axes[0].target,
-            of.axes[1].target.div_ceil(tile.down),
-            of.axes[2].target.div_ceil(tile.across),
-        ];
+        let counts = layer.counts(tile);
         let (tiles, slots, passes) = (counts.iter().product::<usize>(), THREADS / lanes, layer.passes());
         let (blocks_in_part, passes_in_block) =
             if layer.is_weights() { (vectors.div_ceil(lanes) * passes, 1) } else { (vectors.div_ceil(lanes), passes) };
@@ -62,15 +63,14 @@ impl Direct {
         let estimate_us =
             if layer.is_weights() { 5.5 } else { 2.5 } + issue_us.max(memory_us) + 0.3 * issue_us.min(memory_us);
 
-        let kernel = Kernel::new::<Params>(&SOURCE, "depthwise", THREADS).number("BLOCKS_PER_SM", blocks_per_sm);
-        let kernel = kernel.flag("PASSES", passes > 1).flag("BY_ROWS", layer.by_rows);
-        Self { launches: Launches::new(layer, tile, Grid { lanes, counts, parts }, kernel), estimate_us }
+        let launches = Launches::new(layer, tile, Grid { lanes, counts, parts }, kernel(layer, blocks_per_sm));
+        Self { config: launches.label(), launches, estimate_us }
     }
 }
 
 impl Solution for Direct {
     fn config(&self) -> String {
-        self.launches.label()
+        self.config.clone()
     }
 
     fn estimate_us(&self) -> f64 {

@@ -1,6 +1,7 @@
-//! Depthwise convolution, with each thread's tile in registers. Two solvers differ in how the source reaches it.
+//! Depthwise convolution, with each thread's tile in registers. The solvers differ in how the source reaches it.
 
 pub mod direct;
+pub mod planar;
 pub mod staged;
 
 use oxidnn_core::device::Address;
@@ -60,6 +61,8 @@ struct Tile {
     vector: usize,
     down: usize,
     across: usize,
+    /// If rows are contiguous, the pixels that move at once.
+    run: Option<usize>,
 }
 
 impl Layer {
@@ -131,16 +134,31 @@ impl Layer {
             && vector * self.held(2).0 <= 64
     }
 
-    /// The tiles worth trying. A data gradient's cover whole strides, so that every tile meets the same taps.
+    /// Whether a tile has a single row.
+    fn is_flat(&self) -> bool {
+        self.by_rows || self.of.axes[1].target == 1
+    }
+
+    /// The tiles worth trying where the threads run along the channels.
     fn tiles(&self, vector: usize) -> Vec<Tile> {
+        self.tiles_of(
+            vector,
+            if self.is_flat() { &[(1, 4), (1, 8), (1, 16)] } else { &[(1, 4), (2, 7), (4, 4), (4, 7)] },
+        )
+    }
+
+    /// Those of `shapes` that fit. A data gradient's cover whole strides, so that every tile meets the same taps.
+    fn tiles_of(&self, vector: usize, shapes: &[(usize, usize)]) -> Vec<Tile> {
         let whole = |length: usize, axis| {
             length.next_multiple_of(if self.of.kind == Kind::Data { self.held(axis).1.stride } else { 1 })
         };
-        let flat = self.by_rows || self.of.axes[1].target == 1;
-        let shapes: &[_] = if flat { &[(1, 4), (1, 8), (1, 16)] } else { &[(1, 4), (2, 7), (4, 4), (4, 7)] };
         let mut tiles = Vec::new();
-        for tile in shapes.iter().map(|&(down, across)| Tile { vector, down: whole(down, 1), across: whole(across, 2) })
-        {
+        for tile in shapes.iter().map(|&(down, across)| Tile {
+            vector,
+            down: whole(down, 1),
+            across: whole(across, 2),
+            run: None,
+        }) {
             if self.values(tile) <= MOST_VALUES
                 && self.sources(1, tile.down) * self.sources(2, tile.across) <= MOST_SOURCES
                 && !tiles.contains(&tile)
@@ -155,11 +173,21 @@ impl Layer {
         (self.held_taps() + tile.down * tile.across) * tile.vector
     }
 
+    /// The tiles along N, D, H and W.
+    fn counts(&self, tile: Tile) -> [usize; 4] {
+        let [d, h, w] = self.of.axes.map(|axis| axis.target);
+        [self.of.batch(), d, h.div_ceil(tile.down), w.div_ceil(tile.across)]
+    }
+
+    /// The multiplications of one thread for one tile in one pass.
+    fn products(&self, tile: Tile) -> usize {
+        let phases = self.of.axes[2].phases * self.of.axes[1].phases.min(tile.down);
+        self.held_taps() * tile.down * tile.across * tile.vector / phases
+    }
+
     /// The instructions of one thread for one tile in one pass, if reading a pixel takes `per_load` and its conversion.
     fn instructions(&self, tile: Tile, per_load: usize) -> f64 {
         let (outputs, passes) = (tile.down * tile.across, self.passes());
-        let products =
-            self.held_taps() * outputs * tile.vector / (self.of.axes[2].phases * self.of.axes[1].phases.min(tile.down));
         let loads = self.sources(1, tile.down) * self.sources(2, tile.across) * (per_load + tile.vector);
         let ends = match self.is_weights() {
             true => outputs * (per_load + tile.vector),
@@ -168,7 +196,7 @@ impl Layer {
                     + if passes > 1 { 4 * self.held_taps() * tile.vector } else { 0 }
             }
         };
-        (products + loads + ends + 50) as f64
+        (self.products(tile) + loads + ends + 50) as f64
     }
 }
 
@@ -205,17 +233,15 @@ impl Launches {
             let numbers = [length, taps, stride, dilation, layer.shift(axis), overhangs.into()];
             main = names.into_iter().zip(numbers).fold(main, |kernel, (name, number)| kernel.number(name, number));
         }
+        main = main
+            .number("VECTOR", tile.vector)
+            .flag("PLANAR", tile.run.is_some())
+            .number("TARGET_RUN", tile.run.unwrap_or(1));
         let largest = grid.counts.iter().product::<usize>() + grid.parts * THREADS;
         let configure = |kernel, finishes| epilogue::configure(kernel, &layer.of, largest, finishes);
         let combine =
             layer.is_weights().then(|| configure(Kernel::new::<Params>(&COMBINE, "depthwise_combine", 256), true));
-        Self {
-            layer: layer.clone(),
-            tile,
-            grid,
-            main: configure(main.number("VECTOR", tile.vector), combine.is_none()),
-            combine,
-        }
+        Self { layer: layer.clone(), tile, grid, main: configure(main, combine.is_none()), combine }
     }
 
     fn label(&self) -> String {
@@ -246,7 +272,11 @@ impl Launches {
         let params = Params {
             source: Operand::new(call, &of.source, PIXELS, 1),
             factor: Operand::new(call, &of.factor, PIXELS, weights.into()),
-            epilogue: Epilogue::new(of, call, if weights { [2, 3, 4, 1] } else { PIXELS }),
+            epilogue: match self.tile.run {
+                _ if weights => Epilogue::new(of, call, [2, 3, 4, 1]),
+                Some(_) => Epilogue::with_columns(of, call, [0, 2, 3, 1], 4),
+                None => Epilogue::new(of, call, PIXELS),
+            },
             tiles: [d * h * w, h * w, w].map(Divisor::from),
             lanes: lanes.into(),
             channel_blocks: channel_blocks.into(),

@@ -20,14 +20,6 @@ pub enum WayOut {
     Columns(usize),
 }
 
-/// The most elements along `axis` that always make one aligned access, if they come in multiples of `unit` too.
-fn longest_run(view: &View, axis: usize, unit: usize) -> usize {
-    [8, 4, 2]
-        .into_iter()
-        .find(|&run| unit.is_multiple_of(run) && view.has_vectors_of(axis, view.shape[axis], run))
-        .unwrap_or(1)
-}
-
 /// The warpgroups that multiply, each of which takes whole blocks of a tile's rows.
 pub fn math_warpgroups(tile: Tile) -> usize {
     if tile.rows == 3 * BLOCK { 3 } else { 2 }
@@ -50,10 +42,10 @@ impl WayOut {
             return Self::Direct;
         }
         if of.kind == Kind::Weights {
-            return Self::Columns(longest_run(out, 1, if folded { 1 } else { 8 }));
+            return Self::Columns(out.longest_run(1, if folded { 1 } else { 8 }));
         }
         if let Some(planes) = out.flattened().filter(|_| of.phases_apart && of.is_phased()) {
-            return Self::Columns(longest_run(&planes, 4, of.pixels() / of.batch()));
+            return Self::Columns(planes.longest_run(4, of.pixels() / of.batch()));
         }
         // Whether the product's rows are the output's pixels, in order and with none between them.
         let dense = !of.is_phased() && of.axes[2].target == out.shape[4];
@@ -66,7 +58,7 @@ impl WayOut {
             _ => Self::Columns(
                 out.flattened()
                     .filter(|_| dense)
-                    .map_or(longest_run(out, 4, of.axes[2].target), |planes| longest_run(&planes, 4, 8)),
+                    .map_or(out.longest_run(4, of.axes[2].target), |planes| planes.longest_run(4, 8)),
             ),
         }
     }
