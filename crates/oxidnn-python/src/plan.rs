@@ -119,6 +119,10 @@ impl Plan {
         let scratch = unsafe { ViewMut::from_raw(device, &self.scratch, pointer(workspace))? };
         let mut args = with_scalars(Args::new().stream(&stream).workspace(scratch), &scalars);
         for (Operand { name, desc, written }, at) in self.operands(addresses) {
+            // A large result is often fresh from the system, and its small pages would take longer to fault in than to fill.
+            if written && !device.is_gpu() {
+                oxidnn::front_end::prefer_large_pages(pointer(at).cast(), desc.span_bytes());
+            }
             args = match packed {
                 Some(weights) if name == "w" => args.packed(name, &weights.0),
                 // SAFETY: the caller vouches for the address; the run refuses an output that overlaps another tensor.

@@ -1,9 +1,10 @@
-//! What oxidnn's own C library needs beyond the public API.
+//! What oxidnn's own C library and Python package need beyond the public API.
 //!
 //! **Internal.** Anything here may change in any release.
 
 use std::ffi::c_void;
 
+pub use oxidnn_core::cpu::pages::prefer_large_pages;
 use oxidnn_core::device::Address;
 pub use oxidnn_core::gpu::Memory;
 use oxidnn_core::gpu::cuda::Cuda;

@@ -6,7 +6,7 @@ mod fetch;
 pub mod gemm;
 mod isa;
 pub mod math;
-pub(crate) mod pages;
+pub mod pages;
 mod pool;
 mod scratch;
 

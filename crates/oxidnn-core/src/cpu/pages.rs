@@ -4,7 +4,7 @@
 pub(crate) const LARGE_PAGE: usize = 2 << 20;
 
 /// Asks the system to back the whole large pages within an allocation by such pages. It may decline.
-pub(crate) fn prefer_large_pages(first: *mut u8, bytes: usize) {
+pub fn prefer_large_pages(first: *mut u8, bytes: usize) {
     let skipped = first.addr().wrapping_neg() % LARGE_PAGE;
     let (_first, _bytes) = (first.wrapping_add(skipped), bytes.saturating_sub(skipped) / LARGE_PAGE * LARGE_PAGE);
     #[cfg(target_os = "linux")]
