@@ -157,6 +157,15 @@ impl<'a> Finish<'a> {
                 unsafe { transpose(self.isa, (from, pitch), (to, across), rows, BAND.min(columns - column)) };
             });
         }
+        if self.plain && self.out.dtype == DType::F32 {
+            // Between the elements of other phases, where vectors are of no use.
+            for column in 0..columns {
+                let to = self.out.data.cast::<f32>().wrapping_add(offset + column * across);
+                // SAFETY: this column of the patch.
+                (0..rows).for_each(|row| unsafe { to.add(row * down).write(sums[row * pitch + column]) });
+            }
+            return;
+        }
         let turned = &mut [0.0; BAND * STRIP];
         dispatch!(self.isa, |_simd| for column in (0..columns).step_by(BAND) {
             let (from, band) = (&sums[column..], BAND.min(columns - column));
