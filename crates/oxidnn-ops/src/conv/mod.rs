@@ -19,6 +19,7 @@ mod reference;
 mod solvers;
 #[cfg(test)]
 mod tests;
+mod view;
 
 pub use layer::{AxisGeometry, Layer};
 pub use options::{ConvOptions, PerAxis};

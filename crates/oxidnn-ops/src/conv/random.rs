@@ -120,21 +120,21 @@ fn with_scalars(rng: &mut Rng, problem: ConvProblem) -> Result<Case> {
     Ok(case)
 }
 
-/// Each pass of a layer whose two images lie 2^31 elements apart, in the input and then in the output.
+/// Each pass of a dense and of a depthwise layer whose two images lie 2^31 elements apart, in the input or in the output.
 pub fn huge_cases() -> Result<Vec<Case>> {
-    let packed = |shape: &[usize]| TensorDesc::packed(DType::F16, shape, Layout::ChannelsLast);
     let far_apart =
         |desc: TensorDesc| TensorDesc::strided(DType::F16, desc.shape(), &[&[1 << 31], &desc.strides()[1..]].concat());
-    let (x, w, y) = (packed(&[2, 24, 40, 40])?, packed(&[72, 24, 3, 3])?, packed(&[2, 72, 20, 20])?);
-    let layers = [
-        (far_apart(x)?, y, [Pass::Forward, Pass::BackwardData]),
-        (x, far_apart(y)?, [Pass::Forward, Pass::BackwardWeights]),
-    ];
     let mut cases = Vec::new();
-    for (x, y, passes) in layers {
-        let layer = Layer::new(&x, &w, &ConvOptions::new().stride(2).padding(1))?.with_output(&y)?;
-        for pass in passes {
-            cases.push(Case::new(ConvProblem::new(layer, pass, Epilogue::NONE, false)?));
+    for (layout, groups, filters) in [(Layout::ChannelsLast, 1, 72), (Layout::ChannelsFirst, 24, 24)] {
+        let packed = |shape: &[usize]| TensorDesc::packed(DType::F16, shape, layout);
+        let (x, w, y) =
+            (packed(&[2, 24, 40, 40])?, packed(&[filters, 24 / groups, 3, 3])?, packed(&[2, filters, 20, 20])?);
+        let options = ConvOptions::new().stride(2).padding(1).groups(groups);
+        for (x, y, gradient) in [(far_apart(x)?, y, Pass::BackwardData), (x, far_apart(y)?, Pass::BackwardWeights)] {
+            let layer = Layer::new(&x, &w, &options)?.with_output(&y)?;
+            for pass in [Pass::Forward, gradient] {
+                cases.push(Case::new(ConvProblem::new(layer, pass, Epilogue::NONE, false)?));
+            }
         }
     }
     Ok(cases)

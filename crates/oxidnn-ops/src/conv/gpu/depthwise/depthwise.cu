@@ -5,7 +5,7 @@
 //          halos then meet in L1. If PLANAR, rows are contiguous: a tile is then about one vector wide, so that a warp's
 //          loads and stores cover whole rows, and its source comes in aligned runs of up to SOURCE_RUN pixels.
 // Traffic  DRAM: each tensor once. L1: (TILE + TAPS - 1) / TILE on each axis.
-// Bound    The latency of the loads, and their bounds checks.
+// Bound    The latency of the loads, and their bounds checks. If PLANAR: DRAM, or for short rows the partial sectors of stores.
 #include "depthwise_tile.cuh"
 
 // Where a tap reads along an axis that passes cover, or a negative number if it reads nothing.

@@ -66,8 +66,7 @@ pub(super) fn solutions(of: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Opt
     inner.out = View { name: APART, alignment: VECTOR_BYTES, shape: [n, channels, planes, h, w], strides, ..out };
     inner.phases_apart = true;
 
-    let longest = VECTOR_BYTES / out.dtype.size();
-    let run = [8, 4, 2, 1].into_iter().find(|&run| run <= longest && out.has_vectors_of(4, width, run))?;
+    let run = out.longest_run(4, VECTOR_BYTES / out.dtype.size());
     let row = width / run;
     let places = [channels.div_ceil(CHANNELS_IN_ITEM) * depth * height * row, depth * height * row, height * row, row];
     let params = Params {
