@@ -13,7 +13,8 @@ BENCH = Path(__file__).resolve().parent
 
 def seconds_with_empty_cache(*command: str | Path, quiet: bool = False) -> float:
     with tempfile.TemporaryDirectory() as cache:
-        environment, start = os.environ | {"OXIDNN_CACHE_DIR": cache}, time.perf_counter()
+        # NVRTC has a cache of its own.
+        environment, start = os.environ | {"OXIDNN_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}, time.perf_counter()
         subprocess.run(command, env=environment, stdout=subprocess.DEVNULL if quiet else None, check=True)
         return time.perf_counter() - start
 
