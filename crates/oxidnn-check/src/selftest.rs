@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashSet};
 use oxidnn_core::Result;
 use oxidnn_core::device::{Device, Stream, Target};
 use oxidnn_core::gpu::{Kernel, load_kernels};
-use oxidnn_core::plan::{Candidate, Case, Plan, Survey};
+use oxidnn_core::plan::{Candidate, Case, Operand, Plan, Survey};
 
 use crate::memory::Ballast;
 use crate::repeat::Crowd;
 use crate::special::Special;
-use crate::{Answers, Reference, Trial, kernels_for_checking};
+use crate::{Answers, Reference, Skew, Trial, kernels_for_checking};
 
 /// How many problems are drawn in search of solvers and kernels that the first few do not reach.
 const DRAWS: usize = 400;
@@ -185,6 +185,30 @@ impl Selftest {
             for (special, answers) in rounds.iter().filter(|(special, _)| special.suits(plan)) {
                 let fault = special.trial(case, &stream)?.fault_of(plan, answers)?;
                 faults.extend(fault.map(|fault| format!("with {special}, {fault}")));
+            }
+            Ok((!faults.is_empty()).then(|| faults.join("; ")))
+        })
+    }
+
+    /// Likewise with each of the distributions `skews` that applies to a case.
+    pub fn run_on_skewed_data(&self, device: &Device, skews: &[Skew]) -> Result<Summary> {
+        type Round = (Skew, Vec<Operand>, Answers);
+        let stream = Stream::new(device)?;
+        let prepare = |case: &Case, index| {
+            let (case, seed) = (Case { exact: false, ..case.clone() }, index as u64);
+            let mut rounds = Vec::new();
+            for &skew in skews {
+                let Some(operands) = skew.operands(&*case.problem, seed) else { continue };
+                let answers = Trial::with_operands(&case, &operands, &stream, seed)?.answers(self.reference(index))?;
+                rounds.push((skew, operands, answers));
+            }
+            Ok((case, rounds))
+        };
+        self.judge_each(&stream, prepare, |_, index, plan, (case, rounds): &(Case, Vec<Round>)| {
+            let mut faults = Vec::new();
+            for (skew, operands, answers) in rounds {
+                let fault = Trial::with_operands(case, operands, &stream, index as u64)?.fault_of(plan, answers)?;
+                faults.extend(fault.map(|fault| format!("with {skew}, {fault}")));
             }
             Ok((!faults.is_empty()).then(|| faults.join("; ")))
         })

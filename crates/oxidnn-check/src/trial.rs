@@ -54,6 +54,12 @@ impl<'a> Trial<'a> {
         Ok(Self { case, seed, sample: case.sample(stream, seed)?, workspace: None, method_error: 0.0 })
     }
 
+    /// Allocates the case's `operands`, and fills them as those say. The case must not demand exact results.
+    pub(crate) fn with_operands(case: &'a Case, operands: &[Operand], stream: &Stream, seed: u64) -> Result<Self> {
+        let sample = Sample::new(stream, operands.to_vec(), case.scalars, seed)?;
+        Ok(Self { case, seed, sample, workspace: None, method_error: 0.0 })
+    }
+
     /// The tensors.
     pub fn sample(&self) -> &Sample {
         &self.sample

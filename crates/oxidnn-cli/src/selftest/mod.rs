@@ -1,7 +1,7 @@
 //! `oxidnn selftest`.
 
 use clap::{Args, ValueEnum};
-use oxidnn_check::{Selftest, Summary};
+use oxidnn_check::{Selftest, Skew, Summary};
 use oxidnn_core::device::{Device, DeviceName};
 use oxidnn_core::plan::Case;
 use oxidnn_core::{invalid, require};
@@ -16,12 +16,14 @@ pub const HUGE: &str = include_str!("huge.txt");
 pub const EMPTY: &str = include_str!("empty.txt");
 /// Likewise.
 pub const CORNERS: &str = include_str!("corners.txt");
+/// Likewise.
+pub const LONG: &str = include_str!("long.txt");
 const RUNS: usize = 100;
 
 #[derive(Args)]
 pub struct Settings {
     /// What to check; several are joined by commas
-    #[arg(long, value_delimiter = ',', default_value = "results")]
+    #[arg(long, value_delimiter = ',', default_value = "results,skewed,long")]
     check: Vec<Check>,
     /// Random problems for each op, besides those that it takes to reach every solver and kernel
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=100_000))]
@@ -44,6 +46,10 @@ pub struct Settings {
 enum Check {
     /// Every result against the reference
     Results,
+    /// Likewise, with constant, positive, large-mean and mostly zero inputs, and huge and tiny ones for the norms
+    Skewed,
+    /// Likewise, with all of those inputs and sums of up to millions of terms
+    Long,
     /// Likewise, with NaN, infinities and subnormal numbers in the inputs
     Special,
     /// Likewise, with tensors that have no elements
@@ -69,6 +75,8 @@ impl Part {
     fn run(&self, device: &Device) -> oxidnn_core::Result<Summary> {
         match self.check {
             Check::Results | Check::Empty | Check::Huge | Check::Spread => self.test.run(device),
+            Check::Skewed => self.test.run_on_skewed_data(device, &Skew::ALL[1..]),
+            Check::Long => self.test.run_on_skewed_data(device, &Skew::ALL),
             Check::Special => self.test.run_on_special_values(device),
             Check::Repeat => self.test.run_repeatedly(device, RUNS),
             Check::Memory => self.test.run_out_of_memory(device),
@@ -94,8 +102,9 @@ impl Settings {
         let tests: Result<Vec<_>> = match check {
             Check::Huge => ops.map(|&(name, _)| Ok((name, Selftest::of_huge(listed(HUGE, name)?)))).collect(),
             Check::Empty => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(EMPTY, name)?)))).collect(),
+            Check::Long => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(LONG, name)?)))).collect(),
             Check::Spread => Ok(vec![("some ops", Selftest::of(oxidnn_ops::huge_cases()?))]),
-            Check::Results | Check::Special => {
+            Check::Results | Check::Skewed | Check::Special => {
                 ops.map(|&(name, generator)| Ok((name, random(generator)?.and(listed(CORNERS, name)?)))).collect()
             }
             Check::Repeat | Check::Memory => ops.map(|&(name, generator)| Ok((name, random(generator)?))).collect(),

@@ -173,6 +173,20 @@ template <class To, class From, int N> FN void store(To* to, const Vector<From, 
     }
 }
 
+// ---- Long sums
+
+// A chain of fp32 additions loses accuracy with each term, so none takes more terms than this in a row.
+constexpr int LONGEST_CHAIN = 256;
+
+// Moves the sum of a chain into `total`. What that addition rounds away stays in `chain`, for the next terms to be added
+// to (Kahan's method), so the error does not grow with the number of chains. The result is `total + chain`.
+FN void carry(f32& total, f32& chain) {
+    const f32 sum = total + chain;
+    const f32 lost = chain - (sum - total);
+    total = sum;
+    chain = lost - lost == 0 ? lost : 0;  // An infinite sum has lost nothing, and must not become NaN.
+}
+
 // ---- Indices
 
 // Mirrors divisor.rs. Numerators are not negative.

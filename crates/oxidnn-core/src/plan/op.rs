@@ -37,18 +37,25 @@ pub struct Operand {
     pub access: Access,
     /// Data that is valid for it, for tuning and checks.
     pub fill: Fill,
+    /// Whether checks must keep to that data, rather than try constant, positive and sparse data too.
+    pub has_fixed_fill: bool,
 }
 
 impl Operand {
     /// A tensor that is filled with values of order one, or with small integers if its type holds no others.
     pub fn new(name: &'static str, desc: &TensorDesc, access: Access) -> Self {
         let fill = if desc.dtype().is_float() { Fill::UNIT } else { Fill::integers(-128, 127) };
-        Self { name, desc: *desc, access, fill }
+        Self { name, desc: *desc, access, fill, has_fixed_fill: false }
     }
 
     /// Sets the data for tuning and checks.
     pub fn filled(self, fill: Fill) -> Self {
         Self { fill, ..self }
+    }
+
+    /// Declares that its fill is a precondition, as weights that damp errors are for a recurrence.
+    pub fn with_fixed_fill(self) -> Self {
+        Self { has_fixed_fill: true, ..self }
     }
 
     /// Whether a run writes it.
@@ -115,6 +122,12 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
     /// What solvers may make of NaN and infinities in the operand `input`. docs/numerics.md lists each exception.
     fn leeway(&self, _input: &str) -> Leeway {
         Leeway::None
+    }
+
+    /// Whether results must be right for any finite values in the operand `input`, even where their squares overflow or
+    /// underflow fp32. A norm's must be, since its results are of order one whatever the scale of its input.
+    fn takes_any_magnitude(&self, _input: &str) -> bool {
+        false
     }
 
     /// Whether the op has intermediate tensors, so that no solver can do without a workspace.

@@ -27,6 +27,9 @@ impl Expected {
     /// fp32's unit roundoff.
     pub const ROUNDOFF: f64 = 1.0 / (1 << 24) as f64;
 
+    /// A sum's slack stops growing at this many terms, so a longer sum must be added in blocks.
+    pub const PLATEAU_TERMS: usize = 1 << 14;
+
     /// A value that involves no arithmetic.
     pub fn exactly(value: f64) -> Self {
         Self { value, slack: 0.0 }
@@ -37,7 +40,8 @@ impl Expected {
     /// Each addition errs by a roundoff of the partial sum, which wanders as far as the terms' norm and the result, and
     /// the errors add up as a random walk. The worst case, linear in `terms`, would let all zeros pass for a long sum.
     pub fn sum(value: f64, squares: f64, terms: usize) -> Self {
-        Self { value, slack: 8.0 * Self::ROUNDOFF * (terms as f64).sqrt() * (squares.sqrt() + value.abs()) }
+        let growth = (terms.min(Self::PLATEAU_TERMS) as f64).sqrt();
+        Self { value, slack: 8.0 * Self::ROUNDOFF * growth * (squares.sqrt() + value.abs()) }
     }
 }
 

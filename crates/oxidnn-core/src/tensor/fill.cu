@@ -8,6 +8,7 @@ struct Params {
     u64 seed;
     f32 low, width;
     u32 whole;
+    f32 zeros;
 };
 
 KERNEL(fill, Params, p) {
@@ -16,7 +17,8 @@ KERNEL(fill, Params, p) {
         u64 bits = p.seed + offset * 0x9e3779b97f4a7c15ull;
         bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
         bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
-        const f32 value = f32(u32(bits >> 40) / 16777216.0 * p.width + p.low);
+        const bool is_zero = f32(u16(bits >> 24)) < p.zeros * 65536;
+        const f32 value = is_zero ? 0 : f32(u32(bits >> 40) / 16777216.0 * p.width + p.low);
         p.data[offset] = convert<T>(p.whole ? fminf(floorf(value), p.low + p.width - 1) : value);
     }
 }

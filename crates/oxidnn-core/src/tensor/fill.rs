@@ -16,6 +16,8 @@ pub struct Fill {
     width: f32,
     /// Rounds down to integers if not zero.
     whole: u32,
+    /// The share of elements that are zero instead.
+    zeros: f32,
 }
 
 impl Fill {
@@ -24,12 +26,12 @@ impl Fill {
 
     /// Any value in `low..high`.
     pub const fn between(low: f32, high: f32) -> Self {
-        Self { low, width: high - low, whole: 0 }
+        Self { low, width: high - low, whole: 0, zeros: 0.0 }
     }
 
     /// Any integer in `low..=high`.
     pub const fn integers(low: i32, high: i32) -> Self {
-        Self { low: low as f32, width: (high - low + 1) as f32, whole: 1 }
+        Self { low: low as f32, width: (high - low + 1) as f32, whole: 1, zeros: 0.0 }
     }
 
     /// Weights that keep a sum of `fan_in` products of order one.
@@ -38,11 +40,24 @@ impl Fill {
         Self::between(-bound, bound)
     }
 
+    /// Makes this share of the elements zero.
+    pub const fn with_zeros(self, share: f32) -> Self {
+        Self { zeros: share, ..self }
+    }
+
+    /// The lowest and the highest value, unless only integers are drawn.
+    pub fn real_range(self) -> Option<(f32, f32)> {
+        (self.whole == 0).then_some((self.low, self.low + self.width))
+    }
+
     /// SplitMix64 of the element's offset, so that elements which share an address agree.
     fn value(self, seed: u64, offset: usize) -> f32 {
         let mut bits = seed.wrapping_add((offset as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
         bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        if f32::from((bits >> 24) as u16) < self.zeros * 65536.0 {
+            return 0.0;
+        }
         let value =
             (f64::from((bits >> 40) as u32) / 16_777_216.0 * f64::from(self.width) + f64::from(self.low)) as f32;
         if self.whole != 0 { value.floor().min(self.low + self.width - 1.0) } else { value }
