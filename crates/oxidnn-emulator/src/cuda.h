@@ -26,7 +26,8 @@ struct Emulated {
 extern "C" __attribute__((visibility("default"))) Emulated emulated;
 
 #define threadIdx (::emulated.thread)
-#define blockIdx (::emulated.block)
+struct BlockIndex { unsigned x, y; };
+#define blockIdx (BlockIndex{::emulated.block.x, 0})
 #define gridDim (::emulated.blocks)
 
 // Shared memory is all that has no initialiser, so the linker knows its bounds.

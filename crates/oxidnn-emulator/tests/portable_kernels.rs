@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
-use oxidnn_check::{Selftest, Summary, skip};
+use oxidnn_check::{Selftest, Skew, Summary, skip};
 use oxidnn_core::device::Device;
 use oxidnn_core::{Error, Result};
 use oxidnn_ops::OPS;
@@ -67,7 +67,11 @@ fn with_32_lanes() {
 
 #[test]
 fn with_64_lanes() {
-    run_every_op(64, |test, device| test.run_repeatedly(device, 1));
+    run_every_op(64, |test, device| {
+        let mut summary = test.run_repeatedly(device, 1)?;
+        summary.failures.extend(test.run_on_skewed_data(device, &[Skew::Constant, Skew::Huge])?.failures);
+        Ok(summary)
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! What the ops' tests share.
 
-use oxidnn_check::{Selftest, Summary, skip};
+use oxidnn_check::{Selftest, Skew, Summary, skip};
 use oxidnn_core::Result;
 use oxidnn_core::cpu::Isa;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
@@ -34,6 +34,11 @@ fn stress_every_op(count: usize, check: fn(&Selftest, &Device) -> Result<Summary
 #[test]
 fn every_op_takes_nan_infinities_and_subnormal_numbers() {
     stress_every_op(20, Selftest::run_on_special_values);
+}
+
+#[test]
+fn every_op_takes_constant_positive_large_mean_and_sparse_inputs() {
+    stress_every_op(10, |test, device| test.run_on_skewed_data(device, &Skew::ALL[1..]));
 }
 
 #[test]

@@ -3,14 +3,14 @@
 mod fuzz;
 mod pytorch;
 
-use oxidnn_check::Selftest;
+use oxidnn_check::{Selftest, Skew};
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Target};
 use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::Case;
 use oxidnn_ops::OPS;
 
 use crate::driver::{Job, Switches};
-use crate::selftest::{CORNERS, EMPTY, HUGE, listed};
+use crate::selftest::{CORNERS, EMPTY, HUGE, LONG, listed};
 
 /// Without the program's name.
 fn words(command: &str) -> Vec<String> {
@@ -87,6 +87,9 @@ fn check_corners(device: &Device) {
     test.solutions_per_solver = 1;
     test.run(device).unwrap().assert_passed();
     test.run_on_special_values(device).unwrap().assert_passed();
+    let mut test = Selftest::of(corners);
+    test.solutions_per_solver = 2;
+    test.run_on_skewed_data(device, &[Skew::Constant]).unwrap().assert_passed();
 }
 
 #[test]
@@ -102,4 +105,11 @@ fn corner_cases_are_right_on_the_portable_gpu_solvers() {
         Ok(emulator) => check_corners(&emulator),
         Err(why) => oxidnn_check::skip("corner cases on the emulator", &why),
     }
+}
+
+#[test]
+fn long_sums_keep_their_accuracy_on_the_cpu() {
+    let mut test = Selftest::of(OPS.iter().flat_map(|(name, _)| listed(LONG, name).ok().unwrap()).collect());
+    test.solutions_per_solver = 1;
+    test.run_on_skewed_data(&cpu(), &[Skew::Constant, Skew::LargeMean]).unwrap().assert_passed();
 }

@@ -9,6 +9,7 @@ pub mod math;
 pub mod pages;
 mod pool;
 mod scratch;
+pub mod sums;
 
 use std::fmt;
 

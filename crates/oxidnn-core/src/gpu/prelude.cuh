@@ -180,12 +180,35 @@ constexpr int LONGEST_CHAIN = 256;
 
 // Moves the sum of a chain into `total`. What that addition rounds away stays in `chain`, for the next terms to be added
 // to (Kahan's method), so the error does not grow with the number of chains. The result is `total + chain`.
-FN void carry(f32& total, f32& chain) {
-    const f32 sum = total + chain;
-    const f32 lost = chain - (sum - total);
+template <class Real> FN void carry(Real& total, Real& chain) {
+    const Real sum = total + chain;
+    const Real lost = chain - (sum - total);
     total = sum;
     chain = lost - lost == 0 ? lost : 0;  // An infinite sum has lost nothing, and must not become NaN.
 }
+
+// The totals for N chains that fill a thread's registers. They stay in local memory, which only a long sum touches.
+template <int N> struct SpilledTotals {
+    alignas(16) f32 totals[N + 4];
+
+    // An index that the compiler cannot work out keeps it from giving the totals registers. Grids have one dimension, so
+    // blockIdx.y is zero.
+    FN f32& at(int i) { return totals[i + blockIdx.y % 2 * 4]; }
+
+    // Ends the chains. The first call for a sum must say so, since the totals are not initialised.
+    FN void carry_from(f32* chains, bool is_first) {
+        UNROLL for (int i = 0; i < N; i++) {
+            f32 total = is_first ? 0 : at(i);
+            carry(total, chains[i]);
+            at(i) = total;
+        }
+    }
+
+    // Completes sums that were carried at least once.
+    FN void add_to(f32* chains) {
+        UNROLL for (int i = 0; i < N; i++) chains[i] += at(i);
+    }
+};
 
 // ---- Indices
 

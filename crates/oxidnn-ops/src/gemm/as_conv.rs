@@ -13,10 +13,10 @@ use oxidnn_core::Result;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Candidate, Decline, Solution, Solutions, Survey, boxed};
-use oxidnn_core::tensor::TensorDesc;
+use oxidnn_core::tensor::{DType, TensorDesc};
 
 use super::{Gemm, Matrices, batch};
-use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass, subnormal_safe_candidates};
 
 /// How many of a convolution's solutions are offered, besides the best that needs no workspace.
 const SHORTLIST: usize = 4;
@@ -110,7 +110,10 @@ pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
         };
         let Some(form) = Form::all(problem.matrices()).filter(can).min_by_key(misfit) else { continue };
         let Ok(conv) = form.problem(batching, count, problem.allow_tf32) else { continue };
-        let mut candidates = Survey::of(&conv, target).candidates;
+        let mut candidates = match (target, problem.tensors.map(|desc| desc.dtype())) {
+            (Target::Gpu(gpu), [DType::F16, _, DType::F32]) => subnormal_safe_candidates(&conv, gpu),
+            _ => Survey::of(&conv, target).candidates,
+        };
         candidates.sort_by(|a, b| a.solution.estimate_us().total_cmp(&b.solution.estimate_us()));
         let frugal = candidates.iter().position(|it| it.solution.workspace() == 0);
         let kept = candidates.into_iter().enumerate().filter(|&(rank, _)| rank < SHORTLIST || Some(rank) == frugal);

@@ -131,10 +131,12 @@ impl Problem for Gemm {
             let (old, squares) = (old.map_or(0.0, |old| beta * old.at(at)), alpha * alpha * squares);
             let Expected { value, slack } = Expected::sum(alpha * sum + old, squares + old * old, b.rows.0 + 1);
             // TF32 keeps 10 bits of each factor, and may cut the rest off rather than round it.
-            Expected {
-                value,
-                slack: slack + if self.allow_tf32 { (8.0 * squares.sqrt() + value.abs()) / 512.0 } else { 0.0 },
-            }
+            let tf32 = if self.allow_tf32 { (8.0 * squares.sqrt() + value.abs()) / 512.0 } else { 0.0 };
+            // Tensor cores truncate as they accumulate. That only adds up where the terms share a sign, so it is allowed
+            // for in the part of the sum that lies beyond the reach of a random walk.
+            let drift = if a.desc.dtype().size() == 2 { (alpha * sum).abs() - 4.0 * squares.sqrt() } else { 0.0 };
+            let truncation = 7.0 * Expected::sum(drift.max(0.0), 0.0, b.rows.0).slack;
+            Expected { value, slack: slack + tf32 + truncation }
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Forward, each place copies its slot. Backward, the places are sorted by slot, and each slot adds up its own in order.
 
+use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::tensor::Filler;
@@ -86,18 +87,24 @@ impl Solution for Slots {
         sources.sort_by_key(|&(slot, _)| slot);
         call.pool().for_each_range(slots.len(), per_task, |task| {
             let mut rest = &sources[sources.partition_point(|&(slot, _)| slot < task.start)..];
-            let [sums, terms] = &mut [[0.0; PIECE]; 2];
+            let [sums, totals, terms] = &mut [[0.0; PIECE]; 3];
             dispatch!(self.cpu.isa, |_simd| for slot in task {
                 let own;
                 (own, rest) = rest.split_at(rest.iter().take_while(|source| source.0 == slot).count());
                 for piece in columns.pieces(0..columns.len(), PIECE) {
                     let ([to, column], sums) = (columns.offsets(piece.start), &mut sums[..piece.len()]);
                     sums.fill(0.0);
-                    for (_, from) in own {
-                        // SAFETY: a place of dy.
-                        unsafe { y.read(from + column, y_stride, &mut terms[..piece.len()]) };
-                        sums.iter_mut().zip(&*terms).for_each(|(sum, term)| *sum += term);
+                    let totals = &mut totals[..if own.len() > LONGEST_CHAIN { piece.len() } else { 0 }];
+                    totals.fill(0.0);
+                    for chain in own.chunks(LONGEST_CHAIN) {
+                        for (_, from) in chain {
+                            // SAFETY: a place of dy.
+                            unsafe { y.read(from + column, y_stride, &mut terms[..piece.len()]) };
+                            sums::add(sums, terms);
+                        }
+                        sums::carry(totals, sums);
                     }
+                    sums::add(sums, totals);
                     // SAFETY: this task's own slot.
                     unsafe { x.write(origin + slots.offsets(slot)[0] + to, x_stride, sums) };
                 }

@@ -86,12 +86,17 @@ KERNEL(add_up, Params, p) {
     if (share.row >= p.slots.count) return;
     const int first = p.starts ? p.starts[share.row] : 0, end = p.starts ? p.starts[share.row + 1] : int(p.places.count);
     Vector<f32, V> sums[LOADS] = {};
+    SpilledTotals<LOADS * V> totals;
+    u32 count = 0;
     ROLLED for (int at = first; at < end; at++) {
         if (!p.starts && look_up(p, at) != share.row) continue;
+        if (count > 0 && count % LONGEST_CHAIN == 0) totals.carry_from(reinterpret_cast<f32*>(sums), count == LONGEST_CHAIN);
+        count++;
         Vector<T, V> terms[LOADS] = {};
         share.read(terms, p.y + p.places.offsets_of(p.starts ? int(u32(p.keys[at])) : at)[0], 1);
         UNROLL for (int i = 0; i < LOADS; i++) UNROLL for (int v = 0; v < V; v++) sums[i][v] += convert<f32>(terms[i][v]);
     }
+    if (count > LONGEST_CHAIN) totals.add_to(reinterpret_cast<f32*>(sums));
     T* dx = p.x + p.origin + p.slots.offsets_of(int(share.row))[0];
     UNROLL for (int i = 0; i < LOADS; i++) {
         if (share.has[i]) store(dx + share.columns[i][0], sums[i]);

@@ -25,6 +25,7 @@ KERNEL(prelu_gradients, Params, p) {
     wait_for_previous_kernel();
 
     f32 sums[SUMS] = {};
+    f32 totals[SUMS] = {};
     for (Index first = part * rows + threadIdx.x / columns; first < count; first += IN_FLIGHT * step) {
         Item<LANES> items[IN_FLIGHT];
         UNROLL for (int k = 0; k < IN_FLIGHT; k++) {
@@ -43,7 +44,9 @@ KERNEL(prelu_gradients, Params, p) {
             }
             if (exists) p.map.write(item);
         }
+        UNROLL for (int i = 0; i < SUMS; i++) carry(totals[i], sums[i]);
     }
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] += totals[i];
 
     __shared__ f32 posted[SUMS][THREADS];
     for (int half = THREADS / 2; half >= columns; half /= 2) {

@@ -29,7 +29,7 @@ pub fn solve(problem: &Reduce, cpu: &CpuInfo) -> Solutions {
     boxed([Lanes { problem: problem.clone(), cpu: *cpu, results, terms, across: problem.runs_across() }])
 }
 
-/// What some terms give in each lane, and for an extreme which term that was.
+/// What some terms give in each lane, and for an extreme which term that was. A mean that skips NaN counts there.
 #[derive(Clone)]
 struct Partials {
     values: [f64; LANES],
@@ -42,6 +42,10 @@ impl Combine {
     fn lanes(self, (values, indices): (&mut [f64], &mut [f64]), terms: &[f64], places: &[f64], first: f64) {
         match self {
             Self::Add => values.iter_mut().zip(terms).for_each(|(value, term)| *value += term),
+            Self::AddAndCount => {
+                values.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
+                indices.iter_mut().zip(places).for_each(|(count, more)| *count += more);
+            }
             Self::Multiply => values.iter_mut().zip(terms).for_each(|(value, term)| *value *= term),
             Self::Largest => {
                 for ((value, index), (&term, place)) in values.iter_mut().zip(indices).zip(terms.iter().zip(places)) {
@@ -53,6 +57,14 @@ impl Combine {
             }
         }
     }
+}
+
+/// [`oxidnn_core::cpu::sums::carry`] for one sum in f64.
+#[inline(always)]
+pub(super) fn carry(total: &mut f64, chain: &mut f64) {
+    let sum = *total + *chain;
+    let lost = *chain - (sum - *total);
+    (*total, *chain) = (sum, select_unpredictable(lost.is_finite(), lost, 0.0));
 }
 
 /// # Safety
@@ -92,6 +104,10 @@ impl Lanes {
         indices[..used].fill(0.0);
 
         let ([first, ..], buffer) = (self.results.offsets(results.start), &mut [0.0; LANES]);
+        let (combine, counts) = (self.problem.combine(), &mut [0.0; LANES]);
+        // fp64 data has no wider type to be added in, so its chains are carried into totals.
+        let carries = self.problem.x.dtype() == DType::F64 && matches!(combine, Combine::Add | Combine::AddAndCount);
+        let totals = &mut [0.0; LANES][..if carries { used } else { 0 }];
         for piece in self.terms.pieces(terms, if self.across { 1 } else { LANES }) {
             let (count, stride) =
                 if self.across { (used, self.results.run().1[0]) } else { (piece.len(), self.terms.run().1[0]) };
@@ -104,15 +120,24 @@ impl Lanes {
                 _ if op.takes_magnitudes() => terms.iter_mut().for_each(|term| *term = term.abs()),
                 _ => {}
             }
+            let places = if combine == Combine::AddAndCount {
+                counts.iter_mut().zip(&*terms).for_each(|(count, term)| *count = f64::from(!term.is_nan()));
+                &counts[..count]
+            } else {
+                &PLACES[usize::from(self.across)]
+            };
             if nans == NanMode::Ignore {
                 terms.iter_mut().for_each(|term| *term = select_unpredictable(term.is_nan(), op.neutral(), *term));
             }
-            op.combine().lanes((values, indices), terms, &PLACES[usize::from(self.across)], piece.start as f64);
+            combine.lanes((values, indices), terms, places, piece.start as f64);
+            totals.iter_mut().zip(&mut *values).for_each(|(total, chain)| carry(total, chain));
         }
+        values.iter_mut().zip(totals).for_each(|(value, total)| *value += *total);
         while !self.across && used > 1 {
             let half = used.div_ceil(2);
-            let ((values, upper), (indices, places)) = (values[..used].split_at_mut(half), indices.split_at_mut(half));
-            op.combine().lanes((values, indices), upper, places, 0.0);
+            let ((values, upper), (indices, places)) =
+                (values[..used].split_at_mut(half), indices[..used].split_at_mut(half));
+            combine.lanes((values, indices), upper, places, 0.0);
             used = half;
         }
     }
@@ -121,7 +146,8 @@ impl Lanes {
     /// The call must be the problem's, and `results` this thread's to write.
     unsafe fn store(&self, call: &Call, results: Range<usize>, partials: &Partials) {
         let Reduce { op, y, indices, names, .. } = &self.problem;
-        let (alpha, beta) = (call.scalars.float("alpha") * op.factor(self.terms.len()), call.scalars.float("beta"));
+        let (alpha, beta) =
+            (call.scalars.float("alpha") * self.problem.factor(self.terms.len()), call.scalars.float("beta"));
         let (y_data, index_data) = (call.tensor(names[1]), call.tensor("indices"));
         let ([_, y_first, index_first], (_, [_, y_stride, index_stride])) =
             (self.results.offsets(results.start), self.results.run());
@@ -138,7 +164,11 @@ impl Lanes {
                     // SAFETY: likewise.
                     unsafe { read(y_data, y.dtype(), (offset, 1), &mut old) };
                 }
-                let value = if *op == ReduceOp::Norm2 { value.sqrt() } else { value };
+                let value = match self.problem.combine() {
+                    Combine::AddAndCount => value / partials.indices[lane],
+                    _ if *op == ReduceOp::Norm2 => value.sqrt(),
+                    _ => value,
+                };
                 write(y_data, y.dtype(), offset, alpha * value + beta * old[0]);
             }
             if let Some(indices) = indices {
@@ -175,7 +205,7 @@ impl Solution for Lanes {
                     partials
                 });
                 let total = parts.into_iter().reduce(|mut total, Partials { values, indices }| {
-                    self.problem.op.combine().lanes((&mut total.values, &mut total.indices), &values, &indices, 0.0);
+                    self.problem.combine().lanes((&mut total.values, &mut total.indices), &values, &indices, 0.0);
                     total
                 });
                 // SAFETY: the caller's promise.

@@ -6,7 +6,7 @@ use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
-use super::{NanMode, Reduce, ReduceOp};
+use super::{Combine, NanMode, Reduce, ReduceOp};
 use crate::joint_walk::{self, JointWalk};
 
 static SOURCE: SourceFile = source_file!("reduce.cu", joint_walk::SOURCE);
@@ -66,7 +66,7 @@ impl Stage {
             .dtype("Real", accumulator(problem))
             .number("V", vector)
             .flag("ACROSS", across > 0 && vector > 1)
-            .number("COMBINE", problem.op.combine() as usize)
+            .number("COMBINE", problem.combine() as usize)
             .starts_early();
         let per_thread = if vector * dtype.size() == VECTOR_BYTES { LOADS } else { 2 * LOADS };
         // A team is large enough to read whole cache lines and to fill the GPU, if it has the loads to share.
@@ -150,7 +150,8 @@ impl Solution for Teams {
     }
 
     fn workspace(&self) -> usize {
-        let indices = if self.problem.op.is_extreme() { self.results.len() * self.parts * size_of::<i32>() } else { 0 };
+        let has_indices = matches!(self.problem.combine(), Combine::Largest | Combine::AddAndCount);
+        let indices = if has_indices { self.results.len() * self.parts * size_of::<i32>() } else { 0 };
         if self.parts > 1 { self.partial_values_bytes() + indices } else { 0 }
     }
 
@@ -165,7 +166,7 @@ impl Solution for Teams {
         let preparing = bit(MAGNITUDE, op.takes_magnitudes())
             | bit(NEGATE, op == ReduceOp::Min)
             | bit(SQUARE, op == ReduceOp::Norm2)
-            | bit(IGNORE_NAN, nans == NanMode::Ignore);
+            | bit(IGNORE_NAN, nans == NanMode::Ignore && op != ReduceOp::Mean);
         let first = Params {
             x: call.tensor(names[0]),
             y: if y.is_some() { call.tensor(names[1]) } else { Address::NULL },
@@ -175,7 +176,7 @@ impl Solution for Teams {
             terms: self.terms,
             // Whole cache lines, in any type.
             part_length: self.terms.len().div_ceil(parts).next_multiple_of(64),
-            alpha: call.scalars.float("alpha") * op.factor(self.terms.len()),
+            alpha: call.scalars.float("alpha") * self.problem.factor(self.terms.len()),
             beta: call.scalars.float("beta"),
             neutral: op.neutral(),
             parts: parts as u32,

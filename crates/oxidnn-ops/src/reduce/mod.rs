@@ -44,7 +44,7 @@ named_enum! {
     pub enum NanMode as "the NaN mode" {
         /// It makes the result NaN, and an index names the first one.
         Propagate = "propagate",
-        /// It counts as the value that changes nothing: zero in a sum or a mean, one in a product, and so on.
+        /// It is left out, as in NumPy's `nansum` and `nanmean`.
         Ignore = "ignore",
     }
 }
@@ -55,6 +55,8 @@ enum Combine {
     Add,
     Multiply,
     Largest,
+    /// Adds the terms that are not NaN and counts them, for their mean.
+    AddAndCount,
 }
 
 impl ReduceOp {
@@ -62,14 +64,6 @@ impl ReduceOp {
     #[doc(hidden)]
     pub fn is_extreme(self) -> bool {
         matches!(self, Self::Min | Self::Max | Self::MaxAbs)
-    }
-
-    fn combine(self) -> Combine {
-        match self {
-            Self::Product => Combine::Multiply,
-            _ if self.is_extreme() => Combine::Largest,
-            _ => Combine::Add,
-        }
     }
 
     fn takes_magnitudes(self) -> bool {
@@ -82,15 +76,6 @@ impl ReduceOp {
             Self::Product => 1.0,
             Self::Min | Self::Max => f64::NEG_INFINITY,
             _ => 0.0,
-        }
-    }
-
-    /// What multiplies the combination of `count` terms.
-    fn factor(self, count: usize) -> f64 {
-        match self {
-            Self::Min => -1.0,
-            Self::Mean => 1.0 / count as f64,
-            _ => 1.0,
         }
     }
 }
@@ -149,6 +134,8 @@ impl Reduce {
         let problem = Self { x: *x, y: y.copied(), indices: indices.copied(), op, nans, names: ["x", "y"] };
         let count = problem.terms().len();
         require(count > 0 || !op.is_extreme(), format_args!("the elements of a {op}"), "at least one", count)?;
+        let can_count = problem.combine() != Combine::AddAndCount || count <= u32::MAX as usize;
+        require(can_count, "the elements of a mean that ignores NaN", "fewer than 2^32", count)?;
         if let Some(indices) = indices {
             require(op.is_extreme(), "a reduction with indices", "min, max or max_abs", op)?;
             check_indices(indices, shape, count)?;
@@ -159,6 +146,24 @@ impl Reduce {
     /// A sum that is a part of another op, which has its own names for x and y.
     pub(crate) fn sum(x: TensorDesc, y: TensorDesc, names: [&'static str; 2]) -> Self {
         Self { x, y: Some(y), indices: None, op: ReduceOp::Sum, nans: NanMode::Propagate, names }
+    }
+
+    fn combine(&self) -> Combine {
+        match self.op {
+            ReduceOp::Product => Combine::Multiply,
+            ReduceOp::Mean if self.nans == NanMode::Ignore => Combine::AddAndCount,
+            op if op.is_extreme() => Combine::Largest,
+            _ => Combine::Add,
+        }
+    }
+
+    /// What multiplies the combination of `count` terms.
+    fn factor(&self, count: usize) -> f64 {
+        match (self.op, self.combine()) {
+            (ReduceOp::Min, _) => -1.0,
+            (ReduceOp::Mean, Combine::Add) => 1.0 / count as f64,
+            _ => 1.0,
+        }
     }
 
     /// y, or else the indices.

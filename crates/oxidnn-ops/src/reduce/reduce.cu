@@ -4,11 +4,12 @@
 //          side by side if the terms do, and else the teams do. A block may take only one of `parts` runs of terms; the
 //          same kernel then joins the parts.
 // Traffic  x once, with LOADS loads of V elements in flight for each thread.
+// Sums     A thread carries its sums into totals after each round of loads, so any length keeps its accuracy.
 // Order    Fixed by the launch: results repeat bit for bit.
 #include "joint_walk.cuh"
 
 // These mirror `Combine`, `DType` and the constants of gpu.rs.
-enum Combine { ADD, MULTIPLY, LARGEST };
+enum Combine { ADD, MULTIPLY, LARGEST, ADD_AND_COUNT };
 enum Type { F32, F16, BF16, F64 };
 enum Step { MAGNITUDE = 1, NEGATE = 2, SQUARE = 4, IGNORE_NAN = 8, ROOT = 16, JOIN = 32 };
 
@@ -28,8 +29,8 @@ struct Params {
     u32 steps, y_type, index_bytes;
 };
 
-// What some terms give. Only an extreme has an index.
-template <bool> struct PartialOf {
+// What some terms give. An extreme also has an index, and a mean that skips NaN keeps a count in its place.
+template <int> struct PartialOf {
     Real value;
 
     FN void take(Real term, u32) { value = COMBINE == ADD ? value + term : value * term; }
@@ -37,7 +38,20 @@ template <bool> struct PartialOf {
     FN u32 place() const { return 0; }
 };
 
-template <> struct PartialOf<true> {
+template <> struct PartialOf<ADD_AND_COUNT> {
+    Real value;
+    u32 index;
+
+    FN void take(Real term, u32) {
+        if (term != term) return;
+        value += term;
+        index++;
+    }
+    FN PartialOf with(PartialOf other) const { return {value + other.value, index + other.index}; }
+    FN u32 place() const { return index; }
+};
+
+template <> struct PartialOf<LARGEST> {
     Real value;
     u32 index;
 
@@ -53,7 +67,8 @@ template <> struct PartialOf<true> {
     FN u32 place() const { return index; }
 };
 
-using Partial = PartialOf<COMBINE == LARGEST>;
+using Partial = PartialOf<COMBINE>;
+constexpr bool ADDS = COMBINE == ADD || COMBINE == ADD_AND_COUNT;
 
 template <class Out> FN void blend(const Params& p, i64 offset, Real value) {
     Out& y = static_cast<Out*>(p.y)[offset];
@@ -64,7 +79,8 @@ FN void finish(const Params& p, i64 y_offset, i64 index_offset, Partial partial)
     if (p.index_bytes == 4) static_cast<u32*>(p.indices)[index_offset] = partial.place();
     if (p.index_bytes == 8) static_cast<u64*>(p.indices)[index_offset] = partial.place();
     if (!p.y) return;
-    const Real value = COMBINE == ADD && p.steps & ROOT ? sqrt(partial.value) : partial.value;
+    Real value = COMBINE == ADD && p.steps & ROOT ? sqrt(partial.value) : partial.value;
+    if constexpr (COMBINE == ADD_AND_COUNT) value /= partial.place();
     if (same<Real, f64> && p.y_type == F64) blend<f64>(p, y_offset, value);
     else if (p.y_type == F32) blend<f32>(p, y_offset, value);
     else if (p.y_type == F16) blend<f16>(p, y_offset, value);
@@ -75,6 +91,7 @@ FN void finish(const Params& p, i64 y_offset, i64 index_offset, Partial partial)
 template <bool PLAIN> FN void accumulate(const Params& p, const T* x, i64 first, i64 end, Partial (&partials)[RESULTS]) {
     const int step = p.team.size * (ACROSS ? 1 : V);
     const Real neutral = p.neutral, sign = p.steps & NEGATE ? -1 : 1;
+    Real totals[RESULTS] = {};
     for (i64 term = first + p.team.member() * (ACROSS ? 1 : V); term < end; term += LOADS * step) {
         const int left = smaller<i64>(end - term, LOADS * step);
         Offsets<1> offsets[LOADS];
@@ -94,6 +111,12 @@ template <bool PLAIN> FN void accumulate(const Params& p, const T* x, i64 first,
                 partials[ACROSS ? v : 0].take(value, u32(term) + i * step + (ACROSS ? 0 : v));
             }
         }
+        if constexpr (ADDS) {
+            UNROLL for (int r = 0; r < RESULTS; r++) carry(totals[r], partials[r].value);
+        }
+    }
+    if constexpr (ADDS) {
+        UNROLL for (int r = 0; r < RESULTS; r++) partials[r].value += totals[r];
     }
 }
 
@@ -116,8 +139,15 @@ KERNEL(reduce, Params, p) {
     UNROLL for (int r = 0; r < RESULTS; r++) {
 #if COMBINE == 2
         if (p.steps & JOIN) partials[r].index = p.partial_indices[result * p.terms.count + partials[r].index];
-        if (p.parts > 1) p.partial_indices[(result + r) * p.parts + part] = partials[r].index;
+#elif COMBINE == 3
+        if (p.steps & JOIN) {
+            // A part's sum is NaN only if infinities cancelled in it, and then the mean is NaN too.
+            if (partials[r].index < p.terms.count) partials[r].value = __uint_as_float(0x7fffffff);
+            partials[r].index = 0;
+            for (int other = 0; other < p.terms.count; other++) partials[r].index += p.partial_indices[result * p.terms.count + other];
+        }
 #endif
+        if (COMBINE >= LARGEST && p.parts > 1) p.partial_indices[(result + r) * p.parts + part] = partials[r].place();
         if (p.parts > 1) p.partial_values[(result + r) * p.parts + part] = partials[r].value;
         else finish(p, at[1] + r * p.results.strides[0][1], at[2] + r * p.results.strides[0][2], partials[r]);
     }

@@ -3,6 +3,7 @@
 use oxidnn_core::plan::{Expected, Inputs, Oracle};
 use oxidnn_core::tensor::{DType, Walk};
 
+use super::cpu::carry;
 use super::{NanMode, Reduce, ReduceOp};
 
 pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
@@ -19,9 +20,13 @@ pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
     Box::new(move |name, at| {
         let (first, mut position) = (desc.offset(at), 0);
         let (mut value, mut index, mut squares) = (if op == ReduceOp::Product { 1.0 } else { 0.0f64 }, 0, 0.0);
+        let (mut total, mut ignored) = (0.0, 0);
         walk.for_each(0..count, |offset| {
             let term = match (x.get(first + offset), op) {
-                (element, _) if element.is_nan() && nans == NanMode::Ignore => op.neutral() * op.factor(1),
+                (element, _) if element.is_nan() && nans == NanMode::Ignore => {
+                    ignored += 1;
+                    if op == ReduceOp::Min { f64::INFINITY } else { op.neutral() }
+                }
                 (element, ReduceOp::MaxAbs | ReduceOp::Norm1) => element.abs(),
                 (element, ReduceOp::Norm2) => element * element,
                 (element, _) => element,
@@ -29,7 +34,11 @@ pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
             let is_better = if op == ReduceOp::Min { term < value } else { term > value };
             match op {
                 ReduceOp::Product => value *= term,
-                _ if !op.is_extreme() => (value, squares) = (value + term, squares + term * term),
+                _ if !op.is_extreme() => {
+                    (value, squares) = (value + term, squares + term * term);
+                    // For fp64 data, a plain sum would be less accurate than the solvers'.
+                    carry(&mut total, &mut value);
+                }
                 _ if position == 0 || is_better || term.is_nan() && !value.is_nan() => {
                     (value, index) = (term, position)
                 }
@@ -41,10 +50,11 @@ pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
             return Expected::exactly(index as f64);
         }
 
+        let value = if total == 0.0 { value } else { value + total };
         let sum = Expected::sum(value, squares, count);
         let (value, slack) = match op {
             ReduceOp::Sum | ReduceOp::Norm1 => (value, sum.slack),
-            ReduceOp::Mean => (value / count as f64, sum.slack / count as f64),
+            ReduceOp::Mean => (value / (count - ignored) as f64, sum.slack / (count - ignored) as f64),
             ReduceOp::Norm2 => (value.sqrt(), sum.slack / value.sqrt().max(f64::MIN_POSITIVE)),
             // Factors near one round with a bias, so a product's errors add up in full.
             ReduceOp::Product => (value, Expected::ROUNDOFF * count as f64 * value.abs()),

@@ -41,6 +41,17 @@ fn a_reduction_keeps_or_ignores_a_nan() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_mean_that_ignores_nan_divides_by_the_count_of_the_rest() -> Result<()> {
+    let device = Device::auto()?;
+    let x = Tensor::from_slice(&device, &[2, 3], &[1.0, NAN, 5.0, NAN, NAN, NAN])?;
+    let mean = Reduce::new(x.desc(), &[1], ReduceOp::Mean)?.nan_mode(NanMode::Ignore).forward()?;
+    let mut y = Tensor::from_slice(&device, &[2, 1], &[0.0f32; 2])?;
+    Plan::new(&device, &mean, &PlanOptions::new())?.run(Args::new().input("x", &x).output("y", &mut y))?;
+    assert_eq!(text(&y)?, "[3.0, NaN]");
+    Ok(())
+}
+
 /// A loss scaler that keeps finding infinities halves its scale without end. The right values are PyTorch's.
 #[test]
 fn adam_divides_by_a_subnormal_scale() -> Result<()> {

@@ -5,12 +5,13 @@
 //! Task     One region x some groups, whose window stays in L2.
 //! Groups   With more than one channel or column in a group, the window is *fanned out*: a plane for each of a group's
 //!          channels, which repeats that channel for each of its columns.
-//! Order    Each output is one sum over taps and channels, so results repeat bit for bit at any thread count.
+//! Order    Each output is summed over taps and channels in order, so results repeat bit for bit at any thread count.
 
 use std::ops::Range;
 use std::slice;
 
 use oxidnn_core::cpu::gemm::Tables;
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats, Isa, multiply_add, with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
@@ -52,8 +53,16 @@ impl Products<'_> {
     /// # Safety
     /// Every element that this names must be valid, and C must be this thread's alone.
     pub unsafe fn sum(&self, isa: Isa) {
-        // SAFETY: the caller's promise.
-        dispatch!(isa, |simd| unsafe { self.sum_with(simd) });
+        for (index, a_steps) in self.tables.a_steps.chunks(LONGEST_CHAIN).enumerate() {
+            let chain = Self {
+                b: self.b.wrapping_add(index * LONGEST_CHAIN * self.b_step),
+                tables: Tables { a_steps, ..self.tables },
+                accumulate: self.accumulate || index > 0,
+                ..*self
+            };
+            // SAFETY: some of the steps that the caller vouches for.
+            dispatch!(isa, |simd| unsafe { chain.sum_with(simd) });
+        }
     }
 
     #[inline(always)]
@@ -166,6 +175,7 @@ pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
     let (of, isa) = (&correlation(problem), cpu.isa);
     Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
     Fanned::accepts(of)?;
+    Decline::unless_at_most("the terms of a sum", of.taps() * of.channels, 4 * LONGEST_CHAIN * LONGEST_CHAIN)?;
     let exact = of.source.dtype != DType::I8 || of.taps() * of.channels <= 1024;
     Decline::unless(exact, "int8 sums that are short enough to be exact in fp32")?;
 

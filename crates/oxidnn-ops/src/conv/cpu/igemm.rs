@@ -5,12 +5,14 @@
 //! Source   Read where it lies, or staged a chunk at a time: once for all taps.
 //! Filter   A chunk of a panel fits in L1. A task's panels either stay in L2 while rows stream by, or are prefetched.
 //! Groups   A task stages and stores several small groups together. Each overwrites the padding of the one before.
-//! Order    The chunks do not depend on the cut, so results repeat bit for bit at any thread count.
+//! Order    The chunks do not depend on the cut, so results repeat bit for bit at any thread count. A very deep
+//!          sum is carried into totals now and then, so its error does not grow with its depth.
 //! int8     A chunk's sum is at most 2^24 and so exact in f32; chunks are added as integers.
 
 use std::ops::Range;
 
 use oxidnn_core::cpu::gemm::{self, Block, Order, Route, TILE_ROWS, Tables};
+use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_core::cpu::{CpuInfo, Fetch, with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
@@ -26,8 +28,8 @@ use super::{correlation, fits_workspace, floats, odd_pitch};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, Phase, digits};
 
-/// The longest sum of int8 products that is exact in f32.
-const DEEPEST: usize = 1024;
+/// The most terms that the matrix kernel adds in one chain. A sum of this many int8 products is exact in f32.
+const DEEPEST: usize = 2 * LONGEST_CHAIN;
 /// A task takes enough small groups to use whole cache lines of the source and of the output.
 const FEWEST_CHANNELS: usize = 64;
 
@@ -228,20 +230,21 @@ impl Igemm {
         let (source, window) = (floats(run.call, &of.source), Window::new(&of.source, &of.axes, phase, region));
         let (shape, live, integers) = (lengths(region), task.live_taps(of), of.source.dtype == DType::I8);
         let (rows, out_columns) = (shape.iter().product::<usize>(), task.in_groups(columns, of.columns));
-        let tap_runs = Cut::at_most(panels::taps(phase), 1, panel_depth(&self.cpu).max(512) / chunks.longest());
+        let tap_runs = Cut::at_most(panels::taps(phase), 1, DEEPEST / chunks.longest());
+        let is_long = !integers && chunks.parts * tap_runs.parts > LONGEST_CHAIN;
 
         let padding = columns.len().next_multiple_of(gemm::column_unit(isa)) - columns.len();
         let out = run
             .finish
             .in_place(phase, region, out_columns.start)
-            .filter(|_| padding == 0 && !integers && !live.is_empty());
+            .filter(|_| padding == 0 && !integers && !is_long && !live.is_empty());
         let pitch = odd_pitch(out_columns.len() + padding);
         let own = tap_runs.longest() * chunks.longest() * columns.len().next_multiple_of(gemm::panel_width(isa));
         let sizes = [
             window.floats(groups.len() * chunks.longest(), 1),
             if filter == Filter::PerTask { own } else { 0 },
             if out.is_none() { rows * pitch } else { 0 },
-            if integers { rows * pitch } else { 0 },
+            if integers || is_long { rows * pitch } else { 0 },
             table_floats(rows),
             table_floats(tap_runs.length * chunks.longest()),
             table_floats(rows),
@@ -250,6 +253,7 @@ impl Igemm {
         with_scratch(sizes, |[staged, own, sums, totals, a_rows, a_steps, c_rows]| unsafe {
             let (c, c_strides) = out.unwrap_or((sums.as_mut_ptr(), packed_strides(shape, pitch)));
             let (c_rows, mut accumulate) = (table(c_rows, shape, c_strides), false);
+            let mut blocks = 0;
             totals.fill(0.0);
             for (chunk, channels) in chunks.iter().enumerate().filter(|_| !live.is_empty()) {
                 let in_source = task.in_groups(&channels, of.channels);
@@ -286,8 +290,11 @@ impl Igemm {
                         gemm::multiply_indirect(isa, &Block { a, c, rows, accumulate, ..block }, tables, route);
                     }
                     accumulate = !integers;
+                    blocks += 1;
                     if integers {
                         self.add_as_integers(totals, sums);
+                    } else if is_long && blocks % LONGEST_CHAIN == 0 {
+                        sums::carry(totals, sums);
                     }
                 }
             }
@@ -297,6 +304,8 @@ impl Igemm {
                 sums.iter_mut().zip(&*totals).for_each(|(sum, &total)| *sum = result(total));
             } else if live.is_empty() {
                 sums.fill(0.0);
+            } else if is_long {
+                sums::add(sums, totals);
             }
             if out.is_none() {
                 run.finish.store_region(phase, region, out_columns, sums, c_strides);

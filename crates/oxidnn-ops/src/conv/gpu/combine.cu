@@ -21,15 +21,20 @@ KERNEL(combine, Params, params) {
     Job job;
     job.locate(p, fragment / IN_TILE, 0);
     const bool wanted = job.row + row < Index(p.rows) && job.column + column < p.columns;
-    const Index start = job.tile * Index(p.span.value);
-    const int first = int(p.share.divide(start)), last = wanted ? int(p.share.divide(start + job.last - 1)) : -1;
+    const Index first_step = job.tile * Index(p.span.value);
+    const int first = int(p.share.divide(first_step)), last = wanted ? int(p.share.divide(first_step + job.last - 1)) : -1;
 
     wait_for_previous_kernel();
     if (p.is_called_off()) return;
     Vector<Sum, 4> total = {};
-    _Pragma("unroll 8") for (int share = first + way; share <= last; share += WAYS) {
-        const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, share + job.tile, row, column) + lane * 4);
-        UNROLL for (int i = 0; i < 4; i++) total[i] += part[i];
+    ROLLED for (int start = first + way; start <= last; start += WAYS * LONGEST_CHAIN) {
+        const int end = smaller(last + 1, start + WAYS * LONGEST_CHAIN);
+        Vector<Sum, 4> chain = {};
+        _Pragma("unroll 8") for (int share = start; share < end; share += WAYS) {
+            const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, share + job.tile, row, column) + lane * 4);
+            UNROLL for (int i = 0; i < 4; i++) chain[i] += part[i];
+        }
+        UNROLL for (int i = 0; i < 4; i++) total[i] += chain[i];
     }
     if constexpr (WAYS > 1) {
         __shared__ Vector<Sum, 4> totals[THREADS];

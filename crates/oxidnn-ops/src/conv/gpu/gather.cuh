@@ -4,6 +4,7 @@
 //          its rows' sites in shared memory, and works out those of one step's depth two steps ahead.
 // Loads    Threads run along whichever side lies closer together in memory, 16 bytes at a time where that is possible.
 // Stages   Two: the next step's loads are in flight while this one is multiplied. One barrier a step.
+// Sums     After Math::CHAIN_TERMS terms the accumulators are carried into totals, so any depth keeps its accuracy.
 // Settings SOURCE_ALONG_DEPTH, FACTOR_ALONG_DEPTH, SOURCE_VECTOR, FACTOR_VECTOR.
 #pragma once
 #include "igemm.cuh"
@@ -79,7 +80,7 @@ template <class Stage, int WIDTH, bool ALONG_DEPTH, int VECTOR> struct Loader {
     }
 };
 
-// Math supplies Stage<WIDTH, ALONG_DEPTH>, Staging, multiply(), and finish(), and holds one thread's sums.
+// Math supplies Stage<WIDTH, ALONG_DEPTH>, Staging, CHAIN_TERMS, multiply() and finish(), and holds one thread's `sums`.
 template <class Math> FN void run_gathering(const Params& params) {
     using SourceStage = typename Math::template Stage<TILE_ROWS, SOURCE_ALONG_DEPTH>;
     using FactorStage = typename Math::template Stage<TILE_COLUMNS, FACTOR_ALONG_DEPTH>;
@@ -130,11 +131,22 @@ template <class Math> FN void run_gathering(const Params& params) {
 
         // The first round only loads, and the last only multiplies.
         Math math;
+        constexpr int CHAIN_STEPS = Math::CHAIN_TERMS / STEP;
+        SpilledTotals<sizeof(math.sums) / sizeof(Sum)> totals;
         ROLLED for (int step = job.first, slot = 0; step <= job.last; step++, slot ^= 1) {
             if (step < job.last) fetch(slot), place_depth(step + 1, slot ^ 1);
             if (step > job.first) math.multiply(in.source[slot ^ 1], in.factor[slot ^ 1]);
             if (step < job.last) source.commit(in.source[slot]), factor.commit(in.factor[slot]);
+            if constexpr (same<Sum, f32>) {
+                const u32 done = step - job.first;
+                if (done % CHAIN_STEPS == 0 && done > 0 && step < job.last) {
+                    totals.carry_from(reinterpret_cast<f32*>(math.sums), done == CHAIN_STEPS);
+                }
+            }
             __syncthreads();
+        }
+        if constexpr (same<Sum, f32>) {
+            if (job.last - job.first > CHAIN_STEPS) totals.add_to(reinterpret_cast<f32*>(math.sums));
         }
         math.finish(p, params.epilogue, job, shared.out);
         __syncthreads();

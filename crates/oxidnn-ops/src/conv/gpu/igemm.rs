@@ -18,8 +18,9 @@ static COMBINE: SourceFile = source_file!("combine.cu", SOURCE);
 
 /// A problem with more phases takes several launches.
 const PHASES_IN_LAUNCH: usize = 8;
-/// Tensor cores truncate as they accumulate. Up to this many terms, that stays well inside the promised error.
-pub const LONGEST_TENSOR_CORE_SUM: usize = 1 << 17;
+/// Hopper's tensor cores truncate as they accumulate, so a sum of terms of one sign falls short by up to a quarter of a
+/// roundoff for each term. Longer sums than this, which stays within 5e-4, are split.
+pub const LONGEST_TENSOR_CORE_SUM: usize = 1 << 15;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -157,7 +158,7 @@ impl Tiling {
     pub fn schedules(self, longest_sum: usize) -> Vec<Self> {
         let (tiles, steps, longest) = (self.tiles(), self.steps(), longest_sum / self.tile.step);
         let mut splits = Vec::new();
-        if steps <= longest {
+        if self.longest_phase_steps() <= longest {
             splits.push(None);
         }
         let filled = tiles as f64 / tiles.next_multiple_of(self.resident).max(1) as f64;
@@ -200,6 +201,15 @@ impl Tiling {
     /// The steps of one tile, added up over the phases.
     pub fn steps(&self) -> usize {
         (if self.of.kind == Kind::Weights { self.of.pixels() } else { self.window() }).div_ceil(self.tile.step)
+    }
+
+    /// The steps of one tile in the phase that has the most taps.
+    fn longest_phase_steps(&self) -> usize {
+        if !self.of.is_phased() {
+            return self.steps();
+        }
+        let taps: usize = self.of.axes.iter().map(|axis| axis.taps.div_ceil(axis.tap_step)).product();
+        (taps * self.channel_pitch).div_ceil(self.tile.step)
     }
 
     fn blocks(&self, phases: usize) -> usize {

@@ -6,7 +6,8 @@ use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
 use super::epilogue::{Operand, Strides};
-use super::igemm::{self, Alarm, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
+use super::fallback::Predicated;
+use super::igemm::{self, Alarm, Igemm, Scratch, Shared, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
@@ -14,6 +15,8 @@ static GATHER: SourceFile = source_file!("gather.cuh", igemm::SOURCE);
 
 const THREADS: usize = 256;
 const BLOCKS_PER_SM: usize = 2;
+/// Accuracy sets no limit, but a block counts its steps in 32 bits.
+const LONGEST_SUM: usize = 1 << 34;
 
 /// What multiplies the gathered tiles.
 struct Math {
@@ -24,7 +27,6 @@ struct Math {
     step: usize,
     /// What one SM sustains in a cycle.
     products_per_cycle: f64,
-    longest_sum: usize,
 }
 
 static MMA: Math = Math {
@@ -33,7 +35,6 @@ static MMA: Math = Math {
     tiles: &[(128, 128), (128, 64), (64, 64), (128, 16)],
     step: 32,
     products_per_cycle: 530.0,
-    longest_sum: LONGEST_TENSOR_CORE_SUM,
 };
 
 static FMA: Math = Math {
@@ -42,7 +43,6 @@ static FMA: Math = Math {
     tiles: &[(128, 128), (128, 64), (64, 64), (256, 16)],
     step: 16,
     products_per_cycle: 83.0,
-    longest_sum: 1 << 34,
 };
 
 #[repr(C)]
@@ -65,25 +65,35 @@ pub struct Gathering {
 }
 
 pub fn solve_sm80(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    let of = Correlation::new(problem);
+    boxed(on_mma_sync(&Correlation::new(problem), gpu)?)
+}
+
+pub fn on_mma_sync(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<Gathering>, Decline> {
     if gpu.arch < 80 {
         return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
     }
     if of.source.dtype.size() != 2 {
         return Err(Decline::DType { need: "fp16 or bf16", have: of.source.dtype });
     }
-    boxed(configurations(&MMA, &of, gpu))
+    Ok(configurations(&MMA, of, gpu))
 }
 
 pub fn solve_portable(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     boxed(configurations(&FMA, &Correlation::new(problem), gpu))
 }
 
-/// The best solution within this much workspace, for another solver to fall back on.
-pub fn fallback(of: &Correlation, gpu: &GpuInfo, workspace: usize) -> Result<Gathering, Decline> {
-    let all = configurations(if of.source.dtype.size() == 2 { &MMA } else { &FMA }, of, gpu);
-    let fitting = all.into_iter().filter(|solution| solution.workspace() <= workspace);
-    fitting.min_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us)).ok_or(Decline::Needs("a shorter sum"))
+/// The best solution that needs no workspace, for another solver to fall back on.
+pub fn without_workspace(of: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
+    fastest(on_mma_sync(of, gpu)?.into_iter().filter(|solution| solution.workspace() == 0))
+}
+
+/// The best solution that uses no tensor cores, likewise.
+pub fn on_fma_units(of: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
+    fastest(configurations(&FMA, of, gpu).into_iter())
+}
+
+fn fastest(solutions: impl Iterator<Item = Gathering>) -> Result<Gathering, Decline> {
+    solutions.min_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us)).ok_or(Decline::Needs("a shorter sum"))
 }
 
 fn loads(of: &Correlation) -> [Loads; 2] {
@@ -111,7 +121,7 @@ fn configurations(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Vec<G
         .filter(|&&(_, columns)| columns <= narrowest.unwrap_or(usize::MAX) && (columns >= 64 || of.columns < 64));
     let tilings = useful.flat_map(|&(rows, columns)| {
         Tiling::new(of, Tile { rows, columns, step: math.step }, of.channels, gpu.sms * BLOCKS_PER_SM)
-            .schedules(math.longest_sum)
+            .schedules(LONGEST_SUM)
     });
     let solution = |tiling: Tiling| {
         let Tile { rows, columns, step } = tiling.tile;
@@ -160,10 +170,8 @@ impl Solution for Gathering {
     }
 }
 
-impl Gathering {
-    /// # Safety
-    /// As for `run`, and the alarm must be valid.
-    pub unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
+impl Predicated for Gathering {
+    unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
         let of = &self.igemm.tiling.of;
         let [n, c, z, y, x] = of.source.strides;
         let strides = Strides { digit: [n, z, y, x], column: c, group: of.channels * c };

@@ -11,6 +11,7 @@
 struct Math {
     static constexpr int ACROSS = smaller(16, TILE_COLUMNS / 4), DOWN = THREADS / ACROSS;
     static constexpr int SQUARES_DOWN = TILE_ROWS / (4 * DOWN), SQUARES_ACROSS = TILE_COLUMNS / (4 * ACROSS);
+    static constexpr int CHAIN_TERMS = 2 * LONGEST_CHAIN;  // Carrying then costs about 1% of the FMAs.
     using Staging = Staged<4 * DOWN, 4 * ACROSS>;
 
     template <int WIDTH, bool ALONG_DEPTH> struct alignas(16) Stage {

@@ -14,6 +14,7 @@
 struct Math {
     static constexpr int WARPS = THREADS / 32, WARPS_ACROSS = TILE_COLUMNS >= 64 ? 2 : 1;
     static constexpr int ROWS = TILE_ROWS * WARPS_ACROSS / WARPS, COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
+    static constexpr int CHAIN_TERMS = 8192;  // Tensor cores truncate, which over this many terms errs by 2e-4 at most.
     using Staging = Staged<16, COLUMNS>[WARPS];
 
     template <int WIDTH, bool ALONG_DEPTH> struct alignas(16) Stage {

@@ -3,9 +3,11 @@
 
 pub mod depthwise;
 mod epilogue;
+mod fallback;
 mod igemm;
 pub mod igemm_gather;
 mod reference;
 pub mod sm90;
+pub mod subnormals;
 
 pub use reference::Reference;

@@ -10,6 +10,7 @@ mod methods;
 use std::ops::Range;
 use std::slice;
 
+use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_core::cpu::{CpuInfo, gemm, with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
@@ -207,17 +208,25 @@ impl Weights {
         }
         let step =
             |index: usize| (regions.region(index), (index + 1 < regions.count()).then(|| regions.region(index + 1)));
-        let (regions, pitch) = (shares.part(share).map(step), self.blocking.pitch(&self.cpu));
-        let task = methods::Task {
-            of: &self.of,
-            isa: self.cpu.isa,
-            call,
-            part,
-            longest: self.blocking.regions.longest(),
-            pitch,
+        let (isa, pitch) = (self.cpu.isa, self.blocking.pitch(&self.cpu));
+        let task = methods::Task { of: &self.of, isa, call, part, longest: regions.longest(), pitch };
+        let share = shares.part(share);
+        let sum_chain = |first: usize, sums: &mut [f32]| {
+            // SAFETY: the caller's promise.
+            unsafe { task.sum(*method, (first..share.end).take(LONGEST_CHAIN).map(step), sums) }
         };
-        // SAFETY: the caller's promise.
-        unsafe { task.sum(*method, regions, sums) };
+        sum_chain(share.start, sums);
+        if share.len() > LONGEST_CHAIN {
+            with_scratch([sums.len(); 2], |[totals, chain]| {
+                totals.fill(0.0);
+                for first in share.clone().step_by(LONGEST_CHAIN).skip(1) {
+                    sum_chain(first, chain);
+                    sums::carry(totals, sums);
+                    self.add(sums, chain);
+                }
+                self.add(sums, totals);
+            });
+        }
     }
 
     /// # Safety
@@ -242,10 +251,8 @@ impl Weights {
         }
     }
 
-    fn add(&self, total: &mut [f32], sums: &[f32]) {
-        dispatch!(self.cpu.isa, |_simd| for (total, sum) in total.iter_mut().zip(sums) {
-            *total += sum;
-        });
+    fn add(&self, totals: &mut [f32], terms: &[f32]) {
+        dispatch!(self.cpu.isa, |_simd| sums::add(totals, terms));
     }
 }
 

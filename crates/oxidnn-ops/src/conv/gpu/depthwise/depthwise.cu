@@ -1,6 +1,7 @@
 // Depthwise convolution straight from global memory: any GPU, any strides. depthwise_tile.cuh has the arithmetic.
 //
-// Passes   A 3-D filter, or one too large for the registers (BY_ROWS), takes several passes over each tile.
+// Passes   A 3-D filter, or one too large for the registers (BY_ROWS), takes several passes over each tile. With a
+//          LONG_FILTER, each pass is a chain of its own.
 // Threads  Lanes run along the channels if those are contiguous; the rest of the block takes neighbouring tiles, whose
 //          halos then meet in L1. If PLANAR, rows are contiguous: a tile is then about one vector wide, so that a warp's
 //          loads and stores cover whole rows, and its source comes in aligned runs of up to SOURCE_RUN pixels.
@@ -56,6 +57,12 @@ FN void run_pass(Worker& worker, Tile& tile, const int (&at)[4], int tap_z, int 
     });
 }
 
+template <class Visit> FN void for_each_sum(Tile& totals, Tile& chains, Visit visit) {
+    UNROLL for (int n = 0; n < TILE_Y * TILE_X; n++) {
+        UNROLL for (int v = 0; v < VECTOR; v++) visit(totals[n / TILE_X][n % TILE_X][v], chains[n / TILE_X][n % TILE_X][v]);
+    }
+}
+
 FN void run_tile(Worker& worker, Index index) {
     const Params& p = worker.p;
     const int rows = BY_ROWS ? p.taps[1] : 1;
@@ -72,8 +79,14 @@ FN void run_tile(Worker& worker, Index index) {
             }
         run_pass(worker, tile, at, PASSES ? worker.pass / rows : 0, PASSES ? worker.pass % rows : 0);
     } else {
-        ROLLED for (int z = 0; z < (PASSES ? p.taps[0] : 1); z++)
-            ROLLED for (int y = 0; y < rows; y++) run_pass(worker, tile, at, z, y);
+        Tile totals = {};
+        ROLLED for (int z = 0; z < (PASSES ? p.taps[0] : 1); z++) {
+            ROLLED for (int y = 0; y < rows; y++) {
+                run_pass(worker, tile, at, z, y);
+                if constexpr (LONG_FILTER) for_each_sum(totals, tile, [](f32& total, f32& chain) { carry(total, chain); });
+            }
+        }
+        if constexpr (LONG_FILTER) for_each_sum(totals, tile, [](f32& total, f32& chain) { chain += total; });
         worker.store_tile(tile, at);
     }
 }

@@ -9,8 +9,11 @@ KERNEL(depthwise_combine, Params, p) {
     const i64 count = i64(p.taps[0]) * p.taps[1] * p.taps[2] * p.channels, element = i64(blockIdx.x) * ELEMENTS + threadIdx.x % ELEMENTS;
     wait_for_previous_kernel();
     f32 sum = 0;
-    if (element < count) {
-        _Pragma("unroll 4") for (int part = threadIdx.x / ELEMENTS; part < p.parts; part += WAYS) sum += p.partials[part * count + element];
+    ROLLED for (int start = threadIdx.x / ELEMENTS; start < p.parts && element < count; start += WAYS * LONGEST_CHAIN) {
+        const int end = smaller(p.parts, start + WAYS * LONGEST_CHAIN);
+        f32 chain = 0;
+        _Pragma("unroll 4") for (int part = start; part < end; part += WAYS) chain += p.partials[part * count + element];
+        sum += chain;
     }
     __shared__ f32 sums[THREADS];
     sums[threadIdx.x] = sum;

@@ -17,7 +17,7 @@ pub(super) struct Direct {
 
 pub(super) fn kernel(layer: &Layer, blocks_per_sm: usize) -> Kernel {
     let kernel = Kernel::new::<Params>(&SOURCE, "depthwise", THREADS).number("BLOCKS_PER_SM", blocks_per_sm);
-    kernel.flag("PASSES", layer.passes() > 1).flag("BY_ROWS", layer.by_rows)
+    kernel.flag("PASSES", layer.passes() > 1).flag("BY_ROWS", layer.by_rows).flag("LONG_FILTER", layer.is_long())
 }
 
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -45,7 +45,8 @@ impl Direct {
             if layer.is_weights() { (vectors.div_ceil(lanes) * passes, 1) } else { (vectors.div_ceil(lanes), passes) };
         let blocks_per_sm = (512 / (layer.values(tile) + 70)).clamp(2, 5);
         let rounds = tiles.div_ceil(slots).div_ceil((gpu.sms * blocks_per_sm / blocks_in_part).max(1)).max(1);
-        let parts = tiles.div_ceil(slots * rounds).max(1);
+        let parts = layer.accurate_parts(tiles.div_ceil(slots * rounds).max(1), tile, rounds);
+        let rounds = tiles.div_ceil(slots * parts).max(1);
 
         // An SM issues one instruction a cycle for a block of four warps, less what few blocks lose waiting for loads.
         let cycles =

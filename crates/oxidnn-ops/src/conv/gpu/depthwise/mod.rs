@@ -4,6 +4,7 @@ pub mod direct;
 pub mod planar;
 pub mod staged;
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline};
@@ -25,6 +26,8 @@ const MOST_SOURCES: usize = 200;
 const MOST_TAPS_ACROSS: usize = 32;
 const LONGEST_EXTENT: usize = 64;
 const LARGEST_STRIDE: usize = 4;
+/// The terms that one thread adds to a tap of the weight gradient. They err by 4e-5 of their sum at most.
+const MOST_TERMS_IN_THREAD: usize = 2048;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -103,6 +106,17 @@ impl Layer {
         self.of.taps() / self.held_taps()
     }
 
+    /// Whether an output has too many terms for one chain of additions.
+    fn is_long(&self) -> bool {
+        !self.is_weights() && self.of.taps() > LONGEST_CHAIN
+    }
+
+    /// The multiple of `parts` that keeps a weight gradient's sums short, if with `parts` a thread takes `rounds` tiles.
+    fn accurate_parts(&self, parts: usize, tile: Tile, rounds: usize) -> usize {
+        let terms = if self.is_weights() { rounds * tile.down * tile.across } else { 0 };
+        parts * terms.div_ceil(MOST_TERMS_IN_THREAD).max(1)
+    }
+
     /// Where a data gradient's padding falls within the stride.
     fn shift(&self, axis: usize) -> usize {
         let (_, AxisGeometry { pad_before, stride, .. }) = self.held(axis);
@@ -170,7 +184,8 @@ impl Layer {
     }
 
     fn values(&self, tile: Tile) -> usize {
-        (self.held_taps() + tile.down * tile.across) * tile.vector
+        let sums_per_output = if self.is_long() { 2 } else { 1 };
+        (self.held_taps() + sums_per_output * tile.down * tile.across) * tile.vector
     }
 
     /// The tiles along N, D, H and W.

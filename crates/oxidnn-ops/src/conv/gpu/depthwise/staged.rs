@@ -122,11 +122,12 @@ impl Region {
             of.axes[2].target.div_ceil(across * tile.across),
         ];
         let (regions, channel_blocks) = (counts.iter().product::<usize>(), (of.groups / tile.vector).div_ceil(lanes));
+        let turns = (images * down * across).div_ceil(THREADS / lanes);
         let parts = (gpu.sms * resident / channel_blocks).clamp(1, regions);
+        let parts = layer.accurate_parts(parts, tile, regions.div_ceil(parts) * turns).min(regions);
 
         // An SM issues one instruction a cycle for a block of four warps, less what few blocks lose at barriers.
-        let turns = (images * down * across).div_ceil(THREADS / lanes) as f64;
-        let region_cycles = (turns * layer.instructions(tile, 1) + 100.0)
+        let region_cycles = (turns as f64 * layer.instructions(tile, 1) + 100.0)
             * (1.0 + 0.6 / resident as f64)
             * if lanes == 32 { 1.0 } else { 1.08 };
         let block_cycles = regions.div_ceil(parts) as f64 * region_cycles + 10.0 * layer.values(tile) as f64;

@@ -151,7 +151,7 @@ KERNEL(igemm_sm90, Params, params) {
     }
     __syncthreads();
     wait_for_previous_kernel();
-    if (PARTS > 1 && params.product.is_called_off()) return;
+    if ((PARTS > 1 || same<In, f16>) && params.product.is_called_off()) return;
 
     constexpr int LOAD_REGISTERS = MATH_WARPS == 12 && WIDTH == 256 ? 32 : SOURCE == FETCHED ? 40 : 56;
     if (warp < 4) {

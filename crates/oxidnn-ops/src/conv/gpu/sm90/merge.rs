@@ -18,6 +18,7 @@ use super::{BLOCK, Sm90, nine_taps};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::epilogue::{self, Epilogue, Operand};
+use crate::conv::gpu::fallback::Predicated;
 use crate::conv::gpu::igemm::{Alarm, Duty};
 use crate::conv::gpu::igemm_gather::{self, Gathering};
 
@@ -87,7 +88,7 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
         let nine_taps = nine_taps::solutions(&together_of, gpu).unwrap_or_default();
         boxed(solutions)?.into_iter().chain(boxed(nine_taps)?).map(Product::Weights).collect()
     } else {
-        let by_group = Arc::new(igemm_gather::fallback(&of, gpu, 0)?);
+        let by_group = Arc::new(igemm_gather::without_workspace(&of, gpu)?);
         solutions.into_iter().map(|solution| Product::Watched(Box::new(solution), by_group.clone())).collect()
     };
     let kernel = epilogue::configure(Kernel::new::<Params>(&SOURCE, "merge_groups", 256), &of, 0, weights);

@@ -61,6 +61,12 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     Ok(boxed(direct)?.into_iter().chain(boxed(interleaved)?).collect())
 }
 
+/// The products that write the output themselves, for 16-bit inputs.
+pub fn products(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
+    check_halves(of, gpu)?;
+    solutions(of, Form::AsStored, gpu)
+}
+
 fn check(of: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
     if gpu.arch != 90 {
         return Err(Decline::Arch { need: "sm_90", have: gpu.arch });

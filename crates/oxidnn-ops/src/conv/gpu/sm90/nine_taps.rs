@@ -88,7 +88,10 @@ impl NineTaps {
         let tile = Tile { rows: BLOCK, columns: BLOCK, step: 1 };
         let mut tiling = Tiling::new(&boxed, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms);
         let (tiles, steps) = (tiling.tiles() / TAPS, tiling.steps());
-        let share = steps.div_ceil((gpu.sms / tiles).max(1)).min(LONGEST_TENSOR_CORE_SUM / (h * w * images));
+        // Whole waves of blocks, as many as keep each block's sums short enough.
+        let parts_in_wave = (gpu.sms / tiles).max(1);
+        let waves = steps.div_ceil(parts_in_wave * (LONGEST_TENSOR_CORE_SUM / (h * w * images)));
+        let share = steps.div_ceil(parts_in_wave * waves);
         (tiling.split, tiling.tiles_in_block) = (Some(Split { span: steps.next_multiple_of(share), share }), TAPS);
 
         let slices = (height.target * width.target / across) as f64 / count([h, w]).iter().product::<usize>() as f64;

@@ -13,6 +13,7 @@ use super::repack::Repacked;
 use super::stages::Stages;
 use crate::conv::correlation::Correlation;
 use crate::conv::gpu::epilogue::Operand;
+use crate::conv::gpu::fallback::Predicated;
 use crate::conv::gpu::igemm::{Alarm, Igemm, Scratch, Shared, Tiling};
 
 static STAGES: SourceFile = source_file!("sm90_stages.cuh", output::SOURCE);
@@ -77,10 +78,10 @@ impl Sm90 {
             Box::new(Igemm::new(tiling.clone(), kernel))
         })
     }
+}
 
-    /// # Safety
-    /// As for `run`, and the alarm must be valid.
-    pub unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
+impl Predicated for Sm90 {
+    unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
         let (of, stream) = (self.of(), call.stream);
         // SAFETY: the caller's promise; the copies come first in the workspace.
         let places = unsafe { self.inputs.prepare(call, alarm.0)? };

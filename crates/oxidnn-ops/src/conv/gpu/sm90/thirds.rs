@@ -6,25 +6,18 @@
 
 use std::sync::Arc;
 
-use oxidnn_core::Result;
-use oxidnn_core::gpu::{GpuInfo, Kernel};
-use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 
-use super::Sm90;
 use super::repack::Form;
 use crate::conv::ConvProblem;
 use crate::conv::correlation::Correlation;
-use crate::conv::gpu::igemm::{Alarm, Duty};
-use crate::conv::gpu::igemm_gather::{self, Gathering};
+use crate::conv::gpu::fallback::WithFallback;
+use crate::conv::gpu::igemm_gather;
 
 /// Plain fp32 sums lose more as they grow, and these hardly do. From this length on these are the more accurate.
 const SHORTEST_SUM: usize = 128;
-
-struct Thirds {
-    product: Sm90,
-    plain: Arc<Gathering>,
-}
 
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let of = Correlation::new(problem);
@@ -34,35 +27,8 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     }
     // The phases of a strided gradient share the taps.
     Decline::unless(of.terms() / of.phase_count().min(of.taps()) >= SHORTEST_SUM, "sums of 128 terms or more")?;
-    let (products, plain) = (super::solutions(&of, Form::Thirds, gpu)?, igemm_gather::fallback(&of, gpu, usize::MAX)?);
-    let plain = Arc::new(plain);
-    boxed(products.into_iter().map(|product| Thirds { product, plain: plain.clone() }))
-}
-
-impl Solution for Thirds {
-    fn config(&self) -> String {
-        self.product.config()
-    }
-
-    fn estimate_us(&self) -> f64 {
-        self.product.estimate_us() + 4.0
-    }
-
-    fn workspace(&self) -> usize {
-        Alarm::BYTES + self.product.workspace().max(self.plain.workspace())
-    }
-
-    fn kernels(&self) -> Vec<&Kernel> {
-        [self.product.kernels(), self.plain.kernels()].concat()
-    }
-
-    unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (alarm, inner) = (call.workspace, Call { workspace: call.workspace.plus(Alarm::BYTES), ..*call });
-        // SAFETY: the caller's promise; the workspace holds the alarm, and then what either method needs.
-        unsafe {
-            call.stream.set(alarm, 0, size_of::<i32>())?;
-            self.product.run_with(&inner, Alarm(alarm, Duty::RunUnlessRaised))?;
-            self.plain.run_with(&inner, Alarm(alarm, Duty::RunIfRaised))
-        }
-    }
+    let products = super::solutions(&of, Form::Thirds, gpu)?;
+    let fallback = Arc::new(igemm_gather::on_fma_units(&of, gpu)?);
+    let with_fallback = |product| WithFallback { scan: None, fast: Box::new(product), fallback: fallback.clone() };
+    boxed(products.into_iter().map(with_fallback))
 }

@@ -1,0 +1,61 @@
+//! A product on tensor cores, with one on the FMA units behind it for inputs that the first cannot take accurately.
+//!
+//! The host never learns which inputs it has, since a run must not wait for the GPU. So both products are launched, and
+//! a flag at the start of the workspace makes one of them return at once.
+
+use std::sync::Arc;
+
+use oxidnn_core::Result;
+use oxidnn_core::gpu::Kernel;
+use oxidnn_core::plan::{Call, Solution};
+
+use super::igemm::{Alarm, Duty};
+use super::igemm_gather::Gathering;
+use super::subnormals::Scan;
+
+/// A product whose launches can depend on a flag in device memory.
+pub trait Predicated: Solution {
+    /// # Safety
+    /// As for `run`, and the flag must be valid.
+    unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()>;
+}
+
+pub struct WithFallback {
+    /// Raises the flag, unless the fast product does that itself while it repacks its inputs.
+    pub scan: Option<Arc<Scan>>,
+    pub fast: Box<dyn Predicated>,
+    pub fallback: Arc<Gathering>,
+}
+
+impl Solution for WithFallback {
+    fn config(&self) -> String {
+        self.fast.config()
+    }
+
+    fn estimate_us(&self) -> f64 {
+        self.fast.estimate_us() + 4.0
+    }
+
+    fn workspace(&self) -> usize {
+        Alarm::BYTES + self.fast.workspace().max(self.fallback.workspace())
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        let scan = Vec::from_iter(self.scan.iter().map(|scan| &scan.kernel));
+        [scan, self.fast.kernels(), self.fallback.kernels()].concat()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let flag = call.workspace;
+        let inner = Call { workspace: flag.plus(Alarm::BYTES), ..*call };
+        // SAFETY: the caller's promise; the workspace holds the flag, and then what either product needs.
+        unsafe {
+            call.stream.set(flag, 0, size_of::<i32>())?;
+            if let Some(scan) = &self.scan {
+                scan.launch(call, flag)?;
+            }
+            self.fast.run_with(&inner, Alarm(flag, Duty::RunUnlessRaised))?;
+            self.fallback.run_with(&inner, Alarm(flag, Duty::RunIfRaised))
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Matrix products from fp16 into fp32 that keep fp32's accuracy when a whole row of A or column of B is subnormal.
+//!
+//! A tensor core aligns its products by their exponent fields, without normalising them. Beside a normal term that costs
+//! nothing, but a sum of subnormal terms alone keeps up to ten bits fewer. A 16-bit result hides that loss and an fp32
+//! one shows it, so a scan looks for such rows, and the FMA units take over if there is one.
+
+use std::sync::Arc;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
+use oxidnn_core::plan::{Call, Candidate, Solution};
+use oxidnn_core::{Result, source_file};
+
+use super::fallback::{Predicated, WithFallback};
+use super::{igemm_gather, sm90};
+use crate::conv::ConvProblem;
+use crate::conv::correlation::{Correlation, Kind};
+
+static SOURCE: SourceFile = source_file!("subnormals.cu");
+
+const THREADS: usize = 256;
+
+/// The vectors of one operand that run along K: the rows of A, or the columns of B.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Vectors {
+    data: Address,
+    /// The three axes that number them, as lengths and strides.
+    axes: [[usize; 2]; 3],
+    /// The length and the stride along K.
+    along_k: [usize; 2],
+}
+
+impl Vectors {
+    fn count(&self) -> usize {
+        self.axes.iter().map(|[length, _]| length).product()
+    }
+}
+
+#[repr(C)]
+struct Params {
+    operands: [Vectors; 2],
+    flag: Address,
+}
+
+pub struct Scan {
+    pub kernel: Kernel,
+    names: [&'static str; 2],
+    operands: [Vectors; 2],
+    warp: usize,
+}
+
+impl Scan {
+    /// `problem` is pointwise, with its pixels along the last axis.
+    fn new(problem: &Correlation, gpu: &GpuInfo) -> Self {
+        const UNUSED: [usize; 2] = [1, 0];
+        let Correlation { source, factor, groups, channels, columns, .. } = *problem;
+        let vectors = |axes, along_k| Vectors { data: Address::NULL, axes, along_k };
+        let operands = if problem.kind == Kind::Weights {
+            [source, factor].map(|view| {
+                let axis = |axis: usize| [view.shape[axis], view.strides[axis]];
+                vectors([axis(1), UNUSED, UNUSED], [view.shape[0] * view.shape[4], view.strides[4]])
+            })
+        } else {
+            let axis = |axis: usize| [source.shape[axis], source.strides[axis]];
+            let [group_stride, column_stride, channel_stride] = problem.factor_strides();
+            [
+                vectors([axis(4), [groups, channels * source.strides[1]], axis(0)], [channels, source.strides[1]]),
+                vectors([[columns, column_stride], [groups, group_stride], UNUSED], [channels, channel_stride]),
+            ]
+        };
+        let kernel = Kernel::new::<Params>(&SOURCE, "find_subnormal_vectors", THREADS);
+        Self { kernel, names: [source.name, factor.name], operands, warp: gpu.warp }
+    }
+
+    /// # Safety
+    /// The call must hold both inputs, and `flag` must be a writable int32.
+    pub unsafe fn launch(&self, call: &Call, flag: Address) -> Result<()> {
+        let operands = [0, 1].map(|i| Vectors { data: call.tensor(self.names[i]), ..self.operands[i] });
+        let threads = (operands[0].count() + operands[1].count()) * self.warp;
+        // SAFETY: the caller's promise; the vectors lie within the inputs.
+        unsafe { self.kernel.launch_over(call.stream, threads, &Params { operands, flag }) }
+    }
+}
+
+/// The implicit GEMMs for a pointwise problem that stands for a matrix product: those on tensor cores behind the scan,
+/// and the portable one.
+pub fn candidates(problem: &ConvProblem, gpu: &GpuInfo) -> Vec<Candidate> {
+    let correlation = Correlation::new(problem);
+    let candidate = |solver, solution: Box<dyn Solution>| Candidate { solver, id: 0, solution: solution.into() };
+    let portable = igemm_gather::solve_portable(problem, gpu).unwrap_or_default();
+    let mut candidates = Vec::from_iter(portable.into_iter().map(|solution| candidate("igemm_portable", solution)));
+    let Ok(fallback) = igemm_gather::on_fma_units(&correlation, gpu).map(Arc::new) else { return candidates };
+    let scan = Arc::new(Scan::new(&correlation, gpu));
+    let mut add = |solver, fast: Box<dyn Predicated>| {
+        let solution = WithFallback { scan: Some(scan.clone()), fast, fallback: fallback.clone() };
+        candidates.push(candidate(solver, Box::new(solution)));
+    };
+    for product in sm90::products(&correlation, gpu).unwrap_or_default() {
+        add("igemm_sm90", Box::new(product));
+    }
+    for product in igemm_gather::on_mma_sync(&correlation, gpu).unwrap_or_default() {
+        add("igemm_sm80", Box::new(product));
+    }
+    candidates
+}
