@@ -109,12 +109,14 @@ def main() -> None:
     parser.add_argument("--device", choices=list(CASES), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--untuned", action="store_true", help="let no side tune, as is always so on the CPU")
+    parser.add_argument("--winograd", action="store_true", help="allow oxidnn Winograd's method, on the CPU")
     parser.add_argument("--rounds", type=int, default=9)
     args = parser.parse_args()
     cases, device = CASES[args.device], args.device
     if unknown := set(args.cases) - {"call", *cases}:
         parser.error(f"{', '.join(sorted(unknown))}: the cases are call, {', '.join(cases)}")
     torch.backends.cudnn.benchmark = device == "cuda" and not args.untuned
+    oxidnn.torch.allow_winograd(args.winograd)
     print(torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads")
 
     for name in args.cases or ["call", *cases]:

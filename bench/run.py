@@ -50,6 +50,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cpu for files in a folder named so")
     parser.add_argument("--binary", type=Path, help="the oxidnn command to measure")
     parser.add_argument("--tf32", action="store_true", help="allow TF32 on both sides")
+    parser.add_argument("--winograd", action="store_true", help="allow oxidnn Winograd's method, on the CPU")
     parser.add_argument("--untuned", action="store_true", help="let oxidnn trust its estimates")
     parser.add_argument("--rounds", type=int, default=1, help="let the sides take turns this often, on a noisy machine")
     parser.add_argument("--rows", type=Path, help="keep both sides' JSON rows in this folder")
@@ -63,6 +64,7 @@ def main() -> None:
     device = args.device or ("cpu" if all(file.resolve().parent.name == "cpu" for file in args.files) else "cuda")
     both = ["--device", device] + ["--tf32"] * args.tf32
     ours = [args.binary or built_binary(), "replay", "--json", *both] + ["--tune"] * (not args.untuned)
+    ours += ["--winograd"] * args.winograd
     packed = [file for file in args.files if device == "cpu" and "infer" in file.name]
     plain = [file for file in args.files if file not in packed]
 

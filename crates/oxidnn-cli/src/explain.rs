@@ -14,7 +14,7 @@ pub fn run(job: &Job, device: Option<DeviceName>) -> Result<()> {
     let device = devices::open(job.settings.device.or(device))?;
     say!("{}", job.command);
     for step in &job.steps {
-        let Survey { candidates, mut declines } = Survey::of(&*step.case.problem, device.target());
+        let Survey { candidates, mut declines, .. } = Survey::of(&*step.case.problem, device.target());
         let times = if job.settings.plan.tune { time_each(&step.case, &device, &candidates)? } else { Vec::new() };
         let row = |(index, candidate): (usize, &Candidate)| {
             let (solution, time) =

@@ -20,6 +20,9 @@ pub struct Sources {
     files: Vec<PathBuf>,
     #[command(flatten)]
     switches: Switches,
+    /// Allow Winograd's method on a CPU, except on lines with --winograd 0
+    #[arg(long)]
+    winograd: bool,
     /// Force a solver by its name, its id or NAME:CONFIGURATION
     #[arg(long, short = 'S')]
     solution: Option<String>,
@@ -114,7 +117,8 @@ impl Sources {
 
     /// A line's own choices about timing, verifying and dumping give way to those of the whole run.
     fn job(&self, words: &[String], verify: bool, notices: &mut Vec<String>) -> std::result::Result<Job, String> {
-        let mut job = bases::parse(words, self.switches).map_err(|failure| failure.message().to_owned())?;
+        let switches = Switches { winograd: self.winograd, ..self.switches };
+        let mut job = bases::parse(words, switches).map_err(|failure| failure.message().to_owned())?;
         notices.extend(job.notices.drain(..).chain(job.closing_line.map(str::to_owned)));
         let settings = &mut job.settings;
         notices.extend(settings.dump.then(|| "a line in a file writes no dumps; run it alone for them".into()));

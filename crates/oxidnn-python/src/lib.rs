@@ -55,7 +55,7 @@ mod _native {
     #[pymodule_export]
     use crate::array::Array;
     #[pymodule_export]
-    use crate::plan::{Device, PackedWeights, Plan};
+    use crate::plan::{Device, Plan};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -48,10 +48,10 @@ fn conv(of: &Request) -> Result<Conv> {
         .groups(of.get("groups")?)
         .transposed(of.get("transposed")?)
         .allow_tf32(of.get("allow_tf32")?)
-        .allow_winograd(!of.get::<bool>("forbid_winograd")?);
+        .allow_winograd(of.get("allow_winograd")?);
     let options = if of.get("same_padding")? { options.same_padding() } else { options };
     let layer = Conv::new(of.tensor("x")?, of.tensor("w")?, &options)?;
-    let layer = layer.activation(of.activation()?).constant_weights(of.get("constant_weights")?);
+    let layer = layer.activation(of.activation()?);
     let layer = of.with("bias", of.with("scale", layer, Conv::scale), Conv::bias);
     of.output(of.with("residual", layer, Conv::residual), Conv::output)
 }

@@ -25,10 +25,6 @@ impl Device {
     }
 }
 
-/// Constant weights, in the form that a plan reads fastest.
-#[pyclass(frozen, module = "oxidnn._native")]
-pub struct PackedWeights(oxidnn::PackedWeights);
-
 /// One of an operation's tensors.
 #[derive(Clone, Copy)]
 struct Operand {
@@ -103,17 +99,9 @@ impl Plan {
     ///
     /// The caller vouches for the memory: an address for each tensor of the request, in order and as described, and a
     /// workspace, all valid in the order of `stream`, which belongs to the device's primary context.
-    fn run(
-        &self,
-        py: Python,
-        addresses: Vec<usize>,
-        stream: usize,
-        workspace: usize,
-        scalars: Scalars,
-        packed: Option<&PackedWeights>,
-    ) -> Result<()> {
+    fn run(&self, py: Python, addresses: Vec<usize>, stream: usize, workspace: usize, scalars: Scalars) -> Result<()> {
         let device = self.plan.device();
-        // SAFETY: the caller vouches for the stream. Only packed weights could outlive it, and they stay on the CPU.
+        // SAFETY: the caller vouches for the stream, and no tensor of ours is used on it.
         let stream = unsafe { Stream::from_raw(device, pointer(stream)) };
         // SAFETY: the caller vouches for the workspace, which has this size.
         let scratch = unsafe { ViewMut::from_raw(device, &self.scratch, pointer(workspace))? };
@@ -123,29 +111,15 @@ impl Plan {
             if written && !device.is_gpu() {
                 oxidnn::front_end::prefer_large_pages(pointer(at).cast(), desc.span_bytes());
             }
-            args = match packed {
-                Some(weights) if name == "w" => args.packed(name, &weights.0),
+            args = if written {
                 // SAFETY: the caller vouches for the address; the run refuses an output that overlaps another tensor.
-                _ if written => args.output(name, unsafe { ViewMut::from_raw(device, &desc, pointer(at))? }),
+                args.output(name, unsafe { ViewMut::from_raw(device, &desc, pointer(at))? })
+            } else {
                 // SAFETY: the caller vouches for the address.
-                _ => args.input(name, unsafe { View::from_raw(device, &desc, pointer(at))? }),
+                args.input(name, unsafe { View::from_raw(device, &desc, pointer(at))? })
             };
         }
         Ok(py.detach(|| self.plan.run(args))?)
-    }
-
-    /// Packs the tensor `w` of a CPU plan. The caller vouches for its address.
-    fn pack(&self, py: Python, address: usize) -> Result<PackedWeights> {
-        let weights = self.given.iter().flatten().find(|operand| operand.name == "w" && !self.plan.device().is_gpu());
-        let Operand { desc, .. } = weights.ok_or_else(|| Failure::argument("only a CPU's convolution packs"))?;
-        // SAFETY: the caller's promise, and on a CPU the work is done when this returns.
-        let weights = unsafe { View::from_raw(self.plan.device(), desc, pointer(address))? };
-        Ok(PackedWeights(py.detach(|| self.plan.pack(weights))?))
-    }
-
-    /// Whether `run` can take these weights.
-    fn accepts(&self, weights: &PackedWeights) -> bool {
-        self.plan.accepts(&weights.0)
     }
 
     /// Runs on the request's first tensors, waits, and returns the outputs in new arrays.

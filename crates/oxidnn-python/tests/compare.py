@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import oxidnn.torch
 
-# Of the largest magnitude in the tensor: a few roundings of the type, and for float32 Winograd's bound.
+# Of the largest magnitude in the tensor: a few roundings of the type, and for float32 those of a long sum.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 # For whole networks, whose errors add up over the layers.
 DEEP = 1e-4

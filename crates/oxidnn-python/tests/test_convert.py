@@ -89,6 +89,25 @@ def test_nothing_goes_stale(device, change):
         assert not torch.allclose(ours(x), before)
 
 
+def _step_one_filter(weight):
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[1] = 1
+    torch.optim.Adam([weight], lr=0.1, fused=True).step()
+
+
+@pytest.mark.parametrize("edit", [lambda weight: weight.data[1, 2, 0, 1].add_(1), _step_one_filter])
+@pytest.mark.parametrize("fused", [False, True])
+def test_edits_that_pytorch_does_not_count_are_seen(device, edit, fused):
+    layers = [nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)]
+    ours, theirs = converted_pair(nn.Sequential(*layers[: 1 + fused]).eval(), device)
+    x = random(device, 1, 32, 8, 8)
+    with torch.no_grad():
+        ours(x)
+        edit(ours[0].weight)
+        edit(theirs[0].weight)
+        assert_close(ours(x), theirs(exact_copy(x)))
+
+
 @pytest.mark.parametrize("target", ["", "1", "1.conv1", "1.norm2", "1.relu", "2.shortcut"])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_hooks(device, target, when):

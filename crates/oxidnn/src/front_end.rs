@@ -8,8 +8,10 @@ pub use oxidnn_core::cpu::pages::prefer_large_pages;
 use oxidnn_core::device::Address;
 pub use oxidnn_core::gpu::Memory;
 use oxidnn_core::gpu::cuda::Cuda;
-use oxidnn_core::plan::{Call, Operand};
+pub use oxidnn_core::plan::Family;
+use oxidnn_core::plan::{Call, Op, Operand};
 use oxidnn_core::require;
+use oxidnn_ops::conv::ConvProblem;
 
 use crate::{Args, Device, Plan, Result, Stream};
 
@@ -21,6 +23,11 @@ pub fn current_gpu() -> Option<usize> {
 /// Where an address lies, if the device's driver can tell.
 pub fn locate(device: &Device, address: usize) -> Option<Memory> {
     device.core().locate(Address(address))
+}
+
+/// The family of the convolution solver with this number, if there is one.
+pub fn conv_family(solver_id: u64) -> Option<Family> {
+    ConvProblem::SOLVERS.iter().find(|solver| u64::from(solver.id()) == solver_id)?.family()
 }
 
 /// Queues a copy of `bytes` bytes. Either side may be host memory.

@@ -33,7 +33,7 @@ impl PlanOptions {
 
     /// Allows only the solver with this name, or the one [`Solution`] that prints as it.
     ///
-    /// `"reference"` is the slow f64 code that defines what is correct.
+    /// `"reference"` is the slow f64 code that defines what is correct. Naming a Winograd solver allows that method.
     pub fn solver(mut self, name: impl Into<String>) -> Self {
         self.0.solver = Some(name.into());
         self

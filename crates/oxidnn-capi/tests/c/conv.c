@@ -1,4 +1,7 @@
 /* The three passes of a convolution in the three calling styles. */
+#include <miopen/config.h>
+#include <miopen/export.h>
+
 #include "support.h"
 
 enum { N = 2, C = 4, H = 7, W = 6, K = 6, GROUPS = 2, P = 4, Q = 6 };
@@ -243,6 +246,80 @@ static void in_half_precision(void) {
     OK(miopenDestroyConvolutionDescriptor(conv));
 }
 
+static void solvers_declare_their_family(void) {
+    miopenConvAlgorithm_t algorithm;
+    OK(miopenGetSolverIdConvAlgorithm(1016, &algorithm));
+    CHECK(algorithm == miopenConvolutionAlgoDirect);
+    OK(miopenGetSolverIdConvAlgorithm(1023, &algorithm));
+    CHECK(algorithm == miopenConvolutionAlgoWinograd);
+}
+
+/* x has one NaN, which lies in nine windows of each filter. Winograd's method spreads it further. */
+static bool nan_has_spread(void) {
+    const double* got = fetch(y);
+    int nans = 0;
+    FOR (i, y.count) nans += isnan(got[i]) != 0;
+    CHECK(nans >= 9 * 32 && nans < y.count);
+    return nans > 9 * 32;
+}
+
+static void run_what_find_chooses(bool timed) {
+    miopenConvAlgoPerf_t found;
+    size_t bytes;
+    int count;
+    OK(miopenConvolutionForwardGetWorkSpaceSize(handle, w.desc, x.desc, conv, y.desc, &bytes));
+    void* workspace = device_memory(bytes);
+    OK(miopenFindConvolutionForwardAlgorithm(handle, ARG(x), ARG(w), conv, ARG(y), 1, &count, &found, workspace, bytes,
+                                             timed));
+    OK(miopenConvolutionForward(handle, &one, ARG(x), ARG(w), conv, found.fwd_algo, &zero, ARG(y), workspace, bytes));
+}
+
+static void winograd_is_opt_in(void) {
+    static const char SAVED[] =
+        "oxidnn solution 1\n"
+        "{\"problem\":[{\"operator\":{\"Convolution\":{\"axes\":2,\"padding\":[1,1,0],\"stride\":[1,1,0],"
+        "\"dilation\":[1,1,0],\"output_padding\":[0,0,0],\"groups\":1,\"transposed\":false,\"attributes\":[-1,0,1,1],"
+        "\"find_mode\":5}},\"direction\":0,\"tensors\":[[1,1,[1,32,16,16],[8192,256,16,1]],"
+        "[2,1,[32,32,3,3],[288,9,3,1]],[3,1,[1,32,16,16],[8192,256,16,1]]]}],\"label\":\"winograd_cpu\","
+        "\"solver_id\":1022,\"workspace_bytes\":0,\"milliseconds\":0.04}";
+    /* No GPU solver uses the method. */
+    const bool has_winograd = !on_gpu;
+    x = random_tensor(4, 1, 32, 16, 16), w = random_tensor(4, 32, 32, 3, 3), y = blank_like(x);
+    x.values[5 * 16 + 5] = NAN;
+    upload(x);
+    OK(miopenCreateConvolutionDescriptor(&conv));
+    OK(miopenInitConvolutionDescriptor(conv, miopenConvolution, 1, 1, 1, 1, 1, 1));
+    FOR (timed, 2) {
+        run_what_find_chooses(timed);
+        CHECK(!nan_has_spread());
+    }
+
+    OK(miopenConvolutionForward(handle, &one, ARG(x), ARG(w), conv, miopenConvolutionFwdAlgoWinograd, &zero, ARG(y),
+                                NULL, 0));
+    CHECK(nan_has_spread() == has_winograd);
+
+    size_t bytes;
+    y = blank_like(x);
+    OK(miopenConvolutionForwardGetSolutionWorkspaceSize(handle, w.desc, x.desc, conv, y.desc, 1022, &bytes));
+    OK(miopenConvolutionForwardImmediate(handle, ARG(w), ARG(x), conv, ARG(y), device_memory(bytes), bytes, 1022));
+    CHECK(nan_has_spread() == has_winograd);
+
+    miopenSolution_t solution;
+    y = blank_like(x);
+    OK(miopenLoadSolution(&solution, SAVED, strlen(SAVED)));
+    run_solution(solution, x, w, y);
+    CHECK(nan_has_spread() == has_winograd);
+
+#if OUR_HEADER
+    /* The timed Find above stored a ranking without the method, which must not hold it back. */
+    y = blank_like(x);
+    OK(oxidnnSetConvolutionAllowWinograd(conv, true));
+    run_what_find_chooses(false);
+    CHECK(nan_has_spread() == has_winograd);
+#endif
+    OK(miopenDestroyConvolutionDescriptor(conv));
+}
+
 static void bad_arguments(void) {
     begin();
     const miopenConvFwdAlgorithm_t any = miopenConvolutionFwdAlgoGEMM;
@@ -284,6 +361,8 @@ const Case CASES[] = {
     CASE(format_1_still_loads),
     CASE(transposed_and_bias),
     CASE(in_half_precision),
+    CASE(solvers_declare_their_family),
+    CASE(winograd_is_opt_in),
     CASE(bad_arguments),
     {NULL, NULL},
 };

@@ -66,7 +66,6 @@ const OURS: &[Flag] = &[
     float("activation_beta", ' ', "", "Its second"),
     float("activation_gamma", ' ', "", "Its third"),
     integer("packed_weights", ' ', "0", "1: as --prepack, for the data gradient too"),
-    integer("winograd", ' ', "1", "0: never use Winograd's method"),
     integer("only_bias_gradient", ' ', "0", "1: compute the bias gradient and no other pass"),
 ];
 

@@ -40,6 +40,7 @@ pub const SHAPE: &[Flag] = &[
     integer("in_align", ' ', "", "The input's alignment in bytes [default: 16]"),
     integer("fil_align", ' ', "", "The filter's alignment"),
     integer("out_align", ' ', "", "The output's alignment"),
+    integer("winograd", ' ', "0", "1, or no value: allow Winograd's method on a CPU"),
     float("pad_val", 'r', "0", "padding is always zeros").idle(),
 ];
 
@@ -97,7 +98,8 @@ pub fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> 
     let options =
         ConvOptions::new().stride(&stride[..]).dilation(&dilation[..]).asymmetric_padding(&before[..], &after[..]);
     let options = options.groups(groups).transposed(transposed).output_padding(&output_padding[..]).allow_tf32(tf32);
-    let options = options.allow_winograd(flags.is_on("winograd"));
+    let winograd = if flags.given("winograd") { flags.is_on("winograd") } else { flags.switches.winograd };
+    let options = options.allow_winograd(winograd);
     let w = if transposed { [channels, filters / groups] } else { [filters, channels / groups] };
     Ok((options, [&[flags.at_least("batchsize", 0)?, channels], &image[..]].concat(), [&w, &filter[..]].concat()))
 }

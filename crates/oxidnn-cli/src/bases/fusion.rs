@@ -59,7 +59,6 @@ const OURS: &[Flag] = &[
     integer("trans_output_pad_h", 'Y', "0", "With trans: output padding along the height"),
     integer("trans_output_pad_w", 'X', "0", "With trans: output padding along the width"),
     integer("math_type", ' ', "1", "0: as --tf32"),
-    integer("winograd", ' ', "1", "0: never use Winograd's method"),
     integer("constant_weights", ' ', "1", "0: the weights are packed and the norm is folded on every run"),
     text("residual", ' ', "", "Is added before the activation: full, or LENGTHS[,STRIDES][,TYPE][,alignN]"),
     float("epsilon", ' ', "1e-6", "Is added to the variance"),

@@ -100,6 +100,9 @@ pub struct Switches {
     /// Rotate through enough buffers that nothing stays in the cache between calls
     #[arg(long)]
     pub cold: bool,
+    /// A whole file's `--winograd`. On a line it is one of the base's flags, since it may have a value there.
+    #[arg(skip)]
+    pub winograd: bool,
 }
 
 /// Whether a base's suffix names two types.
@@ -142,6 +145,7 @@ impl Flags {
             prepack: own.prepack || outer.prepack,
             tf32: own.tf32 || outer.tf32,
             cold: own.cold || outer.cold,
+            winograd: outer.winograd,
         };
         let mixed = is_mixed(&words[0]);
         let flags = Self { dtype, mixed, switches, table, matches, notices: RefCell::new(notices) };
@@ -240,8 +244,11 @@ impl Flags {
 /// MIOpenDriver takes `-?` for help, and reads only the first letter of a word with one dash.
 fn as_miopen_reads(words: &[String], notices: &mut Vec<String>) -> Vec<String> {
     let mut is_value = false;
-    let read = |word: &String| {
+    let read = |(index, word): (usize, &String)| {
         let was_value = std::mem::take(&mut is_value);
+        if word == "--winograd" && words.get(index + 1).is_none_or(|next| next.starts_with('-')) {
+            return "--winograd=1".into();
+        }
         let is_switch = ["--tune", "--prepack", "--tf32", "--cold"].contains(&word.as_str());
         let letters =
             word.strip_prefix('-').filter(|rest| rest.len() > 1 && rest.starts_with(|c: char| c.is_ascii_alphabetic()));
@@ -259,7 +266,7 @@ fn as_miopen_reads(words: &[String], notices: &mut Vec<String>) -> Vec<String> {
             }
         }
     };
-    words.iter().map(read).collect()
+    words.iter().enumerate().map(read).collect()
 }
 
 /// clap's message and its tip, without the usage.

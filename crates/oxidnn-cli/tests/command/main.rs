@@ -5,6 +5,7 @@ mod stored;
 #[cfg(target_os = "linux")]
 mod stress;
 mod tuning;
+mod winograd;
 
 use run::{Outcome, replay, rows, run, run_in};
 use serde_json::Value;

@@ -70,11 +70,9 @@ impl Key {
 
 impl Entry {
     /// A digest of `candidates`, whatever their order.
-    pub(super) fn choices_of(candidates: &[Candidate]) -> String {
-        format!(
-            "{:016x}",
-            candidates.iter().fold(0, |digest, candidate| digest ^ xxh3_64(candidate.label().as_bytes()))
-        )
+    pub(super) fn choices_of<'a>(candidates: impl IntoIterator<Item = &'a Candidate>) -> String {
+        let digest = candidates.into_iter().fold(0, |digest, candidate| digest ^ xxh3_64(candidate.label().as_bytes()));
+        format!("{digest:016x}")
     }
 
     /// The fastest of `candidates`. A solution that no longer exists is passed over.

@@ -40,6 +40,8 @@ impl Candidate {
 pub struct Survey {
     /// The solutions, in the order of their solvers.
     pub candidates: Vec<Candidate>,
+    /// The solutions that are [opt-in](Solution::opt_in), if the problem does not opt in.
+    pub withheld: Vec<Candidate>,
     /// Each solver that declined: its name, its id and its reason.
     pub declines: Vec<(&'static str, u32, Decline)>,
 }
@@ -48,44 +50,52 @@ impl Survey {
     /// Asks every solver, and puts the lowest estimate first.
     pub fn of(problem: &dyn Problem, target: &Target) -> Self {
         let mut survey = problem.survey(target);
-        // Estimates are not negative, so their bits sort as they do.
-        survey.candidates.sort_by_cached_key(|candidate| candidate.solution.estimate_us().to_bits());
+        for solutions in [&mut survey.candidates, &mut survey.withheld] {
+            // Estimates are not negative, so their bits sort as they do.
+            solutions.sort_by_cached_key(|candidate| candidate.solution.estimate_us().to_bits());
+        }
         survey
     }
 
-    /// The solutions that `options` allow, lowest estimate first and never none, and whether the workspace limit ruled
-    /// any out.
-    pub(super) fn allowed(
-        problem: &Arc<dyn Problem>,
-        target: &Target,
-        options: &PlanOptions,
-    ) -> Result<(Vec<Candidate>, bool)> {
+    /// Keeps the solutions that `options` allow, which are never none, and says whether the workspace limit ruled any out.
+    pub(super) fn allowed(problem: &Arc<dyn Problem>, target: &Target, options: &PlanOptions) -> Result<(Self, bool)> {
         if options.solver.as_deref() == Some(reference::NAME) {
-            return Ok((vec![reference::candidate(problem)], false));
+            return Ok((Self { candidates: vec![reference::candidate(problem)], ..Self::default() }, false));
         }
         let mut survey = Self::of(&**problem, target);
         if let Some(wanted) = &options.solver {
             survey.keep_solver(wanted)?;
         }
-        let unlimited = survey.candidates.len();
+        let unlimited = survey.candidates.len() + survey.withheld.len();
         survey.keep_within(options.workspace_limit.unwrap_or(usize::MAX));
-        match survey.candidates.len() {
-            0 => Err(Error::NoSolver {
-                reasons: survey.declines.iter().map(|(name, _, why)| format!("{name}: {why}")).collect(),
-            }),
-            count => Ok((survey.candidates, count < unlimited)),
+        if survey.candidates.is_empty() {
+            let reasons = survey.declines.iter().map(|(name, _, why)| format!("{name}: {why}")).collect();
+            return Err(Error::NoSolver { reasons });
         }
+        let is_limited = survey.candidates.len() + survey.withheld.len() < unlimited;
+        Ok((survey, is_limited))
     }
 
-    pub(super) fn add(&mut self, solver: &'static str, id: u32, answer: Solutions) {
-        match answer {
-            Ok(solutions) if solutions.is_empty() => {
-                self.declines.push((solver, id, Decline::Needs("a problem that one of its configurations fits")));
+    pub(super) fn add(&mut self, solver: &'static str, id: u32, answer: Solutions, opts_in: bool) {
+        let solutions = match answer {
+            Ok(solutions) => solutions,
+            Err(decline) => return self.declines.push((solver, id, decline)),
+        };
+        // The reason to give if no solution is left on offer.
+        let mut decline = Decline::Needs("a problem that one of its configurations fits");
+        let earlier = self.candidates.len();
+        for solution in solutions {
+            let candidate = Candidate { solver, id, solution: solution.into() };
+            match candidate.solution.opt_in() {
+                Some(option) if !opts_in => {
+                    decline = Decline::OptIn(option);
+                    self.withheld.push(candidate);
+                }
+                _ => self.candidates.push(candidate),
             }
-            Ok(solutions) => {
-                self.candidates.extend(solutions.into_iter().map(|it| Candidate { solver, id, solution: it.into() }));
-            }
-            Err(decline) => self.declines.push((solver, id, decline)),
+        }
+        if self.candidates.len() == earlier {
+            self.declines.push((solver, id, decline));
         }
     }
 
@@ -113,7 +123,13 @@ impl Survey {
             return Err(invalid("the solver", format_args!("one of {}", names.join(", ")), wanted));
         };
         self.candidates.retain(|candidate| candidate.solver == name);
+        self.withheld.retain(|candidate| candidate.solver == name);
         self.declines.retain(|decline| decline.0 == name);
+        // Naming a solution opts in to it, and so does naming a solver that has no others.
+        if !self.withheld.is_empty() && (config.is_some() || self.candidates.is_empty()) {
+            self.candidates.append(&mut self.withheld);
+            self.declines.clear();
+        }
         if let Some(config) = config.filter(|_| self.declines.is_empty()) {
             let configs: Vec<_> = self.candidates.iter().map(|candidate| candidate.solution.config()).collect();
             self.candidates.retain(|candidate| candidate.solution.config() == config);
@@ -128,6 +144,7 @@ impl Survey {
     fn keep_within(&mut self, limit: usize) {
         let (fitting, others): (Vec<_>, _) = self.candidates.drain(..).partition(|it| it.solution.workspace() <= limit);
         self.candidates = fitting;
+        self.withheld.retain(|candidate| candidate.solution.workspace() <= limit);
         for Candidate { solver, id, solution } in others {
             if self.declines.iter().all(|decline| decline.0 != solver) {
                 let decline = Decline::TooLarge { what: "the workspace", most: limit, got: solution.workspace() };

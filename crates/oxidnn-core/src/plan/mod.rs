@@ -20,6 +20,6 @@ pub use op::{Access, Leeway, Op, Operand, Problem, Work};
 pub use ready::{Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};
 pub use sample::{Case, Guarded, POISON, Sample};
-pub use solver::{Decline, Packing, Solution, Solutions, Solver, boxed};
+pub use solver::{Decline, Family, Packing, Solution, Solutions, Solver, boxed};
 pub use timing::{Effort, time_us};
 pub use tune::Choice;

@@ -116,6 +116,16 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
     /// The driver's base and flags that run this problem again.
     fn command(&self, scalars: &Scalars) -> String;
 
+    /// Whether the user has allowed the solutions that are [opt-in](super::Solution::opt_in).
+    fn opts_in(&self) -> bool {
+        false
+    }
+
+    /// Another driver line under which a tuning database may hold this problem, because a flag's default has changed.
+    fn tuning_alias(&self) -> Option<String> {
+        None
+    }
+
     /// The definition of "correct", in f64. It may prepare whatever its outputs share.
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a>;
 
@@ -159,7 +169,9 @@ pub(super) mod private {
     impl<P: Op> Solvable for P {
         fn survey(&self, target: &Target) -> Survey {
             let mut survey = Survey::default();
-            P::SOLVERS.iter().for_each(|solver| survey.add(solver.name, solver.id, solver.solve(self, target)));
+            for solver in P::SOLVERS {
+                survey.add(solver.name, solver.id, solver.solve(self, target), self.opts_in());
+            }
             survey
         }
     }

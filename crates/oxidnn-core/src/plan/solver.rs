@@ -49,6 +49,9 @@ pub enum Decline {
         /// The size.
         got: usize,
     },
+    /// The solver's results differ from a direct computation's, and the user has not asked for that.
+    #[error("is opt-in: name it as the solver, or allow it with {0}")]
+    OptIn(&'static str),
     /// Any other condition.
     #[error("needs {0}")]
     Needs(&'static str),
@@ -79,10 +82,22 @@ pub fn boxed<S: Solution + 'static>(solutions: impl IntoIterator<Item = S>) -> S
     Ok(solutions.into_iter().map(|solution| Box::new(solution) as _).collect())
 }
 
+/// The kind of algorithm that a solver is, as MIOpen and cuDNN sort them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// Loops over each output's window.
+    Direct,
+    /// A matrix product whose operands are gathered as they are loaded.
+    ImplicitGemm,
+    /// Winograd's minimal filtering.
+    Winograd,
+}
+
 /// One algorithm for the problem type `P`. Solving compiles nothing and makes no device call.
 pub struct Solver<P> {
     pub(super) name: &'static str,
     pub(super) id: u32,
+    family: Option<Family>,
     solve: Solve<P>,
 }
 
@@ -94,12 +109,27 @@ enum Solve<P> {
 impl<P> Solver<P> {
     /// A solver for CPUs. Users store its name and id, so neither ever changes. Ids start at 1001, above MIOpen's.
     pub const fn cpu(id: u32, name: &'static str, solve: fn(&P, &CpuInfo) -> Solutions) -> Self {
-        Self { name, id, solve: Solve::Cpu(solve) }
+        Self { name, id, family: None, solve: Solve::Cpu(solve) }
     }
 
     /// A solver for GPUs, likewise.
     pub const fn gpu(id: u32, name: &'static str, solve: fn(&P, &GpuInfo) -> Solutions) -> Self {
-        Self { name, id, solve: Solve::Gpu(solve) }
+        Self { name, id, family: None, solve: Solve::Gpu(solve) }
+    }
+
+    /// Declares its family. Every convolution solver does, since the C interface reports it.
+    pub const fn in_family(self, family: Family) -> Self {
+        Self { family: Some(family), ..self }
+    }
+
+    /// Its number.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// Its family, if it declared one.
+    pub fn family(&self) -> Option<Family> {
+        self.family
     }
 
     pub(super) fn solve(&self, problem: &P, target: &Target) -> Solutions {
@@ -138,6 +168,12 @@ pub trait Solution: Send + Sync {
     /// Methods that add up the same products as the reference have none.
     fn method_error(&self) -> f64 {
         0.0
+    }
+
+    /// The option by which users allow this solution, if it is not to run by default. Unless the problem
+    /// [opts in](super::Problem::opts_in), such a solution runs only when it is asked for by name.
+    fn opt_in(&self) -> Option<&'static str> {
+        None
     }
 
     /// Every GPU kernel that a run may launch.

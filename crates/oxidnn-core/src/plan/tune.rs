@@ -37,18 +37,16 @@ impl<'a> Choice<'a> {
     }
 
     fn make(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions, recall: bool) -> Result<Self> {
-        let (mut candidates, limited) = Survey::allowed(problem, device.target(), options)?;
+        let (survey, limited) = Survey::allowed(problem, device.target(), options)?;
         let key = Key::new(&**problem, device.target(), options.workspace_limit.filter(|_| limited));
-        let choices = options.tune.then(|| Entry::choices_of(&candidates));
-
-        let database = Database::of(device).filter(|_| recall && candidates.len() > 1);
-        let unlimited = limited.then(|| Key { workspace_limit: None, ..key.clone() });
-        let stored = database.and_then(|database| database.get(&key).or_else(|| database.get(&unlimited?)));
-        let current = stored.filter(|entry| choices.as_ref().is_none_or(|choices| *choices == entry.choices));
-        if let Some(fastest) = current.and_then(|entry| entry.fastest(&candidates)) {
+        let database = Database::of(device).filter(|_| recall && survey.candidates.len() > 1);
+        let stored = database.and_then(|database| stored_choice(&database, &key, &**problem, &survey, options.tune));
+        if let Some(fastest) = stored {
             return Ok(Self { problem, device, candidates: vec![fastest], entry: None });
         }
 
+        let mut candidates = survey.candidates;
+        let choices = options.tune.then(|| Entry::choices_of(&candidates));
         candidates.truncate(if options.tune { MOST_TIMED } else { 1 });
         let limit = PLAUSIBLE * candidates[0].solution.estimate_us();
         candidates.truncate(1 + candidates[1..].partition_point(|candidate| candidate.solution.estimate_us() <= limit));
@@ -76,6 +74,39 @@ impl<'a> Choice<'a> {
         }
         Ok(timed)
     }
+}
+
+/// The fastest solution on offer that the database knows of.
+///
+/// An entry is current if it was tuned among today's solutions, with or without those that are withheld. Current entries
+/// come first, and with `current_only` no other counts.
+fn stored_choice(
+    database: &Database,
+    key: &Key,
+    problem: &dyn Problem,
+    survey: &Survey,
+    current_only: bool,
+) -> Option<Candidate> {
+    let mut keys = vec![key.clone()];
+    keys.extend(problem.tuning_alias().map(|problem| Key { problem, ..key.clone() }));
+    if key.workspace_limit.is_some() {
+        keys.extend(keys.clone().into_iter().map(|key| Key { workspace_limit: None, ..key }));
+    }
+    let mut entries: Vec<_> = keys.iter().filter_map(|key| database.get(key)).collect();
+    if entries.is_empty() {
+        return None;
+    }
+
+    let Survey { candidates, withheld, .. } = survey;
+    let digests = [Entry::choices_of(candidates), Entry::choices_of(candidates.iter().chain(withheld))];
+    let staleness = |entry: &Entry| digests.iter().position(|digest| *digest == entry.choices).unwrap_or(digests.len());
+    // The alias may have been tuned without the opt-in solutions. Its choice would then undo the user's opting in.
+    let opt_in: Vec<_> = candidates.iter().filter(|it| it.solution.opt_in().is_some()).cloned().collect();
+    let covers_opt_in =
+        |entry: &Entry| entry.key.problem == key.problem || opt_in.is_empty() || entry.fastest(&opt_in).is_some();
+    entries.retain(|entry| staleness(entry) < digests.len() || (!current_only && covers_opt_in(entry)));
+    entries.sort_by_key(staleness);
+    entries.iter().find_map(|entry| entry.fastest(candidates))
 }
 
 /// Times `candidates` on random data, and returns their plans with their times, fastest first.

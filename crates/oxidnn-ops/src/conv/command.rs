@@ -44,7 +44,7 @@ impl ConvProblem {
             u8::from(self.packed_weights),
             0,
         );
-        line.unless_default("--winograd", u8::from(self.layer.allow_winograd), 1);
+        line.unless_default("--winograd", u8::from(self.layer.allow_winograd), 0);
         for (name, desc) in self.epilogue.tensors() {
             if let Some(desc) = desc {
                 line.flag(format_args!("--epilogue_{name}"), epilogue_tensor(&desc, y));
@@ -53,6 +53,19 @@ impl ConvProblem {
         line.unless_default("--activation", self.epilogue.activation, Mode::Identity).scalars(scalars, &self.scalars());
         line
     }
+
+    /// The same problem with Winograd's method allowed.
+    pub(crate) fn with_winograd(&self) -> Self {
+        let mut problem = self.clone();
+        problem.layer.allow_winograd = true;
+        problem
+    }
+}
+
+/// A problem's line as tuning databases of the first release have it, given its line `with_winograd`. There no flag
+/// meant that Winograd's method was allowed, and `--winograd 0` that it was not.
+pub(crate) fn first_release_line(with_winograd: &str, is_allowed: bool) -> String {
+    with_winograd.replace(" --winograd 1", if is_allowed { "" } else { " --winograd 0" })
 }
 
 /// `channel`, `full` or `LENGTHS,STRIDES`, then the type and the alignment where they are not the defaults.

@@ -63,7 +63,7 @@ impl Default for ConvOptions {
             groups: 1,
             transposed: false,
             allow_tf32: false,
-            allow_winograd: true,
+            allow_winograd: false,
         }
     }
 }
@@ -123,10 +123,10 @@ impl ConvOptions {
         Self { allow_tf32, ..self }
     }
 
-    /// Permits Winograd's method for 3x3 filters on a CPU, which is two to three times as fast. On by default.
+    /// Permits Winograd's method for 3x3 filters on a CPU, which is two to three times as fast. Off by default.
     ///
-    /// Its error is within 2e-5 of the largest output rather than of each one, whole numbers do not come out exact, and
-    /// a NaN or an infinity can spread to the outputs around it.
+    /// Its error is within 2e-5 of the largest output rather than of each one, zeros and whole numbers do not come out
+    /// exact, and a NaN or an infinity can spread to the outputs around it.
     pub fn allow_winograd(self, allow_winograd: bool) -> Self {
         Self { allow_winograd, ..self }
     }

@@ -217,6 +217,14 @@ impl Problem for ConvProblem {
         self.line(scalars).flag("-F", self.pass.bit()).finish()
     }
 
+    fn opts_in(&self) -> bool {
+        self.layer.allow_winograd
+    }
+
+    fn tuning_alias(&self) -> Option<String> {
+        Some(super::first_release_line(&self.with_winograd().command(&self.scalars()), self.opts_in()))
+    }
+
     /// Solvers multiply padding by the factor, and the reference skips it.
     fn leeway(&self, input: &str) -> Leeway {
         if input == Correlation::new(self).factor.name { Leeway::Padding } else { Leeway::None }

@@ -87,7 +87,7 @@ fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<
     };
     let [x, w, y] = [0, 1, 2]
         .map(|i| tensor(rng, if i == pass.written() { output } else { input }, shapes[i], i != pass.written()));
-    let options = options.clone().allow_tf32(input == DType::F32 && one_in(rng, 3));
+    let options = options.clone().allow_tf32(input == DType::F32 && one_in(rng, 3)).allow_winograd(true);
     let layer = Layer::new(&x?, &w?, &options)?.with_output(&y?)?;
 
     let mut epilogue = Epilogue::NONE;

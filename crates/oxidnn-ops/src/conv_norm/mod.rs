@@ -127,6 +127,15 @@ impl Problem for ConvNorm {
         line.unless_default("--constant_weights", u8::from(self.constant), 1).scalars(scalars, &self.scalars()).finish()
     }
 
+    fn opts_in(&self) -> bool {
+        self.plain.opts_in()
+    }
+
+    fn tuning_alias(&self) -> Option<String> {
+        let with_winograd = Self { plain: self.plain.with_winograd(), ..self.clone() };
+        Some(conv::first_release_line(&with_winograd.command(&self.scalars()), self.opts_in()))
+    }
+
     /// The norm is folded into one factor and one offset, whose infinities cancel.
     /// Without packing, the folded coefficients have nowhere else to go.
     fn always_needs_workspace(&self) -> bool {

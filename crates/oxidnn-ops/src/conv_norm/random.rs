@@ -27,7 +27,8 @@ fn draw(rng: &mut Rng, constant: bool) -> Result<Case> {
     let (channels, filters, taps) = (pick(rng, &[8, 64]), pick(rng, &[8, 24, 64]), pick(rng, &[1, 3]));
     let x = TensorDesc::packed(dtype, &[rng.usize(1..=3), channels, rng.usize(3..10), rng.usize(3..10)], layout)?;
     let w = TensorDesc::packed(dtype, &[filters, channels, taps, taps], layout)?;
-    let layer = Layer::new(&x, &w, &ConvOptions::new().padding(taps / 2).stride(rng.usize(1..=2)))?;
+    let layer =
+        Layer::new(&x, &w, &ConvOptions::new().allow_winograd(true).padding(taps / 2).stride(rng.usize(1..=2)))?;
     let norm = Norm {
         bias: rng.bool().then_some(dtype),
         per_activation: one_in(rng, 3),

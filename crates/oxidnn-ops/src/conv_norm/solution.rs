@@ -20,7 +20,8 @@ struct Folded {
 }
 
 pub fn solve(problem: &ConvNorm, target: &Target) -> Solutions {
-    boxed(Survey::of(&problem.fused, target).candidates.into_iter().map(|conv| {
+    let Survey { candidates, withheld, .. } = Survey::of(&problem.fused, target);
+    boxed(candidates.into_iter().chain(withheld).map(|conv| {
         let weights =
             || conv.solution.packing().map_or(problem.fused.layer().w().span_bytes(), |packing| packing.bytes);
         let first = if problem.constant { weights() } else { conv.solution.workspace() }.next_multiple_of(ALIGNMENT);
@@ -51,6 +52,10 @@ impl Solution for Folded {
 
     fn method_error(&self) -> f64 {
         self.conv.solution.method_error()
+    }
+
+    fn opt_in(&self) -> Option<&'static str> {
+        self.conv.solution.opt_in()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {

@@ -43,7 +43,7 @@ def _convolution(
         "groups": groups,
         "transposed": transposed,
         "output_padding": _per_axis(output_padding),
-        "forbid_winograd": not allow_winograd,
+        "allow_winograd": allow_winograd,
     }
 
 
@@ -66,13 +66,14 @@ def conv(
     residual: SupportsDLPack | None = None,
     activation: Activation | None = None,
     activation_alpha: float | None = None,
-    allow_winograd: bool = True,
+    allow_winograd: bool = False,
 ) -> ArrayT:
     """`activation(scale conv(x, w) + bias + residual)`, in one kernel.
 
     `w` is `[filters, channels / groups, taps...]`, or `[channels, filters / groups, taps...]` if transposed. `scale`,
     `bias` and `residual` each have a value for each channel, or the result's rank. `activation_alpha` belongs to
-    `leaky_relu` (0.01) and `elu` (1).
+    `leaky_relu` (0.01) and `elu` (1). `allow_winograd` speeds up 3x3 filters on a CPU, but zeros do not come out exact
+    and a NaN spreads to the outputs around it.
     """
     inputs: Inputs = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual}
     settings = _convolution(stride, padding, dilation, groups, transposed, output_padding, allow_winograd)
@@ -90,7 +91,7 @@ def conv_backward_data(
     groups: int = 1,
     transposed: bool = False,
     output_padding: PerAxis = 0,
-    allow_winograd: bool = True,
+    allow_winograd: bool = False,
 ) -> ArrayT:
     """The gradient of the input of `conv`."""
     settings = _convolution(stride, padding, dilation, groups, transposed, output_padding, allow_winograd)
@@ -108,7 +109,7 @@ def conv_backward_weights(
     groups: int = 1,
     transposed: bool = False,
     output_padding: PerAxis = 0,
-    allow_winograd: bool = True,
+    allow_winograd: bool = False,
 ) -> ArrayT:
     """The gradient of the filter of `conv`."""
     settings = _convolution(stride, padding, dilation, groups, transposed, output_padding, allow_winograd)

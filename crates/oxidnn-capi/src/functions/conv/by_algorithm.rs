@@ -44,7 +44,8 @@ impl Search {
 }
 
 fn run(conv: &Convolution, algorithm: u32, operands: Operands, blend: [Factor; 2], room: (DataMut, usize)) -> Result {
-    conv.run(&Choice::Algorithm(algorithm), operands, blend.map(Factor::get), room)
+    let choice = conv.choice_for(algorithm, if room.0.is_null() { 0 } else { room.1 });
+    conv.run(&choice, operands, blend.map(Factor::get), room)
 }
 
 exported! {
@@ -67,7 +68,8 @@ exported! {
             .run(&Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]))
     }
 
-    /// y = alpha conv(x, w) + beta y. With an algorithm that no Find on this handle listed, the library chooses.
+    /// y = alpha conv(x, w) + beta y. Naming Winograd's algorithm allows it. With any other that no Find on this handle
+    /// listed, the library chooses.
     fn miopenConvolutionForward(
         handle: &Handle, alpha: Factor, x_desc: Tensor, x: Data, w_desc: Tensor, w: Data, conv: &ConvolutionDescriptor,
         algorithm: ConvFwdAlgorithm, beta: Factor, y_desc: Tensor, y: DataMut, workspace: DataMut,

@@ -28,6 +28,9 @@ pub struct ConvolutionDescriptor {
     /// By [`ConvolutionAttrib`].
     attributes: [i32; 4],
     pub(super) find_mode: ConvolutionFindMode,
+    /// Saved only if it is set, and the first release passes over it, so the format's version stays.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) allow_winograd: bool,
 }
 
 objects! { ConvolutionDescriptor: "miopenConvolutionDescriptor" }
@@ -54,6 +57,7 @@ impl ConvolutionDescriptor {
             transposed: mode == ConvolutionMode::Transpose,
             attributes: [-1, 0, F8RoundingMode::Stochastic as i32, MathType::Pedantic as i32],
             find_mode: *DEFAULT_FIND_MODE,
+            allow_winograd: false,
         })
     }
 
@@ -64,6 +68,7 @@ impl ConvolutionDescriptor {
         let options = ConvOptions::new().padding(&self.padding[..axes]).stride(&self.stride[..axes]);
         let options = options.dilation(&self.dilation[..axes]).groups(self.groups).transposed(self.transposed);
         let options = if self.transposed { options.output_padding(&self.output_padding[..axes]) } else { options };
+        let options = options.allow_winograd(self.allow_winograd);
         Ok(options.allow_tf32(self.attributes[ConvolutionAttrib::MATH_TYPE as usize] == MathType::Default as i32))
     }
 
@@ -187,6 +192,13 @@ exported! {
     /// What was set.
     fn miopenGetConvolutionAttribute(desc: &ConvolutionDescriptor, attribute: ConvolutionAttrib, value: Out<i32>) {
         value.set(desc.attributes[attribute as usize])
+    }
+
+    /// Lets the library choose Winograd's method on a CPU. It is faster for 3x3 filters, but zeros do not come out exact
+    /// and a NaN spreads to the outputs around it. Initialising the descriptor turns it off.
+    fn oxidnnSetConvolutionAllowWinograd(desc: &mut ConvolutionDescriptor, allow: bool) {
+        desc.allow_winograd = allow;
+        Ok(())
     }
 
     /// In the normal and the hybrid mode Find times the solutions. In the others it does so only on request.

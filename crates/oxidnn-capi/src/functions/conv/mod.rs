@@ -5,6 +5,7 @@ pub mod by_algorithm;
 pub mod descriptor;
 pub mod immediate;
 
+use oxidnn::front_end::{self, Family};
 use oxidnn::{Conv, Operation};
 
 pub use self::descriptor::ConvolutionDescriptor;
@@ -36,12 +37,12 @@ pub type Operands = ([Data; 2], DataMut);
 
 const UNBOUND: Operands = ([Data::UNBOUND; 2], DataMut::UNBOUND);
 
-/// The family that a solver belongs to.
+/// The family that a solver declares. With a number that is not ours the library chooses, usually an implicit GEMM.
 pub fn algorithm_of(solver_id: u64) -> ConvAlgorithm {
-    match solver_id {
-        1010 | 1011 | 1020 | 1021 => ConvAlgorithm::Direct,
-        1022 | 1023 => ConvAlgorithm::Winograd,
-        _ => ConvAlgorithm::ImplicitGEMM,
+    match front_end::conv_family(solver_id) {
+        Some(Family::Direct) => ConvAlgorithm::Direct,
+        Some(Family::Winograd) => ConvAlgorithm::Winograd,
+        Some(Family::ImplicitGemm) | None => ConvAlgorithm::ImplicitGEMM,
     }
 }
 
@@ -92,6 +93,17 @@ impl<'a> Convolution<'a> {
     pub fn always_times(&self) -> bool {
         matches!(self.settings.0.find_mode, ConvolutionFindMode::Normal | ConvolutionFindMode::Hybrid)
             || self.handle.always_times()
+    }
+
+    /// What a run with `algorithm` takes, given a workspace of `room` bytes.
+    pub fn choice_for(&self, algorithm: u32, room: usize) -> Choice {
+        let (conv, pass) = self.settings;
+        if algorithm != ConvAlgorithm::Winograd as u32 || conv.allow_winograd {
+            return Choice::Algorithm(algorithm);
+        }
+        // Naming the algorithm opts in to it. Find and the workspace query left it out, so it makes do with the room.
+        let solver = if matches!(pass, Pass::Weights) { "winograd_cpu_weights" } else { "winograd_cpu" };
+        Choice::Within { solution: solver.into(), bytes: room }
     }
 
     /// The plan for a choice. If `room` is too little for it, and yet the very size of another solution that the caller

@@ -103,14 +103,15 @@ fn winograd_keeps_a_quarter_of_its_promised_error_on_wide_layers() {
 }
 
 #[test]
-fn the_option_forbids_winograd() {
+fn winograd_is_offered_only_on_request() {
     for &pass in Pass::ALL {
-        let offers = |allow| {
-            let problem = problem(pass, 8, LAYERS[1], ConvOptions::new().allow_winograd(allow));
+        let offers = |options| {
+            let problem = problem(pass, 8, LAYERS[1], options);
             let candidates = Survey::of(&problem, &Target::Cpu(cpu(2))).candidates;
             candidates.iter().map(|candidate| candidate.solution.method_error() > 0.0).collect::<Vec<_>>()
         };
-        assert!(offers(true)[0] && !offers(false).contains(&true));
+        assert!(offers(ConvOptions::new().allow_winograd(true))[0]);
+        assert!(!offers(ConvOptions::new()).contains(&true));
     }
 }
 
@@ -182,7 +183,7 @@ fn a_small_problem_stays_on_one_thread() {
 fn no_workspace_is_much_larger_than_the_tensors() {
     for (layer, &pass) in LAYERS.into_iter().flat_map(|layer| Pass::ALL.iter().map(move |pass| (layer, pass))) {
         for (batch, threads) in [(1, 2), (1, 64), (256, 64)] {
-            let problem = problem(pass, batch, layer, ConvOptions::new());
+            let problem = problem(pass, batch, layer, ConvOptions::new().allow_winograd(true));
             let candidates = Survey::of(&problem, &Target::Cpu(cpu(threads))).candidates;
             assert!(candidates.iter().all(|it| fits_workspace(&correlation(&problem), it.solution.workspace())));
         }

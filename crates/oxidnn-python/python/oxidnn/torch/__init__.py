@@ -3,5 +3,6 @@
 from . import functional, nn
 from ._convert.report import Placement, Report, report
 from ._convert.swap import convert
+from ._launch import allow_winograd
 
-__all__ = ["Placement", "Report", "convert", "functional", "nn", "report"]
+__all__ = ["Placement", "Report", "allow_winograd", "convert", "functional", "nn", "report"]

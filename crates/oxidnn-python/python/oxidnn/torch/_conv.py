@@ -11,7 +11,6 @@ from torch import Tensor
 from .._errors import ArgumentError
 from ._launch import Job
 from ._op import PerAxis, autocast_type, cast, is_batched, op, per_axis
-from ._packing import PackedFilter
 from ._tensors import empty, is_channels_last
 
 
@@ -202,9 +201,7 @@ conv_backward_weights.differentiate(_save, _weights_gradients)
 _conv_backward_bias.differentiate(_save_shape, _bias_gradients)
 
 
-def convolve(
-    input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry, packed: PackedFilter | None = None
-) -> Tensor:
+def convolve(input: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry) -> Tensor:
     batched = is_batched(input, len(geometry.stride))
     input, weight, bias = cast(autocast_type(input), input, weight, bias)
     if bias is not None:
@@ -213,8 +210,5 @@ def convolve(
             got = f"{bias.dtype} of size {list(bias.shape)}"
             raise ArgumentError(f"the bias must be {input.dtype} of size [{channels}], got {got}")
     x = input if batched else input.unsqueeze(0)
-    if packed:
-        y: Tensor = conv.kernel(x, weight, bias, *geometry, packed=packed)
-    else:
-        y = conv(x, weight, bias, *geometry)
+    y: Tensor = conv(x, weight, bias, *geometry)
     return y if batched else y.squeeze(0)

@@ -10,7 +10,6 @@ from torch import Tensor
 from .._errors import ArgumentError
 from .._native import Plan
 from .._plans import Scalars, plan_for
-from ._packing import PackedFilter
 from ._tensors import FLOATS, check_devices, device_obstacle, is_misaligned, warn_if_untuned
 
 _TYPES = FLOATS | {torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
@@ -18,6 +17,7 @@ _TUNED_OPS = ("conv.", "batch_norm.")
 _MOST_RECIPES = 4096
 _CONV_BACKEND: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
+_winograd_allowed = False
 
 
 class Job(NamedTuple):
@@ -29,13 +29,13 @@ class Job(NamedTuple):
     settings: dict[str, Any]
     scalars: Scalars = ()
 
-    def run(self, packed: PackedFilter | None = None) -> tuple[Plan, list[Tensor]]:
+    def run(self) -> tuple[Plan, list[Tensor]]:
         """Queues it, and returns what `plan` does."""
-        plan, taken = self.plan(constant_weights=packed is not None)
-        _queue(plan, taken[0].device, [tensor.data_ptr() for tensor in taken], self.scalars, packed)
+        plan, taken = self.plan()
+        _queue(plan, taken[0].device, [tensor.data_ptr() for tensor in taken], self.scalars)
         return plan, taken
 
-    def plan(self, constant_weights: bool = False) -> tuple[Plan, list[Tensor]]:
+    def plan(self) -> tuple[Plan, list[Tensor]]:
         """Its plan, and the tensors that this takes. An output must be aligned for its type."""
         present = {name: tensor for name, tensor in self.tensors.items() if tensor is not None}
         first, described = next(iter(present.values())), []
@@ -46,9 +46,9 @@ class Job(NamedTuple):
             tensor = present[name] = tensor.clone() if is_misaligned(tensor) else tensor
             described.append((name, _TYPES[tensor.dtype], tensor.shape, tensor.stride(), tensor.data_ptr() & 15))
 
-        benchmark, threads, tf32 = switches(first)
+        benchmark, threads, tf32, winograd = switches(first)
         tune = _ready_to_tune if benchmark and self.op.startswith(_TUNED_OPS) else None
-        settings = self.settings | {"allow_tf32": tf32, "constant_weights": constant_weights}
+        settings = self.settings | {"allow_tf32": tf32, "allow_winograd": winograd}
         plan = plan_for(self.op, _name(first.device), threads, tune, tuple(described), **settings)
         return plan, list(present.values())
 
@@ -74,8 +74,8 @@ class Kernel:
         self.function, self.tensors = function, tensors
         self.recipes: dict[Hashable, _Recipe] = {}
 
-    def __call__(self, *arguments: Any, packed: PackedFilter | None = None) -> Any:
-        traits, addresses = [arguments[self.tensors :], switches(arguments[0]), packed is None], []
+    def __call__(self, *arguments: Any) -> Any:
+        traits, addresses = [arguments[self.tensors :], switches(arguments[0])], []
         for tensor in arguments[: self.tensors]:
             address = 0 if tensor is None else tensor.data_ptr()
             addresses.append(address)
@@ -85,19 +85,19 @@ class Kernel:
         key = tuple(traits)
         recipe = self.recipes.get(key)
         if recipe is None:
-            return self._run_and_learn(key, arguments, packed)
+            return self._run_and_learn(key, arguments)
 
         plan, scalars, device, wanted, is_single, places = recipe
         results = [like and torch.empty_strided(like[0], like[1], dtype=like[2], device=device) for like in wanted]
         addresses += [0 if result is None else result.data_ptr() for result in results]
-        _queue(plan, device, [addresses[place] for place in places], scalars, packed)
+        _queue(plan, device, [addresses[place] for place in places], scalars)
         return results[0] if is_single else tuple(results)
 
-    def _run_and_learn(self, key: Hashable, arguments: tuple[Any, ...], packed: PackedFilter | None) -> Any:
+    def _run_and_learn(self, key: Hashable, arguments: tuple[Any, ...]) -> Any:
         job = self.function(*arguments)
         if not isinstance(job, Job):
             return job
-        plan, taken = job.run(packed)
+        plan, taken = job.run()
         is_single = isinstance(job.results, Tensor)
         results = [job.results] if is_single else job.results
         known = [id(tensor) for tensor in (*arguments[: self.tensors], *results)]
@@ -110,21 +110,28 @@ class Kernel:
         return job.results
 
 
-def switches(first: Tensor) -> tuple[bool, int | None, bool]:
-    """PyTorch's settings that choose a plan: benchmark mode, the CPU's threads, and TF32."""
+def allow_winograd(allow: bool = True) -> None:
+    """Lets 3x3 convolutions on the CPU use Winograd's method, in the whole process. It is off at first.
+
+    The method is two to three times as fast, but zeros do not come out exact and a NaN spreads to the outputs around
+    it.
+    """
+    global _winograd_allowed
+    _winograd_allowed = bool(allow)
+
+
+def switches(first: Tensor) -> tuple[bool, int | None, bool, bool]:
+    """The global settings that choose a plan: benchmark mode, the CPU's threads, TF32, and Winograd's method."""
     if first.is_cuda:
         tf32 = first.dtype is torch.float32 and _CONV_BACKEND.fp32_precision == "tf32"
-        return torch._C._get_cudnn_benchmark(), None, tf32
-    return torch._C._get_cudnn_benchmark(), torch.get_num_threads(), False
+        return torch._C._get_cudnn_benchmark(), None, tf32, False
+    return torch._C._get_cudnn_benchmark(), torch.get_num_threads(), False, _winograd_allowed
 
 
-def _queue(
-    plan: Plan, device: torch.device, addresses: list[int], scalars: Scalars, packed: PackedFilter | None
-) -> None:
+def _queue(plan: Plan, device: torch.device, addresses: list[int], scalars: Scalars) -> None:
     size = plan.workspace
     scratch = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device) if size else None
-    weights = None if packed is None else packed.for_plan(plan)
-    plan.run(addresses, raw_stream(device), 0 if scratch is None else scratch.data_ptr(), scalars, weights)
+    plan.run(addresses, raw_stream(device), 0 if scratch is None else scratch.data_ptr(), scalars)
 
 
 def raw_stream(device: torch.device) -> int:

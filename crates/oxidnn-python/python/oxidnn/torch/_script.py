@@ -91,5 +91,5 @@ class Script:
             *map(Tensor.data_ptr, results),
         ]
         for run, pick, scalars in self.steps:
-            run(pick(addresses), stream, workspace, scalars, None)
+            run(pick(addresses), stream, workspace, scalars)
         return results

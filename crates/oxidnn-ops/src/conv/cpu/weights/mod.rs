@@ -83,7 +83,7 @@ fn solve(problem: &ConvProblem, cpu: &CpuInfo, method: Method) -> Solutions {
     match method {
         Method::Igemm => {}
         Method::Depthwise => Fanned::accepts(&of)?,
-        Method::Winograd => tiles::accepts(problem, &of)?,
+        Method::Winograd => tiles::accepts(&of)?,
     }
     // Methods round differently. So that the choice among them does not depend on the thread count, each is taken to
     // speed up with threads as the first does.
@@ -273,6 +273,10 @@ impl Solution for Weights {
 
     fn method_error(&self) -> f64 {
         if self.blocking.method == Method::Winograd { tiles::ERROR } else { 0.0 }
+    }
+
+    fn opt_in(&self) -> Option<&'static str> {
+        (self.blocking.method == Method::Winograd).then_some(tiles::OPTION)
     }
 
     fn workspace(&self) -> usize {

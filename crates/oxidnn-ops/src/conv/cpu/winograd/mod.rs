@@ -59,7 +59,7 @@ struct Winograd {
 pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
     let of = correlation(problem);
     Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
-    tiles::accepts(problem, &of)?;
+    tiles::accepts(&of)?;
     let solution = |(time_us, blocking)| Winograd { of: of.clone(), cpu: *cpu, blocking, time_us };
     boxed(Blocking::best(&of, cpu).into_iter().map(solution))
 }
@@ -304,6 +304,10 @@ impl Solution for Winograd {
 
     fn method_error(&self) -> f64 {
         tiles::ERROR
+    }
+
+    fn opt_in(&self) -> Option<&'static str> {
+        Some(tiles::OPTION)
     }
 
     fn workspace(&self) -> usize {

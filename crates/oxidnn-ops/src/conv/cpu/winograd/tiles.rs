@@ -6,7 +6,6 @@ use oxidnn_core::cpu::{Floats, Isa};
 use oxidnn_core::plan::Decline;
 
 use super::transforms::{SIDE, Squares, TILE, transform};
-use crate::conv::ConvProblem;
 use crate::conv::correlation::{Axis, Correlation, View, digits};
 use crate::conv::cpu::odd_pitch;
 use crate::conv::cpu::split::{Region, Regions, lengths, packed_strides};
@@ -14,13 +13,14 @@ use crate::conv::cpu::stage::Window;
 
 /// The error that is promised, as a share of the output's largest magnitude.
 pub const ERROR: f64 = 2e-5;
+/// How users allow the method. It is not a default, since it mixes the inputs of neighbouring windows.
+pub const OPTION: &str = "--winograd 1 or allow_winograd";
 /// With fewer channels or columns, the transforms cost more than they save.
 const FEWEST_CHANNELS: usize = 8;
 
-pub fn accepts(problem: &ConvProblem, of: &Correlation) -> Result<(), Decline> {
+pub fn accepts(of: &Correlation) -> Result<(), Decline> {
     let fits = |axis: &Axis| (axis.taps, axis.stride, axis.phases, axis.source_step.abs()) == (3, 1, 1, 1);
     let [depth, height, width] = &of.axes;
-    Decline::unless(problem.layer.allow_winograd, "the option that allows it")?;
     let flat = depth.taps == 1 && depth.phases == 1;
     Decline::unless(flat && fits(height) && fits(width), "a 3x3 filter with no stride or dilation")?;
     Decline::unless(of.source.dtype.is_float(), "floating-point inputs")?;

@@ -63,11 +63,7 @@ class Chain:
         x, weight = cast(autocast_type(x), x, weight)
         whole = self.add is None or self._takes(residual, x, output_shape(x, weight, geometry))
         tail = (residual, *self.epilogue()) if whole else (None, None, 0.0)
-        packed = conv._packed_filter(weight, x, scale, bias, tail[0])
-        if packed:
-            y: Tensor = conv_fused.kernel(x, weight, scale, bias, *tail, *geometry, packed=packed)
-        else:
-            y = conv_fused(x, weight, scale, bias, *tail, *geometry)
+        y: Tensor = conv_fused(x, weight, scale, bias, *tail, *geometry)
         return y if whole else self._finish(y, residual)
 
     def _takes(self, residual: Any, like: Tensor, shape: Sequence[int]) -> bool:

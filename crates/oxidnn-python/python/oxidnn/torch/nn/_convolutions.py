@@ -1,25 +1,22 @@
 """Convolutions."""
 
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 
 from .._conv import Geometry, convolve, geometry
-from .._op import autocast_type, check_tensors, is_observed, needs_gradient
-from .._packing import PackedFilter
+from .._op import check_tensors
 from ._layer import Layer
 
 
 class Convolution(Layer, nn.modules.conv._ConvNd):
-    _packed: PackedFilter | None = None
-
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._convolve(input, weight, bias, self.output_padding)
 
     def _convolve(self, input: Tensor, weight: Tensor, bias: Tensor | None, output_padding: Any) -> Tensor:
         check_tensors((input,))
         input, settings = self._padded(input, weight, output_padding)
-        return convolve(input, weight, bias, settings, self._packed_filter(weight, input, bias))
+        return convolve(input, weight, bias, settings)
 
     def _padded(self, input: Tensor, weight: Tensor, output_padding: Any) -> tuple[Tensor, Geometry]:
         """The input with any padding other than zeros, and the settings that go with it."""
@@ -30,30 +27,6 @@ class Convolution(Layer, nn.modules.conv._ConvNd):
             input, padding = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode), 0
         axes, extra = len(self.kernel_size), output_padding if self.transposed else None
         return input, geometry(axes, weight.shape, self.stride, padding, self.dilation, self.groups, extra)
-
-    def _packed_filter(self, weight: Tensor, input: Tensor, *others: Tensor | None) -> PackedFilter | None:
-        """The weight as the CPU's kernels read it, if this call is inference on the module's own parameter."""
-        tensors = (weight, input, *others)
-        if (
-            self.training
-            or not input.is_cpu
-            or is_observed(tensors)
-            or needs_gradient(*tensors)
-            or autocast_type(input)
-        ):
-            return None
-        packed = self._packed
-        if packed is None or not packed.is_of(weight):
-            packed = self._packed = PackedFilter(weight) if PackedFilter.suits(weight) else None
-        return packed
-
-    def train(self, mode: bool = True) -> Self:
-        self._packed = None
-        return super().train(mode)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._packed = None
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
 class _Transposed(Convolution, nn.modules.conv._ConvTransposeNd):
