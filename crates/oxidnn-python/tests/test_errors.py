@@ -44,6 +44,8 @@ BAD_CALLS = {
     "large window": (lambda f, m, t: f.avg_pool2d(t(1, 1, 5, 5), 6), "too small"),
     "output size": (lambda f, m, t: f.adaptive_avg_pool2d(t(1, 1, 5, 5), -1), "output_size"),
     "ctc length": (lambda f, m, t: f.ctc_loss(t(4, 1, 3), t(1, 2).long(), [5], [2]), "input_lengths from 0 to 4"),
+    "ctc spare targets": (lambda f, m, t: f.ctc_loss(t(4, 2, 3), t(4).long(), [4, 4], [1, 2]), "3 elements, got 4"),
+    "ctc few targets": (lambda f, m, t: f.ctc_loss(t(4, 2, 3), t(2).long(), [4, 4], [1, 2]), "3 elements, got 2"),
     "ctc blank": (lambda f, m, t: f.ctc_loss(t(4, 1, 3), t(1, 2).long(), [4], [2], blank=3), "blank"),
     "ctc batch": (lambda f, m, t: f.ctc_loss(t(4, 1, 3), t(1, 2).long(), [4, 4], [2]), "input_lengths"),
     "reduction": (lambda f, m, t: f.ctc_loss(t(4, 1, 3), t(1, 2).long(), [4], [2], reduction="max"), "reduction"),

@@ -199,6 +199,19 @@ def test_ctc_loss(device, form, reduction):
     assert_same_function("ctc_loss", *lengths[form], blank=5, reduction=reduction, zero_infinity=True)
 
 
+@pytest.mark.parametrize("filler", [torch.nan, torch.inf, -torch.inf, 1e30])
+def test_ctc_loss_ignores_its_padding(device, filler):
+    def run(x, labels):
+        loss = ours.ctc_loss(x.requires_grad_(), labels, [4, 6], [2, 3])
+        return loss, *torch.autograd.grad(loss, x)
+
+    x, labels = random(device, 6, 2, 4).log_softmax(2), torch.tensor([[1, 2, 3], [3, 1, 1]], device=device)
+    padded_x, padded_labels = x.clone(), labels.clone()
+    padded_x[4:, 0], padded_labels[0, 2] = filler, -100
+    (loss, dx), (plain_loss, plain_dx) = run(padded_x, padded_labels), run(x, labels)
+    assert loss == plain_loss and torch.equal(dx, plain_dx) and not dx[4:, 0].any()
+
+
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last", "sliced", "expanded"])
 def test_dropout(device, layout):
     x = random(device, 4, 16, 16, 16, layout=layout).requires_grad_()

@@ -1,5 +1,6 @@
 //! The CTC loss.
 
+use oxidnn_core::require;
 use oxidnn_ops::ctc::{Ctc, Setup};
 
 use crate::{Args, CtcInput, Infeasible, Operation, Result, Tensor, TensorDesc, View};
@@ -78,6 +79,7 @@ impl CtcLoss {
 }
 
 /// The [`CtcLoss`] of each sample for logits `x` and the blank 0, and its gradient. It waits for the device, to look for faults.
+/// If `labels` is one vector, `label_lengths` must add up to its length.
 ///
 /// ```
 /// use oxidnn::{Device, Infeasible, Tensor};
@@ -90,6 +92,8 @@ impl CtcLoss {
 /// assert!((loss.to_vec::<f32>()?[0] + 0.75f32.ln()).abs() < 1e-6);
 /// assert!(oxidnn::ctc_loss(&x, &labels, &two, &two, Infeasible::Error).is_err());
 /// assert_eq!(oxidnn::ctc_loss(&x, &labels, &two, &two, Infeasible::Zero)?.0.to_vec::<f32>()?, [0.0]);
+/// let flat = Tensor::from_slice(&device, &[2], &[1, 1])?;
+/// assert!(oxidnn::ctc_loss(&x, &flat, &two, &one, Infeasible::Zero).is_err());
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
 pub fn ctc_loss<'a>(
@@ -102,11 +106,14 @@ pub fn ctc_loss<'a>(
     let (x, labels, steps, counts) = (x.into(), labels.into(), input_lengths.into(), label_lengths.into());
     let mut loss = CtcLoss::new(x.desc(), labels.desc(), steps.desc(), counts.desc())?.infeasible(infeasible);
     if labels.desc().rank() == 1 {
-        let longest = match counts.desc().dtype().size() {
-            4 => counts.to_vec::<i32>()?.into_iter().max().map(i64::from),
-            _ => counts.to_vec::<i64>()?.into_iter().max(),
+        let lengths = match counts.desc().dtype().size() {
+            4 => counts.to_vec::<i32>()?.into_iter().map(i64::from).collect(),
+            _ => counts.to_vec::<i64>()?,
         };
-        loss = loss.longest_label(longest.unwrap_or(0).clamp(0, labels.desc().len() as i64) as usize);
+        let (total, given) = (lengths.iter().map(|&length| i128::from(length)).sum::<i128>(), labels.desc().len());
+        let expected = format_args!("the sum of label_lengths, {total}");
+        require(total == given as i128, "the length of a vector of labels", expected, given)?;
+        loss = loss.longest_label(lengths.into_iter().max().unwrap_or(0).clamp(0, given as i64) as usize);
     }
     let operation = loss.forward_with_gradient()?;
     let args =
