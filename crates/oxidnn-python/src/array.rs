@@ -20,10 +20,19 @@ const TYPES: [(DType, DLDataType); 3] = [
 ];
 
 /// What keeps an array's memory alive.
-#[expect(dead_code, reason = "only dropped")]
 enum Owner {
     Library(Box<Tensor>),
-    Producer(AllocationDeleter),
+    Producer(#[expect(dead_code, reason = "only dropped")] AllocationDeleter),
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if let Self::Library(tensor) = self {
+            // Consumers may have queued reads on any stream, and DLPack's deleter does not say which. So wait for all,
+            // as `cudaFree` does. After a fault, nothing runs.
+            let _ = tensor.device().synchronize();
+        }
+    }
 }
 
 /// A tensor in another library's memory or in ours.
@@ -49,7 +58,7 @@ fn type_name(dtype: DLDataType) -> String {
 
 #[pymethods]
 impl Array {
-    /// Takes over a capsule. Returns `None` if a stride is negative, which only a copy can mend.
+    /// Takes over a capsule. Returns `None` if a stride is negative or the data is misaligned, which a copy mends.
     #[staticmethod]
     fn adopt(capsule: Bound<PyAny>) -> Result<Option<Self>> {
         let imported = from_dlpack(capsule.as_borrowed(), None, None)?;
@@ -68,6 +77,9 @@ impl Array {
         let Some((shape, strides)) = unsigned(tensor.shape()).zip(unsigned(&strides)) else { return Ok(None) };
         let address = tensor.data_ptr().expose_provenance().wrapping_add(tensor.byte_offset() as usize);
         let desc = TensorDesc::strided(dtype, &shape, &strides)?.aligned_to(address);
+        if !address.is_multiple_of(dtype.size()) && !desc.is_empty() {
+            return Ok(None);
+        }
         Ok(Some(Self { desc, address, device, owner: Arc::new(Owner::Producer(imported.into_deleter())) }))
     }
 

@@ -125,8 +125,7 @@ impl Plan {
     /// Runs on the request's first tensors, waits, and returns the outputs in new arrays.
     fn evaluate(&self, py: Python, arrays: Vec<PyRef<Array>>, scalars: Scalars) -> Result<Vec<Array>> {
         let device = self.plan.device();
-        // SAFETY: CUDA's default stream lasts for ever. Results are freed in its order, and so after the work of
-        // libraries that read them there.
+        // SAFETY: CUDA's default stream lasts for ever. It is the one that the inputs' producers were asked to order.
         let stream = unsafe { Stream::from_raw(device, null_mut()) };
         let mut args = with_scalars(Args::new().stream(&stream), &scalars);
         for (operand, array) in self.operands(&arrays) {

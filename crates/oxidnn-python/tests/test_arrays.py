@@ -99,6 +99,49 @@ def test_numpy_views(view):
     assert_close(torch.from_numpy(y), torch.from_numpy(x.astype(np.float64)).softmax(-1))
 
 
+def _in_record(x):
+    records = np.zeros(x.shape, [("flag", "u1"), ("value", x.dtype)])
+    records["value"] = x
+    return records["value"]
+
+
+def _at_odd_address(x):
+    return np.frombuffer(bytes(1) + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+
+
+@pytest.mark.parametrize("place", [_in_record, _at_odd_address, lambda x: x.astype(x.dtype.newbyteorder())])
+def test_arrays_that_need_a_copy(place):
+    x, w = torch.randn(X).numpy(), torch.randn(W).numpy()
+    assert np.array_equal(oxidnn.conv(place(x), place(w), **CONV), oxidnn.conv(x, w, **CONV))
+
+
+def test_misaligned_tensor():
+    x = torch.randn(4)
+    odd = torch.frombuffer(bytearray(1) + x.numpy().tobytes(), dtype=x.dtype, offset=1)
+    assert torch.equal(oxidnn.softmax(odd), oxidnn.softmax(x))
+
+
+def test_another_stream_may_read_a_result_that_is_dropped(gpu):
+    x, side = torch.zeros(1, 1 << 20, device=gpu), torch.cuda.Stream(gpu)
+    y = oxidnn.softmax(x)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(500_000_000)
+        copy = y.clone()
+    del y
+    oxidnn.log_softmax(x)
+    side.synchronize()
+    assert (copy == 2.0**-20).all()
+
+
+def test_an_input_may_come_from_another_stream(gpu):
+    x = torch.zeros(1, 2, device=gpu)
+    oxidnn.softmax(x)
+    with torch.cuda.stream(torch.cuda.Stream(gpu)):
+        torch.cuda._sleep(500_000_000)
+        x[0, 0].fill_(-torch.inf)
+        assert oxidnn.softmax(x).tolist() == [[0, 1]]
+
+
 def test_bfloat16_and_channels_last(device):
     x = random(device, *X, layout="channels_last", dtype=torch.bfloat16)
     y = oxidnn.max_pool(x, 2)

@@ -151,7 +151,8 @@ impl Stream {
         core::Stream::new(device.core()).map(Self)
     }
 
-    /// Borrows a `CUstream`; null is CUDA's default stream. On a CPU the handle is ignored.
+    /// Borrows a `CUstream`; null is CUDA's default stream, and `CU_STREAM_PER_THREAD` that of whichever thread runs a
+    /// plan on it. On a CPU the handle is ignored. Borrowing is cheap enough to do for each call.
     ///
     /// # Safety
     /// It must belong to the device's primary context, and outlive the result, its clones, and every [`Tensor`],

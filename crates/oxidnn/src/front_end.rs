@@ -5,7 +5,7 @@
 use std::ffi::c_void;
 
 pub use oxidnn_core::cpu::pages::prefer_large_pages;
-use oxidnn_core::device::Address;
+use oxidnn_core::device::{self as core, Address};
 pub use oxidnn_core::gpu::Memory;
 use oxidnn_core::gpu::cuda::Cuda;
 pub use oxidnn_core::plan::Family;
@@ -38,6 +38,32 @@ pub fn conv_family(solver_id: u64) -> Option<Family> {
 pub unsafe fn copy(stream: &Stream, to: *mut c_void, from: *const c_void, bytes: usize) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { stream.0.copy(to.into(), from.into(), bytes) }
+}
+
+/// Calls `work`, which may allocate and wait for other streams although a capture is under way.
+pub fn relax_capture<T>(device: &Device, work: impl FnOnce() -> T) -> T {
+    device.core().relax_capture(work)
+}
+
+/// Values, such as blocks of memory, of which no two pieces of work that may overlap get the same one.
+#[derive(Default)]
+pub struct StreamSlots<T>(core::StreamSlots<T>);
+
+impl<T: Default> StreamSlots<T> {
+    /// Whether nothing has been acquired yet.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The value for work on `stream`. Call [`release`](Self::release) once that work is queued.
+    pub fn acquire(&mut self, stream: &Stream) -> Result<&mut T> {
+        self.0.acquire(&stream.0)
+    }
+
+    /// Marks the end of the work that uses what was acquired last.
+    pub fn release(&mut self, stream: &Stream) -> Result<()> {
+        self.0.release(&stream.0)
+    }
 }
 
 /// A plan that runs for a caller which has checked the tensors itself.

@@ -80,8 +80,9 @@ impl Ready<'_> {
 
         let stages: usize = bindings.iter().filter(|it| it.is_staged).map(|it| Staging::room(it.operand)).sum();
         let (state, mut staging) = (&mut *handle.state(), Staging::default());
-        if stages + ours > 0 {
-            let mut next = state.scratch.get(&state.stream, stages + ours)?;
+        let uses_scratch = stages + ours > 0;
+        if uses_scratch {
+            let mut next = state.scratch.acquire(&state.stream, stages + ours)?;
             for (binding, address) in bindings.iter().zip(&mut addresses).filter(|it| it.0.is_staged) {
                 staging.add(handle, binding.operand, binding.argument, next)?;
                 (*address, next) = (next.pointer(), next.plus(Staging::room(binding.operand)));
@@ -101,11 +102,11 @@ impl Ready<'_> {
             unsafe { self.plan.run(&args, &addresses, workspace.pointer()) }?;
             staging.after.iter().try_for_each(|transfer| transfer.queue(stream))
         };
-        if state.profiling {
-            state.last_time = stream.time(queue)?;
-            return Ok(());
-        }
-        Ok(queue()?)
+        let queued = if state.profiling { stream.time(queue).map(|time| state.last_time = time) } else { queue() };
+        // Also after a failure, since part of the work may have been queued.
+        let released = if uses_scratch { state.scratch.release(stream) } else { Ok(()) };
+        queued?;
+        released
     }
 
     fn bind(&self, workspace: Extent) -> Result<Vec<Binding<'_>>> {

@@ -2,14 +2,12 @@
 
 use std::ffi::c_void;
 
+use oxidnn::front_end::{self, StreamSlots};
 use oxidnn::{DType, Device, Stream, Tensor, TensorDesc, ViewMut};
 
 use crate::abi::DataMut;
 use crate::enums::Status;
 use crate::failure::{Failure, Result};
-
-/// A program that keeps making streams must not keep gaining memory.
-const MOST_STREAMS: usize = 64;
 
 pub type Allocate = unsafe extern "C" fn(context: *mut c_void, bytes: usize) -> *mut c_void;
 pub type Deallocate = unsafe extern "C" fn(context: *mut c_void, memory: *mut c_void);
@@ -62,30 +60,22 @@ impl Drop for Block {
     }
 }
 
-/// A block for each stream, since work on different streams may overlap.
+/// A block for each stream and each captured graph, since their work may overlap.
 pub struct Scratch {
     device: Device,
     pub allocator: Option<Allocator>,
-    /// Each stream's blocks, the newest last. A GPU keeps the outgrown ones, which queued work and graphs may use.
-    streams: Vec<(usize, Vec<Block>)>,
+    /// The newest block of a slot comes last. A GPU keeps the outgrown ones, which queued work and graphs may use.
+    slots: StreamSlots<Vec<Block>>,
 }
 
 impl Scratch {
     pub fn new(device: &Device) -> Self {
-        Self { device: device.clone(), allocator: None, streams: Vec::new() }
+        Self { device: device.clone(), allocator: None, slots: StreamSlots::default() }
     }
 
-    /// At least `bytes` for one call on `stream`.
-    pub fn get(&mut self, stream: &Stream, bytes: usize) -> Result<DataMut> {
-        let name = stream.as_raw().addr();
-        let index = self.streams.iter().position(|(known, _)| *known == name).unwrap_or_else(|| {
-            if self.streams.len() == MOST_STREAMS {
-                self.clear();
-            }
-            self.streams.push((name, Vec::new()));
-            self.streams.len() - 1
-        });
-        let blocks = &mut self.streams[index].1;
+    /// At least `bytes` for one call on `stream`. Call [`release`](Self::release) once its work is queued.
+    pub fn acquire(&mut self, stream: &Stream, bytes: usize) -> Result<DataMut> {
+        let blocks = self.slots.acquire(stream)?;
         let bytes = match blocks.last() {
             Some(block) if block.bytes >= bytes => return Ok(block.data),
             Some(outgrown) => bytes.max(outgrown.bytes / 2 * 3),
@@ -94,23 +84,23 @@ impl Scratch {
         if !self.device.is_gpu() {
             blocks.clear();
         }
-        let block = Block::new(&self.device, self.allocator, bytes)?;
+        // A graph's block is allocated while that graph is being captured.
+        let block = front_end::relax_capture(&self.device, || Block::new(&self.device, self.allocator, bytes))?;
         let data = block.data;
         blocks.push(block);
         Ok(data)
     }
 
-    fn clear(&mut self) {
-        if !self.streams.is_empty() {
-            // As `cudaFree` waits. The caller's streams cannot be asked: they may be gone. After a fault, nothing runs.
-            let _ = self.device.synchronize();
-        }
-        self.streams.clear();
+    pub fn release(&mut self, stream: &Stream) -> Result {
+        Ok(self.slots.release(stream)?)
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        self.clear();
+        if !self.slots.is_empty() {
+            // As `cudaFree` waits. The caller's streams cannot be asked: they may be gone. After a fault, nothing runs.
+            let _ = self.device.synchronize();
+        }
     }
 }

@@ -104,6 +104,20 @@ static void scratch_grows_and_is_bounded(void) {
     CHECK(blocks > 0);
 }
 
+static void scratch_is_not_freed_for_further_streams(void) {
+    miopenHandle_t own;
+    int limit = 64;
+    OK(miopenCreate(&own));
+    OK(miopenSetAllocator(own, counted_allocate, counted_release, &limit));
+    FOR (turn, 100) {
+        OK(miopenSetStream(own, new_stream()));
+        OK(double_it(own, random_tensor(1, 10)));
+        CHECK(blocks == (turn < limit ? turn + 1 : limit));
+    }
+    OK(miopenDestroy(own));
+    CHECK(blocks == 0);
+}
+
 static void captured_in_a_graph(void) {
     if (lacks_gpu()) return;
     Tensor x = random_tensor(1, 100);
@@ -141,6 +155,69 @@ static void shared_by_threads(void) {
     }
 }
 
+static void* double_once(void* tensor) {
+    OK(double_it(handle, *(Tensor*)tensor));
+    return NULL;
+}
+
+/* The allocator hands out this memory, since a new thread has no current context to allocate in. */
+static void* reserved[2];
+
+static void* next_reserved(void* taken, size_t bytes) {
+    int* count = (int*)taken;
+    return bytes <= 4096 && *count < 2 ? reserved[(*count)++] : NULL;
+}
+
+static void keep_reserved(void* taken, void* memory) { (void)taken, (void)memory; }
+
+static void per_thread_streams_have_their_own_scratch(void) {
+    static int taken;
+    Tensor tensors[] = {random_tensor(1, 100), random_tensor(1, 100)};
+    FOR (which, 2) reserved[which] = device_memory(4096);
+    OK(miopenSetAllocator(handle, next_reserved, keep_reserved, &taken));
+    OK(miopenSetStream(handle, (miopenAcceleratorQueue_t)2)); /* cudaStreamPerThread */
+    FOR (which, 2) {
+        pthread_t thread;
+        CHECK(!pthread_create(&thread, NULL, double_once, &tensors[which]) && !pthread_join(thread, NULL));
+        CHECK(taken == which + 1);
+    }
+    FOR (which, 2) {
+        FOR (i, 100) tensors[which].values[i] *= 2;
+        EXPECT(tensors[which], tensors[which].values);
+    }
+}
+
+/* Two graphs from one stream run side by side, and beside that stream, after many other streams have come and gone. */
+static void graphs_have_their_own_scratch(void) {
+    if (lacks_gpu()) return;
+    Tensor tensors[] = {random_tensor(1, 1 << 20), random_tensor(1, 1 << 20), random_tensor(1, 1 << 20)};
+    miopenAcceleratorQueue_t stream, others[] = {new_stream(), new_stream()};
+    size_t graph, executables[2];
+    OK(miopenGetStream(handle, &stream));
+    OK(double_it(handle, random_like(tensors[0])));
+    FOR (which, 2) {
+        cuda("cuStreamBeginCapture_v2", (size_t)stream, 0, 0);
+        OK(double_it(handle, tensors[which]));
+        cuda("cuStreamEndCapture", (size_t)stream, (size_t)&graph, 0);
+        cuda("cuGraphInstantiateWithFlags", (size_t)&executables[which], graph, 0);
+        cuda("cuGraphDestroy", graph, 0, 0);
+    }
+    FOR (turn, 70) {
+        OK(miopenSetStream(handle, new_stream()));
+        OK(double_it(handle, random_tensor(1, 10)));
+    }
+    OK(miopenSetStream(handle, stream));
+    FOR (replay, 20) {
+        FOR (which, 2) cuda("cuGraphLaunch", executables[which], (size_t)others[which], 0);
+        OK(double_it(handle, tensors[2]));
+    }
+    FOR (which, 3) {
+        FOR (i, tensors[which].count) tensors[which].values[i] *= 1 << 20;
+        EXPECT(tensors[which], tensors[which].values);
+    }
+    FOR (which, 2) cuda("cuGraphExecDestroy", executables[which], 0, 0);
+}
+
 static void profiling(void) {
     float milliseconds;
     Tensor x = blank(1, 1000);
@@ -157,8 +234,11 @@ const Case CASES[] = {
     CASE(host_memory_on_a_gpu),
     CASE(scratch_for_each_stream),
     CASE(scratch_grows_and_is_bounded),
+    CASE(scratch_is_not_freed_for_further_streams),
     CASE(captured_in_a_graph),
     CASE(shared_by_threads),
+    CASE(per_thread_streams_have_their_own_scratch),
+    CASE(graphs_have_their_own_scratch),
     CASE(profiling),
     {NULL, NULL},
 };

@@ -2,8 +2,13 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use super::stream_id::StreamId;
 use super::{Device, Stream, host_memory};
 use crate::Result;
+
+/// With this many users, a buffer's next reader takes the place of those that are closed. That makes it wait for them,
+/// which readers otherwise need not do.
+const CROWDED: usize = 16;
 
 /// An address on some device. Holding one grants nothing: every use of it is `unsafe`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,7 +48,7 @@ pub struct Buffer {
     bytes: usize,
     device: Device,
     /// The stream that wrote last, then those that have read since. Empty on a CPU, where all work is synchronous.
-    users: Mutex<Vec<Stream>>,
+    users: Mutex<Vec<StreamId>>,
 }
 
 impl Buffer {
@@ -51,7 +56,7 @@ impl Buffer {
     pub fn uninitialized(stream: &Stream, bytes: usize) -> Result<Self> {
         let device = stream.device().clone();
         let (address, users) = match device.backend() {
-            Some(backend) => (backend.allocate(stream.handle(), bytes.max(1))?, vec![stream.clone()]),
+            Some(backend) => (backend.allocate(stream.handle(), bytes.max(1))?, vec![StreamId::of(stream)]),
             None => {
                 device.ensure_room(bytes)?;
                 (host_memory::allocate(bytes), Vec::new())
@@ -86,21 +91,35 @@ impl Buffer {
 
     /// Makes `stream` wait for the last write. Call it before queueing a read there.
     pub fn before_read(&self, stream: &Stream) -> Result<()> {
+        let Some(backend) = self.device.backend() else { return Ok(()) };
+        let reader = StreamId::of(stream);
         let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(writer) = users.first().filter(|_| !users.contains(stream)) {
-            stream.wait_for(writer)?;
-            users.push(stream.clone());
+        if users.contains(&reader) {
+            return Ok(());
+        }
+        backend.order(users[0].handle(), stream.handle())?;
+        users.push(reader);
+        if users.len() > CROWDED {
+            for index in (1..users.len() - 1).rev() {
+                if users[index].is_closed() {
+                    backend.order(users[index].handle(), stream.handle())?;
+                    users.remove(index);
+                }
+            }
         }
         Ok(())
     }
 
     /// Makes `stream` wait for every earlier use. Call it before queueing a write there, with no reader at work.
     pub fn before_write(&self, stream: &Stream) -> Result<()> {
+        let Some(backend) = self.device.backend() else { return Ok(()) };
+        let writer = StreamId::of(stream);
         let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
-        if users.iter().any(|user| user != stream) {
-            users.iter().try_for_each(|user| stream.wait_for(user))?;
-            *users = vec![stream.clone()];
+        for user in users.iter().filter(|&user| *user != writer) {
+            backend.order(user.handle(), stream.handle())?;
         }
+        users.clear();
+        users.push(writer);
         Ok(())
     }
 }
@@ -110,10 +129,11 @@ impl Drop for Buffer {
         let users = self.users.get_mut().unwrap_or_else(PoisonError::into_inner);
         match (self.device.backend(), users.split_first()) {
             // If the streams cannot be ordered the memory leaks, which is safe.
-            (Some(backend), Some((last, others))) => {
-                if others.iter().all(|other| last.wait_for(other).is_ok()) {
-                    // SAFETY: our own allocation, and `last` now follows every use of it.
-                    unsafe { backend.free(last.handle(), self.address) }
+            (Some(backend), Some((writer, readers))) => {
+                let stream = writer.handle();
+                if readers.iter().all(|reader| backend.order(reader.handle(), stream).is_ok()) {
+                    // SAFETY: our own allocation, and `stream` now follows every use of it.
+                    unsafe { backend.free(stream, self.address) }
                 }
             }
             // SAFETY: our own host allocation, and host work is done when its call returns.

@@ -2,17 +2,20 @@
 
 mod buffer;
 mod host_memory;
+mod slots;
 mod stream;
+mod stream_id;
 
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use buffer::{Address, Buffer};
+pub use slots::StreamSlots;
 pub use stream::{Graph, Stream};
 
 use crate::cpu::{CpuInfo, Isa, Pool};
-use crate::gpu::{self, Backend, Gpu, GpuInfo, Memory};
+use crate::gpu::{self, Backend, CaptureMode, Gpu, GpuInfo, Memory};
 use crate::{Error, Result, invalid, require};
 
 /// More threads than any machine has cores: a larger count is a mistake.
@@ -188,6 +191,15 @@ impl Device {
     /// Blocks until all work on the device is done, on any stream.
     pub fn synchronize(&self) -> Result<()> {
         self.backend().map_or(Ok(()), Backend::synchronize_all)
+    }
+
+    /// Calls `work`, which may allocate and wait for other streams although a capture is under way.
+    pub fn relax_capture<T>(&self, work: impl FnOnce() -> T) -> T {
+        let Some(backend) = self.backend() else { return work() };
+        let previous = backend.swap_capture_mode(CaptureMode::RELAXED);
+        let result = work();
+        backend.swap_capture_mode(previous);
+        result
     }
 
     fn out_of_memory(&self, bytes: usize) -> Error {

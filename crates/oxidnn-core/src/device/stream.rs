@@ -9,11 +9,16 @@ use crate::gpu::{Backend, Handle};
 
 /// A queue on one device. Clones are the same queue.
 #[derive(Clone)]
-pub struct Stream(Arc<Inner>);
+pub struct Stream {
+    pub(super) queue: Arc<Queue>,
+    /// Lives while more work can come: buffers keep the queue, but not this. `None` if the queue is borrowed.
+    pub(super) open: Option<Arc<()>>,
+}
 
-struct Inner {
+/// The driver's stream.
+pub(super) struct Queue {
     device: Device,
-    handle: Handle,
+    pub handle: Handle,
     owned: bool,
 }
 
@@ -21,35 +26,31 @@ impl Stream {
     /// A new queue, which no other waits for unless told to.
     pub fn new(device: &Device) -> Result<Self> {
         let handle = device.backend().map_or(Ok(Handle::NULL), Backend::create_stream)?;
-        Ok(Self(Arc::new(Inner { device: device.clone(), handle, owned: true })))
+        Ok(Self { queue: Arc::new(Queue { device: device.clone(), handle, owned: true }), open: Some(Arc::new(())) })
     }
 
-    /// Borrows the caller's queue.
+    /// Borrows the caller's queue. CUDA's per-thread stream is that of whichever thread queues the work.
     ///
     /// # Safety
-    /// `handle` must be a stream of this device's primary context, and outlive every clone of the result.
+    /// `handle` must be a stream of this device's primary context, and outlive every clone of the result and every
+    /// [`Buffer`](super::Buffer) that is used on it.
     pub unsafe fn borrowed(device: &Device, handle: Handle) -> Self {
-        Self(Arc::new(Inner { device: device.clone(), handle, owned: false }))
+        Self { queue: Arc::new(Queue { device: device.clone(), handle, owned: false }), open: None }
     }
 
     /// The device.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.queue.device
     }
 
     /// The driver's name for this queue.
     pub fn handle(&self) -> Handle {
-        self.0.handle
+        self.queue.handle
     }
 
     /// Blocks until all queued work is done, and reports any fault in it.
     pub fn synchronize(&self) -> Result<()> {
         self.backend().map_or(Ok(()), |backend| backend.synchronize(self.handle()))
-    }
-
-    /// Makes later work here wait for all that `other` holds now.
-    pub fn wait_for(&self, other: &Self) -> Result<()> {
-        self.backend().filter(|_| self != other).map_or(Ok(()), |backend| backend.order(other.handle(), self.handle()))
     }
 
     /// Copies from the host, and blocks until it is done.
@@ -127,14 +128,7 @@ impl Stream {
     }
 }
 
-impl PartialEq for Stream {
-    fn eq(&self, other: &Self) -> bool {
-        // Not by handle: CUDA's per-thread stream is one handle for many queues.
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Drop for Inner {
+impl Drop for Queue {
     fn drop(&mut self) {
         if let Some(backend) = self.device.backend().filter(|_| self.owned) {
             backend.destroy_stream(self.handle);

@@ -1,10 +1,12 @@
 //! The seam: all that oxidnn asks of a GPU's driver and compiler.
 
+use std::sync::Arc;
+
 use super::{GpuInfo, Kernel, TensorMap, TensorMapSpec};
 use crate::Result;
 use crate::device::Address;
 
-/// The driver's name for a stream, a function or a graph.
+/// The driver's name for a stream, an event, a function or a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Handle(pub usize);
@@ -12,6 +14,20 @@ pub struct Handle(pub usize);
 impl Handle {
     /// No object, or the default stream.
     pub const NULL: Self = Self(0);
+    /// `cudaStreamLegacy`. Its work follows all that is on the per-thread streams, whichever thread queued it.
+    pub const LEGACY_STREAM: Self = Self(1);
+    /// `cudaStreamPerThread`, which is another queue in each thread.
+    pub const PER_THREAD_STREAM: Self = Self(2);
+}
+
+/// `CUstreamCaptureMode`: which calls a thread may make while a capture is under way.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct CaptureMode(i32);
+
+impl CaptureMode {
+    /// It may allocate, and wait for streams that are no part of the capture.
+    pub const RELAXED: Self = Self(2);
 }
 
 /// Where an address lies.
@@ -78,11 +94,33 @@ pub trait Backend: Send + Sync {
     }
     /// Makes later work on `then` wait for what is on `first` now.
     fn order(&self, first: Handle, then: Handle) -> Result<()>;
+    /// A new event that follows what is on `stream` now. The defaults for events suit a GPU with one queue.
+    fn record_event(&self, _stream: Handle) -> Result<Handle> {
+        Ok(Handle::NULL)
+    }
+    /// Makes later work on `stream` wait for an event, whose own stream may be gone.
+    fn wait_for_event(&self, _stream: Handle, _event: Handle) -> Result<()> {
+        Ok(())
+    }
+    /// Releases an event once nothing waits for it.
+    fn destroy_event(&self, _event: Handle) {}
     /// The microseconds that the work of each of `count` calls of `queue` takes.
     fn time_each(&self, stream: Handle, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>>;
 
     /// Records what `queue` puts on `stream` as a graph.
     fn capture(&self, stream: Handle, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle>;
+    /// The number of the capture that `stream` is part of, if any. No two captures in a process share a number.
+    fn capture_id(&self, _stream: Handle) -> Result<Option<u64>> {
+        Ok(None)
+    }
+    /// Keeps `token` until the graph that `stream` is capturing, its copies and their launches are all gone.
+    fn attach_to_capture(&self, _stream: Handle, _token: Arc<()>) -> Result<()> {
+        Ok(())
+    }
+    /// Sets this thread's mode, and returns the one that it had.
+    fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
+        mode
+    }
     /// Queues a graph.
     ///
     /// # Safety

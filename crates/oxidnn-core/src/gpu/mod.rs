@@ -9,7 +9,7 @@ mod tensor_map;
 
 use std::fmt;
 
-pub use backend::{Backend, Handle, Launch, Memory};
+pub use backend::{Backend, CaptureMode, Handle, Launch, Memory};
 pub use divisor::Divisor;
 pub use kernel::{Kernel, SourceFile};
 pub(crate) use loader::Gpu;

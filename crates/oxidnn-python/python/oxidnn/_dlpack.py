@@ -21,20 +21,27 @@ Inputs = Mapping[str, SupportsDLPack | None]
 
 
 def adopt(name: str, array: Any) -> Array:
-    """A view of the array's memory. Only negative strides need a copy."""
+    """A view of the array's memory, or of a copy if that has negative strides or is misaligned or byte-swapped."""
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} must be a NumPy array or a DLPack tensor, got {type(array).__name__}")
     if hasattr(array, "is_neg") and array.is_neg():
         raise ArgumentError(f"{name} is negated lazily, which DLPack cannot say: call resolve_neg() first")
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(array, numpy.ndarray) and not (array.dtype.isnative and array.flags.aligned):
+        # DLPack has no byte order, and counts strides in whole elements.
+        array = array.astype(array.dtype.newbyteorder("="))
     stream = _DEFAULT_STREAM if array.__dlpack_device__()[0] == _CUDA else None
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:
         capsule = array.__dlpack__(stream=stream)
     view = Array.adopt(capsule)
-    if view is None and not hasattr(array, "copy"):
-        raise ArgumentError(f"the strides of {name} must not be negative")
-    return view or adopt(name, array.copy())
+    if view is not None:
+        return view
+    copy = getattr(array, "copy", None) or getattr(array, "clone", None)
+    if copy is None:
+        raise ArgumentError(f"{name} must be aligned for its type, and its strides must not be negative")
+    return adopt(name, copy())
 
 
 def shape_of(name: str, array: SupportsDLPack) -> tuple[int, ...]:

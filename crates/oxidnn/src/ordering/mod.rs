@@ -1,9 +1,21 @@
 //! Tests that safe code cannot get ahead of a GPU: every use of a tensor, and its release, is ordered after earlier uses.
 
 mod recorder;
+mod slots;
+
+use oxidnn_core::gpu::Handle;
 
 use self::recorder::{Kind, Recorder};
 use crate::*;
+
+fn borrow(device: &Device, handle: Handle) -> Stream {
+    // SAFETY: the recorder takes any handle, and destroys none.
+    unsafe { Stream::from_raw(device, std::ptr::without_provenance_mut(handle.0)) }
+}
+
+fn on_new_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+}
 
 fn vector(device: &Device) -> Result<Tensor> {
     Tensor::from_slice(device, &[1, 1, 4], &[0f32; 4])
@@ -62,5 +74,47 @@ fn what_a_plan_keeps_is_freed_after_its_runs() -> Result<()> {
     assert!(gpu.last(Kind::Launch).follows(&copy));
     drop(plan);
     frees_follow_the_run(4);
+    Ok(())
+}
+
+#[test]
+fn the_per_thread_stream_is_another_queue_in_each_thread() -> Result<()> {
+    let (gpu, device, _cache) = Recorder::open()?;
+    let [mut x, mut y] = [vector(&device)?, vector(&device)?];
+    let plan = Plan::new(&device, &Activation::Relu.forward(x.desc(), y.desc())?, &PlanOptions::new())?;
+    let stream = borrow(&device, Handle::PER_THREAD_STREAM);
+    let run = |from: &Tensor, to: &mut Tensor| {
+        plan.run(Args::new().input("x", from).output("y", to).stream(&stream)).map(|()| gpu.last(Kind::Launch))
+    };
+
+    let write = on_new_thread(|| run(&y, &mut x))?;
+    let read = on_new_thread(|| run(&x, &mut y))?;
+    assert!(read.follows(&write));
+    drop(x);
+    assert!(gpu.last(Kind::Free).follows(&read));
+    Ok(())
+}
+
+#[test]
+fn a_tensor_does_not_collect_its_readers() -> Result<()> {
+    let (gpu, device, _cache) = Recorder::open()?;
+    let desc = *vector(&device)?.desc();
+    let plan = Plan::new(&device, &Activation::Relu.forward(&desc, &desc)?, &PlanOptions::new())?;
+    let read = |x: &Tensor, stream: Stream| {
+        let mut y = vector(&device)?;
+        plan.run(Args::new().input("x", x).output("y", &mut y).stream(&stream)).map(|()| gpu.last(Kind::Launch))
+    };
+    let readers: [&dyn Fn(&Tensor) -> Result<_>; 3] =
+        [&|x| read(x, borrow(&device, Handle(1000))), &|x| read(x, Stream::new(&device)?), &|x| {
+            on_new_thread(|| read(x, borrow(&device, Handle::PER_THREAD_STREAM)))
+        }];
+    for reader in readers {
+        let x = vector(&device)?;
+        let reads = (0..100).map(|_| reader(&x)).collect::<Result<Vec<_>>>()?;
+        let before = gpu.events();
+        drop(x);
+        assert!(gpu.events() - before <= 16, "freeing waits for each reader that is remembered");
+        assert!(reads.iter().all(|read| gpu.last(Kind::Free).follows(read)));
+    }
     Ok(())
 }

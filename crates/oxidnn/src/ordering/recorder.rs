@@ -1,7 +1,8 @@
 //! A GPU that runs nothing, and records which of its work waits for which.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::{self, ThreadId};
 
 use oxidnn_core::device::{self as core, Address, DeviceName, DeviceOptions};
 use oxidnn_core::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, TensorMap, TensorMapSpec};
@@ -31,11 +32,30 @@ impl Work {
 
 #[derive(Default)]
 struct Record {
-    /// For each stream, the work that its next would follow.
-    streams: Vec<BTreeSet<usize>>,
+    /// For each stream, the work that its next would follow. A per-thread stream is known by its thread too.
+    streams: HashMap<(usize, Option<ThreadId>), BTreeSet<usize>>,
+    /// For each event, the work that it follows.
+    events: Vec<BTreeSet<usize>>,
     work: Vec<Work>,
     queued: usize,
     allocated: usize,
+    created: usize,
+    capture: Option<u64>,
+    /// What each capture's graph keeps alive.
+    graphs: HashMap<u64, Vec<Arc<()>>>,
+}
+
+impl Record {
+    fn stream(&mut self, handle: Handle) -> &mut BTreeSet<usize> {
+        let mut implied = BTreeSet::new();
+        if handle == Handle::LEGACY_STREAM {
+            implied.extend(self.streams.iter().filter(|(key, _)| key.1.is_some()).flat_map(|(_, work)| work));
+        }
+        let thread = (handle == Handle::PER_THREAD_STREAM).then(|| thread::current().id());
+        let stream = self.streams.entry((handle.0, thread)).or_default();
+        stream.append(&mut implied);
+        stream
+    }
 }
 
 #[derive(Clone)]
@@ -59,16 +79,36 @@ impl Recorder {
         self.record().work.extract_if(.., |work| work.kind == kind).collect()
     }
 
-    fn record(&self) -> MutexGuard<'_, Record> {
-        self.0.1.lock().unwrap()
+    /// How often a stream has been made to wait for another, or an event was recorded.
+    pub fn events(&self) -> usize {
+        self.record().events.len()
     }
 
-    fn queue(&self, kind: Kind, stream: Handle) -> Result<()> {
-        let Record { streams, work, queued, .. } = &mut *self.record();
-        *queued += 1;
-        work.push(Work { kind, number: *queued, after: streams[stream.0].clone() });
-        streams[stream.0].insert(*queued);
+    /// From now on every stream is part of this capture, or of none.
+    pub fn set_capture(&self, capture: Option<u64>) {
+        self.record().capture = capture;
+    }
+
+    pub fn drop_graph(&self, capture: u64) {
+        self.record().graphs.remove(&capture);
+    }
+
+    /// Gives the handle to a new stream, while the old one's work goes on.
+    pub fn reuse(&self, stream: Handle) {
+        self.record().stream(stream).clear();
+    }
+
+    pub fn queue(&self, kind: Kind, stream: Handle) -> Result<()> {
+        let mut record = self.record();
+        record.queued += 1;
+        let (number, after) = (record.queued, record.stream(stream).clone());
+        record.work.push(Work { kind, number, after });
+        record.stream(stream).insert(number);
         Ok(())
+    }
+
+    fn record(&self) -> MutexGuard<'_, Record> {
+        self.0.1.lock().unwrap()
     }
 }
 
@@ -101,9 +141,9 @@ impl Backend for Recorder {
     }
 
     fn create_stream(&self) -> Result<Handle> {
-        let streams = &mut self.record().streams;
-        streams.push(BTreeSet::new());
-        Ok(Handle(streams.len() - 1))
+        let created = &mut self.record().created;
+        *created += 1;
+        Ok(Handle(Handle::PER_THREAD_STREAM.0 + *created))
     }
 
     fn destroy_stream(&self, _: Handle) {}
@@ -114,8 +154,31 @@ impl Backend for Recorder {
     }
 
     fn order(&self, first: Handle, then: Handle) -> Result<()> {
-        let streams = &mut self.record().streams;
-        streams[then.0] = &streams[then.0] | &streams[first.0];
+        self.wait_for_event(then, self.record_event(first)?)
+    }
+
+    fn record_event(&self, stream: Handle) -> Result<Handle> {
+        let mut record = self.record();
+        let work = record.stream(stream).clone();
+        record.events.push(work);
+        Ok(Handle(record.events.len() - 1))
+    }
+
+    fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()> {
+        let mut record = self.record();
+        assert_eq!(record.capture, None, "a capture cannot wait for work outside it");
+        let work = record.events[event.0].clone();
+        record.stream(stream).extend(work);
+        Ok(())
+    }
+
+    fn capture_id(&self, _: Handle) -> Result<Option<u64>> {
+        Ok(self.record().capture)
+    }
+
+    fn attach_to_capture(&self, _: Handle, token: Arc<()>) -> Result<()> {
+        let Record { capture, graphs, .. } = &mut *self.record();
+        graphs.entry(capture.unwrap()).or_default().push(token);
         Ok(())
     }
 

@@ -1,14 +1,16 @@
 //! The seam over the CUDA driver. It uses each GPU's primary context, and leaves the caller's current context as it was.
 
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use super::Nvrtc;
 use super::sys::{self, DriverApi};
 use crate::device::Address;
 use crate::error::{backend, unavailable};
-use crate::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, Memory, TensorAccess, TensorMap, TensorMapSpec};
+use crate::gpu::{
+    Backend, CaptureMode, GpuInfo, Handle, Kernel, Launch, Memory, TensorAccess, TensorMap, TensorMapSpec,
+};
 use crate::{Error, Result};
 
 /// Calls a driver function, and turns its status into a `Result`.
@@ -159,6 +161,17 @@ impl Cuda {
             Ok(event)
         }
     }
+
+    /// The number and the graph of the capture that `stream` is part of. Needs the context to be current.
+    fn active_capture(&self, stream: Handle) -> Result<Option<(u64, Handle)>> {
+        let (mut status, mut id, mut graph) = (0, 0, Handle::NULL);
+        let (no_nodes, no_count) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: a live stream, three locals of the types that it writes, and null for the optional results.
+        unsafe {
+            call!(self.api, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, no_nodes, no_count))?;
+        }
+        Ok((status == sys::CAPTURE_STATUS_ACTIVE).then_some((id, graph)))
+    }
 }
 
 /// Makes one driver call with the context current. The caller's SAFETY comment covers the arguments.
@@ -254,6 +267,21 @@ impl Backend for Cuda {
         unsafe { call!(self.api, cuStreamWaitEvent(then, event.1, 0)) }
     }
 
+    fn record_event(&self, stream: Handle) -> Result<Handle> {
+        let _current = self.enter()?;
+        Ok(std::mem::ManuallyDrop::new(self.record(stream, sys::EVENT_UNTIMED)?).1)
+    }
+
+    fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()> {
+        // SAFETY: a live stream and event.
+        unsafe { in_context!(self, call, cuStreamWaitEvent(stream, event, 0)) }
+    }
+
+    fn destroy_event(&self, event: Handle) {
+        let _current = self.enter();
+        drop(Event(self.api, event));
+    }
+
     fn time_each(&self, stream: Handle, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
         let _current = self.enter()?;
         let mut marks = vec![self.record(stream, sys::EVENT_TIMED)?];
@@ -281,6 +309,33 @@ impl Backend for Cuda {
             }
             executable
         }
+    }
+
+    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+        let _current = self.enter()?;
+        Ok(self.active_capture(stream)?.map(|(id, _)| id))
+    }
+
+    fn attach_to_capture(&self, stream: Handle, token: Arc<()>) -> Result<()> {
+        /// The driver calls this on a thread of its own, where no CUDA call is allowed.
+        unsafe extern "C" fn release(token: *mut c_void) {
+            // SAFETY: what `Arc::into_raw` gave below, which the driver releases once.
+            drop(unsafe { Arc::from_raw(token.cast::<()>()) });
+        }
+        let _current = self.enter()?;
+        let Some((_, graph)) = self.active_capture(stream)? else { return Ok(()) };
+        let token = Arc::into_raw(token).cast_mut().cast();
+        // SAFETY: the graph is valid while the capture lasts, and takes over the new object's only reference.
+        unsafe {
+            let object = fetch!(self.api, cuUserObjectCreate(token, release, 1, sys::USER_OBJECT_NO_DESTRUCTOR_SYNC))?;
+            call!(self.api, cuGraphRetainUserObject(graph, object, 1, sys::GRAPH_USER_OBJECT_MOVE))
+        }
+    }
+
+    fn swap_capture_mode(&self, mut mode: CaptureMode) -> CaptureMode {
+        // SAFETY: it swaps one integer with the thread's. If it fails, so do the calls that needed the mode.
+        let _ = unsafe { in_context!(self, call, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        mode
     }
 
     unsafe fn launch_graph(&self, graph: Handle, stream: Handle) -> Result<()> {

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_int, c_uint, c_void};
 use libloading::Library;
 
 use crate::device::Address;
-use crate::gpu::{Handle, TensorMap};
+use crate::gpu::{CaptureMode, Handle, TensorMap};
 
 /// Declares a table of C functions that return a status, and a loader that finds them all.
 macro_rules! c_library {
@@ -62,6 +62,10 @@ c_library!(DriverApi {
     cuStreamWaitEvent(Handle, Handle, c_uint);
     cuStreamBeginCapture_v2(Handle, c_int);
     cuStreamEndCapture(Handle, *mut Handle);
+    cuStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
+    cuThreadExchangeStreamCaptureMode(*mut CaptureMode);
+    cuUserObjectCreate(*mut Handle, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
+    cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
     cuEventCreate(*mut Handle, c_uint);
     cuEventRecord(Handle, Handle);
     cuEventElapsedTime(*mut f32, Handle, Handle);
@@ -147,6 +151,9 @@ pub const POOL_USED_BYTES: c_int = 7;
 
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const CAPTURE_THREAD_LOCAL: c_int = 1;
+pub const CAPTURE_STATUS_ACTIVE: c_int = 1;
+pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
+pub const GRAPH_USER_OBJECT_MOVE: c_uint = 1;
 pub const EVENT_TIMED: c_uint = 0;
 pub const EVENT_UNTIMED: c_uint = 2;
 
