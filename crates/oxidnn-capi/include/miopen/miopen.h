@@ -10,6 +10,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "config.h"
+#include "export.h"
+
 #define MIOPEN_API_VERSION_REDUCE_TENSOR 1
 
 #ifdef __cplusplus
@@ -358,6 +361,10 @@ miopenStatus_t miopenSetConvolutionAttribute(miopenConvolutionDescriptor_t desc,
 miopenStatus_t miopenGetConvolutionAttribute(miopenConvolutionDescriptor_t desc, miopenConvolutionAttrib_t attribute,
     int* value);
 
+/* Lets the library choose Winograd's method on a CPU. It is faster for 3x3 filters, but zeros do not come out exact
+ * and a NaN spreads to the outputs around it. Initialising the descriptor turns it off. */
+miopenStatus_t oxidnnSetConvolutionAllowWinograd(miopenConvolutionDescriptor_t desc, bool allow);
+
 /* In the normal and the hybrid mode Find times the solutions. In the others it does so only on request. */
 miopenStatus_t miopenSetConvolutionFindMode(miopenConvolutionDescriptor_t desc, miopenConvolutionFindMode_t mode);
 
@@ -378,7 +385,8 @@ miopenStatus_t miopenFindConvolutionForwardAlgorithm(miopenHandle_t handle, miop
     miopenTensorDescriptor_t y_desc, void* y, int most, int* count, miopenConvAlgoPerf_t* results, void* workspace,
     size_t workspace_bytes, bool exhaustive);
 
-/* y = alpha conv(x, w) + beta y. With an algorithm that no Find on this handle listed, the library chooses. */
+/* y = alpha conv(x, w) + beta y. Naming Winograd's algorithm allows it. With any other that no Find on this handle
+ * listed, the library chooses. */
 miopenStatus_t miopenConvolutionForward(miopenHandle_t handle, const void* alpha, miopenTensorDescriptor_t x_desc,
     const void* x, miopenTensorDescriptor_t w_desc, const void* w, miopenConvolutionDescriptor_t conv,
     miopenConvFwdAlgorithm_t algorithm, const void* beta, miopenTensorDescriptor_t y_desc, void* y, void* workspace,
