@@ -151,7 +151,10 @@ static miopenSolution_t solve(miopenProblemDirection_t direction, miopenFindOpti
     OK(miopenGetSolutionTime(loaded, &times[1]));
     OK(miopenGetSolutionSolverId(loaded, &id));
     OK(miopenGetSolverIdConvAlgorithm(id, &algorithm));
-    CHECK(times[0] > 0 && times[0] == times[1] && algorithm == miopenConvolutionAlgoImplicitGEMM);
+    CHECK(times[0] > 0 && times[0] == times[1]);
+    /* An earlier, timed Find may have preferred a depthwise solver for these small groups. */
+    const bool is_depthwise = id == 1020 || id == 1021;
+    CHECK(algorithm == (is_depthwise ? miopenConvolutionAlgoDirect : miopenConvolutionAlgoImplicitGEMM));
     OK(miopenDestroySolution(found));
     return loaded;
 }
