@@ -1,22 +1,25 @@
 //! `oxidnn tune`, `warm` and `cache`: filling the cache folder, and looking after it.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
-use oxidnn_core::plan::database::Database;
+use oxidnn_core::plan::database::{Database, Entry};
 use oxidnn_core::plan::{Choice, Plan, PlanOptions};
 use oxidnn_core::require;
-use oxidnn_core::store::{first_loss, write_whole};
+use oxidnn_core::store::{self, first_loss};
 
 use crate::driver::{Step, precompile};
+use crate::output::Format;
 use crate::workload::Sources;
-use crate::{Failure, Result, devices, print};
+use crate::{Failure, Result, devices, print, text};
 
 /// Room for some hundred thousand entries.
 const LARGEST_EXPORT: u64 = 256 << 20;
+
+const EXPORT: Format = Format { name: "a tuning export", recognises: Database::is_export };
 
 #[derive(Subcommand, Default)]
 pub enum Action {
@@ -29,7 +32,7 @@ pub enum Action {
     Export { file: PathBuf },
     /// Add an exported file's entries to the tuning database
     Import { file: PathBuf },
-    /// Delete the compiled kernels and the tuning database
+    /// Delete the compiled kernels and the tuning database, and nothing else in their folder
     Clear,
 }
 
@@ -79,68 +82,74 @@ pub fn warm(sources: &Sources, device: Option<DeviceName>) -> Result<()> {
     })
 }
 
-/// The number and the bytes of the files in `folder` and below it.
-fn usage(folder: &Path) -> (usize, u64) {
-    let entries = folder
-        .read_dir()
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)));
-    let each = entries.map(|(path, metadata)| if metadata.is_dir() { usage(&path) } else { (1, metadata.len()) });
-    each.fold((0, 0), |total, (files, bytes)| (total.0 + files, total.1 + bytes))
-}
-
 impl Action {
     pub fn run(&self) -> Result<()> {
         let device = Device::open(DeviceName::Cpu, &DeviceOptions::default())?;
         let folder = folder(&device)?;
-        let database = Database::at(folder);
-        let entries = || {
-            let (entries, damaged) = database.entries();
-            if damaged > 0 {
-                tell!("note: {damaged} damaged entries are left out");
-            }
-            entries
-        };
         match self {
             Self::Info => {
-                let (kernels, bytes) = usage(&folder.join("kernels"));
-                say!(
-                    "{}\n{kernels} compiled kernels, {:.1} MB\n{} tuned problems",
-                    folder.display(),
-                    bytes as f64 / 1e6,
-                    entries().len()
-                );
+                let (kernels, bytes) = store::kernel_usage(folder).map_err(Failure::reading(folder))?;
+                let (entries, _) = sound_entries(folder)?;
+                say!("{}", folder.display());
+                say!("{kernels} compiled kernels, {:.1} MB", bytes as f64 / 1e6);
+                say!("{} tuned problems", entries.len());
             }
             Self::List => {
-                let rows = entries().into_iter().filter_map(|entry| {
+                let rows = sound_entries(folder)?.0.into_iter().filter_map(|entry| {
                     let (solution, time) = entry.ranking.into_iter().next()?;
                     Some(vec![entry.key.device, solution, format!("{time:.1}"), entry.key.problem])
                 });
                 say!("{}", print::table(&["device", "solution", ">time us", "problem"], rows));
             }
-            Self::Export { file } => {
-                let entries = entries();
-                write_whole(file, Database::export(&entries).as_bytes()).map_err(Failure::writing(file))?;
-                say!("exported {} entries", entries.len());
-            }
-            Self::Import { file } => {
-                let mut text = String::new();
-                File::open(file)
-                    .and_then(|opened| opened.take(LARGEST_EXPORT + 1).read_to_string(&mut text))
-                    .map_err(Failure::reading(file))?;
-                let limit = format_args!("at most {LARGEST_EXPORT} bytes long");
-                require(text.len() as u64 <= LARGEST_EXPORT, "an export", limit, "a longer one")?;
-                say!("imported {} entries", database.import(&text)?);
-            }
-            // Only our own two folders, since the cache may have been pointed at one that holds other things.
-            Self::Clear => {
-                for own in ["kernels", "tuning"].map(|name| folder.join(name)).iter().filter(|own| own.exists()) {
-                    std::fs::remove_dir_all(own).map_err(Failure::writing(own))?;
-                }
-            }
+            Self::Export { file } => say!("exported {} entries", export(folder, file)?),
+            Self::Import { file } => say!("imported {} entries", import(folder, file)?),
+            Self::Clear => store::clear(folder)
+                .map_err(|error| Failure::Run(format!("cannot clear {}: {error}", folder.display())))?,
         }
         Ok(())
     }
+}
+
+/// The tuning database's entries, and the number of those that are left out.
+fn sound_entries(folder: &Path) -> Result<(Vec<Entry>, usize)> {
+    let (entries, damaged) = Database::at(folder).entries()?;
+    if damaged > 0 {
+        tell!("note: {damaged} damaged entries are left out");
+    }
+    Ok((entries, damaged))
+}
+
+fn export(folder: &Path, file: &Path) -> Result<usize> {
+    let replaces_export = EXPORT.check(file)?.is_some();
+    let (entries, damaged) = sound_entries(folder)?;
+    if entries.is_empty() {
+        let state = if folder.exists() { "holds no tuning results" } else { "does not exist" };
+        return Err(Failure::Run(format!("nothing is exported, since the cache folder {} {state}", folder.display())));
+    }
+    if damaged > 0 && replaces_export {
+        return Err(Failure::Run(format!(
+            "{} is kept, since it may hold the entries that are damaged or unreadable here; export to a new file",
+            file.display()
+        )));
+    }
+    EXPORT.write(file, &Database::export(&entries))?;
+    Ok(entries.len())
+}
+
+fn import(folder: &Path, file: &Path) -> Result<usize> {
+    let read = |opened| io::read_to_string(text::decoded(opened).take(LARGEST_EXPORT + 1));
+    let export = File::open(file).and_then(read).map_err(Failure::reading(file))?;
+    let limit = format_args!("at most {LARGEST_EXPORT} bytes long");
+    require(export.len() as u64 <= LARGEST_EXPORT, "an export", limit, "a longer one")?;
+    if text::is_garbled(&export) {
+        return Err(Failure::Usage(format!("{} does not decode: {}", file.display(), text::NOT_TEXT)));
+    }
+    if !Database::is_export(&export) {
+        let first_line: String = export.trim_start().lines().next().unwrap_or("").chars().take(80).collect();
+        return Err(Failure::Usage(format!(
+            "{} is not as `oxidnn cache export` wrote it: its first line must be the header, got {first_line:?}",
+            file.display()
+        )));
+    }
+    Ok(Database::at(folder).import(&export)?)
 }

@@ -11,13 +11,16 @@ mod devices;
 mod driver;
 mod explain;
 mod failure;
+mod interrupt;
 mod log;
+mod output;
 mod replay;
 mod report;
 mod selftest;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod text;
 mod workload;
 
 use std::ffi::OsString;

@@ -1,16 +1,17 @@
 //! `oxidnn replay`.
 
 use std::path::PathBuf;
+use std::sync::{Mutex, PoisonError};
 
 use clap::Args;
 use indicatif::ProgressBar;
-use oxidnn_core::device::{DeviceName, Stream};
+use oxidnn_core::device::{Device, DeviceName, Stream};
 
-use crate::driver::{Step, precompile};
-use crate::report::Report;
+use crate::driver::precompile;
+use crate::report::{Ending, Report};
 use crate::summary::{self, Row};
 use crate::workload::{Line, Sources, Workloads};
-use crate::{Failure, Result, devices};
+use crate::{Failure, Result, devices, interrupt};
 
 #[derive(Args)]
 pub struct Replay {
@@ -35,50 +36,116 @@ pub struct Replay {
 
 impl Replay {
     pub fn run(&self, device: Option<DeviceName>) -> Result<()> {
+        let report = self.report.as_deref().map(|path| Report::new(path, self.sources.files(), self.peer.as_deref()));
+        let report = report.transpose()?;
         let workloads = self.sources.read(!self.no_verify)?;
         if self.list {
             return list(&workloads);
         }
-        let report = self.report.as_deref().map(|path| Report::new(path, self.peer.as_deref())).transpose()?;
-        let (stream, progress) = (Stream::new(&devices::open(device)?)?, workloads.progress());
-        precompile(stream.device(), workloads.jobs(), false)?;
-
-        let mut files = Vec::new();
-        for lines in &workloads.files {
-            let rows: Vec<_> = lines.iter().flat_map(|line| self.run_line(line, &stream, &progress)).collect();
-            if !self.json {
-                progress.suspend(|| summary::print(&rows));
-            }
-            files.push(rows);
+        if workloads.files.is_empty() {
+            return Failure::unless(false);
         }
-        progress.finish_and_clear();
-        report.iter().try_for_each(|report| report.write(stream.device(), &files))?;
-        Failure::unless(workloads.complete && files.iter().flatten().all(Row::passed))
+
+        let device = devices::open(device)?;
+        let stream = Stream::new(&device)?;
+        let progress = workloads.progress();
+        let results = Mutex::new(Results {
+            files: Vec::new(),
+            current: Vec::new(),
+            json: self.json,
+            report,
+            device: &device,
+            progress: &progress,
+        });
+        let lock = || results.lock().unwrap_or_else(PoisonError::into_inner);
+        let wrap_up = || {
+            let mut results = lock();
+            results.interrupt();
+            results
+        };
+        interrupt::guard(wrap_up, || {
+            precompile(&device, workloads.jobs(), false)?;
+            for lines in &workloads.files {
+                for line in lines {
+                    run_line(line, &stream, &progress, |row| lock().add(line, row));
+                }
+                lock().end_file();
+            }
+            lock().finish(workloads.complete)
+        })
+    }
+}
+
+/// Runs each pass of a line, and hands its row to `finished`.
+fn run_line<'a>(line: &'a Line, stream: &Stream, progress: &ProgressBar, finished: impl Fn(Row<'a>)) {
+    let job = match &line.job {
+        Ok(job) => job,
+        Err(why) => return finished(Row::new(line, stream.device(), None, Err(why.clone()))),
+    };
+    for step in &job.steps {
+        progress.set_message(format!("{} {}", job.label, step.pass));
+        let (options, warning) = step.plan_options(&job.settings, stream.device());
+        progress.suspend(|| warning.iter().for_each(|warning| line.tell("note", warning)));
+        let outcome = step.measure(&job.settings, &options, stream, None);
+        progress.inc(1);
+        finished(Row::new(line, stream.device(), Some(step), outcome.map_err(|failure| failure.message().to_owned())));
+    }
+}
+
+/// The rows so far, and where they go. The thread that handles Ctrl-C shares them.
+struct Results<'a> {
+    /// The rows of each file that is done.
+    files: Vec<Vec<Row<'a>>>,
+    /// Those of the file that is running.
+    current: Vec<Row<'a>>,
+    json: bool,
+    /// Until it is written.
+    report: Option<Report<'a>>,
+    device: &'a Device,
+    progress: &'a ProgressBar,
+}
+
+impl<'a> Results<'a> {
+    fn add(&mut self, line: &Line, row: Row<'a>) {
+        self.progress.suspend(|| {
+            row.complaint().iter().for_each(|why| line.tell("error", why));
+            if self.json {
+                say!("{}", row.json());
+            }
+        });
+        self.current.push(row);
     }
 
-    fn run_line<'a>(&self, line: &'a Line, stream: &Stream, progress: &ProgressBar) -> Vec<Row<'a>> {
-        let announce = |row: Row<'a>| {
-            progress.suspend(|| {
-                row.complaint().iter().for_each(|why| line.tell("error", why));
-                if self.json {
-                    say!("{}", row.json());
-                }
-            });
-            row
-        };
-        let job = match &line.job {
-            Ok(job) => job,
-            Err(why) => return vec![announce(Row::new(line, stream.device(), None, Err(why.clone())))],
-        };
-        let run_step = |step: &Step| {
-            progress.set_message(format!("{} {}", job.label, step.pass));
-            let (options, warning) = step.plan_options(&job.settings, stream.device());
-            progress.suspend(|| warning.iter().for_each(|warning| line.tell("note", warning)));
-            let outcome = step.measure(&job.settings, &options, stream).map_err(|failure| failure.message().to_owned());
-            progress.inc(1);
-            announce(Row::new(line, stream.device(), Some(step), outcome))
-        };
-        job.steps.iter().map(run_step).collect()
+    fn end_file(&mut self) {
+        self.files.push(std::mem::take(&mut self.current));
+        self.print_last_table();
+    }
+
+    fn print_last_table(&self) {
+        if let Some(rows) = self.files.last().filter(|_| !self.json) {
+            self.progress.suspend(|| summary::print(rows));
+        }
+    }
+
+    fn write_report(&mut self, ending: Ending) -> Result<()> {
+        self.progress.finish_and_clear();
+        self.report.take().map_or(Ok(()), |report| report.write(self.device, &self.files, ending))
+    }
+
+    fn finish(&mut self, every_file_had_commands: bool) -> Result<()> {
+        let passed = every_file_had_commands && self.files.iter().flatten().all(Row::passed);
+        self.write_report(if passed { Ending::Passed } else { Ending::Failed })?;
+        Failure::unless(passed)
+    }
+
+    fn interrupt(&mut self) {
+        self.files.push(std::mem::take(&mut self.current));
+        // The report comes first: Ctrl-C also ends the reader of a pipe, and printing to that ends this process.
+        if let Err(failure) = self.write_report(Ending::Interrupted) {
+            failure.report();
+        }
+        self.print_last_table();
+        tell!("interrupted after {} passes", self.files.iter().map(Vec::len).sum::<usize>());
     }
 }
 

@@ -32,6 +32,9 @@ pub struct Row<'a> {
     failure: Option<String>,
     #[serde(skip)]
     pub label: &'a str,
+    /// How many passes the line has.
+    #[serde(skip)]
+    pub passes: usize,
 }
 
 impl<'a> Row<'a> {
@@ -57,6 +60,7 @@ impl<'a> Row<'a> {
             sampled: verdict.and_then(|verdict| verdict.sampled),
             mismatch: verdict.and_then(|verdict| verdict.fault.clone()),
             label: job.map_or_else(|| line.written.split(' ').nth(1).unwrap_or(""), |job| &job.label),
+            passes: job.map_or(0, |job| job.steps.len()),
             failure: outcome.err(),
         }
     }

@@ -1,6 +1,7 @@
 //! The jobs that a log or a workload file asks for.
 
 use std::collections::{HashMap, HashSet};
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,8 +10,8 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::driver::{Job, Switches};
-use crate::log::{self, Entry};
-use crate::{Failure, Result, bases};
+use crate::log::{self, Entry, Log, Remark};
+use crate::{Failure, Result, bases, text};
 
 /// The arguments that `replay`, `tune` and `warm` share.
 #[derive(Args)]
@@ -33,6 +34,8 @@ pub struct Line {
     pub file: String,
     pub number: usize,
     pub count: u64,
+    /// Whether a Find call logged it.
+    is_searched: bool,
     /// As the file has it.
     pub written: String,
     pub job: std::result::Result<Job, String>,
@@ -73,31 +76,40 @@ impl Workloads {
 }
 
 impl Sources {
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
     /// Reads every file, and tells each notice once.
     pub fn read(&self, verify: bool) -> Result<Workloads> {
         let (mut workloads, mut told) = (Workloads { files: Vec::new(), complete: true }, HashSet::new());
         for path in &self.files {
-            match self.lines_of(path, verify, &mut told)? {
-                lines if lines.is_empty() => {
-                    tell!("error: {} has no line with \"MIOpenDriver BASE FLAGS\" in it", path.display());
-                    workloads.complete = false;
-                }
-                lines => workloads.files.push(lines),
+            let log = if path == "-" { log::read(io::stdin().lock()) } else { File::open(path).and_then(log::read) };
+            let Log { entries, remarks, garbled_line } = log.map_err(Failure::reading(path))?;
+            for Remark { line, message, lines, .. } in remarks {
+                let others = if lines > 1 { format!(" (the first of {lines} such lines)") } else { String::new() };
+                tell!("{}:{line}: note: {message}{others}", path.display());
+            }
+            if !entries.is_empty() {
+                workloads.files.push(self.lines_of(path, entries, verify, &mut told));
+                continue;
+            }
+            workloads.complete = false;
+            match garbled_line {
+                Some(line) => tell!("{}:{line}: error: the file does not decode: {}", path.display(), text::NOT_TEXT),
+                None => tell!("error: {} has no line with a command, such as \"conv -n 1\"", path.display()),
             }
         }
         Ok(workloads)
     }
 
     /// Lines that spell one job differently are merged.
-    fn lines_of(&self, path: &Path, verify: bool, told: &mut HashSet<String>) -> Result<Vec<Line>> {
-        let entries =
-            if path == "-" { log::read(io::stdin().lock()) } else { std::fs::File::open(path).and_then(log::read) };
-        let entries = entries.map_err(Failure::reading(path))?;
+    fn lines_of(&self, path: &Path, entries: Vec<Entry>, verify: bool, told: &mut HashSet<String>) -> Vec<Line> {
         let (mut lines, mut places) = (Vec::<Line>::new(), HashMap::<_, usize>::new());
-        for Entry { line: number, count, words, mut notices } in entries {
+        for Entry { line: number, count, is_searched, words, mut notices } in entries {
             let written = words.as_ref().map_or(String::new(), |words| format!("MIOpenDriver {}", words.join(" ")));
             let job = words.and_then(|words| self.job(&words, verify, &mut notices));
-            let line = Line { file: path.display().to_string(), number, count, written, job };
+            let line = Line { file: path.display().to_string(), number, count, is_searched, written, job };
             notices
                 .into_iter()
                 .filter(|notice| told.insert(notice.clone()))
@@ -108,11 +120,15 @@ impl Sources {
                 (job.command.clone(), job.settings.plan.solver.clone(), files)
             };
             match line.job.as_ref().ok().map(|job| *places.entry(identity(job)).or_insert(lines.len())) {
-                Some(place) if place < lines.len() => lines[place].count = lines[place].count.saturating_add(count),
+                Some(place) if place < lines.len() => {
+                    lines[place].count = lines[place].count.saturating_add(count);
+                    lines[place].is_searched |= is_searched;
+                }
                 _ => lines.push(line),
             }
         }
-        Ok(lines)
+        settle_searches(&mut lines);
+        lines
     }
 
     /// A line's own choices about timing, verifying and dumping give way to those of the whole run.
@@ -128,4 +144,17 @@ impl Sources {
         settings.plan.solver = self.solution.clone().or(settings.plan.solver.take());
         Ok(job)
     }
+}
+
+/// A problem that a Find call logged is dropped if the log also runs it, with whatever solver, and otherwise counts once.
+fn settle_searches(lines: &mut Vec<Line>) {
+    let command = |line: &Line| line.job.as_ref().map_or(&line.written, |job| &job.command).clone();
+    let mut counted: HashSet<_> = lines.iter().filter(|line| line.count > 0).map(command).collect();
+    lines.retain_mut(|line| {
+        if !line.is_searched || line.count > 0 {
+            return true;
+        }
+        line.count = 1;
+        counted.insert(command(line))
+    });
 }

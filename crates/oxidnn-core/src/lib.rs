@@ -8,6 +8,7 @@ mod error;
 pub mod gpu;
 mod named;
 pub mod plan;
+pub mod staged_file;
 pub mod store;
 pub mod tensor;
 

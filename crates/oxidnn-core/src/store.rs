@@ -3,11 +3,14 @@
 //! A file is a magic line that ends in its format's version, the XXH3-128 of its contents (little-endian), then the
 //! contents. A reader sees a whole file or none, whoever else writes or is killed, so there are no locks.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use xxhash_rust::xxh3::xxh3_128;
+
+use crate::staged_file::{StagedFile, TEMPORARY_PREFIX};
 
 /// Far above any real entry. A larger file is not ours, and is not read.
 const LARGEST_FILE: u64 = 256 << 20;
@@ -19,6 +22,56 @@ pub fn first_loss() -> Option<&'static str> {
     FIRST_LOSS.get().map(String::as_str)
 }
 
+/// The compiled kernels in a cache folder, for every architecture: their number and their bytes.
+pub fn kernel_usage(cache_dir: &Path) -> io::Result<(usize, u64)> {
+    let (mut files, mut bytes) = (0, 0);
+    for store in Store::all_kernels(cache_dir)? {
+        for name in store.names()? {
+            files += 1;
+            bytes += store.folder.join(name).metadata().map_or(0, |metadata| metadata.len());
+        }
+    }
+    Ok((files, bytes))
+}
+
+/// Deletes the kernels and the tuning entries in a cache folder, and nothing else: users point the cache at folders
+/// that hold their own files, and `kernels` and `tuning` are common names.
+pub fn clear(cache_dir: &Path) -> io::Result<()> {
+    let mut had_kernels = false;
+    for store in Store::all_kernels(cache_dir)? {
+        had_kernels |= store.clear()?;
+    }
+    if had_kernels {
+        remove_if_empty(&cache_dir.join("kernels"));
+    }
+    Store::tuning(cache_dir).clear().map(drop)
+}
+
+fn remove_if_empty(folder: &Path) {
+    // The system refuses a folder that holds anything, and a link to one.
+    let _ = std::fs::remove_dir(folder);
+}
+
+/// The sorted names in a folder, or none if it does not exist.
+fn list(folder: &Path) -> io::Result<Vec<String>> {
+    let entries = match folder.read_dir() {
+        Err(error) if [ErrorKind::NotFound, ErrorKind::NotADirectory].contains(&error.kind()) => return Ok(Vec::new()),
+        entries => entries?,
+    };
+    let mut names = Vec::new();
+    for entry in entries {
+        names.extend(entry?.file_name().into_string());
+    }
+    names.sort();
+    Ok(names)
+}
+
+/// An entry is named by a 128-bit digest. A kernel has its entry point and a dash in front of that.
+fn is_entry_name(name: &str) -> bool {
+    let digest = name.rsplit('-').next().unwrap_or(name);
+    digest.len() == 32 && digest.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
 pub(crate) struct Store {
     folder: PathBuf,
     magic: &'static str,
@@ -28,6 +81,11 @@ impl Store {
     /// The compiled kernels for one architecture.
     pub fn kernels(cache_dir: &Path, arch: &str) -> Self {
         Self { folder: cache_dir.join("kernels").join(arch), magic: "oxidnn kernel 1\n" }
+    }
+
+    fn all_kernels(cache_dir: &Path) -> io::Result<Vec<Self>> {
+        let names = list(&cache_dir.join("kernels"))?;
+        Ok(names.iter().filter(|name| name.starts_with("sm_")).map(|arch| Self::kernels(cache_dir, arch)).collect())
     }
 
     /// The tuning database's entries.
@@ -44,44 +102,64 @@ impl Store {
         (u128::from_le_bytes(*checksum) == xxh3_128(contents)).then(|| contents.to_vec())
     }
 
-    /// Every file's name, sorted. Those that a killed writer left behind are not among them.
-    pub fn names(&self) -> Vec<String> {
-        let entries = self.folder.read_dir().into_iter().flatten().flatten();
-        let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        names.retain(|name| !name.starts_with('.'));
-        names.sort();
-        names
+    /// Every entry's name, sorted.
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        let mut names = list(&self.folder)?;
+        names.retain(|name| is_entry_name(name));
+        Ok(names)
     }
 
-    pub fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+    /// Writes an entry, which readers see once it is committed.
+    pub fn stage(&self, name: &str, contents: &[u8]) -> io::Result<StagedFile> {
         std::fs::create_dir_all(&self.folder)?;
-        replace(&self.folder.join(name), &[self.magic.as_bytes(), &xxh3_128(contents).to_le_bytes(), contents].concat())
+        let checksum = xxh3_128(contents).to_le_bytes();
+        StagedFile::disposable(&self.folder.join(name), &[self.magic.as_bytes(), &checksum, contents].concat())
     }
 
     /// For what can be worked out again: a failure is logged, and nothing more.
     pub fn offer(&self, name: &str, contents: &[u8]) {
-        if let Err(error) = self.write(name, contents) {
+        if let Err(error) = self.stage(name, contents).and_then(StagedFile::commit) {
             tracing::warn!(folder = %self.folder.display(), %error, "cannot write to the cache");
             FIRST_LOSS.get_or_init(|| format!("cannot write to {}: {error}", self.folder.display()));
         }
     }
-}
 
-/// Replaces a user's file with `contents`, or leaves it as it was. A link stays one, and so does a pipe or a device.
-pub fn write_whole(path: &Path, contents: &[u8]) -> io::Result<()> {
-    match path.metadata() {
-        Ok(metadata) if metadata.is_file() => replace(&path.canonicalize()?, contents),
-        Ok(_) => std::fs::write(path, contents),
-        Err(_) => replace(path, contents),
+    /// Whether a store wrote this file, as an entry or as scratch that a killed writer left behind. Both the name and the
+    /// first bytes must say so: a user's copy of an entry has the bytes, and many programs name files by a digest.
+    fn owns(&self, name: &str) -> io::Result<bool> {
+        let path = self.folder.join(name);
+        let is_scratch = name.starts_with(TEMPORARY_PREFIX) || name == ".writable";
+        if !(is_entry_name(name) || is_scratch) || !path.symlink_metadata()?.is_file() {
+            return Ok(false);
+        }
+        let mut head = Vec::new();
+        File::open(path)?.take(self.magic.len() as u64).read_to_end(&mut head)?;
+        // A crash can leave a file shorter than its first line.
+        Ok(self.magic.as_bytes().starts_with(&head))
     }
-}
 
-fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    // Made as an ordinary file, not a private one, so that a cache can be shared.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
-    file.write_all(contents)?;
-    Ok(file.persist(path).map(drop)?)
+    /// Deletes this store's own files, and says whether there were any.
+    fn clear(&self) -> io::Result<bool> {
+        let mut had_files = false;
+        for name in list(&self.folder)? {
+            let removal = || {
+                let is_ours = self.owns(&name)?;
+                if is_ours {
+                    std::fs::remove_file(self.folder.join(&name))?;
+                }
+                Ok::<_, io::Error>(is_ours)
+            };
+            match removal() {
+                // Another process renamed or deleted it meanwhile.
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                removed => had_files |= removed?,
+            }
+        }
+        if had_files {
+            remove_if_empty(&self.folder);
+        }
+        Ok(had_files)
+    }
 }
 
 #[cfg(test)]
@@ -112,7 +190,7 @@ mod tests {
         let not_a_folder = tempfile::NamedTempFile::new().unwrap();
         let store = Store::tuning(not_a_folder.path());
         store.offer("k", b"entry");
-        assert_eq!((store.read("k"), store.names()), (None, vec![]));
+        assert_eq!((store.read("k"), store.names().unwrap()), (None, vec![]));
     }
 
     #[test]
@@ -124,13 +202,31 @@ mod tests {
                 let store = &store;
                 scope.spawn(move || {
                     for _ in 0..30 {
-                        store.write("k", &vec![writer; 1000 * usize::from(writer)]).unwrap();
+                        store.stage("k", &vec![writer; 1000 * usize::from(writer)]).unwrap().commit().unwrap();
                         let seen = store.read("k").unwrap();
                         assert_eq!(seen, vec![seen[0]; 1000 * usize::from(seen[0])]);
                     }
                 });
             }
         });
-        assert_eq!(store.names(), ["k"]);
+        assert_eq!(list(&store.folder).unwrap(), ["k"]);
+    }
+
+    #[test]
+    fn clearing_deletes_only_what_a_store_wrote() {
+        let root = tempfile::tempdir().unwrap();
+        let (kernels, tuning) = (Store::kernels(root.path(), "sm_90a"), Store::tuning(root.path()));
+        let [entry, foreign] = ["a", "b"].map(|digit| digit.repeat(32));
+        kernels.offer(&format!("igemm-{entry}"), b"image");
+        tuning.offer(&entry, b"entry");
+        std::mem::forget(tuning.stage(&entry, b"left by a killed writer").unwrap());
+        std::fs::copy(tuning.folder.join(&entry), tuning.folder.join("backup")).unwrap();
+        std::fs::write(tuning.folder.join(&foreign), "named by its MD5").unwrap();
+        std::fs::write(root.path().join("kernels/mine.cu"), "").unwrap();
+        assert_eq!(kernel_usage(root.path()).unwrap().0, 1);
+
+        clear(root.path()).unwrap();
+        assert_eq!(list(&root.path().join("kernels")).unwrap(), ["mine.cu"]);
+        assert_eq!(list(&tuning.folder).unwrap(), ["backup", &foreign]);
     }
 }

@@ -85,7 +85,13 @@ const BACKWARD: Wording = Wording {
 fn from_logger(words: &mut [String]) -> Vec<String> {
     let has = |flag: &str| words.iter().any(|word| word == flag);
     // Each is logged only when it is 1, so a line with both needs no mending.
-    let swaps = !has("-I") && has("-s") != has("-r");
+    let has_one = has("-s") != has("-r");
+    // Inference has only running statistics and the backward pass only saved ones, whichever logger wrote the line.
+    let swaps = match words.windows(2).find(|pair| pair[0] == "--forw").map(|pair| pair[1].as_str()) {
+        Some("2") => has_one && has("-s"),
+        Some("0") => has_one && has("-r"),
+        _ => has_one && !has("-I"),
+    };
     let mut notices = Vec::new();
     for word in words {
         let meant = match word.as_str() {

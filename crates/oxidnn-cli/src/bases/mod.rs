@@ -21,6 +21,7 @@ mod norm;
 mod pool;
 mod prelu;
 mod reduce;
+mod releases;
 mod rnn;
 mod rope;
 mod soft_margin;
@@ -60,6 +61,8 @@ pub const BASES: &[&Base] = &[
     &reduce::REDUCE,
     &reduce::CALCULATION,
     &reduce::EXTREME,
+    &reduce::SUM,
+    &reduce::ARGMAX,
     &kthvalue::BASE,
     &rnn::RNN,
     &rnn::RNN_SEQ,
@@ -118,7 +121,10 @@ pub fn find(word: &str) -> Result<(&'static Base, DType)> {
 /// The job for a base and its flags.
 pub fn parse(words: &[String], switches: Switches) -> Result<Job> {
     let (base, dtype) = find(words.first().map_or("", String::as_str))?;
-    base.job(words, dtype, switches)
+    let mut notices = Vec::new();
+    let mut job = base.job(&releases::respell(base.name, words, &mut notices), dtype, switches)?;
+    job.notices.extend(notices);
+    Ok(job)
 }
 
 /// For `--help`.

@@ -12,7 +12,7 @@ use crate::driver::{Base, Flag, Flags, Job, float, integer, placement, text};
 pub const LAYER: Base = Base {
     name: "layernorm",
     about: "Layer normalisation",
-    flags: &[TRAILING_AXES, SHARED],
+    flags: &[TRAILING_AXES, BY_AXIS, SHARED],
     build: |flags| over_trailing_axes(flags, Kind::Layer, 0, "LayerNorm"),
     from_logger,
 };
@@ -20,7 +20,7 @@ pub const LAYER: Base = Base {
 pub const ADD_LAYER: Base = Base {
     name: "addlayernorm",
     about: "Layer normalisation of a sum",
-    flags: &[&[integer("mode", 'm', "2", "2: no weight or bias, 3: both")], TRAILING_AXES, SHARED],
+    flags: &[&[integer("mode", 'm', "2", "2: no weight or bias, 3: both")], TRAILING_AXES, BY_AXIS, SHARED],
     build: |flags| over_trailing_axes(flags, Kind::Layer, 2, "AddLayerNorm"),
     from_logger,
 };
@@ -28,7 +28,7 @@ pub const ADD_LAYER: Base = Base {
 pub const T5_LAYER: Base = Base {
     name: "t5layernorm",
     about: "RMS normalisation",
-    flags: &[T5, TRAILING_AXES, SHARED],
+    flags: &[T5, TRAILING_AXES, BY_AXIS, SHARED],
     build: |flags| over_trailing_axes(flags, Kind::Rms, 4, "T5LayerNorm"),
     from_logger: |words| {
         let direction = "MIOpen logs t5layernorm's backward pass as -F 1: such lines run forward".to_owned();
@@ -66,6 +66,15 @@ const SHARED: &[Flag] = &[
 const TRAILING_AXES: &[Flag] = &[
     text("input", 'X', "100x3x32x32", "The input, as LENGTHS[,STRIDES][,TYPE]"),
     integer("normalized_dim", 'o', "-1", "The first normalised axis; a negative one counts from the end"),
+    text("layout", 'L', "", "NCHW, NHWC, NCDHW, NDHWC, NW or any other order of the axes"),
+];
+
+const BY_AXIS: &[Flag] = &[
+    integer("in_n", 'N', "100", "Batch size; this flag and the next four stand in place of --input"),
+    integer("in_c", 'C', "3", "Channels; 0 for none"),
+    integer("in_d", 'D', "0", "Depth; 0 for none"),
+    integer("in_h", 'H', "32", "Height; 0 for none"),
+    integer("in_w", 'W', "32", "Width"),
 ];
 
 const T5: &[Flag] = &[
@@ -85,8 +94,17 @@ const IMAGE: &[Flag] = &[
 ];
 
 fn over_trailing_axes(flags: &Flags, kind: fn(usize) -> Kind, first_mode: usize, name: &'static str) -> Result<Job> {
-    let x = flags.tensor("input", flags.dtype)?;
-    let layer = NormLayer::new(kind(flags.axis("normalized_dim", x.rank())?), &x)?;
+    let by_axis = flags.lengths_by_axis(BY_AXIS)?;
+    let x = match &by_axis {
+        Some(shape) => TensorDesc::new(flags.dtype, shape)?,
+        None => flags.tensor("input", flags.dtype)?,
+    };
+    // MIOpen's default is axis 3, which differs from the last only for five axes.
+    let first_axis = match by_axis {
+        Some(shape) if shape.len() == 5 && !flags.given("normalized_dim") => 3,
+        _ => flags.axis("normalized_dim", x.rank())?,
+    };
+    let layer = NormLayer::new(kind(first_axis), &flags.laid_out(x)?)?;
     job(flags, layer, first_mode, Wording { name, timing: PLAIN_GENERAL, success: OK_ON_REFERENCE })
 }
 
@@ -105,7 +123,12 @@ fn over_groups(flags: &Flags) -> Result<Job> {
 
 /// Each command has two modes, of which the second has a weight. Those of `addlayernorm` start at 2.
 fn job(flags: &Flags, plain: NormLayer, first_mode: usize, wording: Wording) -> Result<Job> {
-    let (x, is_affine) = (plain.x, flags.within("mode", first_mode..=first_mode + 1)? > first_mode);
+    let is_affine = match flags.integer("mode") {
+        // ROCm 6.2 numbers the modes of every norm from 0.
+        mode @ (0 | 1) => mode == 1,
+        _ => flags.within("mode", first_mode..=first_mode + 1)? > first_mode,
+    };
+    let x = plain.x;
     let usual = is_affine.then(|| TensorDesc::new(x.dtype(), plain.parameter_shape())).transpose()?;
     let has_residual = first_mode == 2 || flags.given("residual");
     let layer = NormLayer {

@@ -3,7 +3,6 @@
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_ops::pool::{IndexMode, PoolMode, PoolProblem, Pooling, Window};
 
-use super::logged::gather_shape;
 use crate::Result;
 use crate::driver::wording::{ON_CPU_AND_GPU, PLAIN, Wording};
 use crate::driver::{Base, Flag, Flags, Job, float, integer, text};
@@ -53,6 +52,7 @@ const FLAGS: &[Flag] = &[
     integer("ceil_mode", ' ', "0", "1: keep a last window that hangs over the end"),
     integer("adaptive", ' ', "0", "1: the windows follow from --output; without that, one covers each channel"),
     text("indices", ' ', "", "How the indices lie, like --output [default: as the output]"),
+    integer("save_indices", ' ', "0", "1: -F 1 writes a maximum's indices too"),
     integer("dump_output", ' ', "0", "1: write the tensors to dump_*.bin"),
 ];
 
@@ -61,10 +61,10 @@ const WORDING: Wording = Wording { name: "Pooling", timing: PLAIN, success: ON_C
 const FILES: &[(&str, &str, &str)] =
     &[("x", "in_data", "in"), ("dy", "out_data", "dout"), ("y", "", "out"), ("dx", "", "din")];
 
-/// ROCm 4.5 logs the input as `-n -c [-D] -H -W`.
+/// The logger writes a backward call as `-F 0`, which the driver reads as both passes.
 fn from_logger(words: &mut [String]) -> Vec<String> {
-    if words.iter().any(|word| word == "-n") {
-        gather_shape(words, "--input");
+    if let Some(at) = words.windows(2).position(|pair| pair == ["-F", "0"]) {
+        words[at + 1] = "2".into();
     }
     Vec::new()
 }
@@ -134,7 +134,7 @@ fn build(flags: &Flags) -> Result<Job> {
     Job::both_ways(flags, |forward| {
         let (x, y) = if forward { (x, y) } else { (tensor_or(flags, "dinput", &x)?, tensor_or(flags, "doutput", &y)?) };
         let mut pooling = Pooling::new(&x, &y, mode, &windows)?;
-        if mode == PoolMode::Max && flags.integer("forw") != 1 {
+        if mode == PoolMode::Max && (flags.integer("forw") != 1 || flags.is_on("save_indices")) {
             pooling = with_indices(flags, pooling)?;
         }
         let problem = if forward { PoolProblem::forward(pooling) } else { PoolProblem::backward(pooling)? };

@@ -1,9 +1,9 @@
-//! `reduce`, and `reducecalculation` and `reduceextreme`, which are cases of it.
+//! `reduce`, and the bases that are cases of it: `reducecalculation`, `reduceextreme`, `sum` and `argmax`.
 
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_ops::reduce::{NanMode, Reduce, ReduceOp, reduced_shape};
 
-use super::logged::{rename, without_shape};
+use super::logged::{gather_shape, rename, without_shape};
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};
 use crate::driver::{Base, Flag, Flags, Job, float, integer, text};
@@ -20,7 +20,7 @@ pub const CALCULATION: Base = Base {
     name: "reducecalculation",
     about: "A sum or a product along one axis",
     flags: &[CALCULATION_FLAGS, FORWARD_ONLY],
-    build: calculation,
+    build: |flags| calculation(flags, &[]),
     from_logger: |words| {
         rename(words, "-n", "-N");
         without_shape(words, "input")
@@ -31,12 +31,54 @@ pub const EXTREME: Base = Base {
     name: "reduceextreme",
     about: "The smallest or largest element along one axis",
     flags: &[EXTREME_FLAGS, FORWARD_ONLY],
-    build: extreme,
+    build: |flags| extreme(flags, &[]),
     from_logger: |words| {
         rename(words, "-input", "--input");
         Vec::new()
     },
 };
+
+pub const SUM: Base = Base {
+    name: "sum",
+    about: "reducecalculation, as ROCm 6.1 and 6.2 name it",
+    flags: &[SUM_AXES, CALCULATION_FLAGS, FORWARD_ONLY],
+    build: |flags| calculation(flags, SUM_AXES),
+    from_logger: |words| {
+        // The logger writes -n twice: first for the batch size, and then for -N.
+        if let Some(second) = words.iter_mut().filter(|word| *word == "-n").nth(1) {
+            *second = "-N".into();
+        }
+        gather_shape(words, "--input");
+        vec!["MIOpen does not log the axis of sum: -R 1 is assumed".into()]
+    },
+};
+
+pub const ARGMAX: Base = Base {
+    name: "argmax",
+    about: "reduceextreme -O 2, as ROCm 6.1 names it",
+    flags: &[ARGMAX_AXES, &[integer("ReduceExtremeOp", 'O', "2", EXTREME_OPS)], EXTREME_FLAGS, FORWARD_ONLY],
+    build: |flags| extreme(flags, ARGMAX_AXES),
+    from_logger: |words| {
+        gather_shape(words, "--input");
+        vec!["MIOpen does not log the axis of argmax: -R 0 is assumed".into()]
+    },
+};
+
+const SUM_AXES: &[Flag] = &axes("256", "4", "8732");
+const ARGMAX_AXES: &[Flag] = &axes("21", "500", "375");
+
+/// A flag for each axis, with these defaults.
+const fn axes(batch: &'static str, channels: &'static str, width: &'static str) -> [Flag; 5] {
+    [
+        integer("batchsize", 'n', batch, "Batch size; this flag and the next four stand in place of --input"),
+        integer("in_channels", 'c', channels, "Channels; 0 for none"),
+        integer("in_d", 'D', "0", "Depth; 0 for none"),
+        integer("in_h", 'H', "0", "Height; 0 for none"),
+        integer("in_w", 'W', width, "Width; 0 for none"),
+    ]
+}
+
+const EXTREME_OPS: &str = "1 argmin, 2 argmax, 3 min, 4 max";
 
 const FORWARD_ONLY: &[Flag] = &[integer("forw", 'F', "1", "there is only one pass").idle()];
 
@@ -67,7 +109,7 @@ const CALCULATION_FLAGS: &[Flag] = &[
 const EXTREME_FLAGS: &[Flag] = &[
     text("input", 'X', "21x500x375", "LENGTHS[,STRIDES][,alignN]"),
     integer("DimToReduce", 'R', "0", "The reduced axis"),
-    integer("ReduceExtremeOp", 'O', "1", "1 argmin, 2 argmax, 3 min, 4 max"),
+    integer("ReduceExtremeOp", 'O', "1", EXTREME_OPS),
 ];
 
 fn nan_mode(ignores: bool) -> NanMode {
@@ -102,26 +144,29 @@ fn reduce(flags: &Flags) -> Result<Job> {
     ]))
 }
 
-/// The input, and the result of reducing one axis.
-fn along_one_axis(flags: &Flags) -> Result<(TensorDesc, TensorDesc)> {
-    let x = flags.tensor("input", flags.dtype)?;
+/// The input, and the result of reducing one axis. `axes` are the flags that may stand in place of `--input`.
+fn along_one_axis(flags: &Flags, axes: &[Flag]) -> Result<(TensorDesc, TensorDesc)> {
+    let x = match flags.lengths_by_axis(axes)? {
+        Some(shape) => TensorDesc::new(flags.dtype, &shape)?,
+        None => flags.tensor("input", flags.dtype)?,
+    };
     Ok((x, TensorDesc::new(x.dtype(), &reduced_shape(&x, &[flags.axis("DimToReduce", x.rank())?])?)?))
 }
 
-fn calculation(flags: &Flags) -> Result<Job> {
+fn calculation(flags: &Flags, axes: &[Flag]) -> Result<Job> {
     const WORDING: Wording = Wording { name: "Reduce Calculation", timing: PLAIN_GENERAL, success: OK_ON_REFERENCE };
     let op = [ReduceOp::Product, ReduceOp::Sum][flags.within("ReduceCalculationOp", 1..=2)? - 1];
-    let ((x, y), nans) = (along_one_axis(flags)?, nan_mode(op == ReduceOp::Sum && flags.is_on("NanPropagation")));
+    let ((x, y), nans) = (along_one_axis(flags, axes)?, nan_mode(op == ReduceOp::Sum && flags.is_on("NanPropagation")));
     Ok(Job::of(vec![WORDING.step(flags, true, Reduce::new(&x, Some(&y), None, op, nans)?)?]))
 }
 
-fn extreme(flags: &Flags) -> Result<Job> {
+fn extreme(flags: &Flags, axes: &[Flag]) -> Result<Job> {
     const WORDING: Wording = Wording {
         name: "ReduceExtreme",
         timing: PLAIN_GENERAL,
         success: "{D} {name} Verifies on CPU ({error:g} < {limit:g})\n{D} {name} Incide Verifies on CPU and GPU",
     };
-    let ((x, y), code) = (along_one_axis(flags)?, flags.within("ReduceExtremeOp", 1..=4)?);
+    let ((x, y), code) = (along_one_axis(flags, axes)?, flags.within("ReduceExtremeOp", 1..=4)?);
     let (op, indices) = ([ReduceOp::Max, ReduceOp::Min][code % 2], y.with_dtype(DType::I32)?);
     let problem = Reduce::new(&x, Some(&y).filter(|_| code > 2), Some(&indices), op, NanMode::Propagate)?;
     Ok(Job::of(vec![WORDING.step(flags, true, problem)?]))

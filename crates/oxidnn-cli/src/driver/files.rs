@@ -1,10 +1,9 @@
-//! Input files and dumps: raw elements in the tensor's memory order and type, with no header.
+//! Input files: raw elements in the tensor's memory order and type, with no header.
 
 use std::path::Path;
 
 use oxidnn_core::device::Device;
 use oxidnn_core::plan::Operand;
-use oxidnn_core::store::write_whole;
 
 use crate::{Failure, Result};
 
@@ -31,11 +30,4 @@ pub fn check_size(path: &Path, Operand { name, desc, .. }: &Operand) -> Result<(
 pub fn read(path: &Path) -> Result<Vec<u8>> {
     Device::ensure_host_room(std::fs::metadata(path).map_or(0, |metadata| metadata.len() as usize))?;
     std::fs::read(path).map_err(|error| unreadable(path, error))
-}
-
-/// Writes `dump_{name}.bin` in the current folder, whole or not at all. Returns MIOpenDriver's line about it.
-pub fn dump(name: &str, bytes: &[u8]) -> Result<String> {
-    let path = format!("dump_{name}.bin");
-    write_whole(path.as_ref(), bytes).map_err(Failure::writing(path.as_ref()))?;
-    Ok(format!("Wrote output to file {path}"))
 }

@@ -60,6 +60,21 @@ impl Flag {
         table
     }
 
+    /// Whether this flag is spelled `-s` or `--long`.
+    pub(super) fn is_spelled(&self, spelling: &str) -> bool {
+        match spelling.strip_prefix("--") {
+            Some(long) => long == self.long,
+            None => spelling.chars().eq(['-', self.short]),
+        }
+    }
+
+    /// Whether its value can have a comma in it.
+    pub fn takes_list(&self) -> bool {
+        let is_name =
+            ["mode", "layout", "solution", "type", "activation", "reduce"].iter().any(|end| self.long.ends_with(end));
+        self.kind == Kind::Text && !is_name
+    }
+
     fn arg(&self) -> Arg {
         let (long, kind) = (self.long, self.kind);
         let check = move |value: &str| match kind {
@@ -241,29 +256,38 @@ impl Flags {
     }
 }
 
+/// Whether a word is a flag whose value is the next word, with which `following` starts.
+pub fn takes_value(word: &str, following: &str) -> bool {
+    if word == "--winograd" {
+        return following.trim_start().starts_with(|c: char| c.is_ascii_digit());
+    }
+    let is_switch = ["--tune", "--prepack", "--tf32", "--cold", "--help", "-h", "-?"].contains(&word);
+    let is_flag = word.starts_with("--") || word.starts_with('-') && word.len() == 2 || is_long_with_one_dash(word);
+    is_flag && !is_switch && !word.contains('=')
+}
+
+fn is_long_with_one_dash(word: &str) -> bool {
+    let name = word.strip_prefix('-').unwrap_or("");
+    name.len() > 1
+        && name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.chars().all(|c| c.is_ascii_alphabetic() || c == '_')
+}
+
 /// MIOpenDriver takes `-?` for help, and reads only the first letter of a word with one dash.
 fn as_miopen_reads(words: &[String], notices: &mut Vec<String>) -> Vec<String> {
-    let mut is_value = false;
+    let mut next_is_value = false;
     let read = |(index, word): (usize, &String)| {
-        let was_value = std::mem::take(&mut is_value);
-        if word == "--winograd" && words.get(index + 1).is_none_or(|next| next.starts_with('-')) {
-            return "--winograd=1".into();
-        }
-        let is_switch = ["--tune", "--prepack", "--tf32", "--cold"].contains(&word.as_str());
-        let letters =
-            word.strip_prefix('-').filter(|rest| rest.len() > 1 && rest.starts_with(|c: char| c.is_ascii_alphabetic()));
-        match letters.filter(|letters| letters.chars().all(|c| c.is_ascii_alphabetic() || c == '_')) {
-            _ if was_value => word.clone(),
-            _ if word == "-?" => "--help".into(),
-            Some(_) => {
-                is_value = true;
+        let is_value = next_is_value;
+        next_is_value = !is_value && takes_value(word, words.get(index + 1).map_or("", String::as_str));
+        match word.as_str() {
+            _ if is_value => word.clone(),
+            "-?" => "--help".into(),
+            "--winograd" if !next_is_value => "--winograd=1".into(),
+            _ if is_long_with_one_dash(word) => {
                 notices.push(format!("{word} is read as {}, as MIOpenDriver reads it", &word[..2]));
                 word[..2].into()
             }
-            None => {
-                is_value = !is_switch && !word.contains('=') && (word.starts_with("--") || word.len() == 2);
-                word.clone()
-            }
+            _ => word.clone(),
         }
     };
     words.iter().enumerate().map(read).collect()

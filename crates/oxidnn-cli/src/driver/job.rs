@@ -172,6 +172,11 @@ impl Base {
         Ok(Job { notices: flags.into_notices(), ..job })
     }
 
+    /// The flag that is spelled `-s` or `--long`.
+    pub fn flag(&self, spelling: &str) -> Option<&'static Flag> {
+        self.flags.iter().copied().chain([COMMON]).flatten().find(|flag| flag.is_spelled(spelling))
+    }
+
     /// Every flag that it takes.
     pub fn table(&self) -> Vec<Flag> {
         Flag::merged(self.flags.iter().copied().chain([COMMON]).flatten())

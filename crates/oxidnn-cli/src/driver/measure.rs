@@ -9,6 +9,7 @@ use oxidnn_core::gpu::load_kernels;
 use oxidnn_core::plan::{Candidate, Choice, Effort, Operand, Plan, PlanOptions, Survey};
 use oxidnn_core::tensor::DType;
 
+use super::dumps::Dumps;
 use super::job::Settings;
 use super::{Job, Step, files};
 use crate::Result;
@@ -25,7 +26,7 @@ pub struct Timing {
 pub struct Measurement {
     pub timing: Option<Timing>,
     pub verdict: Option<Verdict>,
-    /// About the files read and written.
+    /// About the files read.
     pub remarks: Vec<String>,
 }
 
@@ -77,7 +78,14 @@ impl Step {
         }
     }
 
-    pub fn measure(&self, settings: &Settings, options: &PlanOptions, stream: &Stream) -> Result<Measurement> {
+    /// Runs the step, and adds its tensors to `dumps` if there are any.
+    pub fn measure(
+        &self,
+        settings: &Settings,
+        options: &PlanOptions,
+        stream: &Stream,
+        dumps: Option<&mut Dumps>,
+    ) -> Result<Measurement> {
         let (device, problem) = (stream.device(), &self.case.problem);
         device.ensure_room(Operand::total_bytes(&problem.operands()))?;
         let started = Instant::now();
@@ -93,8 +101,8 @@ impl Step {
         let answers = settings.verify.then(|| trial.answers(Reference::from_environment())).transpose()?;
         trial.run(&plan, true)?;
         let verdict = answers.as_ref().map(|answers| trial.verify(answers)).transpose()?;
-        if settings.dump {
-            self.dump(&plan, &trial, answers.as_ref(), &mut remarks)?;
+        if let Some(dumps) = dumps {
+            self.dump(&plan, &trial, answers.as_ref(), dumps)?;
         }
         drop(answers);
 
@@ -120,11 +128,11 @@ impl Step {
     }
 
     /// As MIOpenDriver names them: a result ends in `_gpu` on any device, and its reference in `_cpu` or `_gpu_ref`.
-    fn dump(&self, plan: &Plan, trial: &Trial, answers: Option<&Answers>, remarks: &mut Vec<String>) -> Result<()> {
+    fn dump(&self, plan: &Plan, trial: &Trial, answers: Option<&Answers>, dumps: &mut Dumps) -> Result<()> {
         for operand in plan.operands() {
             let Some(&(name, stem)) = self.dumps.iter().find(|(name, _)| *name == operand.name) else { continue };
             let suffix = if operand.is_output() { "_gpu" } else { "" };
-            remarks.push(files::dump(&format!("{stem}{suffix}"), &trial.read(name)?)?);
+            dumps.stage(&format!("{stem}{suffix}"), &trial.read(name)?)?;
 
             let Some(answers) = answers.filter(|_| operand.is_output()) else { continue };
             let Some(values) = answers.values(trial.sample().stream(), name)? else {
@@ -135,7 +143,7 @@ impl Step {
             let mut bytes = vec![0; values.len() * dtype.size()];
             bytes.chunks_exact_mut(dtype.size()).zip(values).for_each(|(to, value)| dtype.encode(value, to));
             let suffix = if answers.reference() == Reference::Gpu { "gpu_ref" } else { "cpu" };
-            remarks.push(files::dump(&format!("{stem}_{suffix}"), &bytes)?);
+            dumps.stage(&format!("{stem}_{suffix}"), &bytes)?;
         }
         Ok(())
     }

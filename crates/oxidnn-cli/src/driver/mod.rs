@@ -1,5 +1,6 @@
 //! Running one driver command line: what every base command shares.
 
+mod dumps;
 mod files;
 mod flags;
 mod job;
@@ -9,11 +10,12 @@ pub mod wording;
 
 use oxidnn_core::device::{DeviceName, Stream};
 
-pub use flags::{Flag, Flags, Switches, float, integer, is_mixed, text};
+pub use flags::{Flag, Flags, Switches, float, integer, is_mixed, takes_value, text};
 pub use job::{Base, Job, Lines, Step};
 pub use measure::{Measurement, Timing, precompile};
 pub(crate) use tensors::{NCHW, placement};
 
+use self::dumps::Dumps;
 use crate::{Failure, Result, devices};
 
 /// `oxidnn BASE FLAGS`, with MIOpenDriver's output.
@@ -25,14 +27,14 @@ pub fn run(words: &[String], job: &Job, device: Option<DeviceName>) -> Result<()
     job.opening_line.iter().for_each(|line| say!("{line}"));
     precompile(&device, [job], false)?;
 
-    let mut passed = true;
+    let (mut passed, mut every_step_ran, mut dumps) = (true, true, Dumps::default());
     for step in &job.steps {
         if job.settings.lists_solutions {
             step.lines.solutions(&step.solutions(&device)).iter().for_each(|line| say!("{line}"));
         }
         let (options, warning) = step.plan_options(&job.settings, &device);
         warning.iter().for_each(|warning| say!("Warning: {warning}"));
-        match step.measure(&job.settings, &options, &stream) {
+        match step.measure(&job.settings, &options, &stream, job.settings.dump.then_some(&mut dumps)) {
             Ok(measurement) => {
                 measurement.remarks.iter().for_each(|remark| say!("{remark}"));
                 measurement.timing.iter().flat_map(|timing| step.lines.timing(timing)).for_each(|line| say!("{line}"));
@@ -48,11 +50,15 @@ pub fn run(words: &[String], job: &Job, device: Option<DeviceName>) -> Result<()
             Err(Failure::Run(message)) => {
                 say!("Run{}GPU() FAILED, rc = 0x1", if step.pass == "forward" { "Forward" } else { "Backward" });
                 tell!("error: {message}");
-                passed = false;
+                every_step_ran = false;
             }
             Err(usage) => return Err(usage),
         }
     }
+    if every_step_ran {
+        let inputs = Vec::from_iter(job.steps.iter().flat_map(|step| &step.files).map(|(_, path)| path.as_path()));
+        dumps.commit(&inputs, passed)?.iter().for_each(|path| say!("Wrote output to file {path}"));
+    }
     job.closing_line.iter().for_each(|line| say!("{line}"));
-    Failure::unless(passed)
+    Failure::unless(passed && every_step_ran)
 }

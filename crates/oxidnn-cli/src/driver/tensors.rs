@@ -36,6 +36,17 @@ impl Flags {
         self.placed("in", self.dtype, &shape?)
     }
 
+    /// The lengths that a flag for each axis gives, if the line has any of those. A length of 0 leaves its axis out.
+    pub fn lengths_by_axis(&self, axes: &[Flag]) -> Result<Option<Vec<usize>>> {
+        let Some(given) = axes.iter().find(|axis| self.given(axis.long)) else { return Ok(None) };
+        if self.given("input") {
+            return Err(self.refuse(given.long, "left out if --input is given"));
+        }
+        let mut lengths = axes.iter().map(|axis| self.at_least(axis.long, 0)).collect::<Result<Vec<_>>>()?;
+        let batch = lengths.remove(0);
+        Ok(Some(std::iter::once(batch).chain(lengths.into_iter().filter(|&length| length > 0)).collect()))
+    }
+
     /// A tensor spelled `LENGTHS[,STRIDES|,LAYOUT][,TYPE][,alignN]`, of the type `usual` unless it names one.
     pub fn tensor(&self, long: &str, usual: DType) -> Result<TensorDesc> {
         self.spelled_tensor(long, self.text(long), usual)
@@ -147,7 +158,9 @@ impl Flags {
         if name.ends_with(['c', '4', '8']) && name.len() > rank {
             return Err(self.refuse(long, "a plain layout (vector layouts are not supported)"));
         }
-        let letters = ["NCW", "NCHW", "NCDHW"].get(rank.wrapping_sub(3)).copied().unwrap_or("NC");
+        let letters = ["NCW", "NCHW", "NCDHW"].get(rank.wrapping_sub(3)).copied();
+        // MIOpen's layer norm calls a matrix NW.
+        let letters = letters.unwrap_or(if name.contains(['W', 'w']) { "NW" } else { "NC" });
         let order: Vec<_> = name.chars().filter_map(|letter| letters.find(letter.to_ascii_uppercase())).collect();
         if name.len() == rank && (0..rank).all(|axis| order.contains(&axis)) {
             return Ok(order);

@@ -1,46 +1,37 @@
-//! From bytes to logical lines: encodings, line ends, terminal escapes, comments and continuations.
+//! From decoded text to logical lines: line ends, terminal escapes and continuations.
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use encoding_rs::{UTF_16BE, UTF_16LE};
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
-use super::words::PROGRAM;
+use super::commands::{has_command, mentions_base};
+use super::encoding::hidden_command;
 
 /// The longest line that is kept whole.
 pub const LONGEST: usize = 1 << 20;
 
-/// Calls `visit` with the number and the text of each line that is not a comment, continuations joined. A line that
-/// names the program and is too long to keep has no text.
-pub fn for_each(mut source: impl Read, mut visit: impl FnMut(usize, Option<&str>)) -> io::Result<()> {
-    let mut head = Vec::new();
-    source.by_ref().take(4096).read_to_end(&mut head)?;
-    // Without a byte-order mark, UTF-16 shows in the zero half of most characters.
-    let zeros = |parity: usize| head.iter().skip(parity).step_by(2).filter(|&&byte| byte == 0).count();
-    let encoding =
-        [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|&(half, _)| zeros(half) > head.len() / 4 + zeros(1 - half));
-    // A lone CR redraws a progress bar, unless the file has no other line ends.
-    let cr_ends_lines = !head.contains(&b'\n');
-    let mut decoder = DecodeReaderBytesBuilder::new();
-    decoder.encoding(encoding.map(|(_, encoding)| encoding)).bom_override(true).utf8_passthru(true);
-    let mut reader = BufReader::new(decoder.build(head.as_slice().chain(source)));
+/// When an overlong line is searched piece by piece, the pieces overlap by more than a command's first words.
+const OVERLAP: usize = 256;
 
-    let (mut bytes, mut number, mut after_cr) = (Vec::new(), 1, false);
+/// Calls `visit` with the number and the text of each line, continuations joined. A line that may hold a command and is
+/// too long to keep has no text.
+pub fn for_each(text: impl Read, mut visit: impl FnMut(usize, Option<&str>)) -> io::Result<()> {
+    let mut reader = BufReader::new(text);
+    let (mut bytes, mut numbering, mut after_cr) = (Vec::new(), Numbering::default(), false);
     let mut pending: Option<(usize, String)> = None;
     loop {
-        let Piece { end, was_cut, names_program } = next_piece(&mut reader, &mut bytes)?;
-        let crlf = after_cr && end == Some(b'\n') && bytes.is_empty();
-        if was_cut && (names_program || pending.is_some()) {
-            visit(pending.take().map_or(number, |(first, _)| first), None);
-        } else if !crlf {
+        let Piece { end, was_cut, held_command } = next_piece(&mut reader, &mut bytes)?;
+        let is_rest_of_crlf = after_cr && end == Some(b'\n') && bytes.is_empty();
+        if was_cut && (held_command || pending.is_some()) {
+            visit(pending.take().map_or(numbering.line(), |(first, _)| first), None);
+        } else if !is_rest_of_crlf {
             let text = clean(&String::from_utf8_lossy(&bytes));
             let was_continued = pending.is_some();
             let (first, mut line) = match pending.take() {
                 Some((first, start)) => (first, start + " " + text.trim_start().trim_start_matches('>')),
-                None if text.trim_start().starts_with('#') => (number, String::new()),
-                None => (number, text),
+                None => (numbering.line(), text),
             };
-            match continued(&line).filter(|_| end.is_some() && (was_continued || line.contains(PROGRAM))) {
+            let may_continue =
+                |_: &usize| end.is_some() && (was_continued || !is_comment(&line) && mentions_base(&line));
+            match continued(&line).filter(may_continue) {
                 _ if was_continued && line.len() > LONGEST => visit(first, None),
                 Some(length) => {
                     line.truncate(length);
@@ -51,10 +42,27 @@ pub fn for_each(mut source: impl Read, mut visit: impl FnMut(usize, Option<&str>
         }
         match end {
             None => return Ok(()),
-            Some(b'\r') => number += usize::from(cr_ends_lines),
-            Some(_) => number += usize::from(!(crlf && cr_ends_lines)),
+            Some(b'\r') => numbering.carriage_returns += 1,
+            Some(_) => numbering.line_feeds += 1,
         }
         after_cr = end == Some(b'\r');
+    }
+}
+
+pub fn is_comment(line: &str) -> bool {
+    line.trim_start().starts_with('#')
+}
+
+#[derive(Default)]
+struct Numbering {
+    line_feeds: usize,
+    carriage_returns: usize,
+}
+
+impl Numbering {
+    /// A lone CR redraws a progress bar, so it counts only as long as the file has shown no other line end.
+    fn line(&self) -> usize {
+        1 + if self.line_feeds > 0 { self.line_feeds } else { self.carriage_returns }
     }
 }
 
@@ -63,14 +71,13 @@ struct Piece {
     end: Option<u8>,
     /// Whether it was too long, so that nothing of it is kept.
     was_cut: bool,
-    /// Whether what was cut named the program.
-    names_program: bool,
+    /// Whether what was cut may have held a command.
+    held_command: bool,
 }
 
 /// Reads up to the next CR or LF into `bytes`.
 fn next_piece(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<Piece> {
-    let names_program = |bytes: &[u8]| String::from_utf8_lossy(bytes).contains(PROGRAM);
-    let (mut too_long, mut named) = (false, false);
+    let (mut was_cut, mut held_command) = (false, false);
     bytes.clear();
     loop {
         let buffer = reader.fill_buf()?;
@@ -78,12 +85,14 @@ fn next_piece(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<Piec
         let (end, done) = (buffer.get(length).copied(), length < buffer.len() || buffer.is_empty());
         bytes.extend_from_slice(&buffer[..length]);
         reader.consume(length + usize::from(end.is_some()));
-        if bytes.len() > LONGEST || (too_long && done) {
-            (too_long, named) = (true, named || names_program(bytes));
-            bytes.drain(..if done { bytes.len() } else { bytes.len() - PROGRAM.len() });
+        if bytes.len() > LONGEST || (was_cut && done) {
+            let text = String::from_utf8_lossy(bytes);
+            held_command = held_command || has_command(&text) || hidden_command(&text).is_some();
+            was_cut = true;
+            bytes.drain(..if done { bytes.len() } else { bytes.len() - OVERLAP });
         }
         if done {
-            return Ok(Piece { end, was_cut: too_long, names_program: named });
+            return Ok(Piece { end, was_cut, held_command });
         }
     }
 }
@@ -98,18 +107,13 @@ fn clean(text: &str) -> String {
     if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return text.to_owned();
     }
+    // Bytes that do not decode are harmless at the ends of a line, where a writer was cut off.
+    let text = text.trim_matches(char::REPLACEMENT_CHARACTER);
     let (mut cleaned, mut chars) = (String::with_capacity(text.len()), text.chars().peekable());
     while let Some(next) = chars.next() {
         match next {
             '\x1b' if chars.next_if_eq(&'[').is_some() => drop(chars.find(|c| ('@'..='~').contains(c))),
-            '\0' | '\x1a' | '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' => {}
-            // A stray byte between words is nothing. Inside one, it stays and makes the word an error.
-            char::REPLACEMENT_CHARACTER => {
-                while chars.next_if_eq(&next).is_some() {}
-                if cleaned.ends_with(|c: char| !c.is_whitespace()) {
-                    cleaned.push(if chars.peek().is_none_or(|&c| c.is_whitespace() || c == '-') { ' ' } else { next });
-                }
-            }
+            '\x1a' | '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' => {}
             '\u{2010}'..='\u{2013}' | '\u{2212}' => cleaned.push('-'),
             '\u{2014}' => cleaned.push_str("--"),
             '\u{2018}' | '\u{2019}' => cleaned.push('\''),

@@ -1,116 +1,121 @@
-//! Finding the commands in one line, whatever stands around them.
+//! Splitting one command into its words, and finding where it ends.
 
-use crate::bases::is_miopen_base;
+use super::counts::is_count;
+use crate::bases;
+use crate::driver::takes_value;
 
-pub const PROGRAM: &str = "MIOpenDriver";
+pub const QUOTES: [char; 2] = ['\'', '"'];
 
-/// A command as one line has it.
-pub struct Found {
-    pub count: u64,
-    /// Whether MIOpen's logger wrote it, rather than a person or a script.
-    pub logged: bool,
-    /// The base and its flags.
+/// A command's words, the base first.
+pub struct Words<'a> {
     pub words: Vec<String>,
+    /// The text that follows them.
+    pub rest: &'a str,
     pub notices: Vec<String>,
 }
 
-pub fn commands(line: &str) -> Vec<Found> {
-    let mut pieces = line.split(PROGRAM);
-    let mut before = pieces.next().unwrap_or("");
-    let (count, doubt) = if before.len() < line.len() { leading_count(before) } else { (1, None) };
-    let mut found = Vec::new();
-    for piece in pieces {
-        let logged = std::mem::replace(&mut before, piece).contains("Command [");
-        // Processes that share a log sometimes write into each other's lines.
-        let own =
-            ["MIOpen(", "MIOpen:"].iter().filter_map(|next| piece.find(next)).min().map_or(piece, |end| &piece[..end]);
-        let rest = own.strip_prefix(".exe").unwrap_or(own);
-        let mut notices = Vec::from_iter(doubt.map(str::to_owned));
-        let words = match rest.strip_prefix(['\'', '"']).map(str::trim_start).and_then(|rest| rest.strip_prefix(',')) {
-            Some(items) => list_items(items),
-            None => shell_words(rest.trim_start_matches([':', '\'', '"']), &mut notices),
-        };
-        // "MIOpenDriver from the build folder" is prose, but a mistyped base with flags after it is a bad command.
-        let has_flags = |flags: &[String]| flags.iter().any(|word| word.starts_with('-'));
-        let is_command = match &words[..] {
-            [base, flags @ ..] if is_miopen_base(base) => flags.is_empty() || has_flags(flags),
-            [base, flag, _, ..] => !base.starts_with('-') && flag.len() > 1 && flag.starts_with('-'),
-            _ => false,
-        };
-        if is_command
-            && (words.len() > 1 || !logged)
-            && rest.starts_with(|c: char| c.is_whitespace() || ":'\"".contains(c))
-        {
-            found.push(Found { count, logged, words, notices });
-        }
-    }
-    found
+/// The remaining items, if `text` follows a word in a Python or JSON list.
+pub fn list_continuation(text: &str) -> Option<&str> {
+    text.strip_prefix(QUOTES)?.trim_start().strip_prefix(',')
 }
 
-/// The count in front of a line. MIOpen can put a thread id in the same place, but never indents it as `uniq -c` does.
-fn leading_count(before: &str) -> (u64, Option<&'static str>) {
-    let Some((number, rest)) = before.trim_start().split_once(char::is_whitespace) else { return (1, None) };
-    let Some(count) = number.parse().ok().filter(|_| !number.starts_with('+')) else { return (1, None) };
-    let only_a_path_follows = !rest.trim_start().contains(char::is_whitespace);
-    let padded_by_uniq = before.starts_with(' ') && [4, 7].contains(&(before.len() - rest.len() - 1));
-    match only_a_path_follows || padded_by_uniq {
-        true => (count, None),
-        false => {
-            (1, Some("a number in front of a log prefix is taken for a thread id, unless it is padded as by `uniq -c`"))
-        }
-    }
-}
-
-/// The rest of a Python or JSON list of arguments.
-fn list_items(text: &str) -> Vec<String> {
-    let (mut items, mut rest) = (Vec::new(), text.trim_start());
+/// The items up to the end of a Python or JSON list.
+pub fn list_items(text: &str) -> Words<'_> {
+    let (mut words, mut rest) = (Vec::new(), text.trim_start());
     while !rest.is_empty() && !rest.starts_with([']', ')']) {
-        let (item, after) = match rest.chars().next().filter(|quote| ['\'', '"'].contains(quote)) {
+        let (item, after) = match rest.chars().next().filter(|quote| QUOTES.contains(quote)) {
             Some(quote) => rest[1..].split_once(quote).unwrap_or((&rest[1..], "")),
             None => rest.split_at(rest.find([',', ']', ')']).unwrap_or(rest.len())),
         };
-        items.push(item.trim().to_owned());
+        words.push(item.trim().to_owned());
         rest = after.trim_start_matches(|c: char| c == ',' || c.is_whitespace());
     }
-    items
+    Words { words, rest, notices: Vec::new() }
 }
 
-/// The words up to whatever ends a command: an operator, a redirection, a comment, or the quote that closes it.
-fn shell_words(text: &str, notices: &mut Vec<String>) -> Vec<String> {
-    let (mut words, mut rest) = (Vec::<String>::new(), text.trim_start());
-    while !rest.is_empty() {
-        let is_value = words.last().is_some_and(|last| last.starts_with('-') && last.parse::<f64>().is_err());
-        if rest.starts_with(['#', '&', '<']) || rest.trim_start_matches(['1', '2']).starts_with('>') {
+/// The words up to whatever ends a command: an operator, a redirection, a comment, the quote that closes it, the next
+/// column of a table, or a count.
+pub fn shell_words(text: &str) -> Words<'_> {
+    let (mut words, mut notices) = (Vec::<String>::new(), Vec::new());
+    let (mut rest, mut is_value, mut has_stray_word) = (text, false, false);
+    loop {
+        let next = rest.trim_start();
+        let is_redirection = next.trim_start_matches(['1', '2']).starts_with('>');
+        if next.is_empty() || next.starts_with(['#', '&', '<']) || is_redirection {
             break;
         }
-        let quoted = rest
-            .chars()
-            .next()
-            .filter(|quote| ['\'', '"'].contains(quote))
-            .and_then(|quote| rest[1..].split_once(quote));
-        if let Some((word, after)) = quoted.filter(|(word, _)| is_value || word.starts_with('-') || words.is_empty()) {
+        let expects_flag = !is_value && !words.is_empty();
+        let is_next_column = rest[..rest.len() - next.len()].contains('\t');
+        if expects_flag && !next.starts_with(['-', '$']) {
+            // After a stray word, a number is more likely the value of a flag that lost its dash.
+            if is_next_column || !has_stray_word && is_count(next) {
+                break;
+            }
+            has_stray_word = true;
+        }
+
+        let quoted = next.chars().next().filter(|c| QUOTES.contains(c)).and_then(|quote| next[1..].split_once(quote));
+        if let Some((word, after)) = quoted.filter(|(word, _)| !expects_flag || word.starts_with('-')) {
+            is_value = !is_value && takes_value(word, after);
             words.push(word.to_owned());
-            rest = after.trim_start();
+            rest = after;
             continue;
         }
-        let (word, after) =
-            rest.split_at(rest.find(|c: char| c.is_whitespace() || ";|>`'\"".contains(c)).unwrap_or(rest.len()));
-        match word.strip_prefix("-\\") {
-            Some(escaped) => words.push(format!("-{escaped}")),
-            None if word.starts_with('$') && !is_value && !words.is_empty() => {
-                notices.push(format!("the shell variable {word} is taken to be empty"))
-            }
-            // Before a closing quote, a backslash is its escape or that of a newline in a JSON string.
-            None if after.starts_with('"') => {
-                words.push(word.trim_end_matches("\\n").trim_end_matches('\\').to_owned())
-            }
-            None => words.push(word.to_owned()),
+
+        let mut length = word_length(next);
+        if is_value {
+            length = value_length(&words, &next[..length]);
         }
-        words.pop_if(|word| word.is_empty());
+        let (word, after) = next.split_at(length);
+        rest = after;
+        if word.starts_with('$') && expects_flag {
+            notices.push(format!("the shell variable {word} is taken to be empty"));
+        } else if !word.is_empty() {
+            let word = unescaped(word, after);
+            is_value = !is_value && takes_value(&word, after);
+            words.extend(Some(word).filter(|word| !word.is_empty()));
+        }
         if !after.starts_with(char::is_whitespace) {
             break;
         }
-        rest = after.trim_start();
     }
-    words
+    Words { words, rest, notices }
+}
+
+/// The length of the unquoted word that starts `text`.
+fn word_length(text: &str) -> usize {
+    // Some of MIOpen's solvers have names such as `ConvBinWinogradRxS<2-3>`, whose `>` redirects nothing.
+    let mut is_in_brackets = false;
+    let is_end = |&(at, c): &(usize, char)| {
+        let ends_markup = text[at..].starts_with("**") || text[at..].starts_with("</");
+        is_in_brackets |= c == '<';
+        ends_markup || c.is_whitespace() || ";|`'\"".contains(c) || c == '>' && !is_in_brackets
+    };
+    text.char_indices().find(is_end).map_or(text.len(), |(at, _)| at)
+}
+
+fn unescaped(word: &str, after: &str) -> String {
+    match word.strip_prefix("-\\") {
+        Some(letter) => format!("-{letter}"),
+        // Before a closing quote, a backslash is its escape or that of a newline in a JSON string.
+        None if after.starts_with('"') => word.trim_end_matches("\\n").trim_end_matches('\\').to_owned(),
+        // Markdown escapes underscores.
+        None if word.starts_with("--") => word.replace("\\_", "_"),
+        None => word.to_owned(),
+    }
+}
+
+/// How much of `word` is the value of the flag that ends `words`. In `-F 1,12` the comma starts the next column of a CSV
+/// file, but in `-R 0,2` it joins a list, and only the flag tells the two apart.
+fn value_length(words: &[String], word: &str) -> usize {
+    let Some(comma) = word.find(',') else { return word.strip_suffix(':').unwrap_or(word).len() };
+    let flag = bases::find(&words[0]).ok().and_then(|(base, _)| base.flag(&words[words.len() - 1]));
+    // The logger writes some lists in braces, with a space after each comma.
+    if word.starts_with('{') || flag.is_none() {
+        word.len()
+    } else if flag.is_some_and(|flag| flag.takes_list()) {
+        word.trim_end_matches(',').len()
+    } else {
+        comma
+    }
 }

@@ -1,17 +1,19 @@
 //! `replay --report`: one web page with no scripts and no links, which opens anywhere.
 
+mod destination;
 mod roofline;
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 
 use oxidnn_core::device::Device;
-use oxidnn_core::store::write_whole;
 use serde::Deserialize;
 
+pub use self::destination::Ending;
 use crate::summary::Row;
-use crate::{Failure, Result};
+use crate::{Failure, Result, text};
 
 /// What we use of a row of `bench/peer.py`.
 #[derive(Deserialize)]
@@ -39,14 +41,11 @@ fn file_name(path: &str) -> String {
 
 impl<'a> Report<'a> {
     /// Finds out now, rather than after the run, whether the files will do.
-    pub fn new(path: &'a Path, peer_rows: Option<&Path>) -> Result<Self> {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        if path.is_file() || !path.exists() {
-            tempfile::tempfile_in(folder).map_err(Failure::writing(path))?;
-        }
+    pub fn new(path: &'a Path, logs: &[PathBuf], peer_rows: Option<&Path>) -> Result<Self> {
+        destination::check(path, logs.iter().map(PathBuf::as_path).chain(peer_rows))?;
         let mut peer = HashMap::new();
         if let Some(rows) = peer_rows {
-            let file = std::io::BufReader::new(std::fs::File::open(rows).map_err(Failure::reading(rows))?);
+            let file = io::BufReader::new(text::decoded(std::fs::File::open(rows).map_err(Failure::reading(rows))?));
             for row in serde_json::Deserializer::from_reader(file).into_iter() {
                 let PeerRow { file, line, device, time_us } = row.map_err(|why| Failure::reading(rows)(why.into()))?;
                 *peer.entry((device, file_name(&file), line)).or_default() += time_us.unwrap_or(f64::NAN);
@@ -55,22 +54,24 @@ impl<'a> Report<'a> {
         Ok(Self { path, peer })
     }
 
-    pub fn write(&self, device: &Device, files: &[Vec<Row>]) -> Result<()> {
-        let sections: String = files.iter().filter(|rows| !rows.is_empty()).map(|rows| self.section(rows)).collect();
-        let page = include_str!("page.html").replacen(
-            "{body}",
-            &format!("<p>{}</p>\n{sections}", escape(&device.to_string())),
-            1,
-        );
-        write_whole(self.path, page.as_bytes()).map_err(Failure::writing(self.path))
+    pub fn write(&self, device: &Device, files: &[Vec<Row>], ending: Ending) -> Result<()> {
+        let mut body = format!("<p>{}</p>\n", escape(&device.to_string()));
+        if ending == Ending::Interrupted {
+            body +=
+                "<p class=\"failure\">The run was interrupted. The totals cover only the passes that finished.</p>\n";
+        }
+        body.extend(files.iter().filter(|rows| !rows.is_empty()).map(|rows| self.section(rows)));
+        let ending = if files.iter().flatten().any(Row::passed) { ending } else { Ending::NothingPassed };
+        let page = include_str!("page.html").replacen("{ending}", &ending.meta_tag(), 1).replacen("{body}", &body, 1);
+        destination::write(self.path, &page, ending)
     }
 
-    /// The peer's time for a line's rows, with its count.
-    fn peer_us(&self, line: &[Row]) -> Option<f64> {
-        let Row { device, file, line, count, .. } = line[0];
+    /// The peer's time for a line's rows, with its count. It covers every pass, so an interrupted line has none.
+    fn peer_us(&self, rows: &[Row]) -> Option<f64> {
+        let Row { device, file, line, count, passes, .. } = rows[0];
         self.peer
             .get(&(device.into(), file_name(file), line))
-            .filter(|time| time.is_finite())
+            .filter(|time| time.is_finite() && rows.len() >= passes)
             .map(|time| time * count as f64)
     }
 

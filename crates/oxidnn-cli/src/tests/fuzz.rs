@@ -130,6 +130,13 @@ fn no_log_makes_the_reader_panic() {
         " -k ",
         " -g 2 -m trans ",
         "$X",
+        "oxidnn ",
+        "\nconv -n 1,",
+        "\ncount,command\n",
+        "\t",
+        " | ",
+        " 1,200x",
+        "\u{d7}",
     ];
     let logged = sound_lines().into_iter().map(|line| format!("MIOpen(HIP): Command [X] ./bin/{line}"));
     let messy = include_str!("../../tests/logs/messy.log").lines().cycle().take(700).map(str::to_owned);
@@ -141,7 +148,7 @@ fn no_log_makes_the_reader_panic() {
     };
     fuzz(2000, make, |bytes| {
         let last_line = 1 + bytes.iter().filter(|byte| b"\r\n".contains(byte)).count();
-        for entry in log::read(&bytes[..]).unwrap() {
+        for entry in log::read(&bytes[..]).unwrap().entries {
             assert!((1..=last_line).contains(&entry.line));
             entry.words.iter().for_each(|words| drop(bases::parse(words, Switches::default())));
         }
@@ -161,7 +168,7 @@ fn an_export_is_imported_whole_or_not_at_all() {
     fuzz(1000, make, |text| {
         let folder = tempfile::tempdir().unwrap();
         let (database, copy) = (Database::at(folder.path()), Database::at(&folder.path().join("copy")));
-        let (imported, (entries, damaged)) = (database.import(text).unwrap_or(0), database.entries());
+        let (imported, (entries, damaged)) = (database.import(text).unwrap_or(0), database.entries().unwrap());
         assert_eq!((entries.len(), damaged), (imported, 0));
         assert_eq!(copy.import(&Database::export(&entries)), Ok(imported));
     });

@@ -31,8 +31,10 @@ fn a_logged_line_gives_the_same_problem_again() {
     for &(_, generator) in OPS {
         for case in Selftest::draw(generator, 7, 300).unwrap().cases() {
             let (command, job) = (case.command(), parse(&case.command()));
-            let step = job.steps.iter().find(|step| step.case.command() == command);
-            let again = &step.unwrap_or_else(|| panic!("{command}\nbecame\n{}", job.command)).case;
+            // A further step would make a replay count some pass more often than it ran.
+            let [step] = &job.steps[..] else { panic!("{command}\nhas {} steps", job.steps.len()) };
+            let again = &step.case;
+            assert_eq!(again.command(), command);
             assert_eq!((again.scalars, again.problem.work()), (case.scalars, case.problem.work()), "{command}");
             assert_eq!(parse(&job.command).command, job.command);
         }

@@ -1,5 +1,7 @@
 //! The command as users run it: its output, its status, its files, and the logs that it reads.
 
+mod files;
+mod releases;
 mod run;
 mod stored;
 #[cfg(target_os = "linux")]
@@ -111,9 +113,8 @@ fn input_files_and_dumps() {
 fn a_messy_log_lists_the_same_in_every_encoding() {
     let mut expected: Vec<_> = include_str!("../logs/messy.expected.txt").lines().collect();
     expected.dedup();
-    let count = |line: &str| {
-        [("-c 3 -H 32", 2), ("-W 64", 128), ("-m trans", 7)].iter().find(|it| line.contains(it.0)).map_or(1, |it| it.1)
-    };
+    let count =
+        |line: &str| [("-W 64", 128), ("-m trans", 7)].iter().find(|it| line.contains(it.0)).map_or(1, |it| it.1);
     let expected: String = expected.iter().map(|line| format!("{} {line}\n", count(line))).collect();
 
     let (crlf, marked) = (MESSY.replace('\n', "\r\n"), format!("\u{feff}{MESSY}"));
@@ -122,12 +123,11 @@ fn a_messy_log_lists_the_same_in_every_encoding() {
         MESSY.lines().flat_map(|line| [b"\xff\xc3", line.as_bytes(), b"\n"].concat()).skip(2).collect();
     let logs = [
         MESSY.into(),
-        crlf.clone().into(),
+        crlf.into(),
         MESSY.replace('\n', "\r").into(),
         marked.clone().into(),
         utf16(&marked, u16::to_le_bytes),
         utf16(&marked, u16::to_be_bytes),
-        utf16(&crlf, u16::to_le_bytes),
         stray,
     ];
     for (index, log) in logs.into_iter().enumerate() {
@@ -136,6 +136,10 @@ fn a_messy_log_lists_the_same_in_every_encoding() {
         // Where carriage returns end the lines, those of a progress bar count too.
         let note = format!("log:{}: note: the shell variable", if index == 2 { 36 } else { 33 });
         assert!(outcome.err.contains(&note), "variant {index}: {}", outcome.err);
+    }
+    for (log, cause) in [(utf16(MESSY, u16::to_le_bytes), "byte-order mark"), (b"\x1f\x8b\x08".into(), "not decode")] {
+        let outcome = replay(log, "--list");
+        assert!(outcome.status == 1 && outcome.out.is_empty() && outcome.err.contains(cause), "{}", outcome.err);
     }
 }
 
@@ -204,6 +208,14 @@ fn our_own_log_replays() {
         ["forward", "backward_data", "backward_weights"]
     );
     assert!(rows.iter().all(|row| row["count"] == 1 && row["command"].as_str().unwrap().contains("--pad_end_h 2 --in_layout NHWC")));
+}
+
+#[test]
+fn our_own_log_counts_each_pass_of_a_pool_once() {
+    let logged = run_in(tempfile::tempdir().unwrap().path(), "pool -W 1x2x6x6", &[("OXIDNN_LOG_CMD", "1")]);
+    let rows = rows(&replay(logged.err.repeat(3), "--json"));
+    let counts = Vec::from_iter(rows.iter().map(|row| format!("{} {}", row["count"], row["pass"])));
+    assert_eq!(counts, ["3 \"forward\"", "3 \"backward\""]);
 }
 
 #[test]

@@ -39,6 +39,15 @@ fn the_export_loads_and_its_entries_are_looked_for_where_they_were() {
     assert_eq!(names(place.path().join("cache/tuning")), names(stored("cache-1/tuning")));
 }
 
+#[test]
+fn a_pool_that_saves_indices_keeps_its_key() {
+    let place = tempfile::tempdir().unwrap();
+    fs::write(place.path().join("log"), "pool -W 1x2x6x6 -F 1 --save_indices 1").unwrap();
+    assert_eq!(run_in(place.path(), "tune log", &[]).status, 0);
+    let listed = run_in(place.path(), "cache list", &[]).out;
+    assert!(listed.trim_end().ends_with("-F 0") && !listed.contains("save_indices"), "{listed}");
+}
+
 /// A problem's line is its key, so an entry would be lost if the problem came to be spelled in another way.
 #[test]
 fn problems_are_spelled_as_they_were() {

@@ -87,7 +87,7 @@ fn a_full_or_read_only_disk_loses_nothing_and_stops_only_what_must_write() {
         fs::write(place.path().join("old"), LAYER).unwrap();
         fs::write(place.path().join("new"), LAYER.replace("-n 2", "-n 3")).unwrap();
         let script = format!(
-            r#""$@" tune old; echo kept >disk/export; {fault}; echo ===
+            r#""$@" tune old; "$@" cache export disk/export; echo kept >>disk/export; {fault}; echo ===
             "$@" replay new --tune; echo "=== $?"; "$@" tune new; echo "=== $?"
             "$@" cache export disk/export; echo "=== $?"; "$@" cache; cat disk/export; ls -A disk disk/tuning"#
         );
@@ -96,15 +96,18 @@ fn a_full_or_read_only_disk_loses_nothing_and_stops_only_what_must_write() {
         assert!(replayed.contains("1 verified") && tuned.starts_with(" 0"), "{output}");
         assert!(tuned.contains(cause) && exported.starts_with(" 1"), "{output}");
         assert!(exported.contains(cause) && left.starts_with(" 1"), "{output}");
-        assert!(left.contains("1 tuned problems\nkept\n") && !left.contains(".tmp"), "{output}");
+        assert!(
+            left.contains("1 tuned problems\n{") && left.contains("}\nkept\n") && !left.contains(".tmp"),
+            "{output}"
+        );
     }
 }
 
 #[test]
 fn tuning_fails_if_the_disk_fills_meanwhile() {
     let place = tempfile::tempdir().unwrap();
-    fs::write(place.path().join("log"), LAYER).unwrap();
-    // One page is left, which the check at the start takes.
+    fs::write(place.path().join("log"), format!("{LAYER}{}", LAYER.replace("-n 2", "-n 3"))).unwrap();
+    // One page is left, which the first entry takes.
     let script = r#"head -c $((65536 - $(getconf PAGESIZE))) /dev/zero >disk/ballast; "$@" tune log; echo "status $?""#;
     let Some(output) = on_a_small_disk(place.path(), script) else { return };
     assert!(
@@ -117,10 +120,12 @@ fn tuning_fails_if_the_disk_fills_meanwhile() {
 fn an_export_goes_through_a_link_or_a_pipe() {
     let place = tempfile::tempdir().unwrap();
     let [file, link, pipe] = ["file", "link", "pipe"].map(|name| place.path().join(name));
-    fs::write(&file, "old").unwrap();
+    fs::write(&file, export(0, 2)).unwrap();
+    fs::write(place.path().join("one"), export(0, 1)).unwrap();
+    assert_eq!(run_in(place.path(), "cache import one", &[]).status, 0);
     symlink(&file, &link).unwrap();
     assert_eq!(run_in(place.path(), "cache export link", &[]).status, 0);
-    assert!(link.is_symlink() && fs::read_to_string(&file).unwrap().contains("oxidnn tuning"));
+    assert!(link.is_symlink() && fs::read_to_string(&file).unwrap().lines().count() == 2);
 
     assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
     let reader = thread::spawn(|| fs::read_to_string(pipe).unwrap());

@@ -3,6 +3,7 @@
 //! An entry is one JSON object in a file of the [store](crate::store), named after its key. An export is JSON lines: a
 //! header, then the entries.
 
+use std::io;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -11,8 +12,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::{Candidate, Problem};
 use crate::device::{Device, Target};
+use crate::staged_file::StagedFile;
 use crate::store::Store;
-use crate::{Result, invalid, require, unavailable};
+use crate::{Error, Result, invalid, require, unavailable};
 
 /// The first line of an export.
 #[derive(Serialize, Deserialize)]
@@ -20,6 +22,12 @@ struct Header {
     format: String,
     version: u32,
     entries: usize,
+}
+
+impl Header {
+    fn parse(line: &str) -> Option<Self> {
+        serde_json::from_str::<Self>(line).ok().filter(|header| header.format == FORMAT)
+    }
 }
 
 const FORMAT: &str = "oxidnn tuning";
@@ -59,7 +67,7 @@ impl Key {
             Target::Cpu(cpu) => format!("{}, {} x{}", *CPU_MODEL, cpu.isa.name(), cpu.threads),
             Target::Gpu(gpu) => format!("{}, sm_{} x{}", gpu.model, gpu.arch, gpu.sms),
         };
-        Self { device, problem: problem.command(&problem.scalars()), workspace_limit }
+        Self { device, problem: problem.tuning_key(), workspace_limit }
     }
 
     fn file_name(&self) -> String {
@@ -117,16 +125,21 @@ impl Database {
 
     /// Fails if entries cannot be stored, for callers whose whole purpose that is.
     pub fn check_writable(&self) -> Result<()> {
-        self.0.write(".writable", &[]).map_err(|error| unavailable("the tuning database", error))
+        self.0.stage("probe", &[]).map(drop).map_err(store_error)
     }
 
-    /// Every sound entry, and the number of damaged ones.
-    pub fn entries(&self) -> (Vec<Entry>, usize) {
-        let names = self.0.names();
+    /// Every sound entry, and the number of damaged or unreadable ones.
+    pub fn entries(&self) -> Result<(Vec<Entry>, usize)> {
+        let names = self.0.names().map_err(store_error)?;
         let mut entries: Vec<_> = names.iter().filter_map(|name| self.read(name)).collect();
         entries.sort_by(|a, b| (&a.key.device, &a.key.problem).cmp(&(&b.key.device, &b.key.problem)));
         let damaged = names.len() - entries.len();
-        (entries, damaged)
+        Ok((entries, damaged))
+    }
+
+    /// Whether a text starts as an export does, of any version.
+    pub fn is_export(text: &str) -> bool {
+        text.lines().find(|line| !line.trim().is_empty()).and_then(Header::parse).is_some()
     }
 
     /// Entries as the text of one file.
@@ -136,14 +149,10 @@ impl Database {
     }
 
     /// Adds the entries of an export, replacing those with the same key, and returns their number. Nothing is written
-    /// unless the whole text is sound.
+    /// unless the whole text is sound and the disk has room for all of it.
     pub fn import(&self, text: &str) -> Result<usize> {
-        let mut lines =
-            (1..).zip(text.trim_start_matches('\u{feff}').lines()).filter(|(_, line)| !line.trim().is_empty());
-        let header = lines
-            .next()
-            .and_then(|(_, line)| serde_json::from_str::<Header>(line).ok())
-            .filter(|it| it.format == FORMAT);
+        let mut lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
+        let header = lines.next().and_then(|(_, line)| Header::parse(line));
         let header =
             header.ok_or_else(|| invalid("the first line", "the header of a tuning export", "something else"))?;
         require(header.version == VERSION, "the export's version", VERSION, header.version)?;
@@ -157,11 +166,13 @@ impl Database {
             format_args!("the header's {}", header.entries),
             entries.len(),
         )?;
-        for entry in &entries {
-            self.0
-                .write(&entry.key.file_name(), entry.json().as_bytes())
-                .map_err(|error| unavailable("the tuning database", error))?;
-        }
+        let stage = |entry: &Entry| self.0.stage(&entry.key.file_name(), entry.json().as_bytes());
+        let staged = entries.iter().map(stage).collect::<io::Result<Vec<_>>>().map_err(store_error)?;
+        staged.into_iter().try_for_each(StagedFile::commit).map_err(store_error)?;
         Ok(entries.len())
     }
+}
+
+fn store_error(error: io::Error) -> Error {
+    unavailable("the tuning database", error)
 }

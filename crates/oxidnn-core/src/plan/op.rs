@@ -126,6 +126,11 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
         None
     }
 
+    /// What names this problem in the tuning database. Users store it, so it never changes.
+    fn tuning_key(&self) -> String {
+        self.command(&self.scalars())
+    }
+
     /// The definition of "correct", in f64. It may prepare whatever its outputs share.
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a>;
 

@@ -188,8 +188,15 @@ impl Problem for PoolProblem {
         Work { flops: self.pooling.y.len() as f64 * self.pooling.taps() as f64, bytes: bytes as f64 }
     }
 
-    /// As in MIOpen, only `-F 0` makes the forward pass write indices.
     fn command(&self, _: &Scalars) -> String {
+        let saves_indices = !self.backward && self.pooling.indices.is_some();
+        let mut line = self.pooling.line();
+        line.unless_default("--save_indices", u8::from(saves_indices), 0);
+        line.flag("-F", 1 + u8::from(self.backward)).finish()
+    }
+
+    /// In MIOpen's flags, where only `-F 0` makes the forward pass write indices.
+    fn tuning_key(&self) -> String {
         let passes = if self.backward { 2 } else { u8::from(self.pooling.indices.is_none()) };
         self.pooling.line().flag("-F", passes).finish()
     }
