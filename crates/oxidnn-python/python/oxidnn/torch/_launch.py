@@ -75,7 +75,8 @@ class Kernel:
         self.recipes: dict[Hashable, _Recipe] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        traits, addresses = [arguments[self.tensors :], switches(arguments[0])], []
+        traits: list[Hashable] = [arguments[self.tensors :], switches(arguments[0])]
+        addresses = []
         for tensor in arguments[: self.tensors]:
             address = 0 if tensor is None else tensor.data_ptr()
             addresses.append(address)
