@@ -27,7 +27,7 @@ pub enum Error {
         /// Each solver's name and why it declined.
         reasons: Vec<String>,
     },
-    /// The device has too little free memory.
+    /// The device has too little free memory. A run that fails so may have written part of its outputs.
     #[error("out of memory on {device}: {bytes} bytes are needed, {available} are free")]
     #[non_exhaustive]
     OutOfMemory {

@@ -6,6 +6,7 @@ pub mod cpu;
 pub mod device;
 mod error;
 pub mod gpu;
+pub mod memory;
 mod named;
 pub mod plan;
 pub mod staged_file;

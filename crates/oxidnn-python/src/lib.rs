@@ -60,6 +60,9 @@ mod _native {
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const PLAN_CACHE_BYTES: usize = oxidnn::front_end::PLAN_CACHE_BYTES;
+
     /// Runs the `oxidnn` command, and returns its exit status.
     #[pyfunction]
     fn command(py: Python, arguments: Vec<OsString>) -> u8 {

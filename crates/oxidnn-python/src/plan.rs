@@ -95,6 +95,12 @@ impl Plan {
         self.plan.workspace_bytes()
     }
 
+    /// A bound on the host memory that the plan holds.
+    #[getter]
+    fn host_bytes(&self) -> usize {
+        oxidnn::front_end::HostBytes::host_bytes(&self.plan)
+    }
+
     /// Queues a run. It neither allocates on the device nor waits for it.
     ///
     /// The caller vouches for the memory: an address for each tensor of the request, in order and as described, and a

@@ -151,6 +151,6 @@ pub fn dropout<'a>(x: impl Into<View<'a>>, rate: f64, seed: u64, offset: u64) ->
 /// There must be at least 256, and only whole groups of 256 are used.
 pub fn xorwow_states(device: &Device, seed: u64, count: usize) -> Result<Tensor> {
     let desc = xorwow::states_desc(count)?;
-    oxidnn_core::device::Device::ensure_host_room(desc.bytes())?;
-    Tensor::from_memory(device, &desc, Vec::from_iter(xorwow::states(seed).take(count)).as_flattened())
+    let states = oxidnn_core::memory::collect(xorwow::states(seed).take(count))?;
+    Tensor::from_memory(device, &desc, states.as_flattened())
 }

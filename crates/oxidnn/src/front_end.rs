@@ -8,8 +8,9 @@ pub use oxidnn_core::cpu::pages::prefer_large_pages;
 use oxidnn_core::device::{self as core, Address};
 pub use oxidnn_core::gpu::Memory;
 use oxidnn_core::gpu::cuda::Cuda;
-pub use oxidnn_core::plan::Family;
+pub use oxidnn_core::memory;
 use oxidnn_core::plan::{Call, Op, Operand};
+pub use oxidnn_core::plan::{Family, PLAN_CACHE_BYTES};
 use oxidnn_core::require;
 use oxidnn_ops::conv::ConvProblem;
 
@@ -63,6 +64,19 @@ impl<T: Default> StreamSlots<T> {
     /// Marks the end of the work that uses what was acquired last.
     pub fn release(&mut self, stream: &Stream) -> Result<()> {
         self.0.release(&stream.0)
+    }
+}
+
+/// What counts against [`PLAN_CACHE_BYTES`] in a cache.
+pub trait HostBytes {
+    /// A bound on the host memory that it holds.
+    fn host_bytes(&self) -> usize;
+}
+
+#[doc(hidden)]
+impl HostBytes for Plan {
+    fn host_bytes(&self) -> usize {
+        self.core.host_bytes()
     }
 }
 

@@ -105,28 +105,59 @@ impl fmt::Debug for Operation {
     }
 }
 
-/// Recent plans and older ones. When the recent fill up they become the older, so memory stays bounded and a plan in
-/// use is never lost.
+/// Recent plans and older ones. When the recent fill their half of the bytes they become the older, so memory stays
+/// bounded and a plan in use is never lost.
 #[derive(Default)]
-pub(crate) struct PlanCache(Mutex<[HashMap<Key, Arc<core::Plan>>; 2]>);
+pub(crate) struct PlanCache(Mutex<[Generation; 2]>);
+
+#[derive(Default)]
+struct Generation {
+    plans: HashMap<Key, Arc<core::Plan>>,
+    /// Of all plans that were put in.
+    bytes: usize,
+}
 
 impl PlanCache {
-    const GENERATION: usize = 1024;
+    const GENERATION_BYTES: usize = core::PLAN_CACHE_BYTES / 2;
 
     fn get(&self, device: &Device, key: &Key) -> Result<Arc<core::Plan>> {
         let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(plan) = lock()[0].get(key) {
+        if let Some(plan) = lock()[0].plans.get(key) {
             return Ok(plan.clone());
         }
-        let older = lock()[1].remove(key);
+        let older = lock()[1].plans.remove(key);
         // Planned without the lock, since it may compile.
         let plan = older
             .map_or_else(|| core::Plan::new(&key.problem, device.core(), &Default::default()).map(Arc::new), Ok)?;
-        let [recent, older] = &mut *lock();
-        if recent.len() == Self::GENERATION {
-            *older = std::mem::take(recent);
+        let bytes = plan.host_bytes();
+        if bytes <= Self::GENERATION_BYTES {
+            let [recent, older] = &mut *lock();
+            if recent.bytes + bytes > Self::GENERATION_BYTES {
+                *older = std::mem::take(recent);
+            }
+            recent.bytes += bytes;
+            recent.plans.insert(key.clone(), plan.clone());
         }
-        recent.insert(key.clone(), plan.clone());
         Ok(plan)
     }
+}
+
+#[test]
+fn the_cache_is_bounded_in_bytes_and_keeps_what_is_in_use() -> Result<()> {
+    use crate::{DType, Pool, PoolMode, PoolOptions};
+
+    let (device, cache) = (Device::open("cpu", &Default::default())?, PlanCache::default());
+    let get = |length| {
+        let x = TensorDesc::new(DType::F32, &[1, 1, length])?;
+        cache.get(&device, &Pool::new(&x, &PoolOptions::new(PoolMode::Max, 3))?.forward()?.key)
+    };
+    let in_use = get(3)?;
+    for length in 4..core::PLAN_CACHE_BYTES / in_use.host_bytes() + 100 {
+        get(length)?;
+        assert!(Arc::ptr_eq(&get(3)?, &in_use));
+    }
+    let generations = cache.0.lock().unwrap();
+    let held: usize = generations.iter().flat_map(|it| it.plans.values()).map(|plan| plan.host_bytes()).sum();
+    assert!((PlanCache::GENERATION_BYTES / 2..=core::PLAN_CACHE_BYTES).contains(&held), "{held}");
+    Ok(())
 }

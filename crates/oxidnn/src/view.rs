@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use oxidnn_core::device::{self as core, Address, Buffer};
+use oxidnn_core::device::{Address, Buffer};
 use oxidnn_core::plan::HostCopy;
 use oxidnn_core::require;
 use oxidnn_core::tensor::Walk;
@@ -99,11 +99,11 @@ impl<'a> View<'a> {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let Raw { device, desc, address, owner } = &self.0;
         require(T::DTYPE == desc.dtype(), "the type asked for", desc.dtype(), T::DTYPE)?;
-        core::Device::ensure_host_room(desc.bytes())?;
+        let mut elements = oxidnn_core::memory::with_capacity(desc.len())?;
         owner.iter().try_for_each(|buffer| buffer.before_read(&device.stream().0))?;
         // SAFETY: a view's span is initialised, and nothing writes it while the view is borrowed.
         let copy = unsafe { HostCopy::new(&device.stream().0, desc, *address)? };
-        let (mut elements, row_major) = (Vec::with_capacity(desc.len()), Vec::from_iter(0..desc.rank()));
+        let row_major = Vec::from_iter(0..desc.rank());
         Walk::in_order(desc, &row_major).for_each(0..desc.len(), |offset| {
             elements.push(bytemuck::pod_read_unaligned(&copy.bytes()[offset * size_of::<T>()..][..size_of::<T>()]));
         });

@@ -34,7 +34,7 @@ impl Transcripts {
         }
 
         let total = label_lengths.iter().map(|&length| length as usize).sum();
-        let mut labels: Vec<i32> = handle.download("labels", labels.data(), total)?;
+        let labels: Vec<i32> = handle.download("labels", labels.data(), total)?;
         let stray = labels.iter().find(|&&label| !usize::try_from(label).is_ok_and(|label| label < classes));
         stray.map_or(Ok(()), |label| Err(bad("a label", format_args!("one of the {classes} classes"), label)))?;
         let mut rest = &*labels;
@@ -46,7 +46,8 @@ impl Transcripts {
         }
 
         let longest = label_lengths.iter().fold(1, |longest, &length| longest.max(length as usize)).next_multiple_of(8);
-        labels.resize(samples * longest, 0);
+        let padded = labels.into_iter().chain(std::iter::repeat(0)).take(samples * longest);
+        let labels = oxidnn::front_end::memory::collect(padded)?;
         Ok(Self { labels, longest, label_lengths, input_lengths })
     }
 

@@ -128,7 +128,7 @@ impl Handle {
     /// `count` integers from the device, once the stream has written them, or at once from the host.
     pub fn download<T: Copy + From<u8>>(&self, name: &str, from: Data, count: usize) -> Result<Vec<T>> {
         require(count == 0 || !from.is_null(), name, "a pointer", "null")?;
-        let mut values = vec![T::from(0); count];
+        let mut values = front_end::memory::filled(T::from(0), count)?;
         let (to, bytes) = (values.as_mut_ptr().cast::<c_void>(), size_of_val(&*values));
         if self.gpu.is_some() && count > 0 && front_end::locate(&self.device, from.address()) != Some(Memory::Host) {
             let stream = &self.state().stream;

@@ -8,6 +8,7 @@ mod plan;
 mod scratch;
 mod staging;
 
+pub use cache::Cached;
 pub use call::{Call, Tensors};
 pub use handle::{Handle, Queue};
 pub use launch::Ready;

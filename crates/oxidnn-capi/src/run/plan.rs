@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use oxidnn::front_end::RunRaw;
+use oxidnn::front_end::{HostBytes, RunRaw};
 use oxidnn::{Args, Device, Fusion, FusionPlan, Operation, Plan, PlanOptions, Solution, TensorDesc};
 
-use super::Tensors;
+use super::{Cached, Tensors};
 use crate::failure::Result;
 use crate::shapes::Shapes;
 
@@ -97,6 +97,17 @@ pub struct Prepared {
     /// Whether the caller was told of this very solution, and so of its workspace.
     pub is_pinned: bool,
 }
+
+impl Cached for Prepared {
+    fn held_bytes(&self) -> usize {
+        match &self.runner {
+            Runner::Operation(pair) => pair.1.host_bytes(),
+            Runner::Chain(plan) => plan.host_bytes(),
+        }
+    }
+}
+
+impl Cached for Option<Choice> {}
 
 impl Prepared {
     pub fn new(device: &Device, task: Task, choice: &Choice, tensors: &Tensors) -> Result<Self> {

@@ -18,7 +18,7 @@ pub use convert::{Floats, transpose};
 pub use fetch::Fetch;
 pub use isa::{Isa, enter, multiply_add, prefetch};
 pub use pool::Pool;
-pub use scratch::with_scratch;
+pub use scratch::{try_with_scratch, with_scratch};
 
 /// What solvers know about a CPU.
 #[derive(Clone, Copy, Debug)]

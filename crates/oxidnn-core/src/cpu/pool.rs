@@ -13,6 +13,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError, TryLockError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use crate::{Result, memory};
+
 /// How long a worker waits for the next job before it parks.
 const SPIN: Duration = Duration::from_micros(200);
 
@@ -145,6 +147,48 @@ impl Pool {
         self.for_each(length.div_ceil(chunk), |index| task(index * chunk..length.min((index + 1) * chunk)));
     }
 
+    /// [`for_each`](Self::for_each) for tasks that can fail. After a failure, those that have not started are skipped.
+    pub fn try_for_each(&self, count: usize, task: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+        let failure = OnceLock::new();
+        self.for_each(count, |index| {
+            if failure.get().is_none()
+                && let Err(error) = task(index)
+            {
+                failure.get_or_init(|| error);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// [`for_each_range`](Self::for_each_range) for tasks that can fail.
+    pub fn try_for_each_range(
+        &self,
+        length: usize,
+        chunk: usize,
+        task: impl Fn(Range<usize>) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let chunk = chunk.max(1);
+        self.try_for_each(length.div_ceil(chunk), |index| task(index * chunk..length.min((index + 1) * chunk)))
+    }
+
+    /// [`map`](Self::map) for tasks that can fail, or whose number grows with the tensors.
+    pub fn try_map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+        let results = memory::collect((0..count).map(|_| OnceLock::new()))?;
+        self.try_for_each(count, |index| task(index).map(|result| drop(results[index].set(result))))?;
+        memory::collect(results.into_iter().filter_map(OnceLock::into_inner))
+    }
+
+    /// [`map_ranges`](Self::map_ranges), likewise.
+    pub fn try_map_ranges<T: Send + Sync>(
+        &self,
+        length: usize,
+        chunk: usize,
+        task: impl Fn(Range<usize>) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        let chunk = chunk.max(1);
+        self.try_map(length.div_ceil(chunk), |index| task(index * chunk..length.min((index + 1) * chunk)))
+    }
+
     /// The results of `task` for `0..count`, in order.
     pub fn map<T: Send + Sync>(&self, count: usize, task: impl Fn(usize) -> T + Sync) -> Vec<T> {
         let results: Vec<OnceLock<T>> = (0..count).map(|_| OnceLock::new()).collect();
@@ -196,6 +240,14 @@ mod tests {
                 });
             }
         });
+    }
+
+    #[test]
+    fn a_task_that_fails_fails_the_job() {
+        let pool = Pool::new(3);
+        let below = |limit| move |index| crate::require(index < limit, "the index", "small", "more").map(|()| index);
+        assert_eq!(pool.try_map(3, below(3)), Ok(vec![0, 1, 2]));
+        assert_eq!(pool.try_map(50, below(20)), Err(crate::invalid("the index", "small", "more")));
     }
 
     #[test]

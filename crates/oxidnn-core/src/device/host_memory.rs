@@ -9,7 +9,7 @@ use crate::cpu::pages::prefer_large_pages;
 const ALIGNMENT: usize = 64;
 
 /// What can be allocated before the system or the process's cgroup runs out.
-pub(super) fn available() -> usize {
+pub(crate) fn available() -> usize {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     // A cgroup's page cache is given back on demand, so only resident memory counts against its limit.

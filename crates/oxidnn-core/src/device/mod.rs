@@ -1,7 +1,7 @@
 //! Devices, their streams and their memory.
 
 mod buffer;
-mod host_memory;
+pub(crate) mod host_memory;
 mod slots;
 mod stream;
 mod stream_id;
@@ -20,6 +20,8 @@ use crate::{Error, Result, invalid, require};
 
 /// More threads than any machine has cores: a larger count is a mistake.
 const MAX_THREADS: usize = 4096;
+/// Asking how much memory is free takes too long for allocations of up to this many bytes.
+pub(crate) const ALWAYS_FITS: usize = 32 << 20;
 
 /// Which device to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -166,7 +168,6 @@ impl Device {
 
     /// Fails unless `bytes` more would fit now. Linux lets allocations succeed that it later kills a process for.
     pub fn ensure_room(&self, bytes: usize) -> Result<()> {
-        const ALWAYS_FITS: usize = 32 << 20;
         match bytes > ALWAYS_FITS && bytes > self.free_memory()? {
             true => Err(self.out_of_memory(bytes)),
             false => Ok(()),
@@ -175,7 +176,7 @@ impl Device {
 
     /// Fails unless `bytes` more would fit in host memory now.
     pub fn ensure_host_room(bytes: usize) -> Result<()> {
-        Self::new(DeviceName::Cpu, None, &DeviceOptions { threads: Some(1), ..Default::default() })?.ensure_room(bytes)
+        crate::memory::ensure_room(bytes)
     }
 
     /// The bytes that can still be allocated.

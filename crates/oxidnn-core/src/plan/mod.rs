@@ -17,7 +17,7 @@ mod tune;
 pub use call::{Call, Scalar, Scalars};
 pub use find::{Candidate, PlanOptions, Survey};
 pub use op::{Access, Leeway, Op, Operand, Problem, Work};
-pub use ready::{Packed, Plan};
+pub use ready::{PLAN_CACHE_BYTES, Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};
 pub use sample::{Case, Guarded, POISON, Sample};
 pub use solver::{Decline, Family, Packing, Solution, Solutions, Solver, boxed};

@@ -150,7 +150,13 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
         false
     }
 
-    /// The same on a GPU, for ops whose large problems would take the host too long.
+    /// The host memory that a plan holds for lists in the problem other than its operands, such as sequences' lengths.
+    /// Nothing else in a plan may grow with the problem.
+    fn list_bytes(&self) -> usize {
+        0
+    }
+
+    /// The reference on a GPU, for ops whose large problems would take the host too long.
     fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
         None
     }

@@ -15,6 +15,9 @@ static LOG_COMMANDS: LazyLock<bool> = LazyLock::new(|| {
     ["OXIDNN_LOG_CMD", "MIOPEN_ENABLE_LOGGING_CMD"].iter().any(|name| std::env::var(name).is_ok_and(is_on))
 });
 
+/// The most host memory that a cache of plans may hold, by [`Plan::host_bytes`].
+pub const PLAN_CACHE_BYTES: usize = 64 << 20;
+
 /// A problem, the solution chosen for it, and its loaded kernels. It is immutable, so threads may share it.
 #[derive(Clone)]
 pub struct Plan {
@@ -84,6 +87,18 @@ impl Plan {
     /// The scratch bytes that a run needs.
     pub fn workspace(&self) -> usize {
         self.workspace
+    }
+
+    /// A bound on the host memory that the plan itself holds. It does not depend on the sizes of the tensors.
+    pub fn host_bytes(&self) -> usize {
+        Self::host_bytes_for(&*self.problem)
+    }
+
+    /// The same for any plan of this problem.
+    pub fn host_bytes_for(problem: &dyn Problem) -> usize {
+        const FIXED_BYTES: usize = 8 << 10;
+        const OPERAND_BYTES: usize = 2 << 10;
+        FIXED_BYTES + problem.operands().len() * OPERAND_BYTES + problem.list_bytes()
     }
 
     /// The packed operand's name and form, if the problem has one.

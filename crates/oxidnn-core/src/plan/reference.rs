@@ -95,8 +95,7 @@ impl HostCopy {
         if !stream.device().is_gpu() {
             return Ok(Self { desc: *desc, data, _copy: Vec::new() });
         }
-        Device::ensure_host_room(desc.span_bytes())?;
-        let mut copy = vec![0u64; desc.span_bytes().div_ceil(8)];
+        let mut copy = crate::memory::zeroed::<u64>(desc.span_bytes().div_ceil(8))?;
         prefer_large_pages(copy.as_mut_ptr().cast(), desc.span_bytes());
         // SAFETY: the caller's promise.
         unsafe { stream.download(&mut bytemuck::cast_slice_mut(&mut copy)[..desc.span_bytes()], data)? };
@@ -157,17 +156,18 @@ impl Solution for Reference {
             let oracle = self.0.reference(&inputs);
             let evaluate = |Operand { name, desc, .. }: &Operand| {
                 let value = |index| oracle(name, &desc.coordinates(index)[..desc.rank()]).value;
-                call.pool().map_ranges(desc.len(), 256, |indices| indices.map(value).collect::<Vec<_>>())
+                call.pool().try_map_ranges(desc.len(), 256, |indices| crate::memory::collect(indices.map(value)))
             };
-            outputs().map(evaluate).collect()
+            outputs().map(evaluate).collect::<Result<_>>()?
         };
         for (Operand { name, desc, .. }, values) in outputs().zip(values) {
             let (data, size) = (call.tensor(name), desc.dtype().size());
             // Gaps may be another thread's, so only runs of elements are written.
+            const LONGEST_RUN: usize = 1 << 16;
             let (mut start, mut run) = (0, Vec::new());
             for (index, value) in values.into_iter().flatten().enumerate() {
                 let offset = desc.offset(&desc.coordinates(index)) * size;
-                if offset != start + run.len() {
+                if offset != start + run.len() || run.len() >= LONGEST_RUN {
                     // SAFETY: consecutive elements of an output.
                     unsafe { call.stream.upload(data.plus(start), &run)? };
                     (start, run) = (offset, Vec::new());

@@ -4,7 +4,7 @@ use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::tensor::Filler;
-use oxidnn_core::{Result, dispatch};
+use oxidnn_core::{Result, dispatch, memory};
 
 use super::{Geometry, GetItem};
 use crate::status::{self, Integers};
@@ -83,8 +83,10 @@ impl Solution for Slots {
 
         // SAFETY: the caller's promise.
         unsafe { problem.erase(&self.eraser, call)? };
-        let mut sources = Vec::from_iter((0..places.len()).map(look_up).filter_map(|(slot, from)| Some((slot?, from))));
-        sources.sort_by_key(|&(slot, _)| slot);
+        let mut sources =
+            memory::collect((0..places.len()).map(look_up).filter_map(|(slot, from)| Some((slot?, from))))?;
+        // A stable sort would allocate. Sorting by the offset in dy as well fixes the order of each sum.
+        sources.sort_unstable();
         call.pool().for_each_range(slots.len(), per_task, |task| {
             let mut rest = &sources[sources.partition_point(|&(slot, _)| slot < task.start)..];
             let [sums, totals, terms] = &mut [[0.0; PIECE]; 3];

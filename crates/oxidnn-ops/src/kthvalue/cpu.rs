@@ -1,6 +1,6 @@
 //! Each row becomes integers that sort as its elements do, among which the standard library selects.
 
-use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Floats, try_with_scratch};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 
@@ -38,8 +38,8 @@ impl Solution for Select {
         let (Self(problem, cpu), rows, (length, stride)) = (self, self.0.rows(), self.0.row());
         let [x, y] = ["x", "y"].map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
         let (indices, is_wide) = (call.tensor("indices"), problem.indices.dtype().size() == 8);
-        call.pool().for_each_range(rows.len(), 8192 / length, |task| {
-            with_scratch([length; 2], |[row, keys]| {
+        call.pool().try_for_each_range(rows.len(), 8192 / length, |task| {
+            try_with_scratch([length; 2], |[row, keys]| {
                 let keys: &mut [i32] = bytemuck::cast_slice_mut(keys);
                 dispatch!(cpu.isa, |_simd| for [from, to, index_to] in task.map(|row| rows.offsets(row)) {
                     // SAFETY: a row of x, for which the caller vouches.
@@ -56,8 +56,7 @@ impl Solution for Select {
                         }
                     }
                 });
-            });
-        });
-        Ok(())
+            })
+        })
     }
 }

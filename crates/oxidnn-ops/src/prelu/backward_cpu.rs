@@ -4,7 +4,7 @@ use oxidnn_core::cpu::math::select;
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::TensorDesc;
-use oxidnn_core::{Result, dispatch};
+use oxidnn_core::{Result, dispatch, memory};
 
 use super::{CHANNEL, Prelu};
 use crate::map::{Map, Tile};
@@ -53,14 +53,14 @@ impl Solution for Gradients {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Self((map, dweight), cpu) = self;
         let tiles_per_task = map.tiles().div_ceil(MOST_TASKS).max(FEWEST_TILES).max(dweight.len() / 64);
-        let shares = call.pool().map_ranges(map.tiles(), tiles_per_task, |tiles| {
-            let mut sums = vec![0.0; dweight.len()];
+        let shares = call.pool().try_map_ranges(map.tiles(), tiles_per_task, |tiles| {
+            let mut sums = memory::zeroed(dweight.len())?;
             // SAFETY: the caller's promise, and each task has tiles of its own.
             unsafe { map.visit(cpu.isa, call, tiles, &mut |tile| compute(tile, &mut sums)) };
-            sums
-        });
+            Ok(sums)
+        })?;
         let totals =
-            Vec::from_iter((0..dweight.len()).map(|i| shares.iter().fold(0.0, |total, sums| total + sums[i]) as f32));
+            memory::collect((0..dweight.len()).map(|i| shares.iter().fold(0.0, |total, sums| total + sums[i]) as f32))?;
         // SAFETY: the elements of dweight, for which the caller vouches.
         unsafe {
             Floats { data: call.tensor("dweight"), dtype: dweight.dtype() }.write(0, dweight.strides()[0], &totals)

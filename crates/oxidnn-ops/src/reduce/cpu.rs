@@ -199,11 +199,11 @@ impl Solution for Lanes {
         if count > 4 * part && self.results.len() < 32 * width {
             // Too few results to go round, so the threads share the terms of each.
             for results in self.results.pieces(0..self.results.len(), width) {
-                let parts = call.pool().map_ranges(count, part, |terms| {
+                let parts = call.pool().try_map_ranges(count, part, |terms| {
                     let mut partials = blank();
                     reduce(&results, terms, &mut partials);
-                    partials
-                });
+                    Ok(partials)
+                })?;
                 let total = parts.into_iter().reduce(|mut total, Partials { values, indices }| {
                     self.problem.combine().lanes((&mut total.values, &mut total.indices), &values, &indices, 0.0);
                     total

@@ -148,6 +148,15 @@ impl Problem for RnnProblem {
         reference::oracle(self, inputs)
     }
 
+    fn list_bytes(&self) -> usize {
+        // The solutions of the matrix products, which layers share.
+        const PRODUCTS_BYTES: usize = 64 << 10;
+        // The places of one layer's parameters in one direction, and its tasks.
+        const LAYER_BYTES: usize = 8 << 10;
+        let layers = self.options.layers * self.options.directions;
+        PRODUCTS_BYTES + layers * LAYER_BYTES + size_of_val(self.sequences.table())
+    }
+
     fn always_needs_workspace(&self) -> bool {
         true
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxidnn_core::{Result, named_enum, require};
+use oxidnn_core::{Result, memory, named_enum, require};
 
 /// Rows, steps and samples are all below this, so that kernels count them in 32 bits.
 const MOST_ROWS: usize = 1 << 30;
@@ -27,7 +27,7 @@ pub struct Sequences {
     steps: usize,
     batch: usize,
     /// Empty if every sample has every step. Else each sample's length and then, if packed, each step's first row.
-    table: Arc<[u32]>,
+    table: Arc<Vec<u32>>,
     rows: usize,
 }
 
@@ -36,7 +36,7 @@ impl Sequences {
     pub fn uniform(layout: SequenceLayout, steps: usize, batch: usize) -> Result<Self> {
         let size = steps.max(1).saturating_mul(batch.max(1));
         require(size < MOST_ROWS, "the steps times the batch size", "below 2^30", format_args!("{steps}x{batch}"))?;
-        Ok(Self { layout, steps, batch, table: Arc::new([]), rows: steps * batch })
+        Ok(Self { layout, steps, batch, table: Arc::default(), rows: steps * batch })
     }
 
     /// One sequence for each of `lengths`, none longer than `steps`. Only packed ones need be in order, longest first.
@@ -50,7 +50,7 @@ impl Sequences {
         }
         let table = lengths.iter().map(|&length| length as u32);
         if layout != SequenceLayout::Packed {
-            return Ok(Self { table: table.collect(), ..full });
+            return Ok(Self { table: memory::collect(table)?.into(), ..full });
         }
         never_rising("the lengths of packed sequences", lengths)?;
         let mut rows = 0;
@@ -59,7 +59,7 @@ impl Sequences {
             rows += lengths.partition_point(|&length| length > step);
             first as u32
         };
-        let table = table.chain((0..steps).map(first_row)).collect();
+        let table = memory::collect(table.chain((0..steps).map(first_row)))?.into();
         Ok(Self { table, rows, ..full })
     }
 
@@ -67,7 +67,7 @@ impl Sequences {
     pub fn from_batch_sizes(layout: SequenceLayout, batch_sizes: &[usize]) -> Result<Self> {
         never_rising("the batch sizes", batch_sizes)?;
         let Self { steps, batch, .. } = Self::uniform(layout, batch_sizes.len(), *batch_sizes.first().unwrap_or(&0))?;
-        let lengths: Vec<_> = (0..batch).map(|sample| batch_sizes.partition_point(|&size| size > sample)).collect();
+        let lengths = memory::collect((0..batch).map(|sample| batch_sizes.partition_point(|&size| size > sample)))?;
         Self::new(layout, steps, &lengths)
     }
 
@@ -109,9 +109,9 @@ impl Sequences {
     /// Packs these sequences: returns the packed batch, and for each of its samples the index that it has here.
     /// Samples of one length keep their order.
     pub fn packed(&self) -> Result<(Self, Vec<usize>)> {
-        let mut order: Vec<_> = (0..self.batch).collect();
-        order.sort_by_key(|&sample| std::cmp::Reverse(self.length(sample)));
-        let lengths: Vec<_> = order.iter().map(|&sample| self.length(sample)).collect();
+        let mut order = memory::collect(0..self.batch)?;
+        order.sort_unstable_by_key(|&sample| (std::cmp::Reverse(self.length(sample)), sample));
+        let lengths = memory::collect(order.iter().map(|&sample| self.length(sample)))?;
         Ok((Self::new(SequenceLayout::Packed, self.steps, &lengths)?, order))
     }
 
@@ -122,7 +122,7 @@ impl Sequences {
         let whole_rows = format_args!("a multiple of the {} rows", self.rows);
         require(width * self.rows == data.len(), "the data's length", whole_rows, data.len())?;
         require(order.len() == to.batch, "the order's length", to.batch, order.len())?;
-        let mut moved = vec![padding; to.rows * width];
+        let mut moved = memory::filled(padding, to.rows * width)?;
         for (sample, &source) in order.iter().enumerate() {
             require(source < self.batch, "an index in the order", format_args!("below {}", self.batch), source)?;
             let length = self.length(source);

@@ -26,6 +26,13 @@ pub struct FusionPlan {
     workspace: usize,
 }
 
+#[doc(hidden)]
+impl crate::front_end::HostBytes for FusionPlan {
+    fn host_bytes(&self) -> usize {
+        self.steps.iter().map(|step| step.plan.host_bytes()).sum()
+    }
+}
+
 /// Numbers the names that occur more than once.
 #[derive(Default)]
 struct Names(HashMap<&'static str, usize>);

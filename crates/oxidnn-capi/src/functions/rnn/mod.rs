@@ -40,6 +40,8 @@ struct Sizes {
     matrices: usize,
 }
 
+impl crate::run::Cached for Sizes {}
+
 impl Network {
     fn new(desc: &RnnDescriptor, input_width: usize, sequences: Sequences) -> Result<Self> {
         let settings = desc.settings()?;

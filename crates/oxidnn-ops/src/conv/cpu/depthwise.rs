@@ -12,7 +12,7 @@ use std::slice;
 
 use oxidnn_core::cpu::gemm::Tables;
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
-use oxidnn_core::cpu::{CpuInfo, Floats, Isa, multiply_add, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Floats, Isa, multiply_add, try_with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
@@ -230,11 +230,11 @@ impl Depthwise {
 
     /// # Safety
     /// As for `run`.
-    unsafe fn run_task(&self, call: &Call, finish: &Finish, task: usize) {
+    unsafe fn run_task(&self, call: &Call, finish: &Finish, task: usize) -> Result<()> {
         let (of, isa) = (&self.of, self.isa);
         let [_, region, phase, groups] = digits(task, [self.regions.count(), of.phase_count(), self.groups.parts]);
         let (phase, groups) = (&of.phase(phase), self.groups.part(groups));
-        let Some(region) = &within(self.regions.region(region), phase) else { return };
+        let Some(region) = &within(self.regions.region(region), phase) else { return Ok(()) };
         let (shape, depth) = (lengths(region), panels::taps(phase) * of.channels);
         let (rows, columns) = (shape.iter().product::<usize>(), groups.start * of.columns..groups.end * of.columns);
         let pitch = odd_pitch(columns.len().next_multiple_of(isa.lanes()));
@@ -247,7 +247,7 @@ impl Depthwise {
         let (sums, weights) = (if out.is_none() { rows * pitch } else { 0 }, depth * pitch);
         let sizes = [staged, planes, sums, weights, table_floats(rows), table_floats(depth), table_floats(rows)];
         // SAFETY: the tables list this window and this block's sums, which are this task's alone, in whole vectors.
-        with_scratch(sizes, |[staged, planes, sums, weights, a_rows, a_steps, c_rows]| unsafe {
+        try_with_scratch(sizes, |[staged, planes, sums, weights, a_rows, a_steps, c_rows]| unsafe {
             let (c, c_strides) = out.unwrap_or((sums.as_mut_ptr(), packed_strides(shape, pitch)));
             if depth == 0 {
                 sums.fill(0.0);
@@ -273,7 +273,7 @@ impl Depthwise {
             if out.is_none() {
                 finish.store_region(phase, region, columns, sums, c_strides);
             }
-        });
+        })
     }
 }
 
@@ -309,7 +309,6 @@ impl Solution for Depthwise {
         let (finish, tasks) =
             (Finish::new(&self.of, self.isa, call), self.regions.count() * self.of.phase_count() * self.groups.parts);
         // SAFETY: the caller's promise.
-        call.pool().for_each(tasks, |task| unsafe { self.run_task(call, &finish, task) });
-        Ok(())
+        call.pool().try_for_each(tasks, |task| unsafe { self.run_task(call, &finish, task) })
     }
 }

@@ -13,7 +13,7 @@ use std::ops::Range;
 
 use oxidnn_core::cpu::gemm::{self, Block, Order, Route, TILE_ROWS, Tables};
 use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
-use oxidnn_core::cpu::{CpuInfo, Fetch, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Fetch, try_with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
@@ -224,8 +224,8 @@ impl Igemm {
 
     /// # Safety
     /// As for `run`. Unless each task packs for itself, the run must hold all panels.
-    unsafe fn run_task(&self, run: &Run, index: usize) {
-        let Some(task @ Task { phase, region, groups, columns }) = &self.task(index) else { return };
+    unsafe fn run_task(&self, run: &Run, index: usize) -> Result<()> {
+        let Some(task @ Task { phase, region, groups, columns }) = &self.task(index) else { return Ok(()) };
         let (of, isa, Blocking { chunks, filter, resident, .. }) = (&self.of, self.cpu.isa, self.blocking);
         let (source, window) = (floats(run.call, &of.source), Window::new(&of.source, &of.axes, phase, region));
         let (shape, live, integers) = (lengths(region), task.live_taps(of), of.source.dtype == DType::I8);
@@ -250,7 +250,7 @@ impl Igemm {
             table_floats(rows),
         ];
         // SAFETY: each scratch slice was sized above, and the tables list this window and this task's own sums.
-        with_scratch(sizes, |[staged, own, sums, totals, a_rows, a_steps, c_rows]| unsafe {
+        try_with_scratch(sizes, |[staged, own, sums, totals, a_rows, a_steps, c_rows]| unsafe {
             let (c, c_strides) = out.unwrap_or((sums.as_mut_ptr(), packed_strides(shape, pitch)));
             let (c_rows, mut accumulate) = (table(c_rows, shape, c_strides), false);
             let mut blocks = 0;
@@ -310,7 +310,7 @@ impl Igemm {
             if out.is_none() {
                 run.finish.store_region(phase, region, out_columns, sums, c_strides);
             }
-        });
+        })
     }
 
     /// `totals` hold the bits of int32 values.
@@ -364,8 +364,7 @@ impl Solution for Igemm {
             if filter == Filter::Workspace {
                 self.panels().pack_all(call, packed);
             }
-            call.pool().for_each(self.blocking.tasks(&self.of), |task| self.run_task(&run, task));
+            call.pool().try_for_each(self.blocking.tasks(&self.of), |task| self.run_task(&run, task))
         }
-        Ok(())
     }
 }

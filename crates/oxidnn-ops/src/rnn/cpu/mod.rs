@@ -10,7 +10,7 @@ mod cell;
 mod crew;
 mod part;
 
-use oxidnn_core::cpu::{CpuInfo, Floats, gemm, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Floats, gemm, try_with_scratch};
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::plan::{Call, Solutions};
 use oxidnn_core::tensor::DType;
@@ -87,8 +87,8 @@ impl Engine for Cpu {
         let [read, written] = shape.are_wide.map(|is_wide| if is_wide != 0 { DType::F32 } else { problem.dtype });
         let (from, to) = (Floats { data: transfer.from, dtype: read }, Floats { data: transfer.to, dtype: written });
         let (columns, period) = (shape.columns, shape.columns.min(shape.from_pitch));
-        call.pool().for_each_range(shape.count, 8192usize.div_ceil(columns), |rows| {
-            with_scratch([columns, period], |[sums, values]| {
+        call.pool().try_for_each_range(shape.count, 8192usize.div_ceil(columns), |rows| {
+            try_with_scratch([columns, period], |[sums, values]| {
                 // SAFETY: rows of the two matrices, and no other task has these rows.
                 dispatch!(self.cpu.isa, |_simd| unsafe {
                     for row in rows {
@@ -111,9 +111,8 @@ impl Engine for Cpu {
                         to.write(row * columns, 1, sums);
                     }
                 });
-            });
-        });
-        Ok(())
+            })
+        })
     }
 
     unsafe fn sweep(&self, problem: &RnnProblem, call: &Call, sweep: &Sweep, scratch: Address) -> Result<()> {

@@ -158,7 +158,9 @@ impl Part<'_> {
         let (Share { stage, units, .. }, isa) = (self.share, self.lane.isa);
         let matrix = self.floats(if stage.uses_projection { self.tensors.projection } else { self.tensors.recurrent });
         let (width, depth) = (gemm::panel_width(isa), stage.depth);
-        let mut rows = vec![0.0; if self.is_forward { width * depth } else { 0 }];
+        // Going forward, rows are transposed one block of the depth at a time.
+        let block = depth.min(DEPTH_BLOCK);
+        let mut rows = vec![0.0; if self.is_forward { width * block } else { 0 }];
         for (index, panel) in self.memory.weights.chunks_mut(width * depth).enumerate() {
             let (gate, unit) = (index * width / units, self.units.start + index * width % units);
             let count = self.units.end.saturating_sub(unit).min(width);
@@ -169,8 +171,14 @@ impl Part<'_> {
             unsafe {
                 if count > 0 && self.is_forward {
                     let first = if stage.has_gates { self.lane.sweep.gate_at[gate] as usize } else { 0 };
-                    matrix.read((first + unit) * depth, 1, &mut rows[..count * depth]);
-                    transpose(isa, (rows.as_ptr(), depth), (panel.as_mut_ptr(), width), count, depth);
+                    for start in (0..depth).step_by(block) {
+                        let length = block.min(depth - start);
+                        for (nth, row) in rows.chunks_mut(block).take(count).enumerate() {
+                            matrix.read((first + unit + nth) * depth + start, 1, &mut row[..length]);
+                        }
+                        let to = panel[start * width..].as_mut_ptr();
+                        transpose(isa, (rows.as_ptr(), block), (to, width), count, length);
+                    }
                 } else if count > 0 {
                     for (k, row) in panel.chunks_mut(width).enumerate() {
                         matrix.read(k * stage.units + unit, 1, &mut row[..count]);

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use oxidnn_core::Result;
 use oxidnn_core::cpu::gemm::{self, Batch, Block, Order, Route, Tables};
-use oxidnn_core::cpu::{CpuInfo, Fetch, Isa, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Fetch, Isa, try_with_scratch};
 use oxidnn_core::plan::Call;
 
 use super::Part;
@@ -95,7 +96,7 @@ impl Task<'_> {
     ///
     /// # Safety
     /// The call's inputs must be valid, and `sums` must hold the block.
-    pub unsafe fn sum(&self, method: Method, regions: impl Iterator<Item = Step>, sums: &mut [f32]) {
+    pub unsafe fn sum(&self, method: Method, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             match method {
@@ -124,7 +125,7 @@ impl Task<'_> {
         Route { order: Order::Fetching(b, 0), later }
     }
 
-    unsafe fn by_taps(&self, method: Method, regions: impl Iterator<Item = Step>, sums: &mut [f32]) {
+    unsafe fn by_taps(&self, method: Method, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
         let &Self { of, isa, call, part, longest, pitch } = self;
         let (source, filters, unit, phase) =
             (floats(call, &of.source), part.filters(of), method.unit(isa), of.phase(0));
@@ -143,7 +144,7 @@ impl Task<'_> {
         let sizes =
             [staged, planes, gradient, table_floats(rows), table_floats(longest.iter().product()), table_floats(rows)];
         // SAFETY: the scratch was sized for the largest region, and the tables list what is staged and the block's rows.
-        with_scratch(sizes, |[staged, planes, gradient, a_rows, a_steps, c_rows]| unsafe {
+        try_with_scratch(sizes, |[staged, planes, gradient, a_rows, a_steps, c_rows]| unsafe {
             let (c, c_rows) = (sums.as_mut_ptr(), table(c_rows, shape, packed_strides(shape, pitch)));
             for (index, (region, next)) in regions.enumerate() {
                 let window = Window::new(&of.source, &of.axes, &phase, &region);
@@ -169,10 +170,10 @@ impl Task<'_> {
                     }
                 }
             }
-        });
+        })
     }
 
-    unsafe fn by_points(&self, regions: impl Iterator<Item = Step>, sums: &mut [f32]) {
+    unsafe fn by_points(&self, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
         let &Self { of, isa, call, part, longest, pitch } = self;
         let (rows, filters, unit) = (part.channels.len(), part.filters(of), gemm::column_unit(isa));
         let (largest, columns) = (Tiles::new(of, isa, longest.map(|length| 0..length)), filters.len());
@@ -182,7 +183,7 @@ impl Task<'_> {
         let staged =
             largest.source_window().floats(rows, isa.lanes()).max(largest.own_window(&of.factor).floats(columns, unit));
         // SAFETY: the scratch was sized for the largest region, and the caller vouches for the rest.
-        with_scratch([staged, POINTS * a_pitch, POINTS * b_pitch, POINTS * c_pitch], |[staged, a, b, c]| unsafe {
+        try_with_scratch([staged, POINTS * a_pitch, POINTS * b_pitch, POINTS * c_pitch], |[staged, a, b, c]| unsafe {
             let (a, b, c) = (a.as_mut_ptr(), b.as_mut_ptr(), c.as_mut_ptr());
             let (b_panel, b_step, c_row) = (gemm::panel_width(isa), pitch, pitch);
             for (index, (region, next)) in regions.enumerate() {
@@ -200,6 +201,6 @@ impl Task<'_> {
             }
             let to = Squares { data: sums.as_mut_ptr(), strides: [pitch, 3 * rows * pitch, rows * pitch] };
             transform::<SIDE, 3>(isa, Squares::by_point(c, c_pitch, c_row), to, rows, columns);
-        });
+        })
     }
 }

@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::slice;
 
 use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
-use oxidnn_core::cpu::{CpuInfo, gemm, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, gemm, try_with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 
@@ -201,10 +201,11 @@ impl Blocking {
 impl Weights {
     /// # Safety
     /// The call's inputs must be valid, and `sums` must hold a block.
-    unsafe fn sum_share(&self, call: &Call, part: &Part, share: usize, sums: &mut [f32]) {
+    unsafe fn sum_share(&self, call: &Call, part: &Part, share: usize, sums: &mut [f32]) -> Result<()> {
         let Blocking { method, regions, shares, .. } = &self.blocking;
         if self.of.batch() == 0 {
-            return sums.fill(0.0);
+            sums.fill(0.0);
+            return Ok(());
         }
         let step =
             |index: usize| (regions.region(index), (index + 1 < regions.count()).then(|| regions.region(index + 1)));
@@ -215,18 +216,20 @@ impl Weights {
             // SAFETY: the caller's promise.
             unsafe { task.sum(*method, (first..share.end).take(LONGEST_CHAIN).map(step), sums) }
         };
-        sum_chain(share.start, sums);
-        if share.len() > LONGEST_CHAIN {
-            with_scratch([sums.len(); 2], |[totals, chain]| {
-                totals.fill(0.0);
-                for first in share.clone().step_by(LONGEST_CHAIN).skip(1) {
-                    sum_chain(first, chain);
-                    sums::carry(totals, sums);
-                    self.add(sums, chain);
-                }
-                self.add(sums, totals);
-            });
+        sum_chain(share.start, sums)?;
+        if share.len() <= LONGEST_CHAIN {
+            return Ok(());
         }
+        try_with_scratch([sums.len(); 2], |[totals, chain]| {
+            totals.fill(0.0);
+            for first in share.clone().step_by(LONGEST_CHAIN).skip(1) {
+                sum_chain(first, chain)?;
+                sums::carry(totals, sums);
+                self.add(sums, chain);
+            }
+            self.add(sums, totals);
+            Ok(())
+        })?
     }
 
     /// # Safety
@@ -292,31 +295,31 @@ impl Solution for Weights {
             slice::from_raw_parts_mut(call.workspace.cast::<f32>().add((block * shares + share) * floats), floats)
         };
         if blocking.spread {
-            call.pool().for_each(blocks * shares, |task| {
+            call.pool().try_for_each(blocks * shares, |task| {
                 let (block, share) = (task % blocks, task / blocks);
                 let sums = slot(block, share);
                 sums.fill(0.0);
                 // SAFETY: the caller's promise.
-                unsafe { self.sum_share(call, &blocking.part(block), share, sums) };
-            });
+                unsafe { self.sum_share(call, &blocking.part(block), share, sums) }
+            })?;
         }
-        call.pool().for_each(blocks, |block| {
+        call.pool().try_for_each(blocks, |block| {
             let (part, own) = (blocking.part(block), if blocking.spread { 0 } else { floats });
             // SAFETY: the caller's promise, and this block of the output belongs to this task alone.
-            with_scratch([own, if shares > 1 { own } else { 0 }], |[first, later]| unsafe {
+            try_with_scratch([own, if shares > 1 { own } else { 0 }], |[first, later]| unsafe {
                 let total = if blocking.spread { slot(block, 0) } else { first };
                 if !blocking.spread {
-                    self.sum_share(call, &part, 0, total);
+                    self.sum_share(call, &part, 0, total)?;
                 }
                 for share in 1..shares {
                     if !blocking.spread {
-                        self.sum_share(call, &part, share, later);
+                        self.sum_share(call, &part, share, later)?;
                     }
                     self.add(total, if blocking.spread { slot(block, share) } else { later });
                 }
                 self.store(&finish, &part, total);
-            });
-        });
-        Ok(())
+                Ok(())
+            })?
+        })
     }
 }

@@ -14,7 +14,7 @@ use std::ops::Range;
 
 use oxidnn_core::Result;
 use oxidnn_core::cpu::gemm::{self, Batch, Block, Order, Route};
-use oxidnn_core::cpu::{CpuInfo, Fetch, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Fetch, try_with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 
@@ -193,29 +193,29 @@ impl Winograd {
     ///
     /// # Safety
     /// The call must hold the filter, and `to` must have room.
-    unsafe fn store_filter(&self, call: &Call, to: Address) {
+    unsafe fn store_filter(&self, call: &Call, to: Address) -> Result<()> {
         let (of, width, chunks) = (&self.of, self.width(), self.blocking.chunks);
         let (panels, phase) = (of.columns.div_ceil(width), &of.phase(0));
-        call.pool().for_each(of.groups * panels * chunks.parts, |task| {
+        call.pool().try_for_each(of.groups * panels * chunks.parts, |task| {
             let [_, group, panel, chunk] = digits(task, [of.groups, panels, chunks.parts]);
             let columns = panel * width..of.columns.min((panel + 1) * width);
             let piece = Piece { group, phase, taps: 0..9, channels: chunks.part(chunk), columns };
             let to = to.cast::<f32>().wrapping_add(task * POINTS * self.blocking.filter_pitch(width));
             // SAFETY: this chunk of this panel is this task's alone, and the caller vouches for the rest.
-            with_scratch([9 * chunks.longest() * width], |[own]| unsafe {
-                self.transform_filter(call, false, &piece, own, to)
-            });
-        });
+            try_with_scratch([9 * chunks.longest() * width], |[own]| unsafe {
+                self.transform_filter(call, false, &piece, own, to);
+            })
+        })
     }
 
     /// # Safety
     /// As for `run`. If the filter is stored, `stored` must hold it.
-    unsafe fn run_task(&self, call: &Call, finish: &Finish, stored: Address, task: usize) {
+    unsafe fn run_task(&self, call: &Call, finish: &Finish, stored: Address, task: usize) -> Result<()> {
         let (of, isa, width, Blocking { chunks, regions, columns, strip, .. }) =
             (&self.of, self.cpu.isa, self.width(), self.blocking);
         let [_, group, region, part] = digits(task, [of.groups, regions.count(), columns.parts]);
         let (tiles, columns, phase) = (Tiles::new(of, isa, regions.region(region)), columns.part(part), &of.phase(0));
-        let Some(region) = &within(tiles.positions.clone(), phase) else { return };
+        let Some(region) = &within(tiles.positions.clone(), phase) else { return Ok(()) };
         let (rows, window, last_column) = (tiles.count(), tiles.source_window(), columns.end);
         // Threads take turns, so this one's next task is likely to be this far on.
         let next = match (task + self.cpu.threads) / self.blocking.columns.parts {
@@ -237,7 +237,7 @@ impl Winograd {
             afresh * 9 * chunks.longest() * width,
         ];
         // SAFETY: each scratch slice was sized above for what is written to it, and this block of the output is ours alone.
-        with_scratch(sizes, |[pixels, source, sums, fresh, own]| unsafe {
+        try_with_scratch(sizes, |[pixels, source, sums, fresh, own]| unsafe {
             let (source, sums) = (source.as_mut_ptr(), sums.as_mut_ptr());
             let in_group = |range: &Range<usize>, count: usize| group * count + range.start..group * count + range.end;
             for (chunk, channels) in chunks.iter().enumerate() {
@@ -288,7 +288,7 @@ impl Winograd {
                 let strides = tiles.transform_sums(Squares::by_point(sums, c_pitch, c_row), strip.len(), pixels);
                 finish.store_region(phase, region, in_group(&strip, of.columns), pixels, strides);
             }
-        });
+        })
     }
 }
 
@@ -323,7 +323,7 @@ impl Solution for Winograd {
 
     unsafe fn pack(&self, call: &Call, to: Address) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { if self.blocking.stored { self.store_filter(call, to) } else { self.panels().pack_all(call, to) } };
+        unsafe { if self.blocking.stored { self.store_filter(call, to)? } else { self.panels().pack_all(call, to) } };
         Ok(())
     }
 
@@ -334,10 +334,9 @@ impl Solution for Winograd {
         // SAFETY: the caller's promise; the workspace has room for the filter, and is full before any task starts.
         unsafe {
             if filter == Filter::Workspace {
-                self.store_filter(call, stored);
+                self.store_filter(call, stored)?;
             }
-            call.pool().for_each(self.blocking.tasks(&self.of), |task| self.run_task(call, &finish, stored, task));
+            call.pool().try_for_each(self.blocking.tasks(&self.of), |task| self.run_task(call, &finish, stored, task))
         }
-        Ok(())
     }
 }
