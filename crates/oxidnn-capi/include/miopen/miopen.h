@@ -1000,7 +1000,8 @@ miopenStatus_t miopenPoolingGetWorkSpaceSize(miopenTensorDescriptor_t y_desc, si
 miopenStatus_t miopenPoolingGetWorkSpaceSizeV2(miopenPoolingDescriptor_t desc, miopenTensorDescriptor_t y_desc,
     size_t* bytes);
 
-/* Pools x. For a later gradient, a maximum writes its indices to the workspace, packed and channels first. */
+/* Pools x into the lengths that y has, whether more windows would fit or fewer. For a later gradient, a maximum
+ * writes its indices to the workspace, packed and channels first. */
 miopenStatus_t miopenPoolingForward(miopenHandle_t handle, miopenPoolingDescriptor_t desc, const void* alpha,
     miopenTensorDescriptor_t x_desc, const void* x, const void* beta, miopenTensorDescriptor_t y_desc, void* y,
     bool for_backward, void* workspace, size_t workspace_bytes);

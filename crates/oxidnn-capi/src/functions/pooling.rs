@@ -25,16 +25,23 @@ impl PoolingDescriptor {
         Ok(Self { mode, window, padding, stride, index_type: IndexType::Uint8, index_mode })
     }
 
-    fn layer(&self, x: &TensorDesc) -> Result<Pool> {
+    fn options(&self, x: &TensorDesc) -> Result<PoolOptions> {
         require(!self.window.is_empty(), "the pooling descriptor", "set", "a new one")?;
         require(x.rank() == self.window.len() + 2, "the rank of x", self.window.len() + 2, x.rank())?;
         let mode = [PoolMode::Max, PoolMode::Average, PoolMode::AverageWithPadding][self.mode as usize];
-        Ok(Pool::new(x, &PoolOptions::new(mode, &*self.window).padding(&*self.padding).stride(&*self.stride))?)
+        Ok(PoolOptions::new(mode, &*self.window).padding(&*self.padding).stride(&*self.stride))
     }
 
-    /// The layer between `x` and `y`, with the indices if the call has them.
+    /// The layer with every window that fits, and at least one.
+    fn layer(&self, x: &TensorDesc) -> Result<Pool> {
+        Ok(Pool::new(x, &self.options(x)?)?)
+    }
+
+    /// The layer between `x` and `y`, with the indices if the call has them. As in MIOpen, `y` sets the output's size.
     fn between(&self, t: &Tensors, x: &str, y: &str) -> Result<Pool> {
-        let pool = self.layer(&t[x])?.output(&t[y])?;
+        let options = self.options(&t[x])?;
+        require(t[y].rank() == t[x].rank(), format_args!("the rank of {y}"), t[x].rank(), t[y].rank())?;
+        let pool = Pool::new(&t[x], &options.output_size(&t[y].shape()[2..]))?.output(&t[y])?;
         let Some(indices) = t.get("indices") else { return Ok(pool) };
         Ok(pool.indices(indices, [IndexMode::Window, IndexMode::Image][self.index_mode as usize])?)
     }
@@ -144,7 +151,8 @@ exported! {
         bytes.set(desc.indices(&y_desc)?.map_or(0, |indices| indices.span_bytes()))
     }
 
-    /// Pools x. For a later gradient, a maximum writes its indices to the workspace, packed and channels first.
+    /// Pools x into the lengths that y has, whether more windows would fit or fewer. For a later gradient, a maximum
+    /// writes its indices to the workspace, packed and channels first.
     fn miopenPoolingForward(
         handle: &Handle, desc: &PoolingDescriptor, alpha: Factor, x_desc: Tensor, x: Data, beta: Factor, y_desc: Tensor,
         y: DataMut, for_backward: bool, workspace: DataMut, workspace_bytes: usize,

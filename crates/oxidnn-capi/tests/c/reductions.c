@@ -57,6 +57,51 @@ static void pooling(void) {
     OK(miopenDestroyPoolingDescriptor(desc));
 }
 
+/* Windows of 3 by 3 with a stride of 2 and no padding, over a square plane, as many as `pooled_side` says. */
+static int plane_side, pooled_side;
+
+static void square_pool_reference(double* y) {
+    FOR (p, pooled_side)
+        FOR (q, pooled_side) {
+            double sum = 0, largest = -INFINITY, real = 0;
+            FOR (r, 3)
+                FOR (s, 3) {
+                    if (2 * p + r >= plane_side || 2 * q + s >= plane_side) continue;
+                    const double value = x.values[(2 * p + r) * plane_side + 2 * q + s];
+                    sum += value, real++;
+                    if (value > largest) largest = value;
+                }
+            y[p * pooled_side + q] = mode == miopenPoolingMax ? largest : sum / (mode == miopenPoolingAverage ? real : 9);
+        }
+}
+
+static void pooling_takes_its_size_from_y(void) {
+    /* The input's side, the output's, and the output's that the library suggests. The first is TensorFlow's SAME. */
+    const int sides[][3] = {{8, 4, 3}, {8, 2, 3}, {2, 1, 1}};
+    miopenPoolingDescriptor_t desc;
+    OK(miopenCreatePoolingDescriptor(&desc));
+    FOR (shape, 3)
+        FOR (each, 3) {
+            int n, c, h, w;
+            mode = (miopenPoolingMode_t)each;
+            plane_side = sides[shape][0];
+            pooled_side = sides[shape][1];
+            x = random_tensor(4, 1, 1, plane_side, plane_side);
+            OK(miopenSet2dPoolingDescriptor(desc, mode, 3, 3, 0, 0, 2, 2));
+            OK(miopenGetPoolingForwardOutputDim(desc, x.desc, &n, &c, &h, &w));
+            CHECK(h == sides[shape][2] && w == h);
+            Tensor y = blank(4, 1, 1, pooled_side, pooled_side), dy = random_like(y), dx = blank_like(x);
+            void* workspace = device_memory(16);
+            OK(miopenPoolingForward(handle, desc, &one, ARG(x), &zero, ARG(y), true, workspace, 16));
+            EXPECT(y, evaluate(square_pool_reference, y));
+            OK(miopenPoolingBackward(handle, desc, &one, ARG(y), ARG(dy), ARG(x), &zero, ARG(dx), workspace));
+            EXPECT(dx, gradient(square_pool_reference, dy, x));
+        }
+    Tensor other_batch = blank(4, 2, 1, 1, 1);
+    REFUSED(BadParm, "shape", miopenPoolingForward(handle, desc, &one, ARG(x), &zero, ARG(other_batch), false, NULL, 0));
+    OK(miopenDestroyPoolingDescriptor(desc));
+}
+
 /* The other cases reduce the middle axis of [2, 5, 3]. */
 static double along(int out, int k) { return x.values[out / 3 * 15 + k * 3 + out % 3]; }
 
@@ -148,4 +193,6 @@ static void along_one_axis(void) {
     EXPECT(y, wanted);
 }
 
-const Case CASES[] = {CASE(pooling), CASE(reduce_tensor), CASE(along_one_axis), {NULL, NULL}};
+const Case CASES[] = {
+    CASE(pooling), CASE(pooling_takes_its_size_from_y), CASE(reduce_tensor), CASE(along_one_axis), {NULL, NULL},
+};

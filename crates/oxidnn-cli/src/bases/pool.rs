@@ -82,24 +82,26 @@ fn tensor_or(flags: &Flags, flag: &str, like: &TensorDesc) -> Result<TensorDesc>
 fn window(flags: &Flags, name: &str, input: usize) -> Result<(Window, usize)> {
     let flag = |stem| format!("{stem}_{}", &name[..1]);
     let (pad, pad_end) = (flag("pad"), flag("pad_end"));
-    let mut window = Window {
+    let window = Window {
         size: flags.at_least(&flag("win"), 1)?,
         stride: flags.at_least(&flag("pool_stride"), 1)?,
         dilation: flags.at_least(&flag("dilation"), 1)?,
         pad_before: flags.at_least(&pad, 0)?,
         pad_after: flags.at_least(if flags.given(&pad_end) { &pad_end } else { &pad }, 0)?,
     };
-    let output = match flags.text("pad_mode") {
-        _ if flags.given("output") => 1,
-        "default" => window.positions(name, input, flags.is_on("ceil_mode"))?,
-        "valid" => Window { pad_before: 0, pad_after: 0, ..window }.positions(name, input, false)?,
-        "same" => {
-            window.pad_after = window.pad_after.max(window.extent());
-            input.div_ceil(window.stride)
+    match flags.text("pad_mode") {
+        _ if flags.given("output") => Ok((window, 1)),
+        "default" => Ok(window.place(name, input, flags.is_on("ceil_mode"))?),
+        "valid" => {
+            let (_, output) = Window { pad_before: 0, pad_after: 0, ..window }.place(name, input, false)?;
+            Ok((window.padded_for(input, output), output))
         }
-        _ => return Err(flags.refuse("pad_mode", "default, same or valid")),
-    };
-    Ok((window, output))
+        "same" => {
+            let pad_after = window.pad_after.max(window.extent());
+            Ok((Window { pad_after, ..window }, input.div_ceil(window.stride)))
+        }
+        _ => Err(flags.refuse("pad_mode", "default, same or valid")),
+    }
 }
 
 fn with_indices(flags: &Flags, pooling: Pooling) -> Result<Pooling> {

@@ -40,15 +40,27 @@ impl Window {
         in_range("padding", axis, pad_before.max(pad_after), 0)
     }
 
-    /// Its positions on an input. With `ceil`, the last may hang over the padding, if it starts before the padding does.
-    pub fn positions(&self, axis: &str, input: usize, ceil: bool) -> Result<usize> {
+    /// Places it on an input, and returns it with the number of its positions. With `ceil`, the last may hang over the
+    /// padding, if it starts before the padding does.
+    ///
+    /// A window that is too large for any position takes one, as in MIOpen, and is [padded](Self::padded_for) to fit.
+    pub fn place(self, axis: &str, input: usize, ceil: bool) -> Result<(Self, usize)> {
         self.check(axis)?;
-        let padded = input + self.pad_before + self.pad_after;
-        let room = padded + if ceil { self.stride - 1 } else { 0 };
-        let name = format_args!("the window along the {axis}, dilation included,");
-        require(self.extent() <= room, name, format_args!("at most the padded input's {padded}"), self.extent())?;
-        let last = (room - self.extent()) / self.stride;
-        Ok(if ceil && last > 0 && last * self.stride >= input + self.pad_before { last } else { last + 1 })
+        let room = input + self.pad_before + self.pad_after + if ceil { self.stride - 1 } else { 0 };
+        let Some(spare) = room.checked_sub(self.extent()) else {
+            return Ok((self.padded_for(input, 1), 1));
+        };
+        let last = spare / self.stride;
+        let starts_in_padding = ceil && last > 0 && last * self.stride >= input + self.pad_before;
+        Ok((self, if starts_in_padding { last } else { last + 1 }))
+    }
+
+    /// The same with enough padding after the input to hold so many positions. So a mean that counts the padding divides
+    /// by the whole window, as MIOpen's does.
+    pub fn padded_for(self, input: usize, positions: usize) -> Self {
+        let end = positions.saturating_sub(1).saturating_mul(self.stride).saturating_add(self.extent());
+        let needed = end.saturating_sub(input).saturating_sub(self.pad_before);
+        Self { pad_after: self.pad_after.max(needed), ..self }
     }
 }
 
@@ -95,9 +107,10 @@ impl Axis {
     }
 
     /// How many taps of the output `at` lie before `limit`.
+    #[inline(always)]
     fn taps_before(&self, at: usize, limit: usize) -> usize {
         let end = if self.uneven { ((at + 1) * self.input).div_ceil(self.output).min(limit) } else { limit };
-        ((end as isize - self.start(at)).max(0) as usize).div_ceil(self.window.dilation).min(self.window.size)
+        divide_up((end as isize - self.start(at)).max(0) as usize, self.window.dilation).min(self.window.size)
     }
 
     /// The taps of the output `at` that lie in the input.
@@ -106,6 +119,7 @@ impl Axis {
     }
 
     /// Where one of those lies.
+    #[inline(always)]
     pub fn position(&self, at: usize, tap: usize) -> usize {
         (self.start(at) + (tap * self.window.dilation) as isize) as usize
     }
@@ -116,20 +130,67 @@ impl Axis {
             .max(1)
     }
 
-    /// Each output that has a tap at `position`, and that tap.
-    pub fn covering(&self, position: usize) -> impl Iterator<Item = (usize, usize)> + '_ {
-        let Window { stride, dilation, pad_before, .. } = self.window;
-        let outputs = match (self.uneven, position + pad_before) {
-            (true, _) => position * self.output / self.input..((position + 1) * self.output).div_ceil(self.input),
-            (_, padded) => {
-                (padded + 1).saturating_sub(self.window.extent()).div_ceil(stride)..self.output.min(padded / stride + 1)
-            }
-        };
-        outputs.filter_map(move |at| {
-            let distance = (position as isize - self.start(at)) as usize;
-            distance.is_multiple_of(dilation).then_some((at, distance / dilation))
-        })
+    /// Outputs whose windows lie wholly in the input and have every tap.
+    pub fn interior(&self) -> Range<usize> {
+        if self.uneven {
+            return 0..0;
+        }
+        let Window { stride, pad_before, .. } = self.window;
+        let starts = (pad_before + self.input + 1).saturating_sub(self.window.extent());
+        pad_before.div_ceil(stride)..starts.div_ceil(stride)
     }
+
+    /// A bound on the windows that hold one element of the input.
+    pub fn most_covering(&self) -> usize {
+        let most = match self.uneven {
+            true => self.output / self.input + 2,
+            false => self.window.size.min(self.window.extent().div_ceil(self.window.stride)),
+        };
+        most.min(self.output)
+    }
+
+    /// Each output that has a tap at `position`, and that tap.
+    #[inline(always)]
+    pub fn covering(&self, position: usize) -> impl Iterator<Item = (usize, usize)> + '_ {
+        let Window { size, stride, dilation, pad_before, .. } = self.window;
+        let padded = position + pad_before;
+        // It tries each output in reach or each tap, whichever are fewer.
+        let by_tap = dilation > stride;
+        let candidates = if self.uneven {
+            position * self.output / self.input..((position + 1) * self.output).div_ceil(self.input)
+        } else if by_tap {
+            let first = divide_up(padded.saturating_sub((self.output - 1) * stride), dilation);
+            first..size.min(divide(padded, dilation) + 1)
+        } else {
+            let first = divide_up(padded.saturating_sub((size - 1) * dilation), stride);
+            first..self.output.min(divide(padded, stride) + 1)
+        };
+        candidates.filter_map(
+            #[inline(always)]
+            move |candidate| {
+                if by_tap {
+                    let start = padded - candidate * dilation;
+                    let output = divide(start, stride);
+                    return (output * stride == start).then_some((output, candidate));
+                }
+                let distance = (position as isize - self.start(candidate)) as usize;
+                let tap = divide(distance, dilation);
+                (tap * dilation == distance).then_some((candidate, tap))
+            },
+        )
+    }
+}
+
+/// `value / divisor`. Strides and dilations are nearly always powers of two, for which it only shifts.
+#[inline(always)]
+pub(super) fn divide(value: usize, divisor: usize) -> usize {
+    if divisor.is_power_of_two() { value >> divisor.trailing_zeros() } else { value / divisor }
+}
+
+/// The same, rounded up.
+#[inline(always)]
+pub(super) fn divide_up(value: usize, divisor: usize) -> usize {
+    divide(value + divisor - 1, divisor)
 }
 
 fn gcd(a: usize, b: usize) -> usize {

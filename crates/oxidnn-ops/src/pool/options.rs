@@ -47,13 +47,16 @@ pub struct PoolOptions {
     dilation: PerAxis,
     padding: [PerAxis; 2],
     ceil_mode: bool,
+    output_size: Option<PerAxis>,
 }
 
 impl PoolOptions {
     /// A window of this size. By default it moves by its own size, with no padding or dilation.
+    ///
+    /// A window that is larger than the padded input gives one output, as if the far padding were long enough.
     pub fn new(mode: PoolMode, window: impl Into<PerAxis>) -> Self {
         let (size, padding) = (Size::Window(window.into()), [0.into(), 0.into()]);
-        Self { mode, size, stride: None, dilation: 1.into(), padding, ceil_mode: false }
+        Self { mode, size, stride: None, dilation: 1.into(), padding, ceil_mode: false, output_size: None }
     }
 
     /// An output of this size, whatever the input's: of `n` outputs, the `i`-th takes the elements from
@@ -93,6 +96,12 @@ impl PoolOptions {
         Self { ceil_mode, ..self }
     }
 
+    /// Gives the window this many positions along each axis, in place of all that fit. The far padding grows to hold the
+    /// last of them.
+    pub fn output_size(self, size: impl Into<PerAxis>) -> Self {
+        Self { output_size: Some(size.into()), ..self }
+    }
+
     fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
         let names = axis_names(x)?;
         let (mut shape, mut windows) = (x.shape().to_vec(), Vec::new());
@@ -108,14 +117,22 @@ impl PoolOptions {
                         pad_before: on(&self.padding[0], "the padding")?,
                         pad_after: on(&self.padding[1], "the padding")?,
                     };
+                    let input = shape[axis + 2];
+                    let (window, output) = match &self.output_size {
+                        Some(size) => {
+                            let output = on(size, "the output's size")?;
+                            (window.padded_for(input, output), output)
+                        }
+                        None => window.place(name, input, self.ceil_mode)?,
+                    };
                     windows.push(window);
-                    window.positions(name, shape[axis + 2], self.ceil_mode)?
+                    output
                 }
             };
         }
         if windows.is_empty() {
             let plain = Self { size: self.size.clone(), ..Self::global(self.mode) };
-            let expected = "without a stride, a dilation, padding or ceil mode";
+            let expected = "without a stride, a dilation, padding, ceil mode or a second output size";
             oxidnn_core::require(*self == plain, "an adaptive pooling", expected, "one with")?;
         }
         Pooling::new(x, &TensorDesc::packed(x.dtype(), &shape, x.layout())?, self.mode, &windows)

@@ -23,9 +23,13 @@ pub(crate) fn random(rng: &mut Rng) -> Result<Case> {
             pad_before: rng.usize(..size + usize::from(!common)),
             pad_after: rng.usize(..size),
         };
-        let input = window.extent() + rng.usize(..[100, 20, 5][axes - 1]);
+        // Some inputs are smaller than the window, and some outputs have another size than the one that fits.
+        let least = if one_in(rng, 8) { 1 } else { window.extent() };
+        let input = least + rng.usize(..[100, 20, 5][axes - 1].min(20 * least));
+        let (window, fitting) = window.place("axis", input, rng.bool())?;
+        let output = if one_in(rng, 6) { rng.usize(1..=fitting + 2) } else { fitting };
         x.push(input);
-        y.push(if adaptive { pick(rng, &[1, 1, 2, 5, 7]) } else { window.positions("axis", input, rng.bool())? });
+        y.push(if adaptive { pick(rng, &[1, 1, 2, 5, 7]) } else { output });
         windows.extend((!adaptive).then_some(window));
     }
 

@@ -4,6 +4,7 @@ mod conv;
 mod fp32_accuracy;
 mod fusion;
 mod names;
+mod pool;
 mod rare_values;
 mod raw;
 mod rnn;

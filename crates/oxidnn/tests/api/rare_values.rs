@@ -98,7 +98,7 @@ fn bad_shapes_are_errors_that_name_the_value() -> Result<()> {
     let bytes = oxidnn::TensorDesc::new(DType::U8, &[1, 1, 1])?;
     let errors = [
         (pool.indices(&bytes, oxidnn::IndexMode::Window).err(), "at most 255, got 300"),
-        (oxidnn::pool(&x, &PoolOptions::new(PoolMode::Max, 301)).err(), "got 301"),
+        (oxidnn::pool(&x, &PoolOptions::new(PoolMode::Max, 1 << 29)).err(), "got 536870912"),
         (oxidnn::reduce(&x, &[3], ReduceOp::Sum).err(), "got 3"),
         (oxidnn::kth_value(&x, 2, 301).err(), "got 301"),
     ];

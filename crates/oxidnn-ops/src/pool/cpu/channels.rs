@@ -4,30 +4,34 @@
 
 use std::hint::black_box;
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
-use oxidnn_core::{Result, dispatch};
+use oxidnn_core::{Result, dispatch, memory};
 use pulp::Simd;
 
-use super::{Link, Links, NO_ELEMENT, Row, Tensors, written_lengths};
+use super::links::{Link, Links};
+use super::totals::Totals;
+use super::{NO_ELEMENT, Row, Tensors, blocks, written_lengths};
 use crate::pool::{PoolMode, PoolProblem};
 
 const VECTORS: usize = 4;
+/// The channels in those vectors on the widest instruction set.
+const MOST_LANES: usize = VECTORS * 16;
 /// The channels of one task. More would leave a global pooling of one image to one thread.
 const BAND: usize = 256;
 
 struct Channels {
     problem: PoolProblem,
     cpu: CpuInfo,
-    links: OnceLock<[Links; 3]>,
+    links: [Links; 3],
 }
 
 pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
-    boxed([Channels { problem: problem.clone(), cpu: *cpu, links: OnceLock::new() }])
+    boxed([Channels { problem: problem.clone(), cpu: *cpu, links: Links::of(&problem.pooling) }])
 }
 
 /// One row of the result.
@@ -46,31 +50,38 @@ impl Task<'_> {
     /// # Safety
     /// The `count` channels from `row`'s must exist, and be this thread's to write.
     #[inline(always)]
-    unsafe fn forward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize) {
+    unsafe fn forward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize, mut totals: Totals) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
-        let ([(plane, _), (_, to), (_, index_to)], besides) = (self.tensors.offsets(row), self.columns.of(column));
-        let first = self.rows.first().zip(besides.first()).map_or(NO_ELEMENT, |(a, &b)| a.and(b).name);
+        let [(plane, _), (_, to), (_, index_to)] = self.tensors.offsets(row);
+        let taps = self.columns.taps(column);
+        let first = self.rows.first().zip(taps.links().next()).map_or(NO_ELEMENT, |(a, b)| a.and(b).name);
         let mut results = [simd.splat_f32s(if self.is_max { f32::NEG_INFINITY } else { 0.0 }); VECTORS];
         let mut names = [simd.splat_u32s(first as u32); VECTORS];
         for above in self.rows {
-            for &beside in besides {
-                let link = above.and(beside);
-                // SAFETY: links lead only to elements of x.
-                let values = unsafe { read::<S>(image, plane + link.offset, x[1], count) };
-                for ((result, name), value) in results.iter_mut().zip(&mut names).zip(values) {
-                    if self.is_max {
-                        // As `keep_larger`.
-                        let is_nan = simd.not_m32s(simd.equal_f32s(value, value));
-                        let wins = simd.or_m32s(simd.greater_than_f32s(value, *result), is_nan);
-                        *result = simd.select_f32s(wins, value, *result);
-                        *name = simd.select_u32s(wins, simd.splat_u32s(link.name as u32), *name);
-                    } else {
-                        *result = simd.add_f32s(*result, value);
+            for block in blocks(0..taps.count, LONGEST_CHAIN) {
+                if !self.is_max {
+                    results = make_room::<S>(&mut totals, results, block.len());
+                }
+                for tap in block {
+                    let link = above.and(taps.link(tap));
+                    // SAFETY: links lead only to elements of x.
+                    let values = unsafe { read::<S>(image, plane + link.offset, x[1], count) };
+                    for ((result, name), value) in results.iter_mut().zip(&mut names).zip(values) {
+                        if self.is_max {
+                            // As `keep_larger`.
+                            let is_nan = simd.not_m32s(simd.equal_f32s(value, value));
+                            let wins = simd.or_m32s(simd.greater_than_f32s(value, *result), is_nan);
+                            *result = simd.select_f32s(wins, value, *result);
+                            *name = simd.select_u32s(wins, simd.splat_u32s(link.name as u32), *name);
+                        } else {
+                            *result = simd.add_f32s(*result, value);
+                        }
                     }
                 }
             }
         }
-        let share = simd.splat_f32s(if self.is_max { 1.0 } else { self.share * self.columns.shares[column] });
+        results = finish::<S>(totals, results);
+        let share = simd.splat_f32s(if self.is_max { 1.0 } else { self.share * self.columns.share(column) });
         let named = names;
         for result in &mut results {
             *result = simd.mul_f32s(*result, share);
@@ -89,31 +100,36 @@ impl Task<'_> {
     /// # Safety
     /// Likewise.
     #[inline(always)]
-    unsafe fn backward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize) {
+    unsafe fn backward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize, mut totals: Totals) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let [(_, to), (plane, _), (index_plane, _)] = self.tensors.offsets(row);
         let zero = simd.splat_f32s(0.0);
         let (mut sums, mut names) = ([zero; VECTORS], [simd.splat_u32s(0); VECTORS]);
-        for above in self.rows {
-            for &beside in self.columns.of(column) {
-                let link = above.and(beside);
-                // SAFETY: links lead only to elements of dy and the indices.
-                let values = unsafe {
-                    let names = &mut cast_slice_mut(&mut names)[..black_box(count)];
-                    indices.read(index_plane + link.index_offset, index_strides[1], names);
-                    read::<S>(pooled, plane + link.offset, y[1], count)
-                };
-                for ((sum, name), value) in sums.iter_mut().zip(names).zip(values) {
-                    let term = match self.is_max {
-                        true => simd.select_f32s(simd.equal_u32s(name, simd.splat_u32s(link.name as u32)), value, zero),
-                        false => simd.mul_f32s(simd.splat_f32s(link.share), value),
+        for beside in self.columns.windows(column) {
+            for block in blocks(0..self.rows.len(), LONGEST_CHAIN) {
+                sums = make_room::<S>(&mut totals, sums, block.len());
+                for above in &self.rows[block] {
+                    let link = above.and(beside);
+                    // SAFETY: links lead only to elements of dy and the indices.
+                    let values = unsafe {
+                        let names = &mut cast_slice_mut(&mut names)[..black_box(count)];
+                        indices.read(index_plane + link.index_offset, index_strides[1], names);
+                        read::<S>(pooled, plane + link.offset, y[1], count)
                     };
-                    *sum = simd.add_f32s(*sum, term);
+                    for ((sum, name), value) in sums.iter_mut().zip(names).zip(values) {
+                        let term = match self.is_max {
+                            true => {
+                                simd.select_f32s(simd.equal_u32s(name, simd.splat_u32s(link.name as u32)), value, zero)
+                            }
+                            false => simd.mul_f32s(simd.splat_f32s(link.share), value),
+                        };
+                        *sum = simd.add_f32s(*sum, term);
+                    }
                 }
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { write::<S>(image, to + column * x[4], x[1], sums, count) };
+        unsafe { write::<S>(image, to + column * x[4], x[1], finish::<S>(totals, sums), count) };
     }
 
     /// # Safety
@@ -152,21 +168,47 @@ impl Task<'_> {
         width: usize,
     ) {
         let lanes = VECTORS * S::F32_LANES;
-        for column in 0..if channels.is_empty() { 0 } else { width } {
+        if channels.is_empty() {
+            return;
+        }
+        let mut totals = [0.0; MOST_LANES];
+        for column in 0..width {
             for channel in channels.clone().step_by(lanes) {
                 let (row, count) =
                     (Row { channel, ..row }, if WHOLE { lanes } else { lanes.min(channels.end - channel) });
                 // SAFETY: the caller's promise.
                 unsafe {
                     if backward {
-                        self.backward(simd, row, column, count)
+                        self.backward(simd, row, column, count, Totals::new(&mut totals))
                     } else {
-                        self.forward(simd, row, column, count)
+                        self.forward(simd, row, column, count, Totals::new(&mut totals))
                     }
                 }
             }
         }
     }
+}
+
+/// [`Totals::make_room`], on a copy so that the sums can stay in registers.
+#[inline(always)]
+fn make_room<S: Simd>(totals: &mut Totals, sums: [S::f32s; VECTORS], terms: usize) -> [S::f32s; VECTORS] {
+    if !totals.must_spill_before(terms) {
+        return sums;
+    }
+    let mut spilled = sums;
+    totals.spill(cast_slice_mut(&mut spilled));
+    spilled
+}
+
+/// [`Totals::finish`], likewise.
+#[inline(always)]
+fn finish<S: Simd>(totals: Totals, sums: [S::f32s; VECTORS]) -> [S::f32s; VECTORS] {
+    if !totals.is_used() {
+        return sums;
+    }
+    let mut spilled = sums;
+    totals.finish(cast_slice_mut(&mut spilled));
+    spilled
 }
 
 /// # Safety
@@ -212,25 +254,33 @@ impl Solution for Channels {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let problem @ PoolProblem { pooling, backward } = &self.problem;
-        let [depths, heights, columns] = self.links.get_or_init(|| [0, 1, 2].map(|axis| Links::new(problem, axis)));
+        let [depths, heights, columns] = &self.links;
         let (tensors, [depth, height, width]) = (Tensors::new(problem, call), written_lengths(problem));
         let (channels, bands) = (pooling.x.shape()[1], pooling.x.shape()[1].div_ceil(BAND));
         let count = pooling.x.shape()[0] * depth * height * bands;
+        let [most_depths, most_heights, _] =
+            pooling.axes.map(|axis| if *backward { axis.most_covering() } else { axis.window.size.min(axis.input) });
 
-        call.pool().for_each_range(count, count.div_ceil(8 * self.cpu.threads), |tasks| {
-            let mut rows = Vec::new();
+        call.pool().try_for_each_range(count, count.div_ceil(8 * self.cpu.threads), |tasks| {
+            let mut rows = memory::with_capacity(most_depths * most_heights)?;
             for task in tasks {
                 let (first, line) = (task % bands * BAND, task / bands);
                 let (sample, depth, height) = (line / height / depth, line / height % depth, line % height);
                 rows.clear();
-                rows.extend(depths.of(depth).iter().flat_map(|a| heights.of(height).iter().map(|&b| a.and(b))));
-                let share = if *backward { 1.0 } else { depths.shares[depth] * heights.shares[height] };
+                let mut share = 1.0;
+                if *backward {
+                    rows.extend(depths.windows(depth).flat_map(|a| heights.windows(height).map(move |b| a.and(b))));
+                } else {
+                    let taps = heights.taps(height);
+                    rows.extend(depths.taps(depth).links().flat_map(|a| taps.links().map(move |b| a.and(b))));
+                    share = depths.share(depth) * heights.share(height);
+                }
                 let task = Task { tensors, is_max: pooling.mode == PoolMode::Max, rows: &rows, columns, share };
                 let (row, band) = (Row { sample, channel: first, depth, height }, first..channels.min(first + BAND));
                 // SAFETY: the caller vouches for the tensors, and no other task has these channels of this row.
                 dispatch!(self.cpu.isa, |simd| unsafe { task.run(simd, *backward, row, band, width) });
             }
-        });
-        Ok(())
+            Ok(())
+        })
     }
 }

@@ -1,87 +1,30 @@
 //! Pooling on a CPU, with vectors that hold either neighbouring channels or a piece of a row.
 
 pub mod channels;
+mod links;
 pub mod rows;
+mod totals;
 
 use std::hint::select_unpredictable;
+use std::ops::Range;
 
 use oxidnn_core::cpu::Floats;
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::Call;
 
-use super::{PoolMode, PoolProblem, Pooling};
+use super::{PoolProblem, Pooling};
 
 /// The index of a window that has met no element yet. It is stored as all ones.
 const NO_ELEMENT: i32 = -1;
 
-/// Where an element of one pass takes a term from, along one axis.
-#[derive(Clone, Copy, Default)]
-struct Link {
-    /// The term's offset in the tensor that is read.
-    offset: usize,
-    /// Going backward, the offset of its index.
-    index_offset: usize,
-    /// This axis's part of the index that names the tap.
-    name: i32,
-    /// Going backward, the tap's share in a mean.
-    share: f32,
-}
-
-impl Link {
-    /// The link along two axes.
-    #[inline(always)]
-    fn and(self, other: Self) -> Self {
-        Self {
-            offset: self.offset + other.offset,
-            index_offset: self.index_offset + other.index_offset,
-            name: self.name.wrapping_add(other.name),
-            share: self.share * other.share,
-        }
-    }
-}
-
-/// The links of each position on one axis of the tensor that is written.
-#[derive(Default)]
-struct Links {
-    links: Vec<Link>,
-    starts: Vec<usize>,
-    /// For each output of the pooling, the reciprocal of its divisor.
-    shares: Vec<f32>,
-}
-
-impl Links {
-    fn new(&PoolProblem { ref pooling, backward }: &PoolProblem, index: usize) -> Self {
-        let (axis, pitch) = (&pooling.axes[index], pooling.name_pitches()[index]);
-        let [x_stride, y_stride, index_stride] = pooling.strides().map(|strides| strides[index + 2]);
-        let name = |tap, position| (if pooling.names_by_image() { position } else { tap } * pitch) as i32;
-        let counts_padding = pooling.mode == PoolMode::AverageWithPadding;
-        let shares: Vec<_> = (0..axis.output).map(|at| 1.0 / axis.divisor(at, counts_padding) as f32).collect();
-        let (mut links, mut starts) = (Vec::new(), vec![0]);
-        for at in 0..if backward { axis.input } else { axis.output } {
-            if backward {
-                links.extend(axis.covering(at).map(|(output, tap)| Link {
-                    offset: output * y_stride,
-                    index_offset: output * index_stride,
-                    name: name(tap, at),
-                    share: shares[output],
-                }));
-            } else {
-                let taps = axis.taps(at).map(|tap| (tap, axis.position(at, tap)));
-                links.extend(taps.map(|(tap, at)| Link {
-                    offset: at * x_stride,
-                    name: name(tap, at),
-                    ..Link::default()
-                }));
-            }
-            starts.push(links.len());
-        }
-        Self { links, starts, shares }
-    }
-
-    #[inline(always)]
-    fn of(&self, at: usize) -> &[Link] {
-        &self.links[self.starts[at]..self.starts[at + 1]]
-    }
+/// `range` cut into parts of at most `length`. Unlike `step_by`, it does not divide.
+#[inline(always)]
+fn blocks(mut range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let block = range.start..range.end.min(range.start + length);
+        range.start = block.end;
+        (!block.is_empty()).then_some(block)
+    })
 }
 
 /// A tensor of indices, read and written as `i32`.

@@ -1,144 +1,302 @@
-//! For tensors whose rows are contiguous: a whole row of the result takes one tap at a time.
+//! For tensors whose rows are contiguous: vectors run along a row.
+//!
+//! Task     Pieces of rows of the result. A piece and what it reads of a row stay in the cache, whatever the row's length.
+//! Loops    The whole piece takes one tap at a time. A mean over wide windows takes one window at a time instead.
+//! Order    The pieces depend on the problem alone, so results repeat bit for bit at any thread count.
+//!
+//! A *position* in this file counts from the start of the padding: tap `t` of output `o` lies at `o * stride + t`.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
-use std::sync::OnceLock;
 
+use bytemuck::cast_slice_mut;
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, with_scratch};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 
-use super::{Link, Links, NO_ELEMENT, Row, Tensors, keep_larger, written_lengths};
-use crate::pool::axis::Axis;
+use super::links::Links;
+use super::totals::Totals;
+use super::{NO_ELEMENT, Row, Tensors, blocks, keep_larger, written_lengths};
+use crate::pool::axis::{Axis, divide, divide_up};
 use crate::pool::{PoolMode, PoolProblem, Window};
+
+/// The most elements of a row of the result, and the most taps of a window's row, that are taken at a time.
+const PIECE: usize = 2048;
+/// The partial sums of one window's row. A window of at least this width is wide.
+const LANES: usize = 16;
 
 struct Rows {
     problem: PoolProblem,
     cpu: CpuInfo,
-    tables: OnceLock<Tables>,
-}
-
-struct Tables {
     links: [Links; 3],
-    /// For each tap along the width, the outputs for which it lies in the input.
-    reaches: Vec<Range<usize>>,
+    /// Whether vectors run along a window, rather than over neighbouring outputs.
+    by_window: bool,
 }
 
 pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
-    let Axis { window, uneven, input, .. } = problem.pooling.axes[2];
+    let pooling = &problem.pooling;
+    let Axis { window, uneven, output, .. } = pooling.axes[2];
     Decline::unless(!uneven && window.dilation == 1, "evenly spaced windows, not dilated along the width")?;
-    Decline::unless_at_most("the window's width", window.size, 4 * input)?;
-    boxed([Rows { problem: problem.clone(), cpu: *cpu, tables: OnceLock::new() }])
+    let by_window = pooling.mode != PoolMode::Max && window.size >= LANES && (window.stride > 2 || output < LANES);
+    boxed([Rows { problem: problem.clone(), cpu: *cpu, links: Links::of(pooling), by_window }])
 }
 
-impl Tables {
-    fn new(problem: &PoolProblem) -> Self {
-        let Axis { input, output, window, .. } = problem.pooling.axes[2];
-        let reach = |tap| {
-            let outputs_before = |at: usize| (at + window.pad_before).saturating_sub(tap).div_ceil(window.stride);
-            outputs_before(0).min(output)..outputs_before(input).min(output)
+/// Where the windows of some outputs meet some positions. Neither range is empty.
+struct Overlap {
+    outputs: Range<usize>,
+    positions: Range<usize>,
+    stride: usize,
+}
+
+impl Overlap {
+    /// The taps, of a window with `size` of them, outside which none of the outputs meets the positions.
+    #[inline(always)]
+    fn taps(&self, size: usize) -> Range<usize> {
+        let first = self.positions.start.saturating_sub((self.outputs.end - 1) * self.stride);
+        first..self.positions.end.saturating_sub(self.outputs.start * self.stride).min(size)
+    }
+
+    /// The outputs for which one of those taps is among the positions. Only the borders need a division.
+    #[inline(always)]
+    fn outputs_of(&self, tap: usize) -> Range<usize> {
+        let Self { outputs, positions, stride } = self;
+        let first = match outputs.start * stride + tap >= positions.start {
+            true => outputs.start,
+            false => divide_up(positions.start - tap, *stride),
         };
-        Self { links: [0, 1, 2].map(|axis| Links::new(problem, axis)), reaches: (0..window.size).map(reach).collect() }
+        let end = match (outputs.end - 1) * stride + tap < positions.end {
+            true => outputs.end,
+            false => divide_up(positions.end - tap, *stride),
+        };
+        first..end
+    }
+
+    /// The part of the positions that these taps of one output cover, counted from the first position.
+    #[inline(always)]
+    fn window(&self, output: usize, taps: &Range<usize>) -> Range<usize> {
+        let Range { start, end } = self.positions;
+        let place = |tap: usize| (output * self.stride + tap).max(start).min(end) - start;
+        place(taps.start)..place(taps.end)
     }
 }
 
-/// What one thread needs for a row.
+/// The sum of at most a piece, whose chains are `PIECE / LANES` long.
+#[inline(always)]
+fn sum_of(values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for vector in vectors {
+        for (sum, value) in sums.iter_mut().zip(vector) {
+            *sum += value;
+        }
+    }
+    sums.iter().sum::<f32>() + rest.iter().sum::<f32>()
+}
+
+/// The reciprocals of the divisors along the width, for the outputs that were last asked for.
+struct Shares<'a> {
+    outputs: Range<usize>,
+    values: &'a mut [f32],
+}
+
+impl Shares<'_> {
+    /// Divides a value for each of `outputs` by its divisor. `share` stands for the other two axes.
+    #[inline(always)]
+    fn scale(&mut self, columns: &Links, outputs: &Range<usize>, share: f32, values: &mut [f32]) {
+        if self.outputs != *outputs {
+            self.outputs = outputs.clone();
+            columns.fill_shares(outputs.clone(), self.values);
+        }
+        for (value, column) in values.iter_mut().zip(&*self.values) {
+            *value *= share * column;
+        }
+    }
+}
+
+/// What one thread needs for a piece.
 struct Worker<'a> {
     tensors: &'a Tensors,
-    tables: &'a Tables,
+    links: &'a [Links; 3],
     width: Axis,
     is_max: bool,
+    by_window: bool,
     /// What the index of a given tap grows by from one output to the next, and its value for the first tap of all.
     name_step: i32,
     first_name: i32,
-    /// A row of x with its padding, and a row of y and of the indices.
-    padded: &'a mut [f32],
+    /// A piece of a row of x, of y and of the indices.
+    image: &'a mut [f32],
     pooled: &'a mut [f32],
     names: &'a mut [i32],
+    shares: Shares<'a>,
+    totals: &'a mut [f32],
 }
 
 impl Worker<'_> {
     /// # Safety
-    /// The row must exist, and be this thread's to write.
+    /// These outputs of the row must exist, and be this thread's to write.
     #[inline(always)]
-    unsafe fn forward(&mut self, row: Row, stride: usize) {
+    unsafe fn forward(&mut self, row: Row, outputs: Range<usize>, stride: usize) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
-        let ([(plane, _), (_, to), (_, index_to)], [depths, heights, columns]) =
-            (self.tensors.offsets(row), &self.tables.links);
-        let inside = self.width.window.pad_before..self.width.window.pad_before + self.width.input;
-        self.pooled.fill(if self.is_max { f32::NEG_INFINITY } else { 0.0 });
-        self.names.fill(NO_ELEMENT);
-        for above in depths.of(row.depth) {
-            for &beside in heights.of(row.height) {
+        let [(plane, _), (_, to), (_, index_to)] = self.tensors.offsets(row);
+        let [depths, heights, columns] = self.links;
+        let Window { size, pad_before, .. } = self.width.window;
+        let inside = Overlap { outputs: outputs.clone(), positions: pad_before..pad_before + self.width.input, stride };
+        let (results, names) = (&mut self.pooled[..outputs.len()], &mut self.names[..outputs.len()]);
+        results.fill(if self.is_max { f32::NEG_INFINITY } else { 0.0 });
+        names.fill(NO_ELEMENT);
+        let mut totals = Totals::new(self.totals);
+
+        let (live_taps, height_taps) = (inside.taps(size), heights.taps(row.height));
+        for above in depths.taps(row.depth).links() {
+            for beside in height_taps.links() {
                 let link = above.and(beside);
-                // SAFETY: links lead only to rows of x.
-                unsafe { image.read(plane + link.offset, x[4], &mut self.padded[inside.clone()]) };
-                for (tap, outputs) in self.tables.reaches.iter().enumerate() {
-                    let name = link.name.wrapping_add(self.first_name + tap as i32);
-                    let (results, names) = (&mut self.pooled[outputs.clone()], &mut self.names[outputs.clone()]);
-                    // SAFETY: the padded row holds every tap of every output.
-                    let value = |at: usize| unsafe { *self.padded.get_unchecked(at * stride + tap) };
-                    if self.is_max {
-                        for (at, (largest, index)) in (outputs.start..).zip(results.iter_mut().zip(names)) {
-                            let name = name.wrapping_add(self.name_step.wrapping_mul(at as i32));
-                            keep_larger(largest, index, value(at), name);
+                for taps in blocks(live_taps.clone(), PIECE) {
+                    let first = inside.positions.start.max(outputs.start * stride + taps.start);
+                    let end = inside.positions.end.min((outputs.end - 1) * stride + taps.end);
+                    let overlap = Overlap { outputs: outputs.clone(), positions: first..end, stride };
+                    let staged = &mut self.image[..end - first];
+                    // SAFETY: links lead only to rows of x, and these positions lie inside one.
+                    unsafe { image.read(plane + link.offset + (first - pad_before) * x[4], x[4], staged) };
+                    if self.by_window {
+                        totals.make_room(results, 1);
+                        for (output, sum) in outputs.clone().zip(&mut *results) {
+                            *sum += sum_of(&staged[overlap.window(output, &taps)]);
                         }
-                    } else {
-                        (outputs.start..).zip(results).for_each(|(at, sum)| *sum += value(at));
+                        continue;
+                    }
+                    for tap in taps {
+                        let reached = overlap.outputs_of(tap);
+                        let own = reached.start - outputs.start..reached.end - outputs.start;
+                        let values = staged.as_ptr().wrapping_add(reached.start * stride + tap - first);
+                        // SAFETY: this tap of each output that is reached lies among the staged positions.
+                        let value = |index: usize| unsafe { *values.add(index * stride) };
+                        if self.is_max {
+                            let first_name = link.name.wrapping_add(self.first_name + tap as i32);
+                            let mut name = first_name.wrapping_add(self.name_step.wrapping_mul(reached.start as i32));
+                            let maxima = results[own.clone()].iter_mut().zip(&mut names[own]);
+                            for (index, (largest, winner)) in maxima.enumerate() {
+                                keep_larger(largest, winner, value(index), name);
+                                name = name.wrapping_add(self.name_step);
+                            }
+                        } else {
+                            totals.make_room(results, 1);
+                            for (index, sum) in results[own].iter_mut().enumerate() {
+                                *sum += value(index);
+                            }
+                        }
                     }
                 }
             }
         }
         if !self.is_max {
-            let share = depths.shares[row.depth] * heights.shares[row.height];
-            self.pooled.iter_mut().zip(&columns.shares).for_each(|(sum, column)| *sum *= share * column);
+            totals.finish(results);
+            self.shares.scale(columns, &outputs, depths.share(row.depth) * heights.share(row.height), results);
         }
         // SAFETY: the caller's promise.
         unsafe {
-            pooled.write(to, y[4], self.pooled);
-            indices.write(index_to, index_strides[4], self.names);
+            pooled.write(to + outputs.start * y[4], y[4], results);
+            indices.write(index_to + outputs.start * index_strides[4], index_strides[4], names);
         }
     }
 
     /// # Safety
-    /// Likewise.
+    /// Likewise, for these elements of a row of dx.
     #[inline(always)]
-    unsafe fn backward(&mut self, row: Row, stride: usize) {
+    unsafe fn backward(&mut self, row: Row, inputs: Range<usize>, stride: usize) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
-        let ([(_, to), (plane, _), (index_plane, _)], [depths, heights, columns]) =
-            (self.tensors.offsets(row), &self.tables.links);
+        let [(_, to), (plane, _), (index_plane, _)] = self.tensors.offsets(row);
+        let [depths, heights, columns] = self.links;
         let Window { size, pad_before, .. } = self.width.window;
-        self.padded.fill(0.0);
-        for above in depths.of(row.depth) {
-            for &beside in heights.of(row.height) {
-                let Link { offset, index_offset, name, share } = above.and(beside);
-                // SAFETY: links lead only to rows of dy and the indices.
-                unsafe {
-                    pooled.read(plane + offset, y[4], self.pooled);
-                    indices.read(index_plane + index_offset, index_strides[4], self.names);
-                }
-                if self.is_max {
-                    // Vectors turn each index into a place in this row. One that names another row adds zero.
-                    let first = name.wrapping_add(self.first_name);
-                    for (at, (gradient, index)) in (0i32..).zip(self.pooled.iter_mut().zip(&mut *self.names)) {
-                        let tap = index.wrapping_sub(first).wrapping_sub(self.name_step.wrapping_mul(at));
-                        let here = (tap as u32) < size as u32;
-                        *gradient = std::hint::select_unpredictable(here, *gradient, 0.0);
-                        *index = at.wrapping_mul(stride as i32).wrapping_add(if here { tap } else { 0 });
+        let positions = inputs.start + pad_before..inputs.end + pad_before;
+        let first_output = divide_up((positions.start + 1).saturating_sub(size), stride);
+        let covering = first_output..self.width.output.min(divide(positions.end - 1, stride) + 1);
+        // A block of outputs gives an element no more terms than it has outputs, or than windows hold one element.
+        let most_terms = divide_up(size, stride);
+        let block = if most_terms > LONGEST_CHAIN { LONGEST_CHAIN } else { self.pooled.len() };
+        let sums = &mut self.image[..inputs.len()];
+        sums.fill(0.0);
+        let mut totals = Totals::new(self.totals);
+
+        for above in depths.windows(row.depth) {
+            for beside in heights.windows(row.height) {
+                let link = above.and(beside);
+                for outputs in blocks(covering.clone(), block) {
+                    let (gradients, names) = (&mut self.pooled[..outputs.len()], &mut self.names[..outputs.len()]);
+                    let index_offset = index_plane + link.index_offset + outputs.start * index_strides[4];
+                    // SAFETY: links lead only to rows of dy and the indices, and these outputs lie inside one.
+                    unsafe {
+                        pooled.read(plane + link.offset + outputs.start * y[4], y[4], gradients);
+                        indices.read(index_offset, index_strides[4], names);
                     }
-                    self.names.iter().zip(&*self.pooled).for_each(|(&at, value)| self.padded[at as usize] += value);
-                } else {
-                    self.pooled.iter_mut().zip(&columns.shares).for_each(|(value, column)| *value *= share * column);
-                    for tap in 0..size {
-                        for (at, gradient) in self.pooled.iter().enumerate() {
-                            // SAFETY: the padded row holds every tap of every output.
-                            *unsafe { self.padded.get_unchecked_mut(at * stride + tap) } += gradient;
-                        }
+                    totals.make_room(sums, most_terms.min(outputs.len()));
+                    let overlap = Overlap { outputs, positions: positions.clone(), stride };
+                    if self.is_max {
+                        let names_of_taps = [link.name.wrapping_add(self.first_name), self.name_step];
+                        scatter_maxima(&overlap, size, names_of_taps, gradients, names, sums);
+                    } else {
+                        self.shares.scale(columns, &overlap.outputs, link.share, gradients);
+                        spread_means(&overlap, size, self.by_window, gradients, sums);
                     }
                 }
             }
         }
+        totals.finish(sums);
         // SAFETY: the caller's promise.
-        unsafe { image.write(to, x[4], &self.padded[pad_before..pad_before + self.width.input]) };
+        unsafe { image.write(to + inputs.start * x[4], x[4], sums) };
+    }
+}
+
+/// Adds each output's gradient to the position that its index names, if that is among `sums`. Tap `t` of output `o` has
+/// the index `first_name + o * name_step + t`. The gradients and the indices are overwritten.
+#[inline(always)]
+fn scatter_maxima(
+    Overlap { outputs, positions, stride }: &Overlap,
+    size: usize,
+    [first_name, name_step]: [i32; 2],
+    gradients: &mut [f32],
+    indices: &mut [i32],
+    sums: &mut [f32],
+) {
+    let mut name = first_name.wrapping_add(name_step.wrapping_mul(outputs.start as i32));
+    let mut window_start = (outputs.start * stride) as i32 - positions.start as i32;
+    let last = sums.len() as i32 - 1;
+    // Vectors turn each index into a place in the sums. One that names another row or piece adds zero nearby.
+    for (gradient, index) in gradients.iter_mut().zip(&mut *indices) {
+        let tap = index.wrapping_sub(name);
+        let place = window_start.wrapping_add(tap);
+        let is_here = ((tap as u32) < size as u32) & (place as u32 <= last as u32);
+        *gradient = select_unpredictable(is_here, *gradient, 0.0);
+        *index = select_unpredictable(is_here, place, window_start.min(last).max(0));
+        name = name.wrapping_add(name_step);
+        window_start = window_start.wrapping_add(*stride as i32);
+    }
+    for (&place, gradient) in indices.iter().zip(&*gradients) {
+        sums[place as usize] += gradient;
+    }
+}
+
+/// Adds each output's gradient to every position of its window that is among `sums`.
+#[inline(always)]
+fn spread_means(overlap: &Overlap, size: usize, by_window: bool, gradients: &[f32], sums: &mut [f32]) {
+    let Overlap { outputs, positions, stride } = overlap;
+    if by_window {
+        for (output, gradient) in outputs.clone().zip(gradients) {
+            for sum in &mut sums[overlap.window(output, &(0..size))] {
+                *sum += gradient;
+            }
+        }
+        return;
+    }
+    assert_eq!(sums.len(), positions.len());
+    for tap in overlap.taps(size) {
+        let reached = overlap.outputs_of(tap);
+        let first = reached.start * stride + tap - positions.start;
+        let gradients = &gradients[reached.start - outputs.start..reached.end - outputs.start];
+        for (index, gradient) in gradients.iter().enumerate() {
+            // SAFETY: this tap of each output that is reached lies among the positions, and each has a sum.
+            *unsafe { sums.get_unchecked_mut(first + index * stride) } += gradient;
+        }
     }
 }
 
@@ -149,39 +307,60 @@ impl Solution for Rows {
 
     fn estimate_us(&self) -> f64 {
         let pooling = &self.problem.pooling;
-        let cycles = if pooling.channels_are_fastest() { 2.0 } else { 0.4 } + 8.0 / pooling.axes[2].output as f64;
+        let Axis { output, window, .. } = pooling.axes[2];
+        let loop_cycles = if self.by_window { 40.0 / window.size as f64 } else { 8.0 / output as f64 };
+        let cycles = if pooling.channels_are_fastest() { 2.0 } else { 0.4 } + loop_cycles;
         self.cpu.parallel_us(1, self.problem.work().flops * cycles / self.cpu.threads as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let problem @ PoolProblem { pooling, backward } = &self.problem;
-        let (tensors, tables) = (&Tensors::new(problem, call), self.tables.get_or_init(|| Tables::new(problem)));
-        let (width @ Axis { window, .. }, [depth, height, _]) = (pooling.axes[2], written_lengths(problem));
-        let padded = (window.pad_before + width.input).max((width.output - 1) * window.stride + window.size);
+        let tensors = &Tensors::new(problem, call);
+        let width @ Axis { window, .. } = pooling.axes[2];
+        let [depth, height, length] = written_lengths(problem);
+        // Going forward, the windows of a piece start within two pieces' length of each other.
+        let piece = if *backward { PIECE } else { (2 * PIECE / window.stride).clamp(1, PIECE) };
+        let (inputs, outputs) = (width.input.min(3 * PIECE), width.output.min(2 * PIECE));
+        let scratch = [inputs, outputs, outputs, outputs, length.min(piece)];
         let (name_step, first_name) =
             if pooling.names_by_image() { (window.stride as i32, -(window.pad_before as i32)) } else { (0, 0) };
-        let (channels, is_max) = (pooling.x.shape()[1], pooling.mode == PoolMode::Max);
-        let slices = pooling.x.shape()[0] * channels * depth;
+        let (samples, channels) = (pooling.x.shape()[0], pooling.x.shape()[1]);
+        // The piece changes slowest, so that neighbouring tasks have the same divisors along the width.
+        let count = length.div_ceil(piece) * samples * channels * depth * height;
 
-        call.pool().for_each_range(slices * height, (slices * height).div_ceil(8 * self.cpu.threads), |lines| {
-            with_scratch([padded, width.output, width.output], |[padded, pooled, names]| {
-                let names = bytemuck::cast_slice_mut(names);
-                let mut worker =
-                    Worker { tensors, tables, width, is_max, name_step, first_name, padded, pooled, names };
-                dispatch!(self.cpu.isa, |_simd| for slice in lines.start / height..lines.end.div_ceil(height) {
-                    let (plane, first) = (slice / depth, slice * height);
-                    let (sample, channel, depth) = (plane / channels, plane % channels, slice % depth);
-                    for line in lines.start.max(first)..lines.end.min(first + height) {
-                        let row = Row { sample, channel, depth, height: line - first };
-                        // SAFETY: the caller vouches for the tensors, and no other task has this row. Only a constant
-                        // stride is vectorised.
+        call.pool().for_each_range(count, count.div_ceil(8 * self.cpu.threads), |tasks| {
+            with_scratch(scratch, |[image, pooled, names, shares, totals]| {
+                let mut worker = Worker {
+                    tensors,
+                    links: &self.links,
+                    width,
+                    is_max: pooling.mode == PoolMode::Max,
+                    by_window: self.by_window,
+                    name_step,
+                    first_name,
+                    image,
+                    pooled,
+                    names: cast_slice_mut(names),
+                    shares: Shares { outputs: 0..0, values: shares },
+                    totals,
+                };
+                dispatch!(self.cpu.isa, |_simd| for slice in tasks.start / height..tasks.end.div_ceil(height) {
+                    let (plane, depth) = (slice / depth, slice % depth);
+                    let (image, channel) = (plane / channels, plane % channels);
+                    let (start, sample) = (image / samples * piece, image % samples);
+                    let first = slice * height;
+                    for task in tasks.start.max(first)..tasks.end.min(first + height) {
+                        let row = Row { sample, channel, depth, height: task - first };
+                        let columns = start..length.min(start + piece);
+                        // SAFETY: the caller vouches for the tensors, and no other task has this piece of this row. Only
+                        // a constant stride is vectorised.
                         unsafe {
                             match (backward, window.stride) {
-                                (false, 1) => worker.forward(row, 1),
-                                (false, 2) => worker.forward(row, 2),
-                                (false, stride) => worker.forward(row, stride),
-                                (true, 1) => worker.backward(row, 1),
-                                (true, stride) => worker.backward(row, stride),
+                                (false, 1) => worker.forward(row, columns, 1),
+                                (false, 2) => worker.forward(row, columns, 2),
+                                (false, stride) => worker.forward(row, columns, stride),
+                                (true, 1) => worker.backward(row, columns, 1),
+                                (true, stride) => worker.backward(row, columns, stride),
                             }
                         }
                     }

@@ -3,6 +3,8 @@
 // Work     A thread takes V neighbouring channels of one element of the result, in memory order. Going forward, a team
 //          of threads may share a window's taps. Going backward, a thread gathers from the windows that hold its element.
 // Traffic  DRAM: each tensor once. Windows that overlap meet in the caches.
+// Sums     With LONG_SUMS, a thread carries its sums into totals after every LONGEST_CHAIN terms. A team adds its
+//          threads' sums in a tree.
 // Order    Fixed by the launch: results repeat bit for bit.
 #include "prelude.cuh"
 
@@ -66,6 +68,19 @@ struct Place {
     FN i64 offset(const i64* strides) const { return offset(strides, at[0], at[1], at[2]); }
 };
 
+// The totals behind a thread's chains of additions.
+struct Totals {
+    Vector<f32, V> totals = {};
+
+    FN void carry_from(Vector<f32, V>& chains) {
+        UNROLL for (int v = 0; v < V; v++) carry(totals[v], chains[v]);
+    }
+
+    FN void add_to(Vector<f32, V>& chains) const {
+        UNROLL for (int v = 0; v < V; v++) chains[v] += totals[v];
+    }
+};
+
 #if BACKWARD
 
 FN Vector<int, V> load_indices(const Params& p, i64 offset) {
@@ -98,6 +113,8 @@ KERNEL(pool_backward, Params, p) {
     if (index >= p.count) return;
     const Place place(p, index);
     Vector<f32, V> sums = {};
+    Totals totals;
+    u32 terms = 0;
     for_each_window(p, p.axes[0], place.at[0], [&](int d, int d_name, int d_divisor) {
         for_each_window(p, p.axes[1], place.at[1], [&](int h, int h_name, int h_divisor) {
             for_each_window(p, p.axes[2], place.at[2], [&](int w, int w_name, int w_divisor) {
@@ -109,9 +126,13 @@ KERNEL(pool_backward, Params, p) {
                     const f32 share = 1 / f32(d_divisor * h_divisor * w_divisor);
                     UNROLL for (int v = 0; v < V; v++) sums[v] += share * dy[v];
                 }
+                if constexpr (LONG_SUMS) {
+                    if (++terms % LONGEST_CHAIN == 0) totals.carry_from(sums);
+                }
             });
         });
     });
+    if constexpr (LONG_SUMS) totals.add_to(sums);
     store(p.image + place.offset(p.image_strides), sums);
 }
 
@@ -150,21 +171,35 @@ KERNEL(pool_forward, Params, p) {
         partial.values[v] = p.mode == MAX ? __uint_as_float(0xff800000) : 0;
         partial.names[v] = NO_ELEMENT;
     }
-    _Pragma("unroll 4") for (u32 tap = member; tap < u32(p.taps); tap += p.team) {
-        int rest = tap, name = 0;
-        i64 offset = 0;
-        bool inside = true;
-        UNROLL for (int a = 2; a >= 0; a--) {
-            const int quotient = a ? p.axes[a].size.take(rest) : 0;
-            const int position = starts[a] + rest * int(p.axes[a].dilation.value);
-            inside &= u32(position) < u32(ends[a]);
-            offset += position * p.image_strides[a + 2];
-            name += u32(position) * p.axes[a].name_pitch;
-            rest = quotient;
+    // Takes this thread's taps from `first` up to `end`.
+    const auto take_taps = [&](u32 first, u32 end) {
+        _Pragma("unroll 4") for (u32 tap = first; tap < end; tap += p.team) {
+            int rest = tap, name = 0;
+            i64 offset = 0;
+            bool inside = true;
+            UNROLL for (int a = 2; a >= 0; a--) {
+                const int quotient = a ? p.axes[a].size.take(rest) : 0;
+                const int position = starts[a] + rest * int(p.axes[a].dilation.value);
+                inside &= u32(position) < u32(ends[a]);
+                offset += position * p.image_strides[a + 2];
+                name += u32(position) * p.axes[a].name_pitch;
+                rest = quotient;
+            }
+            if (!inside) continue;
+            const auto x = load<f32, V>(plane + offset);
+            UNROLL for (int v = 0; v < V; v++) partial.take(p.mode, v, x[v], p.names_by_image ? name : tap);
         }
-        if (!inside) continue;
-        const auto x = load<f32, V>(plane + offset);
-        UNROLL for (int v = 0; v < V; v++) partial.take(p.mode, v, x[v], p.names_by_image ? name : tap);
+    };
+    if constexpr (LONG_SUMS) {
+        Totals totals;
+        const u32 block = LONGEST_CHAIN * p.team;
+        for (u32 first = member; first < u32(p.taps); first += block) {
+            take_taps(first, smaller(first + block, u32(p.taps)));
+            totals.carry_from(partial.values);
+        }
+        totals.add_to(partial.values);
+    } else {
+        take_taps(member, p.taps);
     }
 
     __shared__ Partial partials[THREADS];

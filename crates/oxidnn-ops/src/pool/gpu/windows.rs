@@ -1,12 +1,13 @@
 //! Any pooling. Its geometry and its mode are run-time arguments, so a few kernels serve everything.
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::{Result, source_file};
 
 use super::channels_per_thread;
-use crate::pool::PoolProblem;
+use crate::pool::{PoolMode, PoolProblem};
 
 static SOURCE: SourceFile = source_file!("windows.cu");
 
@@ -64,10 +65,17 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
     let width = if pooling.channels_are_fastest() { 1 } else { pooling.axes[2].window.stride.min(gpu.warp) };
     let wanted = (gpu.sms * 1024 / count.max(1)).max(width).next_power_of_two();
     let team = if *backward { 1 } else { wanted.min(THREADS).min(1 << (pooling.taps() / 4).max(1).ilog2()) };
+    // The most terms that one thread adds up.
+    let terms = match (backward, pooling.mode) {
+        (true, _) => pooling.axes.iter().fold(1, |terms, axis| axis.most_covering().saturating_mul(terms)),
+        (false, PoolMode::Max) => 0,
+        (false, _) => pooling.taps().div_ceil(team),
+    };
     let kernel = Kernel::new::<Params>(&SOURCE, if *backward { "pool_backward" } else { "pool_forward" }, THREADS)
         .dtype("T", pooling.x.dtype())
         .number("V", vector)
         .flag("BACKWARD", *backward)
+        .flag("LONG_SUMS", terms > LONGEST_CHAIN)
         .starts_early();
     let estimate_us = 3.0 + 3.0 * gpu.memory_us(problem.work().bytes);
     boxed([Windows { problem: problem.clone(), count, team, kernel, estimate_us }])
