@@ -55,6 +55,16 @@ extern "C" __attribute__((used)) void __ubsan_handle_type_mismatch_v1(void* wher
 inline void __syncthreads() { emulated.suspend(Request::BARRIER, 0, 0); }
 inline void __threadfence() {}
 
+inline int __syncthreads_or(int predicate) {
+    __shared__ int any;
+    __syncthreads();  // The last call's answer has been read.
+    any = 0;
+    __syncthreads();
+    any |= predicate != 0;
+    __syncthreads();
+    return any;
+}
+
 template <class Value> Value __shfl_sync(unsigned, Value value, int lane) {
     unsigned long long bits = 0;
     static_assert(sizeof(Value) <= sizeof(bits));

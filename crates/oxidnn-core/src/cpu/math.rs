@@ -99,6 +99,15 @@ pub fn log(x: f32) -> f32 {
     if x < 0.0 { f32::NAN } else { value }
 }
 
+/// ln(1 + x)
+#[inline(always)]
+pub fn log_1p(x: f32) -> f32 {
+    // What the rounding of the sum loses is put back to first order.
+    let sum = 1.0 + x;
+    let lost = (x - (sum - 1.0)) / sum;
+    log(sum) + if lost.is_nan() { 0.0 } else { lost }
+}
+
 /// base^exponent, for a base above zero.
 #[inline(always)]
 pub fn pow(base: f32, exponent: f32) -> f32 {
@@ -185,10 +194,11 @@ pub fn erf(x: f32) -> f32 {
 #[test]
 fn each_is_within_a_few_units_in_the_last_place() {
     type Row = (&'static str, fn(f32) -> f32, fn(f64) -> f64, f64);
-    let rows: [Row; 10] = [
+    let rows: [Row; 11] = [
         ("exp", exp, f64::exp, 2.0),
         ("exp_m1", exp_m1, f64::exp_m1, 3.0),
         ("log", log, f64::ln, 2.0),
+        ("log_1p", log_1p, f64::ln_1p, 2.0),
         ("pow", |x| pow(x.abs() + 1e-9, -2.5), |x| f64::from(x.abs() as f32 + 1e-9).powf(-2.5), 4.0),
         ("softplus", softplus, |x| x.max(0.0) + (-x.abs()).exp().ln_1p(), 4.0),
         ("tanh", tanh, f64::tanh, 3.0),

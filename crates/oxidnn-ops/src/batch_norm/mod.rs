@@ -8,7 +8,8 @@
 //! *sweeps* over a feature's values: one to measure them, one to sum their gradients, and one to write the result.
 //!
 //! Values are summed as distances from a *centre*, the median of three of them. That keeps the variance accurate in f32
-//! however large the mean is, with a single sweep.
+//! however large the mean is, with a single sweep. If the sums show that the squares left the range of f32, or that the
+//! centre is an outlier, the feature is measured again in f64.
 
 mod command;
 mod cpu;

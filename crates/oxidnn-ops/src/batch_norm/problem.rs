@@ -287,6 +287,11 @@ impl Problem for BatchNorm {
         Leeway::Infinities
     }
 
+    /// The other passes do too, but only with statistics that belong to x, which random ones do not.
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x" && self.measures()
+    }
+
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         super::reference::oracle(self, inputs)
     }

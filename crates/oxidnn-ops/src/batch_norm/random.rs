@@ -53,7 +53,9 @@ pub(crate) fn random(rng: &mut Rng) -> Result<Case> {
         Pass::Training { saves: rng.bool(), running: pick(rng, &[None, Some(Running::InPlace), Some(Running::Apart)]) }
     };
     let mut case = Case::new(BatchNorm::new(layer, pass)?);
-    for (name, values) in [("epsilon", [1e-5, 0.125]), ("momentum", [0.1, 1.0]), ("activation_alpha", [1.0, 0.5])] {
+    for (name, values) in
+        [("epsilon", [1e-5, 0.125, 1e-36]), ("momentum", [0.1, 1.0, 0.5]), ("activation_alpha", [1.0, 0.5, 2.0])]
+    {
         if case.scalars.get(name).is_some() {
             case.scalars.set(name, pick(rng, &values))?;
         }

@@ -1,14 +1,18 @@
 //! A sample for each task. Log probabilities are f64, since they grow with the steps; their differences go through f32.
 
-use oxidnn_core::cpu::math::{exp, log};
+use oxidnn_core::cpu::math::{exp, exp_m1, log_1p};
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 
 use super::{Ctc, CtcInput, Setup};
+use crate::lines::cpu::{BLOCK, Exponentials, Total};
 use crate::status::{self, Integers};
 
-const LANES: usize = 16;
+/// From this sum of a sample's steps and its loss on, the sweeps' rounding errors may show in the posteriors.
+const DRIFT_LIMIT: f64 = 4096.0;
+/// A class with a larger log probability is dominant. At most one can be.
+const DOMINANT: f32 = -0.5;
 
 struct Samples(Ctc, CpuInfo);
 
@@ -16,31 +20,59 @@ pub fn solve(problem: &Ctc, cpu: &CpuInfo) -> Solutions {
     boxed([Samples(problem.clone(), *cpu)])
 }
 
+/// The largest term is kept apart from the rest, so that a tiny loss is not rounded to zero.
 #[inline(always)]
 fn log_sum_exp(a: f64, b: f64, c: f64) -> f64 {
-    let larger = |a: f64, b: f64| if a > b { a } else { b };
-    let largest = larger(larger(a, b), larger(c, f64::MIN));
-    let sum = exp((a - largest) as f32) + exp((b - largest) as f32) + exp((c - largest) as f32);
-    if sum == 0.0 { f64::NEG_INFINITY } else { largest + f64::from(log(sum)) }
+    let (high, low) = if a > b { (a, b) } else { (b, a) };
+    let (largest, middle) = if high > c { (high, c) } else { (c, high) };
+    let finite = if largest < f64::MIN { f64::MIN } else { largest };
+    largest + f64::from(log_1p(exp((low - finite) as f32) + exp((middle - finite) as f32)))
 }
 
-/// The log of the sum of the exponentials of `row`, which is padded to whole vectors with minus infinity.
+/// Two numbers that, taken off each of a row's logits in turn, leave its log probability.
 #[inline(always)]
-fn normaliser(row: &[f32]) -> f32 {
-    let (vectors, mut largest, mut sums) = (row.as_chunks::<LANES>().0, [f32::MIN; LANES], [0.0; LANES]);
-    for vector in vectors {
-        largest
-            .iter_mut()
-            .zip(vector)
-            .for_each(|(largest, &value)| *largest = if value > *largest { value } else { *largest });
+fn normaliser(row: &[f32]) -> [f32; 2] {
+    let mut total = Exponentials::<true>::EMPTY;
+    for (index, block) in row.chunks(BLOCK).enumerate() {
+        let more = Exponentials::<true>::of(block, block);
+        total = if index == 0 { more } else { Exponentials::<true>::merge(total, more) };
     }
-    let largest = largest.into_iter().fold(f32::MIN, f32::max);
-    for vector in vectors {
-        for (sum, value) in sums.iter_mut().zip(vector) {
-            *sum += exp(value - largest);
+    [total[0] as f32, Exponentials::logarithm(total)]
+}
+
+/// Shifts the logarithms of a step's posteriors so that those add up to 1. Most of what a sweep's roundings add up to is
+/// common to all states, and this removes it.
+#[inline(always)]
+fn renormalise(exponents: &mut [f64]) {
+    let largest = exponents.iter().copied().fold(f64::MIN, f64::max);
+    let total: f64 = exponents.iter().map(|exponent| f64::from(exp((exponent - largest) as f32).max(0.0))).sum();
+    if total > 0.0 {
+        let logarithm = total.ln();
+        exponents.iter_mut().for_each(|exponent| *exponent = *exponent - largest - logarithm);
+    }
+}
+
+/// Turns a step's row of x into its gradient. `path` has the class of each of `posteriors`.
+#[inline(always)]
+fn differentiate(row: &mut [f32], normaliser: Option<[f32; 2]>, path: &[usize], posteriors: &[f64]) {
+    let mut dominant = None;
+    if let Some([largest, logarithm]) = normaliser {
+        if -logarithm > DOMINANT {
+            dominant = path.iter().find(|&&class| row[class] == largest).map(|&class| (class, -logarithm));
+        }
+        row.iter_mut().for_each(|value| *value = exp(*value - largest - logarithm));
+    } else {
+        row.fill(0.0);
+    }
+    path.iter().zip(posteriors).for_each(|(&class, &posterior)| row[class] -= posterior as f32);
+
+    // If a probability and its posterior are both near 1, their difference is taken from what each lacks of 1.
+    if let Some((dominant, emission)) = dominant {
+        let others: f64 = path.iter().zip(posteriors).filter(|it| *it.0 != dominant).map(|it| it.1).sum();
+        if others < 0.5 && !row[dominant].is_nan() {
+            row[dominant] = exp_m1(emission) + others as f32;
         }
     }
-    largest + log(sums.iter().sum())
 }
 
 /// Fills each step's row of `arrivals` with the log probability of reaching each state, that step's emission left out.
@@ -72,16 +104,23 @@ unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize
     let (classes, is_logits, states) = (setup.x.shape()[2], setup.input == CtcInput::Logits, 2 * labels.len() + 1);
     let mut path =
         Vec::from_iter((0..states).map(|state| if state % 2 == 0 { setup.blank } else { labels[state / 2] }));
-    let mut row = vec![f32::NEG_INFINITY; classes.next_multiple_of(LANES)];
-    let (mut emissions, mut normalisers) = (Vec::with_capacity(steps * states), vec![0.0; steps]);
+    let mut row = vec![0.0; classes];
+    let (mut emissions, mut normalisers) = (Vec::with_capacity(steps * states), vec![None; steps]);
     for (step, shift) in normalisers.iter_mut().enumerate() {
         // SAFETY: a row of x.
-        unsafe { x.read(setup.x.offset(&[step, sample]), setup.x.strides()[2], &mut row[..classes]) };
-        *shift = if is_logits { normaliser(&row) } else { 0.0 };
-        emissions.extend(path.iter().map(|&class| row[class] - *shift));
+        unsafe { x.read(setup.x.offset(&[step, sample]), setup.x.strides()[2], &mut row) };
+        *shift = if is_logits { Some(normaliser(&row)) } else { None };
+        let [largest, logarithm] = shift.unwrap_or_default();
+        emissions.extend(path.iter().map(|&class| row[class] - largest - logarithm));
     }
+    // No path starts at a later label, so not even a NaN there counts.
+    emissions.iter_mut().take(states).skip(2).for_each(|emission| *emission = f32::NEG_INFINITY);
     let mut posteriors = vec![0.0; steps * states];
-    let loss = -sweep(&path, &emissions, &mut posteriors);
+    // An infinite log probability gives NaN, as in PyTorch.
+    let loss = match sweep(&path, &emissions, &mut posteriors) {
+        f64::INFINITY => f64::NAN,
+        whole => -whole,
+    };
     let Some(dx_desc) = setup.dx.filter(|_| loss != f64::INFINITY) else { return loss };
 
     let mut departures = vec![0.0; steps * states];
@@ -89,19 +128,22 @@ unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize
     path.reverse();
     emissions.reverse();
     sweep(&path, &emissions, &mut departures);
-    for (posterior, departure) in posteriors.iter_mut().zip(departures.iter().rev()) {
-        *posterior = exp((*posterior + departure) as f32).into();
+    path.reverse();
+    posteriors.iter_mut().zip(departures.iter().rev()).for_each(|(posterior, departure)| *posterior += departure);
+    if loss.abs() + steps as f64 > DRIFT_LIMIT {
+        for exponents in posteriors.chunks_mut(states) {
+            renormalise(exponents);
+        }
+    }
+    for posterior in &mut posteriors {
+        *posterior = exp(*posterior as f32).into();
     }
     for (step, (posteriors, shift)) in posteriors.chunks(states).zip(normalisers).enumerate() {
-        let row = &mut row[..classes];
         // SAFETY: likewise.
-        unsafe { x.read(setup.x.offset(&[step, sample]), setup.x.strides()[2], row) };
-        for value in &mut *row {
-            *value = if is_logits { exp(*value - shift) } else { 0.0 };
-        }
-        path.iter().rev().zip(posteriors).for_each(|(&class, &posterior)| row[class] -= posterior as f32);
+        unsafe { x.read(setup.x.offset(&[step, sample]), setup.x.strides()[2], &mut row) };
+        differentiate(&mut row, shift, &path, posteriors);
         // SAFETY: the caller's promise.
-        unsafe { dx.write(dx_desc.offset(&[step, sample]), dx_desc.strides()[2], row) };
+        unsafe { dx.write(dx_desc.offset(&[step, sample]), dx_desc.strides()[2], &row) };
     }
     loss
 }

@@ -9,6 +9,7 @@
 // Posteriors  A team takes a row of dx, and rewrites the classes that are on the path.
 // Traffic     DRAM: x and dx once each, and 18 bytes a state and step for the sweeps.
 // Bound       With many classes, DRAM. Else the steps of a sweep, which follow each other.
+// Accuracy The largest term of a sum of exponentials is kept apart from the rest, so that a tiny loss is not rounded to zero.
 // Order       Fixed: a repeated label's states are added up along a chain. Results repeat bit for bit.
 #include "joint_walk.cuh"
 
@@ -119,36 +120,53 @@ KERNEL(ctc_softmax, Params, p) {
             visit(first, has_softmax ? scores(first) : Vector<f32, V>{});
     };
 
-    f32 normaliser = 0;
+    // A class's log probability is its score less both, in turn.
+    f32 largest = 0, logarithm = 0;
     if (p.is_logits) {
-        f32 largest = -3.4e38f, sum = 0;
+        largest = -3.40282347e38f;
         for_each([&](int, Vector<f32, V> values) {
             UNROLL for (int v = 0; v < V; v++) largest = fmaxf(largest, values[v]);
         });
         largest = p.row_team.combine(largest, [](f32 a, f32 b) { return fmaxf(a, b); });
+        // The sum of the terms below the largest, and the number of the others.
+        struct Parts { f32 rest, ties; };
+        Either<HELD == 0, f64, f32> rest = 0;
+        int ties = 0;
         for_each([&](int, Vector<f32, V> values) {
-            UNROLL for (int v = 0; v < V; v++) sum += quick_exp(values[v] - largest);
+            f32 chain = 0;
+            UNROLL for (int v = 0; v < V; v++) {
+                const f32 gap = values[v] - largest;
+                ties += gap == 0;
+                chain += gap == 0 ? 0 : quick_exp(gap);
+            }
+            rest += chain;
         });
-        normaliser = largest + logf(p.row_team.sum(sum));
+        const auto add = [](Parts a, Parts b) { return Parts{a.rest + b.rest, a.ties + b.ties}; };
+        const Parts parts = p.row_team.combine(Parts{f32(rest), f32(ties)}, add);
+        logarithm = log1pf(parts.rest + (parts.ties - 1));
     }
     if (!is_own) return;
     if (p.dx) {
         for_each([&](int first, Vector<f32, V> values) {
-            UNROLL for (int v = 0; v < V; v++) values[v] = has_softmax ? quick_exp(values[v] - normaliser) : 0;
+            UNROLL for (int v = 0; v < V; v++) values[v] = has_softmax ? quick_exp(values[v] - largest - logarithm) : 0;
             store(row.dx(p) + first * p.dx_strides[2], values);
         });
     }
     ROLLED for (int i = member; is_used && i <= summary.labels; i += p.row_team.size) {
         const int label = i > 0 ? p.path(row.sample)[i - 1] : p.blank;
-        row.emissions(p)[i] = convert<f32>(row.x(p)[label * p.x_strides[2]]) - normaliser;
+        const f32 emission = convert<f32>(row.x(p)[label * p.x_strides[2]]) - largest - logarithm;
+        // No path starts at a later label, so not even a NaN there counts. Among logits it spoils the whole row.
+        row.emissions(p)[i] = row.step == 0 && i > 1 && !p.is_logits ? -infinity() : emission;
     }
 }
 
 #elif STAGE == 2
 
 FN f64 log_sum_exp(f64 a, f64 b, f64 c) {
-    const f64 largest = larger(larger(a, b), larger(c, -1e300));
-    return largest + logf(quick_exp(f32(a - largest)) + quick_exp(f32(b - largest)) + quick_exp(f32(c - largest)));
+    const f64 high = a > b ? a : b, low = a > b ? b : a;
+    const f64 largest = high > c ? high : c, middle = high > c ? c : high;
+    const f64 finite = larger(largest, -1e300);
+    return largest + log1pf(quick_exp(f32(low - finite)) + quick_exp(f32(middle - finite)));
 }
 
 FN void link_labels(const Params& p, int sample, int labels) {
@@ -225,12 +243,18 @@ KERNEL(ctc_sweep, Params, p) {
     }
     if (direction || threadIdx.x > 0) return;
 
-    const f64 loss = summary.loss -= log_sum_exp(reached[states + 1], reached[states], -infinity());
+    const f64 whole = log_sum_exp(reached[states + 1], reached[states], -infinity());
+    // An infinite log probability gives NaN, as in PyTorch.
+    const f64 loss = summary.loss -= whole == infinity() ? whole - whole : whole;
     p.y[sample * p.y_stride] = convert<T>(loss == infinity() ? p.infeasible_loss : f32(loss));
     if (loss == infinity() && p.infeasible_fault) atomicOr(p.status, p.infeasible_fault);
 }
 
 #else
+
+// These are as in cpu.rs.
+constexpr f64 DRIFT_LIMIT = 4096;
+constexpr f32 DOMINANT = -0.5f;
 
 KERNEL(ctc_posteriors, Params, p) {
     wait_for_previous_kernel();
@@ -241,11 +265,36 @@ KERNEL(ctc_posteriors, Params, p) {
     const int *path = p.path(row.sample), *links = p.links + i64(row.sample) * p.longest;
     const int member = p.state_team.member(), labels = has_gradient ? summary.labels : -1;
 
-    const auto posterior = [&](int state, f32 emission) {
-        return expf(f32(row.arrivals(p, 0)[state] + row.arrivals(p, 1)[state] + emission + summary.loss));
+    const auto exponent = [&](int state, f32 emission) {
+        return row.arrivals(p, 0)[state] + row.arrivals(p, 1)[state] + emission + summary.loss;
     };
-    const auto write = [&](int label, f32 emission, f32 sum) {
-        row.dx(p)[label * p.dx_strides[2]] = convert<T>((p.is_logits ? expf(emission) : 0) - sum);
+
+    // As `renormalise` in cpu.rs. A team never spans warps, so the combining is cheap where there is nothing to do.
+    const int drifted_states = has_gradient && fabs(summary.loss) + summary.steps > DRIFT_LIMIT ? 2 * labels + 1 : 0;
+    const auto exponent_of = [&](int state) { return exponent(state, row.emissions(p)[state % 2 ? 1 + state / 2 : 0]); };
+    f64 largest = -1e300;
+    ROLLED for (int state = member; state < drifted_states; state += p.state_team.size) largest = fmax(largest, exponent_of(state));
+    largest = p.state_team.combine(largest, [](f64 a, f64 b) { return fmax(a, b); });
+    f32 total = 0;
+    ROLLED for (int state = member; state < drifted_states; state += p.state_team.size) total += fmaxf(expf(f32(exponent_of(state) - largest)), 0);
+    total = p.state_team.sum(total);
+    const f32 logarithm = total > 0 ? logf(total) : 0;
+    if (total == 0) largest = 0;
+
+    const auto posterior = [&](int state, f32 emission) { return expf(f32(exponent(state, emission) - largest) - logarithm); };
+    const auto write = [&](int label, f32 gradient) { row.dx(p)[label * p.dx_strides[2]] = convert<T>(gradient); };
+    // The class that this thread has still to write, if it is dominant.
+    int dominant = -1;
+    f32 dominant_emission = 0, dominant_posterior = 0, other_posteriors = 0;
+    const auto finish = [&](int label, f32 emission, f32 sum) {
+        if (p.is_logits && emission > DOMINANT) {
+            dominant = label;
+            dominant_emission = emission;
+            dominant_posterior = sum;
+        } else {
+            other_posteriors += sum;
+            write(label, (p.is_logits ? expf(emission) : 0) - sum);
+        }
     };
     const f32 blank_emission = has_gradient ? row.emissions(p)[0] : 0;
     f32 blanks = 0;
@@ -256,10 +305,17 @@ KERNEL(ctc_posteriors, Params, p) {
         f32 sum = 0;
         for (int twin = i; twin < labels; twin += links[twin] / 2) sum += posterior(2 * twin + 1, emission);
         if (path[i] == p.blank) blanks += sum;
-        else write(path[i], emission, sum);
+        else finish(path[i], emission, sum);
     }
     blanks = p.state_team.sum(blanks);
-    if (has_gradient && member == 0) write(p.blank, blank_emission, blanks);
+    if (has_gradient && member == 0) finish(p.blank, blank_emission, blanks);
+
+    // If a probability and its posterior are both near 1, their difference is taken from what each lacks of 1.
+    other_posteriors = p.state_team.sum(other_posteriors);
+    if (dominant >= 0) {
+        const bool is_near_one = dominant_posterior > 0.5f;
+        write(dominant, is_near_one ? expm1f(dominant_emission) + other_posteriors : expf(dominant_emission) - dominant_posterior);
+    }
     if (has_gradient || !is_used) return;
     // The softmax was written before the labels proved infeasible.
     for (int label = member; label < p.classes; label += p.state_team.size) row.dx(p)[label * p.dx_strides[2]] = T{};

@@ -4,7 +4,7 @@
 //! if not. An op supplies a formula in three steps, and the back ends do the rest for any axes and strides:
 //!
 //! 1. *terms*: what an element, given its inputs, adds to a sum, to a variance or to a sum of exponentials;
-//! 2. *summary*: two numbers from a line's total, which may be outputs themselves;
+//! 2. *summary*: a few numbers from a line's total, two of which may be saved as outputs;
 //! 3. *map*: the output element, from its inputs and the summary. A plain reduction has none.
 
 pub mod cpu;
@@ -21,7 +21,7 @@ use oxidnn_core::tensor::{MAX_RANK, TensorDesc};
 pub use reference::{PerLine, sums_of};
 pub use stages::in_sequence;
 
-/// The slots for inputs. Then come the mapped output and the two halves of the summary.
+/// The slots for inputs. Then come the mapped output and the two numbers that are saved of a summary.
 pub const INPUTS: usize = 7;
 pub const OUTPUT: usize = INPUTS;
 pub const SUMMARIES: [usize; 2] = [OUTPUT + 1, OUTPUT + 2];

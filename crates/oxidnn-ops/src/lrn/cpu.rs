@@ -1,6 +1,9 @@
 //! A tile at a time: one that holds the window's axes whole, with its rows as contiguous as the layout allows.
 
+use std::ops::AddAssign;
+
 use oxidnn_core::cpu::math::{exp, log};
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
@@ -38,24 +41,51 @@ pub fn solve(problem: &Lrn, cpu: &CpuInfo) -> Solutions {
 
 /// Adds `from`, shifted by each of `size` steps that start `back` steps before, into `to`.
 #[inline(always)]
-fn add_shifted(to: &mut [f32], from: &[f32], step: usize, size: usize, back: usize) {
+fn add_shifted<Real: Copy + AddAssign>(to: &mut [Real], from: &[Real], step: usize, size: usize, back: usize) {
     for tap in 0..size {
         let (to_start, from_start) = (back.saturating_sub(tap) * step, tap.saturating_sub(back) * step);
         if let (Some(to), Some(from)) = (to.get_mut(to_start..), from.get(from_start..)) {
-            to.iter_mut().zip(from).for_each(|(sum, term)| *sum += term);
+            to.iter_mut().zip(from).for_each(|(sum, &term)| *sum += term);
         }
     }
 }
 
 /// Replaces each element by the sum over its window, or if `mirrored` over the elements whose window holds it.
 #[inline(always)]
-fn sum_windows(tile: &mut [f32], spare: &mut [f32], width: usize, window: [usize; 2], mirrored: bool) {
+fn sum_windows<Real: Copy + AddAssign + Default>(
+    tile: &mut [Real],
+    spare: &mut [Real],
+    width: usize,
+    window: [usize; 2],
+    mirrored: bool,
+) {
     let back = |size: usize| (size - usize::from(!mirrored)) / 2;
-    spare.fill(0.0);
+    spare.fill(Real::default());
     add_shifted(spare, tile, width, window[0], back(window[0]));
-    tile.fill(0.0);
+    tile.fill(Real::default());
     for (to, from) in tile.chunks_mut(width).zip(spare.chunks(width)) {
         add_shifted(to, from, 1, window[1], back(window[1]));
+    }
+}
+
+impl Tiles {
+    /// Turns a tile of x or dy in `results` into y or dx in f64, which is many times slower than f32.
+    #[cold]
+    fn normalise_in_f64(&self, xs: &[f32], results: &mut [f32], width: usize, constants: [f32; 3]) {
+        let [k, rate, beta] = constants.map(f64::from);
+        let mut scales = Vec::from_iter(xs.iter().map(|&x| f64::from(x).powi(2)));
+        let mut spare = vec![0.0; xs.len()];
+        sum_windows(&mut scales, &mut spare, width, self.window, false);
+        scales.iter_mut().for_each(|squares| *squares = k + rate * *squares);
+        let own = Vec::from_iter(results.iter().zip(&scales).map(|(&it, scale)| f64::from(it) * scale.powf(-beta)));
+        if self.problem.dy.is_none() {
+            return results.iter_mut().zip(own).for_each(|(y, own)| *y = own as f32);
+        }
+        let mut pulls = Vec::from_iter((0..xs.len()).map(|i| own[i] * f64::from(xs[i]) / scales[i]));
+        sum_windows(&mut pulls, &mut spare, width, self.window, true);
+        for (i, dx) in results.iter_mut().enumerate() {
+            *dx = (own[i] - 2.0 * rate * beta * f64::from(xs[i]) * pulls[i]) as f32;
+        }
     }
 }
 
@@ -73,6 +103,8 @@ impl Solution for Tiles {
         let [x, dy, result] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
         let ([k, rate, beta], piece) = (problem.constants(call.scalars), if columns.is_some() { 1 } else { PIECE });
         let area = height * columns.map_or(PIECE, |(width, _)| width);
+        let largest_scale = Lrn::largest_logarithm(call.scalars).exp2();
+        let smallest_scale = 1.0 / largest_scale;
         if problem.x.is_empty() {
             return Ok(());
         }
@@ -97,17 +129,25 @@ impl Solution for Tiles {
                     }
                     sums.iter_mut().zip(&*xs).for_each(|(square, x)| *square = x * x);
                     sum_windows(sums, spare, width, window, false);
-                    for ((result, sum), x) in results.iter_mut().zip(&mut *sums).zip(&*xs) {
-                        let scale = k + rate * *sum;
-                        *result *= exp(-beta * log(scale));
-                        *sum = *result * x / scale;
+                    let mut needs_f64 = problem.size > LONGEST_CHAIN;
+                    for sum in &mut *sums {
+                        *sum = k + rate * *sum;
+                        needs_f64 |= (*sum < smallest_scale) | (*sum > largest_scale);
                     }
-                    if problem.dy.is_some() {
-                        sum_windows(sums, spare, width, window, true);
-                        results
-                            .iter_mut()
-                            .zip(sums.iter().zip(&*xs))
-                            .for_each(|(dx, (sum, x))| *dx -= 2.0 * rate * beta * x * sum);
+                    if needs_f64 {
+                        self.normalise_in_f64(xs, results, width, [k, rate, beta]);
+                    } else {
+                        for ((result, sum), x) in results.iter_mut().zip(&mut *sums).zip(&*xs) {
+                            let scale = *sum;
+                            *result *= exp(-beta * log(scale));
+                            *sum = *result * x / scale;
+                        }
+                        if problem.dy.is_some() {
+                            sum_windows(sums, spare, width, window, true);
+                            for (dx, (sum, x)) in results.iter_mut().zip(sums.iter().zip(&*xs)) {
+                                *dx -= 2.0 * rate * beta * x * sum;
+                            }
+                        }
                     }
                     for (row, values) in results.chunks(width).enumerate() {
                         // SAFETY: a row of this task's own tile.

@@ -22,6 +22,7 @@ struct Params {
     lengths: [u32; 2],
     window: [u32; 2],
     constants: [f32; 3],
+    largest_logarithm: f32,
 }
 
 struct Strips {
@@ -115,6 +116,7 @@ impl Solution for Strips {
             lengths: axes.map(|(length, _)| length as u32),
             window: window(problem).map(|size| size as u32),
             constants: problem.constants(call.scalars),
+            largest_logarithm: Lrn::largest_logarithm(call.scalars),
         };
         // SAFETY: the caller's promise.
         unsafe { self.kernel.launch(call.stream, threads.len().div_ceil(THREADS), &params) }

@@ -3,6 +3,8 @@
 // Work     A thread takes ROWS elements, one above the other. In strips, it loads them and their surroundings into
 //          registers, V rows at a time, and works out each scale once. Else it takes one element, in plain loops.
 // Traffic  DRAM: each tensor once. The surroundings come from the caches.
+// Range    A thread that meets a scale whose powers may leave the range of fp32 works its results out again in f64. So does
+//          one whose window is too large to be summed in fp32.
 // Order    Each result is made by one thread: results repeat bit for bit.
 #include "joint_walk.cuh"
 
@@ -13,7 +15,7 @@ struct Params {
     JointWalk<5> threads;
     i64 row_strides[3], column_strides[3];
     int height, width, window_h, window_w;
-    f32 k, rate, beta;
+    f32 k, rate, beta, largest_logarithm;
 };
 
 // A thread's first element, from which it counts rows and columns.
@@ -31,6 +33,39 @@ struct Origin {
 };
 
 FN f32 log_scale(const Params& p, f32 squares) { return fast_log2(p.k + p.rate * squares); }
+
+// Calls `visit` with each element in the window of (row, column), or if `mirrored` each whose window holds that one.
+template <class Visit> FN void for_each_near(const Origin& origin, int row, int column, bool mirrored, Visit visit) {
+    const Params& p = origin.p;
+    const int top = row - (p.window_h - !mirrored) / 2, left = column - (p.window_w - !mirrored) / 2;
+    const int own_row = origin.offsets[3], own_column = origin.offsets[4];
+    ROLLED for (int i = larger(top, -own_row); i < smaller(top + p.window_h, p.height - own_row); i++)
+        ROLLED for (int j = larger(left, -own_column); j < smaller(left + p.window_w, p.width - own_column); j++) visit(i, j);
+}
+
+// One element's result in plain loops. `power_of(squares, exponent)` raises a window's scale to a power.
+template <class Real, class Power> FN Real result_at(const Origin& origin, int row, Power power_of) {
+    const Params& p = origin.p;
+    const auto value = [&](Tensor tensor, int i, int j) { return convert<Real>(*origin.at(tensor, i, j)); };
+    const auto scale_to = [&](Real exponent, int row, int column) {
+        Real squares = 0;
+        for_each_near(origin, row, column, false, [&](int i, int j) { squares += value(X, i, j) * value(X, i, j); });
+        return power_of(squares, exponent);
+    };
+    const Real beta = p.beta;
+    const Real own = value(BACKWARD ? DY : X, row, 0) * scale_to(-beta, row, 0);
+    if (!BACKWARD) return own;
+    Real pull = 0;
+    for_each_near(origin, row, 0, true, [&](int i, int j) { pull += value(DY, i, j) * value(X, i, j) * scale_to(-beta - 1, i, j); });
+    return own - 2 * p.rate * beta * value(X, row, 0) * pull;
+}
+
+FN void write_in_f64(const Origin& origin) {
+    const Params& p = origin.p;
+    const auto power_of = [&](f64 squares, f64 exponent) { return exp2(exponent * log2(p.k + p.rate * squares)); };
+    ROLLED for (int row = 0; row < ROWS && origin.has(row, 0); row++)
+        *origin.at(RESULT, row, 0) = convert<T>(result_at<f64>(origin, row, power_of));
+}
 
 #if ROWS > 1
 
@@ -66,6 +101,7 @@ KERNEL(lrn_strips, Params, p) {
     f32 pulls[NEEDED] = {};
 #endif
     f32 results[ROWS];
+    f32 largest_logarithm = 0;
     UNROLL for (int column = -BEFORE; column <= AFTER; column++) {
         f32 across[UP + NEEDED + DOWN] = {};
         UNROLL for (int i = 0; i < UP + NEEDED + DOWN; i++) UNROLL for (int j = column - LEFT; j <= column + RIGHT; j++)
@@ -74,6 +110,7 @@ KERNEL(lrn_strips, Params, p) {
             f32 squares = across[row + ABOVE];
             UNROLL for (int i = 1; i < WINDOW_H; i++) squares += across[row + ABOVE + i];
             const f32 logarithm = log_scale(p, squares);
+            largest_logarithm = fmaxf(largest_logarithm, fabsf(logarithm));
 #if BACKWARD
             const f32 own = dy(row, column), pull = own * x(row, column) * fast_exp2((-p.beta - 1) * logarithm);
             if (origin.has(row, column)) pulls[row + ABOVE] += pull;
@@ -95,36 +132,25 @@ KERNEL(lrn_strips, Params, p) {
         }
         if (origin.has(first, 0)) store(origin.at(RESULT, first, 0), values);
     }
+    if (largest_logarithm > p.largest_logarithm) write_in_f64({p, p.threads.offsets(thread)});
 }
 
 #else
-
-// Calls `visit` with each element in the window of (row, column), or if `mirrored` each whose window holds that one.
-template <class Visit> FN void for_each_near(const Origin& origin, int row, int column, bool mirrored, Visit visit) {
-    const Params& p = origin.p;
-    const int top = row - (p.window_h - !mirrored) / 2, left = column - (p.window_w - !mirrored) / 2;
-    const int own_row = origin.offsets[3], own_column = origin.offsets[4];
-    for (int i = larger(top, -own_row); i < smaller(top + p.window_h, p.height - own_row); i++)
-        for (int j = larger(left, -own_column); j < smaller(left + p.window_w, p.width - own_column); j++) visit(i, j);
-}
 
 KERNEL(lrn_windows, Params, p) {
     wait_for_previous_kernel();
     const i64 thread = i64(blockIdx.x) * THREADS + threadIdx.x;
     if (thread >= p.threads.count) return;
     const Origin origin = {p, p.threads.offsets(thread)};
-    const auto value = [&](Tensor tensor, int row, int column) { return convert<f32>(*origin.at(tensor, row, column)); };
-    const auto scale_to = [&](f32 power, int row, int column) {
-        f32 squares = 0;
-        for_each_near(origin, row, column, false, [&](int i, int j) { squares += value(X, i, j) * value(X, i, j); });
-        return fast_exp2(power * log_scale(p, squares));
+    f32 largest_logarithm = 0;
+    const auto power_of = [&](f32 squares, f32 exponent) {
+        const f32 logarithm = log_scale(p, squares);
+        largest_logarithm = fmaxf(largest_logarithm, fabsf(logarithm));
+        return fast_exp2(exponent * logarithm);
     };
-    f32 result = value(BACKWARD ? DY : X, 0, 0) * scale_to(-p.beta, 0, 0), pull = 0;
-    if (BACKWARD) {
-        for_each_near(origin, 0, 0, true, [&](int i, int j) { pull += value(DY, i, j) * value(X, i, j) * scale_to(-p.beta - 1, i, j); });
-        result -= 2 * p.rate * p.beta * value(X, 0, 0) * pull;
-    }
-    *origin.at(RESULT, 0, 0) = convert<T>(result);
+    const bool is_long = smaller(p.window_h, p.height) * smaller(p.window_w, p.width) > LONGEST_CHAIN;
+    if (!is_long) *origin.at(RESULT, 0, 0) = convert<T>(result_at<f32>(origin, 0, power_of));
+    if (is_long || largest_logarithm > p.largest_logarithm) write_in_f64(origin);
 }
 
 #endif

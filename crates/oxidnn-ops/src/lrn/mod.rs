@@ -95,6 +95,11 @@ impl Lrn {
         [scalars.float("k"), scalars.float("alpha") / self.area() as f64, scalars.float("beta")].map(|it| it as f32)
     }
 
+    /// The largest |log2 s| at which the powers of s stay well within the range of f32. Beyond it, solvers work in f64.
+    fn largest_logarithm(scalars: &Scalars) -> f32 {
+        90.0 / (1.0 + scalars.float("beta").abs() as f32)
+    }
+
     /// Calls `visit` with each element from `back` before `at` to the window's size after that.
     fn for_each_near(&self, at: &[usize], back: usize, visit: &mut dyn FnMut(&[usize])) {
         let (mut near, [first, last]) = ([0; 8], [self.axes().start, self.axes().end - 1]);
@@ -147,6 +152,10 @@ impl Problem for Lrn {
         line.flag("-F", 1 + u8::from(self.dy.is_some())).finish()
     }
 
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x"
+    }
+
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         let [k, alpha, beta] = ["k", "alpha", "beta"].map(|name| DType::F32.round(inputs.scalars.float(name)));
         let (x, dy, rate) = (inputs.tensor("x"), inputs.get("dy"), alpha / self.area() as f64);
@@ -155,8 +164,10 @@ impl Problem for Lrn {
         let scaled = move |at: &[usize], factor: f64, power: f64| {
             let mut scale = k;
             self.for_each_near(at, (self.size - 1) / 2, &mut |near| scale += rate * value(near).powi(2));
-            let (value, roundings) =
-                (factor * scale.powf(-power), 8.0 + 2.0 * (self.area() as f64).sqrt() + 4.0 * scale.ln().abs());
+            let (value, roundings) = (
+                factor * scale.powf(-power),
+                8.0 + 2.0 * (self.area().min(1 << 14) as f64).sqrt() + 4.0 * scale.ln().abs(),
+            );
             Expected { value, slack: Expected::ROUNDOFF * roundings * (1.0 + power.abs()) * value.abs() }
         };
         Box::new(move |_, at| {

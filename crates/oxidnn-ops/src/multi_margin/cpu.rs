@@ -1,5 +1,8 @@
-//! A sample at a time, in f32. A total is kept in f64, and its tasks do not follow the thread count.
+//! A sample at a time, in f32 unless its hinges overflow. A total is kept in f64, and its tasks do not follow the thread count.
 
+use std::ops::{Add, Mul, Sub};
+
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
@@ -15,39 +18,52 @@ pub fn solve(problem: &MultiMargin, cpu: &CpuInfo) -> Solutions {
     boxed([Samples(problem.0, *cpu)])
 }
 
-/// Replaces each score by its hinge, or by that one's slope, and returns their sum. `row` is padded to whole vectors.
+/// A class's hinge, or going backward its slope.
 #[inline(always)]
-fn hinges(setup: &Setup, row: &mut [f32], right: usize, margin: f32) -> f32 {
-    let (shift, squared, backward) = (margin - row[right], setup.power == 2, setup.dx.is_some());
-    for score in &mut *row {
-        let excess = shift + *score;
-        let hinge = if backward && !squared {
-            1.0
-        } else {
-            excess
-                * if backward {
-                    2.0
-                } else if squared {
-                    excess
-                } else {
-                    1.0
-                }
-        };
-        *score = if excess > 0.0 {
-            hinge
-        } else if excess.is_nan() {
-            excess
-        } else {
-            0.0
-        };
+fn hinge<Real>(setup: &Setup, [score, right_score, margin]: [f32; 3]) -> Real
+where
+    Real: Copy + PartialOrd + From<f32> + Add<Output = Real> + Sub<Output = Real> + Mul<Output = Real>,
+{
+    // The scores are subtracted first, or a large offset would swallow the margin.
+    let excess = Real::from(score) - Real::from(right_score) + Real::from(margin);
+    let hinge = match (setup.dx.is_some(), setup.power == 2) {
+        (false, false) => excess,
+        (false, true) => excess * excess,
+        (true, false) => Real::from(1.0),
+        (true, true) => excess + excess,
+    };
+    if excess > Real::from(0.0) { hinge } else { Real::from(0.0) }
+}
+
+/// Returns the sum of a sample's hinges, and going backward sets `slopes` to each one times `factor`. `slopes` is padded
+/// to whole vectors.
+#[inline(always)]
+fn hinges(setup: &Setup, scores: &[f32], right: usize, margin: f32, factor: f32, slopes: &mut [f32]) -> f64 {
+    let right_score = scores[right];
+    for (slope, &score) in slopes.iter_mut().zip(scores) {
+        *slope = hinge(setup, [score, right_score, margin]);
     }
-    row[right] = 0.0;
-    row[setup.x.shape()[1]..].fill(0.0);
-    let mut sums = [0.0; LANES];
-    for vector in row.as_chunks::<LANES>().0 {
-        sums.iter_mut().zip(vector).for_each(|(sum, hinge)| *sum += hinge);
+    slopes[right] = 0.0;
+    slopes[scores.len()..].fill(0.0);
+    let mut sum = 0.0;
+    for chains in slopes.chunks(LONGEST_CHAIN * LANES) {
+        let mut sums = [0.0; LANES];
+        for vector in chains.as_chunks::<LANES>().0 {
+            sums.iter_mut().zip(vector).for_each(|(sum, hinge)| *sum += hinge);
+        }
+        sum += f64::from(sums.iter().sum::<f32>());
     }
-    sums.iter().sum()
+    if sum.is_infinite() {
+        sum = 0.0;
+        for class in (0..scores.len()).filter(|&class| class != right) {
+            let term: f64 = hinge(setup, [scores[class], right_score, margin]);
+            sum += term;
+            slopes[class] = (term * f64::from(factor)) as f32;
+        }
+    } else if setup.dx.is_some() {
+        slopes.iter_mut().for_each(|slope| *slope *= factor);
+    }
+    sum
 }
 
 impl Solution for Samples {
@@ -67,33 +83,33 @@ impl Solution for Samples {
             (Integers::new(call.tensor("target"), target), x.shape()[1], call.scalars.float("margin") as f32);
 
         let totals = call.pool().map_ranges(target.len(), (1 << 14) / classes, |samples| {
-            with_scratch([classes.next_multiple_of(LANES)], |[row]| {
+            with_scratch([classes, classes.next_multiple_of(LANES)], |[row, slopes]| {
                 let mut total = 0.0;
                 // SAFETY: the caller vouches for the tensors, a class is checked before it is used, and no other task has
                 // these samples.
                 dispatch!(cpu.isa, |_simd| unsafe {
                     for sample in samples {
-                        let (mut loss, mut factors) = (0.0, [[1.0]; 2]);
+                        let (mut loss, mut own_weight, mut dy) = (0.0, [1.0], [1.0]);
                         match usize::try_from(targets.get(sample * target.strides()[0])) {
                             Ok(right) if right < classes => {
-                                scores.read(sample * x.strides()[0], x.strides()[1], &mut row[..classes]);
-                                weight.iter().for_each(|it| weights.read(right * it.strides()[0], 1, &mut factors[0]));
-                                loss = hinges(setup, row, right, margin);
-                                row[right] = -loss;
+                                scores.read(sample * x.strides()[0], x.strides()[1], row);
+                                weight.iter().for_each(|it| weights.read(right * it.strides()[0], 1, &mut own_weight));
+                                dx.iter().for_each(|_| y.read(sample * setup.y_stride(), 1, &mut dy));
+                                let factor = setup.factor() as f32 * own_weight[0] * dy[0];
+                                let sum = hinges(setup, row, right, margin, factor, slopes);
+                                total += sum * f64::from(own_weight[0]);
+                                loss = (sum * f64::from(factor)) as f32;
+                                slopes[right] = -loss;
                             }
                             _ => {
                                 status::report(call.tensor("status"), status::OUT_OF_RANGE);
-                                row.fill(0.0);
+                                slopes.fill(0.0);
                             }
                         }
-                        total += f64::from(loss * factors[0][0]);
-                        let factor = setup.factor() as f32 * factors[0][0];
                         if let Some(dx) = dx {
-                            y.read(sample * setup.y_stride(), 1, &mut factors[1]);
-                            row.iter_mut().for_each(|slope| *slope *= factor * factors[1][0]);
-                            gradients.write(sample * dx.strides()[0], dx.strides()[1], &row[..classes]);
+                            gradients.write(sample * dx.strides()[0], dx.strides()[1], &slopes[..classes]);
                         } else if !setup.is_total() {
-                            y.write(sample * setup.y_stride(), 1, &[factor * loss]);
+                            y.write(sample * setup.y_stride(), 1, &[loss]);
                         }
                     }
                 });

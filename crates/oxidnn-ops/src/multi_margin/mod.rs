@@ -4,7 +4,8 @@
 //! loss = weight[t] / C * (the sum over c != t of max(0, margin - x[t] + x[c]) ^ power)
 //! ```
 //!
-//! A target that is out of range is reported in the status, and that sample's loss and gradient are zero.
+//! A target that is out of range is reported in the status, and that sample's loss and gradient are zero. As in PyTorch,
+//! a hinge that is NaN counts as zero.
 
 mod cpu;
 mod gpu;
@@ -121,6 +122,11 @@ impl Problem for MultiMargin {
         line.scalars(scalars, &self.scalars()).flag("-R", reduction).flag("-F", 1 + u8::from(dx.is_some())).finish()
     }
 
+    /// But for a total whose weights may differ in sign, since its parts can then overflow although it does not.
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x" && !(self.0.is_total() && self.0.weight.is_some())
+    }
+
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         let (setup, [x, target], [weight, dy]) =
             (&self.0, ["x", "target"].map(|it| inputs.tensor(it)), ["weight", "dy"].map(|it| inputs.get(it)));
@@ -132,14 +138,12 @@ impl Problem for MultiMargin {
         // One class's part in a sample's loss, or in its gradient.
         let term = move |sample: usize, right: usize, class: usize| {
             let [score, right_score] = [class, right].map(|class| x.get(x.desc().offset(&[sample, class])));
-            let (excess, doubt) = (
-                margin - right_score + score,
-                2.0 * Expected::ROUNDOFF * (margin.abs() + right_score.abs() + score.abs()),
-            );
+            let (excess, doubt) =
+                (score - right_score + margin, 2.0 * Expected::ROUNDOFF * (margin.abs() + (score - right_score).abs()));
             let hinge = |excess: f64| match (dy.is_some(), setup.power) {
-                _ if excess <= 0.0 || class == right => 0.0,
+                _ if excess <= 0.0 || excess.is_nan() || class == right => 0.0,
                 (false, power) => excess.powi(power as i32),
-                (true, 1) if !excess.is_nan() => 1.0,
+                (true, 1) => 1.0,
                 (true, _) => 2.0 * excess,
             };
             // An excess of exactly zero is exact in fp32 too.

@@ -4,21 +4,21 @@ use oxidnn_core::cpu::{CpuInfo, Isa};
 use oxidnn_core::dispatch;
 use oxidnn_core::plan::{Scalars, Solutions};
 
+use super::statistics::{Normaliser, half_distance, needs_f64};
 use super::{ABSENT, NormProblem, Pass, slot};
 use crate::activation::{Function, Mode};
-use crate::lines::cpu::{Block, Formula, Moments, Pair, Spare, State, Sums, for_each_element, solution};
+use crate::lines::cpu::{Block, Formula, Moments, Pair, Spare, State, Summary, Sums, for_each_element, solution};
 use crate::lines::{INPUTS, in_sequence};
 
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
     let (lines, mode, is_centred) = (problem.lines.clone(), problem.layer.activation, problem.layer.is_centred());
     let activation = move |scalars: &Scalars| (mode != Mode::Identity).then(|| mode.with(scalars));
     if let Pass::Forward { .. } = problem.pass {
-        let epsilon = |scalars: &Scalars| scalars.float("eps") as f32;
-        return Ok(solution(lines, cpu, move |it| Forward {
-            is_centred,
-            epsilon: epsilon(it),
-            activation: activation(it),
-        }));
+        let settings = move |it: &Scalars| Settings { epsilon: it.float("eps") as f32, activation: activation(it) };
+        return Ok(match is_centred {
+            true => solution(lines, cpu, move |it| Forward::<true>(settings(it))),
+            false => solution(lines, cpu, move |it| Forward::<false>(settings(it))),
+        });
     }
     let data = solution(lines, cpu, move |it| InputGradient { is_centred, activation: activation(it) });
     let Some(lines) = problem.parameter_lines.clone() else { return Ok(data) };
@@ -27,7 +27,7 @@ pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
 
 #[inline(always)]
 fn normalised([x, residual, _, _, mean, rstd, _]: [f32; INPUTS]) -> f32 {
-    (x + residual - mean) * rstd
+    half_distance(x + residual, mean) * (2.0 * rstd)
 }
 
 /// Replaces dy by the gradient before the activation.
@@ -50,14 +50,15 @@ fn through_activation<'a>(activation: Option<Function>, isa: Isa, mut block: Blo
     block
 }
 
-struct Forward {
-    is_centred: bool,
+struct Settings {
     epsilon: f32,
     activation: Option<Function>,
 }
 
-impl Formula for Forward {
-    type Total = Moments;
+struct Forward<const CENTRED: bool>(Settings);
+
+impl<const CENTRED: bool> Formula for Forward<CENTRED> {
+    type Total = Moments<CENTRED>;
     const ABSENT: [f32; INPUTS] = ABSENT;
 
     #[inline(always)]
@@ -66,18 +67,30 @@ impl Formula for Forward {
     }
 
     #[inline(always)]
-    fn summary(&self, [mean, squares, _]: State, length: f32) -> Pair {
-        let (mean, offset) = if self.is_centred { (mean, 0.0) } else { (0.0, mean) };
-        (mean, 1.0 / (squares / length + offset * offset + self.epsilon).sqrt())
+    fn summary(&self, total: State, length: f64) -> Summary {
+        Normaliser::new(total, length, self.0.epsilon).to_summary()
     }
 
     #[inline(always)]
-    fn map(&self, [x, residual, weight, bias, ..]: [f32; INPUTS], (mean, rstd): Pair) -> f32 {
-        (x + residual - mean) * rstd * weight + bias
+    fn saved(&self, summary: Summary) -> Pair {
+        Normaliser::from_summary(summary).statistics()
+    }
+
+    #[inline(always)]
+    fn map(&self, [x, residual, weight, bias, ..]: [f32; INPUTS], summary: Summary) -> f32 {
+        Normaliser::from_summary(summary).apply(x + residual) * weight + bias
+    }
+
+    fn needs_f64(&self, total: State) -> bool {
+        needs_f64(total, self.0.epsilon)
+    }
+
+    fn total_in_f64(&self, element: [f32; INPUTS]) -> State {
+        Moments::<CENTRED>::of_one(self.terms(element).0)
     }
 
     fn after(&self, isa: Isa, outputs: &mut [f32]) {
-        if let Some(activation) = self.activation {
+        if let Some(activation) = self.0.activation {
             dispatch!(isa, |_simd| activation.apply(outputs));
         }
     }
@@ -102,12 +115,12 @@ impl Formula for InputGradient {
     }
 
     #[inline(always)]
-    fn summary(&self, [slope, offset, _]: State, length: f32) -> Pair {
-        (slope / length, if self.is_centred { offset / length } else { 0.0 })
+    fn summary(&self, [slope, offset, ..]: State, length: f64) -> Summary {
+        ((slope / length) as f32, if self.is_centred { (offset / length) as f32 } else { 0.0 }, 0.0, 0.0)
     }
 
     #[inline(always)]
-    fn map(&self, element @ [_, _, weight, .., rstd, dy]: [f32; INPUTS], (slope, offset): Pair) -> f32 {
+    fn map(&self, element @ [_, _, weight, .., rstd, dy]: [f32; INPUTS], (slope, offset, ..): Summary) -> f32 {
         (dy * weight - offset - normalised(element) * slope) * rstd
     }
 }
@@ -128,7 +141,7 @@ impl Formula for ParameterGradients {
     }
 
     #[inline(always)]
-    fn summary(&self, [dweight, dbias, _]: State, _: f32) -> Pair {
-        (dweight, dbias)
+    fn summary(&self, [dweight, dbias, ..]: State, _: f64) -> Summary {
+        (dweight as f32, dbias as f32, 0.0, 0.0)
     }
 }

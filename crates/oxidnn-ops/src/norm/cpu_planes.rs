@@ -5,13 +5,14 @@
 
 use std::ops::Range;
 
-use oxidnn_core::cpu::{CpuInfo, Isa, prefetch, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Isa, multiply_add, prefetch, with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::tensor::TensorDesc;
 use oxidnn_core::{Result, dispatch};
 use pulp::Simd;
 
+use super::statistics::{Normaliser, half_distance, needs_f64, normalised};
 use super::{Kind, NormLayer, NormProblem, Pass};
 use crate::activation::{Function, Mode};
 use crate::lines::cpu::{BLOCK, Matrix, Moments, Reader, Total};
@@ -58,17 +59,17 @@ fn prefetch_after(block: &[f32]) {
     }
 }
 
-/// The sums of `dy (x - mean)` and of `dy`.
+/// The sums of `dy (x - mean) rstd` and of `dy`.
 #[inline(always)]
-fn gradient_sums<S: Simd>(simd: S, x: &[f32], dy: &[f32], mean: f32) -> [f32; 2] {
-    let (mut sums, centre) = ([simd.splat_f32s(0.0); 2], simd.splat_f32s(mean));
+fn gradient_sums<S: Simd>(simd: S, x: &[f32], dy: &[f32], mean: f32, rstd: f32) -> [f32; 2] {
+    let mut sums = [simd.splat_f32s(0.0); 2];
     let ((x, x_rest), (dy, dy_rest)) = (S::as_simd_f32s(x), S::as_simd_f32s(dy));
     for (&x, &dy) in x.iter().zip(dy) {
-        sums = [simd.add_f32s(sums[0], simd.mul_f32s(dy, simd.sub_f32s(x, centre))), simd.add_f32s(sums[1], dy)];
+        sums = [multiply_add(simd, dy, normalised(simd, x, mean, rstd), sums[0]), simd.add_f32s(sums[1], dy)];
     }
     let mut sums = [simd.reduce_sum_f32s(sums[0]), simd.reduce_sum_f32s(sums[1])];
-    for (x, dy) in x_rest.iter().zip(dy_rest) {
-        sums = [sums[0] + dy * (x - mean), sums[1] + dy];
+    for (&x, dy) in x_rest.iter().zip(dy_rest) {
+        sums = [sums[0] + dy * normalised(pulp::Scalar, x, mean, rstd), sums[1] + dy];
     }
     sums
 }
@@ -117,17 +118,19 @@ impl Worker<'_> {
         affine: [&[f32]; 2],
         epsilon: f32,
         activation: Function,
-    ) -> [f32; 2] {
-        let mut total = Moments::EMPTY;
+    ) -> (f32, f32) {
+        let mut total = Moments::<true>::EMPTY;
         for plane in planes.clone() {
             for block in self.planes.blocks() {
                 // SAFETY: the caller's promise.
                 let x = unsafe { self.x.block(self.isa, plane, &block) };
                 prefetch_after(x);
-                total = Moments::merge(total, Moments::of(x, x));
+                let more = Moments::<true>::of(x, x);
+                let more = if needs_f64(more, epsilon) { Moments::<true>::in_f64(x) } else { more };
+                total = Moments::<true>::merge(total, more);
             }
         }
-        let (mean, rstd) = (total[0], 1.0 / (total[1] / (planes.len() * self.planes.area) as f32 + epsilon).sqrt());
+        let normaliser = Normaliser::new(total, (planes.len() * self.planes.area) as f64, epsilon);
         for ((plane, &weight), &bias) in planes.zip(affine[0]).zip(affine[1]) {
             // SAFETY: the caller's promise.
             unsafe {
@@ -136,14 +139,14 @@ impl Worker<'_> {
                     #[inline(always)]
                     move |y, x, _| {
                         for (y, x) in y.iter_mut().zip(x) {
-                            *y = (x - mean) * (rstd * weight) + bias;
+                            *y = normaliser.apply(*x) * weight + bias;
                         }
                         activation.apply(y);
                     },
                 );
             }
         }
-        [mean, rstd]
+        normaliser.statistics()
     }
 
     /// Writes a group's dx, and appends each plane's part of dweight and dbias to `parts`.
@@ -166,14 +169,15 @@ impl Worker<'_> {
                 // SAFETY: the caller's promise.
                 let (x, dy) =
                     unsafe { (self.x.block(self.isa, plane, &block), self.dy.block(self.isa, plane, &block)) };
-                let sums = gradient_sums(simd, x, dy, mean);
-                (dweight, dbias) = (dweight + f64::from(sums[0] * rstd), dbias + f64::from(sums[1]));
+                let sums = gradient_sums(simd, x, dy, mean, rstd);
+                (dweight, dbias) = (dweight + f64::from(sums[0]), dbias + f64::from(sums[1]));
             }
             (slope, offset) = (slope + dweight * f64::from(weight), offset + dbias * f64::from(weight));
             parts.push([dweight as f32, dbias as f32]);
         }
-        let share = f64::from(rstd) / (planes.len() * self.planes.area) as f64;
-        let (slope, offset) = ((slope * share) as f32, (offset * share) as f32);
+        // The second factor of rstd comes last, since its square may leave the range of f32.
+        let share = 1.0 / (planes.len() * self.planes.area) as f64;
+        let (slope, offset) = ((2.0 * slope * share) as f32 * rstd, (offset * share) as f32);
         for (plane, &weight) in planes.zip(weights) {
             // SAFETY: the caller's promise.
             unsafe {
@@ -182,7 +186,7 @@ impl Worker<'_> {
                     #[inline(always)]
                     move |dx, x, dy| {
                         for ((dx, x), dy) in dx.iter_mut().zip(x).zip(dy) {
-                            *dx = dy * (weight * rstd) - offset - (x - mean) * rstd * slope;
+                            *dx = (dy * weight - offset - half_distance(*x, mean) * slope) * rstd;
                         }
                     },
                 );
@@ -222,7 +226,7 @@ impl Planes {
                     let statistics =
                         worker.forward(planes, [&weights[channel..], &biases[channel..]], epsilon, activation);
                     if saves_statistics {
-                        [*means.add(group), *rstds.add(group)] = statistics;
+                        (*means.add(group), *rstds.add(group)) = statistics;
                     }
                 } else {
                     worker.backward(

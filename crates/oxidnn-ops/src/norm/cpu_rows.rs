@@ -2,14 +2,16 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 use pulp::Simd;
 
+use super::statistics::{Normaliser, needs_f64};
 use super::{Kind, NormProblem, Pass, cpu_rows_backward, slot};
 use crate::activation::Mode;
-use crate::lines::cpu::{Matrix, Reader};
+use crate::lines::cpu::{Matrix, Moments, Reader, State};
 use crate::lines::{Lines, OUTPUT, SUMMARIES};
 
 const LONGEST: usize = 1 << 16;
@@ -54,6 +56,25 @@ fn deviations<S: Simd>(simd: S, x: &[f32], centre: f32) -> (f32, f32) {
     (sum, squares)
 }
 
+/// A row's [`Moments`].
+#[inline(always)]
+fn moments<S: Simd>(simd: S, x: &[f32], is_centred: bool, epsilon: f32) -> State {
+    // Any origin near the mean will do, since the sum of the distances from it makes up for its error.
+    let origin = if is_centred { x[0] + deviations(simd, x, x[0]).0 * (1.0 / x.len() as f32) } else { 0.0 };
+    let (mut distances, mut squares) = (0.0, 0.0);
+    for chains in x.chunks(LONGEST_CHAIN * S::F32_LANES) {
+        let sums = deviations(simd, chains, origin);
+        distances += f64::from(sums.0);
+        squares += f64::from(sums.1);
+    }
+    let total = [origin.into(), if is_centred { distances } else { 0.0 }, squares, x.len() as f64];
+    match (needs_f64(total, epsilon), is_centred) {
+        (false, _) => total,
+        (true, true) => Moments::<true>::in_f64(x),
+        (true, false) => Moments::<false>::in_f64(x),
+    }
+}
+
 impl Rows {
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these rows of the outputs.
@@ -61,7 +82,7 @@ impl Rows {
         let (isa, all, length) = (self.cpu.isa, &(0..self.lines.length()), self.lines.length());
         let [Some(x), weight, bias, Some(y), means, rstds] = &self.matrices else { return };
         let [y_data, mean_data, rstd_data] = ["y", "mean", "rstd"].map(|name| call.tensor(name));
-        let (epsilon, share) = (call.scalars.float("eps") as f32, 1.0 / length as f32);
+        let epsilon = call.scalars.float("eps") as f32;
         // SAFETY: the caller's promise; every access is to one of `rows`, and the statistics are f32.
         with_scratch([length; 4], |[inputs, weights, biases, outputs]| unsafe {
             for (matrix, name, absent, to) in [(weight, "weight", 1.0, &mut *weights), (bias, "bias", 0.0, biases)] {
@@ -73,18 +94,18 @@ impl Rows {
             let mut x = Reader::new(x, call.tensor("x"), inputs);
             dispatch!(isa, |simd| for index in rows {
                 let x = x.block(isa, index, all);
-                let mean = if self.is_centred { x[0] + deviations(simd, x, x[0]).0 * share } else { 0.0 };
-                let rstd = 1.0 / (deviations(simd, x, mean).1 * share + epsilon).sqrt();
+                let normaliser = Normaliser::new(moments(simd, x, self.is_centred, epsilon), length as f64, epsilon);
                 let in_place = y.in_place(y_data, index, all);
                 let is_buffered = in_place.is_none();
                 for (((y, x), weight), bias) in
                     in_place.unwrap_or(outputs).iter_mut().zip(x).zip(&*weights).zip(&*biases)
                 {
-                    *y = (x - mean) * rstd * weight + bias;
+                    *y = normaliser.apply(*x) * weight + bias;
                 }
                 if is_buffered {
                     y.write(isa, y_data, index, all.clone(), outputs);
                 }
+                let (mean, rstd) = normaliser.statistics();
                 means.iter().for_each(|means| means.first(mean_data, index).write(mean));
                 rstds.iter().for_each(|rstds| rstds.first(rstd_data, index).write(rstd));
             });

@@ -5,20 +5,21 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 use pulp::Simd;
 
+use super::statistics::{half_distance, normalised};
 use super::{NormProblem, slot};
 use crate::lines::cpu::{Matrix, Reader};
 use crate::lines::{Lines, OUTPUT, SUMMARIES};
 
 /// The fewest elements in a task.
 const TASK: usize = 1 << 16;
-/// A task has enough rows to outweigh its own sums, and so few that each still counts in f32.
+/// A task has enough rows to outweigh its own sums.
 const FEWEST_ROWS: usize = 16;
-const MOST_ROWS: usize = 1 << 16;
 const ENOUGH_TASKS: usize = 64;
 
 struct Rows {
@@ -51,6 +52,23 @@ impl Rows {
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these rows of dx.
     unsafe fn task(&self, call: &Call, rows: Range<usize>) -> Vec<f32> {
+        // SAFETY: the caller's promise.
+        let chain = |first: usize| unsafe { self.chain(call, first..rows.end.min(first + LONGEST_CHAIN)) };
+        if rows.len() <= LONGEST_CHAIN {
+            return chain(rows.start);
+        }
+        let mut totals = vec![0.0; 2 * self.lines.length()];
+        for sums in rows.clone().step_by(LONGEST_CHAIN).map(chain) {
+            totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += f64::from(sum));
+        }
+        totals.into_iter().map(|total| total as f32).collect()
+    }
+
+    /// The same for at most [`LONGEST_CHAIN`] rows.
+    ///
+    /// # Safety
+    /// Likewise.
+    unsafe fn chain(&self, call: &Call, rows: Range<usize>) -> Vec<f32> {
         let (isa, all, length) = (self.cpu.isa, &(0..self.lines.length()), self.lines.length());
         let mut sums = vec![0.0; 2 * length];
         let [Some(x), Some(dy), weight, mean, Some(rstd), Some(dx)] = &self.matrices else { return sums };
@@ -88,13 +106,22 @@ fn row<S: Simd>(
     dx: &mut [f32],
 ) {
     let (centre, whole) = (mean.unwrap_or(0.0), x.len() / S::F32_LANES * S::F32_LANES);
-    let head = gather(simd, [x, dy, weight], (centre, rstd), &mut dweight[..whole], &mut dbias[..whole]);
     let rest = [&x[whole..], &dy[whole..], &weight[whole..]];
     let tail = gather(pulp::Scalar, rest, (centre, rstd), &mut dweight[whole..], &mut dbias[whole..]);
-    let share = rstd / x.len() as f32;
-    let (slope, offset) = ((head.0 + tail.0) * share * rstd, mean.map_or(0.0, |_| (head.1 + tail.1) * share));
-    for (((dx, x), dy), weight) in dx.iter_mut().zip(x).zip(dy).zip(weight) {
-        *dx = dy * weight * rstd - offset - (x - centre) * slope;
+    let (mut slope, mut offset) = (f64::from(tail.0), f64::from(tail.1));
+    for first in (0..whole).step_by(LONGEST_CHAIN * S::F32_LANES) {
+        let part = first..whole.min(first + LONGEST_CHAIN * S::F32_LANES);
+        let inputs = [&x[part.clone()], &dy[part.clone()], &weight[part.clone()]];
+        let sums = gather(simd, inputs, (centre, rstd), &mut dweight[part.clone()], &mut dbias[part]);
+        slope += f64::from(sums.0);
+        offset += f64::from(sums.1);
+    }
+    // The second factor of rstd comes last, since its square may leave the range of f32.
+    let share = 1.0 / x.len() as f64;
+    let slope = (2.0 * slope * share) as f32 * rstd;
+    let offset = if mean.is_some() { (offset * share) as f32 } else { 0.0 };
+    for (((dx, &x), dy), weight) in dx.iter_mut().zip(x).zip(dy).zip(weight) {
+        *dx = (dy * weight - offset - half_distance(x, centre) * slope) * rstd;
     }
 }
 
@@ -107,12 +134,11 @@ fn gather<S: Simd>(
     dweight: &mut [f32],
     dbias: &mut [f32],
 ) -> (f32, f32) {
-    let (mean, rstd) = (simd.splat_f32s(mean), simd.splat_f32s(rstd));
     let (mut slope, mut offset) = (simd.splat_f32s(0.0), simd.splat_f32s(0.0));
     let inputs = S::as_simd_f32s(x).0.iter().zip(S::as_simd_f32s(dy).0).zip(S::as_simd_f32s(weight).0);
     let outputs = S::as_mut_simd_f32s(dweight).0.iter_mut().zip(S::as_mut_simd_f32s(dbias).0);
     for (((&x, &dy), &weight), (dweight, dbias)) in inputs.zip(outputs) {
-        let term = simd.mul_f32s(dy, simd.mul_f32s(simd.sub_f32s(x, mean), rstd));
+        let term = simd.mul_f32s(dy, normalised(simd, x, mean, rstd));
         (*dweight, *dbias) = (simd.add_f32s(*dweight, term), simd.add_f32s(*dbias, dy));
         (slope, offset) = (simd.mul_add_e_f32s(term, weight, slope), simd.mul_add_e_f32s(dy, weight, offset));
     }
@@ -130,7 +156,7 @@ impl Solution for Rows {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let (count, length) = (self.lines.count(), self.lines.length());
-        let rows = count.div_ceil(ENOUGH_TASKS).max(TASK / length).clamp(FEWEST_ROWS, MOST_ROWS);
+        let rows = count.div_ceil(ENOUGH_TASKS).max(TASK / length).max(FEWEST_ROWS);
         // SAFETY: the caller's promise, and the ranges do not overlap.
         let parts = call.pool().map_ranges(count, rows, |rows| unsafe { self.task(call, rows) });
         let add = |mut total: Vec<f32>, part: Vec<f32>| {

@@ -12,6 +12,7 @@ mod layer;
 mod problem;
 mod random;
 mod reference;
+mod statistics;
 #[cfg(test)]
 mod tests;
 

@@ -7,25 +7,49 @@ enum { X, RESIDUAL, WEIGHT, BIAS, MEAN, RSTD, DY };
 FN f32 input(const Element& e) { return e[X] + e[RESIDUAL]; }
 FN f32 weighted(const Element& e, f32 value) { return Item::has<WEIGHT> ? value * e[WEIGHT] : value; }
 
-struct Norm {
-    using Total = Moments;
+// Normalises a line as (x scale - centre) gain + shift. `Normaliser` in statistics.rs says why.
+struct Normaliser {
+    f32 scale, centre, gain, shift;
+    Pair mean_and_rstd;
+};
+
+FN Pair saved(const Normaliser& line) { return line.mean_and_rstd; }
+
+template <bool CENTRED> struct Forward {
+    using Total = Moments<CENTRED>;
     static constexpr bool BLENDS = false;
 
     static FN Pair terms(const Params&, const Element& e) { return {input(e)}; }
-    static FN Pair summary(const Params& p, Total total) { return {total.mean, rsqrtf(total.squares * p.inverse_length + p.epsilon)}; }
-    static FN f32 map(const Params& p, const Element& e, Pair line) {
-        return activate(Mode::ACTIVATION, weighted(e, (input(e) - line.first) * line.second) + e[BIAS], p.parameters);
+    static FN Normaliser summary(const Params& p, Total total, f32 origin) {
+        const f64 drift = CENTRED ? total.sum * p.wide_inverse_length : 0;
+        const f64 variance = total.squares * p.wide_inverse_length - drift * drift;
+        const f64 wide_rstd = rsqrt(at_least<f64>(variance, 0) + p.epsilon);
+        const f32 mean = f32(origin + drift);
+        const f32 rstd = f32(wide_rstd);
+
+        Normaliser line = {1, mean, rstd, 0, {mean, rstd}};
+        if (rstd < 0x1p-100f || (rstd > 0x1p100f && variance > 0)) {
+            line.scale = rstd < 1 ? 0x1p-64f : 0x1p64f;
+            line.centre = mean * line.scale;
+            line.gain = f32(wide_rstd * (rstd < 1 ? 0x1p64 : 0x1p-64));
+        }
+        if (CENTRED) line.shift = f32((f64(mean) - origin - drift) * wide_rstd);
+        return line;
+    }
+    static FN f32 map(const Params& p, const Element& e, const Normaliser& line) {
+        const f32 normalised = CENTRED ? (input(e) * line.scale - line.centre) * line.gain + line.shift
+                                       : input(e) * line.scale * line.gain;
+        return activate(Mode::ACTIVATION, weighted(e, normalised) + e[BIAS], p.parameters);
     }
 };
 
-struct RmsNorm : Norm {
-    using Total = Sums;
+using Norm = Forward<true>;
+using RmsNorm = Forward<false>;
 
-    static FN Pair terms(const Params&, const Element& e) { return {input(e) * input(e)}; }
-    static FN Pair summary(const Params& p, Total total) { return {0, rsqrtf(total.first * p.inverse_length + p.epsilon)}; }
-};
-
-FN f32 normalised(const Element& e) { return (input(e) - e[MEAN]) * e[RSTD]; }
+// The difference of two halves cannot overflow.
+FN f32 normalised(const Element& e) {
+    return Item::has<MEAN> ? fmaf(input(e), 0.5f, -0.5f * e[MEAN]) * (2 * e[RSTD]) : input(e) * e[RSTD];
+}
 
 // The gradient before the activation.
 FN f32 gradient(const Params& p, const Element& e) {
@@ -37,7 +61,7 @@ struct ParameterGradients {
     static constexpr bool BLENDS = false;
 
     static FN Pair terms(const Params& p, const Element& e) { return {gradient(p, e) * normalised(e), gradient(p, e)}; }
-    static FN Pair summary(const Params&, Total total) { return {total.first, total.second}; }
+    static FN Pair summary(const Params&, Total total, f32) { return {total.first, total.second}; }
     static FN f32 map(const Params&, const Element&, Pair) { return 0; }
 };
 
@@ -49,7 +73,7 @@ struct InputGradient {
         const f32 own = weighted(e, gradient(p, e));
         return {own * normalised(e), own};
     }
-    static FN Pair summary(const Params& p, Total total) {
+    static FN Pair summary(const Params& p, Total total, f32) {
         return {total.first * p.inverse_length, Item::has<MEAN> ? total.second * p.inverse_length : 0};
     }
     static FN f32 map(const Params& p, const Element& e, Pair line) {

@@ -180,9 +180,15 @@ impl Problem for NormProblem {
         .finish()
     }
 
-    /// An infinity is subtracted from itself, sooner or later.
-    fn leeway(&self, _: &str) -> Leeway {
-        Leeway::Infinities
+    /// Group norm takes a channel's weight out of its sums, where terms of both signs would have made it NaN.
+    fn leeway(&self, input: &str) -> Leeway {
+        let is_factored = matches!((self.layer.kind, self.pass), (Kind::Group(_), Pass::Backward { .. }));
+        if is_factored && input == "weight" { Leeway::Infinities } else { Leeway::None }
+    }
+
+    /// Going backward the same holds, but only with statistics that belong to x, which random ones do not.
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x" && matches!(self.pass, Pass::Forward { .. })
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

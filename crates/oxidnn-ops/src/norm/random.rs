@@ -48,7 +48,7 @@ fn case(rng: &mut Rng, kind: Kind, shape: &[usize]) -> Result<Case> {
     let pass = pick(rng, &[forward, Pass::Backward { dy, dx: output }]);
     let mut case = Case::new(NormProblem::new(layer, pass)?);
     if pass == forward {
-        case.scalars.set("eps", pick(rng, &[1e-5, 0.25]))?;
+        case.scalars.set("eps", pick(rng, &[1e-5, 0.25, 1e-42]))?;
     }
     Ok(case)
 }

@@ -61,8 +61,9 @@ fn minus(a: Expected, b: Expected) -> Expected {
     Expected { value: a.value - b.value, slack: a.slack + b.slack + U * (a.value - b.value).abs() }
 }
 
+/// The sum is by definition an fp32 one.
 fn input([x, residual, ..]: Element) -> Expected {
-    Expected { value: x + residual, slack: if residual == 0.0 { 0.0 } else { U * (x + residual).abs() } }
+    Expected::exactly(f64::from((x + residual) as f32))
 }
 
 fn normalised(element: Element, mean: Expected, rstd: Expected) -> Expected {
@@ -76,13 +77,14 @@ fn affine([_, _, weight, bias, ..]: Element, normalised: Expected) -> Expected {
 /// The mean and rstd. Those of no elements are as for zeros.
 fn statistics(lines: &Totals, at: &[usize], is_centred: bool, epsilon: f64) -> [Expected; 2] {
     let (count, values) = (lines.length().max(1) as f64, || lines.line(at).map(input));
-    let mean = if is_centred { values().map(|x| x.value).sum::<f64>() / count } else { 0.0 };
+    // Distances from one of the values keep the mean of a constant line exact.
+    let origin = values().map(|x| x.value).find(|x| x.is_finite()).unwrap_or(0.0);
+    let mean = if is_centred { origin + values().map(|x| x.value - origin).sum::<f64>() / count } else { 0.0 };
     let variance = values().map(|x| (x.value - mean).powi(2)).sum::<f64>() / count;
-    // A running mean is rounded at its own size, in a random walk. Each deviation from it then errs as much, but at random.
-    let walk = U * (8.0 + 2.0 * count.sqrt().min(256.0));
-    let mean = Expected { value: mean, slack: if is_centred { walk * (mean.abs() + variance.sqrt()) } else { 0.0 } };
-    let doubt = (2.0 * walk * variance + (variance.sqrt() + mean.slack) * mean.slack.min(16.0 * U * mean.value.abs()))
-        / (variance + epsilon);
+    // The errors follow the deviation: nothing is allowed for the size of the mean.
+    let walk = U * (8.0 + 2.0 * count.sqrt().min(128.0));
+    let mean = Expected { value: mean, slack: if is_centred { walk * variance.sqrt() } else { 0.0 } };
+    let doubt = 2.0 * walk * variance / (variance + epsilon);
     let rstd = (variance + epsilon).sqrt().recip();
     [mean, Expected { value: rstd, slack: rstd * (doubt + 4.0 * U) }]
 }

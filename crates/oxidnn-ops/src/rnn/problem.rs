@@ -74,8 +74,12 @@ impl RnnProblem {
         use {Access::*, RnnPass::*};
         let Self { options, sequences, pass, .. } = self;
         let mut operands = Vec::new();
-        let mut add = |name, shape: &[usize], access, fill| {
-            TensorDesc::new(self.dtype, shape).map(|desc| operands.push(Operand::new(name, &desc, access).filled(fill)))
+        let mut add = |name: &'static str, shape: &[usize], access, fill| {
+            let operand = Operand::new(name, &TensorDesc::new(self.dtype, shape)?, access).filled(fill);
+            // Weights of one sign would amplify the rounding errors of earlier steps.
+            let is_weight = name.starts_with('w');
+            operands.push(if is_weight { operand.with_fixed_fill() } else { operand });
+            Result::<()>::Ok(())
         };
 
         let (x, y) = (sequences.shape(options.input), sequences.shape(options.output_width()));

@@ -33,7 +33,7 @@ impl Solution for Pieces {
         let (inputs, output) = if problem.dx.is_some() { (3, 3) } else { (2, 2) };
 
         let totals = call.pool().map_ranges(walk.len(), TASK, |task| {
-            let (mut buffers, mut sums) = ([[0.0; PIECE]; 3], [0.0; PIECE]);
+            let (mut buffers, mut sums) = ([[0.0; PIECE]; 3], [0.0f64; PIECE]);
             dispatch!(cpu.isa, |_simd| for piece in walk.pieces(task, PIECE) {
                 let offsets = walk.offsets(piece.start);
                 for (i, buffer) in buffers.iter_mut().enumerate().take(inputs) {
@@ -52,13 +52,13 @@ impl Solution for Pieces {
                     }
                 }
                 if is_total {
-                    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += *value);
+                    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += f64::from(*value));
                 } else {
                     // SAFETY: this task's own elements of the output.
                     unsafe { tensors[output].write(offsets[output], strides[output], values) };
                 }
             });
-            sums.into_iter().map(f64::from).sum::<f64>()
+            sums.into_iter().sum::<f64>()
         });
         if is_total {
             // SAFETY: the one element of y.

@@ -87,13 +87,18 @@ impl Problem for SoftMargin {
         line.flag("-R", self.reduction).flag("-F", 1 + u8::from(self.dx.is_some())).finish()
     }
 
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x"
+    }
+
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         let ([x, target], dy) = (["x", "target"].map(|name| inputs.tensor(name)), inputs.get("dy"));
         let (walk, factor) = (self.walk(), self.reduction.factor(self.x.len()));
-        // A rounding of the margin moves its exponential by that much times the margin.
+        // A rounding of the margin moves its exponential by that much times the margin. That shows only where the
+        // exponential is most of the result.
         let near = |value: f64, margin: f64| Expected {
             value,
-            slack: Expected::ROUNDOFF * (16.0 + 4.0 * margin.abs()) * value.abs(),
+            slack: Expected::ROUNDOFF * (16.0 + 4.0 * margin.clamp(0.0, 1e3)) * value.abs(),
         };
         let loss = move |margin: f64| near((-margin).max(0.0) + (-margin.abs()).exp().ln_1p(), margin);
         Box::new(move |_, at| {

@@ -2,6 +2,7 @@
 //
 // Work     A block takes tiles of THREADS x LOADS vectors of V elements.
 // Traffic  Each tensor once.
+// Sums     A thread adds its tiles up in f64.
 // Order    Fixed by the launch: results repeat bit for bit.
 #include "loss.cuh"
 
@@ -24,7 +25,7 @@ FN f32 log_one_plus(f32 e) {
 KERNEL(soft_margin, Params, p) {
     constexpr int STEP = THREADS * V;
     wait_for_previous_kernel();
-    f32 total = 0;
+    f64 total = 0;
     for (i64 first = i64(blockIdx.x) * LOADS * STEP + threadIdx.x * V; first < p.walk.count; first += i64(gridDim.x) * LOADS * STEP) {
         Offsets<4> at[LOADS];
         p.walk.spread(at, first, STEP);
@@ -36,6 +37,7 @@ KERNEL(soft_margin, Params, p) {
             if (BACKWARD && p.walk.strides[0][2]) dy[i] = *reinterpret_cast<const Vector<T, V>*>(p.y + at[i][2]);
             else if (BACKWARD) UNROLL for (int v = 0; v < V; v++) dy[i][v] = p.y[at[i][2]];
         }
+        f32 mean = 0;  // Unlike a sum, it cannot overflow.
         UNROLL for (int i = 0; i < LOADS; i++) {
             if (first + i * STEP >= p.walk.count) break;
             Vector<f32, V> results;
@@ -44,10 +46,11 @@ KERNEL(soft_margin, Params, p) {
                 const f32 e = fast_exp2(-1.44269504f * fabsf(margin));
                 if (BACKWARD) results[v] = -sign * p.factor * convert<f32>(dy[i][v]) * (margin > 0 ? e : 1) * fast_reciprocal(1 + e);
                 else results[v] = fmaxf(-margin, 0) + log_one_plus(e);
-                total += results[v];
+                mean += results[v] * (1.f / (LOADS * V));
             }
             if (!TOTAL) store(BACKWARD ? p.dx + at[i][3] : p.y + at[i][2], results);
         }
+        total += f64(mean) * (LOADS * V);
     }
     if (TOTAL) store_total(total, p.factor, p.y, p.partials);
 }

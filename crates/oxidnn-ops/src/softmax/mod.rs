@@ -97,6 +97,10 @@ impl Problem for SoftmaxProblem {
         line.scalars(scalars, &self.scalars()).flag("-F", 1 + u8::from(self.y.is_some())).finish()
     }
 
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x"
+    }
+
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         reference::oracle(self, inputs)
     }

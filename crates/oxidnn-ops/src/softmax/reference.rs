@@ -19,21 +19,27 @@ pub fn oracle<'a>(problem: &'a SoftmaxProblem, inputs: &'a Inputs) -> Oracle<'a>
     })
 }
 
-/// For each line: the largest element if that is needed, and a sum.
+/// For each line: the largest element if that is needed, and a sum. Going forward, it leaves that element out.
 type Totals<'a> = PerLine<'a, (f64, Expected)>;
 
 fn forward(lines: &Totals, at: &[usize], log: bool) -> Expected {
-    let &(largest, sum) = lines.total(at, |at| {
-        let largest = lines.line(at).map(|[x, ..]| x).fold(f64::NEG_INFINITY, f64::max);
-        (largest, sums_of(lines.line(at).map(|[x, ..]| [exponential(x - largest)]))[0])
+    let &(largest, rest) = lines.total(at, |at| {
+        let values = || lines.line(at).map(|[x, ..]| x);
+        let largest = values().fold(f64::NEG_INFINITY, f64::max);
+        let leader = values().position(|x| x - largest == 0.0);
+        let others = values().enumerate().filter(|&(index, _)| Some(index) != leader);
+        (largest, sums_of(others.map(|(_, x)| [exponential(x - largest)]))[0])
     });
-    let (shifted, doubt) = (lines.element(at)[0] - largest, sum.slack / sum.value);
+    let (shifted, sum) = (lines.element(at)[0] - largest, 1.0 + rest.value);
     if log {
-        let value = shifted - sum.value.ln();
-        return Expected { value, slack: doubt + 4.0 * U * value.abs() };
+        // The slack shrinks with the rest, so the result for a dominant element may not be rounded to zero.
+        let value = shifted - rest.value.ln_1p();
+        let flushed = lines.length() as f64 * f64::from(f32::MIN_POSITIVE);
+        return Expected { value, slack: rest.slack / sum + 4.0 * U * value.abs() + flushed };
     }
+    let doubt = (rest.slack + Expected::sum(1.0, 1.0, lines.length()).slack) / sum;
     let Expected { value, slack } = exponential(shifted);
-    Expected { value: value / sum.value, slack: (slack + value * doubt) / sum.value }
+    Expected { value: value / sum, slack: (slack + value * doubt) / sum }
 }
 
 fn gradient(lines: &Totals, at: &[usize], log: bool) -> Expected {
@@ -42,6 +48,12 @@ fn gradient(lines: &Totals, at: &[usize], log: bool) -> Expected {
         (lines.total(at, |at| (0.0, sums_of(lines.line(at).map(term))[0])), lines.element(at));
     if log {
         let p = exponential(y);
+        // Near a probability of 1 nothing may be lost in rounding it.
+        if y.abs() < 1.0 / 32.0 && sum.value.is_finite() {
+            let (first, second) = (dy - sum.value, y.exp_m1() * sum.value);
+            let slack = p.value * sum.slack + 2.0 * U * first.abs() + 6.0 * U * second.abs();
+            return Expected { value: first - second, slack };
+        }
         return Expected { value: dy - p.value * sum.value, slack: p.value * sum.slack + p.slack * sum.value.abs() };
     }
     Expected { value: y * (dy - sum.value), slack: y.abs() * sum.slack }

@@ -4,16 +4,21 @@
 enum { X = 0, DY = 0, Y = 1 };
 
 struct Softmax {
-    using Total = Exponentials;
+    using Total = Exponentials<false>;
     static constexpr bool BLENDS = true;
 
     static FN Pair terms(const Params&, const Element& e) { return {e[X]}; }
-    static FN Pair summary(const Params&, Total total) { return {total.largest, fast_reciprocal(total.sum)}; }
+    static FN Pair summary(const Params&, Total total, f32) { return {total.largest, fast_reciprocal(total.sum)}; }
     static FN f32 map(const Params&, const Element& e, Pair line) { return exp_of(e[X] - line.first) * line.second; }
 };
 
 struct LogSoftmax : Softmax {
-    static FN Pair summary(const Params&, Total total) { return {total.largest, logf(total.sum)}; }
+    using Total = Exponentials<true>;
+
+    static FN Pair summary(const Params&, Total total, f32) {
+        // The sum lacks the largest term, so it does not show whether that is infinite.
+        return {total.largest, log1pf(total.sum) + (total.largest - total.largest)};
+    }
     static FN f32 map(const Params&, const Element& e, Pair line) { return e[X] - line.first - line.second; }
 };
 
@@ -22,13 +27,22 @@ struct SoftmaxGradient {
     static constexpr bool BLENDS = true;
 
     static FN Pair terms(const Params&, const Element& e) { return {e[Y] * e[DY]}; }
-    static FN Pair summary(const Params&, Total total) { return {total.first}; }
+    static FN Pair summary(const Params&, Total total, f32) { return {total.first}; }
     static FN f32 map(const Params&, const Element& e, Pair line) { return e[Y] * (e[DY] - line.first); }
 };
 
+// Where the probability is nearly 1, dy - exp(y) sum would cancel, so it is taken as (dy - sum) - (exp(y) - 1) sum.
 struct LogSoftmaxGradient : SoftmaxGradient {
     static FN Pair terms(const Params&, const Element& e) { return {e[DY]}; }
-    static FN f32 map(const Params&, const Element& e, Pair line) { return e[DY] - exp_of(e[Y]) * line.first; }
+    // The sum, and the |y| below which the second form is taken. That form would turn an infinite sum into NaN.
+    static FN Pair summary(const Params&, Total total, f32) { return {total.first, isfinite(total.first) ? 1.f / 32 : 0}; }
+    static FN f32 map(const Params&, const Element& e, Pair line) {
+        const f32 y = e[Y];
+        const f32 less_one = y * (1 + y * (1.f / 2 + y * (1.f / 6 + y * (1.f / 24))));
+        const f32 probability = exp_of(y);
+        const bool is_near_one = fabsf(y) < line.second;
+        return (is_near_one ? e[DY] - line.first : e[DY]) - (is_near_one ? less_one : probability) * line.first;
+    }
 };
 
 KERNEL(lines, Params, p) { run_lines<FORMULA>(p); }

@@ -1,13 +1,13 @@
 //! The formulas on each back end.
 
 use oxidnn_core::cpu::CpuInfo;
-use oxidnn_core::cpu::math::{exp, log};
+use oxidnn_core::cpu::math::exp;
 use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::plan::{Op, Solutions, Solver};
 use oxidnn_core::source_file;
 
 use super::SoftmaxProblem;
-use crate::lines::cpu::{Exponentials, Formula, Pair, State, Sums};
+use crate::lines::cpu::{Exponentials, Formula, Pair, State, Summary, Sums};
 use crate::lines::{INPUTS, cpu, gpu};
 
 static SOURCE: SourceFile = source_file!("softmax.cu", gpu::SOURCE);
@@ -39,7 +39,7 @@ impl SoftmaxProblem {
 struct Forward<const LOG: bool>;
 
 impl<const LOG: bool> Formula for Forward<LOG> {
-    type Total = Exponentials;
+    type Total = Exponentials<LOG>;
 
     #[inline(always)]
     fn terms(&self, [x, ..]: [f32; INPUTS]) -> Pair {
@@ -47,12 +47,12 @@ impl<const LOG: bool> Formula for Forward<LOG> {
     }
 
     #[inline(always)]
-    fn summary(&self, [largest, sum, _]: State, _: f32) -> Pair {
-        (largest, if LOG { log(sum) } else { 1.0 / sum })
+    fn summary(&self, total @ [largest, sum, ..]: State, _: f64) -> Summary {
+        (largest as f32, if LOG { Exponentials::logarithm(total) } else { 1.0 / sum as f32 }, 0.0, 0.0)
     }
 
     #[inline(always)]
-    fn map(&self, [x, ..]: [f32; INPUTS], (largest, scale): Pair) -> f32 {
+    fn map(&self, [x, ..]: [f32; INPUTS], (largest, scale, ..): Summary) -> f32 {
         if LOG { x - largest - scale } else { exp(x - largest) * scale }
     }
 }
@@ -67,13 +67,21 @@ impl<const LOG: bool> Formula for Gradient<LOG> {
         (if LOG { dy } else { y * dy }, 0.0)
     }
 
+    /// The sum, and the |y| below which `map` takes its second form. That form would turn an infinite sum into NaN.
     #[inline(always)]
-    fn summary(&self, [sum, ..]: State, _: f32) -> Pair {
-        (sum, 0.0)
+    fn summary(&self, [sum, ..]: State, _: f64) -> Summary {
+        (sum as f32, if (sum as f32).is_finite() { 1.0 / 32.0 } else { 0.0 }, 0.0, 0.0)
     }
 
     #[inline(always)]
-    fn map(&self, [dy, y, ..]: [f32; INPUTS], (sum, _): Pair) -> f32 {
-        if LOG { dy - exp(y) * sum } else { y * (dy - sum) }
+    fn map(&self, [dy, y, ..]: [f32; INPUTS], (sum, near, ..): Summary) -> f32 {
+        if !LOG {
+            return y * (dy - sum);
+        }
+        // Where the probability is nearly 1, dy - exp(y) sum would cancel, so it is taken as (dy - sum) - (exp(y) - 1) sum.
+        let less_one = y * (1.0 + y * (1.0 / 2.0 + y * (1.0 / 6.0 + y * (1.0 / 24.0))));
+        let probability = exp(y);
+        let (first, factor) = if y.abs() < near { (dy - sum, less_one) } else { (dy, probability) };
+        first - factor * sum
     }
 }

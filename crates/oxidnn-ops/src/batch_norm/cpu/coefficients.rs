@@ -8,9 +8,12 @@ pub const LONG_RUN: usize = 32;
 /// The sums that a run keeps apart.
 const WAYS: usize = 16;
 
-/// With t = x - centre, the activation takes gain t + shift, and dx = gain gradient + slope t + lift.
+/// With t = x unit - centre, the activation takes gain t + shift, and dx = unit (gain gradient + slope t + lift).
 #[derive(Clone, Copy, Default)]
 pub struct Feature {
+    /// A power of two that keeps the others within the range of f32: 1 for all but extreme deviations. The loops over
+    /// the lanes leave it out, and [`Coefficients::rescale`] applies it.
+    pub unit: f32,
     pub centre: f32,
     pub gain: f32,
     pub shift: f32,
@@ -126,6 +129,27 @@ impl<'a> Coefficients<'a> {
         let span = if self.span >= LONG_RUN { WAYS } else { self.span };
         collect(self.first, span, first);
         collect(self.second, span, second);
+    }
+
+    /// Adds to `totals`, which are as in [`collect`](Self::collect), the sums of t and of its square, in f64 throughout.
+    #[cold]
+    pub fn measure_in_f64(&self, x: &[f32], totals: &mut [f64]) {
+        let count = self.features.len();
+        for (run, place) in x.chunks(self.span).zip((0..count).cycle()) {
+            for &x in run {
+                let t = f64::from(x) - f64::from(self.features[place].centre);
+                totals[place] += t;
+                totals[count + place] += t * t;
+            }
+        }
+    }
+
+    /// Multiplies each lane by its feature's unit.
+    #[cold]
+    pub fn rescale(&self, lanes: &mut [f32]) {
+        for (run, feature) in lanes.chunks_mut(self.span).zip(self.features.iter().cycle()) {
+            run.iter_mut().for_each(|lane| *lane *= feature.unit);
+        }
     }
 
     /// What the activation takes.

@@ -5,6 +5,7 @@
 
 mod coefficients;
 mod pieces;
+mod statistics;
 
 use std::ops::Range;
 
@@ -15,6 +16,7 @@ use oxidnn_core::tensor::{TensorDesc, Walk};
 
 use self::coefficients::{Feature, LONG_RUN};
 use self::pieces::{PIECE, Part, Sweep, Tile};
+use self::statistics::{Moments, unit_for};
 use super::BatchNorm;
 use crate::activation::Function;
 
@@ -112,9 +114,25 @@ impl Run<'_> {
             }
             for (place, feature) in features.iter_mut().enumerate() {
                 let [a, b, c] = samples.each_ref().map(|samples| samples[place]);
-                feature.centre = a.min(b).max(a.max(b).min(c));
+                let median = a.min(b).max(a.max(b).min(c));
+                feature.centre = if median.is_finite() { median } else { 0.0 };
             }
         });
+    }
+
+    fn measure(&self, range: &Range<usize>, features: &[Feature], epsilon: f64) -> Vec<Moments> {
+        let per_value = 1.0 / self.sweeps.problem.values().max(1) as f64;
+        let sweep = |sweep| {
+            let sums = self.sweep_tile(sweep, range, features);
+            let (distances, squares) = sums.split_at(features.len());
+            let moments = Vec::from_iter(distances.iter().zip(squares).map(|(&a, &b)| Moments::new([a, b], per_value)));
+            let needs_f64 = moments.iter().zip(squares).any(|(moments, &squares)| moments.needs_f64(squares, epsilon));
+            (moments, needs_f64)
+        };
+        match sweep(Sweep::Measure) {
+            (moments, false) => moments,
+            (_, true) => sweep(Sweep::MeasureInF64).0,
+        }
     }
 
     fn normalise(&self, range: Range<usize>) {
@@ -139,28 +157,30 @@ impl Run<'_> {
         let [epsilon, momentum] = ["epsilon", "momentum"].map(|name| f64::from(self.call.scalars.float(name) as f32));
         let (momentum, per_value) = if count == 0.0 { (0.0, 0.0) } else { (momentum, 1.0 / count) };
 
-        let mut features = vec![Feature::default(); width];
+        let mut features = vec![Feature { unit: 1.0, ..Feature::default() }; width];
         match problem.measures() {
             true => self.choose_centres(range.start, &mut features),
             false => (0..).zip(&mut features).for_each(|(place, feature)| feature.centre = get(mean, place) as f32),
         }
-        let moments = problem.measures().then(|| self.sweep_tile(Sweep::Measure, &range, &features));
+        let moments = problem.measures().then(|| self.measure(&range, &features, epsilon));
         for (place, feature) in features.iter_mut().enumerate() {
             let (old_mean, old_spread) = (get(mean, place), get(spread, place));
-            let (drift, variance) = moments.as_ref().map_or((0.0, old_spread), |sums| {
-                let drift = sums[place] * per_value;
-                (drift, (sums[width + place] * per_value - drift * drift).clamp(0.0, f64::INFINITY))
-            });
+            let Moments { drift, variance } =
+                moments.as_ref().map_or(Moments { drift: 0.0, variance: old_spread }, |moments| moments[place]);
             let inv_std =
                 if problem.statistics().is_inverse() { old_spread } else { 1.0 / (variance + epsilon).sqrt() };
-            let (gain, mean) = (get(scale, place) * inv_std, f64::from(feature.centre) + drift);
-            *feature = Feature {
-                gain: gain as f32,
-                shift: (get(bias, place) - drift * gain) as f32,
-                drift,
-                inv_std,
-                ..*feature
-            };
+            let mean = f64::from(feature.centre) + drift;
+            // From here on the centre is the mean, as nearly as f32 holds it.
+            let centre = mean as f32;
+            let unit = unit_for(inv_std as f32, centre);
+            *feature = Feature { unit, centre: centre * unit, inv_std: inv_std / f64::from(unit), ..*feature };
+            let gain = get(scale, place) * feature.inv_std;
+            feature.gain = gain as f32;
+            feature.shift = get(bias, place) as f32;
+            if problem.measures() {
+                feature.drift = (mean - f64::from(centre)) * f64::from(unit);
+                feature.shift = (get(bias, place) - feature.drift * gain) as f32;
+            }
             set(saved_mean, place, mean);
             set(saved_inv_std, place, inv_std);
             set(next_mean, place, (1.0 - momentum) * old_mean + momentum * mean);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{Floats, Isa, with_scratch};
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::{DType, Walk};
@@ -12,14 +13,14 @@ use crate::batch_norm::BatchNorm;
 
 /// The most lanes in a piece, if they are long runs. Otherwise half as many, so that their coefficients fit in L1.
 pub const PIECE: usize = 2048;
-/// The terms that a sum takes between two moves to f64.
-const CHAIN: usize = 1024;
 /// A sweep that goes back does so in blocks of this many pieces, within which the hardware can prefetch.
 const BLOCK: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sweep {
     Measure,
+    /// Many times slower, for values whose sums in f32 proved unreliable.
+    MeasureInF64,
     SumGradients,
     Write,
 }
@@ -97,15 +98,15 @@ impl Part<'_> {
             _ => (PIECE / 4 / period).max(1) * period,
         };
         // SAFETY: the caller's promise.
-        with_scratch([lanes; 11], |arrays| dispatch!(isa, |_simd| unsafe { self.pieces(arrays, &mut totals) }));
+        with_scratch([lanes; 12], |arrays| dispatch!(isa, |_simd| unsafe { self.pieces(arrays, &mut totals) }));
         totals
     }
 
     #[inline(always)]
-    unsafe fn pieces(&self, arrays: [&mut [f32]; 11], totals: &mut [f64]) {
+    unsafe fn pieces(&self, arrays: [&mut [f32]; 12], totals: &mut [f64]) {
         let &Self { problem, activation, sweep, features, span, share: (part, parts), .. } = self;
         let [Some(x), residual, dy, Some(out), dresidual] = self.tiles else { return };
-        let [xs, residuals, dys, arguments, gradients, outs, room @ ..] = arrays;
+        let [xs, rescaled, residuals, dys, arguments, gradients, outs, room @ ..] = arrays;
         let (needs_argument, frozen) = (problem.needs_argument(), problem.statistics().is_frozen());
         // A piece never crosses from one period to the next unless it holds them whole, so it can be read in place.
         let (lanes, elements) = (xs.len(), features.len() * problem.values());
@@ -114,7 +115,8 @@ impl Part<'_> {
         let all = elements.div_ceil(period) * in_period;
         let pieces = all * part / parts..all * (part + 1) / parts;
         let mut coefficients = Coefficients::new(features, span.min(lanes), sweep != Sweep::Write, room);
-        let batch = CHAIN / coefficients.chain();
+        let batch = LONGEST_CHAIN / coefficients.chain();
+        let rescales = features.iter().any(|feature| feature.unit != 1.0);
 
         for turn in 0..pieces.len() {
             let index = match sweep == Sweep::Write && parts > 1 {
@@ -126,7 +128,16 @@ impl Part<'_> {
             let (count, in_place) = (piece.len(), if sweep == Sweep::Write { out.in_place(&piece) } else { None });
             // SAFETY: nothing writes the inputs, and these elements of the outputs are this part's own.
             unsafe {
-                let x = x.read(&piece, xs);
+                let mut x = x.read(&piece, xs);
+                if sweep == Sweep::MeasureInF64 {
+                    coefficients.measure_in_f64(x, totals);
+                    continue;
+                }
+                if rescales {
+                    rescaled[..count].copy_from_slice(x);
+                    coefficients.rescale(&mut rescaled[..count]);
+                    x = &rescaled[..count];
+                }
                 let outs = in_place.map_or(&mut outs[..count], |first| std::slice::from_raw_parts_mut(first, count));
                 if sweep != Sweep::Measure && needs_argument {
                     let arguments = if dy.is_some() { &mut arguments[..count] } else { &mut *outs };
@@ -153,6 +164,9 @@ impl Part<'_> {
                     (_, None) => coefficients.accumulate::<false>(x, x),
                 }
                 if sweep == Sweep::Write {
+                    if rescales && gradient.is_some() {
+                        coefficients.rescale(outs);
+                    }
                     dresidual.zip(gradient).inspect(|(dresidual, gradient)| dresidual.write(&piece, gradient));
                     if in_place.is_none() {
                         out.write(&piece, outs);

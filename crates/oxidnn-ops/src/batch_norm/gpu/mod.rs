@@ -2,6 +2,7 @@
 
 mod tiling;
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SM80, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
@@ -35,6 +36,7 @@ struct Params {
     affine: [Parameter; 4],
     statistics: [[Parameter; 2]; 3],
     partials: Address,
+    wide_per_value: f64,
     span: Divisor,
     lanes: Divisor,
     inner_rows: Divisor,
@@ -123,13 +125,7 @@ fn masks_once(problem: &BatchNorm) -> bool {
     problem.is_backward() && layer.residual.is_some() && matches!(layer.activation, Mode::Relu | Mode::ClippedRelu)
 }
 
-fn kernel(
-    problem: &BatchNorm,
-    tiling: &Tiling,
-    file: &'static SourceFile,
-    entry: &'static str,
-    threads: usize,
-) -> Kernel {
+fn kernel(problem: &BatchNorm, grid: &Grid, file: &'static SourceFile, entry: &'static str, threads: usize) -> Kernel {
     let [_, residual, .., dresidual] = problem.tensors();
     Kernel::new::<Params>(file, entry, threads)
         .dtype("X", problem.layer.x.dtype())
@@ -138,8 +134,9 @@ fn kernel(
         .flag("BACKWARD", problem.is_backward())
         .flag("HAS_DRESIDUAL", dresidual.is_some())
         .flag("MASKS_ONCE", masks_once(problem))
+        .flag("LONG", problem.reductions() > 0 && grid.steps() > LONGEST_CHAIN)
         .text("ACTIVATION", problem.layer.activation.name())
-        .number("VECTOR", tiling.vector)
+        .number("VECTOR", grid.tiling.vector)
 }
 
 pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
@@ -150,7 +147,7 @@ pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
     });
     boxed(grids.map(|grid| {
         let staged = grid.parts > 1 && reductions > 0;
-        let kernel = kernel(problem, &grid.tiling, &STREAMED, "batch_norm_streamed", STREAMED_THREADS);
+        let kernel = kernel(problem, &grid, &STREAMED, "batch_norm_streamed", STREAMED_THREADS);
         let kernel = kernel.number("BLOCKS_PER_SM", STREAMED_BLOCKS_PER_SM).starts_early();
         let waves = (grid.tiles * grid.parts).div_ceil(blocks);
         let latency_us = (waves * (reductions + 1)) as f64 * (1.5 + 0.2 * grid.steps() as f64);
@@ -186,7 +183,7 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
         std::iter::once(whole).chain(spread)
     });
     boxed(grids.map(|grid| {
-        let kernel = kernel(problem, &grid.tiling, &RESIDENT, "batch_norm_resident", RESIDENT_THREADS);
+        let kernel = kernel(problem, &grid, &RESIDENT, "batch_norm_resident", RESIDENT_THREADS);
         let kernel =
             kernel.number("BLOCKS_PER_SM", 1).number("SLOTS", slots).shared_memory(slots * slot_bytes + scratch_bytes);
         let kernel = if grid.parts > 1 { kernel.cooperative() } else { kernel.starts_early() };
@@ -213,6 +210,7 @@ impl Sweeps {
             affine: ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type)),
             statistics: problem.statistics_names().map(pair),
             partials: call.workspace,
+            wide_per_value: 1.0 / problem.values().max(1) as f64,
             span: tiling.span.into(),
             lanes: tiling.lanes().into(),
             inner_rows: tiling.inner.0.into(),

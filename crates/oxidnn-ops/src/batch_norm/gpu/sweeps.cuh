@@ -8,13 +8,18 @@
 //          sums writes dresidual, and the last one reads that in place of dy and the residual: 7 tensors move, not 8.
 // Sums     Along each thread, across the block, then across the parts through the workspace. Every block of a tile does
 //          the last step itself, in the same order: results repeat bit for bit.
-// Settings X, Y, Residual (X or Absent), BACKWARD, HAS_DRESIDUAL, MASKS_ONCE, ACTIVATION, and VECTOR: 16 bytes of x if all
-//          tensors lie alike, else 1 with any strides.
+//          If a thread has many steps, LONG is set, and it carries its sums over every LONGEST_CHAIN steps.
+// Range    If a feature's fp32 sums prove unreliable, each block of its tile measures the whole tile again in f64. That is
+//          many times slower, but needs no further meeting of the blocks.
+// Settings X, Y, Residual (X or Absent), BACKWARD, HAS_DRESIDUAL, MASKS_ONCE, LONG, ACTIVATION, and VECTOR: 16 bytes of x if
+//          all tensors lie alike, else 1 with any strides.
 #pragma once
 #include "activation.cuh"
 
 constexpr bool STRIDED = VECTOR == 1;
 constexpr int WIDEST = 256;
+// fp16 has no values large or small enough to need a `unit`.
+constexpr bool RESCALES = !same<X, f16>;
 using Row = Either<STRIDED, i64, int>;
 using Floats = Vector<f32, VECTOR>;
 enum Tensor { IN, RESIDUAL, DY, OUT, DRESIDUAL };
@@ -40,12 +45,22 @@ struct alignas(8) Sums {
     FN void operator+=(Sums other) { first += other.first, second += other.second; }
 };
 
+struct WideSums {
+    f64 first, second;
+
+    FN void operator+=(WideSums other) {
+        first += other.first;
+        second += other.second;
+    }
+};
+
 struct Params {
     const X *x, *residual;
     const Y* dy;
     Y *out, *dresidual;
     Parameter scale, bias, dscale, dbias, mean, spread, saved_mean, saved_inv_std, next_mean, next_variance;
     Sums* partials;  // [reduction][tile][part][feature]
+    f64 wide_per_value;
     Divisor span, lanes, inner_rows;
     i64 feature_stride, features, rows, tiles;
     u32 outer_stride, inner_stride;
@@ -54,9 +69,10 @@ struct Params {
     Walk walks[5][2];  // If STRIDED: each tensor's features and rows.
 };
 
-// With t = x - centre, the activation takes gain t + shift, and dx = gain gradient + slope t + lift.
+// With t = x unit - centre, the activation takes gain t + shift, and dx = unit (gain gradient + slope t + lift).
+// The unit is a power of two that keeps the others within fp32's range: 1 for all but extreme deviations.
 struct Line {
-    f32 centre, gain, shift, slope, lift;
+    f32 unit, centre, gain, shift, slope, lift;
 };
 
 // Between a thread's columns in the scratch sums. The padding spreads a row's neighbouring columns over the banks.
@@ -64,6 +80,7 @@ constexpr int PITCH = THREADS + 2;
 
 union Scratch {
     Sums sums[PITCH * VECTOR];
+    WideSums wide_sums[THREADS];
     Line lines[WIDEST];
 };
 
@@ -108,7 +125,8 @@ FN f32 centre_of(const Params& p, i64 feature) {
     const X* const x = p.x + (STRIDED ? p.walks[IN][0].offset(feature) : feature * p.feature_stride + p.span.value / 2);
     const auto sample = [&](int share) { return convert<f32>(x[Share::row_offset(p, IN, p.rows * share / 128)]); };
     const f32 a = sample(23), b = sample(59), c = sample(107);
-    return larger(smaller(a, b), smaller(larger(a, b), c));
+    const f32 median = larger(smaller(a, b), smaller(larger(a, b), c));
+    return isfinite(median) ? median : 0;
 }
 
 // Adds up `term(feature, i)` for i below `count`. Thread f gets feature f's total. The terms may lie in `scratch`.
@@ -129,6 +147,52 @@ template <class Term> FN Sums reduce(const Params& p, Scratch& scratch, int coun
     return sums;
 }
 
+// Gives thread f the sums of x - centre and of its square over all of feature f, in f64. The whole block must call it.
+FN WideSums measure_in_f64(const Params& p, Scratch& scratch, i64 tile) {
+    const i64 feature = tile * p.width + (threadIdx.x & (p.width - 1));
+    WideSums sums = {};
+    if (feature < p.features) {
+        const X* const x = p.x + (STRIDED ? p.walks[IN][0].offset(feature) : feature * p.feature_stride);
+        const f64 centre = centre_of(p, feature);
+        const int team = THREADS >> p.width_log2;
+        int column = threadIdx.x >> p.width_log2;
+        ROLLED for (Row row = p.span.take(column); row < p.rows; row += p.span.take(column)) {
+            const f64 distance = convert<f32>(x[Share::row_offset(p, IN, row) + column]) - centre;
+            sums += WideSums{distance, distance * distance};
+            column += team;
+        }
+    }
+    scratch.wide_sums[threadIdx.x] = sums;
+    __syncthreads();
+    ROLLED for (int other = threadIdx.x + p.width; other < THREADS; other += p.width) sums += scratch.wide_sums[other];
+    __syncthreads();
+    return sums;
+}
+
+// The mean less the centre, and the variance.
+struct Moments {
+    f64 drift, variance;
+
+    static FN Moments of(const Params& p, WideSums sums) {
+        const f64 drift = sums.first * p.wide_per_value;
+        return {drift, at_least<f64>(sums.second * p.wide_per_value - drift * drift, 0)};
+    }
+    // Whether fp32 sums cannot have given them accurately. The twin of `Moments::needs_f64` in cpu/statistics.rs.
+    FN bool needs_f64(const Params& p, Sums sums) const {
+        const bool overflowed = isinf(sums.second);
+        const bool underflowed = variance + p.epsilon < 0x1p-100;
+        const bool cancelled = drift * drift > 128 * variance;
+        return overflowed || underflowed || cancelled;
+    }
+};
+
+// A power of two near `inv_std` if that is extreme, and else 1.
+FN f32 unit_for(f32 inv_std, f32 centre) {
+    const f32 unit = __uint_as_float(__float_as_uint(fminf(fmaxf(inv_std, 0x1p-126f), 0x1p126f)) & 0x7f800000);
+    const bool is_extreme = (inv_std > 0 && inv_std < 0x1p-24f) || inv_std > 0x1p24f;
+    return RESCALES && is_extreme && isfinite(centre * unit) ? unit : 1;
+}
+
 // `Source` has `start(share)`; `sweep(share, stage, index, visit)`, which calls `visit(step, values)` for each step, backward
 // if `index` is odd; `write(stage, to, values)`; and `meet()`, which returns whether the other parts' sums can now be read.
 template <class Source> FN void normalise(const Params& p, Source& source, Scratch& scratch, i64 tile, int part) {
@@ -139,8 +203,8 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
     const i64 feature = tile * p.width + threadIdx.x;
     const bool keeps = threadIdx.x < p.width && feature < p.features;
     const bool writes = keeps && part == 0 && (p.only_sweep < 0 || p.only_sweep == p.measures + BACKWARD);
-    f32 scale = 0, bias = 0, mean = 0, spread = 1, drift = 0;
-    Line line = {}, lines[VECTOR];
+    f32 scale = 0, bias = 0, mean = 0, spread = 1;
+    Line line = {1}, lines[VECTOR];
     if (keeps) {
         scale = p.scale.get(feature), bias = p.bias.get(feature), mean = p.mean.get(feature), spread = p.spread.get(feature);
         line.centre = p.measures ? centre_of(p, feature) : mean;
@@ -160,7 +224,14 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
         if (p.only_sweep < 0 || p.only_sweep == sweep) {
             hand_out();
             Sums sums[VECTOR] = {};
-            source.sweep(share, stage, sweep, [&](Row step, Step& values) { add(step, values, sums); });
+            SpilledTotals<2 * VECTOR> earlier;
+            f32* const chains = reinterpret_cast<f32*>(sums);
+            if (LONG) earlier.carry_from(chains, true);
+            source.sweep(share, stage, sweep, [&](Row step, Step& values) {
+                add(step, values, sums);
+                if (LONG && u32(step) % LONGEST_CHAIN == LONGEST_CHAIN - 1) earlier.carry_from(chains, false);
+            });
+            if (LONG) earlier.add_to(chains);
             UNROLL for (int i = 0; i < VECTOR; i++) scratch.sums[i * PITCH + threadIdx.x] = sums[i];
             __syncthreads();
             totals = reduce(p, scratch, p.down * int(p.span.value), [&](int feature, int i) {
@@ -174,7 +245,8 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
         if (p.parts > 1) totals = reduce(p, scratch, parts, [&](int feature, int i) { return partials[i * p.width + feature]; });
         return sweep++, true;
     };
-    const auto distance = [&](const Step& values, int i) { return convert<f32>(values.x[i]) - lines[i].centre; };
+    const auto in_units = [&](f32 value, int i) { return RESCALES ? value * lines[i].unit : value; };
+    const auto distance = [&](const Step& values, int i) { return in_units(convert<f32>(values.x[i]), i) - lines[i].centre; };
     const auto argument = [&](const Step& values, int i) {
         const f32 affine = lines[i].gain * distance(values, i) + lines[i].shift;
         return present<Residual> ? affine + convert<f32>(values.residual[i]) : affine;
@@ -185,17 +257,36 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
     };
 
     Sums totals;
-    f32 variance = spread;
+    Moments moments = {0, spread};
     if (p.measures) {
-        const auto moments = [&](Row, const Step& values, Sums (&sums)[VECTOR]) {
-            UNROLL for (int i = 0; i < VECTOR; i++) sums[i] += {distance(values, i), distance(values, i) * distance(values, i)};
+        const auto terms = [&](Row, const Step& values, Sums (&sums)[VECTOR]) {
+            UNROLL for (int i = 0; i < VECTOR; i++) {
+                const f32 t = convert<f32>(values.x[i]) - lines[i].centre;
+                sums[i] += {t, t * t};
+            }
         };
-        if (!sum(MEASURE, totals, moments)) return;
-        drift = totals.first * p.per_value;
-        variance = at_least(totals.second * p.per_value - drift * drift, 0.0f);
+        if (!sum(MEASURE, totals, terms)) return;
+        moments = Moments::of(p, {totals.first, totals.second});
+        if (__syncthreads_or(keeps && moments.needs_f64(p, totals))) moments = Moments::of(p, measure_in_f64(p, scratch, tile));
+        // From here on the centre is the mean, as nearly as fp32 holds it.
+        const f32 nearest = f32(line.centre + moments.drift);
+        moments.drift += f64(line.centre) - nearest;
+        line.centre = nearest;
     }
-    const f32 inv_std = p.inverse ? spread : 1 / sqrtf(variance + p.epsilon);
-    line.gain = scale * inv_std, line.shift = bias - drift * line.gain;
+    const f64 wide_inv_std = p.inverse ? spread : rsqrt(moments.variance + p.epsilon);
+    if (!BACKWARD && writes) {
+        p.saved_mean.set(feature, line.centre);
+        p.saved_inv_std.set(feature, f32(wide_inv_std));
+        p.next_mean.set(feature, (1 - p.momentum) * mean + p.momentum * line.centre);
+        p.next_variance.set(feature, (1 - p.momentum) * spread + f32(p.momentum * p.unbias * moments.variance));
+    }
+
+    line.unit = unit_for(f32(wide_inv_std), line.centre);
+    const f32 inv_std = f32(wide_inv_std * fast_reciprocal(line.unit));
+    const f32 drift = f32(moments.drift * line.unit);
+    line.centre *= line.unit;
+    line.gain = scale * inv_std;
+    line.shift = p.measures ? bias - drift * line.gain : bias;
 
     if constexpr (BACKWARD) {
         const auto terms = [&](Row step, Step& values, Sums (&sums)[VECTOR]) {
@@ -214,10 +305,6 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
         line.slope = -line.gain * inv_std * dscale * p.per_value;
         line.lift = -line.gain * dbias * p.per_value - line.slope * drift;
         if (writes) p.dscale.set(feature, dscale), p.dbias.set(feature, dbias);
-    } else if (writes) {
-        p.saved_mean.set(feature, line.centre + drift), p.saved_inv_std.set(feature, inv_std);
-        p.next_mean.set(feature, (1 - p.momentum) * mean + p.momentum * (line.centre + drift));
-        p.next_variance.set(feature, (1 - p.momentum) * spread + p.momentum * p.unbias * variance);
     }
 
     hand_out();
@@ -226,7 +313,8 @@ template <class Source> FN void normalise(const Params& p, Source& source, Scrat
         UNROLL for (int i = 0; i < VECTOR; i++) {
             if constexpr (BACKWARD) {
                 gradients[i] = MASKS_ONCE ? convert<f32>(values.dy[i]) : gradient(values, i);
-                out[i] = lines[i].gain * gradients[i] + (p.frozen ? 0 : lines[i].slope * distance(values, i) + lines[i].lift);
+                const f32 through_statistics = p.frozen ? 0 : lines[i].slope * distance(values, i) + lines[i].lift;
+                out[i] = in_units(lines[i].gain * gradients[i] + through_statistics, i);
             } else {
                 out[i] = activate(Mode::ACTIVATION, argument(values, i), p.activation);
             }

@@ -16,8 +16,8 @@ use oxidnn_core::cpu::CpuInfo;
 use oxidnn_core::plan::{Call, Scalars, Solution};
 
 pub use self::blocks::{BLOCK, Matrix, Reader};
-use self::formula::Loops;
-pub use self::formula::{Block, Formula, Spare, for_each_element};
+pub use self::formula::{Block, Formula, Spare, Summary, for_each_element};
+use self::formula::{Lanes, Loops};
 pub use self::totals::{Exponentials, Moments, Pair, State, Sums, Total};
 use self::worker::Worker;
 use super::{Lines, OUTPUT, SLOTS};
@@ -28,8 +28,6 @@ const SHORT_RUN: usize = 64;
 const TASK: usize = 1 << 15;
 /// Enough tasks for the threads of a large machine.
 const ENOUGH_TASKS: usize = 32;
-/// The most steps whose terms are added one after another, so that they still count in an f32 total.
-const MOST_STEPS: usize = 1 << 16;
 
 /// How the lines are cut up.
 struct Sweep {
@@ -71,7 +69,7 @@ impl Sweep {
         });
         let (tile, steps) = across.map_or((1, length.div_ceil(BLOCK)), |run| (BLOCK / run, length / run));
         let wanted = ENOUGH_TASKS.div_ceil(count.div_ceil(tile).max(1)).min(tile.min(count) * length / (4 * TASK));
-        let parts = wanted.max(steps.div_ceil(MOST_STEPS)).clamp(1, steps.max(1));
+        let parts = wanted.clamp(1, steps.max(1));
         Self { lines, cpu: *cpu, count, length, matrices, across, tile, steps, parts }
     }
 

@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::with_scratch;
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::Call;
 
 use super::blocks::{BLOCK, ONES, Reader, ZEROS};
-use super::{Block, Loops, Spare, State, Sweep};
+use super::{Block, Lanes, Loops, Spare, State, Sweep};
 use crate::lines::{INPUTS, OUTPUT, SLOTS, SUMMARIES, blend};
 
 pub struct Worker<'a> {
@@ -17,8 +18,10 @@ pub struct Worker<'a> {
     blend: [f32; 2],
     inputs: Inputs<'a>,
     spare: Spare<'a>,
-    /// Terms or partial totals while gathering. While mapping: both halves of each summary, and the output.
-    lanes: [&'a mut [f32]; 3],
+    /// Terms or partial totals while gathering, and the summaries while mapping.
+    lanes: Lanes<'a>,
+    /// For an output that cannot be written in place.
+    buffer: &'a mut [f32],
     /// For each line of the tile.
     pub totals: Vec<State>,
 }
@@ -59,56 +62,77 @@ impl Worker<'_> {
     /// The call must hold the sweep's tensors. `work` must keep to its tiles and steps, and to outputs of its own.
     pub unsafe fn with(sweep: &Sweep, call: &Call, loops: &dyn Loops, work: &mut dyn FnMut(&mut Worker)) {
         // Padded, so that the buffers do not all fall into the same cache sets.
-        with_scratch([BLOCK + 80; INPUTS + 5], |[a, b, p, q, r, buffers @ ..]| {
+        with_scratch([BLOCK + 80; INPUTS + 7], |[a, b, p, q, r, s, buffer, buffers @ ..]| {
             let (addresses, mut slots) = (sweep.lines.addresses(call), 0..INPUTS);
             let readers = buffers.map(|buffer| {
                 slots.next().and_then(|slot| Some(Reader::new(sweep.matrices[slot].as_ref()?, addresses[slot], buffer)))
             });
             let absent = loops.absent().map(|value| if value == 0.0 { &ZEROS[..] } else { &ONES[..] });
             let (inputs, blend, totals) = (Inputs { readers, absent }, blend(call), Vec::new());
-            work(&mut Worker { sweep, loops, addresses, blend, inputs, spare: [a, b], lanes: [p, q, r], totals });
+            work(&mut Worker {
+                sweep,
+                loops,
+                addresses,
+                blend,
+                inputs,
+                spare: [a, b],
+                lanes: [p, q, r, s],
+                buffer,
+                totals,
+            });
         });
     }
 
     /// Sets `totals` from some steps of a tile.
     pub fn gather(&mut self, lines: &Range<usize>, steps: Range<usize>) {
-        let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r], totals, .. } = self;
-        let (isa, merge) = (sweep.cpu.isa, |a, b| loops.merge(a, b));
-        let places = steps.map(|step| sweep.place(lines, step));
+        self.gather_in_f32(lines, steps.clone());
+        let Self { sweep, loops, inputs, totals, .. } = self;
+        if loops.needs_f64(totals) {
+            totals.fill(loops.empty());
+            for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
+                loops.gather_in_f64(inputs.block(sweep, row, &columns), totals);
+            }
+        }
+    }
+
+    fn gather_in_f32(&mut self, lines: &Range<usize>, steps: Range<usize>) {
+        let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r, _], totals, .. } = self;
+        let isa = sweep.cpu.isa;
         totals.clear();
+        totals.resize(lines.len(), loops.empty());
         let Some(run) = sweep.across.filter(|&run| run == 1 || run < sweep.length) else {
-            totals.resize(lines.len(), loops.empty());
-            return places.for_each(|(row, columns)| {
+            for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
                 loops.gather_along(isa, inputs.block(sweep, row, &columns), [a, b], [p, q], totals);
-            });
+            }
+            return;
         };
-        for (lanes, empty) in [&mut *p, q, r].into_iter().zip(loops.empty()) {
-            lanes[..lines.len() * run].fill(empty);
+        for first in steps.clone().step_by(LONGEST_CHAIN) {
+            for (lanes, empty) in [&mut *p, q, r].into_iter().zip(loops.empty_lane()) {
+                lanes[..lines.len() * run].fill(empty);
+            }
+            let chain = first..steps.end.min(first + LONGEST_CHAIN);
+            for (count, (row, columns)) in chain.clone().map(|step| sweep.place(lines, step)).enumerate() {
+                loops.gather_across(isa, inputs.block(sweep, row, &columns), [a, b], count, [p, q, r]);
+            }
+            loops.collect([p, q, r], chain.len(), run, first == steps.start, totals);
         }
-        places
-            .for_each(|(row, columns)| loops.gather_across(isa, inputs.block(sweep, row, &columns), [a, b], [p, q, r]));
-        if run == 1 {
-            return totals.extend(p.iter().zip(&**q).zip(&**r).map(|((&p, &q), &r)| [p, q, r]).take(lines.len()));
-        }
-        let lane = |i: usize| [p[i], q[i], r[i]];
-        totals.extend(
-            (0..lines.len()).map(|line| (line * run + 1..(line + 1) * run).map(lane).fold(lane(line * run), merge)),
-        );
     }
 
     /// Turns `totals` into summaries, and stores those that are outputs if `store`.
     pub fn summarise(&mut self, lines: &Range<usize>, store: bool) {
-        let Self { sweep, loops, lanes: [p, q, _], .. } = self;
-        loops.summaries(sweep.cpu.isa, &self.totals, sweep.length.max(1) as f32, [p, q]);
-        for (slot, half) in SUMMARIES.into_iter().zip([p, q]) {
+        let Self { sweep, loops, spare: [a, b], lanes: [p, q, r, s], .. } = self;
+        loops.summaries(sweep.cpu.isa, &self.totals, sweep.length.max(1) as f64, [p, q, r, s], [a, b]);
+        for (slot, saved) in SUMMARIES.into_iter().zip([a, b]) {
             if let Some(matrix) = sweep.matrices[slot].as_ref().filter(|_| store) {
                 // SAFETY: this tile's own summaries.
-                unsafe { matrix.write(sweep.cpu.isa, self.addresses[slot], 0, lines.clone(), half) };
+                unsafe { matrix.write(sweep.cpu.isa, self.addresses[slot], 0, lines.clone(), saved) };
             }
-            if let Some(run @ 2..) = sweep.across {
+        }
+        if let Some(run @ 2..) = sweep.across {
+            for values in [p, q, r, s] {
                 for line in (0..lines.len()).rev() {
-                    let value = half[line];
-                    half[line * run..][..run].fill(value);
+                    let value = values[line];
+                    values[line * run..][..run].fill(value);
                 }
             }
         }
@@ -116,7 +140,7 @@ impl Worker<'_> {
 
     /// Writes some steps of a tile's output, if there is one.
     pub fn map(&mut self, lines: &Range<usize>, steps: Range<usize>) {
-        let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, buffer], blend: [alpha, beta], .. } = self;
+        let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r, s], buffer, blend: [alpha, beta], .. } = self;
         let Some(output) = &sweep.matrices[OUTPUT] else { return };
         let (isa, data, [alpha, beta]) = (sweep.cpu.isa, self.addresses[OUTPUT], [*alpha, *beta]);
         for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
@@ -126,8 +150,8 @@ impl Worker<'_> {
             let is_buffered = in_place.is_none();
             let to = in_place.unwrap_or(&mut buffer[..columns.len()]);
             match sweep.across {
-                Some(_) => loops.map_across(isa, block, [a, b], [p, q], to),
-                None => loops.map_along(isa, block, [a, b], (p[0], q[0]), to),
+                Some(_) => loops.map_across(isa, block, [a, b], [p, q, r, s], to),
+                None => loops.map_along(isa, block, [a, b], (p[0], q[0], r[0], s[0]), to),
             }
             if beta != 0.0 {
                 // SAFETY: the same block.

@@ -3,6 +3,7 @@
 // Work     Persistent. A team holds a row as in lines.cuh, and loads its next one meanwhile. Each member always has
 //          the same columns, so their sums stay in its registers; at the end a block adds up those of its teams.
 // Traffic  Each tensor once, and a partial sum of every column for each block, which a second launch joins.
+// Sums     The launch has enough blocks that no team takes more than LONGEST_CHAIN rows.
 // Order    Fixed by the launch: results repeat bit for bit.
 #pragma once
 #include "lines.cuh"
@@ -25,7 +26,7 @@ template <class Rows, class Columns> FN void run_both_ways(const Params& p) {
         prefetch(first + gridDim.x * TEAMS + team_index());
 
         typename Rows::Total total[] = {Rows::Total::empty()};
-        batch.gather<Rows>(p, line, total);
+        batch.gather<Rows>(p, line, {}, total);
         UNROLL for (int k = 0; k < ITEMS; k++)
             UNROLL for (int i = 0; i < WIDTH; i++) {
                 const Pair terms = Columns::terms(p, batch.items[k][i]);
@@ -33,7 +34,7 @@ template <class Rows, class Columns> FN void run_both_ways(const Params& p) {
             }
         if (SPAN > 1) __syncthreads();  // The last row's totals have been read.
         sum_team(total);
-        batch.map<Rows, Out>(p, line, {Rows::summary(p, total[0])});
+        batch.map<Rows, Out>(p, line, {Rows::summary(p, total[0], 0)});
     }
 
     __shared__ Sums of_team[TEAMS][TEAM * WIDTH];

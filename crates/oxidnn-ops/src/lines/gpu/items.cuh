@@ -15,6 +15,7 @@ struct Params {
     Axis kept[8], reduced[8];
     i64 kept_rank, reduced_rank, lines, items, part_items, partial_count;
     Divisor parts;
+    f64 wide_inverse_length;
     f32 alpha, beta, inverse_length, epsilon, parameters[3], unused;
 };
 
@@ -69,6 +70,11 @@ template <class... Each> struct Inputs : Each... {
     template <int SLOT> static constexpr bool has = Vector<bool, 8>{{Each::EXISTS...}}.at[SLOT];
 
     template <Role WHEN> FN void fetch(const Params& p, const Place& place) { (Each::template fetch<WHEN>(p, place), ...); }
+    FN void fetch_all(const Params& p, const Place& place) {
+        fetch<STREAMED>(p, place);
+        fetch<CACHED>(p, place);
+        fetch<PER_LINE>(p, place);
+    }
     FN Element operator[](int i) const { return {{Each::get(i)...}}; }
 };
 

@@ -1,6 +1,7 @@
 //! One launch of lines.cuh: its kernel and its parameters.
 
 use oxidnn_core::Result;
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, Kernel};
 use oxidnn_core::plan::Call;
@@ -30,6 +31,7 @@ struct Params {
     part_items: usize,
     partial_count: usize,
     parts: Divisor,
+    wide_inverse_length: f64,
     blend: [f32; 2],
     inverse_length: f32,
     epsilon: f32,
@@ -51,11 +53,18 @@ impl Launch {
         let dtype = |slot| lines.desc(slot).map(|desc| desc.dtype());
         let spans = (0..SLOTS).filter_map(|slot| lines.desc(slot)).map(|desc| desc.span_bytes() / desc.dtype().size());
         let is_small = spans.chain([vectors.lines, vectors.items]).all(|count| count < 1 << 30);
+        let part_items = vectors.items.div_ceil(parts).next_multiple_of(team);
+        let terms_of_a_thread = match phase {
+            Phase::Held => 0,
+            Phase::Stream | Phase::Partial => part_items / team * if vectors.across { 1 } else { vectors.width },
+            Phase::Join | Phase::Rest => partial_count.div_ceil(team),
+        };
 
         let mut kernel = Kernel::new::<Params>(formula.source, formula.entry, threads)
             .text("PHASE", ["HELD", "STREAM", "PARTIAL", "JOIN", "REST"][phase as usize])
             .text("Index", if is_small { "int" } else { "i64" })
             .flag("ACROSS", vectors.across)
+            .flag("LONG", terms_of_a_thread > LONGEST_CHAIN)
             .number("WIDTH", vectors.width)
             .number("RANK", sides[1].len().min(3))
             .number("TEAM", team)
@@ -87,9 +96,10 @@ impl Launch {
             ranks: sides.each_ref().map(Vec::len),
             lines: vectors.lines,
             items: vectors.items,
-            part_items: vectors.items.div_ceil(parts).next_multiple_of(team),
+            part_items,
             partial_count,
             parts: parts.into(),
+            wide_inverse_length: 1.0 / lines.length().max(1) as f64,
             inverse_length: 1.0 / lines.length().max(1) as f32,
             ..Params::default()
         };

@@ -3,6 +3,7 @@
 mod launch;
 mod tiling;
 
+use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, source_file};
@@ -13,7 +14,7 @@ use super::{Lines, OUTPUT};
 
 static TOTALS: SourceFile = source_file!("totals.cuh");
 static ITEMS: SourceFile = source_file!("items.cuh", TOTALS);
-static TEAM: SourceFile = source_file!("team.cuh");
+static TEAM: SourceFile = source_file!("team.cuh", TOTALS);
 /// What an op's file includes.
 pub static SOURCE: SourceFile = source_file!("lines.cuh", ITEMS, TEAM);
 
@@ -21,7 +22,9 @@ pub static SOURCE: SourceFile = source_file!("lines.cuh", ITEMS, TEAM);
 pub static BOTH_WAYS: SourceFile = source_file!("both_ways.cuh", SOURCE);
 
 /// The largest of the totals in totals.cuh.
-const TOTAL_BYTES: usize = 12;
+const TOTAL_BYTES: usize = 16;
+/// `Sums` among them.
+const SUMS_BYTES: usize = 8;
 
 /// An op's file, and the settings that pick its formula.
 #[derive(Clone)]
@@ -84,10 +87,12 @@ pub fn both_ways([rows, columns]: [&Lines; 2], [mapped, summed]: [&Formula; 2], 
         let formula = Formula { entry: "both_ways", ..mapped.clone() };
         let formula = formula.with("COLUMN_SUMS", "1").with("BLOCKS_PER_SM", resident.to_string());
         let mut first = Launch::new(rows, &formula, &vectors, &tiling, 0);
-        first.blocks = first.blocks.min(resident * gpu.sms);
-        let workspace = first.blocks * columns.count() * TOTAL_BYTES;
+        // One wave of blocks, or as many as leave each team at most a chain of rows.
+        let waves = first.blocks.div_ceil(LONGEST_CHAIN).next_multiple_of(resident * gpu.sms);
+        first.blocks = first.blocks.min(waves);
+        let workspace = first.blocks * columns.count() * SUMS_BYTES;
         let join = Launch::new(columns, summed, &scalars, &Tiling::JOIN, first.blocks);
-        let estimate_us = tiling.estimate_us(&vectors, gpu) + 2.0 + gpu.memory_us(workspace as f64);
+        let estimate_us = tiling.estimate_us(&vectors, gpu) + 2.0 + gpu.memory_us(1.5 * workspace as f64);
         Launches {
             launches: vec![first, join],
             config: format!("held{}x{}", tiling.team, tiling.items),

@@ -2,7 +2,7 @@
 //
 // Threads are laid out as memory is: INNER members of one team, then as many of the next, and so on for all TEAMS.
 #pragma once
-#include "prelude.cuh"
+#include "totals.cuh"
 
 constexpr int TEAMS = THREADS / TEAM;
 // The members of a team that share a warp, and the warps that it spans.
@@ -16,10 +16,15 @@ template <int COUNT, class Total> FN Total sum_near(Total total) {
     UNROLL for (int bit = 1; bit < COUNT; bit *= 2) {
         const int mask = bit < INNER ? bit : bit * TEAMS;
         Total other;
-        UNROLL for (int i = 0; i < sizeof(Total) / 4; i++)
-            reinterpret_cast<f32*>(&other)[i] = shuffle_xor(reinterpret_cast<f32*>(&total)[i], mask);
-        const bool is_second = threadIdx.x & mask;
-        total = (is_second ? Total(other) : Total(total)) + (is_second ? Total(total) : Total(other));
+        if constexpr (is_moments<Total>) {
+            other = {shuffle_xor(total.sum, mask), shuffle_xor(total.squares, mask)};
+            total = total + other;
+        } else {
+            UNROLL for (int i = 0; i < sizeof(Total) / 4; i++)
+                reinterpret_cast<f32*>(&other)[i] = shuffle_xor(reinterpret_cast<f32*>(&total)[i], mask);
+            const bool is_second = threadIdx.x & mask;
+            total = (is_second ? Total(other) : Total(total)) + (is_second ? Total(total) : Total(other));
+        }
     }
     return total;
 }
@@ -50,13 +55,15 @@ template <class Total, int N> struct Inbox {
 
     FN void exchange(Total (&own)[N]) {
         asm volatile("barrier.cluster.wait;" ::: "memory");
+        u32 words[sizeof(own) / 4];
+        memcpy(words, own, sizeof(own));
         UNROLL for (int word = 0; word < sizeof(own) / 4; word++) {
             constexpr int WORDS = sizeof(Total) / 4;
             const u32 to = address(&totals[word / WORDS][blockIdx.x % CLUSTER_BLOCKS][team_index()]) + word % WORDS * 4;
             if (member_index() < CLUSTER_BLOCKS) {
                 asm volatile("{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;"
-                             "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [to], %3, [barrier]; }" ::"r"(to),
-                             "r"(address(&barrier)), "r"(member_index()), "f"(reinterpret_cast<f32*>(own)[word]) : "memory");
+                             "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [barrier]; }" ::"r"(to),
+                             "r"(address(&barrier)), "r"(member_index()), "r"(words[word]) : "memory");
             }
         }
         asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again; }" ::"r"(address(&barrier)) : "memory");
@@ -74,10 +81,16 @@ template <class Total, int N> struct Inbox {
 template <class Total, int N> FN void sum_team(Total (&totals)[N]) {
     UNROLL for (int i = 0; i < N; i++) totals[i] = sum_near<NEAR>(totals[i]);
     if constexpr (SPAN > 1) {
-        __shared__ Total of_warp[N][SPAN][TEAMS];
-        UNROLL for (int i = 0; i < N; i++)
-            if (member_index() % NEAR == 0) of_warp[i][member_index() / NEAR][team_index()] = totals[i];
-        __syncthreads();
-        UNROLL for (int i = 0; i < N; i++) totals[i] = sum_parts<SPAN>([&](int warp) { return of_warp[i][warp][team_index()]; });
+        // The totals go through shared memory in two rounds if they would not fit in one.
+        constexpr int AT_ONCE = N * SPAN * TEAMS * sizeof(Total) > (32 << 10) ? N / 2 : N;
+        __shared__ Total of_warp[AT_ONCE][SPAN][TEAMS];
+        UNROLL for (int first = 0; first < N; first += AT_ONCE) {
+            if (first > 0) __syncthreads();
+            UNROLL for (int i = 0; i < AT_ONCE; i++)
+                if (member_index() % NEAR == 0) of_warp[i][member_index() / NEAR][team_index()] = totals[first + i];
+            __syncthreads();
+            UNROLL for (int i = 0; i < AT_ONCE; i++)
+                totals[first + i] = sum_parts<SPAN>([&](int warp) { return of_warp[i][warp][team_index()]; });
+        }
     }
 }

@@ -1,35 +1,16 @@
 //! Ops along lines on data that breaks careless formulas and shortcuts: every solution, on the CPU and on the emulator.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
-use oxidnn_check::{Reference, Trial, skip};
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream};
-use oxidnn_core::plan::{Case, Plan, Survey};
+mod every_solution;
+mod extreme_values;
+
+use every_solution::{check, check_bytes};
+use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 use oxidnn_ops::ctc::{Ctc, CtcInput, Infeasible, Setup};
 use oxidnn_ops::kthvalue::KthValue;
 use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
 use oxidnn_ops::softmax::SoftmaxProblem;
-
-/// Checks each solution against the reference, and passes its `output` to `judge`.
-fn check(case: &Case, x: &[f32], output: &str, judge: impl Fn(&[f32])) {
-    check_bytes(case, &[("x", Vec::from_iter(x.iter().flat_map(|value| value.to_ne_bytes())))], output, judge);
-}
-
-fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge: impl Fn(&[f32])) {
-    let emulator = oxidnn_emulator::open(32, env!("CARGO_TARGET_TMPDIR").as_ref());
-    let emulator = emulator.inspect_err(|why| skip("hard data on the emulator", why)).ok();
-    let real = [DeviceName::Cpu, DeviceName::Cuda(0)].map(|name| Device::open(name, &DeviceOptions::default()).ok());
-    for device in real.into_iter().chain([emulator]).flatten() {
-        for candidate in Survey::of(&*case.problem, device.target()).candidates {
-            let (mut trial, label) = (Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap(), candidate.label());
-            inputs.iter().for_each(|(name, bytes)| trial.write(name, bytes).unwrap());
-            let answers = trial.answers(Reference::Cpu).unwrap();
-            trial.run(&Plan::load(&case.problem, &device, candidate).unwrap(), false).unwrap();
-            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
-            judge(&Vec::from_iter(trial.read(output).unwrap().as_chunks().0.iter().map(|&it| f32::from_ne_bytes(it))));
-        }
-    }
-}
 
 #[test]
 fn softmax_takes_masks_and_huge_logits_and_passes_nan_on() {

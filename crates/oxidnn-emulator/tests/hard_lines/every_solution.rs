@@ -1,0 +1,26 @@
+//! Runs a case with given inputs on every solution of the CPU, the emulator and any GPU.
+
+use oxidnn_check::{Reference, Trial, skip};
+use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream};
+use oxidnn_core::plan::{Case, Plan, Survey};
+
+/// Checks each solution against the reference, and passes its `output` to `judge`.
+pub fn check(case: &Case, x: &[f32], output: &str, judge: impl Fn(&[f32])) {
+    check_bytes(case, &[("x", Vec::from_iter(x.iter().flat_map(|value| value.to_ne_bytes())))], output, judge);
+}
+
+pub fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge: impl Fn(&[f32])) {
+    let emulator = oxidnn_emulator::open(32, env!("CARGO_TARGET_TMPDIR").as_ref());
+    let emulator = emulator.inspect_err(|why| skip("hard data on the emulator", why)).ok();
+    let real = [DeviceName::Cpu, DeviceName::Cuda(0)].map(|name| Device::open(name, &DeviceOptions::default()).ok());
+    for device in real.into_iter().chain([emulator]).flatten() {
+        for candidate in Survey::of(&*case.problem, device.target()).candidates {
+            let (mut trial, label) = (Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap(), candidate.label());
+            inputs.iter().for_each(|(name, bytes)| trial.write(name, bytes).unwrap());
+            let answers = trial.answers(Reference::Cpu).unwrap();
+            trial.run(&Plan::load(&case.problem, &device, candidate).unwrap(), false).unwrap();
+            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
+            judge(&Vec::from_iter(trial.read(output).unwrap().as_chunks().0.iter().map(|&it| f32::from_ne_bytes(it))));
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! A feature's mean and variance from its sums, and what keeps them within the range of f32. sweeps.cuh has the same.
+
+/// The mean less the centre, and the variance.
+#[derive(Clone, Copy)]
+pub struct Moments {
+    pub drift: f64,
+    pub variance: f64,
+}
+
+impl Moments {
+    /// From the sums of the distances from the centre and of their squares.
+    pub fn new([distances, squares]: [f64; 2], per_value: f64) -> Self {
+        let drift = distances * per_value;
+        Self { drift, variance: (squares * per_value - drift * drift).clamp(0.0, f64::INFINITY) }
+    }
+
+    /// Whether sums in f32, of which `squares` is the second, cannot have given them accurately.
+    pub fn needs_f64(self, squares: f64, epsilon: f64) -> bool {
+        let overflowed = squares.is_infinite();
+        let underflowed = self.variance + epsilon < 2f64.powi(-100);
+        // The centre is an outlier.
+        let cancelled = self.drift * self.drift > 128.0 * self.variance;
+        overflowed || underflowed || cancelled
+    }
+}
+
+/// A power of two near `inv_std` if that is extreme, and else 1.
+pub fn unit_for(inv_std: f32, centre: f32) -> f32 {
+    const EXPONENT_BITS: u32 = 0x7f80_0000;
+    const ORDINARY: f32 = (1 << 24) as f32;
+    let unit = f32::from_bits(inv_std.clamp(f32::MIN_POSITIVE, 1.0 / f32::MIN_POSITIVE).to_bits() & EXPONENT_BITS);
+    let is_extreme = (inv_std > 0.0 && inv_std < 1.0 / ORDINARY) || inv_std > ORDINARY;
+    if is_extreme && (centre * unit).is_finite() { unit } else { 1.0 }
+}
