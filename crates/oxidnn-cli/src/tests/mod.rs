@@ -1,6 +1,7 @@
 //! What must hold for every op, checked through its driver lines.
 
 mod fuzz;
+mod memory;
 mod pytorch;
 
 use oxidnn_check::{Selftest, Skew};
@@ -114,4 +115,13 @@ fn long_sums_keep_their_accuracy_on_the_cpu() {
     let mut test = Selftest::of(OPS.iter().flat_map(|(name, _)| listed(LONG, name).ok().unwrap()).collect());
     test.solutions_per_solver = 1;
     test.run_on_skewed_data(&cpu(), &[Skew::Constant, Skew::LargeMean]).unwrap().assert_passed();
+}
+
+#[test]
+fn long_pooling_sums_keep_their_accuracy_on_the_portable_gpu_solvers() {
+    let (folder, test) = (tempfile::tempdir().unwrap(), Selftest::of(listed(LONG, "pool").ok().unwrap()));
+    match oxidnn_emulator::open(32, folder.path()) {
+        Ok(emulator) => test.run_on_skewed_data(&emulator, &[Skew::Constant]).unwrap().assert_passed(),
+        Err(why) => oxidnn_check::skip("long pooling sums on the emulator", &why),
+    }
 }

@@ -3,7 +3,7 @@
 use oxidnn_core::cpu::math::{exp, exp_m1, log_1p};
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
-use oxidnn_core::{Result, dispatch};
+use oxidnn_core::{Result, dispatch, memory};
 
 use super::{Ctc, CtcInput, Setup};
 use crate::lines::cpu::{BLOCK, Exponentials, Total};
@@ -78,11 +78,11 @@ fn differentiate(row: &mut [f32], normaliser: Option<[f32; 2]>, path: &[usize], 
 /// Fills each step's row of `arrivals` with the log probability of reaching each state, that step's emission left out.
 /// Returns the log probability of the whole. With everything reversed, it runs from the end.
 #[inline(always)]
-fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> f64 {
+fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> Result<f64> {
     let skips = |state: usize| state % 2 == 1 && state > 1 && path[state] != path[state - 2];
-    let may_skip = Vec::from_iter((0..path.len()).map(skips));
+    let may_skip = memory::collect((0..path.len()).map(skips))?;
     // Two states that are never reached stand before the first.
-    let mut reached = vec![f64::NEG_INFINITY; path.len() + 2];
+    let mut reached = memory::filled(f64::NEG_INFINITY, path.len() + 2)?;
     reached[2] = 0.0;
     for (arrivals, emissions) in arrivals.chunks_mut(path.len()).zip(emissions.chunks(path.len())) {
         let sources = reached[2..].iter().zip(&reached[1..]).zip(reached.iter().zip(&may_skip));
@@ -92,7 +92,7 @@ fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> f64 {
         }
         reached[2..].iter_mut().zip(arrivals.iter().zip(emissions)).for_each(|(to, (a, &e))| *to = a + f64::from(e));
     }
-    log_sum_exp(reached[path.len() + 1], reached[path.len()], f64::NEG_INFINITY)
+    Ok(log_sum_exp(reached[path.len() + 1], reached[path.len()], f64::NEG_INFINITY))
 }
 
 /// Returns the loss, and unless that is infinite writes the gradient of the first `steps`, if there is one.
@@ -100,12 +100,12 @@ fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> f64 {
 /// # Safety
 /// The tensors must be the problem's, with this sample of dx this thread's to write, and `steps` and `labels` in range.
 #[inline(always)]
-unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize, labels: &[usize]) -> f64 {
+unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize, labels: &[usize]) -> Result<f64> {
     let (classes, is_logits, states) = (setup.x.shape()[2], setup.input == CtcInput::Logits, 2 * labels.len() + 1);
     let mut path =
-        Vec::from_iter((0..states).map(|state| if state % 2 == 0 { setup.blank } else { labels[state / 2] }));
-    let mut row = vec![0.0; classes];
-    let (mut emissions, mut normalisers) = (Vec::with_capacity(steps * states), vec![None; steps]);
+        memory::collect((0..states).map(|state| if state % 2 == 0 { setup.blank } else { labels[state / 2] }))?;
+    let mut row = memory::zeroed::<f32>(classes)?;
+    let (mut emissions, mut normalisers) = (memory::with_capacity(steps * states)?, memory::filled(None, steps)?);
     for (step, shift) in normalisers.iter_mut().enumerate() {
         // SAFETY: a row of x.
         unsafe { x.read(setup.x.offset(&[step, sample]), setup.x.strides()[2], &mut row) };
@@ -115,19 +115,19 @@ unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize
     }
     // No path starts at a later label, so not even a NaN there counts.
     emissions.iter_mut().take(states).skip(2).for_each(|emission| *emission = f32::NEG_INFINITY);
-    let mut posteriors = vec![0.0; steps * states];
+    let mut posteriors = memory::zeroed::<f64>(steps * states)?;
     // An infinite log probability gives NaN, as in PyTorch.
-    let loss = match sweep(&path, &emissions, &mut posteriors) {
+    let loss = match sweep(&path, &emissions, &mut posteriors)? {
         f64::INFINITY => f64::NAN,
         whole => -whole,
     };
-    let Some(dx_desc) = setup.dx.filter(|_| loss != f64::INFINITY) else { return loss };
+    let Some(dx_desc) = setup.dx.filter(|_| loss != f64::INFINITY) else { return Ok(loss) };
 
-    let mut departures = vec![0.0; steps * states];
+    let mut departures = memory::zeroed::<f64>(steps * states)?;
     posteriors.iter_mut().zip(&emissions).for_each(|(posterior, &emission)| *posterior += f64::from(emission) + loss);
     path.reverse();
     emissions.reverse();
-    sweep(&path, &emissions, &mut departures);
+    sweep(&path, &emissions, &mut departures)?;
     path.reverse();
     posteriors.iter_mut().zip(departures.iter().rev()).for_each(|(posterior, departure)| *posterior += departure);
     if loss.abs() + steps as f64 > DRIFT_LIMIT {
@@ -145,7 +145,7 @@ unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize
         // SAFETY: the caller's promise.
         unsafe { dx.write(dx_desc.offset(&[step, sample]), dx_desc.strides()[2], &row) };
     }
-    loss
+    Ok(loss)
 }
 
 impl Solution for Samples {
@@ -162,13 +162,14 @@ impl Solution for Samples {
         let [x, dx, y] = ["x", "dx", "y"].map(|name| Floats { data: call.tensor(name), dtype: setup.x.dtype() });
         let integers = setup.integers().map(|(name, desc)| Integers::new(call.tensor(name), &desc));
         // SAFETY: `sequences` asks only for elements of the tensors, for which the caller vouches.
-        let (sequences, zeros) =
-            (setup.sequences(|tensor, offset| unsafe { integers[tensor].get(offset) }), vec![0.0; classes]);
-        call.pool().for_each(samples, |sample| {
+        let read = |tensor: usize, offset| unsafe { integers[tensor].get(offset) };
+        let (sequences, zeros) = (memory::collect(setup.sequences(&read))?, memory::zeroed::<f32>(classes)?);
+        call.pool().try_for_each(samples, |sample| {
             let ((loss, fault), written) = match &sequences[sample] {
                 Ok((steps, labels)) => {
+                    let labels = &memory::collect(labels.clone())?;
                     // SAFETY: the caller's promise; `sequences` checked the ranges, and no other task has this sample.
-                    match dispatch!(cpu.isa, |_simd| unsafe { align(setup, [x, dx], sample, *steps, labels) }) {
+                    match dispatch!(cpu.isa, |_simd| unsafe { align(setup, [x, dx], sample, *steps, labels) })? {
                         f64::INFINITY => (setup.when_infeasible(), 0),
                         loss => ((loss as f32, 0), *steps),
                     }
@@ -184,7 +185,7 @@ impl Solution for Samples {
                         .for_each(|step| dx.write(desc.offset(&[step, sample]), desc.strides()[2], &zeros));
                 }
             }
-        });
-        Ok(())
+            Ok(())
+        })
     }
 }

@@ -124,10 +124,13 @@ impl Setup {
     }
 
     /// For each sample, its steps and its labels, or its fault. `read` takes one of [`Self::integers`] and an offset.
-    fn sequences(&self, read: impl Fn(usize, usize) -> i64) -> Vec<Result<(usize, Vec<usize>), i32>> {
+    fn sequences(
+        &self,
+        read: &impl Fn(usize, usize) -> i64,
+    ) -> impl Iterator<Item = Result<(usize, impl Iterator<Item = usize> + Clone), i32>> {
         let ([steps, samples, classes], mut start) = (self.sizes(), 0usize);
         let within = |value: i64, most: usize, fault| usize::try_from(value).ok().filter(|&it| it <= most).ok_or(fault);
-        let sequence = |sample: usize| {
+        let sequence = move |sample: usize| {
             let (count, first) = (read(1, sample * self.label_lengths.strides()[0]), start);
             start += count.clamp(0, self.longest as i64) as usize;
             let (room, first, stride) = match *self.labels.strides() {
@@ -139,10 +142,13 @@ impl Setup {
                 ),
             };
             let steps = within(read(2, sample * self.input_lengths.strides()[0]), steps, status::BAD_LENGTH)?;
-            let labels = (0..within(count, room, status::BAD_LENGTH)?).map(|i| read(0, first + i * stride));
-            Ok((steps, labels.map(|label| within(label, classes - 1, status::OUT_OF_RANGE)).collect::<Result<_, _>>()?))
+            let labels = (0..within(count, room, status::BAD_LENGTH)?).map(move |i| read(0, first + i * stride));
+            for label in labels.clone() {
+                within(label, classes - 1, status::OUT_OF_RANGE)?;
+            }
+            Ok((steps, labels.map(|label| label as usize)))
         };
-        (0..samples).map(sequence).collect()
+        (0..samples).map(sequence)
     }
 }
 

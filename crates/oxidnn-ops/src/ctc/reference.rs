@@ -96,7 +96,9 @@ pub fn oracle<'a>(setup: &'a Setup, inputs: &'a Inputs) -> Oracle<'a> {
         Ok((steps, labels)) => Sample::new(setup, x, sample, steps, &labels),
         Err(fault) => Sample { loss: Expected::exactly(f64::NAN), fault, ..Sample::default() },
     };
-    let sequences = setup.sequences(|tensor, offset| integers[tensor].get(offset) as i64);
+    let read = |tensor: usize, offset| integers[tensor].get(offset) as i64;
+    let sequences = setup.sequences(&read).map(|it| it.map(|(steps, labels)| (steps, Vec::from_iter(labels))));
+    let sequences = Vec::from_iter(sequences);
     let samples = Vec::from_iter(sequences.into_iter().enumerate().map(sample));
     Box::new(move |name, at| match name {
         "status" => status::expect(inputs, samples.iter().fold(0, |faults, sample| faults | sample.fault)),

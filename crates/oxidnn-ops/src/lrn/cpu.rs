@@ -4,9 +4,9 @@ use std::ops::AddAssign;
 
 use oxidnn_core::cpu::math::{exp, log};
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
-use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Floats, try_with_scratch};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
-use oxidnn_core::{Result, dispatch};
+use oxidnn_core::{Result, dispatch, memory};
 
 use super::Lrn;
 use crate::joint_walk::{JointAxis, JointWalk};
@@ -71,21 +71,23 @@ fn sum_windows<Real: Copy + AddAssign + Default>(
 impl Tiles {
     /// Turns a tile of x or dy in `results` into y or dx in f64, which is many times slower than f32.
     #[cold]
-    fn normalise_in_f64(&self, xs: &[f32], results: &mut [f32], width: usize, constants: [f32; 3]) {
+    fn normalise_in_f64(&self, xs: &[f32], results: &mut [f32], width: usize, constants: [f32; 3]) -> Result<()> {
         let [k, rate, beta] = constants.map(f64::from);
-        let mut scales = Vec::from_iter(xs.iter().map(|&x| f64::from(x).powi(2)));
-        let mut spare = vec![0.0; xs.len()];
+        let mut scales = memory::collect(xs.iter().map(|&x| f64::from(x).powi(2)))?;
+        let mut spare = memory::zeroed(xs.len())?;
         sum_windows(&mut scales, &mut spare, width, self.window, false);
         scales.iter_mut().for_each(|squares| *squares = k + rate * *squares);
-        let own = Vec::from_iter(results.iter().zip(&scales).map(|(&it, scale)| f64::from(it) * scale.powf(-beta)));
+        let own = memory::collect(results.iter().zip(&scales).map(|(&it, scale)| f64::from(it) * scale.powf(-beta)))?;
         if self.problem.dy.is_none() {
-            return results.iter_mut().zip(own).for_each(|(y, own)| *y = own as f32);
+            results.iter_mut().zip(own).for_each(|(y, own)| *y = own as f32);
+            return Ok(());
         }
-        let mut pulls = Vec::from_iter((0..xs.len()).map(|i| own[i] * f64::from(xs[i]) / scales[i]));
+        let mut pulls = memory::collect((0..xs.len()).map(|i| own[i] * f64::from(xs[i]) / scales[i]))?;
         sum_windows(&mut pulls, &mut spare, width, self.window, true);
         for (i, dx) in results.iter_mut().enumerate() {
             *dx = (own[i] - 2.0 * rate * beta * f64::from(xs[i]) * pulls[i]) as f32;
         }
+        Ok(())
     }
 }
 
@@ -108,54 +110,56 @@ impl Solution for Tiles {
         if problem.x.is_empty() {
             return Ok(());
         }
-        call.pool().for_each_range(others.len(), piece * (1usize << 14).div_ceil(area), |task| {
-            with_scratch([area; 4], |[xs, results, sums, spare]| {
-                dispatch!(cpu.isa, |_simd| for piece in others.pieces(task, piece) {
-                    let (first, (width, strides)) =
-                        (others.offsets(piece.start), columns.unwrap_or((piece.len(), others.run().1)));
-                    let [xs, results, sums, spare] =
-                        [&mut *xs, &mut *results, &mut *sums, &mut *spare].map(|it| &mut it[..height * width]);
-                    let start = |tensor: usize, row: usize| first[tensor] + row * row_strides[tensor];
-                    for (row, (xs, dys)) in xs.chunks_mut(width).zip(results.chunks_mut(width)).enumerate() {
-                        // SAFETY: rows of the inputs, for which the caller vouches.
-                        unsafe {
-                            x.read(start(0, row), strides[0], xs);
+        call.pool().try_for_each_range(others.len(), piece * (1usize << 14).div_ceil(area), |task| {
+            try_with_scratch([area; 4], |[xs, results, sums, spare]| {
+                dispatch!(cpu.isa, |_simd| {
+                    for piece in others.pieces(task, piece) {
+                        let (first, (width, strides)) =
+                            (others.offsets(piece.start), columns.unwrap_or((piece.len(), others.run().1)));
+                        let [xs, results, sums, spare] =
+                            [&mut *xs, &mut *results, &mut *sums, &mut *spare].map(|it| &mut it[..height * width]);
+                        let start = |tensor: usize, row: usize| first[tensor] + row * row_strides[tensor];
+                        for (row, (xs, dys)) in xs.chunks_mut(width).zip(results.chunks_mut(width)).enumerate() {
+                            // SAFETY: rows of the inputs, for which the caller vouches.
+                            unsafe {
+                                x.read(start(0, row), strides[0], xs);
+                                if problem.dy.is_some() {
+                                    dy.read(start(1, row), strides[1], dys);
+                                } else {
+                                    dys.copy_from_slice(xs);
+                                }
+                            }
+                        }
+                        sums.iter_mut().zip(&*xs).for_each(|(square, x)| *square = x * x);
+                        sum_windows(sums, spare, width, window, false);
+                        let mut needs_f64 = problem.size > LONGEST_CHAIN;
+                        for sum in &mut *sums {
+                            *sum = k + rate * *sum;
+                            needs_f64 |= (*sum < smallest_scale) | (*sum > largest_scale);
+                        }
+                        if needs_f64 {
+                            self.normalise_in_f64(xs, results, width, [k, rate, beta])?;
+                        } else {
+                            for ((result, sum), x) in results.iter_mut().zip(&mut *sums).zip(&*xs) {
+                                let scale = *sum;
+                                *result *= exp(-beta * log(scale));
+                                *sum = *result * x / scale;
+                            }
                             if problem.dy.is_some() {
-                                dy.read(start(1, row), strides[1], dys);
-                            } else {
-                                dys.copy_from_slice(xs);
+                                sum_windows(sums, spare, width, window, true);
+                                for (dx, (sum, x)) in results.iter_mut().zip(sums.iter().zip(&*xs)) {
+                                    *dx -= 2.0 * rate * beta * x * sum;
+                                }
                             }
                         }
-                    }
-                    sums.iter_mut().zip(&*xs).for_each(|(square, x)| *square = x * x);
-                    sum_windows(sums, spare, width, window, false);
-                    let mut needs_f64 = problem.size > LONGEST_CHAIN;
-                    for sum in &mut *sums {
-                        *sum = k + rate * *sum;
-                        needs_f64 |= (*sum < smallest_scale) | (*sum > largest_scale);
-                    }
-                    if needs_f64 {
-                        self.normalise_in_f64(xs, results, width, [k, rate, beta]);
-                    } else {
-                        for ((result, sum), x) in results.iter_mut().zip(&mut *sums).zip(&*xs) {
-                            let scale = *sum;
-                            *result *= exp(-beta * log(scale));
-                            *sum = *result * x / scale;
-                        }
-                        if problem.dy.is_some() {
-                            sum_windows(sums, spare, width, window, true);
-                            for (dx, (sum, x)) in results.iter_mut().zip(sums.iter().zip(&*xs)) {
-                                *dx -= 2.0 * rate * beta * x * sum;
-                            }
+                        for (row, values) in results.chunks(width).enumerate() {
+                            // SAFETY: a row of this task's own tile.
+                            unsafe { result.write(start(2, row), strides[2], values) };
                         }
                     }
-                    for (row, values) in results.chunks(width).enumerate() {
-                        // SAFETY: a row of this task's own tile.
-                        unsafe { result.write(start(2, row), strides[2], values) };
-                    }
-                });
-            });
-        });
-        Ok(())
+                    Ok(())
+                })
+            })?
+        })
     }
 }

@@ -3,7 +3,7 @@
 use std::ops::{Add, Mul, Sub};
 
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
-use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, Floats, try_with_scratch};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 
@@ -82,8 +82,8 @@ impl Solution for Samples {
         let (targets, classes, margin) =
             (Integers::new(call.tensor("target"), target), x.shape()[1], call.scalars.float("margin") as f32);
 
-        let totals = call.pool().map_ranges(target.len(), (1 << 14) / classes, |samples| {
-            with_scratch([classes, classes.next_multiple_of(LANES)], |[row, slopes]| {
+        let totals = call.pool().try_map_ranges(target.len(), (1 << 14) / classes, |samples| {
+            try_with_scratch([classes, classes.next_multiple_of(LANES)], |[row, slopes]| {
                 let mut total = 0.0;
                 // SAFETY: the caller vouches for the tensors, a class is checked before it is used, and no other task has
                 // these samples.
@@ -115,7 +115,7 @@ impl Solution for Samples {
                 });
                 total
             })
-        });
+        })?;
         if setup.is_total() {
             // SAFETY: the one element of y.
             unsafe { y.write(0, 1, &[(setup.factor() * totals.iter().sum::<f64>()) as f32]) };

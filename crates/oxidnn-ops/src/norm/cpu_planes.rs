@@ -9,7 +9,7 @@ use oxidnn_core::cpu::{CpuInfo, Isa, multiply_add, prefetch, with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::tensor::TensorDesc;
-use oxidnn_core::{Result, dispatch};
+use oxidnn_core::{Result, dispatch, memory};
 use pulp::Simd;
 
 use super::statistics::{Normaliser, half_distance, needs_f64, normalised};
@@ -210,8 +210,15 @@ impl Planes {
     ///
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these groups of the outputs.
-    unsafe fn task(&self, call: &Call, groups: Range<usize>, [weights, biases]: &[Vec<f32>; 2]) -> Vec<[f32; 2]> {
-        let (isa, [x, dy, _], mut parts) = (self.cpu.isa, &self.matrices, Vec::new());
+    unsafe fn task(
+        &self,
+        call: &Call,
+        groups: Range<usize>,
+        [weights, biases]: &[Vec<f32>; 2],
+    ) -> Result<Vec<[f32; 2]>> {
+        let (isa, [x, dy, _]) = (self.cpu.isa, &self.matrices);
+        let is_forward = matches!(self.pass, Pass::Forward { .. });
+        let mut parts = memory::with_capacity(if is_forward { 0 } else { groups.len() * self.channels })?;
         let (epsilon, activation) = (call.scalars.float("eps") as f32, self.layer.activation.with(call.scalars));
         let [means, rstds] = ["mean", "rstd"].map(|name| call.tensor(name).cast::<f32>());
         let output = call.tensor(if let Pass::Forward { .. } = self.pass { "y" } else { "dx" });
@@ -239,7 +246,7 @@ impl Planes {
                 }
             });
         });
-        parts
+        Ok(parts)
     }
 }
 
@@ -258,22 +265,26 @@ impl Solution for Planes {
         let (NormLayer { x, weight, bias, .. }, isa) = (self.layer, self.cpu.isa);
         let (channels, is_forward) = (x.shape()[1], matches!(self.pass, Pass::Forward { .. }));
         let vector = |desc: &TensorDesc| Matrix::new(desc, &[], &[0]);
-        let affine =
-            [(weight, "weight", 1.0), (bias.filter(|_| is_forward), "bias", 0.0)].map(|(desc, name, absent)| {
-                let mut values = vec![absent; channels];
-                // SAFETY: the whole of an input.
-                desc.inspect(|desc| unsafe { vector(desc).read(isa, call.tensor(name), 0, 0..channels, &mut values) });
-                values
-            });
+        let read = |desc: Option<TensorDesc>, name, absent: f32| -> Result<Vec<f32>> {
+            let mut values = memory::filled(absent, channels)?;
+            // SAFETY: the whole of an input.
+            desc.inspect(|desc| unsafe { vector(desc).read(isa, call.tensor(name), 0, 0..channels, &mut values) });
+            Ok(values)
+        };
+        let affine = [read(weight, "weight", 1.0)?, read(bias.filter(|_| is_forward), "bias", 0.0)?];
         // SAFETY: the caller's promise, and the ranges do not overlap.
         let task = |groups| unsafe { self.task(call, groups, &affine) };
-        let parts = call.pool().map_ranges(self.groups, self.groups_in_a_task(), task).concat();
+        let parts = call.pool().try_map_ranges(self.groups, self.groups_in_a_task(), task)?;
         for (half, (desc, name)) in [(weight, "dweight"), (bias, "dbias")].into_iter().enumerate() {
             let Some(desc) = desc.filter(|_| !is_forward) else { continue };
-            let mut sums = vec![0.0; channels];
-            parts.iter().zip((0..channels).cycle()).for_each(|(part, channel)| sums[channel] += f64::from(part[half]));
+            let mut sums = memory::zeroed::<f64>(channels)?;
+            parts
+                .iter()
+                .flatten()
+                .zip((0..channels).cycle())
+                .for_each(|(part, channel)| sums[channel] += f64::from(part[half]));
             let (packed, sums) =
-                (TensorDesc::new(desc.dtype(), &[channels])?, Vec::from_iter(sums.iter().map(|&it| it as f32)));
+                (TensorDesc::new(desc.dtype(), &[channels])?, memory::collect(sums.iter().map(|&it| it as f32))?);
             // SAFETY: the whole of an output.
             unsafe { vector(&packed).write(isa, call.tensor(name), 0, 0..channels, &sums) };
         }

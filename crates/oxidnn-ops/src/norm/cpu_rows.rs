@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
-use oxidnn_core::cpu::{CpuInfo, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, try_with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 use pulp::Simd;
@@ -78,13 +78,13 @@ fn moments<S: Simd>(simd: S, x: &[f32], is_centred: bool, epsilon: f32) -> State
 impl Rows {
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these rows of the outputs.
-    unsafe fn task(&self, call: &Call, rows: Range<usize>) {
+    unsafe fn task(&self, call: &Call, rows: Range<usize>) -> Result<()> {
         let (isa, all, length) = (self.cpu.isa, &(0..self.lines.length()), self.lines.length());
-        let [Some(x), weight, bias, Some(y), means, rstds] = &self.matrices else { return };
+        let [Some(x), weight, bias, Some(y), means, rstds] = &self.matrices else { return Ok(()) };
         let [y_data, mean_data, rstd_data] = ["y", "mean", "rstd"].map(|name| call.tensor(name));
         let epsilon = call.scalars.float("eps") as f32;
         // SAFETY: the caller's promise; every access is to one of `rows`, and the statistics are f32.
-        with_scratch([length; 4], |[inputs, weights, biases, outputs]| unsafe {
+        try_with_scratch([length; 4], |[inputs, weights, biases, outputs]| unsafe {
             for (matrix, name, absent, to) in [(weight, "weight", 1.0, &mut *weights), (bias, "bias", 0.0, biases)] {
                 match matrix {
                     Some(matrix) => matrix.read(isa, call.tensor(name), 0, all.clone(), to),
@@ -109,7 +109,7 @@ impl Rows {
                 means.iter().for_each(|means| means.first(mean_data, index).write(mean));
                 rstds.iter().for_each(|rstds| rstds.first(rstd_data, index).write(rstd));
             });
-        });
+        })
     }
 }
 
@@ -127,7 +127,6 @@ impl Solution for Rows {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise, and the ranges do not overlap.
         let task = |rows| unsafe { self.task(call, rows) };
-        call.pool().for_each_range(self.lines.count(), TASK.div_ceil(self.lines.length()), task);
-        Ok(())
+        call.pool().try_for_each_range(self.lines.count(), TASK.div_ceil(self.lines.length()), task)
     }
 }

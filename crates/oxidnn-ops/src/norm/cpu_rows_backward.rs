@@ -6,9 +6,9 @@
 use std::ops::Range;
 
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
-use oxidnn_core::cpu::{CpuInfo, with_scratch};
+use oxidnn_core::cpu::{CpuInfo, try_with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
-use oxidnn_core::{Result, dispatch};
+use oxidnn_core::{Result, dispatch, memory};
 use pulp::Simd;
 
 use super::statistics::{half_distance, normalised};
@@ -51,30 +51,30 @@ impl Rows {
     ///
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these rows of dx.
-    unsafe fn task(&self, call: &Call, rows: Range<usize>) -> Vec<f32> {
+    unsafe fn task(&self, call: &Call, rows: Range<usize>) -> Result<Vec<f32>> {
         // SAFETY: the caller's promise.
         let chain = |first: usize| unsafe { self.chain(call, first..rows.end.min(first + LONGEST_CHAIN)) };
         if rows.len() <= LONGEST_CHAIN {
             return chain(rows.start);
         }
-        let mut totals = vec![0.0; 2 * self.lines.length()];
+        let mut totals = memory::zeroed::<f64>(2 * self.lines.length())?;
         for sums in rows.clone().step_by(LONGEST_CHAIN).map(chain) {
-            totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += f64::from(sum));
+            totals.iter_mut().zip(sums?).for_each(|(total, sum)| *total += f64::from(sum));
         }
-        totals.into_iter().map(|total| total as f32).collect()
+        memory::collect(totals.into_iter().map(|total| total as f32))
     }
 
     /// The same for at most [`LONGEST_CHAIN`] rows.
     ///
     /// # Safety
     /// Likewise.
-    unsafe fn chain(&self, call: &Call, rows: Range<usize>) -> Vec<f32> {
+    unsafe fn chain(&self, call: &Call, rows: Range<usize>) -> Result<Vec<f32>> {
         let (isa, all, length) = (self.cpu.isa, &(0..self.lines.length()), self.lines.length());
-        let mut sums = vec![0.0; 2 * length];
-        let [Some(x), Some(dy), weight, mean, Some(rstd), Some(dx)] = &self.matrices else { return sums };
+        let mut sums = memory::zeroed::<f32>(2 * length)?;
+        let [Some(x), Some(dy), weight, mean, Some(rstd), Some(dx)] = &self.matrices else { return Ok(sums) };
         let [mean_data, rstd_data, dx_data] = ["mean", "rstd", "dx"].map(|name| call.tensor(name));
         // SAFETY: the caller's promise; every access is to one of `rows`, and the statistics are f32.
-        with_scratch([length; 4], |[a, b, weights, buffer]| unsafe {
+        try_with_scratch([length; 4], |[a, b, weights, buffer]| unsafe {
             let (mut x, mut dy) = (Reader::new(x, call.tensor("x"), a), Reader::new(dy, call.tensor("dy"), b));
             weights.fill(1.0);
             weight.iter().for_each(|weight| weight.read(isa, call.tensor("weight"), 0, all.clone(), weights));
@@ -90,8 +90,8 @@ impl Rows {
                     dx.write(isa, dx_data, index, all.clone(), buffer);
                 }
             });
-        });
-        sums
+        })?;
+        Ok(sums)
     }
 }
 
@@ -158,7 +158,7 @@ impl Solution for Rows {
         let (count, length) = (self.lines.count(), self.lines.length());
         let rows = count.div_ceil(ENOUGH_TASKS).max(TASK / length).max(FEWEST_ROWS);
         // SAFETY: the caller's promise, and the ranges do not overlap.
-        let parts = call.pool().map_ranges(count, rows, |rows| unsafe { self.task(call, rows) });
+        let parts = call.pool().try_map_ranges(count, rows, |rows| unsafe { self.task(call, rows) })?;
         let add = |mut total: Vec<f32>, part: Vec<f32>| {
             total.iter_mut().zip(part).for_each(|(total, part)| *total += part);
             total

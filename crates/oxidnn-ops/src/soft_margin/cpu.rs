@@ -32,7 +32,7 @@ impl Solution for Pieces {
         let ((_, strides), factor, is_total) = (walk.run(), problem.reduction.factor(walk.len()), problem.is_total());
         let (inputs, output) = if problem.dx.is_some() { (3, 3) } else { (2, 2) };
 
-        let totals = call.pool().map_ranges(walk.len(), TASK, |task| {
+        let totals = call.pool().try_map_ranges(walk.len(), TASK, |task| {
             let (mut buffers, mut sums) = ([[0.0; PIECE]; 3], [0.0f64; PIECE]);
             dispatch!(cpu.isa, |_simd| for piece in walk.pieces(task, PIECE) {
                 let offsets = walk.offsets(piece.start);
@@ -58,8 +58,8 @@ impl Solution for Pieces {
                     unsafe { tensors[output].write(offsets[output], strides[output], values) };
                 }
             });
-            sums.into_iter().sum::<f64>()
-        });
+            Ok(sums.into_iter().sum::<f64>())
+        })?;
         if is_total {
             // SAFETY: the one element of y.
             unsafe { tensors[2].write(0, 1, &[(factor * totals.iter().sum::<f64>()) as f32]) };

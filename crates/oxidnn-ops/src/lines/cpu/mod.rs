@@ -11,9 +11,9 @@ mod worker;
 
 use std::ops::Range;
 
-use oxidnn_core::Result;
 use oxidnn_core::cpu::CpuInfo;
 use oxidnn_core::plan::{Call, Scalars, Solution};
+use oxidnn_core::{Result, memory};
 
 pub use self::blocks::{BLOCK, Matrix, Reader};
 pub use self::formula::{Block, Formula, Spare, Summary, for_each_element};
@@ -79,13 +79,13 @@ impl Sweep {
 
     /// # Safety
     /// As for [`Solution::run`].
-    unsafe fn run(&self, call: &Call, loops: &dyn Loops) {
+    unsafe fn run(&self, call: &Call, loops: &dyn Loops) -> Result<()> {
         let (tiles, parts) = (self.count.div_ceil(self.tile), self.parts);
         // SAFETY: the caller vouches for the tensors, and each task below writes its own tiles or its own part of one.
         let with_worker = |work: &mut dyn FnMut(&mut Worker)| unsafe { Worker::with(self, call, loops, work) };
         if parts == 1 {
             let tiles_a_task = TASK.div_ceil(self.tile * self.length.max(1));
-            return call.pool().for_each_range(tiles, tiles_a_task, |tiles| {
+            call.pool().for_each_range(tiles, tiles_a_task, |tiles| {
                 with_worker(&mut |worker| {
                     for lines in tiles.clone().map(|tile| self.lines_of(tile)) {
                         worker.gather(&lines, 0..self.steps);
@@ -94,17 +94,18 @@ impl Sweep {
                     }
                 });
             });
+            return Ok(());
         }
 
         let steps_of = |task: usize| self.steps * (task % parts) / parts..self.steps * (task % parts + 1) / parts;
-        let partial = call.pool().map(tiles * parts, |task| {
-            let mut totals = Vec::new();
+        let partial = call.pool().try_map(tiles * parts, |task| {
+            let mut totals = Ok(Vec::new());
             with_worker(&mut |worker| {
                 worker.gather(&self.lines_of(task / parts), steps_of(task));
-                totals = std::mem::take(&mut worker.totals);
+                totals = memory::collect(worker.totals.iter().copied());
             });
             totals
-        });
+        })?;
         let mapped_parts = if self.matrices[OUTPUT].is_some() { parts } else { 1 };
         call.pool().for_each(tiles * mapped_parts, |task| {
             let (tile, part) = (task / mapped_parts, task % mapped_parts);
@@ -116,6 +117,7 @@ impl Sweep {
                 worker.map(&lines, steps_of(part));
             });
         });
+        Ok(())
     }
 }
 
@@ -132,7 +134,6 @@ impl<F: Formula, Make: Fn(&Scalars) -> F + Send + Sync> Solution for Solved<Make
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.0.run(call, &(self.1)(call.scalars)) };
-        Ok(())
+        unsafe { self.0.run(call, &(self.1)(call.scalars)) }
     }
 }
