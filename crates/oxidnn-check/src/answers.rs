@@ -204,7 +204,8 @@ fn on_host(
     let (desc, walk) = (view.desc(), Walk::new(view.desc()));
     let judge = |index, expected: Expected| {
         let got = view.get(walk.offset(index));
-        let expected = if excuses(got, expected.value) { Expected::exactly(got) } else { expected };
+        let is_excused = excuses(got, expected.value) || expected.slack == Expected::UNDETERMINED;
+        let expected = if is_excused { Expected::exactly(got) } else { expected };
         Tally::of(index, got, expected, desc.dtype(), rounding)
     };
     let tallies = pool.map_ranges(runs.len(), 64, |part| {

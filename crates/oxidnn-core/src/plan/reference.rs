@@ -30,6 +30,9 @@ impl Expected {
     /// A sum's slack stops growing at this many terms, so a longer sum must be added in blocks.
     pub const PLATEAU_TERMS: usize = 1 << 14;
 
+    /// The slack of a value that rounding errors decide, such as infinity times a number that is zero but for them.
+    pub const UNDETERMINED: f64 = f64::MAX;
+
     /// A value that involves no arithmetic.
     pub fn exactly(value: f64) -> Self {
         Self { value, slack: 0.0 }

@@ -150,6 +150,24 @@ fn batch_norm_survives_a_centre_that_is_an_outlier() {
     check(&case, &values, "saved_inv_std", |inv_std| assert_near(inv_std[0], 0.169_324_4));
 }
 
+/// Without a workspace one block takes a whole line, so each thread has many chains to add.
+#[test]
+fn long_sums_of_equal_terms_do_not_drift() {
+    let (x, rows) = (desc(&[1 << 18, 2]), (1 << 18) as f32);
+    let tenths = ("dy", floats(vec![0.1; x.len()]));
+    let layer = NormLayer { bias: Some(desc(&[2])), ..NormLayer::new(Kind::Layer(1), &x).unwrap() };
+    let norm = Case::new(NormProblem::new(layer, Pass::Backward { dy: x, dx: x }).unwrap());
+    let pass = batch_norm::Pass::Backward(Statistics::Saved);
+    let batch_norm = Case::new(BatchNorm::new(batch_norm::Layer::new(&x).unwrap(), pass).unwrap());
+    for case in [norm, batch_norm] {
+        check_bytes(&case, std::slice::from_ref(&tenths), "dbias", |dbias| assert_near(dbias[0], 0.1 * rows));
+    }
+
+    let logits = Vec::from_iter((0..x.len()).map(|at| if at < 2 { 0.0 } else { -20.0 }));
+    let case = Case::new(SoftmaxProblem::forward(&x, &x, 0..1, true).unwrap());
+    check(&case, &logits, "y", |y| assert_near(y[0], -((rows - 1.0) * (-20f32).exp()).ln_1p()));
+}
+
 #[test]
 fn log_softmax_keeps_the_tiny_result_of_a_dominant_logit() {
     for (shape, axis) in [([4, 1500], 1), ([1500, 4], 0)] {

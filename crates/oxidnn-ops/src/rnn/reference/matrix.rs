@@ -17,6 +17,10 @@ pub struct Matrix {
     data: Vec<f64>,
     /// The mean of a row's squared norm: what a product does to a vector's mean square.
     pub gain: f64,
+    /// The rows and columns of the infinite elements.
+    infinities: Vec<(usize, usize)>,
+    /// An infinite element gives NaN where it meets a value that is not zero, and smaller than this.
+    pub uncertain_below: f64,
 }
 
 impl Matrix {
@@ -27,7 +31,9 @@ impl Matrix {
             to[..columns].iter_mut().enumerate().for_each(|(column, to)| *to = element(row, column));
         }
         let gain = data.iter().map(|value| value * value).filter(|it| it.is_finite()).sum::<f64>() / rows.max(1) as f64;
-        Self { rows, pitch, data, gain }
+        let infinities =
+            (0..data.len()).filter(|&at| data[at].is_infinite()).map(|at| (at / pitch, at % pitch)).collect();
+        Self { rows, pitch, data, gain, infinities, uncertain_below: 0.0 }
     }
 
     /// The product with each vector.
@@ -52,6 +58,12 @@ impl Matrix {
         let product = |vector: usize| {
             let mut all = parts.iter().map(|sums| &sums[vector * chunk..][..chunk]).collect::<Vec<_>>().concat();
             all.truncate(self.rows);
+            for &(row, column) in &self.infinities {
+                let factor = vectors[vector][column];
+                if factor != 0.0 && factor.abs() < self.uncertain_below {
+                    all[row] = f64::NAN;
+                }
+            }
             all
         };
         (0..vectors.len()).map(product).collect()

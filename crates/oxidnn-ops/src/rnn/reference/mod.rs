@@ -3,6 +3,9 @@
 //! A solver rounds `h` (or, going backward, the deltas) to the type of `x` at every step. With weights as frameworks
 //! initialise them the recurrence damps old errors, so an element's slack is a few roundoffs of its own value and of the
 //! sums that its layer forms, however many steps came before.
+//!
+//! Where an infinite weight meets a value that lies within that slack of zero, rounding decides the product's sign. A
+//! second run, in which such products are NaN, shows which results depend on one. Only those are left unchecked.
 
 mod backward;
 mod forward;
@@ -37,6 +40,8 @@ struct Context<'a> {
     problem: &'a RnnProblem,
     inputs: &'a Inputs,
     pool: Pool,
+    /// As in [`Matrix`].
+    uncertain_below: f64,
 }
 
 /// What one sample carries from step to step.
@@ -49,13 +54,11 @@ struct State {
 pub fn oracle<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let is_large = problem.weights.elements() * problem.sequences.rows() > 1 << 26;
     let pool = Pool::new(if is_large { std::thread::available_parallelism().map_or(1, usize::from) } else { 1 });
-    let context = Context { problem, inputs, pool };
-    let mut pieces = match problem.pass {
-        RnnPass::Inference | RnnPass::Training => forward::run(&context),
-        RnnPass::BackwardData => backward::run(&context),
-        RnnPass::BackwardWeights => return weights::oracle(&context),
-    };
-    pieces.sort_by_key(|piece| (piece.name, piece.offset));
+    let mut context = Context { problem, inputs, pool, uncertain_below: 0.0 };
+    if problem.pass == RnnPass::BackwardWeights {
+        return weights::oracle(&context);
+    }
+    let pieces = context.run();
 
     let options = &problem.options;
     let depth = (options.input + options.directions * options.gate_width()) as f64;
@@ -65,19 +68,45 @@ pub fn oracle<'a>(problem: &'a RnnProblem, inputs: &'a Inputs) -> Oracle<'a> {
         _ => (Expected::ROUNDOFF, 0.0),
     };
     let relative = 4.0 * roundoff + 4.0 * Expected::ROUNDOFF * depth.sqrt();
+    context.uncertain_below = relative * pieces.iter().map(|piece| piece.scale + least_normal).fold(0.0, f64::max);
+    let traced = context.has_infinite_weights().then(|| context.run());
+
     let operands = oxidnn_core::plan::Problem::operands(problem);
     Box::new(move |name, at| {
         let offset = operands.iter().find(|it| it.name == name).map_or(0, |it| it.desc.offset(at));
-        let piece = &pieces[pieces.partition_point(|piece| (piece.name, piece.offset) <= (name, offset)) - 1];
-        let value = match &piece.values {
-            Values::Double(values) => values[offset - piece.offset],
-            Values::Single(values) => values[offset - piece.offset].into(),
-        };
-        Expected { value, slack: relative * (value.abs() + piece.scale + least_normal) }
+        let index = pieces.partition_point(|piece| (piece.name, piece.offset) <= (name, offset)) - 1;
+        let value = pieces[index].get(offset);
+        if traced.as_ref().is_some_and(|traced| traced[index].get(offset).is_nan() && !value.is_nan()) {
+            return Expected { value, slack: Expected::UNDETERMINED };
+        }
+        Expected { value, slack: relative * (value.abs() + pieces[index].scale + least_normal) }
     })
 }
 
+impl Piece {
+    /// The element at an offset into the whole output.
+    fn get(&self, offset: usize) -> f64 {
+        match &self.values {
+            Values::Double(values) => values[offset - self.offset],
+            Values::Single(values) => values[offset - self.offset].into(),
+        }
+    }
+}
+
 impl Context<'_> {
+    /// The outputs of a pass through time, in order of their names and offsets.
+    fn run(&self) -> Vec<Piece> {
+        let mut pieces = if self.problem.is_backward() { backward::run(self) } else { forward::run(self) };
+        pieces.sort_by_key(|piece| (piece.name, piece.offset));
+        pieces
+    }
+
+    fn has_infinite_weights(&self) -> bool {
+        self.problem.weights.iter().any(|(_, placed)| {
+            self.read(placed.names[0], placed.offset, placed.len()).iter().any(|weight| weight.is_infinite())
+        })
+    }
+
     /// Elements of an input, or zeros if the problem does not have it.
     fn read(&self, name: &str, offset: usize, count: usize) -> Vec<f64> {
         let read = |view: oxidnn_core::tensor::HostView| (offset..offset + count).map(|at| view.get(at)).collect();
@@ -89,10 +118,14 @@ impl Context<'_> {
         let placed = self.problem.weights.get(layer, direction, parameter)?;
         let (view, rows, columns) = (self.inputs.tensor(placed.names[0]), placed.shape[0], placed.shape[1]);
         let element = |row, column| view.get(placed.offset + row * columns + column);
-        Some(match transposed {
+        let mut matrix = match transposed {
             true => Matrix::new(columns, rows, |row, column| element(column, row)),
             false => Matrix::new(rows, columns, element),
-        })
+        };
+        // The first layer's input is exact.
+        let is_exact = layer == 0 && parameter == RnnParameter::InputMatrix && !transposed;
+        matrix.uncertain_below = if is_exact { 0.0 } else { self.uncertain_below };
+        Some(matrix)
     }
 
     /// What each sample starts a sweep with.
