@@ -100,7 +100,12 @@ struct Backward {
 impl Backward {
     fn of(element @ [_, _, weight, _, mean, rstd, dy]: Element, activation: Function) -> Self {
         let normalised = normalised(element, Expected::exactly(mean), Expected::exactly(rstd));
-        let dz = activation.expect_gradient(affine(element, normalised), Expected::exactly(dy));
+        // A subnormal argument may be flushed to zero, which can put it on the other side of a kink.
+        let mut argument = affine(element, normalised);
+        if argument.value.abs() < f64::from(f32::MIN_POSITIVE) {
+            argument.slack += 2.0 * argument.value.abs();
+        }
+        let dz = activation.expect_gradient(argument, Expected::exactly(dy));
         Self { normalised, dz, gradient: times(dz, Expected::exactly(weight)) }
     }
 }

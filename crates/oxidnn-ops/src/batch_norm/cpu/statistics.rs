@@ -24,11 +24,13 @@ impl Moments {
     }
 }
 
-/// A power of two near `inv_std` if that is extreme, and else 1.
+/// 1 unless `inv_std` is extreme, and then a power of two that brings it into the ordinary range. A large one stays at
+/// the top of that range, where its product with any scale is a normal number.
 pub fn unit_for(inv_std: f32, centre: f32) -> f32 {
     const EXPONENT_BITS: u32 = 0x7f80_0000;
     const ORDINARY: f32 = (1 << 24) as f32;
-    let unit = f32::from_bits(inv_std.clamp(f32::MIN_POSITIVE, 1.0 / f32::MIN_POSITIVE).to_bits() & EXPONENT_BITS);
+    let wanted = if inv_std > 1.0 { inv_std / ORDINARY } else { inv_std };
+    let unit = f32::from_bits(wanted.clamp(f32::MIN_POSITIVE, 1.0 / f32::MIN_POSITIVE).to_bits() & EXPONENT_BITS);
     let is_extreme = (inv_std > 0.0 && inv_std < 1.0 / ORDINARY) || inv_std > ORDINARY;
     if is_extreme && (centre * unit).is_finite() { unit } else { 1.0 }
 }

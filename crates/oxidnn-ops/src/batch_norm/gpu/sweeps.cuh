@@ -186,9 +186,10 @@ struct Moments {
     }
 };
 
-// A power of two near `inv_std` if that is extreme, and else 1.
+// The twin of `unit_for` in cpu/statistics.rs.
 FN f32 unit_for(f32 inv_std, f32 centre) {
-    const f32 unit = __uint_as_float(__float_as_uint(fminf(fmaxf(inv_std, 0x1p-126f), 0x1p126f)) & 0x7f800000);
+    const f32 wanted = inv_std > 1 ? inv_std * 0x1p-24f : inv_std;
+    const f32 unit = __uint_as_float(__float_as_uint(fminf(fmaxf(wanted, 0x1p-126f), 0x1p126f)) & 0x7f800000);
     const bool is_extreme = (inv_std > 0 && inv_std < 0x1p-24f) || inv_std > 0x1p24f;
     return RESCALES && is_extreme && isfinite(centre * unit) ? unit : 1;
 }
