@@ -14,8 +14,11 @@ use crate::every_solution::{check, check_bytes};
 
 const LENGTH: usize = 512;
 
+/// Gives the element at an index.
+type Line = fn(usize) -> f32;
+
 /// Lines, each with the normalised value of its first element if epsilon is zero.
-const HARD_LINES: [(fn(usize) -> f32, f32); 8] = [
+const HARD_LINES: [(Line, f32); 8] = [
     (|i| [1e20, -1e20][i % 2], 1.0),
     // Even the distance from the mean overflows.
     (|i| if i % 4 == 0 { f32::MAX } else { f32::MIN }, 1.732_050_8),

@@ -180,10 +180,9 @@ impl Problem for NormProblem {
         .finish()
     }
 
-    /// Group norm takes a channel's weight out of its sums, where terms of both signs would have made it NaN.
-    fn leeway(&self, input: &str) -> Leeway {
-        let is_factored = matches!((self.layer.kind, self.pass), (Kind::Group(_), Pass::Backward { .. }));
-        if is_factored && input == "weight" { Leeway::Infinities } else { Leeway::None }
+    /// Taking the mean off subtracts an infinity from itself, sooner or later.
+    fn leeway(&self, _: &str) -> Leeway {
+        if self.layer.is_centred() { Leeway::Infinities } else { Leeway::None }
     }
 
     /// Going backward the same holds, but only with statistics that belong to x, which random ones do not.
