@@ -1346,7 +1346,7 @@ miopenStatus_t miopenGetMultiMarginLossForwardWorkspaceSize(miopenHandle_t handl
     miopenTensorDescriptor_t target_desc, miopenTensorDescriptor_t weight_desc, miopenTensorDescriptor_t y_desc,
     long power, float margin, miopenLossReductionMode_t mode, size_t* bytes);
 
-/* The multi-class margin loss, with a power of 1 or 2. A sample whose class is out of range loses nothing. */
+/* The multi-class margin loss, with a power of 1 or 2. A sample whose class is out of range has a loss of NaN. */
 miopenStatus_t miopenMultiMarginLossForward(miopenHandle_t handle, miopenTensorDescriptor_t x_desc, const void* x,
     miopenTensorDescriptor_t target_desc, const void* target, miopenTensorDescriptor_t weight_desc, const void* weight,
     miopenTensorDescriptor_t y_desc, void* y, long power, float margin, miopenLossReductionMode_t mode, void* workspace,

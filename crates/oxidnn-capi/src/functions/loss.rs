@@ -54,7 +54,7 @@ exported! {
         bytes.set(0)
     }
 
-    /// The multi-class margin loss, with a power of 1 or 2. A sample whose class is out of range loses nothing.
+    /// The multi-class margin loss, with a power of 1 or 2. A sample whose class is out of range has a loss of NaN.
     fn miopenMultiMarginLossForward(
         handle: &Handle, x_desc: Tensor, x: Data, target_desc: Tensor, target: Data, weight_desc: Tensor, weight: Data,
         y_desc: Tensor, y: DataMut, power: Long, margin: f32, mode: LossReductionMode, workspace: DataMut,

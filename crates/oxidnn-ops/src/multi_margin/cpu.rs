@@ -89,7 +89,8 @@ impl Solution for Samples {
                 // these samples.
                 dispatch!(cpu.isa, |_simd| unsafe {
                     for sample in samples {
-                        let (mut loss, mut own_weight, mut dy) = (0.0, [1.0], [1.0]);
+                        let (mut own_weight, mut dy) = ([1.0], [1.0]);
+                        let loss;
                         match usize::try_from(targets.get(sample * target.strides()[0])) {
                             Ok(right) if right < classes => {
                                 scores.read(sample * x.strides()[0], x.strides()[1], row);
@@ -103,6 +104,8 @@ impl Solution for Samples {
                             }
                             _ => {
                                 status::report(call.tensor("status"), status::OUT_OF_RANGE);
+                                // A caller who has no status to look at still sees the fault.
+                                (loss, total) = (f32::NAN, f64::NAN);
                                 slopes.fill(0.0);
                             }
                         }

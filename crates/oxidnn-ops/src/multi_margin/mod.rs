@@ -160,13 +160,14 @@ impl Problem for MultiMargin {
             weight.map_or(1.0, |it| it.at(&[right])) * dy.map_or(1.0, |dy| dy.get(sample * setup.y_stride()))
                 / classes as f64
         };
+        let out_of_range = Expected::exactly(if dy.is_some() { 0.0 } else { f64::NAN });
         let rows = Vec::from_iter((0..samples).map(|_| OnceLock::new()));
         let mean = setup.reduction.factor(samples);
         Box::new(move |name, at| {
             let row = |sample: usize| {
                 let whole =
                     |right| times(add_up((0..classes).map(|class| term(sample, right, class))), factor(sample, right));
-                *rows[sample].get_or_init(|| class_of(sample).map(whole).unwrap_or_default())
+                *rows[sample].get_or_init(|| class_of(sample).map_or(out_of_range, whole))
             };
             match name {
                 "status" => status::expect(

@@ -76,10 +76,12 @@ KERNEL(multi_margin, Params, p) {
         // The thread that wrote a zero for the right class finishes the sample.
         if (!is_own || (right & (step - 1)) / V * V != start) continue;
         if (!is_valid) atomicOr(p.status, int(OUT_OF_RANGE));
-        const f32 result = is_valid ? f32(factor * sum) : 0;
-        if (BACKWARD) dx[right * p.dx_strides[1]] = convert<T>(-result);
+        // A caller who has no status to look at still sees the fault, as a loss of NaN.
+        if (!is_valid) sum = __uint_as_float(0x7fffffff);
+        const f32 result = factor * sum;
+        if (BACKWARD) dx[right * p.dx_strides[1]] = convert<T>(is_valid ? -result : 0);
         else if (!p.is_total) p.y[sample * p.y_stride] = convert<T>(result);
-        else if (is_valid) total += weight * sum;
+        else total += weight * sum;
     }
     if (!BACKWARD && p.is_total) store_total(total, p.factor, p.y, p.partials);
 }
