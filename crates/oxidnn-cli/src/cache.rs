@@ -19,7 +19,7 @@ use crate::{Failure, Result, devices, print, text};
 /// Room for some hundred thousand entries.
 const LARGEST_EXPORT: u64 = 256 << 20;
 
-const EXPORT: Format = Format { name: "a tuning export", recognises: Database::is_export };
+pub const EXPORT: Format = Format { name: "a tuning export", recognises: Database::is_export };
 
 #[derive(Subcommand, Default)]
 pub enum Action {
@@ -32,11 +32,11 @@ pub enum Action {
     Export { file: PathBuf },
     /// Add an exported file's entries to the tuning database
     Import { file: PathBuf },
-    /// Delete the compiled kernels and the tuning database, and nothing else in their folder
+    /// Delete the compiled kernels, the tuning database and the calibration, and nothing else in their folder
     Clear,
 }
 
-fn folder(device: &Device) -> Result<&Path> {
+pub fn folder(device: &Device) -> Result<&Path> {
     device.cache_dir().ok_or_else(|| Failure::Run("there is no cache folder: set OXIDNN_CACHE_DIR".into()))
 }
 
@@ -137,6 +137,12 @@ fn export(folder: &Path, file: &Path) -> Result<usize> {
 }
 
 fn import(folder: &Path, file: &Path) -> Result<usize> {
+    let entries = read_export(file)?;
+    Database::at(folder).import(&entries)?;
+    Ok(entries.len())
+}
+
+pub fn read_export(file: &Path) -> Result<Vec<Entry>> {
     let read = |opened| io::read_to_string(text::decoded(opened).take(LARGEST_EXPORT + 1));
     let export = File::open(file).and_then(read).map_err(Failure::reading(file))?;
     let limit = format_args!("at most {LARGEST_EXPORT} bytes long");
@@ -151,5 +157,5 @@ fn import(folder: &Path, file: &Path) -> Result<usize> {
             file.display()
         )));
     }
-    Ok(Database::at(folder).import(&export)?)
+    Ok(Database::parse_export(&export)?)
 }

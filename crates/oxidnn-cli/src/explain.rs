@@ -22,7 +22,7 @@ pub fn run(job: &Job, device: Option<DeviceName>) -> Result<()> {
             vec![
                 candidate.label(),
                 candidate.id.to_string(),
-                format!("{:.1}", solution.estimate_us()),
+                format!("{:.1}", candidate.estimate_us),
                 solution.workspace().to_string(),
                 time,
             ]
@@ -47,8 +47,8 @@ pub fn run(job: &Job, device: Option<DeviceName>) -> Result<()> {
 
 /// The times of the leading `candidates`.
 fn time_each(case: &Case, device: &Device, candidates: &[Candidate]) -> Result<Vec<f64>> {
-    let limit = candidates.first().map_or(0.0, |best| best.solution.estimate_us() * HOPELESS);
-    let hopeful = || candidates.iter().take_while(|candidate| candidate.solution.estimate_us() <= limit);
+    let limit = candidates.first().map_or(0.0, |best| best.estimate_us * HOPELESS);
+    let hopeful = || candidates.iter().take_while(|candidate| candidate.estimate_us <= limit);
     let sample = case.sample(&Stream::new(device)?, 0)?;
     load_kernels(device, hopeful().flat_map(|candidate| candidate.solution.kernels()))?;
     let time = |candidate: &Candidate| {

@@ -7,6 +7,7 @@ mod print;
 
 mod bases;
 mod cache;
+mod calibrate;
 mod devices;
 mod driver;
 mod explain;
@@ -56,6 +57,8 @@ enum Command {
     Tune(workload::Sources),
     /// Compile the kernels that the files need into the cache, so that later runs need no compiler
     Warm(workload::Sources),
+    /// Fit the estimates to this GPU in about a minute, so that plans choose well without tuning
+    Calibrate(calibrate::Settings),
     /// Show, export, import or clear the kernel cache and the tuning database
     Cache {
         #[command(subcommand)]
@@ -91,6 +94,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Explain { words } => job(&words).and_then(|job| explain::run(&job, cli.device)),
         Command::Tune(sources) => cache::tune(&sources, cli.device),
         Command::Warm(sources) => cache::warm(&sources, cli.device),
+        Command::Calibrate(settings) => settings.run(cli.device),
         Command::Cache { action } => action.unwrap_or_default().run(),
         Command::Selftest(settings) => settings.run(cli.device),
         Command::Devices => devices::list(),

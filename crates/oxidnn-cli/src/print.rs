@@ -1,8 +1,10 @@
 //! Printing that does not panic when a pipe closes, and number formats.
 
 use std::io::{ErrorKind, Write};
+use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table, presets};
+use indicatif::{ProgressBar, ProgressStyle};
 
 /// Prints a line to standard output.
 macro_rules! say {
@@ -58,4 +60,13 @@ fn general_is_percent_g() {
     let printed =
         [0.0, 1.5e-6, 0.0082, 0.000123456789, 100.0, 1234567.0, 999999.5, f64::NAN, f64::INFINITY].map(general);
     assert_eq!(printed, ["0", "1.5e-06", "0.0082", "0.000123457", "100", "1.23457e+06", "1e+06", "nan", "inf"]);
+}
+
+/// A bar on standard error, if that is a terminal, for work that starts by compiling.
+pub fn progress_bar(steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed:>4} {wide_msg}");
+    let progress = ProgressBar::new(steps as u64).with_message("compiling kernels");
+    progress.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    progress.enable_steady_tick(Duration::from_secs(1));
+    progress
 }

@@ -4,10 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use clap::Args;
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
 use crate::driver::{Job, Switches};
 use crate::log::{self, Entry, Log, Remark};
@@ -66,12 +65,7 @@ impl Workloads {
 
     /// A bar with a tick for each step. It shows only on a terminal.
     pub fn progress(&self) -> ProgressBar {
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed:>4} {wide_msg}");
-        let progress =
-            ProgressBar::new(self.jobs().map(|job| job.steps.len() as u64).sum()).with_message("compiling kernels");
-        progress.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-        progress.enable_steady_tick(Duration::from_secs(1));
-        progress
+        crate::print::progress_bar(self.jobs().map(|job| job.steps.len()).sum())
     }
 }
 

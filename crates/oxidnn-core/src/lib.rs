@@ -2,6 +2,7 @@
 //!
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
+pub mod cost;
 pub mod cpu;
 pub mod device;
 mod error;

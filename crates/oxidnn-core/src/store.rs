@@ -1,4 +1,4 @@
-//! A folder of checksummed files, each written by rename: the kernel cache and the tuning database.
+//! A folder of checksummed files, each written by rename: the kernel cache, the tuning database and cost tables.
 //!
 //! A file is a magic line that ends in its format's version, the XXH3-128 of its contents (little-endian), then the
 //! contents. A reader sees a whole file or none, whoever else writes or is killed, so there are no locks.
@@ -34,7 +34,7 @@ pub fn kernel_usage(cache_dir: &Path) -> io::Result<(usize, u64)> {
     Ok((files, bytes))
 }
 
-/// Deletes the kernels and the tuning entries in a cache folder, and nothing else: users point the cache at folders
+/// Deletes the kernels, tuning entries and cost tables in a cache folder, and nothing else: users point the cache at folders
 /// that hold their own files, and `kernels` and `tuning` are common names.
 pub fn clear(cache_dir: &Path) -> io::Result<()> {
     let mut had_kernels = false;
@@ -44,6 +44,7 @@ pub fn clear(cache_dir: &Path) -> io::Result<()> {
     if had_kernels {
         remove_if_empty(&cache_dir.join("kernels"));
     }
+    Store::costs(cache_dir).clear()?;
     Store::tuning(cache_dir).clear().map(drop)
 }
 
@@ -91,6 +92,11 @@ impl Store {
     /// The tuning database's entries.
     pub fn tuning(cache_dir: &Path) -> Self {
         Self { folder: cache_dir.join("tuning"), magic: "oxidnn tuning 1\n" }
+    }
+
+    /// The calibrated cost tables.
+    pub fn costs(cache_dir: &Path) -> Self {
+        Self { folder: cache_dir.join("costs"), magic: "oxidnn costs 1\n" }
     }
 
     /// Whatever goes wrong is a miss.

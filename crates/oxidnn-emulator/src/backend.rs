@@ -31,7 +31,9 @@ impl Emulator {
     pub fn new(warp: usize, compiler: Compiler) -> Self {
         // So few multiprocessors that small problems already take several waves, and split their sums.
         let (model, shared_bytes, l2_bytes) = (format!("emulator of {warp} lanes"), 64 << 10, 1 << 20);
-        let info = GpuInfo { model, arch: 0, sms: 3, warp, shared_bytes, l2_bytes, clock_mhz: 1e3, bytes_per_us: 1e5 };
+        let (clock_mhz, bytes_per_us) = (1e3, 1e5);
+        let costs = oxidnn_core::cost::CostTable::shipped("emulator", clock_mhz, bytes_per_us).into();
+        let info = GpuInfo { model, arch: 0, sms: 3, warp, shared_bytes, l2_bytes, clock_mhz, bytes_per_us, costs };
         let stacks = Mutex::new(vec![0; MOST_THREADS * STACK_BYTES / size_of::<u128>()]);
         Self { info, compiler, allocations: Mutex::default(), stacks }
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use oxidnn_check::{Reference, Trial, skip};
 use oxidnn_core::Result;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::{Address, Device, DeviceName, DeviceOptions, Stream};
 use oxidnn_core::plan::{Call, Candidate, Case, Plan, PlanOptions, Solution};
 use oxidnn_core::tensor::{DType, TensorDesc};
@@ -20,7 +21,7 @@ impl Solution for Sabotaged {
         "sabotaged".into()
     }
 
-    fn estimate_us(&self) -> f64 {
+    fn cost(&self) -> Cost {
         0.0
     }
 

@@ -32,7 +32,7 @@ impl Solution {
 
     /// The solver's guess at the time of one run.
     pub fn estimate(&self) -> Duration {
-        microseconds(self.0.solution.estimate_us())
+        microseconds(self.0.estimate_us)
     }
 }
 

@@ -116,10 +116,10 @@ impl Lines for ConvLines {
     }
 
     fn solutions(&self, solutions: &[Candidate]) -> Vec<String> {
-        let line = |Candidate { solver, id, solution }: &Candidate| {
+        let line = |Candidate { solver, id, solution, estimate_us }: &Candidate| {
             format!(
                 "- id: {id} algo: {IMPLICIT_GEMM}, time: {} ms, ws: {}, name: {solver}",
-                general(solution.estimate_us() / 1e3),
+                general(estimate_us / 1e3),
                 solution.workspace()
             )
         };

@@ -20,6 +20,8 @@ pub use isa::{Isa, enter, multiply_add, prefetch};
 pub use pool::Pool;
 pub use scratch::{try_with_scratch, with_scratch};
 
+use crate::cost::{CPU_CYCLE, CPU_FORK, Cost};
+
 /// What solvers know about a CPU.
 #[derive(Clone, Copy, Debug)]
 pub struct CpuInfo {
@@ -32,18 +34,14 @@ pub struct CpuInfo {
 }
 
 impl CpuInfo {
-    /// A typical clock, for turning estimated cycles into time.
-    pub const CYCLES_PER_US: f64 = 3000.0;
-
     /// This machine, with these settings.
     pub fn new(isa: Isa, threads: usize) -> Self {
         Self { isa, threads, caches: Caches::detect() }
     }
 
-    /// The time of `tasks` equal tasks of `cycles` each.
-    pub fn parallel_us(&self, tasks: usize, cycles: f64) -> f64 {
-        let handover = if tasks > 1 && self.threads > 1 { 1.0 } else { 0.0 };
-        handover + tasks.div_ceil(self.threads) as f64 * cycles / Self::CYCLES_PER_US
+    /// The cost of `tasks` equal tasks of `cycles` each.
+    pub fn parallel(&self, tasks: usize, cycles: f64) -> Cost {
+        CPU_FORK.times(tasks > 1 && self.threads > 1) + CPU_CYCLE.times(tasks.div_ceil(self.threads) as f64 * cycles)
     }
 }
 

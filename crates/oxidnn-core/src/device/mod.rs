@@ -8,12 +8,13 @@ mod stream_id;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 pub use buffer::{Address, Buffer};
 pub use slots::StreamSlots;
 pub use stream::{Graph, Stream};
 
+use crate::cost::{self, CostTable};
 use crate::cpu::{CpuInfo, Isa, Pool};
 use crate::gpu::{self, Backend, CaptureMode, Gpu, GpuInfo, Memory};
 use crate::{Error, Result, invalid, require};
@@ -100,6 +101,29 @@ pub enum Target {
     Gpu(GpuInfo),
 }
 
+impl Target {
+    /// The kind of device. Tuning results and cost tables are stored under this text, so it never changes.
+    pub fn kind(&self) -> String {
+        static CPU_MODEL: LazyLock<String> = LazyLock::new(|| {
+            let mut system = sysinfo::System::new();
+            system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
+            system.cpus().first().map_or("CPU", sysinfo::Cpu::brand).trim().into()
+        });
+        match self {
+            Self::Cpu(cpu) => format!("{}, {} x{}", *CPU_MODEL, cpu.isa.name(), cpu.threads),
+            Self::Gpu(gpu) => format!("{}, sm_{} x{}", gpu.model, gpu.arch, gpu.sms),
+        }
+    }
+
+    /// What each count of a solver's work costs here.
+    pub fn costs(&self) -> &CostTable {
+        match self {
+            Self::Cpu(_) => CostTable::of_cpu(),
+            Self::Gpu(gpu) => &gpu.costs,
+        }
+    }
+}
+
 /// A CPU or a GPU. Clones share one thread pool and one set of loaded kernels.
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
@@ -129,7 +153,7 @@ impl Device {
     pub fn new(name: DeviceName, backend: Option<Box<dyn Backend>>, options: &DeviceOptions) -> Result<Self> {
         let (threads, cache_dir) = (options.threads()?, options.cache_dir());
         let target = match &backend {
-            Some(backend) => Target::Gpu(backend.info().clone()),
+            Some(backend) => cost::calibrated(backend.info(), cache_dir.as_deref()),
             None => Target::Cpu(CpuInfo::new(options.isa.unwrap_or_else(Isa::widest), threads)),
         };
         let gpu = backend.map(|backend| Gpu::new(backend, cache_dir.as_deref()));

@@ -8,6 +8,7 @@ mod loader;
 mod tensor_map;
 
 use std::fmt;
+use std::sync::Arc;
 
 pub use backend::{Backend, CaptureMode, Handle, Launch, Memory};
 pub use divisor::Divisor;
@@ -16,6 +17,7 @@ pub(crate) use loader::Gpu;
 pub use loader::load_kernels;
 pub use tensor_map::{Access as TensorAccess, TensorMap, TensorMapSpec};
 
+use crate::cost::{Cost, CostTable};
 use crate::source_file;
 
 /// Types, conversions and index arithmetic. Every kernel may include it without listing it.
@@ -46,19 +48,25 @@ pub struct GpuInfo {
     pub clock_mhz: f64,
     /// Device memory's peak bandwidth.
     pub bytes_per_us: f64,
+    /// What each count of a solver's work costs here.
+    pub costs: Arc<CostTable>,
 }
 
 impl GpuInfo {
     /// An H100 SXM, for listing and compiling kernels where there is no GPU.
     pub fn h100() -> Self {
         let (model, shared_bytes, l2_bytes) = ("H100".into(), 227 << 10, 50 << 20);
-        Self { model, arch: 90, sms: 132, warp: 32, shared_bytes, l2_bytes, clock_mhz: 1980.0, bytes_per_us: 3.35e6 }
+        let (clock_mhz, bytes_per_us) = (1980.0, 3.35e6);
+        let costs = CostTable::shipped("sm_90", clock_mhz, bytes_per_us).into();
+        Self { model, arch: 90, sms: 132, warp: 32, shared_bytes, l2_bytes, clock_mhz, bytes_per_us, costs }
     }
 
     /// An A100 SXM, likewise.
     pub fn a100() -> Self {
         let (model, shared_bytes, l2_bytes) = ("A100".into(), 163 << 10, 40 << 20);
-        Self { model, arch: 80, sms: 108, warp: 32, shared_bytes, l2_bytes, clock_mhz: 1410.0, bytes_per_us: 2.04e6 }
+        let (clock_mhz, bytes_per_us) = (1410.0, 2.04e6);
+        let costs = CostTable::shipped("sm_80", clock_mhz, bytes_per_us).into();
+        Self { model, arch: 80, sms: 108, warp: 32, shared_bytes, l2_bytes, clock_mhz, bytes_per_us, costs }
     }
 
     /// The compiler's name for this architecture. Hopper's own instructions need the `a`.
@@ -66,9 +74,9 @@ impl GpuInfo {
         format!("sm_{}{}", self.arch, if self.arch == 90 { "a" } else { "" })
     }
 
-    /// The time to stream `bytes` through device memory, at the share of the peak that a copy reaches.
-    pub fn memory_us(&self, bytes: f64) -> f64 {
-        bytes / (0.85 * self.bytes_per_us)
+    /// The estimated microseconds of `cost`, for a solver that must narrow its own configurations down.
+    pub fn estimate_us(&self, cost: &Cost) -> f64 {
+        self.costs.microseconds(cost)
     }
 }
 

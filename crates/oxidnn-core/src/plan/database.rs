@@ -5,7 +5,6 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -57,17 +56,9 @@ pub struct Entry {
 }
 
 impl Key {
-    pub(super) fn new(problem: &dyn Problem, target: &Target, workspace_limit: Option<usize>) -> Self {
-        static CPU_MODEL: LazyLock<String> = LazyLock::new(|| {
-            let mut system = sysinfo::System::new();
-            system.refresh_cpu_list(sysinfo::CpuRefreshKind::nothing());
-            system.cpus().first().map_or("CPU", sysinfo::Cpu::brand).trim().into()
-        });
-        let device = match target {
-            Target::Cpu(cpu) => format!("{}, {} x{}", *CPU_MODEL, cpu.isa.name(), cpu.threads),
-            Target::Gpu(gpu) => format!("{}, sm_{} x{}", gpu.model, gpu.arch, gpu.sms),
-        };
-        Self { device, problem: problem.tuning_key(), workspace_limit }
+    /// The key of `problem` on devices like `target`.
+    pub fn new(problem: &dyn Problem, target: &Target, workspace_limit: Option<usize>) -> Self {
+        Self { device: target.kind(), problem: problem.tuning_key(), workspace_limit }
     }
 
     fn file_name(&self) -> String {
@@ -148,9 +139,8 @@ impl Database {
         header.into_iter().chain(entries.iter().map(Entry::json)).map(|line| line + "\n").collect()
     }
 
-    /// Adds the entries of an export, replacing those with the same key, and returns their number. Nothing is written
-    /// unless the whole text is sound and the disk has room for all of it.
-    pub fn import(&self, text: &str) -> Result<usize> {
+    /// The entries of an export, if its whole text is sound.
+    pub fn parse_export(text: &str) -> Result<Vec<Entry>> {
         let mut lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
         let header = lines.next().and_then(|(_, line)| Header::parse(line));
         let header =
@@ -166,10 +156,14 @@ impl Database {
             format_args!("the header's {}", header.entries),
             entries.len(),
         )?;
+        Ok(entries)
+    }
+
+    /// Adds entries, replacing those with the same key. Nothing is written unless the disk has room for all of them.
+    pub fn import(&self, entries: &[Entry]) -> Result<()> {
         let stage = |entry: &Entry| self.0.stage(&entry.key.file_name(), entry.json().as_bytes());
         let staged = entries.iter().map(stage).collect::<io::Result<Vec<_>>>().map_err(store_error)?;
-        staged.into_iter().try_for_each(StagedFile::commit).map_err(store_error)?;
-        Ok(entries.len())
+        staged.into_iter().try_for_each(StagedFile::commit).map_err(store_error)
     }
 }
 

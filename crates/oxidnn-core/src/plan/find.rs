@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Decline, Problem, Solution, Solutions, reference};
+use crate::cost::CostTable;
 use crate::device::Target;
 use crate::{Error, Result, invalid};
 
@@ -26,9 +27,16 @@ pub struct Candidate {
     pub id: u32,
     /// The solution.
     pub solution: Arc<dyn Solution>,
+    /// Its cost at the target's prices.
+    pub estimate_us: f64,
 }
 
 impl Candidate {
+    /// Prices `solution`.
+    pub fn new(solver: &'static str, id: u32, solution: Box<dyn Solution>, costs: &CostTable) -> Self {
+        Self { solver, id, estimate_us: costs.microseconds(&solution.cost()), solution: solution.into() }
+    }
+
     /// `solver:config`, which [`PlanOptions::solver`] accepts.
     pub fn label(&self) -> String {
         format!("{}:{}", self.solver, self.solution.config())
@@ -51,8 +59,7 @@ impl Survey {
     pub fn of(problem: &dyn Problem, target: &Target) -> Self {
         let mut survey = problem.survey(target);
         for solutions in [&mut survey.candidates, &mut survey.withheld] {
-            // Estimates are not negative, so their bits sort as they do.
-            solutions.sort_by_cached_key(|candidate| candidate.solution.estimate_us().to_bits());
+            solutions.sort_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us));
         }
         survey
     }
@@ -76,7 +83,7 @@ impl Survey {
         Ok((survey, is_limited))
     }
 
-    pub(super) fn add(&mut self, solver: &'static str, id: u32, answer: Solutions, opts_in: bool) {
+    pub(super) fn add(&mut self, solver: &'static str, id: u32, answer: Solutions, opts_in: bool, costs: &CostTable) {
         let solutions = match answer {
             Ok(solutions) => solutions,
             Err(decline) => return self.declines.push((solver, id, decline)),
@@ -85,7 +92,7 @@ impl Survey {
         let mut decline = Decline::Needs("a problem that one of its configurations fits");
         let earlier = self.candidates.len();
         for solution in solutions {
-            let candidate = Candidate { solver, id, solution: solution.into() };
+            let candidate = Candidate::new(solver, id, solution, costs);
             match candidate.solution.opt_in() {
                 Some(option) if !opts_in => {
                     decline = Decline::OptIn(option);
@@ -145,7 +152,7 @@ impl Survey {
         let (fitting, others): (Vec<_>, _) = self.candidates.drain(..).partition(|it| it.solution.workspace() <= limit);
         self.candidates = fitting;
         self.withheld.retain(|candidate| candidate.solution.workspace() <= limit);
-        for Candidate { solver, id, solution } in others {
+        for Candidate { solver, id, solution, .. } in others {
             if self.declines.iter().all(|decline| decline.0 != solver) {
                 let decline = Decline::TooLarge { what: "the workspace", most: limit, got: solution.workspace() };
                 self.declines.push((solver, id, decline));

@@ -181,7 +181,7 @@ pub(super) mod private {
         fn survey(&self, target: &Target) -> Survey {
             let mut survey = Survey::default();
             for solver in P::SOLVERS {
-                survey.add(solver.name, solver.id, solver.solve(self, target), self.opts_in());
+                survey.add(solver.name, solver.id, solver.solve(self, target), self.opts_in(), target.costs());
             }
             survey
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Call, Candidate, Operand, Problem, Scalars, Solution};
 use crate::Result;
+use crate::cost::{CPU_CYCLE, Cost, CostTable};
 use crate::cpu::pages::prefer_large_pages;
 use crate::device::{Address, Device, Stream};
 use crate::gpu::Kernel;
@@ -133,7 +134,7 @@ pub trait GpuReference {
 }
 
 pub(super) fn candidate(problem: &Arc<dyn Problem>) -> Candidate {
-    Candidate { solver: NAME, id: 1000, solution: Arc::new(Reference(problem.clone())) }
+    Candidate::new(NAME, 1000, Box::new(Reference(problem.clone())), CostTable::of_cpu())
 }
 
 /// Always on the host, and blocking.
@@ -144,8 +145,8 @@ impl Solution for Reference {
         "f64".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.0.work().flops / 1e3
+    fn cost(&self) -> Cost {
+        CPU_CYCLE.times(3.0 * self.0.work().flops)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use super::Call;
 use crate::Result;
+use crate::cost::Cost;
 use crate::cpu::CpuInfo;
 use crate::device::{Address, Target};
 use crate::gpu::{GpuInfo, Kernel};
@@ -156,8 +157,8 @@ pub trait Solution: Send + Sync {
     /// Tells this apart from the solver's other solutions. It has no spaces.
     fn config(&self) -> String;
 
-    /// A guess at the time, comparable between all solvers of one device.
-    fn estimate_us(&self) -> f64;
+    /// The counts of a run's work, from which the target's cost table estimates its time.
+    fn cost(&self) -> Cost;
 
     /// The scratch bytes that a run needs.
     fn workspace(&self) -> usize {

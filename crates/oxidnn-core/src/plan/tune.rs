@@ -48,8 +48,8 @@ impl<'a> Choice<'a> {
         let mut candidates = survey.candidates;
         let choices = options.tune.then(|| Entry::choices_of(&candidates));
         candidates.truncate(if options.tune { MOST_TIMED } else { 1 });
-        let limit = PLAUSIBLE * candidates[0].solution.estimate_us();
-        candidates.truncate(1 + candidates[1..].partition_point(|candidate| candidate.solution.estimate_us() <= limit));
+        let limit = PLAUSIBLE * candidates[0].estimate_us;
+        candidates.truncate(1 + candidates[1..].partition_point(|candidate| candidate.estimate_us <= limit));
         // One solver's best says nothing about the problem's.
         let entry =
             choices.filter(|_| options.solver.is_none()).map(|choices| Entry { key, choices, ranking: Vec::new() });

@@ -9,6 +9,7 @@ use std::ops::Range;
 
 use bytemuck::cast;
 use oxidnn_core::Result;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::{CpuInfo, Isa};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
@@ -150,11 +151,11 @@ impl Solution for Dense {
         "steps".into()
     }
 
-    fn estimate_us(&self) -> f64 {
+    fn cost(&self) -> Cost {
         // Wider vectors win back what a map loses.
         let cycles = self.problem.work().bytes / 12.0 * (self.cpu.isa.lanes() / 8) as f64;
         let tasks = self.problem.x.len().div_ceil(STEP * TASK).max(1);
-        self.cpu.parallel_us(tasks, cycles / tasks as f64)
+        self.cpu.parallel(tasks, cycles / tasks as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

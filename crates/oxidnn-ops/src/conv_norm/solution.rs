@@ -1,6 +1,7 @@
 //! Each of the convolution's solutions, with the fold before it.
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::{CPU_FORK, Cost, EARLY_LAUNCH};
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Candidate, Packing, Problem, Solution, Solutions, Survey, boxed};
@@ -42,8 +43,9 @@ impl Solution for Folded {
         self.conv.label()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.conv.solution.estimate_us() + if self.problem.constant { 0.0 } else { 1.5 }
+    fn cost(&self) -> Cost {
+        let folding = if self.kernel.is_some() { &EARLY_LAUNCH } else { &CPU_FORK };
+        self.conv.solution.cost() + folding.times(!self.problem.constant)
     }
 
     fn workspace(&self) -> usize {

@@ -1,5 +1,6 @@
 //! A sample for each task. Log probabilities are f64, since they grow with the steps; their differences go through f32.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::math::{exp, exp_m1, log_1p};
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
@@ -153,8 +154,8 @@ impl Solution for Samples {
         "samples".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.1.parallel_us(self.0.0.y.len(), self.0.work().flops / self.0.0.y.len().max(1) as f64)
+    fn cost(&self) -> Cost {
+        self.1.parallel(self.0.0.y.len(), self.0.work().flops / self.0.0.y.len().max(1) as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -1,14 +1,21 @@
 //! Four launches: the labels, the softmax, the sweeps over the steps in both directions at once, and the posteriors.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::{TensorDesc, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::{Ctc, CtcInput, Setup};
 use crate::joint_walk;
 use crate::status::Integers;
+
+prices! {
+    /// The steps of a sweep follow each other.
+    STEP = "ctc.step";
+}
 
 static SOURCE: SourceFile = source_file!("ctc.cu", joint_walk::SOURCE);
 
@@ -49,7 +56,7 @@ struct Sweeps {
     setup: Setup,
     teams: [usize; 2],
     kernels: [Kernel; 4],
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
@@ -81,7 +88,7 @@ pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
         setup,
         teams,
         kernels,
-        estimate_us: 10.0 + 0.2 * steps as f64 + gpu.memory_us(problem.work().bytes),
+        cost: LAUNCH.times(4.0) + STEP.times(steps) + DRAM_BYTE.times(problem.work().bytes),
     }])
 }
 
@@ -90,8 +97,8 @@ impl Solution for Sweeps {
         "sweeps".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

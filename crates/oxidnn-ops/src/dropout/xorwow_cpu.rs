@@ -1,5 +1,6 @@
 //! Each task owns a group of states, and steps them side by side in vectors.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
@@ -19,8 +20,8 @@ impl Solution for Groups {
         "groups".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.2.parallel_us(self.1.states / GROUP, (self.0.from.len() * GROUP) as f64 / self.1.states as f64)
+    fn cost(&self) -> Cost {
+        self.2.parallel(self.1.states / GROUP, (self.0.from.len() * GROUP) as f64 / self.1.states as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

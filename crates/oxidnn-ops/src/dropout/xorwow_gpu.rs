@@ -1,8 +1,10 @@
 //! One kernel that draws and applies the mask, or one that only draws it and a map that applies it.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::{Layout, TensorDesc, VECTOR_BYTES, Walk};
 use oxidnn_core::{Result, source_file};
 
@@ -10,6 +12,11 @@ use super::xorwow::Deal;
 use super::{Dropout, Mask};
 use crate::map;
 use crate::philox::{self, Rate};
+
+prices! {
+    /// One draw, with the whole GPU drawing.
+    DRAW = "xorwow.draw";
+}
 
 static SOURCE: SourceFile = source_file!("xorwow.cu", philox::SOURCE);
 
@@ -38,14 +45,13 @@ struct Rows {
     kernel: Kernel,
     /// What applies the mask, if `kernel` does not.
     then: Option<Box<dyn Solution>>,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &Dropout, gpu: &GpuInfo) -> Solutions {
     let dtype = problem.from.dtype();
     let is_plain = |desc: &TensorDesc| desc.is_packed(Layout::ChannelsFirst) && desc.alignment() == VECTOR_BYTES;
     let plain = !problem.broadcasts() && is_plain(&problem.from) && is_plain(problem.result());
-    let moving_us = gpu.memory_us(problem.work().bytes);
     let solution = |then: Option<Box<dyn Solution>>| {
         let (deal, vectors) = (Deal::new(problem)?, plain || then.is_some());
         let kernel = Kernel::new::<Params>(&SOURCE, "deal_rows", STATES + MOVERS)
@@ -53,11 +59,13 @@ pub fn solve(problem: &Dropout, gpu: &GpuInfo) -> Solutions {
             .number("STATES", STATES)
             .flag("VECTORS", vectors)
             .starts_early();
-        let estimate_us = match &then {
-            Some(then) => 3.0 + deal.draws as f64 / 1.5e6 + then.estimate_us(),
-            None => 3.0 + moving_us * if plain { 1.0 } else { 6.0 * (deal.states as f64 / deal.draws as f64).max(1.0) },
+        // Strided elements are read and written one by one, and touch a sector each.
+        let waste = if plain { 1.0 } else { 6.0 * (deal.states as f64 / deal.draws as f64).max(1.0) };
+        let cost = match &then {
+            Some(then) => LAUNCH.once() + DRAW.times(deal.draws) + then.cost(),
+            None => LAUNCH.once() + DRAM_BYTE.times(problem.work().bytes * waste),
         };
-        Ok(Rows { problem: problem.clone(), deal, kernel, then, estimate_us })
+        Ok(Rows { problem: problem.clone(), deal, kernel, then, cost })
     };
     let apart = if plain { Vec::new() } else { map::solve_gpu(&problem.with_given_mask(), gpu)? };
     boxed(std::iter::once(None).chain(apart.into_iter().map(Some)).map(solution).collect::<Result<Vec<_>, _>>()?)
@@ -68,8 +76,8 @@ impl Solution for Rows {
         if self.then.is_some() { "apart" } else { "fused" }.into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

@@ -10,6 +10,7 @@
 //! contiguous, which picks one of the six. A batch becomes the convolution's batch, its groups, or else a loop.
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Candidate, Decline, Solution, Solutions, Survey, boxed};
@@ -114,7 +115,7 @@ pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
             (Target::Gpu(gpu), [DType::F16, _, DType::F32]) => subnormal_safe_candidates(&conv, gpu),
             _ => Survey::of(&conv, target).candidates,
         };
-        candidates.sort_by(|a, b| a.solution.estimate_us().total_cmp(&b.solution.estimate_us()));
+        candidates.sort_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us));
         let frugal = candidates.iter().position(|it| it.solution.workspace() == 0);
         let kept = candidates.into_iter().enumerate().filter(|&(rank, _)| rank < SHORTLIST || Some(rank) == frugal);
         let runs = if batching == Batching::Loop { count } else { 1 };
@@ -130,8 +131,8 @@ impl Solution for Product {
             .to_lowercase()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.runs as f64 * self.conv.solution.estimate_us()
+    fn cost(&self) -> Cost {
+        self.conv.solution.cost() * self.runs
     }
 
     fn workspace(&self) -> usize {

@@ -1,5 +1,6 @@
 //! Forward, each place copies its slot. Backward, the places are sorted by slot, and each slot adds up its own in order.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
@@ -50,8 +51,8 @@ impl Solution for Slots {
         "slots".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.cpu.parallel_us(self.cpu.threads, self.problem.work().bytes / 4.0 / self.cpu.threads as f64)
+    fn cost(&self) -> Cost {
+        self.cpu.parallel(self.cpu.threads, self.problem.work().bytes / 4.0 / self.cpu.threads as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -1,14 +1,21 @@
 //! Both passes gather. The gradient first sorts the places by slot in the workspace; without one, each slot searches all places.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::{Filler, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::{Geometry, GetItem, MOST_INDICES};
 use crate::joint_walk;
 use crate::status::Integers;
+
+prices! {
+    /// Looking at one index, in a wave of blocks that searches them all.
+    SEARCH = "getitem.search";
+}
 
 static SOURCE: SourceFile = source_file!("getitem.cu", joint_walk::SOURCE);
 
@@ -44,7 +51,7 @@ struct Gather {
     /// For the first launch, and for the later ones.
     sort: Option<[Kernel; 2]>,
     eraser: Option<Filler>,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
@@ -79,18 +86,10 @@ pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
         let sort = sorts.then(|| [sort(), sort().starts_early()]);
         let searches = if problem.backward && !sorts { places.len() as f64 } else { 0.0 };
         let waves = (grid[0] * grid[1]).div_ceil(4 * gpu.sms) as f64;
-        let estimate_us = gpu.memory_us(problem.work().bytes) + 0.3 * searches * waves + if sorts { 10.0 } else { 2.5 };
-        Gather {
-            problem: problem.clone(),
-            geometry,
-            grid,
-            team,
-            loads,
-            gather,
-            sort,
-            eraser: problem.eraser(),
-            estimate_us,
-        }
+        let cost = LAUNCH.times(if sorts { 4.0 } else { 1.0 })
+            + DRAM_BYTE.times(problem.work().bytes)
+            + SEARCH.times(searches * waves);
+        Gather { problem: problem.clone(), geometry, grid, team, loads, gather, sort, eraser: problem.eraser(), cost }
     };
     // Slots have unequal numbers of places, and a block keeps its registers until its busiest slot is done.
     let sorted: &[_] = match (problem.backward, across) {
@@ -110,8 +109,8 @@ impl Solution for Gather {
         if self.sort.is_some() { format!("sorted{}x{}", self.gather.threads(), self.loads) } else { "direct".into() }
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

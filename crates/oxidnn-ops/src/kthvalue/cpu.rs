@@ -1,5 +1,6 @@
 //! Each row becomes integers that sort as its elements do, among which the standard library selects.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::{CpuInfo, Floats, try_with_scratch};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
@@ -30,8 +31,8 @@ impl Solution for Select {
         "rows".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.1.parallel_us(self.0.y.len(), 8.0 * self.0.row().0 as f64)
+    fn cost(&self) -> Cost {
+        self.1.parallel(self.0.y.len(), 8.0 * self.0.row().0 as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

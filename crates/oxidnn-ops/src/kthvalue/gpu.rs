@@ -1,5 +1,6 @@
 //! A thread for each short row, and a block for each long one.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -78,7 +79,7 @@ struct Select {
     method: Method,
     spacing: usize,
     kernel: Kernel,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
@@ -104,8 +105,8 @@ pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
         };
         // Few rows leave the GPU short of threads.
         let idle = ((512 * gpu.sms) as f64 / (threads * rows.len()).max(1) as f64).max(1.0);
-        let estimate_us = 3.0 + sweeps * idle * gpu.memory_us(x.bytes() as f64);
-        Select { problem: problem.clone(), rows, method, spacing, kernel, estimate_us }
+        let cost = LAUNCH.once() + DRAM_BYTE.times(x.bytes()) * (sweeps * idle);
+        Select { problem: problem.clone(), rows, method, spacing, kernel, cost }
     };
     let sampling = [128, 256, 512].map(|threads| Method::sampling(problem.k, length, vector, threads));
     let holding = Method::holding(length / vector, vector).filter(|_| length > SHORT);
@@ -123,8 +124,8 @@ impl Solution for Select {
         }
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {

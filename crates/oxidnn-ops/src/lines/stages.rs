@@ -3,15 +3,20 @@
 use std::sync::Arc;
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::{Cost, CostTable};
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Solution};
 
 struct Sequence([Arc<dyn Solution>; 2]);
 
 /// Each solution of either stage with the best of the other, and the best pair that needs no workspace.
-pub fn in_sequence(first: Vec<Box<dyn Solution>>, second: Vec<Box<dyn Solution>>) -> Vec<Box<dyn Solution>> {
+pub fn in_sequence(
+    first: Vec<Box<dyn Solution>>,
+    second: Vec<Box<dyn Solution>>,
+    costs: &CostTable,
+) -> Vec<Box<dyn Solution>> {
     let stages = [first, second].map(|mut stage| {
-        stage.sort_by(|a, b| a.estimate_us().total_cmp(&b.estimate_us()));
+        stage.sort_by_cached_key(|solution| costs.microseconds(&solution.cost()).to_bits());
         stage.into_iter().map(Arc::from).collect::<Vec<Arc<dyn Solution>>>()
     });
     let frugal = stages.each_ref().map(|stage| stage.iter().position(|it| it.workspace() == 0).unwrap_or(0));
@@ -27,8 +32,8 @@ impl Solution for Sequence {
         format!("{}+{}", self.0[0].config(), self.0[1].config())
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.0.iter().map(|stage| stage.estimate_us()).sum()
+    fn cost(&self) -> Cost {
+        self.0.iter().map(|stage| stage.cost()).sum()
     }
 
     fn workspace(&self) -> usize {

@@ -1,5 +1,6 @@
 //! What the margin losses share: their reduction to one number.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Scalars, Solution};
@@ -80,9 +81,9 @@ impl Grid {
         if self.join.is_some() { "split" } else { "whole" }.into()
     }
 
-    pub fn estimate_us(&self, bytes: f64, gpu: &GpuInfo) -> f64 {
+    pub fn cost(&self, bytes: f64, gpu: &GpuInfo) -> Cost {
         let idle = (4.0 * gpu.sms as f64 / self.blocks.max(1) as f64).max(1.0);
-        idle * gpu.memory_us(bytes) + if self.join.is_some() { 5.0 } else { 2.5 }
+        LAUNCH.times(1 + self.join.iter().len()) + DRAM_BYTE.times(bytes * idle)
     }
 
     pub fn workspace(&self) -> usize {

@@ -2,6 +2,7 @@
 
 use std::ops::AddAssign;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::math::{exp, log};
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats, try_with_scratch};
@@ -96,8 +97,8 @@ impl Solution for Tiles {
         "tiles".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.cpu.parallel_us(self.cpu.threads, self.problem.work().bytes / 2.0 / self.cpu.threads as f64)
+    fn cost(&self) -> Cost {
+        self.cpu.parallel(self.cpu.threads, self.problem.work().bytes / 2.0 / self.cpu.threads as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

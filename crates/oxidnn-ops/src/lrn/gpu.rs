@@ -1,5 +1,6 @@
 //! Small windows are compiled in, and a thread keeps a strip in registers. For any other, a thread takes one element.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
@@ -30,11 +31,11 @@ struct Strips {
     rows: usize,
     threads: JointWalk<5>,
     kernel: Kernel,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 impl Strips {
-    fn new(problem: &Lrn, rows: usize, kernel: Kernel, estimate_us: f64) -> Self {
+    fn new(problem: &Lrn, rows: usize, kernel: Kernel, cost: Cost) -> Self {
         let axes = problem.axes();
         let threads = JointWalk::new((0..problem.x.rank()).map(|axis| match problem.axis(axis) {
             (length, [x, dy, result]) if axis == axes.start => {
@@ -48,7 +49,7 @@ impl Strips {
             .flag("UNIT_COLUMNS", problem.axes().nth(1).is_some_and(|axis| problem.axis(axis).1 == [1; 3]))
             .number("ROWS", rows)
             .starts_early();
-        Self { problem: problem.clone(), rows, threads, kernel, estimate_us }
+        Self { problem: problem.clone(), rows, threads, kernel, cost }
     }
 }
 
@@ -57,12 +58,12 @@ fn window(problem: &Lrn) -> [usize; 2] {
     [problem.size, if problem.mode == LrnMode::WithinChannel { problem.size } else { 1 }]
 }
 
-pub fn solve(problem: &Lrn, gpu: &GpuInfo) -> Solutions {
-    let estimate_us = 3.0 + (1 + problem.area()) as f64 * gpu.memory_us(problem.work().bytes);
-    boxed([Strips::new(problem, 1, Kernel::new::<Params>(&SOURCE, "lrn_windows", THREADS), estimate_us)])
+pub fn solve(problem: &Lrn, _: &GpuInfo) -> Solutions {
+    let cost = LAUNCH.once() + DRAM_BYTE.times(problem.work().bytes) * (1 + problem.area());
+    boxed([Strips::new(problem, 1, Kernel::new::<Params>(&SOURCE, "lrn_windows", THREADS), cost)])
 }
 
-pub fn solve_in_strips(problem: &Lrn, gpu: &GpuInfo) -> Solutions {
+pub fn solve_in_strips(problem: &Lrn, _: &GpuInfo) -> Solutions {
     let (is_square, [height, width]) = (problem.mode == LrnMode::WithinChannel, window(problem));
     Decline::unless_at_most("the window", problem.size, if is_square { 5 } else { 9 })?;
     let (length, strides) = problem.axis(problem.axes().start);
@@ -80,7 +81,7 @@ pub fn solve_in_strips(problem: &Lrn, gpu: &GpuInfo) -> Solutions {
             .number("V", if has_vectors { 4 } else { 1 })
             .number("WINDOW_H", height)
             .number("WINDOW_W", width);
-        Strips::new(problem, rows, kernel, 2.5 + gpu.memory_us(problem.work().bytes))
+        Strips::new(problem, rows, kernel, LAUNCH.once() + DRAM_BYTE.times(problem.work().bytes))
     };
     // Taller strips share more of their surroundings, and take more registers.
     let rows: &[_] = match (is_square, strides[0]) {
@@ -98,8 +99,8 @@ impl Solution for Strips {
         format!("rows{}", self.rows)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {

@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::slice;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::{CpuInfo, Floats, Isa, transpose, with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -257,8 +258,8 @@ impl<P: Pointwise> Solution for Tiles<P> {
         "tiles".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        let time = |map: &Map| self.cpu.parallel_us(map.tiles(), map.traffic() / map.tiles().max(1) as f64 / 8.0);
+    fn cost(&self) -> Cost {
+        let time = |map: &Map| self.cpu.parallel(map.tiles(), map.traffic() / map.tiles().max(1) as f64 / 8.0);
         self.maps.iter().map(time).sum()
     }
 

@@ -1,5 +1,6 @@
 //! A map on the GPU: how wide its accesses are, and its launch.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, EARLY_LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -56,9 +57,6 @@ impl Port {
 }
 
 impl Launcher {
-    /// The time of a launch that moves nothing.
-    pub const START_US: f64 = 1.5;
-
     /// For a kernel that calls `for_each_item`.
     pub fn new(map: Map) -> Self {
         let (tiled, flat) = (map.transposes && map.lengths[0] >= 8 && map.lengths[1] >= RUN / 2, map.rank == 1);
@@ -140,9 +138,9 @@ impl Launcher {
             .starts_early()
     }
 
-    /// The time of a launch.
-    pub fn estimate_us(&self, gpu: &GpuInfo) -> f64 {
-        Self::START_US + gpu.memory_us(self.map.traffic()) * if self.lanes > self.map.group { 1.0 } else { 1.5 }
+    /// Moving the tensors. Narrow accesses take half as long again.
+    pub fn traffic(&self) -> Cost {
+        DRAM_BYTE.times(self.map.traffic() * if self.lanes > self.map.group { 1.0 } else { 1.5 })
     }
 
     /// Queues a kernel that calls `for_each_item`.
@@ -169,18 +167,18 @@ impl Launcher {
 struct Items<P> {
     problem: P,
     stages: Vec<(Launcher, Kernel)>,
-    estimate_us: f64,
+    cost: Cost,
 }
 
-pub fn solve_gpu<P: Pointwise>(problem: &P, gpu: &GpuInfo) -> Solutions {
+pub fn solve_gpu<P: Pointwise>(problem: &P, _: &GpuInfo) -> Solutions {
     let stage = |(stage, map)| {
         let launcher = Launcher::new(map);
         let kernel = problem.kernel(stage, &launcher);
         (launcher, kernel)
     };
     let stages: Vec<_> = problem.maps().into_iter().enumerate().map(stage).collect();
-    let estimate_us = stages.iter().map(|(launcher, _)| launcher.estimate_us(gpu)).sum();
-    boxed([Items { problem: problem.clone(), stages, estimate_us }])
+    let cost = stages.iter().map(|(launcher, _)| EARLY_LAUNCH.once() + launcher.traffic()).sum();
+    boxed([Items { problem: problem.clone(), stages, cost }])
 }
 
 impl<P: Pointwise> Solution for Items<P> {
@@ -188,8 +186,8 @@ impl<P: Pointwise> Solution for Items<P> {
         format!("lanes{}", self.stages.first().map_or(1, |(launcher, _)| launcher.lanes))
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {

@@ -2,6 +2,7 @@
 
 use std::ops::{Add, Mul, Sub};
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats, try_with_scratch};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -71,8 +72,8 @@ impl Solution for Samples {
         "samples".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.1.parallel_us(self.0.target.len(), self.0.x.shape()[1] as f64)
+    fn cost(&self) -> Cost {
+        self.1.parallel(self.0.target.len(), self.0.x.shape()[1] as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

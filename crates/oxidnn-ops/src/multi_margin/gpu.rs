@@ -1,5 +1,6 @@
 //! A team of threads for each sample.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
@@ -39,7 +40,7 @@ struct Samples {
     team: [u32; 2],
     kernel: Kernel,
     grid: Grid,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem @ &MultiMargin(setup): &MultiMargin, gpu: &GpuInfo) -> Solutions {
@@ -62,7 +63,7 @@ pub fn solve(problem @ &MultiMargin(setup): &MultiMargin, gpu: &GpuInfo) -> Solu
             .number("LOADS", LOADS)
             .flag("BACKWARD", dx.is_some())
             .starts_early();
-        Samples { setup, team, kernel, estimate_us: grid.estimate_us(problem.work().bytes, gpu), grid }
+        Samples { setup, team, kernel, cost: grid.cost(problem.work().bytes, gpu), grid }
     }))
 }
 
@@ -71,8 +72,8 @@ impl Solution for Samples {
         self.grid.config()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

@@ -1,5 +1,6 @@
 //! The formulas on a CPU: the twin of norm.cu.
 
+use oxidnn_core::cost::CostTable;
 use oxidnn_core::cpu::{CpuInfo, Isa};
 use oxidnn_core::dispatch;
 use oxidnn_core::plan::{Scalars, Solutions};
@@ -22,7 +23,7 @@ pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
     }
     let data = solution(lines, cpu, move |it| InputGradient { is_centred, activation: activation(it) });
     let Some(lines) = problem.parameter_lines.clone() else { return Ok(data) };
-    Ok(in_sequence(data, solution(lines, cpu, move |it| ParameterGradients(activation(it)))))
+    Ok(in_sequence(data, solution(lines, cpu, move |it| ParameterGradients(activation(it))), CostTable::of_cpu()))
 }
 
 #[inline(always)]

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::{CpuInfo, Isa, multiply_add, prefetch, with_scratch};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
@@ -255,10 +256,10 @@ impl Solution for Planes {
         "planes".into()
     }
 
-    fn estimate_us(&self) -> f64 {
+    fn cost(&self) -> Cost {
         let planes = self.groups_in_a_task().min(self.groups) * self.channels;
         self.cpu
-            .parallel_us(self.groups.div_ceil(self.groups_in_a_task()), planes as f64 * (0.8 * self.area as f64 + 20.0))
+            .parallel(self.groups.div_ceil(self.groups_in_a_task()), planes as f64 * (0.8 * self.area as f64 + 20.0))
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, try_with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
@@ -118,10 +119,10 @@ impl Solution for Rows {
         "rows".into()
     }
 
-    fn estimate_us(&self) -> f64 {
+    fn cost(&self) -> Cost {
         // Long rows wait on one chain of additions here, and not in blocks.
         let cycles = if self.lines.length() <= 1024 { 1.0 } else { 2.0 };
-        self.cpu.parallel_us((self.lines.count() * self.lines.length()).div_ceil(TASK), cycles * TASK as f64)
+        self.cpu.parallel((self.lines.count() * self.lines.length()).div_ceil(TASK), cycles * TASK as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, try_with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
@@ -150,8 +151,8 @@ impl Solution for Rows {
         "rows".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.cpu.parallel_us((self.lines.count() * self.lines.length()).div_ceil(TASK), TASK as f64)
+    fn cost(&self) -> Cost {
+        self.cpu.parallel((self.lines.count() * self.lines.length()).div_ceil(TASK), TASK as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -39,5 +39,5 @@ fn solve(problem: &NormProblem, info: &GpuInfo, solver: fn(&Lines, &Formula, &Gp
     };
     let data = solver(&problem.lines, &formula(problem, name), info)?;
     let Some(lines) = &problem.parameter_lines else { return Ok(data) };
-    Ok(in_sequence(data, gpu::portable(lines, &formula(problem, "ParameterGradients"), info)?))
+    Ok(in_sequence(data, gpu::portable(lines, &formula(problem, "ParameterGradients"), info)?, &info.costs))
 }

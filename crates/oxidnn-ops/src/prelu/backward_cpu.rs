@@ -1,5 +1,6 @@
 //! Both gradients in one pass. Each task sums for every weight, and the tasks do not depend on the thread count.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::math::select;
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -46,8 +47,8 @@ impl Solution for Gradients {
         "tiles".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.1.parallel_us(self.0.0.tiles(), 800.0)
+    fn cost(&self) -> Cost {
+        self.1.parallel(self.0.0.tiles(), 800.0)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Both gradients in one launch if the weights alone fill the GPU, else with a second that adds up partial sums.
 
+use oxidnn_core::cost::{Cost, EARLY_LAUNCH, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -45,7 +46,7 @@ struct Gradients {
     weights: usize,
     kernel: Kernel,
     join: Option<Kernel>,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &Prelu, gpu: &GpuInfo) -> Solutions {
@@ -62,15 +63,8 @@ pub fn solve(problem: &Prelu, gpu: &GpuInfo) -> Solutions {
         let (null, stride) = (Address::NULL, dweight.strides()[0]);
         let values = Values { dweight: null, shares: null, stride, run: run.into(), groups, count, parts, columns };
         let idle = (wanted as f64 / (2 * blocks * parts) as f64).max(1.0);
-        let estimate_us = if parts > 1 { 3.5 } else { 2.0 } + (launcher.estimate_us(gpu) - Launcher::START_US) * idle;
-        Gradients {
-            launcher: launcher.clone(),
-            values,
-            weights,
-            kernel,
-            join: (parts > 1).then_some(join),
-            estimate_us,
-        }
+        let cost = LAUNCH.once() + launcher.traffic() * idle + EARLY_LAUNCH.times(parts > 1);
+        Gradients { launcher: launcher.clone(), values, weights, kernel, join: (parts > 1).then_some(join), cost }
     }))
 }
 
@@ -79,8 +73,8 @@ impl Solution for Gradients {
         format!("split{}", self.values.parts)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

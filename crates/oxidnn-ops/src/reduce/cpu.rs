@@ -3,6 +3,7 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -183,8 +184,8 @@ impl Solution for Lanes {
         if self.across { "across" } else { "along" }.into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.cpu.parallel_us(self.problem.x.len().div_ceil(TASK), self.problem.x.len().min(TASK) as f64)
+    fn cost(&self) -> Cost {
+        self.cpu.parallel(self.problem.x.len().div_ceil(TASK), self.problem.x.len().min(TASK) as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -1,5 +1,6 @@
 //! One launch if the results alone fill the GPU, else two with partial results between them.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -94,7 +95,7 @@ struct Teams {
     parts: usize,
     first: Stage,
     join: Option<Stage>,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 /// What sums are kept in. The squares of fp32 and bf16 values can leave fp32's range although their norm does not.
@@ -129,8 +130,8 @@ pub fn solve(problem: &Reduce, gpu: &GpuInfo) -> Solutions {
     boxed(splits.into_iter().map(|parts| {
         let join = (parts > 1).then(|| Stage::new(problem, accumulator(problem), 1, 0, [results.len(), parts], gpu));
         let tail = 1.0 + 0.5 * resident as f64 / (blocks * parts) as f64;
-        let estimate_us = if parts > 1 { 5.0 } else { 2.5 } + tail * gpu.memory_us(x.bytes() as f64);
-        Teams { problem: problem.clone(), results, terms, parts, first: stage(), join, estimate_us }
+        let cost = LAUNCH.times(1 + join.iter().len()) + DRAM_BYTE.times(x.bytes()) * tail;
+        Teams { problem: problem.clone(), results, terms, parts, first: stage(), join, cost }
     }))
 }
 
@@ -145,8 +146,8 @@ impl Solution for Teams {
         format!("split{}", self.parts)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Decline, Problem, Scalars, Solution, Solutions, Survey, boxed};
@@ -270,13 +271,13 @@ impl<E: Engine> Solution for Scheduled<E> {
         self.engine.config()
     }
 
-    fn estimate_us(&self) -> f64 {
-        let time = |task: &Task| match task {
-            Task::Nested { solution, .. } => solution.estimate_us(),
-            Task::Sweep { .. } => self.engine.sweep_us(),
-            Task::Transfer { .. } | Task::Copy { .. } => 3.0,
+    fn cost(&self) -> Cost {
+        let cost = |task: &Task| match task {
+            Task::Nested { solution, .. } => solution.cost(),
+            Task::Sweep { .. } => self.engine.sweep_cost(),
+            Task::Transfer { .. } | Task::Copy { .. } => self.engine.copy_cost(),
         };
-        self.schedule.tasks.iter().map(time).sum()
+        self.schedule.tasks.iter().map(cost).sum()
     }
 
     fn workspace(&self) -> usize {

@@ -1,6 +1,7 @@
 //! What a solver supplies: one layer's recurrence, and an element-wise pass. The kernels mirror the structs.
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Scalars};
@@ -198,8 +199,11 @@ pub struct TransferShape {
 pub trait Engine: Send + Sync {
     fn config(&self) -> String;
 
-    /// A guess at one sweep's time.
-    fn sweep_us(&self) -> f64;
+    /// The counts of one sweep.
+    fn sweep_cost(&self) -> Cost;
+
+    /// The counts of one transfer or copy.
+    fn copy_cost(&self) -> Cost;
 
     /// The bytes that a sweep needs.
     fn scratch(&self) -> usize;

@@ -1,5 +1,6 @@
 //! Pieces of the fastest axis, in f32. A total is kept in f64, and its tasks do not follow the thread count.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::math::{sigmoid, softplus};
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -22,8 +23,8 @@ impl Solution for Pieces {
         "pieces".into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.2.parallel_us(self.1.len().div_ceil(TASK), 3.0 * self.1.len().min(TASK) as f64)
+    fn cost(&self) -> Cost {
+        self.2.parallel(self.1.len().div_ceil(TASK), 3.0 * self.1.len().min(TASK) as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

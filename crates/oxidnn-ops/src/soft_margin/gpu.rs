@@ -1,5 +1,6 @@
 //! One pass over the tensors, in vectors where all of them allow it.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
@@ -28,7 +29,7 @@ struct Elements {
     walk: JointWalk<4>,
     kernel: Kernel,
     grid: Grid,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &SoftMargin, gpu: &GpuInfo) -> Solutions {
@@ -47,13 +48,7 @@ pub fn solve(problem: &SoftMargin, gpu: &GpuInfo) -> Solutions {
             .flag("BACKWARD", problem.dx.is_some())
             .flag("TOTAL", problem.is_total())
             .starts_early();
-        Elements {
-            problem: problem.clone(),
-            walk,
-            kernel,
-            estimate_us: grid.estimate_us(problem.work().bytes, gpu),
-            grid,
-        }
+        Elements { problem: problem.clone(), walk, kernel, cost: grid.cost(problem.work().bytes, gpu), grid }
     }))
 }
 
@@ -62,8 +57,8 @@ impl Solution for Elements {
         self.grid.config()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

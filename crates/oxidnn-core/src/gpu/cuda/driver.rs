@@ -115,16 +115,20 @@ impl Cuda {
             let mut model = [0; 256];
             call!(api, cuDeviceGetName(model.as_mut_ptr(), 255, device))?;
             let memory_mhz = attribute(sys::DEVICE_MEMORY_CLOCK_KHZ)? as f64 / 1e3;
+            let arch = attribute(sys::DEVICE_CAPABILITY_MAJOR)? * 10 + attribute(sys::DEVICE_CAPABILITY_MINOR)?;
+            let clock_mhz = attribute(sys::DEVICE_CLOCK_KHZ)? as f64 / 1e3;
+            // Two transfers a cycle, eight bits a byte. Integrated GPUs report nothing.
+            let bytes_per_us = (memory_mhz * attribute(sys::DEVICE_MEMORY_BUS_BITS)? as f64 / 4.0).max(1e5);
             let info = GpuInfo {
                 model: CStr::from_ptr(model.as_ptr()).to_string_lossy().into(),
-                arch: (attribute(sys::DEVICE_CAPABILITY_MAJOR)? * 10 + attribute(sys::DEVICE_CAPABILITY_MINOR)?) as u32,
+                arch: arch as u32,
                 sms: attribute(sys::DEVICE_MULTIPROCESSORS)?,
                 warp: attribute(sys::DEVICE_WARP_SIZE)?,
                 shared_bytes: attribute(sys::DEVICE_SHARED_BYTES_OPT_IN)?,
                 l2_bytes: attribute(sys::DEVICE_L2_BYTES)?,
-                clock_mhz: attribute(sys::DEVICE_CLOCK_KHZ)? as f64 / 1e3,
-                // Two transfers a cycle, eight bits a byte. Integrated GPUs report nothing.
-                bytes_per_us: (memory_mhz * attribute(sys::DEVICE_MEMORY_BUS_BITS)? as f64 / 4.0).max(1e5),
+                clock_mhz,
+                bytes_per_us,
+                costs: crate::cost::CostTable::shipped(&format!("sm_{arch}"), clock_mhz, bytes_per_us).into(),
             };
             let (context, version) =
                 (fetch!(api, cuDevicePrimaryCtxRetain(device))?, fetch!(api, cuDriverGetVersion())?);

@@ -10,6 +10,7 @@ mod statistics;
 use std::ops::Range;
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::{CpuInfo, Floats, with_scratch};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{TensorDesc, Walk};
@@ -211,9 +212,9 @@ impl Solution for Sweeps {
         format!("{}x{}_parts{}", self.width, self.span, self.parts)
     }
 
-    fn estimate_us(&self) -> f64 {
+    fn cost(&self) -> Cost {
         let cycles = ((1 + self.problem.reductions()) * self.width * self.problem.values() / self.parts) as f64 / 3.0;
-        self.cpu.parallel_us(self.problem.features().div_ceil(self.width) * self.parts, cycles)
+        self.cpu.parallel(self.problem.features().div_ceil(self.width) * self.parts, cycles)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -2,16 +2,38 @@
 
 mod tiling;
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SM80, SourceFile};
-use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::{DType, VECTOR_BYTES, Walk};
 use oxidnn_core::{Result, source_file};
 
 use self::tiling::Tiling;
 use super::BatchNorm;
 use crate::activation::{self, Mode};
+
+prices! {
+    START = "batch_norm.launch";
+    /// A byte of a run that is shorter than a cache line, which wastes some of each access.
+    SHORT_RUN_BYTE = "batch_norm.short_run_byte";
+    /// A byte of partial sums that one block adds up.
+    PARTIAL_BYTE = "batch_norm.partial_byte";
+    /// What a byte costs more without asynchronous copies.
+    STREAMED_BYTE = "batch_norm.streamed.byte";
+    /// The latency of starting a sweep, and of each of its steps.
+    STREAMED_SWEEP = "batch_norm.streamed.sweep";
+    STREAMED_STEP = "batch_norm.streamed.step";
+    /// Another launch, to pass partial sums between blocks.
+    STREAMED_REDUCTION = "batch_norm.streamed.reduction";
+    /// A byte that one SM moves, at the most that it can.
+    SM_BYTE = "batch_norm.resident.sm_byte";
+    /// Adding up a round's sums over the grid, or within a block.
+    GRID_REDUCTION = "batch_norm.resident.grid_reduction";
+    BLOCK_REDUCTION = "batch_norm.resident.block_reduction";
+}
 
 static SWEEPS: SourceFile = source_file!("sweeps.cuh", activation::SOURCE);
 static STREAMED: SourceFile = source_file!("streamed.cu", SWEEPS);
@@ -93,20 +115,21 @@ impl Grid {
         self.tiling.rows.div_ceil(self.parts * self.down)
     }
 
-    /// The time to move the tensors if a later sweep finds `kept` bytes on the chip. Short runs waste some of each access.
-    fn memory_us(&self, problem: &BatchNorm, gpu: &GpuInfo, kept: f64) -> f64 {
+    /// Moving the tensors, if a later sweep finds `kept` bytes on the chip.
+    fn traffic(&self, problem: &BatchNorm, kept: f64) -> Cost {
         let bytes = problem.tensors().map(|tensor| tensor.map_or(0.0, |(_, desc)| desc.bytes() as f64));
         let ([x, _, dy, ..], inputs) = (bytes, bytes[..3].iter().sum::<f64>());
         let after_measuring = if problem.measures() { x } else { 0.0 };
         let after_summing = if masks_once(problem) { x + dy } else { f64::from(problem.is_backward()) * inputs };
         let again = (after_measuring + after_summing) * (1.0 - kept / inputs).max(0.0);
         let run = if self.tiling.span == 1 { self.tiling.width * problem.layer.x.dtype().size() } else { usize::MAX };
-        gpu.memory_us(bytes.iter().sum::<f64>() + again) * if run < 128 { 1.3 } else { 1.0 }
+        let price = if run < 128 { &SHORT_RUN_BYTE } else { &DRAM_BYTE };
+        price.times(bytes.iter().sum::<f64>() + again)
     }
 
-    /// The time that a block takes to add up its tile's partial sums.
-    fn gather_us(&self) -> f64 {
-        (self.parts * self.tiling.width * SUMS_BYTES) as f64 / 4e4
+    /// A block adding up its tile's partial sums.
+    fn gathering(&self) -> Cost {
+        PARTIAL_BYTE.times(self.parts * self.tiling.width * SUMS_BYTES)
     }
 }
 
@@ -116,7 +139,7 @@ struct Sweeps {
     kernel: Kernel,
     /// Whether each sweep is a launch of its own.
     staged: bool,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 /// Whether the last sweep reads `dresidual` back. That is exact if the activation only passes or stops each value of dy.
@@ -150,10 +173,11 @@ pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
         let kernel = kernel(problem, &grid, &STREAMED, "batch_norm_streamed", STREAMED_THREADS);
         let kernel = kernel.number("BLOCKS_PER_SM", STREAMED_BLOCKS_PER_SM).starts_early();
         let waves = (grid.tiles * grid.parts).div_ceil(blocks);
-        let latency_us = (waves * (reductions + 1)) as f64 * (1.5 + 0.2 * grid.steps() as f64);
-        let memory_us = 2.0 + 1.05 * grid.memory_us(problem, gpu, 0.3 * gpu.l2_bytes as f64);
-        let meeting_us = if staged { reductions as f64 * (4.0 + grid.gather_us()) } else { 0.0 };
-        Sweeps { problem: problem.clone(), grid, kernel, staged, estimate_us: memory_us.max(latency_us) + meeting_us }
+        let latency = (STREAMED_SWEEP.once() + STREAMED_STEP.times(grid.steps())) * (waves * (reductions + 1));
+        let traffic = grid.traffic(problem, 0.3 * gpu.l2_bytes as f64) + STREAMED_BYTE.times(problem.work().bytes);
+        let reducing = (STREAMED_REDUCTION.once() + grid.gathering()) * if staged { reductions } else { 0 };
+        let cost = Cost::longest([START.once() + traffic, latency]) + reducing;
+        Sweeps { problem: problem.clone(), grid, kernel, staged, cost }
     }))
 }
 
@@ -189,13 +213,12 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
         let kernel = if grid.parts > 1 { kernel.cooperative() } else { kernel.starts_early() };
         let blocks = (grid.together * grid.parts).min(gpu.sms);
         let rounds = (grid.tiles * grid.parts).div_ceil(blocks.max(1)) as f64;
-        let memory_us =
-            grid.memory_us(problem, gpu, rounds * ((blocks * slots * slot_bytes) as f64 + 0.4 * gpu.l2_bytes as f64));
-        // One SM moves about 50 bytes a nanosecond.
-        let issue_us = rounds * ((reductions + 1) * grid.steps() * slot_bytes) as f64 / 5e4;
-        let meeting_us = if grid.parts > 1 { 3.0 + grid.gather_us() } else { 1.0 };
-        let estimate_us = 2.0 + memory_us.max(issue_us) + rounds * reductions as f64 * meeting_us;
-        Sweeps { problem: problem.clone(), grid, kernel, staged: false, estimate_us }
+        let traffic =
+            grid.traffic(problem, rounds * ((blocks * slots * slot_bytes) as f64 + 0.4 * gpu.l2_bytes as f64));
+        let issuing = SM_BYTE.times((reductions + 1) * grid.steps() * slot_bytes) * rounds;
+        let reducing = if grid.parts > 1 { GRID_REDUCTION.once() + grid.gathering() } else { BLOCK_REDUCTION.once() };
+        let cost = START.once() + Cost::longest([traffic, issuing]) + reducing * (rounds * reductions as f64);
+        Sweeps { problem: problem.clone(), grid, kernel, staged: false, cost }
     }))
 }
 
@@ -243,8 +266,8 @@ impl Solution for Sweeps {
         format!("{}x{}_parts{}", self.grid.tiling.width, self.grid.tiling.span, self.grid.parts)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

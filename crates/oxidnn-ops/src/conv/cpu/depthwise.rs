@@ -10,6 +10,7 @@
 use std::ops::Range;
 use std::slice;
 
+use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::cpu::gemm::Tables;
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats, Isa, multiply_add, try_with_scratch};
@@ -168,7 +169,7 @@ struct Depthwise {
     isa: Isa,
     regions: Regions,
     groups: Cut,
-    time_us: f64,
+    elapsed_cycles: f64,
 }
 
 pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
@@ -193,11 +194,12 @@ pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
                 let cycles = Products::cycles(isa, rows, lanes, depth) + fanned.cycles() + weights + finish + 1000.0;
                 let tasks = regions.count() * of.phase_count() * groups.parts;
                 let load = Load { tasks, cycles, evenness: regions.evenness() * groups.evenness() };
-                choices.push((held <= l2 / 8, load.time_us(cpu), (regions, groups)));
+                choices.push((held <= l2 / 8, load.elapsed_cycles(cpu), (regions, groups)));
             }
         }
     }
-    let solution = |(time_us, (regions, groups))| Depthwise { of: of.clone(), isa, regions, groups, time_us };
+    let solution =
+        |(elapsed_cycles, (regions, groups))| Depthwise { of: of.clone(), isa, regions, groups, elapsed_cycles };
     boxed(best_of_each(choices).into_iter().map(solution))
 }
 
@@ -282,8 +284,8 @@ impl Solution for Depthwise {
         format!("{}x{}", self.regions.largest(), self.groups.longest())
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.time_us
+    fn cost(&self) -> Cost {
+        CPU_CYCLE.times(self.elapsed_cycles)
     }
 
     fn packing(&self) -> Option<Packing> {

@@ -11,6 +11,7 @@
 
 use std::ops::Range;
 
+use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::cpu::gemm::{self, Block, Order, Route, TILE_ROWS, Tables};
 use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_core::cpu::{CpuInfo, Fetch, try_with_scratch};
@@ -49,13 +50,13 @@ struct Igemm {
     of: Correlation,
     cpu: CpuInfo,
     blocking: Blocking,
-    time_us: f64,
+    elapsed_cycles: f64,
 }
 
 pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
     let of = correlation(problem);
     Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
-    let solution = |(time_us, blocking)| Igemm { of: of.clone(), cpu: *cpu, blocking, time_us };
+    let solution = |(elapsed_cycles, blocking)| Igemm { of: of.clone(), cpu: *cpu, blocking, elapsed_cycles };
     boxed(Blocking::best(&of, cpu).into_iter().map(solution))
 }
 
@@ -98,7 +99,7 @@ impl Blocking {
                 for resident in [false, true].into_iter().filter(|&resident| small || !resident) {
                     for &filter in filters.iter().filter(|_| held <= l2 * 3 / 4 || rows <= 1) {
                         let blocking = Self { chunks, groups, regions, columns, filter, resident };
-                        choices.push(((filter, resident), blocking.time_us(of, cpu, &window), blocking));
+                        choices.push(((filter, resident), blocking.elapsed_cycles(of, cpu, &window), blocking));
                     }
                 }
             }
@@ -116,7 +117,7 @@ impl Blocking {
         super::tests::task_sizes(&self.regions, self.groups.parts * of.phase_count(), self.columns)
     }
 
-    fn time_us(&self, of: &Correlation, cpu: &CpuInfo, window: &Window) -> f64 {
+    fn elapsed_cycles(&self, of: &Correlation, cpu: &CpuInfo, window: &Window) -> f64 {
         let (rows, columns, chunk) = (self.regions.largest(), self.columns.longest(), self.chunks.longest());
         let (panels, depth) = (Panels { of, isa: cpu.isa, chunks: self.chunks }, of.taps() * of.channels);
         let depth = depth.div_ceil(of.phase_count());
@@ -142,7 +143,7 @@ impl Blocking {
         let load = Load { tasks: self.tasks(of), cycles, evenness };
         let packing =
             if self.filter == Filter::Workspace { (panels.bytes() / 4) as f64 * (panels.cycles() + 0.2) } else { 0.0 };
-        load.time_us(cpu) + packing / cpu.threads as f64 / CpuInfo::CYCLES_PER_US
+        load.elapsed_cycles(cpu) + packing / cpu.threads as f64
     }
 }
 
@@ -337,8 +338,8 @@ impl Solution for Igemm {
         format!("{}x{}-{filter:?}-{route}", regions.largest(), columns.longest()).to_lowercase()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.time_us
+    fn cost(&self) -> Cost {
+        CPU_CYCLE.times(self.elapsed_cycles)
     }
 
     fn workspace(&self) -> usize {

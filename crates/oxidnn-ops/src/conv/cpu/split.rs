@@ -142,14 +142,14 @@ pub struct Load {
 
 impl Load {
     /// Threads claim tasks one by one, so the busiest gets one of the largest and then average ones.
-    pub fn time_us(&self, cpu: &CpuInfo) -> f64 {
+    pub fn elapsed_cycles(&self, cpu: &CpuInfo) -> f64 {
         let rounds = self.tasks.div_ceil(cpu.threads) as f64;
         let (handover, straggler) = match self.tasks.min(cpu.threads) {
             0 | 1 => (0.0, 0.0),
             // Cores never run at quite one speed, and smaller tasks let the faster ones make up for that.
             _ => (HANDOVER_CYCLES, 0.03),
         };
-        (handover + self.cycles * (1.0 + straggler + (rounds - 1.0) * self.evenness)) / CpuInfo::CYCLES_PER_US
+        handover + self.cycles * (1.0 + straggler + (rounds - 1.0) * self.evenness)
     }
 }
 

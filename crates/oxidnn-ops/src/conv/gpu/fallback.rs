@@ -6,12 +6,19 @@
 use std::sync::Arc;
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Solution};
+use oxidnn_core::prices;
 
 use super::igemm::{Alarm, Duty};
 use super::igemm_gather::Gathering;
 use super::subnormals::Scan;
+
+prices! {
+    /// Clearing the flag, and the launches that return at once.
+    IDLE_LAUNCHES = "igemm.fallback";
+}
 
 /// A product whose launches can depend on a flag in device memory.
 pub trait Predicated: Solution {
@@ -32,8 +39,8 @@ impl Solution for WithFallback {
         self.fast.config()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.fast.estimate_us() + 4.0
+    fn cost(&self) -> Cost {
+        self.fast.cost() + IDLE_LAUNCHES.once()
     }
 
     fn workspace(&self) -> usize {

@@ -3,9 +3,11 @@
 
 use std::array;
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::Call;
+use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
@@ -15,6 +17,22 @@ use crate::conv::correlation::{Correlation, Kind};
 pub static SOURCE: SourceFile = source_file!("igemm.cuh", epilogue::SOURCE);
 pub static FRAGMENTS: SourceFile = source_file!("fragments.cuh", SOURCE);
 static COMBINE: SourceFile = source_file!("combine.cu", SOURCE);
+
+prices! {
+    /// One launch of a main kernel, until its pipeline is full.
+    LAUNCH = "igemm.launch";
+    /// The SMs' work and the memory's never overlap perfectly, which also breaks ties between memory-bound tilings.
+    EXPOSED = "igemm.exposed";
+    /// A byte of a problem that stays in L2.
+    CACHED_BYTE = "igemm.cached_byte";
+    /// A byte that stream-K loads. Blocks that start anywhere in a tile read the same data at different times, and so
+    /// often miss L2. That is more likely in a weight gradient.
+    STAGGERED_BYTE = "igemm.staggered_byte";
+    STAGGERED_GRADIENT_BYTE = "igemm.staggered_gradient_byte";
+    /// The kernel that adds split-K's partial sums, and each byte of those.
+    COMBINE_LAUNCH = "igemm.combine.launch";
+    COMBINE_BYTE = "igemm.combine.byte";
+}
 
 /// A problem with more phases takes several launches.
 const PHASES_IN_LAUNCH: usize = 8;
@@ -134,6 +152,7 @@ pub struct Tiling {
     pub row_digits: RowDigits,
     /// The tiles that the GPU can work on at once.
     pub resident: usize,
+    l2_bytes: usize,
     /// A block may take the same steps of several tiles together.
     pub tiles_in_block: usize,
     pub split: Option<Split>,
@@ -144,13 +163,22 @@ fn places([_, b, c, d]: [usize; 4]) -> [usize; 3] {
 }
 
 impl Tiling {
-    pub fn new(of: &Correlation, tile: Tile, channel_pitch: usize, resident: usize) -> Self {
+    pub fn new(of: &Correlation, tile: Tile, channel_pitch: usize, resident: usize, gpu: &GpuInfo) -> Self {
         let [d, h, w] = of.axes;
         let row_digits = match of.kind {
             Kind::Weights => RowDigits { places: places([d.taps, h.taps, w.taps, channel_pitch]), axes: [2, 3, 4, 1] },
             _ => RowDigits { places: places([0, d.grid(), h.grid(), w.grid()]), axes: [0, 2, 3, 4] },
         };
-        Self { of: of.clone(), tile, channel_pitch, row_digits, resident, tiles_in_block: 1, split: None }
+        Self {
+            of: of.clone(),
+            tile,
+            channel_pitch,
+            row_digits,
+            resident,
+            l2_bytes: gpu.l2_bytes,
+            tiles_in_block: 1,
+            split: None,
+        }
     }
 
     /// This tiling with whole tiles, and with the splits that could fill the GPU better. No block sums more than
@@ -234,41 +262,35 @@ impl Tiling {
         format!("{}x{}{split}", self.tile.rows, self.tile.columns)
     }
 
-    /// The bytes to and from DRAM. Those that stay in L2 count half.
-    fn traffic(&self, gpu: &GpuInfo) -> f64 {
+    /// The traffic to and from device memory.
+    fn traffic(&self) -> Cost {
         let (bytes, Tile { rows, columns, step }) = (self.of.bytes(), self.tile);
-        if bytes < gpu.l2_bytes as f64 / 2.0 {
-            return bytes / 2.0;
+        if bytes < self.l2_bytes as f64 / 2.0 {
+            return CACHED_BYTE.times(bytes);
         }
-        // Blocks that start anywhere in a tile read the same data at different times, and so often miss.
-        let is_staggered = self.split.is_some_and(|Split { span, share }| !span.is_multiple_of(share));
-        let loaded =
-            self.tiles() as f64 * (self.steps() * (rows + columns) * step * self.of.source.dtype.size()) as f64;
-        let missed = if self.of.kind == Kind::Weights { 0.5 } else { 0.4 };
-        if is_staggered { bytes.max(missed * loaded) } else { bytes }
+        if self.split.is_none_or(|Split { span, share }| span.is_multiple_of(share)) {
+            return DRAM_BYTE.times(bytes);
+        }
+        let loaded_by_tile = self.steps() * (rows + columns) * step * self.of.source.dtype.size();
+        let price = if self.of.kind == Kind::Weights { &STAGGERED_GRADIENT_BYTE } else { &STAGGERED_BYTE };
+        Cost::longest([DRAM_BYTE.times(bytes), price.times(self.tiles() as f64 * loaded_by_tile as f64)])
     }
 
-    /// The time, if each of the resident blocks takes `step_us` for a step and `job_us` more for each job.
-    pub fn estimate_us(&self, gpu: &GpuInfo, step_us: f64, job_us: f64) -> f64 {
-        const LAUNCH_US: f64 = 1.7;
-        let of = &self.of;
+    /// The whole product, given what one of the resident blocks spends on a job of a number of steps.
+    pub fn cost(&self, job: impl FnOnce(f64) -> Cost) -> Cost {
+        let phases = self.of.phase_count();
         let busy = match self.split {
             Some(Split { span, share }) => {
-                let jobs = if span.is_multiple_of(share) { 1 } else { 1 + share.div_ceil(span) };
-                self.blocks(1).div_ceil(self.resident) as f64 * (share as f64 * step_us + jobs as f64 * job_us)
+                let jobs_in_block = if span.is_multiple_of(share) { 1 } else { 1 + share.div_ceil(span) };
+                let waves = self.blocks(1).div_ceil(self.resident);
+                job(share as f64 / jobs_in_block as f64) * (waves * jobs_in_block)
             }
-            None => {
-                self.tiles().div_ceil(self.resident) as f64
-                    * (self.steps() as f64 / of.phase_count() as f64 * step_us + job_us)
-            }
+            None => job(self.steps() as f64 / phases as f64) * self.tiles().div_ceil(self.resident),
         };
-        let memory = gpu.memory_us(self.traffic(gpu));
-        let combine = self.split.map_or(0.0, |_| 1.3 + 1.9 * gpu.memory_us(self.workspace() as f64));
-        // The two never overlap perfectly, which also breaks ties between memory-bound tilings.
-        LAUNCH_US * of.phase_count().div_ceil(PHASES_IN_LAUNCH) as f64
-            + busy.max(memory)
-            + 0.17 * busy.min(memory)
-            + combine
+        LAUNCH.times(phases.div_ceil(PHASES_IN_LAUNCH))
+            + Cost::overlapped([busy, self.traffic()], &EXPOSED)
+            + COMBINE_LAUNCH.times(self.split.is_some())
+            + COMBINE_BYTE.times(self.workspace())
     }
 
     /// Whether the output's rows lie closer together than its columns.

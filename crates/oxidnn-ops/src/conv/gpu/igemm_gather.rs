@@ -1,7 +1,9 @@
 //! The two implicit GEMMs that take any strides: on `mma.sync`, and on plain arithmetic.
 
+use oxidnn_core::cost::{Cost, Price};
 use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
@@ -18,6 +20,20 @@ const BLOCKS_PER_SM: usize = 2;
 /// Accuracy sets no limit, but a block counts its steps in 32 bits.
 const LONGEST_SUM: usize = 1 << 34;
 
+prices! {
+    /// One multiply-add of an SM, with its share of the loads from shared memory.
+    MMA_PRODUCT = "gather.mma_product";
+    FMA_PRODUCT = "gather.fma_product";
+    /// One thread's load of A, which first works its address out, and of B.
+    A_LOAD = "gather.a_load";
+    B_LOAD = "gather.b_load";
+    /// The shortest step, which waits for its loads.
+    STEP_LATENCY = "gather.step_latency";
+    /// Starting a tile, and storing one of its outputs.
+    TILE = "gather.tile";
+    OUTPUT = "gather.output";
+}
+
 /// What multiplies the gathered tiles.
 struct Math {
     file: SourceFile,
@@ -25,8 +41,7 @@ struct Math {
     /// Rows and columns.
     tiles: &'static [(usize, usize)],
     step: usize,
-    /// What one SM sustains in a cycle.
-    products_per_cycle: f64,
+    product: &'static Price,
 }
 
 static MMA: Math = Math {
@@ -34,7 +49,7 @@ static MMA: Math = Math {
     entry: "igemm_sm80",
     tiles: &[(128, 128), (128, 64), (64, 64), (128, 16)],
     step: 32,
-    products_per_cycle: 530.0,
+    product: &MMA_PRODUCT,
 };
 
 static FMA: Math = Math {
@@ -42,7 +57,7 @@ static FMA: Math = Math {
     entry: "igemm_portable",
     tiles: &[(128, 128), (128, 64), (64, 64), (256, 16)],
     step: 16,
-    products_per_cycle: 83.0,
+    product: &FMA_PRODUCT,
 };
 
 #[repr(C)]
@@ -61,7 +76,7 @@ struct Loads {
 
 pub struct Gathering {
     igemm: Igemm,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve_sm80(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -84,16 +99,18 @@ pub fn solve_portable(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 
 /// The best solution that needs no workspace, for another solver to fall back on.
 pub fn without_workspace(of: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(on_mma_sync(of, gpu)?.into_iter().filter(|solution| solution.workspace() == 0))
+    fastest(on_mma_sync(of, gpu)?.into_iter().filter(|solution| solution.workspace() == 0), gpu)
 }
 
 /// The best solution that uses no tensor cores, likewise.
 pub fn on_fma_units(of: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(configurations(&FMA, of, gpu).into_iter())
+    fastest(configurations(&FMA, of, gpu).into_iter(), gpu)
 }
 
-fn fastest(solutions: impl Iterator<Item = Gathering>) -> Result<Gathering, Decline> {
-    solutions.min_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us)).ok_or(Decline::Needs("a shorter sum"))
+fn fastest(solutions: impl Iterator<Item = Gathering>, gpu: &GpuInfo) -> Result<Gathering, Decline> {
+    solutions
+        .min_by(|a, b| gpu.estimate_us(&a.cost).total_cmp(&gpu.estimate_us(&b.cost)))
+        .ok_or(Decline::Needs("a shorter sum"))
 }
 
 fn loads(of: &Correlation) -> [Loads; 2] {
@@ -120,21 +137,19 @@ fn configurations(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Vec<G
         .iter()
         .filter(|&&(_, columns)| columns <= narrowest.unwrap_or(usize::MAX) && (columns >= 64 || of.columns < 64));
     let tilings = useful.flat_map(|&(rows, columns)| {
-        Tiling::new(of, Tile { rows, columns, step: math.step }, of.channels, gpu.sms * BLOCKS_PER_SM)
+        Tiling::new(of, Tile { rows, columns, step: math.step }, of.channels, gpu.sms * BLOCKS_PER_SM, gpu)
             .schedules(LONGEST_SUM)
     });
     let solution = |tiling: Tiling| {
         let Tile { rows, columns, step } = tiling.tile;
-        // Cycles of one SM: a load costs it about one for every few threads, and a stored element a fifth of one.
-        let loading =
-            (step * rows) as f64 / source.vector as f64 / 3.5 + (step * columns) as f64 / factor.vector as f64 / 6.0;
-        let busy = (rows * columns * step) as f64 / math.products_per_cycle
-            * (1.0 + 16.0 / rows as f64 + 16.0 / columns as f64)
-            / 1.25
-            + loading;
-        let sharing = if tiling.split.is_none() && tiling.tiles() <= gpu.sms { 1.0 } else { BLOCKS_PER_SM as f64 };
-        let (step_cycles, job_cycles) = ((busy * sharing).max(700.0), 1500.0 + (rows * columns) as f64 * 0.2);
-        let estimate_us = tiling.estimate_us(gpu, step_cycles / gpu.clock_mhz, job_cycles / gpu.clock_mhz);
+        // Narrow tiles load more fragments for each product.
+        let products = (rows * columns + 16 * (rows + columns)) * step;
+        let busy = math.product.times(products)
+            + A_LOAD.times(step * rows / source.vector)
+            + B_LOAD.times(step * columns / factor.vector);
+        let blocks_on_sm = if tiling.split.is_none() && tiling.tiles() <= gpu.sms { 1 } else { BLOCKS_PER_SM };
+        let step = Cost::longest([busy * blocks_on_sm, STEP_LATENCY.once()]);
+        let cost = tiling.cost(|steps| step * steps + TILE.once() + OUTPUT.times(rows * columns));
 
         let kernel = Kernel::new::<Params>(&math.file, math.entry, THREADS)
             .number("BLOCKS_PER_SM", BLOCKS_PER_SM)
@@ -142,7 +157,7 @@ fn configurations(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Vec<G
             .number("SOURCE_VECTOR", source.vector)
             .flag("FACTOR_ALONG_DEPTH", factor.along_depth)
             .number("FACTOR_VECTOR", factor.vector);
-        Gathering { igemm: Igemm::new(tiling, kernel), estimate_us }
+        Gathering { igemm: Igemm::new(tiling, kernel), cost }
     };
     tilings.map(solution).collect()
 }
@@ -152,8 +167,8 @@ impl Solution for Gathering {
         self.igemm.tiling.label()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

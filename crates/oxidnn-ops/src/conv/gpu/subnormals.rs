@@ -87,7 +87,7 @@ impl Scan {
 /// and the portable one.
 pub fn candidates(problem: &ConvProblem, gpu: &GpuInfo) -> Vec<Candidate> {
     let correlation = Correlation::new(problem);
-    let candidate = |solver, solution: Box<dyn Solution>| Candidate { solver, id: 0, solution: solution.into() };
+    let candidate = |solver, solution: Box<dyn Solution>| Candidate::new(solver, 0, solution, &gpu.costs);
     let portable = igemm_gather::solve_portable(problem, gpu).unwrap_or_default();
     let mut candidates = Vec::from_iter(portable.into_iter().map(|solution| candidate("igemm_portable", solution)));
     let Ok(fallback) = igemm_gather::on_fma_units(&correlation, gpu).map(Arc::new) else { return candidates };

@@ -11,6 +11,7 @@ mod worker;
 
 use std::ops::Range;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::CpuInfo;
 use oxidnn_core::plan::{Call, Scalars, Solution};
 use oxidnn_core::{Result, memory};
@@ -128,8 +129,8 @@ impl<F: Formula, Make: Fn(&Scalars) -> F + Send + Sync> Solution for Solved<Make
         if self.0.across.is_some() { "across" } else { "along" }.into()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.0.cpu.parallel_us((self.0.count * self.0.length).div_ceil(TASK), 1.5 * TASK as f64)
+    fn cost(&self) -> Cost {
+        self.0.cpu.parallel((self.0.count * self.0.length).div_ceil(TASK), 1.5 * TASK as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -3,6 +3,7 @@
 mod launch;
 mod tiling;
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
@@ -51,7 +52,7 @@ struct Launches {
     launches: Vec<Launch>,
     config: String,
     workspace: usize,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 /// The ways to run `lines` on any GPU.
@@ -92,12 +93,12 @@ pub fn both_ways([rows, columns]: [&Lines; 2], [mapped, summed]: [&Formula; 2], 
         first.blocks = first.blocks.min(waves);
         let workspace = first.blocks * columns.count() * SUMS_BYTES;
         let join = Launch::new(columns, summed, &scalars, &Tiling::JOIN, first.blocks);
-        let estimate_us = tiling.estimate_us(&vectors, gpu) + 2.0 + gpu.memory_us(1.5 * workspace as f64);
+        let cost = tiling.cost(&vectors, gpu) + LAUNCH.once() + DRAM_BYTE.times(1.5 * workspace as f64);
         Launches {
             launches: vec![first, join],
             config: format!("held{}x{}", tiling.team, tiling.items),
             workspace,
-            estimate_us,
+            cost,
         }
     }))
 }
@@ -122,7 +123,7 @@ impl Launches {
             _ => format!("split{parts}"),
         };
         let workspace = if phase == Phase::Partial { parts * lines.count() * TOTAL_BYTES } else { 0 };
-        Self { launches, config, workspace, estimate_us: tiling.estimate_us(vectors, gpu) }
+        Self { launches, config, workspace, cost: tiling.cost(vectors, gpu) }
     }
 }
 
@@ -131,8 +132,8 @@ impl Solution for Launches {
         self.config.clone()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

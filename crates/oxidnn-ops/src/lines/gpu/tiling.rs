@@ -1,9 +1,29 @@
 //! How wide the accesses can be, how threads can share the lines, and what each choice should cost.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 
 use crate::lines::{Axis, INPUTS, Lines, OUTPUT};
+
+prices! {
+    START = "rows.launch";
+    /// What each block of partial totals adds to the launch that joins them.
+    PARTIAL_BLOCK = "rows.partial_block";
+
+    // What a byte costs more in each of these cases.
+    /// A thread has too few loads in flight.
+    SHALLOW_BYTE = "rows.shallow_byte";
+    /// So few threads share a row that a warp's loads are scattered.
+    SCATTERED_BYTE = "rows.scattered_byte";
+    /// Weights take registers from the loads of a held row, which shows once its threads wait at barriers.
+    WEIGHTED_BYTE = "rows.weighted_byte";
+    /// For each of the threads that wait at a block's barrier.
+    BARRIER_BYTE = "rows.barrier_byte";
+    /// A cluster's blocks wait for each other.
+    CLUSTER_BYTE = "rows.cluster_byte";
+}
 
 /// The most elements of one input that a thread holds.
 const HELD_ELEMENTS: usize = 32;
@@ -163,7 +183,7 @@ impl Tiling {
         vectors.lines.div_ceil(self.threads / self.team) * self.parts
     }
 
-    pub fn estimate_us(&self, vectors: &Vectors, gpu: &GpuInfo) -> f64 {
+    pub fn cost(&self, vectors: &Vectors, gpu: &GpuInfo) -> Cost {
         let (held, blocks) = (self.phase == Phase::Held, self.blocks(vectors));
         let line_bytes = vectors.items * vectors.read_bytes;
         // The second reading comes from L2 for as long as the lines in flight fit in about half of it.
@@ -176,13 +196,16 @@ impl Tiling {
         let loaded = vectors.items.div_ceil(self.team * self.parts).clamp(1, self.items) * vectors.read_bytes;
         let in_flight = (blocks * self.threads).min(1024 * gpu.sms) * loaded.min(IN_FLIGHT);
         let starved = ((512 * gpu.sms * IN_FLIGHT) as f64 / in_flight.max(1) as f64).max(1.0);
-        let shallow = 0.05 * (IN_FLIGHT as f64 / loaded as f64 - 1.0).max(0.0);
-        let scattered = if self.team < 4 && vectors.run.is_none() { 0.2 / self.team as f64 } else { 0.0 };
-        // Weights take registers from the loads of a held line, which shows once its team waits at barriers.
+        let shallow = (IN_FLIGHT as f64 / loaded as f64 - 1.0).max(0.0);
+        let scattered = if self.team < 4 && vectors.run.is_none() { 1.0 / self.team as f64 } else { 0.0 };
         let has_weights = (0..INPUTS).any(|slot| vectors.role(slot) == Role::Cached);
-        let crowded = if held && has_weights && self.team > gpu.warp { 0.1 } else { 0.0 };
-        let waiting = crowded + self.threads as f64 / 32768.0 + if held && self.parts > 1 { 0.04 } else { 0.0 };
-        let launches = if self.phase == Phase::Partial { 4.0 + blocks as f64 / 500.0 } else { 2.0 };
-        launches + gpu.memory_us(bytes) * starved * (1.0 + shallow + scattered + waiting)
+        let byte = DRAM_BYTE.once()
+            + SHALLOW_BYTE.times(shallow)
+            + SCATTERED_BYTE.times(scattered)
+            + WEIGHTED_BYTE.times(held && has_weights && self.team > gpu.warp)
+            + BARRIER_BYTE.times(self.threads)
+            + CLUSTER_BYTE.times(held && self.parts > 1);
+        let joining = (START.once() + PARTIAL_BLOCK.times(blocks)) * (self.phase == Phase::Partial);
+        START.once() + byte * (bytes * starved) + joining
     }
 }

@@ -6,6 +6,7 @@ use std::hint::black_box;
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
@@ -245,11 +246,11 @@ impl Solution for Channels {
         "channels".into()
     }
 
-    fn estimate_us(&self) -> f64 {
+    fn cost(&self) -> Cost {
         let channels = self.problem.pooling.x.shape()[1].max(1);
         let cycles = if self.problem.pooling.channels_are_fastest() { 0.3 } else { 1.5 };
         let padding = channels.next_multiple_of(VECTORS * self.cpu.isa.lanes()) as f64 / channels as f64;
-        self.cpu.parallel_us(1, self.problem.work().flops * cycles * padding / self.cpu.threads as f64)
+        self.cpu.parallel(1, self.problem.work().flops * cycles * padding / self.cpu.threads as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -10,6 +10,7 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::cpu::{CpuInfo, with_scratch};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
@@ -305,12 +306,12 @@ impl Solution for Rows {
         "rows".into()
     }
 
-    fn estimate_us(&self) -> f64 {
+    fn cost(&self) -> Cost {
         let pooling = &self.problem.pooling;
         let Axis { output, window, .. } = pooling.axes[2];
         let loop_cycles = if self.by_window { 40.0 / window.size as f64 } else { 8.0 / output as f64 };
         let cycles = if pooling.channels_are_fastest() { 2.0 } else { 0.4 } + loop_cycles;
-        self.cpu.parallel_us(1, self.problem.work().flops * cycles / self.cpu.threads as f64)
+        self.cpu.parallel(1, self.problem.work().flops * cycles / self.cpu.threads as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

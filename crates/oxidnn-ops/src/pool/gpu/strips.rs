@@ -1,5 +1,6 @@
 //! Small windows over one or two axes, with their geometry compiled in.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, EARLY_LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
@@ -33,10 +34,10 @@ struct Strips {
     problem: PoolProblem,
     rows: usize,
     kernel: Kernel,
-    estimate_us: f64,
+    cost: Cost,
 }
 
-pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
+pub fn solve(problem: &PoolProblem, _: &GpuInfo) -> Solutions {
     let (&PoolProblem { ref pooling, backward }, [_, height, width]) = (problem, &problem.pooling.axes);
     Decline::unless_at_most("the number of spatial axes", pooling.x.rank() - 2, 2)?;
     for axis @ Axis { window, .. } in [height, width] {
@@ -79,8 +80,8 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
                 .number("PAD_H", height.window.pad_before)
                 .number("PAD_W", width.window.pad_before)
                 .starts_early();
-        let estimate_us = 2.0 + (1.0 + 0.1 * rank as f64) * gpu.memory_us(problem.work().bytes);
-        Strips { problem: problem.clone(), rows, kernel, estimate_us }
+        let cost = EARLY_LAUNCH.once() + DRAM_BYTE.times(problem.work().bytes) * (1.0 + 0.1 * rank as f64);
+        Strips { problem: problem.clone(), rows, kernel, cost }
     }))
 }
 
@@ -89,8 +90,8 @@ impl Solution for Strips {
         format!("rows{}", self.rows)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {

@@ -1,5 +1,6 @@
 //! Any pooling. Its geometry and its mode are run-time arguments, so a few kernels serve everything.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
@@ -54,7 +55,7 @@ struct Windows {
     /// The threads that share one.
     team: usize,
     kernel: Kernel,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
@@ -77,8 +78,8 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
         .flag("BACKWARD", *backward)
         .flag("LONG_SUMS", terms > LONGEST_CHAIN)
         .starts_early();
-    let estimate_us = 3.0 + 3.0 * gpu.memory_us(problem.work().bytes);
-    boxed([Windows { problem: problem.clone(), count, team, kernel, estimate_us }])
+    let cost = LAUNCH.once() + DRAM_BYTE.times(3.0 * problem.work().bytes);
+    boxed([Windows { problem: problem.clone(), count, team, kernel, cost }])
 }
 
 impl Solution for Windows {
@@ -86,8 +87,8 @@ impl Solution for Windows {
         format!("team{}", self.team)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {

@@ -10,6 +10,7 @@ mod cell;
 mod crew;
 mod part;
 
+use oxidnn_core::cost::{CPU_FORK, Cost};
 use oxidnn_core::cpu::{CpuInfo, Floats, gemm, try_with_scratch};
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::plan::{Call, Solutions};
@@ -34,7 +35,7 @@ struct Cpu {
     /// The floats of one message, and of all that a lane needs.
     message_floats: usize,
     lane_floats: usize,
-    sweep_us: f64,
+    sweep_cost: Cost,
 }
 
 pub fn solve(problem: &RnnProblem, cpu: &CpuInfo) -> Solutions {
@@ -64,8 +65,8 @@ impl Cpu {
             gemm::cycles(cpu.isa, samples, share.columns, share.stage.depth).max(streaming) + cells + meeting
         };
         let sweep_cycles = problem.sequences.steps() as f64 * shares.iter().map(cycles).sum::<f64>();
-        let sweep_us = cpu.parallel_us(lanes * parts, sweep_cycles);
-        Self { cpu: *cpu, samples, lanes, parts, shares, message_floats, lane_floats, sweep_us }
+        let sweep_cost = cpu.parallel(lanes * parts, sweep_cycles);
+        Self { cpu: *cpu, samples, lanes, parts, shares, message_floats, lane_floats, sweep_cost }
     }
 }
 
@@ -74,8 +75,12 @@ impl Engine for Cpu {
         format!("samples{}-parts{}", self.samples, self.parts)
     }
 
-    fn sweep_us(&self) -> f64 {
-        self.sweep_us
+    fn sweep_cost(&self) -> Cost {
+        self.sweep_cost.clone()
+    }
+
+    fn copy_cost(&self) -> Cost {
+        CPU_FORK.once()
     }
 
     fn scratch(&self) -> usize {

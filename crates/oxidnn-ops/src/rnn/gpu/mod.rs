@@ -4,6 +4,7 @@ pub mod persistent;
 mod placement;
 pub mod steps;
 
+use oxidnn_core::cost::{Cost, LAUNCH};
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solutions};
@@ -30,7 +31,7 @@ struct TableParams {
 /// The part of an [`Engine`] in which GPU solvers differ.
 trait Sweeper: Send + Sync + 'static {
     fn config(&self) -> String;
-    fn sweep_us(&self) -> f64;
+    fn sweep_cost(&self) -> Cost;
     fn scratch(&self) -> usize;
     fn kernels(&self) -> Vec<&Kernel>;
     unsafe fn sweep(&self, call: &Call, sweep: &Sweep, scratch: Address) -> Result<()>;
@@ -72,8 +73,12 @@ impl<S: Sweeper> Engine for Gpu<S> {
         self.sweeper.config()
     }
 
-    fn sweep_us(&self) -> f64 {
-        self.sweeper.sweep_us()
+    fn sweep_cost(&self) -> Cost {
+        self.sweeper.sweep_cost()
+    }
+
+    fn copy_cost(&self) -> Cost {
+        LAUNCH.once()
     }
 
     fn scratch(&self) -> usize {

@@ -1,5 +1,6 @@
 //! A whole sweep in one launch: when it applies, and its launch.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solutions};
@@ -76,8 +77,8 @@ impl Sweeper for Persistent {
         format!("{}-units{units}-samples{samples}", ["block", "cluster", "l2"][exchange as usize])
     }
 
-    fn sweep_us(&self) -> f64 {
-        self.placement.sweep_us
+    fn sweep_cost(&self) -> Cost {
+        self.placement.sweep_cost.clone()
     }
 
     fn scratch(&self) -> usize {

@@ -1,8 +1,36 @@
 //! The ways to spread R and the samples over a GPU for `persistent.cu`, and a model of what a step costs in each.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::prices;
 
 use crate::rnn::{RnnPass, RnnProblem};
+
+prices! {
+    /// Starting a sweep, and loading one of a thread's fragments of R.
+    START = "rnn.persistent.launch";
+    WEIGHT_FRAGMENT = "rnn.persistent.weight_fragment";
+    /// Multiplying one fragment of R by one column of fragments of the state.
+    HALF_PRODUCT = "rnn.persistent.half_product";
+    FP32_PRODUCT = "rnn.persistent.fp32_product";
+    /// A cycle in which shared memory serves a warp.
+    SHARED_READ = "rnn.persistent.shared_read";
+    /// The least time for a chunk of the state.
+    CHUNK_LATENCY = "rnn.persistent.chunk_latency";
+    /// Passing the state on within a block, within a cluster or through L2, and each byte or batch of loads of that.
+    BLOCK_EXCHANGE = "rnn.persistent.block_exchange";
+    CLUSTER_EXCHANGE = "rnn.persistent.cluster_exchange";
+    CLUSTER_BYTE = "rnn.persistent.cluster_byte";
+    L2_EXCHANGE = "rnn.persistent.l2_exchange";
+    L2_BATCH = "rnn.persistent.l2_batch";
+    L2_BYTE = "rnn.persistent.l2_byte";
+    /// A step's barriers.
+    STEP = "rnn.persistent.step";
+    /// One cell of a thread, each partial sum that it adds up, and each value that it sends.
+    CELL = "rnn.persistent.cell";
+    PARTIAL_SUM = "rnn.persistent.partial_sum";
+    SENT_VALUE = "rnn.persistent.sent_value";
+}
 
 pub const THREADS: usize = 256;
 /// The messages in a ring in global memory.
@@ -41,12 +69,14 @@ pub struct Placement {
     pub teams: usize,
     /// The teams that the GPU runs at once.
     pub resident_teams: usize,
-    pub sweep_us: f64,
+    pub sweep_cost: Cost,
 }
 
 /// Every placement that fits, fastest first by the model.
 pub fn placements(problem: &RnnProblem, gpu: &GpuInfo) -> Vec<Placement> {
     let (hidden, batch) = (problem.options.hidden, problem.sequences.batch());
+    // Times are not negative, so their bits sort as they do.
+    let time = |placement: &Placement| gpu.estimate_us(&placement.sweep_cost).to_bits();
     let mut all = Vec::new();
     let whole = hidden.next_multiple_of(32);
     for units in [8, 16, 32, 48, 64, 128].into_iter().filter(|&units| units < hidden).chain([whole]) {
@@ -55,11 +85,11 @@ pub fn placements(problem: &RnnProblem, gpu: &GpuInfo) -> Vec<Placement> {
             for &exchange in exchanges {
                 let shapes = [1, 2, 4, 8].map(|warps_down| Shape { exchange, units, samples, warps_down });
                 let fitting = shapes.into_iter().filter_map(|shape| Placement::new(problem, gpu, shape));
-                all.extend(fitting.min_by(|a, b| a.sweep_us.total_cmp(&b.sweep_us)));
+                all.extend(fitting.min_by_key(time));
             }
         }
     }
-    all.sort_by(|a, b| a.sweep_us.total_cmp(&b.sweep_us));
+    all.sort_by_cached_key(time);
     all
 }
 
@@ -98,19 +128,26 @@ impl Placement {
         }
 
         let teams = options.directions * problem.sequences.batch().div_ceil(samples);
-        let arithmetic = fragments * columns * if is_half { 14 } else { 10 };
-        let load_cycles = if is_half { samples.clamp(2, 8) / 2 } else { 1 };
-        let shared_reads = WARPS * 4 * (fragments - held);
-        let exchange_cycles = match exchange {
-            Exchange::Block => 50 + WARPS * own_chunks * columns * load_cycles,
-            Exchange::Cluster => 450 + message_bytes / 16 + WARPS * own_chunks * columns * load_cycles,
-            Exchange::L2 => 900 + 500 * batches + message_bytes * warps_down * if is_half { 1 } else { 2 } / 40,
+        let product = if is_half { &HALF_PRODUCT } else { &FP32_PRODUCT };
+        let multiplying = Cost::longest([
+            product.times(fragments * columns),
+            SHARED_READ.times(WARPS * 4 * (fragments - held)),
+            CHUNK_LATENCY.times(own_chunks),
+        ]);
+        let reads_of_chunk = if is_half { samples.clamp(2, 8) / 2 } else { 1 };
+        let reading = SHARED_READ.times(WARPS * own_chunks * columns * reads_of_chunk);
+        let exchanging = match exchange {
+            Exchange::Block => BLOCK_EXCHANGE.once() + reading,
+            Exchange::Cluster => CLUSTER_EXCHANGE.once() + CLUSTER_BYTE.times(message_bytes) + reading,
+            Exchange::L2 => {
+                L2_EXCHANGE.once() + L2_BATCH.times(batches) + L2_BYTE.times(message_bytes * warps_down * size / 2)
+            }
         };
-        let cell_cycles = 200 + cells * (150 + 8 * sums * warps_deep + 30 * sent);
-        let step = exchange_cycles + arithmetic.max(shared_reads).max(30 * own_chunks) + cell_cycles;
-        let cycles = teams.div_ceil(resident_teams) * (6000 + 400 * fragments + (problem.sequences.steps() + 1) * step);
+        let cell = CELL.once() + PARTIAL_SUM.times(sums * warps_deep) + SENT_VALUE.times(sent);
+        let step = STEP.once() + exchanging + multiplying + cell * cells;
+        let sweep = START.once() + WEIGHT_FRAGMENT.times(fragments) + step * (problem.sequences.steps() + 1);
+        let sweep_cost = sweep * teams.div_ceil(resident_teams);
         let shared_bytes = shared_bytes.next_multiple_of(SHARED_UNIT).min(gpu.shared_bytes);
-        let sweep_us = cycles as f64 / gpu.clock_mhz;
         Some(Self {
             shape,
             blocks,
@@ -120,7 +157,7 @@ impl Placement {
             message_bytes,
             teams,
             resident_teams,
-            sweep_us,
+            sweep_cost,
         })
     }
 }

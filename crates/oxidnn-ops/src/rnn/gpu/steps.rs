@@ -1,14 +1,22 @@
 //! A fused launch for each stage of each step. It takes every problem.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
 use oxidnn_core::plan::{Call, Solutions};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
 use super::{CELL, Sweeper, for_stage, solutions};
 use crate::rnn::sweep::{Stage, Sweep};
 use crate::rnn::{RnnPass, RnnProblem};
+
+prices! {
+    STEP_LAUNCH = "rnn.steps.launch";
+    /// One slice of the product along K, for a wave of blocks.
+    SLICE = "rnn.steps.slice";
+}
 
 static SOURCE: SourceFile = source_file!("steps.cu", CELL, SM80);
 
@@ -39,7 +47,7 @@ struct Steps {
     message_pitch: usize,
     message_bytes: usize,
     state_bytes: usize,
-    sweep_us: f64,
+    sweep_cost: Cost,
 }
 
 pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
@@ -50,7 +58,7 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     let run = if options.hidden % vector == 0 && options.state_width() % vector == 0 { vector } else { 1 };
     let (samples, depth) = (if uses_mma { 32 } else { 16 }, if uses_mma && run > 1 { 256 } else { 64 });
 
-    let (batch, mut step_us) = (problem.sequences.batch(), 0.0);
+    let (batch, mut step) = (problem.sequences.batch(), Cost::ZERO);
     let launch = |stage: Stage| {
         let kernel = for_stage(Kernel::new::<Params>(&SOURCE, "rnn_step", THREADS), problem, &stage)
             .flag("TENSOR_CORES", uses_mma)
@@ -60,15 +68,16 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
             .number("RUN", run);
         let units = if stage.sums == 1 { ROWS } else { ROWS / 4 };
         let blocks = options.directions * stage.units.div_ceil(units) * batch.div_ceil(samples);
-        step_us += 3.0 + stage.depth.div_ceil(depth) as f64 * 1.5 * (blocks as f64 / (2 * gpu.sms) as f64).max(1.0);
+        let waves = (blocks as f64 / (2 * gpu.sms) as f64).max(1.0);
+        step += STEP_LAUNCH.once() + SLICE.times(stage.depth.div_ceil(depth)) * waves;
         Launch { kernel: kernel.starts_early(), blocks, depth: stage.depth }
     };
     let stages = if problem.pass == RnnPass::BackwardWeights { Vec::new() } else { Stage::all(problem) };
     let (launches, message_pitch) = (stages.into_iter().map(launch).collect(), options.gate_width());
     let bytes = |each: usize| (options.directions * batch * each).next_multiple_of(VECTOR_BYTES);
     let (message_bytes, state_bytes) = (bytes(message_pitch * size), bytes(options.hidden * size_of::<[f32; 2]>()));
-    let sweep_us = (problem.sequences.steps() + 2) as f64 * step_us;
-    solutions(problem, gpu, [Steps { launches, uses_mma, message_pitch, message_bytes, state_bytes, sweep_us }])
+    let sweep_cost = step * (problem.sequences.steps() + 2);
+    solutions(problem, gpu, [Steps { launches, uses_mma, message_pitch, message_bytes, state_bytes, sweep_cost }])
 }
 
 impl Sweeper for Steps {
@@ -76,8 +85,8 @@ impl Sweeper for Steps {
         if self.uses_mma { "mma" } else { "portable" }.into()
     }
 
-    fn sweep_us(&self) -> f64 {
-        self.sweep_us
+    fn sweep_cost(&self) -> Cost {
+        self.sweep_cost.clone()
     }
 
     fn scratch(&self) -> usize {

@@ -10,6 +10,7 @@ mod methods;
 use std::ops::Range;
 use std::slice;
 
+use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_core::cpu::{CpuInfo, gemm, try_with_scratch};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
@@ -62,7 +63,7 @@ struct Weights {
     of: Correlation,
     cpu: CpuInfo,
     blocking: Blocking,
-    time_us: f64,
+    elapsed_cycles: f64,
 }
 
 pub fn solve_igemm(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
@@ -98,7 +99,7 @@ fn solve(problem: &ConvProblem, cpu: &CpuInfo, method: Method) -> Solutions {
         of: of.clone(),
         cpu: *cpu,
         blocking,
-        time_us: time * scale,
+        elapsed_cycles: time * scale,
     }))
 }
 
@@ -130,7 +131,7 @@ impl Blocking {
             for spread in [false, true] {
                 let blocking = Self { method, regions, shares, groups, channels, columns, spread };
                 if !spread || (shares.parts > 1 && fits_workspace(of, blocking.partial_bytes(of, cpu))) {
-                    choices.push((spread, blocking.load(of, cpu).time_us(cpu), blocking));
+                    choices.push((spread, blocking.load(of, cpu).elapsed_cycles(cpu), blocking));
                 }
             }
         }
@@ -270,8 +271,8 @@ impl Solution for Weights {
         )
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.time_us
+    fn cost(&self) -> Cost {
+        CPU_CYCLE.times(self.elapsed_cycles)
     }
 
     fn method_error(&self) -> f64 {

@@ -13,6 +13,7 @@ pub(super) mod transforms;
 use std::ops::Range;
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::cpu::gemm::{self, Batch, Block, Order, Route};
 use oxidnn_core::cpu::{CpuInfo, Fetch, try_with_scratch};
 use oxidnn_core::device::Address;
@@ -53,14 +54,14 @@ struct Winograd {
     of: Correlation,
     cpu: CpuInfo,
     blocking: Blocking,
-    time_us: f64,
+    elapsed_cycles: f64,
 }
 
 pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
     let of = correlation(problem);
     Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
     tiles::accepts(&of)?;
-    let solution = |(time_us, blocking)| Winograd { of: of.clone(), cpu: *cpu, blocking, time_us };
+    let solution = |(elapsed_cycles, blocking)| Winograd { of: of.clone(), cpu: *cpu, blocking, elapsed_cycles };
     boxed(Blocking::best(&of, cpu).into_iter().map(solution))
 }
 
@@ -84,7 +85,7 @@ impl Blocking {
                 let fitting = l2 / 3 / POINTS / regions.largest().max(1) / width * width;
                 let strip = fitting.clamp(width, 256).min(columns.longest().next_multiple_of(width));
                 let blocking = Self { chunks, regions, columns, strip, filter, stored };
-                choices.push((regions.largest().clamp(8, 64).ilog2(), blocking.time_us(of, cpu), blocking));
+                choices.push((regions.largest().clamp(8, 64).ilog2(), blocking.elapsed_cycles(of, cpu), blocking));
             }
         }
         best_of_each(choices)
@@ -113,7 +114,7 @@ impl Blocking {
         super::tests::task_sizes(&self.regions, of.groups, self.columns)
     }
 
-    fn time_us(&self, of: &Correlation, cpu: &CpuInfo) -> f64 {
+    fn elapsed_cycles(&self, of: &Correlation, cpu: &CpuInfo) -> f64 {
         let (isa, tiles, columns) = (cpu.isa, self.regions.largest(), self.columns.longest());
         let (lanes, channels) = (isa.lanes() as f64, of.channels as f64);
         let multiply = POINTS as f64 * gemm::cycles(isa, tiles.max(4), columns, of.channels + 6 * self.chunks.parts);
@@ -137,7 +138,7 @@ impl Blocking {
         } else {
             0.0
         };
-        load.time_us(cpu) + storing / cpu.threads as f64 / CpuInfo::CYCLES_PER_US
+        load.elapsed_cycles(cpu) + storing / cpu.threads as f64
     }
 }
 
@@ -298,8 +299,8 @@ impl Solution for Winograd {
         format!("{}x{}-{}", regions.largest(), columns.longest(), if stored { "stored" } else { "afresh" })
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.time_us
+    fn cost(&self) -> Cost {
+        CPU_CYCLE.times(self.elapsed_cycles)
     }
 
     fn method_error(&self) -> f64 {

@@ -1,18 +1,36 @@
 //! The depthwise solver for any strides, whose threads read global memory themselves.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::{Grid, Launches, Layer, Params, THREADS, TILE, Tile};
+use super::{COMBINE_LAUNCH, Grid, Launches, Layer, Params, THREADS, TILE, Tile};
 use crate::conv::ConvProblem;
 
 static SOURCE: SourceFile = source_file!("depthwise.cu", TILE);
 
+prices! {
+    LAUNCH = "depthwise.direct.launch";
+    /// An instruction of a block of four warps, and what it waits for loads if no other block is on the SM.
+    INSTRUCTION = "depthwise.direct.instruction";
+    STALL = "depthwise.direct.stall";
+    /// Loading or storing one of the values that a thread keeps in registers.
+    REGISTER = "depthwise.direct.register";
+    /// A byte of a channels-last tensor.
+    BYTE = "depthwise.direct.byte";
+    /// What a byte costs more for each element that lies between those of neighbouring threads.
+    STRIDED_BYTE = "depthwise.direct.strided_byte";
+    /// A line that L1 serves.
+    CACHE_LINE = "depthwise.direct.cache_line";
+    EXPOSED = "depthwise.direct.exposed";
+}
+
 pub(super) struct Direct {
     pub launches: Launches,
     pub config: String,
-    pub estimate_us: f64,
+    pub cost: Cost,
 }
 
 pub(super) fn kernel(layer: &Layer, blocks_per_sm: usize) -> Kernel {
@@ -48,24 +66,26 @@ impl Direct {
         let parts = layer.accurate_parts(tiles.div_ceil(slots * rounds).max(1), tile, rounds);
         let rounds = tiles.div_ceil(slots * parts).max(1);
 
-        // An SM issues one instruction a cycle for a block of four warps, less what few blocks lose waiting for loads.
-        let cycles =
-            (rounds * passes_in_block) as f64 * layer.instructions(tile, 5) * (1.0 + 3.0 / blocks_per_sm as f64);
-        let issue_us = (blocks_in_part * parts).div_ceil(gpu.sms) as f64 * (cycles + 10.0 * layer.values(tile) as f64)
-            / gpu.clock_mhz;
-        let mut memory_us = gpu.memory_us(of.bytes()) * if lanes == 1 { 1.0 + tile.across as f64 / 4.0 } else { 1.3 };
-        if lanes == 1 {
-            // Neighbouring threads read a tile apart, and L1 serves one line a cycle.
-            let loads = (tiles * passes * vectors) as f64
-                * (layer.sources(1, tile.down) * layer.sources(2, tile.across)) as f64;
+        let instructions = (rounds * passes_in_block) as f64 * layer.instructions(tile, 5);
+        let block = INSTRUCTION.times(instructions)
+            + STALL.times(instructions / blocks_per_sm as f64)
+            + REGISTER.times(layer.values(tile));
+        let issuing = block * (blocks_in_part * parts).div_ceil(gpu.sms);
+        let memory = if lanes == 1 {
+            // Neighbouring threads read a tile apart.
+            let pixels = layer.sources(1, tile.down) * layer.sources(2, tile.across);
+            let loads = (tiles * passes * vectors) as f64 * pixels as f64;
             let lines = loads * (tile.across * of.source.dtype.size()) as f64 / 128.0;
-            memory_us = memory_us.max(lines / gpu.sms as f64 / gpu.clock_mhz);
-        }
-        let estimate_us =
-            if layer.is_weights() { 5.5 } else { 2.5 } + issue_us.max(memory_us) + 0.3 * issue_us.min(memory_us);
+            let streaming = DRAM_BYTE.times(of.bytes()) + STRIDED_BYTE.times(of.bytes()) * tile.across;
+            Cost::longest([streaming, CACHE_LINE.times(lines / gpu.sms as f64)])
+        } else {
+            BYTE.times(of.bytes())
+        };
+        let cost =
+            LAUNCH.once() + Cost::overlapped([issuing, memory], &EXPOSED) + COMBINE_LAUNCH.times(layer.is_weights());
 
         let launches = Launches::new(layer, tile, Grid { lanes, counts, parts }, kernel(layer, blocks_per_sm));
-        Self { config: launches.label(), launches, estimate_us }
+        Self { config: launches.label(), launches, cost }
     }
 }
 
@@ -74,8 +94,8 @@ impl Solution for Direct {
         self.config.clone()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

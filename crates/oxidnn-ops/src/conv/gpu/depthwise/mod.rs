@@ -8,6 +8,7 @@ use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline};
+use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
 use super::epilogue::{self, Epilogue, Operand};
@@ -17,6 +18,11 @@ use crate::conv::{AxisGeometry, ConvProblem};
 static PARAMS: SourceFile = source_file!("depthwise.cuh", epilogue::SOURCE);
 static TILE: SourceFile = source_file!("depthwise_tile.cuh", PARAMS);
 static COMBINE: SourceFile = source_file!("depthwise_combine.cu", PARAMS);
+
+prices! {
+    /// The second launch of a weight gradient.
+    COMBINE_LAUNCH = "depthwise.combine";
+}
 
 const THREADS: usize = 128;
 /// The registers that the filter and the tile may take together.

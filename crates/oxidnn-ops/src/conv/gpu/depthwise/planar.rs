@@ -1,13 +1,37 @@
 //! The depthwise solver for contiguous rows, as in NCHW. A block takes one channel, and its threads run along the rows.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::{Decline, Solutions, boxed};
+use oxidnn_core::prices;
 
 use super::direct::{self, Direct};
-use super::{Grid, Launches, Layer, THREADS, Tile};
+use super::{COMBINE_LAUNCH, Grid, Launches, Layer, THREADS, Tile};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::Kind;
 
+prices! {
+    LAUNCH = "depthwise.planes.launch";
+    /// What each block's partial sums add to a weight gradient's second launch.
+    COMBINE_PART = "depthwise.planes.combine_part";
+    /// A warp's arithmetic instruction, and a load and a store with their addresses and bounds.
+    INSTRUCTION = "depthwise.planes.instruction";
+    LOAD = "depthwise.planes.load";
+    STORE = "depthwise.planes.store";
+    /// Starting a block, and loading a tap of its filter or adding up a tap of its gradient.
+    BLOCK = "depthwise.planes.block";
+    TAP_LOAD = "depthwise.planes.tap_load";
+    TAP_SUM = "depthwise.planes.tap_sum";
+    /// L1 serving one of the rows that a warp's access touches, and one of the bytes between its threads' stores.
+    L1_LOAD_ROW = "depthwise.planes.l1_load_row";
+    L1_STORE_ROW = "depthwise.planes.l1_store_row";
+    L1_STORE_BYTE = "depthwise.planes.l1_store_byte";
+    BYTE = "depthwise.planes.byte";
+    EXPOSED = "depthwise.planes.exposed";
+}
+
+/// The warps that an SM issues from at once.
+const SCHEDULERS: usize = 4;
 /// Narrow tiles suit rows that are not whole vectors, and make up for it by being tall.
 const TILES: &[(usize, usize)] = &[(7, 1), (4, 2), (7, 2), (14, 2), (4, 4), (4, 8)];
 const FLAT_TILES: &[(usize, usize)] = &[(1, 2), (1, 4), (1, 8), (1, 16)];
@@ -64,13 +88,12 @@ impl<'a> Runs<'a> {
             let kernel = kernel.number("SOURCE_RUN", self.source).number("LEAD", self.lead);
             let launches = Launches::new(layer, tile, Grid { lanes: 1, counts, parts }, kernel);
             let config = format!("{}x{}-rounds{}", tile.down, tile.across, tiles.div_ceil(THREADS * parts));
-            Direct { launches, config, estimate_us: self.estimate_us(tiles, parts, gpu) }
+            Direct { launches, config, cost: self.cost(tiles, parts, gpu) }
         };
         shares.into_iter().map(solution).collect()
     }
 
-    /// The coefficients are fitted to an H100's timings of many layers in many configurations.
-    fn estimate_us(&self, tiles: usize, parts: usize, gpu: &GpuInfo) -> f64 {
+    fn cost(&self, tiles: usize, parts: usize, gpu: &GpuInfo) -> Cost {
         let (Self { layer, tile, .. }, of) = (*self, &self.layer.of);
         let (weights, passes, taps) = (layer.is_weights(), layer.passes() as f64, layer.held_taps() as f64);
         let (down, across) = (layer.sources(1, tile.down), layer.sources(2, tile.across));
@@ -78,22 +101,26 @@ impl<'a> Runs<'a> {
         let (loads, stores) =
             if weights { ((reads + moves) as f64, 0.0) } else { (reads as f64, moves as f64 / passes) };
 
-        // For one tile in one pass: a thread's instructions, and the cycles that L1 spends on a warp's accesses.
+        // For one tile in one pass: a warp's instructions, and what L1 spends on its accesses.
         let conversions = if of.source.dtype.size() == 2 { down * across } else { 0 };
         let filter_loads = if passes > 1.0 && !weights { taps } else { 0.0 };
-        let instructions =
-            (layer.products(tile) + conversions + 50) as f64 + 5.6 * (loads + filter_loads) + 8.5 * stores;
+        let instructions = INSTRUCTION.times(layer.products(tile) + conversions + 50)
+            + LOAD.times(loads + filter_loads)
+            + STORE.times(stores);
         let rows = (gpu.warp as f64 / layer.counts(tile)[3] as f64).max(1.0);
-        let accessing = 0.2 * loads * rows + stores * (0.94 * rows + 2.7 * (tile.across * of.out.dtype.size()) as f64);
+        let accessing = L1_LOAD_ROW.times(loads * rows)
+            + L1_STORE_ROW.times(stores * rows)
+            + L1_STORE_BYTE.times(stores) * (tile.across * of.out.dtype.size());
 
-        let warps = (of.groups * tiles.div_ceil(gpu.warp)) as f64 * passes;
-        let starting = if weights { passes * (100.0 + 10.5 * taps) } else { 100.0 + 2.8 * taps };
-        let issuing = 1.32 * (warps * instructions / 4.0 + (of.groups * parts) as f64 * starting);
-        let [issue_us, cache_us] = [issuing, warps * accessing].map(|cycles| cycles / gpu.sms as f64 / gpu.clock_mhz);
-        let busy_us =
-            [issue_us, cache_us, 0.93 * gpu.memory_us(of.bytes())].map(|us| us.powi(3)).iter().sum::<f64>().cbrt();
+        let warps_on_sm = (of.groups * tiles.div_ceil(gpu.warp)) as f64 * passes / gpu.sms as f64;
+        let blocks_on_sm = (of.groups * parts) as f64 / gpu.sms as f64;
+        let starting =
+            if weights { (BLOCK.once() + TAP_SUM.times(taps)) * passes } else { BLOCK.once() + TAP_LOAD.times(taps) };
+        let issuing = instructions.clone() * (warps_on_sm / SCHEDULERS as f64) + starting * blocks_on_sm;
+        let busy = Cost::overlapped([issuing, accessing * warps_on_sm, BYTE.times(of.bytes())], &EXPOSED);
+        // The last block runs alone, and issues on every other cycle.
         let in_turn = tiles.div_ceil(THREADS * parts) as f64 * if weights { 1.0 } else { passes };
-        let last_block_us = 2.6 * in_turn * instructions / gpu.clock_mhz;
-        busy_us + last_block_us + if weights { 4.7 + parts as f64 / 400.0 } else { 1.6 }
+        let last_block = instructions * (2.0 * in_turn);
+        LAUNCH.once() + busy + last_block + (COMBINE_LAUNCH.once() + COMBINE_PART.times(parts)) * weights
     }
 }

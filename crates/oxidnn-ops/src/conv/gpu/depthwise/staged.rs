@@ -1,16 +1,35 @@
 //! The depthwise solver for Hopper, whose blocks get whole regions by TMA.
 
+use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::gpu::{GpuInfo, Kernel, SM90, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::{Grid, Launches, Layer, Params, THREADS, TILE, Tile};
+use super::{COMBINE_LAUNCH, Grid, Launches, Layer, Params, THREADS, TILE, Tile};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::View;
 use crate::conv::gpu::sm90::maps;
 
 static SOURCE: SourceFile = source_file!("depthwise_sm90.cu", TILE, SM90);
 
+prices! {
+    LAUNCH = "depthwise.staged.launch";
+    /// An instruction of a block of four warps, and what it waits at barriers if no other block is on the SM.
+    INSTRUCTION = "depthwise.staged.instruction";
+    STALL = "depthwise.staged.stall";
+    /// What an instruction costs more if a warp spans several pixels.
+    PARTIAL_WARP = "depthwise.staged.partial_warp";
+    /// Loading or storing one of the values that a thread keeps in registers.
+    REGISTER = "depthwise.staged.register";
+    /// A byte that TMA brings from L2, in runs of at least 64 bytes and in shorter ones.
+    L2_BYTE = "depthwise.staged.l2_byte";
+    NARROW_L2_BYTE = "depthwise.staged.narrow_l2_byte";
+    EXPOSED = "depthwise.staged.exposed";
+}
+
+/// What a thread issues for each region besides its tiles.
+const REGION_INSTRUCTIONS: f64 = 100.0;
 /// The barriers' room, and the alignment of what TMA writes.
 const UNIT: usize = 128;
 /// What the system takes of each block's shared memory.
@@ -39,7 +58,7 @@ struct Staged {
     launches: Launches,
     region: Region,
     maps: [Option<TensorMapSpec>; 2],
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -71,7 +90,7 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
         let regions = extents.flat_map(|extent| lanes.clone().map(move |lanes| Region { tile, lanes, extent }));
         regions
             .filter_map(|region| Some((region.schedule(&layer, gpu)?, region)))
-            .min_by(|(a, _), (b, _)| a.2.total_cmp(&b.2))
+            .min_by_key(|((.., cost), _)| gpu.estimate_us(cost).to_bits())
     };
     boxed(
         layer
@@ -107,8 +126,8 @@ impl Region {
         UNIT + (2 * self.stage_bytes(layer)).max(if layer.is_weights() { row_sums } else { 0 })
     }
 
-    /// The grid, the blocks on an SM and the estimated time, if this region fits.
-    fn schedule(&self, layer: &Layer, gpu: &GpuInfo) -> Option<(Grid, usize, f64)> {
+    /// The grid, the blocks on an SM and the cost, if this region fits.
+    fn schedule(&self, layer: &Layer, gpu: &GpuInfo) -> Option<(Grid, usize, Cost)> {
         let (of, Self { tile, lanes, extent: [images, down, across] }) = (&layer.of, *self);
         let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (self.shared_bytes(layer) + RESERVED_BYTES);
         let resident = by_memory.min(512 / (layer.values(tile) + 42)).min(5);
@@ -126,29 +145,23 @@ impl Region {
         let parts = (gpu.sms * resident / channel_blocks).clamp(1, regions);
         let parts = layer.accurate_parts(parts, tile, regions.div_ceil(parts) * turns).min(regions);
 
-        // An SM issues one instruction a cycle for a block of four warps, less what few blocks lose at barriers.
-        let region_cycles = (turns as f64 * layer.instructions(tile, 1) + 100.0)
-            * (1.0 + 0.6 / resident as f64)
-            * if lanes == 32 { 1.0 } else { 1.08 };
-        let block_cycles = regions.div_ceil(parts) as f64 * region_cycles + 10.0 * layer.values(tile) as f64;
-        let issue_us = (channel_blocks * parts).div_ceil(gpu.sms) as f64 * block_cycles / gpu.clock_mhz;
-        // L2 delivers about twice what memory does.
-        let loaded = (regions * channel_blocks * self.stage_bytes(layer)) as f64 * if lanes < 16 { 1.5 } else { 1.0 };
-        let (memory_us, l2_us) = (gpu.memory_us(of.bytes()), gpu.memory_us(loaded) / 2.0);
-        let estimate_us = if layer.is_weights() { 6.0 } else { 3.0 }
-            + 0.8 * issue_us.max(memory_us).max(l2_us)
-            + 0.2 * (issue_us + memory_us + l2_us);
-        Some((Grid { lanes, counts, parts }, resident, estimate_us))
+        let in_region = turns as f64 * layer.instructions(tile, 1) + REGION_INSTRUCTIONS;
+        let instructions = regions.div_ceil(parts) as f64 * in_region;
+        let block = INSTRUCTION.times(instructions)
+            + STALL.times(instructions / resident as f64)
+            + PARTIAL_WARP.times(if lanes == 32 { 0.0 } else { instructions })
+            + REGISTER.times(layer.values(tile));
+        let issuing = block * (channel_blocks * parts).div_ceil(gpu.sms);
+        let l2_byte = if lanes < 16 { &NARROW_L2_BYTE } else { &L2_BYTE };
+        let loading = l2_byte.times(regions * channel_blocks * self.stage_bytes(layer));
+        let busy = Cost::overlapped([issuing, DRAM_BYTE.times(of.bytes()), loading], &EXPOSED);
+        let cost = LAUNCH.once() + busy + COMBINE_LAUNCH.times(layer.is_weights());
+        Some((Grid { lanes, counts, parts }, resident, cost))
     }
 }
 
 impl Staged {
-    fn new(
-        layer: &Layer,
-        region: Region,
-        (grid, resident, estimate_us): (Grid, usize, f64),
-        gpu: &GpuInfo,
-    ) -> Option<Self> {
+    fn new(layer: &Layer, region: Region, (grid, resident, cost): (Grid, usize, Cost), gpu: &GpuInfo) -> Option<Self> {
         let map = |view: &View, [c, w, h, n]: [usize; 4]| {
             maps::map(view, &[1, 4, 3, 0], TensorAccess::Tile([c, w, h, n, 1])).map(TensorMapSpec::unswizzled)
         };
@@ -163,7 +176,7 @@ impl Staged {
             .number("ACROSS", region.extent[2])
             // Rounded up to a block's whole share, so that regions of many sizes are one kernel.
             .shared_memory(((gpu.shared_bytes + RESERVED_BYTES) / resident - RESERVED_BYTES) / UNIT * UNIT);
-        Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, maps, estimate_us })
+        Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, maps, cost })
     }
 }
 
@@ -173,8 +186,8 @@ impl Solution for Staged {
         format!("{}-in-{images}x{down}x{across}x{lanes}", self.launches.label())
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

@@ -1,44 +1,117 @@
-//! The time of one configuration of the implicit GEMM, from its tiles, its waves and its traffic. The coefficients are
-//! fitted to an H100's timings of many layers in many configurations.
+//! The counts of one configuration of the implicit GEMM on `wgmma`.
 
-use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::cost::Cost;
+use oxidnn_core::prices;
 
 use super::BLOCK;
 use super::maps::Source;
-use super::output::WayOut;
+use super::output::{WayOut, is_scattered};
 use super::stages::{Stages, crews};
 use crate::conv::gpu::igemm::{Tile, Tiling};
 
-pub fn estimate_us(tiling: &Tiling, mode: Source, stages: &Stages, out: WayOut, gpu: &GpuInfo) -> f64 {
-    let (of, Tile { rows, columns, step }) = (&tiling.of, tiling.tile);
-    let Stages { teams, parts, width, source_rows, factor_rows, steps_per_source, in_blocks, .. } = *stages;
-    // Cycles of a step: the tensor cores, their reads of shared memory, and the loads from L2. Every block reads
-    // the same rows of the factor at about the same time, which makes those cheaper, unless they lie past its end.
-    let depth = step * of.source.dtype.size() / 2 * (parts * (parts + 1) / 2);
-    let mut multiplying = (rows * depth) as f64 * (width as f64 / 2048.0).max((BLOCK + width) as f64 / 3700.0);
-    let sharing_tiles = if tiling.tiles() > 2 * gpu.sms { of.columns.div_ceil(columns) } else { 1 };
-    let overhang =
-        if in_blocks { 0 } else { parts * (of.columns.next_multiple_of(width) - of.columns) / sharing_tiles };
-    let mut loading =
-        2.85 * source_rows as f64 / steps_per_source as f64 + 1.9 * factor_rows as f64 + 4.6 * overhang as f64;
-    // Threads that load also take cycles from those that multiply.
+prices! {
+    /// One multiply-add of 16-bit values on the tensor cores.
+    PRODUCT = "wgmma.product";
+    /// Their reads of shared memory, for each row, each step along K and each column of one instruction's operands.
+    SHARED_READ = "wgmma.shared_read";
+    /// A row of 128 bytes that TMA loads from L2.
+    A_ROW = "wgmma.a_row";
+    /// A row of B is cheaper, since every block reads the same ones at about the same time.
+    B_ROW = "wgmma.b_row";
+    /// A row that lies past the end of B, which TMA fills with zeros.
+    B_ROW_OUTSIDE = "wgmma.b_row_outside";
+    /// Producer warps loading and transposing one stage of an NCHW input, an element at a time.
+    TRANSPOSE_LATENCY = "wgmma.transpose_latency";
+    /// The issue slots that one of their accesses takes from the consumer warpgroups.
+    TRANSPOSE_ACCESS = "wgmma.transpose_access";
+    /// Producer warps copying one access of each of a row's planes, and the issue slots that this takes.
+    COPY_LOAD = "wgmma.copy_load";
+    COPY_ISSUE = "wgmma.copy_issue";
+    /// A load's latency, which the stages in flight share.
+    LOAD_LATENCY = "wgmma.load_latency";
+    /// The shortest step.
+    STEP_LATENCY = "wgmma.step_latency";
+    /// Loads and products overlap, but they share a power budget: the more there is of both, the lower the clock.
+    EXPOSED = "wgmma.exposed";
+    /// The barriers of a step.
+    STEP = "wgmma.step";
+    /// Starting a tile's epilogue.
+    TILE = "wgmma.tile";
+    /// The least that a tile costs beyond its steps when the other consumer hides its epilogue.
+    PING_PONG_TILE = "wgmma.ping_pong_tile";
+
+    // One output, stored by eight warps in each of the store modes.
+    STORE_PARTIAL = "wgmma.store.partial";
+    STORE_GENERAL_ALONG_M = "wgmma.store.general_along_m";
+    STORE_GENERAL = "wgmma.store.general";
+    STORE_DIRECT_SCATTERED = "wgmma.store.direct_scattered";
+    STORE_DIRECT_ALONG_M = "wgmma.store.direct_along_m";
+    STORE_DIRECT = "wgmma.store.direct";
+    STORE_TMA = "wgmma.store.tma";
+    STORE_ROWS = "wgmma.store.rows";
+    STORE_SCATTERED = "wgmma.store.scattered";
+    STORE_COLUMNS = "wgmma.store.columns";
+    STORE_COLUMN_ACCESS = "wgmma.store.column_access";
+}
+
+/// The whole product.
+pub fn product(tiling: &Tiling, mode: Source, stages: &Stages, out: WayOut) -> Cost {
+    let step = step(tiling, mode, stages);
+    let epilogue = TILE.once() + store(out, tiling) * (tiling.tile.rows * stages.width);
+    let overlaps_epilogue = stages.teams == 2 && tiling.tiles() > tiling.resident;
+    tiling.cost(|steps| {
+        if overlaps_epilogue {
+            Cost::longest([epilogue + step.clone() * (steps / 2.0), PING_PONG_TILE.once() + step * steps])
+        } else {
+            epilogue * stages.teams + step * steps
+        }
+    })
+}
+
+/// One step along K.
+fn step(tiling: &Tiling, mode: Source, stages: &Stages) -> Cost {
+    let (problem, Tile { rows, columns, step }) = (&tiling.of, tiling.tile);
+    let Stages { parts, width, source_rows, factor_rows, steps_per_source, in_blocks, .. } = *stages;
+    let products_of_parts = parts * (parts + 1) / 2;
+    let row_steps = rows * step * problem.source.dtype.size() / 2 * products_of_parts;
+    let mut multiplying =
+        Cost::longest([PRODUCT.times(row_steps * width), SHARED_READ.times(row_steps * (BLOCK + width))]);
+
+    let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.columns.div_ceil(columns) } else { 1 };
+    let outside = if in_blocks { 0 } else { problem.columns.next_multiple_of(width) - problem.columns };
+    let mut loading = A_ROW.times(source_rows as f64 / steps_per_source as f64)
+        + B_ROW.times(factor_rows)
+        + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles);
+
+    let mut latency = LOAD_LATENCY.times(1.0 / (stages.count - 1) as f64);
     if mode.is_fetched() {
-        loading = loading.max(4400.0 / (mode.run() * crews(tiling.tile) * steps_per_source) as f64);
-        multiplying += (source_rows * step) as f64 / (5 * mode.run() * steps_per_source) as f64;
+        let stages_per_step = 1.0 / (mode.run() * steps_per_source) as f64;
+        latency = Cost::longest([latency, TRANSPOSE_LATENCY.times(stages_per_step / crews(tiling.tile) as f64)]);
+        multiplying += TRANSPOSE_ACCESS.times((source_rows * step) as f64 * stages_per_step);
     }
     if mode.is_copied() {
-        let copied_rows = source_rows + if mode.by_tma(of)[1] { 0 } else { factor_rows };
-        loading += 9.4 * (copied_rows / mode.run()) as f64;
-        multiplying += 6.9 * (copied_rows / mode.run()) as f64;
+        let copied_rows = source_rows + if mode.by_tma(problem)[1] { 0 } else { factor_rows };
+        loading += COPY_LOAD.times(copied_rows / mode.run());
+        multiplying += COPY_ISSUE.times(copied_rows / mode.run());
     }
-    let latency = (550.0 / (stages.count - 1) as f64).max(250.0);
-    // The two overlap, but share a power budget: the more of both there is, the lower the clock.
-    let step_cycles = multiplying.max(loading).max(latency) + 0.24 * multiplying.min(loading) + 20.0;
-    let storing = 130.0 + (rows * width) as f64 * out.cycles(tiling);
-    let steps = tiling.steps() as f64 / of.phase_count() as f64;
-    let exposed = match teams == 2 && tiling.tiles() > gpu.sms {
-        true => (storing - step_cycles * steps / 2.0).max(650.0),
-        false => storing * teams as f64,
-    };
-    tiling.estimate_us(gpu, step_cycles / gpu.clock_mhz, exposed / gpu.clock_mhz)
+    let loading = Cost::longest([loading, latency, STEP_LATENCY.once()]);
+    Cost::overlapped([multiplying, loading], &EXPOSED) + STEP.once()
+}
+
+/// Storing one output.
+pub fn store(mode: WayOut, tiling: &Tiling) -> Cost {
+    let (along_m, scattered) = (tiling.out_along_rows(), is_scattered(&tiling.of));
+    match mode {
+        WayOut::General if tiling.split.is_some() => STORE_PARTIAL.once(),
+        WayOut::General if along_m => STORE_GENERAL_ALONG_M.once(),
+        WayOut::General => STORE_GENERAL.once(),
+        WayOut::Direct if along_m && scattered => STORE_DIRECT_SCATTERED.once(),
+        WayOut::Direct if along_m => STORE_DIRECT_ALONG_M.once(),
+        WayOut::Direct => STORE_DIRECT.once(),
+        WayOut::Tma(_) => STORE_TMA.once(),
+        WayOut::Rows => STORE_ROWS.once(),
+        // Each element lies alone between those of the other phases.
+        WayOut::Columns(_) if scattered => STORE_SCATTERED.times(tiling.of.axes[2].phases.min(8)),
+        WayOut::Columns(run) => STORE_COLUMNS.once() + STORE_COLUMN_ACCESS.times(1.0 / run as f64),
+    }
 }

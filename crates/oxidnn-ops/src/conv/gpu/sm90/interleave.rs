@@ -3,9 +3,11 @@
 
 use std::sync::Arc;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
@@ -13,6 +15,11 @@ use super::Sm90;
 use super::repack::Form;
 use crate::activation::Mode;
 use crate::conv::correlation::{Axis, Correlation, View};
+
+prices! {
+    LAUNCH = "interleave.launch";
+    BYTE = "interleave.byte";
+}
 
 static SOURCE: SourceFile = source_file!("interleave.cu");
 
@@ -41,7 +48,7 @@ struct Interleave {
     kernel: Kernel,
     params: Params,
     bytes: usize,
-    estimate_us: f64,
+    cost: Cost,
     /// For a run that adds to the old output.
     direct: Sm90,
 }
@@ -86,12 +93,12 @@ pub(super) fn solutions(of: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Opt
         .number("RUN", run)
         .text("Bits", if out.dtype.size() == 2 { "u16" } else { "u32" })
         .starts_early();
-    let best = direct.iter().min_by(|a, b| a.estimate_us().total_cmp(&b.estimate_us()))?;
+    let best = direct.iter().min_by(|a, b| gpu.estimate_us(&a.cost()).total_cmp(&gpu.estimate_us(&b.cost())))?;
     let shared = Arc::new(Interleave {
         kernel,
         params,
         bytes: inner.out.bytes().next_multiple_of(128),
-        estimate_us: 1.5 + 1.1 * gpu.memory_us((inner.out.bytes() + out.bytes()) as f64),
+        cost: LAUNCH.once() + BYTE.times(inner.out.bytes() + out.bytes()),
         direct: best.duplicate(gpu)?,
     });
     let products = super::solutions(&inner, Form::AsStored, gpu).ok()?;
@@ -103,8 +110,8 @@ impl Solution for Interleaved {
         self.1.config() + "-apart"
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.0.estimate_us + self.1.estimate_us()
+    fn cost(&self) -> Cost {
+        self.1.cost() + self.0.cost.clone()
     }
 
     fn workspace(&self) -> usize {

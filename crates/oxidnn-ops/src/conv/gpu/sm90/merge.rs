@@ -7,9 +7,11 @@
 
 use std::sync::Arc;
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Scalars, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
@@ -23,6 +25,11 @@ use crate::conv::gpu::igemm::{Alarm, Duty};
 use crate::conv::gpu::igemm_gather::{self, Gathering};
 
 static SOURCE: SourceFile = source_file!("merge.cu", epilogue::SOURCE);
+
+prices! {
+    /// The launches that merge the filter or split its gradient, and that return at once unless there is a NaN.
+    EXTRA_LAUNCHES = "merged_groups.launches";
+}
 
 /// With more, the zeros cost more than any other solver.
 const MOST_TOGETHER: usize = 32;
@@ -120,8 +127,8 @@ impl Solution for Merged {
         self.product().config()
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.product().estimate_us() + 4.0
+    fn cost(&self) -> Cost {
+        self.product().cost() + EXTRA_LAUNCHES.once()
     }
 
     fn workspace(&self) -> usize {

@@ -132,7 +132,7 @@ fn configurations(inputs: &Arc<Repacked>, mode: Source, gpu: &GpuInfo) -> Vec<Sm
     let most_sums = if inputs.form == Form::Thirds { 128 * 128 } else { usize::MAX };
     let mut solutions = Vec::new();
     for &(rows, columns, teams) in TILES.iter().filter(|(rows, columns, teams)| rows * columns * teams <= most_sums) {
-        let mut tiling = Tiling::new(of, Tile { rows, columns, step }, pitch, gpu.sms);
+        let mut tiling = Tiling::new(of, Tile { rows, columns, step }, pitch, gpu.sms, gpu);
         tiling.row_digits = inputs.row_digits(tiling.channel_pitch).unwrap_or(tiling.row_digits);
         if columns < of.columns + BLOCK && (rows <= 128 || rows < tiling.rows() + 128) {
             let may_split = teams == 1 && mode.halo() == 0;

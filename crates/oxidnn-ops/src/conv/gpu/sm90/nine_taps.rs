@@ -1,8 +1,10 @@
 //! The weight gradient of a 3x3 filter, all nine taps at once; see `nine_taps.cu`.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec, WGMMA};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
 use super::repack::{Form, Repacked};
@@ -12,6 +14,15 @@ use crate::conv::correlation::{Correlation, Kind};
 use crate::conv::gpu::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Split, Tile, Tiling};
 
 static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::SOURCE, WGMMA);
+
+prices! {
+    /// One instruction of each of the three warpgroups.
+    SLICE_PRODUCT = "nine_taps.slice";
+    /// A byte that TMA brings from L2.
+    LOADED_BYTE = "nine_taps.loaded_byte";
+    /// Storing a block's partial sums.
+    TILE = "nine_taps.tile";
+}
 
 const TAPS: usize = 9;
 /// The pixels times the images that one instruction sums over.
@@ -42,7 +53,7 @@ pub struct NineTaps {
     /// Of the image and of the gradient.
     maps: [TensorMapSpec; 2],
     boxes: Boxes,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -86,7 +97,7 @@ impl NineTaps {
         boxed.source.shape[0] = of.batch().div_ceil(images);
         boxed.source.shape[1] *= images.min(of.batch());
         let tile = Tile { rows: BLOCK, columns: BLOCK, step: 1 };
-        let mut tiling = Tiling::new(&boxed, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms);
+        let mut tiling = Tiling::new(&boxed, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms, gpu);
         let (tiles, steps) = (tiling.tiles() / TAPS, tiling.steps());
         // Whole waves of blocks, as many as keep each block's sums short enough.
         let parts_in_wave = (gpu.sms / tiles).max(1);
@@ -95,8 +106,8 @@ impl NineTaps {
         (tiling.split, tiling.tiles_in_block) = (Some(Split { span: steps.next_multiple_of(share), share }), TAPS);
 
         let slices = (height.target * width.target / across) as f64 / count([h, w]).iter().product::<usize>() as f64;
-        let step_cycles = (slices * 3.0 * 100.0).max(bytes([h, w]) as f64 / 30.0);
-        let estimate_us = tiling.estimate_us(gpu, step_cycles / (0.88 * gpu.clock_mhz), 1.0) + inputs.estimate_us(gpu);
+        let step = Cost::longest([SLICE_PRODUCT.times(slices), LOADED_BYTE.times(bytes([h, w]))]);
+        let cost = tiling.cost(|steps| step * steps + TILE.once()) + inputs.cost();
         let boxes = Boxes {
             tiles: tiles.into(),
             filter_blocks: filters.div_ceil(BLOCK).into(),
@@ -112,7 +123,7 @@ impl NineTaps {
             .number("STAGES", stages)
             .number("STAGE_BYTES", stage_bytes)
             .shared_memory(stages * stage_bytes + 128);
-        Some(Self { inputs: inputs.clone(), igemm: Igemm::new(tiling, kernel), maps, boxes, estimate_us })
+        Some(Self { inputs: inputs.clone(), igemm: Igemm::new(tiling, kernel), maps, boxes, cost })
     }
 }
 
@@ -121,8 +132,8 @@ impl Solution for NineTaps {
         format!("box{}x{}", self.boxes.gradient[0], self.boxes.gradient[1])
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {

@@ -25,7 +25,7 @@ pub fn math_warpgroups(tile: Tile) -> usize {
     if tile.rows == 3 * BLOCK { 3 } else { 2 }
 }
 
-fn is_scattered(of: &Correlation) -> bool {
+pub fn is_scattered(of: &Correlation) -> bool {
     of.axes[2].phases > 1 && !of.phases_apart
 }
 
@@ -86,22 +86,5 @@ impl WayOut {
 
     pub fn map(self) -> Option<TensorMapSpec> {
         if let Self::Tma(map) = self { Some(map) } else { None }
-    }
-
-    /// The cycles that one output takes a team of eight warps.
-    pub fn cycles(self, tiling: &Tiling) -> f64 {
-        match self {
-            Self::General if tiling.split.is_some() => 0.07,
-            Self::General if tiling.out_along_rows() => 0.5,
-            Self::General => 0.33,
-            Self::Direct if tiling.out_along_rows() && is_scattered(&tiling.of) => 1.4,
-            Self::Direct if tiling.out_along_rows() => 0.2,
-            Self::Direct => 0.26,
-            Self::Tma(_) => 0.09,
-            Self::Rows => 0.13,
-            // Lone elements between those of other phases.
-            Self::Columns(_) if is_scattered(&tiling.of) => 0.45 * tiling.of.axes[2].phases.min(8) as f64,
-            Self::Columns(run) => 0.1 + 0.17 / run as f64,
-        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile, TensorMap, TensorMapSpec};
 use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::{Result, source_file};
@@ -39,7 +40,6 @@ pub struct Sm90 {
     /// Of the source and of the factor, unless threads load them.
     maps: [Option<TensorMapSpec>; 2],
     out: WayOut,
-    estimate_us: f64,
     /// Most configurations are only ever estimated.
     igemm: OnceLock<Box<Igemm>>,
 }
@@ -52,8 +52,7 @@ impl Sm90 {
         let factor = if factor { Some(mode.factor_map(of, stages.width)?) } else { None };
         let maps = [source, factor].map(|map| map.map(TensorMapSpec::rounding_to_tf32));
         let out = WayOut::of(&tiling, inputs.is_folded());
-        let estimate_us = cost::estimate_us(&tiling, mode, &stages, out, gpu) + inputs.estimate_us(gpu);
-        Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, estimate_us, igemm: OnceLock::new() })
+        Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, igemm: OnceLock::new() })
     }
 
     pub fn duplicate(&self, gpu: &GpuInfo) -> Option<Self> {
@@ -117,8 +116,8 @@ impl Solution for Sm90 {
         traits.into_iter().filter(|(has, _)| *has).fold(self.tiling.label(), |label, (_, name)| label + name)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        cost::product(&self.tiling, self.mode, &self.stages, self.out) + self.inputs.cost()
     }
 
     fn workspace(&self) -> usize {

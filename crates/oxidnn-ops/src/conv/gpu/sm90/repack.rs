@@ -8,9 +8,11 @@
 use std::sync::{Arc, OnceLock};
 
 use oxidnn_core::Result;
+use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{GpuInfo, Kernel};
+use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::Call;
+use oxidnn_core::prices;
 
 use super::BLOCK;
 use super::maps::{Source, matrix_map, takes_transposed};
@@ -166,9 +168,13 @@ impl Repacked {
         self.copies.kernel.get_or_init(|| staging::kernel(self.form, self.copies())).as_ref()
     }
 
-    pub fn estimate_us(&self, gpu: &GpuInfo) -> f64 {
-        let traffic = self.copies().map(|copy| copy.traffic as f64).reduce(|a, b| a + b);
-        traffic.map_or(0.0, |bytes| 1.5 + 1.3 * gpu.memory_us(bytes))
+    pub fn cost(&self) -> Cost {
+        prices! {
+            LAUNCH = "repack.launch";
+            BYTE = "repack.byte";
+        }
+        let traffic: f64 = self.copies().map(|copy| copy.traffic as f64).sum();
+        LAUNCH.times(self.copies().next().is_some()) + BYTE.times(traffic)
     }
 
     /// Queues the copies to the start of the workspace. Returns where the source and the factor then are, and the bytes

@@ -1,9 +1,12 @@
 //! Layers with up to four input channels, such as stems, straight from patches of the image. `patch.cuh` has the terms.
 
+use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec, WGMMA};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
+use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
+use super::cost;
 use super::output::{self, WayOut};
 use super::{BLOCK, maps};
 use crate::conv::ConvProblem;
@@ -14,6 +17,18 @@ use crate::conv::gpu::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Sha
 static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE, WGMMA);
 static FORWARD: SourceFile = source_file!("patch_forward.cu", PATCH, output::SOURCE);
 static WEIGHTS: SourceFile = source_file!("patch_weights.cu", PATCH);
+
+prices! {
+    /// A cycle in which a block uses shared memory, beside other blocks and alone.
+    SHARED_CYCLE = "patches.shared_cycle";
+    LONE_SHARED_CYCLE = "patches.lone_shared_cycle";
+    /// Waiting for a band's patch.
+    BAND_LATENCY = "patches.band_latency";
+    /// Loading the filter.
+    START = "patches.start";
+    /// Storing a block's partial sums.
+    TILE = "patches.tile";
+}
 
 const CELL_CHANNELS: usize = 4;
 const CELL_BYTES: usize = 8;
@@ -67,7 +82,7 @@ struct Patches {
     jobs: usize,
     /// Of the feature map.
     map: Option<TensorMapSpec>,
-    estimate_us: f64,
+    cost: Cost,
 }
 
 pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -145,17 +160,19 @@ impl Banded {
         (together > 0).then_some((kernel, together))
     }
 
-    /// The time of a band, if shared memory is busy for `strip_cycles` with each strip.
-    fn band_us(&self, strip_cycles: usize, together: usize, gpu: &GpuInfo) -> f64 {
-        let busy = (self.band / BLOCK * strip_cycles + self.cells / 3) as f64;
-        (busy * together as f64).max(1.6 * busy + 2500.0) / (0.9 * gpu.clock_mhz)
+    /// One band, if shared memory is busy for `strip_cycles` with each strip, and `together` blocks share an SM.
+    fn band_cost(&self, strip_cycles: usize, storing: Cost, together: usize) -> Cost {
+        let strips = self.band / BLOCK;
+        let (cycles, storing) = (strips * strip_cycles + self.cells / 3, storing * strips);
+        let sharing = (SHARED_CYCLE.times(cycles) + storing.clone()) * together;
+        Cost::longest([sharing, LONE_SHARED_CYCLE.times(cycles) + storing + BAND_LATENCY.once()])
     }
 
     fn forward(&self, gpu: &GpuInfo) -> Option<Patches> {
         let of = &self.of;
         let width = [16, 32, 64, 96].into_iter().find(|&width| width >= of.columns).unwrap_or(2 * BLOCK);
         let tile = Tile { rows: self.band, columns: width.next_multiple_of(BLOCK), step: of.taps() * CELL_CHANNELS };
-        let mut tiling = Tiling::new(of, tile, CELL_CHANNELS, gpu.sms);
+        let mut tiling = Tiling::new(of, tile, CELL_CHANNELS, gpu.sms, gpu);
         let (out, slices) = (WayOut::of(&tiling, false), of.taps().div_ceil(4));
         let kernel = Kernel::new::<ForwardParams>(&FORWARD, "patch_forward", 256).number("SLICES", slices);
         let bytes = slices.div_ceil(4) * (width * 128 + 64) + WayOut::shared_bytes(&tiling, 1);
@@ -163,12 +180,13 @@ impl Banded {
         tiling.resident *= together;
 
         // One warpgroup stores while the other multiplies.
-        let storing = ((BLOCK * width) as f64 * out.cycles(&tiling)) as usize / 2;
-        let band_us = self.band_us(slices * (16 + width / 4) + storing, together, gpu);
+        let storing = cost::store(out, &tiling) * (BLOCK * width / 2);
+        let band = self.band_cost(slices * (16 + width / 4), storing, together);
         let jobs = self.bands * of.columns.div_ceil(tile.columns);
-        let estimate_us = 1.0 + tiling.estimate_us(gpu, band_us * jobs as f64 / tiling.tiles() as f64, 0.0);
+        let bands_in_tile = jobs as f64 / tiling.tiles() as f64;
+        let cost = START.once() + tiling.cost(|steps| band * (steps * bands_in_tile));
         let igemm = Igemm::new(tiling, kernel);
-        Some(Patches { igemm, band: self.band, sheets: self.sheets, jobs, map: out.map(), estimate_us })
+        Some(Patches { igemm, band: self.band, sheets: self.sheets, jobs, map: out.map(), cost })
     }
 
     fn weights(&self, gpu: &GpuInfo) -> Option<Patches> {
@@ -184,13 +202,14 @@ impl Banded {
         let (kernel, together) = self.configure(kernel, self.band / BLOCK * (BLOCK * 128 + 8), gpu)?;
 
         let tile = Tile { rows, columns: BLOCK, step: self.band };
-        let schedules = Tiling::new(of, tile, CELL_CHANNELS, gpu.sms * together).schedules(LONGEST_TENSOR_CORE_SUM);
-        let band_us = self.band_us(64 + rows * (64 + width) / 56, together, gpu);
-        let estimate = |tiling: Tiling| (tiling.estimate_us(gpu, band_us, 1.0), tiling);
-        let splits = schedules.into_iter().filter(|tiling| tiling.split.is_some()).map(estimate);
-        let (estimate_us, tiling) = splits.min_by(|a, b| a.0.total_cmp(&b.0))?;
+        let schedules =
+            Tiling::new(of, tile, CELL_CHANNELS, gpu.sms * together, gpu).schedules(LONGEST_TENSOR_CORE_SUM);
+        let band = self.band_cost(64 + rows * (64 + width) / 56, Cost::ZERO, together);
+        let with_cost = |tiling: Tiling| (tiling.cost(|steps| band.clone() * steps + TILE.once()), tiling);
+        let splits = schedules.into_iter().filter(|tiling| tiling.split.is_some()).map(with_cost);
+        let (cost, tiling) = splits.min_by(|a, b| gpu.estimate_us(&a.0).total_cmp(&gpu.estimate_us(&b.0)))?;
         let igemm = Igemm::new(tiling, kernel);
-        Some(Patches { igemm, band: self.band, sheets: self.sheets, jobs: self.bands, map: Some(map), estimate_us })
+        Some(Patches { igemm, band: self.band, sheets: self.sheets, jobs: self.bands, map: Some(map), cost })
     }
 }
 
@@ -199,8 +218,8 @@ impl Solution for Patches {
         format!("band{}", self.band)
     }
 
-    fn estimate_us(&self) -> f64 {
-        self.estimate_us
+    fn cost(&self) -> Cost {
+        self.cost.clone()
     }
 
     fn workspace(&self) -> usize {
