@@ -10,11 +10,13 @@ mod selftest;
 mod skew;
 mod special;
 mod tally;
+mod testing;
 mod trial;
 
 pub use answers::{Answers, Reference};
 pub use selftest::{Selftest, Summary};
 pub use skew::Skew;
+pub use testing::check_every_cpu_solution;
 pub use trial::{Trial, Verdict, kernels_for_checking};
 
 /// Says that a test could not run. It writes past the test harness's capture, so that the line is always seen.

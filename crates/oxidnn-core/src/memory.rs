@@ -1,7 +1,7 @@
 //! Host allocations that can fail.
 //!
 //! A `Vec` aborts the process when memory runs out. So whatever grows with the tensors is allocated here, or by
-//! [`try_with_scratch`](crate::cpu::try_with_scratch), and only what a constant bounds is a plain `Vec`. Tasks hand the
+//! `oxidnn_cpu::try_with_scratch`, and only what a constant bounds is a plain `Vec`. Tasks hand the
 //! error back through [`Pool::try_for_each`](crate::cpu::Pool::try_for_each) and its kin.
 
 use std::alloc::{Layout, alloc_zeroed};

@@ -11,7 +11,7 @@ use std::time::Instant;
 use oxidnn_check::{Selftest, Skew, Summary, skip};
 use oxidnn_core::device::Device;
 use oxidnn_core::{Error, Result};
-use oxidnn_ops::OPS;
+use oxidnn_registry::OPS;
 
 /// Besides those that it takes to reach every kernel. Compiling takes most of the time, and nearly every case needs
 /// kernels of its own.

@@ -4,6 +4,7 @@ use fastrand::Rng;
 use oxidnn_core::Result;
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
+/// The types that every op takes.
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 
 /// One of `choices`.

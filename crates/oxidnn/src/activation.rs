@@ -1,7 +1,7 @@
 //! Activation functions.
 
 use oxidnn_core::plan::Scalars;
-use oxidnn_ops::activation::{Activate, Mode, PARAMETERS};
+use oxidnn_ops::pointwise::activation::{Activate, Mode, PARAMETERS};
 
 use crate::tensor::packed_like;
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View, ViewMut};

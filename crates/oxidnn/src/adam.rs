@@ -1,6 +1,6 @@
 //! The Adam optimisers.
 
-use oxidnn_ops::adam::{self as ops, Form, Rule};
+use oxidnn_ops::pointwise::adam::{self as ops, Form, Rule};
 
 use crate::{Operation, Result, TensorDesc};
 

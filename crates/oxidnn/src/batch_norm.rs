@@ -1,6 +1,6 @@
 //! Batch normalisation.
 
-use oxidnn_ops::batch_norm::{self as ops, Layer, Pass, Running, Statistics};
+use oxidnn_ops::norms::batch_norm::{self as ops, Layer, Pass, Running, Statistics};
 
 use crate::{Activation, Args, DType, Operation, Result, Tensor, TensorDesc, View, ViewMut};
 

@@ -1,6 +1,6 @@
 //! Concatenation.
 
-use oxidnn_ops::cat::{self as ops, part_name};
+use oxidnn_ops::indexing::cat::{self as ops, part_name};
 
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};
 

@@ -1,9 +1,9 @@
 //! Convolution.
 
 use oxidnn_core::require;
-use oxidnn_ops::activation::Mode;
-use oxidnn_ops::bias_gradient::BiasGradient;
-use oxidnn_ops::conv::{self as ops, ConvProblem, Layer, Pass};
+use oxidnn_matmul::bias_gradient::BiasGradient;
+use oxidnn_matmul::conv::{self as ops, ConvProblem, Layer, Pass};
+use oxidnn_ops::pointwise::activation::Mode;
 
 use crate::tensor::packed_like;
 use crate::{Activation, Args, ConvOptions, Operation, Result, Tensor, TensorDesc, View};

@@ -1,7 +1,7 @@
 //! The CTC loss.
 
 use oxidnn_core::require;
-use oxidnn_ops::ctc::{Ctc, Setup};
+use oxidnn_ops::losses::ctc::{Ctc, Setup};
 
 use crate::{Args, CtcInput, Infeasible, Operation, Result, Tensor, TensorDesc, View};
 

@@ -1,7 +1,7 @@
 //! Dropout.
 
 use oxidnn_core::require;
-use oxidnn_ops::dropout::{self as ops, Generator, Mask, xorwow};
+use oxidnn_ops::pointwise::dropout::{self as ops, Generator, Mask, xorwow};
 
 use crate::tensor::packed_like;
 use crate::{Args, Device, Operation, Result, Tensor, TensorDesc, View};

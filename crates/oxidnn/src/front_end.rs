@@ -12,7 +12,7 @@ pub use oxidnn_core::memory;
 use oxidnn_core::plan::{Call, Op, Operand};
 pub use oxidnn_core::plan::{Family, PLAN_CACHE_BYTES};
 use oxidnn_core::require;
-use oxidnn_ops::conv::ConvProblem;
+use oxidnn_matmul::conv::ConvProblem;
 
 use crate::{Args, Device, Plan, Result, Stream};
 

@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use oxidnn_ops::gemm as ops;
+use oxidnn_matmul::gemm as ops;
 
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};
 

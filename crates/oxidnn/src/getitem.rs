@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oxidnn_ops::getitem::{self as ops, INDEX_NAMES, Selector};
+use oxidnn_ops::indexing::getitem::{self as ops, INDEX_NAMES, Selector};
 
 use crate::tensor::packed_like;
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};

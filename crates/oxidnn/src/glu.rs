@@ -1,6 +1,6 @@
 //! Gated linear units.
 
-use oxidnn_ops::glu as ops;
+use oxidnn_ops::pointwise::glu as ops;
 
 use crate::tensor::packed_like;
 use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};

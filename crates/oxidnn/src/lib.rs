@@ -87,15 +87,15 @@ mod tensor_op;
 mod view;
 
 pub use half::{bf16, f16};
-pub use oxidnn_core::tensor::{DType, Element, Layout, TensorDesc};
+pub use oxidnn_core::tensor::{DType, Element, Layout, PerAxis, TensorDesc};
 pub use oxidnn_core::{Error, Result};
-pub use oxidnn_ops::conv::{ConvOptions, PerAxis};
-pub use oxidnn_ops::ctc::{CtcInput, Infeasible};
-pub use oxidnn_ops::loss::LossReduction;
-pub use oxidnn_ops::lrn::LrnMode;
+pub use oxidnn_matmul::conv::ConvOptions;
+pub use oxidnn_matmul::rnn::{RnnCell, RnnOptions, RnnParameter, RnnWeightLayout, SequenceLayout, Sequences};
+pub use oxidnn_ops::losses::LossReduction;
+pub use oxidnn_ops::losses::ctc::{CtcInput, Infeasible};
+pub use oxidnn_ops::norms::lrn::LrnMode;
 pub use oxidnn_ops::pool::{IndexMode, PoolMode, PoolOptions};
-pub use oxidnn_ops::reduce::{NanMode, ReduceOp};
-pub use oxidnn_ops::rnn::{RnnCell, RnnOptions, RnnParameter, RnnWeightLayout, SequenceLayout, Sequences};
+pub use oxidnn_ops::reductions::reduce::{NanMode, ReduceOp};
 
 pub use activation::{Activation, activate, activate_backward, activate_in_place};
 pub use adam::{Adam, AdamForm};

@@ -1,7 +1,7 @@
 //! The margin losses.
 
-use oxidnn_ops::multi_margin::{MultiMargin, Setup};
-use oxidnn_ops::soft_margin::SoftMargin;
+use oxidnn_ops::losses::multi_margin::{MultiMargin, Setup};
+use oxidnn_ops::losses::soft_margin::SoftMargin;
 
 use crate::tensor::packed_like;
 use crate::{Args, LossReduction, Operation, Result, Tensor, TensorDesc, View};

@@ -1,6 +1,6 @@
 //! Local response normalisation.
 
-use oxidnn_ops::lrn as ops;
+use oxidnn_ops::norms::lrn as ops;
 
 use crate::tensor::packed_like;
 use crate::{Args, LrnMode, Operation, Result, Tensor, TensorDesc, View};

@@ -1,7 +1,7 @@
 //! Layer, RMS and group normalisation.
 
 use oxidnn_core::require;
-use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
+use oxidnn_ops::norms::layer_norm::{Kind, NormLayer, NormProblem, Pass};
 
 use crate::tensor::packed_like;
 use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};

@@ -1,6 +1,6 @@
 //! PReLU.
 
-use oxidnn_ops::prelu as ops;
+use oxidnn_ops::pointwise::prelu as ops;
 
 use crate::tensor::packed_like;
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};

@@ -1,6 +1,6 @@
 //! Reductions and selection.
 
-use oxidnn_ops::{kthvalue, reduce as ops};
+use oxidnn_ops::reductions::{kthvalue, reduce as ops};
 
 use crate::{Args, DType, NanMode, Operation, ReduceOp, Result, Tensor, TensorDesc, View};
 

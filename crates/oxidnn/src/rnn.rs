@@ -2,7 +2,7 @@
 
 use oxidnn_core::plan::Problem;
 use oxidnn_core::{invalid, require};
-use oxidnn_ops::rnn::{RnnPass, RnnProblem, RnnStates, Weights};
+use oxidnn_matmul::rnn::{RnnPass, RnnProblem, RnnStates, Weights};
 
 use crate::{Args, DType, Operation, Result, RnnOptions, RnnParameter, Sequences, Tensor, TensorDesc, View};
 

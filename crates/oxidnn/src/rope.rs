@@ -1,6 +1,6 @@
 //! Rotary position embedding.
 
-use oxidnn_ops::rope as ops;
+use oxidnn_ops::pointwise::rope as ops;
 
 use crate::tensor::packed_like;
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oxidnn_ops::softmax::SoftmaxProblem;
+use oxidnn_ops::norms::softmax::SoftmaxProblem;
 
 use crate::tensor::packed_like;
 use crate::{Args, Operation, Result, Tensor, TensorDesc, View};

@@ -1,6 +1,6 @@
 //! Arithmetic on whole tensors, and copies between layouts and types.
 
-use oxidnn_ops::tensor_op::{Kind, TensorOp};
+use oxidnn_ops::pointwise::tensor_op::{Kind, TensorOp};
 
 use crate::{Args, DType, Layout, Operation, Result, Tensor, TensorDesc, View, ViewMut};
 

@@ -1,6 +1,6 @@
 //! `activ`.
 
-use oxidnn_ops::activation::{Activate, Mode, PARAMETERS};
+use oxidnn_ops::pointwise::activation::{Activate, Mode, PARAMETERS};
 
 use crate::Result;
 use crate::driver::wording::{ON_CPU_AND_GPU, Wording};

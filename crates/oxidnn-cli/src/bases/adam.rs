@@ -1,7 +1,7 @@
 //! `adam`, `adamw` and `transformersadamw`, each also with `amp`.
 
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_ops::adam::{Adam, Form, NUMBERS, Rule, TENSORS};
+use oxidnn_ops::pointwise::adam::{Adam, Form, NUMBERS, Rule, TENSORS};
 
 use crate::Result;
 use crate::driver::wording::{PLAIN, Wording};

@@ -1,8 +1,8 @@
 //! `bnorm`.
 
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_ops::activation::{Mode, PARAMETERS};
-use oxidnn_ops::batch_norm::{BatchNorm, Layer, Pass, Running, Statistics};
+use oxidnn_ops::norms::batch_norm::{BatchNorm, Layer, Pass, Running, Statistics};
+use oxidnn_ops::pointwise::activation::{Mode, PARAMETERS};
 
 use crate::Result;
 use crate::driver::wording::Wording;

@@ -1,6 +1,6 @@
 //! `cat`.
 
-use oxidnn_ops::cat::Cat;
+use oxidnn_ops::indexing::cat::Cat;
 
 use crate::Result;
 use crate::driver::wording::{PLAIN, Wording};

@@ -2,9 +2,9 @@
 
 use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, Dims, TensorDesc};
-use oxidnn_ops::activation::{Mode, PARAMETERS};
-use oxidnn_ops::bias_gradient::BiasGradient;
-use oxidnn_ops::conv::{ConvProblem, Epilogue, Layer, Pass};
+use oxidnn_matmul::bias_gradient::BiasGradient;
+use oxidnn_matmul::conv::{ConvProblem, Epilogue, Layer, Pass};
+use oxidnn_ops::pointwise::activation::{Mode, PARAMETERS};
 
 use super::conv_layer::{SHAPE, geometry, layer};
 use super::conv_lines::{BiasLines, ConvLines};

@@ -1,7 +1,7 @@
 //! The flags that describe a convolution's layer, for `conv` and the fusions.
 
 use oxidnn_core::tensor::DType;
-use oxidnn_ops::conv::{ConvOptions, Layer, Pass};
+use oxidnn_matmul::conv::{ConvOptions, Layer, Pass};
 
 use crate::Result;
 use crate::driver::{Flag, Flags, float, integer, text};

@@ -3,7 +3,7 @@
 use oxidnn_check::{Reference, Verdict};
 use oxidnn_core::plan::{Candidate, Problem};
 use oxidnn_core::tensor::{DType, Dims};
-use oxidnn_ops::conv::{ConvProblem, Pass};
+use oxidnn_matmul::conv::{ConvProblem, Pass};
 
 use crate::driver::{Flags, Lines, Timing};
 use crate::print::general;

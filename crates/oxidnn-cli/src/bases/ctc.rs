@@ -1,7 +1,7 @@
 //! `ctc`.
 
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_ops::ctc::{Ctc, CtcInput, Infeasible, Setup};
+use oxidnn_ops::losses::ctc::{Ctc, CtcInput, Infeasible, Setup};
 
 use crate::Result;
 use crate::driver::wording::Wording;

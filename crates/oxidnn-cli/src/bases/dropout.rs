@@ -1,6 +1,6 @@
 //! `dropout`.
 
-use oxidnn_ops::dropout::{Dropout, Generator, Mask, xorwow};
+use oxidnn_ops::pointwise::dropout::{Dropout, Generator, Mask, xorwow};
 
 use crate::Result;
 use crate::driver::wording::Wording;

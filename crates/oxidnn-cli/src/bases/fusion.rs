@@ -1,10 +1,10 @@
 //! `CBAInfer` and `CAInfer`.
 
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_ops::activation::Mode;
-use oxidnn_ops::batch_norm::{self, BatchNorm};
-use oxidnn_ops::conv::{ConvProblem, Epilogue, Pass};
-use oxidnn_ops::conv_norm::{ConvNorm, Norm};
+use oxidnn_matmul::conv::{ConvProblem, Epilogue, Pass};
+use oxidnn_matmul::conv_norm::{ConvNorm, Norm};
+use oxidnn_ops::norms::batch_norm::{self, BatchNorm};
+use oxidnn_ops::pointwise::activation::Mode;
 
 use super::{bnorm, conv_layer};
 use crate::Result;

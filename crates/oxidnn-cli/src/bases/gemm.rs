@@ -1,7 +1,7 @@
 //! `gemm`.
 
 use oxidnn_core::tensor::TensorDesc;
-use oxidnn_ops::gemm::Gemm;
+use oxidnn_matmul::gemm::Gemm;
 
 use crate::Result;
 use crate::driver::wording::{WITH_ERROR, Wording};

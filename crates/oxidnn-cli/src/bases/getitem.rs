@@ -1,7 +1,7 @@
 //! `getitem`.
 
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_ops::getitem::{GetItem, INDEX_NAMES, Selection, Selector};
+use oxidnn_ops::indexing::getitem::{GetItem, INDEX_NAMES, Selection, Selector};
 
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};

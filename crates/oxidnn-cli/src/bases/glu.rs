@@ -1,7 +1,7 @@
 //! `glu`.
 
-use oxidnn_ops::activation::Mode;
-use oxidnn_ops::glu::Glu;
+use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::pointwise::glu::Glu;
 
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};

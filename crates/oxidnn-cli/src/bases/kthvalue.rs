@@ -1,8 +1,8 @@
 //! `kthvalue`.
 
 use oxidnn_core::tensor::DType;
-use oxidnn_ops::kthvalue::KthValue;
-use oxidnn_ops::reduce::reduced_shape;
+use oxidnn_ops::reductions::kthvalue::KthValue;
+use oxidnn_ops::reductions::reduce::reduced_shape;
 
 use super::logged::{replace_flags, without_shape};
 use crate::Result;

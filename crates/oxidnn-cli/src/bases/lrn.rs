@@ -1,6 +1,6 @@
 //! `lrn`.
 
-use oxidnn_ops::lrn::{Lrn, LrnMode};
+use oxidnn_ops::norms::lrn::{Lrn, LrnMode};
 
 use crate::Result;
 use crate::driver::wording::{PLAIN, WITH_ERROR, Wording};

@@ -1,8 +1,8 @@
 //! `multimarginloss`.
 
 use oxidnn_core::tensor::DType;
-use oxidnn_ops::loss::LossReduction;
-use oxidnn_ops::multi_margin::{MultiMargin, Setup};
+use oxidnn_ops::losses::LossReduction;
+use oxidnn_ops::losses::multi_margin::{MultiMargin, Setup};
 
 use super::soft_margin::LOSS;
 use crate::Result;

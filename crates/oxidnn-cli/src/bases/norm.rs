@@ -1,8 +1,8 @@
 //! `layernorm`, `addlayernorm`, `t5layernorm` and `groupnorm`.
 
 use oxidnn_core::tensor::TensorDesc;
-use oxidnn_ops::activation::Mode;
-use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
+use oxidnn_ops::norms::layer_norm::{Kind, NormLayer, NormProblem, Pass};
+use oxidnn_ops::pointwise::activation::Mode;
 
 use super::logged::gather_shape;
 use crate::Result;

@@ -1,6 +1,6 @@
 //! `prelu`.
 
-use oxidnn_ops::prelu::Prelu;
+use oxidnn_ops::pointwise::prelu::Prelu;
 
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};

@@ -1,7 +1,7 @@
 //! `reduce`, and the bases that are cases of it: `reducecalculation`, `reduceextreme`, `sum` and `argmax`.
 
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_ops::reduce::{NanMode, Reduce, ReduceOp, reduced_shape};
+use oxidnn_ops::reductions::reduce::{NanMode, Reduce, ReduceOp, reduced_shape};
 
 use super::logged::{gather_shape, rename, without_shape};
 use crate::Result;

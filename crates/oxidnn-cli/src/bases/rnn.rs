@@ -2,7 +2,7 @@
 
 use oxidnn_check::Verdict;
 use oxidnn_core::plan::Case;
-use oxidnn_ops::rnn::{
+use oxidnn_matmul::rnn::{
     RnnCell, RnnOptions, RnnPass, RnnProblem, RnnStates, RnnWeightLayout, SequenceLayout, Sequences,
 };
 

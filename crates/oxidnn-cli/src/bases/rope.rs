@@ -1,6 +1,6 @@
 //! `rope`.
 
-use oxidnn_ops::rope::Rope;
+use oxidnn_ops::pointwise::rope::Rope;
 
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};

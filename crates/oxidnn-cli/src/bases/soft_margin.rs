@@ -1,8 +1,8 @@
 //! `softmarginloss`.
 
 use oxidnn_core::tensor::TensorDesc;
-use oxidnn_ops::loss::LossReduction;
-use oxidnn_ops::soft_margin::SoftMargin;
+use oxidnn_ops::losses::LossReduction;
+use oxidnn_ops::losses::soft_margin::SoftMargin;
 
 use crate::Result;
 use crate::driver::wording::{OK_ON_REFERENCE, PLAIN_GENERAL, Wording};

@@ -1,6 +1,6 @@
 //! `softmax`.
 
-use oxidnn_ops::softmax::SoftmaxProblem;
+use oxidnn_ops::norms::softmax::SoftmaxProblem;
 
 use crate::Result;
 use crate::driver::wording::{PLAIN, WITH_ERROR, Wording};

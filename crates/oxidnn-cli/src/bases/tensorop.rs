@@ -1,6 +1,6 @@
 //! `tensorop`.
 
-use oxidnn_ops::tensor_op::{Kind, TensorOp};
+use oxidnn_ops::pointwise::tensor_op::{Kind, TensorOp};
 
 use crate::Result;
 use crate::driver::wording::Wording;

@@ -5,7 +5,7 @@ use oxidnn_check::{Selftest, Skew, Summary};
 use oxidnn_core::device::{Device, DeviceName};
 use oxidnn_core::plan::Case;
 use oxidnn_core::{invalid, require};
-use oxidnn_ops::OPS;
+use oxidnn_registry::OPS;
 
 use crate::driver::Switches;
 use crate::{Failure, Result, bases, devices};
@@ -103,7 +103,7 @@ impl Settings {
             Check::Huge => ops.map(|&(name, _)| Ok((name, Selftest::of_huge(listed(HUGE, name)?)))).collect(),
             Check::Empty => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(EMPTY, name)?)))).collect(),
             Check::Long => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(LONG, name)?)))).collect(),
-            Check::Spread => Ok(vec![("some ops", Selftest::of(oxidnn_ops::huge_cases()?))]),
+            Check::Spread => Ok(vec![("some ops", Selftest::of(oxidnn_registry::huge_cases()?))]),
             Check::Results | Check::Skewed | Check::Special => {
                 ops.map(|&(name, generator)| Ok((name, random(generator)?.and(listed(CORNERS, name)?)))).collect()
             }

@@ -8,7 +8,7 @@ use oxidnn_core::device::{Device, Target};
 use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::database::Database;
 use oxidnn_core::plan::{Operand, Survey};
-use oxidnn_ops::OPS;
+use oxidnn_registry::OPS;
 
 use super::{cpu, words};
 use crate::driver::{Job, Switches};

@@ -15,7 +15,7 @@ use oxidnn_core::device::{Buffer, Device, DeviceName, DeviceOptions, Stream, Tar
 use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::{Call, Case, Operand, Plan, Sample, Survey};
 use oxidnn_core::{Error, Result};
-use oxidnn_ops::OPS;
+use oxidnn_registry::OPS;
 
 use crate::selftest::{HUGE, listed};
 

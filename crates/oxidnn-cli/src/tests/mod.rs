@@ -8,7 +8,7 @@ use oxidnn_check::{Selftest, Skew};
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Target};
 use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::Case;
-use oxidnn_ops::OPS;
+use oxidnn_registry::OPS;
 
 use crate::driver::{Job, Switches};
 use crate::selftest::{CORNERS, EMPTY, HUGE, LONG, listed};

@@ -1,24 +1,15 @@
-//! The CPU back end: instruction sets, threads, conversions and the matrix kernel.
+//! The CPU as a device: its instruction sets, caches and threads.
 
 mod caches;
-mod convert;
-mod fetch;
-pub mod gemm;
 mod isa;
-pub mod math;
 pub mod pages;
 mod pool;
-mod scratch;
-pub mod sums;
 
 use std::fmt;
 
 pub use caches::Caches;
-pub use convert::{Floats, transpose};
-pub use fetch::Fetch;
 pub use isa::{Isa, enter, multiply_add, prefetch};
 pub use pool::Pool;
-pub use scratch::{try_with_scratch, with_scratch};
 
 use crate::cost::{CPU_CYCLE, CPU_FORK, Cost};
 

@@ -1,7 +1,7 @@
 //! Large pages. They spare the TLB, and keep a block from colliding with itself in a physically indexed cache.
 
 /// The size of a large page on x86-64, and on AArch64 with 4 KiB pages.
-pub(crate) const LARGE_PAGE: usize = 2 << 20;
+pub const LARGE_PAGE: usize = 2 << 20;
 
 /// Asks the system to back the whole large pages within an allocation by such pages. It may decline.
 pub fn prefer_large_pages(first: *mut u8, bytes: usize) {

@@ -2,13 +2,13 @@
 
 use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
-use oxidnn_ops::batch_norm::{self, BatchNorm, Statistics};
-use oxidnn_ops::ctc::{self, Ctc, CtcInput, Infeasible};
-use oxidnn_ops::loss::LossReduction;
-use oxidnn_ops::multi_margin::{self, MultiMargin};
-use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
-use oxidnn_ops::soft_margin::SoftMargin;
-use oxidnn_ops::softmax::SoftmaxProblem;
+use oxidnn_ops::losses::LossReduction;
+use oxidnn_ops::losses::ctc::{self, Ctc, CtcInput, Infeasible};
+use oxidnn_ops::losses::multi_margin::{self, MultiMargin};
+use oxidnn_ops::losses::soft_margin::SoftMargin;
+use oxidnn_ops::norms::batch_norm::{self, BatchNorm, Statistics};
+use oxidnn_ops::norms::layer_norm::{Kind, NormLayer, NormProblem, Pass};
+use oxidnn_ops::norms::softmax::SoftmaxProblem;
 
 use crate::every_solution::{check, check_bytes};
 

@@ -7,10 +7,10 @@ mod extreme_values;
 use every_solution::{check, check_bytes};
 use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
-use oxidnn_ops::ctc::{Ctc, CtcInput, Infeasible, Setup};
-use oxidnn_ops::kthvalue::KthValue;
-use oxidnn_ops::norm::{Kind, NormLayer, NormProblem, Pass};
-use oxidnn_ops::softmax::SoftmaxProblem;
+use oxidnn_ops::losses::ctc::{Ctc, CtcInput, Infeasible, Setup};
+use oxidnn_ops::norms::layer_norm::{Kind, NormLayer, NormProblem, Pass};
+use oxidnn_ops::norms::softmax::SoftmaxProblem;
+use oxidnn_ops::reductions::kthvalue::KthValue;
 
 #[test]
 fn softmax_takes_masks_and_huge_logits_and_passes_nan_on() {

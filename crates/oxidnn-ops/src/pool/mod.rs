@@ -15,4 +15,4 @@ mod reference;
 pub use axis::Window;
 pub use options::{IndexMode, PoolMode, PoolOptions};
 pub use problem::{PoolProblem, Pooling};
-pub(crate) use random::random;
+pub use random::random;

@@ -5,7 +5,7 @@ use oxidnn_core::{Result, named_enum};
 
 use super::problem::axis_names;
 use super::{Pooling, Window};
-use crate::conv::PerAxis;
+use oxidnn_core::tensor::PerAxis;
 
 named_enum! {
     /// What a window gives.

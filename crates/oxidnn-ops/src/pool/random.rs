@@ -8,7 +8,8 @@ use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 use super::{IndexMode, PoolMode, PoolProblem, Pooling, Window};
 use crate::random::{FLOATS, one_in, pick, view};
 
-pub(crate) fn random(rng: &mut Rng) -> Result<Case> {
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
     // The small 2-D windows of real networks have kernels of their own.
     let common = one_in(rng, 5);
     let (axes, adaptive) = (if common { 2 } else { rng.usize(1..=3) }, !common && one_in(rng, 4));
@@ -56,5 +57,5 @@ pub(crate) fn random(rng: &mut Rng) -> Result<Case> {
 
 #[test]
 fn every_cpu_solution_matches_the_reference() {
-    crate::testing::check_every_cpu_solution(random, 300);
+    oxidnn_check::check_every_cpu_solution(random, 300);
 }

@@ -5,7 +5,7 @@ mod stage;
 mod step;
 
 use oxidnn_core::{invalid, require};
-use oxidnn_ops::conv::Layer;
+use oxidnn_matmul::conv::Layer;
 
 pub use self::plan::FusionPlan;
 use self::stage::{ConvStage, NormPass, Stage};

@@ -2,8 +2,8 @@
 
 use oxidnn_core::tensor::{Dims, Layout};
 use oxidnn_core::{Result, require};
-use oxidnn_ops::conv::{ConvProblem, Epilogue, Layer, Pass};
-use oxidnn_ops::conv_norm::{ConvNorm, Norm};
+use oxidnn_matmul::conv::{ConvProblem, Epilogue, Layer, Pass};
+use oxidnn_matmul::conv_norm::{ConvNorm, Norm};
 
 use crate::{Activation, BatchNorm, Binary, Operation, TensorDesc};
 

@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use oxidnn_core::cost::Cost;
-use oxidnn_core::cpu::sums::LONGEST_CHAIN;
-use oxidnn_core::cpu::{CpuInfo, Floats};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, dispatch, memory};
+use oxidnn_cpu::sums::LONGEST_CHAIN;
+use oxidnn_cpu::{CpuInfo, Floats};
 use pulp::Simd;
 
 use super::links::{Link, Links};

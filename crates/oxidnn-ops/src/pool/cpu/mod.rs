@@ -8,9 +8,9 @@ mod totals;
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use oxidnn_core::cpu::Floats;
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::Call;
+use oxidnn_cpu::Floats;
 
 use super::{PoolProblem, Pooling};
 

@@ -11,10 +11,10 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use oxidnn_core::cost::Cost;
-use oxidnn_core::cpu::sums::LONGEST_CHAIN;
-use oxidnn_core::cpu::{CpuInfo, with_scratch};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
+use oxidnn_cpu::sums::LONGEST_CHAIN;
+use oxidnn_cpu::{CpuInfo, with_scratch};
 
 use super::links::Links;
 use super::totals::Totals;

@@ -1,6 +1,6 @@
 //! Sums of any length: short chains of f32 additions, which are carried into totals.
 
-use oxidnn_core::cpu::sums::{LONGEST_CHAIN, add, carry};
+use oxidnn_cpu::sums::{LONGEST_CHAIN, add, carry};
 
 /// The totals behind some sums. Sums of at most [`LONGEST_CHAIN`] terms never touch them.
 pub struct Totals<'a> {

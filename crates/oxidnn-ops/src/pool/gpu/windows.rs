@@ -1,11 +1,11 @@
 //! Any pooling. Its geometry and its mode are run-time arguments, so a few kernels serve everything.
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
-use oxidnn_core::cpu::sums::LONGEST_CHAIN;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
 use oxidnn_core::{Result, source_file};
+use oxidnn_cpu::sums::LONGEST_CHAIN;
 
 use super::channels_per_thread;
 use crate::pool::{PoolMode, PoolProblem};

@@ -1,0 +1,112 @@
+//! The gradient of a bias: `db[k] = alpha (the sum of dy over every axis but the second) + beta db[k]`.
+
+use fastrand::Rng;
+use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, TensorDesc, Walk};
+use oxidnn_core::{Result, require};
+
+use oxidnn_ops::random::{FLOATS, pick, view};
+use oxidnn_ops::reductions::reduce::{self, Reduce};
+use oxidnn_ops::spelling::Line;
+
+/// The problem.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct BiasGradient {
+    dy: TensorDesc,
+    db: TensorDesc,
+    /// One channel of dy.
+    plane: TensorDesc,
+    sum: Reduce,
+}
+
+impl BiasGradient {
+    /// `db` is a vector with an element for each channel.
+    pub fn new(dy: &TensorDesc, db: &TensorDesc) -> Result<Self> {
+        require(
+            (3..=5).contains(&dy.rank()),
+            "the rank of dy",
+            "3, 4 or 5 (batch, channels, spatial axes)",
+            dy.rank(),
+        )?;
+        require(db.shape() == &dy.shape()[1..2], "the shape of db", dy.shape()[1], Dims(db.shape()))?;
+        require(dy.dtype().is_common_float(), "the type of dy", "fp32, fp16 or bf16", dy.dtype())?;
+        require([dy.dtype(), DType::F32].contains(&db.dtype()), "the type of db", "that of dy, or fp32", db.dtype())?;
+        let mut shape = dy.shape().to_vec();
+        shape[1] = 1;
+        let on_channels =
+            |value, other| Vec::from_iter((0..dy.rank()).map(|axis| if axis == 1 { value } else { other }));
+        let sums = TensorDesc::strided(db.dtype(), &on_channels(db.len(), 1), &on_channels(db.strides()[0], 0))?;
+        let plane = TensorDesc::strided(dy.dtype(), &shape, dy.strides())?;
+        Ok(Self { dy: *dy, db: *db, plane, sum: Reduce::sum(*dy, sums, ["dy", "db"]) })
+    }
+}
+
+impl Op for BiasGradient {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "sum_gpu", |problem, gpu| reduce::solve_on_gpu(&problem.sum, gpu)),
+        Solver::cpu(1002, "sum_cpu", |problem, cpu| reduce::solve_on_cpu(&problem.sum, cpu)),
+    ];
+}
+
+impl Problem for BiasGradient {
+    fn operands(&self) -> Vec<Operand> {
+        vec![Operand::new("dy", &self.dy, Access::Read), Operand::new("db", &self.db, Access::Blend)]
+    }
+
+    fn scalars(&self) -> Scalars {
+        Scalars::default().with("alpha", 1.0).with("beta", 0.0)
+    }
+
+    fn work(&self) -> Work {
+        Work { flops: self.dy.len() as f64, bytes: (self.dy.bytes() + self.db.bytes()) as f64 }
+    }
+
+    /// The driver only has it as part of a convolution, so this is a pointwise one whose output is dy.
+    fn command(&self, scalars: &Scalars) -> String {
+        let (shape, mut line) = (self.dy.shape(), Line::new("conv", self.dy.dtype()));
+        line.flag("-n", shape[0]).flag("-c", 1).flag("-k", shape[1]).unless_default(
+            "--spatial_dim",
+            shape.len() - 2,
+            2,
+        );
+        for (length, (image, filter)) in
+            shape[2..].iter().rev().zip([("-W", "-x"), ("-H", "-y"), ("--in_d", "--fil_d")])
+        {
+            line.flag(image, length).flag(filter, 1);
+        }
+        line.placement("out", &self.dy).unless_default("--out_type", self.db.dtype(), self.dy.dtype());
+        line.scalars(scalars, &self.scalars()).flag("--only_bias_gradient", 1).finish()
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let (dy, old, walk) = (inputs.tensor("dy"), inputs.get("db"), Walk::new(&self.plane));
+        let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
+        Box::new(move |_, at| {
+            let (mut sum, mut squares) = (0.0, 0.0);
+            walk.for_each(0..self.plane.len(), |offset| {
+                let term = alpha * dy.get(offset + at[0] * self.dy.strides()[1]);
+                (sum, squares) = (sum + term, squares + term * term);
+            });
+            let old = old.map_or(0.0, |old| beta * old.at(at));
+            Expected::sum(sum + old, squares + old * old, self.plane.len() + 1)
+        })
+    }
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let mut shape = vec![pick(rng, &[0, 1, 2, 2, 5, 5]), pick(rng, &[1, 3, 32, 70])];
+    let rank = rng.usize(1..=3);
+    shape.extend((0..rank).map(|_| rng.usize(1..=[2000, 50, 12][rank - 1])));
+    let dtype = pick(rng, &FLOATS);
+    let db = TensorDesc::new(pick(rng, &[dtype, DType::F32]), &shape[1..2])?;
+    let mut case = Case { exact: rng.bool(), ..Case::new(BiasGradient::new(&view(rng, dtype, &shape, true)?, &db)?) };
+    case.scalars.set("alpha", pick(rng, &[1.0, -0.5]))?;
+    case.scalars.set("beta", pick(rng, &[0.0, 2.0]))?;
+    Ok(case)
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 100);
+}

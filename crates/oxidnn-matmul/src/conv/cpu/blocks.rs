@@ -1,0 +1,135 @@
+//! Reading a block of a tensor into f32 rows, and the tables of offsets that kernels walk.
+
+use std::{ptr, slice};
+
+use oxidnn_core::dispatch;
+use oxidnn_core::tensor::DType;
+use oxidnn_cpu::{Fetch, Floats, Isa, transpose};
+use pulp::Simd;
+use std::ops::Range;
+
+use crate::conv::correlation::View;
+
+/// The rows and columns that are converted together before they are transposed.
+const PATCH: [usize; 2] = [64, 16];
+
+/// Elements of a tensor, as a matrix.
+#[derive(Clone, Copy)]
+pub struct Matrix {
+    pub data: Floats,
+    pub offset: usize,
+    /// From row to row, and from column to column.
+    pub strides: [usize; 2],
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Matrix {
+    /// Writes each row as neighbouring f32 values, with the rows `pitch` apart.
+    ///
+    /// # Safety
+    /// The elements must be readable, and those rows writable.
+    pub unsafe fn read(&self, isa: Isa, to: *mut f32, pitch: usize) {
+        // SAFETY: the caller's promise.
+        dispatch!(isa, |simd| unsafe { self.read_with(simd, isa, to, pitch) });
+    }
+
+    #[inline(always)]
+    unsafe fn read_with<S: Simd>(self, _simd: S, isa: Isa, to: *mut f32, pitch: usize) {
+        let Self { data, offset, strides: [down, across], rows, columns } = self;
+        let first = (data.dtype == DType::F32).then(|| data.data.cast::<f32>().wrapping_add(offset));
+        // SAFETY: each arm moves exactly the caller's elements; a patch holds the part that passes through it.
+        unsafe {
+            match first {
+                Some(from) if across == 1 && down == columns && pitch == columns => {
+                    ptr::copy_nonoverlapping(from, to, rows * columns);
+                }
+                Some(from) if across == 1 && columns >= S::F32_LANES => {
+                    for row in 0..rows {
+                        copy_vectors::<S>(from.add(row * down), to.add(row * pitch), columns);
+                    }
+                }
+                Some(from) if down == 1 => transpose(isa, (from, across), (to, pitch), columns, rows),
+                _ if down < across && rows >= 7 => {
+                    let mut patch = [[0.0; PATCH[0]]; PATCH[1]];
+                    for column in (0..columns).step_by(PATCH[1]) {
+                        for row in (0..rows).step_by(PATCH[0]) {
+                            let (height, width) = (PATCH[0].min(rows - row), PATCH[1].min(columns - column));
+                            for (index, line) in patch[..width].iter_mut().enumerate() {
+                                data.read(offset + row * down + (column + index) * across, down, &mut line[..height]);
+                            }
+                            let to = (to.add(row * pitch + column), pitch);
+                            transpose(isa, (patch.as_ptr().cast(), PATCH[0]), to, width, height);
+                        }
+                    }
+                }
+                _ => {
+                    for row in 0..rows {
+                        data.read(offset + row * down, across, slice::from_raw_parts_mut(to.add(row * pitch), columns));
+                    }
+                }
+            }
+        }
+    }
+
+    /// About what reading one element costs.
+    pub fn cycles(dtype: DType, [down, across]: [usize; 2], columns: usize) -> f64 {
+        match dtype {
+            DType::F32 if across == 1 && down == columns => 0.15,
+            DType::F32 if across == 1 => 0.2 + 4.0 / columns as f64,
+            DType::F32 if down == 1 && columns >= 8 => 0.5,
+            _ if across == 1 => 0.3 + 10.0 / columns as f64,
+            _ => 1.4,
+        }
+    }
+}
+
+/// Copies at least one vector of floats. The last vector overlaps the one before it.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[inline(always)]
+pub unsafe fn copy_vectors<S: Simd>(from: *const f32, to: *mut f32, count: usize) {
+    let last = count - S::F32_LANES;
+    for at in (0..count.div_ceil(S::F32_LANES)).map(|vector| last.min(vector * S::F32_LANES)) {
+        // SAFETY: this vector ends within `count`.
+        unsafe { to.add(at).cast::<S::f32s>().write_unaligned(from.add(at).cast::<S::f32s>().read_unaligned()) };
+    }
+}
+
+/// The memory of some channels, rows and columns of one image, if the channels or the columns are neighbours.
+pub fn fetch(view: &View, data: Floats, [image, z]: [usize; 2], [channels, rows, columns]: [Range<usize>; 3]) -> Fetch {
+    let size = view.dtype.size();
+    let first =
+        data.data.cast::<u8>().wrapping_add(view.offset([image, channels.start, z, rows.start, columns.start]) * size);
+    let [_, channel, _, row, column] = view.strides.map(|stride| stride.wrapping_mul(size));
+    if channel == size {
+        Fetch::new(first, channels.len() * size, [rows.len(), columns.len()], [row, column])
+    } else if column == size {
+        Fetch::new(first, columns.len() * size, [rows.len(), channels.len()], [row, channel])
+    } else {
+        Fetch::NOTHING
+    }
+}
+
+/// The floats of scratch memory that a table needs.
+pub fn table_floats(entries: usize) -> usize {
+    entries * size_of::<usize>() / size_of::<f32>()
+}
+
+/// Lists the offset of each point of a box, in scratch memory. Negative strides and offsets wrap.
+pub fn table(memory: &mut [f32], lengths: [usize; 4], strides: [usize; 4]) -> &[usize] {
+    let entries: &mut [usize] = pulp::bytemuck::cast_slice_mut(&mut memory[..table_floats(lengths.iter().product())]);
+    entries.iter_mut().take(1).for_each(|first| *first = 0);
+    // Each axis repeats what the axes inside it have listed.
+    let mut inner = 1;
+    for axis in (0..4).rev().filter(|&axis| lengths[axis] > 1) {
+        let Some((known, repeats)) = entries.split_at_mut_checked(inner) else { break };
+        for (repeat, index) in repeats.chunks_exact_mut(inner).zip(1..lengths[axis]) {
+            let shift = index.wrapping_mul(strides[axis]);
+            repeat.iter_mut().zip(&*known).for_each(|(entry, known)| *entry = known.wrapping_add(shift));
+        }
+        inner *= lengths[axis];
+    }
+    entries
+}

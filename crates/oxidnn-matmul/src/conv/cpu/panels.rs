@@ -1,0 +1,187 @@
+//! The filter as the matrix kernel reads it, in f32: `[group][panel][chunk of channels][tap][channel][column]`.
+//!
+//! Taps are sorted by the phase that uses them, so that each phase reads one run of each chunk.
+
+use std::ops::Range;
+use std::slice;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::plan::{Call, Packing};
+use oxidnn_cpu::{Floats, Isa, gemm};
+
+use super::blocks::Matrix;
+use super::floats;
+use super::split::Cut;
+use crate::conv::correlation::{AxisPhase, Correlation, Phase, digits};
+
+/// Where a solution's filter comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filter {
+    /// It was packed ahead of time.
+    Packed,
+    /// Each run packs it into the workspace first.
+    Workspace,
+    /// Each task packs what it needs.
+    PerTask,
+}
+
+pub fn taps(phase: &Phase) -> usize {
+    phase.iter().map(|axis| axis.taps).product()
+}
+
+/// The taps that come before this phase's.
+pub fn taps_before(of: &Correlation, phase: &Phase) -> usize {
+    let (mut before, mut outer, mut inner) = (0, 1, of.taps());
+    for (axis, phase) in of.axes.iter().zip(phase) {
+        inner /= axis.taps;
+        let on_axis = phase.first_tap * (axis.taps / axis.tap_step) + phase.first_tap.min(axis.taps % axis.tap_step);
+        (before, outer) = (before + outer * on_axis * inner, outer * phase.taps);
+    }
+    before
+}
+
+/// Each set of taps that a phase may use, whatever the image.
+pub fn tap_sets(of: &Correlation) -> impl Iterator<Item = Phase> {
+    let counts = of.axes.map(|axis| axis.tap_step.min(axis.taps));
+    (0..counts.iter().product()).map(move |set| {
+        let first = digits(set, counts);
+        [0, 1, 2].map(|i| {
+            let (first_tap, axis) = (first[i + 1], &of.axes[i]);
+            AxisPhase { first_tap, taps: (axis.taps - first_tap).div_ceil(axis.tap_step), ..Default::default() }
+        })
+    })
+}
+
+/// The offset in the filter of a phase's tap.
+pub fn tap_offset(of: &Correlation, phase: &Phase, tap: usize) -> usize {
+    let steps = digits(tap, phase.map(|axis| axis.taps));
+    (0..3).map(|i| (phase[i].first_tap + steps[i + 1] * of.axes[i].tap_step) * of.factor.strides[i + 2]).sum()
+}
+
+/// What tells one packed filter from another, besides its method.
+pub fn describe(of: &Correlation) -> String {
+    let Correlation { kind, factor, groups, axes, .. } = of;
+    let steps = axes.map(|axis| axis.tap_step);
+    format!("for {kind:?} from {} {:?} in {groups} groups with tap steps {steps:?}", factor.dtype, factor.shape)
+}
+
+/// A part of one group's filter. Its taps are counted within its phase.
+#[derive(Clone)]
+pub struct Piece<'a> {
+    pub group: usize,
+    pub phase: &'a Phase,
+    pub taps: Range<usize>,
+    pub channels: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Panels<'a> {
+    pub of: &'a Correlation,
+    pub isa: Isa,
+    pub chunks: Cut,
+}
+
+impl Panels<'_> {
+    pub fn width(&self) -> usize {
+        gemm::panel_width(self.isa)
+    }
+
+    pub fn panel_floats(&self) -> usize {
+        self.of.taps() * self.of.channels * self.width()
+    }
+
+    fn panels_in_group(&self) -> usize {
+        self.of.columns.div_ceil(self.width())
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.of.groups * self.panels_in_group() * self.panel_floats() * size_of::<f32>()
+    }
+
+    /// About what packing one element costs.
+    pub fn cycles(&self) -> f64 {
+        let [_, column, channel] = self.of.factor_strides();
+        0.15 + Matrix::cycles(self.of.factor.dtype, [if self.by_channel() { 1 } else { channel }, column], self.width())
+    }
+
+    pub fn packing(&self) -> Packing {
+        let format = format!("panels of {} in {} chunks {}", self.width(), self.chunks.parts, describe(self.of));
+        Packing { format, bytes: self.bytes() }
+    }
+
+    /// Where a piece starts. Its channels must be a chunk, and its columns must start a panel.
+    pub fn offset(&self, piece: &Piece) -> usize {
+        let panel = piece.group * self.panels_in_group() + piece.columns.start / self.width();
+        let tap = taps_before(self.of, piece.phase) + piece.taps.start;
+        panel * self.panel_floats()
+            + (piece.channels.start * self.of.taps() + tap * piece.channels.len()) * self.width()
+    }
+
+    /// Whether the filter is read along its taps, because they are neighbours and its channels are not.
+    fn by_channel(&self) -> bool {
+        let Correlation { factor, axes, .. } = self.of;
+        let mut inner_first = [4, 3, 2].into_iter().filter(|&axis| factor.shape[axis] > 1);
+        let adjoin =
+            inner_first.try_fold(1, |next, axis| (factor.strides[axis] == next).then(|| next * factor.shape[axis]));
+        adjoin.is_some_and(|taps| taps >= 8) && axes.iter().all(|axis| axis.tap_step == 1)
+    }
+
+    /// Packs a piece into panels that lie `pitch` apart. The last is padded with zeros.
+    ///
+    /// # Safety
+    /// `filter` must be the correlation's factor and readable, and `to` writable for those panels.
+    pub unsafe fn pack(&self, data: Floats, piece: &Piece, to: *mut f32, pitch: usize) {
+        let (Piece { group, phase, taps, channels, columns }, width) = (piece, self.width());
+        let [group_stride, column_stride, channel_stride] = self.of.factor_strides();
+        let (by_channel, tap_floats) = (self.by_channel(), channels.len() * width);
+        for (panel, column) in columns.clone().step_by(width).enumerate() {
+            let first = group * group_stride + column * column_stride + channels.start * channel_stride;
+            let columns = width.min(columns.end - column);
+            // SAFETY: each matrix is a part of the piece, and goes to that part of this panel.
+            unsafe {
+                let to = to.add(panel * pitch);
+                if columns < width {
+                    slice::from_raw_parts_mut(to, taps.len() * tap_floats).fill(0.0);
+                }
+                if by_channel {
+                    for channel in 0..channels.len() {
+                        let offset = first + channel * channel_stride + taps.start;
+                        let rows = Matrix { data, offset, strides: [1, column_stride], rows: taps.len(), columns };
+                        rows.read(self.isa, to.add(channel * width), tap_floats);
+                    }
+                    continue;
+                }
+                for (index, tap) in taps.clone().enumerate() {
+                    let (offset, strides) = (first + tap_offset(self.of, phase, tap), [channel_stride, column_stride]);
+                    let rows = Matrix { data, offset, strides, rows: channels.len(), columns };
+                    rows.read(self.isa, to.add(index * tap_floats), width);
+                }
+            }
+        }
+    }
+
+    /// Packs the whole filter, on all threads.
+    ///
+    /// # Safety
+    /// The call must hold the filter, and `to` must have room for [`bytes`](Self::bytes).
+    pub unsafe fn pack_all(&self, call: &Call, to: Address) {
+        const TASK_FLOATS: usize = 1 << 14;
+        let (of, panels) = (self.of, self.panels_in_group());
+        let per_task = (TASK_FLOATS / self.panel_floats()).max(1);
+        call.pool().for_each_range(of.groups * panels, per_task, |indices| {
+            for (group, first) in indices.map(|index| (index / panels, index % panels * self.width())) {
+                for phase in &mut tap_sets(of) {
+                    for channels in self.chunks.iter() {
+                        let columns = first..of.columns.min(first + self.width());
+                        let piece = Piece { group, phase: &phase, taps: 0..taps(&phase), channels, columns };
+                        // SAFETY: this panel is this task's alone, and the caller vouches for the rest.
+                        unsafe {
+                            self.pack(floats(call, &of.factor), &piece, to.cast::<f32>().add(self.offset(&piece)), 0)
+                        };
+                    }
+                }
+            }
+        });
+    }
+}

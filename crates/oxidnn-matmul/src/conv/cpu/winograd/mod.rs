@@ -1,0 +1,343 @@
+//! The forward pass and the data gradient of 3x3 filters by Winograd's F(4x4, 3x3): a quarter of the products.
+//!
+//! GEMM     36 of them, one for each point: rows = tiles, columns = a group's output channels, depth = channels.
+//! Task     One region of tiles x some columns. It transforms its source once. Then, for a strip of columns at a time,
+//!          it multiplies and transforms the sums back, so nothing that is transformed leaves the core's caches for long.
+//! Filter   Transformed, it is four times as large. A small one is *stored* that way. A large one would come from
+//!          memory more slowly than it is transformed, so tasks transform it *afresh*, a chunk of a panel at a time.
+//! Order    Which of the two, and so the chunks, does not depend on the thread count.
+
+pub(super) mod tiles;
+pub(super) mod transforms;
+
+use std::ops::Range;
+
+use oxidnn_core::Result;
+use oxidnn_core::cost::{CPU_CYCLE, Cost};
+use oxidnn_core::device::Address;
+use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
+use oxidnn_cpu::gemm::{self, Batch, Block, Order, Route};
+use oxidnn_cpu::{CpuInfo, Fetch, try_with_scratch};
+
+use self::tiles::{Tiles, point_pitch};
+use self::transforms::{POINTS, SIDE, Squares, TILE, transform};
+use super::finish::Finish;
+use super::igemm::within;
+use super::panels::{self, Filter, Panels, Piece};
+use super::split::{Cut, Load, Regions, best_of_each};
+use super::{correlation, fits_workspace, floats, odd_pitch};
+use crate::conv::ConvProblem;
+use crate::conv::correlation::{Correlation, Kind, digits};
+
+/// The most that a task keeps of its transformed source.
+const SOURCE_BYTES: usize = 4 << 20;
+/// The largest transformed filter that is stored: one that an L3 cache keeps.
+const STORED_BYTES: usize = 10 << 20;
+
+/// With fewer pixels, a run that stored the filter would hardly read it twice.
+const STORING_PIXELS: usize = 1024;
+
+/// How the work is cut.
+#[derive(Clone, Copy)]
+pub(super) struct Blocking {
+    chunks: Cut,
+    regions: Regions,
+    columns: Cut,
+    /// The columns whose sums are kept at once.
+    strip: usize,
+    filter: Filter,
+    /// Whether the filter is kept in its transformed form.
+    stored: bool,
+}
+
+struct Winograd {
+    of: Correlation,
+    cpu: CpuInfo,
+    blocking: Blocking,
+    elapsed_cycles: f64,
+}
+
+pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
+    let of = correlation(problem);
+    Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
+    tiles::accepts(&of)?;
+    let solution = |(elapsed_cycles, blocking)| Winograd { of: of.clone(), cpu: *cpu, blocking, elapsed_cycles };
+    boxed(Blocking::best(&of, cpu).into_iter().map(solution))
+}
+
+impl Blocking {
+    pub(super) fn best(of: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
+        let (l2, width) = (cpu.caches.l2 / size_of::<f32>(), gemm::panel_width(cpu.isa));
+        let most_tiles = (SOURCE_BYTES / size_of::<f32>() / POINTS / of.channels).min(128);
+        let bytes = of.groups * of.columns.next_multiple_of(width) * of.channels * POINTS * size_of::<f32>();
+        let worth_storing =
+            of.packed_weights || (fits_workspace(of, bytes + bytes / 8) && of.pixels() >= STORING_PIXELS);
+        let stored = bytes <= STORED_BYTES && worth_storing;
+        let (chunk, filter) = match stored {
+            true => (256, Filter::Workspace),
+            false => ((l2 * 3 / 10 / POINTS / width).clamp(48, 128), Filter::PerTask),
+        };
+        let (chunks, filter) =
+            (Cut::at_most(of.channels, 16, chunk), if of.packed_weights { Filter::Packed } else { filter });
+        let mut choices = Vec::new();
+        for regions in Regions::choices(most_tiles, |most| tiles::regions(of, most)) {
+            for columns in Cut::choices(of.columns, width, usize::MAX) {
+                let fitting = l2 / 3 / POINTS / regions.largest().max(1) / width * width;
+                let strip = fitting.clamp(width, 256).min(columns.longest().next_multiple_of(width));
+                let blocking = Self { chunks, regions, columns, strip, filter, stored };
+                choices.push((regions.largest().clamp(8, 64).ilog2(), blocking.elapsed_cycles(of, cpu), blocking));
+            }
+        }
+        best_of_each(choices)
+    }
+
+    /// From one point's part of a transformed chunk of a panel to the next.
+    fn filter_pitch(&self, width: usize) -> usize {
+        point_pitch(self.chunks.longest(), width)
+    }
+
+    fn stored_panel(&self, width: usize) -> usize {
+        self.chunks.parts * POINTS * self.filter_pitch(width)
+    }
+
+    fn stored_bytes(&self, of: &Correlation, width: usize) -> usize {
+        of.groups * of.columns.div_ceil(width) * self.stored_panel(width) * size_of::<f32>()
+    }
+
+    fn tasks(&self, of: &Correlation) -> usize {
+        of.groups * self.regions.count() * self.columns.parts
+    }
+
+    /// The tiles times the columns of each task.
+    #[cfg(test)]
+    pub(super) fn task_sizes(&self, of: &Correlation) -> Vec<usize> {
+        super::tests::task_sizes(&self.regions, of.groups, self.columns)
+    }
+
+    fn elapsed_cycles(&self, of: &Correlation, cpu: &CpuInfo) -> f64 {
+        let (isa, tiles, columns) = (cpu.isa, self.regions.largest(), self.columns.longest());
+        let (lanes, channels) = (isa.lanes() as f64, of.channels as f64);
+        let multiply = POINTS as f64 * gemm::cycles(isa, tiles.max(4), columns, of.channels + 6 * self.chunks.parts);
+        let window = Tiles::new(of, isa, self.regions.region(0)).source_window();
+        // Transforms wait for the cache when what they write overflows it.
+        let spills = POINTS * tiles * (of.channels + self.strip) * size_of::<f32>() > cpu.caches.l2 * 5 / 8;
+        let source =
+            window.cycles(of.channels) + tiles as f64 * channels * (100.0 / lanes + if spills { 8.0 } else { 0.0 });
+        let sums = (tiles * columns) as f64 * (70.0 / lanes + 16.0 * (0.2 + Finish::cycles(of, self.strip, 1)));
+
+        let packing = 9.0 * Panels { of, isa, chunks: self.chunks }.cycles();
+        let filter = match self.filter {
+            _ if self.stored => 2.5,
+            Filter::PerTask => 60.0 / lanes + packing,
+            _ => 60.0 / lanes,
+        };
+        let cycles = multiply + source + sums + channels * columns as f64 * filter + 6000.0 + 400.0 * tiles as f64;
+        let load = Load { tasks: self.tasks(of), cycles, evenness: self.regions.evenness() * self.columns.evenness() };
+        let storing = if self.filter == Filter::Workspace {
+            (of.groups * of.columns) as f64 * channels * (20.0 + packing)
+        } else {
+            0.0
+        };
+        load.elapsed_cycles(cpu) + storing / cpu.threads as f64
+    }
+}
+
+impl Winograd {
+    fn panels(&self) -> Panels<'_> {
+        Panels { of: &self.of, isa: self.cpu.isa, chunks: self.blocking.chunks }
+    }
+
+    fn width(&self) -> usize {
+        self.panels().width()
+    }
+
+    /// Transforms a chunk of one panel, which is taken from `packed` panels or else goes through `own`. Returns where the
+    /// next chunk lies in `packed`.
+    ///
+    /// # Safety
+    /// The call must hold the filter, and `to` must have room for all points.
+    unsafe fn transform_filter(
+        &self,
+        call: &Call,
+        packed: bool,
+        piece: &Piece,
+        own: &mut [f32],
+        to: *mut f32,
+    ) -> *const f32 {
+        let (panels, width, filter) = (self.panels(), self.width(), floats(call, &self.of.factor));
+        let tap = piece.channels.len() * width;
+        // SAFETY: the caller's promise; either way, `first` starts nine taps of these channels.
+        unsafe {
+            let first = match packed {
+                true => filter.data.cast::<f32>().add(panels.offset(piece)),
+                false => {
+                    panels.pack(filter, piece, own[..9 * tap].as_mut_ptr(), 0);
+                    own.as_mut_ptr()
+                }
+            };
+            let from = match self.of.axes[2].source_step {
+                1 => Squares { data: first, strides: [0, 3 * tap, tap] },
+                _ => Squares { data: first.add(8 * tap), strides: [0, (3 * tap).wrapping_neg(), tap.wrapping_neg()] },
+            };
+            transform::<3, SIDE>(
+                self.cpu.isa,
+                from,
+                Squares::by_point(to, self.blocking.filter_pitch(width), 0),
+                1,
+                tap,
+            );
+            first.add(9 * tap)
+        }
+    }
+
+    /// Transforms the whole filter into `[group][panel][chunk][point][channel][column]`, on all threads.
+    ///
+    /// # Safety
+    /// The call must hold the filter, and `to` must have room.
+    unsafe fn store_filter(&self, call: &Call, to: Address) -> Result<()> {
+        let (of, width, chunks) = (&self.of, self.width(), self.blocking.chunks);
+        let (panels, phase) = (of.columns.div_ceil(width), &of.phase(0));
+        call.pool().try_for_each(of.groups * panels * chunks.parts, |task| {
+            let [_, group, panel, chunk] = digits(task, [of.groups, panels, chunks.parts]);
+            let columns = panel * width..of.columns.min((panel + 1) * width);
+            let piece = Piece { group, phase, taps: 0..9, channels: chunks.part(chunk), columns };
+            let to = to.cast::<f32>().wrapping_add(task * POINTS * self.blocking.filter_pitch(width));
+            // SAFETY: this chunk of this panel is this task's alone, and the caller vouches for the rest.
+            try_with_scratch([9 * chunks.longest() * width], |[own]| unsafe {
+                self.transform_filter(call, false, &piece, own, to);
+            })
+        })
+    }
+
+    /// # Safety
+    /// As for `run`. If the filter is stored, `stored` must hold it.
+    unsafe fn run_task(&self, call: &Call, finish: &Finish, stored: Address, task: usize) -> Result<()> {
+        let (of, isa, width, Blocking { chunks, regions, columns, strip, .. }) =
+            (&self.of, self.cpu.isa, self.width(), self.blocking);
+        let [_, group, region, part] = digits(task, [of.groups, regions.count(), columns.parts]);
+        let (tiles, columns, phase) = (Tiles::new(of, isa, regions.region(region)), columns.part(part), &of.phase(0));
+        let Some(region) = &within(tiles.positions.clone(), phase) else { return Ok(()) };
+        let (rows, window, last_column) = (tiles.count(), tiles.source_window(), columns.end);
+        // Threads take turns, so this one's next task is likely to be this far on.
+        let next = match (task + self.cpu.threads) / self.blocking.columns.parts {
+            next if next >= regions.count() => Fetch::NOTHING,
+            next => Tiles::new(of, isa, regions.region(next))
+                .source_window()
+                .fetch(floats(call, &of.source), 0..of.channels),
+        };
+
+        let (a_row, c_row) = (chunks.longest().next_multiple_of(isa.lanes()), strip);
+        let (a_pitch, b_pitch, c_pitch) =
+            (point_pitch(rows, a_row), self.blocking.filter_pitch(width), point_pitch(rows, c_row));
+        let afresh = usize::from(!self.blocking.stored);
+        let sizes = [
+            window.floats(chunks.longest(), isa.lanes()).max(rows * TILE * TILE * odd_pitch(strip)),
+            chunks.parts * POINTS * a_pitch,
+            POINTS * c_pitch,
+            afresh * POINTS * b_pitch,
+            afresh * 9 * chunks.longest() * width,
+        ];
+        // SAFETY: each scratch slice was sized above for what is written to it, and this block of the output is ours alone.
+        try_with_scratch(sizes, |[pixels, source, sums, fresh, own]| unsafe {
+            let (source, sums) = (source.as_mut_ptr(), sums.as_mut_ptr());
+            let in_group = |range: &Range<usize>, count: usize| group * count + range.start..group * count + range.end;
+            for (chunk, channels) in chunks.iter().enumerate() {
+                let to = Squares::by_point(source.add(chunk * POINTS * a_pitch), a_pitch, a_row);
+                let from = (&window, floats(call, &of.source));
+                tiles.transform_window::<SIDE>(from, in_group(&channels, of.channels), isa.lanes(), pixels, to);
+            }
+            let batch = Batch { count: POINTS, strides: [a_pitch, b_pitch, c_pitch] };
+            let shape = Block { a_row, a_step: 1, b_step: width, c_row, rows, ..Block::EMPTY };
+            for strip in columns.clone().step_by(strip).map(|first| first..columns.end.min(first + strip)) {
+                // A stored filter is multiplied for the whole strip at once, and a fresh one panel by panel.
+                let step = if self.blocking.stored { strip.len() } else { width };
+                for columns in strip.clone().step_by(step).map(|first| first..strip.end.min(first + step)) {
+                    for (chunk, channels) in chunks.iter().enumerate() {
+                        let (a, c) = (source.add(chunk * POINTS * a_pitch), sums.add(columns.start - strip.start));
+                        let block = Block {
+                            a,
+                            c,
+                            columns: columns.len(),
+                            depth: channels.len(),
+                            accumulate: chunk > 0,
+                            ..shape
+                        };
+                        let mut later = [Fetch::NOTHING; 2];
+                        if chunk + 1 == chunks.parts && columns.end == strip.end {
+                            later[0] = finish.fetch(region, in_group(&strip, of.columns));
+                            later[1] = if strip.end == last_column { next } else { Fetch::NOTHING };
+                        }
+                        if self.blocking.stored {
+                            let (panel, b_panel) = (
+                                group * of.columns.div_ceil(width) + columns.start / width,
+                                self.blocking.stored_panel(width),
+                            );
+                            let b = stored.cast::<f32>().add(panel * b_panel + chunk * POINTS * b_pitch);
+                            let route = Route { order: Order::PanelsOuter(b.wrapping_add(POINTS * b_pitch)), later };
+                            gemm::multiply_batch(isa, &Block { b, b_panel, ..block }, batch, route);
+                        } else {
+                            let piece = Piece { group, phase, taps: 0..9, channels, columns: columns.clone() };
+                            let next = self.transform_filter(call, of.packed_weights, &piece, own, fresh.as_mut_ptr());
+                            let route = Route {
+                                order: Order::Fetching(next, if of.packed_weights { own.len() } else { 0 }),
+                                later,
+                            };
+                            gemm::multiply_batch(isa, &Block { b: fresh.as_ptr(), ..block }, batch, route);
+                        }
+                    }
+                }
+                let strides = tiles.transform_sums(Squares::by_point(sums, c_pitch, c_row), strip.len(), pixels);
+                finish.store_region(phase, region, in_group(&strip, of.columns), pixels, strides);
+            }
+        })
+    }
+}
+
+impl Solution for Winograd {
+    fn config(&self) -> String {
+        let Blocking { regions, columns, stored, .. } = self.blocking;
+        format!("{}x{}-{}", regions.largest(), columns.longest(), if stored { "stored" } else { "afresh" })
+    }
+
+    fn cost(&self) -> Cost {
+        CPU_CYCLE.times(self.elapsed_cycles)
+    }
+
+    fn method_error(&self) -> f64 {
+        tiles::ERROR
+    }
+
+    fn opt_in(&self) -> Option<&'static str> {
+        Some(tiles::OPTION)
+    }
+
+    fn workspace(&self) -> usize {
+        if self.blocking.filter == Filter::Workspace { self.blocking.stored_bytes(&self.of, self.width()) } else { 0 }
+    }
+
+    fn packing(&self) -> Option<Packing> {
+        let (width, chunks) = (self.width(), self.blocking.chunks.parts);
+        let format = format!("Winograd panels of {width} in {chunks} chunks {}", panels::describe(&self.of));
+        let stored = Packing { format, bytes: self.blocking.stored_bytes(&self.of, width) };
+        Some(if self.blocking.stored { stored } else { self.panels().packing() })
+    }
+
+    unsafe fn pack(&self, call: &Call, to: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { if self.blocking.stored { self.store_filter(call, to)? } else { self.panels().pack_all(call, to) } };
+        Ok(())
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let filter = self.blocking.filter;
+        let stored = if filter == Filter::Packed { call.tensor(self.of.factor.name) } else { call.workspace };
+        let finish = Finish::new(&self.of, self.cpu.isa, call);
+        // SAFETY: the caller's promise; the workspace has room for the filter, and is full before any task starts.
+        unsafe {
+            if filter == Filter::Workspace {
+                self.store_filter(call, stored)?;
+            }
+            call.pool().try_for_each(self.blocking.tasks(&self.of), |task| self.run_task(call, &finish, stored, task))
+        }
+    }
+}

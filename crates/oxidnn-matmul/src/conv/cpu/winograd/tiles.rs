@@ -1,0 +1,123 @@
+//! A region of tiles, on its way to and from the transformed domain.
+
+use std::ops::Range;
+
+use oxidnn_core::plan::Decline;
+use oxidnn_cpu::{Floats, Isa};
+
+use super::transforms::{SIDE, Squares, TILE, transform};
+use crate::conv::correlation::{Axis, Correlation, View, digits};
+use crate::conv::cpu::odd_pitch;
+use crate::conv::cpu::split::{Region, Regions, lengths, packed_strides};
+use crate::conv::cpu::stage::Window;
+
+/// The error that is promised, as a share of the output's largest magnitude.
+pub const ERROR: f64 = 2e-5;
+/// How users allow the method. It is not a default, since it mixes the inputs of neighbouring windows.
+pub const OPTION: &str = "--winograd 1 or allow_winograd";
+/// With fewer channels or columns, the transforms cost more than they save.
+const FEWEST_CHANNELS: usize = 8;
+
+pub fn accepts(of: &Correlation) -> Result<(), Decline> {
+    let fits = |axis: &Axis| (axis.taps, axis.stride, axis.phases, axis.source_step.abs()) == (3, 1, 1, 1);
+    let [depth, height, width] = &of.axes;
+    let flat = depth.taps == 1 && depth.phases == 1;
+    Decline::unless(flat && fits(height) && fits(width), "a 3x3 filter with no stride or dilation")?;
+    Decline::unless(of.source.dtype.is_float(), "floating-point inputs")?;
+    Decline::unless(of.channels.min(of.columns) >= FEWEST_CHANNELS, "at least 8 input and output channels in a group")
+}
+
+/// The tiles, cut into regions of at most `most`.
+pub fn regions(of: &Correlation, most: usize) -> Regions {
+    let [depth, height, width] = of.axes.map(|axis| axis.target);
+    Regions::new([of.batch(), depth, height.div_ceil(TILE), width.div_ceil(TILE)], most, most)
+}
+
+/// The floats from one point's matrix to the next: an odd number of cache lines, so that a square uses many cache sets.
+pub fn point_pitch(rows: usize, row: usize) -> usize {
+    odd_pitch((rows * row).max(64))
+}
+
+pub struct Tiles<'a> {
+    of: &'a Correlation,
+    isa: Isa,
+    /// The tiles along each axis.
+    shape: [usize; 4],
+    /// Their positions, which may reach past the output's end.
+    pub positions: Region,
+}
+
+impl<'a> Tiles<'a> {
+    pub fn new(of: &'a Correlation, isa: Isa, mut region: Region) -> Self {
+        let shape = lengths(&region);
+        region[2..].iter_mut().for_each(|range| *range = range.start * TILE..range.end * TILE);
+        Self { of, isa, shape, positions: region }
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn source_window(&self) -> Window<'a> {
+        Window::new(&self.of.source, &self.of.axes, &self.of.phase(0), &self.positions)
+    }
+
+    pub fn own_window(&self, view: &'a View) -> Window<'a> {
+        Window::pointwise(view, &self.positions)
+    }
+
+    /// Each row of tiles: its first tile's index, and its squares in a box of positions.
+    fn rows(&self, data: *const f32, strides: [usize; 4]) -> impl Iterator<Item = (usize, Squares)> {
+        let [images, depth, height, width] = self.shape;
+        (0..images * depth * height).map(move |row| {
+            let [_, image, z, y] = digits(row, [images, depth, height]);
+            let data = data.wrapping_add(image * strides[0] + z * strides[1] + y * TILE * strides[2]).cast_mut();
+            (row * width, Squares { data, strides: [TILE * strides[3], strides[2], strides[3]] })
+        })
+    }
+
+    /// Transforms `channels` of a window, whose squares have the side `FROM`, and zeros up to a multiple of `unit`.
+    ///
+    /// # Safety
+    /// As for `Window::stage`, and `to` must have room for every tile.
+    pub unsafe fn transform_window<const FROM: usize>(
+        &self,
+        (window, data): (&Window, Floats),
+        channels: Range<usize>,
+        unit: usize,
+        staged: &mut [f32],
+        to: Squares,
+    ) {
+        let floats = channels.len().next_multiple_of(unit);
+        // SAFETY: the caller's promise; the stage holds each square in whole units.
+        unsafe {
+            let placed = window.stage(self.isa, data, channels, unit, staged);
+            // A data gradient's taps run backwards, so its first one is a square's last corner.
+            let flipped = FROM == SIDE && self.of.axes[2].source_step < 0;
+            let corner =
+                placed.data.wrapping_sub(if flipped { 2 * (placed.positions[2] + placed.positions[3]) } else { 0 });
+            for (tile, from) in self.rows(corner, placed.positions) {
+                let to = Squares { data: to.data.add(tile * to.strides[0]), ..to };
+                transform::<FROM, SIDE>(self.isa, from, to, self.shape[3], floats);
+            }
+        }
+    }
+
+    /// Transforms sums back into a packed box of the positions, and returns that box's strides.
+    ///
+    /// # Safety
+    /// `from` must hold every tile, with `columns` in whole vectors.
+    pub unsafe fn transform_sums(&self, from: Squares, columns: usize, to: &mut [f32]) -> [usize; 4] {
+        let pitch = odd_pitch(columns.next_multiple_of(self.isa.lanes()));
+        let (strides, to) =
+            (packed_strides(lengths(&self.positions), pitch), &mut to[..self.count() * TILE * TILE * pitch]);
+        for (tile, to) in self.rows(to.as_mut_ptr(), strides) {
+            // SAFETY: the caller's promise, and the box was sliced to its size above.
+            unsafe {
+                let from = Squares { data: from.data.add(tile * from.strides[0]), ..from };
+                transform::<SIDE, TILE>(self.isa, from, to, self.shape[3], columns);
+            }
+        }
+        strides
+    }
+}

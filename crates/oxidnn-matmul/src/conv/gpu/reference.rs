@@ -1,0 +1,114 @@
+//! Launching the naive GPU reference.
+
+use std::ops::Range;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Kernel, SourceFile};
+use oxidnn_core::plan::{Call, Expected, GpuReference};
+use oxidnn_core::{Result, source_file};
+
+use crate::conv::correlation::{Correlation, Kind, View};
+use crate::conv::reference::leniency;
+use crate::conv::{AxisGeometry, ConvProblem};
+use oxidnn_ops::pointwise::activation;
+
+static SOURCE: SourceFile = source_file!("reference.cu", activation::SOURCE);
+
+const THREADS: usize = 256;
+
+#[derive(Default)]
+#[repr(C)]
+struct Tensor {
+    data: Address,
+    shape: [usize; 5],
+    strides: [usize; 5],
+}
+
+#[repr(C)]
+struct Params {
+    /// The source, the factor, the output, the scale, the bias and the residual.
+    tensors: [Tensor; 6],
+    expected: Address,
+    first: usize,
+    count: usize,
+    place: [usize; 5],
+    slack: f64,
+    /// The strides, the dilations and the padding.
+    geometry: [[i32; 3]; 3],
+    channels: i32,
+    columns: i32,
+    along: i32,
+    across: i32,
+    mode: i32,
+    /// Alpha, beta and the residual's factor.
+    factors: [f32; 3],
+    activation: [f32; 3],
+}
+
+pub struct Reference {
+    of: Correlation,
+    axes: [AxisGeometry; 3],
+    slack: f64,
+    kernel: Kernel,
+}
+
+impl Reference {
+    pub fn new(problem: &ConvProblem) -> Self {
+        let of = Correlation::new(problem);
+        let [scale, bias, residual] = of.extras.map(|view| view.map(|view| view.dtype));
+        let kernel = Kernel::new::<Params>(&SOURCE, "conv_reference", THREADS)
+            .number("KIND", of.kind as usize)
+            .dtype("In", of.source.dtype)
+            .dtype("Out", of.out.dtype)
+            .dtype("Scale", scale)
+            .dtype("Bias", bias)
+            .dtype("Residual", residual);
+        let slack = Expected::sum(0.0, 1.0, of.terms()).slack * leniency(problem);
+        Self { of, axes: problem.layer.axes, slack, kernel }
+    }
+
+    /// The threads along the innermost sum, and across the one around it.
+    fn lanes(&self) -> (usize, usize) {
+        let of = &self.of;
+        let along = |length: usize| (length / 4).clamp(1, 16).next_power_of_two();
+        match of.kind {
+            Kind::Weights if of.source.is_fastest(1) => (1, 32),
+            Kind::Weights => (along(of.factor.shape[4] * 4), 16),
+            Kind::Forward if of.source.is_fastest(1) => (along(of.channels), 1),
+            _ => (1, 1),
+        }
+    }
+}
+
+impl GpuReference for Reference {
+    fn kernels(&self) -> Vec<&Kernel> {
+        vec![&self.kernel]
+    }
+
+    unsafe fn expect(&self, call: &Call, _output: &str, indices: Range<usize>, to: Address) -> Result<()> {
+        let (of, (along, across)) = (&self.of, self.lanes());
+        let views = [Some(of.source), Some(of.factor), Some(of.out), of.extras[0], of.extras[1], of.extras[2]];
+        let tensor = |View { name, shape, strides, .. }| Tensor { data: call.tensor(name), shape, strides };
+        let faster_than = |axis: usize| (0..5).filter(move |&other| of.out.strides[other] < of.out.strides[axis]);
+        let settings: [fn(AxisGeometry) -> usize; 3] =
+            [|axis| axis.stride, |axis| axis.dilation, |axis| axis.pad_before];
+        let params = Params {
+            tensors: views.map(|view| view.map(tensor).unwrap_or_default()),
+            expected: to,
+            first: indices.start,
+            count: indices.len(),
+            place: std::array::from_fn(|axis| faster_than(axis).map(|other| of.out.shape[other]).product()),
+            slack: self.slack,
+            geometry: settings.map(|setting| self.axes.map(|axis| setting(axis) as i32)),
+            channels: of.channels as i32,
+            columns: of.columns as i32,
+            along: along as i32,
+            across: across as i32,
+            mode: of.activation as i32,
+            factors: ["alpha", "beta", "residual_scale"].map(|name| call.scalars.float(name) as f32),
+            activation: of.activation.with(call.scalars).parameters,
+        };
+        // SAFETY: the caller's promise; the kernel reads those tensors by their own strides.
+        unsafe { self.kernel.launch(call.stream, indices.len().div_ceil(THREADS / (along * across)), &params) }
+    }
+}

@@ -1,0 +1,139 @@
+//! A strided gradient into a channels-first output. There each phase would write lone elements, so the phases go to the
+//! workspace as dense planes, and a second kernel interleaves them.
+
+use std::sync::Arc;
+
+use oxidnn_core::cost::Cost;
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
+use oxidnn_core::plan::{Call, Solution};
+use oxidnn_core::prices;
+use oxidnn_core::tensor::VECTOR_BYTES;
+use oxidnn_core::{Result, source_file};
+
+use super::Sm90;
+use super::repack::Form;
+use crate::conv::correlation::{Axis, Correlation, View};
+use oxidnn_ops::pointwise::activation::Mode;
+
+prices! {
+    LAUNCH = "interleave.launch";
+    BYTE = "interleave.byte";
+}
+
+static SOURCE: SourceFile = source_file!("interleave.cu");
+
+const THREADS: usize = 256;
+const CHANNELS_IN_ITEM: usize = 4;
+/// The operand name of the phases.
+const APART: &str = "apart";
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Params {
+    from: Address,
+    to: Address,
+    strides: [usize; 5],
+    items: usize,
+    from_channel: usize,
+    places: [Divisor; 4],
+    phases: [Divisor; 3],
+    kept_phases: [i32; 3],
+    lengths: [i32; 3],
+    channels: i32,
+}
+
+/// What all configurations share.
+struct Interleave {
+    kernel: Kernel,
+    params: Params,
+    bytes: usize,
+    cost: Cost,
+    /// For a run that adds to the old output.
+    direct: Sm90,
+}
+
+pub struct Interleaved(Arc<Interleave>, Sm90);
+
+/// `direct` are the solutions that write the output themselves.
+pub(super) fn solutions(of: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Option<Vec<Interleaved>> {
+    let out = of.out;
+    if of.axes[2].phases == 1 || !out.is_fastest(4) || of.extras[2].is_some() || !of.has_coefficients_by_channel() {
+        return None;
+    }
+    // A pointwise filter reaches only the first phase, which is then a plain product.
+    let mut inner = of.clone();
+    let is_bare = of.extras.iter().all(Option::is_none) && of.activation == Mode::Identity;
+    if is_bare && of.axes.iter().all(|axis| axis.taps == 1 && axis.phase(0).taps == 1 && axis.reach() == (0, 0)) {
+        inner.axes = of.axes.map(|axis| Axis::pointwise(axis.source));
+    }
+    let (kept_phases, lengths @ [d, h, w]) = (inner.axes.map(|it| it.phase_count()), inner.axes.map(|it| it.grid()));
+    let ([n, channels, depth, height, width], planes) = (out.shape, inner.phase_count() * d);
+    let strides = [channels * planes * h * w, planes * h * w, h * w, w, 1];
+    inner.out = View { name: APART, alignment: VECTOR_BYTES, shape: [n, channels, planes, h, w], strides, ..out };
+    inner.phases_apart = true;
+
+    let run = out.longest_run(4, VECTOR_BYTES / out.dtype.size());
+    let row = width / run;
+    let places = [channels.div_ceil(CHANNELS_IN_ITEM) * depth * height * row, depth * height * row, height * row, row];
+    let params = Params {
+        from: Address::NULL,
+        to: Address::NULL,
+        strides: out.strides,
+        items: n * places[0],
+        from_channel: strides[1],
+        places: places.map(Divisor::from),
+        phases: of.axes.map(|axis| axis.phases.into()),
+        kept_phases: kept_phases.map(|count| count as i32),
+        lengths: lengths.map(|length| length as i32),
+        channels: channels as i32,
+    };
+    let kernel = Kernel::new::<Params>(&SOURCE, "interleave", THREADS)
+        .flag("WIDE", (params.items + THREADS).max(strides[1]) >= 1 << 31)
+        .number("RUN", run)
+        .text("Bits", if out.dtype.size() == 2 { "u16" } else { "u32" })
+        .starts_early();
+    let best = direct.iter().min_by(|a, b| gpu.estimate_us(&a.cost()).total_cmp(&gpu.estimate_us(&b.cost())))?;
+    let shared = Arc::new(Interleave {
+        kernel,
+        params,
+        bytes: inner.out.bytes().next_multiple_of(128),
+        cost: LAUNCH.once() + BYTE.times(inner.out.bytes() + out.bytes()),
+        direct: best.duplicate(gpu)?,
+    });
+    let products = super::solutions(&inner, Form::AsStored, gpu).ok()?;
+    Some(products.into_iter().map(|product| Interleaved(shared.clone(), product)).collect())
+}
+
+impl Solution for Interleaved {
+    fn config(&self) -> String {
+        self.1.config() + "-apart"
+    }
+
+    fn cost(&self) -> Cost {
+        self.1.cost() + self.0.cost.clone()
+    }
+
+    fn workspace(&self) -> usize {
+        (self.0.bytes + self.1.workspace()).max(self.0.direct.workspace())
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        [vec![&self.0.kernel], self.1.kernels(), self.0.direct.kernels()].concat()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let Self(shared, product) = self;
+        let tensors = [call.tensors, &[(APART, call.workspace)]].concat();
+        let to = call.tensor(shared.direct.of().out.name);
+        let params = Params { from: call.workspace, to, ..shared.params };
+        // SAFETY: the caller's promise; the workspace holds the phases, and then what the product needs.
+        unsafe {
+            if call.scalars.float("beta") != 0.0 {
+                return shared.direct.run(call);
+            }
+            product.run(&Call { tensors: &tensors, workspace: call.workspace.plus(shared.bytes), ..*call })?;
+            shared.kernel.launch(call.stream, params.items.div_ceil(THREADS), &params)
+        }
+    }
+}

@@ -1,0 +1,29 @@
+//! Convolution: cross-correlation over one to three spatial axes, its two gradients, and its transpose.
+//!
+//! ```text
+//! y[n, k, o] = sum over c, f of x[n, group(k) C/g + c, o stride - pad + f dilation] w[k, c, f]
+//! ```
+//!
+//! A [`Layer`] checks the shapes once. A [`ConvProblem`] is one pass of a layer. Solvers see it as a `Correlation`, in
+//! which every pass of a plain or transposed layer is one of three matrix products.
+
+mod command;
+mod correlation;
+mod cpu;
+mod gpu;
+mod layer;
+mod options;
+mod problem;
+mod random;
+mod reference;
+mod solvers;
+#[cfg(test)]
+mod tests;
+mod view;
+
+pub(crate) use command::first_release_line;
+pub(crate) use gpu::subnormals::candidates as subnormal_safe_candidates;
+pub use layer::{AxisGeometry, Layer};
+pub use options::ConvOptions;
+pub use problem::{ConvProblem, Epilogue, Pass};
+pub use random::{huge_cases, random};

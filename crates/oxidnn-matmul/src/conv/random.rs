@@ -1,0 +1,142 @@
+//! Random convolutions, for the property tests and `selftest`.
+
+use fastrand::Rng;
+use oxidnn_core::Result;
+use oxidnn_core::plan::{Case, Problem};
+use oxidnn_core::tensor::{DType, Layout, TensorDesc};
+
+use super::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::random::{FLOATS, one_in, pick, view};
+
+/// Keeps the host reference to a few milliseconds.
+const MOST_FLOPS: f64 = 4e7;
+
+/// Settings, and the shapes of x and w.
+pub(super) type Shapes = (ConvOptions, Vec<usize>, Vec<usize>);
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    random_among(rng, shapes)
+}
+
+/// Any pass, types, strides and epilogue, for one of these shapes.
+pub(super) fn random_among(rng: &mut Rng, shapes: fn(&mut Rng) -> Shapes) -> Result<Case> {
+    loop {
+        let (options, x, w) = shapes(rng);
+        let Ok(layer) = Layer::new(&TensorDesc::new(DType::F32, &x)?, &TensorDesc::new(DType::F32, &w)?, &options)
+        else {
+            continue; // The filter does not fit.
+        };
+        let problem = place(rng, &options, [&x, &w, layer.y.shape()])?;
+        if problem.work().flops <= MOST_FLOPS && problem.work().bytes <= MOST_FLOPS / 8.0 {
+            return with_scalars(rng, problem);
+        }
+    }
+}
+
+fn shapes(rng: &mut Rng) -> Shapes {
+    let rank = pick(rng, &[1, 2, 2, 2, 2, 3]);
+    let (groups, transposed) = (pick(rng, &[1, 1, 1, 1, 2, 3, 8]), one_in(rng, 4));
+    let widths: &[usize] = match rng.usize(..4) {
+        0 => &[1, 2, 3, 5, 17, 33],
+        1 => &[1, 3, 4, 8, 24, 40],
+        2 => &[64, 128],
+        _ => &[8, 16, 72, 136, 264],
+    };
+    let (groups, channels, filters) = match one_in(rng, 5) {
+        true => (pick(rng, widths), 1, pick(rng, &[1, 1, 1, 2])), // Depthwise.
+        false => (groups, pick(rng, widths), pick(rng, widths)),
+    };
+    let batch = if one_in(rng, 40) { 0 } else { pick(rng, &[1, 1, 2, 3, 7, 19]) };
+    let longest = [600, 40, 9][rank - 1] / pick(rng, &[1, 1, 3]);
+    let mut x = vec![batch, groups * channels];
+    // Some kernels want rows or planes of whole vectors.
+    let unit = pick(rng, &[1, 1, 4]);
+    x.extend((0..rank).map(|_| rng.usize(1..=longest).next_multiple_of(unit)));
+
+    let (pointwise, threes) = (one_in(rng, 5), one_in(rng, 4));
+    let mut each = |choices: &[usize]| {
+        (0..rank).map(|_| if pointwise { choices[0] } else { pick(rng, choices) }).collect::<Vec<_>>()
+    };
+    let mut w = if transposed { vec![groups * channels, filters] } else { vec![groups * filters, channels] };
+    w.extend(each(if threes { &[3] } else { &[1, 2, 3, 3, 3, 5, 7] }));
+    let (before, after, dilation) = (each(&[0, 0, 1, 1, 2, 4]), each(&[0, 1, 1, 3]), each(&[1, 1, 1, 1, 2, 3]));
+    let strides: &[usize] = if rng.bool() { &[1] } else { &[1, 2, 2, 2, 3, 4, 9] };
+    let stride: Vec<_> = (0..rank).map(|_| pick(rng, strides)).collect();
+    let extra = stride
+        .iter()
+        .zip(&dilation)
+        .map(|(&stride, &dilation)| if transposed { rng.usize(..stride.max(dilation)) } else { 0 });
+    let options =
+        ConvOptions::new().output_padding(&extra.collect::<Vec<_>>()[..]).transposed(transposed).groups(groups);
+    (options.stride(&stride[..]).dilation(&dilation[..]).asymmetric_padding(&before[..], &after[..]), x, w)
+}
+
+/// Chooses the pass, the types, the strides and the epilogue.
+fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<ConvProblem> {
+    let pass = pick(rng, Pass::ALL);
+    let input = if pass == Pass::Forward && one_in(rng, 8) { DType::I8 } else { pick(rng, &FLOATS) };
+    let usual = if input == DType::I8 { DType::I32 } else { input };
+    let output = pick(rng, &[usual, usual, usual, DType::F32]);
+
+    let layout =
+        pick(rng, &[Some(Layout::ChannelsLast), Some(Layout::ChannelsLast), Some(Layout::ChannelsFirst), None]);
+    let tensor = |rng: &mut Rng, dtype, shape: &[usize], is_input| match layout {
+        Some(layout) => TensorDesc::packed(dtype, shape, layout),
+        None => view(rng, dtype, shape, is_input),
+    };
+    let [x, w, y] = [0, 1, 2]
+        .map(|i| tensor(rng, if i == pass.written() { output } else { input }, shapes[i], i != pass.written()));
+    let options = options.clone().allow_tf32(input == DType::F32 && one_in(rng, 3)).allow_winograd(true);
+    let layer = Layer::new(&x?, &w?, &options)?.with_output(&y?)?;
+
+    let mut epilogue = Epilogue::NONE;
+    if pass == Pass::Forward && output != DType::I32 && rng.bool() {
+        let extra = |rng: &mut Rng, full: bool| {
+            let (dtype, full_shape) = (pick(rng, &[output, DType::F32]), shapes[2]);
+            let shape = match rng.usize(..5) {
+                0 | 1 => return Ok(None),
+                2 | 3 if full => full_shape.to_vec(),
+                2 | 3 => vec![full_shape[1]],
+                _ => full_shape.iter().map(|&length| pick(rng, &[1, length, length])).collect(),
+            };
+            tensor(rng, dtype, &shape, true).map(Some)
+        };
+        let activation = if rng.bool() { pick(rng, &[Mode::Identity, Mode::Relu]) } else { pick(rng, Mode::ALL) };
+        epilogue =
+            Epilogue { scale: extra(rng, false)?, bias: extra(rng, false)?, residual: extra(rng, true)?, activation };
+    }
+    ConvProblem::new(layer, pass, epilogue, pass != Pass::BackwardWeights && one_in(rng, 4))
+}
+
+fn with_scalars(rng: &mut Rng, problem: ConvProblem) -> Result<Case> {
+    let exact = matches!(problem.epilogue.activation, Mode::Identity | Mode::Relu) && rng.bool();
+    let mut case = Case { exact, ..Case::new(problem) };
+    if one_in(rng, 3) {
+        for (name, _) in case.problem.scalars().iter() {
+            case.scalars.set(name, pick(rng, &[0.5, 1.0, 2.0, -1.0]))?;
+        }
+    }
+    Ok(case)
+}
+
+/// Each pass of a dense and of a depthwise layer whose two images lie 2^31 elements apart, in the input or in the output.
+pub fn huge_cases() -> Result<Vec<Case>> {
+    let far_apart =
+        |desc: TensorDesc| TensorDesc::strided(DType::F16, desc.shape(), &[&[1 << 31], &desc.strides()[1..]].concat());
+    let mut cases = Vec::new();
+    for (layout, groups, filters) in [(Layout::ChannelsLast, 1, 72), (Layout::ChannelsFirst, 24, 24)] {
+        let packed = |shape: &[usize]| TensorDesc::packed(DType::F16, shape, layout);
+        let (x, w, y) =
+            (packed(&[2, 24, 40, 40])?, packed(&[filters, 24 / groups, 3, 3])?, packed(&[2, filters, 20, 20])?);
+        let options = ConvOptions::new().stride(2).padding(1).groups(groups);
+        for (x, y, gradient) in [(far_apart(x)?, y, Pass::BackwardData), (x, far_apart(y)?, Pass::BackwardWeights)] {
+            let layer = Layer::new(&x, &w, &options)?.with_output(&y)?;
+            for pass in [Pass::Forward, gradient] {
+                cases.push(Case::new(ConvProblem::new(layer, pass, Epilogue::NONE, false)?));
+            }
+        }
+    }
+    Ok(cases)
+}

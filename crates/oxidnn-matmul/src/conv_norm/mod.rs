@@ -1,0 +1,156 @@
+//! A convolution followed by batch norm in inference, as one convolution.
+//!
+//! ```text
+//! y = activation(norm_scale (conv(x, w) + bias - mean) inv_std + norm_bias + residual)
+//! ```
+//!
+//! The norm and the bias *fold* into a multiplier and an offset for each feature, in fp32, which the convolution's
+//! epilogue applies. Constant parameters are folded once, when the weights are packed. Others are folded on each run.
+
+mod fold;
+mod random;
+mod reference;
+mod solution;
+
+use oxidnn_core::device::Target;
+use oxidnn_core::plan::{Access, GpuReference, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Fill, TensorDesc};
+use oxidnn_core::{Result, require};
+
+pub use self::random::random;
+use crate::conv::{self, ConvProblem, Epilogue};
+use oxidnn_ops::norms::batch_norm::{self, BatchNorm, Statistics};
+use oxidnn_ops::pointwise::activation::Mode;
+
+/// What follows the convolution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Norm {
+    /// The type of the convolution's own bias, a packed vector, if it has one.
+    pub bias: Option<DType>,
+    /// Whether each position of each channel is a feature, rather than each channel.
+    pub per_activation: bool,
+    /// The type of `norm_scale` and `norm_bias`.
+    pub scale_type: DType,
+    /// The type of the running statistics.
+    pub statistics_type: DType,
+    /// Whether those hold the inverse deviation rather than the variance.
+    pub inverse: bool,
+    /// Is added before the activation.
+    pub residual: Option<TensorDesc>,
+    /// Comes last.
+    pub activation: Mode,
+}
+
+/// The problem.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ConvNorm {
+    norm: Norm,
+    /// Whether the weights, the bias and the norm are read only when packing.
+    constant: bool,
+    /// The convolution alone, and with the folded epilogue.
+    plain: ConvProblem,
+    fused: ConvProblem,
+    /// Like the multiplier and the offset.
+    folded: TensorDesc,
+    /// Like the bias, the norm's scale and its statistics.
+    parameters: (Option<TensorDesc>, TensorDesc, TensorDesc),
+}
+
+impl ConvNorm {
+    /// Checks the types.
+    pub fn new(layer: conv::Layer, norm: Norm, constant: bool) -> Result<Self> {
+        let Norm { per_activation, scale_type, statistics_type, residual, activation, inverse, .. } = norm;
+        let alone =
+            batch_norm::Layer { per_activation, scale_type, statistics_type, ..batch_norm::Layer::new(layer.y())? };
+        BatchNorm::new(alone, batch_norm::Pass::Inference { inverse })?;
+        let bias = norm.bias.map(|dtype| {
+            require(dtype.is_common_float(), "the type of bias", "fp32, fp16 or bf16", dtype)?;
+            TensorDesc::new(dtype, &layer.y().shape()[1..2]).map(|desc| desc.aligned_to(1))
+        });
+        let parameters = (bias.transpose()?, alone.parameter(scale_type)?, alone.parameter(statistics_type)?);
+        let folded = alone.parameter(DType::F32)?.aligned_to(0);
+        let epilogue = Epilogue { scale: Some(folded), bias: Some(folded), residual, activation };
+        let plain = ConvProblem::new(layer, conv::Pass::Forward, Epilogue::NONE, false)?;
+        let fused = ConvProblem::new(layer, conv::Pass::Forward, epilogue, constant)?;
+        Ok(Self { norm, constant, plain, fused, folded, parameters })
+    }
+
+    /// The operands that fold: the bias, the norm's scale and bias, its mean and its spread.
+    fn folding(&self) -> [Option<(&'static str, TensorDesc)>; 5] {
+        let (bias, scale, statistic) = self.parameters;
+        let statistics = if self.norm.inverse { Statistics::RunningInverse } else { Statistics::Running };
+        let [mean, spread] = statistics.names().map_or([None; 2], |names| names.map(|name| Some((name, statistic))));
+        [bias.map(|desc| ("bias", desc)), Some(("norm_scale", scale)), Some(("norm_bias", scale)), mean, spread]
+    }
+}
+
+impl Op for ConvNorm {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "folded_gpu", |problem, gpu| solution::solve(problem, &Target::Gpu(gpu.clone()))),
+        Solver::cpu(1002, "folded_cpu", |problem, cpu| solution::solve(problem, &Target::Cpu(*cpu))),
+    ];
+}
+
+impl Problem for ConvNorm {
+    fn operands(&self) -> Vec<Operand> {
+        let mut operands = self.fused.operands();
+        operands.retain(|operand| !["scale", "bias"].contains(&operand.name));
+        operands.iter_mut().filter(|operand| operand.is_output()).for_each(|y| y.access = Access::Write);
+        let access = if self.constant { Access::Folded } else { Access::Read };
+        operands.extend(self.folding().iter().flatten().map(|(name, desc)| Operand::new(name, desc, access)));
+        operands.last_mut().into_iter().for_each(|spread| spread.fill = Fill::between(0.25, 2.0));
+        operands
+    }
+
+    /// Epsilon's default is MIOpenDriver's.
+    fn scalars(&self) -> Scalars {
+        let scalars = if self.norm.inverse { Scalars::default() } else { Scalars::default().with("epsilon", 1e-6) };
+        self.norm.activation.declare(scalars)
+    }
+
+    fn work(&self) -> Work {
+        self.fused.work()
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        let Norm { bias, per_activation, scale_type, statistics_type, inverse, residual, activation } = self.norm;
+        let (y, mut line) = (self.plain.layer().y().dtype(), self.plain.line(&self.plain.scalars()));
+        // This command has other uses for two of the convolution's letters.
+        line.respell("conv", "CBAInfer").respell(" -m ", " --mode ").respell(" -M ", " --math_type ");
+        line.flag("-F", u8::from(bias.is_none()))
+            .flag("-M", u8::from(!per_activation))
+            .flag("--activation", activation);
+        line.unless_default("--bias_type", bias.unwrap_or(y), y).unless_default("--scale_type", scale_type, DType::F32);
+        line.unless_default("--statistics_type", statistics_type, DType::F32);
+        line.unless_default("--inverse_variance", u8::from(inverse), 0);
+        residual.inspect(|residual| _ = line.tensor("--residual", residual, y));
+        line.unless_default("--constant_weights", u8::from(self.constant), 1).scalars(scalars, &self.scalars()).finish()
+    }
+
+    fn opts_in(&self) -> bool {
+        self.plain.opts_in()
+    }
+
+    fn tuning_alias(&self) -> Option<String> {
+        let with_winograd = Self { plain: self.plain.with_winograd(), ..self.clone() };
+        Some(conv::first_release_line(&with_winograd.command(&self.scalars()), self.opts_in()))
+    }
+
+    /// The norm is folded into one factor and one offset, whose infinities cancel.
+    /// Without packing, the folded coefficients have nowhere else to go.
+    fn always_needs_workspace(&self) -> bool {
+        !self.constant
+    }
+
+    fn leeway(&self, input: &str) -> Leeway {
+        if ["x", "w", "residual"].contains(&input) { self.fused.leeway(input) } else { Leeway::Infinities }
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        reference::oracle(self, inputs)
+    }
+
+    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
+        Some(Box::new(reference::OnGpu::new(self)?))
+    }
+}

@@ -1,0 +1,165 @@
+//! Matrix products: `c = alpha a b + beta c`, for one matrix or a batch of them.
+//!
+//! Transposes, leading dimensions and batch strides are all just strides. There are no kernels here: a product is a
+//! pointwise convolution, and runs as one.
+
+mod as_conv;
+
+use fastrand::Rng;
+use oxidnn_core::device::Target;
+use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
+use oxidnn_core::{Result, require};
+
+use oxidnn_ops::random::{FLOATS, one_in, pick, view};
+use oxidnn_ops::spelling::Line;
+
+const NAMES: [&str; 3] = ["a", "b", "c"];
+
+/// The problem.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gemm {
+    /// a, b and c.
+    tensors: [TensorDesc; 3],
+    allow_tf32: bool,
+}
+
+/// A batch of matrices. A single one has a batch stride of 0.
+#[derive(Clone, Copy)]
+struct Matrices {
+    name: &'static str,
+    desc: TensorDesc,
+    batch_stride: usize,
+    /// Each as (length, stride).
+    rows: (usize, usize),
+    columns: (usize, usize),
+}
+
+impl Matrices {
+    fn new(name: &'static str, desc: TensorDesc) -> Self {
+        let axis = |back: usize| (desc.shape()[desc.rank() - back], desc.strides()[desc.rank() - back]);
+        let batch_stride = if desc.rank() == 3 { desc.broadcast_strides()[0] } else { 0 };
+        Self { name, desc, batch_stride, rows: axis(2), columns: axis(1) }
+    }
+}
+
+fn batch(desc: &TensorDesc) -> usize {
+    if desc.rank() == 3 { desc.shape()[0] } else { 1 }
+}
+
+impl Gemm {
+    /// The shape of the product of `a` and `b`. A single matrix multiplies each of a batch.
+    pub fn product_shape(a: &TensorDesc, b: &TensorDesc) -> Result<Vec<usize>> {
+        for (name, desc) in [("a", a), ("b", b)] {
+            require(
+                (2..=3).contains(&desc.rank()),
+                format_args!("the rank of {name}"),
+                "2, or 3 for a batch",
+                desc.rank(),
+            )?;
+        }
+        let ([.., m, k], [.., depth, n]) = (a.shape(), b.shape()) else { unreachable!("the ranks were checked") };
+        require(k == depth, "the rows of b", format_args!("the {k} columns of a"), depth)?;
+        let count = if batch(a) == 1 { batch(b) } else { batch(a) };
+        require([1, count].contains(&batch(b)), "the batch of b", format_args!("1 or that of a, {count}"), batch(b))?;
+        Ok([count, *m, *n][3 - a.rank().max(b.rank())..].to_vec())
+    }
+
+    /// Checks the shapes and the types.
+    pub fn new(a: &TensorDesc, b: &TensorDesc, c: &TensorDesc, allow_tf32: bool) -> Result<Self> {
+        let (shape, dtype) = (Self::product_shape(a, b)?, a.dtype());
+        require(c.shape() == shape, "the shape of c", Dims(&shape), Dims(c.shape()))?;
+        require(dtype.is_common_float(), "the type of a", "fp32, fp16 or bf16", dtype)?;
+        require(b.dtype() == dtype, "the type of b", format_args!("that of a, {dtype}"), b.dtype())?;
+        require([dtype, DType::F32].contains(&c.dtype()), "the type of c", "that of a, or fp32", c.dtype())?;
+        let longest = a.shape().iter().chain(b.shape()).copied().max().unwrap_or(0);
+        require(longest < 1 << 30, "each length of a matrix product", "below 2^30", longest)?;
+        Ok(Self { tensors: [*a, *b, *c], allow_tf32: allow_tf32 && dtype == DType::F32 })
+    }
+
+    fn matrices(&self) -> [Matrices; 3] {
+        [0, 1, 2].map(|index| Matrices::new(NAMES[index], self.tensors[index]))
+    }
+
+    /// The terms of each sum.
+    fn depth(&self) -> usize {
+        self.matrices()[0].columns.0
+    }
+}
+
+impl Op for Gemm {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "gemm_gpu", |problem, gpu| as_conv::solve(problem, &Target::Gpu(gpu.clone()))),
+        Solver::cpu(1002, "gemm_cpu", |problem, cpu| as_conv::solve(problem, &Target::Cpu(*cpu))),
+    ];
+}
+
+impl Problem for Gemm {
+    fn operands(&self) -> Vec<Operand> {
+        let [a, b, c] = &self.tensors;
+        let b = Operand::new("b", b, Access::Read).filled(Fill::weights(self.depth()));
+        vec![Operand::new("a", a, Access::Read), b, Operand::new("c", c, Access::Blend)]
+    }
+
+    fn scalars(&self) -> Scalars {
+        Scalars::default().with("alpha", 1.0).with("beta", 0.0)
+    }
+
+    fn work(&self) -> Work {
+        let bytes = self.tensors.iter().map(|desc| desc.bytes() as f64).sum();
+        Work { flops: 2.0 * self.tensors[2].len() as f64 * self.depth() as f64, bytes }
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        let dtype = self.tensors[0].dtype();
+        let mut line = Line::new("gemm", dtype);
+        for (name, desc) in NAMES.iter().zip(&self.tensors) {
+            line.tensor(format_args!("--{name}"), desc, dtype);
+        }
+        line.scalars(scalars, &self.scalars()).finish() + if self.allow_tf32 { " --tf32" } else { "" }
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let ([left, right], old, [a, b, _]) =
+            (["a", "b"].map(|it| inputs.tensor(it)), inputs.get("c"), self.matrices());
+        let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
+        Box::new(move |_, at| {
+            let (matrix, row, column) = (if at.len() == 3 { at[0] } else { 0 }, at[at.len() - 2], at[at.len() - 1]);
+            let row = (matrix * a.batch_stride + row * a.rows.1, a.columns.1);
+            let (sum, squares) =
+                left.dot(row, &right, (matrix * b.batch_stride + column * b.columns.1, b.rows.1), b.rows.0);
+            let (old, squares) = (old.map_or(0.0, |old| beta * old.at(at)), alpha * alpha * squares);
+            let Expected { value, slack } = Expected::sum(alpha * sum + old, squares + old * old, b.rows.0 + 1);
+            // TF32 keeps 10 bits of each factor, and may cut the rest off rather than round it.
+            let tf32 = if self.allow_tf32 { (8.0 * squares.sqrt() + value.abs()) / 512.0 } else { 0.0 };
+            // Tensor cores truncate as they accumulate. That only adds up where the terms share a sign, so it is allowed
+            // for in the part of the sum that lies beyond the reach of a random walk.
+            let drift = if a.desc.dtype().size() == 2 { (alpha * sum).abs() - 4.0 * squares.sqrt() } else { 0.0 };
+            let truncation = 7.0 * Expected::sum(drift.max(0.0), 0.0, b.rows.0).slack;
+            Expected { value, slack: slack + tf32 + truncation }
+        })
+    }
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let [m, n, k] = [(); 3].map(|()| if one_in(rng, 20) { 0 } else { pick(rng, &[1, 5, 8, 33, 64, 72]) });
+    let (count, dtype, packed) = (pick(rng, &[None, Some(1), Some(3), Some(3)]), pick(rng, &FLOATS), rng.bool());
+    let mut matrices = |dtype, count: Option<usize>, shape: [usize; 2], is_input| {
+        let shape = Vec::from_iter(count.into_iter().chain(shape));
+        let mut order = Vec::from_iter(0..shape.len());
+        rng.shuffle(&mut order[shape.len() - 2..]);
+        if packed { TensorDesc::ordered(dtype, &shape, &order) } else { view(rng, dtype, &shape, is_input) }
+    };
+    let (a, b) = (matrices(dtype, count, [m, k], true)?, matrices(dtype, count.filter(|_| m != 8), [k, n], true)?);
+    let c = matrices(if n == 8 { DType::F32 } else { dtype }, count, [m, n], false)?;
+    let mut case = Case { exact: rng.bool(), ..Case::new(Gemm::new(&a, &b, &c, false)?) };
+    case.scalars.set("alpha", pick(rng, &[1.0, -0.5]))?;
+    case.scalars.set("beta", pick(rng, &[0.0, 2.0]))?;
+    Ok(case)
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 150);
+}

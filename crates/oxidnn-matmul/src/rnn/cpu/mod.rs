@@ -1,0 +1,150 @@
+//! The recurrence on a CPU: one parallel region for a whole layer.
+//!
+//! Work     Directions, and groups of samples, never need each other: each is a *lane*. Threads that are left over
+//!          split a lane's units into *parts*, which meet after every stage. That also splits the weights, so that
+//!          each thread's share can stay in its own cache.
+//! Stage    A part multiplies the lane's message by its packed weights, and runs its cells on the sums while they are hot.
+//! Order    Every sum runs in depth order on one thread, so results do not depend on the number of threads.
+
+mod cell;
+mod crew;
+mod part;
+
+use oxidnn_core::cost::{CPU_FORK, Cost};
+use oxidnn_core::device::{Address, Target};
+use oxidnn_core::plan::{Call, Solutions};
+use oxidnn_core::tensor::DType;
+use oxidnn_core::{Result, dispatch};
+use oxidnn_cpu::{CpuInfo, Floats, gemm, try_with_scratch};
+
+use super::sweep::{Engine, Stage, Sweep, Transfer};
+use super::{RnnPass, RnnProblem, schedule};
+use crew::Crew;
+use part::{Lane, Moment, Share};
+
+/// The weights that a core's own cache is taken to hold.
+const CACHED_BYTES: usize = 512 << 10;
+
+struct Cpu {
+    cpu: CpuInfo,
+    /// The samples of a lane.
+    samples: usize,
+    lanes: usize,
+    parts: usize,
+    shares: Vec<Share>,
+    /// The floats of one message, and of all that a lane needs.
+    message_floats: usize,
+    lane_floats: usize,
+    sweep_cost: Cost,
+}
+
+pub fn solve(problem: &RnnProblem, cpu: &CpuInfo) -> Solutions {
+    let (batch, directions) = (problem.sequences.batch().max(1), problem.options.directions);
+    let (threads, most_parts) = (cpu.threads.div_ceil(directions), problem.options.state_width().div_ceil(32));
+    let mut splits = vec![(threads.min(batch), 1), (threads.min(batch), (threads / batch).max(1)), (1, threads)];
+    splits.iter_mut().for_each(|(_, parts)| *parts = most_parts.min(*parts));
+    splits.dedup();
+    splits.truncate(if problem.pass == RnnPass::BackwardWeights { 1 } else { 3 });
+    let engines = splits.into_iter().map(|(groups, parts)| Cpu::new(problem, cpu, batch.div_ceil(groups), parts));
+    schedule::solutions(problem, Target::Cpu(*cpu), engines.collect())
+}
+
+impl Cpu {
+    fn new(problem: &RnnProblem, cpu: &CpuInfo, samples: usize, parts: usize) -> Self {
+        let stages = if problem.pass == RnnPass::BackwardWeights { Vec::new() } else { Stage::all(problem) };
+        let shares: Vec<_> = stages.into_iter().map(|stage| Share::new(stage, cpu.isa, samples, parts)).collect();
+        let lanes = problem.options.directions * problem.sequences.batch().div_ceil(samples);
+        let message_floats = (samples * problem.options.gate_width()).next_multiple_of(16);
+        let lane_floats = 2 * message_floats + parts * shares.iter().map(Share::floats).sum::<usize>();
+
+        let cycles = |share: &Share| {
+            let bytes = share.columns * share.stage.depth * size_of::<f32>();
+            let streaming = bytes as f64 / if bytes > CACHED_BYTES { 16.0 } else { 32.0 };
+            let cells = (samples * share.units * problem.options.gates() * 16 / cpu.isa.lanes()) as f64;
+            let meeting = if parts > 1 { 1200.0 + (samples * share.stage.depth) as f64 } else { 0.0 };
+            gemm::cycles(cpu.isa, samples, share.columns, share.stage.depth).max(streaming) + cells + meeting
+        };
+        let sweep_cycles = problem.sequences.steps() as f64 * shares.iter().map(cycles).sum::<f64>();
+        let sweep_cost = cpu.parallel(lanes * parts, sweep_cycles);
+        Self { cpu: *cpu, samples, lanes, parts, shares, message_floats, lane_floats, sweep_cost }
+    }
+}
+
+impl Engine for Cpu {
+    fn config(&self) -> String {
+        format!("samples{}-parts{}", self.samples, self.parts)
+    }
+
+    fn sweep_cost(&self) -> Cost {
+        self.sweep_cost.clone()
+    }
+
+    fn copy_cost(&self) -> Cost {
+        CPU_FORK.once()
+    }
+
+    fn scratch(&self) -> usize {
+        self.lanes * self.lane_floats * size_of::<f32>()
+    }
+
+    unsafe fn transfer(&self, problem: &RnnProblem, call: &Call, transfer: &Transfer) -> Result<()> {
+        let Transfer { dropout, shape, .. } = transfer;
+        let [read, written] = shape.are_wide.map(|is_wide| if is_wide != 0 { DType::F32 } else { problem.dtype });
+        let (from, to) = (Floats { data: transfer.from, dtype: read }, Floats { data: transfer.to, dtype: written });
+        let (columns, period) = (shape.columns, shape.columns.min(shape.from_pitch));
+        call.pool().try_for_each_range(shape.count, 8192usize.div_ceil(columns), |rows| {
+            try_with_scratch([columns, period], |[sums, values]| {
+                // SAFETY: rows of the two matrices, and no other task has these rows.
+                dispatch!(self.cpu.isa, |_simd| unsafe {
+                    for row in rows {
+                        sums.fill(0.0);
+                        if !problem.sequences.is_padding(row) {
+                            if shape.adds != 0 {
+                                to.read(row * columns, 1, sums);
+                            }
+                            for block in 0..shape.fold {
+                                from.read(row * shape.from_pitch + block * columns, 1, values);
+                                sums.chunks_mut(period).for_each(|sums| cell::add(sums, values));
+                            }
+                            if dropout.rate.scale != 1.0 {
+                                dropout.draws.mask(dropout.rate, (row * columns) as u64, 1, values);
+                                for (sum, kept) in sums.iter_mut().zip(&*values) {
+                                    *sum *= kept * dropout.rate.scale;
+                                }
+                            }
+                        }
+                        to.write(row * columns, 1, sums);
+                    }
+                });
+            })
+        })
+    }
+
+    unsafe fn sweep(&self, problem: &RnnProblem, call: &Call, sweep: &Sweep, scratch: Address) -> Result<()> {
+        let (stages, steps) = (self.shares.len(), problem.sequences.steps());
+        let crews: Vec<_> = (0..self.lanes).map(|_| Crew::new(self.parts)).collect();
+        call.pool().for_each(self.lanes * self.parts, |task| {
+            let (index, directions) = (task / self.parts, problem.options.directions);
+            let floats = |offset: usize| scratch.cast::<f32>().wrapping_add(index * self.lane_floats + offset);
+            let first = index / directions * self.samples;
+            let samples = first..problem.sequences.batch().min(first + self.samples);
+            let lane = Lane { problem, sweep, isa: self.cpu.isa, direction: index % directions, samples };
+
+            crews[index].work(task % self.parts, (steps + 2) * stages, |phase, part| {
+                let (stage, round) = (phase % stages, phase / stages);
+                let moment = match round {
+                    0 => Moment::Begin,
+                    _ if round > steps => Moment::End,
+                    _ => Moment::Step(round - 1),
+                };
+                let earlier: usize = self.shares[..stage].iter().map(Share::floats).sum();
+                let own = 2 * self.message_floats + earlier * self.parts + part * self.shares[stage].floats();
+                let messages = [phase, phase + 1].map(|phase| floats(phase % 2 * self.message_floats));
+                // SAFETY: the caller's promise. The crew gives each part of a phase to one thread, once the phase before
+                // is over, and parts write only their own units.
+                unsafe { self.shares[stage].run(&lane, part, moment, floats(own), messages) };
+            });
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,424 @@
+//! One part's share of a stage: its packed weights, its product, and its units' traffic with the tensors.
+
+use std::ops::Range;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::dispatch;
+use oxidnn_core::tensor::DType;
+use oxidnn_cpu::{Floats, Isa, gemm, transpose};
+use pulp::Simd;
+
+use super::cell::{self, Cells, RUN};
+use crate::rnn::sweep::{Direction, Stage, Sweep};
+use crate::rnn::{RnnCell, RnnPass, RnnProblem};
+
+/// The rows of a panel that are multiplied at a time, so that they stay in L1.
+const DEPTH_BLOCK: usize = 256;
+/// The sums that a product with one sample keeps going, which hides the latency of two FMA units.
+const CHAINS: usize = 8;
+
+/// Some samples, in one direction.
+pub struct Lane<'a> {
+    pub problem: &'a RnnProblem,
+    pub sweep: &'a Sweep,
+    pub isa: Isa,
+    pub direction: usize,
+    pub samples: Range<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moment {
+    Begin,
+    /// Counted in the order of the sweep.
+    Step(usize),
+    End,
+}
+
+/// What each part has of a stage. Its memory is the weights, the sums, h and c of each sample, and two biases.
+pub struct Share {
+    pub stage: Stage,
+    /// A multiple of the panel's width, so that each gate starts a panel.
+    pub units: usize,
+    pub columns: usize,
+    samples: usize,
+}
+
+/// A part's memory. Rows of the states are `units` apart, and those of the sums `columns`.
+struct Memory<'a> {
+    weights: &'a mut [f32],
+    sums: &'a mut [f32],
+    states: [&'a mut [f32]; 2],
+    biases: [&'a mut [f32]; 2],
+}
+
+impl Share {
+    pub fn new(stage: Stage, isa: Isa, samples: usize, parts: usize) -> Self {
+        let units = stage.units.div_ceil(parts).next_multiple_of(gemm::panel_width(isa));
+        Self { stage, units, columns: stage.sums * units, samples }
+    }
+
+    fn lengths(&self) -> [usize; 6] {
+        let (columns, states) = (self.columns, self.samples * self.units);
+        [columns * self.stage.depth, columns * self.samples, states, states, columns, columns]
+    }
+
+    pub fn floats(&self) -> usize {
+        self.lengths().iter().sum::<usize>().next_multiple_of(16)
+    }
+
+    /// Reads the first of `messages`, and writes this part's units of the second.
+    ///
+    /// # Safety
+    /// The sweep's addresses must be valid, `own` must be this part's [`floats`](Self::floats), kept from one moment to
+    /// the next, and each message must hold all gates of the lane's samples.
+    pub unsafe fn run(&self, lane: &Lane, part: usize, moment: Moment, own: *mut f32, messages: [*mut f32; 2]) {
+        let units = (part * self.units).min(self.stage.units)..((part + 1) * self.units).min(self.stage.units);
+        // SAFETY: the caller's promise.
+        let mut rest = unsafe { std::slice::from_raw_parts_mut(own, self.floats()) };
+        let [weights, sums, h, c, input_bias, hidden_bias] =
+            self.lengths().map(|length| rest.split_off_mut(..length).unwrap_or_default());
+        let memory = Memory { weights, sums, states: [h, c], biases: [input_bias, hidden_bias] };
+        let tensors = &lane.sweep.directions[lane.direction];
+        let is_forward = lane.problem.pass != RnnPass::BackwardData;
+        let mut part = Part { share: self, lane, tensors, is_forward, units, memory, messages };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match moment {
+                Moment::Begin => dispatch!(lane.isa, |_simd| part.begin()),
+                Moment::Step(index) => part.step(index),
+                Moment::End => part.end(),
+            }
+        }
+    }
+}
+
+/// Every `unsafe` method needs what [`Share::run`] needs.
+struct Part<'a> {
+    share: &'a Share,
+    lane: &'a Lane<'a>,
+    tensors: &'a Direction,
+    is_forward: bool,
+    units: Range<usize>,
+    memory: Memory<'a>,
+    messages: [*mut f32; 2],
+}
+
+impl Part<'_> {
+    #[inline(always)]
+    fn floats(&self, data: Address) -> Floats {
+        Floats { data, dtype: self.lane.problem.dtype }
+    }
+
+    /// Whether this stage carries h, and whether it carries c.
+    #[inline(always)]
+    fn carries(&self) -> [bool; 2] {
+        [self.share.stage.has_state, self.share.stage.has_gates && self.lane.problem.options.cell == RnnCell::Lstm]
+    }
+
+    /// Writes part of a sample's row of the next message.
+    #[inline(always)]
+    unsafe fn send(&self, sample: usize, first: usize, values: &[f32]) {
+        let at = sample * self.lane.problem.options.gate_width() + first;
+        // SAFETY: columns of this part's units.
+        unsafe { self.messages[1].add(at).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
+    }
+
+    #[inline(always)]
+    unsafe fn begin(&mut self) {
+        let (Share { stage, units: pitch, .. }, count) = (self.share, self.units.len());
+        self.memory.states.iter_mut().chain(&mut self.memory.biases).for_each(|values| values.fill(0.0));
+        // SAFETY: this part's units of the states and the biases.
+        unsafe {
+            self.pack();
+            for (index, sample) in self.lane.samples.clone().enumerate() {
+                for (kind, first) in self.tensors.first.into_iter().enumerate() {
+                    if self.carries()[kind] && first != Address::NULL {
+                        let at = sample * stage.units + self.units.start;
+                        self.floats(first).read(at, 1, &mut self.memory.states[kind][index * pitch..][..count]);
+                    }
+                }
+                if self.is_forward {
+                    self.send(index, self.units.start, &self.memory.states[0][index * pitch..][..count]);
+                }
+            }
+            for (side, bias) in self.tensors.biases.into_iter().enumerate() {
+                if self.is_forward && stage.has_gates && bias != Address::NULL {
+                    for (gate, &first) in self.lane.sweep.gate_at[..stage.sums].iter().enumerate() {
+                        let at = first as usize + self.units.start;
+                        self.floats(bias).read(at, 1, &mut self.memory.biases[side][gate * pitch..][..count]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lays the weights out as `[gate][panel][depth][unit]`, with zeros past the last unit.
+    #[inline(always)]
+    unsafe fn pack(&mut self) {
+        let (Share { stage, units, .. }, isa) = (self.share, self.lane.isa);
+        let matrix = self.floats(if stage.uses_projection { self.tensors.projection } else { self.tensors.recurrent });
+        let (width, depth) = (gemm::panel_width(isa), stage.depth);
+        // Going forward, rows are transposed one block of the depth at a time.
+        let block = depth.min(DEPTH_BLOCK);
+        let mut rows = vec![0.0; if self.is_forward { width * block } else { 0 }];
+        for (index, panel) in self.memory.weights.chunks_mut(width * depth).enumerate() {
+            let (gate, unit) = (index * width / units, self.units.start + index * width % units);
+            let count = self.units.end.saturating_sub(unit).min(width);
+            if count < width {
+                panel.fill(0.0);
+            }
+            // SAFETY: `count` rows of the matrix or, going backward, columns; `rows` and `panel` have room for `width`.
+            unsafe {
+                if count > 0 && self.is_forward {
+                    let first = if stage.has_gates { self.lane.sweep.gate_at[gate] as usize } else { 0 };
+                    for start in (0..depth).step_by(block) {
+                        let length = block.min(depth - start);
+                        for (nth, row) in rows.chunks_mut(block).take(count).enumerate() {
+                            matrix.read((first + unit + nth) * depth + start, 1, &mut row[..length]);
+                        }
+                        let to = panel[start * width..].as_mut_ptr();
+                        transpose(isa, (rows.as_ptr(), block), (to, width), count, length);
+                    }
+                } else if count > 0 {
+                    for (k, row) in panel.chunks_mut(width).enumerate() {
+                        matrix.read(k * stage.units + unit, 1, &mut row[..count]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// The sums of the first `samples` samples. Turning round at each step finds the last panels still in the cache.
+    unsafe fn multiply(&mut self, samples: usize, turned: bool) {
+        let (isa, columns, depth) = (self.lane.isa, self.share.columns, self.share.stage.depth);
+        let (width, a_row) = (gemm::panel_width(isa), self.lane.problem.options.gate_width());
+        let panels = if samples == 1 { CHAINS * isa.lanes() / width } else { 1 };
+        let groups = columns.div_ceil(panels * width);
+        for group in 0..groups {
+            let column = if turned { groups - 1 - group } else { group } * panels * width;
+            let count = (panels * width).min(columns - column);
+            for k in (0..depth).step_by(DEPTH_BLOCK) {
+                let block = gemm::Block {
+                    a: self.messages[0].wrapping_add(k),
+                    a_row,
+                    a_step: 1,
+                    b: self.memory.weights[column * depth + k * width..].as_ptr(),
+                    b_panel: depth * width,
+                    b_step: width,
+                    c: self.memory.sums[column..].as_mut_ptr(),
+                    c_row: columns,
+                    rows: samples,
+                    columns: count,
+                    depth: DEPTH_BLOCK.min(depth - k),
+                    accumulate: k > 0,
+                };
+                // SAFETY: whole panels of this part's weights and sums, and rows of the message.
+                unsafe {
+                    match samples == 1 && count == CHAINS * isa.lanes() {
+                        true => dispatch!(isa, |simd| one_row(simd, &block)),
+                        false => gemm::multiply(isa, &block),
+                    }
+                }
+            }
+        }
+    }
+
+    unsafe fn step(&mut self, index: usize) {
+        let (sequences, samples) = (&self.lane.problem.sequences, self.lane.samples.clone());
+        let step_of =
+            |index| if self.is_forward == (self.lane.direction == 0) { index } else { sequences.steps() - 1 - index };
+        // Going backward, the first stage multiplies what the step before left, and nothing at first.
+        let lags = !self.is_forward && self.share.stage.has_state;
+        let (step, source) = (step_of(index), index.checked_sub(lags.into()).map(step_of));
+        let has_sums = |sample| source.is_some_and(|source| source < sequences.length(sample));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.multiply(samples.clone().rposition(has_sums).map_or(0, |last| last + 1), index % 2 == 1);
+            dispatch!(self.lane.isa, |_simd| {
+                let mut cells = Cells::new();
+                for (index, sample) in samples.enumerate() {
+                    if lags && has_sums(sample) {
+                        self.absorb(index);
+                    }
+                    let is_active = step < sequences.length(sample);
+                    if !is_active && !sequences.has_padding() {
+                        self.hold(index);
+                        continue;
+                    }
+                    for first in (0..self.units.len()).step_by(RUN) {
+                        let (run, row) = (first..self.units.len().min(first + RUN), sequences.place(step, sample));
+                        match self.is_forward {
+                            true => self.forward(&mut cells, index, row, run, is_active),
+                            false => self.backward(&mut cells, index, row, run, is_active),
+                        }
+                    }
+                    if !is_active {
+                        self.hold(index);
+                    }
+                }
+            });
+        }
+    }
+
+    /// Adds what came through R to a sample's gradient of h.
+    #[inline(always)]
+    fn absorb(&mut self, sample: usize) {
+        let (units, Memory { sums, states: [dh, _], .. }) = (self.share.units, &mut self.memory);
+        cell::add(&mut dh[sample * units..][..units], &sums[sample * units..]);
+    }
+
+    /// A sample that sits a step out may start at the next one, from its initial state.
+    #[inline(always)]
+    unsafe fn hold(&self, sample: usize) {
+        let h = &self.memory.states[0][sample * self.share.units..][..self.units.len()];
+        // SAFETY: the caller's promise.
+        unsafe { self.send(sample, self.units.start, h) };
+    }
+
+    /// One step of a run of one sample's units. In padding it writes zeros.
+    #[inline(always)]
+    unsafe fn forward(&mut self, cells: &mut Cells, sample: usize, row: usize, run: Range<usize>, is_active: bool) {
+        let (Lane { problem, sweep, direction, .. }, Share { stage, units, columns, .. }) = (self.lane, self.share);
+        let (options, tape, count, unit) = (&problem.options, &sweep.tape, run.len(), self.units.start + run.start);
+        let (records, slot) = (self.floats(self.tensors.records), row * options.directions + direction);
+        let Memory { sums, states, biases, .. } = &mut self.memory;
+        let [h, c] = states.each_mut().map(|state| &mut state[sample * units + run.start..][..count]);
+        // SAFETY: this part's units in one row of each tensor.
+        unsafe {
+            if !is_active {
+                *cells = Cells::new();
+            } else {
+                cells.previous[..count].copy_from_slice(h);
+                for gate in 0..stage.sums {
+                    let own = gate * units + run.start;
+                    cells.hidden[gate][..count].copy_from_slice(&sums[sample * columns + own..][..count]);
+                    if stage.has_gates {
+                        let at = slot * options.gate_width() + sweep.gate_at[gate] as usize + unit;
+                        Floats { data: sweep.input, dtype: DType::F32 }.read(at, 1, &mut cells.gates[gate][..count]);
+                        cell::add(&mut cells.gates[gate][..count], &biases[0][own..]);
+                        cell::add(&mut cells.hidden[gate][..count], &biases[1][own..]);
+                    }
+                }
+                if stage.has_gates {
+                    cells.forward(options.cell, c)
+                } else {
+                    cells.value = cells.hidden[0]
+                }
+                h.copy_from_slice(&cells.value[..count]);
+                self.send(sample, unit, &cells.value[..count]);
+            }
+            if stage.has_state {
+                self.floats(sweep.output).write(slot * stage.units + unit, 1, &cells.value[..count]);
+            }
+            if problem.pass == RnnPass::Training {
+                let record = row * tape.record_width + unit;
+                if stage.has_gates {
+                    for (gate, &first) in cells.gates.iter().zip(&sweep.gate_at[..stage.sums]) {
+                        records.write(record + first as usize, 1, &gate[..count]);
+                    }
+                    if stage.sums > 1 {
+                        records.write(record + options.gate_width(), 1, &cells.extra[..count]);
+                    }
+                }
+                let (at, values) =
+                    if stage.has_state { (tape.previous, &cells.previous) } else { (tape.unprojected, &cells.value) };
+                records.write(record + at, 1, &values[..count]);
+            }
+        }
+    }
+
+    /// The same for the gradient.
+    #[inline(always)]
+    unsafe fn backward(&mut self, cells: &mut Cells, sample: usize, row: usize, run: Range<usize>, is_active: bool) {
+        let (Lane { problem, sweep, direction, .. }, Share { stage, units, .. }) = (self.lane, self.share);
+        let (options, tape, count, unit) = (&problem.options, &sweep.tape, run.len(), self.units.start + run.start);
+        let [records, deltas] = [self.tensors.records, self.tensors.deltas].map(|it| self.floats(it));
+        let dy = Floats { data: sweep.input, dtype: problem.swept_gradient_dtype() };
+        let (record, delta) = (row * tape.record_width + unit, row * tape.delta_width + unit);
+        let (gate_at, own) = (&sweep.gate_at[..options.gates()], sample * units + run.start);
+        let [dh, dc] = self.memory.states.each_mut().map(|state| &mut state[own..][..count]);
+        // SAFETY: this part's units in one row of each tensor.
+        unsafe {
+            if !is_active {
+                *cells = Cells::new();
+            } else if stage.has_state {
+                dy.read((row * options.directions + direction) * stage.units + unit, 1, &mut cells.value[..count]);
+                cell::add(&mut cells.value[..count], dh);
+                dh.fill(0.0);
+            } else {
+                cells.value[..count].copy_from_slice(&self.memory.sums[own..][..count]);
+            }
+            if !stage.has_gates {
+                deltas.write(delta + tape.projected_delta, 1, &cells.value[..count]);
+                return self.send(sample, unit, &cells.value[..count]);
+            }
+            if is_active {
+                for (gate, &first) in cells.gates.iter_mut().zip(gate_at) {
+                    records.read(record + first as usize, 1, &mut gate[..count]);
+                }
+                if gate_at.len() > 1 {
+                    records.read(record + options.gate_width(), 1, &mut cells.extra[..count]);
+                }
+                if options.cell == RnnCell::Gru {
+                    records.read(record + tape.previous, 1, &mut cells.previous[..count]);
+                }
+                cells.backward(options.cell, dh, dc);
+            }
+            for (gate, &first) in gate_at.iter().enumerate() {
+                let mut values = &cells.gates[gate][..count];
+                deltas.write(delta + first as usize, 1, values);
+                if options.cell == RnnCell::Gru {
+                    values = if gate == 2 { &cells.extra[..count] } else { values };
+                    deltas.write(delta + tape.hidden_delta + first as usize, 1, values);
+                }
+                self.send(sample, first as usize + unit, values);
+            }
+        }
+    }
+
+    unsafe fn end(&mut self) {
+        let (sequences, samples) = (&self.lane.problem.sequences, self.lane.samples.clone());
+        let Share { stage, units, .. } = self.share;
+        // SAFETY: this part's units of the states.
+        unsafe {
+            if !self.is_forward && stage.has_state && sequences.steps() > 0 {
+                let step = if self.lane.direction == 0 { 0 } else { sequences.steps() - 1 };
+                self.multiply(samples.len(), false);
+                let active = samples.clone().enumerate().filter(|&(_, sample)| step < sequences.length(sample));
+                active.for_each(|(index, _)| self.absorb(index));
+            }
+            for (index, sample) in samples.enumerate() {
+                for (kind, last) in self.tensors.last.into_iter().enumerate() {
+                    if self.carries()[kind] && last != Address::NULL {
+                        let values = &self.memory.states[kind][index * units..][..self.units.len()];
+                        self.floats(last).write(sample * stage.units + self.units.start, 1, values);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// [`gemm::multiply`] for one row and [`CHAINS`] vectors of columns. Alone, a panel has too few sums to fill the pipes.
+#[inline(always)]
+unsafe fn one_row<S: Simd>(simd: S, block: &gemm::Block) {
+    let across = block.b_step / S::F32_LANES;
+    let (mut sums, mut columns) = ([simd.splat_f32s(0.0); CHAINS], [block.b; CHAINS]);
+    // SAFETY: the caller vouches for the block.
+    unsafe {
+        for (chain, column) in columns.iter_mut().enumerate() {
+            *column = column.add(chain / across * block.b_panel + chain % across * S::F32_LANES);
+        }
+        for k in 0..block.depth {
+            let value = simd.splat_f32s(*block.a.add(k));
+            for (sum, column) in sums.iter_mut().zip(columns) {
+                *sum =
+                    simd.mul_add_e_f32s(value, column.add(k * block.b_step).cast::<S::f32s>().read_unaligned(), *sum);
+            }
+        }
+        for (chain, sum) in sums.into_iter().enumerate() {
+            let to = block.c.cast::<S::f32s>().add(chain);
+            to.write_unaligned(if block.accumulate { simd.add_f32s(to.read_unaligned(), sum) } else { sum });
+        }
+    }
+}

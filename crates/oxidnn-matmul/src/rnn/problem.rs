@@ -1,0 +1,197 @@
+//! One pass of a network over a batch.
+
+use oxidnn_core::plan::{Access, Inputs, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::tensor::{DType, Fill, TensorDesc};
+use oxidnn_core::{Result, named_enum, require};
+
+use super::tape::Tape;
+use super::{RnnCell, RnnOptions, RnnStates, RnnWeightLayout, SequenceLayout, Sequences, Weights, reference};
+use oxidnn_ops::spelling::Line;
+
+/// The limit of the matrix products that a pass is built from.
+const MOST_PRODUCTS: f64 = (1u64 << 50) as f64;
+
+named_enum! {
+    /// What is computed.
+    pub enum RnnPass as "the pass" {
+        /// y from x.
+        Inference = "inference",
+        /// y and the reserve from x.
+        Training = "training",
+        /// dx and the deltas from dy and the reserve.
+        BackwardData = "backward_data",
+        /// dw from x, the reserve and the deltas.
+        BackwardWeights = "backward_weights",
+    }
+}
+
+/// One pass of a network over a batch, with valid sizes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RnnProblem {
+    pub(super) options: RnnOptions,
+    pub(super) weights: Weights,
+    pub(super) sequences: Sequences,
+    pub(super) dtype: DType,
+    pub(super) states: RnnStates,
+    /// Whether runs take the scalars `dropout` and `seed`.
+    pub(super) dropout: bool,
+    pub(super) pass: RnnPass,
+}
+
+impl RnnProblem {
+    /// Checks the sizes. Cell states are ignored unless the cell is an LSTM, and dropout in inference.
+    pub fn new(
+        options: &RnnOptions,
+        sequences: &Sequences,
+        dtype: DType,
+        mut states: RnnStates,
+        dropout: bool,
+        pass: RnnPass,
+    ) -> Result<Self> {
+        let weights = Weights::new(options)?;
+        require(dtype.is_common_float(), "the type of x", "fp32, fp16 or bf16", dtype)?;
+        let widest = weights.elements().max(2 * options.layers * Tape::new(options).record_width);
+        let products = sequences.rows().max(sequences.batch()) as f64 * widest as f64;
+        require(products < MOST_PRODUCTS, "the rows times the weights", "below 2^50", format_args!("{products:.1e}"))?;
+        if options.cell != RnnCell::Lstm {
+            (states.initial[1], states.last[1]) = (false, false);
+        }
+        let dropout = dropout && matches!(pass, RnnPass::Training | RnnPass::BackwardData);
+        let problem = Self { options: *options, weights, sequences: sequences.clone(), dtype, states, dropout, pass };
+        problem.describe().map(|_| problem)
+    }
+
+    pub(super) fn is_backward(&self) -> bool {
+        matches!(self.pass, RnnPass::BackwardData | RnnPass::BackwardWeights)
+    }
+
+    /// The names of the h and the c that a sweep starts from, and of those that it ends with.
+    pub(super) fn state_names(&self) -> [[&'static str; 2]; 2] {
+        if self.is_backward() { [["dhy", "dcy"], ["dhx", "dcx"]] } else { [["hx", "cx"], ["hy", "cy"]] }
+    }
+
+    fn describe(&self) -> Result<Vec<Operand>> {
+        use {Access::*, RnnPass::*};
+        let Self { options, sequences, pass, .. } = self;
+        let mut operands = Vec::new();
+        let mut add = |name: &'static str, shape: &[usize], access, fill| {
+            let operand = Operand::new(name, &TensorDesc::new(self.dtype, shape)?, access).filled(fill);
+            // Weights of one sign would amplify the rounding errors of earlier steps.
+            let is_weight = name.starts_with('w');
+            operands.push(if is_weight { operand.with_fixed_fill() } else { operand });
+            Result::<()>::Ok(())
+        };
+
+        let (x, y) = (sequences.shape(options.input), sequences.shape(options.output_width()));
+        if *pass == BackwardData {
+            add("dy", &y, Read, Fill::UNIT)?;
+            add("dx", &x, Write, Fill::UNIT)?;
+        } else {
+            add("x", &x, Read, Fill::between(-2.0, 2.0))?;
+        }
+        if !self.is_backward() {
+            add("y", &y, Write, Fill::UNIT)?;
+        }
+
+        // As frameworks initialise them. Such a recurrence forgets its rounding errors, which the reference counts on.
+        let bound = (options.hidden as f32).sqrt().recip();
+        let (is_gradient, fill) = (usize::from(*pass == BackwardWeights), Fill::between(-bound, bound));
+        let access = [Read, Write][is_gradient];
+        match options.layout {
+            RnnWeightLayout::Miopen => add(["w", "dw"][is_gradient], &[self.weights.elements()], access, fill)?,
+            RnnWeightLayout::PyTorch => {
+                self.weights.iter().try_for_each(|(_, it)| add(it.names[is_gradient], &it.shape, access, fill))?;
+            }
+        }
+
+        let RnnStates { initial, last } = self.states;
+        let present = if self.is_backward() { [last, initial] } else { [initial, last] };
+        for ((names, present), access) in self.state_names().into_iter().zip(present).zip([Read, Write]) {
+            for (kind, width) in [options.state_width(), options.hidden].into_iter().enumerate() {
+                if present[kind] && *pass != BackwardWeights {
+                    let shape = [options.layers * options.directions, sequences.batch(), width];
+                    add(names[kind], &shape, access, Fill::UNIT)?;
+                }
+            }
+        }
+
+        if *pass != Inference {
+            // Gates lie between 0 and 1.
+            let fill = if options.gates() > 1 { Fill::between(-0.25, 1.0) } else { Fill::UNIT };
+            add("reserve", &[self.input_at(options.layers)], if *pass == Training { Write } else { Read }, fill)?;
+        }
+        if self.is_backward() {
+            add("deltas", &[self.deltas_at(options.layers, 0)], [Write, Read][is_gradient], Fill::UNIT)?;
+        }
+        Ok(operands)
+    }
+}
+
+impl Problem for RnnProblem {
+    fn operands(&self) -> Vec<Operand> {
+        // `new` saw it succeed.
+        self.describe().unwrap_or_default()
+    }
+
+    fn scalars(&self) -> Scalars {
+        if self.dropout { Scalars::default().with("dropout", 0.0).with("seed", 0) } else { Scalars::default() }
+    }
+
+    fn work(&self) -> Work {
+        let matrices: usize = self.weights.iter().filter(|(_, it)| it.shape.len() == 2).map(|(_, it)| it.len()).sum();
+        let steps: usize = self.sequences.lengths().iter().sum();
+        let bytes = self.operands().iter().map(|operand| operand.desc.bytes() as f64).sum();
+        Work { flops: 2.0 * matrices as f64 * steps as f64, bytes }
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        self.line(scalars, [1, 1, 2, 4][self.pass as usize])
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        reference::oracle(self, inputs)
+    }
+
+    fn list_bytes(&self) -> usize {
+        // The solutions of the matrix products, which layers share.
+        const PRODUCTS_BYTES: usize = 64 << 10;
+        // The places of one layer's parameters in one direction, and its tasks.
+        const LAYER_BYTES: usize = 8 << 10;
+        let layers = self.options.layers * self.options.directions;
+        PRODUCTS_BYTES + layers * LAYER_BYTES + size_of_val(self.sequences.table())
+    }
+
+    fn always_needs_workspace(&self) -> bool {
+        true
+    }
+}
+
+impl RnnProblem {
+    /// The driver line for the passes whose bits are in `passes`.
+    pub fn line(&self, scalars: &Scalars, passes: usize) -> String {
+        let Self { options, sequences, .. } = self;
+        let is_plain = sequences.layout() == SequenceLayout::Packed && sequences.table().is_empty();
+        let mut line = Line::new(if is_plain { "rnn" } else { "rnn_seq" }, self.dtype);
+        line.flag("-n", sequences.batch()).flag("-k", sequences.steps());
+        if !sequences.table().is_empty() {
+            line.flag("-K", sequences.lengths().iter().map(usize::to_string).collect::<Vec<_>>().join(","));
+        }
+        line.unless_default("-I", sequences.layout() as usize + 1, 1);
+        line.flag("-W", options.input).flag("-H", options.hidden).flag("-l", options.layers);
+        line.flag("-r", options.directions - 1).flag("-b", u8::from(options.bias)).flag("-m", options.cell);
+        line.unless_default("-p", u8::from(options.skip_input), 0);
+        line.unless_default("--projection", options.projection, 0);
+        line.unless_default("--weight_layout", options.layout, RnnWeightLayout::Miopen);
+
+        let flags = [self.states.initial, self.states.last].concat();
+        let states: Vec<_> = ["hx", "cx", "hy", "cy"].into_iter().zip(flags).filter(|it| it.1).map(|it| it.0).collect();
+        if states.len() < if options.cell == RnnCell::Lstm { 4 } else { 2 } {
+            line.flag("--states", if states.is_empty() { "none".into() } else { states.join(",") });
+        }
+        if self.dropout {
+            let seed = scalars.integer("seed");
+            line.flag("-U", 1).flag("-P", scalars.float("dropout")).flag("-L", seed as u32).flag("-M", seed >> 32);
+        }
+        line.flag("-F", passes).unless_default("-c", u8::from(self.pass == RnnPass::Inference), 0).finish()
+    }
+}

@@ -1,0 +1,140 @@
+//! Lines on a CPU, a block of neighbouring elements at a time.
+//!
+//! Vectors run *along* a line if its elements are neighbours in memory, and else *across* a tile of lines, a step of all
+//! of them at a time. A tile is mapped as soon as it is reduced, while it is still in the cache. If there are few tiles,
+//! each is cut into parts; the cut depends only on the shape, so results do not depend on the number of threads.
+
+mod blocks;
+mod formula;
+mod totals;
+mod worker;
+
+use std::ops::Range;
+
+use oxidnn_core::cost::Cost;
+use oxidnn_core::plan::{Call, Scalars, Solution};
+use oxidnn_core::{Result, memory};
+use oxidnn_cpu::CpuInfo;
+
+pub use self::blocks::{BLOCK, Matrix, Reader};
+pub use self::formula::{Block, Formula, Spare, Summary, for_each_element};
+use self::formula::{Lanes, Loops};
+pub use self::totals::{Exponentials, Moments, Pair, State, Sums, Total};
+use self::worker::Worker;
+use super::{Lines, OUTPUT, SLOTS};
+
+/// Shorter runs than this are not worth a block each.
+const SHORT_RUN: usize = 64;
+/// About the elements in a task: some microseconds of work.
+const TASK: usize = 1 << 15;
+/// Enough tasks for the threads of a large machine.
+const ENOUGH_TASKS: usize = 32;
+
+/// How the lines are cut up.
+struct Sweep {
+    lines: Lines,
+    cpu: CpuInfo,
+    count: usize,
+    length: usize,
+    matrices: [Option<Matrix>; SLOTS],
+    /// If a block crosses lines, how many neighbours in it belong to each. Short rows are one step each.
+    across: Option<usize>,
+    /// The lines in a tile, and the blocks in it.
+    tile: usize,
+    steps: usize,
+    parts: usize,
+}
+
+/// The one way to run `lines`, with the formula that `make` gives for a run's scalars.
+pub fn solution<F: Formula + 'static>(
+    lines: Lines,
+    cpu: &CpuInfo,
+    make: impl Fn(&Scalars) -> F + Send + Sync + 'static,
+) -> Vec<Box<dyn Solution>> {
+    vec![Box::new(Solved(Sweep::new(lines, cpu), make))]
+}
+
+impl Sweep {
+    fn new(lines: Lines, cpu: &CpuInfo) -> Self {
+        let (count, length, run) = (lines.count(), lines.length(), lines.run().max(1));
+        let (kept, reduced) = (lines.order(false), lines.order(true));
+        let across = (if run < length { run < SHORT_RUN } else { run <= BLOCK / 4 }).then_some(run);
+        let (outer, inner) = reduced.split_at(reduced.len() - lines.inner_axes().len());
+        let matrices = std::array::from_fn(|slot| match across {
+            _ if slot > OUTPUT => Matrix::of_summary(&lines, slot),
+            None => Matrix::of_lines(&lines, slot),
+            Some(_) => lines.desc(slot).map(|desc| {
+                let is_the_same_for_each_line = kept.iter().all(|&axis| desc.strides()[axis] == 0);
+                Matrix::new(desc, outer, &[&kept, inner].concat()).periodic_if(is_the_same_for_each_line)
+            }),
+        });
+        let (tile, steps) = across.map_or((1, length.div_ceil(BLOCK)), |run| (BLOCK / run, length / run));
+        let wanted = ENOUGH_TASKS.div_ceil(count.div_ceil(tile).max(1)).min(tile.min(count) * length / (4 * TASK));
+        let parts = wanted.clamp(1, steps.max(1));
+        Self { lines, cpu: *cpu, count, length, matrices, across, tile, steps, parts }
+    }
+
+    fn lines_of(&self, tile: usize) -> Range<usize> {
+        tile * self.tile..self.count.min((tile + 1) * self.tile)
+    }
+
+    /// # Safety
+    /// As for [`Solution::run`].
+    unsafe fn run(&self, call: &Call, loops: &dyn Loops) -> Result<()> {
+        let (tiles, parts) = (self.count.div_ceil(self.tile), self.parts);
+        // SAFETY: the caller vouches for the tensors, and each task below writes its own tiles or its own part of one.
+        let with_worker = |work: &mut dyn FnMut(&mut Worker)| unsafe { Worker::with(self, call, loops, work) };
+        if parts == 1 {
+            let tiles_a_task = TASK.div_ceil(self.tile * self.length.max(1));
+            call.pool().for_each_range(tiles, tiles_a_task, |tiles| {
+                with_worker(&mut |worker| {
+                    for lines in tiles.clone().map(|tile| self.lines_of(tile)) {
+                        worker.gather(&lines, 0..self.steps);
+                        worker.summarise(&lines, true);
+                        worker.map(&lines, 0..self.steps);
+                    }
+                });
+            });
+            return Ok(());
+        }
+
+        let steps_of = |task: usize| self.steps * (task % parts) / parts..self.steps * (task % parts + 1) / parts;
+        let partial = call.pool().try_map(tiles * parts, |task| {
+            let mut totals = Ok(Vec::new());
+            with_worker(&mut |worker| {
+                worker.gather(&self.lines_of(task / parts), steps_of(task));
+                totals = memory::collect(worker.totals.iter().copied());
+            });
+            totals
+        })?;
+        let mapped_parts = if self.matrices[OUTPUT].is_some() { parts } else { 1 };
+        call.pool().for_each(tiles * mapped_parts, |task| {
+            let (tile, part) = (task / mapped_parts, task % mapped_parts);
+            let (lines, partial) = (self.lines_of(tile), &partial[tile * parts..][..parts]);
+            with_worker(&mut |worker| {
+                let total = |line: usize| partial.iter().fold(loops.empty(), |total, it| loops.merge(total, it[line]));
+                worker.totals = (0..lines.len()).map(total).collect();
+                worker.summarise(&lines, part == 0);
+                worker.map(&lines, steps_of(part));
+            });
+        });
+        Ok(())
+    }
+}
+
+struct Solved<Make>(Sweep, Make);
+
+impl<F: Formula, Make: Fn(&Scalars) -> F + Send + Sync> Solution for Solved<Make> {
+    fn config(&self) -> String {
+        if self.0.across.is_some() { "across" } else { "along" }.into()
+    }
+
+    fn cost(&self) -> Cost {
+        self.0.cpu.parallel((self.0.count * self.0.length).div_ceil(TASK), 1.5 * TASK as f64)
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.run(call, &(self.1)(call.scalars)) }
+    }
+}

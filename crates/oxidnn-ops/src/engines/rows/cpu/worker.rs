@@ -1,0 +1,169 @@
+//! One thread's three steps over a tile of lines.
+
+use std::ops::Range;
+
+use oxidnn_core::device::Address;
+use oxidnn_core::plan::Call;
+use oxidnn_cpu::sums::LONGEST_CHAIN;
+use oxidnn_cpu::with_scratch;
+
+use super::blocks::{BLOCK, ONES, Reader, ZEROS};
+use super::{Block, Lanes, Loops, Spare, State, Sweep};
+use crate::engines::rows::{INPUTS, OUTPUT, SLOTS, SUMMARIES, blend};
+
+pub struct Worker<'a> {
+    sweep: &'a Sweep,
+    loops: &'a dyn Loops,
+    addresses: [Address; SLOTS],
+    blend: [f32; 2],
+    inputs: Inputs<'a>,
+    spare: Spare<'a>,
+    /// Terms or partial totals while gathering, and the summaries while mapping.
+    lanes: Lanes<'a>,
+    /// For an output that cannot be written in place.
+    buffer: &'a mut [f32],
+    /// For each line of the tile.
+    pub totals: Vec<State>,
+}
+
+struct Inputs<'a> {
+    readers: [Option<Reader<'a>>; INPUTS],
+    absent: Block<'static>,
+}
+
+impl Inputs<'_> {
+    #[inline(always)]
+    fn block(&mut self, sweep: &Sweep, row: usize, columns: &Range<usize>) -> Block<'_> {
+        let mut block = self.absent;
+        for (values, reader) in block.iter_mut().zip(&mut self.readers) {
+            if let Some(reader) = reader {
+                // SAFETY: `Worker::with`'s caller vouches for the tensor and for the blocks that are asked for.
+                *values = unsafe { reader.block(sweep.cpu.isa, row, columns) };
+            }
+        }
+        block
+    }
+}
+
+impl Sweep {
+    /// The row and the columns of a block.
+    fn place(&self, lines: &Range<usize>, step: usize) -> (usize, Range<usize>) {
+        match self.across {
+            Some(run) => (step, lines.start * run..lines.end * run),
+            None => (lines.start, step * BLOCK..self.length.min((step + 1) * BLOCK)),
+        }
+    }
+}
+
+impl Worker<'_> {
+    /// Calls `work` with a worker for this thread.
+    ///
+    /// # Safety
+    /// The call must hold the sweep's tensors. `work` must keep to its tiles and steps, and to outputs of its own.
+    pub unsafe fn with(sweep: &Sweep, call: &Call, loops: &dyn Loops, work: &mut dyn FnMut(&mut Worker)) {
+        // Padded, so that the buffers do not all fall into the same cache sets.
+        with_scratch([BLOCK + 80; INPUTS + 7], |[a, b, p, q, r, s, buffer, buffers @ ..]| {
+            let (addresses, mut slots) = (sweep.lines.addresses(call), 0..INPUTS);
+            let readers = buffers.map(|buffer| {
+                slots.next().and_then(|slot| Some(Reader::new(sweep.matrices[slot].as_ref()?, addresses[slot], buffer)))
+            });
+            let absent = loops.absent().map(|value| if value == 0.0 { &ZEROS[..] } else { &ONES[..] });
+            let (inputs, blend, totals) = (Inputs { readers, absent }, blend(call), Vec::new());
+            work(&mut Worker {
+                sweep,
+                loops,
+                addresses,
+                blend,
+                inputs,
+                spare: [a, b],
+                lanes: [p, q, r, s],
+                buffer,
+                totals,
+            });
+        });
+    }
+
+    /// Sets `totals` from some steps of a tile.
+    pub fn gather(&mut self, lines: &Range<usize>, steps: Range<usize>) {
+        self.gather_in_f32(lines, steps.clone());
+        let Self { sweep, loops, inputs, totals, .. } = self;
+        if loops.needs_f64(totals) {
+            totals.fill(loops.empty());
+            for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
+                loops.gather_in_f64(inputs.block(sweep, row, &columns), totals);
+            }
+        }
+    }
+
+    fn gather_in_f32(&mut self, lines: &Range<usize>, steps: Range<usize>) {
+        let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r, _], totals, .. } = self;
+        let isa = sweep.cpu.isa;
+        totals.clear();
+        totals.resize(lines.len(), loops.empty());
+        let Some(run) = sweep.across.filter(|&run| run == 1 || run < sweep.length) else {
+            for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
+                loops.gather_along(isa, inputs.block(sweep, row, &columns), [a, b], [p, q], totals);
+            }
+            return;
+        };
+        for first in steps.clone().step_by(LONGEST_CHAIN) {
+            for (lanes, empty) in [&mut *p, q, r].into_iter().zip(loops.empty_lane()) {
+                lanes[..lines.len() * run].fill(empty);
+            }
+            let chain = first..steps.end.min(first + LONGEST_CHAIN);
+            for (count, (row, columns)) in chain.clone().map(|step| sweep.place(lines, step)).enumerate() {
+                loops.gather_across(isa, inputs.block(sweep, row, &columns), [a, b], count, [p, q, r]);
+            }
+            loops.collect([p, q, r], chain.len(), run, first == steps.start, totals);
+        }
+    }
+
+    /// Turns `totals` into summaries, and stores those that are outputs if `store`.
+    pub fn summarise(&mut self, lines: &Range<usize>, store: bool) {
+        let Self { sweep, loops, spare: [a, b], lanes: [p, q, r, s], .. } = self;
+        loops.summaries(sweep.cpu.isa, &self.totals, sweep.length.max(1) as f64, [p, q, r, s], [a, b]);
+        for (slot, saved) in SUMMARIES.into_iter().zip([a, b]) {
+            if let Some(matrix) = sweep.matrices[slot].as_ref().filter(|_| store) {
+                // SAFETY: this tile's own summaries.
+                unsafe { matrix.write(sweep.cpu.isa, self.addresses[slot], 0, lines.clone(), saved) };
+            }
+        }
+        if let Some(run @ 2..) = sweep.across {
+            for values in [p, q, r, s] {
+                for line in (0..lines.len()).rev() {
+                    let value = values[line];
+                    values[line * run..][..run].fill(value);
+                }
+            }
+        }
+    }
+
+    /// Writes some steps of a tile's output, if there is one.
+    pub fn map(&mut self, lines: &Range<usize>, steps: Range<usize>) {
+        let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r, s], buffer, blend: [alpha, beta], .. } = self;
+        let Some(output) = &sweep.matrices[OUTPUT] else { return };
+        let (isa, data, [alpha, beta]) = (sweep.cpu.isa, self.addresses[OUTPUT], [*alpha, *beta]);
+        for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
+            let block = inputs.block(sweep, row, &columns);
+            // SAFETY: a block of the output that is this task's own.
+            let in_place = if beta == 0.0 { unsafe { output.in_place(data, row, &columns) } } else { None };
+            let is_buffered = in_place.is_none();
+            let to = in_place.unwrap_or(&mut buffer[..columns.len()]);
+            match sweep.across {
+                Some(_) => loops.map_across(isa, block, [a, b], [p, q, r, s], to),
+                None => loops.map_along(isa, block, [a, b], (p[0], q[0], r[0], s[0]), to),
+            }
+            if beta != 0.0 {
+                // SAFETY: the same block.
+                unsafe { output.read(isa, data, row, columns.clone(), a) };
+                to.iter_mut().zip(a.iter()).for_each(|(value, old)| *value = alpha * *value + beta * old);
+            } else if alpha != 1.0 {
+                to.iter_mut().for_each(|value| *value *= alpha);
+            }
+            if is_buffered {
+                // SAFETY: the same block.
+                unsafe { output.write(isa, data, row, columns, to) };
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Concatenation along one axis, and its gradient, which splits. Each part is one copy.
+
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+use oxidnn_core::gpu::Kernel;
+use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, MAX_RANK, TensorDesc};
+use oxidnn_core::{Result, require};
+
+use crate::engines::map::random::{Habit, shape};
+use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_like};
+use crate::pointwise::tensor_op::{self, Kind, operand, require_copyable};
+use crate::random::pick;
+use crate::spelling::{Line, tensor_value};
+
+const MOST_PARTS: usize = 1024;
+
+/// The name of a part: `x0`, `x1` and so on, or `dx0` and so on.
+pub fn part_name(backward: bool, index: usize) -> &'static str {
+    static NAMES: LazyLock<Vec<String>> = LazyLock::new(|| (0..MOST_PARTS).map(|i| format!("dx{i}")).collect());
+    NAMES.get(index).map_or("", |name| &name[usize::from(!backward)..])
+}
+
+/// The problem.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Cat {
+    backward: bool,
+    axis: usize,
+    parts: Vec<TensorDesc>,
+    /// y or dy.
+    whole: TensorDesc,
+}
+
+impl Cat {
+    /// The shape of y. The parts must agree in type, and in every length but that of `axis`.
+    pub fn output_shape(parts: &[TensorDesc], axis: usize) -> Result<Vec<usize>> {
+        let count = parts.len();
+        require(
+            (1..=MOST_PARTS).contains(&count),
+            "the number of parts",
+            format_args!("from 1 to {MOST_PARTS}"),
+            count,
+        )?;
+        let (mut shape, mut total) = (parts[0].shape().to_vec(), 0usize);
+        require(axis < shape.len(), "the axis to join along", format_args!("below the rank, {}", shape.len()), axis)?;
+        for (index, part) in parts.iter().enumerate() {
+            shape[axis] = part.shape().get(axis).copied().unwrap_or(1);
+            require_like(part_name(false, index), part, parts[0].dtype(), &shape)?;
+            total = total.saturating_add(shape[axis]);
+        }
+        shape[axis] = total;
+        Ok(shape)
+    }
+
+    /// Going backward, `whole` is dy and the parts are written.
+    pub fn new(backward: bool, axis: usize, parts: &[TensorDesc], whole: &TensorDesc) -> Result<Self> {
+        let (problem, shape) =
+            (Self { backward, axis, parts: parts.to_vec(), whole: *whole }, Self::output_shape(parts, axis)?);
+        require_like(problem.whole_name(), whole, parts[0].dtype(), &shape)?;
+        require_copyable("the parts", whole).map(|()| problem)
+    }
+
+    fn whole_name(&self) -> &'static str {
+        if self.backward { "dy" } else { "y" }
+    }
+
+    /// Each part's name and description, and where it starts along the axis.
+    fn places(&self) -> impl Iterator<Item = (&'static str, &TensorDesc, usize)> {
+        self.parts.iter().enumerate().scan(0, |next, (index, part)| {
+            let start = std::mem::replace(next, *next + part.shape()[self.axis]);
+            Some((part_name(self.backward, index), part, start))
+        })
+    }
+}
+
+impl Op for Cat {
+    const SOLVERS: &'static [Solver<Self>] =
+        &[Solver::gpu(1001, "map_gpu", map::solve_gpu), Solver::cpu(1002, "map_cpu", map::solve_cpu)];
+}
+
+impl Problem for Cat {
+    fn operands(&self) -> Vec<Operand> {
+        let [parts, whole] = if self.backward { [Access::Write, Access::Read] } else { [Access::Read, Access::Write] };
+        let parts = self.places().map(|(name, desc, _)| operand(name, desc, parts));
+        std::iter::once(operand(self.whole_name(), &self.whole, whole)).chain(parts).collect()
+    }
+
+    fn work(&self) -> Work {
+        map::work(&self.operands(), self.whole.len())
+    }
+
+    fn command(&self, _: &Scalars) -> String {
+        let usual = if self.whole.dtype() == DType::U8 { DType::I8 } else { self.whole.dtype() };
+        let (mut line, parts) =
+            (Line::new("cat", usual), Vec::from_iter(self.parts.iter().map(|it| tensor_value(it, usual))));
+        for (number, part) in (1..=8).zip(&parts) {
+            line.flag(format_args!("-{number}"), part);
+        }
+        if parts.len() > 8 {
+            line.flag("--more_inputs", parts[8..].join("+"));
+        }
+        line.flag("-d", self.axis).placement("out", &self.whole).flag("-F", 1 + u8::from(self.backward)).finish()
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let places = Vec::from_iter(self.places());
+        Box::new(move |name, given| {
+            let mut at = [0; MAX_RANK];
+            at[..given.len()].copy_from_slice(given);
+            let along = given[self.axis];
+            let own =
+                places.iter().rfind(|&&(part, _, start)| if self.backward { part == name } else { start <= along });
+            let &(part, _, start) = own.unwrap_or(&places[0]);
+            at[self.axis] = if self.backward { along + start } else { along - start };
+            Expected::exactly(inputs.tensor(if self.backward { "dy" } else { part }).at(&at))
+        })
+    }
+}
+
+impl Pointwise for Cat {
+    /// The factors that make a transform a copy.
+    type Values = [f32; 3];
+
+    fn maps(&self) -> Vec<Map> {
+        let copy = |(name, desc, start): (_, &TensorDesc, usize)| {
+            let whole = Port::new(self.whole_name(), &self.whole).skip(start * self.whole.strides()[self.axis]);
+            let [from, to] =
+                if self.backward { [whole, Port::new(name, desc)] } else { [Port::new(name, desc), whole] };
+            Map::new(desc.shape(), &[from, Port::default(), Port::default()], &[to])
+        };
+        self.places().map(copy).collect()
+    }
+
+    fn values(&self, _: &Call) -> Result<[f32; 3]> {
+        Ok([1.0, 0.0, 0.0])
+    }
+
+    fn kernel(&self, _: usize, launcher: &Launcher) -> Kernel {
+        tensor_op::kernel(Kind::Transform, launcher)
+    }
+
+    fn compute(&self, _: usize, _: &[f32; 3], _: &mut Tile) {}
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let (mut shape, habit, backward) = (shape(rng, 1), Habit::new(rng), rng.bool());
+    let (axis, dtype) = (rng.usize(..shape.len()), pick(rng, &[DType::F32, DType::F16, DType::BF16, DType::U8]));
+    let (usual, mut parts) = (shape[axis], Vec::new());
+    for _ in 0..pick(rng, &[1, 2, 2, 3, 3, 10]) {
+        shape[axis] = pick(rng, &[usual, usual, usual, 0, 1, 5]);
+        parts.push(habit.tensor(rng, dtype, &shape, !backward)?);
+    }
+    let whole = habit.tensor(rng, dtype, &Cat::output_shape(&parts, axis)?, backward)?;
+    Ok(Case::new(Cat::new(backward, axis, &parts, &whole)?))
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 100);
+}

@@ -1,0 +1,4 @@
+//! Ops that select and join elements.
+
+pub mod cat;
+pub mod getitem;

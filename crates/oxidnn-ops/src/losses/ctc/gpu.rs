@@ -1,0 +1,149 @@
+//! Four launches: the labels, the softmax, the sweeps over the steps in both directions at once, and the posteriors.
+
+use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
+use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::prices;
+use oxidnn_core::tensor::{TensorDesc, VECTOR_BYTES};
+use oxidnn_core::{Result, source_file};
+
+use super::{Ctc, CtcInput, Setup};
+use crate::engines::joint_walk;
+use crate::status::Integers;
+
+prices! {
+    /// The steps of a sweep follow each other.
+    STEP = "ctc.step";
+}
+
+static SOURCE: SourceFile = source_file!("ctc.cu", joint_walk::SOURCE);
+
+const THREADS: usize = 256;
+
+#[repr(C)]
+struct Params {
+    /// x, dx, y and the status.
+    tensors: [Address; 4],
+    /// The parts of the workspace, in the order of [`parts`].
+    scratch: [Address; 6],
+    integers: [Integers; 3],
+    x_strides: [usize; 3],
+    dx_strides: [usize; 3],
+    /// Between the labels' rows, or 0; between labels, label lengths, input lengths and losses.
+    strides: [usize; 5],
+    /// The length of a vector of labels, or -1.
+    concatenated: i64,
+    /// The steps, samples and classes, the most labels, and the blank.
+    sizes: [u32; 5],
+    is_logits: u32,
+    infeasible_loss: f32,
+    infeasible_fault: i32,
+    /// The threads that share a row of x, and those that share its states.
+    teams: [[u32; 2]; 2],
+}
+
+/// The bytes of the arrivals, the states reached, the samples' summaries, the emissions, the labels and their links.
+fn parts(setup: &Setup) -> [usize; 6] {
+    let ([steps, samples, _], states, sweeps) =
+        (setup.sizes(), 2 * setup.longest + 1, 1 + usize::from(setup.dx.is_some()));
+    let arrivals = if setup.dx.is_some() { 2 * steps * states * 8 } else { 0 };
+    [arrivals, sweeps * 2 * (states + 2) * 8, 16, steps * (setup.longest + 1) * 4, setup.longest * 4, setup.longest * 4]
+        .map(|bytes| samples * bytes)
+}
+
+struct Sweeps {
+    setup: Setup,
+    teams: [usize; 2],
+    kernels: [Kernel; 4],
+    cost: Cost,
+}
+
+pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
+    let ([steps, _, classes], wide) = (setup.sizes(), VECTOR_BYTES / setup.x.dtype().size());
+    let has_vectors = |desc: TensorDesc| {
+        let &[step, sample, class] = desc.strides() else { return false };
+        desc.alignment() == VECTOR_BYTES && class == 1 && (classes | step | sample).is_multiple_of(wide)
+    };
+    let vector = if has_vectors(setup.x) && setup.dx.is_none_or(has_vectors) { wide } else { 1 };
+    let kernel = |entry, stage, threads| {
+        Kernel::new::<Params>(&SOURCE, entry, threads).dtype("T", setup.x.dtype()).number("STAGE", stage)
+    };
+    let teams =
+        [(classes / vector).div_ceil(4), setup.longest.min(gpu.warp)].map(|it| it.next_power_of_two().min(THREADS));
+    let held = (classes / vector).div_ceil(teams[0]).next_multiple_of(4);
+    let states = 2 * setup.longest + 1;
+    let sweepers = states.next_power_of_two().clamp(128, 1024);
+    let kernels = [
+        kernel("ctc_labels", 0, gpu.warp).starts_early(),
+        kernel("ctc_softmax", 1, THREADS)
+            .number("V", vector)
+            .number("HELD", if held * vector <= 32 { held } else { 0 })
+            .starts_early(),
+        // Started early, its few blocks would crowd onto the multiprocessors that happen to be free first.
+        kernel("ctc_sweep", 2, sweepers).flag("LONG", states > sweepers),
+        kernel("ctc_posteriors", 3, THREADS).starts_early(),
+    ];
+    boxed([Sweeps {
+        setup,
+        teams,
+        kernels,
+        cost: LAUNCH.times(4.0) + STEP.times(steps) + DRAM_BYTE.times(problem.work().bytes),
+    }])
+}
+
+impl Solution for Sweeps {
+    fn config(&self) -> String {
+        "sweeps".into()
+    }
+
+    fn cost(&self) -> Cost {
+        self.cost.clone()
+    }
+
+    fn workspace(&self) -> usize {
+        parts(&self.setup).iter().sum()
+    }
+
+    fn kernels(&self) -> Vec<&Kernel> {
+        self.kernels.iter().collect()
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let (setup @ Setup { x, dx, labels, .. }, [steps, samples, classes]) = (&self.setup, self.setup.sizes());
+        let (strides, mut used) = (|desc: &TensorDesc| [0, 1, 2].map(|axis| desc.strides()[axis]), 0);
+        let (row, label) =
+            if labels.rank() == 2 { (labels.strides()[0], labels.strides()[1]) } else { (0, labels.strides()[0]) };
+        let params = Params {
+            tensors: ["x", "dx", "y", "status"].map(|name| call.tensor(name)),
+            scratch: parts(setup).map(|bytes| {
+                used += bytes;
+                call.workspace.plus(used - bytes)
+            }),
+            integers: setup.integers().map(|(name, desc)| Integers::new(call.tensor(name), &desc)),
+            x_strides: strides(x),
+            dx_strides: dx.as_ref().map_or([0; 3], strides),
+            strides: [
+                row,
+                label,
+                setup.label_lengths.strides()[0],
+                setup.input_lengths.strides()[0],
+                setup.y.strides()[0],
+            ],
+            concatenated: if labels.rank() == 1 { labels.len() as i64 } else { -1 },
+            sizes: [steps, samples, classes, setup.longest, setup.blank].map(|size| size as u32),
+            is_logits: (setup.input == CtcInput::Logits).into(),
+            infeasible_loss: setup.when_infeasible().0,
+            infeasible_fault: setup.when_infeasible().1,
+            teams: self.teams.map(|size| [size as u32, 1]),
+        };
+        let ([softmax, posteriors], with_gradient) =
+            (self.teams.map(|it| (steps * samples).div_ceil(THREADS / it)), usize::from(dx.is_some()));
+        let grids = [samples, softmax, samples * (1 + 2 * with_gradient), posteriors * with_gradient];
+        // SAFETY: the caller's promise; the kernels check each length and label before they use it.
+        self.kernels
+            .iter()
+            .zip(grids)
+            .try_for_each(|(kernel, blocks)| unsafe { kernel.launch(call.stream, blocks, &params) })
+    }
+}

@@ -1,5 +1,0 @@
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    crate::testing::check_every_cpu_solution(super::layer_norm, 60);
-    crate::testing::check_every_cpu_solution(super::group_norm, 60);
-}

@@ -1,0 +1,180 @@
+//! A sweep takes a tile a piece at a time, as f32.
+
+use std::ops::Range;
+
+use oxidnn_core::dispatch;
+use oxidnn_core::tensor::{DType, Walk};
+use oxidnn_cpu::sums::LONGEST_CHAIN;
+use oxidnn_cpu::{Floats, Isa, with_scratch};
+
+use super::coefficients::{Coefficients, Feature, LONG_RUN};
+use crate::norms::batch_norm::BatchNorm;
+use crate::pointwise::activation::Function;
+
+/// The most lanes in a piece, if they are long runs. Otherwise half as many, so that their coefficients fit in L1.
+pub const PIECE: usize = 2048;
+/// A sweep that goes back does so in blocks of this many pieces, within which the hardware can prefetch.
+const BLOCK: usize = 32;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sweep {
+    Measure,
+    /// Many times slower, for values whose sums in f32 proved unreliable.
+    MeasureInF64,
+    SumGradients,
+    Write,
+}
+
+/// One tensor's elements in one tile.
+#[derive(Clone, Copy)]
+pub struct Tile<'a> {
+    pub floats: Floats,
+    pub start: usize,
+    pub walk: &'a Walk,
+}
+
+impl Tile<'_> {
+    /// Where the elements `piece` lie, if they are neighbouring f32 values.
+    #[inline(always)]
+    fn in_place(&self, piece: &Range<usize>) -> Option<*mut f32> {
+        let plain = self.floats.dtype == DType::F32 && self.walk.run_stride() == 1;
+        let (offset, _) = self.walk.runs(piece.clone()).next().filter(|run| plain && run.1 == piece.len())?;
+        Some(self.floats.data.cast::<f32>().wrapping_add(self.start + offset))
+    }
+
+    /// # Safety
+    /// The tensor must be readable, and unchanged while the result lives.
+    #[inline(always)]
+    unsafe fn read<'b>(&self, piece: &Range<usize>, buffer: &'b mut [f32]) -> &'b [f32] {
+        let mut done = 0;
+        // SAFETY: elements of this tile, for which the caller vouches.
+        unsafe {
+            if let Some(first) = self.in_place(piece) {
+                return std::slice::from_raw_parts(first, piece.len());
+            }
+            for (offset, length) in self.walk.runs(piece.clone()) {
+                self.floats.read(self.start + offset, self.walk.run_stride(), &mut buffer[done..][..length]);
+                done += length;
+            }
+        }
+        &buffer[..done]
+    }
+
+    /// # Safety
+    /// These elements must be writable, and this thread's alone.
+    #[inline(always)]
+    unsafe fn write(&self, piece: &Range<usize>, mut values: &[f32]) {
+        for (offset, length) in self.walk.runs(piece.clone()) {
+            // SAFETY: the caller's promise.
+            unsafe { self.floats.write(self.start + offset, self.walk.run_stride(), &values[..length]) };
+            values = &values[length..];
+        }
+    }
+}
+
+/// One part of one sweep over one tile.
+pub struct Part<'a> {
+    pub problem: &'a BatchNorm,
+    pub activation: Function,
+    pub sweep: Sweep,
+    pub tiles: [Option<Tile<'a>>; 5],
+    pub features: &'a [Feature],
+    /// The neighbouring values of one feature.
+    pub span: usize,
+    /// Which part, and of how many.
+    pub share: (usize, usize),
+}
+
+impl Part<'_> {
+    /// Returns each feature's first sum, then each one's second.
+    ///
+    /// # Safety
+    /// The tiles must be those of a valid call, and no other thread may run the same part.
+    pub unsafe fn run(&self, isa: Isa) -> Vec<f64> {
+        let (period, mut totals) = (self.span * self.features.len(), vec![0.0; 2 * self.features.len()]);
+        let lanes = match self.span {
+            LONG_RUN.. if period > PIECE => period.div_ceil(period.div_ceil(PIECE)).next_multiple_of(16),
+            LONG_RUN.. => period,
+            _ => (PIECE / 4 / period).max(1) * period,
+        };
+        // SAFETY: the caller's promise.
+        with_scratch([lanes; 12], |arrays| dispatch!(isa, |_simd| unsafe { self.pieces(arrays, &mut totals) }));
+        totals
+    }
+
+    #[inline(always)]
+    unsafe fn pieces(&self, arrays: [&mut [f32]; 12], totals: &mut [f64]) {
+        let &Self { problem, activation, sweep, features, span, share: (part, parts), .. } = self;
+        let [Some(x), residual, dy, Some(out), dresidual] = self.tiles else { return };
+        let [xs, rescaled, residuals, dys, arguments, gradients, outs, room @ ..] = arrays;
+        let (needs_argument, frozen) = (problem.needs_argument(), problem.statistics().is_frozen());
+        // A piece never crosses from one period to the next unless it holds them whole, so it can be read in place.
+        let (lanes, elements) = (xs.len(), features.len() * problem.values());
+        let period = lanes.max(span * features.len());
+        let in_period = period.div_ceil(lanes);
+        let all = elements.div_ceil(period) * in_period;
+        let pieces = all * part / parts..all * (part + 1) / parts;
+        let mut coefficients = Coefficients::new(features, span.min(lanes), sweep != Sweep::Write, room);
+        let batch = LONGEST_CHAIN / coefficients.chain();
+        let rescales = features.iter().any(|feature| feature.unit != 1.0);
+
+        for turn in 0..pieces.len() {
+            let index = match sweep == Sweep::Write && parts > 1 {
+                true => pieces.start + pieces.len().saturating_sub((turn / BLOCK + 1) * BLOCK) + turn % BLOCK,
+                false => pieces.start + turn,
+            };
+            let (first, start) = (index / in_period * period, index % in_period * lanes);
+            let piece = first + start..elements.min(first + period.min(start + lanes));
+            let (count, in_place) = (piece.len(), if sweep == Sweep::Write { out.in_place(&piece) } else { None });
+            // SAFETY: nothing writes the inputs, and these elements of the outputs are this part's own.
+            unsafe {
+                let mut x = x.read(&piece, xs);
+                if sweep == Sweep::MeasureInF64 {
+                    coefficients.measure_in_f64(x, totals);
+                    continue;
+                }
+                if rescales {
+                    rescaled[..count].copy_from_slice(x);
+                    coefficients.rescale(&mut rescaled[..count]);
+                    x = &rescaled[..count];
+                }
+                let outs = in_place.map_or(&mut outs[..count], |first| std::slice::from_raw_parts_mut(first, count));
+                if sweep != Sweep::Measure && needs_argument {
+                    let arguments = if dy.is_some() { &mut arguments[..count] } else { &mut *outs };
+                    coefficients.normalise(arguments, x);
+                    if let Some(residual) = residual {
+                        arguments.iter_mut().zip(residual.read(&piece, residuals)).for_each(|(to, term)| *to += term);
+                    }
+                }
+                let mut gradient = None;
+                if let Some(dy) = dy.filter(|_| sweep != Sweep::Measure) {
+                    let dy = gradient.insert(dy.read(&piece, dys));
+                    if needs_argument {
+                        gradients[..count].copy_from_slice(dy);
+                        activation.apply_gradient(&arguments[..count], &mut gradients[..count]);
+                        *dy = &gradients[..count];
+                    }
+                }
+
+                match (sweep, gradient) {
+                    (Sweep::Write, Some(gradient)) if frozen => coefficients.differentiate::<true>(outs, x, gradient),
+                    (Sweep::Write, Some(gradient)) => coefficients.differentiate::<false>(outs, x, gradient),
+                    (Sweep::Write, None) => activation.apply(outs),
+                    (_, Some(gradient)) => coefficients.accumulate::<true>(x, gradient),
+                    (_, None) => coefficients.accumulate::<false>(x, x),
+                }
+                if sweep == Sweep::Write {
+                    if rescales && gradient.is_some() {
+                        coefficients.rescale(outs);
+                    }
+                    dresidual.zip(gradient).inspect(|(dresidual, gradient)| dresidual.write(&piece, gradient));
+                    if in_place.is_none() {
+                        out.write(&piece, outs);
+                    }
+                } else if (turn + 1) % batch == 0 || turn + 1 == pieces.len() {
+                    coefficients.collect(totals);
+                }
+            }
+        }
+    }
+}

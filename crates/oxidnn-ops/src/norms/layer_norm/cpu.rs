@@ -1,0 +1,150 @@
+//! The formulas on a CPU: the twin of norm.cu.
+
+use oxidnn_core::cost::CostTable;
+use oxidnn_core::dispatch;
+use oxidnn_core::plan::{Scalars, Solutions};
+use oxidnn_cpu::{CpuInfo, Isa};
+
+use super::statistics::{Normaliser, half_distance, needs_f64};
+use super::{ABSENT, NormProblem, Pass, slot};
+use crate::engines::rows::cpu::{
+    Block, Formula, Moments, Pair, Spare, State, Summary, Sums, for_each_element, solution,
+};
+use crate::engines::rows::{INPUTS, in_sequence};
+use crate::pointwise::activation::{Function, Mode};
+
+pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
+    let (lines, mode, is_centred) = (problem.lines.clone(), problem.layer.activation, problem.layer.is_centred());
+    let activation = move |scalars: &Scalars| (mode != Mode::Identity).then(|| mode.with(scalars));
+    if let Pass::Forward { .. } = problem.pass {
+        let settings = move |it: &Scalars| Settings { epsilon: it.float("eps") as f32, activation: activation(it) };
+        return Ok(match is_centred {
+            true => solution(lines, cpu, move |it| Forward::<true>(settings(it))),
+            false => solution(lines, cpu, move |it| Forward::<false>(settings(it))),
+        });
+    }
+    let data = solution(lines, cpu, move |it| InputGradient { is_centred, activation: activation(it) });
+    let Some(lines) = problem.parameter_lines.clone() else { return Ok(data) };
+    Ok(in_sequence(data, solution(lines, cpu, move |it| ParameterGradients(activation(it))), CostTable::of_cpu()))
+}
+
+#[inline(always)]
+fn normalised([x, residual, _, _, mean, rstd, _]: [f32; INPUTS]) -> f32 {
+    half_distance(x + residual, mean) * (2.0 * rstd)
+}
+
+/// Replaces dy by the gradient before the activation.
+fn through_activation<'a>(activation: Option<Function>, isa: Isa, mut block: Block<'a>, spare: Spare<'a>) -> Block<'a> {
+    let Some(activation) = activation else { return block };
+    let [arguments, gradients] = spare.map(|values| &mut values[..block[0].len()]);
+    gradients.copy_from_slice(&block[slot::DY][..arguments.len()]);
+    dispatch!(isa, |_simd| {
+        for_each_element(
+            block,
+            arguments.len(),
+            #[inline(always)]
+            |i, element| {
+                arguments[i] = normalised(element) * element[slot::WEIGHT] + element[slot::BIAS];
+            },
+        );
+        activation.apply_gradient(arguments, gradients);
+    });
+    block[slot::DY] = gradients;
+    block
+}
+
+struct Settings {
+    epsilon: f32,
+    activation: Option<Function>,
+}
+
+struct Forward<const CENTRED: bool>(Settings);
+
+impl<const CENTRED: bool> Formula for Forward<CENTRED> {
+    type Total = Moments<CENTRED>;
+    const ABSENT: [f32; INPUTS] = ABSENT;
+
+    #[inline(always)]
+    fn terms(&self, [x, residual, ..]: [f32; INPUTS]) -> Pair {
+        (x + residual, 0.0)
+    }
+
+    #[inline(always)]
+    fn summary(&self, total: State, length: f64) -> Summary {
+        Normaliser::new(total, length, self.0.epsilon).to_summary()
+    }
+
+    #[inline(always)]
+    fn saved(&self, summary: Summary) -> Pair {
+        Normaliser::from_summary(summary).statistics()
+    }
+
+    #[inline(always)]
+    fn map(&self, [x, residual, weight, bias, ..]: [f32; INPUTS], summary: Summary) -> f32 {
+        Normaliser::from_summary(summary).apply(x + residual) * weight + bias
+    }
+
+    fn needs_f64(&self, total: State) -> bool {
+        needs_f64(total, self.0.epsilon)
+    }
+
+    fn total_in_f64(&self, element: [f32; INPUTS]) -> State {
+        Moments::<CENTRED>::of_one(self.terms(element).0)
+    }
+
+    fn after(&self, isa: Isa, outputs: &mut [f32]) {
+        if let Some(activation) = self.0.activation {
+            dispatch!(isa, |_simd| activation.apply(outputs));
+        }
+    }
+}
+
+struct InputGradient {
+    is_centred: bool,
+    activation: Option<Function>,
+}
+
+impl Formula for InputGradient {
+    type Total = Sums<2>;
+    const ABSENT: [f32; INPUTS] = ABSENT;
+
+    fn before<'a>(&self, isa: Isa, block: Block<'a>, spare: Spare<'a>) -> Block<'a> {
+        through_activation(self.activation, isa, block, spare)
+    }
+
+    #[inline(always)]
+    fn terms(&self, element @ [_, _, weight, .., dy]: [f32; INPUTS]) -> Pair {
+        (dy * weight * normalised(element), dy * weight)
+    }
+
+    #[inline(always)]
+    fn summary(&self, [slope, offset, ..]: State, length: f64) -> Summary {
+        ((slope / length) as f32, if self.is_centred { (offset / length) as f32 } else { 0.0 }, 0.0, 0.0)
+    }
+
+    #[inline(always)]
+    fn map(&self, element @ [_, _, weight, .., rstd, dy]: [f32; INPUTS], (slope, offset, ..): Summary) -> f32 {
+        (dy * weight - offset - normalised(element) * slope) * rstd
+    }
+}
+
+struct ParameterGradients(Option<Function>);
+
+impl Formula for ParameterGradients {
+    type Total = Sums<2>;
+    const ABSENT: [f32; INPUTS] = ABSENT;
+
+    fn before<'a>(&self, isa: Isa, block: Block<'a>, spare: Spare<'a>) -> Block<'a> {
+        through_activation(self.0, isa, block, spare)
+    }
+
+    #[inline(always)]
+    fn terms(&self, element @ [.., dy]: [f32; INPUTS]) -> Pair {
+        (dy * normalised(element), dy)
+    }
+
+    #[inline(always)]
+    fn summary(&self, [dweight, dbias, ..]: State, _: f64) -> Summary {
+        (dweight as f32, dbias as f32, 0.0, 0.0)
+    }
+}

@@ -1,0 +1,43 @@
+//! The formulas of norm.cu for each pass.
+
+use oxidnn_core::gpu::{GpuInfo, SourceFile};
+use oxidnn_core::plan::{Decline, Solutions};
+use oxidnn_core::source_file;
+
+use super::{Kind, NormProblem, Pass};
+use crate::engines::rows::gpu::{self, Formula};
+use crate::engines::rows::{Lines, in_sequence};
+use crate::pointwise::activation;
+
+static SOURCE: SourceFile = source_file!("norm.cu", gpu::BOTH_WAYS, activation::SOURCE);
+
+pub fn portable(problem: &NormProblem, info: &GpuInfo) -> Solutions {
+    solve(problem, info, gpu::portable)
+}
+
+pub fn clustered(problem: &NormProblem, info: &GpuInfo) -> Solutions {
+    solve(problem, info, gpu::clustered)
+}
+
+/// All of layer norm's gradients from one reading of x and dy.
+pub fn one_pass(problem: &NormProblem, info: &GpuInfo) -> Solutions {
+    let columns = problem.parameter_lines.as_ref().filter(|_| !matches!(problem.layer.kind, Kind::Group(_)));
+    let columns = columns.ok_or(Decline::Needs("the gradient of a weight or a bias for each normalised element"))?;
+    let [mapped, summed] = ["InputGradient", "ParameterGradients"].map(|name| formula(problem, name));
+    gpu::both_ways([&problem.lines, columns], [&mapped, &summed], info)
+}
+
+fn formula(problem: &NormProblem, name: &str) -> Formula {
+    Formula::new(&SOURCE, name).with("ACTIVATION", problem.layer.activation.name())
+}
+
+fn solve(problem: &NormProblem, info: &GpuInfo, solver: fn(&Lines, &Formula, &GpuInfo) -> Solutions) -> Solutions {
+    let name = match problem.pass {
+        Pass::Forward { .. } if problem.layer.is_centred() => "Norm",
+        Pass::Forward { .. } => "RmsNorm",
+        Pass::Backward { .. } => "InputGradient",
+    };
+    let data = solver(&problem.lines, &formula(problem, name), info)?;
+    let Some(lines) = &problem.parameter_lines else { return Ok(data) };
+    Ok(in_sequence(data, gpu::portable(lines, &formula(problem, "ParameterGradients"), info)?, &info.costs))
+}

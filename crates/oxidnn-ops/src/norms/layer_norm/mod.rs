@@ -1,0 +1,36 @@
+//! Layer, RMS and group normalisation: `y = activation((x + residual - mean) rstd weight + bias)`, and the gradients.
+//!
+//! They differ only in which elements share a mean and which share a weight, so each is [lines](crate::engines::rows) over
+//! a view of the tensors. Group norm's view splits the channels into groups and the channels of each.
+
+mod cpu;
+mod cpu_planes;
+mod cpu_rows;
+mod cpu_rows_backward;
+mod gpu;
+mod layer;
+mod problem;
+mod random;
+mod reference;
+mod statistics;
+#[cfg(test)]
+mod tests;
+
+pub use layer::{Kind, NormLayer};
+pub use problem::{NormProblem, Pass};
+pub use random::{group_norm, huge_cases, layer_norm};
+
+use crate::engines::rows::INPUTS;
+
+/// The slots of the inputs. norm.cu has the same.
+mod slot {
+    pub const RESIDUAL: usize = 1;
+    pub const WEIGHT: usize = 2;
+    pub const BIAS: usize = 3;
+    pub const MEAN: usize = 4;
+    pub const RSTD: usize = 5;
+    pub const DY: usize = 6;
+}
+
+/// What they read as when the layer has none.
+const ABSENT: [f32; INPUTS] = [0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 0.0];

@@ -1,0 +1,196 @@
+//! One direction of a layer.
+
+use std::hash::{Hash, Hasher};
+
+use oxidnn_core::Result;
+use oxidnn_core::plan::{Access, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
+
+use super::{Kind, NormLayer, cpu, cpu_planes, cpu_rows, gpu, reference, slot};
+use crate::engines::rows::{Lines, OUTPUT, SUMMARIES};
+use crate::pointwise::activation::Mode;
+use crate::spelling::Line;
+
+/// A direction, and the tensors that only it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(clippy::large_enum_variant, reason = "both hold descriptions, and problems are shared")]
+pub enum Pass {
+    /// Writes y.
+    Forward {
+        /// The result.
+        y: TensorDesc,
+        /// Whether it also writes `mean` and `rstd`.
+        saves_statistics: bool,
+    },
+    /// Reads `mean` and `rstd`. Writes dx, and a packed `dweight` and `dbias` if the layer has a weight and a bias.
+    Backward {
+        /// The result's gradient.
+        dy: TensorDesc,
+        /// The gradient of x, and of the residual.
+        dx: TensorDesc,
+    },
+}
+
+/// The problem.
+#[derive(Clone, Debug)]
+pub struct NormProblem {
+    pub(super) layer: NormLayer,
+    pub(super) pass: Pass,
+    operands: Vec<Operand>,
+    /// The elements that share statistics, which give y or dx.
+    pub(super) lines: Lines,
+    /// Those that share a weight, which give its gradient and the bias's.
+    pub(super) parameter_lines: Option<Lines>,
+}
+
+impl NormProblem {
+    /// Checks every shape and type.
+    pub fn new(layer: NormLayer, pass: Pass) -> Result<Self> {
+        NormLayer::new(layer.kind, &layer.x)?;
+        let mut operands = Vec::new();
+        // Each lists an operand, and gives its view.
+        let mut add = |name, desc: Option<TensorDesc>, is_parameter, access| {
+            let Some(desc) = desc else { return Ok(None) };
+            layer.check(name, &desc, if is_parameter { layer.parameter_shape() } else { layer.x.shape() })?;
+            operands.push(Operand::new(name, &desc, access));
+            if is_parameter { layer.view_parameter(&desc) } else { layer.view(&desc) }.map(Some)
+        };
+        add("x", Some(layer.x), false, Access::Read)?;
+        let is_forward = matches!(pass, Pass::Forward { .. });
+        // The gradients need the bias only to find the activation's slope.
+        let bias = layer.bias.filter(|_| is_forward || layer.activation != Mode::Identity);
+        let mut lines = Lines::new("x", &layer.view(&layer.x)?, |axis| !layer.has_statistics(axis))
+            .with(slot::RESIDUAL, "residual", add("residual", layer.residual, false, Access::Read)?)
+            .with(slot::WEIGHT, "weight", add("weight", layer.weight, true, Access::Read)?)
+            .with(slot::BIAS, "bias", add("bias", bias, true, Access::Read)?);
+
+        let (rstd, mut parameter_lines) = (Some(layer.view_statistics()?), None);
+        let mean = rstd.filter(|_| layer.is_centred());
+        let statistics = match pass {
+            Pass::Forward { y, saves_statistics } => {
+                lines = lines.with(OUTPUT, "y", add("y", Some(y), false, Access::Write)?);
+                if saves_statistics {
+                    lines = lines.with(SUMMARIES[0], "mean", mean).with(SUMMARIES[1], "rstd", rstd);
+                }
+                saves_statistics.then_some(Access::Write)
+            }
+            Pass::Backward { dy, dx } => {
+                let dy = add("dy", Some(dy), false, Access::Read)?;
+                lines = lines.with(slot::DY, "dy", dy).with(slot::MEAN, "mean", mean).with(slot::RSTD, "rstd", rstd);
+                let dx = add("dx", Some(dx), false, Access::Write)?;
+                let packed =
+                    |desc: Option<TensorDesc>| desc.map(|it| TensorDesc::new(it.dtype(), it.shape())).transpose();
+                let dweight = add("dweight", packed(layer.weight)?, true, Access::Write)?;
+                let dbias = add("dbias", packed(layer.bias)?, true, Access::Write)?;
+                parameter_lines = dweight.or(dbias).map(|_| {
+                    let lines = lines.clone().along(|axis| !layer.has_parameters(axis));
+                    let lines =
+                        if layer.activation == Mode::Identity { lines.with(slot::WEIGHT, "", None) } else { lines };
+                    lines.with(SUMMARIES[0], "dweight", dweight).with(SUMMARIES[1], "dbias", dbias)
+                });
+                lines = lines.with(OUTPUT, "dx", dx);
+                Some(Access::Read)
+            }
+        };
+        if let Some(access) = statistics {
+            let operand = |name, fill| layer.statistics().map(|desc| Operand::new(name, &desc, access).filled(fill));
+            operands.extend(mean.map(|_| operand("mean", Fill::between(-0.25, 0.25))).transpose()?);
+            operands.push(operand("rstd", Fill::between(1.0, 2.0))?);
+        }
+        Ok(Self { layer, pass, operands, lines, parameter_lines })
+    }
+}
+
+impl PartialEq for NormProblem {
+    fn eq(&self, other: &Self) -> bool {
+        (self.layer, self.pass) == (other.layer, other.pass)
+    }
+}
+
+impl Eq for NormProblem {}
+
+impl Hash for NormProblem {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.layer, self.pass).hash(state);
+    }
+}
+
+impl Op for NormProblem {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "lines_gpu", gpu::portable),
+        Solver::gpu(1002, "lines_sm90", gpu::clustered),
+        Solver::gpu(1004, "one_pass_gpu", gpu::one_pass),
+        Solver::cpu(1003, "lines_cpu", cpu::solve),
+        Solver::cpu(1005, "one_pass_cpu", cpu_rows::solve),
+        Solver::cpu(1006, "planes_cpu", cpu_planes::solve),
+    ];
+}
+
+impl Problem for NormProblem {
+    fn operands(&self) -> Vec<Operand> {
+        self.operands.clone()
+    }
+
+    fn scalars(&self) -> Scalars {
+        let own = if let Pass::Forward { .. } = self.pass {
+            Scalars::default().with("eps", 1e-5)
+        } else {
+            Scalars::default()
+        };
+        self.layer.activation.declare(own)
+    }
+
+    fn work(&self) -> Work {
+        let bytes = self.operands.iter().map(|operand| operand.desc.bytes() as f64).sum();
+        Work { flops: 8.0 * self.layer.x.len() as f64, bytes }
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        let NormLayer { kind, x, residual, weight, bias, activation } = &self.layer;
+        let (base, first_mode) = match kind {
+            Kind::Layer(_) if residual.is_some() => ("addlayernorm", 2),
+            Kind::Layer(_) => ("layernorm", 0),
+            Kind::Rms(_) => ("t5layernorm", 4),
+            Kind::Group(_) => ("groupnorm", 0),
+        };
+        let mut line = Line::new(base, x.dtype());
+        match *kind {
+            Kind::Layer(axis) | Kind::Rms(axis) => line.tensor("--input", x, x.dtype()).flag("-o", axis),
+            Kind::Group(groups) => line.flag("--shape", Dims(x.shape())).placement("in", x).flag("-g", groups),
+        };
+        // The affine mode stands for packed parameters of x's type, and for no bias in an RMS norm.
+        let usual = TensorDesc::new(x.dtype(), self.layer.parameter_shape()).ok();
+        let is_affine = (*weight, *bias) == (usual, usual.filter(|_| self.layer.is_centred()));
+        line.flag("-m", first_mode + u8::from(is_affine));
+        let spelled = [("--weight", weight.filter(|_| !is_affine)), ("--bias", bias.filter(|_| !is_affine))];
+        let residual = ("--residual", *residual);
+        for (flag, desc) in spelled.into_iter().chain([residual]) {
+            desc.iter().for_each(|desc| _ = line.tensor(flag, desc, x.dtype()));
+        }
+        line.unless_default("--activation", *activation, Mode::Identity).scalars(scalars, &self.scalars());
+        match self.pass {
+            Pass::Forward { y, saves_statistics } => line
+                .unless_like("--out", Some(&y), x)
+                .unless_default("--save", u8::from(saves_statistics), 1)
+                .flag("-F", 1),
+            Pass::Backward { dy, dx } => {
+                line.unless_like("--dy", Some(&dy), x).unless_like("--out", Some(&dx), x).flag("-F", 2)
+            }
+        }
+        .finish()
+    }
+
+    /// Taking the mean off subtracts an infinity from itself, sooner or later.
+    fn leeway(&self, _: &str) -> Leeway {
+        if self.layer.is_centred() { Leeway::Infinities } else { Leeway::None }
+    }
+
+    /// Going backward the same holds, but only with statistics that belong to x, which random ones do not.
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x" && matches!(self.pass, Pass::Forward { .. })
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        reference::oracle(self, inputs)
+    }
+}

@@ -1,0 +1,66 @@
+//! Random problems.
+
+use fastrand::Rng;
+use oxidnn_core::Result;
+use oxidnn_core::plan::Case;
+use oxidnn_core::tensor::{DType, TensorDesc};
+
+use super::{Kind, NormLayer, NormProblem, Pass};
+use crate::engines::rows::random::{shape, tensors};
+use crate::pointwise::activation::Mode;
+use crate::random::{FLOATS, one_in, pick, view};
+
+/// Layer norm or RMS norm.
+pub fn layer_norm(rng: &mut Rng) -> Result<Case> {
+    let (shape, axis) = shape(rng);
+    let axis = pick(rng, &[axis, axis, shape.len() - 1]);
+    let kind = pick(rng, &[Kind::Layer(axis), Kind::Layer(axis), Kind::Rms(axis)]);
+    case(rng, kind, &shape)
+}
+
+/// Draws a random problem of that kind.
+pub fn group_norm(rng: &mut Rng) -> Result<Case> {
+    let groups = pick(rng, &[1, 2, 3, 8, 32]);
+    let mut shape = vec![pick(rng, &[1, 1, 2, 3]), groups * pick(rng, &[1, 2, 4, 5, 8, 10])];
+    let images: [&[usize]; 7] = [&[], &[7], &[4, 6], &[16, 16], &[9, 11], &[3, 4, 8], &[48, 64]];
+    shape.extend(pick(rng, &images[..if groups < 8 { 7 } else { 6 }]));
+    if one_in(rng, 25) {
+        let axis = rng.usize(..shape.len());
+        shape[axis] = 0;
+    }
+    case(rng, Kind::Group(groups), &shape)
+}
+
+fn case(rng: &mut Rng, kind: Kind, shape: &[usize]) -> Result<Case> {
+    let dtype = pick(rng, &FLOATS);
+    let [x, residual, dy, output] = tensors(rng, dtype, shape)?;
+    let mut layer = NormLayer::new(kind, &x)?;
+    let (shape, dtype) = (layer.parameter_shape().to_vec(), pick(rng, &[dtype, dtype, DType::F32]));
+    let is_small = shape.iter().product::<usize>() < 2000;
+    let parameter =
+        if is_small && one_in(rng, 6) { view(rng, dtype, &shape, true)? } else { TensorDesc::new(dtype, &shape)? };
+    layer.residual = one_in(rng, 4).then_some(residual);
+    layer.weight = (!one_in(rng, 5)).then_some(parameter);
+    layer.bias = (!one_in(rng, 3)).then_some(parameter);
+    if one_in(rng, 3) {
+        layer.activation = pick(rng, &[Mode::Silu, Mode::LeakyRelu, Mode::Gelu]);
+    }
+    let forward = Pass::Forward { y: output, saves_statistics: !one_in(rng, 4) };
+    let pass = pick(rng, &[forward, Pass::Backward { dy, dx: output }]);
+    let mut case = Case::new(NormProblem::new(layer, pass)?);
+    if pass == forward {
+        case.scalars.set("eps", pick(rng, &[1e-5, 0.25, 1e-42]))?;
+    }
+    Ok(case)
+}
+
+/// Both directions over rows that lie 2^31 elements apart.
+pub fn huge_cases() -> Result<Vec<Case>> {
+    let (x, y) = (
+        TensorDesc::strided(DType::F16, &[2, 3, 512], &[1 << 31, 512, 1])?,
+        TensorDesc::new(DType::F16, &[2, 3, 512])?,
+    );
+    let layer = NormLayer { weight: Some(TensorDesc::new(DType::F16, &[512])?), ..NormLayer::new(Kind::Layer(2), &x)? };
+    let passes = [Pass::Forward { y, saves_statistics: true }, Pass::Backward { dy: y, dx: y }];
+    passes.into_iter().map(|pass| NormProblem::new(layer, pass).map(Case::new)).collect()
+}

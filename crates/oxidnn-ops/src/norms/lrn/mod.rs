@@ -1,0 +1,206 @@
+//! Local response normalisation, and its gradient. With `A` the window's full size, which does not shrink at the edges:
+//!
+//! ```text
+//! s  = k + alpha / A * (the sum of x^2 over the window)
+//! y  = x s^-beta
+//! dx = dy s^-beta - 2 alpha beta / A * x * (the sum of dy x s^(-beta - 1) over the elements whose window holds this one)
+//! ```
+//!
+//! The window reaches `(size - 1) / 2` back and the rest forward. The gradient works `s` out again, so nothing is saved.
+
+mod cpu;
+mod gpu;
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Fill, Layout, TensorDesc};
+use oxidnn_core::{Result, named_enum, require};
+
+use crate::losses::check_like;
+use crate::random::{FLOATS, pick, view};
+use crate::spelling::Line;
+
+named_enum! {
+    /// Where the window of a local response normalisation lies.
+    #[non_exhaustive]
+    pub enum LrnMode as "the LRN mode" {
+        /// A square in the last two axes.
+        WithinChannel = "within",
+        /// A run of channels.
+        CrossChannel = "cross",
+    }
+}
+
+/// One pass.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Lrn {
+    x: TensorDesc,
+    /// y, or dx.
+    result: TensorDesc,
+    dy: Option<TensorDesc>,
+    mode: LrnMode,
+    size: usize,
+}
+
+impl Lrn {
+    /// The forward pass into `result`, or with `dy` the backward one.
+    pub fn new(
+        x: &TensorDesc,
+        dy: Option<&TensorDesc>,
+        result: &TensorDesc,
+        mode: LrnMode,
+        size: usize,
+    ) -> Result<Self> {
+        let least = if mode == LrnMode::WithinChannel { 4 } else { 2 };
+        require(
+            x.rank() >= least,
+            format_args!("the rank of x in {mode} mode"),
+            format_args!("at least {least}"),
+            x.rank(),
+        )?;
+        require((1..1 << 15).contains(&size), "the window's size", "at least 1 and below 2^15", size)?;
+        let longest = x.shape()[1..].iter().copied().max().unwrap_or(0);
+        require(longest < 1 << 30, "each length of x but the first", "below 2^30", longest)?;
+        check_like(if dy.is_some() { "dx" } else { "y" }, result, x, x.shape())?;
+        dy.map_or(Ok(()), |dy| check_like("dy", dy, x, x.shape()))?;
+        Ok(Self { x: *x, result: *result, dy: dy.copied(), mode, size })
+    }
+
+    /// The axes that the window spans.
+    fn axes(&self) -> Range<usize> {
+        if self.mode == LrnMode::CrossChannel { 1..2 } else { self.x.rank() - 2..self.x.rank() }
+    }
+
+    /// The names of x, dy and the result.
+    fn names(&self) -> [&'static str; 3] {
+        ["x", "dy", if self.dy.is_some() { "dx" } else { "y" }]
+    }
+
+    /// An axis's length, and its strides in those three.
+    fn axis(&self, axis: usize) -> (usize, [usize; 3]) {
+        (
+            self.x.shape()[axis],
+            [&self.x, self.dy.as_ref().unwrap_or(&self.x), &self.result].map(|desc| desc.strides()[axis]),
+        )
+    }
+
+    fn area(&self) -> usize {
+        self.size.pow(self.axes().len() as u32)
+    }
+
+    /// k, alpha / A and beta.
+    fn constants(&self, scalars: &Scalars) -> [f32; 3] {
+        [scalars.float("k"), scalars.float("alpha") / self.area() as f64, scalars.float("beta")].map(|it| it as f32)
+    }
+
+    /// The largest |log2 s| at which the powers of s stay well within the range of f32. Beyond it, solvers work in f64.
+    fn largest_logarithm(scalars: &Scalars) -> f32 {
+        90.0 / (1.0 + scalars.float("beta").abs() as f32)
+    }
+
+    /// Calls `visit` with each element from `back` before `at` to the window's size after that.
+    fn for_each_near(&self, at: &[usize], back: usize, visit: &mut dyn FnMut(&[usize])) {
+        let (mut near, [first, last]) = ([0; 8], [self.axes().start, self.axes().end - 1]);
+        near[..at.len()].copy_from_slice(at);
+        let range = |axis: usize| at[axis].saturating_sub(back)..self.x.shape()[axis].min(at[axis] + self.size - back);
+        for row in if first == last { 0..1 } else { range(first) } {
+            for column in range(last) {
+                (near[first], near[last]) = (row, column);
+                visit(&near[..at.len()]);
+            }
+        }
+    }
+}
+
+impl Op for Lrn {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "lrn_strips", gpu::solve_in_strips),
+        Solver::gpu(1002, "lrn_windows", gpu::solve),
+        Solver::cpu(1003, "lrn_cpu", cpu::solve),
+    ];
+}
+
+impl Problem for Lrn {
+    fn operands(&self) -> Vec<Operand> {
+        let x = Operand::new("x", &self.x, Access::Read).filled(Fill::between(-4.0, 4.0));
+        let dy = self.dy.map(|dy| Operand::new("dy", &dy, Access::Read));
+        [x, Operand::new(self.names()[2], &self.result, Access::Write)].into_iter().chain(dy).collect()
+    }
+
+    fn scalars(&self) -> Scalars {
+        Scalars::default().with("alpha", 0.001).with("beta", 0.75).with("k", 1.0)
+    }
+
+    fn work(&self) -> Work {
+        let passes = 1 + usize::from(self.dy.is_some());
+        Work {
+            flops: self.x.len() as f64 * (passes * (2 * self.area() + 4)) as f64,
+            bytes: ((1 + passes) * self.x.bytes()) as f64,
+        }
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        let mut line = Line::new("lrn", self.x.dtype());
+        line.nchw(&self.x).flag("-m", self.mode).flag("-N", self.size);
+        match &self.dy {
+            Some(dy) => line.placement("dout", dy).placement("din", &self.result),
+            None => line.placement("out", &self.result),
+        };
+        line.flag("-A", scalars.float("alpha")).flag("-B", scalars.float("beta")).flag("-K", scalars.float("k"));
+        line.flag("-F", 1 + u8::from(self.dy.is_some())).finish()
+    }
+
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x"
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let [k, alpha, beta] = ["k", "alpha", "beta"].map(|name| DType::F32.round(inputs.scalars.float(name)));
+        let (x, dy, rate) = (inputs.tensor("x"), inputs.get("dy"), alpha / self.area() as f64);
+        let value = move |at: &[usize]| x.get(self.x.offset(at));
+        // `factor s^-power`. The power magnifies the roundings of s and of its logarithm.
+        let scaled = move |at: &[usize], factor: f64, power: f64| {
+            let mut scale = k;
+            self.for_each_near(at, (self.size - 1) / 2, &mut |near| scale += rate * value(near).powi(2));
+            let (value, roundings) = (
+                factor * scale.powf(-power),
+                8.0 + 2.0 * (self.area().min(1 << 14) as f64).sqrt() + 4.0 * scale.ln().abs(),
+            );
+            Expected { value, slack: Expected::ROUNDOFF * roundings * (1.0 + power.abs()) * value.abs() }
+        };
+        Box::new(move |_, at| {
+            let Some(dy) = dy else { return scaled(at, value(at), beta) };
+            let mut total = scaled(at, dy.at(at), beta);
+            self.for_each_near(at, self.size / 2, &mut |near| {
+                let term = scaled(near, -2.0 * rate * beta * value(at) * dy.at(near) * value(near), beta + 1.0);
+                total = Expected { value: total.value + term.value, slack: total.slack + term.slack };
+            });
+            total
+        })
+    }
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let shape =
+        [pick(rng, &[0, 1, 1, 1, 2, 2]), pick(rng, &[1, 3, 8, 24]), pick(rng, &[1, 4, 11]), pick(rng, &[1, 3, 7])];
+    let (dtype, layout) =
+        (pick(rng, &FLOATS), pick(rng, &[None, Some(Layout::ChannelsFirst), Some(Layout::ChannelsLast)]));
+    let (mode, size, backward) = (pick(rng, LrnMode::ALL), pick(rng, &[1, 4, 5, 5, 10]), rng.bool());
+    let mut tensor = |is_input| {
+        layout.map_or_else(|| view(rng, dtype, &shape, is_input), |it| TensorDesc::packed(dtype, &shape, it))
+    };
+    let (x, dy, result) = (tensor(true)?, tensor(true)?, tensor(false)?);
+    let mut case = Case::new(Lrn::new(&x, backward.then_some(&dy), &result, mode, size)?);
+    for (name, choices) in [("alpha", [0.5, 3.0]), ("beta", [0.75, 1.5]), ("k", [1.0, 0.25])] {
+        case.scalars.set(name, pick(rng, &choices))?;
+    }
+    Ok(case)
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 100);
+}

@@ -1,0 +1,120 @@
+//! Softmax and log-softmax over one axis or several neighbouring ones, and their gradients.
+
+mod reference;
+mod solvers;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use fastrand::Rng;
+use oxidnn_core::plan::{Access, Case, Inputs, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
+use oxidnn_core::{Result, require};
+
+use crate::engines::rows::{self as lines, Lines, OUTPUT};
+use crate::random::{FLOATS, pick};
+use crate::spelling::Line;
+
+/// The problem. Its output is `alpha result + beta output`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SoftmaxProblem {
+    /// x or dy.
+    input: TensorDesc,
+    /// The forward result, if this is the gradient.
+    y: Option<TensorDesc>,
+    /// y or dx.
+    output: TensorDesc,
+    axes: Range<usize>,
+    log: bool,
+}
+
+impl SoftmaxProblem {
+    /// y from x.
+    pub fn forward(x: &TensorDesc, y: &TensorDesc, axes: Range<usize>, log: bool) -> Result<Self> {
+        Self { input: *x, y: None, output: *y, axes, log }.validated()
+    }
+
+    /// dx from dy and y.
+    pub fn backward(dy: &TensorDesc, y: &TensorDesc, dx: &TensorDesc, axes: Range<usize>, log: bool) -> Result<Self> {
+        Self { input: *dy, y: Some(*y), output: *dx, axes, log }.validated()
+    }
+
+    fn validated(self) -> Result<Self> {
+        let (Self { input, axes, .. }, rank) = (&self, self.input.rank());
+        let exist = !axes.is_empty() && axes.end <= rank;
+        require(exist, "the softmax axes", format_args!("one or more of 0..{rank}"), format_args!("{axes:?}"))?;
+        for Operand { name, desc, .. } in self.operands() {
+            let dtype = desc.dtype();
+            require(dtype.is_common_float(), format_args!("the type of {name}"), "fp32, fp16 or bf16", dtype)?;
+            let (ours, theirs) = (desc.shape(), input.shape());
+            require(ours == theirs, format_args!("the shape of {name}"), Dims(theirs), Dims(ours))?;
+        }
+        Ok(self)
+    }
+
+    fn names(&self) -> [&'static str; 2] {
+        if self.y.is_some() { ["dy", "dx"] } else { ["x", "y"] }
+    }
+
+    fn lines(&self) -> Lines {
+        let lines = Lines::new(self.names()[0], &self.input, |axis| self.axes.contains(&axis));
+        lines.with(1, "y", self.y).with(OUTPUT, self.names()[1], self.output)
+    }
+}
+
+impl Problem for SoftmaxProblem {
+    fn operands(&self) -> Vec<Operand> {
+        let [input, output] = self.names();
+        // Logits wide enough that the largest matters, and results whose probabilities add up to about one.
+        let (logits, length) = (Fill::between(-4.0, 4.0), self.lines().length().max(1) as f32);
+        let results =
+            if self.log { Fill::between(-2.0 - length.ln(), 1.0 - length.ln()) } else { Fill::between(0.0, 1.0) };
+        let input = Operand::new(input, &self.input, Access::Read).filled(self.y.map_or(logits, |_| Fill::UNIT));
+        let y = self.y.map(|y| Operand::new("y", &y, Access::Read).filled(results));
+        [input].into_iter().chain(y).chain([Operand::new(output, &self.output, Access::Blend)]).collect()
+    }
+
+    fn scalars(&self) -> Scalars {
+        Scalars::default().with("alpha", 1.0).with("beta", 0.0)
+    }
+
+    fn work(&self) -> Work {
+        let bytes = self.operands().iter().map(|operand| operand.desc.bytes() as f64).sum();
+        Work { flops: 5.0 * self.input.len() as f64, bytes }
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        let Self { input, output, axes, .. } = self;
+        let mut line = Line::new("softmax", input.dtype());
+        line.nchw(input).flag("-a", 1 + u8::from(self.log));
+        match (axes.start, axes.end) {
+            (1, 2) => line.flag("-m", 1),
+            (1, end) if end == input.rank() => line.flag("-m", 0),
+            (start, end) => line.flag("--axis", start).unless_default("--axis_count", end - start, 1),
+        };
+        line.unless_like("--y", self.y.as_ref(), input).unless_like("--out", Some(output), input);
+        line.scalars(scalars, &self.scalars()).flag("-F", 1 + u8::from(self.y.is_some())).finish()
+    }
+
+    fn takes_any_magnitude(&self, input: &str) -> bool {
+        input == "x"
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        reference::oracle(self, inputs)
+    }
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let (shape, axis) = lines::random::shape(rng);
+    let axes = axis..pick(rng, &[axis + 1, axis + 1, shape.len()]);
+    let dtype = pick(rng, &FLOATS);
+    let [input, y, output] = lines::random::tensors(rng, dtype, &shape)?;
+    let problem = SoftmaxProblem { input, y: rng.bool().then_some(y), output, axes, log: rng.bool() };
+    let mut case = Case::new(problem.validated()?);
+    case.scalars.set("alpha", pick(rng, &[1.0, 1.0, -0.5]))?;
+    case.scalars.set("beta", pick(rng, &[0.0, 0.0, 2.0]))?;
+    Ok(case)
+}

@@ -1,0 +1,222 @@
+//! Dropout: `y = x / (1 - rate)` where the mask keeps an element, and zero elsewhere. The gradient is the same of dy.
+//!
+//! Element i of the mask, counted in row-major order, depends on the generator and on i alone: not on strides, threads
+//! or the device.
+
+mod apply;
+mod random;
+#[cfg(test)]
+mod tests;
+pub mod xorwow;
+mod xorwow_cpu;
+mod xorwow_gpu;
+
+use oxidnn_core::plan::{Access, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
+use oxidnn_core::{Result, named_enum, require};
+
+use crate::engines::map::{self, require_broadcast, require_float, require_like};
+use crate::engines::philox::{Philox, Rate, uniform};
+use crate::spelling::Line;
+
+pub use random::random;
+
+named_enum! {
+    /// What a pass does with the operand `mask`.
+    pub enum Mask as "the mask" {
+        /// There is none: the generator draws it.
+        Absent = "none",
+        /// The generator draws it, and the pass writes it.
+        Stored = "stored",
+        /// The pass reads it, and needs no generator.
+        Given = "given",
+    }
+}
+
+/// Where the draws come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Generator {
+    /// By the scalars `seed` and `offset`.
+    Philox {
+        /// Whether the operand `counter` holds two numbers that are added to them.
+        counter: bool,
+    },
+    /// By the operand `states`.
+    Xorwow {
+        /// How many it holds.
+        states: usize,
+        /// Whether a run writes them back.
+        advance: bool,
+    },
+}
+
+/// The problem.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Dropout {
+    backward: bool,
+    /// x or dy.
+    from: TensorDesc,
+    /// y or dx. Without one, `from` is overwritten.
+    to: Option<TensorDesc>,
+    /// The mask, whether or not it is an operand: packed bytes, in a shape that broadcasts to the tensors'.
+    noise: TensorDesc,
+    mask: Mask,
+    /// `None` if the mask is given.
+    generator: Option<Generator>,
+}
+
+impl Dropout {
+    /// `tensors` are x and y, or dy and dx. The noise shape broadcasts to theirs.
+    pub fn new(
+        backward: bool,
+        (from, to): (&TensorDesc, Option<&TensorDesc>),
+        noise_shape: &[usize],
+        mask: Mask,
+        generator: Generator,
+    ) -> Result<Self> {
+        let (noise, generator) = (TensorDesc::new(DType::U8, noise_shape)?, (mask != Mask::Given).then_some(generator));
+        let problem = Self { backward, from: *from, to: to.copied(), noise, mask, generator };
+        require_float(problem.names()[0], from)?;
+        to.iter().try_for_each(|to| require_like(problem.names()[1], to, from.dtype(), from.shape()))?;
+        require_broadcast("the noise", noise_shape, from.shape())?;
+        require(!backward || mask != Mask::Stored, "the gradient's mask", "none or given", mask)?;
+        if let Some(Generator::Xorwow { states, .. }) = generator {
+            xorwow::states_desc(states)?;
+        }
+        // An empty tensor uses no draws, whatever the noise shape.
+        Ok(Self { noise: if from.is_empty() { TensorDesc::new(DType::U8, from.shape())? } else { noise }, ..problem })
+    }
+
+    /// What is read and what is written.
+    fn names(&self) -> [&'static str; 2] {
+        let [from, to] = if self.backward { ["dy", "dx"] } else { ["x", "y"] };
+        [from, if self.to.is_some() { to } else { from }]
+    }
+
+    /// The tensor that is written.
+    fn result(&self) -> &TensorDesc {
+        self.to.as_ref().unwrap_or(&self.from)
+    }
+
+    /// Whether some elements share a draw.
+    fn broadcasts(&self) -> bool {
+        self.noise.len() != self.from.len()
+    }
+
+    /// Checks the run arguments.
+    pub fn check(scalars: &Scalars) -> Result<()> {
+        Self::rate(scalars).map(drop)
+    }
+
+    fn rate(scalars: &Scalars) -> Result<Rate> {
+        Rate::new(scalars.float("rate"))
+    }
+}
+
+impl Op for Dropout {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "map_gpu", apply::solve_gpu),
+        Solver::cpu(1002, "map_cpu", apply::solve_cpu),
+        Solver::gpu(1003, "xorwow_gpu", xorwow_gpu::solve),
+        Solver::cpu(1004, "xorwow_cpu", xorwow_cpu::solve),
+    ];
+}
+
+impl Problem for Dropout {
+    fn operands(&self) -> Vec<Operand> {
+        let ([from, to], read_or_update) =
+            (self.names(), |updates| if updates { Access::Update } else { Access::Read });
+        let mut operands = vec![Operand::new(from, &self.from, read_or_update(self.to.is_none()))];
+        operands.extend(self.to.map(|desc| Operand::new(to, &desc, Access::Write)));
+        let access = if self.mask == Mask::Given { Access::Read } else { Access::Write };
+        let mask = Operand::new("mask", &self.noise, access).filled(Fill::integers(0, 1));
+        operands.extend((self.mask != Mask::Absent).then_some(mask));
+        let source = match self.generator {
+            Some(Generator::Philox { counter: true }) => Some(("counter", TensorDesc::new(DType::U64, &[2]), false)),
+            Some(Generator::Xorwow { states, advance }) => Some(("states", xorwow::states_desc(states), advance)),
+            _ => None,
+        };
+        if let Some((name, Ok(desc), advance)) = source {
+            operands.push(Operand::new(name, &desc, read_or_update(advance)).filled(Fill::between(0.0, 4e9)));
+        }
+        operands
+    }
+
+    fn scalars(&self) -> Scalars {
+        let scalars = Scalars::default().with("rate", 0.5);
+        match self.generator {
+            Some(Generator::Philox { .. }) => scalars.with("seed", 0u64).with("offset", 0u64),
+            _ => scalars,
+        }
+    }
+
+    fn work(&self) -> Work {
+        map::work(&self.operands(), self.from.len())
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        let mut line = Line::new("dropout", self.from.dtype());
+        line.flag("-d", Dims(self.from.shape()).to_string().replace('x', ",")).flag("-p", scalars.float("rate"));
+        match self.generator {
+            Some(Generator::Philox { counter }) => {
+                let seed = scalars.integer("seed");
+                line.flag("--generator", "philox").unless_default("-l", seed as u32, 0).unless_default(
+                    "-m",
+                    seed >> 32,
+                    0,
+                );
+                line.unless_default("--offset", scalars.integer("offset"), 0);
+                line.unless_default("--counter", u8::from(counter), 0).unless_default("--mask", self.mask, Mask::Absent)
+            }
+            Some(Generator::Xorwow { states, advance }) => line
+                .unless_default("--states", states, xorwow::USUAL_STATES)
+                .unless_default("--advance", u8::from(advance), 0)
+                .unless_default("--mask", self.mask, Mask::Stored),
+            // A gradient reads the mask by default.
+            None => line.unless_default("-e", u8::from(!self.backward), 0),
+        };
+        if self.noise.shape() != self.from.shape() {
+            line.flag("--noise_shape", Dims(self.noise.shape()));
+        }
+        let [from, to] = if self.backward { ["out", "in"] } else { ["in", "out"] };
+        match &self.to {
+            Some(desc) => line.placement(from, &self.from).placement(to, desc),
+            None => line.placement("in", &self.from).flag("--in_place", 1),
+        };
+        line.flag("-F", 1 + u8::from(self.backward)).finish()
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let (from, given, rate) =
+            (inputs.tensor(self.names()[0]), inputs.get("mask"), inputs.scalars.float("rate") as f32);
+        let added = inputs.get("counter").map_or(&[0; 2][..], |counter| counter.elements::<u64>());
+        let [seed, offset] =
+            [("seed", 0), ("offset", 1)].map(|(name, i)| inputs.scalars.integer(name).wrapping_add(added[i]));
+
+        let mut states = inputs.get("states").map_or(Vec::new(), |states| states.elements::<u32>().to_vec());
+        let mut drawn = Vec::new();
+        if !states.is_empty() {
+            let used = xorwow::states_in_use(states.len() / 6);
+            let states = &mut states.as_chunks_mut().0[..used];
+            drawn.extend((0..self.noise.len()).map(|i| uniform(xorwow::draw(&mut states[i % used])) > rate));
+        }
+        let strides = self.noise.broadcast_strides();
+        Box::new(move |name, at| {
+            if name == "states" {
+                return Expected::exactly(states[6 * at[0] + at[1]].into());
+            }
+            let index: usize =
+                at[at.len() - self.noise.rank()..].iter().zip(strides).map(|(at, stride)| at * stride).sum();
+            let keep = match (given, drawn.get(index)) {
+                (Some(mask), _) => mask.get(index) != 0.0,
+                (_, Some(&keep)) => keep,
+                _ => uniform(Philox { seed, offset }.draw(index as u64)) > rate,
+            };
+            if name == "mask" {
+                return Expected::exactly(keep.into());
+            }
+            let value = if keep && rate < 1.0 { from.at(at) / (1.0 - f64::from(rate)) } else { 0.0 };
+            Expected { value, slack: 3.0 * Expected::ROUNDOFF * value.abs() }
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! PReLU: `y = x` if that is positive and else `weight x`, with one weight or one for each channel.
+
+mod backward_cpu;
+mod backward_gpu;
+
+use fastrand::Rng;
+use oxidnn_core::gpu::{Kernel, SourceFile};
+use oxidnn_core::plan::{
+    Access, Call, Case, Decline, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work,
+};
+use oxidnn_core::tensor::{DType, Dims, TensorDesc, Walk};
+use oxidnn_core::{Result, dispatch, require, source_file};
+use oxidnn_cpu::math::select;
+
+use crate::engines::map::random::{Habit, shape};
+use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_float, require_like};
+use crate::random::{FLOATS, one_in, pick};
+use crate::spelling::Line;
+
+static SOURCE: SourceFile = source_file!("prelu.cu", map::SOURCE);
+
+/// The gradient's input that numbers the weights.
+const CHANNEL: usize = 3;
+
+/// The problem.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Prelu {
+    x: TensorDesc,
+    weight: TensorDesc,
+    /// Or dy.
+    y: TensorDesc,
+    /// dx and dweight.
+    gradients: Option<[TensorDesc; 2]>,
+    /// The weights as they broadcast to x, and the same packed.
+    spread: [TensorDesc; 2],
+}
+
+impl Prelu {
+    /// The weights are a vector. With `gradients`, which are dx and dweight, `y` is dy.
+    pub fn new(
+        x: &TensorDesc,
+        weight: &TensorDesc,
+        y: &TensorDesc,
+        gradients: Option<[&TensorDesc; 2]>,
+    ) -> Result<Self> {
+        require_float("x", x)?;
+        require_float("weight", weight)?;
+        let channels = x.shape().get(1).copied().unwrap_or(1);
+        let fits = weight.rank() == 1 && [1, channels].contains(&weight.len());
+        require(fits, "the shape of weight", format_args!("1 or the channels, {channels}"), Dims(weight.shape()))?;
+        require_like(if gradients.is_some() { "dy" } else { "y" }, y, x.dtype(), x.shape())?;
+        if let Some([dx, dweight]) = gradients {
+            require_like("dx", dx, x.dtype(), x.shape())?;
+            require_like("dweight", dweight, weight.dtype(), weight.shape())?;
+        }
+        let shape = Vec::from_iter((1..x.rank()).map(|axis| if axis == 1 { weight.len() } else { 1 }));
+        let spread = |stride| TensorDesc::strided(weight.dtype(), &shape, &vec![stride; shape.len()]);
+        let spread = [spread(weight.strides()[0])?.aligned_to(weight.alignment()), spread(1)?];
+        Ok(Self { x: *x, weight: *weight, y: *y, gradients: gradients.map(|both| both.map(|it| *it)), spread })
+    }
+
+    fn require_forward(&self) -> Result<(), Decline> {
+        Decline::unless(self.gradients.is_none(), "the forward pass")
+    }
+
+    /// The map from dy, x, the weight and its number to dx; and dweight.
+    fn gradient_map(&self) -> Result<(Map, TensorDesc), Decline> {
+        let [dx, dweight] = self.gradients.ok_or(Decline::Needs("the backward pass"))?;
+        let [weight, numbers] = &self.spread;
+        let inputs =
+            [Port::new("dy", &self.y), Port::new("x", &self.x), Port::new("weight", weight), Port::position(numbers)];
+        Ok((Map::new(self.x.shape(), &inputs, &[Port::new("dx", &dx)]), dweight))
+    }
+}
+
+impl Op for Prelu {
+    const SOLVERS: &'static [Solver<Self>] = &[
+        Solver::gpu(1001, "map_gpu", |problem, gpu| {
+            problem.require_forward().and_then(|()| map::solve_gpu(problem, gpu))
+        }),
+        Solver::cpu(1002, "map_cpu", |problem, cpu| {
+            problem.require_forward().and_then(|()| map::solve_cpu(problem, cpu))
+        }),
+        Solver::gpu(1003, "gradients_gpu", backward_gpu::solve),
+        Solver::cpu(1004, "gradients_cpu", backward_cpu::solve),
+    ];
+}
+
+impl Problem for Prelu {
+    fn operands(&self) -> Vec<Operand> {
+        let mut operands =
+            vec![Operand::new("x", &self.x, Access::Read), Operand::new("weight", &self.weight, Access::Read)];
+        match &self.gradients {
+            None => operands.push(Operand::new("y", &self.y, Access::Write)),
+            Some([dx, dweight]) => operands.extend([
+                Operand::new("dy", &self.y, Access::Read),
+                Operand::new("dx", dx, Access::Write),
+                Operand::new("dweight", dweight, Access::Write),
+            ]),
+        }
+        operands
+    }
+
+    fn work(&self) -> Work {
+        map::work(&self.operands(), self.x.len() * if self.gradients.is_some() { 3 } else { 1 })
+    }
+
+    fn command(&self, _: &Scalars) -> String {
+        let mut line = Line::new("prelu", self.x.dtype());
+        line.flag("-D", Dims(self.x.shape())).tensor("-P", &self.weight, self.x.dtype());
+        line.placement("in", &self.x).placement("out", &self.y);
+        if let Some([dx, dweight]) = &self.gradients {
+            line.placement("din", dx).placement("dweight", dweight);
+        }
+        line.flag("-F", 1 + u8::from(self.gradients.is_some())).finish()
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let (x, weight, dy) = (inputs.tensor("x"), inputs.tensor("weight"), inputs.get("dy"));
+        // The elements of one weight, in the same order for x and dy.
+        let mut order = self.x.memory_order()[..self.x.rank()].to_vec();
+        order.retain(|&axis| axis != 1 || self.weight.len() == 1);
+        let (walks, terms) =
+            ([&self.x, &self.y].map(|it| Walk::in_order(it, &order)), self.x.len() / self.weight.len().max(1));
+        Box::new(move |name, at| {
+            let Some(dy) = dy.filter(|_| name == "dweight") else {
+                let slope = if x.at(at) > 0.0 { 1.0 } else { weight.at(at.get(1..2).unwrap_or(&[0])) };
+                let value = slope * dy.unwrap_or(x).at(at);
+                return Expected { value, slack: Expected::ROUNDOFF * value.abs() };
+            };
+            let starts = [&self.x, &self.y].map(|desc| at[0] * desc.strides().get(1).unwrap_or(&0));
+            let (sum, squares) = (0..terms).fold((0.0, 0.0), |(sum, squares), i| {
+                let x = x.get(starts[0] + walks[0].offset(i));
+                let term = if x > 0.0 { 0.0 } else { x * dy.get(starts[1] + walks[1].offset(i)) };
+                (sum + term, squares + term * term)
+            });
+            Expected::sum(sum, squares, terms)
+        })
+    }
+}
+
+impl Pointwise for Prelu {
+    type Values = ();
+
+    fn maps(&self) -> Vec<Map> {
+        let inputs = [Port::new("x", &self.x), Port::new("weight", &self.spread[0])];
+        vec![Map::new(self.x.shape(), &inputs, &[Port::new("y", &self.y)])]
+    }
+
+    fn values(&self, _: &Call) -> Result<()> {
+        Ok(())
+    }
+
+    fn kernel(&self, _: usize, launcher: &Launcher) -> Kernel {
+        launcher.kernel::<()>(&SOURCE, "prelu")
+    }
+
+    fn compute(&self, _: usize, (): &(), Tile { isa, values: [x, weight, ..], .. }: &mut Tile) {
+        dispatch!(*isa, |_simd| for (x, &weight) in x.iter_mut().zip(weight.iter()) {
+            *x = select(*x > 0.0, *x, *x * weight);
+        })
+    }
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    // The long ones are split between blocks.
+    let shape = if one_in(rng, 5) { vec![3, pick(rng, &[3, 16]), pick(rng, &[1001, 2400])] } else { shape(rng, 0) };
+    let (dtype, habit, backward) = (pick(rng, &FLOATS), Habit::new(rng), !one_in(rng, 3));
+    let (x, y) = (habit.tensor(rng, dtype, &shape, true)?, habit.tensor(rng, dtype, &shape, backward)?);
+    let weights = [shape.get(1).copied().filter(|_| !one_in(rng, 4)).unwrap_or(1)];
+    let weight_type = pick(rng, &[dtype, dtype, DType::F32]);
+    let (weight, dweight) =
+        (habit.tensor(rng, weight_type, &weights, true)?, habit.tensor(rng, weight_type, &weights, false)?);
+    let dx = habit.tensor(rng, dtype, &shape, false)?;
+    Ok(Case::new(Prelu::new(&x, &weight, &y, backward.then_some([&dx, &dweight]))?))
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 150);
+}

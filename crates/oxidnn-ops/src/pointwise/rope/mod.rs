@@ -1,0 +1,133 @@
+//! Rotary position embedding, on neighbouring pairs of the last axis:
+//! `y[2i] = x[2i] cos[2i] - x[2i+1] sin[2i]` and `y[2i+1] = x[2i+1] cos[2i+1] + x[2i] sin[2i+1]`.
+
+use fastrand::Rng;
+use oxidnn_core::gpu::{Kernel, SourceFile};
+use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, MAX_RANK, TensorDesc};
+use oxidnn_core::{Result, dispatch, require, source_file};
+
+use crate::engines::map::random::{Habit, broadcasting, shape};
+use crate::engines::map::{
+    self, Launcher, Map, Pointwise, Port, Tile, broadcast, require_broadcast, require_float, require_like,
+};
+use crate::random::{FLOATS, pick};
+use crate::spelling::Line;
+
+static SOURCE: SourceFile = source_file!("rotate.cu", map::SOURCE);
+
+/// The problem. The gradient is the transposed rotation.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Rope {
+    backward: bool,
+    /// x, cos, sin and y, or dy, cos, sin and dx.
+    tensors: [TensorDesc; 4],
+}
+
+impl Rope {
+    /// `tensors` are x or dy, the cosines, the sines, and y or dx. Both tables broadcast.
+    pub fn new(backward: bool, tensors: [&TensorDesc; 4]) -> Result<Self> {
+        let (problem, [from, .., to]) = (Self { backward, tensors: tensors.map(|desc| *desc) }, tensors);
+        let (names, pairs) = (problem.names(), from.shape().last().is_some_and(|length| length.is_multiple_of(2)));
+        require(pairs, format_args!("the shape of {}", names[0]), "one whose last length is even", Dims(from.shape()))?;
+        for (name, desc) in names.into_iter().zip(tensors) {
+            require_float(name, desc)?;
+            require_broadcast(name, desc.shape(), from.shape())?;
+        }
+        require_like(names[3], to, from.dtype(), from.shape()).map(|()| problem)
+    }
+
+    fn names(&self) -> [&'static str; 4] {
+        if self.backward { ["dy", "cos", "sin", "dx"] } else { ["x", "cos", "sin", "y"] }
+    }
+
+    /// What the driver takes the tables to be: packed, with the last three lengths of x.
+    pub fn usual_table(x: &TensorDesc) -> Result<TensorDesc> {
+        TensorDesc::new(x.dtype(), &x.shape()[x.rank().saturating_sub(3)..])
+    }
+}
+
+impl Op for Rope {
+    const SOLVERS: &'static [Solver<Self>] =
+        &[Solver::gpu(1001, "map_gpu", map::solve_gpu), Solver::cpu(1002, "map_cpu", map::solve_cpu)];
+}
+
+impl Problem for Rope {
+    fn operands(&self) -> Vec<Operand> {
+        let access = |i| if i < 3 { Access::Read } else { Access::Write };
+        (0..4).map(|i| Operand::new(self.names()[i], &self.tensors[i], access(i))).collect()
+    }
+
+    fn work(&self) -> Work {
+        map::work(&self.operands(), 3 * self.tensors[0].len())
+    }
+
+    fn command(&self, _: &Scalars) -> String {
+        let [from, cos, sin, to] = &self.tensors;
+        let ([x, y], mut line) = (if self.backward { [to, from] } else { [from, to] }, Line::new("rope", from.dtype()));
+        line.flag("-X", Dims(x.shape())).placement("in", x).placement("out", y);
+        for (flag, table) in [("--cos", cos), ("--sin", sin)] {
+            if Self::usual_table(x).as_ref() != Ok(table) {
+                line.tensor(flag, table, x.dtype());
+            }
+        }
+        line.flag("-F", 1 + u8::from(self.backward)).finish()
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let [from, cos, sin] = [0, 1, 2].map(|i| inputs.tensor(self.names()[i]));
+        Box::new(move |_, at| {
+            let (mut other, last) = ([0; MAX_RANK], at.len() - 1);
+            let other = &mut other[..at.len()];
+            other.copy_from_slice(at);
+            other[last] ^= 1;
+            // The place in y whose sine joins the pair.
+            let joint = if self.backward { &*other } else { at };
+            let sign = if joint[last].is_multiple_of(2) { -1.0 } else { 1.0 };
+            let (own, turned) = (from.at(at) * broadcast(&cos, at), sign * from.at(other) * broadcast(&sin, joint));
+            Expected { value: own + turned, slack: 2.0 * Expected::ROUNDOFF * (own.abs() + turned.abs()) }
+        })
+    }
+}
+
+impl Pointwise for Rope {
+    /// Not zero for the gradient.
+    type Values = u64;
+
+    fn maps(&self) -> Vec<Map> {
+        let ports = self.operands().iter().map(|it| Port::new(it.name, &it.desc)).collect::<Vec<_>>();
+        vec![Map::in_groups(2, self.tensors[0].shape(), &ports[..3], &ports[3..])]
+    }
+
+    fn values(&self, _: &Call) -> Result<u64> {
+        Ok(self.backward.into())
+    }
+
+    fn kernel(&self, _: usize, launcher: &Launcher) -> Kernel {
+        launcher.kernel::<Self::Values>(&SOURCE, "rotate_pairs")
+    }
+
+    fn compute(&self, _: usize, _: &u64, Tile { isa, values: [x, cos, sin, ..], .. }: &mut Tile) {
+        let (pairs, backward) =
+            (x.as_chunks_mut().0.iter_mut().zip(cos.as_chunks::<2>().0).zip(sin.as_chunks::<2>().0), self.backward);
+        dispatch!(*isa, |_simd| for (([even, odd], cos), sin) in pairs {
+            let turn = if backward { [sin[1], -sin[0]] } else { [-sin[0], sin[1]] };
+            (*even, *odd) = (*even * cos[0] + *odd * turn[0], *odd * cos[1] + *even * turn[1]);
+        })
+    }
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let (mut shape, dtype, habit) = (shape(rng, 1), pick(rng, &FLOATS), Habit::new(rng));
+    shape.iter_mut().rev().take(1).for_each(|last| *last *= 2);
+    let (table, table_type) = (broadcasting(rng, &shape), pick(rng, &[dtype, dtype, DType::F32]));
+    let (cos, sin) = (habit.tensor(rng, table_type, &table, true)?, habit.tensor(rng, table_type, &table, true)?);
+    let (from, to) = (habit.tensor(rng, dtype, &shape, true)?, habit.tensor(rng, dtype, &shape, false)?);
+    Ok(Case::new(Rope::new(rng.bool(), [&from, &cos, &sin, &to])?))
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 150);
+}

@@ -1,0 +1,241 @@
+//! MIOpen's tensor ops: `c = op(alpha1 a, alpha2 b) + beta c`, filling, scaling, and copying between layouts and types.
+
+use fastrand::Rng;
+use oxidnn_core::gpu::{Kernel, SourceFile};
+use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Fill, TensorDesc};
+use oxidnn_core::{Result, dispatch, named_enum, require, source_file};
+use oxidnn_cpu::math::clamp;
+
+use crate::engines::map::random::{Habit, broadcasting, shape};
+use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, broadcast, require_broadcast, require_float};
+use crate::random::{FLOATS, one_in, pick};
+use crate::spelling::Line;
+
+static SOURCE: SourceFile = source_file!("combine.cu", map::SOURCE);
+
+named_enum! {
+    /// The first six are in the order of MIOpenDriver's `-o`.
+    pub enum Kind as "the tensor op" {
+        /// c = value
+        Set = "set",
+        /// c = value c
+        Scale = "scale",
+        /// The sum.
+        Add = "add",
+        /// The product.
+        Mul = "mul",
+        /// The smaller, or NaN.
+        Min = "min",
+        /// The larger, or NaN.
+        Max = "max",
+        /// y = alpha x + beta y
+        Transform = "transform",
+    }
+}
+
+/// The problem.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TensorOp {
+    kind: Kind,
+    /// Or x.
+    a: Option<TensorDesc>,
+    b: Option<TensorDesc>,
+    /// Or y.
+    c: TensorDesc,
+}
+
+/// Requires a type that a copy can carry through f32.
+pub(crate) fn require_copyable(name: &str, desc: &TensorDesc) -> Result<()> {
+    let fits = desc.dtype().is_common_float() || desc.dtype().size() == 1;
+    require(fits, format_args!("the type of {name}"), "fp32, fp16, bf16, int8 or uint8", desc.dtype())
+}
+
+/// The values that a byte holds, if `dtype` is one.
+fn byte_range(dtype: DType) -> Option<(f32, f32)> {
+    [(DType::I8, (-128.0, 127.0)), (DType::U8, (0.0, 255.0))].into_iter().find(|row| row.0 == dtype).map(|row| row.1)
+}
+
+/// A tensor with data that suits its type.
+pub(crate) fn operand(name: &'static str, desc: &TensorDesc, access: Access) -> Operand {
+    let bytes = byte_range(desc.dtype()).map(|(low, high)| Fill::integers(low as i32, high as i32));
+    Operand::new(name, desc, access).filled(bytes.unwrap_or(Fill::UNIT))
+}
+
+impl TensorOp {
+    /// `a` and `b` broadcast to `c`. An op on two tensors that has no `a` takes `c` for it.
+    pub fn new(kind: Kind, a: Option<&TensorDesc>, b: Option<&TensorDesc>, c: &TensorDesc) -> Result<Self> {
+        let (fits, takes) = match kind {
+            Kind::Set | Kind::Scale => (a.is_none() && b.is_none(), "none"),
+            Kind::Transform => (a.is_some() && b.is_none(), "one"),
+            _ => (b.is_some(), "a and b, or b alone"),
+        };
+        require(fits, format_args!("the inputs of {kind}"), takes, a.iter().chain(&b).count())?;
+        let problem = Self { kind, a: a.copied(), b: b.copied(), c: *c };
+        for Operand { name, desc, .. } in problem.operands() {
+            require_broadcast(name, desc.shape(), c.shape())?;
+            if b.is_some() { require_float(name, &desc) } else { require_copyable(name, &desc) }?;
+        }
+        Ok(problem)
+    }
+
+    /// The names of a and c.
+    fn names(&self) -> [&'static str; 2] {
+        if self.kind == Kind::Transform { ["x", "y"] } else { ["a", "c"] }
+    }
+
+    /// alpha1, alpha2 and beta. Of the first one's three names, a problem has one.
+    fn factors(scalars: &Scalars) -> [f32; 3] {
+        let first = ["alpha1", "alpha", "value"].into_iter().find_map(|name| scalars.get(name));
+        [first.unwrap_or(1.0), scalars.float("alpha2"), scalars.float("beta")].map(|factor| factor as f32)
+    }
+}
+
+impl Op for TensorOp {
+    const SOLVERS: &'static [Solver<Self>] =
+        &[Solver::gpu(1001, "map_gpu", map::solve_gpu), Solver::cpu(1002, "map_cpu", map::solve_cpu)];
+}
+
+impl Problem for TensorOp {
+    fn operands(&self) -> Vec<Operand> {
+        let [a, c] = self.names();
+        let access = match self.a {
+            Some(_) => Access::Blend,
+            None if self.kind == Kind::Set => Access::Write,
+            None => Access::Update,
+        };
+        let inputs = [(a, self.a), ("b", self.b)].map(|(name, desc)| Some(operand(name, &desc?, Access::Read)));
+        inputs.into_iter().flatten().chain([operand(c, &self.c, access)]).collect()
+    }
+
+    fn scalars(&self) -> Scalars {
+        match self.kind {
+            Kind::Set | Kind::Scale => Scalars::default().with("value", 1.0),
+            Kind::Transform => Scalars::default().with("alpha", 1.0).with("beta", 0.0),
+            _ => Scalars::default().with("alpha1", 1.0).with("alpha2", 1.0).with("beta", 0.0),
+        }
+    }
+
+    fn work(&self) -> Work {
+        map::work(&self.operands(), self.c.len())
+    }
+
+    fn command(&self, scalars: &Scalars) -> String {
+        let usual = if self.c.dtype() == DType::U8 { DType::I8 } else { self.c.dtype() };
+        let mut line = Line::new("tensorop", usual);
+        line.nchw(&self.c).unless_default("--out_type", self.c.dtype(), usual).flag("-o", self.kind as usize);
+        for (flag, desc) in [("--a", &self.a), ("--b", &self.b)] {
+            if let Some(desc) = desc.as_ref().filter(|&desc| *desc != self.c) {
+                line.tensor(flag, desc, usual);
+            }
+        }
+        for (name, flag) in [("value", "-v"), ("alpha", "-A"), ("alpha1", "-A"), ("alpha2", "-B"), ("beta", "-G")] {
+            line.unless_default(flag, scalars.float(name), self.scalars().float(name));
+        }
+        line.unless_default("--in_place", u8::from(self.a.is_none() && self.b.is_some()), 0).finish()
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        let ([a, old], b) = (self.names().map(|name| inputs.get(name)), inputs.get("b"));
+        let [alpha1, alpha2, beta] = Self::factors(&inputs.scalars).map(f64::from);
+        Box::new(move |_, at| {
+            let term = |factor: f64, view: Option<_>| view.map_or(factor, |view| factor * broadcast(&view, at));
+            let (a, b, old) = (term(alpha1, a.or(old)), term(alpha2, b), term(beta, old.filter(|_| beta != 0.0)));
+            let (value, size) = match self.kind {
+                Kind::Add => (a + b, a.abs() + b.abs()),
+                Kind::Mul => (a * b, (a * b).abs()),
+                Kind::Min if b < a || b.is_nan() => (b, b.abs()),
+                Kind::Max if b > a || b.is_nan() => (b, b.abs()),
+                _ => (a, a.abs()),
+            };
+            let copies = self.b.is_none() && alpha1 == 1.0 && beta == 0.0;
+            let (value, slack) =
+                (value + old, if copies { 0.0 } else { 4.0 * Expected::ROUNDOFF * (size + old.abs()) });
+            let Some((low, high)) = byte_range(self.c.dtype()) else { return Expected { value, slack } };
+            let byte =
+                |value: f64| if value.is_nan() { 0.0 } else { clamp(value, low.into(), high.into()).round_ties_even() };
+            Expected { value: byte(value), slack: byte(value + slack) - byte(value - slack) }
+        })
+    }
+}
+
+impl Pointwise for TensorOp {
+    type Values = [f32; 3];
+
+    fn maps(&self) -> Vec<Map> {
+        let ([a, c], absent) = (self.names(), Port::default());
+        let (b, c) = (Port::optional("b", self.b.as_ref()), Port::new(c, &self.c));
+        let inputs = match self.kind {
+            Kind::Set => [absent; 3],
+            Kind::Scale => [c, absent, absent],
+            _ => [self.a.map_or(c, |desc| Port::new(a, &desc)), b, c.blending()],
+        };
+        vec![Map::new(self.c.shape(), &inputs, &[c])]
+    }
+
+    fn values(&self, call: &Call) -> Result<[f32; 3]> {
+        Ok(Self::factors(call.scalars))
+    }
+
+    fn kernel(&self, _: usize, launcher: &Launcher) -> Kernel {
+        kernel(self.kind, launcher)
+    }
+
+    fn compute(
+        &self,
+        _: usize,
+        &[alpha1, alpha2, beta]: &[f32; 3],
+        Tile { isa, values: [a, b, old, ..], .. }: &mut Tile,
+    ) {
+        dispatch!(*isa, |_simd| {
+            let pairs = a.iter_mut().zip(b.iter()).map(|(c, b)| (alpha1 * *c, alpha2 * b, c));
+            match self.kind {
+                Kind::Set => a.fill(alpha1),
+                Kind::Add => pairs.for_each(|(a, b, c)| *c = a + b),
+                Kind::Mul => pairs.for_each(|(a, b, c)| *c = a * b),
+                Kind::Min => pairs.for_each(|(a, b, c)| *c = if (a < b) | a.is_nan() { a } else { b }),
+                Kind::Max => pairs.for_each(|(a, b, c)| *c = if (a > b) | a.is_nan() { a } else { b }),
+                _ if alpha1 == 1.0 => {}
+                _ => pairs.for_each(|(a, _, c)| *c = a),
+            }
+            if beta != 0.0 {
+                a.iter_mut().zip(old.iter()).for_each(|(c, old)| *c += beta * old);
+            }
+            if let Some((low, high)) = byte_range(self.c.dtype()) {
+                a.iter_mut().for_each(|c| *c = if c.is_nan() { 0.0 } else { clamp(*c, low, high).round_ties_even() });
+            }
+        })
+    }
+}
+
+/// The kernel for a map from a, b and the old c to c, whose values are alpha1, alpha2 and beta.
+pub(crate) fn kernel(kind: Kind, launcher: &Launcher) -> Kernel {
+    launcher.kernel::<[f32; 3]>(&SOURCE, "combine_elements").number("OPERATION", kind as usize)
+}
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let (shape, usual, habit) = (shape(rng, 0), pick(rng, &FLOATS), Habit::new(rng));
+    let kind = if one_in(rng, 3) { Kind::Transform } else { pick(rng, Kind::ALL) };
+    let binary = ![Kind::Set, Kind::Scale, Kind::Transform].contains(&kind);
+    let has_a = kind == Kind::Transform || (binary && !one_in(rng, 4));
+    let mut tensor = |is_input: bool| {
+        let others = if binary { [usual, usual, DType::F32] } else { [DType::F32, DType::I8, DType::U8] };
+        let dtype = if one_in(rng, 3) { pick(rng, &others) } else { usual };
+        let shape = if is_input && one_in(rng, 3) { broadcasting(rng, &shape) } else { shape.clone() };
+        if kind == Kind::Transform { Habit::new(rng) } else { habit }.tensor(rng, dtype, &shape, is_input)
+    };
+    let (a, b) = (has_a.then(|| tensor(true)).transpose()?, binary.then(|| tensor(true)).transpose()?);
+    let mut case = Case::new(TensorOp::new(kind, a.as_ref(), b.as_ref(), &tensor(false)?)?);
+    for (name, _) in case.problem.scalars().iter() {
+        if rng.bool() {
+            case.scalars.set(name, pick(rng, &[-0.5, 3.25, 100.0]))?;
+        }
+    }
+    Ok(case)
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 300);
+}
