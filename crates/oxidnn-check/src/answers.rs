@@ -53,7 +53,8 @@ pub(crate) const NO_EXCUSES: Excuses = |_, _| false;
 impl Answers {
     /// Runs the reference on a sample that no run has touched yet.
     pub(crate) fn new(problem: &dyn Problem, sample: &Sample, reference: Reference, most: usize) -> Result<Self> {
-        let (stream, tensors) = (sample.stream(), sample.addresses());
+        let stream = sample.stream();
+        let tensors = sample.addresses();
         let call = Call { stream, tensors: &tensors, scalars: &sample.scalars, workspace: Address::NULL };
         let operands = problem.operands();
         let outputs = || operands.iter().filter(|operand| operand.is_output());
@@ -68,8 +69,8 @@ impl Answers {
                 let buffer = Buffer::uninitialized(stream, output.desc.len() * size_of::<Expected>())?;
                 // A launch at a time that no grid limit or watchdog will mind.
                 for first in (0..output.desc.len()).step_by(1 << 26) {
-                    let (indices, to) =
-                        (first..output.desc.len().min(first + (1 << 26)), first * size_of::<Expected>());
+                    let indices = first..output.desc.len().min(first + (1 << 26));
+                    let to = first * size_of::<Expected>();
                     // SAFETY: the sample holds the problem's tensors, and the buffer has room for the whole output.
                     unsafe { on_gpu.expect(&call, output.name, indices, buffer.address().plus(to))? };
                 }
@@ -135,11 +136,13 @@ impl Answers {
 
     /// Compares each output of `sample`, which must be for the same problem. Only host answers allow a `method_error`.
     pub(crate) fn grade(&self, sample: &Sample, exact: bool, method_error: f64) -> Result<Vec<(Operand, Tally)>> {
-        let (stream, outputs) = (sample.stream(), sample.tensors.iter().filter(|(operand, _)| operand.is_output()));
+        let stream = sample.stream();
+        let outputs = sample.tensors.iter().filter(|(operand, _)| operand.is_output());
         let grade =
             |((output, sheet), (operand, memory)): (&(Operand, Sheet), &(Operand, oxidnn_core::plan::Guarded))| {
                 oxidnn_core::require(output.desc == operand.desc, "the sample", "for the same problem", operand.desc)?;
-                let (desc, rounding) = (&output.desc, Rounding::new(output.desc.dtype(), exact && method_error == 0.0));
+                let desc = &output.desc;
+                let rounding = Rounding::new(output.desc.dtype(), exact && method_error == 0.0);
                 // SAFETY: the sample's own memory for this tensor, which nothing writes meanwhile, and a sheet as long.
                 let tally = unsafe {
                     match sheet {
@@ -173,7 +176,8 @@ fn whole(length: usize) -> Runs {
 
 /// About `count` elements: the first and the last tile, elements on the borders, and others from anywhere.
 fn sampled(desc: &TensorDesc, count: usize) -> Runs {
-    let (length, mut rng) = (desc.len(), fastrand::Rng::with_seed(0));
+    let length = desc.len();
+    let mut rng = fastrand::Rng::with_seed(0);
     let order = desc.memory_order();
     let draw = |on_border: bool| {
         order[..desc.rank()].iter().map(|&axis| desc.shape()[axis]).fold(0, |index, length| {
@@ -200,8 +204,10 @@ fn on_host(
     rounding: Rounding,
     excuses: Excuses,
 ) -> Tally {
-    let (view, pool) = (got.view(), stream.device().pool());
-    let (desc, walk) = (view.desc(), Walk::new(view.desc()));
+    let view = got.view();
+    let pool = stream.device().pool();
+    let desc = view.desc();
+    let walk = Walk::new(view.desc());
     let judge = |index, expected: Expected| {
         let got = view.get(walk.offset(index));
         let is_excused = excuses(got, expected.value) || expected.slack == Expected::UNDETERMINED;

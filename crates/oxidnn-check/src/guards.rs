@@ -19,10 +19,12 @@ pub fn stray_write(stream: &Stream, memory: &Guarded, tensor: Option<&TensorDesc
         return Ok(Some(format!("{at} bytes past its end")));
     }
     let Some(desc) = tensor.filter(|desc| desc.span_bytes() > desc.bytes()) else { return Ok(None) };
-    let (walk, size) = (Walk::new(desc), desc.dtype().size());
+    let walk = Walk::new(desc);
+    let size = desc.dtype().size();
     // An output does not overlap itself, so its offsets only grow.
     let mut runs = walk.runs(0..desc.len());
-    let (mut next, mut left) = (0, 0);
+    let mut next = 0;
+    let mut left = 0;
     let cover_elements = |start: usize, piece: &mut [u8]| loop {
         if left == 0 {
             let Some(run) = runs.next() else { return };
@@ -30,7 +32,8 @@ pub fn stray_write(stream: &Stream, memory: &Guarded, tensor: Option<&TensorDesc
         }
         let Some(element) = piece.get_mut(next * size - start..(next + 1) * size - start) else { return };
         element.fill(POISON);
-        (next, left) = (next + walk.run_stride(), left - 1);
+        next += walk.run_stride();
+        left -= 1;
     };
     let found = first_disturbed(stream, memory, memory.inside.clone(), cover_elements)?;
     Ok(found.map(|at| format!("in a gap, at byte {at}")))

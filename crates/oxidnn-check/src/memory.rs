@@ -27,7 +27,8 @@ impl<'a> Ballast<'a> {
         for bytes in PIECES.rev().map(|power| 1 << power) {
             pieces.push(self.take_back(bytes)?);
         }
-        let (kept, mut bytes) = (self.bulk.len(), self.stream.device().free_memory()?.max(1 << PIECES.end()));
+        let kept = self.bulk.len();
+        let mut bytes = self.stream.device().free_memory()?.max(1 << PIECES.end());
         while bytes >= 1 << PIECES.start() {
             match self.take(bytes)? {
                 Some(buffer) => self.bulk.push(buffer),

@@ -90,7 +90,8 @@ impl Selftest {
         most_flops: f64,
         target: &Target,
     ) -> Result<Self> {
-        let (mut reach, mut cases) = (Reach::default(), Vec::new());
+        let mut reach = Reach::default();
+        let mut cases = Vec::new();
         let drawn = Self::draw(generator, seed, count.max(DRAWS))?.cases;
         for case in drawn.into_iter().filter(|case| case.problem.work().flops <= most_flops) {
             let new = Survey::of(&*case.problem, target).candidates.iter().filter(|it| reach.grows_by(it)).count();
@@ -112,9 +113,11 @@ impl Selftest {
 
     /// For each case, the solutions that would be checked on `target`.
     pub fn candidates(&self, target: &Target) -> Vec<Vec<Candidate>> {
-        let (mut rng, mut reach) = (fastrand::Rng::with_seed(0), Reach::default());
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut reach = Reach::default();
         let choose = |case: &Case| {
-            let (mut candidates, mut taken) = (Survey::of(&*case.problem, target).candidates, BTreeMap::new());
+            let mut candidates = Survey::of(&*case.problem, target).candidates;
+            let mut taken = BTreeMap::new();
             if self.is_huge && self.solvers.is_empty() {
                 candidates.truncate(1);
             }
@@ -132,7 +135,9 @@ impl Selftest {
 
     /// Compiles all that `tests` need at once, on all cores.
     pub fn load<'a>(tests: impl IntoIterator<Item = &'a Self>, device: &Device) -> Result<()> {
-        let (mut candidates, mut references, mut helpers) = (Vec::new(), Vec::new(), Vec::new());
+        let mut candidates = Vec::new();
+        let mut references = Vec::new();
+        let mut helpers = Vec::new();
         for test in tests.into_iter().filter(|_| device.is_gpu()) {
             candidates.extend(test.candidates(device.target()).into_iter().flatten());
             for (index, Case { problem, .. }) in test.cases.iter().enumerate() {
@@ -156,7 +161,8 @@ impl Selftest {
 impl Selftest {
     /// Compares the results with the reference's.
     pub fn run(&self, device: &Device) -> Result<Summary> {
-        let (stream, most) = (Stream::new(device)?, if self.is_huge { HUGE_SAMPLE } else { usize::MAX });
+        let stream = Stream::new(device)?;
+        let most = if self.is_huge { HUGE_SAMPLE } else { usize::MAX };
         let mut summary = self.judge_each(
             &stream,
             |case, index| Trial::new(case, &stream, index as u64)?.some_answers(self.reference(index), most),
@@ -174,7 +180,8 @@ impl Selftest {
     pub fn run_on_special_values(&self, device: &Device) -> Result<Summary> {
         let stream = Stream::new(device)?;
         let prepare = |case: &Case, index| {
-            let (case, mut rounds) = (Case { exact: false, ..case.clone() }, Vec::new());
+            let case = Case { exact: false, ..case.clone() };
+            let mut rounds = Vec::new();
             for special in Special::for_case(&case, index as u64) {
                 rounds.push((special, special.answers(&case, &stream)?));
             }
@@ -195,7 +202,8 @@ impl Selftest {
         type Round = (Skew, Vec<Operand>, Answers);
         let stream = Stream::new(device)?;
         let prepare = |case: &Case, index| {
-            let (case, seed) = (Case { exact: false, ..case.clone() }, index as u64);
+            let case = Case { exact: false, ..case.clone() };
+            let seed = index as u64;
             let mut rounds = Vec::new();
             for &skew in skews {
                 let Some(operands) = skew.operands(&*case.problem, seed) else { continue };
@@ -239,7 +247,8 @@ impl Selftest {
         prepare: impl Fn(&Case, usize) -> Result<Prepared>,
         mut judge: impl FnMut(&Case, usize, &Plan, &Prepared) -> Fault,
     ) -> Result<Summary> {
-        let (device, mut summary) = (stream.device(), Summary::default());
+        let device = stream.device();
+        let mut summary = Summary::default();
         Self::load([self], device)?;
         let cases = self.cases.iter().zip(self.candidates(device.target())).enumerate();
         for (index, (case, candidates)) in cases.filter(|(_, (_, candidates))| !candidates.is_empty()) {

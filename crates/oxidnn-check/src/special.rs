@@ -31,7 +31,8 @@ pub struct Special {
 impl Special {
     /// Each kind, in an input that `seed` chooses.
     pub fn for_case(case: &Case, seed: u64) -> Vec<Self> {
-        let (mut inputs, mut rng) = (case.problem.operands(), fastrand::Rng::with_seed(seed));
+        let mut inputs = case.problem.operands();
+        let mut rng = fastrand::Rng::with_seed(seed);
         inputs.retain(|it| it.is_read(&case.scalars) && it.desc.dtype().is_float() && !it.desc.is_empty());
         let place = |kind| Some(Self { kind, input: *rng.choice(&inputs)?, seed: rng.u64(..) });
         [Kind::Nan, Kind::Infinite, Kind::Subnormal].into_iter().filter_map(place).collect()
@@ -56,9 +57,14 @@ impl Special {
 
     /// The case's tensors, with the values in place. Each keeps the sign of what it replaces, so a variance stays positive.
     pub fn trial<'a>(&self, case: &'a Case, stream: &Stream) -> Result<Trial<'a>> {
-        let (Operand { name, desc, .. }, mut trial) = (self.input, Trial::new(case, stream, self.seed)?);
-        let (before, walk, mut rng) = (trial.read(name)?, Walk::new(&desc), fastrand::Rng::with_seed(self.seed));
-        let (view, mut bytes, dtype) = (HostView::new(desc, &before), before.clone(), desc.dtype());
+        let Operand { name, desc, .. } = self.input;
+        let mut trial = Trial::new(case, stream, self.seed)?;
+        let before = trial.read(name)?;
+        let walk = Walk::new(&desc);
+        let mut rng = fastrand::Rng::with_seed(self.seed);
+        let view = HostView::new(desc, &before);
+        let mut bytes = before.clone();
+        let dtype = desc.dtype();
         let mut plant = |index, magnitude: f64| {
             let offset = walk.offset(index);
             dtype.encode(magnitude.copysign(view.get(offset)), &mut bytes[offset * dtype.size()..][..dtype.size()]);

@@ -72,7 +72,8 @@ impl Tally {
             share => share,
         };
         let finite = |number: f64| if number.is_finite() { number } else { 0.0 };
-        let (squared_bounds, largest) = (finite(bound * bound), finite(got.abs()).max(finite(value.abs())));
+        let squared_bounds = finite(bound * bound);
+        let largest = finite(got.abs()).max(finite(value.abs()));
         Self {
             count: 1,
             wrong: usize::from(share > 1.0),

@@ -121,7 +121,8 @@ impl<'a> Trial<'a> {
 
     /// Checks every output element against its own bound, and all guard bands and gaps.
     pub fn verify(&self, answers: &Answers) -> Result<Verdict> {
-        let (stream, grades) = (self.sample.stream(), answers.grade(&self.sample, self.case.exact, self.method_error)?);
+        let stream = self.sample.stream();
+        let grades = answers.grade(&self.sample, self.case.exact, self.method_error)?;
         let mut faults: Vec<_> = grades.iter().filter(|(_, tally)| tally.wrong > 0).map(describe).collect();
         let tensors =
             self.sample.tensors.iter().map(|(it, memory)| (it.name, memory, it.is_output().then_some(&it.desc)));

@@ -47,9 +47,11 @@ fn for_each_step(
     afresh: bool,
     prepare: fn(&Step, &Device, &PlanOptions) -> Result<String>,
 ) -> Result<()> {
-    let (workloads, device) = (sources.read(true)?, devices::open(device)?);
+    let workloads = sources.read(true)?;
+    let device = devices::open(device)?;
     Database::at(folder(&device)?).check_writable()?;
-    let (progress, mut passed) = (workloads.progress(), workloads.complete);
+    let progress = workloads.progress();
+    let mut passed = workloads.complete;
     precompile(&device, workloads.jobs(), afresh)?;
     for line in workloads.lines() {
         let outcome = line.job.as_ref().map_err(String::clone).and_then(|job| {

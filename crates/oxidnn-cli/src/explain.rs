@@ -17,8 +17,8 @@ pub fn run(job: &Job, device: Option<DeviceName>) -> Result<()> {
         let Survey { candidates, mut declines, .. } = Survey::of(&*step.case.problem, device.target());
         let times = if job.settings.plan.tune { time_each(&step.case, &device, &candidates)? } else { Vec::new() };
         let row = |(index, candidate): (usize, &Candidate)| {
-            let (solution, time) =
-                (&candidate.solution, times.get(index).map_or(String::new(), |time| format!("{time:.1}")));
+            let solution = &candidate.solution;
+            let time = times.get(index).map_or(String::new(), |time| format!("{time:.1}"));
             vec![
                 candidate.label(),
                 candidate.id.to_string(),

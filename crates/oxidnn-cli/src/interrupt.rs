@@ -31,7 +31,8 @@ pub fn guard<T, Held>(wrap_up: impl FnOnce() -> Held + Send, work: impl FnOnce()
             .map_err(|error| Failure::Run(format!("cannot handle signal {signal}: {error}")))?;
     }
 
-    let (received, ends_at_once) = (&received, &ends_at_once);
+    let received = &received;
+    let ends_at_once = &ends_at_once;
     let outcome = thread::scope(|scope| {
         // Dropping the sender, also in a panic, tells the watcher that the work is over.
         let (_working, work_ended) = mpsc::channel::<()>();

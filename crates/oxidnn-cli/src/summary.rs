@@ -39,7 +39,8 @@ pub struct Row<'a> {
 
 impl<'a> Row<'a> {
     pub fn new(line: &'a Line, device: &Device, step: Option<&Step>, outcome: Result<Measurement, String>) -> Self {
-        let (job, work) = (line.job.as_ref().ok(), step.map(|step| step.case.problem.work()));
+        let job = line.job.as_ref().ok();
+        let work = step.map(|step| step.case.problem.work());
         let timing = outcome.as_ref().ok().and_then(|measurement| measurement.timing.as_ref());
         let verdict = outcome.as_ref().ok().and_then(|measurement| measurement.verdict.as_ref());
         Self {
@@ -113,7 +114,8 @@ pub fn print(rows: &[Row]) {
     let headings = [">line", ">count", "problem", "pass", "solver", ">time us", ">GFLOP/s", ">GB/s", ">share", "check"];
     say!("{}\n{}", first.file, print::table(&headings, rows.iter().map(|row| row.cells(total_us))));
     let count = |wanted: fn(&Row) -> bool| rows.iter().filter(|row| wanted(row)).count();
-    let (verified, failed) = (count(|row| row.verified == Some(true)), count(|row| !row.passed()));
+    let verified = count(|row| row.verified == Some(true));
+    let failed = count(|row| !row.passed());
     say!(
         "total {:.3} ms with the counts; {} passes: {verified} verified, {failed} failed\n",
         total_us.abs() / 1e3,

@@ -76,7 +76,8 @@ impl Sources {
 
     /// Reads every file, and tells each notice once.
     pub fn read(&self, verify: bool) -> Result<Workloads> {
-        let (mut workloads, mut told) = (Workloads { files: Vec::new(), complete: true }, HashSet::new());
+        let mut workloads = Workloads { files: Vec::new(), complete: true };
+        let mut told = HashSet::new();
         for path in &self.files {
             let log = if path == "-" { log::read(io::stdin().lock()) } else { File::open(path).and_then(log::read) };
             let Log { entries, remarks, garbled_line } = log.map_err(Failure::reading(path))?;
@@ -133,8 +134,11 @@ impl Sources {
         let settings = &mut job.settings;
         notices.extend(settings.dump.then(|| "a line in a file writes no dumps; run it alone for them".into()));
         notices.extend(settings.device.map(|_| "--device has no effect on a line in a file".into()));
-        (settings.verify, settings.time, settings.wall, settings.dump, settings.iterations) =
-            (verify, true, false, false, None);
+        settings.verify = verify;
+        settings.time = true;
+        settings.wall = false;
+        settings.dump = false;
+        settings.iterations = None;
         settings.plan.solver = self.solution.clone().or(settings.plan.solver.take());
         Ok(job)
     }

@@ -23,7 +23,8 @@ fn spin<S: Simd>(simd: S) {
 }
 
 fn main() {
-    let (isa, pool) = (Isa::widest(), Pool::new(std::thread::available_parallelism().map_or(1, usize::from)));
+    let isa = Isa::widest();
+    let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
     let rate = |_| {
         let start = Instant::now();
         pool.for_each(pool.threads(), |_| dispatch!(isa, |simd| spin(simd)));

@@ -24,7 +24,8 @@ pub fn first_loss() -> Option<&'static str> {
 
 /// The compiled kernels in a cache folder, for every architecture: their number and their bytes.
 pub fn kernel_usage(cache_dir: &Path) -> io::Result<(usize, u64)> {
-    let (mut files, mut bytes) = (0, 0);
+    let mut files = 0;
+    let mut bytes = 0;
     for store in Store::all_kernels(cache_dir)? {
         for name in store.names()? {
             files += 1;
@@ -221,7 +222,8 @@ mod tests {
     #[test]
     fn clearing_deletes_only_what_a_store_wrote() {
         let root = tempfile::tempdir().unwrap();
-        let (kernels, tuning) = (Store::kernels(root.path(), "sm_90a"), Store::tuning(root.path()));
+        let kernels = Store::kernels(root.path(), "sm_90a");
+        let tuning = Store::tuning(root.path());
         let [entry, foreign] = ["a", "b"].map(|digit| digit.repeat(32));
         kernels.offer(&format!("igemm-{entry}"), b"image");
         tuning.offer(&entry, b"entry");

@@ -20,7 +20,8 @@ unsafe extern "C" {
 
 /// Confines this thread, and those that it starts, to the core that it is on.
 fn keep_to_one_core() {
-    let (core, mut mask) = (sched_getcpu() as usize, [0; 64]);
+    let core = sched_getcpu() as usize;
+    let mut mask = [0; 64];
     mask[core / 64] = 1 << (core % 64);
     // SAFETY: the mask has that many bytes.
     assert_eq!(unsafe { sched_setaffinity(0, size_of_val(&mask), &mask) }, 0);
@@ -34,7 +35,8 @@ fn meet(pool: &Pool) -> Vec<PathBuf> {
 
 #[test]
 fn a_forked_child_starts_its_own_workers() {
-    let (pool, mut status) = (Pool::new(3), -1);
+    let pool = Pool::new(3);
+    let mut status = -1;
     meet(&pool);
     // SAFETY: the child uses only the pool and the allocator, which the C library keeps usable, and never returns.
     let child = unsafe { fork() };
@@ -49,7 +51,8 @@ fn a_forked_child_starts_its_own_workers() {
 
 #[test]
 fn idle_workers_sleep() {
-    let (pool, own) = (Pool::new(3), fs::canonicalize("/proc/thread-self").unwrap());
+    let pool = Pool::new(3);
+    let own = fs::canonicalize("/proc/thread-self").unwrap();
     let workers: Vec<_> = meet(&pool).into_iter().filter(|folder| *folder != own).collect();
     // A status holds the thread's state and its count of context switches.
     let statuses = || {

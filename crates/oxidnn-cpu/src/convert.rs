@@ -122,7 +122,8 @@ mod f16c {
 
     #[target_feature(enable = "avx,f16c")]
     pub fn widen(from: &[f16], to: &mut [f32]) {
-        let ((from, last), (to, rest)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
+        let (from, last) = from.as_chunks::<8>();
+        let (to, rest) = to.as_chunks_mut::<8>();
         for (to, &from) in to.iter_mut().zip(from) {
             *to = cast(_mm256_cvtph_ps(cast(from)));
         }
@@ -133,7 +134,8 @@ mod f16c {
 
     #[target_feature(enable = "avx,f16c")]
     pub fn round(from: &[f32], to: &mut [f16]) {
-        let ((from, last), (to, rest)) = (from.as_chunks::<8>(), to.as_chunks_mut::<8>());
+        let (from, last) = from.as_chunks::<8>();
+        let (to, rest) = to.as_chunks_mut::<8>();
         for (to, &from) in to.iter_mut().zip(from) {
             *to = cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(from)));
         }
@@ -157,7 +159,8 @@ fn round_to_bf16(value: f32) -> u16 {
 /// All those elements must be valid, and the two blocks must not overlap.
 #[inline(always)]
 pub unsafe fn transpose(isa: Isa, from: (*const f32, usize), to: (*mut f32, usize), rows: usize, columns: usize) {
-    let ((from, from_pitch), (to, to_pitch)) = (from, to);
+    let (from, from_pitch) = from;
+    let (to, to_pitch) = to;
     // SAFETY: every access is inside the caller's blocks, and an x86 set other than the portable one has AVX.
     unsafe {
         #[cfg(target_arch = "x86_64")]
@@ -165,7 +168,8 @@ pub unsafe fn transpose(isa: Isa, from: (*const f32, usize), to: (*mut f32, usiz
             // The last tile on each side overlaps the one before it.
             for row in (0..rows.div_ceil(8)).map(|tile| (8 * tile).min(rows - 8)) {
                 for column in (0..columns.div_ceil(8)).map(|tile| (8 * tile).min(columns - 8)) {
-                    let (from, to) = (from.add(row * from_pitch + column), to.add(column * to_pitch + row));
+                    let from = from.add(row * from_pitch + column);
+                    let to = to.add(column * to_pitch + row);
                     transpose_8x8(from, from_pitch, to, to_pitch);
                 }
             }

@@ -19,7 +19,8 @@ impl Fetch {
     pub fn new(first: *const u8, mut run: usize, mut counts: [usize; 2], strides: [usize; 2]) -> Self {
         for axis in [1, 0] {
             if strides[axis] == run {
-                (run, counts[axis]) = (run * counts[axis], 1);
+                run *= counts[axis];
+                counts[axis] = 1;
             }
         }
         Self { first, run, counts, strides, at: [0; 3] }

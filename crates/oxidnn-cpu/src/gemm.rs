@@ -238,10 +238,13 @@ struct Ahead {
 
 #[inline(always)]
 unsafe fn tiles<S: Simd, const FULL: usize>(simd: S, block: Block, places: impl Places, batch: Batch, route: Route) {
-    let (width, Route { order, later: mut fetches }) = (FULL * S::F32_LANES, route);
+    let width = FULL * S::F32_LANES;
+    let Route { order, later: mut fetches } = route;
     // Rows are dealt evenly, since a last tile of one or two would not fill the FMA pipes.
-    let (bands, panels) = (block.rows.div_ceil(TILE_ROWS), block.columns.div_ceil(width));
-    let (short, tall_bands) = (block.rows / bands, block.rows % bands);
+    let bands = block.rows.div_ceil(TILE_ROWS);
+    let panels = block.columns.div_ceil(width);
+    let short = block.rows / bands;
+    let tall_bands = block.rows % bands;
     let first_row = |band: usize| band * short + band.min(tall_bands);
 
     let rows_outer = matches!(order, Order::RowsOuter);
@@ -252,7 +255,8 @@ unsafe fn tiles<S: Simd, const FULL: usize>(simd: S, block: Block, places: impl 
         Order::Fetching(next, floats) => (next, floats, batch.count * bands * panels),
     };
     // Half of the tiles fetch for later, in pieces of a size that leaves some to spare for the ends of runs.
-    let (all_tiles, later_bytes) = (batch.count * bands * panels, fetches[0].bytes() + fetches[1].bytes());
+    let all_tiles = batch.count * bands * panels;
+    let later_bytes = fetches[0].bytes() + fetches[1].bytes();
     let mut sharing = later_bytes > 0 && inners >= 2 && block.depth > 0;
     let piece = (3 * later_bytes / all_tiles).clamp(16 * LINE, block.depth.max(16) * LINE);
     let steps = if sharing { tiles.div_ceil(2) } else { tiles } * block.depth;
@@ -275,9 +279,11 @@ unsafe fn tiles<S: Simd, const FULL: usize>(simd: S, block: Block, places: impl 
             }
             for inner in 0..inners {
                 let (band, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
-                let (b, c) = (b.wrapping_add(panel * block.b_panel), c.wrapping_add(panel * width));
+                let b = b.wrapping_add(panel * block.b_panel);
+                let c = c.wrapping_add(panel * width);
                 let tile = Block { a, b, c, rows: short + usize::from(band < tall_bands), ..block };
-                let (mut shared, mut ahead) = (None, &mut own);
+                let mut shared = None;
+                let mut ahead = &mut own;
                 if sharing && inner % 2 == 1 {
                     match fetches[0].take(piece).or_else(|| fetches[1].take(piece)) {
                         Some((next, bytes)) => ahead = shared.insert(Ahead { next, pace: bytes.div_ceil(block.depth) }),
@@ -297,7 +303,9 @@ unsafe fn tiles<S: Simd, const FULL: usize>(simd: S, block: Block, places: impl 
             }
         }
         let [a_stride, b_stride, c_stride] = batch.strides;
-        (a, b, c) = (a.wrapping_add(a_stride), b.wrapping_add(b_stride), c.wrapping_add(c_stride));
+        a = a.wrapping_add(a_stride);
+        b = b.wrapping_add(b_stride);
+        c = c.wrapping_add(c_stride);
     }
 }
 
@@ -331,7 +339,9 @@ unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
     ahead: &mut Ahead,
 ) {
     let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    let (mut rows, mut b, Ahead { mut next, pace }) = ([tile.a; ROWS], tile.b, *ahead);
+    let mut rows = [tile.a; ROWS];
+    let mut b = tile.b;
+    let Ahead { mut next, pace } = *ahead;
     // SAFETY: the caller vouches for ROWS rows of A and C, and for VECTORS vectors in each row of B and C.
     unsafe {
         for (row, a) in rows.iter_mut().enumerate() {
@@ -341,14 +351,16 @@ unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
         // Not unrolled: given two steps, the compiler loads for both first, and spills.
         for k in 0..tile.depth {
             prefetch(next);
-            let (weights, offset) = (b.cast::<[S::f32s; VECTORS]>().read_unaligned(), places.a_step(k));
+            let weights = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
+            let offset = places.a_step(k);
             for (sums, a) in sums.iter_mut().zip(&rows) {
                 let value = simd.splat_f32s(*a.wrapping_add(offset));
                 for (sum, &weight) in sums.iter_mut().zip(&weights) {
                     *sum = multiply_add(simd, value, weight, *sum);
                 }
             }
-            (b, next) = (b.wrapping_add(tile.b_step), next.wrapping_add(pace));
+            b = b.wrapping_add(tile.b_step);
+            next = next.wrapping_add(pace);
         }
         ahead.next = next;
         for (row, sums) in sums.iter().enumerate() {

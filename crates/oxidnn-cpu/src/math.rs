@@ -13,7 +13,8 @@ const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     // Even and odd powers apart, for a shorter chain.
-    let (square, mut sums) = (x * x, [0.0; 2]);
+    let square = x * x;
+    let mut sums = [0.0; 2];
     for i in (0..N).rev() {
         sums[i % 2] = if i + 2 >= N { coefficients[i] } else { square.mul_add(sums[i % 2], coefficients[i]) };
     }
@@ -167,7 +168,8 @@ pub fn erfc(x: f32) -> f32 {
         -5.328_36e-4,
         -5.051_386e-5,
     ];
-    let (inverse, square) = (1.0 / (a + 2.0), a * a);
+    let inverse = 1.0 / (a + 2.0);
+    let square = a * a;
     let lost = a.mul_add(a, -square);
     let tail = polynomial((a - 2.0) * inverse, FIT) * inverse;
     let tail = (tail - tail * lost) * exp(-square);
@@ -187,7 +189,8 @@ pub fn erf(x: f32) -> f32 {
         -8.008_189e-4,
         7.847_259e-5,
     ];
-    let (near, far) = (x * polynomial(x * x, FIT), (1.0 - erfc(x.abs())).copysign(x));
+    let near = x * polynomial(x * x, FIT);
+    let far = (1.0 - erfc(x.abs())).copysign(x);
     if x.abs() < 1.0 { near } else { far }
 }
 
@@ -210,7 +213,8 @@ fn each_is_within_a_few_units_in_the_last_place() {
     let edges = [0.0, -0.0, 1.0, 88.72, 88.73, f32::MAX, f32::MIN, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
     for (name, ours, exact, units) in rows {
         for x in (0..u32::MAX).step_by(9973).map(f32::from_bits).chain(edges) {
-            let (got, want) = (ours(x), exact(x.into()));
+            let got = ours(x);
+            let want = exact(x.into());
             let bound = units * f64::from(f32::EPSILON) * want.abs() + f64::from(f32::MIN_POSITIVE);
             let same = got == want as f32 || (got.is_nan() && want.is_nan());
             assert!(same || (want.is_finite() && (f64::from(got) - want).abs() <= bound), "{name}({x:e}) is {got:e}");

@@ -29,7 +29,8 @@ pub fn add(sums: &mut [f32], terms: &[f32]) {
 
 #[test]
 fn ten_million_equal_terms_keep_their_accuracy_and_infinity_stays_infinite() {
-    let (mut totals, mut chains) = ([0.0; 2], [0.0, f32::INFINITY]);
+    let mut totals = [0.0; 2];
+    let mut chains = [0.0, f32::INFINITY];
     for index in 1..=10_000_000 {
         add(&mut chains, &[0.7; 2]);
         if index % LONGEST_CHAIN == 0 {

@@ -30,8 +30,11 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Emulator {
     pub fn new(warp: usize, compiler: Compiler) -> Self {
         // So few multiprocessors that small problems already take several waves, and split their sums.
-        let (model, shared_bytes, l2_bytes) = (format!("emulator of {warp} lanes"), 64 << 10, 1 << 20);
-        let (clock_mhz, bytes_per_us) = (1e3, 1e5);
+        let model = format!("emulator of {warp} lanes");
+        let shared_bytes = 64 << 10;
+        let l2_bytes = 1 << 20;
+        let clock_mhz = 1e3;
+        let bytes_per_us = 1e5;
         let costs = oxidnn_core::cost::CostTable::shipped("emulator", clock_mhz, bytes_per_us).into();
         let info = GpuInfo { model, arch: 0, sms: 3, warp, shared_bytes, l2_bytes, clock_mhz, bytes_per_us, costs };
         let stacks = Mutex::new(vec![0; MOST_THREADS * STACK_BYTES / size_of::<u128>()]);
@@ -116,15 +119,17 @@ impl Backend for Emulator {
     }
 
     fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle> {
-        let (threads, shared, most) = (kernel.threads(), kernel.shared_bytes(), self.info.shared_bytes);
+        let threads = kernel.threads();
+        let shared = kernel.shared_bytes();
+        let most = self.info.shared_bytes;
         require((1..=MOST_THREADS).contains(&threads), "a block", "1 to 1024 threads", threads)?;
         require(shared <= most, "a block's shared memory", format_args!("at most {most} bytes"), shared)?;
         Ok(Handle(Address::from(self.compiler.load(image)?).0))
     }
 
     unsafe fn launch(&self, _: Handle, launch: &Launch) -> Result<()> {
-        let (mut stacks, sizes) =
-            (lock(&self.stacks), [launch.blocks as usize, launch.kernel.threads(), self.info.warp]);
+        let mut stacks = lock(&self.stacks);
+        let sizes = [launch.blocks as usize, launch.kernel.threads(), self.info.warp];
         // SAFETY: `load` gave out this module and checked its block size, the lock keeps other launches away, and the
         // caller vouches for the parameters.
         unsafe { run_grid(Address(launch.function.0).cast(), launch.params, sizes, stacks.as_mut_ptr().into()) }

@@ -73,7 +73,8 @@ pub unsafe fn run_grid(
         // SAFETY: the caller's promise.
         unsafe {
             (*module).suspend = Some(suspend);
-            ((*module).block, (*module).blocks) = (index as u32, blocks as u32);
+            (*module).block = index as u32;
+            (*module).blocks = blocks as u32;
             ((*module).poison_shared_memory)();
             for (at, thread) in block.threads.iter().enumerate() {
                 thread.context.set(fiber::start(stacks.plus((at + 1) * STACK_BYTES).cast(), thread_main));
@@ -87,7 +88,8 @@ pub unsafe fn run_grid(
 
 impl Block {
     fn run(&self, warp: usize, backwards: bool) -> Result<(), String> {
-        let (threads, warps) = (self.threads.len(), self.threads.len().div_ceil(warp));
+        let threads = self.threads.len();
+        let warps = self.threads.len().div_ceil(warp);
         while self.threads.iter().any(|thread| thread.request.get() != Request::Exit) {
             for turn in 0..warps {
                 let first = warp * if backwards { warps - 1 - turn } else { turn };

@@ -88,7 +88,8 @@ fn a_full_device_says_so_and_carries_on() {
 
 #[test]
 fn damaged_kernels_in_the_cache_are_compiled_again() {
-    let (folder, &(_, generator)) = (tempfile::tempdir().unwrap(), OPS.iter().find(|op| op.0 == "rope").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let &(_, generator) = OPS.iter().find(|op| op.0 == "rope").unwrap();
     let Some(device) = open(32, folder.path()) else { return };
     let test = Selftest::draw(generator, 1, 1).unwrap();
     test.run(&device).unwrap().assert_passed();
@@ -96,8 +97,8 @@ fn damaged_kernels_in_the_cache_are_compiled_again() {
     let kernels = device.cache_dir().unwrap().join("kernels/sm_0").read_dir().unwrap();
     let paths = Vec::from_iter(kernels.map(|entry| entry.unwrap().path()));
     let contents = || Vec::from_iter(paths.iter().map(|path| fs::read(path).unwrap()));
-    let (sound, damages) =
-        (contents(), [|bytes: &mut Vec<u8>| bytes.truncate(900), |bytes: &mut Vec<u8>| bytes[900] ^= 1]);
+    let sound = contents();
+    let damages = [|bytes: &mut Vec<u8>| bytes.truncate(900), |bytes: &mut Vec<u8>| bytes[900] ^= 1];
     for ((path, mut bytes), damage) in paths.iter().zip(contents()).zip(damages.iter().cycle()) {
         damage(&mut bytes);
         fs::write(path, bytes).unwrap();

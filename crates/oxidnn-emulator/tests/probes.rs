@@ -14,7 +14,8 @@ struct Output([u32; THREADS]);
 
 fn run(warp: usize, entry: &'static str, barrier: bool) -> Result<[u32; THREADS]> {
     let stream = Stream::new(&oxidnn_emulator::open(warp, env!("CARGO_TARGET_TMPDIR").as_ref())?)?;
-    let (kernel, mut out) = (Kernel::new::<Address>(&PROBES, entry, THREADS), Output([0; THREADS]));
+    let kernel = Kernel::new::<Address>(&PROBES, entry, THREADS);
+    let mut out = Output([0; THREADS]);
     // SAFETY: each probe writes at most a value a thread; the emulator's memory is the host's, and it runs at once.
     unsafe { kernel.flag("BARRIER", barrier).launch(&stream, 1, &Address::from(out.0.as_mut_ptr()))? };
     Ok(out.0)

@@ -63,7 +63,8 @@ impl Problem for BiasGradient {
 
     /// The driver only has it as part of a convolution, so this is a pointwise one whose output is dy.
     fn command(&self, scalars: &Scalars) -> String {
-        let (shape, mut line) = (self.dy.shape(), Line::new("conv", self.dy.dtype()));
+        let shape = self.dy.shape();
+        let mut line = Line::new("conv", self.dy.dtype());
         line.flag("-n", shape[0]).flag("-c", 1).flag("-k", shape[1]).unless_default(
             "--spatial_dim",
             shape.len() - 2,
@@ -79,13 +80,17 @@ impl Problem for BiasGradient {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (dy, old, walk) = (inputs.tensor("dy"), inputs.get("db"), Walk::new(&self.plane));
+        let dy = inputs.tensor("dy");
+        let old = inputs.get("db");
+        let walk = Walk::new(&self.plane);
         let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
         Box::new(move |_, at| {
-            let (mut sum, mut squares) = (0.0, 0.0);
+            let mut sum = 0.0;
+            let mut squares = 0.0;
             walk.for_each(0..self.plane.len(), |offset| {
                 let term = alpha * dy.get(offset + at[0] * self.dy.strides()[1]);
-                (sum, squares) = (sum + term, squares + term * term);
+                sum += term;
+                squares += term * term;
             });
             let old = old.map_or(0.0, |old| beta * old.at(at));
             Expected::sum(sum + old, squares + old * old, self.plane.len() + 1)

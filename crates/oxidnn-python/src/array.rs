@@ -126,7 +126,8 @@ impl Array {
 impl Array {
     pub(crate) fn view<'a>(&'a self, device: &'a oxidnn::Device) -> Result<View<'a>> {
         if self.device() != device.name() {
-            let (expected, got) = (device.name(), self.device());
+            let expected = device.name();
+            let got = self.device();
             return Err(Failure::argument(format_args!("every array must be on {expected}, got one on {got}")));
         }
         // SAFETY: the owner keeps the memory alive on that device, and the producer ordered the default stream after
@@ -148,7 +149,8 @@ impl Array {
 impl From<Tensor> for Array {
     fn from(tensor: Tensor) -> Self {
         let ordinal = tensor.device().name().strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-        let (desc, address) = (*tensor.desc(), View::from(&tensor).as_raw().expose_provenance());
+        let desc = *tensor.desc();
+        let address = View::from(&tensor).as_raw().expose_provenance();
         let owner = Arc::new(Owner::Library(Box::new(tensor)));
         Self { desc, address, device: ordinal.map_or(DLDevice::CPU, DLDevice::cuda), owner }
     }

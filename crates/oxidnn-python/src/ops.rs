@@ -79,7 +79,8 @@ fn batch_norm(of: &Request) -> Result<BatchNorm> {
 }
 
 fn norm(of: &Request) -> Result<Norm> {
-    let (x, extent) = (of.tensor("x")?, of.get("extent")?);
+    let x = of.tensor("x")?;
+    let extent = of.get("extent")?;
     let layer = match of.get::<String>("kind")?.as_str() {
         "group" => Norm::group(x, extent),
         "rms" => Norm::rms(x, extent),
@@ -97,7 +98,8 @@ fn softmax(of: &Request) -> Result<Softmax> {
 }
 
 fn pool(of: &Request) -> Result<Pool> {
-    let (mode, size) = (of.choice("mode")?, of.per_axis("size")?);
+    let mode = of.choice("mode")?;
+    let size = of.per_axis("size")?;
     let options = match of.get("adaptive")? {
         true => PoolOptions::adaptive(mode, size),
         false => PoolOptions::new(mode, size)

@@ -66,9 +66,11 @@ pub struct Plan {
 impl Plan {
     #[new]
     fn new(device: &Device, op: &str, tensors: Vec<Described>, settings: Bound<PyDict>, tune: bool) -> Result<Self> {
-        let (py, request) = (settings.py(), Request::new(tensors, settings)?);
+        let py = settings.py();
+        let request = Request::new(tensors, settings)?;
         let operation = ops::operation(op, &request)?;
-        let (inputs, outputs) = (operation.inputs(), operation.outputs());
+        let inputs = operation.inputs();
+        let outputs = operation.outputs();
         // Each run compares these with what the operation expects.
         let operand = |(given, desc): &(String, TensorDesc)| {
             let find = |among: &[(&'static str, TensorDesc)], written| {

@@ -74,7 +74,8 @@ impl<'py> Request<'py> {
 
     /// The settings `activation` and `alpha`.
     pub fn activation(&self) -> Result<Activation> {
-        let (name, alpha) = (self.get::<Option<String>>("activation")?, self.get("alpha")?);
+        let name = self.get::<Option<String>>("activation")?;
+        let alpha = self.get("alpha")?;
         let known = [
             ("relu", Activation::Relu),
             ("relu6", Activation::ClippedRelu(6.0)),

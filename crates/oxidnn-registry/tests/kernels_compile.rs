@@ -32,7 +32,8 @@ fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
 /// Greedily, the kernel with the most features that are still unseen.
 fn covering<'a>(kernels: impl Iterator<Item = &'a Kernel>, gpu: &GpuInfo) -> Vec<&'a Kernel> {
     let distinct: BTreeMap<_, _> = kernels.map(|kernel| (features(kernel, gpu), kernel)).collect();
-    let (mut left, mut chosen) = (Vec::from_iter(distinct), Vec::new());
+    let mut left = Vec::from_iter(distinct);
+    let mut chosen = Vec::new();
     while let Some((seen, kernel)) = left.iter().max_by_key(|(features, _)| features.len()).cloned() {
         left.iter_mut().for_each(|(features, _)| features.retain(|feature| !seen.contains(feature)));
         left.retain(|(features, _)| !features.is_empty());

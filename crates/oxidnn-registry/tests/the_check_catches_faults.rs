@@ -119,8 +119,8 @@ fn one_write_out_of_bounds() {
 #[test]
 fn one_tile_left_out_of_a_million_term_sum() {
     for dtype in [DType::F32, DType::F16] {
-        let (x, dw) =
-            (TensorDesc::new(dtype, &[1, 32, 1 << 20]).unwrap(), TensorDesc::new(dtype, &[1, 32, 1]).unwrap());
+        let x = TensorDesc::new(dtype, &[1, 32, 1 << 20]).unwrap();
+        let dw = TensorDesc::new(dtype, &[1, 32, 1]).unwrap();
         let layer = Layer::new(&x, &dw, &ConvOptions::new()).unwrap();
         let case = Case::new(ConvProblem::new(layer, Pass::BackwardWeights, Epilogue::NONE, false).unwrap());
         // 128 bytes of dy are 32 or 64 of the terms.

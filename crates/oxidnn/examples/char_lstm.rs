@@ -80,20 +80,27 @@ impl Model {
         let zeros = |name| Tensor::zeros(&self.device, &self.rnn.desc(name)?);
         let [forward, backward_data, backward_weights] = &self.plans;
 
-        let (x, w) = (upload("x", &one_hot(stretches(0)))?, upload("w", &self.lstm.values)?);
-        let (mut y, mut reserve) = (zeros("y")?, zeros("reserve")?);
+        let x = upload("x", &one_hot(stretches(0)))?;
+        let w = upload("w", &self.lstm.values)?;
+        let mut y = zeros("y")?;
+        let mut reserve = zeros("reserve")?;
         forward.run(Args::new().input("x", &x).input("w", &w).output("y", &mut y).output("reserve", &mut reserve))?;
 
-        let (output, mut loss) = (self.output_layer()?, 0.0);
+        let output = self.output_layer()?;
+        let mut loss = 0.0;
         let mut errors = probabilities(&y, &output)?;
         for (errors, &next) in errors.chunks_mut(SYMBOLS).zip(stretches(1)) {
             loss -= errors[usize::from(next)].ln();
             errors[usize::from(next)] -= 1.0;
         }
         let errors = Tensor::from_slice(&self.device, &[BATCH * STEPS, SYMBOLS], &errors)?;
-        let (dh, d_output) = (gemm(&errors, transposed(&output)?)?, gemm(transposed(&y)?, &errors)?);
+        let dh = gemm(&errors, transposed(&output)?)?;
+        let d_output = gemm(transposed(&y)?, &errors)?;
 
-        let (dy, mut dx, mut deltas, mut dw) = (dh.view(y.desc(), 0)?, zeros("dx")?, zeros("deltas")?, zeros("dw")?);
+        let dy = dh.view(y.desc(), 0)?;
+        let mut dx = zeros("dx")?;
+        let mut deltas = zeros("deltas")?;
+        let mut dw = zeros("dw")?;
         let with_reserve = || Args::new().input("reserve", &reserve);
         backward_data
             .run(with_reserve().input("dy", dy).input("w", &w).output("dx", &mut dx).output("deltas", &mut deltas))?;
@@ -110,13 +117,18 @@ impl Model {
         let plan = Plan::new(&self.device, &rnn.inference()?, &PlanOptions::new())?;
         let zeros = |name| Tensor::zeros(&self.device, &rnn.desc(name)?);
         let w = Tensor::from_memory(&self.device, &rnn.desc("w")?, &self.lstm.values)?;
-        let (mut text, mut h, mut c) = (prompt.as_bytes().to_vec(), zeros("hx")?, zeros("cx")?);
+        let mut text = prompt.as_bytes().to_vec();
+        let mut h = zeros("hx")?;
+        let mut c = zeros("cx")?;
         for at in 0..length {
             let x = Tensor::from_slice(&self.device, &[1, SYMBOLS], &one_hot(&text[at..=at]))?;
-            let (mut y, mut next_h, mut next_c) = (zeros("y")?, zeros("hy")?, zeros("cy")?);
+            let mut y = zeros("y")?;
+            let mut next_h = zeros("hy")?;
+            let mut next_c = zeros("cy")?;
             let inputs = Args::new().input("x", &x).input("w", &w).input("hx", &h).input("cx", &c);
             plan.run(inputs.output("y", &mut y).output("hy", &mut next_h).output("cy", &mut next_c))?;
-            (h, c) = (next_h, next_c);
+            h = next_h;
+            c = next_c;
             if at + 1 == text.len() {
                 let chances = (0..).zip(probabilities(&y, &self.output_layer()?)?);
                 text.extend(chances.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(symbol, _): (u8, _)| symbol));

@@ -6,7 +6,8 @@ use oxidnn::{Args, Conv, ConvOptions, DType, Device, Layout, Plan, PlanOptions, 
 
 fn layer(batch: usize, side: usize) -> Result<(TensorDesc, TensorDesc, Conv)> {
     let desc = |shape: &[usize]| TensorDesc::packed(DType::F16, shape, Layout::ChannelsLast);
-    let (x, w) = (desc(&[batch, 128, side, side])?, desc(&[128, 128, 3, 3])?);
+    let x = desc(&[batch, 128, side, side])?;
+    let w = desc(&[128, 128, 3, 3])?;
     Ok((x, w, Conv::new(&x, &w, &ConvOptions::new().padding(1))?))
 }
 
@@ -24,7 +25,8 @@ fn main() -> Result<()> {
     let device = Device::auto()?;
     let (x, w, conv) = layer(32, 28)?;
     let ((x, w), first) = timed(|| {
-        let (x, w) = (Tensor::zeros(&device, &x)?, Tensor::zeros(&device, &w)?);
+        let x = Tensor::zeros(&device, &x)?;
+        let w = Tensor::zeros(&device, &w)?;
         oxidnn::conv(&x, &w, &ConvOptions::new().padding(1))?;
         device.stream().synchronize().map(|()| (x, w))
     })?;
@@ -36,7 +38,8 @@ fn main() -> Result<()> {
     println!("plan for a new shape: {:.2?}", median(times.collect::<Result<_>>()?));
 
     if device.is_gpu() {
-        let (plan, mut y) = (plan(&conv)?, Tensor::zeros(&device, conv.output_desc())?);
+        let plan = plan(&conv)?;
+        let mut y = Tensor::zeros(&device, conv.output_desc())?;
         let mut run = || plan.run(Args::new().input("x", &x).input("w", &w).output("y", &mut y));
         let times = (0..201).map(|_| timed(&mut run).map(|(_, time)| time)).collect::<Result<_>>()?;
         println!("queueing a run, its launch included: {:.2?}", median(times));

@@ -144,7 +144,8 @@ pub fn activate_backward<'a>(
     x: impl Into<View<'a>>,
     activation: Activation,
 ) -> Result<Tensor> {
-    let (dy, x) = (dy.into(), x.into());
+    let dy = dy.into();
+    let x = x.into();
     let operation = activation.backward(dy.desc(), x.desc(), &packed_like(x.desc())?)?;
     operation.evaluate(dy.device(), Args::new().input("dy", dy).input("x", x), ["dx"]).map(|[dx]| dx)
 }

@@ -52,7 +52,8 @@ impl Adam {
     /// The gradient and the moments start out like the parameter.
     pub fn new(param: &TensorDesc, form: AdamForm) -> Result<Self> {
         let form = [Form::Adam, Form::AdamW, Form::Transformers][form as usize];
-        let (rule, param) = (Rule { form, maximize: false, correct_bias: true }, *param);
+        let rule = Rule { form, maximize: false, correct_bias: true };
+        let param = *param;
         let [param_copy, grad_scale, found_inf, step] = [None; 4];
         let adam =
             Self { rule, param, grad: param, moments: param, amsgrad: false, param_copy, grad_scale, found_inf, step };
@@ -110,7 +111,8 @@ impl Adam {
     /// Scalars: `lr` (0.001), `beta1` (0.9), `beta2` (0.999), `epsilon` (1e-8), `weight_decay` (0), and the integer
     /// `step`, which counts from 1.
     pub fn step(&self) -> Result<Operation> {
-        let (moments, most) = (Some(self.moments), self.amsgrad.then_some(self.moments));
+        let moments = Some(self.moments);
+        let most = self.amsgrad.then_some(self.moments);
         let tensors = [Some(self.param), moments, moments, Some(self.grad), most, self.param_copy];
         ops::Adam::new(self.rule, tensors, [self.grad_scale, self.found_inf, self.step]).map(Operation::new)
     }

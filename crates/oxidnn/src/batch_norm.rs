@@ -57,7 +57,9 @@ pub enum RunningStatistics {
 impl BatchNorm {
     /// A layer with statistics for each channel, and epsilon 1e-5.
     pub fn new(x: &TensorDesc) -> Result<Self> {
-        let (layer, activation, running) = (Layer::new(x)?, Activation::Identity, RunningStatistics::Ignore);
+        let layer = Layer::new(x)?;
+        let activation = Activation::Identity;
+        let running = RunningStatistics::Ignore;
         Ok(Self { layer, activation, epsilon: 1e-5, momentum: 0.1, saves: true, running, inverse: false })
     }
 
@@ -97,7 +99,8 @@ impl BatchNorm {
 
     /// The type of the scale, the bias and their gradients, and that of the statistics. Each is fp32 or that of `x`.
     pub fn parameter_types(mut self, scale: DType, statistics: DType) -> Self {
-        (self.layer.scale_type, self.layer.statistics_type) = (scale, statistics);
+        self.layer.scale_type = scale;
+        self.layer.statistics_type = statistics;
         self
     }
 
@@ -191,7 +194,8 @@ pub fn batch_norm_training<'a>(
     running: Option<(ViewMut<'a>, ViewMut<'a>, f64)>,
     epsilon: f64,
 ) -> Result<(Tensor, Tensor, Tensor)> {
-    let (x, scale) = (x.into(), scale.into());
+    let x = x.into();
+    let scale = scale.into();
     let statistics = running.as_ref().map_or(DType::F32, |(mean, ..)| mean.0.desc.dtype());
     let mut layer = BatchNorm::fitting(&x, &scale, statistics)?.epsilon(epsilon);
     let mut args = Args::new().input("x", x).input("scale", scale).input("bias", bias);
@@ -211,7 +215,9 @@ pub fn batch_norm_inference<'a>(
     variance: impl Into<View<'a>>,
     epsilon: f64,
 ) -> Result<Tensor> {
-    let (x, scale, mean) = (x.into(), scale.into(), mean.into());
+    let x = x.into();
+    let scale = scale.into();
+    let mean = mean.into();
     let operation = BatchNorm::fitting(&x, &scale, mean.desc().dtype())?.epsilon(epsilon).inference()?;
     let args = Args::new().input("x", x).input("scale", scale).input("bias", bias);
     let args = args.input("running_mean", mean).input("running_variance", variance);
@@ -244,7 +250,10 @@ pub fn batch_norm_backward<'a>(
     saved_mean: impl Into<View<'a>>,
     saved_inv_std: impl Into<View<'a>>,
 ) -> Result<(Tensor, Tensor, Tensor)> {
-    let (dy, x, scale, mean) = (dy.into(), x.into(), scale.into(), saved_mean.into());
+    let dy = dy.into();
+    let x = x.into();
+    let scale = scale.into();
+    let mean = saved_mean.into();
     let operation = BatchNorm::fitting(&x, &scale, mean.desc().dtype())?.output(dy.desc())?.backward()?;
     let args = Args::new().input("dy", dy).input("x", x).input("scale", scale);
     let args = args.input("saved_mean", mean).input("saved_inv_std", saved_inv_std);

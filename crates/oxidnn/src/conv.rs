@@ -157,7 +157,9 @@ pub fn conv_fused<'a>(
     options: &ConvOptions,
     epilogue: Epilogue<'a>,
 ) -> Result<Tensor> {
-    let (x, w, Epilogue { scale, bias, residual, activation }) = (x.into(), w.into(), epilogue);
+    let x = x.into();
+    let w = w.into();
+    let Epilogue { scale, bias, residual, activation } = epilogue;
     let mut layer = Conv::new(x.desc(), w.desc(), options)?.activation(activation);
     [layer.epilogue.scale, layer.epilogue.bias, layer.epilogue.residual] =
         [scale, bias, residual].map(|view| view.map(|view| *view.desc()));
@@ -180,7 +182,8 @@ pub fn conv_backward_data<'a>(
     x: &TensorDesc,
     options: &ConvOptions,
 ) -> Result<Tensor> {
-    let (dy, w) = (dy.into(), w.into());
+    let dy = dy.into();
+    let w = w.into();
     let operation = Conv::new(&packed_like(x)?, w.desc(), options)?.output(dy.desc())?.backward_data()?;
     operation.evaluate(dy.device(), Args::new().input("dy", dy).input("w", w), ["dx"]).map(|[dx]| dx)
 }
@@ -192,7 +195,8 @@ pub fn conv_backward_weights<'a>(
     w: &TensorDesc,
     options: &ConvOptions,
 ) -> Result<Tensor> {
-    let (dy, x) = (dy.into(), x.into());
+    let dy = dy.into();
+    let x = x.into();
     let operation = Conv::new(x.desc(), &packed_like(w)?, options)?.output(dy.desc())?.backward_weights()?;
     operation.evaluate(dy.device(), Args::new().input("dy", dy).input("x", x), ["dw"]).map(|[dw]| dw)
 }

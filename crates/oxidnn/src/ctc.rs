@@ -103,14 +103,18 @@ pub fn ctc_loss<'a>(
     label_lengths: impl Into<View<'a>>,
     infeasible: Infeasible,
 ) -> Result<(Tensor, Tensor)> {
-    let (x, labels, steps, counts) = (x.into(), labels.into(), input_lengths.into(), label_lengths.into());
+    let x = x.into();
+    let labels = labels.into();
+    let steps = input_lengths.into();
+    let counts = label_lengths.into();
     let mut loss = CtcLoss::new(x.desc(), labels.desc(), steps.desc(), counts.desc())?.infeasible(infeasible);
     if labels.desc().rank() == 1 {
         let lengths = match counts.desc().dtype().size() {
             4 => counts.to_vec::<i32>()?.into_iter().map(i64::from).collect(),
             _ => counts.to_vec::<i64>()?,
         };
-        let (total, given) = (lengths.iter().map(|&length| i128::from(length)).sum::<i128>(), labels.desc().len());
+        let total = lengths.iter().map(|&length| i128::from(length)).sum::<i128>();
+        let given = labels.desc().len();
         let expected = format_args!("the sum of label_lengths, {total}");
         require(total == given as i128, "the length of a vector of labels", expected, given)?;
         loss = loss.longest_label(lengths.into_iter().max().unwrap_or(0).clamp(0, given as i64) as usize);

@@ -124,7 +124,8 @@ impl Device {
 
     /// Fails unless `what`, which is on `other`, can be used here.
     pub(crate) fn check_owns(&self, what: &str, other: &core::Device) -> Result<()> {
-        let (ours, theirs) = (self.core().name(), other.name());
+        let ours = self.core().name();
+        let theirs = other.name();
         require(ours == theirs, format_args!("the device of {what}"), ours, theirs)
     }
 }

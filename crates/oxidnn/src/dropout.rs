@@ -53,8 +53,9 @@ pub struct Dropout {
 impl Dropout {
     /// `x` is fp32, fp16 or bf16, with any strides. For the gradient it describes `dx`. The rate is from 0 to 1.
     pub fn new(x: &TensorDesc, rate: f64) -> Result<Self> {
-        let (y, noise_shape, generator) =
-            (Some(packed_like(x)?), x.shape().to_vec(), Generator::Philox { counter: false });
+        let y = Some(packed_like(x)?);
+        let noise_shape = x.shape().to_vec();
+        let generator = Generator::Philox { counter: false };
         Self { x: *x, y, rate, noise_shape, mask: DropoutMask::Regenerated, generator }.checked()
     }
 

@@ -94,7 +94,8 @@ pub trait RunRaw {
 #[doc(hidden)]
 impl RunRaw for Plan {
     unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
-        let (stream, operands) = (args.raw_stream(self.device())?, self.core.operands());
+        let stream = args.raw_stream(self.device())?;
+        let operands = self.core.operands();
         require(self.core.packing().is_none(), "a plan that runs on addresses", "without constant weights", self)?;
         let mut addresses = Addresses::new(tensors, operands.iter())?;
         let tensors = Vec::from_iter(operands.iter().map(|operand| (operand.name, addresses.next(operand))));

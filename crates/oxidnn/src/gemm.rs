@@ -58,7 +58,8 @@ impl Gemm {
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
 pub fn gemm<'a>(a: impl Into<View<'a>>, b: impl Into<View<'a>>) -> Result<Tensor> {
-    let (a, b) = (a.into(), b.into());
+    let a = a.into();
+    let b = b.into();
     let operation = Gemm::new(a.desc(), b.desc())?.forward()?;
     operation.evaluate(a.device(), Args::new().input("a", a).input("b", b), ["c"]).map(|[c]| c)
 }

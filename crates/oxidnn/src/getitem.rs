@@ -90,7 +90,8 @@ impl GetItem {
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
 pub fn get_item<'a>(x: impl Into<View<'a>>, index: impl Into<View<'a>>, axis: usize) -> Result<Tensor> {
-    let (x, index) = (x.into(), index.into());
+    let x = x.into();
+    let index = index.into();
     let operation = GetItem::new(x.desc(), &Selection::new().index(axis, index.desc()))?.forward()?;
     operation.evaluate_checked(x.device(), Args::new().input("x", x).input(INDEX_NAMES[0], index), ["y"]).map(|[y]| y)
 }
@@ -102,7 +103,9 @@ pub fn get_item_backward<'a>(
     x: &TensorDesc,
     axis: usize,
 ) -> Result<Tensor> {
-    let (dy, index, dx) = (dy.into(), index.into(), packed_like(x)?);
+    let dy = dy.into();
+    let index = index.into();
+    let dx = packed_like(x)?;
     let operation = GetItem::new(&dx, &Selection::new().index(axis, index.desc()))?.output(dy.desc())?.backward()?;
     operation
         .evaluate_checked(dy.device(), Args::new().input("dy", dy).input(INDEX_NAMES[0], index), ["dx"])

@@ -82,7 +82,8 @@ pub fn glu_backward<'a>(
     axis: usize,
     gate: Activation,
 ) -> Result<Tensor> {
-    let (dy, x) = (dy.into(), x.into());
+    let dy = dy.into();
+    let x = x.into();
     let operation = Glu::new(x.desc(), axis, gate)?.output(dy.desc())?.backward()?;
     operation.evaluate(dy.device(), Args::new().input("dy", dy).input("x", x), ["dx"]).map(|[dx]| dx)
 }

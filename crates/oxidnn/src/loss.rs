@@ -67,7 +67,8 @@ pub fn soft_margin_loss<'a>(
     target: impl Into<View<'a>>,
     reduction: LossReduction,
 ) -> Result<Tensor> {
-    let (x, target) = (x.into(), target.into());
+    let x = x.into();
+    let target = target.into();
     let operation = SoftMarginLoss::new(x.desc(), target.desc(), reduction)?.forward()?;
     operation.evaluate(x.device(), Args::new().input("x", x).input("target", target), ["y"]).map(|[y]| y)
 }
@@ -79,7 +80,9 @@ pub fn soft_margin_loss_backward<'a>(
     target: impl Into<View<'a>>,
     reduction: LossReduction,
 ) -> Result<Tensor> {
-    let (dy, x, target) = (dy.into(), x.into(), target.into());
+    let dy = dy.into();
+    let x = x.into();
+    let target = target.into();
     let loss = SoftMarginLoss::new(x.desc(), target.desc(), reduction)?.output(dy.desc())?;
     let args = Args::new().input("dy", dy).input("x", x).input("target", target);
     loss.backward()?.evaluate(x.device(), args, ["dx"]).map(|[dx]| dx)
@@ -154,7 +157,8 @@ pub fn multi_margin_loss<'a>(
     target: impl Into<View<'a>>,
     reduction: LossReduction,
 ) -> Result<Tensor> {
-    let (x, target) = (x.into(), target.into());
+    let x = x.into();
+    let target = target.into();
     let operation = MultiMarginLoss::new(x.desc(), target.desc(), reduction)?.forward()?;
     operation.evaluate_checked(x.device(), Args::new().input("x", x).input("target", target), ["y"]).map(|[y]| y)
 }
@@ -166,7 +170,9 @@ pub fn multi_margin_loss_backward<'a>(
     target: impl Into<View<'a>>,
     reduction: LossReduction,
 ) -> Result<Tensor> {
-    let (dy, x, target) = (dy.into(), x.into(), target.into());
+    let dy = dy.into();
+    let x = x.into();
+    let target = target.into();
     let loss = MultiMarginLoss::new(x.desc(), target.desc(), reduction)?.output(dy.desc())?;
     let args = Args::new().input("dy", dy).input("x", x).input("target", target);
     loss.backward()?.evaluate_checked(x.device(), args, ["dx"]).map(|[dx]| dx)

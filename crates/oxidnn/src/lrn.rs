@@ -114,7 +114,8 @@ pub fn lrn<'a>(x: impl Into<View<'a>>, options: &LrnOptions) -> Result<Tensor> {
 
 /// The gradient of [`lrn`].
 pub fn lrn_backward<'a>(dy: impl Into<View<'a>>, x: impl Into<View<'a>>, options: &LrnOptions) -> Result<Tensor> {
-    let (dy, x) = (dy.into(), x.into());
+    let dy = dy.into();
+    let x = x.into();
     let operation = Lrn::new(x.desc(), options)?.output(dy.desc())?.backward()?;
     operation.evaluate(x.device(), Args::new().input("dy", dy).input("x", x), ["dx"]).map(|[dx]| dx)
 }

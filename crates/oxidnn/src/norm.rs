@@ -58,7 +58,8 @@ impl Norm {
     }
 
     fn new(kind: Kind, x: &TensorDesc) -> Result<Self> {
-        let (layer, y) = (NormLayer::new(kind, x)?, packed_like(x)?);
+        let layer = NormLayer::new(kind, x)?;
+        let y = packed_like(x)?;
         Ok(Self { layer, y, dx: y, statistics: layer.statistics()?, activation: Activation::Identity, epsilon: 1e-5 })
     }
 
@@ -158,13 +159,15 @@ pub fn layer_norm<'a>(
     bias: impl Into<View<'a>>,
     epsilon: f64,
 ) -> Result<Tensor> {
-    let (x, weight) = (x.into(), weight.into());
+    let x = x.into();
+    let weight = weight.into();
     evaluate(Kind::Layer(first_axis(&x, &weight)), x, Some(weight), Some(bias.into()), epsilon)
 }
 
 /// [RMS norm](Norm::rms) over as many trailing axes as `weight` has.
 pub fn rms_norm<'a>(x: impl Into<View<'a>>, weight: impl Into<View<'a>>, epsilon: f64) -> Result<Tensor> {
-    let (x, weight) = (x.into(), weight.into());
+    let x = x.into();
+    let weight = weight.into();
     evaluate(Kind::Rms(first_axis(&x, &weight)), x, Some(weight), None, epsilon)
 }
 

@@ -44,7 +44,8 @@ impl Hash for Key {
 
 impl Operation {
     pub(crate) fn new<P: Op>(problem: P) -> Self {
-        let (hash, scalars) = (BuildHasherDefault::<DefaultHasher>::default().hash_one(&problem), problem.scalars());
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&problem);
+        let scalars = problem.scalars();
         let equal = |ours: &dyn Any, theirs: &dyn Any| ours.downcast_ref::<P>() == theirs.downcast_ref::<P>();
         Self { key: Key { problem: Arc::new(problem), hash, equal }, scalars }
     }
@@ -71,7 +72,8 @@ impl Operation {
         args: Args,
         names: [&'static str; N],
     ) -> Result<[Tensor; N]> {
-        let (plan, mut results) = (device.plans().get(device, &self.key)?, Vec::with_capacity(N));
+        let plan = device.plans().get(device, &self.key)?;
+        let mut results = Vec::with_capacity(N);
         for name in names {
             let operands = plan.operands().iter().filter(|operand| operand.name == name);
             results
@@ -146,7 +148,8 @@ impl PlanCache {
 fn the_cache_is_bounded_in_bytes_and_keeps_what_is_in_use() -> Result<()> {
     use crate::{DType, Pool, PoolMode, PoolOptions};
 
-    let (device, cache) = (Device::open("cpu", &Default::default())?, PlanCache::default());
+    let device = Device::open("cpu", &Default::default())?;
+    let cache = PlanCache::default();
     let get = |length| {
         let x = TensorDesc::new(DType::F32, &[1, 1, length])?;
         cache.get(&device, &Pool::new(&x, &PoolOptions::new(PoolMode::Max, 3))?.forward()?.key)

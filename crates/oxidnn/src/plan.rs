@@ -105,7 +105,8 @@ impl Plan {
 
     /// Copies the weights of an operation that declared them constant into the form that runs take.
     pub fn pack<'a>(&self, weights: impl Into<View<'a>>) -> Result<PackedWeights> {
-        let (weights, stream) = (weights.into().0, &self.device.stream().0);
+        let weights = weights.into().0;
+        let stream = &self.device.stream().0;
         let constant = self.core.operands().iter().find(|operand| operand.access == Access::Packed);
         check_tensor(
             &self.device,
@@ -219,7 +220,8 @@ pub(crate) fn check_workspace(device: &Device, Raw { device: owner, desc, .. }: 
 }
 
 pub(crate) fn run(device: &Device, plan: &core::Plan, defaults: &Scalars, args: Args) -> Result<()> {
-    let (stream, operands) = (args.stream_on(device)?, plan.operands());
+    let stream = args.stream_on(device)?;
+    let operands = plan.operands();
     if let Some((stray, _)) = args.tensors.iter().find(|(name, _)| operands.iter().all(|operand| operand.name != *name))
     {
         let names: Vec<_> = operands.iter().map(|operand| operand.name).collect();

@@ -91,7 +91,8 @@ pub fn pool_backward<'a>(
     x: &TensorDesc,
     options: &PoolOptions,
 ) -> Result<Tensor> {
-    let (dy, dx) = (dy.into(), packed_like(x)?);
+    let dy = dy.into();
+    let dx = packed_like(x)?;
     let mut pool = Pool::new(&dx, options)?.output(dy.desc())?;
     if let Some(indices) = indices {
         pool = pool.indices(indices.desc(), IndexMode::Window)?;

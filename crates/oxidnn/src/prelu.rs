@@ -72,7 +72,8 @@ impl Prelu {
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
 pub fn prelu<'a>(x: impl Into<View<'a>>, weight: impl Into<View<'a>>) -> Result<Tensor> {
-    let (x, weight) = (x.into(), weight.into());
+    let x = x.into();
+    let weight = weight.into();
     let args = Args::new().input("x", x).input("weight", weight);
     Prelu::new(x.desc(), weight.desc())?.forward()?.evaluate(x.device(), args, ["y"]).map(|[y]| y)
 }
@@ -83,7 +84,9 @@ pub fn prelu_backward<'a>(
     x: impl Into<View<'a>>,
     weight: impl Into<View<'a>>,
 ) -> Result<(Tensor, Tensor)> {
-    let (dy, x, weight) = (dy.into(), x.into(), weight.into());
+    let dy = dy.into();
+    let x = x.into();
+    let weight = weight.into();
     let operation = Prelu::new(x.desc(), weight.desc())?.output(dy.desc())?.backward()?;
     let args = Args::new().input("dy", dy).input("x", x).input("weight", weight);
     operation.evaluate(dy.device(), args, ["dx", "dweight"]).map(Into::into)

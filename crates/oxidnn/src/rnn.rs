@@ -34,7 +34,9 @@ pub struct Rnn {
 impl Rnn {
     /// Checks the sizes. There are no states at first: every sequence starts from zeros, and only `y` comes back.
     pub fn new(dtype: DType, sequences: &Sequences, options: &RnnOptions) -> Result<Self> {
-        let (weights, sequences, states) = (Weights::new(options)?, sequences.clone(), RnnStates::default());
+        let weights = Weights::new(options)?;
+        let sequences = sequences.clone();
+        let states = RnnStates::default();
         let rnn = Self { options: *options, weights, sequences, dtype, states, dropout: None };
         rnn.problem(RnnPass::BackwardData).map(|_| rnn)
     }

@@ -61,7 +61,9 @@ impl Rope {
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
 pub fn rope<'a>(x: impl Into<View<'a>>, cos: impl Into<View<'a>>, sin: impl Into<View<'a>>) -> Result<Tensor> {
-    let (x, cos, sin) = (x.into(), cos.into(), sin.into());
+    let x = x.into();
+    let cos = cos.into();
+    let sin = sin.into();
     let args = Args::new().input("x", x).input("cos", cos).input("sin", sin);
     Rope::new(x.desc(), cos.desc(), sin.desc())?.forward()?.evaluate(x.device(), args, ["y"]).map(|[y]| y)
 }
@@ -72,7 +74,9 @@ pub fn rope_backward<'a>(
     cos: impl Into<View<'a>>,
     sin: impl Into<View<'a>>,
 ) -> Result<Tensor> {
-    let (dy, cos, sin) = (dy.into(), cos.into(), sin.into());
+    let dy = dy.into();
+    let cos = cos.into();
+    let sin = sin.into();
     let operation = Rope::new(&packed_like(dy.desc())?, cos.desc(), sin.desc())?.output(dy.desc())?.backward()?;
     let args = Args::new().input("dy", dy).input("cos", cos).input("sin", sin);
     operation.evaluate(dy.device(), args, ["dx"]).map(|[dx]| dx)

@@ -101,7 +101,8 @@ fn update(operation: &Operation, c: ViewMut, value: f64) -> Result<()> {
 
 /// Copies `x` into `y`, as by [`Operation::transform`].
 pub fn transform<'a>(x: impl Into<View<'a>>, y: impl Into<ViewMut<'a>>) -> Result<()> {
-    let (x, y) = (x.into(), y.into());
+    let x = x.into();
+    let y = y.into();
     let operation = Operation::transform(x.desc(), y.desc())?;
     operation.evaluate(x.device(), Args::new().input("x", x).output("y", y), []).map(|[]| ())
 }
@@ -118,7 +119,8 @@ pub fn transform<'a>(x: impl Into<View<'a>>, y: impl Into<ViewMut<'a>>) -> Resul
 /// # Ok::<(), oxidnn::Error>(())
 /// ```
 pub fn binary<'a>(a: impl Into<View<'a>>, b: impl Into<View<'a>>, op: Binary) -> Result<Tensor> {
-    let (a, b) = (a.into(), b.into());
+    let a = a.into();
+    let b = b.into();
     let [mut shape, mut shorter] = [a, b].map(|view| view.desc().shape().to_vec());
     if shape.len() < shorter.len() {
         std::mem::swap(&mut shape, &mut shorter);

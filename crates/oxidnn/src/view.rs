@@ -35,7 +35,8 @@ impl<'a> Raw<'a> {
     pub fn part(self, desc: &TensorDesc, offset: usize) -> Result<Self> {
         require(desc.dtype() == self.desc.dtype(), "the view's type", self.desc.dtype(), desc.dtype())?;
         let size = desc.dtype().size();
-        let (end, length) = (offset.saturating_add(desc.span_bytes() / size), self.desc.span_bytes() / size);
+        let end = offset.saturating_add(desc.span_bytes() / size);
+        let length = self.desc.span_bytes() / size;
         require(end <= length, "the view's end", format_args!("within the {length} elements that it looks into"), end)?;
         let address = self.address.plus(offset * size);
         Ok(Self { desc: desc.aligned_to(address.0), address, ..self })

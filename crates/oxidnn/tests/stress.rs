@@ -49,11 +49,14 @@ fn all_are(tensor: &Tensor, value: f32) -> bool {
 #[test]
 fn sixteen_threads_share_a_device_a_plan_and_its_weights() {
     for device in devices(3) {
-        let (w, options, start) = (filled(&device, &[16, 8, 2, 2], 0.5), ConvOptions::new(), Barrier::new(16));
+        let w = filled(&device, &[16, 8, 2, 2], 0.5);
+        let options = ConvOptions::new();
+        let start = Barrier::new(16);
         let conv = Conv::new(&TensorDesc::new(DType::F32, &[2, 8, 20, 20]).unwrap(), w.desc(), &options).unwrap();
         let plan = Plan::new(&device, &conv.forward().unwrap(), &PlanOptions::new()).unwrap();
         let work = |thread: usize| {
-            let (stream, mut y) = (Stream::new(&device).unwrap(), Tensor::zeros(&device, conv.output_desc()).unwrap());
+            let stream = Stream::new(&device).unwrap();
+            let mut y = Tensor::zeros(&device, conv.output_desc()).unwrap();
             start.wait();
             for round in 1..=20 {
                 let value = (20 * thread + round) as f32;
@@ -74,11 +77,13 @@ fn sixteen_threads_share_a_device_a_plan_and_its_weights() {
 fn a_hundred_thousand_shapes_take_bounded_memory() {
     // With one thread, all that the library allocates is counted here.
     for device in devices(1) {
-        let (memory, w) = (filled(&device, &[100_000], 1.0), filled(&device, &[2, 2, 1, 1], 1.0));
+        let memory = filled(&device, &[100_000], 1.0);
+        let w = filled(&device, &[2, 2, 1, 1], 1.0);
         let peak = |shapes: std::ops::Range<usize>| {
             let run = |index: usize| {
                 // The batch's stride makes many problems of few lengths, so all stay small.
-                let (shape, gap) = ([1 + index % 4, 2, 1 + index / 4 % 4, 1 + index / 16 % 4], index / 64);
+                let shape = [1 + index % 4, 2, 1 + index / 4 % 4, 1 + index / 16 % 4];
+                let gap = index / 64;
                 let desc = TensorDesc::strided(DType::F32, &shape, &[32 + gap, 16, 4, 1]).unwrap();
                 let x = memory.view(&desc, 0).unwrap();
                 let (y, value) = match index / 64 % 8 {
@@ -91,7 +96,9 @@ fn a_hundred_thousand_shapes_take_bounded_memory() {
             };
             shapes.map(run).max().unwrap()
         };
-        let (before, early, late) = (HELD.get(), peak(0..10_000), peak(10_000..100_000));
+        let before = HELD.get();
+        let early = peak(0..10_000);
+        let late = peak(10_000..100_000);
         assert!(late - early < (early - before) / 4 && late - before < 64 << 20, "{before}, {early}, {late} bytes");
     }
 }
@@ -99,7 +106,8 @@ fn a_hundred_thousand_shapes_take_bounded_memory() {
 #[test]
 fn a_device_carries_on_after_it_runs_out_of_memory() {
     for device in devices(2) {
-        let (x, endless) = (filled(&device, &[1], -1.0), TensorDesc::strided(DType::F32, &[1 << 44], &[0]).unwrap());
+        let x = filled(&device, &[1], -1.0);
+        let endless = TensorDesc::strided(DType::F32, &[1 << 44], &[0]).unwrap();
         let failure = oxidnn::activate(x.view(&endless, 0).unwrap(), Activation::Relu).unwrap_err();
         assert!(matches!(failure, Error::OutOfMemory { .. }), "{failure}");
         assert!(all_are(&oxidnn::activate(&x, Activation::Relu).unwrap(), 0.0));

@@ -9,9 +9,11 @@ pub trait Object: 'static {
 
     /// What a live object starts with: the FNV-1a hash of its tag.
     const MARK: u64 = {
-        let (mut hash, mut rest) = (0xcbf2_9ce4_8422_2325_u64, Self::TAG.as_bytes());
+        let mut hash = 0xcbf2_9ce4_8422_2325_u64;
+        let mut rest = Self::TAG.as_bytes();
         while let [first, others @ ..] = rest {
-            (hash, rest) = ((hash ^ *first as u64).wrapping_mul(0x100_0000_01b3), others);
+            hash = (hash ^ *first as u64).wrapping_mul(0x100_0000_01b3);
+            rest = others;
         }
         hash
     };

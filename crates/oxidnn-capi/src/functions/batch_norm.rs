@@ -189,7 +189,8 @@ exported! {
         scale: DataMut, bias: DataMut, momentum: f64, old_mean: Data, old_variance: Data, new_mean: DataMut,
         new_variance: DataMut, epsilon: f64, saved_mean: DataMut, saved_inv_std: DataMut,
     ) {
-        let (old, new) = ([old_mean, old_variance], [new_mean, new_variance]);
+        let old = [old_mean, old_variance];
+        let new = [new_mean, new_variance];
         Norm::new(handle, mode, [&scale_desc, &bias_desc, &mean_desc, &variance_desc], NONE)
             .forward([alpha, beta], (x_desc, x), (y_desc, y), [scale, bias])?
             .train_apart(momentum, old, new, epsilon, [saved_mean, saved_inv_std])
@@ -203,7 +204,8 @@ exported! {
         new_variance: DataMut, epsilon: f64, saved_mean: DataMut, saved_inv_std: DataMut,
         activation: &ActivationDescriptor,
     ) {
-        let (old, new) = ([old_mean, old_variance], [new_mean, new_variance]);
+        let old = [old_mean, old_variance];
+        let new = [new_mean, new_variance];
         Norm::new(handle, mode, [&scale_desc, &bias_desc, &mean_desc, &variance_desc], activation)
             .forward([alpha, beta], (x_desc, x), (y_desc, y), [scale, bias])?
             .train_apart(momentum, old, new, epsilon, [saved_mean, saved_inv_std])

@@ -54,7 +54,9 @@ exported! {
             return Err(not_implemented("an offset, for which a slice's start serves,"));
         }
         let count = index_count as usize;
-        let (axes, descs, data) = (axes.read(count)?, index_descs.read(count)?, indices.read(count)?);
+        let axes = axes.read(count)?;
+        let descs = index_descs.read(count)?;
+        let data = indices.read(count)?;
         let mut order = Vec::from_iter(0..count);
         order.sort_by_key(|&index| axes[index]);
         let mut call = handle.call().input("dy", dy_desc, dy).output("dx", dx_desc, dx);

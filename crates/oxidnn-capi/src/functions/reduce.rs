@@ -41,10 +41,12 @@ impl ReduceDescriptor {
         c: (TensorDesc, DataMut),
         at: DataMut,
     ) -> Result<Ready<'a>> {
-        let (call, indices) = (handle.call().input("x", a.0, a.1).update("y", c.0, c.1), self.indices(&c.0)?);
+        let call = handle.call().input("x", a.0, a.1).update("y", c.0, c.1);
+        let indices = self.indices(&c.0)?;
         call.when(indices.is_some(), |call| call.output("indices", indices, at)).plan(self, |t, desc| {
             use ReduceOp::*;
-            let (x, y) = (&t["x"], &t["y"]);
+            let x = &t["x"];
+            let y = &t["y"];
             require(x.rank() == y.rank(), "the rank of c", x.rank(), y.rank())?;
             let axes = Vec::from_iter((0..y.rank()).filter(|&axis| y.shape()[axis] == 1));
             let op = [Sum, Product, Min, Max, MaxAbs, Mean, Norm1, Norm2][desc.op as usize];
@@ -179,7 +181,8 @@ exported! {
         let call = handle.call().input("x", x_desc, x).output("y", y_desc, y);
         let call = call.output("indices", indices_desc.retyped(DType::I64)?, indices.data());
         call.run(&(axis_of(&x_desc, axis)?, k), |t, &(axis, k)| {
-            let (y, indices) = (keeping_axis(t, "y", axis)?, keeping_axis(t, "indices", axis)?);
+            let y = keeping_axis(t, "y", axis)?;
+            let indices = keeping_axis(t, "indices", axis)?;
             Ok(KthValue::new(&t["x"], axis, k)?.output(&y)?.indices(&indices)?.forward()?)
         })
     }

@@ -74,7 +74,8 @@ impl Cache {
     }
 
     pub fn put<V: Cached>(&self, key: &impl Hash, value: V) -> Arc<V> {
-        let (entries, value) = (&mut *lock(&self.0), Arc::new(value));
+        let entries = &mut *lock(&self.0);
+        let value = Arc::new(value);
         let key = entries.key.of(key);
         let bytes = ENTRY_BYTES + key.len() + value.held_bytes();
         let replaced = entries.values.put(key.into(), Entry { value: value.clone(), bytes });

@@ -67,7 +67,8 @@ impl Handle {
             None => gpu_named("OXIDNN_DEVICE", &std::env::var("OXIDNN_DEVICE").unwrap_or_default())?,
         };
         let device = gpu.map_or_else(Device::cpu, Device::cuda)?;
-        let (stream, scratch) = (borrow(&device, queue), Scratch::new(&device));
+        let stream = borrow(&device, queue);
+        let scratch = Scratch::new(&device);
         let state = State { stream, scratch, profiling: false, last_time: Duration::ZERO, tuning: TuningPolicy::None };
         Ok(Self { device, gpu, cache: Cache::new(), state: Mutex::new(state) })
     }
@@ -129,7 +130,8 @@ impl Handle {
     pub fn download<T: Copy + From<u8>>(&self, name: &str, from: Data, count: usize) -> Result<Vec<T>> {
         require(count == 0 || !from.is_null(), name, "a pointer", "null")?;
         let mut values = front_end::memory::filled(T::from(0), count)?;
-        let (to, bytes) = (values.as_mut_ptr().cast::<c_void>(), size_of_val(&*values));
+        let to = values.as_mut_ptr().cast::<c_void>();
+        let bytes = size_of_val(&*values);
         if self.gpu.is_some() && count > 0 && front_end::locate(&self.device, from.address()) != Some(Memory::Host) {
             let stream = &self.state().stream;
             // SAFETY: C has said that `from` holds that many, and `values` outlives the copy since we wait for it.

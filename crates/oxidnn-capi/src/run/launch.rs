@@ -72,20 +72,23 @@ impl Ready<'_> {
 
     /// Runs in the caller's workspace if that will do, and otherwise in the handle's scratch.
     pub fn launch_with(&self, mut workspace: DataMut, bytes: usize) -> Result {
-        let (handle, needed) = (self.handle, self.workspace_bytes());
+        let handle = self.handle;
+        let needed = self.workspace_bytes();
         let will_do = bytes >= needed && !workspace.is_null() && workspace.address().is_multiple_of(ALIGNMENT);
         let (theirs, ours) = if will_do { (needed, 0) } else { (0, needed) };
         let bindings = self.bind(Extent { data: workspace.read_only(), bytes: theirs })?;
         let mut addresses = Vec::from_iter(bindings.iter().map(|binding| binding.extent.data.pointer()));
 
         let stages: usize = bindings.iter().filter(|it| it.is_staged).map(|it| Staging::room(it.operand)).sum();
-        let (state, mut staging) = (&mut *handle.state(), Staging::default());
+        let state = &mut *handle.state();
+        let mut staging = Staging::default();
         let uses_scratch = stages + ours > 0;
         if uses_scratch {
             let mut next = state.scratch.acquire(&state.stream, stages + ours)?;
             for (binding, address) in bindings.iter().zip(&mut addresses).filter(|it| it.0.is_staged) {
                 staging.add(handle, binding.operand, binding.argument, next)?;
-                (*address, next) = (next.pointer(), next.plus(Staging::room(binding.operand)));
+                *address = next.pointer();
+                next = next.plus(Staging::room(binding.operand));
             }
             workspace = if will_do { workspace } else { next };
         }
@@ -132,7 +135,8 @@ impl Ready<'_> {
     #[inline]
     fn bind_one<'a>(&'a self, operand: &'a Operand) -> Result<Binding<'a>> {
         let found = operand.find(&self.tensors)?.ok_or_else(|| bad(&operand.name, "given", "nothing"))?;
-        let (argument, bytes) = (&self.tensors.0[found.position], found.span_bytes);
+        let argument = &self.tensors.0[found.position];
+        let bytes = found.span_bytes;
         let checked = |data: Data| {
             let extent = Extent { data, bytes };
             if bytes == 0 { Ok(extent) } else { self.handle.check_memory(&operand.name, data).map(|()| extent) }

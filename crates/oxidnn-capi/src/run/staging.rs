@@ -40,7 +40,8 @@ impl Transfer {
     }
 
     pub fn queue(&self, stream: &Stream) -> oxidnn::Result<()> {
-        let (from, to) = (self.from.pointer(), self.to.pointer());
+        let from = self.from.pointer();
+        let to = self.to.pointer();
         // SAFETY: one side is an argument as C described it, and the other a stage with room for it. A conversion needs
         // no workspace.
         unsafe {

@@ -40,7 +40,8 @@ fn build(flags: &Flags) -> Result<Job> {
         Err(_) => flags.named("mode")?.unwrap_or(Mode::Relu),
     };
     let x = flags.nchw()?;
-    let (y, dx) = (flags.placed("out", x.dtype(), x.shape())?, flags.placed("din", x.dtype(), x.shape())?);
+    let y = flags.placed("out", x.dtype(), x.shape())?;
+    let dx = flags.placed("din", x.dtype(), x.shape())?;
     let parameters = Vec::from_iter(PARAMETERS.into_iter().zip(["alpha", "beta", "gamma"]));
     Job::both_ways(flags, |forward| {
         let (dy, result) = if forward { (None, &y) } else { (Some(&y), &dx) };

@@ -50,7 +50,8 @@ const WORDING: Wording = Wording { name: "Adam", timing: PLAIN, success: "{D} {n
 fn build(flags: &Flags, form: Form, amp: bool) -> Result<Job> {
     let param = flags.tensor("dims", if amp { DType::F32 } else { flags.dtype })?;
     let narrow = param.with_dtype(if flags.dtype == DType::F32 { DType::F16 } else { flags.dtype })?;
-    let (grad, most) = (if amp { narrow } else { param }, flags.is_on("amsgrad").then_some(param));
+    let grad = if amp { narrow } else { param };
+    let most = flags.is_on("amsgrad").then_some(param);
     let mut tensors = [Some(param), Some(param), Some(param), Some(grad), most, amp.then_some(narrow)];
     for (name, tensor) in TENSORS.into_iter().zip(&mut tensors).skip(1) {
         *tensor = flags.optional_tensor(name, flags.dtype)?.or(*tensor);

@@ -124,9 +124,13 @@ pub fn with_parameters(mut step: Step, flags: &Flags, miopen: [&str; 3]) -> Resu
 
 fn pass(flags: &Flags) -> Result<Pass> {
     let switch = |flag| flags.within(flag, 0..=1).map(|value| value == 1);
-    let (forward, backward, saved, running) =
-        (flags.within("forw", 0..=2)?, switch("back")?, switch("save")?, switch("run")?);
-    let (inverse, apart, frozen) = (switch("inverse_variance")?, switch("ping_pong_buffers")?, switch("frozen")?);
+    let forward = flags.within("forw", 0..=2)?;
+    let backward = switch("back")?;
+    let saved = switch("save")?;
+    let running = switch("run")?;
+    let inverse = switch("inverse_variance")?;
+    let apart = switch("ping_pong_buffers")?;
+    let frozen = switch("frozen")?;
     if backward && forward != 0 {
         flags.notice("as in MIOpenDriver, only the forward pass runs if -F and -b are both set");
     }

@@ -173,8 +173,11 @@ fn build(flags: &Flags) -> Result<Job> {
     if !(-1..=1).contains(&flags.integer("math_type")) {
         return Err(flags.refuse("math_type", "-1, 0 or 1"));
     }
-    let (geometry, written, asked) = (geometry(flags)?, written_type(flags)?, flags.within("forw", 0..=7)? as u32);
-    let (only_bias, int8) = (flags.is_on("only_bias_gradient"), flags.dtype == DType::I8);
+    let geometry = geometry(flags)?;
+    let written = written_type(flags)?;
+    let asked = flags.within("forw", 0..=7)? as u32;
+    let only_bias = flags.is_on("only_bias_gradient");
+    let int8 = flags.dtype == DType::I8;
     let mask = if only_bias { 0 } else { (if asked == 0 { 7 } else { asked }) & if int8 { 1 } else { 7 } };
     let mut job = Job {
         closing_line: (int8 && asked != 1).then_some("Int8 Backward Convolution is not supported"),

@@ -50,8 +50,10 @@ pub fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> 
     let each = |stem: &str, least| {
         axes.iter().map(|axis| flags.at_least(&format!("{stem}_{axis}"), least)).collect::<Result<Vec<_>>>()
     };
-    let (image, filter, stride, dilation) =
-        (each("in", 1)?, each("fil", 1)?, each("conv_stride", 1)?, each("dilation", 1)?);
+    let image = each("in", 1)?;
+    let filter = each("fil", 1)?;
+    let stride = each("conv_stride", 1)?;
+    let dilation = each("dilation", 1)?;
     let transposed = match flags.text("mode") {
         "conv" => false,
         "trans" => true,
@@ -87,7 +89,8 @@ pub fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> 
         flags.notice("as in MIOpenDriver, a group count below 1 counts as 1");
     }
     let groups = flags.integer("group_count").max(1) as usize;
-    let (channels, filters) = (flags.at_least("in_channels", 1)?, flags.at_least("out_channels", 1)?);
+    let channels = flags.at_least("in_channels", 1)?;
+    let filters = flags.at_least("out_channels", 1)?;
     if !channels.is_multiple_of(groups) || !filters.is_multiple_of(groups) {
         return Err(flags.refuse(
             "group_count",

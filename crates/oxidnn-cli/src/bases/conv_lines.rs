@@ -35,11 +35,14 @@ impl ConvLines {
     }
 
     fn stats(&self, ms: f64) -> [String; 2] {
-        let (layer, work) = (self.problem.layer(), self.problem.work());
+        let layer = self.problem.layer();
+        let work = self.problem.work();
         // One spatial axis is printed as two.
         let spatial = |shape: &[usize]| [&[1][..usize::from(shape.len() == 3)], &shape[2..]].concat();
-        let (filter, out, outer, k) =
-            (spatial(layer.w().shape()), spatial(layer.y().shape()), &layer.x().shape()[..2], &layer.y().shape()[1..2]);
+        let filter = spatial(layer.w().shape());
+        let out = spatial(layer.y().shape());
+        let outer = &layer.x().shape()[..2];
+        let k = &layer.y().shape()[1..2];
         let columns =
             if self.pass == Pass::BackwardData { [outer, &filter, k, &out] } else { [outer, &out, &filter, k] };
         let columns: Vec<_> = columns.concat().iter().map(usize::to_string).collect();
@@ -51,7 +54,8 @@ impl ConvLines {
         let name =
             format!("{}-conv{}u{}", ["fwd", "bwdd", "bwdw"][self.pass as usize], Dims(&filter), layer.axes()[0].stride);
         let bytes = [layer.x(), layer.w(), layer.y()].map(|desc| desc.bytes());
-        let (written, all) = (bytes[self.pass.written()], bytes.iter().sum::<usize>());
+        let written = bytes[self.pass.written()];
+        let all = bytes.iter().sum::<usize>();
         let rate = |amount: f64| amount / ms.max(1e-9) / 1e6;
         [
             format!("stats: {header}, flopCnt, bytesRead, bytesWritten, GFLOPs, GB/s, timeMs"),
@@ -80,7 +84,8 @@ fn reference(verdict: &Verdict) -> &'static str {
 
 impl Lines for ConvLines {
     fn timing(&self, Timing { candidate, time_us, wall_us }: &Timing) -> Vec<String> {
-        let (direction, ms) = (self.direction(), time_us / 1e3);
+        let direction = self.direction();
+        let ms = time_us / 1e3;
         let wall = wall_us.map(|(wall, planning)| {
             format!(
                 "Wall-clock Time {direction} Conv. Elapsed: {} ms, Auxiliary API calls: {} ms (GWSS: 0)",

@@ -46,7 +46,8 @@ fn lengths(flags: &Flags, flag: &str, samples: usize) -> Result<Vec<usize>> {
 
 fn build(flags: &Flags) -> Result<Job> {
     let samples = flags.within("batchsize", 0..=1 << 20)?;
-    let (steps, counts) = (lengths(flags, "input_len", samples)?, lengths(flags, "label_len", samples)?);
+    let steps = lengths(flags, "input_len", samples)?;
+    let counts = lengths(flags, "label_len", samples)?;
     let largest = |lengths: &[usize]| lengths.iter().copied().max().unwrap_or(0);
     let x = flags.tensor_or("input", flags.dtype, &[largest(&steps), samples, flags.at_least("num_class", 0)? + 1])?;
     let each = x.shape().get(1..2).unwrap_or_default();

@@ -62,8 +62,9 @@ fn build(flags: &Flags) -> Result<Job> {
     } else {
         shape.clone()
     };
-    let (x, y, seed) =
-        (flags.placed("in", flags.dtype, &shape)?, flags.placed("out", flags.dtype, &shape)?, seed(flags)?);
+    let x = flags.placed("in", flags.dtype, &shape)?;
+    let y = flags.placed("out", flags.dtype, &shape)?;
+    let seed = seed(flags)?;
     let states = flags.within("states", 0..=1 << 24)?;
     let (generator, usual) = match flags.text("generator") {
         "philox" => (Generator::Philox { counter: flags.is_on("counter") }, Mask::Absent),

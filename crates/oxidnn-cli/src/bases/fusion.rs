@@ -99,8 +99,10 @@ fn from_logger(words: &mut [String]) -> Vec<String> {
 fn step(flags: &Flags, chain: &str) -> Result<Step> {
     let dtype = |flag, usual| flags.named(flag).map(|named| named.unwrap_or(usual));
     let written = dtype("out_type", if flags.dtype == DType::I8 { DType::F32 } else { flags.dtype })?;
-    let (scale_type, statistics_type) = (dtype("scale_type", DType::F32)?, dtype("statistics_type", DType::F32)?);
-    let (per_activation, inverse) = (flags.within("bnMode", 0..=1)? == 0, flags.is_on("inverse_variance"));
+    let scale_type = dtype("scale_type", DType::F32)?;
+    let statistics_type = dtype("statistics_type", DType::F32)?;
+    let per_activation = flags.within("bnMode", 0..=1)? == 0;
+    let inverse = flags.is_on("inverse_variance");
     let activation = if chain.contains("Activation") { bnorm::activation(flags, "activMode")? } else { Mode::Identity };
     let residual = |y: &TensorDesc| match flags.text("residual") {
         "full" => Ok(Some(y.aligned_to(0))),
@@ -111,14 +113,16 @@ fn step(flags: &Flags, chain: &str) -> Result<Step> {
         let axes = &["in_d", "in_h", "in_w"][3 - flags.within("spatial_dim", 1..=3)?..];
         let shape = ["batchsize", "in_channels"].iter().chain(axes).map(|flag| flags.at_least(flag, 0));
         let shape = shape.collect::<Result<Vec<_>>>()?;
-        let (x, y) = (flags.placed("in", flags.dtype, &shape)?, flags.placed("out", written, &shape)?);
+        let x = flags.placed("in", flags.dtype, &shape)?;
+        let y = flags.placed("out", written, &shape)?;
         let residual = residual(&x)?;
         let layer =
             batch_norm::Layer { x, y, dx: y, residual, per_activation, scale_type, statistics_type, activation };
         return WORDING.step(flags, true, BatchNorm::new(layer, batch_norm::Pass::Inference { inverse })?);
     }
     let layer = conv_layer::layer(flags, &conv_layer::geometry(flags)?, Pass::Forward, written)?;
-    let (residual, constant) = (residual(layer.y())?, flags.is_on("constant_weights"));
+    let residual = residual(layer.y())?;
+    let constant = flags.is_on("constant_weights");
     let bias = Some(dtype("bias_type", written)?).filter(|_| chain.contains("Bias"));
     if chain.contains("BatchNorm") {
         let norm = Norm { bias, per_activation, scale_type, statistics_type, inverse, residual, activation };

@@ -36,12 +36,14 @@ const FLAGS: &[Flag] = &[
 const WORDING: Wording = Wording { name: "Getitem", timing: PLAIN_GENERAL, success: OK_ON_REFERENCE };
 
 fn selection(flags: &Flags, x: &TensorDesc) -> Result<Selection> {
-    let (mut selection, axes) = (Selection::new(x), flags.list("dims")?);
+    let mut selection = Selection::new(x);
+    let axes = flags.list("dims")?;
     let count = if flags.given("indexcount") { flags.within("indexcount", 0..=axes.len())? } else { axes.len() };
     if count > INDEX_NAMES.len() || !axes.is_sorted() {
         return Err(flags.refuse("dims", format_args!("at most {} axes, in rising order", INDEX_NAMES.len())));
     }
-    let (mut shapes, mut shape) = (flags.text("indexs").split(','), "");
+    let mut shapes = flags.text("indexs").split(',');
+    let mut shape = "";
     for (&axis, name) in axes[..count].iter().zip(INDEX_NAMES) {
         shape = shapes.next().unwrap_or(shape);
         selection = selection

@@ -29,7 +29,8 @@ const WORDING: Wording = Wording { name: "GLU", timing: PLAIN_GENERAL, success: 
 
 fn build(flags: &Flags) -> Result<Job> {
     let x = flags.placed_tensor("dim_lengths", "in")?;
-    let (axis, gate) = (flags.axis("dim_to_split", x.rank())?, flags.named("gate")?.unwrap_or(Mode::Sigmoid));
+    let axis = flags.axis("dim_to_split", x.rank())?;
+    let gate = flags.named("gate")?.unwrap_or(Mode::Sigmoid);
     let y = flags.placed("out", x.dtype(), &Glu::output_shape(&x, axis)?)?;
     let dx = flags.placed("din", x.dtype(), x.shape())?;
     Job::both_ways(flags, |forward| {

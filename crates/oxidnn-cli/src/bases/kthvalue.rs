@@ -43,7 +43,7 @@ fn build(flags: &Flags) -> Result<Job> {
     let x = flags.transposed_unless("is-contiguous", flags.tensor("dim-lengths", flags.dtype)?)?;
     let axis = flags.axis("dim", x.rank())?;
     let shape = reduced_shape(&x, &[axis])?;
-    let (y, indices) =
-        (flags.tensor_or("output", flags.dtype, &shape)?, flags.tensor_or("indices", DType::I64, &shape)?);
+    let y = flags.tensor_or("output", flags.dtype, &shape)?;
+    let indices = flags.tensor_or("indices", DType::I64, &shape)?;
     Ok(Job::of(vec![WORDING.step(flags, true, KthValue::new(&x, &y, &indices, axis, flags.at_least("k", 1)?)?)?]))
 }

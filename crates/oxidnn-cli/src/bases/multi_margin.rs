@@ -28,7 +28,8 @@ const WORDING: Wording = Wording { name: "MultiMarginLoss", timing: PLAIN_GENERA
 
 fn build(flags: &Flags) -> Result<Job> {
     let x = flags.transposed_unless("contiguous", flags.tensor("dim", flags.dtype)?)?;
-    let (samples, reduction) = (&x.shape()[..x.rank().min(1)], flags.named("reduce")?.unwrap_or(LossReduction::None));
+    let samples = &x.shape()[..x.rank().min(1)];
+    let reduction = flags.named("reduce")?.unwrap_or(LossReduction::None);
     Job::both_ways(flags, |forward| {
         let setup = Setup {
             x,

@@ -141,7 +141,8 @@ fn job(flags: &Flags, plain: NormLayer, first_mode: usize, wording: Wording) -> 
     if flags.float("eps") < 0.0 {
         return Err(flags.refuse("eps", "at least 0"));
     }
-    let (out, dy) = (flags.tensor_like("out", &x)?, flags.tensor_like("dy", &x)?);
+    let out = flags.tensor_like("out", &x)?;
+    let dy = flags.tensor_like("dy", &x)?;
     let passes = [Pass::Backward { dy, dx: out }, Pass::Forward { y: out, saves_statistics: flags.is_on("save") }];
     Job::both_ways(flags, |forward| {
         wording.step(flags, forward, NormProblem::new(layer, passes[usize::from(forward)])?)

@@ -81,7 +81,8 @@ fn tensor_or(flags: &Flags, flag: &str, like: &TensorDesc) -> Result<TensorDesc>
 /// The window on an axis, and the output's length.
 fn window(flags: &Flags, name: &str, input: usize) -> Result<(Window, usize)> {
     let flag = |stem| format!("{stem}_{}", &name[..1]);
-    let (pad, pad_end) = (flag("pad"), flag("pad_end"));
+    let pad = flag("pad");
+    let pad_end = flag("pad_end");
     let window = Window {
         size: flags.at_least(&flag("win"), 1)?,
         stride: flags.at_least(&flag("pool_stride"), 1)?,
@@ -121,12 +122,14 @@ fn with_indices(flags: &Flags, pooling: Pooling) -> Result<Pooling> {
 }
 
 fn build(flags: &Flags) -> Result<Job> {
-    let (x, mode) = (flags.tensor("input", flags.dtype)?, flags.named("mode")?.unwrap_or(PoolMode::Max));
+    let x = flags.tensor("input", flags.dtype)?;
+    let mode = flags.named("mode")?.unwrap_or(PoolMode::Max);
     let Some(names) = 5usize.checked_sub(x.rank()).and_then(|skipped| ["depth", "height", "width"].get(skipped..))
     else {
         return Err(flags.refuse("input", "of rank 3, 4 or 5"));
     };
-    let (mut shape, mut windows) = (x.shape().to_vec(), Vec::new());
+    let mut shape = x.shape().to_vec();
+    let mut windows = Vec::new();
     for (name, length) in names.iter().zip(&mut shape[2..]) {
         let found = (!flags.is_on("adaptive")).then(|| window(flags, name, *length)).transpose()?;
         *length = found.map_or(1, |(_, output)| output);

@@ -40,8 +40,10 @@ fn from_logger(words: &mut [String]) -> Vec<String> {
 }
 
 fn build(flags: &Flags) -> Result<Job> {
-    let (x, weight) = (flags.placed_tensor("input", "in")?, flags.tensor("NumParameters", flags.dtype)?);
-    let (y, dx) = (flags.placed("out", x.dtype(), x.shape())?, flags.placed("din", x.dtype(), x.shape())?);
+    let x = flags.placed_tensor("input", "in")?;
+    let weight = flags.tensor("NumParameters", flags.dtype)?;
+    let y = flags.placed("out", x.dtype(), x.shape())?;
+    let dx = flags.placed("din", x.dtype(), x.shape())?;
     let dweight = flags.placed("dweight", weight.dtype(), weight.shape())?;
     Job::both_ways(flags, |forward| {
         let problem = Prelu::new(&x, &weight, &y, (!forward).then_some([&dx, &dweight]))?;

@@ -127,8 +127,8 @@ fn reduce(flags: &Flags) -> Result<Job> {
         None => TensorDesc::new(flags.dtype, &flags.list("DimLengths")?)?,
     };
     let op = ReduceOp::ALL[flags.within("ReduceOp", 0..=7)?];
-    let (mut y, mut indices) =
-        (flags.optional_tensor("output", flags.dtype)?, flags.optional_tensor("indices", DType::I32)?);
+    let mut y = flags.optional_tensor("output", flags.dtype)?;
+    let mut indices = flags.optional_tensor("indices", DType::I32)?;
     if y.or(indices).is_none() {
         y = Some(TensorDesc::new(flags.dtype, &reduced_shape(&x, &flags.list("DimsToReduce")?)?)?);
     }
@@ -156,7 +156,8 @@ fn along_one_axis(flags: &Flags, axes: &[Flag]) -> Result<(TensorDesc, TensorDes
 fn calculation(flags: &Flags, axes: &[Flag]) -> Result<Job> {
     const WORDING: Wording = Wording { name: "Reduce Calculation", timing: PLAIN_GENERAL, success: OK_ON_REFERENCE };
     let op = [ReduceOp::Product, ReduceOp::Sum][flags.within("ReduceCalculationOp", 1..=2)? - 1];
-    let ((x, y), nans) = (along_one_axis(flags, axes)?, nan_mode(op == ReduceOp::Sum && flags.is_on("NanPropagation")));
+    let (x, y) = along_one_axis(flags, axes)?;
+    let nans = nan_mode(op == ReduceOp::Sum && flags.is_on("NanPropagation"));
     Ok(Job::of(vec![WORDING.step(flags, true, Reduce::new(&x, Some(&y), None, op, nans)?)?]))
 }
 
@@ -166,8 +167,10 @@ fn extreme(flags: &Flags, axes: &[Flag]) -> Result<Job> {
         timing: PLAIN_GENERAL,
         success: "{D} {name} Verifies on CPU ({error:g} < {limit:g})\n{D} {name} Incide Verifies on CPU and GPU",
     };
-    let ((x, y), code) = (along_one_axis(flags, axes)?, flags.within("ReduceExtremeOp", 1..=4)?);
-    let (op, indices) = ([ReduceOp::Max, ReduceOp::Min][code % 2], y.with_dtype(DType::I32)?);
+    let (x, y) = along_one_axis(flags, axes)?;
+    let code = flags.within("ReduceExtremeOp", 1..=4)?;
+    let op = [ReduceOp::Max, ReduceOp::Min][code % 2];
+    let indices = y.with_dtype(DType::I32)?;
     let problem = Reduce::new(&x, Some(&y).filter(|_| code > 2), Some(&indices), op, NanMode::Propagate)?;
     Ok(Job::of(vec![WORDING.step(flags, true, problem)?]))
 }

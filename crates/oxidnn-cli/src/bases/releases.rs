@@ -92,7 +92,8 @@ pub fn respell(base: &str, words: &[String], notices: &mut Vec<String>) -> Vec<S
 }
 
 fn arguments(words: &[String]) -> Vec<Argument> {
-    let (mut arguments, mut words) = (Vec::new(), words.iter().cloned().peekable());
+    let mut arguments = Vec::new();
+    let mut words = words.iter().cloned().peekable();
     while let Some(flag) = words.next() {
         let value = words.next_if(|next| takes_value(&flag, next));
         arguments.push(Argument { flag, value });

@@ -80,7 +80,8 @@ fn by_step(flags: &Flags) -> Result<Sequences> {
 
 fn by_sample(flags: &Flags) -> Result<Sequences> {
     let layout = SequenceLayout::ALL[flags.within("io_layout", 1..=3)? - 1];
-    let (steps, batch) = (flags.within("seq_len", 0..=LONGEST_LIST)?, flags.within("batch_size", 0..=LONGEST_LIST)?);
+    let steps = flags.within("seq_len", 0..=LONGEST_LIST)?;
+    let batch = flags.within("batch_size", 0..=LONGEST_LIST)?;
     Ok(match flags.text("seq_len_array") {
         "" => Sequences::uniform(layout, steps, batch)?,
         _ => Sequences::new(layout, steps, &flags.list_of("seq_len_array", batch)?)?,
@@ -112,7 +113,8 @@ fn build(flags: &Flags, input_flag: &str, sequences: &Sequences) -> Result<Job> 
     }
     let [low, high] = ["seed_low", "seed_high"].map(|half| u64::from(flags.integer(half).max(0) as u32));
 
-    let (is_inference, asked) = (is_on("fwdtype")?, flags.within("forw", 0..=7)?);
+    let is_inference = is_on("fwdtype")?;
+    let asked = flags.within("forw", 0..=7)?;
     if is_inference && asked > 1 {
         return Err(flags.refuse("forw", "0 or 1 in inference (-c 1)"));
     }

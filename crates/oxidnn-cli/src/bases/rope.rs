@@ -30,9 +30,11 @@ fn from_logger(words: &mut [String]) -> Vec<String> {
 
 fn build(flags: &Flags) -> Result<Job> {
     let x = flags.placed_tensor("input", "in")?;
-    let (y, usual) = (flags.placed("out", x.dtype(), x.shape())?, Rope::usual_table(&x)?);
+    let y = flags.placed("out", x.dtype(), x.shape())?;
+    let usual = Rope::usual_table(&x)?;
     let table = |flag| flags.optional_tensor(flag, x.dtype()).map(|given| given.unwrap_or(usual));
-    let (cos, sin) = (table("cos")?, table("sin")?);
+    let cos = table("cos")?;
+    let sin = table("sin")?;
     Job::both_ways(flags, |forward| {
         let tensors = if forward { [&x, &cos, &sin, &y] } else { [&y, &cos, &sin, &x] };
         WORDING.step(flags, forward, Rope::new(!forward, tensors)?)

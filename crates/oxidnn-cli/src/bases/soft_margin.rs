@@ -41,7 +41,9 @@ fn build(flags: &Flags) -> Result<Job> {
     };
     let reduction = flags.named("reduce")?.unwrap_or(LossReduction::None);
     let [target, dx] = ["target", "dinput"].map(|flag| flags.tensor_or(flag, flags.dtype, x.shape()));
-    let (target, dx, y) = (target?, dx?, flags.tensor_or("output", flags.dtype, reduction.shape(x.shape()))?);
+    let target = target?;
+    let dx = dx?;
+    let y = flags.tensor_or("output", flags.dtype, reduction.shape(x.shape()))?;
     Job::both_ways(flags, |forward| {
         WORDING.step(flags, forward, SoftMargin::new(&x, &target, &y, (!forward).then_some(&dx), reduction)?)
     })

@@ -30,14 +30,16 @@ const FLAGS: &[Flag] = &[
 const WORDING: Wording = Wording { name: "Softmax", timing: PLAIN, success: WITH_ERROR };
 
 fn build(flags: &Flags) -> Result<Job> {
-    let (x, log) = (flags.laid_out(flags.nchw()?)?, flags.within("algorithm", 0..=2)? == 2);
+    let x = flags.laid_out(flags.nchw()?)?;
+    let log = flags.within("algorithm", 0..=2)? == 2;
     let axes = if flags.given("axis") {
         let first = flags.axis("axis", x.rank())?;
         first..first + flags.within("axis_count", 1..=x.rank() - first)?
     } else {
         1..[x.rank(), 2][flags.within("mode", 0..=1)?]
     };
-    let (y, out) = (flags.tensor_like("y", &x)?, flags.tensor_like("out", &x)?);
+    let y = flags.tensor_like("y", &x)?;
+    let out = flags.tensor_like("out", &x)?;
     Job::both_ways(flags, |forward| {
         let problem = match forward {
             true => SoftmaxProblem::forward(&x, &out, axes.clone(), log),

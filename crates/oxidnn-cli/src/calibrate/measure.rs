@@ -37,7 +37,8 @@ pub fn cases() -> Result<Vec<Case>> {
 /// Compiling takes most of the time, so a host with few cores gets through only some of the problems within `limit`.
 /// They are shuffled, so that those are still of every kind.
 pub fn time_solutions(device: &Device, limit: Duration) -> Result<Vec<Entry>> {
-    let (start, stream) = (Instant::now(), Stream::new(device)?);
+    let start = Instant::now();
+    let stream = Stream::new(device)?;
     let mut rng = fastrand::Rng::with_seed(0);
     let mut cases = cases()?;
     rng.shuffle(&mut cases);
@@ -74,7 +75,8 @@ fn choose(case: &Case, device: &Device, rng: &mut fastrand::Rng) -> Vec<Candidat
 }
 
 fn time(case: &Case, candidates: Vec<Candidate>, stream: &Stream) -> oxidnn_core::Result<Entry> {
-    let (device, sample) = (stream.device(), case.sample(stream, 0)?);
+    let device = stream.device();
+    let sample = case.sample(stream, 0)?;
     let mut ranking = Vec::new();
     for candidate in candidates {
         let label = candidate.label();

@@ -76,7 +76,8 @@ impl Flag {
     }
 
     fn arg(&self) -> Arg {
-        let (long, kind) = (self.long, self.kind);
+        let long = self.long;
+        let kind = self.kind;
         let check = move |value: &str| match kind {
             // MIOpen's own scripts pass an empty bias flag.
             Kind::Integer if long == "bias" && value.is_empty() => Ok("0".into()),

@@ -36,7 +36,9 @@ pub fn precompile<'a>(device: &Device, jobs: impl IntoIterator<Item = &'a Job>, 
     if !device.is_gpu() {
         return Ok(());
     }
-    let (mut candidates, mut references, mut helpers) = (Vec::new(), Vec::new(), Vec::new());
+    let mut candidates = Vec::new();
+    let mut references = Vec::new();
+    let mut helpers = Vec::new();
     for (settings, step) in jobs.into_iter().flat_map(|job| job.steps.iter().map(move |step| (&job.settings, step))) {
         let problem = &step.case.problem;
         let choose = if afresh { Choice::afresh } else { Choice::new };
@@ -86,13 +88,15 @@ impl Step {
         stream: &Stream,
         dumps: Option<&mut Dumps>,
     ) -> Result<Measurement> {
-        let (device, problem) = (stream.device(), &self.case.problem);
+        let device = stream.device();
+        let problem = &self.case.problem;
         device.ensure_room(Operand::total_bytes(&problem.operands()))?;
         let started = Instant::now();
         let plan = Plan::new(problem, device, options)?;
         let planning_us = started.elapsed().as_secs_f64() * 1e6;
 
-        let (mut trial, mut remarks) = (Trial::new(&self.case, stream, settings.seed)?, Vec::new());
+        let mut trial = Trial::new(&self.case, stream, settings.seed)?;
+        let mut remarks = Vec::new();
         self.data.iter().try_for_each(|(name, make)| trial.write(name, &make()))?;
         for (name, path) in &self.files {
             trial.write(name, &files::read(path)?)?;

@@ -27,7 +27,9 @@ pub fn run(words: &[String], job: &Job, device: Option<DeviceName>) -> Result<()
     job.opening_line.iter().for_each(|line| say!("{line}"));
     precompile(&device, [job], false)?;
 
-    let (mut passed, mut every_step_ran, mut dumps) = (true, true, Dumps::default());
+    let mut passed = true;
+    let mut every_step_ran = true;
+    let mut dumps = Dumps::default();
     for step in &job.steps {
         if job.settings.lists_solutions {
             step.lines.solutions(&step.solutions(&device)).iter().for_each(|line| say!("{line}"));

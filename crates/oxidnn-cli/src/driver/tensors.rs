@@ -56,7 +56,8 @@ impl Flags {
     pub fn spelled_tensor(&self, long: &str, spelling: &str, usual: DType) -> Result<TensorDesc> {
         let mut parts = spelling.split(',');
         let shape = self.lengths(long, parts.next().unwrap_or(""))?;
-        let (mut desc, mut alignment) = (TensorDesc::new(usual, &shape)?, VECTOR_BYTES);
+        let mut desc = TensorDesc::new(usual, &shape)?;
+        let mut alignment = VECTOR_BYTES;
         for part in parts {
             if let Some(bytes) = part.strip_prefix("align") {
                 alignment = bytes.parse().map_err(|_| self.refuse(long, "followed by a number after align"))?;
@@ -99,7 +100,8 @@ impl Flags {
 
     /// An axis of a tensor of `rank`. A negative one counts from the end.
     pub fn axis(&self, long: &str, rank: usize) -> Result<usize> {
-        let (axis, rank) = (self.integer(long), rank as i64);
+        let axis = self.integer(long);
+        let rank = rank as i64;
         let expected = || self.refuse(long, format_args!("an axis from {} to {}", -rank, rank - 1));
         (-rank..rank).contains(&axis).then(|| axis.rem_euclid(rank) as usize).ok_or_else(expected)
     }

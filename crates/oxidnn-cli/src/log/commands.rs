@@ -170,7 +170,8 @@ impl<'a> Scan<'a> {
     /// Looks in `start..end` for each base that a flag follows.
     fn without_program(&mut self, mut start: usize, end: usize) {
         while let Some(skipped) = self.line[start..end].find(is_word_char) {
-            let (at, text) = (start + skipped, &self.line[start + skipped..end]);
+            let at = start + skipped;
+            let text = &self.line[start + skipped..end];
             let (base, rest) = text.split_at(text.find(|c| !is_word_char(c)).unwrap_or(text.len()));
             start = at + base.len();
 

@@ -61,7 +61,8 @@ fn with_exponent(text: &str) -> Option<u64> {
 /// The count that the text `before` and `after` a command gives, or 1. Below a header, a number in a cell is a count only
 /// by its heading.
 pub fn around(before: &str, after: &str, has_header: bool) -> Result<u64, Doubt> {
-    let (leading, trailing) = (leading(before)?, trailing(after));
+    let leading = leading(before)?;
+    let trailing = trailing(after);
     let numbers = Vec::from_iter(leading.iter().chain(&trailing));
     let marked = numbers.iter().find_map(|it| if let Number::Marked(count) = it.number { Some(count) } else { None });
     if let Some(count) = marked.or_else(|| json_count(before)).or_else(|| json_count(after)) {

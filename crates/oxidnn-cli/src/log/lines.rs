@@ -15,7 +15,9 @@ const OVERLAP: usize = 256;
 /// too long to keep has no text.
 pub fn for_each(text: impl Read, mut visit: impl FnMut(usize, Option<&str>)) -> io::Result<()> {
     let mut reader = BufReader::new(text);
-    let (mut bytes, mut numbering, mut after_cr) = (Vec::new(), Numbering::default(), false);
+    let mut bytes = Vec::new();
+    let mut numbering = Numbering::default();
+    let mut after_cr = false;
     let mut pending: Option<(usize, String)> = None;
     loop {
         let Piece { end, was_cut, held_command } = next_piece(&mut reader, &mut bytes)?;
@@ -77,12 +79,14 @@ struct Piece {
 
 /// Reads up to the next CR or LF into `bytes`.
 fn next_piece(reader: &mut impl BufRead, bytes: &mut Vec<u8>) -> io::Result<Piece> {
-    let (mut was_cut, mut held_command) = (false, false);
+    let mut was_cut = false;
+    let mut held_command = false;
     bytes.clear();
     loop {
         let buffer = reader.fill_buf()?;
         let length = buffer.iter().position(|byte| b"\r\n".contains(byte)).unwrap_or(buffer.len());
-        let (end, done) = (buffer.get(length).copied(), length < buffer.len() || buffer.is_empty());
+        let end = buffer.get(length).copied();
+        let done = length < buffer.len() || buffer.is_empty();
         bytes.extend_from_slice(&buffer[..length]);
         reader.consume(length + usize::from(end.is_some()));
         if bytes.len() > LONGEST || (was_cut && done) {
@@ -109,7 +113,8 @@ fn clean(text: &str) -> String {
     }
     // Bytes that do not decode are harmless at the ends of a line, where a writer was cut off.
     let text = text.trim_matches(char::REPLACEMENT_CHARACTER);
-    let (mut cleaned, mut chars) = (String::with_capacity(text.len()), text.chars().peekable());
+    let mut cleaned = String::with_capacity(text.len());
+    let mut chars = text.chars().peekable();
     while let Some(next) = chars.next() {
         match next {
             '\x1b' if chars.next_if_eq(&'[').is_some() => drop(chars.find(|c| ('@'..='~').contains(c))),

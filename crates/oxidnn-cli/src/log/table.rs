@@ -28,7 +28,9 @@ const LONGEST_HEADING: usize = 40;
 
 /// Where each cell of a row lies. A delimiter between double quotes belongs to its cell.
 pub fn cells(row: &str, delimiter: char) -> Vec<Range<usize>> {
-    let (mut cells, mut start, mut is_quoted) = (Vec::new(), 0, false);
+    let mut cells = Vec::new();
+    let mut start = 0;
+    let mut is_quoted = false;
     for (at, c) in row.char_indices() {
         is_quoted ^= c == '"';
         if c == delimiter && !is_quoted {
@@ -67,7 +69,8 @@ impl Header {
 
     /// A row's count and its command, as their cells spell them.
     pub fn split<'a>(&self, row: &'a str) -> Option<(&'a str, &'a str)> {
-        let (count_column, cells) = (self.count_column?, cells(row, self.delimiter));
+        let count_column = self.count_column?;
+        let cells = cells(row, self.delimiter);
         // Further cells come from delimiters inside an unquoted command, such as those of `-R 0,2`.
         let surplus = cells.len().checked_sub(self.columns)?;
         let first = cells[..self.columns].iter().position(|cell| has_command(&row[cell.clone()]))?;

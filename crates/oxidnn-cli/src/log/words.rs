@@ -21,7 +21,8 @@ pub fn list_continuation(text: &str) -> Option<&str> {
 
 /// The items up to the end of a Python or JSON list.
 pub fn list_items(text: &str) -> Words<'_> {
-    let (mut words, mut rest) = (Vec::new(), text.trim_start());
+    let mut words = Vec::new();
+    let mut rest = text.trim_start();
     while !rest.is_empty() && !rest.starts_with([']', ')']) {
         let (item, after) = match rest.chars().next().filter(|quote| QUOTES.contains(quote)) {
             Some(quote) => rest[1..].split_once(quote).unwrap_or((&rest[1..], "")),
@@ -36,8 +37,11 @@ pub fn list_items(text: &str) -> Words<'_> {
 /// The words up to whatever ends a command: an operator, a redirection, a comment, the quote that closes it, the next
 /// column of a table, or a count.
 pub fn shell_words(text: &str) -> Words<'_> {
-    let (mut words, mut notices) = (Vec::<String>::new(), Vec::new());
-    let (mut rest, mut is_value, mut has_stray_word) = (text, false, false);
+    let mut words = Vec::<String>::new();
+    let mut notices = Vec::new();
+    let mut rest = text;
+    let mut is_value = false;
+    let mut has_stray_word = false;
     loop {
         let next = rest.trim_start();
         let is_redirection = next.trim_start_matches(['1', '2']).starts_with('>');

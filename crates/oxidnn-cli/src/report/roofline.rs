@@ -41,7 +41,10 @@ pub fn plot(rows: &[Row]) -> String {
     if points.is_empty() {
         return String::new();
     }
-    let (left, right, top, bottom) = (MARGIN.0, SIZE.0 - 20.0, 10.0, SIZE.1 - MARGIN.1);
+    let left = MARGIN.0;
+    let right = SIZE.0 - 20.0;
+    let top = 10.0;
+    let bottom = SIZE.1 - MARGIN.1;
     let across = Scale::new(points.iter().map(|(_, (x, _))| *x), (left, right));
     let up = Scale::new(points.iter().map(|(_, (_, y))| *y), (bottom, top));
     let (bandwidth, peak) =
@@ -67,7 +70,8 @@ pub fn plot(rows: &[Row]) -> String {
         );
     }
     let start = 10f64.powi(across.decades.0).max(10f64.powi(up.decades.0) / bandwidth);
-    let (foot, ridge) = ((across.at(start), up.at(start * bandwidth)), (across.at(peak / bandwidth), up.at(peak)));
+    let foot = (across.at(start), up.at(start * bandwidth));
+    let ridge = (across.at(peak / bandwidth), up.at(peak));
     let _ =
         write!(svg, "<path class=\"roof\" d=\"M{:.1} {:.1}L{:.1} {:.1}H{right}\"/>", foot.0, foot.1, ridge.0, ridge.1);
     let _ = write!(svg, "<text x=\"{}\" y=\"{}\">FLOP per byte</text>", (left + right) / 2.0, SIZE.1 - 6.0);
@@ -75,7 +79,8 @@ pub fn plot(rows: &[Row]) -> String {
 
     let largest = points.iter().map(|(row, _)| row.total_us()).fold(1e-9, f64::max);
     for (row, (x, y)) in points {
-        let (pass, radius) = (row.pass.unwrap_or(""), (9.0 * (row.total_us() / largest).sqrt()).max(2.5));
+        let pass = row.pass.unwrap_or("");
+        let radius = (9.0 * (row.total_us() / largest).sqrt()).max(2.5);
         let title = escape(&format!("line {}: {} {pass}, {y:.0} GFLOP/s", row.line, row.label));
         let _ = write!(
             svg,

@@ -122,7 +122,8 @@ impl Settings {
         if let Some(unknown) = self.op.iter().find(|op| !names.contains(&op.as_str())) {
             return Err(invalid("--op", format_args!("one of {}", names.join(", ")), unknown).into());
         }
-        let (device, mut parts) = (devices::open(device)?, Vec::new());
+        let device = devices::open(device)?;
+        let mut parts = Vec::new();
         let may_fill = device.is_gpu() || !self.check.contains(&Check::Memory);
         require(may_fill, "the device for --check memory", "a GPU", device.name())?;
         for &check in &self.check {
@@ -141,7 +142,8 @@ impl Settings {
             if !checked.is_empty() {
                 let counts =
                     Vec::from_iter(checked.iter().map(|(solver, count)| format!("{solver} {count}"))).join(", ");
-                let (check, problems) = (format!("{:?}", part.check).to_lowercase(), part.test.cases().len());
+                let check = format!("{:?}", part.check).to_lowercase();
+                let problems = part.test.cases().len();
                 say!(
                     "{check}, {}: {problems} problems; solutions checked: {counts}; {} failed",
                     part.name,

@@ -66,7 +66,8 @@ fn exercise(job: &Job, device: &Device) {
                 let _ = (candidate.label(), candidate.solution.workspace(), candidate.solution.packing());
             }
         }
-        let (work, bytes) = (case.problem.work(), Operand::total_bytes(&case.problem.operands()));
+        let work = case.problem.work();
+        let bytes = Operand::total_bytes(&case.problem.operands());
         if work.flops < 1e5 && work.bytes < 1e5 && bytes < 100_000 {
             let mut test = Selftest::of(vec![case.clone()]);
             test.solutions_per_solver = 1;
@@ -79,7 +80,8 @@ fn exercise(job: &Job, device: &Device) {
 
 #[test]
 fn no_flags_make_anything_panic() {
-    let (lines, device) = (sound_lines(), cpu());
+    let lines = sound_lines();
+    let device = cpu();
     let make = |rng: &mut Rng| {
         let mut words = words(rng.choice(&lines).unwrap());
         (0..rng.usize(1..=3)).for_each(|_| change_a_flag(rng, &mut words));
@@ -167,8 +169,10 @@ fn an_export_is_imported_whole_or_not_at_all() {
     };
     fuzz(1000, make, |text| {
         let folder = tempfile::tempdir().unwrap();
-        let (database, copy) = (Database::at(folder.path()), Database::at(&folder.path().join("copy")));
-        let (imported, (entries, damaged)) = (database.import(text).unwrap_or(0), database.entries().unwrap());
+        let database = Database::at(folder.path());
+        let copy = Database::at(&folder.path().join("copy"));
+        let imported = database.import(text).unwrap_or(0);
+        let (entries, damaged) = database.entries().unwrap();
         assert_eq!((entries.len(), damaged), (imported, 0));
         assert_eq!(copy.import(&Database::export(&entries)), Ok(imported));
     });

@@ -135,7 +135,8 @@ fn run_within(plan: &Plan, sample: &Sample, most_bytes: usize, most_large: usize
 #[test]
 fn large_problems_run_under_a_cap_and_too_little_memory_is_an_error() {
     in_a_child(&[LARGE], |case| {
-        let (device, operands) = (two_threads(), case.problem.operands());
+        let device = two_threads();
+        let operands = case.problem.operands();
         let cap = 8 * Operand::total_bytes(&operands) + (64 << 20);
         let sample = Sample::new(&Stream::new(&device).unwrap(), operands, case.scalars, 1).unwrap();
         for candidate in Survey::of(&*case.problem, device.target()).best_of_each() {
@@ -145,7 +146,8 @@ fn large_problems_run_under_a_cap_and_too_little_memory_is_an_error() {
             let mut outcomes =
                 (0..12).chain([usize::MAX]).map(|most_large| run_within(&plan, &sample, cap, most_large));
             assert_eq!(outcomes.find(|outcome| !matches!(outcome, Err(Error::OutOfMemory { .. }))), Some(Ok(())));
-            let (bound, held) = (plan.host_bytes(), bytes_freed_by_dropping(plan));
+            let bound = plan.host_bytes();
+            let held = bytes_freed_by_dropping(plan);
             assert!(held <= bound, "after a run the plan holds {held} bytes");
         }
     });

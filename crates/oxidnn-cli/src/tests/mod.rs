@@ -31,7 +31,8 @@ fn cpu() -> Device {
 fn a_logged_line_gives_the_same_problem_again() {
     for &(_, generator) in OPS {
         for case in Selftest::draw(generator, 7, 300).unwrap().cases() {
-            let (command, job) = (case.command(), parse(&case.command()));
+            let command = case.command();
+            let job = parse(&case.command());
             // A further step would make a replay count some pass more often than it ran.
             let [step] = &job.steps[..] else { panic!("{command}\nhas {} steps", job.steps.len()) };
             let again = &step.case;
@@ -119,7 +120,8 @@ fn long_sums_keep_their_accuracy_on_the_cpu() {
 
 #[test]
 fn long_pooling_sums_keep_their_accuracy_on_the_portable_gpu_solvers() {
-    let (folder, test) = (tempfile::tempdir().unwrap(), Selftest::of(listed(LONG, "pool").ok().unwrap()));
+    let folder = tempfile::tempdir().unwrap();
+    let test = Selftest::of(listed(LONG, "pool").ok().unwrap());
     match oxidnn_emulator::open(32, folder.path()) {
         Ok(emulator) => test.run_on_skewed_data(&emulator, &[Skew::Constant]).unwrap().assert_passed(),
         Err(why) => oxidnn_check::skip("long pooling sums on the emulator", &why),

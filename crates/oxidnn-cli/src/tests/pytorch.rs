@@ -39,14 +39,16 @@ fn agree(ours: f64, theirs: f64, leeway: bool) -> bool {
 impl Recording {
     /// Each element's offset and value.
     fn elements(&self, key: &str, Operand { desc, .. }: &Operand) -> Option<Vec<(usize, f64)>> {
-        let (values, walk) = (self.tensors.get(key)?, Walk::in_order(desc, &Vec::from_iter(0..desc.rank())));
+        let values = self.tensors.get(key)?;
+        let walk = Walk::in_order(desc, &Vec::from_iter(0..desc.rank()));
         assert_eq!(values.len(), desc.len(), "{}: the length of {key}", self.command);
         Some(values.iter().enumerate().map(|(index, value)| (walk.offset(index), value.0)).collect())
     }
 
     fn write(&self, trial: &mut Trial, input @ Operand { name, desc, .. }: &Operand) {
         let key = if input.is_output() { format!("{name}.before") } else { name.to_string() };
-        let (mut bytes, size) = (vec![0; desc.span_bytes()], desc.dtype().size());
+        let mut bytes = vec![0; desc.span_bytes()];
+        let size = desc.dtype().size();
         for (offset, value) in self.elements(&key, input).unwrap_or_else(|| panic!("{}: no {key}", self.command)) {
             desc.dtype().encode(value, &mut bytes[offset * size..][..size]);
         }
@@ -66,11 +68,14 @@ impl Recording {
 
     /// The first difference in each output.
     fn differences(mut self, stream: &Stream) -> Vec<String> {
-        let (mut differences, mut compared) = (Vec::new(), 0);
+        let mut differences = Vec::new();
+        let mut compared = 0;
         for step in &parse(&self.command).steps {
-            let (mut trial, operands) = (Trial::new(&step.case, stream, 0).unwrap(), step.case.problem.operands());
+            let mut trial = Trial::new(&step.case, stream, 0).unwrap();
+            let operands = step.case.problem.operands();
             operands.iter().filter(|it| it.is_read(&step.case.scalars)).for_each(|input| self.write(&mut trial, input));
-            let (answers, leeway) = (trial.answers(Reference::Cpu).unwrap(), self.has_leeway(&*step.case.problem));
+            let answers = trial.answers(Reference::Cpu).unwrap();
+            let leeway = self.has_leeway(&*step.case.problem);
             for output @ Operand { name, .. } in operands.iter().filter(|operand| operand.is_output()) {
                 let ours = answers.values(stream, name).unwrap().unwrap();
                 let Some(mut theirs) = self.elements(name, output) else {

@@ -117,7 +117,8 @@ fn a_messy_log_lists_the_same_in_every_encoding() {
         |line: &str| [("-W 64", 128), ("-m trans", 7)].iter().find(|it| line.contains(it.0)).map_or(1, |it| it.1);
     let expected: String = expected.iter().map(|line| format!("{} {line}\n", count(line))).collect();
 
-    let (crlf, marked) = (MESSY.replace('\n', "\r\n"), format!("\u{feff}{MESSY}"));
+    let crlf = MESSY.replace('\n', "\r\n");
+    let marked = format!("\u{feff}{MESSY}");
     let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
     let stray: Vec<u8> =
         MESSY.lines().flat_map(|line| [b"\xff\xc3", line.as_bytes(), b"\n"].concat()).skip(2).collect();

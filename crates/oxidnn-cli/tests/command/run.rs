@@ -20,7 +20,8 @@ pub fn command(folder: &Path, wrapper: &[&str], line: &str) -> Command {
 }
 
 pub fn finish(command: &mut Command) -> Outcome {
-    let (output, text) = (command.output().unwrap(), |bytes| String::from_utf8(bytes).unwrap());
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
     Outcome { status: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
 }
 

@@ -54,7 +54,8 @@ fn problems_are_spelled_as_they_were() {
     let lines = |export| -> BTreeSet<_> {
         entries(export).iter().map(|entry| format!("MIOpenDriver {}\n", entry["problem"].as_str().unwrap())).collect()
     };
-    let (place, old) = (tempfile::tempdir().unwrap(), lines(stored("export-1.jsonl")));
+    let place = tempfile::tempdir().unwrap();
+    let old = lines(stored("export-1.jsonl"));
     fs::write(place.path().join("log"), String::from_iter(old.clone())).unwrap();
     for command in ["tune log", "cache export all"] {
         let outcome = run_in(place.path(), command, &[]);

@@ -165,7 +165,8 @@ fn a_long_log_streams_in_bounded_memory() {
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")?.trim().parse().ok()).unwrap()
     };
     // The pipe holds a small part of these first lines, so the command has read the rest when they are written.
-    let (early, late) = (peak_kib_after(0..5000), peak_kib_after(5000..lines));
+    let early = peak_kib_after(0..5000);
+    let late = peak_kib_after(5000..lines);
     assert!(late < early + 512, "{early} KiB grew to {late}");
     println!("{early} KiB after 5000 lines, {late} after {lines}");
     drop(log);

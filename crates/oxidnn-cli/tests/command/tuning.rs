@@ -26,7 +26,8 @@ fn chosen(place: &TempDir) -> String {
 
 #[test]
 fn results_travel_in_one_file_and_stale_or_damaged_ones_are_misses() {
-    let (tuned, other) = (place(), place());
+    let tuned = place();
+    let other = place();
     let default = chosen(&other);
     assert_eq!(run(&tuned, "tune log").status, 0);
     assert_eq!(run(&tuned, "cache export all").out, "exported 1 entries\n");

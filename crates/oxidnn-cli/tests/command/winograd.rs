@@ -56,7 +56,8 @@ fn entries_of_the_first_release_are_used() {
         // The solutions that the estimates like least.
         let explained = run(&format!("explain {line} --winograd")).out;
         let last = |solver| explained.split_whitespace().rfind(|word| word.contains(solver)).unwrap();
-        let (winograd, direct) = (last("winograd_cpu:"), last("igemm_cpu:"));
+        let winograd = last("winograd_cpu:");
+        let direct = last("igemm_cpu:");
         assert_ne!(chosen(""), direct);
 
         assert_eq!(run("tune log --winograd").status, 0);

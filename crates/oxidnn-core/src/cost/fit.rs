@@ -46,7 +46,8 @@ pub fn fit(prior: &CostTable, problems: &[Vec<Measurement>]) -> CostTable {
                     if moved_loss >= least {
                         break;
                     }
-                    (best, least) = (best * factor, moved_loss);
+                    best *= factor;
+                    least = moved_loss;
                 }
             }
             table.entries[index].value = best;
@@ -81,7 +82,8 @@ fn soft_regret(solutions: &[Measurement], estimates: &[f64], fastest: f64) -> f6
 /// Two geometric means over the problems, each less one: how far an estimate is from its time, and how much slower the
 /// solution with the best estimate is than the fastest.
 pub fn typical_error(table: &CostTable, problems: &[Vec<Measurement>]) -> [f64; 2] {
-    let (mut error, mut regret) = (0.0, 0.0);
+    let mut error = 0.0;
+    let mut regret = 0.0;
     for solutions in problems {
         let timed = || solutions.iter().map(|solution| (table.microseconds(&solution.cost), solution.microseconds));
         let Some((_, chosen)) = timed().min_by(|a, b| a.0.total_cmp(&b.0)) else { continue };

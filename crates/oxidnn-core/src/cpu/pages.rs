@@ -6,7 +6,8 @@ pub const LARGE_PAGE: usize = 2 << 20;
 /// Asks the system to back the whole large pages within an allocation by such pages. It may decline.
 pub fn prefer_large_pages(first: *mut u8, bytes: usize) {
     let skipped = first.addr().wrapping_neg() % LARGE_PAGE;
-    let (_first, _bytes) = (first.wrapping_add(skipped), bytes.saturating_sub(skipped) / LARGE_PAGE * LARGE_PAGE);
+    let _first = first.wrapping_add(skipped);
+    let _bytes = bytes.saturating_sub(skipped) / LARGE_PAGE * LARGE_PAGE;
     #[cfg(target_os = "linux")]
     if _bytes > 0 {
         unsafe extern "C" {

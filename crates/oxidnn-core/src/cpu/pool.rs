@@ -252,7 +252,8 @@ mod tests {
 
     #[test]
     fn parked_workers_wake() {
-        let (pool, meeting) = (Pool::new(2), std::sync::Barrier::new(2));
+        let pool = Pool::new(2);
+        let meeting = std::sync::Barrier::new(2);
         for _ in 0..2 {
             let ids = pool.map(2, |_| (meeting.wait(), thread::current().id()).1);
             assert_ne!(ids[0], ids[1]);

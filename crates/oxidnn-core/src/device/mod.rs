@@ -151,7 +151,8 @@ impl Device {
 
     /// A device over any back end, or the CPU for `None`.
     pub fn new(name: DeviceName, backend: Option<Box<dyn Backend>>, options: &DeviceOptions) -> Result<Self> {
-        let (threads, cache_dir) = (options.threads()?, options.cache_dir());
+        let threads = options.threads()?;
+        let cache_dir = options.cache_dir();
         let target = match &backend {
             Some(backend) => cost::calibrated(backend.info(), cache_dir.as_deref()),
             None => Target::Cpu(CpuInfo::new(options.isa.unwrap_or_else(Isa::widest), threads)),

@@ -61,7 +61,8 @@ impl Kernel {
     /// The kernel `entry` of `file`, which takes a `Params` and runs in blocks of `threads`.
     pub fn new<Params>(file: &'static SourceFile, entry: &'static str, threads: usize) -> Self {
         let identity = Identity { file: file.name, entry, settings: Vec::with_capacity(24) };
-        let (params_bytes, function) = (size_of::<Params>(), OnceLock::new());
+        let params_bytes = size_of::<Params>();
+        let function = OnceLock::new();
         Self {
             file,
             identity,

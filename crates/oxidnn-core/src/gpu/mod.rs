@@ -55,16 +55,22 @@ pub struct GpuInfo {
 impl GpuInfo {
     /// An H100 SXM, for listing and compiling kernels where there is no GPU.
     pub fn h100() -> Self {
-        let (model, shared_bytes, l2_bytes) = ("H100".into(), 227 << 10, 50 << 20);
-        let (clock_mhz, bytes_per_us) = (1980.0, 3.35e6);
+        let model = "H100".into();
+        let shared_bytes = 227 << 10;
+        let l2_bytes = 50 << 20;
+        let clock_mhz = 1980.0;
+        let bytes_per_us = 3.35e6;
         let costs = CostTable::shipped("sm_90", clock_mhz, bytes_per_us).into();
         Self { model, arch: 90, sms: 132, warp: 32, shared_bytes, l2_bytes, clock_mhz, bytes_per_us, costs }
     }
 
     /// An A100 SXM, likewise.
     pub fn a100() -> Self {
-        let (model, shared_bytes, l2_bytes) = ("A100".into(), 163 << 10, 40 << 20);
-        let (clock_mhz, bytes_per_us) = (1410.0, 2.04e6);
+        let model = "A100".into();
+        let shared_bytes = 163 << 10;
+        let l2_bytes = 40 << 20;
+        let clock_mhz = 1410.0;
+        let bytes_per_us = 2.04e6;
         let costs = CostTable::shipped("sm_80", clock_mhz, bytes_per_us).into();
         Self { model, arch: 80, sms: 108, warp: 32, shared_bytes, l2_bytes, clock_mhz, bytes_per_us, costs }
     }

@@ -45,7 +45,9 @@ impl TensorMapSpec {
     /// `axes` are up to five (length, stride in elements), fastest first. `None` unless the engine can address them: the
     /// first must be contiguous, and the other strides multiples of 16 bytes.
     pub fn new(element_bytes: usize, axes: &[(usize, usize)], access: Access) -> Option<Self> {
-        let (rank, lengths, strides) = (axes.len(), [1; 5], [0; 5]);
+        let rank = axes.len();
+        let lengths = [1; 5];
+        let strides = [0; 5];
         let mut spec = Self { element_bytes, rank, lengths, strides, access, swizzled: true, rounds_to_tf32: false };
         for (axis, &(length, stride)) in axes.iter().enumerate() {
             let natural = if axis == 0 { element_bytes } else { 16 };

@@ -46,7 +46,8 @@ impl Plan {
 
     /// Loads a solution that was offered for this problem and device.
     pub fn load(problem: &Arc<dyn Problem>, device: &Device, candidate: Candidate) -> Result<Self> {
-        let (operands, solution) = (problem.operands(), &candidate.solution);
+        let operands = problem.operands();
+        let solution = &candidate.solution;
         operands.iter().try_for_each(Operand::validate)?;
         let folds = operands.iter().any(|operand| operand.access == Access::Folded);
         require(!folds || solution.packing().is_some(), "the solver", "one that folds constants", candidate.solver)?;

@@ -165,16 +165,19 @@ impl Solution for Reference {
             outputs().map(evaluate).collect::<Result<_>>()?
         };
         for (Operand { name, desc, .. }, values) in outputs().zip(values) {
-            let (data, size) = (call.tensor(name), desc.dtype().size());
+            let data = call.tensor(name);
+            let size = desc.dtype().size();
             // Gaps may be another thread's, so only runs of elements are written.
             const LONGEST_RUN: usize = 1 << 16;
-            let (mut start, mut run) = (0, Vec::new());
+            let mut start = 0;
+            let mut run = Vec::new();
             for (index, value) in values.into_iter().flatten().enumerate() {
                 let offset = desc.offset(&desc.coordinates(index)) * size;
                 if offset != start + run.len() || run.len() >= LONGEST_RUN {
                     // SAFETY: consecutive elements of an output.
                     unsafe { call.stream.upload(data.plus(start), &run)? };
-                    (start, run) = (offset, Vec::new());
+                    start = offset;
+                    run = Vec::new();
                 }
                 run.resize(offset - start + size, 0);
                 desc.dtype().encode(value, &mut run[offset - start..]);

@@ -109,7 +109,8 @@ impl Sample {
         let same_device = self.stream.device().name() == plan.device().name();
         require(fits && same_device, "the sample", "for the plan's problem and device", "another")?;
 
-        let (mut tensors, mut packed) = (self.addresses(), None);
+        let mut tensors = self.addresses();
+        let mut packed = None;
         for (_, address) in tensors.iter_mut().filter(|(name, _)| plan.packing().is_some_and(|it| it.0 == *name)) {
             // SAFETY: our own memory for those operands, which is freed in this stream's order.
             *address = packed

@@ -113,7 +113,8 @@ fn stored_choice(
 fn race(problem: &Arc<dyn Problem>, device: &Device, candidates: Vec<Candidate>) -> Result<Vec<(Plan, f64)>> {
     load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution.kernels()))?;
     let sample = Sample::new(&Stream::new(device)?, problem.operands(), problem.scalars(), 0)?;
-    let (mut timed, mut shortage) = (Vec::new(), None);
+    let mut timed = Vec::new();
+    let mut shortage = None;
     for candidate in candidates {
         let plan = Plan::load(problem, device, candidate)?;
         match plan.time_us(&[&sample], Effort::GLANCE) {

@@ -90,7 +90,8 @@ impl Filler {
     /// # Safety
     /// `data` must be a writable tensor as in `desc` on the stream's device, which nothing else is using.
     pub unsafe fn fill(&self, stream: &Stream, desc: &TensorDesc, data: Address, fill: Fill, seed: u64) -> Result<()> {
-        let (walk, count) = (Walk::new(desc), desc.len());
+        let walk = Walk::new(desc);
+        let count = desc.len();
         let seed = xxhash_rust::xxh3::xxh3_64(&seed.to_le_bytes());
         if stream.device().is_gpu() {
             // SAFETY: the kernel writes only the elements that the caller vouches for.

@@ -35,7 +35,8 @@ impl<'a> HostView<'a> {
     /// Each side's run is given as (offset, stride).
     pub fn dot(&self, run: (usize, usize), other: &Self, other_run: (usize, usize), count: usize) -> (f64, f64) {
         with_element!(self.desc.dtype(), T => {
-            let (a, b) = (self.elements::<T>(), other.elements::<T>());
+            let a = self.elements::<T>();
+            let b = other.elements::<T>();
             (0..count).fold((0.0, 0.0), |(sum, squares), i| {
                 let term = a[run.0 + i * run.1].widen() * b[other_run.0 + i * other_run.1].widen();
                 (sum + term, squares + term * term)

@@ -23,7 +23,8 @@ impl Walk {
     pub fn in_order(desc: &TensorDesc, order: &[usize]) -> Self {
         let mut walk = Self { lengths: [1; MAX_RANK], strides: [1; MAX_RANK], rank: 0 };
         for &axis in order.iter().rev().filter(|&&axis| desc.shape()[axis] != 1) {
-            let (length, stride) = (desc.shape()[axis], desc.strides()[axis]);
+            let length = desc.shape()[axis];
+            let stride = desc.strides()[axis];
             match walk.rank.checked_sub(1) {
                 Some(last) if walk.lengths[last] * walk.strides[last] == stride => walk.lengths[last] *= length,
                 _ => {

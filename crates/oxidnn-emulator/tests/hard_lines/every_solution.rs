@@ -15,7 +15,8 @@ pub fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge:
     let real = [DeviceName::Cpu, DeviceName::Cuda(0)].map(|name| Device::open(name, &DeviceOptions::default()).ok());
     for device in real.into_iter().chain([emulator]).flatten() {
         for candidate in Survey::of(&*case.problem, device.target()).candidates {
-            let (mut trial, label) = (Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap(), candidate.label());
+            let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap();
+            let label = candidate.label();
             inputs.iter().for_each(|(name, bytes)| trial.write(name, bytes).unwrap());
             let answers = trial.answers(Reference::Cpu).unwrap();
             trial.run(&Plan::load(&case.problem, &device, candidate).unwrap(), false).unwrap();

@@ -108,7 +108,8 @@ fn an_infinity_leaves_the_rest_of_an_rms_norm_zero() {
 
 #[test]
 fn the_gradients_of_norms_take_any_magnitude() {
-    let (x, magnitudes) = (desc(&[3, 1, LENGTH]), [1e25, 1e-25, 3e38]);
+    let x = desc(&[3, 1, LENGTH]);
+    let magnitudes = [1e25, 1e-25, 3e38];
     // A quarter of the values are high, so the mean is half of the low ones, and the deviation sqrt(3) times that.
     let line = |magnitude: f32| (0..LENGTH).map(move |i| if i % 4 == 0 { magnitude } else { -magnitude });
     let inputs = [
@@ -145,7 +146,8 @@ fn batch_norm_takes_any_magnitude() {
 #[test]
 fn batch_norm_survives_a_centre_that_is_an_outlier() {
     // The centre is taken from these places.
-    let (x, length) = (desc(&[1 << 17, 1]), 1 << 17);
+    let x = desc(&[1 << 17, 1]);
+    let length = 1 << 17;
     let is_sampled = |i: usize| [23, 59, 107].iter().any(|share| i == length * share / 128);
     let values = Vec::from_iter((0..length).map(|i| if is_sampled(i) { 1234.567 } else { 0.1 }));
     let pass = batch_norm::Pass::Training { saves: true, running: None };
@@ -156,7 +158,8 @@ fn batch_norm_survives_a_centre_that_is_an_outlier() {
 /// Without a workspace one block takes a whole line, so each thread has many chains to add.
 #[test]
 fn long_sums_of_equal_terms_do_not_drift() {
-    let (x, rows) = (desc(&[1 << 18, 2]), (1 << 18) as f32);
+    let x = desc(&[1 << 18, 2]);
+    let rows = (1 << 18) as f32;
     let tenths = ("dy", floats(vec![0.1; x.len()]));
     let layer = NormLayer { bias: Some(desc(&[2])), ..NormLayer::new(Kind::Layer(1), &x).unwrap() };
     let norm = Case::new(NormProblem::new(layer, Pass::Backward { dy: x, dx: x }).unwrap());
@@ -176,7 +179,8 @@ fn log_softmax_keeps_the_tiny_result_of_a_dominant_logit() {
     for (shape, axis) in [([4, 1500], 1), ([1500, 4], 0)] {
         let x = desc(&shape);
         let at = |line: usize, i: usize| if axis == 1 { line * 1500 + i } else { i * 4 + line };
-        let (mut logits, dominant) = (vec![1e6; x.len()], [0, 700, 1499]);
+        let mut logits = vec![1e6; x.len()];
+        let dominant = [0, 700, 1499];
         (0..3).for_each(|line| logits[at(line, dominant[line])] += 40.0);
         // As attention masks a whole line.
         (0..1500).for_each(|i| logits[at(3, i)] = f32::MIN);
@@ -204,7 +208,10 @@ fn the_soft_margin_loss_neither_overflows_nor_vanishes() {
 
 #[test]
 fn the_multi_margin_loss_takes_offsets_overflow_and_nan() {
-    let (x, target, y, reduction) = (desc(&[3, 4]), integers(&[3]), desc(&[3]), LossReduction::None);
+    let x = desc(&[3, 4]);
+    let target = integers(&[3]);
+    let y = desc(&[3]);
+    let reduction = LossReduction::None;
     let setup = multi_margin::Setup { x, target, weight: None, y, dx: None, power: 2, reduction };
     let scores = [[1e9; 4], [0.0, 3e19, -1.0, -1.0], [0.0, f32::NAN, 1.0, -1.0]];
     let inputs = [("x", floats(scores.concat())), ("target", indices(&[0; 3]))];
@@ -215,7 +222,8 @@ fn the_multi_margin_loss_takes_offsets_overflow_and_nan() {
 
 /// One sample of the labels 1 and 2, whose first `used` steps count.
 fn check_ctc(input: CtcInput, rows: &[[f32; 3]], used: i32, output: &str, judge: impl Fn(&[f32])) {
-    let (x, length) = (desc(&[rows.len(), 1, 3]), integers(&[1]));
+    let x = desc(&[rows.len(), 1, 3]);
+    let length = integers(&[1]);
     let setup = ctc::Setup {
         x,
         labels: integers(&[1, 3]),
@@ -240,7 +248,8 @@ fn check_ctc(input: CtcInput, rows: &[[f32; 3]], used: i32, output: &str, judge:
 #[test]
 fn ctc_keeps_a_tiny_loss_and_its_gradient() {
     // The only path takes each label once, and every other class has the probability e^-30.
-    let (rows, leak) = ([[1e5, 1e5 + 30.0, 1e5], [-7.0, -7.0, 23.0]], (-30f32).exp());
+    let rows = [[1e5, 1e5 + 30.0, 1e5], [-7.0, -7.0, 23.0]];
+    let leak = (-30f32).exp();
     check_ctc(CtcInput::Logits, &rows, 2, "y", |y| assert_near(y[0], 4.0 * leak));
     check_ctc(CtcInput::Logits, &rows, 2, "dx", |dx| assert_near(dx[1], -2.0 * leak));
 }

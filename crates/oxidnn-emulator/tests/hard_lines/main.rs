@@ -81,7 +81,8 @@ fn the_kth_value_is_right_whatever_a_sample_of_its_row_suggests() {
 fn ctc_takes_more_states_than_a_block_has_threads() {
     let [steps, labels] = [620, 520];
     let desc = |dtype, shape: &[usize]| TensorDesc::new(dtype, shape).unwrap();
-    let (x, length) = (desc(DType::F32, &[steps, 1, 16]), desc(DType::I32, &[1]));
+    let x = desc(DType::F32, &[steps, 1, 16]);
+    let length = desc(DType::I32, &[1]);
     let setup = Setup {
         x,
         labels: desc(DType::I32, &[labels]),

@@ -12,7 +12,8 @@ impl ConvProblem {
     pub fn line(&self, scalars: &Scalars) -> Line {
         let Layer { x, w, y, groups, transposed, allow_tf32, .. } = &self.layer;
         let dtypes = self.tensors().map(|(_, desc)| desc.dtype());
-        let (input, output) = (dtypes[(self.pass.written() + 1) % 3], dtypes[self.pass.written()]);
+        let input = dtypes[(self.pass.written() + 1) % 3];
+        let output = dtypes[self.pass.written()];
         let axes = self.layer.axes();
         let named = |names: [&'static str; 3]| names.into_iter().skip(3 - axes.len());
 

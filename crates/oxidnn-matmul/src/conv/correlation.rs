@@ -73,7 +73,8 @@ impl Axis {
         let dilation = if taps == 1 { 1 } else { geometry.dilation };
         let pad = geometry.pad_before as isize;
         if kind != Kind::Data {
-            let (stride, dilation) = (if feature == 1 { 1 } else { geometry.stride }, dilation as isize);
+            let stride = if feature == 1 { 1 } else { geometry.stride };
+            let dilation = dilation as isize;
             return Self {
                 source: image,
                 target: feature,
@@ -149,8 +150,10 @@ impl Axis {
 
     /// Bounds on where the taps of position 0 read, over all phases.
     pub fn reach(&self) -> (isize, isize) {
-        let (phases, last_tap) = (self.phases as isize, (self.taps as isize - 1) * self.dilation);
-        let (low, high) = (self.shift + last_tap.min(0), self.shift + last_tap.max(0) + phases - 1);
+        let phases = self.phases as isize;
+        let last_tap = (self.taps as isize - 1) * self.dilation;
+        let low = self.shift + last_tap.min(0);
+        let high = self.shift + last_tap.max(0) + phases - 1;
         (-(-low).div_euclid(phases), high.div_euclid(phases))
     }
 }
@@ -185,10 +188,12 @@ pub struct Correlation {
 
 impl Correlation {
     pub fn new(problem: &ConvProblem) -> Self {
-        let (layer, kind) = (&problem.layer, Kind::of(problem));
+        let layer = &problem.layer;
+        let kind = Kind::of(problem);
         let [x, filter, y] = problem.tensors().map(|(name, desc)| View::new(name, desc));
         let (image, feature) = if layer.transposed { (y, x) } else { (x, y) };
-        let (image_channels, feature_channels) = (filter.shape[1], filter.shape[0] / layer.groups);
+        let image_channels = filter.shape[1];
+        let feature_channels = filter.shape[0] / layer.groups;
         let (source, factor, out, channels, columns) = match kind {
             Kind::Forward => (image, filter, feature, image_channels, feature_channels),
             Kind::Data => (feature, filter, image, feature_channels, image_channels),

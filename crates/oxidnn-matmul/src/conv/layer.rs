@@ -139,8 +139,8 @@ fn resolve_axis(x: &TensorDesc, w: &TensorDesc, axis: usize, options: &ConvOptio
     };
     let input = in_range(format_args!("the input's {name}"), x.shape()[axis + 2], 1)?;
     let taps = in_range(format_args!("the filter's {name}"), w.shape()[axis + 2], 1)?;
-    let (stride, dilation) =
-        (setting(&options.stride, "the stride", 1)?, setting(&options.dilation, "the dilation", 1)?);
+    let stride = setting(&options.stride, "the stride", 1)?;
+    let dilation = setting(&options.dilation, "the dilation", 1)?;
     let mut output_padding = setting(&options.output_padding, "the output padding", 0)?;
     let extent = (taps - 1) * dilation + 1;
 

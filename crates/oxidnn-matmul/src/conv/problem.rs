@@ -127,7 +127,8 @@ impl ConvProblem {
 
         let Correlation { source, factor, out, .. } = Correlation::new(&problem);
         let type_of = |name| format!("the type of {name}");
-        let (input, output) = (source.dtype, out.dtype);
+        let input = source.dtype;
+        let output = out.dtype;
         if factor.dtype != input {
             return Err(oxidnn_core::invalid(
                 type_of(factor.name),

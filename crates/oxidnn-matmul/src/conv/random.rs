@@ -37,7 +37,8 @@ pub(super) fn random_among(rng: &mut Rng, shapes: fn(&mut Rng) -> Shapes) -> Res
 
 fn shapes(rng: &mut Rng) -> Shapes {
     let rank = pick(rng, &[1, 2, 2, 2, 2, 3]);
-    let (groups, transposed) = (pick(rng, &[1, 1, 1, 1, 2, 3, 8]), one_in(rng, 4));
+    let groups = pick(rng, &[1, 1, 1, 1, 2, 3, 8]);
+    let transposed = one_in(rng, 4);
     let widths: &[usize] = match rng.usize(..4) {
         0 => &[1, 2, 3, 5, 17, 33],
         1 => &[1, 3, 4, 8, 24, 40],
@@ -55,13 +56,16 @@ fn shapes(rng: &mut Rng) -> Shapes {
     let unit = pick(rng, &[1, 1, 4]);
     x.extend((0..rank).map(|_| rng.usize(1..=longest).next_multiple_of(unit)));
 
-    let (pointwise, threes) = (one_in(rng, 5), one_in(rng, 4));
+    let pointwise = one_in(rng, 5);
+    let threes = one_in(rng, 4);
     let mut each = |choices: &[usize]| {
         (0..rank).map(|_| if pointwise { choices[0] } else { pick(rng, choices) }).collect::<Vec<_>>()
     };
     let mut w = if transposed { vec![groups * channels, filters] } else { vec![groups * filters, channels] };
     w.extend(each(if threes { &[3] } else { &[1, 2, 3, 3, 3, 5, 7] }));
-    let (before, after, dilation) = (each(&[0, 0, 1, 1, 2, 4]), each(&[0, 1, 1, 3]), each(&[1, 1, 1, 1, 2, 3]));
+    let before = each(&[0, 0, 1, 1, 2, 4]);
+    let after = each(&[0, 1, 1, 3]);
+    let dilation = each(&[1, 1, 1, 1, 2, 3]);
     let strides: &[usize] = if rng.bool() { &[1] } else { &[1, 2, 2, 2, 3, 4, 9] };
     let stride: Vec<_> = (0..rank).map(|_| pick(rng, strides)).collect();
     let extra = stride
@@ -94,7 +98,8 @@ fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<
     let mut epilogue = Epilogue::NONE;
     if pass == Pass::Forward && output != DType::I32 && rng.bool() {
         let extra = |rng: &mut Rng, full: bool| {
-            let (dtype, full_shape) = (pick(rng, &[output, DType::F32]), shapes[2]);
+            let dtype = pick(rng, &[output, DType::F32]);
+            let full_shape = shapes[2];
             let shape = match rng.usize(..5) {
                 0 | 1 => return Ok(None),
                 2 | 3 if full => full_shape.to_vec(),
@@ -128,8 +133,9 @@ pub fn huge_cases() -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for (layout, groups, filters) in [(Layout::ChannelsLast, 1, 72), (Layout::ChannelsFirst, 24, 24)] {
         let packed = |shape: &[usize]| TensorDesc::packed(DType::F16, shape, layout);
-        let (x, w, y) =
-            (packed(&[2, 24, 40, 40])?, packed(&[filters, 24 / groups, 3, 3])?, packed(&[2, filters, 20, 20])?);
+        let x = packed(&[2, 24, 40, 40])?;
+        let w = packed(&[filters, 24 / groups, 3, 3])?;
+        let y = packed(&[2, filters, 20, 20])?;
         let options = ConvOptions::new().stride(2).padding(1).groups(groups);
         for (x, y, gradient) in [(far_apart(x)?, y, Pass::BackwardData), (x, far_apart(y)?, Pass::BackwardWeights)] {
             let layer = Layer::new(&x, &w, &options)?.with_output(&y)?;

@@ -49,7 +49,8 @@ impl Sums<'_> {
             let found = move |tap| Some((tap, locate(&self.axes[axis], at, tap, source.shape[axis + 2])?));
             (0..factor.shape[axis + 2]).filter_map(found)
         };
-        let (mut sum, mut squares) = (0.0, 0.0);
+        let mut sum = 0.0;
+        let mut squares = 0.0;
         for (t, z) in along(0, d) {
             for (r, y) in along(1, h) {
                 for (s, x) in along(2, w) {
@@ -59,7 +60,8 @@ impl Sums<'_> {
                     };
                     let values = (source.offset([n, group * channels, z, y, x]), source.strides[1]);
                     let run = self.source.dot(values, &self.factor, weights, *channels);
-                    (sum, squares) = (sum + run.0, squares + run.1);
+                    sum += run.0;
+                    squares += run.1;
                 }
             }
         }
@@ -77,14 +79,16 @@ impl Sums<'_> {
         let Some((q, x)) = inside.next() else { return Expected::exactly(0.0) };
         let count = 1 + inside.count();
 
-        let (mut sum, mut squares) = (0.0, 0.0);
+        let mut sum = 0.0;
+        let mut squares = 0.0;
         for row in 0..batch * depth * height {
             let [_, n, o, p] = digits(row, [batch, depth, height]);
             if let (Some(z), Some(y)) = (locate(0, o, t), locate(1, p, r)) {
                 let values = (image.offset([n, channel, z, y, x]), image.strides[4].wrapping_mul(self.axes[2].stride));
                 let run =
                     self.source.dot(values, &self.factor, (feature.offset([n, k, o, p, q]), feature.strides[4]), count);
-                (sum, squares) = (sum + run.0, squares + run.1);
+                sum += run.0;
+                squares += run.1;
             }
         }
         Expected::sum(sum, squares, self.roles.terms())
@@ -93,13 +97,17 @@ impl Sums<'_> {
 
 pub(super) fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let roles = Correlation::new(problem);
-    let (source, factor) = (inputs.tensor(roles.source.name), inputs.tensor(roles.factor.name));
+    let source = inputs.tensor(roles.source.name);
+    let factor = inputs.tensor(roles.factor.name);
     let extras = [roles.extras[0], roles.extras[1], roles.extras[2], Some(roles.out)];
     let extras = extras.map(|view| view.and_then(|view| Some((view, inputs.get(view.name)?))));
     let scalar = |name, default| f64::from(inputs.scalars.get(name).unwrap_or(default) as f32);
-    let (alpha, beta, residual_scale) = (scalar("alpha", 1.0), scalar("beta", 0.0), scalar("residual_scale", 1.0));
+    let alpha = scalar("alpha", 1.0);
+    let beta = scalar("beta", 0.0);
+    let residual_scale = scalar("residual_scale", 1.0);
     let activation = roles.activation.with(&inputs.scalars);
-    let (sums, leniency) = (Sums { roles, axes: problem.layer.axes, source, factor }, leniency(problem));
+    let sums = Sums { roles, axes: problem.layer.axes, source, factor };
+    let leniency = leniency(problem);
 
     Box::new(move |_, coordinates| {
         let mut at = [coordinates[0], coordinates[1], 0, 0, 0];

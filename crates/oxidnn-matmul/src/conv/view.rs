@@ -14,10 +14,12 @@ pub struct View {
 
 impl View {
     pub fn new(name: &'static str, desc: &TensorDesc) -> Self {
-        let (mut shape, mut strides) = ([1; 5], [0; 5]);
+        let mut shape = [1; 5];
+        let mut strides = [0; 5];
         for (axis, (&length, stride)) in desc.shape().iter().zip(desc.broadcast_strides()).enumerate() {
             let slot = if axis < 2 { axis } else { axis + 5 - desc.rank() };
-            (shape[slot], strides[slot]) = (length, stride);
+            shape[slot] = length;
+            strides[slot] = stride;
         }
         Self { name, dtype: desc.dtype(), alignment: desc.alignment(), shape, strides }
     }
@@ -46,7 +48,8 @@ impl View {
 
     /// The same elements with D, H and W taken as W, if they follow each other evenly.
     pub fn flattened(&self) -> Option<Self> {
-        let ([n, c, d, h, w], [n_stride, c_stride, ..]) = (self.shape, self.strides);
+        let [n, c, d, h, w] = self.shape;
+        let [n_stride, c_stride, ..] = self.strides;
         let stride = Self { shape: [1, 1, d, h, w], ..*self }.pixel_stride()?;
         Some(Self { shape: [n, c, 1, 1, d * h * w], strides: [n_stride, c_stride, 0, 0, stride], ..*self })
     }

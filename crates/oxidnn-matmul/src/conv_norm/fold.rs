@@ -34,13 +34,17 @@ pub fn kernel(ConvNorm { norm, .. }: &ConvNorm) -> Kernel {
 /// # Safety
 /// The call must hold the operands that fold, and each of `to` must have room for an f32 for each feature.
 pub unsafe fn fold(problem: &ConvNorm, kernel: Option<&Kernel>, call: &Call, to: [Address; 2]) -> Result<()> {
-    let (ConvNorm { folded, norm, .. }, epsilon) = (problem, call.scalars.float("epsilon") as f32);
+    let ConvNorm { folded, norm, .. } = problem;
+    let epsilon = call.scalars.float("epsilon") as f32;
     let axis = usize::from(folded.rank() > 1);
-    let (features, channels, channel_stride) = (folded.len(), folded.shape()[axis], folded.strides()[axis]);
+    let features = folded.len();
+    let channels = folded.shape()[axis];
+    let channel_stride = folded.strides()[axis];
     let from =
         problem.folding().map(|it| it.map(|(name, desc)| Floats { data: call.tensor(name), dtype: desc.dtype() }));
     if let Some(kernel) = kernel {
-        let (from, inverse) = (from.map(|it| it.map_or(Address::NULL, |it| it.data)), norm.inverse.into());
+        let from = from.map(|it| it.map_or(Address::NULL, |it| it.data));
+        let inverse = norm.inverse.into();
         let params = Params { from, to, features, channels, channel_stride, epsilon, inverse };
         // SAFETY: the caller's promise.
         return unsafe { kernel.launch_over(call.stream, features, &params) };
@@ -48,8 +52,8 @@ pub unsafe fn fold(problem: &ConvNorm, kernel: Option<&Kernel>, call: &Call, to:
     call.pool().for_each_range(features, 4096, |features| {
         for feature in features {
             let [bias, scale, shift, mean, spread] = std::array::from_fn(|operand| {
-                let (index, mut value) =
-                    (if operand == 0 { feature / channel_stride % channels } else { feature }, [0.0]);
+                let index = if operand == 0 { feature / channel_stride % channels } else { feature };
+                let mut value = [0.0];
                 // SAFETY: the bias has a value for each channel, and the others one for each feature.
                 from[operand].inspect(|floats| unsafe { floats.read(index, 1, &mut value) });
                 value[0]

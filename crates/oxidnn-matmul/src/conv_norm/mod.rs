@@ -114,7 +114,8 @@ impl Problem for ConvNorm {
 
     fn command(&self, scalars: &Scalars) -> String {
         let Norm { bias, per_activation, scale_type, statistics_type, inverse, residual, activation } = self.norm;
-        let (y, mut line) = (self.plain.layer().y().dtype(), self.plain.line(&self.plain.scalars()));
+        let y = self.plain.layer().y().dtype();
+        let mut line = self.plain.line(&self.plain.scalars());
         // This command has other uses for two of the convolution's letters.
         line.respell("conv", "CBAInfer").respell(" -m ", " --mode ").respell(" -M ", " --math_type ");
         line.flag("-F", u8::from(bias.is_none()))

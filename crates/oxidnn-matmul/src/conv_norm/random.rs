@@ -24,7 +24,9 @@ fn draw(rng: &mut Rng, constant: bool) -> Result<Case> {
             (DType::F32, Layout::ChannelsFirst, false, Mode::LeakyRelu),
         ],
     );
-    let (channels, filters, taps) = (pick(rng, &[8, 64]), pick(rng, &[8, 24, 64]), pick(rng, &[1, 3]));
+    let channels = pick(rng, &[8, 64]);
+    let filters = pick(rng, &[8, 24, 64]);
+    let taps = pick(rng, &[1, 3]);
     let x = TensorDesc::packed(dtype, &[rng.usize(1..=3), channels, rng.usize(3..10), rng.usize(3..10)], layout)?;
     let w = TensorDesc::packed(dtype, &[filters, channels, taps, taps], layout)?;
     let layer =

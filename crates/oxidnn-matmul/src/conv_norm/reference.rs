@@ -14,14 +14,18 @@ use oxidnn_ops::pointwise::activation;
 static SOURCE: SourceFile = source_file!("reference.cu", activation::SOURCE);
 
 pub fn oracle<'a>(problem: &'a ConvNorm, inputs: &'a Inputs) -> Oracle<'a> {
-    let (sums, activation) = (problem.plain.reference(inputs), problem.norm.activation.with(&inputs.scalars));
+    let sums = problem.plain.reference(inputs);
+    let activation = problem.norm.activation.with(&inputs.scalars);
     let parameters = problem.folding().map(|operand| operand.map(|(name, _)| inputs.tensor(name)));
-    let (residual, epsilon) = (inputs.get("residual"), f64::from(inputs.scalars.float("epsilon") as f32));
+    let residual = inputs.get("residual");
+    let epsilon = f64::from(inputs.scalars.float("epsilon") as f32);
     Box::new(move |name, at| {
         let get = |view: Option<HostView>| {
             view.map_or(0.0, |view| view.at(if view.desc().rank() == 1 { &at[1..2] } else { at }))
         };
-        let ([bias, scale, shift, mean, spread], residual, sum) = (parameters.map(get), get(residual), sums(name, at));
+        let [bias, scale, shift, mean, spread] = parameters.map(get);
+        let residual = get(residual);
+        let sum = sums(name, at);
         let gain = scale * if problem.norm.inverse { spread } else { 1.0 / (spread + epsilon).sqrt() };
         let size = gain.abs() * (sum.value.abs() + bias.abs() + mean.abs()) + shift.abs() + residual.abs();
         let value = gain * (sum.value + bias - mean) + shift + residual;
@@ -80,7 +84,8 @@ impl GpuReference for OnGpu {
     }
 
     unsafe fn expect(&self, call: &Call, output: &str, indices: Range<usize>, to: Address) -> Result<()> {
-        let (ConvNorm { norm, plain, .. }, y) = (&self.problem, self.problem.plain.layer().y());
+        let ConvNorm { norm, plain, .. } = &self.problem;
+        let y = self.problem.plain.layer().y();
         let mut inputs = [Input { data: Address::NULL, walk: Walk::new(y) }; 6];
         let operands = self.problem.folding().into_iter().chain([norm.residual.map(|desc| ("residual", desc))]);
         for (input, (name, desc)) in inputs.iter_mut().zip(operands).filter_map(|(input, it)| Some((input, it?))) {

@@ -86,7 +86,8 @@ impl Solution for Folded {
         let ConvNorm { constant, fused, .. } = &self.problem;
         let folded = self.starts.map(|start| if *constant { call.tensor("w") } else { call.workspace }.plus(start));
         let [x, w, y, residual] = ["x", "w", "y", "residual"].map(|name| (name, call.tensor(name)));
-        let (tensors, mut scalars) = ([x, w, y, residual, ("scale", folded[0]), ("bias", folded[1])], fused.scalars());
+        let tensors = [x, w, y, residual, ("scale", folded[0]), ("bias", folded[1])];
+        let mut scalars = fused.scalars();
         for (name, value) in call.scalars.iter().filter(|(name, _)| PARAMETERS.contains(name)) {
             scalars.set(name, value)?;
         }

@@ -67,7 +67,8 @@ impl Gemm {
 
     /// Checks the shapes and the types.
     pub fn new(a: &TensorDesc, b: &TensorDesc, c: &TensorDesc, allow_tf32: bool) -> Result<Self> {
-        let (shape, dtype) = (Self::product_shape(a, b)?, a.dtype());
+        let shape = Self::product_shape(a, b)?;
+        let dtype = a.dtype();
         require(c.shape() == shape, "the shape of c", Dims(&shape), Dims(c.shape()))?;
         require(dtype.is_common_float(), "the type of a", "fp32, fp16 or bf16", dtype)?;
         require(b.dtype() == dtype, "the type of b", format_args!("that of a, {dtype}"), b.dtype())?;
@@ -120,15 +121,19 @@ impl Problem for Gemm {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let ([left, right], old, [a, b, _]) =
-            (["a", "b"].map(|it| inputs.tensor(it)), inputs.get("c"), self.matrices());
+        let [left, right] = ["a", "b"].map(|it| inputs.tensor(it));
+        let old = inputs.get("c");
+        let [a, b, _] = self.matrices();
         let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
         Box::new(move |_, at| {
-            let (matrix, row, column) = (if at.len() == 3 { at[0] } else { 0 }, at[at.len() - 2], at[at.len() - 1]);
+            let matrix = if at.len() == 3 { at[0] } else { 0 };
+            let row = at[at.len() - 2];
+            let column = at[at.len() - 1];
             let row = (matrix * a.batch_stride + row * a.rows.1, a.columns.1);
             let (sum, squares) =
                 left.dot(row, &right, (matrix * b.batch_stride + column * b.columns.1, b.rows.1), b.rows.0);
-            let (old, squares) = (old.map_or(0.0, |old| beta * old.at(at)), alpha * alpha * squares);
+            let old = old.map_or(0.0, |old| beta * old.at(at));
+            let squares = alpha * alpha * squares;
             let Expected { value, slack } = Expected::sum(alpha * sum + old, squares + old * old, b.rows.0 + 1);
             // TF32 keeps 10 bits of each factor, and may cut the rest off rather than round it.
             let tf32 = if self.allow_tf32 { (8.0 * squares.sqrt() + value.abs()) / 512.0 } else { 0.0 };
@@ -144,14 +149,17 @@ impl Problem for Gemm {
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let [m, n, k] = [(); 3].map(|()| if one_in(rng, 20) { 0 } else { pick(rng, &[1, 5, 8, 33, 64, 72]) });
-    let (count, dtype, packed) = (pick(rng, &[None, Some(1), Some(3), Some(3)]), pick(rng, &FLOATS), rng.bool());
+    let count = pick(rng, &[None, Some(1), Some(3), Some(3)]);
+    let dtype = pick(rng, &FLOATS);
+    let packed = rng.bool();
     let mut matrices = |dtype, count: Option<usize>, shape: [usize; 2], is_input| {
         let shape = Vec::from_iter(count.into_iter().chain(shape));
         let mut order = Vec::from_iter(0..shape.len());
         rng.shuffle(&mut order[shape.len() - 2..]);
         if packed { TensorDesc::ordered(dtype, &shape, &order) } else { view(rng, dtype, &shape, is_input) }
     };
-    let (a, b) = (matrices(dtype, count, [m, k], true)?, matrices(dtype, count.filter(|_| m != 8), [k, n], true)?);
+    let a = matrices(dtype, count, [m, k], true)?;
+    let b = matrices(dtype, count.filter(|_| m != 8), [k, n], true)?;
     let c = matrices(if n == 8 { DType::F32 } else { dtype }, count, [m, n], false)?;
     let mut case = Case { exact: rng.bool(), ..Case::new(Gemm::new(&a, &b, &c, false)?) };
     case.scalars.set("alpha", pick(rng, &[1.0, -0.5]))?;

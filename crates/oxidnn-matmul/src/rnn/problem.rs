@@ -82,7 +82,8 @@ impl RnnProblem {
             Result::<()>::Ok(())
         };
 
-        let (x, y) = (sequences.shape(options.input), sequences.shape(options.output_width()));
+        let x = sequences.shape(options.input);
+        let y = sequences.shape(options.output_width());
         if *pass == BackwardData {
             add("dy", &y, Read, Fill::UNIT)?;
             add("dx", &x, Write, Fill::UNIT)?;
@@ -95,7 +96,8 @@ impl RnnProblem {
 
         // As frameworks initialise them. Such a recurrence forgets its rounding errors, which the reference counts on.
         let bound = (options.hidden as f32).sqrt().recip();
-        let (is_gradient, fill) = (usize::from(*pass == BackwardWeights), Fill::between(-bound, bound));
+        let is_gradient = usize::from(*pass == BackwardWeights);
+        let fill = Fill::between(-bound, bound);
         let access = [Read, Write][is_gradient];
         match options.layout {
             RnnWeightLayout::Miopen => add(["w", "dw"][is_gradient], &[self.weights.elements()], access, fill)?,

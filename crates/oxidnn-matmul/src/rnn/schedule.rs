@@ -106,7 +106,8 @@ pub fn solutions<E: Engine + 'static>(problem: &RnnProblem, target: Target, engi
 impl Schedule {
     fn forward(&mut self) -> Result<()> {
         let options = self.problem.options;
-        let (gates, width) = (options.gate_width(), options.output_width());
+        let gates = options.gate_width();
+        let width = options.output_width();
         let projected = self.allocate(DType::F32, options.directions * gates);
         let mut input = self.operand("x", 0, options.input);
         for layer in 0..options.layers {
@@ -133,7 +134,8 @@ impl Schedule {
 
     fn backward_data(&mut self) -> Result<()> {
         let options = self.problem.options;
-        let (mut dy, dx) = (self.operand("dy", 0, options.output_width()), self.operand("dx", 0, options.input));
+        let mut dy = self.operand("dy", 0, options.output_width());
+        let dx = self.operand("dx", 0, options.input);
         let between = if options.layers > 1 { self.allocate(DType::F32, dy.columns) } else { dx };
         if self.problem.swept_gradient_dtype() != dy.dtype {
             self.transfer(std::mem::replace(&mut dy, between), between, false, None);
@@ -160,7 +162,8 @@ impl Schedule {
     }
 
     fn backward_weights(&mut self) -> Result<()> {
-        let (options, tape) = (self.problem.options, Tape::new(&self.problem.options));
+        let options = self.problem.options;
+        let tape = Tape::new(&self.problem.options);
         let mut input = self.operand("x", 0, options.input);
         if self.problem.sequences.has_padding() && !options.skip_input {
             // The deltas of padding are zero, but zero times a NaN is not.
@@ -198,7 +201,8 @@ impl Schedule {
 
     /// A matrix with the rows of x.
     fn operand(&self, name: &'static str, first: usize, columns: usize) -> Matrix {
-        let (dtype, rows) = (self.problem.dtype, self.problem.sequences.rows());
+        let dtype = self.problem.dtype;
+        let rows = self.problem.sequences.rows();
         Matrix { name, dtype, offset: first * dtype.size(), rows, columns, pitch: columns }
     }
 
@@ -209,7 +213,8 @@ impl Schedule {
     /// A parameter, or its gradient in the pass that writes it. A bias is one column.
     fn parameter(&self, layer: usize, direction: usize, parameter: RnnParameter) -> Option<Matrix> {
         let placed = self.problem.weights.get(layer, direction, parameter)?;
-        let (name, rows) = (placed.names[usize::from(self.problem.pass == RnnPass::BackwardWeights)], placed.shape[0]);
+        let name = placed.names[usize::from(self.problem.pass == RnnPass::BackwardWeights)];
+        let rows = placed.shape[0];
         Some(Matrix { rows, ..self.operand(name, placed.offset, placed.len() / rows) })
     }
 
@@ -291,12 +296,14 @@ impl<E: Engine> Solution for Scheduled<E> {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Schedule { problem, tasks, reserved, .. }, engine) = (&*self.schedule, &self.engine);
+        let Schedule { problem, tasks, reserved, .. } = &*self.schedule;
+        let engine = &self.engine;
         let rate = Rate::new(call.scalars.float("dropout"))?;
 
         let workspace = call.workspace.plus(call.workspace.cast::<u8>().addr().wrapping_neg() % ALIGNMENT);
         let at = |it: &Matrix| if it.name == WORKSPACE { workspace } else { call.tensor(it.name) }.plus(it.offset);
-        let (scratch, rows) = (workspace.plus(*reserved), Rows::new(problem, workspace));
+        let scratch = workspace.plus(*reserved);
+        let rows = Rows::new(problem, workspace);
         // SAFETY: every matrix lies inside one of the caller's operands or in its own part of the workspace. The rest of
         // that is as large as any task's scratch, and tasks run one after another.
         unsafe {

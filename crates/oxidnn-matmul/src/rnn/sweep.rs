@@ -28,7 +28,8 @@ impl Rows {
     /// `table` is where the device has the sequences' table.
     pub fn new(problem: &RnnProblem, table: Address) -> Self {
         let sequences = &problem.sequences;
-        let (batch, is_ragged) = (sequences.batch(), !sequences.table().is_empty());
+        let batch = sequences.batch();
+        let is_ragged = !sequences.table().is_empty();
         let is_packed = sequences.layout() == SequenceLayout::Packed;
         let [step_stride, sample_stride] = sequences.strides().map(|stride| stride as u32);
         Self {
@@ -132,8 +133,10 @@ pub struct Stage {
 impl Stage {
     /// The stages of a step, in order.
     pub fn all(problem: &RnnProblem) -> Vec<Self> {
-        let (options, forward) = (&problem.options, problem.pass != RnnPass::BackwardData);
-        let (hidden, width) = (options.hidden, options.state_width());
+        let options = &problem.options;
+        let forward = problem.pass != RnnPass::BackwardData;
+        let hidden = options.hidden;
+        let width = options.state_width();
         let stage = |has_gates, has_state, units, sums, depth, uses_projection| Self {
             has_gates,
             has_state,

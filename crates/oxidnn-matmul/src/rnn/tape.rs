@@ -33,12 +33,14 @@ pub struct Tape {
 
 impl Tape {
     pub fn new(options: &RnnOptions) -> Self {
-        let (hidden, gates) = (options.hidden, options.gate_width());
+        let hidden = options.hidden;
+        let gates = options.gate_width();
         let unprojected = if options.gates() > 1 { gates + hidden } else { gates };
         let previous = if options.projection > 0 { unprojected + hidden } else { unprojected };
         let hidden_delta = if options.cell == RnnCell::Gru { gates } else { 0 };
         let projected_delta = hidden_delta + gates;
-        let (record_width, delta_width) = (previous + options.state_width(), projected_delta + options.projection);
+        let record_width = previous + options.state_width();
+        let delta_width = projected_delta + options.projection;
         Self { unprojected, previous, record_width, hidden_delta, projected_delta, delta_width }
     }
 }

@@ -17,7 +17,8 @@ fn pairs(choices: &[usize]) -> impl Iterator<Item = [(usize, usize); 2]> {
 
 /// Cases in which every value of each option meets every value of each other.
 fn covering_every_pair(cell: RnnCell) -> Vec<Case> {
-    let (mut rng, mut counts) = (Rng::with_seed(cell as u64), Vec::new());
+    let mut rng = Rng::with_seed(cell as u64);
+    let mut counts = Vec::new();
     let mut note = |count| {
         counts.push(count);
         0
@@ -25,7 +26,8 @@ fn covering_every_pair(cell: RnnCell) -> Vec<Case> {
     case(cell, &SIZES, Chooser(&mut note), &mut rng).unwrap();
     let all: usize = pairs(&counts).map(|[a, b]| a.1 * b.1).sum();
 
-    let (mut covered, mut cases) = (BTreeSet::new(), Vec::new());
+    let mut covered = BTreeSet::new();
+    let mut cases = Vec::new();
     while covered.len() < all {
         let drawn = (0..100).map(|_| counts.iter().map(|&count| rng.usize(..count)).collect::<Vec<_>>());
         let best = drawn.max_by_key(|choices| pairs(choices).filter(|pair| !covered.contains(pair)).count()).unwrap();

@@ -51,7 +51,8 @@ impl Weights {
     /// Checks the options. MIOpen has no projections: they follow the biases.
     pub fn new(options: &RnnOptions) -> Result<Self> {
         options.validate()?;
-        let (mut all, mut end) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut end = 0;
         for section in [&[InputMatrix, HiddenMatrix][..], &[InputBias, HiddenBias], &[Projection]] {
             for (layer, &parameter) in (0..options.layers).flat_map(|layer| section.iter().map(move |it| (layer, it))) {
                 let Some((stem, shape)) = describe(options, layer, parameter) else { continue };

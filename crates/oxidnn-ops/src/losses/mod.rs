@@ -74,7 +74,8 @@ impl Grid {
         let Some(y) = total else { return vec![Self { blocks: tiles.min(i32::MAX as usize), join: None }] };
         let blocks = tiles.min(32 * gpu.sms);
         let join = || {
-            let (partials, y) = (TensorDesc::new(DType::F32, &[blocks]).ok()?, TensorDesc::new(y.dtype(), &[1]).ok()?);
+            let partials = TensorDesc::new(DType::F32, &[blocks]).ok()?;
+            let y = TensorDesc::new(y.dtype(), &[1]).ok()?;
             let sums = reduce::solve_on_gpu(&Reduce::sum(partials, y, ["partials", "y"]), gpu).ok()?;
             Some(Self { blocks, join: Some(sums.into_iter().find(|sum| sum.workspace() == 0)?) })
         };
@@ -103,8 +104,8 @@ impl Grid {
     /// # Safety
     /// As for [`Solution::run`] and [`Kernel::launch`].
     pub unsafe fn launch<Params>(&self, call: &Call, kernel: &Kernel, params: &Params) -> Result<()> {
-        let (tensors, scalars) =
-            ([("partials", call.workspace), ("y", call.tensor("y"))], Scalars::default().with("alpha", 1.0));
+        let tensors = [("partials", call.workspace), ("y", call.tensor("y"))];
+        let scalars = Scalars::default().with("alpha", 1.0);
         let sum = Call { tensors: &tensors, scalars: &scalars, workspace: Address::NULL, ..*call };
         // SAFETY: the caller's promise; the kernel writes a total for each block.
         unsafe {

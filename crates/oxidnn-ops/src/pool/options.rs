@@ -55,7 +55,8 @@ impl PoolOptions {
     ///
     /// A window that is larger than the padded input gives one output, as if the far padding were long enough.
     pub fn new(mode: PoolMode, window: impl Into<PerAxis>) -> Self {
-        let (size, padding) = (Size::Window(window.into()), [0.into(), 0.into()]);
+        let size = Size::Window(window.into());
+        let padding = [0.into(), 0.into()];
         Self { mode, size, stride: None, dilation: 1.into(), padding, ceil_mode: false, output_size: None }
     }
 
@@ -104,7 +105,8 @@ impl PoolOptions {
 
     fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
         let names = axis_names(x)?;
-        let (mut shape, mut windows) = (x.shape().to_vec(), Vec::new());
+        let mut shape = x.shape().to_vec();
+        let mut windows = Vec::new();
         for (axis, name) in names.iter().enumerate() {
             let on = |values: &PerAxis, what| values.on(axis, names.len(), what);
             shape[axis + 2] = match &self.size {

@@ -175,7 +175,8 @@ impl Op for PoolProblem {
 
 impl Problem for PoolProblem {
     fn operands(&self) -> Vec<Operand> {
-        let (pooling, [x, y]) = (&self.pooling, self.names());
+        let pooling = &self.pooling;
+        let [x, y] = self.names();
         let (image, pooled) = if self.backward { (Access::Write, Access::Read) } else { (Access::Read, Access::Write) };
         let indices = pooling.indices.map(|(desc, mode)| {
             Operand::new("indices", &desc, pooled).filled(Fill::integers(0, pooling.names(mode) as i32 - 1))

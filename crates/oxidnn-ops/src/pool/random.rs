@@ -12,9 +12,11 @@ use crate::random::{FLOATS, one_in, pick, view};
 pub fn random(rng: &mut Rng) -> Result<Case> {
     // The small 2-D windows of real networks have kernels of their own.
     let common = one_in(rng, 5);
-    let (axes, adaptive) = (if common { 2 } else { rng.usize(1..=3) }, !common && one_in(rng, 4));
+    let axes = if common { 2 } else { rng.usize(1..=3) };
+    let adaptive = !common && one_in(rng, 4);
     let mut x = vec![pick(rng, &[0, 1, 1, 1, 2, 2, 2, 3, 3]), pick(rng, &[1, 3, 8, 8, 40])];
-    let (mut y, mut windows) = (x.clone(), Vec::new());
+    let mut y = x.clone();
+    let mut windows = Vec::new();
     for _ in 0..axes {
         let size = if common { pick(rng, &[2, 3, 3, 5]) } else { rng.usize(1..=[40, 7, 3][axes - 1]) };
         let window = Window {
@@ -34,14 +36,16 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
         windows.extend((!adaptive).then_some(window));
     }
 
-    let (dtype, backward) = (pick(rng, &FLOATS), rng.bool());
+    let dtype = pick(rng, &FLOATS);
+    let backward = rng.bool();
     let layout = pick(rng, &[None, Some(Layout::ChannelsFirst), Some(Layout::ChannelsLast)]);
     let tensor = |rng: &mut Rng, dtype, shape: &[usize], is_input| match layout {
         Some(layout) => TensorDesc::packed(dtype, shape, layout),
         None => view(rng, dtype, shape, is_input),
     };
     let mode = pick(rng, &[PoolMode::Max, PoolMode::Max, PoolMode::Average, PoolMode::AverageWithPadding]);
-    let (image, pooled) = (tensor(rng, dtype, &x, !backward)?, tensor(rng, dtype, &y, backward)?);
+    let image = tensor(rng, dtype, &x, !backward)?;
+    let pooled = tensor(rng, dtype, &y, backward)?;
     let mut pooling = Pooling::new(&image, &pooled, mode, &windows)?;
     if mode == PoolMode::Max && (backward || !one_in(rng, 4)) {
         let mode = pick(rng, IndexMode::ALL);

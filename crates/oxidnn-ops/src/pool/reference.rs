@@ -28,23 +28,32 @@ fn divisor(pooling: &Pooling, output: [usize; 3]) -> f64 {
 }
 
 pub fn forward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
-    let (x, [strides, ..], [depth, height, width]) = (inputs.tensor("x"), pooling.strides(), &pooling.axes);
+    let x = inputs.tensor("x");
+    let [strides, ..] = pooling.strides();
+    let [depth, height, width] = &pooling.axes;
     let no_element = match pooling.indices.map(|(desc, _)| desc.dtype()) {
         Some(DType::I32 | DType::I64) | None => -1.0,
         Some(unsigned) => unsigned.round(f64::MAX),
     };
     Box::new(move |name, at| {
         let output @ [od, oh, ow] = spatial(at);
-        let (mut largest, mut index, mut sum, mut squares, mut terms) = (f64::NEG_INFINITY, no_element, 0.0, 0.0, 0);
+        let mut largest = f64::NEG_INFINITY;
+        let mut index = no_element;
+        let mut sum = 0.0;
+        let mut squares = 0.0;
+        let mut terms = 0;
         for kd in depth.taps(od) {
             for kh in height.taps(oh) {
                 for kw in width.taps(ow) {
                     let position = [depth.position(od, kd), height.position(oh, kh), width.position(ow, kw)];
                     let value = x.get(offset(&strides, at, position));
                     if terms == 0 || value > largest || value.is_nan() {
-                        (largest, index) = (value, index_of(pooling, [kd, kh, kw], position));
+                        largest = value;
+                        index = index_of(pooling, [kd, kh, kw], position);
                     }
-                    (sum, squares, terms) = (sum + value, squares + value * value, terms + 1);
+                    sum += value;
+                    squares += value * value;
+                    terms += 1;
                 }
             }
         }
@@ -57,10 +66,15 @@ pub fn forward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
 }
 
 pub fn backward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
-    let (dy, indices) = (inputs.tensor("dy"), inputs.get("indices"));
-    let ([_, dy_strides, index_strides], [depth, height, width]) = (pooling.strides(), &pooling.axes);
+    let dy = inputs.tensor("dy");
+    let indices = inputs.get("indices");
+    let [_, dy_strides, index_strides] = pooling.strides();
+    let [depth, height, width] = &pooling.axes;
     Box::new(move |_, at| {
-        let (position, mut sum, mut squares, mut terms) = (spatial(at), 0.0, 0.0, 0);
+        let position = spatial(at);
+        let mut sum = 0.0;
+        let mut squares = 0.0;
+        let mut terms = 0;
         for (od, kd) in depth.covering(position[0]) {
             for (oh, kh) in height.covering(position[1]) {
                 for (ow, kw) in width.covering(position[2]) {
@@ -70,7 +84,9 @@ pub fn backward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
                         Some(_) => continue,
                         None => gradient / divisor(pooling, [od, oh, ow]),
                     };
-                    (sum, squares, terms) = (sum + term, squares + term * term, terms + 1);
+                    sum += term;
+                    squares += term * term;
+                    terms += 1;
                 }
             }
         }

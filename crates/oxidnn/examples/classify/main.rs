@@ -44,7 +44,8 @@ struct Options {
 
 /// The middle square of an image, averaged to 224 x 224 and normalised as for ImageNet.
 fn prepare(device: &Device, image: &image::RgbImage) -> oxidnn::Result<Tensor> {
-    let (width, height) = (image.width() as usize, image.height() as usize);
+    let width = image.width() as usize;
+    let height = image.height() as usize;
     let bytes = TensorDesc::packed(DType::U8, &[1, 3, height, width], Layout::ChannelsLast)?;
     let pixels = Tensor::from_memory(device, &bytes, image.as_raw())?.convert(DType::F32, Layout::ChannelsLast)?;
 
@@ -54,8 +55,8 @@ fn prepare(device: &Device, image: &image::RgbImage) -> oxidnn::Result<Tensor> {
     let small = oxidnn::pool(middle, &PoolOptions::adaptive(PoolMode::Average, 224))?;
 
     let rgb = |values: [f32; 3]| Tensor::from_slice(device, &[3], &values);
-    let (mean, variance) =
-        ([0.485, 0.456, 0.406].map(|it| 255.0 * it), [0.229, 0.224, 0.225].map(|it: f32| (255.0 * it).powi(2)));
+    let mean = [0.485, 0.456, 0.406].map(|it| 255.0 * it);
+    let variance = [0.229, 0.224, 0.225].map(|it: f32| (255.0 * it).powi(2));
     oxidnn::batch_norm_inference(&small, &rgb([1.0; 3])?, &rgb([0.0; 3])?, &rgb(mean)?, &rgb(variance)?, 0.0)
 }
 
@@ -66,7 +67,8 @@ fn classify(options: &Options) -> Result<()> {
     let image = image::load_from_memory(&read(&options.image)?)?.into_rgb8();
     let x = prepare(&device, &image)?.convert(dtype, Layout::ChannelsLast)?;
 
-    let (file, start) = (read(&options.weights)?, Instant::now());
+    let file = read(&options.weights)?;
+    let start = Instant::now();
     let loader = Loader {
         device: &device,
         file: SafeTensors::deserialize(&file)?,
@@ -74,7 +76,8 @@ fn classify(options: &Options) -> Result<()> {
     };
     let network = ResNet::load(&loader, x.desc())?;
     let logits = network.run(&x)?.convert(DType::F32, Layout::ChannelsFirst)?;
-    let (values, ready) = (logits.to_vec::<f32>()?, start.elapsed());
+    let values = logits.to_vec::<f32>()?;
+    let ready = start.elapsed();
 
     let start = Instant::now();
     network.run(&x)?;

@@ -48,8 +48,10 @@ impl Loader<'_> {
         let chain = tail(Fusion::new(x).conv(w.desc(), &options)?.batch_norm_inference(|norm| norm.epsilon(1e-5))?)?;
 
         let vector = |name| self.tensor(norm, name, 1);
-        let (scale, bias, mean, variance) =
-            (vector("weight")?, vector("bias")?, vector("running_mean")?, vector("running_var")?);
+        let scale = vector("weight")?;
+        let bias = vector("bias")?;
+        let mean = vector("running_mean")?;
+        let variance = vector("running_var")?;
         let constants = Args::new()
             .input("w", &w)
             .input("norm_scale", &scale)
@@ -61,7 +63,8 @@ impl Loader<'_> {
 
     /// A linear layer is a convolution of one pixel.
     fn linear(&self, layer: &str, x: &TensorDesc) -> Result<FusionPlan> {
-        let (w, bias) = (self.filter(layer, x)?, self.tensor(layer, "bias", 1)?);
+        let w = self.filter(layer, x)?;
+        let bias = self.tensor(layer, "bias", 1)?;
         let chain = Fusion::new(x).conv(w.desc(), &ConvOptions::new())?.bias(bias.desc())?;
         let constants = Args::new().input("w", &w).input("bias", &bias);
         Ok(FusionPlan::with_constants(self.device, &chain, constants, &self.options)?)
@@ -126,7 +129,8 @@ impl ResNet {
     pub fn load(loader: &Loader, x: &TensorDesc) -> Result<Self> {
         let stem = loader.conv_norm(["conv1", "bn1"], x, 2, relu)?;
         let pools = [PoolOptions::new(PoolMode::Max, 3).stride(2).padding(1), PoolOptions::global(PoolMode::Average)];
-        let (mut x, mut blocks) = (*Pool::new(stem.output_desc(), &pools[0])?.output_desc(), Vec::new());
+        let mut x = *Pool::new(stem.output_desc(), &pools[0])?.output_desc();
+        let mut blocks = Vec::new();
         for stage in 1..=4 {
             let names = (0..).map(|index| format!("layer{stage}.{index}"));
             for (index, name) in names.take_while(|name| loader.has(&format!("{name}.conv1"))).enumerate() {

@@ -133,7 +133,8 @@ impl Fusion {
         let norm = self.norm(settings)?;
         match self.stages.last_mut() {
             Some(Stage::Conv(conv)) if conv.takes_norm() => {
-                (conv.residual, conv.activation) = (norm.layer.residual, norm.activation);
+                conv.residual = norm.layer.residual;
+                conv.activation = norm.activation;
                 conv.layer = conv.layer.with_output(norm.output_desc())?;
                 conv.norm = Some(norm);
                 self.checked()

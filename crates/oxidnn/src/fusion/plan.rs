@@ -66,7 +66,8 @@ impl FusionPlan {
         // Stages write their results to two places by turns.
         let largest =
             earlier.iter().map(|stage| stage.output().span_bytes()).max().unwrap_or(0).next_multiple_of(ALIGNMENT);
-        let (mut names, mut steps) = (Names::default(), Vec::new());
+        let mut names = Names::default();
+        let mut steps = Vec::new();
         for (index, stage) in fusion.stages.iter().enumerate() {
             let mut operation = stage.lower(true)?;
             let mut source = |operand: &Operand| match stage.outside(operand.name, operand.desc) {
@@ -158,13 +159,14 @@ impl FusionPlan {
 
     /// Checks the arguments of every stage, then runs. If a check fails, nothing is written.
     pub fn run(&self, args: Args) -> Result<()> {
-        let (device, stream) = (&self.device, args.stream_on(&self.device)?);
+        let device = &self.device;
+        let stream = args.stream_on(&self.device)?;
         self.check_names(&args)?;
         let own = (args.workspace.is_none() && self.workspace > 0)
             .then(|| Buffer::uninitialized(stream, self.workspace))
             .transpose()?;
-        let (desc, address) =
-            (TensorDesc::new(DType::U8, &[self.workspace])?, own.as_ref().map_or(Address::NULL, Buffer::address));
+        let desc = TensorDesc::new(DType::U8, &[self.workspace])?;
+        let address = own.as_ref().map_or(Address::NULL, Buffer::address);
         let scratch =
             args.workspace.filter(|_| self.workspace > 0).unwrap_or(Raw { device, desc, address, owner: own.as_ref() });
         plan::check_workspace(device, &scratch, self.workspace)?;
@@ -201,7 +203,8 @@ impl FusionPlan {
 #[doc(hidden)]
 impl RunRaw for FusionPlan {
     unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
-        let (stream, workspace) = (args.raw_stream(&self.device)?, Address::from(workspace));
+        let stream = args.raw_stream(&self.device)?;
+        let workspace = Address::from(workspace);
         if !args.scalars.is_empty() {
             self.check_scalar_names(args)?;
         }

@@ -55,16 +55,19 @@ impl ConvStage {
     }
 
     fn operation(&self, constant: bool) -> Result<Operation> {
-        let (&Self { layer, bias, residual, .. }, activation) = (self, self.activation.mode());
+        let &Self { layer, bias, residual, .. } = self;
+        let activation = self.activation.mode();
         let mut operation = match &self.norm {
             None => {
                 let epilogue = Epilogue { scale: None, bias, residual, activation };
                 Operation::new(ConvProblem::new(layer, Pass::Forward, epilogue, constant)?)
             }
             Some(BatchNorm { layer: it, inverse, epsilon, .. }) => {
-                let (per_activation, scale_type, statistics_type) =
-                    (it.per_activation, it.scale_type, it.statistics_type);
-                let (bias, inverse) = (bias.map(|bias| bias.dtype()), *inverse);
+                let per_activation = it.per_activation;
+                let scale_type = it.scale_type;
+                let statistics_type = it.statistics_type;
+                let bias = bias.map(|bias| bias.dtype());
+                let inverse = *inverse;
                 let norm = Norm { bias, per_activation, scale_type, statistics_type, inverse, residual, activation };
                 let mut operation = Operation::new(ConvNorm::new(layer, norm, constant)?);
                 if !inverse {
@@ -79,7 +82,8 @@ impl ConvStage {
 
 impl BatchNorm {
     pub(super) fn takes_residual(&self, residual: &TensorDesc) -> bool {
-        let (x, is_open) = (&self.layer.x, self.layer.residual.is_none() && self.activation == Activation::Identity);
+        let x = &self.layer.x;
+        let is_open = self.layer.residual.is_none() && self.activation == Activation::Identity;
         is_open && residual.shape() == x.shape() && residual.dtype() == x.dtype()
     }
 }

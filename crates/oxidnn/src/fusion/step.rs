@@ -53,7 +53,8 @@ impl Step {
             let mut given = constants.scalars.iter().filter(|(name, _)| name == outer);
             given.try_for_each(|&(_, value)| self.defaults.set(inner, value))?;
         }
-        let (stream, mut packing) = (&device.stream().0, Vec::new());
+        let stream = &device.stream().0;
+        let mut packing = Vec::new();
         for (operand, source) in &mut self.tensors {
             let Source::Argument(name, desc) = source else { continue };
             if constants.tensors.iter().all(|(known, _)| known != name) {
@@ -99,7 +100,8 @@ impl Step {
     /// The operation's own arguments, out of the chain's.
     pub fn route<'a>(&'a self, args: &Args<'a>, scratch: Raw<'a>) -> Result<Args<'a>> {
         let tensor = |(operand, source): &'a (Operand, Source)| {
-            let (name, desc) = (operand.name, operand.desc);
+            let name = operand.name;
+            let desc = operand.desc;
             let tensor = match source {
                 Source::Argument(name, desc) => find(scratch.device, args, operand, name, desc)?,
                 Source::Constant(copy) => Raw { desc, address: copy.address(), owner: Some(copy), ..scratch },

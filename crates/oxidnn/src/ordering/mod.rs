@@ -52,15 +52,19 @@ fn streams_are_ordered_by_the_tensors_that_they_share() -> Result<()> {
 #[test]
 fn what_a_plan_keeps_is_freed_after_its_runs() -> Result<()> {
     let (gpu, device, _cache) = Recorder::open()?;
-    let (x, w, stream) = (vector(&device)?, vector(&device)?, Stream::new(&device)?);
+    let x = vector(&device)?;
+    let w = vector(&device)?;
+    let stream = Stream::new(&device)?;
     let frees_follow_the_run = |least: usize| {
-        let (run, frees) = (gpu.last(Kind::Launch), gpu.take(Kind::Free));
+        let run = gpu.last(Kind::Launch);
+        let frees = gpu.take(Kind::Free);
         assert!(frees.len() >= least && frees.iter().all(|free| free.follows(&run)));
     };
 
     let conv = Conv::new(x.desc(), w.desc(), &ConvOptions::new())?.constant_weights(true);
     let plan = Plan::new(&device, &conv.forward()?, &PlanOptions::new())?;
-    let (packed, mut y) = (plan.pack(&w)?, Tensor::zeros(&device, conv.output_desc())?);
+    let packed = plan.pack(&w)?;
+    let mut y = Tensor::zeros(&device, conv.output_desc())?;
     plan.run(Args::new().input("x", &x).packed("w", &packed).output("y", &mut y).stream(&stream))?;
     drop((plan, packed, y));
     frees_follow_the_run(2);

@@ -64,8 +64,8 @@ pub struct Recorder(Arc<(GpuInfo, Mutex<Record>)>);
 impl Recorder {
     /// The device must not share a kernel cache with a real one.
     pub fn open() -> Result<(Self, Device, TempDir)> {
-        let (recorder, cache) =
-            (Self(Arc::new((GpuInfo { arch: 0, ..GpuInfo::a100() }, Mutex::default()))), TempDir::new().unwrap());
+        let recorder = Self(Arc::new((GpuInfo { arch: 0, ..GpuInfo::a100() }, Mutex::default())));
+        let cache = TempDir::new().unwrap();
         let options = DeviceOptions { threads: Some(1), cache_dir: Some(cache.path().into()), ..Default::default() };
         let device = core::Device::new(DeviceName::Cuda(0), Some(Box::new(recorder.clone())), &options)?;
         Ok((recorder, Device::over(&device)?, cache))
@@ -101,7 +101,8 @@ impl Recorder {
     pub fn queue(&self, kind: Kind, stream: Handle) -> Result<()> {
         let mut record = self.record();
         record.queued += 1;
-        let (number, after) = (record.queued, record.stream(stream).clone());
+        let number = record.queued;
+        let after = record.stream(stream).clone();
         record.work.push(Work { kind, number, after });
         record.stream(stream).insert(number);
         Ok(())

@@ -25,22 +25,25 @@ fn message<T: std::fmt::Debug>(result: Result<T>) -> String {
 
 #[test]
 fn one_call_for_each_pass() {
-    let (x, w, dy) =
-        (tensor(&[1, 1, 3], &[1.0, 2.0, 3.0]), tensor(&[1, 1, 2], &[1.0, 10.0]), tensor(&[1, 1, 2], &[1.0, -2.0]));
+    let x = tensor(&[1, 1, 3], &[1.0, 2.0, 3.0]);
+    let w = tensor(&[1, 1, 2], &[1.0, 10.0]);
+    let dy = tensor(&[1, 1, 2], &[1.0, -2.0]);
     let options = ConvOptions::new();
     assert_eq!(values(conv(&x, &w, &options)), [21.0, 32.0]);
     assert_eq!(values(conv_backward_data(&dy, &w, x.desc(), &options)), [1.0, 8.0, -20.0]);
     assert_eq!(values(conv_backward_weights(&dy, &x, w.desc(), &options)), [-3.0, -4.0]);
     assert_eq!(values(conv_backward_bias(&dy)), [-1.0]);
 
-    let (scale, bias) = (tensor(&[1], &[2.0]), tensor(&[1], &[-50.0]));
+    let scale = tensor(&[1], &[2.0]);
+    let bias = tensor(&[1], &[-50.0]);
     let epilogue = Epilogue::new().scale(&scale).bias(&bias).residual(&dy).activation(Activation::LeakyRelu(0.5));
     assert_eq!(values(conv_fused(&x, &w, &options, epilogue)), [-3.5, 12.0]);
 }
 
 #[test]
 fn same_padding_puts_the_odd_zero_last() {
-    let (x, w) = (tensor(&[1, 1, 4], &[1.0, 2.0, 3.0, 4.0]), tensor(&[1, 1, 3], &[1.0, 10.0, 100.0]));
+    let x = tensor(&[1, 1, 4], &[1.0, 2.0, 3.0, 4.0]);
+    let w = tensor(&[1, 1, 3], &[1.0, 10.0, 100.0]);
     let same = ConvOptions::new().same_padding();
     assert_eq!(values(conv(&x, &w, &same)), [210.0, 321.0, 432.0, 43.0]);
     assert_eq!(values(conv(&x, &w, &same.clone().stride(2))), [321.0, 43.0]);
@@ -71,7 +74,9 @@ fn the_output_keeps_the_layout_and_reads_back_row_major() {
 
 #[test]
 fn an_empty_batch_has_a_zero_weight_gradient() {
-    let (x, w, options) = (tensor(&[0, 2, 5], &[]), counting(&[3, 2, 2]), ConvOptions::new());
+    let x = tensor(&[0, 2, 5], &[]);
+    let w = counting(&[3, 2, 2]);
+    let options = ConvOptions::new();
     let y = conv(&x, &w, &options).unwrap();
     assert_eq!(y.shape(), [0, 3, 4]);
     assert_eq!(values(conv_backward_weights(&y, &x, w.desc(), &options)), [0.0; 12]);
@@ -99,10 +104,8 @@ fn an_infinity_stays_in_its_group() {
     let w = Tensor::from_slice(&device(), &[64, 4, 1, 1], &[f16::ONE; 256]).unwrap();
     let operation = Conv::new(x.desc(), w.desc(), &ConvOptions::new().groups(16)).unwrap().forward().unwrap();
     for solver in operation.solvers(&device()) {
-        let (plan, mut y) = (
-            Plan::new(&device(), &operation, &PlanOptions::new().solver(solver)),
-            Tensor::zeros(&device(), x.desc()).unwrap(),
-        );
+        let plan = Plan::new(&device(), &operation, &PlanOptions::new().solver(solver));
+        let mut y = Tensor::zeros(&device(), x.desc()).unwrap();
         plan.unwrap().run(Args::new().input("x", &x).input("w", &w).output("y", &mut y)).unwrap();
         let odd = y.to_vec::<f16>().unwrap().into_iter().enumerate().filter(|(_, value)| value.to_f32() != 4.0);
         assert!(odd.eq([4, 5, 6, 7].map(|channel| (channel * 1024, f16::INFINITY))), "{solver}");
@@ -111,12 +114,14 @@ fn an_infinity_stays_in_its_group() {
 
 #[test]
 fn packed_weights_serve_other_batch_sizes_and_the_reference_agrees() {
-    let (w, options) = (counting(&[20, 6, 1, 3]), ConvOptions::new().padding([0, 1]));
+    let w = counting(&[20, 6, 1, 3]);
+    let options = ConvOptions::new().padding([0, 1]);
     let layer = |x: &Tensor| Conv::new(x.desc(), w.desc(), &options).unwrap();
     let plan = |x: &Tensor| {
         Plan::new(&device(), &layer(x).constant_weights(true).forward().unwrap(), &PlanOptions::new()).unwrap()
     };
-    let (packed, x) = (plan(&counting(&[2, 6, 9, 9])).pack(&w).unwrap(), counting(&[3, 6, 9, 9]));
+    let packed = plan(&counting(&[2, 6, 9, 9])).pack(&w).unwrap();
+    let x = counting(&[3, 6, 9, 9]);
     assert!(plan(&x).accepts(&packed));
 
     let [mut y, mut expected] = [(); 2].map(|()| Tensor::zeros(&device(), layer(&x).output_desc()).unwrap());
@@ -129,14 +134,17 @@ fn packed_weights_serve_other_batch_sizes_and_the_reference_agrees() {
 
 #[test]
 fn threads_share_a_plan_on_streams_of_their_own() {
-    let (x, w, options) = (counting(&[2, 8, 12, 12]), counting(&[8, 8, 1, 3]), ConvOptions::new());
-    let (layer, expected) = (Conv::new(x.desc(), w.desc(), &options).unwrap(), values(conv(&x, &w, &options)));
+    let x = counting(&[2, 8, 12, 12]);
+    let w = counting(&[8, 8, 1, 3]);
+    let options = ConvOptions::new();
+    let layer = Conv::new(x.desc(), w.desc(), &options).unwrap();
+    let expected = values(conv(&x, &w, &options));
     let plan = Plan::new(&device(), &layer.forward().unwrap(), &PlanOptions::new().workspace_limit(0)).unwrap();
     std::thread::scope(|scope| {
         for _ in 0..8 {
             scope.spawn(|| {
-                let (stream, mut y) =
-                    (Stream::new(&device()).unwrap(), Tensor::zeros(&device(), layer.output_desc()).unwrap());
+                let stream = Stream::new(&device()).unwrap();
+                let mut y = Tensor::zeros(&device(), layer.output_desc()).unwrap();
                 for _ in 0..4 {
                     plan.run(
                         Args::new()
@@ -160,7 +168,9 @@ fn a_graph_runs_again() {
     if !device().is_gpu() {
         return std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED graph capture: there is no GPU\n").unwrap();
     }
-    let (x, mut y, device) = (tensor(&[1, 1, 1], &[3.0]), tensor(&[1, 1, 1], &[0.0]), device());
+    let x = tensor(&[1, 1, 1], &[3.0]);
+    let mut y = tensor(&[1, 1, 1], &[0.0]);
+    let device = device();
     let operation = Conv::new(x.desc(), x.desc(), &ConvOptions::new()).unwrap().forward().unwrap();
     let plan = Plan::new(&device, &operation, &PlanOptions::new().workspace_limit(0)).unwrap();
     // SAFETY: the plan needs no workspace, and both tensors outlive the graph and were last used on this stream.
@@ -176,10 +186,8 @@ fn a_graph_runs_again() {
 
 #[test]
 fn host_slices_and_raw_views_need_no_copy_and_may_not_overlap() {
-    let (cpu, desc) = (
-        Device::open("cpu", &DeviceOptions::new().threads(1)).unwrap(),
-        TensorDesc::new(DType::F32, &[1, 1, 2]).unwrap(),
-    );
+    let cpu = Device::open("cpu", &DeviceOptions::new().threads(1)).unwrap();
+    let desc = TensorDesc::new(DType::F32, &[1, 1, 2]).unwrap();
     let w = Tensor::from_slice(&cpu, &[1, 1, 1], &[3.0f32]).unwrap();
     let plan = Plan::new(
         &cpu,
@@ -189,7 +197,8 @@ fn host_slices_and_raw_views_need_no_copy_and_may_not_overlap() {
     .unwrap();
     let mut memory = [1.0f32, 2.0, 0.0, 0.0];
     let (x, y) = memory.split_at_mut(2);
-    let (x, y) = (View::from_slice(&cpu, &desc, x).unwrap(), ViewMut::from_slice(&cpu, &desc, y).unwrap());
+    let x = View::from_slice(&cpu, &desc, x).unwrap();
+    let y = ViewMut::from_slice(&cpu, &desc, y).unwrap();
     plan.run(Args::new().input("x", x).input("w", &w).output("y", y)).unwrap();
 
     let start = memory.as_mut_ptr();
@@ -244,7 +253,9 @@ fn bad_layers_name_the_offending_value() {
 
 #[test]
 fn bad_arguments_are_refused_before_anything_is_written() {
-    let (x, w, mut y) = (counting(&[1, 1, 4]), counting(&[1, 1, 2]), tensor(&[1, 1, 3], &[7.0; 3]));
+    let x = counting(&[1, 1, 4]);
+    let w = counting(&[1, 1, 2]);
+    let mut y = tensor(&[1, 1, 3], &[7.0; 3]);
     let operation = Conv::new(x.desc(), w.desc(), &ConvOptions::new()).unwrap().forward().unwrap();
     let plan = Plan::new(&device(), &operation, &PlanOptions::new()).unwrap();
     let mut refusal = |args: Args| message(plan.run(args.output("y", &mut y)));

@@ -8,7 +8,8 @@ const FILTERS: usize = 64;
 
 /// A pointwise layer, with x as `[channel][pixel]` and w as `[filter][channel]`. `None` without that solver.
 fn on_tensor_cores(x: &[f32], w: &[f32]) -> Option<Vec<f32>> {
-    let (device, channels) = (Device::auto().unwrap(), x.len() / PIXELS);
+    let device = Device::auto().unwrap();
+    let channels = x.len() / PIXELS;
     let x = Tensor::from_slice(&device, &[1, channels, PIXELS], x).unwrap();
     let w = Tensor::from_slice(&device, &[FILTERS, channels, 1], w).unwrap();
     let conv = Conv::new(x.desc(), w.desc(), &ConvOptions::new()).unwrap();
@@ -59,7 +60,8 @@ fn the_error_is_no_larger_than_that_of_plain_sums() {
 fn values_at_the_ends_of_the_range_survive() {
     let mut rng = fastrand::Rng::with_seed(2);
     for odd in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, 1.234_567_8e-37] {
-        let (mut x, w) = (vec![0.0; 128 * PIXELS], random(&mut rng, 128 * FILTERS, 0.5));
+        let mut x = vec![0.0; 128 * PIXELS];
+        let w = random(&mut rng, 128 * FILTERS, 0.5);
         x[3 * PIXELS + 5] = odd;
         let Some(ours) = on_tensor_cores(&x, &w) else { return };
         let same = |(ours, plain): (&f32, f32)| *ours == plain || (ours.is_nan() && plain.is_nan());

@@ -26,8 +26,11 @@ fn plan(chain: &Fusion) -> FusionPlan {
 
 #[test]
 fn a_whole_convolution_chain_is_fused_with_or_without_constants() -> Result<()> {
-    let (x, w, bias) = (tensor(&[2, 3, 5, 5], -1.0), tensor(&[4, 3, 3, 3], -1.0), tensor(&[4], -1.0));
-    let (residual, options) = (tensor(&[2, 4, 3, 3], -1.0), ConvOptions::new());
+    let x = tensor(&[2, 3, 5, 5], -1.0);
+    let w = tensor(&[4, 3, 3, 3], -1.0);
+    let bias = tensor(&[4], -1.0);
+    let residual = tensor(&[2, 4, 3, 3], -1.0);
+    let options = ConvOptions::new();
     for shape in [&[4][..], &[1, 4, 3, 3]] {
         let [scale, shift, mean, variance] = [-0.5, -1.0, -1.5, 0.5].map(|low| tensor(shape, low));
         let sums = conv_fused(&x, &w, &options, Epilogue::new().bias(&bias))?;
@@ -57,8 +60,10 @@ fn a_whole_convolution_chain_is_fused_with_or_without_constants() -> Result<()> 
 
 #[test]
 fn training_with_an_activation_and_its_gradient_are_fused() -> Result<()> {
-    let (x, dy, scale, bias) =
-        (tensor(&[3, 2, 4], -1.0), tensor(&[3, 2, 4], -0.5), tensor(&[2], 0.5), tensor(&[2], -1.0));
+    let x = tensor(&[3, 2, 4], -1.0);
+    let dy = tensor(&[3, 2, 4], -0.5);
+    let scale = tensor(&[2], 0.5);
+    let bias = tensor(&[2], -1.0);
     let (normal, mean, inv_std) = batch_norm_training(&x, &scale, &bias, None, 1e-5)?;
     let expected =
         batch_norm_backward(&activate_backward(&dy, &normal, Activation::Silu)?, &x, &scale, &mean, &inv_std)?;
@@ -85,9 +90,13 @@ fn training_with_an_activation_and_its_gradient_are_fused() -> Result<()> {
 
 #[test]
 fn any_other_chain_runs_as_a_sequence() -> Result<()> {
-    let (x, w, w2) = (tensor(&[2, 3, 9], -1.0), tensor(&[4, 3, 3], -1.0), tensor(&[2, 4, 2], -1.0));
-    let (bias, bias2, slope, options) =
-        (tensor(&[3], -1.0), tensor(&[4], -1.0), tensor(&[2, 2, 6], -1.0), ConvOptions::new());
+    let x = tensor(&[2, 3, 9], -1.0);
+    let w = tensor(&[4, 3, 3], -1.0);
+    let w2 = tensor(&[2, 4, 2], -1.0);
+    let bias = tensor(&[3], -1.0);
+    let bias2 = tensor(&[4], -1.0);
+    let slope = tensor(&[2, 2, 6], -1.0);
+    let options = ConvOptions::new();
     let as_channels = |bias: &Tensor| TensorDesc::new(DType::F32, &[bias.shape()[0], 1]);
     let first = activate(&binary(&x, bias.view(&as_channels(&bias)?, 0)?, Binary::Add)?, Activation::Tanh)?;
     let second = activate(&conv(&first, &w, &options)?, Activation::Relu)?;
@@ -111,7 +120,8 @@ fn any_other_chain_runs_as_a_sequence() -> Result<()> {
 
 #[test]
 fn bad_chains_and_arguments_are_refused_before_anything_is_written() -> Result<()> {
-    let (x, vector) = (tensor(&[3, 2, 4], -1.0), tensor(&[2], 0.5));
+    let x = tensor(&[3, 2, 4], -1.0);
+    let vector = tensor(&[2], 0.5);
     let start = || Fusion::new(x.desc());
     assert!(
         FusionPlan::new(&device(), &start(), &PlanOptions::new()).unwrap_err().to_string().contains("an empty one")

@@ -7,7 +7,8 @@ use oxidnn::*;
 fn check(operation: Result<Operation>, expected: &str) {
     let device = Device::auto().unwrap();
     let plan = Plan::new(&device, &operation.unwrap(), &PlanOptions::new()).unwrap();
-    let (inputs, outputs) = (plan.inputs(), plan.outputs());
+    let inputs = plan.inputs();
+    let outputs = plan.outputs();
     let sorted = |tensors: &[(&'static str, TensorDesc)]| {
         Vec::from_iter(std::collections::BTreeSet::from_iter(tensors.iter().map(|it| it.0))).join(" ")
     };
@@ -15,7 +16,8 @@ fn check(operation: Result<Operation>, expected: &str) {
     assert_eq!(format!("{} -> {}", sorted(&inputs), sorted(&outputs)), tensors);
 
     let zeros = |(name, desc): &(&'static str, TensorDesc)| (*name, Tensor::zeros(&device, desc).unwrap());
-    let (inputs, mut outputs) = (Vec::from_iter(inputs.iter().map(zeros)), Vec::from_iter(outputs.iter().map(zeros)));
+    let inputs = Vec::from_iter(inputs.iter().map(zeros));
+    let mut outputs = Vec::from_iter(outputs.iter().map(zeros));
     let args = inputs.iter().fold(Args::new(), |args, (name, tensor)| args.input(name, tensor));
     let args = outputs.iter_mut().fold(args, |args, (name, tensor)| args.output(name, tensor));
     let args = scalars.split_whitespace().fold(args, |args, name| match name {
@@ -35,7 +37,9 @@ fn integers(shape: &[usize]) -> TensorDesc {
 
 #[test]
 fn of_products() -> Result<()> {
-    let (x, channels, matrix) = (&floats(&[2, 4, 6]), &floats(&[4]), &floats(&[4, 4]));
+    let x = &floats(&[2, 4, 6]);
+    let channels = &floats(&[4]);
+    let matrix = &floats(&[4, 4]);
     let conv = Conv::new(x, &floats(&[4, 4, 1]), &ConvOptions::new())?;
     check(conv.backward_data(), "dy w -> dx; alpha beta");
     check(conv.backward_weights(), "dy x -> dw; alpha beta");
@@ -56,7 +60,8 @@ fn of_products() -> Result<()> {
 
 #[test]
 fn of_normalisations() -> Result<()> {
-    let (x, channels) = (&floats(&[2, 4, 6]), &floats(&[4]));
+    let x = &floats(&[2, 4, 6]);
+    let channels = &floats(&[4]);
     let batch = BatchNorm::new(x)?.running_statistics(RunningStatistics::Update);
     let written = "running_mean running_variance saved_inv_std saved_mean y";
     check(batch.training(), &format!("bias scale x -> {written}; epsilon momentum"));
@@ -68,7 +73,8 @@ fn of_normalisations() -> Result<()> {
     check(group.training(), "bias residual weight x -> mean rstd y; epsilon");
     check(group.backward(), "dy mean residual rstd weight x -> dbias dweight dx");
 
-    let (softmax, lrn) = (Softmax::new(x, 1)?, Lrn::new(x, &LrnOptions::new(LrnMode::CrossChannel, 3))?);
+    let softmax = Softmax::new(x, 1)?;
+    let lrn = Lrn::new(x, &LrnOptions::new(LrnMode::CrossChannel, 3))?;
     check(softmax.forward(), "x -> y; alpha beta");
     check(softmax.backward(), "dy y -> dx; alpha beta");
     check(lrn.forward(), "x -> y; alpha beta k");
@@ -78,7 +84,8 @@ fn of_normalisations() -> Result<()> {
 
 #[test]
 fn of_element_wise_ops() -> Result<()> {
-    let (x, power) = (&floats(&[2, 4, 6]), Activation::Power(1.0, 1.0, 1.0));
+    let x = &floats(&[2, 4, 6]);
+    let power = Activation::Power(1.0, 1.0, 1.0);
     check(power.forward(x, x), "x -> y; activation_alpha activation_beta activation_gamma");
     check(power.backward(x, x, x), "dy x -> dx");
     check(Binary::Add.forward(x, x, x), "a b -> c; alpha1 alpha2 beta");
@@ -96,7 +103,9 @@ fn of_element_wise_ops() -> Result<()> {
 
 #[test]
 fn of_selections_and_losses() -> Result<()> {
-    let (x, scores, each) = (&floats(&[2, 4, 6]), &floats(&[4, 6]), &integers(&[4]));
+    let x = &floats(&[2, 4, 6]);
+    let scores = &floats(&[4, 6]);
+    let each = &integers(&[4]);
     let pool = Pool::new(x, &PoolOptions::new(PoolMode::Max, 2))?.indices(&integers(&[2, 4, 3]), IndexMode::Window)?;
     check(pool.forward(), "x -> indices y");
     check(pool.backward(), "dy indices -> dx");

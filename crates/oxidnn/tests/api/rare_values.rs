@@ -57,7 +57,8 @@ fn a_mean_that_ignores_nan_divides_by_the_count_of_the_rest() -> Result<()> {
 fn adam_divides_by_a_subnormal_scale() -> Result<()> {
     let device = Device::auto()?;
     let vector = |values: &[f32]| Tensor::from_slice(&device, &[values.len()], values);
-    let (grad, scale) = (vector(&[0.0, 1e-12, 1.0])?, vector(&[1e-42])?);
+    let grad = vector(&[0.0, 1e-12, 1.0])?;
+    let scale = vector(&[1e-42])?;
     let adam = Adam::new(grad.desc(), AdamForm::Adam)?.grad_scale(scale.desc()).step()?;
     for options in [PlanOptions::new(), PlanOptions::new().solver("reference")] {
         let [mut param, mut m, mut v] = [vector(&[1.0; 3])?, vector(&[0.0; 3])?, vector(&[0.0; 3])?];
@@ -80,8 +81,8 @@ fn a_nan_reaches_the_ctc_loss_only_if_its_state_can_reach_the_end() -> Result<()
         let x = Tensor::from_slice(&device, &[5, 1, 4], &scores)?;
         let ctc = CtcLoss::new(x.desc(), labels.desc(), steps.desc(), count.desc())?.input(CtcInput::LogProbabilities);
         for options in [PlanOptions::new(), PlanOptions::new().solver("reference")] {
-            let (mut y, mut status) =
-                (Tensor::zeros(&device, ctc.output_desc())?, Tensor::from_slice(&device, &[1], &[0])?);
+            let mut y = Tensor::zeros(&device, ctc.output_desc())?;
+            let mut status = Tensor::from_slice(&device, &[1], &[0])?;
             let args = Args::new().input("x", &x).input("labels", &labels).input("input_lengths", &steps);
             let args = args.input("label_lengths", &count).output("y", &mut y).output("status", &mut status);
             Plan::new(&device, &ctc.forward()?, &options)?.run(args)?;

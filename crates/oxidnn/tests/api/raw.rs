@@ -28,7 +28,8 @@ fn a_listed_solution_is_planned_by_its_name_and_runs_on_addresses() -> Result<()
     assert_eq!(plan.solution().to_string(), solution.to_string());
     assert_eq!(operation.choose(&device, &options)?.solver_id(), solution.solver_id());
 
-    let (args, tensors) = (Args::new().scalar("alpha", 2.0), [&x, &w, &y].map(address));
+    let args = Args::new().scalar("alpha", 2.0);
+    let tensors = [&x, &w, &y].map(address);
     // SAFETY: the operation's inputs and output, on the stream that made them.
     unsafe {
         assert!(plan.run_raw(&args, &tensors[..2], null_mut()).is_err());
@@ -47,7 +48,8 @@ fn a_chain_with_constants_runs_on_addresses() -> Result<()> {
     assert_eq!([plan.inputs(), plan.outputs()], [[("x", *x.desc())], [("y", *y.desc())]]);
 
     let workspace = Tensor::from_slice(&device, &[plan.workspace_bytes()], &vec![0u8; plan.workspace_bytes()])?;
-    let (args, mut result) = (Args::new().scalar("activation_alpha", 0.5), [0f32; 2]);
+    let args = Args::new().scalar("activation_alpha", 0.5);
+    let mut result = [0f32; 2];
     // SAFETY: the plan's input, output and workspace; and `result` has the size of `y`, and outlives the wait.
     unsafe {
         plan.run_raw(&args, &[&x, &y].map(address), address(&workspace))?;

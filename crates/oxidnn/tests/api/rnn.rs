@@ -45,12 +45,14 @@ fn network(options: RnnOptions, sequences: &Sequences) -> Result<Rnn> {
 #[test]
 fn gradients_match_finite_differences() -> Result<()> {
     const STEP: f32 = 1.0 / 512.0;
-    let (device, sequences) = (Device::cpu()?, Sequences::new(SequenceLayout::BatchMajor, 3, &[2, 3])?);
+    let device = Device::cpu()?;
+    let sequences = Sequences::new(SequenceLayout::BatchMajor, 3, &[2, 3])?;
     let [relu, tanh, lstm, gru] =
         [RnnCell::Relu, RnnCell::Tanh, RnnCell::Lstm, RnnCell::Gru].map(|it| RnnOptions::new(it, 2, 2));
     for options in [relu, tanh, lstm, gru, lstm.projection(1), gru.skip_input(true)] {
         let rnn = network(options, &sequences)?.dropout(0.25)?;
-        let (mut values, forward) = (inputs(&rnn), rnn.training()?);
+        let mut values = inputs(&rnn);
+        let forward = rnn.training()?;
         train(&device, Some("reference"), &rnn, &mut values)?;
         let loss = |name, at: usize, step| {
             let mut values = values.clone();
@@ -78,7 +80,8 @@ fn gradients_match_finite_differences() -> Result<()> {
 
 #[test]
 fn a_padded_batch_in_any_order_matches_the_packed_one_whatever_its_padding_holds() -> Result<()> {
-    let (device, options) = (Device::auto()?, RnnOptions::new(RnnCell::Lstm, 3, 5));
+    let device = Device::auto()?;
+    let options = RnnOptions::new(RnnCell::Lstm, 3, 5);
     let padded = Sequences::new(SequenceLayout::TimeMajor, 4, &[2, 4, 0, 3])?;
     let (packed, order) = padded.packed()?;
     assert_eq!((packed.lengths(), &order[..]), (vec![4, 3, 2, 0], &[1, 3, 0, 2][..]));
@@ -136,7 +139,8 @@ fn the_flat_buffer_is_miopens() -> Result<()> {
 
 #[test]
 fn inference_needs_no_more_memory_for_more_layers() -> Result<()> {
-    let (device, sequences) = (Device::auto()?, Sequences::uniform(SequenceLayout::Packed, 65_536, 2)?);
+    let device = Device::auto()?;
+    let sequences = Sequences::uniform(SequenceLayout::Packed, 65_536, 2)?;
     let workspace = |layers| {
         let rnn = Rnn::new(DType::F16, &sequences, &RnnOptions::new(RnnCell::Gru, 8, 8).layers(layers))?;
         Plan::new(&device, &rnn.inference()?, &PlanOptions::new()).map(|plan| plan.workspace_bytes())
@@ -154,12 +158,14 @@ fn bad_input_is_a_typed_error_and_writes_nothing() -> Result<()> {
     refused(Sequences::from_batch_sizes(SequenceLayout::Packed, &[4, 2, 3]), "2 and then 3");
     refused(Sequences::new(SequenceLayout::Packed, 5, &[1, 5]), "1 and then 5");
     refused(Sequences::new(SequenceLayout::BatchMajor, 5, &[1, 6]), "got 6");
-    let (options, sequences) = (RnnOptions::new(RnnCell::Gru, 3, 4), Sequences::uniform(SequenceLayout::Packed, 2, 2)?);
+    let options = RnnOptions::new(RnnCell::Gru, 3, 4);
+    let sequences = Sequences::uniform(SequenceLayout::Packed, 2, 2)?;
     refused(Rnn::new(DType::F32, &sequences, &options.skip_input(true)), "skip mode");
     refused(Rnn::new(DType::F32, &sequences, &options.projection(2)), "gru");
     refused(Rnn::new(DType::I8, &sequences, &options), "int8");
 
-    let (device, rnn) = (Device::auto()?, Rnn::new(DType::F32, &sequences, &options)?);
+    let device = Device::auto()?;
+    let rnn = Rnn::new(DType::F32, &sequences, &options)?;
     let plan = Plan::new(&device, &rnn.training()?, &PlanOptions::new())?;
     for short in ["w", "reserve"] {
         let ones = |name| {
@@ -167,7 +173,10 @@ fn bad_input_is_a_typed_error_and_writes_nothing() -> Result<()> {
             shape[0] -= usize::from(name == short);
             Tensor::from_slice(&device, &shape, &vec![1.0f32; shape.iter().product()])
         };
-        let (x, w, mut y, mut reserve) = (ones("x")?, ones("w")?, ones("y")?, ones("reserve")?);
+        let x = ones("x")?;
+        let w = ones("w")?;
+        let mut y = ones("y")?;
+        let mut reserve = ones("reserve")?;
         refused(
             plan.run(Args::new().input("x", &x).input("w", &w).output("y", &mut y).output("reserve", &mut reserve)),
             short,

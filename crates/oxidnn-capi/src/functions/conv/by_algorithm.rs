@@ -28,13 +28,15 @@ impl Search {
     fn run(self, conv: &Convolution) -> Result {
         require(self.most > 0, "the number of results asked for", "at least 1", 0)?;
         let limit = if self.workspace.0.is_null() { 0 } else { self.workspace.1 };
-        let (call, mut results) = (conv.call(UNBOUND), Vec::<Performance>::new());
+        let call = conv.call(UNBOUND);
+        let mut results = Vec::<Performance>::new();
         for found in conv.solutions(limit, self.exhaustive || conv.always_times())? {
             let algorithm = algorithm_of(found.solution.solver_id().into());
             if results.len() < self.most && results.iter().all(|known| known.algorithm != algorithm) {
                 let choices = (&Choice::Algorithm(algorithm as u32), &Choice::exactly(&found.solution));
                 call.pin(choices, &conv.settings, &build)?;
-                let (milliseconds, workspace_bytes) = (found.milliseconds, found.solution.workspace_bytes());
+                let milliseconds = found.milliseconds;
+                let workspace_bytes = found.solution.workspace_bytes();
                 results.push(Performance { algorithm, milliseconds, workspace_bytes });
             }
         }

@@ -28,7 +28,8 @@ impl Convolution<'_> {
 
     fn list(&self, most: usize, count: Out<usize>, solutions: Out<Listed>) -> Result {
         let listed = |Found { solution, milliseconds }| {
-            let (workspace_bytes, solver_id) = (solution.workspace_bytes(), solution.solver_id().into());
+            let workspace_bytes = solution.workspace_bytes();
+            let solver_id = solution.solver_id().into();
             Listed { milliseconds, workspace_bytes, solver_id, algorithm: algorithm_of(solver_id) }
         };
         let found = self.solutions(usize::MAX, false)?;
@@ -37,7 +38,8 @@ impl Convolution<'_> {
     }
 
     fn workspace_of(&self, solver: &Choice, bytes: Out<usize>) -> Result {
-        let (device, operation) = (&self.handle.device, self.operation()?);
+        let device = &self.handle.device;
+        let operation = self.operation()?;
         bytes.set(operation.choose(device, &solver.options(device, &operation))?.workspace_bytes())
     }
 

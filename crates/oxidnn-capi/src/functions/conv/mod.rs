@@ -69,7 +69,8 @@ impl<'a> Convolution<'a> {
     }
 
     fn call(&self, ([a, b], result): Operands) -> Call<'a> {
-        let ([a_name, b_name, name], [a_desc, b_desc, desc]) = (self.settings.1.names(), self.descs);
+        let [a_name, b_name, name] = self.settings.1.names();
+        let [a_desc, b_desc, desc] = self.descs;
         self.handle.call().input(a_name, a_desc, a).input(b_name, b_desc, b).update(name, desc, result)
     }
 
@@ -79,8 +80,10 @@ impl<'a> Convolution<'a> {
 
     /// Enough for whatever Find or a run may choose.
     pub fn most_workspace(&self) -> Result<usize> {
-        let (device, operation) = (&self.handle.device, self.operation()?);
-        let (chosen, all) = (operation.choose(device, &Default::default())?, operation.solutions(device));
+        let device = &self.handle.device;
+        let operation = self.operation()?;
+        let chosen = operation.choose(device, &Default::default())?;
+        let all = operation.solutions(device);
         let likely = all.iter().take_while(|it| it.estimate() <= PLAUSIBLE * all[0].estimate());
         Ok(likely.map(|it| it.workspace_bytes()).fold(chosen.workspace_bytes(), usize::max))
     }

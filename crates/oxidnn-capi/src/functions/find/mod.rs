@@ -87,7 +87,9 @@ impl Bound<'_> {
     }
 
     fn convolution<'a>(&self, handle: &'a Handle, conv: &ConvolutionDescriptor) -> Result<(Convolution<'a>, [Id; 3])> {
-        let (x, w, y) = (Id::TensorConvolutionX, Id::TensorConvolutionW, Id::TensorConvolutionY);
+        let x = Id::TensorConvolutionX;
+        let w = Id::TensorConvolutionW;
+        let y = Id::TensorConvolutionY;
         let (pass, ids) = match self.0.direction {
             ProblemDirection::Backward => (Pass::Data, [y, w, x]),
             ProblemDirection::BackwardWeights => (Pass::Weights, [y, x, w]),
@@ -129,9 +131,10 @@ impl Bound<'_> {
     fn link(&self) -> Result<(Op, Arguments, [Id; 2])> {
         use Id::*;
         use ProblemDirection::{Backward, Forward, Inference};
-        let (scale, bias) = (TensorBatchnormScale, TensorBatchnormBias);
-        let (saved, norm_ends) =
-            ([TensorBatchnormSavedMean, TensorBatchnormSavedVariance], [TensorBatchnormX, TensorBatchnormY]);
+        let scale = TensorBatchnormScale;
+        let bias = TensorBatchnormBias;
+        let saved = [TensorBatchnormSavedMean, TensorBatchnormSavedVariance];
+        let norm_ends = [TensorBatchnormX, TensorBatchnormY];
         Ok(match (self.0.operator, self.0.direction) {
             (Operator::Convolution(conv), Forward | Inference) => {
                 let (desc, w) = self.input(TensorConvolutionW)?;
@@ -156,7 +159,8 @@ impl Bound<'_> {
                 (op, Arguments::norm_inference(op.kind, tensors, self.scalar(ScalarBatchnormEpsilon)?)?, norm_ends)
             }
             (Operator::BatchNorm { mode, running }, Forward) => {
-                let (kind, saved) = (Kind::NormTraining { mode, running }, saved.map(|id| self.data(id)));
+                let kind = Kind::NormTraining { mode, running };
+                let saved = saved.map(|id| self.data(id));
                 let momentum = if running { self.scalar(ScalarBatchnormExpAvgFactor)? } else { 0.0 };
                 let scalars = [momentum, self.scalar(ScalarBatchnormEpsilon)?];
                 let running = [TensorBatchnormRunningMean, TensorBatchnormRunningVariance].map(|id| self.data(id));
@@ -164,7 +168,8 @@ impl Bound<'_> {
                 (Op::new(kind, None), arguments, norm_ends)
             }
             (Operator::BatchNorm { mode, .. }, Backward) => {
-                let (kind, inputs) = (Kind::NormBackward(mode), [TensorBatchnormX, scale, bias, saved[0], saved[1]]);
+                let kind = Kind::NormBackward(mode);
+                let inputs = [TensorBatchnormX, scale, bias, saved[0], saved[1]];
                 let gradients = [TensorBatchnormScaleDiff, TensorBatchnormBiasDiff].map(|id| self.data(id));
                 let arguments = Arguments::norm_backward(kind, self.inputs(inputs), gradients)?;
                 (Op::new(kind, None), arguments, [TensorBatchnormDY, TensorBatchnormDX])
@@ -180,14 +185,16 @@ impl Problem {
     /// The plan for a choice of solution, with a run's tensors if there are any.
     fn plan<'a>(&self, handle: &'a Handle, choice: &Choice, given: Option<&[Given]>) -> Result<Ready<'a>> {
         let (first, last) = self.0.first().zip(self.0.last()).ok_or_else(|| bad("the problem", "an op", "none"))?;
-        let (first, last) = (Bound(first, given), Bound(last, given));
+        let first = Bound(first, given);
+        let last = Bound(last, given);
         if self.0.len() == 1
             && let Some(ready) = first.alone(handle, choice)?
         {
             return Ok(ready);
         }
         let links = self.0.iter().map(|part| Bound(part, given).link()).collect::<Result<Vec<_>>>()?;
-        let (x, y) = (first.input(links[0].2[0])?, links[links.len() - 1].2[1]);
+        let x = first.input(links[0].2[0])?;
+        let y = links[links.len() - 1].2[1];
         let (ops, arguments): (_, Vec<_>) = links.into_iter().map(|(op, arguments, _)| (op, Some(arguments))).unzip();
         let chain = Chain { x: x.0, ops };
         chain.bind(chain.plan(handle)?, x, (last.desc(y), last.data(y)), &arguments)

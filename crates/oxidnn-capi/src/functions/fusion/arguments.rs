@@ -165,7 +165,8 @@ exported! {
         saved_mean: DataMut, saved_inv_std: DataMut, running_mean: DataMut, running_variance: DataMut, momentum: f64,
         epsilon: f64,
     ) {
-        let (saved, running) = ([saved_mean, saved_inv_std], [running_mean, running_variance]);
+        let saved = [saved_mean, saved_inv_std];
+        let running = [running_mean, running_variance];
         args.set(op, Arguments::norm_training(op.kind, [scale, bias], saved, running, [momentum, epsilon])?)
     }
 

@@ -34,7 +34,8 @@ impl SequenceDescriptor {
 
     /// The network from these sequences to `y`.
     fn network_into(&self, rnn: &RnnDescriptor, y: &Self) -> Result<Network> {
-        let (network, y) = (self.network(rnn)?, y.batch("y_desc")?);
+        let network = self.network(rnn)?;
+        let y = y.batch("y_desc")?;
         network.settings.require_type("y", y.data_type.dtype()?)?;
         require(
             y.width == network.settings.output_width(),
@@ -55,7 +56,8 @@ impl SequenceDescriptor {
             (DataType::BFloat16, &[a, b]) => bf16::from_ne_bytes([a, b]).into(),
             _ => 0.0,
         };
-        let (dtype, steps) = (data_type.dtype()?, sequences.steps());
+        let dtype = data_type.dtype()?;
+        let steps = sequences.steps();
         let [step_stride, sample_stride] = match sequences.layout() {
             SequenceLayout::TimeMajor if value.to_bits() != 0 => [sequences.batch() * width, *width],
             SequenceLayout::BatchMajor if value.to_bits() != 0 => [*width, steps * width],
@@ -96,7 +98,8 @@ exported! {
             RNNBaseLayout::SeqMajorPadded => SequenceLayout::TimeMajor,
             RNNBaseLayout::BatchMajorPadded => SequenceLayout::BatchMajor,
         };
-        let (sequences, size) = (Sequences::new(order, steps, &lengths.read(batch)?)?, data_type.dtype()?.size());
+        let sequences = Sequences::new(order, steps, &lengths.read(batch)?)?;
+        let size = data_type.dtype()?.size();
         // SAFETY: a marker is one element on the host.
         let read = || unsafe { std::slice::from_raw_parts(marker.pointer().cast::<u8>(), size) }.to_vec();
         desc.0 = Some(Batch { data_type, layout, sequences, width, marker: (!marker.is_null()).then(read) });
@@ -127,7 +130,8 @@ exported! {
         handle: &Handle, rnn: &RnnDescriptor, x_desc: &SequenceDescriptor, mode: RNNFWDMode,
         workspace_bytes: Option<Out<usize>>, reserve_bytes: Option<Out<usize>>,
     ) {
-        let (sizes, trains) = (x_desc.network(rnn)?.sizes(handle)?, mode == RNNFWDMode::Training);
+        let sizes = x_desc.network(rnn)?.sizes(handle)?;
+        let trains = mode == RNNFWDMode::Training;
         workspace_bytes.set(if trains { sizes.workspace } else { sizes.inference_workspace })?;
         reserve_bytes.set(if trains { sizes.reserve } else { 0 })
     }

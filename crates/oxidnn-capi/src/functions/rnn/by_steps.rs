@@ -13,7 +13,9 @@ fn read_steps<const M: bool>(
     descs: &Array<Tensor, M>,
     steps: usize,
 ) -> Result<(Vec<usize>, usize)> {
-    let (settings, mut batches, mut shared_width) = (rnn.settings()?, Vec::new(), None);
+    let settings = rnn.settings()?;
+    let mut batches = Vec::new();
+    let mut shared_width = None;
     for desc in descs.each(steps) {
         let desc = desc?;
         settings.require_type(name, desc.dtype())?;
@@ -36,8 +38,9 @@ impl Network {
     }
 
     fn between(rnn: &RnnDescriptor, steps: usize, x: &Array<Tensor>, y: &Array<Tensor>) -> Result<Self> {
-        let (x, y, width) =
-            (read_steps(rnn, "x", x, steps)?, read_steps(rnn, "y", y, steps)?, rnn.settings()?.output_width());
+        let x = read_steps(rnn, "x", x, steps)?;
+        let y = read_steps(rnn, "y", y, steps)?;
+        let width = rnn.settings()?.output_width();
         require(y.1 == width, "the width of y", width, y.1)?;
         require(y.0 == x.0, "the batch sizes of y", format_args!("those of x, {:?}", x.0), format_args!("{:?}", y.0))?;
         Self::from_batches(rnn, &x)

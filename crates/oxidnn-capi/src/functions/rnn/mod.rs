@@ -58,7 +58,8 @@ impl Network {
 
     fn sizes(&self, handle: &Handle) -> Result<Arc<Sizes>> {
         handle.cache.get(&("the sizes of an RNN", self), || {
-            let (rnn, unbiased) = (self.layers(true, [true; 4])?, self.layers(false, [true; 4])?);
+            let rnn = self.layers(true, [true; 4])?;
+            let unbiased = self.layers(false, [true; 4])?;
             let workspace = |pass: oxidnn::Result<Operation>| {
                 Ok::<_, Failure>(pass?.choose(&handle.device, &Default::default())?.workspace_bytes())
             };

@@ -13,7 +13,8 @@ struct Gate(TensorDesc, usize);
 
 impl Weights {
     fn new(desc: &RnnDescriptor, x: &TensorDesc) -> Result<Self> {
-        let (settings, one_step) = (desc.settings()?, Sequences::uniform(SequenceLayout::Packed, 1, 1)?);
+        let settings = desc.settings()?;
+        let one_step = Sequences::uniform(SequenceLayout::Packed, 1, 1)?;
         let &[_, width, ..] = x.shape() else { return Err(bad("the rank of x", "at least 2", x.rank())) };
         Ok(Self(settings, Rnn::new(settings.dtype, &one_step, &settings.options(width))?))
     }
@@ -25,7 +26,8 @@ impl Weights {
 
     /// `layer` counts each direction, and `id` the gates of the first of `kinds` and then those of the second.
     fn gate(&self, layer: usize, id: usize, kinds: [RnnParameter; 2]) -> Result<Option<Gate>> {
-        let (directions, gates) = (self.0.directions(), self.0.gates());
+        let directions = self.0.directions();
+        let gates = self.0.gates();
         check_position(&self.0, layer, id)?;
         let Some((_, all, offset)) = self.1.parameter(layer / directions, layer % directions, kinds[id / gates]) else {
             return Ok(None);
@@ -48,7 +50,8 @@ impl Weights {
 }
 
 fn check_position(settings: &Settings, layer: usize, id: usize) -> Result {
-    let (layers, ids) = (settings.layers * settings.directions(), 2 * settings.gates());
+    let layers = settings.layers * settings.directions();
+    let ids = 2 * settings.gates();
     require(layer < layers, "layer", format_args!("below {layers}"), layer)?;
     require(id < ids, "id", format_args!("below {ids}"), id)
 }
@@ -91,7 +94,8 @@ exported! {
         handle: &Handle, rnn: &RnnDescriptor, x_desc: Tensor, w_desc: &mut TensorDescriptor, data_type: DataType,
     ) {
         let weights = Weights::new(rnn, &x_desc)?;
-        let (all, row) = (weights.all(data_type)?, weights.0.gates() * weights.0.output_width());
+        let all = weights.all(data_type)?;
+        let row = weights.0.gates() * weights.0.output_width();
         w_desc.set(TensorDesc::new(all.dtype(), &[all.len() / row, row]))
     }
 

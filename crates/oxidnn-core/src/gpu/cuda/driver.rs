@@ -104,7 +104,8 @@ impl Cuda {
 
     /// Opens a GPU by its ordinal.
     pub fn open(ordinal: usize) -> Result<Self> {
-        let (api, count) = (api()?, Self::count()?);
+        let api = api()?;
+        let count = Self::count()?;
         if ordinal >= count {
             return Err(unavailable(format_args!("cuda:{ordinal}"), format_args!("the driver sees {count} GPUs")));
         }
@@ -130,8 +131,8 @@ impl Cuda {
                 bytes_per_us,
                 costs: crate::cost::CostTable::shipped(&format!("sm_{arch}"), clock_mhz, bytes_per_us).into(),
             };
-            let (context, version) =
-                (fetch!(api, cuDevicePrimaryCtxRetain(device))?, fetch!(api, cuDriverGetVersion())?);
+            let context = fetch!(api, cuDevicePrimaryCtxRetain(device))?;
+            let version = fetch!(api, cuDriverGetVersion())?;
             let mut cuda = Self { api, context, pool: Handle::NULL, version, info };
 
             let _current = cuda.enter()?;
@@ -168,8 +169,11 @@ impl Cuda {
 
     /// The number and the graph of the capture that `stream` is part of. Needs the context to be current.
     fn active_capture(&self, stream: Handle) -> Result<Option<(u64, Handle)>> {
-        let (mut status, mut id, mut graph) = (0, 0, Handle::NULL);
-        let (no_nodes, no_count) = (ptr::null_mut(), ptr::null_mut());
+        let mut status = 0;
+        let mut id = 0;
+        let mut graph = Handle::NULL;
+        let no_nodes = ptr::null_mut();
+        let no_count = ptr::null_mut();
         // SAFETY: a live stream, three locals of the types that it writes, and null for the optional results.
         unsafe {
             call!(self.api, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, no_nodes, no_count))?;
@@ -198,7 +202,9 @@ impl Backend for Cuda {
     }
 
     fn free_memory(&self) -> Result<usize> {
-        let (_current, mut reserved, mut used) = (self.enter()?, 0, 0);
+        let _current = self.enter()?;
+        let mut reserved = 0;
+        let mut used = 0;
         // SAFETY: each call writes 64-bit counts to locals.
         unsafe {
             call!(self.api, cuMemPoolGetAttribute(self.pool, sys::POOL_RESERVED_BYTES, &mut reserved))?;
@@ -208,7 +214,8 @@ impl Backend for Cuda {
     }
 
     fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
-        let (_current, mut address) = (self.enter()?, Address::NULL);
+        let _current = self.enter()?;
+        let mut address = Address::NULL;
         // SAFETY: it writes one address.
         match unsafe { (self.api.cuMemAllocFromPoolAsync)(&mut address, bytes, self.pool, stream) } {
             sys::ERROR_OUT_OF_MEMORY => Ok(None),
@@ -232,7 +239,9 @@ impl Backend for Cuda {
     }
 
     fn locate(&self, address: Address) -> Option<Memory> {
-        let (mut kind, mut managed, mut ordinal) = (0, 0, 0);
+        let mut kind = 0;
+        let mut managed = 0;
+        let mut ordinal = 0;
         let asked = [sys::POINTER_MEMORY_TYPE, sys::POINTER_IS_MANAGED, sys::POINTER_DEVICE_ORDINAL];
         let answers = [&raw mut kind, &raw mut managed, &raw mut ordinal];
         // SAFETY: each answer takes at most four bytes, and the address is only looked up.
@@ -393,7 +402,9 @@ impl Backend for Cuda {
         let swizzle = if spec.swizzled { sys::TMA_SWIZZLE_128 } else { sys::TMA_NO_SWIZZLE };
         // The unsigned integer types are numbered 0, 1, 2 for 1, 2, 4 bytes.
         let dtype = if spec.rounds_to_tf32 { sys::TMA_TF32 } else { spec.element_bytes.ilog2() as c_int };
-        let (rank, lengths, strides) = (spec.rank as u32, spec.lengths.as_ptr(), spec.strides[1..].as_ptr());
+        let rank = spec.rank as u32;
+        let lengths = spec.lengths.as_ptr();
+        let strides = spec.strides[1..].as_ptr();
         // SAFETY: each array has an entry for every axis that the rank implies, and `data` is only recorded.
         let mut map: TensorMap = unsafe {
             match spec.access {

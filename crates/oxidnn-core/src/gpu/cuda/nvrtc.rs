@@ -87,12 +87,15 @@ impl Nvrtc {
         let arch = format!("--gpu-architecture={}", gpu.arch_name());
         let options = c_strings(&mut [&arch, "--std=c++17", "-default-device", "--ptxas-options=-v"].into_iter())?;
 
-        let (api, mut program) = (&self.api, Handle::NULL);
+        let api = &self.api;
+        let mut program = Handle::NULL;
         // SAFETY: every string outlives the program, every count is its array's length, and each buffer has the size
         // that NVRTC asked for. A null program, after a failed creation, is refused by each call.
         let (status, log, image) = unsafe {
-            let (texts, names) = (pointers(&texts), pointers(&names));
-            let (unit, count) = (c"kernel".as_ptr(), files.len() as c_int);
+            let texts = pointers(&texts);
+            let names = pointers(&names);
+            let unit = c"kernel".as_ptr();
+            let count = files.len() as c_int;
             (api.nvrtcCreateProgram)(&mut program, source.as_ptr(), unit, count, texts.as_ptr(), names.as_ptr());
             let status = (api.nvrtcCompileProgram)(program, options.len() as c_int, pointers(&options).as_ptr());
             let [log, image] =

@@ -54,7 +54,8 @@ impl Matrix {
                     let mut patch = [[0.0; PATCH[0]]; PATCH[1]];
                     for column in (0..columns).step_by(PATCH[1]) {
                         for row in (0..rows).step_by(PATCH[0]) {
-                            let (height, width) = (PATCH[0].min(rows - row), PATCH[1].min(columns - column));
+                            let height = PATCH[0].min(rows - row);
+                            let width = PATCH[1].min(columns - column);
                             for (index, line) in patch[..width].iter_mut().enumerate() {
                                 data.read(offset + row * down + (column + index) * across, down, &mut line[..height]);
                             }

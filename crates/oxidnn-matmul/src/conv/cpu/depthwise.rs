@@ -71,10 +71,12 @@ impl Products<'_> {
         let &Self { a, b, b_step, c, tables: Tables { a_rows, a_steps, c_rows }, lanes, accumulate } = self;
         for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
             // A short tile repeats its last row, and stores the same sums there again.
-            let (mut from, mut to) = ([a; ROWS], [c; ROWS]);
+            let mut from = [a; ROWS];
+            let mut to = [c; ROWS];
             for row in 0..ROWS {
                 let at = row.min(a_rows.len() - 1);
-                (from[row], to[row]) = (a.wrapping_add(a_rows[at]), c.wrapping_add(c_rows[at]));
+                from[row] = a.wrapping_add(a_rows[at]);
+                to[row] = c.wrapping_add(c_rows[at]);
             }
             for lane in (0..lanes).step_by(S::F32_LANES) {
                 let mut sums = [simd.splat_f32s(0.0); ROWS];
@@ -82,7 +84,8 @@ impl Products<'_> {
                 unsafe {
                     let mut b = b.add(lane);
                     for step in a_steps {
-                        let (weights, offset) = (b.cast::<S::f32s>().read_unaligned(), step.wrapping_add(lane));
+                        let weights = b.cast::<S::f32s>().read_unaligned();
+                        let offset = step.wrapping_add(lane);
                         for row in 0..ROWS {
                             let values = from[row].wrapping_add(offset).cast::<S::f32s>().read_unaligned();
                             sums[row] = multiply_add(simd, values, weights, sums[row]);
@@ -136,7 +139,8 @@ impl Fanned<'_> {
     /// # Safety
     /// As for `Window::stage`.
     pub unsafe fn place(&self, source: Floats, staged: &mut [f32], fanned: &mut [f32]) -> Placed {
-        let (&Correlation { channels, columns, .. }, lanes) = (self.of, self.isa.lanes());
+        let &Correlation { channels, columns, .. } = self.of;
+        let lanes = self.isa.lanes();
         let in_source = self.groups.start * channels..self.groups.end * channels;
         let as_it_lies = self.is_depthwise() && in_source.len().is_multiple_of(lanes);
         if let Some(placed) = self.window.in_place(source, in_source.start).filter(|_| as_it_lies) {
@@ -147,7 +151,8 @@ impl Fanned<'_> {
         if self.is_depthwise() {
             return placed;
         }
-        let (plane, pixels) = (self.plane(), staged.chunks_exact(odd_pitch(in_source.len().next_multiple_of(lanes))));
+        let plane = self.plane();
+        let pixels = staged.chunks_exact(odd_pitch(in_source.len().next_multiple_of(lanes)));
         for (pixel, planes) in pixels.zip(fanned.chunks_exact_mut(channels * plane)).take(self.window.pixels()) {
             for (channel, plane) in planes.chunks_exact_mut(plane).enumerate() {
                 let (used, padding) = plane.split_at_mut(self.groups.len() * columns);
@@ -173,18 +178,21 @@ struct Depthwise {
 }
 
 pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
-    let (of, isa) = (&correlation(problem), cpu.isa);
+    let of = &correlation(problem);
+    let isa = cpu.isa;
     Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
     Fanned::accepts(of)?;
     Decline::unless_at_most("the terms of a sum", of.taps() * of.channels, 4 * LONGEST_CHAIN * LONGEST_CHAIN)?;
     let exact = of.source.dtype != DType::I8 || of.taps() * of.channels <= 1024;
     Decline::unless(exact, "int8 sums that are short enough to be exact in fp32")?;
 
-    let (l2, depth) = (cpu.caches.l2 / size_of::<f32>(), (of.taps() * of.channels).div_ceil(of.phase_count()));
+    let l2 = cpu.caches.l2 / size_of::<f32>();
+    let depth = (of.taps() * of.channels).div_ceil(of.phase_count());
     let mut choices = Vec::new();
     for regions in Regions::choices(l2 / 32, |most| Regions::of(of, most)) {
         for groups in Cut::choices(of.groups, isa.lanes().max(16), 256 / of.columns) {
-            let (rows, lanes) = (regions.largest(), groups.longest() * of.columns);
+            let rows = regions.largest();
+            let lanes = groups.longest() * of.columns;
             let window = Window::largest(&of.source, &of.axes, regions.longest());
             let fanned = Fanned { of, isa, window, groups: groups.part(0) };
             let held = fanned.floats().iter().sum::<usize>() + rows * lanes;
@@ -214,10 +222,12 @@ impl Depthwise {
     /// # Safety
     /// The call must hold the filter.
     unsafe fn pack_phase(&self, call: &Call, phase: &Phase, groups: Range<usize>, to: &mut [f32], pitch: usize) {
-        let (of, [group_stride, column_stride, channel_stride]) = (&self.of, self.of.factor_strides());
+        let of = &self.of;
+        let [group_stride, column_stride, channel_stride] = self.of.factor_strides();
         let filter = floats(call, &of.factor);
         for (index, row) in to.chunks_exact_mut(pitch).take(panels::taps(phase) * of.channels).enumerate() {
-            let (tap, channel) = (index / of.channels, index % of.channels);
+            let tap = index / of.channels;
+            let channel = index % of.channels;
             let first = groups.start * group_stride + panels::tap_offset(of, phase, tap) + channel * channel_stride;
             let (used, padding) = row.split_at_mut(groups.len() * of.columns);
             padding.fill(0.0);
@@ -233,12 +243,16 @@ impl Depthwise {
     /// # Safety
     /// As for `run`.
     unsafe fn run_task(&self, call: &Call, finish: &Finish, task: usize) -> Result<()> {
-        let (of, isa) = (&self.of, self.isa);
+        let of = &self.of;
+        let isa = self.isa;
         let [_, region, phase, groups] = digits(task, [self.regions.count(), of.phase_count(), self.groups.parts]);
-        let (phase, groups) = (&of.phase(phase), self.groups.part(groups));
+        let phase = &of.phase(phase);
+        let groups = self.groups.part(groups);
         let Some(region) = &within(self.regions.region(region), phase) else { return Ok(()) };
-        let (shape, depth) = (lengths(region), panels::taps(phase) * of.channels);
-        let (rows, columns) = (shape.iter().product::<usize>(), groups.start * of.columns..groups.end * of.columns);
+        let shape = lengths(region);
+        let depth = panels::taps(phase) * of.channels;
+        let rows = shape.iter().product::<usize>();
+        let columns = groups.start * of.columns..groups.end * of.columns;
         let pitch = odd_pitch(columns.len().next_multiple_of(isa.lanes()));
         let out = finish.in_place(phase, region, columns.start);
         let out = out.filter(|_| columns.len().is_multiple_of(isa.lanes()) && depth > 0);
@@ -246,7 +260,8 @@ impl Depthwise {
         let fanned =
             Fanned { of, isa, window: Window::new(&of.source, &of.axes, phase, region), groups: groups.clone() };
         let [staged, planes] = fanned.floats();
-        let (sums, weights) = (if out.is_none() { rows * pitch } else { 0 }, depth * pitch);
+        let sums = if out.is_none() { rows * pitch } else { 0 };
+        let weights = depth * pitch;
         let sizes = [staged, planes, sums, weights, table_floats(rows), table_floats(depth), table_floats(rows)];
         // SAFETY: the tables list this window and this block's sums, which are this task's alone, in whole vectors.
         try_with_scratch(sizes, |[staged, planes, sums, weights, a_rows, a_steps, c_rows]| unsafe {
@@ -289,13 +304,15 @@ impl Solution for Depthwise {
     }
 
     fn packing(&self) -> Option<Packing> {
-        let (of, pitch) = (&self.of, self.packed_pitch());
+        let of = &self.of;
+        let pitch = self.packed_pitch();
         let bytes = of.taps() * of.channels * pitch * size_of::<f32>();
         Some(Packing { format: format!("rows of {pitch} {}", panels::describe(of)), bytes })
     }
 
     unsafe fn pack(&self, call: &Call, to: Address) -> Result<()> {
-        let (of, pitch) = (&self.of, self.packed_pitch());
+        let of = &self.of;
+        let pitch = self.packed_pitch();
         // SAFETY: the caller's promise.
         unsafe {
             let to = slice::from_raw_parts_mut(to.cast::<f32>(), of.taps() * of.channels * pitch);
@@ -308,8 +325,8 @@ impl Solution for Depthwise {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (finish, tasks) =
-            (Finish::new(&self.of, self.isa, call), self.regions.count() * self.of.phase_count() * self.groups.parts);
+        let finish = Finish::new(&self.of, self.isa, call);
+        let tasks = self.regions.count() * self.of.phase_count() * self.groups.parts;
         // SAFETY: the caller's promise.
         call.pool().try_for_each(tasks, |task| unsafe { self.run_task(call, &finish, task) })
     }

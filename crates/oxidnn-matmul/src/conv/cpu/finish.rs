@@ -39,7 +39,8 @@ impl Patch {
     #[inline(always)]
     fn in_tensor(&self, view: &View, data: Floats) -> Matrix {
         let stride = |side: Side| view.strides[side.axis].wrapping_mul(side.step);
-        let (offset, strides) = (view.offset(self.at), [stride(self.rows), stride(self.columns)]);
+        let offset = view.offset(self.at);
+        let strides = [stride(self.rows), stride(self.columns)];
         Matrix { data, offset, strides, rows: self.rows.length, columns: self.columns.length }
     }
 }
@@ -61,7 +62,8 @@ impl<'a> Finish<'a> {
     /// An int32 output takes the bits of the sums.
     pub fn new(of: &'a Correlation, isa: Isa, call: &Call) -> Self {
         let [scale, bias, residual] = of.extras.each_ref().map(Option::as_ref);
-        let (alpha, beta) = (call.scalars.get("alpha").unwrap_or(1.0) as f32, call.scalars.float("beta") as f32);
+        let alpha = call.scalars.get("alpha").unwrap_or(1.0) as f32;
+        let beta = call.scalars.float("beta") as f32;
         let old = Some(&of.out).filter(|_| beta != 0.0);
         let addends = [(bias, 1.0), (residual, call.scalars.float("residual_scale") as f32), (old, beta)];
         let addends = addends.map(|(view, factor)| view.map(|view| (view, floats(call, view), factor)));
@@ -125,7 +127,8 @@ impl<'a> Finish<'a> {
         strides: [usize; 4],
     ) {
         let rows = Side { axis: 4, step: self.of.axes[2].phases, length: region[3].len() };
-        let (first, columns) = (columns.start, Side { axis: 1, step: 1, length: columns.len() });
+        let first = columns.start;
+        let columns = Side { axis: 1, step: 1, length: columns.len() };
         for (i, image) in region[0].clone().enumerate() {
             for (j, z) in region[1].clone().enumerate() {
                 for (k, y) in region[2].clone().enumerate() {
@@ -151,8 +154,8 @@ impl<'a> Finish<'a> {
         }
         if self.plain && self.out.dtype == DType::F32 && down == 1 {
             return dispatch!(self.isa, |_simd| for column in (0..columns).step_by(BAND) {
-                let (from, to) =
-                    (sums[column..].as_ptr(), self.out.data.cast::<f32>().wrapping_add(offset + column * across));
+                let from = sums[column..].as_ptr();
+                let to = self.out.data.cast::<f32>().wrapping_add(offset + column * across);
                 // SAFETY: these columns of the patch, in `sums` and in the output.
                 unsafe { transpose(self.isa, (from, pitch), (to, across), rows, BAND.min(columns - column)) };
             });
@@ -168,9 +171,11 @@ impl<'a> Finish<'a> {
         }
         let turned = &mut [0.0; BAND * STRIP];
         dispatch!(self.isa, |_simd| for column in (0..columns).step_by(BAND) {
-            let (from, band) = (&sums[column..], BAND.min(columns - column));
+            let from = &sums[column..];
+            let band = BAND.min(columns - column);
             for row in (0..rows).step_by(STRIP) {
-                let (mut at, length) = (patch.at, STRIP.min(rows - row));
+                let mut at = patch.at;
+                let length = STRIP.min(rows - row);
                 at[patch.rows.axis] += row * patch.rows.step;
                 at[patch.columns.axis] += column * patch.columns.step;
                 let part =
@@ -215,7 +220,8 @@ impl<'a> Finish<'a> {
                 }
             }
             for row in 0..rows {
-                let (line, offset) = (&mut sums[row * pitch..][..columns], offset + row * down);
+                let line = &mut sums[row * pitch..][..columns];
+                let offset = offset + row * down;
                 if !self.plain {
                     self.activation.apply(line);
                 }

@@ -72,7 +72,8 @@ fn most_taps(of: &Correlation) -> usize {
 
 impl Blocking {
     pub(super) fn best(of: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
-        let (l2, width) = (cpu.caches.l2 / size_of::<f32>(), gemm::panel_width(cpu.isa));
+        let l2 = cpu.caches.l2 / size_of::<f32>();
+        let width = gemm::panel_width(cpu.isa);
         let per_chunk = panel_depth(cpu) / most_taps(of);
         let chunks = Cut::at_most(of.channels, if per_chunk >= 16 { 16 } else { 8 }, per_chunk);
         // Groups share their sums' padding, so each must be summed in one go.
@@ -93,7 +94,8 @@ impl Blocking {
         for regions in Regions::choices(l2 / 64, |most| Regions::of(of, most)) {
             let window = Window::largest(&of.source, &of.axes, regions.longest());
             for columns in Cut::choices(of.columns, width, 1024).take(if together > 1 { 1 } else { usize::MAX }) {
-                let (rows, count) = (regions.largest(), columns.longest());
+                let rows = regions.largest();
+                let count = columns.longest();
                 let held = window.floats(together * chunks.longest(), 1) + rows * together * count;
                 let small = count * most_taps(of) * chunks.longest() <= most_resident && rows > 4 * TILE_ROWS;
                 for resident in [false, true].into_iter().filter(|&resident| small || !resident) {
@@ -118,8 +120,11 @@ impl Blocking {
     }
 
     fn elapsed_cycles(&self, of: &Correlation, cpu: &CpuInfo, window: &Window) -> f64 {
-        let (rows, columns, chunk) = (self.regions.largest(), self.columns.longest(), self.chunks.longest());
-        let (panels, depth) = (Panels { of, isa: cpu.isa, chunks: self.chunks }, of.taps() * of.channels);
+        let rows = self.regions.largest();
+        let columns = self.columns.longest();
+        let chunk = self.chunks.longest();
+        let panels = Panels { of, isa: cpu.isa, chunks: self.chunks };
+        let depth = of.taps() * of.channels;
         let depth = depth.div_ceil(of.phase_count());
         // Each chunk ends with a pass over the sums, and fewer than four rows leave the FMA pipes idle.
         let multiply = gemm::cycles(cpu.isa, rows.max(4), columns, depth + 4 * self.chunks.parts);
@@ -170,7 +175,9 @@ impl Task {
 
     /// The taps, less the rows of the filter that meet only padding. With a large dilation those are many.
     fn live_taps(&self, of: &Correlation) -> Range<usize> {
-        let ([depth, height, width], axis, rows) = (&self.phase, &of.axes[1], &self.region[2]);
+        let [depth, height, width] = &self.phase;
+        let axis = &of.axes[1];
+        let rows = &self.region[2];
         let read = |row: usize, tap: usize| {
             (row * axis.stride) as isize + height.first_source + tap as isize * axis.source_step
         };
@@ -208,7 +215,8 @@ impl Igemm {
     /// # Safety
     /// As for `run_task`. If each task packs for itself, `own` must have room for the piece.
     unsafe fn filter(&self, run: &Run, piece: &Piece, own: &mut [f32]) -> (Block, Order) {
-        let (panels, b_step) = (self.panels(), self.panels().width());
+        let panels = self.panels();
+        let b_step = self.panels().width();
         let (b, b_panel, next) = if self.blocking.filter == Filter::PerTask {
             let pitch = piece.taps.len() * piece.channels.len() * b_step;
             // SAFETY: the caller's promise.
@@ -218,7 +226,8 @@ impl Igemm {
             let b = run.packed.cast::<f32>().cast_const().wrapping_add(panels.offset(piece));
             (b, panels.panel_floats(), b.wrapping_add(self.of.taps() * piece.channels.len() * b_step))
         };
-        let (columns, depth) = (piece.columns.len(), piece.taps.len() * piece.channels.len());
+        let columns = piece.columns.len();
+        let depth = piece.taps.len() * piece.channels.len();
         let order = if self.blocking.resident { Order::RowsOuter } else { Order::PanelsOuter(next) };
         (Block { b, b_panel, b_step, columns, depth, ..Block::EMPTY }, order)
     }
@@ -227,10 +236,16 @@ impl Igemm {
     /// As for `run`. Unless each task packs for itself, the run must hold all panels.
     unsafe fn run_task(&self, run: &Run, index: usize) -> Result<()> {
         let Some(task @ Task { phase, region, groups, columns }) = &self.task(index) else { return Ok(()) };
-        let (of, isa, Blocking { chunks, filter, resident, .. }) = (&self.of, self.cpu.isa, self.blocking);
-        let (source, window) = (floats(run.call, &of.source), Window::new(&of.source, &of.axes, phase, region));
-        let (shape, live, integers) = (lengths(region), task.live_taps(of), of.source.dtype == DType::I8);
-        let (rows, out_columns) = (shape.iter().product::<usize>(), task.in_groups(columns, of.columns));
+        let of = &self.of;
+        let isa = self.cpu.isa;
+        let Blocking { chunks, filter, resident, .. } = self.blocking;
+        let source = floats(run.call, &of.source);
+        let window = Window::new(&of.source, &of.axes, phase, region);
+        let shape = lengths(region);
+        let live = task.live_taps(of);
+        let integers = of.source.dtype == DType::I8;
+        let rows = shape.iter().product::<usize>();
+        let out_columns = task.in_groups(columns, of.columns);
         let tap_runs = Cut::at_most(panels::taps(phase), 1, DEEPEST / chunks.longest());
         let is_long = !integers && chunks.parts * tap_runs.parts > LONGEST_CHAIN;
 
@@ -253,7 +268,8 @@ impl Igemm {
         // SAFETY: each scratch slice was sized above, and the tables list this window and this task's own sums.
         try_with_scratch(sizes, |[staged, own, sums, totals, a_rows, a_steps, c_rows]| unsafe {
             let (c, c_strides) = out.unwrap_or((sums.as_mut_ptr(), packed_strides(shape, pitch)));
-            let (c_rows, mut accumulate) = (table(c_rows, shape, c_strides), false);
+            let c_rows = table(c_rows, shape, c_strides);
+            let mut accumulate = false;
             let mut blocks = 0;
             totals.fill(0.0);
             for (chunk, channels) in chunks.iter().enumerate().filter(|_| !live.is_empty()) {
@@ -285,7 +301,8 @@ impl Igemm {
                             columns: columns.clone(),
                         };
                         let (block, order) = self.filter(run, &piece, own);
-                        let (a, c) = (placed.data.wrapping_add(nth * of.channels), c.add(nth * of.columns));
+                        let a = placed.data.wrapping_add(nth * of.channels);
+                        let c = c.add(nth * of.columns);
                         let route =
                             Route { order, later: later.each_mut().map(|it| it.take().unwrap_or(Fetch::NOTHING)) };
                         gemm::multiply_indirect(isa, &Block { a, c, rows, accumulate, ..block }, tables, route);

@@ -52,7 +52,8 @@ fn correlation(problem: &ConvProblem) -> Correlation {
     let mut views = vec![source, if *kind == Kind::Weights { factor } else { out }];
     views.extend(extras.iter_mut().flatten());
     for axis in [3, 2, 0] {
-        let (length, row) = (shape[axis], shape[4]);
+        let length = shape[axis];
+        let row = shape[4];
         if length > 1 && (row == 1 || views.iter().all(|view| view.strides[axis] == view.strides[4] * row)) {
             (shape[axis], shape[4]) = (1, length * row);
             for view in &mut views {

@@ -31,11 +31,14 @@ pub fn taps(phase: &Phase) -> usize {
 
 /// The taps that come before this phase's.
 pub fn taps_before(of: &Correlation, phase: &Phase) -> usize {
-    let (mut before, mut outer, mut inner) = (0, 1, of.taps());
+    let mut before = 0;
+    let mut outer = 1;
+    let mut inner = of.taps();
     for (axis, phase) in of.axes.iter().zip(phase) {
         inner /= axis.taps;
         let on_axis = phase.first_tap * (axis.taps / axis.tap_step) + phase.first_tap.min(axis.taps % axis.tap_step);
-        (before, outer) = (before + outer * on_axis * inner, outer * phase.taps);
+        before += outer * on_axis * inner;
+        outer *= phase.taps;
     }
     before
 }
@@ -46,7 +49,8 @@ pub fn tap_sets(of: &Correlation) -> impl Iterator<Item = Phase> {
     (0..counts.iter().product()).map(move |set| {
         let first = digits(set, counts);
         [0, 1, 2].map(|i| {
-            let (first_tap, axis) = (first[i + 1], &of.axes[i]);
+            let first_tap = first[i + 1];
+            let axis = &of.axes[i];
             AxisPhase { first_tap, taps: (axis.taps - first_tap).div_ceil(axis.tap_step), ..Default::default() }
         })
     })
@@ -132,9 +136,11 @@ impl Panels<'_> {
     /// # Safety
     /// `filter` must be the correlation's factor and readable, and `to` writable for those panels.
     pub unsafe fn pack(&self, data: Floats, piece: &Piece, to: *mut f32, pitch: usize) {
-        let (Piece { group, phase, taps, channels, columns }, width) = (piece, self.width());
+        let Piece { group, phase, taps, channels, columns } = piece;
+        let width = self.width();
         let [group_stride, column_stride, channel_stride] = self.of.factor_strides();
-        let (by_channel, tap_floats) = (self.by_channel(), channels.len() * width);
+        let by_channel = self.by_channel();
+        let tap_floats = channels.len() * width;
         for (panel, column) in columns.clone().step_by(width).enumerate() {
             let first = group * group_stride + column * column_stride + channels.start * channel_stride;
             let columns = width.min(columns.end - column);
@@ -153,7 +159,8 @@ impl Panels<'_> {
                     continue;
                 }
                 for (index, tap) in taps.clone().enumerate() {
-                    let (offset, strides) = (first + tap_offset(self.of, phase, tap), [channel_stride, column_stride]);
+                    let offset = first + tap_offset(self.of, phase, tap);
+                    let strides = [channel_stride, column_stride];
                     let rows = Matrix { data, offset, strides, rows: channels.len(), columns };
                     rows.read(self.isa, to.add(index * tap_floats), width);
                 }
@@ -167,7 +174,8 @@ impl Panels<'_> {
     /// The call must hold the filter, and `to` must have room for [`bytes`](Self::bytes).
     pub unsafe fn pack_all(&self, call: &Call, to: Address) {
         const TASK_FLOATS: usize = 1 << 14;
-        let (of, panels) = (self.of, self.panels_in_group());
+        let of = self.of;
+        let panels = self.panels_in_group();
         let per_task = (TASK_FLOATS / self.panel_floats()).max(1);
         call.pool().for_each_range(of.groups * panels, per_task, |indices| {
             for (group, first) in indices.map(|index| (index / panels, index % panels * self.width())) {

@@ -42,7 +42,8 @@ impl Cut {
 
     pub fn part(&self, index: usize) -> Range<usize> {
         let units = self.length.div_ceil(self.unit);
-        let (short, long_parts) = (units / self.parts, units % self.parts);
+        let short = units / self.parts;
+        let long_parts = units % self.parts;
         let start = |index: usize| ((index * short + index.min(long_parts)) * self.unit).min(self.length);
         start(index)..start(index + 1)
     }
@@ -88,7 +89,8 @@ impl Regions {
     }
 
     pub fn new(grid: [usize; 4], most: usize, widest: usize) -> Self {
-        let (mut cuts, mut room) = (grid.map(|length| Cut::in_parts(length, 1, 1)), most);
+        let mut cuts = grid.map(|length| Cut::in_parts(length, 1, 1));
+        let mut room = most;
         for axis in (0..4).rev() {
             cuts[axis] = Cut::at_most(grid[axis], 1, if axis == 3 { room.min(widest) } else { room });
             room /= cuts[axis].longest().max(1);

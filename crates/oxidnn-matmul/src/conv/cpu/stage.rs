@@ -30,7 +30,8 @@ struct Span {
 
 impl Span {
     fn new(axis: &Axis, phase: &AxisPhase, positions: &Range<usize>) -> Self {
-        let (start, count) = ((positions.start * axis.stride) as isize + phase.first_source, positions.len());
+        let start = (positions.start * axis.stride) as isize + phase.first_source;
+        let count = positions.len();
         let last_tap = (phase.taps as isize - 1) * axis.source_step;
         let whole = count.saturating_sub(1) * axis.stride + last_tap.unsigned_abs() + 1;
         let for_each_tap = Self {
@@ -46,7 +47,9 @@ impl Span {
         if whole > phase.taps * count {
             return for_each_tap;
         }
-        let (first, position_step, tap_step) = (start + last_tap.min(0), axis.stride, axis.source_step);
+        let first = start + last_tap.min(0);
+        let position_step = axis.stride;
+        let tap_step = axis.source_step;
         let origin = start.abs_diff(first);
         Self { first, step: 1, segments: 1, length: whole, origin, position_step, tap_step, ..for_each_tap }
     }
@@ -144,7 +147,8 @@ impl<'a> Window<'a> {
             |axis: usize, index: usize| (self.spans[axis].first + (index * self.spans[axis].step) as isize) as usize;
         let offset = view.offset([self.images.start, 0, place(0, z.start), place(1, y.start), place(2, x.start)]);
         // Skipped pixels are skipped here too, unless they share lines with those that are read.
-        let (step, mut width) = (self.spans[2].step, x.len());
+        let step = self.spans[2].step;
+        let mut width = x.len();
         if view.strides[4] == 1 {
             width *= step
         } else {
@@ -170,8 +174,8 @@ impl<'a> Window<'a> {
         }
         let [z, y, x] = self.spans.map(|span| span.first as usize + span.origin);
         let steps = |step: fn(&Span) -> usize| [0, 1, 2].map(|i| step(&self.spans[i]).wrapping_mul(strides[i + 2]));
-        let (positions, taps) =
-            (steps(|span| span.position_step * span.step), steps(|span| span.segment_step as usize));
+        let positions = steps(|span| span.position_step * span.step);
+        let taps = steps(|span| span.segment_step as usize);
         Some(Placed {
             data: data.data.cast::<f32>().wrapping_add(self.view.offset([self.images.start, first_channel, z, y, x])),
             positions: [strides[0], positions[0], positions[1], positions[2]],
@@ -183,7 +187,8 @@ impl<'a> Window<'a> {
     pub fn placed(&self, data: *const f32, pitch: usize) -> Placed {
         let strides = packed_strides(self.lengths(), pitch);
         let steps = |step: fn(&Span) -> usize| [0, 1, 2].map(|i| step(&self.spans[i]).wrapping_mul(strides[i + 1]));
-        let (positions, taps) = (steps(|span| span.position_step), steps(|span| span.tap_step as usize));
+        let positions = steps(|span| span.position_step);
+        let taps = steps(|span| span.tap_step as usize);
         Placed {
             data: data.wrapping_add(steps(|span| span.origin).iter().sum()),
             positions: [strides[0], positions[0], positions[1], positions[2]],
@@ -196,13 +201,15 @@ impl<'a> Window<'a> {
     /// # Safety
     /// `data` must be a readable tensor as in the view, with those channels and the region's images.
     pub unsafe fn stage(&self, isa: Isa, data: Floats, channels: Range<usize>, unit: usize, to: &mut [f32]) -> Placed {
-        let (columns, [depth, height, width]) = (channels.len(), self.spans);
+        let columns = channels.len();
+        let [depth, height, width] = self.spans;
         let pitch = odd_pitch(columns.next_multiple_of(unit));
         let to = &mut to[..self.pixels() * pitch];
         if !columns.is_multiple_of(unit) {
             to.fill(0.0); // What was left there could be denormal, and slow.
         }
-        let (shape, strides) = (self.view.shape, self.line_strides());
+        let shape = self.view.shape;
+        let strides = self.line_strides();
         let mut segments = to.chunks_exact_mut(width.length * pitch);
         for image in self.images.clone() {
             for z in depth.sources(shape[2]) {

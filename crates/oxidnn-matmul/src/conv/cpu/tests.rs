@@ -30,7 +30,8 @@ fn problem(
     options: ConvOptions,
 ) -> ConvProblem {
     let tensor = |shape: &[usize]| TensorDesc::packed(DType::F32, shape, Layout::ChannelsLast).unwrap();
-    let (x, w) = (tensor(&[batch, channels, side, side]), tensor(&[filters, channels / options.groups, taps, taps]));
+    let x = tensor(&[batch, channels, side, side]);
+    let w = tensor(&[filters, channels / options.groups, taps, taps]);
     let layer = Layer::new(&x, &w, &options.stride(stride).padding(taps / 2)).unwrap();
     ConvProblem::new(layer, pass, Epilogue::NONE, false).unwrap()
 }
@@ -50,7 +51,8 @@ fn run<'a>(case: &'a Case, threads: usize, solver: Option<&str>) -> Trial<'a> {
 }
 
 fn three_by_three(rng: &mut Rng) -> Shapes {
-    let (groups, transposed) = (pick(rng, &[1, 1, 1, 2]), one_in(rng, 4));
+    let groups = pick(rng, &[1, 1, 1, 2]);
+    let transposed = one_in(rng, 4);
     let [channels, filters] = [(); 2].map(|()| pick(rng, &[8, 9, 16, 24, 35, 72, 136, 272]));
     let longest = pick(rng, &[7, 14, 50]);
     let mut x =
@@ -68,7 +70,8 @@ fn three_by_three(rng: &mut Rng) -> Shapes {
 }
 
 fn small_groups(rng: &mut Rng) -> Shapes {
-    let (groups, taps) = (pick(rng, &[2, 7, 16, 40, 64, 300]), pick(rng, &[1, 3, 3, 5]));
+    let groups = pick(rng, &[2, 7, 16, 40, 64, 300]);
+    let taps = pick(rng, &[1, 3, 3, 5]);
     let [channels, filters] = [(); 2].map(|()| pick(rng, &[1, 1, 1, 2, 3, 4, 8]));
     let x = vec![rng.usize(1..4), groups * channels, rng.usize(1..45), rng.usize(1..45)];
     let options = ConvOptions::new().groups(groups).stride(rng.usize(1..3)).padding(pick(rng, &[0, taps / 2]));
@@ -90,7 +93,8 @@ fn winograd_keeps_a_quarter_of_its_promised_error_on_wide_layers() {
     for (&pass, layer) in Pass::ALL.iter().zip([[512, 8, 32, 3, 1], [32, 8, 512, 3, 1], [24, 56, 24, 3, 1]]) {
         let case = Case::new(problem(pass, 2, layer, ConvOptions::new()));
         let solver = if pass == Pass::BackwardWeights { "winograd_cpu_weights" } else { "winograd_cpu" };
-        let (trial, name) = (run(&case, 2, Some(solver)), pass.names()[pass.written()]);
+        let trial = run(&case, 2, Some(solver));
+        let name = pass.names()[pass.written()];
         let answers = trial.answers(Reference::Cpu).unwrap();
         let expected = answers.values(trial.sample().stream(), name).unwrap().unwrap();
         let bytes = trial.read(name).unwrap();
@@ -117,7 +121,8 @@ fn winograd_is_offered_only_on_request() {
 
 #[test]
 fn results_have_the_same_bits_at_any_thread_count() {
-    let (plain, grouped) = (ConvOptions::new, || ConvOptions::new().groups(48));
+    let plain = ConvOptions::new;
+    let grouped = || ConvOptions::new().groups(48);
     let cases = [
         (problem(Pass::BackwardWeights, 4, [40, 30, 56, 1, 1], plain()), None),
         (problem(Pass::BackwardWeights, 4, [40, 30, 56, 3, 1], plain()), None),
@@ -128,7 +133,8 @@ fn results_have_the_same_bits_at_any_thread_count() {
         (problem(Pass::BackwardData, 2, [48, 30, 48, 3, 2], grouped()), Some("depthwise_cpu")),
     ];
     for (problem, solver) in cases {
-        let (name, case) = (problem.pass.names()[problem.pass.written()], Case::new(problem));
+        let name = problem.pass.names()[problem.pass.written()];
+        let case = Case::new(problem);
         let [alone, others @ ..] = [1, 2, 7, 64].map(|threads| run(&case, threads, solver).read(name).unwrap());
         assert!(others.iter().all(|bits| *bits == alone), "{}", case.command());
     }
@@ -155,8 +161,10 @@ fn best<T>(choices: Vec<(f64, T)>) -> T {
 fn work_is_split_evenly_for_few_cores_and_for_many() {
     for (threads, least) in [(2, 0.9), (6, 0.85), (16, 0.85), (64, 0.7)] {
         for (layer, batch) in LAYERS.into_iter().flat_map(|layer| [(layer, 1), (layer, 16)]) {
-            let (cpu, of) = (cpu(threads), |pass| correlation(&problem(pass, batch, layer, ConvOptions::new())));
-            let (forward, gradient) = (of(Pass::Forward), of(Pass::BackwardWeights));
+            let cpu = cpu(threads);
+            let of = |pass| correlation(&problem(pass, batch, layer, ConvOptions::new()));
+            let forward = of(Pass::Forward);
+            let gradient = of(Pass::BackwardWeights);
             let by_weights = |method| best(weights::Blocking::best(&gradient, &cpu, method)).task_sizes(&gradient);
             let mut splits = vec![best(igemm::Blocking::best(&forward, &cpu)).task_sizes(&forward)];
             splits.extend((batch > 1).then(|| by_weights(weights::Method::Igemm)));

@@ -184,7 +184,9 @@ impl Tiling {
     /// This tiling with whole tiles, and with the splits that could fill the GPU better. No block sums more than
     /// `longest_sum` terms of an output.
     pub fn schedules(self, longest_sum: usize) -> Vec<Self> {
-        let (tiles, steps, longest) = (self.tiles(), self.steps(), longest_sum / self.tile.step);
+        let tiles = self.tiles();
+        let steps = self.steps();
+        let longest = longest_sum / self.tile.step;
         let mut splits = Vec::new();
         if self.longest_phase_steps() <= longest {
             splits.push(None);
@@ -264,7 +266,8 @@ impl Tiling {
 
     /// The traffic to and from device memory.
     fn traffic(&self) -> Cost {
-        let (bytes, Tile { rows, columns, step }) = (self.of.bytes(), self.tile);
+        let bytes = self.of.bytes();
+        let Tile { rows, columns, step } = self.tile;
         if bytes < self.l2_bytes as f64 / 2.0 {
             return CACHED_BYTE.times(bytes);
         }
@@ -334,7 +337,8 @@ impl Tiling {
 
     /// The product for `count` phases from `first` on.
     fn product(&self, first: usize, count: usize, scratch: Scratch) -> Product {
-        let (of, split) = (&self.of, self.split.unwrap_or(Split { span: 1, share: 1 }));
+        let of = &self.of;
+        let split = self.split.unwrap_or(Split { span: 1, share: 1 });
         let [d, h, w] = of.axes;
         Product {
             phase: array::from_fn(|i| if i < count { self.phase(first + i) } else { Phase::default() }),
@@ -396,7 +400,8 @@ impl Igemm {
         scratch: Scratch,
         params: impl Fn(Shared) -> Params,
     ) -> Result<()> {
-        let (tiling, phases) = (&self.tiling, self.tiling.of.phase_count());
+        let tiling = &self.tiling;
+        let phases = self.tiling.of.phase_count();
         let epilogue = Epilogue::new(&tiling.of, call, tiling.row_digits.axes);
         for first in (0..phases).step_by(PHASES_IN_LAUNCH) {
             let count = PHASES_IN_LAUNCH.min(phases - first);

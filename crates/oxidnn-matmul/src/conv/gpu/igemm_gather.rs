@@ -192,7 +192,8 @@ impl Predicated for Gathering {
         let strides = Strides { digit: [n, z, y, x], column: c, group: of.channels * c };
         let source = Operand { data: call.tensor(of.source.name), strides };
 
-        let ([n, _, z, y, x], [group, column, c]) = (of.factor.strides, of.factor_strides());
+        let [n, _, z, y, x] = of.factor.strides;
+        let [group, column, c] = of.factor_strides();
         let digit = if of.kind == Kind::Weights { [n, z, y, x] } else { [z, y, x, c] };
         let factor = Operand { data: call.tensor(of.factor.name), strides: Strides { digit, column, group } };
         // SAFETY: the caller's promise; the strides are those of the tensors.

@@ -86,7 +86,8 @@ impl GpuReference for Reference {
     }
 
     unsafe fn expect(&self, call: &Call, _output: &str, indices: Range<usize>, to: Address) -> Result<()> {
-        let (of, (along, across)) = (&self.of, self.lanes());
+        let of = &self.of;
+        let (along, across) = self.lanes();
         let views = [Some(of.source), Some(of.factor), Some(of.out), of.extras[0], of.extras[1], of.extras[2]];
         let tensor = |View { name, shape, strides, .. }| Tensor { data: call.tensor(name), shape, strides };
         let faster_than = |axis: usize| (0..5).filter(move |&other| of.out.strides[other] < of.out.strides[axis]);

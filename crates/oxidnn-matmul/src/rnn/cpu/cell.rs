@@ -89,7 +89,8 @@ impl Cells {
     #[inline(always)]
     pub fn backward(&mut self, cell: RnnCell, dh: &mut [f32], dc: &mut [f32]) {
         let Self { gates, extra, previous, value, carried, .. } = self;
-        let (count, units) = (dc.len(), 0..dc.len().next_multiple_of(LANES).min(RUN));
+        let count = dc.len();
+        let units = 0..dc.len().next_multiple_of(LANES).min(RUN);
         match cell {
             RnnCell::Relu => {
                 for i in units {
@@ -104,7 +105,10 @@ impl Cells {
             RnnCell::Lstm => {
                 carried[..count].copy_from_slice(dc);
                 for i in units {
-                    let (input, forget, fresh, out) = (gates[0][i], gates[1][i], gates[2][i], gates[3][i]);
+                    let input = gates[0][i];
+                    let forget = gates[1][i];
+                    let fresh = gates[2][i];
+                    let out = gates[3][i];
                     let squashed = tanh(forget * extra[i] + input * fresh);
                     let dc = carried[i] + value[i] * out * (1.0 - squashed * squashed);
                     gates[0][i] = dc * fresh * input * (1.0 - input);
@@ -117,11 +121,14 @@ impl Cells {
             }
             RnnCell::Gru => {
                 for i in units {
-                    let (reset, update, fresh) = (gates[0][i], gates[1][i], gates[2][i]);
+                    let reset = gates[0][i];
+                    let update = gates[1][i];
+                    let fresh = gates[2][i];
                     gates[2][i] = value[i] * (1.0 - update) * (1.0 - fresh * fresh);
                     gates[1][i] = value[i] * (previous[i] - fresh) * update * (1.0 - update);
                     gates[0][i] = gates[2][i] * extra[i] * reset * (1.0 - reset);
-                    (extra[i], carried[i]) = (gates[2][i] * reset, value[i] * update);
+                    extra[i] = gates[2][i] * reset;
+                    carried[i] = value[i] * update;
                 }
                 dh.copy_from_slice(&carried[..count]);
             }

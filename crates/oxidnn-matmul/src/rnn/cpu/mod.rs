@@ -39,8 +39,10 @@ struct Cpu {
 }
 
 pub fn solve(problem: &RnnProblem, cpu: &CpuInfo) -> Solutions {
-    let (batch, directions) = (problem.sequences.batch().max(1), problem.options.directions);
-    let (threads, most_parts) = (cpu.threads.div_ceil(directions), problem.options.state_width().div_ceil(32));
+    let batch = problem.sequences.batch().max(1);
+    let directions = problem.options.directions;
+    let threads = cpu.threads.div_ceil(directions);
+    let most_parts = problem.options.state_width().div_ceil(32);
     let mut splits = vec![(threads.min(batch), 1), (threads.min(batch), (threads / batch).max(1)), (1, threads)];
     splits.iter_mut().for_each(|(_, parts)| *parts = most_parts.min(*parts));
     splits.dedup();
@@ -90,8 +92,10 @@ impl Engine for Cpu {
     unsafe fn transfer(&self, problem: &RnnProblem, call: &Call, transfer: &Transfer) -> Result<()> {
         let Transfer { dropout, shape, .. } = transfer;
         let [read, written] = shape.are_wide.map(|is_wide| if is_wide != 0 { DType::F32 } else { problem.dtype });
-        let (from, to) = (Floats { data: transfer.from, dtype: read }, Floats { data: transfer.to, dtype: written });
-        let (columns, period) = (shape.columns, shape.columns.min(shape.from_pitch));
+        let from = Floats { data: transfer.from, dtype: read };
+        let to = Floats { data: transfer.to, dtype: written };
+        let columns = shape.columns;
+        let period = shape.columns.min(shape.from_pitch);
         call.pool().try_for_each_range(shape.count, 8192usize.div_ceil(columns), |rows| {
             try_with_scratch([columns, period], |[sums, values]| {
                 // SAFETY: rows of the two matrices, and no other task has these rows.
@@ -121,17 +125,20 @@ impl Engine for Cpu {
     }
 
     unsafe fn sweep(&self, problem: &RnnProblem, call: &Call, sweep: &Sweep, scratch: Address) -> Result<()> {
-        let (stages, steps) = (self.shares.len(), problem.sequences.steps());
+        let stages = self.shares.len();
+        let steps = problem.sequences.steps();
         let crews: Vec<_> = (0..self.lanes).map(|_| Crew::new(self.parts)).collect();
         call.pool().for_each(self.lanes * self.parts, |task| {
-            let (index, directions) = (task / self.parts, problem.options.directions);
+            let index = task / self.parts;
+            let directions = problem.options.directions;
             let floats = |offset: usize| scratch.cast::<f32>().wrapping_add(index * self.lane_floats + offset);
             let first = index / directions * self.samples;
             let samples = first..problem.sequences.batch().min(first + self.samples);
             let lane = Lane { problem, sweep, isa: self.cpu.isa, direction: index % directions, samples };
 
             crews[index].work(task % self.parts, (steps + 2) * stages, |phase, part| {
-                let (stage, round) = (phase % stages, phase / stages);
+                let stage = phase % stages;
+                let round = phase / stages;
                 let moment = match round {
                     0 => Moment::Begin,
                     _ if round > steps => Moment::End,

@@ -58,7 +58,8 @@ impl Share {
     }
 
     fn lengths(&self) -> [usize; 6] {
-        let (columns, states) = (self.columns, self.samples * self.units);
+        let columns = self.columns;
+        let states = self.samples * self.units;
         [columns * self.stage.depth, columns * self.samples, states, states, columns, columns]
     }
 
@@ -125,7 +126,8 @@ impl Part<'_> {
 
     #[inline(always)]
     unsafe fn begin(&mut self) {
-        let (Share { stage, units: pitch, .. }, count) = (self.share, self.units.len());
+        let Share { stage, units: pitch, .. } = self.share;
+        let count = self.units.len();
         self.memory.states.iter_mut().chain(&mut self.memory.biases).for_each(|values| values.fill(0.0));
         // SAFETY: this part's units of the states and the biases.
         unsafe {
@@ -155,14 +157,17 @@ impl Part<'_> {
     /// Lays the weights out as `[gate][panel][depth][unit]`, with zeros past the last unit.
     #[inline(always)]
     unsafe fn pack(&mut self) {
-        let (Share { stage, units, .. }, isa) = (self.share, self.lane.isa);
+        let Share { stage, units, .. } = self.share;
+        let isa = self.lane.isa;
         let matrix = self.floats(if stage.uses_projection { self.tensors.projection } else { self.tensors.recurrent });
-        let (width, depth) = (gemm::panel_width(isa), stage.depth);
+        let width = gemm::panel_width(isa);
+        let depth = stage.depth;
         // Going forward, rows are transposed one block of the depth at a time.
         let block = depth.min(DEPTH_BLOCK);
         let mut rows = vec![0.0; if self.is_forward { width * block } else { 0 }];
         for (index, panel) in self.memory.weights.chunks_mut(width * depth).enumerate() {
-            let (gate, unit) = (index * width / units, self.units.start + index * width % units);
+            let gate = index * width / units;
+            let unit = self.units.start + index * width % units;
             let count = self.units.end.saturating_sub(unit).min(width);
             if count < width {
                 panel.fill(0.0);
@@ -190,8 +195,11 @@ impl Part<'_> {
 
     /// The sums of the first `samples` samples. Turning round at each step finds the last panels still in the cache.
     unsafe fn multiply(&mut self, samples: usize, turned: bool) {
-        let (isa, columns, depth) = (self.lane.isa, self.share.columns, self.share.stage.depth);
-        let (width, a_row) = (gemm::panel_width(isa), self.lane.problem.options.gate_width());
+        let isa = self.lane.isa;
+        let columns = self.share.columns;
+        let depth = self.share.stage.depth;
+        let width = gemm::panel_width(isa);
+        let a_row = self.lane.problem.options.gate_width();
         let panels = if samples == 1 { CHAINS * isa.lanes() / width } else { 1 };
         let groups = columns.div_ceil(panels * width);
         for group in 0..groups {
@@ -224,12 +232,14 @@ impl Part<'_> {
     }
 
     unsafe fn step(&mut self, index: usize) {
-        let (sequences, samples) = (&self.lane.problem.sequences, self.lane.samples.clone());
+        let sequences = &self.lane.problem.sequences;
+        let samples = self.lane.samples.clone();
         let step_of =
             |index| if self.is_forward == (self.lane.direction == 0) { index } else { sequences.steps() - 1 - index };
         // Going backward, the first stage multiplies what the step before left, and nothing at first.
         let lags = !self.is_forward && self.share.stage.has_state;
-        let (step, source) = (step_of(index), index.checked_sub(lags.into()).map(step_of));
+        let step = step_of(index);
+        let source = index.checked_sub(lags.into()).map(step_of);
         let has_sums = |sample| source.is_some_and(|source| source < sequences.length(sample));
         // SAFETY: the caller's promise.
         unsafe {
@@ -246,7 +256,8 @@ impl Part<'_> {
                         continue;
                     }
                     for first in (0..self.units.len()).step_by(RUN) {
-                        let (run, row) = (first..self.units.len().min(first + RUN), sequences.place(step, sample));
+                        let run = first..self.units.len().min(first + RUN);
+                        let row = sequences.place(step, sample);
                         match self.is_forward {
                             true => self.forward(&mut cells, index, row, run, is_active),
                             false => self.backward(&mut cells, index, row, run, is_active),
@@ -263,7 +274,8 @@ impl Part<'_> {
     /// Adds what came through R to a sample's gradient of h.
     #[inline(always)]
     fn absorb(&mut self, sample: usize) {
-        let (units, Memory { sums, states: [dh, _], .. }) = (self.share.units, &mut self.memory);
+        let units = self.share.units;
+        let Memory { sums, states: [dh, _], .. } = &mut self.memory;
         cell::add(&mut dh[sample * units..][..units], &sums[sample * units..]);
     }
 
@@ -278,9 +290,14 @@ impl Part<'_> {
     /// One step of a run of one sample's units. In padding it writes zeros.
     #[inline(always)]
     unsafe fn forward(&mut self, cells: &mut Cells, sample: usize, row: usize, run: Range<usize>, is_active: bool) {
-        let (Lane { problem, sweep, direction, .. }, Share { stage, units, columns, .. }) = (self.lane, self.share);
-        let (options, tape, count, unit) = (&problem.options, &sweep.tape, run.len(), self.units.start + run.start);
-        let (records, slot) = (self.floats(self.tensors.records), row * options.directions + direction);
+        let Lane { problem, sweep, direction, .. } = self.lane;
+        let Share { stage, units, columns, .. } = self.share;
+        let options = &problem.options;
+        let tape = &sweep.tape;
+        let count = run.len();
+        let unit = self.units.start + run.start;
+        let records = self.floats(self.tensors.records);
+        let slot = row * options.directions + direction;
         let Memory { sums, states, biases, .. } = &mut self.memory;
         let [h, c] = states.each_mut().map(|state| &mut state[sample * units + run.start..][..count]);
         // SAFETY: this part's units in one row of each tensor.
@@ -330,12 +347,18 @@ impl Part<'_> {
     /// The same for the gradient.
     #[inline(always)]
     unsafe fn backward(&mut self, cells: &mut Cells, sample: usize, row: usize, run: Range<usize>, is_active: bool) {
-        let (Lane { problem, sweep, direction, .. }, Share { stage, units, .. }) = (self.lane, self.share);
-        let (options, tape, count, unit) = (&problem.options, &sweep.tape, run.len(), self.units.start + run.start);
+        let Lane { problem, sweep, direction, .. } = self.lane;
+        let Share { stage, units, .. } = self.share;
+        let options = &problem.options;
+        let tape = &sweep.tape;
+        let count = run.len();
+        let unit = self.units.start + run.start;
         let [records, deltas] = [self.tensors.records, self.tensors.deltas].map(|it| self.floats(it));
         let dy = Floats { data: sweep.input, dtype: problem.swept_gradient_dtype() };
-        let (record, delta) = (row * tape.record_width + unit, row * tape.delta_width + unit);
-        let (gate_at, own) = (&sweep.gate_at[..options.gates()], sample * units + run.start);
+        let record = row * tape.record_width + unit;
+        let delta = row * tape.delta_width + unit;
+        let gate_at = &sweep.gate_at[..options.gates()];
+        let own = sample * units + run.start;
         let [dh, dc] = self.memory.states.each_mut().map(|state| &mut state[own..][..count]);
         // SAFETY: this part's units in one row of each tensor.
         unsafe {
@@ -377,7 +400,8 @@ impl Part<'_> {
     }
 
     unsafe fn end(&mut self) {
-        let (sequences, samples) = (&self.lane.problem.sequences, self.lane.samples.clone());
+        let sequences = &self.lane.problem.sequences;
+        let samples = self.lane.samples.clone();
         let Share { stage, units, .. } = self.share;
         // SAFETY: this part's units of the states.
         unsafe {
@@ -403,7 +427,8 @@ impl Part<'_> {
 #[inline(always)]
 unsafe fn one_row<S: Simd>(simd: S, block: &gemm::Block) {
     let across = block.b_step / S::F32_LANES;
-    let (mut sums, mut columns) = ([simd.splat_f32s(0.0); CHAINS], [block.b; CHAINS]);
+    let mut sums = [simd.splat_f32s(0.0); CHAINS];
+    let mut columns = [block.b; CHAINS];
     // SAFETY: the caller vouches for the block.
     unsafe {
         for (chain, column) in columns.iter_mut().enumerate() {

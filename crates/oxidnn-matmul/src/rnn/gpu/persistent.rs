@@ -35,7 +35,8 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     }
     Decline::unless(problem.pass != RnnPass::BackwardWeights, "a pass that runs through time")?;
     Decline::unless(problem.options.projection == 0, "a layer without a projection")?;
-    let (mut placements, mut offered) = (placements(problem, gpu), [0; 3]);
+    let mut placements = placements(problem, gpu);
+    let mut offered = [0; 3];
     Decline::unless(!placements.is_empty(), "recurrent weights that fit in the GPU's registers and shared memory")?;
     placements.retain(|placement| {
         offered[placement.shape.exchange as usize] += 1;

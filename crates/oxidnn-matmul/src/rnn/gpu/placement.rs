@@ -74,7 +74,8 @@ pub struct Placement {
 
 /// Every placement that fits, fastest first by the model.
 pub fn placements(problem: &RnnProblem, gpu: &GpuInfo) -> Vec<Placement> {
-    let (hidden, batch) = (problem.options.hidden, problem.sequences.batch());
+    let hidden = problem.options.hidden;
+    let batch = problem.sequences.batch();
     // Times are not negative, so their bits sort as they do.
     let time = |placement: &Placement| gpu.estimate_us(&placement.sweep_cost).to_bits();
     let mut all = Vec::new();
@@ -95,15 +96,20 @@ pub fn placements(problem: &RnnProblem, gpu: &GpuInfo) -> Vec<Placement> {
 
 impl Placement {
     fn new(problem: &RnnProblem, gpu: &GpuInfo, shape: Shape) -> Option<Self> {
-        let (Shape { exchange, units, samples, warps_down }, options) = (shape, &problem.options);
-        let (size, warps_deep) = (problem.dtype.size(), WARPS / warps_down);
+        let Shape { exchange, units, samples, warps_down } = shape;
+        let options = &problem.options;
+        let size = problem.dtype.size();
+        let warps_deep = WARPS / warps_down;
         let (sums, sent) =
             if problem.pass == RnnPass::BackwardData { (1, options.gates()) } else { (options.gates(), 1) };
-        let (chunk, is_half) = (64 / size, size == 2);
+        let chunk = 64 / size;
+        let is_half = size == 2;
         let blocks = (options.hidden.div_ceil(units)..).find(|blocks| (blocks * units).is_multiple_of(chunk))?;
         let chunks = sent * blocks * units / chunk;
-        let (tiles, own_chunks) = ((sums * units).div_ceil(16 * warps_down), chunks.div_ceil(warps_deep));
-        let (fragments, cells) = (2 * tiles * own_chunks, (units * samples).div_ceil(THREADS));
+        let tiles = (sums * units).div_ceil(16 * warps_down);
+        let own_chunks = chunks.div_ceil(warps_deep);
+        let fragments = 2 * tiles * own_chunks;
+        let cells = (units * samples).div_ceil(THREADS);
         let columns = if is_half { samples.div_ceil(8) } else { samples };
 
         let most_loads = if exchange == Exchange::L2 { 16 } else { 4 };

@@ -51,14 +51,18 @@ struct Steps {
 }
 
 pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
-    let (options, size) = (&problem.options, problem.dtype.size());
+    let options = &problem.options;
+    let size = problem.dtype.size();
     let uses_mma = gpu.arch >= 80 && size == 2;
     // Wide loads need rows, and so matrices, that start on whole vectors.
     let vector = VECTOR_BYTES / size;
-    let run = if options.hidden % vector == 0 && options.state_width() % vector == 0 { vector } else { 1 };
-    let (samples, depth) = (if uses_mma { 32 } else { 16 }, if uses_mma && run > 1 { 256 } else { 64 });
+    let run =
+        if options.hidden.is_multiple_of(vector) && options.state_width().is_multiple_of(vector) { vector } else { 1 };
+    let samples = if uses_mma { 32 } else { 16 };
+    let depth = if uses_mma && run > 1 { 256 } else { 64 };
 
-    let (batch, mut step) = (problem.sequences.batch(), Cost::ZERO);
+    let batch = problem.sequences.batch();
+    let mut step = Cost::ZERO;
     let launch = |stage: Stage| {
         let kernel = for_stage(Kernel::new::<Params>(&SOURCE, "rnn_step", THREADS), problem, &stage)
             .flag("TENSOR_CORES", uses_mma)
@@ -73,9 +77,11 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
         Launch { kernel: kernel.starts_early(), blocks, depth: stage.depth }
     };
     let stages = if problem.pass == RnnPass::BackwardWeights { Vec::new() } else { Stage::all(problem) };
-    let (launches, message_pitch) = (stages.into_iter().map(launch).collect(), options.gate_width());
+    let launches = stages.into_iter().map(launch).collect();
+    let message_pitch = options.gate_width();
     let bytes = |each: usize| (options.directions * batch * each).next_multiple_of(VECTOR_BYTES);
-    let (message_bytes, state_bytes) = (bytes(message_pitch * size), bytes(options.hidden * size_of::<[f32; 2]>()));
+    let message_bytes = bytes(message_pitch * size);
+    let state_bytes = bytes(options.hidden * size_of::<[f32; 2]>());
     let sweep_cost = step * (problem.sequences.steps() + 2);
     solutions(problem, gpu, [Steps { launches, uses_mma, message_pitch, message_bytes, state_bytes, sweep_cost }])
 }
@@ -98,11 +104,13 @@ impl Sweeper for Steps {
     }
 
     unsafe fn sweep(&self, call: &Call, sweep: &Sweep, scratch: Address) -> Result<()> {
-        let (mut message, mut next_message) = (scratch, scratch.plus(self.message_bytes));
+        let mut message = scratch;
+        let mut next_message = scratch.plus(self.message_bytes);
         for index in -1..=sweep.rows.steps as i32 {
             for (stage, Launch { kernel, blocks, depth }) in self.launches.iter().enumerate() {
                 let states = scratch.plus(2 * self.message_bytes + stage * self.state_bytes);
-                let (depth, message_pitch) = (*depth as u32, self.message_pitch as u32);
+                let depth = *depth as u32;
+                let message_pitch = self.message_pitch as u32;
                 let params = Params { sweep: *sweep, message, next_message, states, index, depth, message_pitch };
                 // SAFETY: the caller's promise; the scratch has room for both messages and every stage's states.
                 unsafe { kernel.launch(call.stream, *blocks, &params)? };

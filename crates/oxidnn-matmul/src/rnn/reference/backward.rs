@@ -14,7 +14,8 @@ struct Gradient {
 pub fn run(context: &Context) -> Vec<Piece> {
     let RnnProblem { options, sequences, .. } = context.problem;
     let mut dy = Gradient { values: context.read("dy", 0, sequences.rows() * options.output_width()), squares: 0.0 };
-    let (mut pieces, mut scale) = (Vec::new(), 0.0);
+    let mut pieces = Vec::new();
+    let mut scale = 0.0;
     for layer in (0..options.layers).rev() {
         let mut dx = Gradient { values: vec![0.0; sequences.rows() * options.input_width(layer)], squares: 0.0 };
         scale = (0..options.directions).map(|way| sweep(context, layer, way, &dy, &mut dx, &mut pieces)).sum();
@@ -36,15 +37,19 @@ fn sweep(
     dx: &mut Gradient,
     pieces: &mut Vec<Piece>,
 ) -> f64 {
-    let (problem @ RnnProblem { options, sequences, .. }, pool) = (context.problem, &context.pool);
-    let (tape, input_width, gates) = (Tape::new(options), options.input_width(layer), options.gate_width());
+    let problem @ RnnProblem { options, sequences, .. } = context.problem;
+    let pool = &context.pool;
+    let tape = Tape::new(options);
+    let input_width = options.input_width(layer);
+    let gates = options.gate_width();
     let [w, r, projection] =
         [InputMatrix, HiddenMatrix, Projection].map(|it| context.matrix(layer, direction, it, true));
     let Some(r) = r else { unreachable!("every layer has a hidden matrix") };
     let gain = w.as_ref().map_or(options.gates() as f64, |w| w.gain);
-    let (mut deltas, mut states) =
-        (vec![0.0; sequences.rows() * tape.delta_width], context.first_states(layer, direction));
-    let (records, mut squares) = (problem.records_at(layer, direction), dy.squares);
+    let mut deltas = vec![0.0; sequences.rows() * tape.delta_width];
+    let mut states = context.first_states(layer, direction);
+    let records = problem.records_at(layer, direction);
+    let mut squares = dy.squares;
 
     for active in context.steps(direction == 0) {
         for &(sample, row) in &active {
@@ -74,7 +79,8 @@ fn sweep(
             states[sample] = state;
         }
     }
-    let (scale, offset) = (squares.sqrt(), problem.deltas_at(layer, direction));
+    let scale = squares.sqrt();
+    let offset = problem.deltas_at(layer, direction);
     pieces.push(Piece { name: "deltas", offset, values: Values::Single(deltas), scale });
     pieces.extend(context.last_states(layer, direction, states, scale));
     scale * gain.sqrt()
@@ -86,7 +92,9 @@ fn add(to: &mut [f64], from: &[f64]) {
 
 /// One sample's gradients for the step before, less what comes through R, and the deltas of its gates.
 fn step(options: &RnnOptions, record: &[f64], dh: &[f64], dc: &[f64]) -> (State, Vec<f64>) {
-    let (hidden, order, tape) = (options.hidden, options.gate_order(), Tape::new(options));
+    let hidden = options.hidden;
+    let order = options.gate_order();
+    let tape = Tape::new(options);
     let mut earlier = State { h: vec![0.0; options.state_width()], c: vec![0.0; hidden] };
     let mut deltas = vec![0.0; tape.projected_delta];
     for (unit, &dh) in dh.iter().enumerate() {
@@ -98,17 +106,18 @@ fn step(options: &RnnOptions, record: &[f64], dh: &[f64], dc: &[f64]) -> (State,
             RnnCell::Relu => keep(0, &[if record[unit] <= 0.0 { 0.0 } else { dh }]),
             RnnCell::Tanh => keep(0, &[dh * (1.0 - record[unit].powi(2))]),
             RnnCell::Lstm => {
-                let ([input, forget, fresh, out], old_c) =
-                    ([0, 1, 2, 3].map(|gate| record[at(gate)]), record[4 * hidden + unit]);
+                let [input, forget, fresh, out] = [0, 1, 2, 3].map(|gate| record[at(gate)]);
+                let old_c = record[4 * hidden + unit];
                 let squashed = (forget * old_c + input * fresh).tanh();
                 let dc = dc[unit] + dh * out * (1.0 - squashed * squashed);
-                let (d_input, d_forget) = (dc * fresh * input * (1.0 - input), dc * old_c * forget * (1.0 - forget));
+                let d_input = dc * fresh * input * (1.0 - input);
+                let d_forget = dc * old_c * forget * (1.0 - forget);
                 keep(0, &[d_input, d_forget, dc * input * (1.0 - fresh * fresh), dh * squashed * out * (1.0 - out)]);
                 earlier.c[unit] = dc * forget;
             }
             RnnCell::Gru => {
-                let ([reset, update, fresh], recurrent) =
-                    ([0, 1, 2].map(|gate| record[at(gate)]), record[3 * hidden + unit]);
+                let [reset, update, fresh] = [0, 1, 2].map(|gate| record[at(gate)]);
+                let recurrent = record[3 * hidden + unit];
                 let d_fresh = dh * (1.0 - update) * (1.0 - fresh * fresh);
                 let d_reset = d_fresh * recurrent * reset * (1.0 - reset);
                 let d_update = dh * (record[tape.previous + unit] - fresh) * update * (1.0 - update);

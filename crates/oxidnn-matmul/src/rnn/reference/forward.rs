@@ -7,7 +7,8 @@ use crate::rnn::{RnnCell, RnnOptions, RnnPass, RnnProblem};
 
 pub fn run(context: &Context) -> Vec<Piece> {
     let problem @ RnnProblem { options, sequences, .. } = context.problem;
-    let (mut input, mut pieces) = (context.read("x", 0, sequences.rows() * options.input), Vec::new());
+    let mut input = context.read("x", 0, sequences.rows() * options.input);
+    let mut pieces = Vec::new();
     for layer in 0..options.layers {
         let mut output = vec![0.0; sequences.rows() * options.output_width()];
         let scales = (0..options.directions).map(|way| sweep(context, layer, way, &input, &mut output, &mut pieces));
@@ -36,8 +37,11 @@ fn sweep(
     output: &mut [f64],
     pieces: &mut Vec<Piece>,
 ) -> f64 {
-    let (problem @ RnnProblem { options, sequences, .. }, pool) = (context.problem, &context.pool);
-    let (tape, input_width, width) = (Tape::new(options), options.input_width(layer), options.state_width());
+    let problem @ RnnProblem { options, sequences, .. } = context.problem;
+    let pool = &context.pool;
+    let tape = Tape::new(options);
+    let input_width = options.input_width(layer);
+    let width = options.state_width();
     let [w, r, projection] =
         [InputMatrix, HiddenMatrix, Projection].map(|it| context.matrix(layer, direction, it, false));
     let Some(r) = r else { unreachable!("every layer has a hidden matrix") };
@@ -46,8 +50,10 @@ fn sweep(
         None => vec![0.0; options.gate_width()],
     });
     let kept_rows = if problem.pass == RnnPass::Training { sequences.rows() } else { 0 };
-    let (mut records, mut states) = (vec![0.0; kept_rows * tape.record_width], context.first_states(layer, direction));
-    let (bias_squares, mut squares) = (mean_square(biases.iter().map(Vec::as_slice)), 0.0f64);
+    let mut records = vec![0.0; kept_rows * tape.record_width];
+    let mut states = context.first_states(layer, direction);
+    let bias_squares = mean_square(biases.iter().map(Vec::as_slice));
+    let mut squares = 0.0f64;
 
     for active in context.steps(direction == 1) {
         let x: Vec<_> = active.iter().map(|&(_, row)| &input[row * input_width..][..input_width]).collect();
@@ -71,7 +77,8 @@ fn sweep(
             narrow(records.get_mut(row * tape.record_width..).unwrap_or_default(), &record);
         }
     }
-    let (scale, offset) = ((squares + bias_squares).sqrt(), problem.records_at(layer, direction));
+    let scale = (squares + bias_squares).sqrt();
+    let offset = problem.records_at(layer, direction);
     pieces.push(Piece { name: "reserve", offset, values: Values::Single(records), scale });
     pieces.extend(context.last_states(layer, direction, states, scale));
     scale
@@ -80,7 +87,8 @@ fn sweep(
 /// One sample's next state, before any projection, and the start of its record.
 fn step(options: &RnnOptions, products: [&[f64]; 2], biases: &[Vec<f64>; 2], old: &State) -> (State, Vec<f64>) {
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
-    let (hidden, order) = (options.hidden, options.gate_order());
+    let hidden = options.hidden;
+    let order = options.gate_order();
     let mut new = State { h: vec![0.0; hidden], c: vec![0.0; hidden] };
     let mut record = vec![0.0; Tape::new(options).unprojected];
     for unit in 0..hidden {
@@ -98,13 +106,17 @@ fn step(options: &RnnOptions, products: [&[f64]; 2], biases: &[Vec<f64>; 2], old
                 keep(&[new.h[unit]], None);
             }
             RnnCell::Lstm => {
-                let (input, forget, fresh, out) = (sigmoid(sum(0)), sigmoid(sum(1)), sum(2).tanh(), sigmoid(sum(3)));
+                let input = sigmoid(sum(0));
+                let forget = sigmoid(sum(1));
+                let fresh = sum(2).tanh();
+                let out = sigmoid(sum(3));
                 new.c[unit] = forget * old.c[unit] + input * fresh;
                 new.h[unit] = out * new.c[unit].tanh();
                 keep(&[input, forget, fresh, out], Some(old.c[unit]));
             }
             RnnCell::Gru => {
-                let (reset, update) = (sigmoid(sum(0)), sigmoid(sum(1)));
+                let reset = sigmoid(sum(0));
+                let update = sigmoid(sum(1));
                 let fresh = (side(0, 2) + reset * side(1, 2)).tanh();
                 new.h[unit] = (1.0 - update) * fresh + update * old.h[unit];
                 keep(&[reset, update, fresh], Some(side(1, 2)));

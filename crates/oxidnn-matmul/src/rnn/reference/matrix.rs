@@ -38,7 +38,8 @@ impl Matrix {
 
     /// The product with each vector.
     pub fn times(&self, pool: &Pool, vectors: &[&[f64]]) -> Vec<Vec<f64>> {
-        let (pitch, isa) = (self.pitch, Isa::widest());
+        let pitch = self.pitch;
+        let isa = Isa::widest();
         let other = Self::new(vectors.len(), vectors.first().map_or(pitch, |it| it.len()), |row, at| vectors[row][at]);
         let chunk = TASK.div_ceil(other.data.len().max(1)).max(32).next_multiple_of(TILE);
         let parts = pool.map_ranges(self.rows, chunk, |rows| {
@@ -73,9 +74,11 @@ impl Matrix {
 /// The dot product of each of the rows of `a` with each of those of `b`.
 #[inline(always)]
 fn dots<S: Simd>(simd: S, a: &[f64], b: &[f64]) -> [[f64; TILE]; TILE] {
-    let (a, b) = (S::as_simd_f64s(a).0, S::as_simd_f64s(b).0);
+    let a = S::as_simd_f64s(a).0;
+    let b = S::as_simd_f64s(b).0;
     let length = a.len() / TILE;
-    let (a, b) = ([0, 1, 2].map(|row| &a[row * length..][..length]), [0, 1, 2].map(|row| &b[row * length..][..length]));
+    let a = [0, 1, 2].map(|row| &a[row * length..][..length]);
+    let b = [0, 1, 2].map(|row| &b[row * length..][..length]);
     let mut sums = [[simd.splat_f64s(0.0); TILE]; TILE];
     for at in 0..length {
         for (sums, a) in sums.iter_mut().zip(a) {

@@ -116,7 +116,9 @@ impl Context<'_> {
     /// A matrix, or its transpose, if the layer has it.
     fn matrix(&self, layer: usize, direction: usize, parameter: RnnParameter, transposed: bool) -> Option<Matrix> {
         let placed = self.problem.weights.get(layer, direction, parameter)?;
-        let (view, rows, columns) = (self.inputs.tensor(placed.names[0]), placed.shape[0], placed.shape[1]);
+        let view = self.inputs.tensor(placed.names[0]);
+        let rows = placed.shape[0];
+        let columns = placed.shape[1];
         let element = |row, column| view.get(placed.offset + row * columns + column);
         let mut matrix = match transposed {
             true => Matrix::new(columns, rows, |row, column| element(column, row)),
@@ -131,8 +133,8 @@ impl Context<'_> {
     /// What each sample starts a sweep with.
     fn first_states(&self, layer: usize, direction: usize) -> Vec<State> {
         let RnnProblem { options, sequences, .. } = self.problem;
-        let ([[h, c], _], first) =
-            (self.problem.state_names(), (layer * options.directions + direction) * sequences.batch());
+        let [[h, c], _] = self.problem.state_names();
+        let first = (layer * options.directions + direction) * sequences.batch();
         let read = |name, sample, width| self.read(name, (first + sample) * width, width);
         let state = |sample| State { h: read(h, sample, options.state_width()), c: read(c, sample, options.hidden) };
         (0..sequences.batch()).map(state).collect()
@@ -140,7 +142,8 @@ impl Context<'_> {
 
     /// The outputs that hold what they end it with.
     fn last_states(&self, layer: usize, direction: usize, states: Vec<State>, scale: f64) -> [Piece; 2] {
-        let ([_, names], sweep) = (self.problem.state_names(), layer * self.problem.options.directions + direction);
+        let [_, names] = self.problem.state_names();
+        let sweep = layer * self.problem.options.directions + direction;
         let (h, c): (Vec<_>, Vec<_>) = states.into_iter().map(|State { h, c }| (h, c)).unzip();
         [(names[0], h.concat()), (names[1], c.concat())].map(|(name, values)| Piece {
             name,

@@ -21,7 +21,9 @@ type Columns = Arc<Vec<Vec<f32>>>;
 
 pub fn oracle<'a>(context: &Context<'a>) -> Oracle<'a> {
     let problem @ RnnProblem { options, weights, sequences, .. } = context.problem;
-    let (tape, rows, isa) = (Tape::new(options), sequences.rows(), Isa::widest());
+    let tape = Tape::new(options);
+    let rows = sequences.rows();
+    let isa = Isa::widest();
     let mut known = HashMap::new();
     let mut columns = |name, first, pitch, count| -> Columns {
         let read = || Arc::new(transposed(context, name, first, pitch, count));
@@ -30,7 +32,8 @@ pub fn oracle<'a>(context: &Context<'a>) -> Oracle<'a> {
     let ones = Arc::new(vec![vec![1.0; rows.next_multiple_of(LANES)]]);
 
     let factors = |((layer, direction, parameter), placed): (_, &'a crate::rnn::weights::Placed)| {
-        let (records, width) = (problem.records_at(layer, direction), placed.shape.get(1).copied().unwrap_or(1));
+        let records = problem.records_at(layer, direction);
+        let width = placed.shape.get(1).copied().unwrap_or(1);
         let (delta, factor) = match parameter {
             InputMatrix if layer == 0 => (0, columns("x", 0, width, width)),
             InputMatrix => (0, columns("reserve", problem.input_at(layer), width, width)),
@@ -61,7 +64,8 @@ pub fn oracle<'a>(context: &Context<'a>) -> Oracle<'a> {
 
 /// `count` columns of a matrix in an input. The padding of x counts as zeros.
 fn transposed(context: &Context, name: &str, first: usize, pitch: usize, count: usize) -> Vec<Vec<f32>> {
-    let (view, sequences) = (context.inputs.tensor(name), &context.problem.sequences);
+    let view = context.inputs.tensor(name);
+    let sequences = &context.problem.sequences;
     let groups = context.pool.map_ranges(count, 32, |group| {
         let mut columns = vec![vec![0.0; sequences.rows().next_multiple_of(LANES)]; group.len()];
         for row in (0..sequences.rows()).filter(|&row| name != "x" || !sequences.is_padding(row)) {
@@ -77,7 +81,8 @@ fn transposed(context: &Context, name: &str, first: usize, pitch: usize, count: 
 /// The sum of the products, and of their squares.
 #[inline(always)]
 fn dot(a: &[f32], b: &[f32]) -> (f64, f64) {
-    let (mut sums, mut squares) = ([0.0; LANES], [0.0; LANES]);
+    let mut sums = [0.0; LANES];
+    let mut squares = [0.0; LANES];
     for (a, b) in a.as_chunks::<LANES>().0.iter().zip(b.as_chunks::<LANES>().0) {
         for lane in 0..LANES {
             let term = f64::from(a[lane]) * f64::from(b[lane]);

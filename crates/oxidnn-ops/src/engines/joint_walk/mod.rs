@@ -27,12 +27,15 @@ pub type JointAxis<const N: usize> = (usize, [usize; N]);
 impl<const N: usize> JointWalk<N> {
     /// Visits the axes as they are given, slowest first.
     pub fn in_order(axes: impl IntoIterator<Item = JointAxis<N>, IntoIter: DoubleEndedIterator>) -> Self {
-        let (mut lengths, mut strides, mut rank) = ([1; MAX_RANK], [[0; N]; MAX_RANK], 0);
+        let mut lengths = [1; MAX_RANK];
+        let mut strides = [[0; N]; MAX_RANK];
+        let mut rank = 0;
         for (length, steps) in axes.into_iter().rev().filter(|&(length, _)| length != 1) {
             if rank > 0 && strides[rank - 1].map(|stride| stride * lengths[rank - 1]) == steps {
                 lengths[rank - 1] *= length;
             } else {
-                (lengths[rank], strides[rank]) = (length, steps);
+                lengths[rank] = length;
+                strides[rank] = steps;
                 rank += 1;
             }
         }

@@ -71,7 +71,8 @@ impl Map {
     pub unsafe fn visit(&self, isa: Isa, call: &Call, tiles: Range<usize>, formula: &mut dyn FnMut(&mut Tile)) {
         let mut steps = [1; MAX_RANK];
         steps[..2].copy_from_slice(&self.tile_shape());
-        let (mut at, mut rest) = ([0; MAX_RANK], tiles.start);
+        let mut at = [0; MAX_RANK];
+        let mut rest = tiles.start;
         for axis in 0..self.rank {
             let count = self.lengths[axis].div_ceil(steps[axis]).max(1);
             (rest, at[axis]) = (rest / count, rest % count * steps[axis]);
@@ -92,7 +93,8 @@ impl Map {
                 let position = |port: usize| [offsets[port], self.ports[port].strides[0], self.ports[port].strides[1]];
                 // Where a port's tile lies in memory just as it would in a buffer.
                 let as_buffer = |port: usize| {
-                    let (floats, [first, across, down]) = (memory.get(port).copied()??, position(port));
+                    let floats = memory.get(port).copied()??;
+                    let [first, across, down] = position(port);
                     let alike = floats.dtype == DType::F32 && across == 1 && (rows == 1 || down == columns);
                     alike.then(|| floats.data.cast::<f32>().wrapping_add(first))
                 };
@@ -157,7 +159,9 @@ impl Runs {
 /// # Safety
 /// The tile's elements must be readable.
 unsafe fn load(isa: Isa, from: Floats, position: [usize; 3], columns: usize, to: &mut [f32], spare: &mut [f32]) {
-    let ([first, across, down], rows, length) = (position, to.len() / columns, to.len());
+    let [first, across, down] = position;
+    let rows = to.len() / columns;
+    let length = to.len();
     let runs = Runs::of(position, rows, columns);
     let (buffer, run, within, between) = match runs {
         Runs::Whole => (&mut *to, length, across, 0),
@@ -178,7 +182,8 @@ unsafe fn load(isa: Isa, from: Floats, position: [usize; 3], columns: usize, to:
 /// # Safety
 /// The tile's elements must be writable, and no other thread may be using them.
 unsafe fn store(isa: Isa, to: Floats, position: [usize; 3], columns: usize, from: &[f32], spare: &mut [f32]) {
-    let ([first, across, down], rows) = (position, from.len() / columns);
+    let [first, across, down] = position;
+    let rows = from.len() / columns;
     // SAFETY: the runs are the caller's elements, and both buffers hold a tile.
     unsafe {
         let (buffer, run, within, between) = match Runs::of(position, rows, columns) {
@@ -205,7 +210,8 @@ unsafe fn store(isa: Isa, to: Floats, position: [usize; 3], columns: usize, from
 #[inline(always)]
 unsafe fn read(from: Floats, offset: usize, stride: usize, to: &mut [f32]) {
     let count = if stride == 0 { 1 } else { to.len() };
-    let (bytes, words) = (from.data.cast::<u8>().wrapping_add(offset), from.data.cast::<i32>().wrapping_add(offset));
+    let bytes = from.data.cast::<u8>().wrapping_add(offset);
+    let words = from.data.cast::<i32>().wrapping_add(offset);
     // SAFETY: the caller vouches for these elements; each arm reads the type that `dtype` names.
     unsafe {
         match from.dtype {
@@ -227,7 +233,8 @@ unsafe fn read(from: Floats, offset: usize, stride: usize, to: &mut [f32]) {
 unsafe fn write(to: Floats, offset: usize, stride: usize, from: &[f32]) {
     // Adding this leaves a small integer in the low bits.
     let low_byte = |value: f32| (value + 12_582_912.0).to_bits() as u8;
-    let (bytes, words) = (to.data.cast::<u8>().wrapping_add(offset), to.data.cast::<i32>().wrapping_add(offset));
+    let bytes = to.data.cast::<u8>().wrapping_add(offset);
+    let words = to.data.cast::<i32>().wrapping_add(offset);
     let values = from.iter().copied().enumerate();
     // SAFETY: the caller vouches for these elements; each arm writes the size that `dtype` names.
     unsafe {

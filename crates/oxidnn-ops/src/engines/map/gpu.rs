@@ -59,7 +59,8 @@ impl Port {
 impl Launcher {
     /// For a kernel that calls `for_each_item`.
     pub fn new(map: Map) -> Self {
-        let (tiled, flat) = (map.transposes && map.lengths[0] >= 8 && map.lengths[1] >= RUN / 2, map.rank == 1);
+        let tiled = map.transposes && map.lengths[0] >= 8 && map.lengths[1] >= RUN / 2;
+        let flat = map.rank == 1;
         Self::cut(map, if tiled { RUN } else { 1 }, flat)
     }
 

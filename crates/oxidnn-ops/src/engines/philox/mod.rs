@@ -31,8 +31,12 @@ impl Philox {
         for _ in 0..10 {
             let [c0, c1, c2, c3] = &mut words;
             for ((c0, c1), (c2, c3)) in c0.iter_mut().zip(c1).zip(c2.iter_mut().zip(c3)) {
-                let (a, b) = (times(*c0, 0xd251_1f53), times(*c2, 0xcd9e_8d57));
-                (*c0, *c1, *c2, *c3) = (b >> 32 ^ *c1 ^ key[0], b, a >> 32 ^ *c3 ^ key[1], a);
+                let a = times(*c0, 0xd251_1f53);
+                let b = times(*c2, 0xcd9e_8d57);
+                *c0 = b >> 32 ^ *c1 ^ key[0];
+                *c1 = b;
+                *c2 = a >> 32 ^ *c3 ^ key[1];
+                *c3 = a;
             }
             key = [key[0].wrapping_add(0x9e37_79b9), key[1].wrapping_add(0xbb67_ae85)];
         }
@@ -56,16 +60,19 @@ impl Philox {
         if step > 1 || mask.len() < 16 {
             return mask.iter_mut().zip(0..).for_each(|(keep, i)| *keep = kept(self.draw(first + i * step)));
         }
-        let (mut index, mut rest) = (first, mask);
+        let mut index = first;
+        let mut rest = mask;
         while !rest.is_empty() {
-            let ([a, b, c, d], mut batch) = (&self.blocks::<BLOCKS>(index / 4), [[0.0; 4]; BLOCKS]);
+            let [a, b, c, d] = &self.blocks::<BLOCKS>(index / 4);
+            let mut batch = [[0.0; 4]; BLOCKS];
             for (four, ((a, b), (c, d))) in batch.iter_mut().zip(a.iter().zip(b).zip(c.iter().zip(d))) {
                 *four = [kept(*a as u32), kept(*b as u32), kept(*c as u32), kept(*d as u32)];
             }
             let batch = &batch.as_flattened()[index as usize % 4..];
             let (now, later) = rest.split_at_mut(batch.len().min(rest.len()));
             now.copy_from_slice(&batch[..now.len()]);
-            (index, rest) = (index + now.len() as u64, later);
+            index += now.len() as u64;
+            rest = later;
         }
     }
 }

@@ -8,8 +8,10 @@ use crate::random::{one_in, pick, view};
 
 /// A shape, and the axis of it that may be long.
 pub fn shape(rng: &mut Rng) -> (Vec<usize>, usize) {
-    let (rank, long) = (rng.usize(1..=4), pick(rng, &[1, 5, 24, 96, 250, 768, 1031, 4096, 9000, 40_000, 300_000]));
-    let (mut shape, axis) = (vec![long; rank], rng.usize(..rank));
+    let rank = rng.usize(1..=4);
+    let long = pick(rng, &[1, 5, 24, 96, 250, 768, 1031, 4096, 9000, 40_000, 300_000]);
+    let mut shape = vec![long; rank];
+    let axis = rng.usize(..rank);
     let mut room = if one_in(rng, 4) { 300_000 } else { 30_000 } / long;
     for other in (0..rank).rev().filter(|&other| other != axis) {
         shape[other] = pick(rng, &[1, 2, 3, 8, 13, 40, 200]).min(room.max(1));

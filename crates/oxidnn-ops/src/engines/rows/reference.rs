@@ -56,7 +56,8 @@ impl<'a, Total> PerLine<'a, Total> {
         // Threads ask about neighbouring elements, so rather than all wait for one line, each takes the next.
         let is_taken = wanted.get().is_none() && asked.swap(true, Ordering::Relaxed);
         while is_taken && wanted.get().is_none() {
-            let (mut index, mut other) = (self.next.fetch_add(1, Ordering::Relaxed), vec![0; shape.len()]);
+            let mut index = self.next.fetch_add(1, Ordering::Relaxed);
+            let mut other = vec![0; shape.len()];
             let Some((total, _)) = self.totals.get(index) else { break };
             kept().rev().for_each(|axis| (index, other[axis]) = (index / shape[axis], index % shape[axis]));
             total.get_or_init(|| work_out(&other));
@@ -79,10 +80,13 @@ impl<'a, Total> PerLine<'a, Total> {
 
 /// N fp32 sums of terms that are inexact themselves.
 pub fn sums_of<const N: usize>(terms: impl Iterator<Item = [Expected; N]>) -> [Expected; N] {
-    let (mut sums, mut count) = ([[0.0; 3]; N], 0);
+    let mut sums = [[0.0; 3]; N];
+    let mut count = 0;
     for terms in terms {
         for ([sum, squares, slack], term) in sums.iter_mut().zip(terms) {
-            (*sum, *squares, *slack) = (*sum + term.value, *squares + term.value * term.value, *slack + term.slack);
+            *sum += term.value;
+            *squares += term.value * term.value;
+            *slack += term.slack;
         }
         count += 1;
     }

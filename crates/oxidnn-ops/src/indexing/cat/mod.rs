@@ -42,7 +42,8 @@ impl Cat {
             format_args!("from 1 to {MOST_PARTS}"),
             count,
         )?;
-        let (mut shape, mut total) = (parts[0].shape().to_vec(), 0usize);
+        let mut shape = parts[0].shape().to_vec();
+        let mut total = 0usize;
         require(axis < shape.len(), "the axis to join along", format_args!("below the rank, {}", shape.len()), axis)?;
         for (index, part) in parts.iter().enumerate() {
             shape[axis] = part.shape().get(axis).copied().unwrap_or(1);
@@ -55,8 +56,8 @@ impl Cat {
 
     /// Going backward, `whole` is dy and the parts are written.
     pub fn new(backward: bool, axis: usize, parts: &[TensorDesc], whole: &TensorDesc) -> Result<Self> {
-        let (problem, shape) =
-            (Self { backward, axis, parts: parts.to_vec(), whole: *whole }, Self::output_shape(parts, axis)?);
+        let problem = Self { backward, axis, parts: parts.to_vec(), whole: *whole };
+        let shape = Self::output_shape(parts, axis)?;
         require_like(problem.whole_name(), whole, parts[0].dtype(), &shape)?;
         require_copyable("the parts", whole).map(|()| problem)
     }
@@ -92,8 +93,8 @@ impl Problem for Cat {
 
     fn command(&self, _: &Scalars) -> String {
         let usual = if self.whole.dtype() == DType::U8 { DType::I8 } else { self.whole.dtype() };
-        let (mut line, parts) =
-            (Line::new("cat", usual), Vec::from_iter(self.parts.iter().map(|it| tensor_value(it, usual))));
+        let mut line = Line::new("cat", usual);
+        let parts = Vec::from_iter(self.parts.iter().map(|it| tensor_value(it, usual)));
         for (number, part) in (1..=8).zip(&parts) {
             line.flag(format_args!("-{number}"), part);
         }
@@ -145,9 +146,13 @@ impl Pointwise for Cat {
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (mut shape, habit, backward) = (shape(rng, 1), Habit::new(rng), rng.bool());
-    let (axis, dtype) = (rng.usize(..shape.len()), pick(rng, &[DType::F32, DType::F16, DType::BF16, DType::U8]));
-    let (usual, mut parts) = (shape[axis], Vec::new());
+    let mut shape = shape(rng, 1);
+    let habit = Habit::new(rng);
+    let backward = rng.bool();
+    let axis = rng.usize(..shape.len());
+    let dtype = pick(rng, &[DType::F32, DType::F16, DType::BF16, DType::U8]);
+    let usual = shape[axis];
+    let mut parts = Vec::new();
     for _ in 0..pick(rng, &[1, 2, 2, 3, 3, 10]) {
         shape[axis] = pick(rng, &[usual, usual, usual, 0, 1, 5]);
         parts.push(habit.tensor(rng, dtype, &shape, !backward)?);

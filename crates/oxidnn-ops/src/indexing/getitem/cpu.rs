@@ -30,8 +30,8 @@ impl Slots {
     /// # Safety
     /// The call and the indices must be the problem's.
     unsafe fn look_up(&self, call: &Call, indices: &[Integers], place: usize) -> (Option<usize>, usize) {
-        let (offsets, lengths) =
-            (self.geometry.places.offsets(place), self.geometry.lengths.iter().take_while(|&&it| it > 0));
+        let offsets = self.geometry.places.offsets(place);
+        let lengths = self.geometry.lengths.iter().take_while(|&&it| it > 0);
         let slot = lengths.zip(indices.iter().zip(&offsets[1..])).try_fold(0, |slot, (&length, (indices, &offset))| {
             // SAFETY: an element of an index tensor.
             let index = unsafe { indices.get(offset) };
@@ -56,10 +56,11 @@ impl Solution for Slots {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Self { problem, geometry: Geometry { places, slots, columns, origin, .. }, .. }, indices) =
-            (self, self.problem.integers(call));
+        let Self { problem, geometry: Geometry { places, slots, columns, origin, .. }, .. } = self;
+        let indices = self.problem.integers(call);
         let [x, y] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.y.dtype() });
-        let ((_, [x_stride, y_stride]), per_task) = (columns.run(), TASK / columns.len().max(1));
+        let (_, [x_stride, y_stride]) = columns.run();
+        let per_task = TASK / columns.len().max(1);
         // SAFETY: the caller's promise.
         let look_up = |place| unsafe { self.look_up(call, &indices, place) };
         if !problem.backward {
@@ -67,7 +68,8 @@ impl Solution for Slots {
                 let mut buffer = [0.0; PIECE];
                 dispatch!(self.cpu.isa, |_simd| for (slot, to) in task.map(look_up) {
                     for piece in columns.pieces(0..columns.len(), PIECE) {
-                        let ([from, column], values) = (columns.offsets(piece.start), &mut buffer[..piece.len()]);
+                        let [from, column] = columns.offsets(piece.start);
+                        let values = &mut buffer[..piece.len()];
                         // SAFETY: a slot that is in range, and this task's own place.
                         unsafe {
                             match slot {
@@ -95,7 +97,8 @@ impl Solution for Slots {
                 let own;
                 (own, rest) = rest.split_at(rest.iter().take_while(|source| source.0 == slot).count());
                 for piece in columns.pieces(0..columns.len(), PIECE) {
-                    let ([to, column], sums) = (columns.offsets(piece.start), &mut sums[..piece.len()]);
+                    let [to, column] = columns.offsets(piece.start);
+                    let sums = &mut sums[..piece.len()];
                     sums.fill(0.0);
                     let totals = &mut totals[..if own.len() > LONGEST_CHAIN { piece.len() } else { 0 }];
                     totals.fill(0.0);

@@ -56,7 +56,9 @@ struct Gather {
 
 pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
     let geometry @ Geometry { places, slots, columns, origin, .. } = problem.geometry();
-    let (x, y, wide) = (&problem.selection.x, &problem.y, VECTOR_BYTES / problem.y.dtype().size());
+    let x = &problem.selection.x;
+    let y = &problem.y;
+    let wide = VECTOR_BYTES / problem.y.dtype().size();
     let aligned = x.alignment().min(y.alignment()) == VECTOR_BYTES && origin.is_multiple_of(wide);
     let has_vectors = [0, 1].iter().all(|&tensor| columns.has_vectors(tensor, wide));
     let vector = if aligned && has_vectors && slots.keeps_alignment(0, wide) && places.keeps_alignment(0, wide) {
@@ -70,7 +72,8 @@ pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
         true => (slots.len(), slots.run().1[0], columns.run().1[0]),
         false => (places.len(), places.run().1[0], columns.run().1[1]),
     };
-    let (vectors, across) = (columns.len() / vector, rows > 1 && row_stride < column_stride);
+    let vectors = columns.len() / vector;
+    let across = rows > 1 && row_stride < column_stride;
     let solution = |(sorts, threads, loads): (bool, usize, usize)| {
         let size = vectors.div_ceil(loads).next_power_of_two().min(if across { threads / gpu.warp } else { threads });
         let team = [size, if across { threads / size } else { 1 }].map(|it| it as u32);
@@ -126,8 +129,10 @@ impl Solution for Gather {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Self { problem, geometry, grid: [bands, rows], .. }, places) = (self, self.geometry.places.len());
-        let ([x, y], part) = (problem.names(), |index: usize| call.workspace.plus(index * places * size_of::<u64>()));
+        let Self { problem, geometry, grid: [bands, rows], .. } = self;
+        let places = self.geometry.places.len();
+        let [x, y] = problem.names();
+        let part = |index: usize| call.workspace.plus(index * places * size_of::<u64>());
         let mut params = Params {
             tensors: [x, y, "status"].map(|name| call.tensor(name)),
             indices: problem.integers(call),

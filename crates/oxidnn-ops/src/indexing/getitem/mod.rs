@@ -70,7 +70,8 @@ impl Selection {
             }
             Selector::Index(desc) => {
                 Integers::check("an index", &desc)?;
-                let (count, shape) = (self.indices().count(), self.indices().next().map_or(desc, |(_, first)| first));
+                let count = self.indices().count();
+                let shape = self.indices().next().map_or(desc, |(_, first)| first);
                 require(
                     count < MOST_INDICES,
                     "the number of index tensors",
@@ -119,8 +120,8 @@ impl Selection {
 
     /// The shape of y.
     pub fn shape(&self) -> Vec<usize> {
-        let (mut shape, at) =
-            (Vec::from_iter(self.slices().map(|(_, [_, length, _])| length)), self.index_axes().start);
+        let mut shape = Vec::from_iter(self.slices().map(|(_, [_, length, _])| length));
+        let at = self.index_axes().start;
         shape.splice(at..at, self.indices().next().map_or(Vec::new(), |(_, desc)| desc.shape().to_vec()));
         shape
     }
@@ -172,7 +173,9 @@ impl GetItem {
     }
 
     fn geometry(&self) -> Geometry {
-        let (selection @ Selection { x, .. }, y, index_axes) = (&self.selection, &self.y, self.selection.index_axes());
+        let selection @ Selection { x, .. } = &self.selection;
+        let y = &self.y;
+        let index_axes = self.selection.index_axes();
         let place = |axis: usize| {
             let mut strides = [y.strides()[axis], 0, 0, 0, 0, 0];
             strides[1..]
@@ -227,7 +230,8 @@ impl Op for GetItem {
 
 impl Problem for GetItem {
     fn operands(&self) -> Vec<Operand> {
-        let (x, [x_name, y_name]) = (&self.selection.x, self.names());
+        let x = &self.selection.x;
+        let [x_name, y_name] = self.names();
         let (whole, part) = if self.backward { (Access::Write, Access::Read) } else { (Access::Read, Access::Write) };
         let indices = self.selection.indices().zip(INDEX_NAMES).map(|((axis, desc), name)| {
             // Fills go through f32.
@@ -247,7 +251,8 @@ impl Problem for GetItem {
     }
 
     fn command(&self, _: &Scalars) -> String {
-        let (selection, dtype) = (&self.selection, self.y.dtype());
+        let selection = &self.selection;
+        let dtype = self.y.dtype();
         let mut line = Line::new("getitem", dtype);
         line.tensor("-N", &selection.x, dtype)
             .tensor("-O", &self.y, dtype)

@@ -8,12 +8,14 @@ use super::{GetItem, INDEX_NAMES};
 use crate::status;
 
 pub fn oracle<'a>(problem: &'a GetItem, inputs: &'a Inputs) -> Oracle<'a> {
-    let (selection, index_axes) = (&problem.selection, problem.selection.index_axes());
+    let selection = &problem.selection;
+    let index_axes = problem.selection.index_axes();
     let source = inputs.tensor(if problem.backward { "dy" } else { "x" });
     // The coordinates on the indexed axes that a place names, if all are in range.
     let named = move |place: &[usize]| {
         let coordinates = selection.indices().zip(INDEX_NAMES).map(|((axis, _), name)| {
-            let (index, length) = (inputs.tensor(name).at(place), selection.x.shape()[axis] as f64);
+            let index = inputs.tensor(name).at(place);
+            let length = selection.x.shape()[axis] as f64;
             (-length..length).contains(&index).then(|| index.rem_euclid(length) as usize)
         });
         coordinates.collect::<Option<Vec<_>>>()
@@ -30,8 +32,8 @@ pub fn oracle<'a>(problem: &'a GetItem, inputs: &'a Inputs) -> Oracle<'a> {
             if namers.contains_key(&None) && !problem.y.is_empty() { status::OUT_OF_RANGE } else { 0 },
         ),
         "y" => named(&at[index_axes.clone()]).map_or(Expected::default(), |indexed| {
-            let (mut from, sliced) =
-                (vec![0; selection.x.rank()], at[..index_axes.start].iter().chain(&at[index_axes.end..]));
+            let mut from = vec![0; selection.x.rank()];
+            let sliced = at[..index_axes.start].iter().chain(&at[index_axes.end..]);
             selection.indices().zip(indexed).for_each(|((axis, _), at)| from[axis] = at);
             selection.slices().zip(sliced).for_each(|((axis, [start, _, step]), at)| from[axis] = start + at * step);
             Expected::exactly(source.at(&from))

@@ -102,11 +102,14 @@ fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> Result<f64>
 /// The tensors must be the problem's, with this sample of dx this thread's to write, and `steps` and `labels` in range.
 #[inline(always)]
 unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize, labels: &[usize]) -> Result<f64> {
-    let (classes, is_logits, states) = (setup.x.shape()[2], setup.input == CtcInput::Logits, 2 * labels.len() + 1);
+    let classes = setup.x.shape()[2];
+    let is_logits = setup.input == CtcInput::Logits;
+    let states = 2 * labels.len() + 1;
     let mut path =
         memory::collect((0..states).map(|state| if state % 2 == 0 { setup.blank } else { labels[state / 2] }))?;
     let mut row = memory::zeroed::<f32>(classes)?;
-    let (mut emissions, mut normalisers) = (memory::with_capacity(steps * states)?, memory::filled(None, steps)?);
+    let mut emissions = memory::with_capacity(steps * states)?;
+    let mut normalisers = memory::filled(None, steps)?;
     for (step, shift) in normalisers.iter_mut().enumerate() {
         // SAFETY: a row of x.
         unsafe { x.read(setup.x.offset(&[step, sample]), setup.x.strides()[2], &mut row) };
@@ -159,12 +162,14 @@ impl Solution for Samples {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Self(Ctc(setup), cpu), [all_steps, samples, classes]) = (self, self.0.0.sizes());
+        let Self(Ctc(setup), cpu) = self;
+        let [all_steps, samples, classes] = self.0.0.sizes();
         let [x, dx, y] = ["x", "dx", "y"].map(|name| Floats { data: call.tensor(name), dtype: setup.x.dtype() });
         let integers = setup.integers().map(|(name, desc)| Integers::new(call.tensor(name), &desc));
         // SAFETY: `sequences` asks only for elements of the tensors, for which the caller vouches.
         let read = |tensor: usize, offset| unsafe { integers[tensor].get(offset) };
-        let (sequences, zeros) = (memory::collect(setup.sequences(&read))?, memory::zeroed::<f32>(classes)?);
+        let sequences = memory::collect(setup.sequences(&read))?;
+        let zeros = memory::zeroed::<f32>(classes)?;
         call.pool().try_for_each(samples, |sample| {
             let ((loss, fault), written) = match &sequences[sample] {
                 Ok((steps, labels)) => {

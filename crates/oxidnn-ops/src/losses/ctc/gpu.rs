@@ -45,8 +45,9 @@ struct Params {
 
 /// The bytes of the arrivals, the states reached, the samples' summaries, the emissions, the labels and their links.
 fn parts(setup: &Setup) -> [usize; 6] {
-    let ([steps, samples, _], states, sweeps) =
-        (setup.sizes(), 2 * setup.longest + 1, 1 + usize::from(setup.dx.is_some()));
+    let [steps, samples, _] = setup.sizes();
+    let states = 2 * setup.longest + 1;
+    let sweeps = 1 + usize::from(setup.dx.is_some());
     let arrivals = if setup.dx.is_some() { 2 * steps * states * 8 } else { 0 };
     [arrivals, sweeps * 2 * (states + 2) * 8, 16, steps * (setup.longest + 1) * 4, setup.longest * 4, setup.longest * 4]
         .map(|bytes| samples * bytes)
@@ -60,7 +61,8 @@ struct Sweeps {
 }
 
 pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
-    let ([steps, _, classes], wide) = (setup.sizes(), VECTOR_BYTES / setup.x.dtype().size());
+    let [steps, _, classes] = setup.sizes();
+    let wide = VECTOR_BYTES / setup.x.dtype().size();
     let has_vectors = |desc: TensorDesc| {
         let &[step, sample, class] = desc.strides() else { return false };
         desc.alignment() == VECTOR_BYTES && class == 1 && (classes | step | sample).is_multiple_of(wide)
@@ -110,8 +112,10 @@ impl Solution for Sweeps {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (setup @ Setup { x, dx, labels, .. }, [steps, samples, classes]) = (&self.setup, self.setup.sizes());
-        let (strides, mut used) = (|desc: &TensorDesc| [0, 1, 2].map(|axis| desc.strides()[axis]), 0);
+        let setup @ Setup { x, dx, labels, .. } = &self.setup;
+        let [steps, samples, classes] = self.setup.sizes();
+        let strides = |desc: &TensorDesc| [0, 1, 2].map(|axis| desc.strides()[axis]);
+        let mut used = 0;
         let (row, label) =
             if labels.rank() == 2 { (labels.strides()[0], labels.strides()[1]) } else { (0, labels.strides()[0]) };
         let params = Params {
@@ -137,8 +141,8 @@ impl Solution for Sweeps {
             infeasible_fault: setup.when_infeasible().1,
             teams: self.teams.map(|size| [size as u32, 1]),
         };
-        let ([softmax, posteriors], with_gradient) =
-            (self.teams.map(|it| (steps * samples).div_ceil(THREADS / it)), usize::from(dx.is_some()));
+        let [softmax, posteriors] = self.teams.map(|it| (steps * samples).div_ceil(THREADS / it));
+        let with_gradient = usize::from(dx.is_some());
         let grids = [samples, softmax, samples * (1 + 2 * with_gradient), posteriors * with_gradient];
         // SAFETY: the caller's promise; the kernels check each length and label before they use it.
         self.kernels

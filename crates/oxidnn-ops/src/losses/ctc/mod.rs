@@ -76,7 +76,8 @@ impl Ctc {
     pub fn new(setup: Setup) -> Result<Self> {
         let Setup { x, labels, y, dx, longest, blank, .. } = &setup;
         require(x.rank() == 3, "the rank of x", "3 (steps, samples, classes)", x.rank())?;
-        let ([steps, samples, classes], largest) = (setup.sizes(), x.shape().iter().fold(*longest, |a, &b| a.max(b)));
+        let [steps, samples, classes] = setup.sizes();
+        let largest = x.shape().iter().fold(*longest, |a, &b| a.max(b));
         require(largest < 1 << 28, "each size of a CTC loss", "below 2^28", largest)?;
         let states = steps as f64 * samples as f64 * (2 * longest + 1) as f64;
         require(states < 1e15, "the steps times the samples times the states", "below 10^15", states)?;
@@ -128,10 +129,12 @@ impl Setup {
         &self,
         read: &impl Fn(usize, usize) -> i64,
     ) -> impl Iterator<Item = Result<(usize, impl Iterator<Item = usize> + Clone), i32>> {
-        let ([steps, samples, classes], mut start) = (self.sizes(), 0usize);
+        let [steps, samples, classes] = self.sizes();
+        let mut start = 0usize;
         let within = |value: i64, most: usize, fault| usize::try_from(value).ok().filter(|&it| it <= most).ok_or(fault);
         let sequence = move |sample: usize| {
-            let (count, first) = (read(1, sample * self.label_lengths.strides()[0]), start);
+            let count = read(1, sample * self.label_lengths.strides()[0]);
+            let first = start;
             start += count.clamp(0, self.longest as i64) as usize;
             let (room, first, stride) = match *self.labels.strides() {
                 [row, stride] => (self.longest, sample * row, stride),
@@ -159,8 +162,8 @@ impl Op for Ctc {
 
 impl Problem for Ctc {
     fn operands(&self) -> Vec<Operand> {
-        let (Setup { x, y, dx, longest, blank, input, .. }, [steps, _, classes]) =
-            (self.0, self.0.sizes().map(|it| it as i32));
+        let Setup { x, y, dx, longest, blank, input, .. } = self.0;
+        let [steps, _, classes] = self.0.sizes().map(|it| it as i32);
         let labels = Fill::integers(i32::from(blank == 0).min(classes - 1), classes - 1);
         let fills = [labels, Fill::integers(0, longest as i32), Fill::integers(steps / 2, steps)];
         let scores = if input == CtcInput::Logits { Fill::between(-2.0, 2.0) } else { Fill::between(-4.0, 0.0) };
@@ -214,13 +217,17 @@ impl Problem for Ctc {
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let shape @ [steps, samples, classes] =
         [pick(rng, &[0, 1, 4, 4, 20, 20, 90]), pick(rng, &[1, 3, 6]), pick(rng, &[1, 2, 5, 32, 300])];
-    let (dtype, integer, packed) = (pick(rng, &FLOATS), pick(rng, &[DType::I32, DType::I64]), rng.bool());
+    let dtype = pick(rng, &FLOATS);
+    let integer = pick(rng, &[DType::I32, DType::I64]);
+    let packed = rng.bool();
     // Some samples get more labels than their steps can give, or than a vector holds.
     let longest = rng.usize(..=steps / 2 + 1);
     let labels = if rng.bool() { vec![samples, longest] } else { vec![samples * longest * 2 / 3] };
-    let (blank, input, infeasible) =
-        (pick(rng, &[0, classes - 1]), pick(rng, CtcInput::ALL), pick(rng, Infeasible::ALL));
-    let (with_gradient, each) = (!one_in(rng, 4), [samples]);
+    let blank = pick(rng, &[0, classes - 1]);
+    let input = pick(rng, CtcInput::ALL);
+    let infeasible = pick(rng, Infeasible::ALL);
+    let with_gradient = !one_in(rng, 4);
+    let each = [samples];
     let mut tensor =
         |dtype, shape, is_input| if packed { TensorDesc::new(dtype, shape) } else { view(rng, dtype, shape, is_input) };
     Ok(Case::new(Ctc::new(Setup {

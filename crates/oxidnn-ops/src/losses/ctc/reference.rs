@@ -32,7 +32,8 @@ struct Sample {
 
 impl Sample {
     fn new(setup: &Setup, x: HostView, sample: usize, steps: usize, labels: &[usize]) -> Self {
-        let (classes, is_logits) = (setup.x.shape()[2], setup.input == CtcInput::Logits);
+        let classes = setup.x.shape()[2];
+        let is_logits = setup.input == CtcInput::Logits;
         let score = |step, class| x.get(setup.x.offset(&[step, sample, class]));
         let normaliser = |step| split_log_sum_exp((0..classes).map(|class| score(step, class)));
         let normalisers = Vec::from_iter((0..steps).map(|step| if is_logits { normaliser(step) } else { [0.0; 2] }));
@@ -47,7 +48,8 @@ impl Sample {
         };
 
         // alpha[t] covers the steps before t, and beta[t] those from t on; both are indexed by the state at t - 1.
-        let (states, log_of) = (path.len(), |holds| if holds { 0.0 } else { f64::NEG_INFINITY });
+        let states = path.len();
+        let log_of = |holds| if holds { 0.0 } else { f64::NEG_INFINITY };
         let mut alpha = vec![Vec::from_iter((0..states).map(|state| log_of(state == 0))); steps + 1];
         let mut beta = vec![Vec::from_iter((0..states).map(|state| log_of(state + 2 >= states))); steps + 1];
         for (step, back) in (0..steps).zip((0..steps).rev()) {
@@ -91,7 +93,8 @@ impl Sample {
 }
 
 pub fn oracle<'a>(setup: &'a Setup, inputs: &'a Inputs) -> Oracle<'a> {
-    let (x, integers) = (inputs.tensor("x"), setup.integers().map(|(name, _)| inputs.tensor(name)));
+    let x = inputs.tensor("x");
+    let integers = setup.integers().map(|(name, _)| inputs.tensor(name));
     let sample = |(sample, sequence): (usize, Result<(usize, Vec<usize>), i32>)| match sequence {
         Ok((steps, labels)) => Sample::new(setup, x, sample, steps, &labels),
         Err(fault) => Sample { loss: Expected::exactly(f64::NAN), fault, ..Sample::default() },

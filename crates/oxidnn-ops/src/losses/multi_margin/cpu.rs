@@ -80,8 +80,9 @@ impl Solution for Samples {
         let Self(setup @ Setup { x, target, weight, dx, .. }, cpu) = self;
         let [scores, weights, y, gradients] =
             ["x", "weight", setup.y_name(), "dx"].map(|name| Floats { data: call.tensor(name), dtype: x.dtype() });
-        let (targets, classes, margin) =
-            (Integers::new(call.tensor("target"), target), x.shape()[1], call.scalars.float("margin") as f32);
+        let targets = Integers::new(call.tensor("target"), target);
+        let classes = x.shape()[1];
+        let margin = call.scalars.float("margin") as f32;
 
         let totals = call.pool().try_map_ranges(target.len(), (1 << 14) / classes, |samples| {
             try_with_scratch([classes, classes.next_multiple_of(LANES)], |[row, slopes]| {
@@ -90,7 +91,8 @@ impl Solution for Samples {
                 // these samples.
                 dispatch!(cpu.isa, |_simd| unsafe {
                     for sample in samples {
-                        let (mut own_weight, mut dy) = ([1.0], [1.0]);
+                        let mut own_weight = [1.0];
+                        let mut dy = [1.0];
                         let loss;
                         match usize::try_from(targets.get(sample * target.strides()[0])) {
                             Ok(right) if right < classes => {

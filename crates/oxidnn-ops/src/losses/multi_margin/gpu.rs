@@ -44,13 +44,15 @@ struct Samples {
 }
 
 pub fn solve(problem @ &MultiMargin(setup): &MultiMargin, gpu: &GpuInfo) -> Solutions {
-    let (Setup { x, dx, .. }, wide) = (setup, VECTOR_BYTES / setup.x.dtype().size());
+    let Setup { x, dx, .. } = setup;
+    let wide = VECTOR_BYTES / setup.x.dtype().size();
     let [samples, classes] = [0, 1].map(|axis| x.shape()[axis]);
     let has_vectors = |desc: TensorDesc| {
         desc.alignment() == VECTOR_BYTES && desc.strides()[1] == 1 && (classes | desc.strides()[0]).is_multiple_of(wide)
     };
     let vector = if has_vectors(x) && dx.is_none_or(has_vectors) { wide } else { 1 };
-    let (most, by_columns) = ((classes / vector).div_ceil(LOADS).next_power_of_two(), x.strides()[0] < x.strides()[1]);
+    let most = (classes / vector).div_ceil(LOADS).next_power_of_two();
+    let by_columns = x.strides()[0] < x.strides()[1];
     let size = (gpu.sms * 4096 / samples.max(1)).next_power_of_two().clamp(gpu.warp, THREADS).min(most);
     let size = if by_columns { size.min(THREADS / gpu.warp) } else { size };
     let team = [size, if by_columns { THREADS / size } else { 1 }].map(|it| it as u32);

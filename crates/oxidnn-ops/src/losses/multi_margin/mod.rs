@@ -128,18 +128,20 @@ impl Problem for MultiMargin {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (setup, [x, target], [weight, dy]) =
-            (&self.0, ["x", "target"].map(|it| inputs.tensor(it)), ["weight", "dy"].map(|it| inputs.get(it)));
-        let (samples, classes, margin) =
-            (target.desc().len(), x.desc().shape()[1], DType::F32.round(inputs.scalars.float("margin")));
+        let setup = &self.0;
+        let [x, target] = ["x", "target"].map(|it| inputs.tensor(it));
+        let [weight, dy] = ["weight", "dy"].map(|it| inputs.get(it));
+        let samples = target.desc().len();
+        let classes = x.desc().shape()[1];
+        let margin = DType::F32.round(inputs.scalars.float("margin"));
         let class_of = move |sample| {
             Some(target.at(&[sample])).filter(|class| (0.0..classes as f64).contains(class)).map(|it| it as usize)
         };
         // One class's part in a sample's loss, or in its gradient.
         let term = move |sample: usize, right: usize, class: usize| {
             let [score, right_score] = [class, right].map(|class| x.get(x.desc().offset(&[sample, class])));
-            let (excess, doubt) =
-                (score - right_score + margin, 2.0 * Expected::ROUNDOFF * (margin.abs() + (score - right_score).abs()));
+            let excess = score - right_score + margin;
+            let doubt = 2.0 * Expected::ROUNDOFF * (margin.abs() + (score - right_score).abs());
             let hinge = |excess: f64| match (dy.is_some(), setup.power) {
                 _ if excess <= 0.0 || excess.is_nan() || class == right => 0.0,
                 (false, power) => excess.powi(power as i32),
@@ -195,9 +197,13 @@ fn add_up(terms: impl ExactSizeIterator<Item = Expected>) -> Expected {
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let shape = [pick(rng, &[0, 1, 5, 5, 41, 41, 300]), pick(rng, &[1, 2, 2, 7, 40, 1024])];
-    let (dtype, reduction, packed, backward) =
-        (pick(rng, &FLOATS), pick(rng, LossReduction::ALL), rng.bool(), rng.bool());
-    let (target_type, power, weighted) = (pick(rng, &[DType::I32, DType::I64]), rng.usize(1..=2), !one_in(rng, 3));
+    let dtype = pick(rng, &FLOATS);
+    let reduction = pick(rng, LossReduction::ALL);
+    let packed = rng.bool();
+    let backward = rng.bool();
+    let target_type = pick(rng, &[DType::I32, DType::I64]);
+    let power = rng.usize(1..=2);
+    let weighted = !one_in(rng, 3);
     let mut tensor =
         |dtype, shape, is_input| if packed { TensorDesc::new(dtype, shape) } else { view(rng, dtype, shape, is_input) };
     let setup = Setup {

@@ -30,11 +30,14 @@ impl Solution for Pieces {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Self(problem, walk, cpu) = self;
         let tensors = problem.tensors().map(|(name, desc)| Floats { data: call.tensor(name), dtype: desc.dtype() });
-        let ((_, strides), factor, is_total) = (walk.run(), problem.reduction.factor(walk.len()), problem.is_total());
+        let (_, strides) = walk.run();
+        let factor = problem.reduction.factor(walk.len());
+        let is_total = problem.is_total();
         let (inputs, output) = if problem.dx.is_some() { (3, 3) } else { (2, 2) };
 
         let totals = call.pool().try_map_ranges(walk.len(), TASK, |task| {
-            let (mut buffers, mut sums) = ([[0.0; PIECE]; 3], [0.0f64; PIECE]);
+            let mut buffers = [[0.0; PIECE]; 3];
+            let mut sums = [0.0f64; PIECE];
             dispatch!(cpu.isa, |_simd| for piece in walk.pieces(task, PIECE) {
                 let offsets = walk.offsets(piece.start);
                 for (i, buffer) in buffers.iter_mut().enumerate().take(inputs) {

@@ -33,7 +33,8 @@ struct Elements {
 }
 
 pub fn solve(problem: &SoftMargin, gpu: &GpuInfo) -> Solutions {
-    let (walk, wide) = (problem.walk(), VECTOR_BYTES / problem.x.dtype().size());
+    let walk = problem.walk();
+    let wide = VECTOR_BYTES / problem.x.dtype().size();
     let has_vectors = problem.tensors().iter().enumerate().all(|(i, (_, desc))| {
         i == 2 && desc.len() == 1 || walk.has_vectors(i, wide) && desc.alignment() == VECTOR_BYTES
     });

@@ -92,8 +92,10 @@ impl Problem for SoftMargin {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let ([x, target], dy) = (["x", "target"].map(|name| inputs.tensor(name)), inputs.get("dy"));
-        let (walk, factor) = (self.walk(), self.reduction.factor(self.x.len()));
+        let [x, target] = ["x", "target"].map(|name| inputs.tensor(name));
+        let dy = inputs.get("dy");
+        let walk = self.walk();
+        let factor = self.reduction.factor(self.x.len());
         // A rounding of the margin moves its exponential by that much times the margin. That shows only where the
         // exponential is most of the result.
         let near = |value: f64, margin: f64| Expected {
@@ -125,13 +127,17 @@ impl Problem for SoftMargin {
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let mut shape = Vec::from_iter((0..rng.usize(1..=3)).map(|_| pick(rng, &[1, 3, 8, 40])));
     shape[0] *= if one_in(rng, 15) { 0 } else { pick(rng, &[1, 5]) };
-    let (dtype, reduction, packed, backward) =
-        (pick(rng, &FLOATS), pick(rng, LossReduction::ALL), rng.bool(), rng.bool());
+    let dtype = pick(rng, &FLOATS);
+    let reduction = pick(rng, LossReduction::ALL);
+    let packed = rng.bool();
+    let backward = rng.bool();
     let y_shape = if backward && one_in(rng, 4) { &shape } else { reduction.shape(&shape) };
     let mut tensor =
         |shape, is_input| if packed { TensorDesc::new(dtype, shape) } else { view(rng, dtype, shape, is_input) };
-    let (x, target, y, dx) =
-        (tensor(&shape, true)?, tensor(&shape, true)?, tensor(y_shape, backward)?, tensor(&shape, false)?);
+    let x = tensor(&shape, true)?;
+    let target = tensor(&shape, true)?;
+    let y = tensor(y_shape, backward)?;
+    let dx = tensor(&shape, false)?;
     Ok(Case::new(SoftMargin::new(&x, &target, &y, backward.then_some(&dx), reduction)?))
 }
 

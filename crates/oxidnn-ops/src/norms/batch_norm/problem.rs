@@ -32,7 +32,9 @@ impl Layer {
     pub fn new(x: &TensorDesc) -> Result<Self> {
         Self::check_input(x)?;
         let y = TensorDesc::packed(x.dtype(), x.shape(), x.layout())?;
-        let (scale_type, statistics_type, activation) = (DType::F32, DType::F32, Mode::Identity);
+        let scale_type = DType::F32;
+        let statistics_type = DType::F32;
+        let activation = Mode::Identity;
         Ok(Self { x: *x, y, dx: y, residual: None, per_activation: false, scale_type, statistics_type, activation })
     }
 
@@ -54,7 +56,8 @@ impl Layer {
 
     fn validate(&self) -> Result<()> {
         Self::check_input(&self.x)?;
-        let (x, y) = (self.x.dtype(), self.y.dtype());
+        let x = self.x.dtype();
+        let y = self.y.dtype();
         for (name, desc) in [("y", Some(self.y)), ("dx", Some(self.dx)), ("residual", self.residual)] {
             let shape = desc.as_ref().unwrap_or(&self.x).shape();
             require(shape == self.x.shape(), format_args!("the shape of {name}"), Dims(self.x.shape()), Dims(shape))?;
@@ -158,7 +161,8 @@ impl BatchNorm {
     /// Checks the shapes and the types.
     pub fn new(layer: Layer, pass: Pass) -> Result<Self> {
         layer.validate()?;
-        let (x, parameters) = (&layer.x, [layer.parameter(layer.scale_type)?, layer.parameter(layer.statistics_type)?]);
+        let x = &layer.x;
+        let parameters = [layer.parameter(layer.scale_type)?, layer.parameter(layer.statistics_type)?];
         let mut feature_axes: Vec<_> = (1..if layer.per_activation { x.rank() } else { 2 }).collect();
         if x.layout() == Layout::ChannelsLast {
             feature_axes.rotate_left(1);
@@ -220,7 +224,8 @@ impl BatchNorm {
 
     /// The tensors shaped like x: three that are read (x, residual, dy), then two that are written (y or dx, dresidual).
     pub(super) fn tensors(&self) -> [Option<(&'static str, TensorDesc)>; 5] {
-        let (Layer { x, y, dx, residual, .. }, backward) = (self.layer, self.is_backward());
+        let Layer { x, y, dx, residual, .. } = self.layer;
+        let backward = self.is_backward();
         [
             Some(("x", x)),
             residual.filter(|_| self.needs_argument()).map(|desc| ("residual", desc)),

@@ -39,7 +39,9 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
         false => TensorDesc::packed(dtype, &shape, layout),
     };
     let written = if widens { DType::F32 } else { dtype };
-    let (x, y, dx) = (tensor(dtype, true)?, tensor(written, backward)?, tensor(written, false)?);
+    let x = tensor(dtype, true)?;
+    let y = tensor(written, backward)?;
+    let dx = tensor(written, false)?;
     let residual = has_residual.then(|| tensor(dtype, true)).transpose()?;
     let [scale_type, statistics_type] = [(); 2].map(|()| pick(rng, &[dtype, DType::F32, DType::F32]));
     let per_activation = one_in(rng, 4) && x.len() < 2000 * shape[0];

@@ -94,7 +94,8 @@ impl Definition<'_> {
         let relative = 8.0 * ROUNDOFF * count.min(4096.0).sqrt();
         for Feature { mean, variance, .. } in features {
             variance.value /= count;
-            (mean.slack, variance.slack) = (relative * variance.value.sqrt(), 4.0 * relative * variance.value);
+            mean.slack = relative * variance.value.sqrt();
+            variance.slack = 4.0 * relative * variance.value;
         }
     }
 
@@ -119,7 +120,8 @@ impl Definition<'_> {
             dscale.slack +=
                 mean.slack * inv_std.value * dbias.value.abs() + inv_std.slack / inv_std.value * dscale.value.abs();
             dscale.slack += if self.problem.measures() { 2.0 * dbias.slack } else { 0.0 };
-            (feature.dbias, feature.dscale) = (dbias, dscale);
+            feature.dbias = dbias;
+            feature.dscale = dscale;
         }
     }
 
@@ -130,7 +132,8 @@ impl Definition<'_> {
         }
         for (index, feature) in range.clone().zip(&mut *features) {
             let get = |name| self.inputs.get(name).map_or(0.0, |view| view.get(index));
-            (feature.scale, feature.bias) = (get("scale"), get("bias"));
+            feature.scale = get("scale");
+            feature.bias = get("bias");
             if let Some(names) = statistics.names() {
                 [feature.mean, feature.variance] = names.map(|name| Expected::exactly(get(name)));
             }
@@ -197,9 +200,11 @@ impl Definition<'_> {
 
 pub(super) fn oracle<'a>(problem: &'a BatchNorm, inputs: &'a Inputs) -> Oracle<'a> {
     let read = ["x", "residual", "dy"].map(|name| inputs.get(name).map(|view| (view, problem.walks(view.desc()))));
-    let (activation, count) = (problem.layer.activation.with(&inputs.scalars), problem.values() as f64);
+    let activation = problem.layer.activation.with(&inputs.scalars);
+    let count = problem.values() as f64;
     let definition = Definition { problem, inputs, read, activation, count };
-    let (features, shape) = (definition.features(), problem.layer.x.shape());
+    let features = definition.features();
+    let shape = problem.layer.x.shape();
     Box::new(move |name, at| {
         let index = match at {
             &[channel] => channel,

@@ -23,17 +23,19 @@ fn a_large_mean_and_millions_of_values_leave_the_variance_accurate() {
     ];
     for (device, (shape, layout, pass)) in devices.iter().flatten().flat_map(|device| cases.map(|case| (device, case)))
     {
-        let (x, mut rng) = (TensorDesc::packed(DType::F32, &shape, layout).unwrap(), fastrand::Rng::with_seed(0));
+        let x = TensorDesc::packed(DType::F32, &shape, layout).unwrap();
+        let mut rng = fastrand::Rng::with_seed(0);
         let values: Vec<_> = (0..x.len()).map(|_| 1e4 + (rng.f32() - 0.5) * 12f32.sqrt()).collect();
-        let (case, stream) =
-            (Case::new(BatchNorm::new(Layer::new(&x).unwrap(), pass).unwrap()), Stream::new(device).unwrap());
+        let case = Case::new(BatchNorm::new(Layer::new(&x).unwrap(), pass).unwrap());
+        let stream = Stream::new(device).unwrap();
         let trial = || {
             let mut trial = Trial::new(&case, &stream, 0).unwrap();
             trial.write("x", bytemuck::cast_slice(&values)).map(|()| trial).unwrap()
         };
         let answers = trial().answers(Reference::Cpu).unwrap();
         for candidate in Survey::of(&*case.problem, device.target()).candidates {
-            let (label, mut trial) = (candidate.label(), trial());
+            let label = candidate.label();
+            let mut trial = trial();
             trial.run(&Plan::load(&case.problem, device, candidate).unwrap(), false).unwrap();
             assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
         }

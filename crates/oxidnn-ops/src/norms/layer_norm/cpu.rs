@@ -14,7 +14,9 @@ use crate::engines::rows::{INPUTS, in_sequence};
 use crate::pointwise::activation::{Function, Mode};
 
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
-    let (lines, mode, is_centred) = (problem.lines.clone(), problem.layer.activation, problem.layer.is_centred());
+    let lines = problem.lines.clone();
+    let mode = problem.layer.activation;
+    let is_centred = problem.layer.is_centred();
     let activation = move |scalars: &Scalars| (mode != Mode::Identity).then(|| mode.with(scalars));
     if let Pass::Forward { .. } = problem.pass {
         let settings = move |it: &Scalars| Settings { epsilon: it.float("eps") as f32, activation: activation(it) };

@@ -48,7 +48,8 @@ pub fn solve(&NormProblem { layer, pass, .. }: &NormProblem, cpu: &CpuInfo) -> S
         }
     };
     let matrices = tensors.map(|desc| Matrix::new(&desc, &[0, 1], &Vec::from_iter(2..x.rank())));
-    let (channels, area) = (x.shape()[1] / groups, x.shape()[2..].iter().product());
+    let channels = x.shape()[1] / groups;
+    let area = x.shape()[2..].iter().product();
     boxed([Planes { layer, pass, cpu: *cpu, groups: x.shape()[0] * groups, channels, area, matrices }])
 }
 
@@ -64,7 +65,8 @@ fn prefetch_after(block: &[f32]) {
 #[inline(always)]
 fn gradient_sums<S: Simd>(simd: S, x: &[f32], dy: &[f32], mean: f32, rstd: f32) -> [f32; 2] {
     let mut sums = [simd.splat_f32s(0.0); 2];
-    let ((x, x_rest), (dy, dy_rest)) = (S::as_simd_f32s(x), S::as_simd_f32s(dy));
+    let (x, x_rest) = S::as_simd_f32s(x);
+    let (dy, dy_rest) = S::as_simd_f32s(dy);
     for (&x, &dy) in x.iter().zip(dy) {
         sums = [multiply_add(simd, dy, normalised(simd, x, mean, rstd), sums[0]), simd.add_f32s(sums[1], dy)];
     }
@@ -92,7 +94,8 @@ impl Worker<'_> {
     /// The plane must exist, and be this thread's to write.
     #[inline(always)]
     unsafe fn map(&mut self, plane: usize, formula: impl Fn(&mut [f32], &[f32], &[f32])) {
-        let (matrix, is_backward) = (&self.planes.matrices[2], matches!(self.planes.pass, Pass::Backward { .. }));
+        let matrix = &self.planes.matrices[2];
+        let is_backward = matches!(self.planes.pass, Pass::Backward { .. });
         for block in self.planes.blocks() {
             // SAFETY: the caller's promise.
             unsafe {
@@ -163,22 +166,27 @@ impl Worker<'_> {
         [mean, rstd]: [f32; 2],
         parts: &mut Vec<[f32; 2]>,
     ) {
-        let (mut slope, mut offset) = (0.0, 0.0);
+        let mut slope = 0.0;
+        let mut offset = 0.0;
         for (plane, &weight) in planes.clone().zip(weights) {
-            let (mut dweight, mut dbias) = (0.0, 0.0);
+            let mut dweight = 0.0;
+            let mut dbias = 0.0;
             for block in self.planes.blocks() {
                 // SAFETY: the caller's promise.
                 let (x, dy) =
                     unsafe { (self.x.block(self.isa, plane, &block), self.dy.block(self.isa, plane, &block)) };
                 let sums = gradient_sums(simd, x, dy, mean, rstd);
-                (dweight, dbias) = (dweight + f64::from(sums[0]), dbias + f64::from(sums[1]));
+                dweight += f64::from(sums[0]);
+                dbias += f64::from(sums[1]);
             }
-            (slope, offset) = (slope + dweight * f64::from(weight), offset + dbias * f64::from(weight));
+            slope += dweight * f64::from(weight);
+            offset += dbias * f64::from(weight);
             parts.push([dweight as f32, dbias as f32]);
         }
         // The second factor of rstd comes last, since its square may leave the range of f32.
         let share = 1.0 / (planes.len() * self.planes.area) as f64;
-        let (slope, offset) = ((2.0 * slope * share) as f32 * rstd, (offset * share) as f32);
+        let slope = (2.0 * slope * share) as f32 * rstd;
+        let offset = (offset * share) as f32;
         for (plane, &weight) in planes.zip(weights) {
             // SAFETY: the caller's promise.
             unsafe {
@@ -217,15 +225,18 @@ impl Planes {
         groups: Range<usize>,
         [weights, biases]: &[Vec<f32>; 2],
     ) -> Result<Vec<[f32; 2]>> {
-        let (isa, [x, dy, _]) = (self.cpu.isa, &self.matrices);
+        let isa = self.cpu.isa;
+        let [x, dy, _] = &self.matrices;
         let is_forward = matches!(self.pass, Pass::Forward { .. });
         let mut parts = memory::with_capacity(if is_forward { 0 } else { groups.len() * self.channels })?;
-        let (epsilon, activation) = (call.scalars.float("eps") as f32, self.layer.activation.with(call.scalars));
+        let epsilon = call.scalars.float("eps") as f32;
+        let activation = self.layer.activation.with(call.scalars);
         let [means, rstds] = ["mean", "rstd"].map(|name| call.tensor(name).cast::<f32>());
         let output = call.tensor(if let Pass::Forward { .. } = self.pass { "y" } else { "dx" });
         // SAFETY: the caller's promise; the statistics are packed f32, one for each group.
         with_scratch([BLOCK; 3], |[a, b, buffer]| unsafe {
-            let (x, dy) = (Reader::new(x, call.tensor("x"), a), Reader::new(dy, call.tensor("dy"), b));
+            let x = Reader::new(x, call.tensor("x"), a);
+            let dy = Reader::new(dy, call.tensor("dy"), b);
             let mut worker = Worker { planes: self, isa, x, dy, output, buffer };
             dispatch!(isa, |simd| for group in groups {
                 let planes = group * self.channels..(group + 1) * self.channels;
@@ -263,8 +274,10 @@ impl Solution for Planes {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (NormLayer { x, weight, bias, .. }, isa) = (self.layer, self.cpu.isa);
-        let (channels, is_forward) = (x.shape()[1], matches!(self.pass, Pass::Forward { .. }));
+        let NormLayer { x, weight, bias, .. } = self.layer;
+        let isa = self.cpu.isa;
+        let channels = x.shape()[1];
+        let is_forward = matches!(self.pass, Pass::Forward { .. });
         let vector = |desc: &TensorDesc| Matrix::new(desc, &[], &[0]);
         let read = |desc: Option<TensorDesc>, name, absent: f32| -> Result<Vec<f32>> {
             let mut values = memory::filled(absent, channels)?;
@@ -284,8 +297,8 @@ impl Solution for Planes {
                 .flatten()
                 .zip((0..channels).cycle())
                 .for_each(|(part, channel)| sums[channel] += f64::from(part[half]));
-            let (packed, sums) =
-                (TensorDesc::new(desc.dtype(), &[channels])?, memory::collect(sums.iter().map(|&it| it as f32))?);
+            let packed = TensorDesc::new(desc.dtype(), &[channels])?;
+            let sums = memory::collect(sums.iter().map(|&it| it as f32))?;
             // SAFETY: the whole of an output.
             unsafe { vector(&packed).write(isa, call.tensor(name), 0, 0..channels, &sums) };
         }

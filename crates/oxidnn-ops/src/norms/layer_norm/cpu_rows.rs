@@ -44,15 +44,20 @@ pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
 /// The sums of `x - centre` and of its square.
 #[inline(always)]
 fn deviations<S: Simd>(simd: S, x: &[f32], centre: f32) -> (f32, f32) {
-    let ((vectors, rest), wide) = (S::as_simd_f32s(x), simd.splat_f32s(centre));
-    let (mut sum, mut squares) = (simd.splat_f32s(0.0), simd.splat_f32s(0.0));
+    let (vectors, rest) = S::as_simd_f32s(x);
+    let wide = simd.splat_f32s(centre);
+    let mut sum = simd.splat_f32s(0.0);
+    let mut squares = simd.splat_f32s(0.0);
     for &x in vectors {
         let gap = simd.sub_f32s(x, wide);
-        (sum, squares) = (simd.add_f32s(sum, gap), simd.mul_add_e_f32s(gap, gap, squares));
+        sum = simd.add_f32s(sum, gap);
+        squares = simd.mul_add_e_f32s(gap, gap, squares);
     }
-    let (mut sum, mut squares) = (simd.reduce_sum_f32s(sum), simd.reduce_sum_f32s(squares));
+    let mut sum = simd.reduce_sum_f32s(sum);
+    let mut squares = simd.reduce_sum_f32s(squares);
     for x in rest {
-        (sum, squares) = (sum + (x - centre), squares + (x - centre) * (x - centre));
+        sum += (x - centre);
+        squares += (x - centre) * (x - centre);
     }
     (sum, squares)
 }
@@ -62,7 +67,8 @@ fn deviations<S: Simd>(simd: S, x: &[f32], centre: f32) -> (f32, f32) {
 fn moments<S: Simd>(simd: S, x: &[f32], is_centred: bool, epsilon: f32) -> State {
     // Any origin near the mean will do, since the sum of the distances from it makes up for its error.
     let origin = if is_centred { x[0] + deviations(simd, x, x[0]).0 * (1.0 / x.len() as f32) } else { 0.0 };
-    let (mut distances, mut squares) = (0.0, 0.0);
+    let mut distances = 0.0;
+    let mut squares = 0.0;
     for chains in x.chunks(LONGEST_CHAIN * S::F32_LANES) {
         let sums = deviations(simd, chains, origin);
         distances += f64::from(sums.0);
@@ -80,7 +86,9 @@ impl Rows {
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these rows of the outputs.
     unsafe fn task(&self, call: &Call, rows: Range<usize>) -> Result<()> {
-        let (isa, all, length) = (self.cpu.isa, &(0..self.lines.length()), self.lines.length());
+        let isa = self.cpu.isa;
+        let all = &(0..self.lines.length());
+        let length = self.lines.length();
         let [Some(x), weight, bias, Some(y), means, rstds] = &self.matrices else { return Ok(()) };
         let [y_data, mean_data, rstd_data] = ["y", "mean", "rstd"].map(|name| call.tensor(name));
         let epsilon = call.scalars.float("eps") as f32;

@@ -70,19 +70,22 @@ impl Rows {
     /// # Safety
     /// Likewise.
     unsafe fn chain(&self, call: &Call, rows: Range<usize>) -> Result<Vec<f32>> {
-        let (isa, all, length) = (self.cpu.isa, &(0..self.lines.length()), self.lines.length());
+        let isa = self.cpu.isa;
+        let all = &(0..self.lines.length());
+        let length = self.lines.length();
         let mut sums = memory::zeroed::<f32>(2 * length)?;
         let [Some(x), Some(dy), weight, mean, Some(rstd), Some(dx)] = &self.matrices else { return Ok(sums) };
         let [mean_data, rstd_data, dx_data] = ["mean", "rstd", "dx"].map(|name| call.tensor(name));
         // SAFETY: the caller's promise; every access is to one of `rows`, and the statistics are f32.
         try_with_scratch([length; 4], |[a, b, weights, buffer]| unsafe {
-            let (mut x, mut dy) = (Reader::new(x, call.tensor("x"), a), Reader::new(dy, call.tensor("dy"), b));
+            let mut x = Reader::new(x, call.tensor("x"), a);
+            let mut dy = Reader::new(dy, call.tensor("dy"), b);
             weights.fill(1.0);
             weight.iter().for_each(|weight| weight.read(isa, call.tensor("weight"), 0, all.clone(), weights));
             let (dweight, dbias) = sums.split_at_mut(length);
             dispatch!(isa, |simd| for index in rows {
-                let (centre, rstd) =
-                    (mean.as_ref().map(|mean| *mean.first(mean_data, index)), *rstd.first(rstd_data, index));
+                let centre = mean.as_ref().map(|mean| *mean.first(mean_data, index));
+                let rstd = *rstd.first(rstd_data, index);
                 let inputs = [x.block(isa, index, all), dy.block(isa, index, all), weights];
                 let in_place = dx.in_place(dx_data, index, all);
                 let is_buffered = in_place.is_none();
@@ -106,10 +109,12 @@ fn row<S: Simd>(
     dbias: &mut [f32],
     dx: &mut [f32],
 ) {
-    let (centre, whole) = (mean.unwrap_or(0.0), x.len() / S::F32_LANES * S::F32_LANES);
+    let centre = mean.unwrap_or(0.0);
+    let whole = x.len() / S::F32_LANES * S::F32_LANES;
     let rest = [&x[whole..], &dy[whole..], &weight[whole..]];
     let tail = gather(pulp::Scalar, rest, (centre, rstd), &mut dweight[whole..], &mut dbias[whole..]);
-    let (mut slope, mut offset) = (f64::from(tail.0), f64::from(tail.1));
+    let mut slope = f64::from(tail.0);
+    let mut offset = f64::from(tail.1);
     for first in (0..whole).step_by(LONGEST_CHAIN * S::F32_LANES) {
         let part = first..whole.min(first + LONGEST_CHAIN * S::F32_LANES);
         let inputs = [&x[part.clone()], &dy[part.clone()], &weight[part.clone()]];
@@ -135,13 +140,16 @@ fn gather<S: Simd>(
     dweight: &mut [f32],
     dbias: &mut [f32],
 ) -> (f32, f32) {
-    let (mut slope, mut offset) = (simd.splat_f32s(0.0), simd.splat_f32s(0.0));
+    let mut slope = simd.splat_f32s(0.0);
+    let mut offset = simd.splat_f32s(0.0);
     let inputs = S::as_simd_f32s(x).0.iter().zip(S::as_simd_f32s(dy).0).zip(S::as_simd_f32s(weight).0);
     let outputs = S::as_mut_simd_f32s(dweight).0.iter_mut().zip(S::as_mut_simd_f32s(dbias).0);
     for (((&x, &dy), &weight), (dweight, dbias)) in inputs.zip(outputs) {
         let term = simd.mul_f32s(dy, normalised(simd, x, mean, rstd));
-        (*dweight, *dbias) = (simd.add_f32s(*dweight, term), simd.add_f32s(*dbias, dy));
-        (slope, offset) = (simd.mul_add_e_f32s(term, weight, slope), simd.mul_add_e_f32s(dy, weight, offset));
+        *dweight = simd.add_f32s(*dweight, term);
+        *dbias = simd.add_f32s(*dbias, dy);
+        slope = simd.mul_add_e_f32s(term, weight, slope);
+        offset = simd.mul_add_e_f32s(dy, weight, offset);
     }
     (simd.reduce_sum_f32s(slope), simd.reduce_sum_f32s(offset))
 }
@@ -156,7 +164,8 @@ impl Solution for Rows {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (count, length) = (self.lines.count(), self.lines.length());
+        let count = self.lines.count();
+        let length = self.lines.length();
         let rows = count.div_ceil(ENOUGH_TASKS).max(TASK / length).max(FEWEST_ROWS);
         // SAFETY: the caller's promise, and the ranges do not overlap.
         let parts = call.pool().try_map_ranges(count, rows, |rows| unsafe { self.task(call, rows) })?;

@@ -123,7 +123,8 @@ impl NormLayer {
 
     fn split_channels(&self, desc: &TensorDesc, axis: usize) -> Result<TensorDesc> {
         let Kind::Group(groups) = self.kind else { return Ok(*desc) };
-        let (mut shape, mut strides) = (desc.shape().to_vec(), desc.strides().to_vec());
+        let mut shape = desc.shape().to_vec();
+        let mut strides = desc.strides().to_vec();
         shape[axis] /= groups;
         strides.insert(axis, shape[axis] * strides[axis]);
         shape.insert(axis, groups);

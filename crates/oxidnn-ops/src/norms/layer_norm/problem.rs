@@ -64,7 +64,8 @@ impl NormProblem {
             .with(slot::WEIGHT, "weight", add("weight", layer.weight, true, Access::Read)?)
             .with(slot::BIAS, "bias", add("bias", bias, true, Access::Read)?);
 
-        let (rstd, mut parameter_lines) = (Some(layer.view_statistics()?), None);
+        let rstd = Some(layer.view_statistics()?);
+        let mut parameter_lines = None;
         let mean = rstd.filter(|_| layer.is_centred());
         let statistics = match pass {
             Pass::Forward { y, saves_statistics } => {

@@ -35,7 +35,8 @@ fn case(rng: &mut Rng, kind: Kind, shape: &[usize]) -> Result<Case> {
     let dtype = pick(rng, &FLOATS);
     let [x, residual, dy, output] = tensors(rng, dtype, shape)?;
     let mut layer = NormLayer::new(kind, &x)?;
-    let (shape, dtype) = (layer.parameter_shape().to_vec(), pick(rng, &[dtype, dtype, DType::F32]));
+    let shape = layer.parameter_shape().to_vec();
+    let dtype = pick(rng, &[dtype, dtype, DType::F32]);
     let is_small = shape.iter().product::<usize>() < 2000;
     let parameter =
         if is_small && one_in(rng, 6) { view(rng, dtype, &shape, true)? } else { TensorDesc::new(dtype, &shape)? };
@@ -56,10 +57,8 @@ fn case(rng: &mut Rng, kind: Kind, shape: &[usize]) -> Result<Case> {
 
 /// Both directions over rows that lie 2^31 elements apart.
 pub fn huge_cases() -> Result<Vec<Case>> {
-    let (x, y) = (
-        TensorDesc::strided(DType::F16, &[2, 3, 512], &[1 << 31, 512, 1])?,
-        TensorDesc::new(DType::F16, &[2, 3, 512])?,
-    );
+    let x = TensorDesc::strided(DType::F16, &[2, 3, 512], &[1 << 31, 512, 1])?;
+    let y = TensorDesc::new(DType::F16, &[2, 3, 512])?;
     let layer = NormLayer { weight: Some(TensorDesc::new(DType::F16, &[512])?), ..NormLayer::new(Kind::Layer(2), &x)? };
     let passes = [Pass::Forward { y, saves_statistics: true }, Pass::Backward { dy: y, dx: y }];
     passes.into_iter().map(|pass| NormProblem::new(layer, pass).map(Case::new)).collect()

@@ -13,7 +13,8 @@ type Element = [f64; INPUTS];
 type Totals<'a> = PerLine<'a, [Expected; 2]>;
 
 pub fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
-    let (layer, activation) = (&problem.layer, problem.layer.activation.with(&inputs.scalars));
+    let layer = &problem.layer;
+    let activation = problem.layer.activation.with(&inputs.scalars);
     let lines = Totals::new(problem.lines.clone(), inputs, ABSENT);
     let parameter_lines = problem.parameter_lines.clone().map(|lines| Totals::new(lines, inputs, ABSENT));
     let epsilon = f64::from(inputs.scalars.float("eps") as f32);
@@ -45,7 +46,8 @@ fn in_view(layer: &NormLayer, output: &str, at: &[usize]) -> [usize; MAX_RANK] {
     let first = (0..MAX_RANK).find(|&axis| !is_parameter || layer.has_parameters(axis)).unwrap_or(0);
     view[first..][..at.len()].copy_from_slice(at);
     if let (Kind::Group(groups), false) = (layer.kind, output == "mean" || output == "rstd") {
-        let (channel, size) = (view[1], layer.x.shape()[1] / groups);
+        let channel = view[1];
+        let size = layer.x.shape()[1] / groups;
         view[1..].rotate_right(1);
         [view[1], view[2]] = [channel / size, channel % size];
     }
@@ -76,7 +78,8 @@ fn affine([_, _, weight, bias, ..]: Element, normalised: Expected) -> Expected {
 
 /// The mean and rstd. Those of no elements are as for zeros.
 fn statistics(lines: &Totals, at: &[usize], is_centred: bool, epsilon: f64) -> [Expected; 2] {
-    let (count, values) = (lines.length().max(1) as f64, || lines.line(at).map(input));
+    let count = lines.length().max(1) as f64;
+    let values = || lines.line(at).map(input);
     // Distances from one of the values keep the mean of a constant line exact.
     let origin = values().map(|x| x.value).find(|x| x.is_finite()).unwrap_or(0.0);
     let mean = if is_centred { origin + values().map(|x| x.value - origin).sum::<f64>() / count } else { 0.0 };

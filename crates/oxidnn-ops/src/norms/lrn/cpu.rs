@@ -28,7 +28,8 @@ struct Tiles {
 }
 
 pub fn solve(problem: &Lrn, cpu: &CpuInfo) -> Solutions {
-    let (axes, size) = (problem.axes(), problem.size);
+    let axes = problem.axes();
+    let size = problem.size;
     let others =
         JointWalk::new((0..problem.x.rank()).filter(|axis| !axes.contains(axis)).map(|axis| problem.axis(axis)));
     let last = problem.axis(axes.end - 1);
@@ -44,7 +45,8 @@ pub fn solve(problem: &Lrn, cpu: &CpuInfo) -> Solutions {
 #[inline(always)]
 fn add_shifted<Real: Copy + AddAssign>(to: &mut [Real], from: &[Real], step: usize, size: usize, back: usize) {
     for tap in 0..size {
-        let (to_start, from_start) = (back.saturating_sub(tap) * step, tap.saturating_sub(back) * step);
+        let to_start = back.saturating_sub(tap) * step;
+        let from_start = tap.saturating_sub(back) * step;
         if let (Some(to), Some(from)) = (to.get_mut(to_start..), from.get(from_start..)) {
             to.iter_mut().zip(from).for_each(|(sum, &term)| *sum += term);
         }
@@ -104,7 +106,8 @@ impl Solution for Tiles {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let &Self { ref problem, cpu, ref others, rows: (height, row_strides), columns, window } = self;
         let [x, dy, result] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
-        let ([k, rate, beta], piece) = (problem.constants(call.scalars), if columns.is_some() { 1 } else { PIECE });
+        let [k, rate, beta] = problem.constants(call.scalars);
+        let piece = if columns.is_some() { 1 } else { PIECE };
         let area = height * columns.map_or(PIECE, |(width, _)| width);
         let largest_scale = Lrn::largest_logarithm(call.scalars).exp2();
         let smallest_scale = 1.0 / largest_scale;
@@ -115,8 +118,8 @@ impl Solution for Tiles {
             try_with_scratch([area; 4], |[xs, results, sums, spare]| {
                 dispatch!(cpu.isa, |_simd| {
                     for piece in others.pieces(task, piece) {
-                        let (first, (width, strides)) =
-                            (others.offsets(piece.start), columns.unwrap_or((piece.len(), others.run().1)));
+                        let first = others.offsets(piece.start);
+                        let (width, strides) = columns.unwrap_or((piece.len(), others.run().1));
                         let [xs, results, sums, spare] =
                             [&mut *xs, &mut *results, &mut *sums, &mut *spare].map(|it| &mut it[..height * width]);
                         let start = |tensor: usize, row: usize| first[tensor] + row * row_strides[tensor];

@@ -64,7 +64,8 @@ pub fn solve(problem: &Lrn, _: &GpuInfo) -> Solutions {
 }
 
 pub fn solve_in_strips(problem: &Lrn, _: &GpuInfo) -> Solutions {
-    let (is_square, [height, width]) = (problem.mode == LrnMode::WithinChannel, window(problem));
+    let is_square = problem.mode == LrnMode::WithinChannel;
+    let [height, width] = window(problem);
     Decline::unless_at_most("the window", problem.size, if is_square { 5 } else { 9 })?;
     let (length, strides) = problem.axis(problem.axes().start);
     let aligned = |desc: &oxidnn_core::tensor::TensorDesc| {

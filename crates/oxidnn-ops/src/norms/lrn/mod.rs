@@ -102,7 +102,8 @@ impl Lrn {
 
     /// Calls `visit` with each element from `back` before `at` to the window's size after that.
     fn for_each_near(&self, at: &[usize], back: usize, visit: &mut dyn FnMut(&[usize])) {
-        let (mut near, [first, last]) = ([0; 8], [self.axes().start, self.axes().end - 1]);
+        let mut near = [0; 8];
+        let [first, last] = [self.axes().start, self.axes().end - 1];
         near[..at.len()].copy_from_slice(at);
         let range = |axis: usize| at[axis].saturating_sub(back)..self.x.shape()[axis].min(at[axis] + self.size - back);
         for row in if first == last { 0..1 } else { range(first) } {
@@ -158,16 +159,16 @@ impl Problem for Lrn {
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         let [k, alpha, beta] = ["k", "alpha", "beta"].map(|name| DType::F32.round(inputs.scalars.float(name)));
-        let (x, dy, rate) = (inputs.tensor("x"), inputs.get("dy"), alpha / self.area() as f64);
+        let x = inputs.tensor("x");
+        let dy = inputs.get("dy");
+        let rate = alpha / self.area() as f64;
         let value = move |at: &[usize]| x.get(self.x.offset(at));
         // `factor s^-power`. The power magnifies the roundings of s and of its logarithm.
         let scaled = move |at: &[usize], factor: f64, power: f64| {
             let mut scale = k;
             self.for_each_near(at, (self.size - 1) / 2, &mut |near| scale += rate * value(near).powi(2));
-            let (value, roundings) = (
-                factor * scale.powf(-power),
-                8.0 + 2.0 * (self.area().min(1 << 14) as f64).sqrt() + 4.0 * scale.ln().abs(),
-            );
+            let value = factor * scale.powf(-power);
+            let roundings = 8.0 + 2.0 * (self.area().min(1 << 14) as f64).sqrt() + 4.0 * scale.ln().abs();
             Expected { value, slack: Expected::ROUNDOFF * roundings * (1.0 + power.abs()) * value.abs() }
         };
         Box::new(move |_, at| {
@@ -186,13 +187,17 @@ impl Problem for Lrn {
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let shape =
         [pick(rng, &[0, 1, 1, 1, 2, 2]), pick(rng, &[1, 3, 8, 24]), pick(rng, &[1, 4, 11]), pick(rng, &[1, 3, 7])];
-    let (dtype, layout) =
-        (pick(rng, &FLOATS), pick(rng, &[None, Some(Layout::ChannelsFirst), Some(Layout::ChannelsLast)]));
-    let (mode, size, backward) = (pick(rng, LrnMode::ALL), pick(rng, &[1, 4, 5, 5, 10]), rng.bool());
+    let dtype = pick(rng, &FLOATS);
+    let layout = pick(rng, &[None, Some(Layout::ChannelsFirst), Some(Layout::ChannelsLast)]);
+    let mode = pick(rng, LrnMode::ALL);
+    let size = pick(rng, &[1, 4, 5, 5, 10]);
+    let backward = rng.bool();
     let mut tensor = |is_input| {
         layout.map_or_else(|| view(rng, dtype, &shape, is_input), |it| TensorDesc::packed(dtype, &shape, it))
     };
-    let (x, dy, result) = (tensor(true)?, tensor(true)?, tensor(false)?);
+    let x = tensor(true)?;
+    let dy = tensor(true)?;
+    let result = tensor(false)?;
     let mut case = Case::new(Lrn::new(&x, backward.then_some(&dy), &result, mode, size)?);
     for (name, choices) in [("alpha", [0.5, 3.0]), ("beta", [0.75, 1.5]), ("k", [1.0, 0.25])] {
         case.scalars.set(name, pick(rng, &choices))?;

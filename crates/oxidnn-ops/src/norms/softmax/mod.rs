@@ -41,13 +41,15 @@ impl SoftmaxProblem {
     }
 
     fn validated(self) -> Result<Self> {
-        let (Self { input, axes, .. }, rank) = (&self, self.input.rank());
+        let Self { input, axes, .. } = &self;
+        let rank = self.input.rank();
         let exist = !axes.is_empty() && axes.end <= rank;
         require(exist, "the softmax axes", format_args!("one or more of 0..{rank}"), format_args!("{axes:?}"))?;
         for Operand { name, desc, .. } in self.operands() {
             let dtype = desc.dtype();
             require(dtype.is_common_float(), format_args!("the type of {name}"), "fp32, fp16 or bf16", dtype)?;
-            let (ours, theirs) = (desc.shape(), input.shape());
+            let ours = desc.shape();
+            let theirs = input.shape();
             require(ours == theirs, format_args!("the shape of {name}"), Dims(theirs), Dims(ours))?;
         }
         Ok(self)
@@ -67,7 +69,8 @@ impl Problem for SoftmaxProblem {
     fn operands(&self) -> Vec<Operand> {
         let [input, output] = self.names();
         // Logits wide enough that the largest matters, and results whose probabilities add up to about one.
-        let (logits, length) = (Fill::between(-4.0, 4.0), self.lines().length().max(1) as f32);
+        let logits = Fill::between(-4.0, 4.0);
+        let length = self.lines().length().max(1) as f32;
         let results =
             if self.log { Fill::between(-2.0 - length.ln(), 1.0 - length.ln()) } else { Fill::between(0.0, 1.0) };
         let input = Operand::new(input, &self.input, Access::Read).filled(self.y.map_or(logits, |_| Fill::UNIT));

@@ -8,11 +8,13 @@ use crate::engines::rows::{INPUTS, PerLine, sums_of};
 const U: f64 = Expected::ROUNDOFF;
 
 pub fn oracle<'a>(problem: &'a SoftmaxProblem, inputs: &'a Inputs) -> Oracle<'a> {
-    let (lines, old) = (PerLine::new(problem.lines(), inputs, [0.0; INPUTS]), inputs.get(problem.names()[1]));
+    let lines = PerLine::new(problem.lines(), inputs, [0.0; INPUTS]);
+    let old = inputs.get(problem.names()[1]);
     let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
     Box::new(move |_, at| {
         let result = if problem.y.is_some() { gradient } else { forward }(&lines, at, problem.log);
-        let (new, old) = (alpha * result.value, old.map_or(0.0, |old| beta * old.at(at)));
+        let new = alpha * result.value;
+        let old = old.map_or(0.0, |old| beta * old.at(at));
         // Kernels flush subnormal exponentials to zero.
         let slack = alpha.abs() * result.slack + 2.0 * U * (new.abs() + old.abs()) + f64::from(f32::MIN_POSITIVE);
         Expected { value: new + old, slack }
@@ -30,7 +32,8 @@ fn forward(lines: &Totals, at: &[usize], log: bool) -> Expected {
         let others = values().enumerate().filter(|&(index, _)| Some(index) != leader);
         (largest, sums_of(others.map(|(_, x)| [exponential(x - largest)]))[0])
     });
-    let (shifted, sum) = (lines.element(at)[0] - largest, 1.0 + rest.value);
+    let shifted = lines.element(at)[0] - largest;
+    let sum = 1.0 + rest.value;
     if log {
         // The slack shrinks with the rest, so the result for a dominant element may not be rounded to zero.
         let value = shifted - rest.value.ln_1p();
@@ -44,13 +47,14 @@ fn forward(lines: &Totals, at: &[usize], log: bool) -> Expected {
 
 fn gradient(lines: &Totals, at: &[usize], log: bool) -> Expected {
     let term = |[dy, y, ..]: [f64; INPUTS]| [Expected::exactly(if log { dy } else { y * dy })];
-    let (&(_, sum), [dy, y, ..]) =
-        (lines.total(at, |at| (0.0, sums_of(lines.line(at).map(term))[0])), lines.element(at));
+    let &(_, sum) = lines.total(at, |at| (0.0, sums_of(lines.line(at).map(term))[0]));
+    let [dy, y, ..] = lines.element(at);
     if log {
         let p = exponential(y);
         // Near a probability of 1 nothing may be lost in rounding it.
         if y.abs() < 1.0 / 32.0 && sum.value.is_finite() {
-            let (first, second) = (dy - sum.value, y.exp_m1() * sum.value);
+            let first = dy - sum.value;
+            let second = y.exp_m1() * sum.value;
             let slack = p.value * sum.slack + 2.0 * U * first.abs() + 6.0 * U * second.abs();
             return Expected { value: first - second, slack };
         }

@@ -22,7 +22,8 @@ impl Op for SoftmaxProblem {
 
 impl SoftmaxProblem {
     fn gpu_formula(&self) -> gpu::Formula {
-        let (log, gradient) = (if self.log { "Log" } else { "" }, if self.y.is_some() { "Gradient" } else { "" });
+        let log = if self.log { "Log" } else { "" };
+        let gradient = if self.y.is_some() { "Gradient" } else { "" };
         gpu::Formula::new(&SOURCE, &format!("{log}Softmax{gradient}"))
     }
 

@@ -53,7 +53,8 @@ impl<const TYPE: usize> Steps<TYPE> {
         for step in steps {
             // SAFETY: `sweep`'s caller vouches for these steps and for the instructions.
             unsafe {
-                let (mut values, arguments) = (Self::load(first, step), Self::load(arguments, step));
+                let mut values = Self::load(first, step);
+                let arguments = Self::load(arguments, step);
                 for i in 0..STEP {
                     values[i] = formula(arguments[i], values[i]);
                 }
@@ -160,18 +161,21 @@ impl Solution for Dense {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Activate { mode, x, dy, .. } = &self.problem;
-        let (function, tensors) = (mode.with(call.scalars), self.names.map(|name| call.tensor(name)));
+        let function = mode.with(call.scalars);
+        let tensors = self.names.map(|name| call.tensor(name));
         let sweep = match x.dtype() {
             DType::F16 => sweep::<1>,
             DType::BF16 => sweep::<2>,
             _ => sweep::<0>,
         };
-        let (steps, size) = (x.len() / STEP, x.dtype().size());
+        let steps = x.len() / STEP;
+        let size = x.dtype().size();
         let task = (steps / (8 * call.pool().threads())).max(TASK);
         // SAFETY: `solve` found the instructions, the caller vouches for the tensors, and the ranges do not overlap.
         call.pool().for_each_range(steps, task, |steps| unsafe { sweep(function, dy.is_some(), tensors, steps) });
 
-        let (done, left) = (steps * STEP * size, x.len() % STEP * size);
+        let done = steps * STEP * size;
+        let left = x.len() % STEP * size;
         if left > 0 {
             let mut padded = [[0f32; STEP]; 3];
             let copies = padded.each_mut().map(|it| Address::from(it.as_mut_ptr().cast::<u8>()));

@@ -119,7 +119,8 @@ impl Function {
     pub fn expect_gradient(self, x: Expected, dy: Expected) -> Expected {
         let slope = |x| self.exact_gradient(x, 1.0);
         let has_corners = self.selects() || matches!(self.mode, Mode::LeakyRelu | Mode::Elu | Mode::HardSwish);
-        let (reach, at_x) = (x.slack + if has_corners { 0.0 } else { blur(x.value) }, slope(x.value));
+        let reach = x.slack + if has_corners { 0.0 } else { blur(x.value) };
+        let at_x = slope(x.value);
         let roundings = match self.mode {
             _ if self.selects() => 0.0,
             // These slopes are sums of terms of order one, which cancel.
@@ -199,7 +200,9 @@ impl Function {
     // Apart from the closure, which would read its captured parameters from memory that the loops might write.
     #[inline(always)]
     pub(super) fn costly_loops(self, values: impl Elements<f32>) {
-        let ([a, b, g], scale, cube) = (self.parameters, GELU_SCALE as f32, GELU_CUBE as f32);
+        let [a, b, g] = self.parameters;
+        let scale = GELU_SCALE as f32;
+        let cube = GELU_CUBE as f32;
         match self.mode {
             Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish => {}
             Mode::Sigmoid => each!(x in values => math::sigmoid(x)),
@@ -229,7 +232,9 @@ impl Function {
 
     #[inline(always)]
     pub(super) fn gradient_loops(self, elements: impl Elements<(f32, f32)>) {
-        let ([a, b, g], scale, cube) = (self.parameters, GELU_SCALE as f32, GELU_CUBE as f32);
+        let [a, b, g] = self.parameters;
+        let scale = GELU_SCALE as f32;
+        let cube = GELU_CUBE as f32;
         match self.mode {
             Mode::Identity => {}
             Mode::Sigmoid => each!((x, dy) in elements => dy * sigmoid_slope(x)),
@@ -275,11 +280,13 @@ fn the_cpu_formulas_meet_the_references_far_from_zero_too() {
     arguments.extend([3.0, -3.0, 1e-30, 1e10, -1e10, f32::NAN]);
     for &mode in Mode::ALL {
         let function = Function { mode, parameters: [0.5, 1.5, 2.5] };
-        let (mut values, mut gradients) = (arguments.clone(), vec![-0.75; arguments.len()]);
+        let mut values = arguments.clone();
+        let mut gradients = vec![-0.75; arguments.len()];
         function.apply(&mut values);
         function.apply_gradient(&arguments, &mut gradients);
         for ((&x, y), dx) in arguments.iter().zip(values).zip(gradients) {
-            let (exact, dy) = (Expected::exactly(x.into()), Expected::exactly(-0.75));
+            let exact = Expected::exactly(x.into());
+            let dy = Expected::exactly(-0.75);
             for (got, Expected { value, slack }) in
                 [(y, function.expect(exact)), (dx, function.expect_gradient(exact, dy))]
             {

@@ -83,7 +83,9 @@ impl Problem for Activate {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (function, x, dy) = (self.mode.with(&inputs.scalars), inputs.tensor("x"), inputs.get("dy"));
+        let function = self.mode.with(&inputs.scalars);
+        let x = inputs.tensor("x");
+        let dy = inputs.get("dy");
         Box::new(move |_, at| match (Expected::exactly(x.at(at)), dy) {
             (x, Some(dy)) => function.expect_gradient(x, Expected::exactly(dy.at(at))),
             (x, None) => function.expect(x),
@@ -125,8 +127,11 @@ pub fn vary_parameters(rng: &mut Rng, case: &mut Case) {
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (shape, dtype, habit) = (shape(rng, 0), pick(rng, &FLOATS), Habit::new(rng));
-    let (backward, in_place) = (rng.bool(), one_in(rng, 4));
+    let shape = shape(rng, 0);
+    let dtype = pick(rng, &FLOATS);
+    let habit = Habit::new(rng);
+    let backward = rng.bool();
+    let in_place = one_in(rng, 4);
     let x = habit.tensor(rng, dtype, &shape, backward || !in_place)?;
     let dy = backward.then(|| habit.tensor(rng, dtype, &shape, !in_place)).transpose()?;
     let result = (!in_place).then(|| habit.tensor(rng, dtype, &shape, false)).transpose()?;

@@ -115,7 +115,8 @@ impl Problem for Adam {
     }
 
     fn command(&self, scalars: &Scalars) -> String {
-        let (Rule { form, maximize, correct_bias }, usual) = (self.rule, self.param.dtype());
+        let Rule { form, maximize, correct_bias } = self.rule;
+        let usual = self.param.dtype();
         let mut line = Line::new(form.name(), usual);
         line.tensor("-d", &self.param, usual).scalars(scalars, &self.scalars());
         line.unless_default("-a", u8::from(self.tensors[4].is_some()), 0);

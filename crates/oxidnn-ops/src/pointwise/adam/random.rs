@@ -11,7 +11,10 @@ use crate::random::{FLOATS, one_in, pick};
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (shape, habit, amp, amsgrad) = (shape(rng, 0), Habit::new(rng), one_in(rng, 3), one_in(rng, 3));
+    let shape = shape(rng, 0);
+    let habit = Habit::new(rng);
+    let amp = one_in(rng, 3);
+    let amsgrad = one_in(rng, 3);
     let state = if amp { DType::F32 } else { pick(rng, &FLOATS) };
     let grad = if amp { DType::F16 } else { state };
     let types = [Some(state), Some(state), Some(state), Some(grad), amsgrad.then_some(state), amp.then_some(grad)];

@@ -15,8 +15,8 @@ pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> O
     let [lr, beta1, beta2, eps, decay] =
         ["lr", "beta1", "beta2", "eps", "weight_decay"].map(|it| inputs.scalars.float(it));
     let [scale, found_inf, done] = NUMBERS.map(|name| inputs.get(name).map(|number| number.get(0)));
-    let (skips, step) =
-        (found_inf.is_some_and(|it| it != 0.0), done.map_or(inputs.scalars.float("step"), |it| it + 1.0));
+    let skips = found_inf.is_some_and(|it| it != 0.0);
+    let step = done.map_or(inputs.scalars.float("step"), |it| it + 1.0);
     let [first, second] = [beta1, beta2].map(|beta| if correct_bias { 1.0 - beta.powf(step) } else { 1.0 });
     let tensors = TENSORS.map(|name| inputs.get(name));
 
@@ -45,7 +45,8 @@ pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> O
             Form::Transformers => lr * second.sqrt() / first * m / (v.sqrt() + eps),
             _ => lr / first * m / ((v / second).sqrt() + eps),
         };
-        let (change, shrink) = (move_by(m.value, used.value), 1.0 - lr * decay);
+        let change = move_by(m.value, used.value);
+        let shrink = 1.0 - lr * decay;
         let largest_change = move_by(m.value.abs() + m.slack, (used.value - used.slack).max(0.0));
         match name {
             "exp_avg" => m,

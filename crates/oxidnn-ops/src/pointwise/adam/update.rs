@@ -46,7 +46,8 @@ impl Pointwise for Adam {
 
     fn values(&self, Call { scalars, .. }: &Call) -> Result<Values> {
         Self::check(scalars)?;
-        let (lr, decay) = (scalars.float("lr"), scalars.float("weight_decay"));
+        let lr = scalars.float("lr");
+        let decay = scalars.float("weight_decay");
         let decay_in = |form| if form == self.rule.form { decay } else { 0.0 };
         let beta = |beta: f64| [beta, 1.0 - beta, beta.ln()];
         Ok(Values {
@@ -78,10 +79,12 @@ impl Pointwise for Adam {
         }
         let step = if has_step { done[0] + 1.0 } else { it.step };
         let [first, second] = it.betas.map(|[.., log]| if it.corrects_bias != 0 { -exp_m1(step * log) } else { 1.0 });
-        let (size, eps) =
-            (it.lr * second.sqrt() / first, if it.corrects_eps != 0 { it.eps * second.sqrt() } else { it.eps });
-        let (scale, [[beta1, rest1, _], [beta2, rest2, _]]) = (has_scale.then(|| scale[0]), it.betas);
-        let (amsgrad, it) = (self.tensors[4].is_some(), *it);
+        let size = it.lr * second.sqrt() / first;
+        let eps = if it.corrects_eps != 0 { it.eps * second.sqrt() } else { it.eps };
+        let scale = has_scale.then(|| scale[0]);
+        let [[beta1, rest1, _], [beta2, rest2, _]] = it.betas;
+        let amsgrad = self.tensors[4].is_some();
+        let it = *it;
         let length = param.len();
         let [param, m, v, grad, most] = [param, m, v, grad, most].map(|values| &mut values[..length]);
         dispatch!(*isa, |_simd| {
@@ -91,7 +94,8 @@ impl Pointwise for Adam {
             }
             for i in 0..length {
                 let g = it.sign * grad[i] + if it.penalty != 0.0 { it.penalty * param[i] } else { 0.0 };
-                (m[i], v[i]) = (beta1 * m[i] + rest1 * g, beta2 * v[i] + rest2 * g * g);
+                m[i] = beta1 * m[i] + rest1 * g;
+                v[i] = beta2 * v[i] + rest2 * g * g;
             }
             for i in 0..length {
                 most[i] = select(amsgrad & ((most[i] > v[i]) | most[i].is_nan()), most[i], v[i]);

@@ -53,9 +53,13 @@ impl Pointwise for Dropout {
     type Values = Values;
 
     fn maps(&self) -> Vec<Map> {
-        let ([from, to], shape, none) = (self.names(), self.from.shape(), Port::default());
-        let (from, to) = (Port::new(from, &self.from), Port::new(to, self.result()));
-        let (mask, position) = (Port::new("mask", &self.noise), Port::position(&self.noise));
+        let [from, to] = self.names();
+        let shape = self.from.shape();
+        let none = Port::default();
+        let from = Port::new(from, &self.from);
+        let to = Port::new(to, self.result());
+        let mask = Port::new("mask", &self.noise);
+        let position = Port::position(&self.noise);
         let apply = Map::new(shape, &[from, mask, none], &[to, none]);
         match self.mask {
             Mask::Given => vec![apply],

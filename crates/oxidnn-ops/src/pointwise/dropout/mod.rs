@@ -74,7 +74,8 @@ impl Dropout {
         mask: Mask,
         generator: Generator,
     ) -> Result<Self> {
-        let (noise, generator) = (TensorDesc::new(DType::U8, noise_shape)?, (mask != Mask::Given).then_some(generator));
+        let noise = TensorDesc::new(DType::U8, noise_shape)?;
+        let generator = (mask != Mask::Given).then_some(generator);
         let problem = Self { backward, from: *from, to: to.copied(), noise, mask, generator };
         require_float(problem.names()[0], from)?;
         to.iter().try_for_each(|to| require_like(problem.names()[1], to, from.dtype(), from.shape()))?;
@@ -124,8 +125,8 @@ impl Op for Dropout {
 
 impl Problem for Dropout {
     fn operands(&self) -> Vec<Operand> {
-        let ([from, to], read_or_update) =
-            (self.names(), |updates| if updates { Access::Update } else { Access::Read });
+        let [from, to] = self.names();
+        let read_or_update = |updates| if updates { Access::Update } else { Access::Read };
         let mut operands = vec![Operand::new(from, &self.from, read_or_update(self.to.is_none()))];
         operands.extend(self.to.map(|desc| Operand::new(to, &desc, Access::Write)));
         let access = if self.mask == Mask::Given { Access::Read } else { Access::Write };
@@ -187,8 +188,9 @@ impl Problem for Dropout {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (from, given, rate) =
-            (inputs.tensor(self.names()[0]), inputs.get("mask"), inputs.scalars.float("rate") as f32);
+        let from = inputs.tensor(self.names()[0]);
+        let given = inputs.get("mask");
+        let rate = inputs.scalars.float("rate") as f32;
         let added = inputs.get("counter").map_or(&[0; 2][..], |counter| counter.elements::<u64>());
         let [seed, offset] =
             [("seed", 0), ("offset", 1)].map(|(name, i)| inputs.scalars.integer(name).wrapping_add(added[i]));

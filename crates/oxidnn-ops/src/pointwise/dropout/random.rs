@@ -12,7 +12,10 @@ use crate::random::{FLOATS, one_in, pick};
 pub fn random(rng: &mut Rng) -> Result<Case> {
     // The long one takes a few batches of rows, even with the fewest states.
     let shape = if one_in(rng, 6) { vec![rng.usize(2..=5), 20_011] } else { shape(rng, 1) };
-    let (dtype, habit, backward, in_place) = (pick(rng, &FLOATS), Habit::new(rng), one_in(rng, 3), one_in(rng, 5));
+    let dtype = pick(rng, &FLOATS);
+    let habit = Habit::new(rng);
+    let backward = one_in(rng, 3);
+    let in_place = one_in(rng, 5);
     let from = habit.tensor(rng, dtype, &shape, !in_place)?;
     let to = (!in_place).then(|| habit.tensor(rng, dtype, &shape, false)).transpose()?;
     let noise = if one_in(rng, 3) { broadcasting(rng, &shape) } else { shape };

@@ -95,11 +95,12 @@ impl Deal {
         let Some(Generator::Xorwow { states, advance }) = problem.generator else {
             return Err(Decline::Needs("XORWOW"));
         };
-        let (rank, noise) = (problem.from.rank(), problem.noise.shape());
+        let rank = problem.from.rank();
+        let noise = problem.noise.shape();
         let mut order = Vec::from_iter(0..rank);
         order.sort_by_key(|&axis| (axis + noise.len()).checked_sub(rank).is_some_and(|axis| noise[axis] != 1));
-        let (draws, walks) =
-            (problem.noise.len(), [&problem.from, problem.result()].map(|it| Walk::in_order(it, &order)));
+        let draws = problem.noise.len();
+        let walks = [&problem.from, problem.result()].map(|it| Walk::in_order(it, &order));
         Ok(Self { states: states_in_use(states), advance, draws, repeats: problem.from.len() / draws.max(1), walks })
     }
 }

@@ -25,15 +25,18 @@ impl Solution for Groups {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Self(problem, deal, cpu), rate) = (self, Dropout::rate(call.scalars)?);
+        let Self(problem, deal, cpu) = self;
+        let rate = Dropout::rate(call.scalars)?;
         let [from, to] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.from.dtype() });
-        let (states, stored) = (call.tensor("states"), call.tensor("mask"));
+        let states = call.tensor("states");
+        let stored = call.tensor("mask");
         call.pool().for_each(deal.states.min(deal.draws).div_ceil(GROUP), |group| {
             let own = states.cast::<[State; GROUP]>().wrapping_add(group);
             // SAFETY: this task's own states.
             let start = unsafe { own.read() };
             let mut words: [[u32; GROUP]; 6] = std::array::from_fn(|word| start.map(|state| state[word]));
-            let (mut mask, mut values) = ([0.0; GROUP], [0.0; GROUP]);
+            let mut mask = [0.0; GROUP];
+            let mut values = [0.0; GROUP];
             dispatch!(cpu.isa, |_simd| for first in (group * GROUP..deal.draws).step_by(deal.states) {
                 let count = GROUP.min(deal.draws - first);
                 for (lane, keep) in mask[..count].iter_mut().enumerate() {
@@ -49,7 +52,8 @@ impl Solution for Groups {
                     }
                 }
                 for start in (0..deal.repeats).map(|repeat| repeat * deal.draws + first) {
-                    let ([reading, writing], mut done) = (&deal.walks, 0);
+                    let [reading, writing] = &deal.walks;
+                    let mut done = 0;
                     for (offset, length) in reading.runs(start..start + count) {
                         // SAFETY: elements of the input, for which the caller vouches.
                         unsafe { from.read(offset, reading.run_stride(), &mut values[done..done + length]) };

@@ -53,7 +53,8 @@ pub fn solve(problem: &Dropout, gpu: &GpuInfo) -> Solutions {
     let is_plain = |desc: &TensorDesc| desc.is_packed(Layout::ChannelsFirst) && desc.alignment() == VECTOR_BYTES;
     let plain = !problem.broadcasts() && is_plain(&problem.from) && is_plain(problem.result());
     let solution = |then: Option<Box<dyn Solution>>| {
-        let (deal, vectors) = (Deal::new(problem)?, plain || then.is_some());
+        let deal = Deal::new(problem)?;
+        let vectors = plain || then.is_some();
         let kernel = Kernel::new::<Params>(&SOURCE, "deal_rows", STATES + MOVERS)
             .dtype("T", then.is_none().then_some(dtype))
             .number("STATES", STATES)
@@ -89,10 +90,13 @@ impl Solution for Rows {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Deal { states: state_count, advance, draws, repeats, walks }, names) = (self.deal, self.problem.names());
+        let Deal { states: state_count, advance, draws, repeats, walks } = self.deal;
+        let names = self.problem.names();
         let [from, to] = names.map(|name| call.tensor(name));
         let mask = if self.workspace() > 0 { call.workspace } else { call.tensor("mask") };
-        let (states, rate, advance) = (call.tensor("states"), Dropout::rate(call.scalars)?, advance.into());
+        let states = call.tensor("states");
+        let rate = Dropout::rate(call.scalars)?;
+        let advance = advance.into();
         let params = Params { from, to, mask, states, walks, state_count, draws, repeats, rate, advance };
         let applying = Call { tensors: &[(names[0], from), (names[1], to), ("mask", mask)], ..*call };
         // SAFETY: the caller's promise; the workspace has a byte for each draw.

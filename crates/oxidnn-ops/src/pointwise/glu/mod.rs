@@ -84,7 +84,9 @@ impl Problem for Glu {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (gate, x, dy) = (self.gate.with(&inputs.scalars), inputs.tensor("x"), inputs.get("dy"));
+        let gate = self.gate.with(&inputs.scalars);
+        let x = inputs.tensor("x");
+        let dy = inputs.get("dy");
         let half = self.y.shape()[self.axis];
         let times = |factor: f64, Expected { value, slack }| Expected {
             value: factor * value,
@@ -95,7 +97,8 @@ impl Problem for Glu {
             at[..given.len()].copy_from_slice(given);
             at[self.axis] %= half;
             let first = self.x.offset(&at);
-            let (a, b) = (x.get(first), Expected::exactly(x.get(first + half * self.x.strides()[self.axis])));
+            let a = x.get(first);
+            let b = Expected::exactly(x.get(first + half * self.x.strides()[self.axis]));
             match dy.map(|dy| dy.at(&at)) {
                 None => times(a, gate.expect(b)),
                 Some(dy) if given[self.axis] < half => times(dy, gate.expect(b)),
@@ -149,10 +152,15 @@ impl Pointwise for Glu {
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (half, dtype, habit, backward) = (shape(rng, 1), pick(rng, &FLOATS), Habit::new(rng), rng.bool());
-    let (axis, mut whole) = (rng.usize(..half.len()), half.clone());
+    let half = shape(rng, 1);
+    let dtype = pick(rng, &FLOATS);
+    let habit = Habit::new(rng);
+    let backward = rng.bool();
+    let axis = rng.usize(..half.len());
+    let mut whole = half.clone();
     whole[axis] *= 2;
-    let (x, y) = (habit.tensor(rng, dtype, &whole, true)?, habit.tensor(rng, dtype, &half, backward)?);
+    let x = habit.tensor(rng, dtype, &whole, true)?;
+    let y = habit.tensor(rng, dtype, &half, backward)?;
     let dx = backward.then(|| habit.tensor(rng, dtype, &whole, false)).transpose()?;
     let gate = pick(rng, &[Mode::Sigmoid, Mode::Sigmoid, Mode::Silu, Mode::Gelu, Mode::LeakyRelu]);
     let mut case = Case::new(Glu::new(gate, axis, &x, &y, dx.as_ref())?);

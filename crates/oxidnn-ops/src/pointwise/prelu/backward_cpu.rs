@@ -33,7 +33,8 @@ fn compute(tile: &mut Tile, sums: &mut [f64]) {
                 sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += f64::from(term));
                 continue;
             }
-            let ((vectors, rest), mut lanes) = (terms.as_chunks::<8>(), [0.0; 8]);
+            let (vectors, rest) = terms.as_chunks::<8>();
+            let mut lanes = [0.0; 8];
             for vector in vectors {
                 lanes.iter_mut().zip(vector).for_each(|(lane, term)| *lane += term);
             }

@@ -51,16 +51,21 @@ struct Gradients {
 
 pub fn solve(problem: &Prelu, gpu: &GpuInfo) -> Solutions {
     let (map, dweight) = problem.gradient_map()?;
-    let (launcher, weights, empty) = (Launcher::plain(map), dweight.len(), problem.x.is_empty());
+    let launcher = Launcher::plain(map);
+    let weights = dweight.len();
+    let empty = problem.x.is_empty();
     let across = !empty && !launcher.repeats(CHANNEL);
     let [run, groups, runs] = if empty { [0, weights, 0] } else { launcher.items_around(CHANNEL) };
-    let (count, columns) = (run * runs, if across { groups.next_power_of_two().min(32) } else { 1 });
-    let (blocks, wanted) = (groups.div_ceil(columns).max(1), BLOCKS * gpu.sms);
+    let count = run * runs;
+    let columns = if across { groups.next_power_of_two().min(32) } else { 1 };
+    let blocks = groups.div_ceil(columns).max(1);
+    let wanted = BLOCKS * gpu.sms;
     let most_parts = wanted.div_ceil(blocks).min(count * columns / 1024);
     boxed(std::iter::once(1).chain(Some(most_parts).filter(|&parts| parts > 1)).map(|parts| {
         let kernel = launcher.kernel::<Values>(&SOURCE, "prelu_gradients").flag("ACROSS", across);
         let join = Kernel::new::<Join>(&JOIN, "join_shares", gpu.warp).dtype("Out", dweight.dtype()).starts_early();
-        let (null, stride) = (Address::NULL, dweight.strides()[0]);
+        let null = Address::NULL;
+        let stride = dweight.strides()[0];
         let values = Values { dweight: null, shares: null, stride, run: run.into(), groups, count, parts, columns };
         let idle = (wanted as f64 / (2 * blocks * parts) as f64).max(1.0);
         let cost = LAUNCH.once() + launcher.traffic() * idle + EARLY_LAUNCH.times(parts > 1);
@@ -87,7 +92,8 @@ impl Solution for Gradients {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Values { stride, groups, parts, columns, .. } = self.values;
-        let (dweight, shares) = (call.tensor("dweight"), if parts > 1 { call.workspace } else { Address::NULL });
+        let dweight = call.tensor("dweight");
+        let shares = if parts > 1 { call.workspace } else { Address::NULL };
         // SAFETY: the caller's promise; the workspace holds `parts` sums for each weight.
         unsafe {
             let values = Values { dweight, shares, ..self.values };

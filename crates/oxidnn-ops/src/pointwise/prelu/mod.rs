@@ -116,12 +116,14 @@ impl Problem for Prelu {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (x, weight, dy) = (inputs.tensor("x"), inputs.tensor("weight"), inputs.get("dy"));
+        let x = inputs.tensor("x");
+        let weight = inputs.tensor("weight");
+        let dy = inputs.get("dy");
         // The elements of one weight, in the same order for x and dy.
         let mut order = self.x.memory_order()[..self.x.rank()].to_vec();
         order.retain(|&axis| axis != 1 || self.weight.len() == 1);
-        let (walks, terms) =
-            ([&self.x, &self.y].map(|it| Walk::in_order(it, &order)), self.x.len() / self.weight.len().max(1));
+        let walks = [&self.x, &self.y].map(|it| Walk::in_order(it, &order));
+        let terms = self.x.len() / self.weight.len().max(1);
         Box::new(move |name, at| {
             let Some(dy) = dy.filter(|_| name == "dweight") else {
                 let slope = if x.at(at) > 0.0 { 1.0 } else { weight.at(at.get(1..2).unwrap_or(&[0])) };
@@ -166,12 +168,15 @@ impl Pointwise for Prelu {
 pub fn random(rng: &mut Rng) -> Result<Case> {
     // The long ones are split between blocks.
     let shape = if one_in(rng, 5) { vec![3, pick(rng, &[3, 16]), pick(rng, &[1001, 2400])] } else { shape(rng, 0) };
-    let (dtype, habit, backward) = (pick(rng, &FLOATS), Habit::new(rng), !one_in(rng, 3));
-    let (x, y) = (habit.tensor(rng, dtype, &shape, true)?, habit.tensor(rng, dtype, &shape, backward)?);
+    let dtype = pick(rng, &FLOATS);
+    let habit = Habit::new(rng);
+    let backward = !one_in(rng, 3);
+    let x = habit.tensor(rng, dtype, &shape, true)?;
+    let y = habit.tensor(rng, dtype, &shape, backward)?;
     let weights = [shape.get(1).copied().filter(|_| !one_in(rng, 4)).unwrap_or(1)];
     let weight_type = pick(rng, &[dtype, dtype, DType::F32]);
-    let (weight, dweight) =
-        (habit.tensor(rng, weight_type, &weights, true)?, habit.tensor(rng, weight_type, &weights, false)?);
+    let weight = habit.tensor(rng, weight_type, &weights, true)?;
+    let dweight = habit.tensor(rng, weight_type, &weights, false)?;
     let dx = habit.tensor(rng, dtype, &shape, false)?;
     Ok(Case::new(Prelu::new(&x, &weight, &y, backward.then_some([&dx, &dweight]))?))
 }

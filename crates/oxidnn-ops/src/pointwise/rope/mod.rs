@@ -27,8 +27,10 @@ pub struct Rope {
 impl Rope {
     /// `tensors` are x or dy, the cosines, the sines, and y or dx. Both tables broadcast.
     pub fn new(backward: bool, tensors: [&TensorDesc; 4]) -> Result<Self> {
-        let (problem, [from, .., to]) = (Self { backward, tensors: tensors.map(|desc| *desc) }, tensors);
-        let (names, pairs) = (problem.names(), from.shape().last().is_some_and(|length| length.is_multiple_of(2)));
+        let problem = Self { backward, tensors: tensors.map(|desc| *desc) };
+        let [from, .., to] = tensors;
+        let names = problem.names();
+        let pairs = from.shape().last().is_some_and(|length| length.is_multiple_of(2));
         require(pairs, format_args!("the shape of {}", names[0]), "one whose last length is even", Dims(from.shape()))?;
         for (name, desc) in names.into_iter().zip(tensors) {
             require_float(name, desc)?;
@@ -64,7 +66,8 @@ impl Problem for Rope {
 
     fn command(&self, _: &Scalars) -> String {
         let [from, cos, sin, to] = &self.tensors;
-        let ([x, y], mut line) = (if self.backward { [to, from] } else { [from, to] }, Line::new("rope", from.dtype()));
+        let [x, y] = if self.backward { [to, from] } else { [from, to] };
+        let mut line = Line::new("rope", from.dtype());
         line.flag("-X", Dims(x.shape())).placement("in", x).placement("out", y);
         for (flag, table) in [("--cos", cos), ("--sin", sin)] {
             if Self::usual_table(x).as_ref() != Ok(table) {
@@ -77,14 +80,16 @@ impl Problem for Rope {
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         let [from, cos, sin] = [0, 1, 2].map(|i| inputs.tensor(self.names()[i]));
         Box::new(move |_, at| {
-            let (mut other, last) = ([0; MAX_RANK], at.len() - 1);
+            let mut other = [0; MAX_RANK];
+            let last = at.len() - 1;
             let other = &mut other[..at.len()];
             other.copy_from_slice(at);
             other[last] ^= 1;
             // The place in y whose sine joins the pair.
             let joint = if self.backward { &*other } else { at };
             let sign = if joint[last].is_multiple_of(2) { -1.0 } else { 1.0 };
-            let (own, turned) = (from.at(at) * broadcast(&cos, at), sign * from.at(other) * broadcast(&sin, joint));
+            let own = from.at(at) * broadcast(&cos, at);
+            let turned = sign * from.at(other) * broadcast(&sin, joint);
             Expected { value: own + turned, slack: 2.0 * Expected::ROUNDOFF * (own.abs() + turned.abs()) }
         })
     }
@@ -108,8 +113,8 @@ impl Pointwise for Rope {
     }
 
     fn compute(&self, _: usize, _: &u64, Tile { isa, values: [x, cos, sin, ..], .. }: &mut Tile) {
-        let (pairs, backward) =
-            (x.as_chunks_mut().0.iter_mut().zip(cos.as_chunks::<2>().0).zip(sin.as_chunks::<2>().0), self.backward);
+        let pairs = x.as_chunks_mut().0.iter_mut().zip(cos.as_chunks::<2>().0).zip(sin.as_chunks::<2>().0);
+        let backward = self.backward;
         dispatch!(*isa, |_simd| for (([even, odd], cos), sin) in pairs {
             let turn = if backward { [sin[1], -sin[0]] } else { [-sin[0], sin[1]] };
             (*even, *odd) = (*even * cos[0] + *odd * turn[0], *odd * cos[1] + *even * turn[1]);
@@ -119,11 +124,16 @@ impl Pointwise for Rope {
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (mut shape, dtype, habit) = (shape(rng, 1), pick(rng, &FLOATS), Habit::new(rng));
+    let mut shape = shape(rng, 1);
+    let dtype = pick(rng, &FLOATS);
+    let habit = Habit::new(rng);
     shape.iter_mut().rev().take(1).for_each(|last| *last *= 2);
-    let (table, table_type) = (broadcasting(rng, &shape), pick(rng, &[dtype, dtype, DType::F32]));
-    let (cos, sin) = (habit.tensor(rng, table_type, &table, true)?, habit.tensor(rng, table_type, &table, true)?);
-    let (from, to) = (habit.tensor(rng, dtype, &shape, true)?, habit.tensor(rng, dtype, &shape, false)?);
+    let table = broadcasting(rng, &shape);
+    let table_type = pick(rng, &[dtype, dtype, DType::F32]);
+    let cos = habit.tensor(rng, table_type, &table, true)?;
+    let sin = habit.tensor(rng, table_type, &table, true)?;
+    let from = habit.tensor(rng, dtype, &shape, true)?;
+    let to = habit.tensor(rng, dtype, &shape, false)?;
     Ok(Case::new(Rope::new(rng.bool(), [&from, &cos, &sin, &to])?))
 }
 

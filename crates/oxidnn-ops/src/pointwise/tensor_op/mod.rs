@@ -136,11 +136,14 @@ impl Problem for TensorOp {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let ([a, old], b) = (self.names().map(|name| inputs.get(name)), inputs.get("b"));
+        let [a, old] = self.names().map(|name| inputs.get(name));
+        let b = inputs.get("b");
         let [alpha1, alpha2, beta] = Self::factors(&inputs.scalars).map(f64::from);
         Box::new(move |_, at| {
             let term = |factor: f64, view: Option<_>| view.map_or(factor, |view| factor * broadcast(&view, at));
-            let (a, b, old) = (term(alpha1, a.or(old)), term(alpha2, b), term(beta, old.filter(|_| beta != 0.0)));
+            let a = term(alpha1, a.or(old));
+            let b = term(alpha2, b);
+            let old = term(beta, old.filter(|_| beta != 0.0));
             let (value, size) = match self.kind {
                 Kind::Add => (a + b, a.abs() + b.abs()),
                 Kind::Mul => (a * b, (a * b).abs()),
@@ -149,8 +152,8 @@ impl Problem for TensorOp {
                 _ => (a, a.abs()),
             };
             let copies = self.b.is_none() && alpha1 == 1.0 && beta == 0.0;
-            let (value, slack) =
-                (value + old, if copies { 0.0 } else { 4.0 * Expected::ROUNDOFF * (size + old.abs()) });
+            let value = value + old;
+            let slack = if copies { 0.0 } else { 4.0 * Expected::ROUNDOFF * (size + old.abs()) };
             let Some((low, high)) = byte_range(self.c.dtype()) else { return Expected { value, slack } };
             let byte =
                 |value: f64| if value.is_nan() { 0.0 } else { clamp(value, low.into(), high.into()).round_ties_even() };
@@ -163,8 +166,10 @@ impl Pointwise for TensorOp {
     type Values = [f32; 3];
 
     fn maps(&self) -> Vec<Map> {
-        let ([a, c], absent) = (self.names(), Port::default());
-        let (b, c) = (Port::optional("b", self.b.as_ref()), Port::new(c, &self.c));
+        let [a, c] = self.names();
+        let absent = Port::default();
+        let b = Port::optional("b", self.b.as_ref());
+        let c = Port::new(c, &self.c);
         let inputs = match self.kind {
             Kind::Set => [absent; 3],
             Kind::Scale => [c, absent, absent],
@@ -215,7 +220,9 @@ pub(crate) fn kernel(kind: Kind, launcher: &Launcher) -> Kernel {
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (shape, usual, habit) = (shape(rng, 0), pick(rng, &FLOATS), Habit::new(rng));
+    let shape = shape(rng, 0);
+    let usual = pick(rng, &FLOATS);
+    let habit = Habit::new(rng);
     let kind = if one_in(rng, 3) { Kind::Transform } else { pick(rng, Kind::ALL) };
     let binary = ![Kind::Set, Kind::Scale, Kind::Transform].contains(&kind);
     let has_a = kind == Kind::Transform || (binary && !one_in(rng, 4));
@@ -225,7 +232,8 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
         let shape = if is_input && one_in(rng, 3) { broadcasting(rng, &shape) } else { shape.clone() };
         if kind == Kind::Transform { Habit::new(rng) } else { habit }.tensor(rng, dtype, &shape, is_input)
     };
-    let (a, b) = (has_a.then(|| tensor(true)).transpose()?, binary.then(|| tensor(true)).transpose()?);
+    let a = has_a.then(|| tensor(true)).transpose()?;
+    let b = binary.then(|| tensor(true)).transpose()?;
     let mut case = Case::new(TensorOp::new(kind, a.as_ref(), b.as_ref(), &tensor(false)?)?);
     for (name, _) in case.problem.scalars().iter() {
         if rng.bool() {

@@ -105,7 +105,8 @@ impl Task<'_> {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let [(_, to), (plane, _), (index_plane, _)] = self.tensors.offsets(row);
         let zero = simd.splat_f32s(0.0);
-        let (mut sums, mut names) = ([zero; VECTORS], [simd.splat_u32s(0); VECTORS]);
+        let mut sums = [zero; VECTORS];
+        let mut names = [simd.splat_u32s(0); VECTORS];
         for beside in self.columns.windows(column) {
             for block in blocks(0..self.rows.len(), LONGEST_CHAIN) {
                 sums = make_room::<S>(&mut totals, sums, block.len());
@@ -138,10 +139,15 @@ impl Task<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S, backward: bool, row: Row, channels: Range<usize>, width: usize) {
         // Whole vectors of neighbouring f32 get loops of their own, in which all that is constant, and the mode too.
-        let (lanes, mut dense) = (VECTORS * S::F32_LANES, self);
+        let lanes = VECTORS * S::F32_LANES;
+        let mut dense = self;
         let Tensors { image, pooled, strides: [x, y, indices], .. } = &mut dense.tensors;
         let is_dense = image.dtype == DType::F32 && [x[1], y[1], indices[1]] == [1; 3];
-        (image.dtype, pooled.dtype, x[1], y[1], indices[1]) = (DType::F32, DType::F32, 1, 1, 1);
+        image.dtype = DType::F32;
+        pooled.dtype = DType::F32;
+        x[1] = 1;
+        y[1] = 1;
+        indices[1] = 1;
         let end = channels.start + if is_dense { channels.len() / lanes * lanes } else { 0 };
         // SAFETY: the caller's promise.
         unsafe {
@@ -175,8 +181,8 @@ impl Task<'_> {
         let mut totals = [0.0; MOST_LANES];
         for column in 0..width {
             for channel in channels.clone().step_by(lanes) {
-                let (row, count) =
-                    (Row { channel, ..row }, if WHOLE { lanes } else { lanes.min(channels.end - channel) });
+                let row = Row { channel, ..row };
+                let count = if WHOLE { lanes } else { lanes.min(channels.end - channel) };
                 // SAFETY: the caller's promise.
                 unsafe {
                     if backward {
@@ -256,8 +262,10 @@ impl Solution for Channels {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let problem @ PoolProblem { pooling, backward } = &self.problem;
         let [depths, heights, columns] = &self.links;
-        let (tensors, [depth, height, width]) = (Tensors::new(problem, call), written_lengths(problem));
-        let (channels, bands) = (pooling.x.shape()[1], pooling.x.shape()[1].div_ceil(BAND));
+        let tensors = Tensors::new(problem, call);
+        let [depth, height, width] = written_lengths(problem);
+        let channels = pooling.x.shape()[1];
+        let bands = pooling.x.shape()[1].div_ceil(BAND);
         let count = pooling.x.shape()[0] * depth * height * bands;
         let [most_depths, most_heights, _] =
             pooling.axes.map(|axis| if *backward { axis.most_covering() } else { axis.window.size.min(axis.input) });
@@ -265,8 +273,11 @@ impl Solution for Channels {
         call.pool().try_for_each_range(count, count.div_ceil(8 * self.cpu.threads), |tasks| {
             let mut rows = memory::with_capacity(most_depths * most_heights)?;
             for task in tasks {
-                let (first, line) = (task % bands * BAND, task / bands);
-                let (sample, depth, height) = (line / height / depth, line / height % depth, line % height);
+                let first = task % bands * BAND;
+                let line = task / bands;
+                let sample = line / height / depth;
+                let depth = line / height % depth;
+                let height = line % height;
                 rows.clear();
                 let mut share = 1.0;
                 if *backward {
@@ -277,7 +288,8 @@ impl Solution for Channels {
                     share = depths.share(depth) * heights.share(height);
                 }
                 let task = Task { tensors, is_max: pooling.mode == PoolMode::Max, rows: &rows, columns, share };
-                let (row, band) = (Row { sample, channel: first, depth, height }, first..channels.min(first + BAND));
+                let row = Row { sample, channel: first, depth, height };
+                let band = first..channels.min(first + BAND);
                 // SAFETY: the caller vouches for the tensors, and no other task has these channels of this row.
                 dispatch!(self.cpu.isa, |simd| unsafe { task.run(simd, *backward, row, band, width) });
             }

@@ -123,5 +123,6 @@ fn written_lengths(problem: &PoolProblem) -> [usize; 3] {
 #[inline(always)]
 fn keep_larger(largest: &mut f32, index: &mut i32, value: f32, name: i32) {
     let wins = (value > *largest) | value.is_nan() | (*index == NO_ELEMENT);
-    (*largest, *index) = (select_unpredictable(wins, value, *largest), select_unpredictable(wins, name, *index));
+    *largest = select_unpredictable(wins, value, *largest);
+    *index = select_unpredictable(wins, name, *index);
 }

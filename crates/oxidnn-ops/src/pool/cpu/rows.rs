@@ -143,12 +143,14 @@ impl Worker<'_> {
         let [depths, heights, columns] = self.links;
         let Window { size, pad_before, .. } = self.width.window;
         let inside = Overlap { outputs: outputs.clone(), positions: pad_before..pad_before + self.width.input, stride };
-        let (results, names) = (&mut self.pooled[..outputs.len()], &mut self.names[..outputs.len()]);
+        let results = &mut self.pooled[..outputs.len()];
+        let names = &mut self.names[..outputs.len()];
         results.fill(if self.is_max { f32::NEG_INFINITY } else { 0.0 });
         names.fill(NO_ELEMENT);
         let mut totals = Totals::new(self.totals);
 
-        let (live_taps, height_taps) = (inside.taps(size), heights.taps(row.height));
+        let live_taps = inside.taps(size);
+        let height_taps = heights.taps(row.height);
         for above in depths.taps(row.depth).links() {
             for beside in height_taps.links() {
                 let link = above.and(beside);
@@ -223,7 +225,8 @@ impl Worker<'_> {
             for beside in heights.windows(row.height) {
                 let link = above.and(beside);
                 for outputs in blocks(covering.clone(), block) {
-                    let (gradients, names) = (&mut self.pooled[..outputs.len()], &mut self.names[..outputs.len()]);
+                    let gradients = &mut self.pooled[..outputs.len()];
+                    let names = &mut self.names[..outputs.len()];
                     let index_offset = index_plane + link.index_offset + outputs.start * index_strides[4];
                     // SAFETY: links lead only to rows of dy and the indices, and these outputs lie inside one.
                     unsafe {
@@ -321,11 +324,13 @@ impl Solution for Rows {
         let [depth, height, length] = written_lengths(problem);
         // Going forward, the windows of a piece start within two pieces' length of each other.
         let piece = if *backward { PIECE } else { (2 * PIECE / window.stride).clamp(1, PIECE) };
-        let (inputs, outputs) = (width.input.min(3 * PIECE), width.output.min(2 * PIECE));
+        let inputs = width.input.min(3 * PIECE);
+        let outputs = width.output.min(2 * PIECE);
         let scratch = [inputs, outputs, outputs, outputs, length.min(piece)];
         let (name_step, first_name) =
             if pooling.names_by_image() { (window.stride as i32, -(window.pad_before as i32)) } else { (0, 0) };
-        let (samples, channels) = (pooling.x.shape()[0], pooling.x.shape()[1]);
+        let samples = pooling.x.shape()[0];
+        let channels = pooling.x.shape()[1];
         // The piece changes slowest, so that neighbouring tasks have the same divisors along the width.
         let count = length.div_ceil(piece) * samples * channels * depth * height;
 
@@ -346,9 +351,12 @@ impl Solution for Rows {
                     totals,
                 };
                 dispatch!(self.cpu.isa, |_simd| for slice in tasks.start / height..tasks.end.div_ceil(height) {
-                    let (plane, depth) = (slice / depth, slice % depth);
-                    let (image, channel) = (plane / channels, plane % channels);
-                    let (start, sample) = (image / samples * piece, image % samples);
+                    let plane = slice / depth;
+                    let depth = slice % depth;
+                    let image = plane / channels;
+                    let channel = plane % channels;
+                    let start = image / samples * piece;
+                    let sample = image % samples;
                     let first = slice * height;
                     for task in tasks.start.max(first)..tasks.end.min(first + height) {
                         let row = Row { sample, channel, depth, height: task - first };

@@ -38,7 +38,8 @@ struct Strips {
 }
 
 pub fn solve(problem: &PoolProblem, _: &GpuInfo) -> Solutions {
-    let (&PoolProblem { ref pooling, backward }, [_, height, width]) = (problem, &problem.pooling.axes);
+    let &PoolProblem { ref pooling, backward } = problem;
+    let [_, height, width] = &problem.pooling.axes;
     Decline::unless_at_most("the number of spatial axes", pooling.x.rank() - 2, 2)?;
     for axis @ Axis { window, .. } in [height, width] {
         Decline::unless(!axis.uneven && window.dilation == 1, "evenly spaced windows without dilation")?;
@@ -99,7 +100,8 @@ impl Solution for Strips {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (PoolProblem { pooling, backward }, [_, height, width]) = (&self.problem, self.problem.pooling.axes);
+        let PoolProblem { pooling, backward } = &self.problem;
+        let [_, height, width] = self.problem.pooling.axes;
         let cells = |axis: Axis| if *backward { axis.input.div_ceil(axis.window.stride) } else { axis.output };
         let channels = pooling.x.shape()[1] / channels_per_thread(pooling);
         let (inner, outer) = if pooling.channels_are_fastest() { (channels, 1) } else { (1, channels) };

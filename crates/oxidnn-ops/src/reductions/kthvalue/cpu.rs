@@ -36,9 +36,12 @@ impl Solution for Select {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Self(problem, cpu), rows, (length, stride)) = (self, self.0.rows(), self.0.row());
+        let Self(problem, cpu) = self;
+        let rows = self.0.rows();
+        let (length, stride) = self.0.row();
         let [x, y] = ["x", "y"].map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
-        let (indices, is_wide) = (call.tensor("indices"), problem.indices.dtype().size() == 8);
+        let indices = call.tensor("indices");
+        let is_wide = problem.indices.dtype().size() == 8;
         call.pool().try_for_each_range(rows.len(), 8192 / length, |task| {
             try_with_scratch([length; 2], |[row, keys]| {
                 let keys: &mut [i32] = bytemuck::cast_slice_mut(keys);

@@ -48,9 +48,12 @@ impl Band {
     /// A band that misses the k-th, or overflows, in about one of 5,000 rows of distinct values in random order.
     fn around(k: usize, length: usize, sampled: usize) -> Self {
         // The number of sampled elements below the k-th is binomial.
-        let (share, count) = (k as f64 / length as f64, sampled as f64);
-        let (mean, margin) = (share * count, 3.7 * (count * share * (1.0 - share)).sqrt() + 2.0);
-        let (low, high) = ((mean - margin).floor().max(0.0), (mean + margin).ceil().min(count + 1.0));
+        let share = k as f64 / length as f64;
+        let count = sampled as f64;
+        let mean = share * count;
+        let margin = 3.7 * (count * share * (1.0 - share)).sqrt() + 2.0;
+        let low = (mean - margin).floor().max(0.0);
+        let high = (mean + margin).ceil().min(count + 1.0);
         let most = (high - low + 4.0 * (high - low).sqrt()) * length as f64 / count;
         let ranks = [low as usize, if high > count { 0 } else { high as usize }];
         Self { ranks, capacity: (most as usize).next_power_of_two().max(1024) }
@@ -83,7 +86,9 @@ struct Select {
 }
 
 pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
-    let (x, rows, (length, stride)) = (&problem.x, problem.rows(), problem.row());
+    let x = &problem.x;
+    let rows = problem.rows();
+    let (length, stride) = problem.row();
     let wide = VECTOR_BYTES / x.dtype().size();
     let has_vectors = stride == 1 && length.is_multiple_of(wide) && rows.keeps_alignment(0, wide);
     let vector = if length > SHORT && has_vectors && x.alignment() == VECTOR_BYTES { wide } else { 1 };
@@ -133,7 +138,8 @@ impl Solution for Select {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (Self { problem, rows, kernel, .. }, (length, stride)) = (self, self.problem.row());
+        let Self { problem, rows, kernel, .. } = self;
+        let (length, stride) = self.problem.row();
         let [x, y, indices] = ["x", "y", "indices"].map(|name| call.tensor(name));
         let [low, high] = self.method.band.map_or([0; 2], |band| band.ranks);
         let numbers = [length, problem.k, problem.indices.dtype().size(), self.spacing, low, high].map(|it| it as u32);

@@ -72,7 +72,8 @@ impl Problem for KthValue {
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let (x, (length, stride)) = (inputs.tensor("x"), self.row());
+        let x = inputs.tensor("x");
+        let (length, stride) = self.row();
         let order = |a: &f64, b: &f64| a.partial_cmp(b).unwrap_or(a.is_nan().cmp(&b.is_nan()));
         Box::new(move |name, at| {
             let first = self.x.offset(at);
@@ -87,11 +88,14 @@ impl Problem for KthValue {
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let mut shape = Vec::from_iter((0..rng.usize(1..=3)).map(|_| pick(rng, &[1, 2, 3, 5])));
-    let (axis, dtype) = (rng.usize(..shape.len()), pick(rng, &FLOATS));
+    let axis = rng.usize(..shape.len());
+    let dtype = pick(rng, &FLOATS);
     shape[axis] = pick(rng, &[1, 2, 13, 100, 1000, 4096]);
     let x = if rng.bool() { TensorDesc::new(dtype, &shape)? } else { view(rng, dtype, &shape, true)? };
-    let (reduced, index_type) = (reduced_shape(&x, &[axis])?, pick(rng, &[DType::I32, DType::I64]));
-    let (y, indices) = (view(rng, dtype, &reduced, false)?, view(rng, index_type, &reduced, false)?);
+    let reduced = reduced_shape(&x, &[axis])?;
+    let index_type = pick(rng, &[DType::I32, DType::I64]);
+    let y = view(rng, dtype, &reduced, false)?;
+    let indices = view(rng, index_type, &reduced, false)?;
     Ok(Case { exact: rng.bool(), ..Case::new(KthValue::new(&x, &y, &indices, axis, rng.usize(1..=shape[axis]))?) })
 }
 

@@ -27,7 +27,8 @@ struct Lanes {
 
 /// The solver for CPUs.
 pub fn solve(problem: &Reduce, cpu: &CpuInfo) -> Solutions {
-    let (results, terms) = (problem.results(), problem.terms());
+    let results = problem.results();
+    let terms = problem.terms();
     boxed([Lanes { problem: problem.clone(), cpu: *cpu, results, terms, across: problem.runs_across() }])
 }
 
@@ -51,10 +52,11 @@ impl Combine {
             Self::Multiply => values.iter_mut().zip(terms).for_each(|(value, term)| *value *= term),
             Self::Largest => {
                 for ((value, index), (&term, place)) in values.iter_mut().zip(indices).zip(terms.iter().zip(places)) {
-                    let (place, ties) = (first + place, (term == *value) | term.is_nan() & value.is_nan());
+                    let place = first + place;
+                    let ties = (term == *value) | term.is_nan() & value.is_nan();
                     let wins = if ties { place < *index } else { (term > *value) | term.is_nan() };
-                    (*value, *index) =
-                        (select_unpredictable(wins, term, *value), select_unpredictable(wins, place, *index));
+                    *value = select_unpredictable(wins, term, *value);
+                    *index = select_unpredictable(wins, place, *index);
                 }
             }
         }
@@ -66,7 +68,8 @@ impl Combine {
 pub(super) fn carry(total: &mut f64, chain: &mut f64) {
     let sum = *total + *chain;
     let lost = *chain - (sum - *total);
-    (*total, *chain) = (sum, select_unpredictable(lost.is_finite(), lost, 0.0));
+    *total = sum;
+    *chain = select_unpredictable(lost.is_finite(), lost, 0.0);
 }
 
 /// # Safety
@@ -93,20 +96,24 @@ impl Lanes {
     #[inline(always)]
     unsafe fn reduce(&self, x: Address, results: Range<usize>, terms: Range<usize>, partials: &mut Partials) {
         static PLACES: [[f64; LANES]; 2] = {
-            let (mut places, mut lane) = ([[0.0; LANES]; 2], 0);
+            let mut places = [[0.0; LANES]; 2];
+            let mut lane = 0;
             while lane < LANES {
                 places[0][lane] = lane as f64;
                 lane += 1;
             }
             places
         };
-        let (&Reduce { op, nans, .. }, Partials { values, indices }) = (&self.problem, partials);
+        let &Reduce { op, nans, .. } = &self.problem;
+        let Partials { values, indices } = partials;
         let mut used = if self.across { results.len() } else { terms.len().clamp(1, LANES) };
         values[..used].fill(op.neutral());
         indices[..used].fill(0.0);
 
-        let ([first, ..], buffer) = (self.results.offsets(results.start), &mut [0.0; LANES]);
-        let (combine, counts) = (self.problem.combine(), &mut [0.0; LANES]);
+        let [first, ..] = self.results.offsets(results.start);
+        let buffer = &mut [0.0; LANES];
+        let combine = self.problem.combine();
+        let counts = &mut [0.0; LANES];
         // fp64 data has no wider type to be added in, so its chains are carried into totals.
         let carries = self.problem.x.dtype() == DType::F64 && matches!(combine, Combine::Add | Combine::AddAndCount);
         let totals = &mut [0.0; LANES][..if carries { used } else { 0 }];
@@ -137,8 +144,8 @@ impl Lanes {
         values.iter_mut().zip(totals).for_each(|(value, total)| *value += *total);
         while !self.across && used > 1 {
             let half = used.div_ceil(2);
-            let ((values, upper), (indices, places)) =
-                (values[..used].split_at_mut(half), indices[..used].split_at_mut(half));
+            let (values, upper) = values[..used].split_at_mut(half);
+            let (indices, places) = indices[..used].split_at_mut(half);
             combine.lanes((values, indices), upper, places, 0.0);
             used = half;
         }
@@ -148,11 +155,12 @@ impl Lanes {
     /// The call must be the problem's, and `results` this thread's to write.
     unsafe fn store(&self, call: &Call, results: Range<usize>, partials: &Partials) {
         let Reduce { op, y, indices, names, .. } = &self.problem;
-        let (alpha, beta) =
-            (call.scalars.float("alpha") * self.problem.factor(self.terms.len()), call.scalars.float("beta"));
-        let (y_data, index_data) = (call.tensor(names[1]), call.tensor("indices"));
-        let ([_, y_first, index_first], (_, [_, y_stride, index_stride])) =
-            (self.results.offsets(results.start), self.results.run());
+        let alpha = call.scalars.float("alpha") * self.problem.factor(self.terms.len());
+        let beta = call.scalars.float("beta");
+        let y_data = call.tensor(names[1]);
+        let index_data = call.tensor("indices");
+        let [_, y_first, index_first] = self.results.offsets(results.start);
+        let (_, [_, y_stride, index_stride]) = self.results.run();
         let write = |data: Address, dtype: DType, offset: usize, value: f64| {
             // SAFETY: an element of an output, which the caller vouches for.
             let bytes =
@@ -161,7 +169,9 @@ impl Lanes {
         };
         for lane in 0..results.len() {
             if let Some(y) = y {
-                let (value, offset, mut old) = (partials.values[lane], y_first + lane * y_stride, [0.0]);
+                let value = partials.values[lane];
+                let offset = y_first + lane * y_stride;
+                let mut old = [0.0];
                 if beta != 0.0 {
                     // SAFETY: likewise.
                     unsafe { read(y_data, y.dtype(), (offset, 1), &mut old) };
@@ -190,8 +200,9 @@ impl Solution for Lanes {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (x, count, width) =
-            (call.tensor(self.problem.names[0]), self.terms.len(), if self.across { LANES } else { 1 });
+        let x = call.tensor(self.problem.names[0]);
+        let count = self.terms.len();
+        let width = if self.across { LANES } else { 1 };
         let blank = || Partials { values: [0.0; LANES], indices: [0.0; LANES] };
         let reduce = |results: &Range<usize>, terms: Range<usize>, partials: &mut Partials| {
             // SAFETY: the caller's promise.

@@ -108,7 +108,10 @@ fn accumulator(problem: &Reduce) -> DType {
 
 /// The solver for GPUs.
 pub fn solve(problem: &Reduce, gpu: &GpuInfo) -> Solutions {
-    let (x, results, terms, runs_across) = (&problem.x, problem.results(), problem.terms(), problem.runs_across());
+    let x = &problem.x;
+    let results = problem.results();
+    let terms = problem.terms();
+    let runs_across = problem.runs_across();
     let wide = VECTOR_BYTES / x.dtype().size();
     let has_vectors = |&count: &usize| match runs_across {
         _ if x.alignment() < count * x.dtype().size() => false,
@@ -123,7 +126,9 @@ pub fn solve(problem: &Reduce, gpu: &GpuInfo) -> Solutions {
     };
 
     let stage = || Stage::new(problem, x.dtype(), vector, across, counts, gpu);
-    let (blocks, team, resident) = (stage().blocks.max(1), stage().team[0] as usize, resident_threads(gpu) / THREADS);
+    let blocks = stage().blocks.max(1);
+    let team = stage().team[0] as usize;
+    let resident = resident_threads(gpu) / THREADS;
     let mut splits =
         Vec::from([0, 4, 1].map(|waves| (waves * resident / blocks).min(loads / (team * 2 * LOADS)).max(1)));
     splits.sort_unstable();
@@ -162,7 +167,8 @@ impl Solution for Teams {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (&Reduce { op, nans, y, indices, names, .. }, parts) = (&self.problem, self.parts);
+        let &Reduce { op, nans, y, indices, names, .. } = &self.problem;
+        let parts = self.parts;
         let bit = |bit, is_set| if is_set { bit } else { 0 };
         let finishing = bit(ROOT, op == ReduceOp::Norm2);
         let preparing = bit(MAGNITUDE, op.takes_magnitudes())
@@ -190,7 +196,8 @@ impl Solution for Teams {
         // SAFETY: the caller's promise; the workspace holds `parts` values and indices for each result.
         unsafe { self.first.kernel.launch(call.stream, self.first.blocks * parts, &first)? };
         let Some(Stage { kernel, blocks, team }) = &self.join else { return Ok(()) };
-        let (x, terms) = (call.workspace, JointWalk::in_order([(parts, [1])]));
+        let x = call.workspace;
+        let terms = JointWalk::in_order([(parts, [1])]);
         let join = Params { x, terms, part_length: parts, parts: 1, team: *team, steps: JOIN | finishing, ..first };
         // SAFETY: likewise.
         unsafe { kernel.launch(call.stream, *blocks, &join) }

@@ -188,7 +188,8 @@ impl Reduce {
 
     /// Whether neighbouring results have their terms closer together than the terms of one result are.
     fn runs_across(&self) -> bool {
-        let ((results, [result_stride, ..]), (terms, [term_stride])) = (self.results().run(), self.terms().run());
+        let (results, [result_stride, ..]) = self.results().run();
+        let (terms, [term_stride]) = self.terms().run();
         results > 1 && (terms == 1 || result_stride < term_stride)
     }
 }
@@ -220,7 +221,8 @@ impl Problem for Reduce {
     }
 
     fn command(&self, scalars: &Scalars) -> String {
-        let (dtype, ignores) = (self.x.dtype(), self.nans == NanMode::Ignore);
+        let dtype = self.x.dtype();
+        let ignores = self.nans == NanMode::Ignore;
         let mut line = Line::new("reduce", dtype);
         line.tensor("--input", &self.x, dtype).flag("-O", self.op as u8);
         match self.op.is_extreme() {

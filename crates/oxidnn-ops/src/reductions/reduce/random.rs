@@ -10,7 +10,8 @@ use crate::random::{one_in, pick, view};
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (op, rank) = (pick(rng, ReduceOp::ALL), rng.usize(1..=4));
+    let op = pick(rng, ReduceOp::ALL);
+    let rank = rng.usize(1..=4);
     let lengths: [&[usize]; 4] = [&[1, 7, 5000, 40_000, 70_001], &[1, 5, 24, 264, 601], &[1, 3, 8, 40], &[1, 2, 5, 16]];
     let mut shape = Vec::from_iter((0..rank).map(|_| pick(rng, lengths[rank - 1])));
     if !op.is_extreme() && one_in(rng, 15) {

@@ -9,7 +9,8 @@ use super::{NanMode, Reduce, ReduceOp};
 pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
     let (&Reduce { x: desc, op, nans, .. }, x, old) = (problem, inputs.tensor("x"), inputs.get("y"));
     let reduced = Vec::from_iter((0..desc.rank()).filter(|&axis| problem.result().shape()[axis] == 1));
-    let (walk, count) = (Walk::in_order(&desc, &reduced), reduced.iter().map(|&axis| desc.shape()[axis]).product());
+    let walk = Walk::in_order(&desc, &reduced);
+    let count = reduced.iter().map(|&axis| desc.shape()[axis]).product();
     let is_double = desc.dtype() == DType::F64;
     let [alpha, beta] = ["alpha", "beta"]
         .map(|name| inputs.scalars.float(name))
@@ -18,9 +19,13 @@ pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
     let precision = if is_double { f64::EPSILON / Expected::ROUNDOFF } else { 1.0 };
 
     Box::new(move |name, at| {
-        let (first, mut position) = (desc.offset(at), 0);
-        let (mut value, mut index, mut squares) = (if op == ReduceOp::Product { 1.0 } else { 0.0f64 }, 0, 0.0);
-        let (mut total, mut ignored) = (0.0, 0);
+        let first = desc.offset(at);
+        let mut position = 0;
+        let mut value = if op == ReduceOp::Product { 1.0 } else { 0.0f64 };
+        let mut index = 0;
+        let mut squares = 0.0;
+        let mut total = 0.0;
+        let mut ignored = 0;
         walk.for_each(0..count, |offset| {
             let term = match (x.get(first + offset), op) {
                 (element, _) if element.is_nan() && nans == NanMode::Ignore => {
@@ -35,7 +40,8 @@ pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
             match op {
                 ReduceOp::Product => value *= term,
                 _ if !op.is_extreme() => {
-                    (value, squares) = (value + term, squares + term * term);
+                    value += term;
+                    squares += term * term;
                     // For fp64 data, a plain sum would be less accurate than the solvers'.
                     carry(&mut total, &mut value);
                 }
@@ -60,7 +66,8 @@ pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
             ReduceOp::Product => (value, Expected::ROUNDOFF * count as f64 * value.abs()),
             _ => (value, 0.0),
         };
-        let (value, old) = (alpha * value, old.map_or(0.0, |old| beta * old.at(at)));
+        let value = alpha * value;
+        let old = old.map_or(0.0, |old| beta * old.at(at));
         let blending =
             if (alpha, beta) == (1.0, 0.0) { 0.0 } else { 2.0 * Expected::ROUNDOFF * (value.abs() + old.abs()) };
         Expected { value: value + old, slack: precision * (alpha.abs() * slack + blending) }

@@ -49,11 +49,17 @@ impl Method {
 
     /// About what `count` regions cost.
     pub(super) fn cycles(self, of: &Correlation, cpu: &CpuInfo, regions: &Regions, count: usize, part: &Part) -> f64 {
-        let (isa, region, l2) = (cpu.isa, regions.region(0), cpu.caches.l2 / size_of::<f32>());
-        let (channels, columns, depth) = (part.channels.len(), part.filters(of).len(), regions.largest());
-        let (rows, count) = (of.taps() * channels, count as f64 * regions.evenness());
+        let isa = cpu.isa;
+        let region = regions.region(0);
+        let l2 = cpu.caches.l2 / size_of::<f32>();
+        let channels = part.channels.len();
+        let columns = part.filters(of).len();
+        let depth = regions.largest();
+        let rows = of.taps() * channels;
+        let count = count as f64 * regions.evenness();
         if self == Self::Winograd {
-            let (tiles, lanes) = (Tiles::new(of, isa, region), isa.lanes() as f64);
+            let tiles = Tiles::new(of, isa, region);
+            let lanes = isa.lanes() as f64;
             let staging = tiles.source_window().cycles(channels) + tiles.own_window(&of.factor).cycles(columns);
             let transforms = (depth * (channels + columns)) as f64 * (90.0 / lanes + 8.0);
             let held = POINTS * (channels * columns + depth * (channels + columns));
@@ -62,13 +68,14 @@ impl Method {
             return count * (staging + transforms + multiply * spill)
                 + (channels * columns) as f64 * (60.0 / lanes + 10.0);
         }
-        let (window, own) =
-            (Window::largest(&of.source, &of.axes, regions.longest()), Window::pointwise(&of.factor, &region));
+        let window = Window::largest(&of.source, &of.axes, regions.longest());
+        let own = Window::pointwise(&of.factor, &region);
         let (held, source, multiply) = if self == Self::Depthwise {
             let fanned = Fanned { of, isa, window, groups: part.groups.clone() };
             (fanned.floats().iter().sum(), fanned.cycles(), Products::cycles(isa, rows, columns, depth))
         } else {
-            let (groups, each) = (part.groups.len(), gemm::cycles(isa, rows.max(4), part.columns.len(), depth + 4));
+            let groups = part.groups.len();
+            let each = gemm::cycles(isa, rows.max(4), part.columns.len(), depth + 4);
             (window.floats(groups * channels, 1), window.cycles(groups * channels), groups as f64 * each)
         };
         let overflow = ((held + (rows + depth) * columns) as f64 / l2 as f64 - 0.75).max(0.0);
@@ -115,8 +122,8 @@ impl Task<'_> {
     fn route(&self, b: *const f32, next: Option<Region>) -> Route {
         let Self { of, call, part, .. } = self;
         let later = next.map_or([Fetch::NOTHING; 2], |next| {
-            let (image, feature) =
-                (Window::new(&of.source, &of.axes, &of.phase(0), &next), Window::pointwise(&of.factor, &next));
+            let image = Window::new(&of.source, &of.axes, &of.phase(0), &next);
+            let feature = Window::pointwise(&of.factor, &next);
             [
                 image.fetch(floats(call, &of.source), self.source_channels()),
                 feature.fetch(floats(call, &of.factor), part.filters(of)),
@@ -127,10 +134,13 @@ impl Task<'_> {
 
     unsafe fn by_taps(&self, method: Method, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
         let &Self { of, isa, call, part, longest, pitch } = self;
-        let (source, filters, unit, phase) =
-            (floats(call, &of.source), part.filters(of), method.unit(isa), of.phase(0));
+        let source = floats(call, &of.source);
+        let filters = part.filters(of);
+        let unit = method.unit(isa);
+        let phase = of.phase(0);
         let shape = [phase[0].taps, phase[1].taps, phase[2].taps, part.channels.len()];
-        let (rows, columns) = (shape.iter().product(), filters.len());
+        let rows = shape.iter().product();
+        let columns = filters.len();
         let fan = |window| Fanned { of, isa, window, groups: part.groups.clone() };
 
         let largest = Window::largest(&of.source, &of.axes, longest);
@@ -145,7 +155,8 @@ impl Task<'_> {
             [staged, planes, gradient, table_floats(rows), table_floats(longest.iter().product()), table_floats(rows)];
         // SAFETY: the scratch was sized for the largest region, and the tables list what is staged and the block's rows.
         try_with_scratch(sizes, |[staged, planes, gradient, a_rows, a_steps, c_rows]| unsafe {
-            let (c, c_rows) = (sums.as_mut_ptr(), table(c_rows, shape, packed_strides(shape, pitch)));
+            let c = sums.as_mut_ptr();
+            let c_rows = table(c_rows, shape, packed_strides(shape, pitch));
             for (index, (region, next)) in regions.enumerate() {
                 let window = Window::new(&of.source, &of.axes, &phase, &region);
                 let image = match method {
@@ -156,15 +167,21 @@ impl Task<'_> {
                 let feature = own.stage(isa, floats(call, &of.factor), filters.clone(), unit, gradient);
                 let a_steps = table(a_steps, lengths(&region), image.positions);
                 let tables = Tables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows };
-                let (a, b, b_step, accumulate) = (image.data, feature.data, feature.positions[3], index > 0);
+                let a = image.data;
+                let b = feature.data;
+                let b_step = feature.positions[3];
+                let accumulate = index > 0;
                 if method == Method::Depthwise {
                     Products { a, b, b_step, c, tables, lanes: columns, accumulate }.sum(isa);
                 } else {
-                    let (b_panel, depth, columns) = (gemm::panel_width(isa), a_steps.len(), part.columns.len());
-                    let (block, mut next) =
-                        (Block { b_panel, b_step, rows, columns, depth, accumulate, ..Block::EMPTY }, next);
+                    let b_panel = gemm::panel_width(isa);
+                    let depth = a_steps.len();
+                    let columns = part.columns.len();
+                    let block = Block { b_panel, b_step, rows, columns, depth, accumulate, ..Block::EMPTY };
+                    let mut next = next;
                     for nth in 0..part.groups.len() {
-                        let (a, b) = (a.wrapping_add(nth * of.channels), b.add(nth * columns));
+                        let a = a.wrapping_add(nth * of.channels);
+                        let b = b.add(nth * columns);
                         let c = c.add(nth * method.group_pitch(isa, columns));
                         gemm::multiply_indirect(isa, &Block { a, b, c, ..block }, tables, self.route(b, next.take()));
                     }
@@ -175,26 +192,36 @@ impl Task<'_> {
 
     unsafe fn by_points(&self, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
         let &Self { of, isa, call, part, longest, pitch } = self;
-        let (rows, filters, unit) = (part.channels.len(), part.filters(of), gemm::column_unit(isa));
-        let (largest, columns) = (Tiles::new(of, isa, longest.map(|length| 0..length)), filters.len());
-        let (a_step, depth) = (odd_pitch(rows.next_multiple_of(isa.lanes())), largest.count());
+        let rows = part.channels.len();
+        let filters = part.filters(of);
+        let unit = gemm::column_unit(isa);
+        let largest = Tiles::new(of, isa, longest.map(|length| 0..length));
+        let columns = filters.len();
+        let a_step = odd_pitch(rows.next_multiple_of(isa.lanes()));
+        let depth = largest.count();
         let strides @ [a_pitch, b_pitch, c_pitch] =
             [point_pitch(depth, a_step), point_pitch(depth, pitch), point_pitch(rows, pitch)];
         let staged =
             largest.source_window().floats(rows, isa.lanes()).max(largest.own_window(&of.factor).floats(columns, unit));
         // SAFETY: the scratch was sized for the largest region, and the caller vouches for the rest.
         try_with_scratch([staged, POINTS * a_pitch, POINTS * b_pitch, POINTS * c_pitch], |[staged, a, b, c]| unsafe {
-            let (a, b, c) = (a.as_mut_ptr(), b.as_mut_ptr(), c.as_mut_ptr());
-            let (b_panel, b_step, c_row) = (gemm::panel_width(isa), pitch, pitch);
+            let a = a.as_mut_ptr();
+            let b = b.as_mut_ptr();
+            let c = c.as_mut_ptr();
+            let b_panel = gemm::panel_width(isa);
+            let b_step = pitch;
+            let c_row = pitch;
             for (index, (region, next)) in regions.enumerate() {
-                let (tiles, next) = (Tiles::new(of, isa, region), next.map(|next| Tiles::new(of, isa, next).positions));
-                let (image, to) =
-                    ((&tiles.source_window(), floats(call, &of.source)), Squares::by_point(a, a_pitch, a_step));
+                let tiles = Tiles::new(of, isa, region);
+                let next = next.map(|next| Tiles::new(of, isa, next).positions);
+                let image = (&tiles.source_window(), floats(call, &of.source));
+                let to = Squares::by_point(a, a_pitch, a_step);
                 tiles.transform_window::<SIDE>(image, self.source_channels(), isa.lanes(), staged, to);
-                let (feature, to) =
-                    ((&tiles.own_window(&of.factor), floats(call, &of.factor)), Squares::by_point(b, b_pitch, b_step));
+                let feature = (&tiles.own_window(&of.factor), floats(call, &of.factor));
+                let to = Squares::by_point(b, b_pitch, b_step);
                 tiles.transform_window::<TILE>(feature, filters.clone(), unit, staged, to);
-                let (depth, accumulate) = (tiles.count(), index > 0);
+                let depth = tiles.count();
+                let accumulate = index > 0;
                 let block =
                     Block { a, a_row: 1, a_step, b, b_panel, b_step, c, c_row, rows, columns, depth, accumulate };
                 gemm::multiply_batch(isa, &block, Batch { count: POINTS, strides }, self.route(b, next));

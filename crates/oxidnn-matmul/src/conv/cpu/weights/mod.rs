@@ -154,7 +154,8 @@ impl Blocking {
 
     /// From one row of a block to the next.
     fn pitch(&self, cpu: &CpuInfo) -> usize {
-        let (unit, columns) = (self.method.unit(cpu.isa), self.columns.longest());
+        let unit = self.method.unit(cpu.isa);
+        let columns = self.columns.longest();
         odd_pitch((self.groups.longest() * self.method.group_pitch(cpu.isa, columns)).next_multiple_of(unit))
     }
 
@@ -210,7 +211,8 @@ impl Weights {
         }
         let step =
             |index: usize| (regions.region(index), (index + 1 < regions.count()).then(|| regions.region(index + 1)));
-        let (isa, pitch) = (self.cpu.isa, self.blocking.pitch(&self.cpu));
+        let isa = self.cpu.isa;
+        let pitch = self.blocking.pitch(&self.cpu);
         let task = methods::Task { of: &self.of, isa, call, part, longest: regions.longest(), pitch };
         let share = shares.part(share);
         let sum_chain = |first: usize, sums: &mut [f32]| {
@@ -236,7 +238,8 @@ impl Weights {
     /// # Safety
     /// As for `Finish::store`, for the whole block.
     unsafe fn store(&self, finish: &Finish, part: &Part, sums: &mut [f32]) {
-        let (filters, pitch) = (part.filters(&self.of), self.blocking.pitch(&self.cpu));
+        let filters = part.filters(&self.of);
+        let pitch = self.blocking.pitch(&self.cpu);
         let rows = Side { axis: 1, step: 1, length: part.channels.len() };
         // Groups that are padded apart are stored one by one.
         let group_pitch = self.blocking.method.group_pitch(self.cpu.isa, part.columns.len());
@@ -288,16 +291,19 @@ impl Solution for Weights {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (blocking, finish) = (&self.blocking, Finish::new(&self.of, self.cpu.isa, call));
-        let (blocks, shares, floats) =
-            (blocking.blocks(), blocking.shares.parts, blocking.block_floats(&self.of, &self.cpu));
+        let blocking = &self.blocking;
+        let finish = Finish::new(&self.of, self.cpu.isa, call);
+        let blocks = blocking.blocks();
+        let shares = blocking.shares.parts;
+        let floats = blocking.block_floats(&self.of, &self.cpu);
         // SAFETY: each use is for a slot of the workspace that only the calling task touches at that time.
         let slot = |block: usize, share: usize| unsafe {
             slice::from_raw_parts_mut(call.workspace.cast::<f32>().add((block * shares + share) * floats), floats)
         };
         if blocking.spread {
             call.pool().try_for_each(blocks * shares, |task| {
-                let (block, share) = (task % blocks, task / blocks);
+                let block = task % blocks;
+                let share = task / blocks;
                 let sums = slot(block, share);
                 sums.fill(0.0);
                 // SAFETY: the caller's promise.
@@ -305,7 +311,8 @@ impl Solution for Weights {
             })?;
         }
         call.pool().try_for_each(blocks, |block| {
-            let (part, own) = (blocking.part(block), if blocking.spread { 0 } else { floats });
+            let part = blocking.part(block);
+            let own = if blocking.spread { 0 } else { floats };
             // SAFETY: the caller's promise, and this block of the output belongs to this task alone.
             try_with_scratch([own, if shares > 1 { own } else { 0 }], |[first, later]| unsafe {
                 let total = if blocking.spread { slot(block, 0) } else { first };

@@ -67,7 +67,8 @@ pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
 
 impl Blocking {
     pub(super) fn best(of: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
-        let (l2, width) = (cpu.caches.l2 / size_of::<f32>(), gemm::panel_width(cpu.isa));
+        let l2 = cpu.caches.l2 / size_of::<f32>();
+        let width = gemm::panel_width(cpu.isa);
         let most_tiles = (SOURCE_BYTES / size_of::<f32>() / POINTS / of.channels).min(128);
         let bytes = of.groups * of.columns.next_multiple_of(width) * of.channels * POINTS * size_of::<f32>();
         let worth_storing =
@@ -77,8 +78,8 @@ impl Blocking {
             true => (256, Filter::Workspace),
             false => ((l2 * 3 / 10 / POINTS / width).clamp(48, 128), Filter::PerTask),
         };
-        let (chunks, filter) =
-            (Cut::at_most(of.channels, 16, chunk), if of.packed_weights { Filter::Packed } else { filter });
+        let chunks = Cut::at_most(of.channels, 16, chunk);
+        let filter = if of.packed_weights { Filter::Packed } else { filter };
         let mut choices = Vec::new();
         for regions in Regions::choices(most_tiles, |most| tiles::regions(of, most)) {
             for columns in Cut::choices(of.columns, width, usize::MAX) {
@@ -115,8 +116,11 @@ impl Blocking {
     }
 
     fn elapsed_cycles(&self, of: &Correlation, cpu: &CpuInfo) -> f64 {
-        let (isa, tiles, columns) = (cpu.isa, self.regions.largest(), self.columns.longest());
-        let (lanes, channels) = (isa.lanes() as f64, of.channels as f64);
+        let isa = cpu.isa;
+        let tiles = self.regions.largest();
+        let columns = self.columns.longest();
+        let lanes = isa.lanes() as f64;
+        let channels = of.channels as f64;
         let multiply = POINTS as f64 * gemm::cycles(isa, tiles.max(4), columns, of.channels + 6 * self.chunks.parts);
         let window = Tiles::new(of, isa, self.regions.region(0)).source_window();
         // Transforms wait for the cache when what they write overflows it.
@@ -164,7 +168,9 @@ impl Winograd {
         own: &mut [f32],
         to: *mut f32,
     ) -> *const f32 {
-        let (panels, width, filter) = (self.panels(), self.width(), floats(call, &self.of.factor));
+        let panels = self.panels();
+        let width = self.width();
+        let filter = floats(call, &self.of.factor);
         let tap = piece.channels.len() * width;
         // SAFETY: the caller's promise; either way, `first` starts nine taps of these channels.
         unsafe {
@@ -195,8 +201,11 @@ impl Winograd {
     /// # Safety
     /// The call must hold the filter, and `to` must have room.
     unsafe fn store_filter(&self, call: &Call, to: Address) -> Result<()> {
-        let (of, width, chunks) = (&self.of, self.width(), self.blocking.chunks);
-        let (panels, phase) = (of.columns.div_ceil(width), &of.phase(0));
+        let of = &self.of;
+        let width = self.width();
+        let chunks = self.blocking.chunks;
+        let panels = of.columns.div_ceil(width);
+        let phase = &of.phase(0);
         call.pool().try_for_each(of.groups * panels * chunks.parts, |task| {
             let [_, group, panel, chunk] = digits(task, [of.groups, panels, chunks.parts]);
             let columns = panel * width..of.columns.min((panel + 1) * width);
@@ -212,12 +221,18 @@ impl Winograd {
     /// # Safety
     /// As for `run`. If the filter is stored, `stored` must hold it.
     unsafe fn run_task(&self, call: &Call, finish: &Finish, stored: Address, task: usize) -> Result<()> {
-        let (of, isa, width, Blocking { chunks, regions, columns, strip, .. }) =
-            (&self.of, self.cpu.isa, self.width(), self.blocking);
+        let of = &self.of;
+        let isa = self.cpu.isa;
+        let width = self.width();
+        let Blocking { chunks, regions, columns, strip, .. } = self.blocking;
         let [_, group, region, part] = digits(task, [of.groups, regions.count(), columns.parts]);
-        let (tiles, columns, phase) = (Tiles::new(of, isa, regions.region(region)), columns.part(part), &of.phase(0));
+        let tiles = Tiles::new(of, isa, regions.region(region));
+        let columns = columns.part(part);
+        let phase = &of.phase(0);
         let Some(region) = &within(tiles.positions.clone(), phase) else { return Ok(()) };
-        let (rows, window, last_column) = (tiles.count(), tiles.source_window(), columns.end);
+        let rows = tiles.count();
+        let window = tiles.source_window();
+        let last_column = columns.end;
         // Threads take turns, so this one's next task is likely to be this far on.
         let next = match (task + self.cpu.threads) / self.blocking.columns.parts {
             next if next >= regions.count() => Fetch::NOTHING,
@@ -226,9 +241,11 @@ impl Winograd {
                 .fetch(floats(call, &of.source), 0..of.channels),
         };
 
-        let (a_row, c_row) = (chunks.longest().next_multiple_of(isa.lanes()), strip);
-        let (a_pitch, b_pitch, c_pitch) =
-            (point_pitch(rows, a_row), self.blocking.filter_pitch(width), point_pitch(rows, c_row));
+        let a_row = chunks.longest().next_multiple_of(isa.lanes());
+        let c_row = strip;
+        let a_pitch = point_pitch(rows, a_row);
+        let b_pitch = self.blocking.filter_pitch(width);
+        let c_pitch = point_pitch(rows, c_row);
         let afresh = usize::from(!self.blocking.stored);
         let sizes = [
             window.floats(chunks.longest(), isa.lanes()).max(rows * TILE * TILE * odd_pitch(strip)),
@@ -239,7 +256,8 @@ impl Winograd {
         ];
         // SAFETY: each scratch slice was sized above for what is written to it, and this block of the output is ours alone.
         try_with_scratch(sizes, |[pixels, source, sums, fresh, own]| unsafe {
-            let (source, sums) = (source.as_mut_ptr(), sums.as_mut_ptr());
+            let source = source.as_mut_ptr();
+            let sums = sums.as_mut_ptr();
             let in_group = |range: &Range<usize>, count: usize| group * count + range.start..group * count + range.end;
             for (chunk, channels) in chunks.iter().enumerate() {
                 let to = Squares::by_point(source.add(chunk * POINTS * a_pitch), a_pitch, a_row);
@@ -253,7 +271,8 @@ impl Winograd {
                 let step = if self.blocking.stored { strip.len() } else { width };
                 for columns in strip.clone().step_by(step).map(|first| first..strip.end.min(first + step)) {
                     for (chunk, channels) in chunks.iter().enumerate() {
-                        let (a, c) = (source.add(chunk * POINTS * a_pitch), sums.add(columns.start - strip.start));
+                        let a = source.add(chunk * POINTS * a_pitch);
+                        let c = sums.add(columns.start - strip.start);
                         let block = Block {
                             a,
                             c,
@@ -268,10 +287,8 @@ impl Winograd {
                             later[1] = if strip.end == last_column { next } else { Fetch::NOTHING };
                         }
                         if self.blocking.stored {
-                            let (panel, b_panel) = (
-                                group * of.columns.div_ceil(width) + columns.start / width,
-                                self.blocking.stored_panel(width),
-                            );
+                            let panel = group * of.columns.div_ceil(width) + columns.start / width;
+                            let b_panel = self.blocking.stored_panel(width);
                             let b = stored.cast::<f32>().add(panel * b_panel + chunk * POINTS * b_pitch);
                             let route = Route { order: Order::PanelsOuter(b.wrapping_add(POINTS * b_pitch)), later };
                             gemm::multiply_batch(isa, &Block { b, b_panel, ..block }, batch, route);
@@ -316,7 +333,8 @@ impl Solution for Winograd {
     }
 
     fn packing(&self) -> Option<Packing> {
-        let (width, chunks) = (self.width(), self.blocking.chunks.parts);
+        let width = self.width();
+        let chunks = self.blocking.chunks.parts;
         let format = format!("Winograd panels of {width} in {chunks} chunks {}", panels::describe(&self.of));
         let stored = Packing { format, bytes: self.blocking.stored_bytes(&self.of, width) };
         Some(if self.blocking.stored { stored } else { self.panels().packing() })

@@ -109,8 +109,8 @@ impl<'a> Tiles<'a> {
     /// `from` must hold every tile, with `columns` in whole vectors.
     pub unsafe fn transform_sums(&self, from: Squares, columns: usize, to: &mut [f32]) -> [usize; 4] {
         let pitch = odd_pitch(columns.next_multiple_of(self.isa.lanes()));
-        let (strides, to) =
-            (packed_strides(lengths(&self.positions), pitch), &mut to[..self.count() * TILE * TILE * pitch]);
+        let strides = packed_strides(lengths(&self.positions), pitch);
+        let to = &mut to[..self.count() * TILE * TILE * pitch];
         for (tile, to) in self.rows(to.as_mut_ptr(), strides) {
             // SAFETY: the caller's promise, and the box was sliced to its size above.
             unsafe {

@@ -18,7 +18,8 @@ const A: f32 = 0.625;
 const B: f32 = 1.5;
 /// The reciprocal of the product of a point's distances to the other finite ones, for 0, A and B.
 const WEIGHTS: [f64; 3] = {
-    let (a, b) = ((A * A) as f64, (B * B) as f64);
+    let a = (A * A) as f64;
+    let b = (B * B) as f64;
     [1.0 / (a * b), 0.5 / (a * (a - b)), 0.5 / (b * (b - a))]
 };
 
@@ -72,7 +73,8 @@ unsafe fn squares<S: Simd, const FROM: usize, const TO: usize>(
             let mut half = [[zero; FROM]; TO];
             let mut top = from.data.wrapping_add(square * from.strides[0] + lane);
             for column in 0..FROM {
-                let (mut values, mut at) = ([zero; FROM], top);
+                let mut values = [zero; FROM];
+                let mut at = top;
                 for value in &mut values {
                     // SAFETY: an element of this square.
                     *value = unsafe { at.cast::<S::f32s>().read_unaligned() };
@@ -136,7 +138,8 @@ fn line<S: Simd, const FROM: usize, const TO: usize>(simd: S, x: &[S::f32s]) -> 
                 _ => simd.mul_f32s(simd.splat_f32s(b as f32), at_b),
             };
             *result = axpy(simd, a as f32, at_a, rest);
-            (a, b) = (a * f64::from(A), b * f64::from(B));
+            a *= f64::from(A);
+            b *= f64::from(B);
         }
     }
     y

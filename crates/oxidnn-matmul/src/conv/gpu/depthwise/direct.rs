@@ -58,7 +58,9 @@ impl Direct {
             .unwrap_or(1);
 
         let counts = layer.counts(tile);
-        let (tiles, slots, passes) = (counts.iter().product::<usize>(), THREADS / lanes, layer.passes());
+        let tiles = counts.iter().product::<usize>();
+        let slots = THREADS / lanes;
+        let passes = layer.passes();
         let (blocks_in_part, passes_in_block) =
             if layer.is_weights() { (vectors.div_ceil(lanes) * passes, 1) } else { (vectors.div_ceil(lanes), passes) };
         let blocks_per_sm = (512 / (layer.values(tile) + 70)).clamp(2, 5);

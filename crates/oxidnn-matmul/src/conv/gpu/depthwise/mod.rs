@@ -76,7 +76,8 @@ struct Tile {
 
 impl Layer {
     fn new(problem: &ConvProblem) -> Result<Self, Decline> {
-        let (of, axes) = (Correlation::new(problem), problem.layer.axes);
+        let of = Correlation::new(problem);
+        let axes = problem.layer.axes;
         Decline::unless(of.channels == 1 && of.columns == 1, "one input and one output channel in each group")?;
         if !of.source.dtype.is_float() {
             return Err(Decline::DType { need: "a float", have: of.source.dtype });
@@ -208,7 +209,8 @@ impl Layer {
 
     /// The instructions of one thread for one tile in one pass, if reading a pixel takes `per_load` and its conversion.
     fn instructions(&self, tile: Tile, per_load: usize) -> f64 {
-        let (outputs, passes) = (tile.down * tile.across, self.passes());
+        let outputs = tile.down * tile.across;
+        let passes = self.passes();
         let loads = self.sources(1, tile.down) * self.sources(2, tile.across) * (per_load + tile.vector);
         let ends = match self.is_weights() {
             true => outputs * (per_load + tile.vector),
@@ -285,10 +287,11 @@ impl Launches {
     /// As for `Solution::run`, with valid addresses from `complete`.
     unsafe fn launch<Main>(&self, call: &Call, complete: impl FnOnce(Params) -> Main) -> Result<()> {
         const PIXELS: [usize; 4] = [0, 2, 3, 4];
-        let (Layer { of, axes, .. }, Grid { lanes, counts: [n, d, h, w], parts }) = (&self.layer, self.grid);
+        let Layer { of, axes, .. } = &self.layer;
+        let Grid { lanes, counts: [n, d, h, w], parts } = self.grid;
         let weights = self.layer.is_weights();
-        let (channel_blocks, passes) =
-            ((of.groups / self.tile.vector).div_ceil(lanes), if weights { self.layer.passes() } else { 1 });
+        let channel_blocks = (of.groups / self.tile.vector).div_ceil(lanes);
+        let passes = if weights { self.layer.passes() } else { 1 };
         let narrow = |values: [[usize; 3]; 3]| values.map(|values| values.map(|value| value as i32));
         let params = Params {
             source: Operand::new(call, &of.source, PIXELS, 1),

@@ -60,7 +60,8 @@ struct Runs<'a> {
 
 impl<'a> Runs<'a> {
     fn new(layer: &'a Layer, tile: Tile) -> Self {
-        let (of, (taps, axis)) = (&layer.of, layer.held(2));
+        let of = &layer.of;
+        let (taps, axis) = layer.held(2);
         // The source's pixels from one tile to the next, and where the first tile's begin.
         let (step, first) = match of.kind {
             Kind::Data => {
@@ -78,7 +79,8 @@ impl<'a> Runs<'a> {
     }
 
     fn solutions(&self, gpu: &GpuInfo) -> Vec<Direct> {
-        let (Self { layer, tile, .. }, counts) = (*self, self.layer.counts(self.tile));
+        let Self { layer, tile, .. } = *self;
+        let counts = self.layer.counts(self.tile);
         let tiles = counts.iter().product::<usize>().max(1);
         let mut shares =
             ROUNDS[usize::from(layer.is_weights())].map(|rounds| tiles.div_ceil(THREADS * rounds)).to_vec();
@@ -94,10 +96,15 @@ impl<'a> Runs<'a> {
     }
 
     fn cost(&self, tiles: usize, parts: usize, gpu: &GpuInfo) -> Cost {
-        let (Self { layer, tile, .. }, of) = (*self, &self.layer.of);
-        let (weights, passes, taps) = (layer.is_weights(), layer.passes() as f64, layer.held_taps() as f64);
-        let (down, across) = (layer.sources(1, tile.down), layer.sources(2, tile.across));
-        let (reads, moves) = (down * (self.lead + across).div_ceil(self.source), tile.down * tile.across / self.target);
+        let Self { layer, tile, .. } = *self;
+        let of = &self.layer.of;
+        let weights = layer.is_weights();
+        let passes = layer.passes() as f64;
+        let taps = layer.held_taps() as f64;
+        let down = layer.sources(1, tile.down);
+        let across = layer.sources(2, tile.across);
+        let reads = down * (self.lead + across).div_ceil(self.source);
+        let moves = tile.down * tile.across / self.target;
         let (loads, stores) =
             if weights { ((reads + moves) as f64, 0.0) } else { (reads as f64, moves as f64 / passes) };
 

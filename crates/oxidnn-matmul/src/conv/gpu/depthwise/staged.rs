@@ -66,7 +66,8 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
         return Err(Decline::Arch { need: "sm_90", have: gpu.arch });
     }
     let layer = Layer::new(problem)?;
-    let (of, vector) = (&layer.of, 4 / layer.of.source.dtype.size());
+    let of = &layer.of;
+    let vector = 4 / layer.of.source.dtype.size();
     Decline::unless(
         !layer.by_rows && !maps::is_volume(of) && of.taps() == layer.held_taps(),
         "a filter of at most 7x7, and no depth",
@@ -105,8 +106,9 @@ impl Region {
     /// The boxes of the source and of dy, as channels, width, height and images.
     fn boxes(&self, layer: &Layer) -> [[usize; 4]; 2] {
         let [images, down, across] = self.extent;
-        let (channels, height, width) =
-            (self.lanes * self.tile.vector, down * self.tile.down, across * self.tile.across);
+        let channels = self.lanes * self.tile.vector;
+        let height = down * self.tile.down;
+        let width = across * self.tile.across;
         [
             [channels, layer.sources(2, width), layer.sources(1, height), images],
             [channels, width, height, if layer.is_weights() { images } else { 0 }],
@@ -128,7 +130,8 @@ impl Region {
 
     /// The grid, the blocks on an SM and the cost, if this region fits.
     fn schedule(&self, layer: &Layer, gpu: &GpuInfo) -> Option<(Grid, usize, Cost)> {
-        let (of, Self { tile, lanes, extent: [images, down, across] }) = (&layer.of, *self);
+        let of = &layer.of;
+        let Self { tile, lanes, extent: [images, down, across] } = *self;
         let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (self.shared_bytes(layer) + RESERVED_BYTES);
         let resident = by_memory.min(512 / (layer.values(tile) + 42)).min(5);
         if resident == 0 || self.boxes(layer)[0].iter().any(|&length| length > 256) {
@@ -140,7 +143,8 @@ impl Region {
             of.axes[1].target.div_ceil(down * tile.down),
             of.axes[2].target.div_ceil(across * tile.across),
         ];
-        let (regions, channel_blocks) = (counts.iter().product::<usize>(), (of.groups / tile.vector).div_ceil(lanes));
+        let regions = counts.iter().product::<usize>();
+        let channel_blocks = (of.groups / tile.vector).div_ceil(lanes);
         let turns = (images * down * across).div_ceil(THREADS / lanes);
         let parts = (gpu.sms * resident / channel_blocks).clamp(1, regions);
         let parts = layer.accurate_parts(parts, tile, regions.div_ceil(parts) * turns).min(regions);
@@ -199,7 +203,8 @@ impl Solution for Staged {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (layer, region) = (&self.launches.layer, &self.region);
+        let layer = &self.launches.layer;
+        let region = &self.region;
         let encode = |index: usize, view: &View| {
             self.maps[index].map_or(Ok(TensorMap::default()), |map| map.encode(call.stream, call.tensor(view.name)))
         };

@@ -70,7 +70,8 @@ pub fn product(tiling: &Tiling, mode: Source, stages: &Stages, out: WayOut) -> C
 
 /// One step along K.
 fn step(tiling: &Tiling, mode: Source, stages: &Stages) -> Cost {
-    let (problem, Tile { rows, columns, step }) = (&tiling.of, tiling.tile);
+    let problem = &tiling.of;
+    let Tile { rows, columns, step } = tiling.tile;
     let Stages { parts, width, source_rows, factor_rows, steps_per_source, in_blocks, .. } = *stages;
     let products_of_parts = parts * (parts + 1) / 2;
     let row_steps = rows * step * problem.source.dtype.size() / 2 * products_of_parts;
@@ -100,7 +101,8 @@ fn step(tiling: &Tiling, mode: Source, stages: &Stages) -> Cost {
 
 /// Storing one output.
 pub fn store(mode: WayOut, tiling: &Tiling) -> Cost {
-    let (along_m, scattered) = (tiling.out_along_rows(), is_scattered(&tiling.of));
+    let along_m = tiling.out_along_rows();
+    let scattered = is_scattered(&tiling.of);
     match mode {
         WayOut::General if tiling.split.is_some() => STORE_PARTIAL.once(),
         WayOut::General if along_m => STORE_GENERAL_ALONG_M.once(),

@@ -67,8 +67,10 @@ pub(super) fn solutions(of: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Opt
     if is_bare && of.axes.iter().all(|axis| axis.taps == 1 && axis.phase(0).taps == 1 && axis.reach() == (0, 0)) {
         inner.axes = of.axes.map(|axis| Axis::pointwise(axis.source));
     }
-    let (kept_phases, lengths @ [d, h, w]) = (inner.axes.map(|it| it.phase_count()), inner.axes.map(|it| it.grid()));
-    let ([n, channels, depth, height, width], planes) = (out.shape, inner.phase_count() * d);
+    let kept_phases = inner.axes.map(|it| it.phase_count());
+    let lengths @ [d, h, w] = inner.axes.map(|it| it.grid());
+    let [n, channels, depth, height, width] = out.shape;
+    let planes = inner.phase_count() * d;
     let strides = [channels * planes * h * w, planes * h * w, h * w, w, 1];
     inner.out = View { name: APART, alignment: VECTOR_BYTES, shape: [n, channels, planes, h, w], strides, ..out };
     inner.phases_apart = true;

@@ -110,8 +110,10 @@ impl Source {
 
     /// The correlation with each row of the grid widened so that no tap reaches the next, and this mode with a halo.
     pub fn with_halo(self, of: &Correlation) -> Option<(Correlation, Self)> {
-        let (width, lower) = (of.axes[2], self.lower(of)[2]);
-        let (last, extent) = (width.target as isize + width.reach().1, (width.reach().1 - lower) as usize);
+        let width = of.axes[2];
+        let lower = self.lower(of)[2];
+        let last = width.target as isize + width.reach().1;
+        let extent = (width.reach().1 - lower) as usize;
         // The padding after one row can be the padding before the next.
         let needed = ((last - lower).min(last.max(width.source as isize - lower)) as usize).max(width.target);
         let is_plain = of.kind != Kind::Weights && !of.is_phased() && width.stride == 1;
@@ -183,8 +185,10 @@ impl Source {
     }
 
     pub fn source_map(self, of: &Correlation, tile_rows: usize) -> Option<TensorMapSpec> {
-        let (line, weights) = (line(&of.source), of.kind == Kind::Weights);
-        let (rows, [d, h, w]) = (if weights { line } else { tile_rows }, corners(of));
+        let line = line(&of.source);
+        let weights = of.kind == Kind::Weights;
+        let rows = if weights { line } else { tile_rows };
+        let [d, h, w] = corners(of);
         let access = TensorAccess::Im2col {
             lower: [w.0, h.0, d.0].map(|corner| corner as i32),
             upper: [w.1, h.1, d.1].map(|corner| corner as i32),

@@ -80,15 +80,18 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 
     let weights = of.kind == Kind::Weights;
     let filter = if weights { of.out } else { of.factor };
-    let ([filters, channels, d, h, w], dtype) = (filter.shape, if weights { DType::F32 } else { filter.dtype });
+    let [filters, channels, d, h, w] = filter.shape;
+    let dtype = if weights { DType::F32 } else { filter.dtype };
     let pitch = (channels * together).next_multiple_of(8);
     Decline::unless_at_most("the merged filter's elements", filters * d * h * w * pitch, 1 << 28)?;
-    let (shape, strides) =
-        ([filters, channels * together, d, h, w], [d * h * w * pitch, 1, h * w * pitch, w * pitch, pitch]);
+    let shape = [filters, channels * together, d, h, w];
+    let strides = [d * h * w * pitch, 1, h * w * pitch, w * pitch, pitch];
     let merged = View { name: MERGED, dtype, alignment: VECTOR_BYTES, shape, strides };
 
     let (factor, out) = if weights { (of.factor, merged) } else { (merged, of.out) };
-    let (groups, channels, columns) = (of.groups / together, of.channels * together, of.columns * together);
+    let groups = of.groups / together;
+    let channels = of.channels * together;
+    let columns = of.columns * together;
     let together_of = Correlation { factor, out, groups, channels, columns, ..of.clone() };
     let solutions = super::solutions(&together_of, Form::AsStored, gpu)?;
     let products: Vec<_> = if weights {
@@ -143,7 +146,9 @@ impl Solution for Merged {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         const WINDOW: [usize; 4] = [2, 3, 4, 1];
         let Self(merge, product) = self;
-        let (alarm, merged, Merge { of, filter, .. }) = (call.workspace, call.workspace.plus(Alarm::BYTES), &**merge);
+        let alarm = call.workspace;
+        let merged = call.workspace.plus(Alarm::BYTES);
+        let Merge { of, filter, .. } = &**merge;
         let params = Params {
             filter: Operand::new(call, filter, WINDOW, 0),
             epilogue: Epilogue::new(of, call, WINDOW),

@@ -93,7 +93,8 @@ fn check_groups(of: &Correlation) -> Result<(), Decline> {
 
 fn solutions(of: &Correlation, form: Form, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
     check_groups(of)?;
-    let (mut ways, mut decline) = (Vec::new(), None);
+    let mut ways = Vec::new();
+    let mut decline = None;
     let with_halo = |inputs: &Repacked, mode: Source| {
         mode.with_halo(&inputs.of).map(|(widened, mode)| (inputs.with_grid_of(widened), mode))
     };

@@ -76,8 +76,10 @@ pub(super) fn solutions(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<NineTaps>
 
 impl NineTaps {
     fn new(inputs: &Repacked, stages: usize, gpu: &GpuInfo) -> Option<Self> {
-        let (of, [depth, height, width]) = (&inputs.of, inputs.of.axes);
-        let (filters, stage_bytes) = (of.groups * of.columns, (gpu.shared_bytes - 1024) / stages / 1024 * 1024);
+        let of = &inputs.of;
+        let [depth, height, width] = inputs.of.axes;
+        let filters = of.groups * of.columns;
+        let stage_bytes = (gpu.shared_bytes - 1024) / stages / 1024 * 1024;
         // An instruction takes two neighbouring pixels, unless a row would leave one over.
         let across = 2 - width.target % 2;
         let images = SLICE / across;
@@ -98,12 +100,14 @@ impl NineTaps {
         boxed.source.shape[1] *= images.min(of.batch());
         let tile = Tile { rows: BLOCK, columns: BLOCK, step: 1 };
         let mut tiling = Tiling::new(&boxed, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms, gpu);
-        let (tiles, steps) = (tiling.tiles() / TAPS, tiling.steps());
+        let tiles = tiling.tiles() / TAPS;
+        let steps = tiling.steps();
         // Whole waves of blocks, as many as keep each block's sums short enough.
         let parts_in_wave = (gpu.sms / tiles).max(1);
         let waves = steps.div_ceil(parts_in_wave * (LONGEST_TENSOR_CORE_SUM / (h * w * images)));
         let share = steps.div_ceil(parts_in_wave * waves);
-        (tiling.split, tiling.tiles_in_block) = (Some(Split { span: steps.next_multiple_of(share), share }), TAPS);
+        tiling.split = Some(Split { span: steps.next_multiple_of(share), share });
+        tiling.tiles_in_block = TAPS;
 
         let slices = (height.target * width.target / across) as f64 / count([h, w]).iter().product::<usize>() as f64;
         let step = Cost::longest([SLICE_PRODUCT.times(slices), LOADED_BYTE.times(bytes([h, w]))]);

@@ -46,7 +46,8 @@ pub struct Sm90 {
 
 impl Sm90 {
     pub fn new(inputs: &Arc<Repacked>, mode: Source, tiling: Tiling, teams: usize, gpu: &GpuInfo) -> Option<Self> {
-        let (of, stages) = (&tiling.of, Stages::new(&tiling, mode, teams, inputs.form.parts(), gpu)?);
+        let of = &tiling.of;
+        let stages = Stages::new(&tiling, mode, teams, inputs.form.parts(), gpu)?;
         let [source, factor] = mode.by_tma(of);
         let source = if source { Some(mode.source_map(of, tiling.tile.rows)?) } else { None };
         let factor = if factor { Some(mode.factor_map(of, stages.width)?) } else { None };
@@ -64,7 +65,8 @@ impl Sm90 {
     }
 
     fn igemm(&self) -> &Igemm {
-        let (Self { tiling, mode, stages, out, .. }, of) = (self, self.of());
+        let Self { tiling, mode, stages, out, .. } = self;
+        let of = self.of();
         self.igemm.get_or_init(|| {
             let kernel = Kernel::new::<Params>(&SOURCE, "igemm_sm90", 128 * stages.warpgroups)
                 .number("BLOCKS_PER_SM", 1)
@@ -81,7 +83,8 @@ impl Sm90 {
 
 impl Predicated for Sm90 {
     unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
-        let (of, stream) = (self.of(), call.stream);
+        let of = self.of();
+        let stream = call.stream;
         // SAFETY: the caller's promise; the copies come first in the workspace.
         let places = unsafe { self.inputs.prepare(call, alarm.0)? };
         let mut maps = [TensorMap::default(); 7];

@@ -78,7 +78,8 @@ impl Repacked {
     /// With the source channels first. It is read as it lies, except that a strided pointwise weight gradient copies the
     /// pixels that it needs, so that it can read the factor as that lies.
     pub fn planes(of: &Correlation) -> Option<(Self, Source)> {
-        let (mut of, mut copy) = (of.clone(), None);
+        let mut of = of.clone();
+        let mut copy = None;
         let only_skips = |axis: &Axis| axis.reach() == (0, 0) && axis.span(axis.target) <= axis.source;
         let is_planar = of.source.shape[2] == 1 && of.source.is_fastest(4);
         if of.kind == Kind::Weights && is_planar && !of.reads_in_place() && of.axes.iter().all(only_skips) {
@@ -107,7 +108,8 @@ impl Repacked {
 
     /// With the source channels last. A copy for a strided pointwise filter holds only the pixels that are read.
     pub fn channels_last(of: &Correlation, form: Form) -> Option<Self> {
-        let (mode, [depth, height, width]) = (Source::Im2col { halo: 0 }, of.axes);
+        let mode = Source::Im2col { halo: 0 };
+        let [depth, height, width] = of.axes;
         if form == Form::AsStored && mode.source_map(of, BLOCK).is_some() {
             return Self::with_source(of, form, mode, None);
         }
@@ -136,8 +138,8 @@ impl Repacked {
                 Self::new(of, form, [Some(source), Some(filter)])
             }
         };
-        (folded.of.axes, folded.of.channels) =
-            ([depth, Axis::pointwise(height.target), Axis::pointwise(width.target)], channels);
+        folded.of.axes = [depth, Axis::pointwise(height.target), Axis::pointwise(width.target)];
+        folded.of.channels = channels;
         Some(Self { column_pitch: Some(channels / width.taps), ..folded })
     }
 
@@ -184,10 +186,12 @@ impl Repacked {
     /// As for `Solution::run`, and thirds need an `alarm`.
     pub unsafe fn prepare(&self, call: &Call, alarm: Address) -> Result<[(Address, usize); 2]> {
         let originals = [self.of.source, self.of.factor].map(|view| call.tensor(view.name));
-        let (mut places, mut to) = (originals.map(|original| (original, 0)), call.workspace);
+        let mut places = originals.map(|original| (original, 0));
+        let mut to = call.workspace;
         for (place, copy) in places.iter_mut().zip(&self.copies.of) {
             let Some(copy) = copy else { continue };
-            (*place, to) = ((to, copy.part_bytes), to.plus(copy.bytes));
+            *place = (to, copy.part_bytes);
+            to = to.plus(copy.bytes);
         }
         if let Some(kernel) = self.kernel() {
             let copies =

@@ -40,7 +40,9 @@ pub fn crews(tile: Tile) -> usize {
 
 /// For a fetching thread, unless that would leave too few to hold `sums`.
 fn fetch_registers(tile: Tile, mode: Source, sums: usize) -> Option<usize> {
-    let (chunks, threads, halo_lanes) = (tile.step / 8, tile.rows / 2, mode.halo() / mode.run());
+    let chunks = tile.step / 8;
+    let threads = tile.rows / 2;
+    let halo_lanes = mode.halo() / mode.run();
     let halo_chunks = (chunks * halo_lanes).div_ceil(threads);
     let registers = 8 * (chunks + halo_chunks) + 32;
     (halo_lanes <= threads && registers <= if sums > 96 { 104 } else { 128 }).then_some(registers)
@@ -48,7 +50,8 @@ fn fetch_registers(tile: Tile, mode: Source, sums: usize) -> Option<usize> {
 
 impl Stages {
     pub fn new(tiling: &Tiling, mode: Source, teams: usize, parts: usize, gpu: &GpuInfo) -> Option<Self> {
-        let (of, tile @ Tile { rows, columns, .. }) = (&tiling.of, tiling.tile);
+        let of = &tiling.of;
+        let tile @ Tile { rows, columns, .. } = tiling.tile;
         let width = [16, 32, 96].into_iter().find(|width| (of.columns..columns).contains(width)).unwrap_or(columns);
         let in_blocks = of.kind == Kind::Weights || (of.kind == Kind::Data && takes_transposed(of));
         let source_rows = parts * (rows + mode.halo());
@@ -61,7 +64,8 @@ impl Stages {
         if warpgroups > 4 || (warpgroups == 4 && through_registers && width > 2 * BLOCK) {
             return None;
         }
-        let (mut fetched_stages, mut registers) = (None, 0);
+        let mut fetched_stages = None;
+        let mut registers = 0;
         if mode.is_fetched() {
             let short_steps = steps_per_source == 1 && rows <= 2 * BLOCK && columns <= 2 * BLOCK;
             fetched_stages = Some(if short_steps { 4 } else { crews(tile).max(2) });

@@ -75,15 +75,18 @@ pub struct Staging {
 impl Staging {
     /// Folds the taps of `rows` into the channels.
     fn new(from: &View, form: Form, rows: &Axis, columns: Columns) -> Self {
-        let ([n, channels, d, height, width], h, w) = (from.shape, rows.target, columns.count);
+        let [n, channels, d, height, width] = from.shape;
+        let h = rows.target;
+        let w = columns.count;
         let dtype = if form == Form::Thirds { DType::BF16 } else { from.dtype };
         let vectors = (rows.taps * channels * dtype.size()).div_ceil(VECTOR_BYTES);
-        let (pitch, places) = (vectors * VECTOR_BYTES / dtype.size(), [d * h * w, h * w, w]);
+        let pitch = vectors * VECTOR_BYTES / dtype.size();
+        let places = [d * h * w, h * w, w];
         let strides = [places[0] * pitch, 1, places[1] * pitch, places[2] * pitch, pitch];
         let to = View { dtype, alignment: VECTOR_BYTES, shape: [n, rows.taps * channels, d, h, w], strides, ..*from };
         let pixels = n * places[0];
-        let (part_bytes, tiles_across) =
-            ((pixels * vectors * VECTOR_BYTES).next_multiple_of(128), vectors.div_ceil(TILE[1]));
+        let part_bytes = (pixels * vectors * VECTOR_BYTES).next_multiple_of(128);
+        let tiles_across = vectors.div_ceil(TILE[1]);
         let params = CopyParams {
             from: Address::NULL,
             to: Address::NULL,
@@ -159,7 +162,8 @@ impl Staging {
         let turned = View { shape: [n, w, channels, h, 1], strides: [image, pixel, channel, row, 0], ..*from };
         let mut copy = Self::sampled(&turned, Form::AsStored, &Axis::covered(h), &Axis::pointwise(1));
         let [image, _, channel, ..] = copy.to.strides;
-        (copy.to.shape, copy.to.strides) = ([n, channels, 1, 1, h * w], [image, channel, 0, 0, 1]);
+        copy.to.shape = [n, channels, 1, 1, h * w];
+        copy.to.strides = [image, channel, 0, 0, 1];
         copy
     }
 }
@@ -193,9 +197,11 @@ pub unsafe fn launch<'a>(
     copies: impl Iterator<Item = (&'a Staging, Address, Address)>,
     alarm: Address,
 ) -> Result<()> {
-    let (mut params, mut blocks) = (Params::default(), [0; 2]);
+    let mut params = Params::default();
+    let mut blocks = [0; 2];
     for (index, (copy, from, to)) in copies.enumerate() {
-        (params.copies[index], blocks[index]) = (CopyParams { from, to, alarm, ..copy.params }, copy.blocks);
+        params.copies[index] = CopyParams { from, to, alarm, ..copy.params };
+        blocks[index] = copy.blocks;
     }
     params.first_blocks = blocks[0];
     // SAFETY: the caller's promise.

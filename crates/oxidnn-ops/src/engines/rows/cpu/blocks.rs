@@ -32,7 +32,8 @@ impl Matrix {
     /// Each side's axes are given slowest first.
     pub fn new(desc: &TensorDesc, rows: &[usize], columns: &[usize]) -> Self {
         let count = columns.iter().map(|&axis| desc.shape()[axis]).product();
-        let (rows, columns) = (Walk::in_order(desc, rows), Walk::in_order(desc, columns));
+        let rows = Walk::in_order(desc, rows);
+        let columns = Walk::in_order(desc, columns);
         let is_even = count > 0 && columns.runs(0..count).nth(1).is_none();
         Self { dtype: desc.dtype(), rows, columns, is_even, is_periodic: false }
     }
@@ -86,8 +87,9 @@ impl Matrix {
     /// # Safety
     /// `data` must be this tensor, and the block inside it.
     pub unsafe fn read(&self, isa: Isa, data: Address, row: usize, columns: Range<usize>, mut to: &mut [f32]) {
-        let (from, start, stride) =
-            (Floats { data, dtype: self.dtype }, self.rows.offset(row), self.columns.run_stride());
+        let from = Floats { data, dtype: self.dtype };
+        let start = self.rows.offset(row);
+        let stride = self.columns.run_stride();
         dispatch!(isa, |_simd| for (first, length) in self.columns.runs(columns) {
             let Some(run) = to.split_off_mut(..length) else { break };
             // SAFETY: the caller's promise.
@@ -102,7 +104,8 @@ impl Matrix {
     /// # Safety
     /// `data` must be this tensor, and the block inside it and in no other use.
     pub unsafe fn write(&self, isa: Isa, data: Address, row: usize, columns: Range<usize>, mut from: &[f32]) {
-        let (to, start) = (Floats { data, dtype: self.dtype }, self.rows.offset(row));
+        let to = Floats { data, dtype: self.dtype };
+        let start = self.rows.offset(row);
         dispatch!(isa, |_simd| for (first, length) in self.columns.runs(columns) {
             let Some(run) = from.split_off(..length) else { break };
             // SAFETY: the caller's promise.

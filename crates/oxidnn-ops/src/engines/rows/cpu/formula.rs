@@ -112,7 +112,8 @@ impl<F: Formula> Loops for F {
         let block = self.before(isa, block, [a, b]);
         dispatch!(isa, |_simd| {
             let count = block[0].len();
-            let (first, second) = (&mut first[..count], &mut second[..count]);
+            let first = &mut first[..count];
+            let second = &mut second[..count];
             for_each_element(
                 block,
                 count,
@@ -140,8 +141,11 @@ impl<F: Formula> Loops for F {
     fn gather_across(&self, isa: Isa, block: Block, [a, b]: Spare, count: usize, [p, q, r]: [&mut [f32]; 3]) {
         let block = self.before(isa, block, [a, b]);
         dispatch!(isa, |_simd| {
-            let (width, count) = (block[0].len(), count as f32);
-            let (p, q, r) = (&mut p[..width], &mut q[..width], &mut r[..width]);
+            let width = block[0].len();
+            let count = count as f32;
+            let p = &mut p[..width];
+            let q = &mut q[..width];
+            let r = &mut r[..width];
             for_each_element(
                 block,
                 width,
@@ -188,7 +192,10 @@ impl<F: Formula> Loops for F {
     fn map_across(&self, isa: Isa, block: Block, [a, b]: Spare, [p, q, r, s]: [&[f32]; 4], to: &mut [f32]) {
         let block = self.before(isa, block, [a, b]);
         dispatch!(isa, |_simd| {
-            let (p, q, r, s) = (&p[..to.len()], &q[..to.len()], &r[..to.len()], &s[..to.len()]);
+            let p = &p[..to.len()];
+            let q = &q[..to.len()];
+            let r = &r[..to.len()];
+            let s = &s[..to.len()];
             for_each_element(
                 block,
                 to.len(),

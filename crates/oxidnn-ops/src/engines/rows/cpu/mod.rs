@@ -56,8 +56,11 @@ pub fn solution<F: Formula + 'static>(
 
 impl Sweep {
     fn new(lines: Lines, cpu: &CpuInfo) -> Self {
-        let (count, length, run) = (lines.count(), lines.length(), lines.run().max(1));
-        let (kept, reduced) = (lines.order(false), lines.order(true));
+        let count = lines.count();
+        let length = lines.length();
+        let run = lines.run().max(1);
+        let kept = lines.order(false);
+        let reduced = lines.order(true);
         let across = (if run < length { run < SHORT_RUN } else { run <= BLOCK / 4 }).then_some(run);
         let (outer, inner) = reduced.split_at(reduced.len() - lines.inner_axes().len());
         let matrices = std::array::from_fn(|slot| match across {
@@ -81,7 +84,8 @@ impl Sweep {
     /// # Safety
     /// As for [`Solution::run`].
     unsafe fn run(&self, call: &Call, loops: &dyn Loops) -> Result<()> {
-        let (tiles, parts) = (self.count.div_ceil(self.tile), self.parts);
+        let tiles = self.count.div_ceil(self.tile);
+        let parts = self.parts;
         // SAFETY: the caller vouches for the tensors, and each task below writes its own tiles or its own part of one.
         let with_worker = |work: &mut dyn FnMut(&mut Worker)| unsafe { Worker::with(self, call, loops, work) };
         if parts == 1 {
@@ -109,8 +113,10 @@ impl Sweep {
         })?;
         let mapped_parts = if self.matrices[OUTPUT].is_some() { parts } else { 1 };
         call.pool().for_each(tiles * mapped_parts, |task| {
-            let (tile, part) = (task / mapped_parts, task % mapped_parts);
-            let (lines, partial) = (self.lines_of(tile), &partial[tile * parts..][..parts]);
+            let tile = task / mapped_parts;
+            let part = task % mapped_parts;
+            let lines = self.lines_of(tile);
+            let partial = &partial[tile * parts..][..parts];
             with_worker(&mut |worker| {
                 let total = |line: usize| partial.iter().fold(loops.empty(), |total, it| loops.merge(total, it[line]));
                 worker.totals = (0..lines.len()).map(total).collect();

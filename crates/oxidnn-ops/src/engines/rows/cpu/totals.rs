@@ -38,7 +38,8 @@ pub trait Total {
 #[inline(always)]
 fn fold(values: &[f32], start: f32, term: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
     let (chunks, rest) = values.as_chunks::<32>();
-    let (mut wide, mut narrow) = ([start; 32], [start; 8]);
+    let mut wide = [start; 32];
+    let mut narrow = [start; 8];
     for chunk in chunks {
         for lane in 0..32 {
             wide[lane] = join(wide[lane], term(chunk[lane]));
@@ -150,7 +151,8 @@ impl<const CENTRED: bool> Total for Moments<CENTRED> {
     #[inline(always)]
     fn of(values: &[f32], _: &[f32]) -> State {
         // The mean of a sixteenth of a block is within four deviations of the block's.
-        let (head, first) = (&values[..values.len().min(BLOCK / 16)], values[0]);
+        let head = &values[..values.len().min(BLOCK / 16)];
+        let first = values[0];
         let origin = if CENTRED { first + sum(head, |x| x - first) / head.len() as f32 } else { 0.0 };
         let distances = if CENTRED { sum(values, |x| x - origin) } else { 0.0 };
         let squares = sum(values, |x| (x - origin) * (x - origin));

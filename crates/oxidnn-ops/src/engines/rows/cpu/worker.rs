@@ -63,12 +63,15 @@ impl Worker<'_> {
     pub unsafe fn with(sweep: &Sweep, call: &Call, loops: &dyn Loops, work: &mut dyn FnMut(&mut Worker)) {
         // Padded, so that the buffers do not all fall into the same cache sets.
         with_scratch([BLOCK + 80; INPUTS + 7], |[a, b, p, q, r, s, buffer, buffers @ ..]| {
-            let (addresses, mut slots) = (sweep.lines.addresses(call), 0..INPUTS);
+            let addresses = sweep.lines.addresses(call);
+            let mut slots = 0..INPUTS;
             let readers = buffers.map(|buffer| {
                 slots.next().and_then(|slot| Some(Reader::new(sweep.matrices[slot].as_ref()?, addresses[slot], buffer)))
             });
             let absent = loops.absent().map(|value| if value == 0.0 { &ZEROS[..] } else { &ONES[..] });
-            let (inputs, blend, totals) = (Inputs { readers, absent }, blend(call), Vec::new());
+            let inputs = Inputs { readers, absent };
+            let blend = blend(call);
+            let totals = Vec::new();
             work(&mut Worker {
                 sweep,
                 loops,
@@ -142,7 +145,9 @@ impl Worker<'_> {
     pub fn map(&mut self, lines: &Range<usize>, steps: Range<usize>) {
         let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r, s], buffer, blend: [alpha, beta], .. } = self;
         let Some(output) = &sweep.matrices[OUTPUT] else { return };
-        let (isa, data, [alpha, beta]) = (sweep.cpu.isa, self.addresses[OUTPUT], [*alpha, *beta]);
+        let isa = sweep.cpu.isa;
+        let data = self.addresses[OUTPUT];
+        let [alpha, beta] = [*alpha, *beta];
         for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
             let block = inputs.block(sweep, row, &columns);
             // SAFETY: a block of the output that is this task's own.

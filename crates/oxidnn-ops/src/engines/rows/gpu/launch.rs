@@ -49,7 +49,8 @@ impl Launch {
     /// `partial_count` is how many totals of each line an earlier launch left in the workspace.
     pub fn new(lines: &Lines, formula: &Formula, vectors: &Vectors, tiling: &Tiling, partial_count: usize) -> Self {
         const NAMES: [&str; INPUTS] = ["IN0", "IN1", "IN2", "IN3", "IN4", "IN5", "IN6"];
-        let (&Tiling { phase, threads, team, inner, items, parts }, sides) = (tiling, &vectors.sides);
+        let &Tiling { phase, threads, team, inner, items, parts } = tiling;
+        let sides = &vectors.sides;
         let dtype = |slot| lines.desc(slot).map(|desc| desc.dtype());
         let spans = (0..SLOTS).filter_map(|slot| lines.desc(slot)).map(|desc| desc.span_bytes() / desc.dtype().size());
         let is_small = spans.chain([vectors.lines, vectors.items]).all(|count| count < 1 << 30);

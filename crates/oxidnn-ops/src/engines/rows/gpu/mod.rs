@@ -81,7 +81,8 @@ pub fn clustered(lines: &Lines, formula: &Formula, gpu: &GpuInfo) -> Solutions {
 /// The ways to map `rows` and sum `columns`, which are the same tensors along the other axes, in one pass. The first
 /// formula's file must have the kernel `both_ways` when `COLUMN_SUMS` is set.
 pub fn both_ways([rows, columns]: [&Lines; 2], [mapped, summed]: [&Formula; 2], gpu: &GpuInfo) -> Solutions {
-    let (vectors, scalars) = (Vectors::new(rows, usize::MAX), Vectors::new(columns, 1));
+    let vectors = Vectors::new(rows, usize::MAX);
+    let scalars = Vectors::new(columns, 1);
     let tilings = Tiling::persistent(&vectors);
     Decline::unless(!tilings.is_empty(), "rows that fit in a block's registers")?;
     boxed(tilings.into_iter().map(|(tiling, resident)| {

@@ -67,12 +67,14 @@ pub struct Vectors {
 impl Vectors {
     /// The widest that every tensor allows, up to `most`.
     pub fn new(lines: &Lines, most: usize) -> Self {
-        let (run, mut sides) = (lines.run(), [lines.axes(false), lines.axes(true)]);
-        let (across, lead_size) = (run == 1, lines.lead.dtype().size());
+        let run = lines.run();
+        let mut sides = [lines.axes(false), lines.axes(true)];
+        let across = run == 1;
+        let lead_size = lines.lead.dtype().size();
         let side = usize::from(!across);
         let suits = |width: usize, slot: usize| {
-            let (fastest, aligned) =
-                (sides[side][0].strides[slot], |axis: &&Axis| axis.strides[slot].is_multiple_of(width));
+            let fastest = sides[side][0].strides[slot];
+            let aligned = |axis: &&Axis| axis.strides[slot].is_multiple_of(width);
             let others_are_aligned = || sides.iter().flatten().filter(|axis| !aligned(axis)).count() == 1;
             lines.desc(slot).is_none_or(|desc| {
                 let bytes = VECTOR_BYTES.min(width * desc.dtype().size());
@@ -91,7 +93,8 @@ impl Vectors {
         let [count, items] = sides.each_ref().map(|axes| axes.iter().map(|axis| axis.length).product());
         let bytes = |slot| lines.desc(slot).map_or(0, |desc| width * desc.dtype().size());
         let run = (across || run < lines.length()).then(|| run.div_ceil(width).max(1));
-        let (lead_bytes, written_bytes) = (width * lead_size, bytes(OUTPUT));
+        let lead_bytes = width * lead_size;
+        let written_bytes = bytes(OUTPUT);
         let vectors = Self { across, width, sides, lines: count, items, run, lead_bytes, read_bytes: 0, written_bytes };
         let read_bytes: usize = (0..INPUTS).filter(|&slot| vectors.role(slot) == Role::Streamed).map(bytes).sum();
         Self { read_bytes: read_bytes.max(lead_bytes), ..vectors }
@@ -184,7 +187,8 @@ impl Tiling {
     }
 
     pub fn cost(&self, vectors: &Vectors, gpu: &GpuInfo) -> Cost {
-        let (held, blocks) = (self.phase == Phase::Held, self.blocks(vectors));
+        let held = self.phase == Phase::Held;
+        let blocks = self.blocks(vectors);
         let line_bytes = vectors.items * vectors.read_bytes;
         // The second reading comes from L2 for as long as the lines in flight fit in about half of it.
         let resident = if self.parts > 1 { blocks } else { blocks.min(gpu.sms * 1536 / self.threads) };

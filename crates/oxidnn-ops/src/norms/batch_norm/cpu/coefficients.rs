@@ -65,7 +65,8 @@ fn collect(lanes: &mut [f32], span: usize, totals: &mut [f64]) {
 #[inline(always)]
 fn add<const WEIGHTED: bool>(first: &mut f32, second: &mut f32, t: f32, weight: f32) {
     let weight = if WEIGHTED { weight } else { t };
-    (*first, *second) = (*first + weight, *second + weight * t);
+    *first += weight;
+    *second += weight * t;
 }
 
 impl<'a> Coefficients<'a> {
@@ -74,7 +75,8 @@ impl<'a> Coefficients<'a> {
     pub fn new(features: &'a [Feature], span: usize, sums: bool, room: [&'a mut [f32]; 5]) -> Self {
         let [centre, gain, shift, mut first, mut second] = room;
         if span >= LONG_RUN {
-            (first, second) = (&mut first[..WAYS * features.len()], &mut second[..WAYS * features.len()]);
+            first = &mut first[..WAYS * features.len()];
+            second = &mut second[..WAYS * features.len()];
         } else {
             spread(centre, span, features, |it| it.centre);
             spread(gain, span, features, |it| it.gain);
@@ -108,14 +110,17 @@ impl<'a> Coefficients<'a> {
         let kept = self.first.as_chunks_mut::<WAYS>().0.iter_mut().zip(self.second.as_chunks_mut::<WAYS>().0);
         let runs = x.chunks(self.span).zip(weights.chunks(self.span));
         for ((kept, (x, weights)), &Feature { centre, .. }) in kept.zip(runs).zip(self.features) {
-            let (mut first, mut second) = (*kept.0, *kept.1);
-            let ((x, last_x), (weights, last_weights)) = (x.as_chunks::<WAYS>(), weights.as_chunks::<WAYS>());
+            let mut first = *kept.0;
+            let mut second = *kept.1;
+            let (x, last_x) = x.as_chunks::<WAYS>();
+            let (weights, last_weights) = weights.as_chunks::<WAYS>();
             for (x, weights) in x.iter().zip(weights) {
                 for way in 0..WAYS {
                     add::<WEIGHTED>(&mut first[way], &mut second[way], x[way] - centre, weights[way]);
                 }
             }
-            (*kept.0, *kept.1) = (first, second);
+            *kept.0 = first;
+            *kept.1 = second;
             for ((first, second), (x, &weight)) in kept.0.iter_mut().zip(kept.1).zip(last_x.iter().zip(last_weights)) {
                 add::<WEIGHTED>(first, second, x - centre, weight);
             }

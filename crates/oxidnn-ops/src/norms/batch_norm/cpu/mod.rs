@@ -37,7 +37,9 @@ struct Sweeps {
 }
 
 pub fn solve(problem: &BatchNorm, cpu: &CpuInfo) -> Solutions {
-    let (x, features, tensors) = (&problem.layer.x, problem.features(), problem.tensors());
+    let x = &problem.layer.x;
+    let features = problem.features();
+    let tensors = problem.tensors();
     let stride = |desc: &TensorDesc| problem.walks(desc)[0].run_stride();
     let is_even = |(_, desc): &(_, TensorDesc)| problem.walks(desc)[0].runs(0..features).nth(1).is_none();
     let slower = problem.value_axes.iter().take_while(|&&axis| x.strides()[axis] >= stride(x)).count();
@@ -82,7 +84,9 @@ impl Run<'_> {
 
     /// All parts of a sweep, added up in order.
     fn sweep_tile(&self, sweep: Sweep, range: &Range<usize>, features: &[Feature]) -> Vec<f64> {
-        let (Sweeps { problem, cpu, parts, .. }, activation, tiles) = (self.sweeps, self.activation, self.tiles(range));
+        let Sweeps { problem, cpu, parts, .. } = self.sweeps;
+        let activation = self.activation;
+        let tiles = self.tiles(range);
         // All values of a lone feature can be taken as one run.
         let span = if features.len() == 1 && self.sweeps.span < PIECE / 2 {
             problem.values().max(1)
@@ -104,7 +108,8 @@ impl Run<'_> {
     /// Each is the median of three values, from places that are unlikely to be an image's corners.
     fn choose_centres(&self, first: usize, features: &mut [Feature]) {
         let problem = &self.sweeps.problem;
-        let ([starts, values], count) = (problem.walks(&problem.layer.x), problem.values());
+        let [starts, values] = problem.walks(&problem.layer.x);
+        let count = problem.values();
         let Some(x) = self.tensors[0].filter(|_| count > 0) else { return };
         with_scratch([features.len(); 3], |mut samples| {
             for (samples, share) in samples.iter_mut().zip([23, 59, 107]) {
@@ -137,8 +142,10 @@ impl Run<'_> {
     }
 
     fn normalise(&self, range: Range<usize>) {
-        let (problem, width) = (&self.sweeps.problem, range.len());
-        let (layer, count) = (&problem.layer, problem.values() as f64);
+        let problem = &self.sweeps.problem;
+        let width = range.len();
+        let layer = &problem.layer;
+        let count = problem.values() as f64;
         let parameter = |name, dtype| Some(Floats { data: self.call.tensor(name), dtype }).filter(|it| it.data.0 != 0);
         let [scale, bias, dscale, dbias] =
             ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type));
@@ -165,7 +172,8 @@ impl Run<'_> {
         }
         let moments = problem.measures().then(|| self.measure(&range, &features, epsilon));
         for (place, feature) in features.iter_mut().enumerate() {
-            let (old_mean, old_spread) = (get(mean, place), get(spread, place));
+            let old_mean = get(mean, place);
+            let old_spread = get(spread, place);
             let Moments { drift, variance } =
                 moments.as_ref().map_or(Moments { drift: 0.0, variance: old_spread }, |moments| moments[place]);
             let inv_std =
@@ -195,10 +203,11 @@ impl Run<'_> {
         if problem.is_backward() {
             let sums = self.sweep_tile(Sweep::SumGradients, &range, &features);
             for (place, Feature { gain, slope, lift, drift, inv_std, .. }) in features.iter_mut().enumerate() {
-                let (plain, weighted) = (sums[place], *inv_std * (sums[width + place] - *drift * sums[place]));
+                let plain = sums[place];
+                let weighted = *inv_std * (sums[width + place] - *drift * sums[place]);
                 let factor = -f64::from(*gain) * per_value;
-                (*slope, *lift) =
-                    ((factor * *inv_std * weighted) as f32, (factor * (plain - *drift * *inv_std * weighted)) as f32);
+                *slope = (factor * *inv_std * weighted) as f32;
+                *lift = (factor * (plain - *drift * *inv_std * weighted)) as f32;
                 set(dbias, place, plain);
                 set(dscale, place, if count == 0.0 { 0.0 } else { weighted });
             }
@@ -218,7 +227,8 @@ impl Solution for Sweeps {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (problem, features) = (&self.problem, self.problem.features());
+        let problem = &self.problem;
+        let features = self.problem.features();
         let tensors =
             problem.tensors().map(|it| it.map(|(name, desc)| Floats { data: call.tensor(name), dtype: desc.dtype() }));
         let run = Run { sweeps: self, call, tensors, activation: problem.layer.activation.with(call.scalars) };

@@ -91,7 +91,8 @@ impl Part<'_> {
     /// # Safety
     /// The tiles must be those of a valid call, and no other thread may run the same part.
     pub unsafe fn run(&self, isa: Isa) -> Vec<f64> {
-        let (period, mut totals) = (self.span * self.features.len(), vec![0.0; 2 * self.features.len()]);
+        let period = self.span * self.features.len();
+        let mut totals = vec![0.0; 2 * self.features.len()];
         let lanes = match self.span {
             LONG_RUN.. if period > PIECE => period.div_ceil(period.div_ceil(PIECE)).next_multiple_of(16),
             LONG_RUN.. => period,
@@ -107,9 +108,11 @@ impl Part<'_> {
         let &Self { problem, activation, sweep, features, span, share: (part, parts), .. } = self;
         let [Some(x), residual, dy, Some(out), dresidual] = self.tiles else { return };
         let [xs, rescaled, residuals, dys, arguments, gradients, outs, room @ ..] = arrays;
-        let (needs_argument, frozen) = (problem.needs_argument(), problem.statistics().is_frozen());
+        let needs_argument = problem.needs_argument();
+        let frozen = problem.statistics().is_frozen();
         // A piece never crosses from one period to the next unless it holds them whole, so it can be read in place.
-        let (lanes, elements) = (xs.len(), features.len() * problem.values());
+        let lanes = xs.len();
+        let elements = features.len() * problem.values();
         let period = lanes.max(span * features.len());
         let in_period = period.div_ceil(lanes);
         let all = elements.div_ceil(period) * in_period;
@@ -123,9 +126,11 @@ impl Part<'_> {
                 true => pieces.start + pieces.len().saturating_sub((turn / BLOCK + 1) * BLOCK) + turn % BLOCK,
                 false => pieces.start + turn,
             };
-            let (first, start) = (index / in_period * period, index % in_period * lanes);
+            let first = index / in_period * period;
+            let start = index % in_period * lanes;
             let piece = first + start..elements.min(first + period.min(start + lanes));
-            let (count, in_place) = (piece.len(), if sweep == Sweep::Write { out.in_place(&piece) } else { None });
+            let count = piece.len();
+            let in_place = if sweep == Sweep::Write { out.in_place(&piece) } else { None };
             // SAFETY: nothing writes the inputs, and these elements of the outputs are this part's own.
             unsafe {
                 let mut x = x.read(&piece, xs);

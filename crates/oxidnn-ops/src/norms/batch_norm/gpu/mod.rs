@@ -118,7 +118,8 @@ impl Grid {
     /// Moving the tensors, if a later sweep finds `kept` bytes on the chip.
     fn traffic(&self, problem: &BatchNorm, kept: f64) -> Cost {
         let bytes = problem.tensors().map(|tensor| tensor.map_or(0.0, |(_, desc)| desc.bytes() as f64));
-        let ([x, _, dy, ..], inputs) = (bytes, bytes[..3].iter().sum::<f64>());
+        let [x, _, dy, ..] = bytes;
+        let inputs = bytes[..3].iter().sum::<f64>();
         let after_measuring = if problem.measures() { x } else { 0.0 };
         let after_summing = if masks_once(problem) { x + dy } else { f64::from(problem.is_backward()) * inputs };
         let again = (after_measuring + after_summing) * (1.0 - kept / inputs).max(0.0);
@@ -163,7 +164,8 @@ fn kernel(problem: &BatchNorm, grid: &Grid, file: &'static SourceFile, entry: &'
 }
 
 pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
-    let (blocks, reductions) = (STREAMED_BLOCKS_PER_SM * gpu.sms, problem.reductions());
+    let blocks = STREAMED_BLOCKS_PER_SM * gpu.sms;
+    let reductions = problem.reductions();
     let grids = Tiling::all(problem, STREAMED_THREADS).into_iter().flat_map(|tiling| {
         let whole = Grid::new(problem, tiling, STREAMED_THREADS);
         std::iter::once(whole).chain(whole.spread(whole.tiles, blocks))
@@ -185,7 +187,8 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
     if gpu.arch < 80 {
         return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
     }
-    let (layer, reductions) = (&problem.layer, problem.reductions());
+    let layer = &problem.layer;
+    let reductions = problem.reductions();
     Decline::unless(reductions > 0, "a pass that reads its inputs more than once")?;
     Decline::unless(!problem.is_backward() || layer.y.dtype() == layer.x.dtype(), "dy of the type of x")?;
     let tilings = Tiling::all(problem, RESIDENT_THREADS);
@@ -225,7 +228,9 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
 impl Sweeps {
     fn params(&self, call: &Call) -> Params {
         let Self { problem, grid: Grid { tiling, tiles, down, parts, .. }, .. } = self;
-        let (layer, tensors, values) = (&problem.layer, problem.tensors(), problem.values() as f32);
+        let layer = &problem.layer;
+        let tensors = problem.tensors();
+        let values = problem.values() as f32;
         let parameter = |name, dtype| Parameter { data: call.tensor(name), is_f32: (dtype == DType::F32).into() };
         let pair = |names: Option<[_; 2]>| names.unwrap_or_default().map(|name| parameter(name, layer.statistics_type));
         Params {

@@ -46,15 +46,15 @@ impl Tiling {
         }
         let [features, values] = problem.walks(&problem.layer.x);
         let across = problem.values() == 1 || features.run_stride() < values.run_stride();
-        let (rows, width) = (problem.values(), if across { problem.features().next_power_of_two().min(32) } else { 1 });
+        let rows = problem.values();
+        let width = if across { problem.features().next_power_of_two().min(32) } else { 1 };
         vec![Self { vector: 1, feature_stride: 0, inner: (1, 0), outer_stride: 0, rows, width, span: 1 }]
     }
 
     fn by_vectors(problem: &BatchNorm, threads: usize) -> Vec<Self> {
         let x = &problem.layer.x;
-        let (vector, axes) = (VECTOR_BYTES / x.dtype().size(), |desc: &_| {
-            [&problem.feature_axes, &problem.value_axes].map(|axes| merged(desc, axes))
-        });
+        let vector = VECTOR_BYTES / x.dtype().size();
+        let axes = |desc: &_| [&problem.feature_axes, &problem.value_axes].map(|axes| merged(desc, axes));
         let lies_like_x = |(_, desc): &(_, TensorDesc)| desc.alignment() == VECTOR_BYTES && axes(desc) == axes(x);
         let [features, values] = axes(x);
         if !problem.tensors().iter().flatten().all(lies_like_x) || features.len() > 1 || values.len() > 2 {

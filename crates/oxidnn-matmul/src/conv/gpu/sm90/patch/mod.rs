@@ -109,8 +109,11 @@ fn as_sheets(view: &View, [n, c, d, h, w]: [usize; 5]) -> Option<View> {
 
 impl Banded {
     fn new(of: &Correlation, band: usize, whole_planes: bool) -> Option<Self> {
-        let (mut sheeted, [depth, height, width]) = (of.clone(), of.axes);
-        let (mut pixels, mut rows, mut across) = (width.target, 1, band.min(width.target));
+        let mut sheeted = of.clone();
+        let [depth, height, width] = of.axes;
+        let mut pixels = width.target;
+        let mut rows = 1;
+        let mut across = band.min(width.target);
         if whole_planes {
             if height.target == 1 || width.target >= 2 * band {
                 return None;
@@ -120,7 +123,8 @@ impl Banded {
             for view in sheeted.extras.iter_mut().flatten().chain([feature]) {
                 *view = as_sheets(view, shape)?;
             }
-            (pixels, across) = (height.target * width.target, width.target);
+            pixels = height.target * width.target;
+            across = width.target;
             rows = height.target.min((band - 1).div_ceil(width.target) + 1);
             sheeted.axes[1].target = 1;
         }
@@ -163,7 +167,8 @@ impl Banded {
     /// One band, if shared memory is busy for `strip_cycles` with each strip, and `together` blocks share an SM.
     fn band_cost(&self, strip_cycles: usize, storing: Cost, together: usize) -> Cost {
         let strips = self.band / BLOCK;
-        let (cycles, storing) = (strips * strip_cycles + self.cells / 3, storing * strips);
+        let cycles = strips * strip_cycles + self.cells / 3;
+        let storing = storing * strips;
         let sharing = (SHARED_CYCLE.times(cycles) + storing.clone()) * together;
         Cost::longest([sharing, LONE_SHARED_CYCLE.times(cycles) + storing + BAND_LATENCY.once()])
     }
@@ -173,7 +178,8 @@ impl Banded {
         let width = [16, 32, 64, 96].into_iter().find(|&width| width >= of.columns).unwrap_or(2 * BLOCK);
         let tile = Tile { rows: self.band, columns: width.next_multiple_of(BLOCK), step: of.taps() * CELL_CHANNELS };
         let mut tiling = Tiling::new(of, tile, CELL_CHANNELS, gpu.sms, gpu);
-        let (out, slices) = (WayOut::of(&tiling, false), of.taps().div_ceil(4));
+        let out = WayOut::of(&tiling, false);
+        let slices = of.taps().div_ceil(4);
         let kernel = Kernel::new::<ForwardParams>(&FORWARD, "patch_forward", 256).number("SLICES", slices);
         let bytes = slices.div_ceil(4) * (width * 128 + 64) + WayOut::shared_bytes(&tiling, 1);
         let (kernel, together) = self.configure(out.configure(kernel, width, 1), bytes, gpu)?;
@@ -231,7 +237,8 @@ impl Solution for Patches {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let (of, scratch) = (&self.igemm.tiling.of, Scratch::at(call.workspace));
+        let of = &self.igemm.tiling.of;
+        let scratch = Scratch::at(call.workspace);
         let feature = call.tensor(if of.kind == Kind::Weights { of.factor.name } else { of.out.name });
         let map = self.map.map_or(Ok(TensorMap::default()), |map| map.encode(call.stream, feature))?;
         let sheets = Sheets { image: Operand::of_pixels(call, &of.source), ..self.sheets };
@@ -241,7 +248,8 @@ impl Solution for Patches {
                 self.igemm.launch(call, scratch, |shared| WeightsParams { gradient: map, shared, sheets })
             };
         }
-        let (filter, jobs) = (Operand::new(call, &of.factor, [2, 3, 4, 1], 0), self.jobs);
+        let filter = Operand::new(call, &of.factor, [2, 3, 4, 1], 0);
+        let jobs = self.jobs;
         // SAFETY: likewise.
         unsafe { self.igemm.launch(call, scratch, |shared| ForwardParams { out: map, shared, sheets, filter, jobs }) }
     }
