@@ -170,10 +170,10 @@ fn an_export_is_imported_whole_or_not_at_all() {
     fuzz(1000, make, |text| {
         let folder = tempfile::tempdir().unwrap();
         let database = Database::at(folder.path());
-        let copy = Database::at(&folder.path().join("copy"));
-        let imported = database.import(text).unwrap_or(0);
+        let imported = Database::parse_export(text).unwrap_or_default();
+        database.import(&imported).unwrap();
         let (entries, damaged) = database.entries().unwrap();
-        assert_eq!((entries.len(), damaged), (imported, 0));
-        assert_eq!(copy.import(&Database::export(&entries)), Ok(imported));
+        assert_eq!((entries.len(), damaged), (imported.len(), 0));
+        assert_eq!(Database::parse_export(&Database::export(&entries)), Ok(entries));
     });
 }

@@ -56,7 +56,7 @@ fn deviations<S: Simd>(simd: S, x: &[f32], centre: f32) -> (f32, f32) {
     let mut sum = simd.reduce_sum_f32s(sum);
     let mut squares = simd.reduce_sum_f32s(squares);
     for x in rest {
-        sum += (x - centre);
+        sum += x - centre;
         squares += (x - centre) * (x - centre);
     }
     (sum, squares)
