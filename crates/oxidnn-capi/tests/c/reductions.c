@@ -71,7 +71,8 @@ static void square_pool_reference(double* y) {
                     sum += value, real++;
                     if (value > largest) largest = value;
                 }
-            y[p * pooled_side + q] = mode == miopenPoolingMax ? largest : sum / (mode == miopenPoolingAverage ? real : 9);
+            y[p * pooled_side + q] =
+                mode == miopenPoolingMax ? largest : sum / (mode == miopenPoolingAverage ? real : 9);
         }
 }
 
@@ -98,7 +99,8 @@ static void pooling_takes_its_size_from_y(void) {
             EXPECT(dx, gradient(square_pool_reference, dy, x));
         }
     Tensor other_batch = blank(4, 2, 1, 1, 1);
-    REFUSED(BadParm, "shape", miopenPoolingForward(handle, desc, &one, ARG(x), &zero, ARG(other_batch), false, NULL, 0));
+    REFUSED(BadParm, "shape",
+            miopenPoolingForward(handle, desc, &one, ARG(x), &zero, ARG(other_batch), false, NULL, 0));
     OK(miopenDestroyPoolingDescriptor(desc));
 }
 
