@@ -1,10 +1,10 @@
-//! The pattern of softmax and the norms: reduce each line of a tensor, then map the line with what was found.
+//! The pattern of softmax and the norms: reduce each row of a tensor, then map the row with what was found.
 //!
-//! A line is all the elements that differ only on the reduced axes: a row if those are fastest in memory, and a column
-//! if not. An op supplies a formula in three steps, and the back ends do the rest for any axes and strides:
+//! A row is all the elements that differ only on the reduced axes, whether or not those are the fastest in
+//! memory. An op supplies a formula in three steps, and the back ends do the rest for any axes and strides:
 //!
 //! 1. *terms*: what an element, given its inputs, adds to a sum, to a variance or to a sum of exponentials;
-//! 2. *summary*: a few numbers from a line's total, two of which may be saved as outputs;
+//! 2. *summary*: a few numbers from a row's total, two of which may be saved as outputs;
 //! 3. *map*: the output element, from its inputs and the summary. A plain reduction has none.
 
 pub mod cpu;
@@ -18,7 +18,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::Call;
 use oxidnn_core::tensor::{MAX_RANK, TensorDesc};
 
-pub use reference::{PerLine, sums_of};
+pub use reference::{PerRow, sums_of};
 pub use stages::in_sequence;
 
 /// The slots for inputs. Then come the mapped output and the two numbers that are saved of a summary.
@@ -29,7 +29,7 @@ const SLOTS: usize = INPUTS + 3;
 
 /// Named tensors of one shape, and the axes that are reduced. Smaller operands have strides of zero.
 #[derive(Clone, Debug)]
-pub struct Lines {
+pub struct Rows {
     slots: [Option<(&'static str, TensorDesc)>; SLOTS],
     /// The first input, which gives the shape and the order of the axes.
     lead: TensorDesc,
@@ -43,8 +43,8 @@ struct Axis {
     strides: [usize; SLOTS],
 }
 
-impl Lines {
-    /// Lines along the axes that `is_reduced`, with `lead` in slot 0.
+impl Rows {
+    /// Rows along the axes that `is_reduced`, with `lead` in slot 0.
     pub fn new(name: &'static str, lead: &TensorDesc, is_reduced: impl Fn(usize) -> bool) -> Self {
         Self { slots: [None; SLOTS], lead: *lead, reduced: std::array::from_fn(is_reduced) }.with(0, name, *lead)
     }
@@ -61,7 +61,7 @@ impl Lines {
         self
     }
 
-    /// The number of lines.
+    /// The number of rows.
     pub fn count(&self) -> usize {
         self.lengths(false).product()
     }
@@ -71,8 +71,8 @@ impl Lines {
         self.lengths(true).product()
     }
 
-    /// Whether each line lies in memory before the next one starts.
-    pub fn are_rows(&self) -> bool {
+    /// Whether the reduced axes are the fastest, so that each row ends before the next one starts.
+    pub fn are_contiguous(&self) -> bool {
         self.run() == self.length()
     }
 
@@ -108,8 +108,8 @@ impl Lines {
         if axes.is_empty() { vec![Axis { length: 1, strides: [0; SLOTS] }] } else { axes }
     }
 
-    /// How many of a line's elements lie in memory before the next line starts: 1 for columns, all for rows, and in
-    /// between for the groups of a channels-last image.
+    /// How many of a row's elements lie in memory before the next row starts: 1 if the kept axes are fastest,
+    /// all if the reduced ones are, and in between for the groups of a channels-last image.
     fn run(&self) -> usize {
         self.inner_axes().iter().map(|&axis| self.lead.shape()[axis]).product()
     }
@@ -117,8 +117,8 @@ impl Lines {
     /// The reduced axes that are faster than every other.
     fn inner_axes(&self) -> Vec<usize> {
         let stride = |axis: &usize| self.lead.strides()[*axis];
-        let next_line = self.order(false).last().map_or(usize::MAX, stride);
-        self.order(true).into_iter().filter(|axis| stride(axis) <= next_line).collect()
+        let next_row = self.order(false).last().map_or(usize::MAX, stride);
+        self.order(true).into_iter().filter(|axis| stride(axis) <= next_row).collect()
     }
 }
 

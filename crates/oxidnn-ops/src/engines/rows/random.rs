@@ -1,4 +1,4 @@
-//! Random shapes and placements that reach every way of running lines.
+//! Random shapes and placements that reach every way of running rows.
 
 use fastrand::Rng;
 use oxidnn_core::Result;

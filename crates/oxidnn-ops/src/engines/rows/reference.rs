@@ -1,4 +1,4 @@
-//! What references need of lines: their elements, and a total for each that is worked out once.
+//! What references need of rows: their elements, and a total for each that is worked out once.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -6,32 +6,32 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use oxidnn_core::plan::{Expected, Inputs};
 use oxidnn_core::tensor::{HostView, TensorDesc, Walk};
 
-use super::{INPUTS, Lines};
+use super::{INPUTS, Rows};
 
-/// Reads the inputs of [`Lines`] as f64, and keeps a `Total` for each line.
-pub struct PerLine<'a, Total> {
-    lines: Lines,
+/// Reads the inputs of [`Rows`] as f64, and keeps a `Total` for each row.
+pub struct PerRow<'a, Total> {
+    rows: Rows,
     inputs: [Option<(HostView<'a>, TensorDesc, Walk)>; INPUTS],
     absent: [f64; INPUTS],
     /// Each with whether some thread has asked for it.
     totals: Vec<(OnceLock<Total>, AtomicBool)>,
-    /// The first line that no thread has taken.
+    /// The first row that no thread has taken.
     next: AtomicUsize,
 }
 
-impl<'a, Total> PerLine<'a, Total> {
+impl<'a, Total> PerRow<'a, Total> {
     /// An empty slot reads as its value in `absent`.
-    pub fn new(lines: Lines, inputs: &'a Inputs, absent: [f32; INPUTS]) -> Self {
-        let order = lines.order(true);
+    pub fn new(rows: Rows, inputs: &'a Inputs, absent: [f32; INPUTS]) -> Self {
+        let order = rows.order(true);
         let input =
-            |slot: usize| lines.slots[slot].map(|(name, it)| (inputs.tensor(name), it, Walk::in_order(&it, &order)));
-        let totals = std::iter::repeat_with(Default::default).take(lines.count()).collect();
+            |slot: usize| rows.slots[slot].map(|(name, it)| (inputs.tensor(name), it, Walk::in_order(&it, &order)));
+        let totals = std::iter::repeat_with(Default::default).take(rows.count()).collect();
         Self {
             inputs: std::array::from_fn(input),
             absent: absent.map(f64::from),
             totals,
             next: AtomicUsize::new(0),
-            lines,
+            rows,
         }
     }
 
@@ -40,20 +40,20 @@ impl<'a, Total> PerLine<'a, Total> {
         self.gather(|_, desc, _| desc.offset(at))
     }
 
-    /// The inputs of each element of the line through `at`.
-    pub fn line(&self, at: &[usize]) -> impl Iterator<Item = [f64; INPUTS]> + use<'_, 'a, Total> {
+    /// The inputs of each element of the row through `at`.
+    pub fn row(&self, at: &[usize]) -> impl Iterator<Item = [f64; INPUTS]> + use<'_, 'a, Total> {
         let first: Vec<_> =
-            at.iter().zip(self.lines.reduced).map(|(&at, reduced)| if reduced { 0 } else { at }).collect();
+            at.iter().zip(self.rows.reduced).map(|(&at, reduced)| if reduced { 0 } else { at }).collect();
         let starts = self.inputs.each_ref().map(|input| input.as_ref().map_or(0, |(_, desc, _)| desc.offset(&first)));
-        (0..self.lines.length()).map(move |index| self.gather(|slot, _, walk| starts[slot] + walk.offset(index)))
+        (0..self.rows.length()).map(move |index| self.gather(|slot, _, walk| starts[slot] + walk.offset(index)))
     }
 
-    /// The total of the line through `at`. `work_out` gives that of the line through any element.
+    /// The total of the row through `at`. `work_out` gives that of the row through any element.
     pub fn total(&self, at: &[usize], work_out: impl Fn(&[usize]) -> Total) -> &Total {
-        let shape = self.lines.lead.shape();
-        let kept = || (0..shape.len()).filter(|&axis| !self.lines.reduced[axis]);
+        let shape = self.rows.lead.shape();
+        let kept = || (0..shape.len()).filter(|&axis| !self.rows.reduced[axis]);
         let (wanted, asked) = &self.totals[kept().fold(0, |index, axis| index * shape[axis] + at[axis])];
-        // Threads ask about neighbouring elements, so rather than all wait for one line, each takes the next.
+        // Threads ask about neighbouring elements, so rather than all wait for one row, each takes the next.
         let is_taken = wanted.get().is_none() && asked.swap(true, Ordering::Relaxed);
         while is_taken && wanted.get().is_none() {
             let mut index = self.next.fetch_add(1, Ordering::Relaxed);
@@ -65,9 +65,9 @@ impl<'a, Total> PerLine<'a, Total> {
         wanted.get_or_init(|| work_out(at))
     }
 
-    /// The elements in a line.
+    /// The elements in a row.
     pub fn length(&self) -> usize {
-        self.lines.length()
+        self.rows.length()
     }
 
     fn gather(&self, offset: impl Fn(usize, &TensorDesc, &Walk) -> usize) -> [f64; INPUTS] {

@@ -8,10 +8,10 @@ use oxidnn_core::tensor::{TensorDesc, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::{MultiMargin, Setup};
-use crate::losses::{self as loss, Grid};
+use crate::losses::{self, Grid};
 use crate::status::Integers;
 
-static SOURCE: SourceFile = source_file!("multi_margin.cu", loss::SOURCE);
+static SOURCE: SourceFile = source_file!("multi_margin.cu", losses::SOURCE);
 
 const THREADS: usize = 256;
 const LOADS: usize = 4;

@@ -9,9 +9,9 @@ use oxidnn_core::{Result, source_file};
 
 use super::SoftMargin;
 use crate::engines::joint_walk::JointWalk;
-use crate::losses::{self as loss, Grid};
+use crate::losses::{self, Grid};
 
-static SOURCE: SourceFile = source_file!("soft_margin.cu", loss::SOURCE);
+static SOURCE: SourceFile = source_file!("soft_margin.cu", losses::SOURCE);
 
 const THREADS: usize = 256;
 const LOADS: usize = 2;

@@ -14,20 +14,20 @@ use crate::engines::rows::{INPUTS, in_sequence};
 use crate::pointwise::activation::{Function, Mode};
 
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
-    let lines = problem.lines.clone();
+    let rows = problem.rows.clone();
     let mode = problem.layer.activation;
     let is_centred = problem.layer.is_centred();
     let activation = move |scalars: &Scalars| (mode != Mode::Identity).then(|| mode.with(scalars));
     if let Pass::Forward { .. } = problem.pass {
         let settings = move |it: &Scalars| Settings { epsilon: it.float("eps") as f32, activation: activation(it) };
         return Ok(match is_centred {
-            true => solution(lines, cpu, move |it| Forward::<true>(settings(it))),
-            false => solution(lines, cpu, move |it| Forward::<false>(settings(it))),
+            true => solution(rows, cpu, move |it| Forward::<true>(settings(it))),
+            false => solution(rows, cpu, move |it| Forward::<false>(settings(it))),
         });
     }
-    let data = solution(lines, cpu, move |it| InputGradient { is_centred, activation: activation(it) });
-    let Some(lines) = problem.parameter_lines.clone() else { return Ok(data) };
-    Ok(in_sequence(data, solution(lines, cpu, move |it| ParameterGradients(activation(it))), CostTable::of_cpu()))
+    let data = solution(rows, cpu, move |it| InputGradient { is_centred, activation: activation(it) });
+    let Some(rows) = problem.parameter_rows.clone() else { return Ok(data) };
+    Ok(in_sequence(data, solution(rows, cpu, move |it| ParameterGradients(activation(it))), CostTable::of_cpu()))
 }
 
 #[inline(always)]

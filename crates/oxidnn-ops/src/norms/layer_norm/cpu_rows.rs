@@ -12,33 +12,33 @@ use pulp::Simd;
 use super::statistics::{Normaliser, needs_f64};
 use super::{Kind, NormProblem, Pass, cpu_rows_backward, slot};
 use crate::engines::rows::cpu::{Matrix, Moments, Reader, State};
-use crate::engines::rows::{Lines, OUTPUT, SUMMARIES};
+use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 use crate::pointwise::activation::Mode;
 
 const LONGEST: usize = 1 << 16;
 /// About the elements in a task.
 const TASK: usize = 1 << 15;
 
-struct Rows {
+struct OnePass {
     cpu: CpuInfo,
-    lines: Lines,
+    rows: Rows,
     is_centred: bool,
     /// x, weight, bias, y, mean and rstd.
     matrices: [Option<Matrix>; 6],
 }
 
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
-    let NormProblem { layer, lines, .. } = problem;
+    let NormProblem { layer, rows, .. } = problem;
     Decline::unless(!matches!(layer.kind, Kind::Group(_)), "a layer norm or an RMS norm")?;
     Decline::unless(layer.activation == Mode::Identity && layer.residual.is_none(), "no activation and no residual")?;
-    Decline::unless(lines.are_rows() && !layer.x.is_empty(), "normalised axes that are the fastest in memory")?;
-    Decline::unless_at_most("a row's length", lines.length(), LONGEST)?;
+    Decline::unless(rows.are_contiguous() && !layer.x.is_empty(), "normalised axes that are the fastest in memory")?;
+    Decline::unless_at_most("a row's length", rows.length(), LONGEST)?;
     if let Pass::Backward { .. } = problem.pass {
         return cpu_rows_backward::solve(problem, cpu);
     }
     let matrices =
-        [0, slot::WEIGHT, slot::BIAS, OUTPUT, SUMMARIES[0], SUMMARIES[1]].map(|slot| Matrix::of_lines(lines, slot));
-    boxed([Rows { cpu: *cpu, lines: lines.clone(), is_centred: layer.is_centred(), matrices }])
+        [0, slot::WEIGHT, slot::BIAS, OUTPUT, SUMMARIES[0], SUMMARIES[1]].map(|slot| Matrix::of_rows(rows, slot));
+    boxed([OnePass { cpu: *cpu, rows: rows.clone(), is_centred: layer.is_centred(), matrices }])
 }
 
 /// The sums of `x - centre` and of its square.
@@ -82,17 +82,17 @@ fn moments<S: Simd>(simd: S, x: &[f32], is_centred: bool, epsilon: f32) -> State
     }
 }
 
-impl Rows {
+impl OnePass {
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these rows of the outputs.
-    unsafe fn task(&self, call: &Call, rows: Range<usize>) -> Result<()> {
+    unsafe fn task(&self, call: &Call, range: Range<usize>) -> Result<()> {
         let isa = self.cpu.isa;
-        let all = &(0..self.lines.length());
-        let length = self.lines.length();
+        let all = &(0..self.rows.length());
+        let length = self.rows.length();
         let [Some(x), weight, bias, Some(y), means, rstds] = &self.matrices else { return Ok(()) };
         let [y_data, mean_data, rstd_data] = ["y", "mean", "rstd"].map(|name| call.tensor(name));
         let epsilon = call.scalars.float("eps") as f32;
-        // SAFETY: the caller's promise; every access is to one of `rows`, and the statistics are f32.
+        // SAFETY: the caller's promise; every access is to one of `range`, and the statistics are f32.
         try_with_scratch([length; 4], |[inputs, weights, biases, outputs]| unsafe {
             for (matrix, name, absent, to) in [(weight, "weight", 1.0, &mut *weights), (bias, "bias", 0.0, biases)] {
                 match matrix {
@@ -101,7 +101,7 @@ impl Rows {
                 }
             }
             let mut x = Reader::new(x, call.tensor("x"), inputs);
-            dispatch!(isa, |simd| for index in rows {
+            dispatch!(isa, |simd| for index in range {
                 let x = x.block(isa, index, all);
                 let normaliser = Normaliser::new(moments(simd, x, self.is_centred, epsilon), length as f64, epsilon);
                 let in_place = y.in_place(y_data, index, all);
@@ -122,20 +122,20 @@ impl Rows {
     }
 }
 
-impl Solution for Rows {
+impl Solution for OnePass {
     fn config(&self) -> String {
         "rows".into()
     }
 
     fn cost(&self) -> Cost {
         // Long rows wait on one chain of additions here, and not in blocks.
-        let cycles = if self.lines.length() <= 1024 { 1.0 } else { 2.0 };
-        self.cpu.parallel((self.lines.count() * self.lines.length()).div_ceil(TASK), cycles * TASK as f64)
+        let cycles = if self.rows.length() <= 1024 { 1.0 } else { 2.0 };
+        self.cpu.parallel((self.rows.count() * self.rows.length()).div_ceil(TASK), cycles * TASK as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise, and the ranges do not overlap.
-        let task = |rows| unsafe { self.task(call, rows) };
-        call.pool().try_for_each_range(self.lines.count(), TASK.div_ceil(self.lines.length()), task)
+        let task = |range| unsafe { self.task(call, range) };
+        call.pool().try_for_each_range(self.rows.count(), TASK.div_ceil(self.rows.length()), task)
     }
 }

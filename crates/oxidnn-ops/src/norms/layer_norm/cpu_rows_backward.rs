@@ -15,7 +15,7 @@ use pulp::Simd;
 use super::statistics::{half_distance, normalised};
 use super::{NormProblem, slot};
 use crate::engines::rows::cpu::{Matrix, Reader};
-use crate::engines::rows::{Lines, OUTPUT, SUMMARIES};
+use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 
 /// The fewest elements in a task.
 const TASK: usize = 1 << 16;
@@ -23,9 +23,9 @@ const TASK: usize = 1 << 16;
 const FEWEST_ROWS: usize = 16;
 const ENOUGH_TASKS: usize = 64;
 
-struct Rows {
+struct OnePass {
     cpu: CpuInfo,
-    lines: Lines,
+    rows: Rows,
     /// x, dy, weight, mean, rstd and dx.
     matrices: [Option<Matrix>; 6],
     /// dweight and dbias.
@@ -34,32 +34,31 @@ struct Rows {
 
 /// For the problems that [`cpu_rows::solve`](super::cpu_rows::solve) has accepted.
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
-    let lines = &problem.lines;
-    let columns = problem.parameter_lines.as_ref();
+    let rows = &problem.rows;
+    let columns = problem.parameter_rows.as_ref();
     let columns = columns.ok_or(Decline::Needs("the gradient of a weight or a bias"))?;
-    let matrices =
-        [0, slot::DY, slot::WEIGHT, slot::MEAN, slot::RSTD, OUTPUT].map(|slot| Matrix::of_lines(lines, slot));
-    boxed([Rows {
+    let matrices = [0, slot::DY, slot::WEIGHT, slot::MEAN, slot::RSTD, OUTPUT].map(|slot| Matrix::of_rows(rows, slot));
+    boxed([OnePass {
         cpu: *cpu,
-        lines: lines.clone(),
+        rows: rows.clone(),
         matrices,
         sums: SUMMARIES.map(|slot| Matrix::of_summary(columns, slot)),
     }])
 }
 
-impl Rows {
+impl OnePass {
     /// Writes these rows of dx, and returns their part of dweight and then of dbias.
     ///
     /// # Safety
     /// The call must hold the problem's tensors, and no other thread may be using these rows of dx.
-    unsafe fn task(&self, call: &Call, rows: Range<usize>) -> Result<Vec<f32>> {
+    unsafe fn task(&self, call: &Call, range: Range<usize>) -> Result<Vec<f32>> {
         // SAFETY: the caller's promise.
-        let chain = |first: usize| unsafe { self.chain(call, first..rows.end.min(first + LONGEST_CHAIN)) };
-        if rows.len() <= LONGEST_CHAIN {
-            return chain(rows.start);
+        let chain = |first: usize| unsafe { self.chain(call, first..range.end.min(first + LONGEST_CHAIN)) };
+        if range.len() <= LONGEST_CHAIN {
+            return chain(range.start);
         }
-        let mut totals = memory::zeroed::<f64>(2 * self.lines.length())?;
-        for sums in rows.clone().step_by(LONGEST_CHAIN).map(chain) {
+        let mut totals = memory::zeroed::<f64>(2 * self.rows.length())?;
+        for sums in range.clone().step_by(LONGEST_CHAIN).map(chain) {
             totals.iter_mut().zip(sums?).for_each(|(total, sum)| *total += f64::from(sum));
         }
         memory::collect(totals.into_iter().map(|total| total as f32))
@@ -69,21 +68,21 @@ impl Rows {
     ///
     /// # Safety
     /// Likewise.
-    unsafe fn chain(&self, call: &Call, rows: Range<usize>) -> Result<Vec<f32>> {
+    unsafe fn chain(&self, call: &Call, range: Range<usize>) -> Result<Vec<f32>> {
         let isa = self.cpu.isa;
-        let all = &(0..self.lines.length());
-        let length = self.lines.length();
+        let all = &(0..self.rows.length());
+        let length = self.rows.length();
         let mut sums = memory::zeroed::<f32>(2 * length)?;
         let [Some(x), Some(dy), weight, mean, Some(rstd), Some(dx)] = &self.matrices else { return Ok(sums) };
         let [mean_data, rstd_data, dx_data] = ["mean", "rstd", "dx"].map(|name| call.tensor(name));
-        // SAFETY: the caller's promise; every access is to one of `rows`, and the statistics are f32.
+        // SAFETY: the caller's promise; every access is to one of `range`, and the statistics are f32.
         try_with_scratch([length; 4], |[a, b, weights, buffer]| unsafe {
             let mut x = Reader::new(x, call.tensor("x"), a);
             let mut dy = Reader::new(dy, call.tensor("dy"), b);
             weights.fill(1.0);
             weight.iter().for_each(|weight| weight.read(isa, call.tensor("weight"), 0, all.clone(), weights));
             let (dweight, dbias) = sums.split_at_mut(length);
-            dispatch!(isa, |simd| for index in rows {
+            dispatch!(isa, |simd| for index in range {
                 let centre = mean.as_ref().map(|mean| *mean.first(mean_data, index));
                 let rstd = *rstd.first(rstd_data, index);
                 let inputs = [x.block(isa, index, all), dy.block(isa, index, all), weights];
@@ -154,21 +153,21 @@ fn gather<S: Simd>(
     (simd.reduce_sum_f32s(slope), simd.reduce_sum_f32s(offset))
 }
 
-impl Solution for Rows {
+impl Solution for OnePass {
     fn config(&self) -> String {
         "rows".into()
     }
 
     fn cost(&self) -> Cost {
-        self.cpu.parallel((self.lines.count() * self.lines.length()).div_ceil(TASK), TASK as f64)
+        self.cpu.parallel((self.rows.count() * self.rows.length()).div_ceil(TASK), TASK as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let count = self.lines.count();
-        let length = self.lines.length();
-        let rows = count.div_ceil(ENOUGH_TASKS).max(TASK / length).max(FEWEST_ROWS);
+        let count = self.rows.count();
+        let length = self.rows.length();
+        let per_task = count.div_ceil(ENOUGH_TASKS).max(TASK / length).max(FEWEST_ROWS);
         // SAFETY: the caller's promise, and the ranges do not overlap.
-        let parts = call.pool().try_map_ranges(count, rows, |rows| unsafe { self.task(call, rows) })?;
+        let parts = call.pool().try_map_ranges(count, per_task, |range| unsafe { self.task(call, range) })?;
         let add = |mut total: Vec<f32>, part: Vec<f32>| {
             total.iter_mut().zip(part).for_each(|(total, part)| *total += part);
             total

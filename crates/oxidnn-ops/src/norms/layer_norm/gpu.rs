@@ -6,7 +6,7 @@ use oxidnn_core::source_file;
 
 use super::{Kind, NormProblem, Pass};
 use crate::engines::rows::gpu::{self, Formula};
-use crate::engines::rows::{Lines, in_sequence};
+use crate::engines::rows::{Rows, in_sequence};
 use crate::pointwise::activation;
 
 static SOURCE: SourceFile = source_file!("norm.cu", gpu::BOTH_WAYS, activation::SOURCE);
@@ -21,23 +21,23 @@ pub fn clustered(problem: &NormProblem, info: &GpuInfo) -> Solutions {
 
 /// All of layer norm's gradients from one reading of x and dy.
 pub fn one_pass(problem: &NormProblem, info: &GpuInfo) -> Solutions {
-    let columns = problem.parameter_lines.as_ref().filter(|_| !matches!(problem.layer.kind, Kind::Group(_)));
+    let columns = problem.parameter_rows.as_ref().filter(|_| !matches!(problem.layer.kind, Kind::Group(_)));
     let columns = columns.ok_or(Decline::Needs("the gradient of a weight or a bias for each normalised element"))?;
     let [mapped, summed] = ["InputGradient", "ParameterGradients"].map(|name| formula(problem, name));
-    gpu::both_ways([&problem.lines, columns], [&mapped, &summed], info)
+    gpu::both_ways([&problem.rows, columns], [&mapped, &summed], info)
 }
 
 fn formula(problem: &NormProblem, name: &str) -> Formula {
     Formula::new(&SOURCE, name).with("ACTIVATION", problem.layer.activation.name())
 }
 
-fn solve(problem: &NormProblem, info: &GpuInfo, solver: fn(&Lines, &Formula, &GpuInfo) -> Solutions) -> Solutions {
+fn solve(problem: &NormProblem, info: &GpuInfo, solver: fn(&Rows, &Formula, &GpuInfo) -> Solutions) -> Solutions {
     let name = match problem.pass {
         Pass::Forward { .. } if problem.layer.is_centred() => "Norm",
         Pass::Forward { .. } => "RmsNorm",
         Pass::Backward { .. } => "InputGradient",
     };
-    let data = solver(&problem.lines, &formula(problem, name), info)?;
-    let Some(lines) = &problem.parameter_lines else { return Ok(data) };
-    Ok(in_sequence(data, gpu::portable(lines, &formula(problem, "ParameterGradients"), info)?, &info.costs))
+    let data = solver(&problem.rows, &formula(problem, name), info)?;
+    let Some(rows) = &problem.parameter_rows else { return Ok(data) };
+    Ok(in_sequence(data, gpu::portable(rows, &formula(problem, "ParameterGradients"), info)?, &info.costs))
 }

@@ -1,6 +1,6 @@
 //! Layer, RMS and group normalisation: `y = activation((x + residual - mean) rstd weight + bias)`, and the gradients.
 //!
-//! They differ only in which elements share a mean and which share a weight, so each is [lines](crate::engines::rows) over
+//! They differ only in which elements share a mean and which share a weight, so each is [rows](crate::engines::rows) over
 //! a view of the tensors. Group norm's view splits the channels into groups and the channels of each.
 
 mod cpu;

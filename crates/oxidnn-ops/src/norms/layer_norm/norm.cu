@@ -1,4 +1,4 @@
-// The formulas of layer, RMS and group norm: the twin of cpu.rs. lines.cuh has the tiling and the traffic.
+// The formulas of layer, RMS and group norm: the twin of cpu.rs. rows.cuh has the tiling and the traffic.
 #include "activation.cuh"
 #include "both_ways.cuh"
 
@@ -7,13 +7,13 @@ enum { X, RESIDUAL, WEIGHT, BIAS, MEAN, RSTD, DY };
 FN f32 input(const Element& e) { return e[X] + e[RESIDUAL]; }
 FN f32 weighted(const Element& e, f32 value) { return Item::has<WEIGHT> ? value * e[WEIGHT] : value; }
 
-// Normalises a line as (x scale - centre) gain + shift. `Normaliser` in statistics.rs says why.
+// Normalises a row as (x scale - centre) gain + shift. `Normaliser` in statistics.rs says why.
 struct Normaliser {
     f32 scale, centre, gain, shift;
     Pair mean_and_rstd;
 };
 
-FN Pair saved(const Normaliser& line) { return line.mean_and_rstd; }
+FN Pair saved(const Normaliser& row) { return row.mean_and_rstd; }
 
 template <bool CENTRED> struct Forward {
     using Total = Moments<CENTRED>;
@@ -27,18 +27,18 @@ template <bool CENTRED> struct Forward {
         const f32 mean = f32(origin + drift);
         const f32 rstd = f32(wide_rstd);
 
-        Normaliser line = {1, mean, rstd, 0, {mean, rstd}};
+        Normaliser row = {1, mean, rstd, 0, {mean, rstd}};
         if (rstd < 0x1p-100f || (rstd > 0x1p100f && variance > 0)) {
-            line.scale = rstd < 1 ? 0x1p-64f : 0x1p64f;
-            line.centre = mean * line.scale;
-            line.gain = f32(wide_rstd * (rstd < 1 ? 0x1p64 : 0x1p-64));
+            row.scale = rstd < 1 ? 0x1p-64f : 0x1p64f;
+            row.centre = mean * row.scale;
+            row.gain = f32(wide_rstd * (rstd < 1 ? 0x1p64 : 0x1p-64));
         }
-        if (CENTRED) line.shift = f32((f64(mean) - origin - drift) * wide_rstd);
-        return line;
+        if (CENTRED) row.shift = f32((f64(mean) - origin - drift) * wide_rstd);
+        return row;
     }
-    static FN f32 map(const Params& p, const Element& e, const Normaliser& line) {
-        const f32 normalised = CENTRED ? (input(e) * line.scale - line.centre) * line.gain + line.shift
-                                       : input(e) * line.scale * line.gain;
+    static FN f32 map(const Params& p, const Element& e, const Normaliser& row) {
+        const f32 normalised = CENTRED ? (input(e) * row.scale - row.centre) * row.gain + row.shift
+                                       : input(e) * row.scale * row.gain;
         return activate(Mode::ACTIVATION, weighted(e, normalised) + e[BIAS], p.parameters);
     }
 };
@@ -76,13 +76,13 @@ struct InputGradient {
     static FN Pair summary(const Params& p, Total total, f32) {
         return {total.first * p.inverse_length, Item::has<MEAN> ? total.second * p.inverse_length : 0};
     }
-    static FN f32 map(const Params& p, const Element& e, Pair line) {
-        return (weighted(e, gradient(p, e)) - line.second - normalised(e) * line.first) * e[RSTD];
+    static FN f32 map(const Params& p, const Element& e, Pair row) {
+        return (weighted(e, gradient(p, e)) - row.second - normalised(e) * row.first) * e[RSTD];
     }
 };
 
 #if COLUMN_SUMS
 KERNEL(both_ways, Params, p) { run_both_ways<FORMULA, ParameterGradients>(p); }
 #else
-KERNEL(lines, Params, p) { run_lines<FORMULA>(p); }
+KERNEL(rows, Params, p) { run_rows<FORMULA>(p); }
 #endif

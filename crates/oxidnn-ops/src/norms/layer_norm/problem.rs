@@ -7,7 +7,7 @@ use oxidnn_core::plan::{Access, Inputs, Leeway, Op, Operand, Oracle, Problem, Sc
 use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
 
 use super::{Kind, NormLayer, cpu, cpu_planes, cpu_rows, gpu, reference, slot};
-use crate::engines::rows::{Lines, OUTPUT, SUMMARIES};
+use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 use crate::pointwise::activation::Mode;
 use crate::spelling::Line;
 
@@ -38,9 +38,9 @@ pub struct NormProblem {
     pub(super) pass: Pass,
     operands: Vec<Operand>,
     /// The elements that share statistics, which give y or dx.
-    pub(super) lines: Lines,
+    pub(super) rows: Rows,
     /// Those that share a weight, which give its gradient and the bias's.
-    pub(super) parameter_lines: Option<Lines>,
+    pub(super) parameter_rows: Option<Rows>,
 }
 
 impl NormProblem {
@@ -59,37 +59,37 @@ impl NormProblem {
         let is_forward = matches!(pass, Pass::Forward { .. });
         // The gradients need the bias only to find the activation's slope.
         let bias = layer.bias.filter(|_| is_forward || layer.activation != Mode::Identity);
-        let mut lines = Lines::new("x", &layer.view(&layer.x)?, |axis| !layer.has_statistics(axis))
+        let mut rows = Rows::new("x", &layer.view(&layer.x)?, |axis| !layer.has_statistics(axis))
             .with(slot::RESIDUAL, "residual", add("residual", layer.residual, false, Access::Read)?)
             .with(slot::WEIGHT, "weight", add("weight", layer.weight, true, Access::Read)?)
             .with(slot::BIAS, "bias", add("bias", bias, true, Access::Read)?);
 
         let rstd = Some(layer.view_statistics()?);
-        let mut parameter_lines = None;
+        let mut parameter_rows = None;
         let mean = rstd.filter(|_| layer.is_centred());
         let statistics = match pass {
             Pass::Forward { y, saves_statistics } => {
-                lines = lines.with(OUTPUT, "y", add("y", Some(y), false, Access::Write)?);
+                rows = rows.with(OUTPUT, "y", add("y", Some(y), false, Access::Write)?);
                 if saves_statistics {
-                    lines = lines.with(SUMMARIES[0], "mean", mean).with(SUMMARIES[1], "rstd", rstd);
+                    rows = rows.with(SUMMARIES[0], "mean", mean).with(SUMMARIES[1], "rstd", rstd);
                 }
                 saves_statistics.then_some(Access::Write)
             }
             Pass::Backward { dy, dx } => {
                 let dy = add("dy", Some(dy), false, Access::Read)?;
-                lines = lines.with(slot::DY, "dy", dy).with(slot::MEAN, "mean", mean).with(slot::RSTD, "rstd", rstd);
+                rows = rows.with(slot::DY, "dy", dy).with(slot::MEAN, "mean", mean).with(slot::RSTD, "rstd", rstd);
                 let dx = add("dx", Some(dx), false, Access::Write)?;
                 let packed =
                     |desc: Option<TensorDesc>| desc.map(|it| TensorDesc::new(it.dtype(), it.shape())).transpose();
                 let dweight = add("dweight", packed(layer.weight)?, true, Access::Write)?;
                 let dbias = add("dbias", packed(layer.bias)?, true, Access::Write)?;
-                parameter_lines = dweight.or(dbias).map(|_| {
-                    let lines = lines.clone().along(|axis| !layer.has_parameters(axis));
-                    let lines =
-                        if layer.activation == Mode::Identity { lines.with(slot::WEIGHT, "", None) } else { lines };
-                    lines.with(SUMMARIES[0], "dweight", dweight).with(SUMMARIES[1], "dbias", dbias)
+                parameter_rows = dweight.or(dbias).map(|_| {
+                    let rows = rows.clone().along(|axis| !layer.has_parameters(axis));
+                    let rows =
+                        if layer.activation == Mode::Identity { rows.with(slot::WEIGHT, "", None) } else { rows };
+                    rows.with(SUMMARIES[0], "dweight", dweight).with(SUMMARIES[1], "dbias", dbias)
                 });
-                lines = lines.with(OUTPUT, "dx", dx);
+                rows = rows.with(OUTPUT, "dx", dx);
                 Some(Access::Read)
             }
         };
@@ -98,7 +98,7 @@ impl NormProblem {
             operands.extend(mean.map(|_| operand("mean", Fill::between(-0.25, 0.25))).transpose()?);
             operands.push(operand("rstd", Fill::between(1.0, 2.0))?);
         }
-        Ok(Self { layer, pass, operands, lines, parameter_lines })
+        Ok(Self { layer, pass, operands, rows, parameter_rows })
     }
 }
 

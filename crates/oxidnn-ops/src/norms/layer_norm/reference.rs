@@ -4,37 +4,37 @@ use oxidnn_core::plan::{Expected, Inputs, Oracle};
 use oxidnn_core::tensor::MAX_RANK;
 
 use super::{ABSENT, Kind, NormLayer, NormProblem, Pass};
-use crate::engines::rows::{INPUTS, PerLine, sums_of};
+use crate::engines::rows::{INPUTS, PerRow, sums_of};
 use crate::pointwise::activation::Function;
 
 const U: f64 = Expected::ROUNDOFF;
 
 type Element = [f64; INPUTS];
-type Totals<'a> = PerLine<'a, [Expected; 2]>;
+type Totals<'a> = PerRow<'a, [Expected; 2]>;
 
 pub fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let layer = &problem.layer;
     let activation = problem.layer.activation.with(&inputs.scalars);
-    let lines = Totals::new(problem.lines.clone(), inputs, ABSENT);
-    let parameter_lines = problem.parameter_lines.clone().map(|lines| Totals::new(lines, inputs, ABSENT));
+    let rows = Totals::new(problem.rows.clone(), inputs, ABSENT);
+    let parameter_rows = problem.parameter_rows.clone().map(|rows| Totals::new(rows, inputs, ABSENT));
     let epsilon = f64::from(inputs.scalars.float("eps") as f32);
     let rank = layer.x.rank() + usize::from(matches!(layer.kind, Kind::Group(_)));
     Box::new(move |name, at| {
         let at = &in_view(layer, name, at)[..rank];
         if let Pass::Forward { .. } = problem.pass {
-            let &[mean, rstd] = lines.total(at, |at| statistics(&lines, at, layer.is_centred(), epsilon));
+            let &[mean, rstd] = rows.total(at, |at| statistics(&rows, at, layer.is_centred(), epsilon));
             return match name {
                 "mean" => mean,
                 "rstd" => rstd,
-                _ => activation.expect(affine(lines.element(at), normalised(lines.element(at), mean, rstd))),
+                _ => activation.expect(affine(rows.element(at), normalised(rows.element(at), mean, rstd))),
             };
         }
-        match &parameter_lines {
-            Some(lines) if name != "dx" => {
+        match &parameter_rows {
+            Some(rows) if name != "dx" => {
                 let terms = |it: Backward| [times(it.dz, it.normalised), it.dz];
-                lines.total(at, |at| sums(lines, at, activation, terms))[usize::from(name == "dbias")]
+                rows.total(at, |at| sums(rows, at, activation, terms))[usize::from(name == "dbias")]
             }
-            _ => input_gradient(&lines, at, layer.is_centred(), activation),
+            _ => input_gradient(&rows, at, layer.is_centred(), activation),
         }
     })
 }
@@ -77,10 +77,10 @@ fn affine([_, _, weight, bias, ..]: Element, normalised: Expected) -> Expected {
 }
 
 /// The mean and rstd. Those of no elements are as for zeros.
-fn statistics(lines: &Totals, at: &[usize], is_centred: bool, epsilon: f64) -> [Expected; 2] {
-    let count = lines.length().max(1) as f64;
-    let values = || lines.line(at).map(input);
-    // Distances from one of the values keep the mean of a constant line exact.
+fn statistics(rows: &Totals, at: &[usize], is_centred: bool, epsilon: f64) -> [Expected; 2] {
+    let count = rows.length().max(1) as f64;
+    let values = || rows.row(at).map(input);
+    // Distances from one of the values keep the mean of a constant row exact.
     let origin = values().map(|x| x.value).find(|x| x.is_finite()).unwrap_or(0.0);
     let mean = if is_centred { origin + values().map(|x| x.value - origin).sum::<f64>() / count } else { 0.0 };
     let variance = values().map(|x| (x.value - mean).powi(2)).sum::<f64>() / count;
@@ -113,16 +113,16 @@ impl Backward {
     }
 }
 
-fn sums(lines: &Totals, at: &[usize], activation: Function, terms: fn(Backward) -> [Expected; 2]) -> [Expected; 2] {
-    sums_of(lines.line(at).map(|element| terms(Backward::of(element, activation))))
+fn sums(rows: &Totals, at: &[usize], activation: Function, terms: fn(Backward) -> [Expected; 2]) -> [Expected; 2] {
+    sums_of(rows.row(at).map(|element| terms(Backward::of(element, activation))))
 }
 
 /// `dx = rstd (g - mean(g) - n mean(g n))`, where n is the normalised value and g its gradient.
-fn input_gradient(lines: &Totals, at: &[usize], is_centred: bool, activation: Function) -> Expected {
+fn input_gradient(rows: &Totals, at: &[usize], is_centred: bool, activation: Function) -> Expected {
     let terms = |it: Backward| [times(it.gradient, it.normalised), it.gradient];
-    let share = Expected { value: 1.0 / lines.length() as f64, slack: 2.0 * U / lines.length() as f64 };
-    let [slope, offset] = lines.total(at, |at| sums(lines, at, activation, terms)).map(|sum| times(sum, share));
-    let element @ [.., rstd, _] = lines.element(at);
+    let share = Expected { value: 1.0 / rows.length() as f64, slack: 2.0 * U / rows.length() as f64 };
+    let [slope, offset] = rows.total(at, |at| sums(rows, at, activation, terms)).map(|sum| times(sum, share));
+    let element @ [.., rstd, _] = rows.element(at);
     let Backward { normalised, gradient, .. } = Backward::of(element, activation);
     let centred = if is_centred { minus(gradient, offset) } else { gradient };
     times(minus(centred, times(normalised, slope)), Expected::exactly(rstd))

@@ -1,4 +1,4 @@
-//! From a line's moments to the numbers that normalise it, on a CPU. norm.cu has the same.
+//! From a row's moments to the numbers that normalise it, on a CPU. norm.cu has the same.
 
 use oxidnn_cpu::multiply_add;
 use pulp::Simd;
@@ -17,7 +17,7 @@ pub fn needs_f64([_, _, squares, count]: State, epsilon: f32) -> bool {
     !squares.is_finite() || squares + count * f64::from(epsilon) < count / RANGE
 }
 
-/// Normalises a line as `(x scale - centre) gain + shift`.
+/// Normalises a row as `(x scale - centre) gain + shift`.
 ///
 /// The scale is a power of two, and 1 unless `x - mean` or `rstd` could overflow. The centre is the scaled mean, rounded
 /// to f32. The shift makes up for that rounding, which can be as large as the deviation.

@@ -12,7 +12,7 @@ use oxidnn_core::plan::{Access, Case, Inputs, Operand, Oracle, Problem, Scalars,
 use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use crate::engines::rows::{self as lines, Lines, OUTPUT};
+use crate::engines::rows::{self, OUTPUT, Rows};
 use crate::random::{FLOATS, pick};
 use crate::spelling::Line;
 
@@ -59,9 +59,9 @@ impl SoftmaxProblem {
         if self.y.is_some() { ["dy", "dx"] } else { ["x", "y"] }
     }
 
-    fn lines(&self) -> Lines {
-        let lines = Lines::new(self.names()[0], &self.input, |axis| self.axes.contains(&axis));
-        lines.with(1, "y", self.y).with(OUTPUT, self.names()[1], self.output)
+    fn rows(&self) -> Rows {
+        let rows = Rows::new(self.names()[0], &self.input, |axis| self.axes.contains(&axis));
+        rows.with(1, "y", self.y).with(OUTPUT, self.names()[1], self.output)
     }
 }
 
@@ -70,7 +70,7 @@ impl Problem for SoftmaxProblem {
         let [input, output] = self.names();
         // Logits wide enough that the largest matters, and results whose probabilities add up to about one.
         let logits = Fill::between(-4.0, 4.0);
-        let length = self.lines().length().max(1) as f32;
+        let length = self.rows().length().max(1) as f32;
         let results =
             if self.log { Fill::between(-2.0 - length.ln(), 1.0 - length.ln()) } else { Fill::between(0.0, 1.0) };
         let input = Operand::new(input, &self.input, Access::Read).filled(self.y.map_or(logits, |_| Fill::UNIT));
@@ -111,10 +111,10 @@ impl Problem for SoftmaxProblem {
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (shape, axis) = lines::random::shape(rng);
+    let (shape, axis) = rows::random::shape(rng);
     let axes = axis..pick(rng, &[axis + 1, axis + 1, shape.len()]);
     let dtype = pick(rng, &FLOATS);
-    let [input, y, output] = lines::random::tensors(rng, dtype, &shape)?;
+    let [input, y, output] = rows::random::tensors(rng, dtype, &shape)?;
     let problem = SoftmaxProblem { input, y: rng.bool().then_some(y), output, axes, log: rng.bool() };
     let mut case = Case::new(problem.validated()?);
     case.scalars.set("alpha", pick(rng, &[1.0, 1.0, -0.5]))?;

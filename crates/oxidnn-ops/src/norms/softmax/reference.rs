@@ -3,16 +3,16 @@
 use oxidnn_core::plan::{Expected, Inputs, Oracle};
 
 use super::SoftmaxProblem;
-use crate::engines::rows::{INPUTS, PerLine, sums_of};
+use crate::engines::rows::{INPUTS, PerRow, sums_of};
 
 const U: f64 = Expected::ROUNDOFF;
 
 pub fn oracle<'a>(problem: &'a SoftmaxProblem, inputs: &'a Inputs) -> Oracle<'a> {
-    let lines = PerLine::new(problem.lines(), inputs, [0.0; INPUTS]);
+    let rows = PerRow::new(problem.rows(), inputs, [0.0; INPUTS]);
     let old = inputs.get(problem.names()[1]);
     let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
     Box::new(move |_, at| {
-        let result = if problem.y.is_some() { gradient } else { forward }(&lines, at, problem.log);
+        let result = if problem.y.is_some() { gradient } else { forward }(&rows, at, problem.log);
         let new = alpha * result.value;
         let old = old.map_or(0.0, |old| beta * old.at(at));
         // Kernels flush subnormal exponentials to zero.
@@ -21,34 +21,34 @@ pub fn oracle<'a>(problem: &'a SoftmaxProblem, inputs: &'a Inputs) -> Oracle<'a>
     })
 }
 
-/// For each line: the largest element if that is needed, and a sum. Going forward, it leaves that element out.
-type Totals<'a> = PerLine<'a, (f64, Expected)>;
+/// For each row: the largest element if that is needed, and a sum. Going forward, it leaves that element out.
+type Totals<'a> = PerRow<'a, (f64, Expected)>;
 
-fn forward(lines: &Totals, at: &[usize], log: bool) -> Expected {
-    let &(largest, rest) = lines.total(at, |at| {
-        let values = || lines.line(at).map(|[x, ..]| x);
+fn forward(rows: &Totals, at: &[usize], log: bool) -> Expected {
+    let &(largest, rest) = rows.total(at, |at| {
+        let values = || rows.row(at).map(|[x, ..]| x);
         let largest = values().fold(f64::NEG_INFINITY, f64::max);
         let leader = values().position(|x| x - largest == 0.0);
         let others = values().enumerate().filter(|&(index, _)| Some(index) != leader);
         (largest, sums_of(others.map(|(_, x)| [exponential(x - largest)]))[0])
     });
-    let shifted = lines.element(at)[0] - largest;
+    let shifted = rows.element(at)[0] - largest;
     let sum = 1.0 + rest.value;
     if log {
         // The slack shrinks with the rest, so the result for a dominant element may not be rounded to zero.
         let value = shifted - rest.value.ln_1p();
-        let flushed = lines.length() as f64 * f64::from(f32::MIN_POSITIVE);
+        let flushed = rows.length() as f64 * f64::from(f32::MIN_POSITIVE);
         return Expected { value, slack: rest.slack / sum + 4.0 * U * value.abs() + flushed };
     }
-    let doubt = (rest.slack + Expected::sum(1.0, 1.0, lines.length()).slack) / sum;
+    let doubt = (rest.slack + Expected::sum(1.0, 1.0, rows.length()).slack) / sum;
     let Expected { value, slack } = exponential(shifted);
     Expected { value: value / sum, slack: (slack + value * doubt) / sum }
 }
 
-fn gradient(lines: &Totals, at: &[usize], log: bool) -> Expected {
+fn gradient(rows: &Totals, at: &[usize], log: bool) -> Expected {
     let term = |[dy, y, ..]: [f64; INPUTS]| [Expected::exactly(if log { dy } else { y * dy })];
-    let &(_, sum) = lines.total(at, |at| (0.0, sums_of(lines.line(at).map(term))[0]));
-    let [dy, y, ..] = lines.element(at);
+    let &(_, sum) = rows.total(at, |at| (0.0, sums_of(rows.row(at).map(term))[0]));
+    let [dy, y, ..] = rows.element(at);
     if log {
         let p = exponential(y);
         // Near a probability of 1 nothing may be lost in rounding it.

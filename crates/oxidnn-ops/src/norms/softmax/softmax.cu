@@ -1,5 +1,5 @@
-// The formulas of softmax and log-softmax. lines.cuh has the tiling and the traffic.
-#include "lines.cuh"
+// The formulas of softmax and log-softmax. rows.cuh has the tiling and the traffic.
+#include "rows.cuh"
 
 enum { X = 0, DY = 0, Y = 1 };
 
@@ -9,7 +9,7 @@ struct Softmax {
 
     static FN Pair terms(const Params&, const Element& e) { return {e[X]}; }
     static FN Pair summary(const Params&, Total total, f32) { return {total.largest, fast_reciprocal(total.sum)}; }
-    static FN f32 map(const Params&, const Element& e, Pair line) { return exp_of(e[X] - line.first) * line.second; }
+    static FN f32 map(const Params&, const Element& e, Pair row) { return exp_of(e[X] - row.first) * row.second; }
 };
 
 struct LogSoftmax : Softmax {
@@ -19,7 +19,7 @@ struct LogSoftmax : Softmax {
         // The sum lacks the largest term, so it does not show whether that is infinite.
         return {total.largest, log1pf(total.sum) + (total.largest - total.largest)};
     }
-    static FN f32 map(const Params&, const Element& e, Pair line) { return e[X] - line.first - line.second; }
+    static FN f32 map(const Params&, const Element& e, Pair row) { return e[X] - row.first - row.second; }
 };
 
 struct SoftmaxGradient {
@@ -28,7 +28,7 @@ struct SoftmaxGradient {
 
     static FN Pair terms(const Params&, const Element& e) { return {e[Y] * e[DY]}; }
     static FN Pair summary(const Params&, Total total, f32) { return {total.first}; }
-    static FN f32 map(const Params&, const Element& e, Pair line) { return e[Y] * (e[DY] - line.first); }
+    static FN f32 map(const Params&, const Element& e, Pair row) { return e[Y] * (e[DY] - row.first); }
 };
 
 // Where the probability is nearly 1, dy - exp(y) sum would cancel, so it is taken as (dy - sum) - (exp(y) - 1) sum.
@@ -36,13 +36,13 @@ struct LogSoftmaxGradient : SoftmaxGradient {
     static FN Pair terms(const Params&, const Element& e) { return {e[DY]}; }
     // The sum, and the |y| below which the second form is taken. That form would turn an infinite sum into NaN.
     static FN Pair summary(const Params&, Total total, f32) { return {total.first, isfinite(total.first) ? 1.f / 32 : 0}; }
-    static FN f32 map(const Params&, const Element& e, Pair line) {
+    static FN f32 map(const Params&, const Element& e, Pair row) {
         const f32 y = e[Y];
         const f32 less_one = y * (1 + y * (1.f / 2 + y * (1.f / 6 + y * (1.f / 24))));
         const f32 probability = exp_of(y);
-        const bool is_near_one = fabsf(y) < line.second;
-        return (is_near_one ? e[DY] - line.first : e[DY]) - (is_near_one ? less_one : probability) * line.first;
+        const bool is_near_one = fabsf(y) < row.second;
+        return (is_near_one ? e[DY] - row.first : e[DY]) - (is_near_one ? less_one : probability) * row.first;
     }
 };
 
-KERNEL(lines, Params, p) { run_lines<FORMULA>(p); }
+KERNEL(rows, Params, p) { run_rows<FORMULA>(p); }

@@ -14,8 +14,8 @@ static SOURCE: SourceFile = source_file!("softmax.cu", gpu::SOURCE);
 
 impl Op for SoftmaxProblem {
     const SOLVERS: &'static [Solver<Self>] = &[
-        Solver::gpu(1001, "lines_gpu", |it, info| gpu::portable(&it.lines(), &it.gpu_formula(), info)),
-        Solver::gpu(1002, "lines_sm90", |it, info| gpu::clustered(&it.lines(), &it.gpu_formula(), info)),
+        Solver::gpu(1001, "lines_gpu", |it, info| gpu::portable(&it.rows(), &it.gpu_formula(), info)),
+        Solver::gpu(1002, "lines_sm90", |it, info| gpu::clustered(&it.rows(), &it.gpu_formula(), info)),
         Solver::cpu(1003, "lines_cpu", Self::on_cpu),
     ];
 }
@@ -29,10 +29,10 @@ impl SoftmaxProblem {
 
     fn on_cpu(&self, info: &CpuInfo) -> Solutions {
         Ok(match (self.y, self.log) {
-            (None, false) => cpu::solution(self.lines(), info, |_| Forward::<false>),
-            (None, true) => cpu::solution(self.lines(), info, |_| Forward::<true>),
-            (Some(_), false) => cpu::solution(self.lines(), info, |_| Gradient::<false>),
-            (Some(_), true) => cpu::solution(self.lines(), info, |_| Gradient::<true>),
+            (None, false) => cpu::solution(self.rows(), info, |_| Forward::<false>),
+            (None, true) => cpu::solution(self.rows(), info, |_| Forward::<true>),
+            (Some(_), false) => cpu::solution(self.rows(), info, |_| Gradient::<false>),
+            (Some(_), true) => cpu::solution(self.rows(), info, |_| Gradient::<true>),
         })
     }
 }

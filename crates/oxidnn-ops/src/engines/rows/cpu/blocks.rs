@@ -8,7 +8,7 @@ use oxidnn_core::dispatch;
 use oxidnn_core::tensor::{DType, TensorDesc, Walk};
 use oxidnn_cpu::{Floats, Isa};
 
-use crate::engines::rows::Lines;
+use crate::engines::rows::Rows;
 
 /// The most elements in a block. The buffers of a pass then share the first cache level.
 pub const BLOCK: usize = 1024;
@@ -16,7 +16,7 @@ pub const BLOCK: usize = 1024;
 pub static ZEROS: [f32; BLOCK] = [0.0; BLOCK];
 pub static ONES: [f32; BLOCK] = [1.0; BLOCK];
 
-/// A tensor as a matrix, of which a block is a part of one row.
+/// A tensor as a matrix in the order of memory, of which a block is a part of one row.
 #[derive(Clone, Copy)]
 pub struct Matrix {
     dtype: DType,
@@ -38,14 +38,14 @@ impl Matrix {
         Self { dtype: desc.dtype(), rows, columns, is_even, is_periodic: false }
     }
 
-    /// The tensor in a slot, with a row for each line.
-    pub fn of_lines(lines: &Lines, slot: usize) -> Option<Self> {
-        lines.desc(slot).map(|desc| Self::new(desc, &lines.order(false), &lines.order(true)))
+    /// The tensor in a slot, with the reduced axes as its columns.
+    pub fn of_rows(rows: &Rows, slot: usize) -> Option<Self> {
+        rows.desc(slot).map(|desc| Self::new(desc, &rows.order(false), &rows.order(true)))
     }
 
     /// A summary, as one row.
-    pub fn of_summary(lines: &Lines, slot: usize) -> Option<Self> {
-        lines.desc(slot).map(|desc| Self::new(desc, &[], &lines.order(false)))
+    pub fn of_summary(rows: &Rows, slot: usize) -> Option<Self> {
+        rows.desc(slot).map(|desc| Self::new(desc, &[], &rows.order(false)))
     }
 
     /// The start of a row of a tensor of f32.

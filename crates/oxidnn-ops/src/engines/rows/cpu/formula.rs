@@ -10,7 +10,7 @@ use crate::engines::rows::INPUTS;
 pub type Block<'a> = [&'a [f32]; INPUTS];
 /// Room for two values an element.
 pub type Spare<'a> = [&'a mut [f32]; 2];
-/// What mapping needs to know of a line. Like [`Pair`] it is no array, for the sake of the vectors.
+/// What mapping needs to know of a row. Like [`Pair`] it is no array, for the sake of the vectors.
 pub type Summary = (f32, f32, f32, f32);
 /// Room for a summary for each element. While gathering it holds terms or lanes.
 pub type Lanes<'a> = [&'a mut [f32]; 4];
@@ -24,9 +24,9 @@ pub trait Formula: Sync {
 
     /// What an element adds. Only sums take the second.
     fn terms(&self, element: [f32; INPUTS]) -> Pair;
-    /// The summary of a line of `length` elements.
+    /// The summary of a row of `length` elements.
     fn summary(&self, total: State, length: f64) -> Summary;
-    /// The two numbers of a line that may be outputs.
+    /// The two numbers of a row that may be outputs.
     fn saved(&self, (first, second, ..): Summary) -> Pair {
         (first, second)
     }
@@ -35,11 +35,11 @@ pub trait Formula: Sync {
         0.0
     }
 
-    /// Whether a line's total shows that its terms left the range of f32, so that it must be gathered again.
+    /// Whether a row's total shows that its terms left the range of f32, so that it must be gathered again.
     fn needs_f64(&self, _total: State) -> bool {
         false
     }
-    /// The total of one element, for such a line.
+    /// The total of one element, for such a row.
     fn total_in_f64(&self, _element: [f32; INPUTS]) -> State {
         Self::Total::EMPTY
     }
@@ -58,10 +58,10 @@ pub trait Loops: Sync {
     fn empty(&self) -> State;
     fn merge(&self, a: State, b: State) -> State;
     fn summaries(&self, isa: Isa, totals: &[State], length: f64, to: Lanes, saved: Spare);
-    /// Adds a block to `totals`, which share it out evenly: it is a part of one line, or some whole lines.
+    /// Adds a block to `totals`, which share it out evenly: it is a part of one row, or some whole rows.
     fn gather_along(&self, isa: Isa, block: Block, spare: Spare, terms: Spare, totals: &mut [State]);
     fn empty_lane(&self) -> Lane;
-    /// Adds a block that lies across lines to a lane for each element. Each lane has `count` terms so far.
+    /// Adds a block that lies across rows to a lane for each element. Each lane has `count` terms so far.
     fn gather_across(&self, isa: Isa, block: Block, spare: Spare, count: usize, lanes: [&mut [f32]; 3]);
     /// Adds lanes of `count` terms to `totals`, which have `run` of them each. If `is_first`, those are still empty.
     fn collect(&self, lanes: [&[f32]; 3], count: usize, run: usize, is_first: bool, totals: &mut [State]);
@@ -159,8 +159,8 @@ impl<F: Formula> Loops for F {
 
     fn collect(&self, [p, q, r]: [&[f32]; 3], count: usize, run: usize, is_first: bool, totals: &mut [State]) {
         let lane = |i: usize| F::Total::of_lane([p[i], q[i], r[i]], count as f64);
-        for (line, total) in totals.iter_mut().enumerate() {
-            let more = (line * run + 1..(line + 1) * run).map(lane).fold(lane(line * run), F::Total::merge);
+        for (row, total) in totals.iter_mut().enumerate() {
+            let more = (row * run + 1..(row + 1) * run).map(lane).fold(lane(row * run), F::Total::merge);
             *total = if is_first { more } else { F::Total::merge(*total, more) };
         }
     }

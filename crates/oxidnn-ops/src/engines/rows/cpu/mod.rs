@@ -1,6 +1,6 @@
-//! Lines on a CPU, a block of neighbouring elements at a time.
+//! Rows on a CPU, a block of neighbouring elements at a time.
 //!
-//! Vectors run *along* a line if its elements are neighbours in memory, and else *across* a tile of lines, a step of all
+//! Vectors run *along* a row if its elements are neighbours in memory, and else *across* a tile of rows, a step of all
 //! of them at a time. A tile is mapped as soon as it is reduced, while it is still in the cache. If there are few tiles,
 //! each is cut into parts; the cut depends only on the shape, so results do not depend on the number of threads.
 
@@ -21,7 +21,7 @@ pub use self::formula::{Block, Formula, Spare, Summary, for_each_element};
 use self::formula::{Lanes, Loops};
 pub use self::totals::{Exponentials, Moments, Pair, State, Sums, Total};
 use self::worker::Worker;
-use super::{Lines, OUTPUT, SLOTS};
+use super::{OUTPUT, Rows, SLOTS};
 
 /// Shorter runs than this are not worth a block each.
 const SHORT_RUN: usize = 64;
@@ -30,54 +30,54 @@ const TASK: usize = 1 << 15;
 /// Enough tasks for the threads of a large machine.
 const ENOUGH_TASKS: usize = 32;
 
-/// How the lines are cut up.
+/// How the rows are cut up.
 struct Sweep {
-    lines: Lines,
+    rows: Rows,
     cpu: CpuInfo,
     count: usize,
     length: usize,
     matrices: [Option<Matrix>; SLOTS],
-    /// If a block crosses lines, how many neighbours in it belong to each. Short rows are one step each.
+    /// If a block crosses rows, how many neighbours in it belong to each. Short rows are one step each.
     across: Option<usize>,
-    /// The lines in a tile, and the blocks in it.
+    /// The rows in a tile, and the blocks in it.
     tile: usize,
     steps: usize,
     parts: usize,
 }
 
-/// The one way to run `lines`, with the formula that `make` gives for a run's scalars.
+/// The one way to run `rows`, with the formula that `make` gives for a run's scalars.
 pub fn solution<F: Formula + 'static>(
-    lines: Lines,
+    rows: Rows,
     cpu: &CpuInfo,
     make: impl Fn(&Scalars) -> F + Send + Sync + 'static,
 ) -> Vec<Box<dyn Solution>> {
-    vec![Box::new(Solved(Sweep::new(lines, cpu), make))]
+    vec![Box::new(Solved(Sweep::new(rows, cpu), make))]
 }
 
 impl Sweep {
-    fn new(lines: Lines, cpu: &CpuInfo) -> Self {
-        let count = lines.count();
-        let length = lines.length();
-        let run = lines.run().max(1);
-        let kept = lines.order(false);
-        let reduced = lines.order(true);
+    fn new(rows: Rows, cpu: &CpuInfo) -> Self {
+        let count = rows.count();
+        let length = rows.length();
+        let run = rows.run().max(1);
+        let kept = rows.order(false);
+        let reduced = rows.order(true);
         let across = (if run < length { run < SHORT_RUN } else { run <= BLOCK / 4 }).then_some(run);
-        let (outer, inner) = reduced.split_at(reduced.len() - lines.inner_axes().len());
+        let (outer, inner) = reduced.split_at(reduced.len() - rows.inner_axes().len());
         let matrices = std::array::from_fn(|slot| match across {
-            _ if slot > OUTPUT => Matrix::of_summary(&lines, slot),
-            None => Matrix::of_lines(&lines, slot),
-            Some(_) => lines.desc(slot).map(|desc| {
-                let is_the_same_for_each_line = kept.iter().all(|&axis| desc.strides()[axis] == 0);
-                Matrix::new(desc, outer, &[&kept, inner].concat()).periodic_if(is_the_same_for_each_line)
+            _ if slot > OUTPUT => Matrix::of_summary(&rows, slot),
+            None => Matrix::of_rows(&rows, slot),
+            Some(_) => rows.desc(slot).map(|desc| {
+                let is_the_same_for_each_row = kept.iter().all(|&axis| desc.strides()[axis] == 0);
+                Matrix::new(desc, outer, &[&kept, inner].concat()).periodic_if(is_the_same_for_each_row)
             }),
         });
         let (tile, steps) = across.map_or((1, length.div_ceil(BLOCK)), |run| (BLOCK / run, length / run));
         let wanted = ENOUGH_TASKS.div_ceil(count.div_ceil(tile).max(1)).min(tile.min(count) * length / (4 * TASK));
         let parts = wanted.clamp(1, steps.max(1));
-        Self { lines, cpu: *cpu, count, length, matrices, across, tile, steps, parts }
+        Self { rows, cpu: *cpu, count, length, matrices, across, tile, steps, parts }
     }
 
-    fn lines_of(&self, tile: usize) -> Range<usize> {
+    fn rows_of(&self, tile: usize) -> Range<usize> {
         tile * self.tile..self.count.min((tile + 1) * self.tile)
     }
 
@@ -92,10 +92,10 @@ impl Sweep {
             let tiles_a_task = TASK.div_ceil(self.tile * self.length.max(1));
             call.pool().for_each_range(tiles, tiles_a_task, |tiles| {
                 with_worker(&mut |worker| {
-                    for lines in tiles.clone().map(|tile| self.lines_of(tile)) {
-                        worker.gather(&lines, 0..self.steps);
-                        worker.summarise(&lines, true);
-                        worker.map(&lines, 0..self.steps);
+                    for rows in tiles.clone().map(|tile| self.rows_of(tile)) {
+                        worker.gather(&rows, 0..self.steps);
+                        worker.summarise(&rows, true);
+                        worker.map(&rows, 0..self.steps);
                     }
                 });
             });
@@ -106,7 +106,7 @@ impl Sweep {
         let partial = call.pool().try_map(tiles * parts, |task| {
             let mut totals = Ok(Vec::new());
             with_worker(&mut |worker| {
-                worker.gather(&self.lines_of(task / parts), steps_of(task));
+                worker.gather(&self.rows_of(task / parts), steps_of(task));
                 totals = memory::collect(worker.totals.iter().copied());
             });
             totals
@@ -115,13 +115,13 @@ impl Sweep {
         call.pool().for_each(tiles * mapped_parts, |task| {
             let tile = task / mapped_parts;
             let part = task % mapped_parts;
-            let lines = self.lines_of(tile);
+            let rows = self.rows_of(tile);
             let partial = &partial[tile * parts..][..parts];
             with_worker(&mut |worker| {
-                let total = |line: usize| partial.iter().fold(loops.empty(), |total, it| loops.merge(total, it[line]));
-                worker.totals = (0..lines.len()).map(total).collect();
-                worker.summarise(&lines, part == 0);
-                worker.map(&lines, steps_of(part));
+                let total = |row: usize| partial.iter().fold(loops.empty(), |total, it| loops.merge(total, it[row]));
+                worker.totals = (0..rows.len()).map(total).collect();
+                worker.summarise(&rows, part == 0);
+                worker.map(&rows, steps_of(part));
             });
         });
         Ok(())

@@ -1,4 +1,4 @@
-//! What a line's terms can add up to: the twin of totals.cuh.
+//! What a row's terms can add up to: the twin of totals.cuh.
 
 use std::hint::black_box;
 
@@ -6,7 +6,7 @@ use oxidnn_cpu::math::{exp, log_1p};
 
 use super::BLOCK;
 
-/// A total of some of a line's terms. It is f64, so that any number of parts can be merged.
+/// A total of some of a row's terms. It is f64, so that any number of parts can be merged.
 pub type State = [f64; 4];
 
 /// A total of at most [`LONGEST_CHAIN`](oxidnn_cpu::sums::LONGEST_CHAIN) terms, which a lane of a vector keeps.
@@ -236,7 +236,7 @@ impl<const LESS_ONE: bool> Total for Exponentials<LESS_ONE> {
 
     #[inline(always)]
     fn merge(a: State, b: State) -> State {
-        // A rising line multiplies its whole sum by one ratio after another, so those must be f64.
+        // A rising row multiplies its whole sum by one ratio after another, so those must be f64.
         let (low, high, ratio) = match b[0] > a[0] {
             true => (a, b, (a[0] - b[0]).exp()),
             false => (b, a, exp((b[0] - a[0]) as f32).into()),

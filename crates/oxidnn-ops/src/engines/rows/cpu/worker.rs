@@ -1,4 +1,4 @@
-//! One thread's three steps over a tile of lines.
+//! One thread's three steps over a tile of rows.
 
 use std::ops::Range;
 
@@ -22,7 +22,7 @@ pub struct Worker<'a> {
     lanes: Lanes<'a>,
     /// For an output that cannot be written in place.
     buffer: &'a mut [f32],
-    /// For each line of the tile.
+    /// For each row of the tile.
     pub totals: Vec<State>,
 }
 
@@ -33,12 +33,12 @@ struct Inputs<'a> {
 
 impl Inputs<'_> {
     #[inline(always)]
-    fn block(&mut self, sweep: &Sweep, row: usize, columns: &Range<usize>) -> Block<'_> {
+    fn block(&mut self, sweep: &Sweep, matrix_row: usize, columns: &Range<usize>) -> Block<'_> {
         let mut block = self.absent;
         for (values, reader) in block.iter_mut().zip(&mut self.readers) {
             if let Some(reader) = reader {
                 // SAFETY: `Worker::with`'s caller vouches for the tensor and for the blocks that are asked for.
-                *values = unsafe { reader.block(sweep.cpu.isa, row, columns) };
+                *values = unsafe { reader.block(sweep.cpu.isa, matrix_row, columns) };
             }
         }
         block
@@ -46,11 +46,11 @@ impl Inputs<'_> {
 }
 
 impl Sweep {
-    /// The row and the columns of a block.
-    fn place(&self, lines: &Range<usize>, step: usize) -> (usize, Range<usize>) {
+    /// Where a block is in the [`Matrix`](super::blocks::Matrix) of each tensor: its row and columns there.
+    fn place(&self, rows: &Range<usize>, step: usize) -> (usize, Range<usize>) {
         match self.across {
-            Some(run) => (step, lines.start * run..lines.end * run),
-            None => (lines.start, step * BLOCK..self.length.min((step + 1) * BLOCK)),
+            Some(run) => (step, rows.start * run..rows.end * run),
+            None => (rows.start, step * BLOCK..self.length.min((step + 1) * BLOCK)),
         }
     }
 }
@@ -63,7 +63,7 @@ impl Worker<'_> {
     pub unsafe fn with(sweep: &Sweep, call: &Call, loops: &dyn Loops, work: &mut dyn FnMut(&mut Worker)) {
         // Padded, so that the buffers do not all fall into the same cache sets.
         with_scratch([BLOCK + 80; INPUTS + 7], |[a, b, p, q, r, s, buffer, buffers @ ..]| {
-            let addresses = sweep.lines.addresses(call);
+            let addresses = sweep.rows.addresses(call);
             let mut slots = 0..INPUTS;
             let readers = buffers.map(|buffer| {
                 slots.next().and_then(|slot| Some(Reader::new(sweep.matrices[slot].as_ref()?, addresses[slot], buffer)))
@@ -87,71 +87,71 @@ impl Worker<'_> {
     }
 
     /// Sets `totals` from some steps of a tile.
-    pub fn gather(&mut self, lines: &Range<usize>, steps: Range<usize>) {
-        self.gather_in_f32(lines, steps.clone());
+    pub fn gather(&mut self, rows: &Range<usize>, steps: Range<usize>) {
+        self.gather_in_f32(rows, steps.clone());
         let Self { sweep, loops, inputs, totals, .. } = self;
         if loops.needs_f64(totals) {
             totals.fill(loops.empty());
-            for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
-                loops.gather_in_f64(inputs.block(sweep, row, &columns), totals);
+            for (matrix_row, columns) in steps.map(|step| sweep.place(rows, step)) {
+                loops.gather_in_f64(inputs.block(sweep, matrix_row, &columns), totals);
             }
         }
     }
 
-    fn gather_in_f32(&mut self, lines: &Range<usize>, steps: Range<usize>) {
+    fn gather_in_f32(&mut self, rows: &Range<usize>, steps: Range<usize>) {
         let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r, _], totals, .. } = self;
         let isa = sweep.cpu.isa;
         totals.clear();
-        totals.resize(lines.len(), loops.empty());
+        totals.resize(rows.len(), loops.empty());
         let Some(run) = sweep.across.filter(|&run| run == 1 || run < sweep.length) else {
-            for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
-                loops.gather_along(isa, inputs.block(sweep, row, &columns), [a, b], [p, q], totals);
+            for (matrix_row, columns) in steps.map(|step| sweep.place(rows, step)) {
+                loops.gather_along(isa, inputs.block(sweep, matrix_row, &columns), [a, b], [p, q], totals);
             }
             return;
         };
         for first in steps.clone().step_by(LONGEST_CHAIN) {
             for (lanes, empty) in [&mut *p, q, r].into_iter().zip(loops.empty_lane()) {
-                lanes[..lines.len() * run].fill(empty);
+                lanes[..rows.len() * run].fill(empty);
             }
             let chain = first..steps.end.min(first + LONGEST_CHAIN);
-            for (count, (row, columns)) in chain.clone().map(|step| sweep.place(lines, step)).enumerate() {
-                loops.gather_across(isa, inputs.block(sweep, row, &columns), [a, b], count, [p, q, r]);
+            for (count, (matrix_row, columns)) in chain.clone().map(|step| sweep.place(rows, step)).enumerate() {
+                loops.gather_across(isa, inputs.block(sweep, matrix_row, &columns), [a, b], count, [p, q, r]);
             }
             loops.collect([p, q, r], chain.len(), run, first == steps.start, totals);
         }
     }
 
     /// Turns `totals` into summaries, and stores those that are outputs if `store`.
-    pub fn summarise(&mut self, lines: &Range<usize>, store: bool) {
+    pub fn summarise(&mut self, rows: &Range<usize>, store: bool) {
         let Self { sweep, loops, spare: [a, b], lanes: [p, q, r, s], .. } = self;
         loops.summaries(sweep.cpu.isa, &self.totals, sweep.length.max(1) as f64, [p, q, r, s], [a, b]);
         for (slot, saved) in SUMMARIES.into_iter().zip([a, b]) {
             if let Some(matrix) = sweep.matrices[slot].as_ref().filter(|_| store) {
                 // SAFETY: this tile's own summaries.
-                unsafe { matrix.write(sweep.cpu.isa, self.addresses[slot], 0, lines.clone(), saved) };
+                unsafe { matrix.write(sweep.cpu.isa, self.addresses[slot], 0, rows.clone(), saved) };
             }
         }
         if let Some(run @ 2..) = sweep.across {
             for values in [p, q, r, s] {
-                for line in (0..lines.len()).rev() {
-                    let value = values[line];
-                    values[line * run..][..run].fill(value);
+                for row in (0..rows.len()).rev() {
+                    let value = values[row];
+                    values[row * run..][..run].fill(value);
                 }
             }
         }
     }
 
     /// Writes some steps of a tile's output, if there is one.
-    pub fn map(&mut self, lines: &Range<usize>, steps: Range<usize>) {
+    pub fn map(&mut self, rows: &Range<usize>, steps: Range<usize>) {
         let Self { sweep, loops, inputs, spare: [a, b], lanes: [p, q, r, s], buffer, blend: [alpha, beta], .. } = self;
         let Some(output) = &sweep.matrices[OUTPUT] else { return };
         let isa = sweep.cpu.isa;
         let data = self.addresses[OUTPUT];
         let [alpha, beta] = [*alpha, *beta];
-        for (row, columns) in steps.map(|step| sweep.place(lines, step)) {
-            let block = inputs.block(sweep, row, &columns);
+        for (matrix_row, columns) in steps.map(|step| sweep.place(rows, step)) {
+            let block = inputs.block(sweep, matrix_row, &columns);
             // SAFETY: a block of the output that is this task's own.
-            let in_place = if beta == 0.0 { unsafe { output.in_place(data, row, &columns) } } else { None };
+            let in_place = if beta == 0.0 { unsafe { output.in_place(data, matrix_row, &columns) } } else { None };
             let is_buffered = in_place.is_none();
             let to = in_place.unwrap_or(&mut buffer[..columns.len()]);
             match sweep.across {
@@ -160,14 +160,14 @@ impl Worker<'_> {
             }
             if beta != 0.0 {
                 // SAFETY: the same block.
-                unsafe { output.read(isa, data, row, columns.clone(), a) };
+                unsafe { output.read(isa, data, matrix_row, columns.clone(), a) };
                 to.iter_mut().zip(a.iter()).for_each(|(value, old)| *value = alpha * *value + beta * old);
             } else if alpha != 1.0 {
                 to.iter_mut().for_each(|value| *value *= alpha);
             }
             if is_buffered {
                 // SAFETY: the same block.
-                unsafe { output.write(isa, data, row, columns, to) };
+                unsafe { output.write(isa, data, matrix_row, columns, to) };
             }
         }
     }

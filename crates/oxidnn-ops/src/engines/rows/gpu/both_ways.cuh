@@ -1,32 +1,32 @@
 // Maps rows by one formula, and in the same pass sums the terms of another down the columns.
 //
-// Work     Persistent. A team holds a row as in lines.cuh, and loads its next one meanwhile. Each member always has
+// Work     Persistent. A team holds a row as in rows.cuh, and loads its next one meanwhile. Each member always has
 //          the same columns, so their sums stay in its registers; at the end a block adds up those of its teams.
 // Traffic  Each tensor once, and a partial sum of every column for each block, which a second launch joins.
 // Sums     The launch has enough blocks that no team takes more than LONGEST_CHAIN rows.
 // Order    Fixed by the launch: results repeat bit for bit.
 #pragma once
-#include "lines.cuh"
+#include "rows.cuh"
 
 template <class Rows, class Columns> FN void run_both_ways(const Params& p) {
     Sums columns[ITEMS][WIDTH] = {};
     Batch next;
-    Place next_line;
+    Place next_row;
     const auto prefetch = [&](Index wanted) {
-        next_line = Place{}.advance(p.kept, p.kept_rank, smaller<Index>(wanted, p.lines - 1));
-        next.first = member_index(), next.end = wanted < p.lines ? p.items : 0;
-        next.fetch<PER_LINE>(p, next_line), next.fetch<STREAMED>(p, next_line);
+        next_row = Place{}.advance(p.kept, p.kept_rank, smaller<Index>(wanted, p.rows - 1));
+        next.first = member_index(), next.end = wanted < p.rows ? p.items : 0;
+        next.fetch<PER_ROW>(p, next_row), next.fetch<STREAMED>(p, next_row);
     };
     wait_for_previous_kernel();
     prefetch(blockIdx.x * TEAMS + team_index());
 
-    ROLLED for (Index first = blockIdx.x * TEAMS; first < p.lines; first += gridDim.x * TEAMS) {
+    ROLLED for (Index first = blockIdx.x * TEAMS; first < p.rows; first += gridDim.x * TEAMS) {
         Batch batch = next;
-        const Place line = next_line;
+        const Place row = next_row;
         prefetch(first + gridDim.x * TEAMS + team_index());
 
         typename Rows::Total total[] = {Rows::Total::empty()};
-        batch.gather<Rows>(p, line, {}, total);
+        batch.gather<Rows>(p, row, {}, total);
         UNROLL for (int k = 0; k < ITEMS; k++)
             UNROLL for (int i = 0; i < WIDTH; i++) {
                 const Pair terms = Columns::terms(p, batch.items[k][i]);
@@ -34,7 +34,7 @@ template <class Rows, class Columns> FN void run_both_ways(const Params& p) {
             }
         if (SPAN > 1) __syncthreads();  // The last row's totals have been read.
         sum_team(total);
-        batch.map<Rows, Out>(p, line, {Rows::summary(p, total[0], 0)});
+        batch.map<Rows, Out>(p, row, {Rows::summary(p, total[0], 0)});
     }
 
     __shared__ Sums of_team[TEAMS][TEAM * WIDTH];

@@ -1,4 +1,4 @@
-// An item is WIDTH neighbouring elements of every input: along a line, or one from each of WIDTH lines if ACROSS.
+// An item is WIDTH neighbouring elements of every input: along a row, or one from each of WIDTH rows if ACROSS.
 #pragma once
 #include "totals.cuh"
 
@@ -13,7 +13,7 @@ struct Params {
     void* tensors[SLOTS];
     void* partial;
     Axis kept[8], reduced[8];
-    i64 kept_rank, reduced_rank, lines, items, part_items, partial_count;
+    i64 kept_rank, reduced_rank, rows, items, part_items, partial_count;
     Divisor parts;
     f64 wide_inverse_length;
     f32 alpha, beta, inverse_length, epsilon, parameters[3], unused;
@@ -45,8 +45,8 @@ struct Place {
     template <class Type> FN Type* in(const Params& p, int slot) const { return static_cast<Type*>(p.tensors[slot]) + offsets[slot]; }
 };
 
-// When an input is read: once if it streams from memory, at each use if the cache has it, or once for a whole line.
-enum Role { STREAMED, CACHED, PER_LINE };
+// When an input is read: once if it streams from memory, at each use if the cache has it, or once for a whole row.
+enum Role { STREAMED, CACHED, PER_ROW };
 
 // REPEATS if all the elements of an item are the same one.
 template <int SLOT, class Type, Role ROLE = CACHED, bool REPEATS = true> struct Input {
@@ -73,7 +73,7 @@ template <class... Each> struct Inputs : Each... {
     FN void fetch_all(const Params& p, const Place& place) {
         fetch<STREAMED>(p, place);
         fetch<CACHED>(p, place);
-        fetch<PER_LINE>(p, place);
+        fetch<PER_ROW>(p, place);
     }
     FN Element operator[](int i) const { return {{Each::get(i)...}}; }
 };

@@ -1,4 +1,4 @@
-//! One launch of lines.cuh: its kernel and its parameters.
+//! One launch of rows.cuh: its kernel and its parameters.
 
 use oxidnn_core::Result;
 use oxidnn_core::device::Address;
@@ -8,7 +8,7 @@ use oxidnn_cpu::sums::LONGEST_CHAIN;
 
 use super::Formula;
 use super::tiling::{Phase, Role, Tiling, Vectors};
-use crate::engines::rows::{INPUTS, Lines, OUTPUT, SLOTS, SUMMARIES, blend};
+use crate::engines::rows::{INPUTS, OUTPUT, Rows, SLOTS, SUMMARIES, blend};
 use crate::pointwise::activation::PARAMETERS;
 
 #[derive(Clone, Copy, Default)]
@@ -26,7 +26,7 @@ struct Params {
     partial: Address,
     axes: [[Axis; 8]; 2],
     ranks: [usize; 2],
-    lines: usize,
+    rows: usize,
     items: usize,
     part_items: usize,
     partial_count: usize,
@@ -41,19 +41,19 @@ struct Params {
 pub struct Launch {
     pub kernel: Kernel,
     pub blocks: usize,
-    lines: Lines,
+    rows: Rows,
     params: Params,
 }
 
 impl Launch {
-    /// `partial_count` is how many totals of each line an earlier launch left in the workspace.
-    pub fn new(lines: &Lines, formula: &Formula, vectors: &Vectors, tiling: &Tiling, partial_count: usize) -> Self {
+    /// `partial_count` is how many totals of each row an earlier launch left in the workspace.
+    pub fn new(rows: &Rows, formula: &Formula, vectors: &Vectors, tiling: &Tiling, partial_count: usize) -> Self {
         const NAMES: [&str; INPUTS] = ["IN0", "IN1", "IN2", "IN3", "IN4", "IN5", "IN6"];
         let &Tiling { phase, threads, team, inner, items, parts } = tiling;
         let sides = &vectors.sides;
-        let dtype = |slot| lines.desc(slot).map(|desc| desc.dtype());
-        let spans = (0..SLOTS).filter_map(|slot| lines.desc(slot)).map(|desc| desc.span_bytes() / desc.dtype().size());
-        let is_small = spans.chain([vectors.lines, vectors.items]).all(|count| count < 1 << 30);
+        let dtype = |slot| rows.desc(slot).map(|desc| desc.dtype());
+        let spans = (0..SLOTS).filter_map(|slot| rows.desc(slot)).map(|desc| desc.span_bytes() / desc.dtype().size());
+        let is_small = spans.chain([vectors.rows, vectors.items]).all(|count| count < 1 << 30);
         let part_items = vectors.items.div_ceil(parts).next_multiple_of(team);
         let terms_of_a_thread = match phase {
             Phase::Held => 0,
@@ -86,7 +86,7 @@ impl Launch {
             let role = match vectors.role(slot) {
                 Role::Streamed => "STREAMED",
                 Role::Cached => "CACHED",
-                Role::PerLine => "PER_LINE",
+                Role::PerRow => "PER_ROW",
             };
             let input = dtype(slot).map(|dtype| format!("{},{role},{}", dtype.gpu_name(), vectors.repeats(slot)));
             kernel = kernel.text(name, input.unwrap_or_else(|| "Absent".into()));
@@ -95,26 +95,26 @@ impl Launch {
 
         let mut params = Params {
             ranks: sides.each_ref().map(Vec::len),
-            lines: vectors.lines,
+            rows: vectors.rows,
             items: vectors.items,
             part_items,
             partial_count,
             parts: parts.into(),
-            wide_inverse_length: 1.0 / lines.length().max(1) as f64,
-            inverse_length: 1.0 / lines.length().max(1) as f32,
+            wide_inverse_length: 1.0 / rows.length().max(1) as f64,
+            inverse_length: 1.0 / rows.length().max(1) as f32,
             ..Params::default()
         };
         for (to, from) in params.axes.iter_mut().zip(sides).flat_map(|(to, from)| to.iter_mut().zip(from)) {
             *to = Axis { length: from.length.into(), strides: from.strides };
         }
-        Self { kernel, blocks: tiling.blocks(vectors), lines: lines.clone(), params }
+        Self { kernel, blocks: tiling.blocks(vectors), rows: rows.clone(), params }
     }
 
     /// # Safety
-    /// The call must hold the lines' tensors, and a workspace with room for every partial total.
+    /// The call must hold the rows' tensors, and a workspace with room for every partial total.
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         let params = Params {
-            tensors: self.lines.addresses(call),
+            tensors: self.rows.addresses(call),
             partial: call.workspace,
             blend: blend(call),
             epsilon: call.scalars.float("eps") as f32,

@@ -1,4 +1,4 @@
-//! Lines on a GPU: held in registers if they fit, else streamed twice. lines.cuh describes the kernel.
+//! Rows on a GPU: held in registers if they fit, else streamed twice. rows.cuh describes the kernel.
 
 mod launch;
 mod tiling;
@@ -11,13 +11,13 @@ use oxidnn_cpu::sums::LONGEST_CHAIN;
 
 use self::launch::Launch;
 use self::tiling::{Phase, Tiling, Vectors};
-use super::{Lines, OUTPUT};
+use super::{OUTPUT, Rows};
 
 static TOTALS: SourceFile = source_file!("totals.cuh");
 static ITEMS: SourceFile = source_file!("items.cuh", TOTALS);
-static TEAM: SourceFile = source_file!("team.cuh", TOTALS);
+static TEAM: SourceFile = source_file!("thread_group.cuh", TOTALS);
 /// What an op's file includes.
-pub static SOURCE: SourceFile = source_file!("lines.cuh", ITEMS, TEAM);
+pub static SOURCE: SourceFile = source_file!("rows.cuh", ITEMS, TEAM);
 
 /// What it includes instead to use [`both_ways`].
 pub static BOTH_WAYS: SourceFile = source_file!("both_ways.cuh", SOURCE);
@@ -38,7 +38,7 @@ pub struct Formula {
 impl Formula {
     /// The struct `name` of `source`.
     pub fn new(source: &'static SourceFile, name: &str) -> Self {
-        Self { source, entry: "lines", settings: Vec::new() }.with("FORMULA", name)
+        Self { source, entry: "rows", settings: Vec::new() }.with("FORMULA", name)
     }
 
     /// Defines one more name.
@@ -55,32 +55,32 @@ struct Launches {
     cost: Cost,
 }
 
-/// The ways to run `lines` on any GPU.
-pub fn portable(lines: &Lines, formula: &Formula, gpu: &GpuInfo) -> Solutions {
-    let vectors = Vectors::new(lines, usize::MAX);
-    let mut tilings = if lines.desc(OUTPUT).is_some() { Tiling::held(&vectors, 1) } else { Vec::new() };
+/// The ways to run `rows` on any GPU.
+pub fn portable(rows: &Rows, formula: &Formula, gpu: &GpuInfo) -> Solutions {
+    let vectors = Vectors::new(rows, usize::MAX);
+    let mut tilings = if rows.desc(OUTPUT).is_some() { Tiling::held(&vectors, 1) } else { Vec::new() };
     for (threads, blocks) in [(256, 0), (512, 0), (256, 4 * gpu.sms), (256, 16 * gpu.sms)] {
         let tiling = Tiling::streamed(&vectors, threads, blocks);
         tilings.extend((!tilings.contains(&tiling)).then_some(tiling));
     }
-    boxed(tilings.iter().map(|tiling| Launches::new(lines, formula, &vectors, tiling, gpu)))
+    boxed(tilings.iter().map(|tiling| Launches::new(rows, formula, &vectors, tiling, gpu)))
 }
 
-/// The ways to hold long lines in a cluster of blocks, which exchange their totals through shared memory.
-pub fn clustered(lines: &Lines, formula: &Formula, gpu: &GpuInfo) -> Solutions {
+/// The ways to hold long rows in a cluster of blocks, which exchange their totals through shared memory.
+pub fn clustered(rows: &Rows, formula: &Formula, gpu: &GpuInfo) -> Solutions {
     if gpu.arch < 90 {
         return Err(Decline::Arch { need: "sm_90 or later", have: gpu.arch });
     }
-    let vectors = Vectors::new(lines, usize::MAX);
+    let vectors = Vectors::new(rows, usize::MAX);
     let tilings = [2, 4, 8].into_iter().flat_map(|cluster| Tiling::held(&vectors, cluster));
     let tilings: Vec<_> = tilings.filter(|tiling| tiling.items > 1).collect();
-    Decline::unless(!tilings.is_empty(), "lines of about the size of a cluster's registers")?;
-    boxed(tilings.iter().map(|tiling| Launches::new(lines, formula, &vectors, tiling, gpu)))
+    Decline::unless(!tilings.is_empty(), "rows of about the size of a cluster's registers")?;
+    boxed(tilings.iter().map(|tiling| Launches::new(rows, formula, &vectors, tiling, gpu)))
 }
 
 /// The ways to map `rows` and sum `columns`, which are the same tensors along the other axes, in one pass. The first
 /// formula's file must have the kernel `both_ways` when `COLUMN_SUMS` is set.
-pub fn both_ways([rows, columns]: [&Lines; 2], [mapped, summed]: [&Formula; 2], gpu: &GpuInfo) -> Solutions {
+pub fn both_ways([rows, columns]: [&Rows; 2], [mapped, summed]: [&Formula; 2], gpu: &GpuInfo) -> Solutions {
     let vectors = Vectors::new(rows, usize::MAX);
     let scalars = Vectors::new(columns, 1);
     let tilings = Tiling::persistent(&vectors);
@@ -105,14 +105,13 @@ pub fn both_ways([rows, columns]: [&Lines; 2], [mapped, summed]: [&Formula; 2], 
 }
 
 impl Launches {
-    fn new(lines: &Lines, formula: &Formula, vectors: &Vectors, tiling: &Tiling, gpu: &GpuInfo) -> Self {
+    fn new(rows: &Rows, formula: &Formula, vectors: &Vectors, tiling: &Tiling, gpu: &GpuInfo) -> Self {
         let &Tiling { phase, threads, team, items, parts, .. } = tiling;
-        let mut launches = vec![Launch::new(lines, formula, vectors, tiling, 0)];
-        let join =
-            |phase| Launch::new(lines, formula, &Vectors::new(lines, 1), &Tiling { phase, ..Tiling::JOIN }, parts);
-        let rest = |count| Launch::new(lines, formula, vectors, &Tiling { phase: Phase::Rest, ..*tiling }, count);
+        let mut launches = vec![Launch::new(rows, formula, vectors, tiling, 0)];
+        let join = |phase| Launch::new(rows, formula, &Vectors::new(rows, 1), &Tiling { phase, ..Tiling::JOIN }, parts);
+        let rest = |count| Launch::new(rows, formula, vectors, &Tiling { phase: Phase::Rest, ..*tiling }, count);
         match phase {
-            Phase::Partial if lines.desc(OUTPUT).is_none() => launches.push(join(Phase::Rest)),
+            Phase::Partial if rows.desc(OUTPUT).is_none() => launches.push(join(Phase::Rest)),
             Phase::Partial if parts > 8 * team => launches.extend([join(Phase::Join), rest(1)]),
             Phase::Partial => launches.push(rest(parts)),
             _ => {}
@@ -123,7 +122,7 @@ impl Launches {
             Phase::Stream => format!("stream{threads}"),
             _ => format!("split{parts}"),
         };
-        let workspace = if phase == Phase::Partial { parts * lines.count() * TOTAL_BYTES } else { 0 };
+        let workspace = if phase == Phase::Partial { parts * rows.count() * TOTAL_BYTES } else { 0 };
         Self { launches, config, workspace, cost: tiling.cost(vectors, gpu) }
     }
 }
@@ -146,7 +145,7 @@ impl Solution for Launches {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        // SAFETY: the caller's promise; the workspace has room for a total of each part of each line.
+        // SAFETY: the caller's promise; the workspace has room for a total of each part of each row.
         self.launches.iter().try_for_each(|launch| unsafe { launch.run(call) })
     }
 }

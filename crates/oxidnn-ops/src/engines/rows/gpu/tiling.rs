@@ -1,11 +1,11 @@
-//! How wide the accesses can be, how threads can share the lines, and what each choice should cost.
+//! How wide the accesses can be, how threads can share the rows, and what each choice should cost.
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 
-use crate::engines::rows::{Axis, INPUTS, Lines, OUTPUT};
+use crate::engines::rows::{Axis, INPUTS, OUTPUT, Rows};
 
 prices! {
     START = "rows.launch";
@@ -35,10 +35,10 @@ const IN_FLIGHT: usize = 64;
 pub enum Role {
     Streamed,
     Cached,
-    PerLine,
+    PerRow,
 }
 
-/// As in lines.cuh.
+/// As in rows.cuh.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
     Held,
@@ -48,15 +48,15 @@ pub enum Phase {
     Rest,
 }
 
-/// The lines counted in items: vectors of `width` elements.
+/// The rows counted in items: vectors of `width` elements.
 pub struct Vectors {
     pub across: bool,
     pub width: usize,
     /// The kept axes and the reduced ones.
     pub sides: [Vec<Axis>; 2],
-    pub lines: usize,
+    pub rows: usize,
     pub items: usize,
-    /// How many items of a line are neighbours, if other lines come between them and the rest.
+    /// How many items of a row are neighbours, if other rows come between them and the rest.
     run: Option<usize>,
     /// The bytes of an item: in the first input, in all that stream from memory, and in the output.
     lead_bytes: usize,
@@ -66,17 +66,17 @@ pub struct Vectors {
 
 impl Vectors {
     /// The widest that every tensor allows, up to `most`.
-    pub fn new(lines: &Lines, most: usize) -> Self {
-        let run = lines.run();
-        let mut sides = [lines.axes(false), lines.axes(true)];
+    pub fn new(rows: &Rows, most: usize) -> Self {
+        let run = rows.run();
+        let mut sides = [rows.axes(false), rows.axes(true)];
         let across = run == 1;
-        let lead_size = lines.lead.dtype().size();
+        let lead_size = rows.lead.dtype().size();
         let side = usize::from(!across);
         let suits = |width: usize, slot: usize| {
             let fastest = sides[side][0].strides[slot];
             let aligned = |axis: &&Axis| axis.strides[slot].is_multiple_of(width);
             let others_are_aligned = || sides.iter().flatten().filter(|axis| !aligned(axis)).count() == 1;
-            lines.desc(slot).is_none_or(|desc| {
+            rows.desc(slot).is_none_or(|desc| {
                 let bytes = VECTOR_BYTES.min(width * desc.dtype().size());
                 fastest == 0 || (fastest == 1 && others_are_aligned() && desc.alignment() >= bytes)
             })
@@ -91,18 +91,18 @@ impl Vectors {
         *fastest = Axis { length: fastest.length / width, strides: fastest.strides.map(|stride| stride * width) };
 
         let [count, items] = sides.each_ref().map(|axes| axes.iter().map(|axis| axis.length).product());
-        let bytes = |slot| lines.desc(slot).map_or(0, |desc| width * desc.dtype().size());
-        let run = (across || run < lines.length()).then(|| run.div_ceil(width).max(1));
+        let bytes = |slot| rows.desc(slot).map_or(0, |desc| width * desc.dtype().size());
+        let run = (across || run < rows.length()).then(|| run.div_ceil(width).max(1));
         let lead_bytes = width * lead_size;
         let written_bytes = bytes(OUTPUT);
-        let vectors = Self { across, width, sides, lines: count, items, run, lead_bytes, read_bytes: 0, written_bytes };
+        let vectors = Self { across, width, sides, rows: count, items, run, lead_bytes, read_bytes: 0, written_bytes };
         let read_bytes: usize = (0..INPUTS).filter(|&slot| vectors.role(slot) == Role::Streamed).map(bytes).sum();
         Self { read_bytes: read_bytes.max(lead_bytes), ..vectors }
     }
 
     pub fn role(&self, slot: usize) -> Role {
         if self.sides[1].iter().all(|axis| axis.strides[slot] == 0) {
-            Role::PerLine
+            Role::PerRow
         } else if self.sides.iter().flatten().any(|axis| axis.strides[slot] == 0 && axis.length > 1) {
             Role::Cached
         } else {
@@ -119,7 +119,7 @@ impl Vectors {
     fn side_by_side(&self, bytes: usize) -> (usize, usize) {
         let Some(run) = self.run else { return (usize::MAX, 1) };
         let inner = 1 << run.ilog2();
-        (inner, (bytes / (inner * self.lead_bytes)).clamp(1, self.lines.next_power_of_two().min(32)))
+        (inner, (bytes / (inner * self.lead_bytes)).clamp(1, self.rows.next_power_of_two().min(32)))
     }
 }
 
@@ -130,12 +130,12 @@ pub struct Tiling {
     pub team: usize,
     pub inner: usize,
     pub items: usize,
-    /// The blocks that share a line: a cluster if it is held.
+    /// The blocks that share a row: a cluster if it is held.
     pub parts: usize,
 }
 
 impl Tiling {
-    /// Every way to hold a line in the registers of `cluster` blocks.
+    /// Every way to hold a row in the registers of `cluster` blocks.
     pub fn held(vectors: &Vectors, cluster: usize) -> Vec<Self> {
         let (inner, teams) = vectors.side_by_side(128);
         let mut tilings: Vec<Self> = Vec::new();
@@ -163,11 +163,11 @@ impl Tiling {
             Some((tiling, threads_per_sm / tiling.threads))
                 .filter(|&(_, resident)| resident > 0 && tiling.threads <= 512)
         };
-        let are_rows = vectors.run.is_none() && vectors.lines > 0;
-        Self::held(vectors, 1).into_iter().filter(|_| are_rows).filter_map(with_residents).collect()
+        let are_contiguous = vectors.run.is_none() && vectors.rows > 0;
+        Self::held(vectors, 1).into_iter().filter(|_| are_contiguous).filter_map(with_residents).collect()
     }
 
-    /// Streams lines through blocks of `threads`, cut into as many parts as make about `blocks`.
+    /// Streams rows through blocks of `threads`, cut into as many parts as make about `blocks`.
     pub fn streamed(vectors: &Vectors, threads: usize, blocks: usize) -> Self {
         let (inner, teams) = vectors.side_by_side(512);
         let items = (IN_FLIGHT / vectors.lead_bytes).min(8);
@@ -179,23 +179,23 @@ impl Tiling {
         }
     }
 
-    /// Adds up the partial totals of scalar lines, with nothing to map.
+    /// Adds up the partial totals of scalar rows, with nothing to map.
     pub const JOIN: Self = Self { phase: Phase::Rest, threads: 256, team: 32, inner: 1, items: 1, parts: 1 };
 
     pub fn blocks(&self, vectors: &Vectors) -> usize {
-        vectors.lines.div_ceil(self.threads / self.team) * self.parts
+        vectors.rows.div_ceil(self.threads / self.team) * self.parts
     }
 
     pub fn cost(&self, vectors: &Vectors, gpu: &GpuInfo) -> Cost {
         let held = self.phase == Phase::Held;
         let blocks = self.blocks(vectors);
-        let line_bytes = vectors.items * vectors.read_bytes;
-        // The second reading comes from L2 for as long as the lines in flight fit in about half of it.
+        let row_bytes = vectors.items * vectors.read_bytes;
+        // The second reading comes from L2 for as long as the rows in flight fit in about half of it.
         let resident = if self.parts > 1 { blocks } else { blocks.min(gpu.sms * 1536 / self.threads) };
-        let footprint = (resident * (self.threads / self.team) / self.parts) as f64 * line_bytes as f64;
+        let footprint = (resident * (self.threads / self.team) / self.parts) as f64 * row_bytes as f64;
         let misses = (footprint / gpu.l2_bytes as f64 - 0.3).clamp(0.1, 1.0);
         let reads = if held || vectors.written_bytes == 0 { 1.0 } else { 1.0 + misses };
-        let bytes = vectors.lines as f64 * (reads * line_bytes as f64 + (vectors.items * vectors.written_bytes) as f64);
+        let bytes = vectors.rows as f64 * (reads * row_bytes as f64 + (vectors.items * vectors.written_bytes) as f64);
         // The memory is busy only with enough loads in flight, and with a second block to issue them during a barrier.
         let loaded = vectors.items.div_ceil(self.team * self.parts).clamp(1, self.items) * vectors.read_bytes;
         let in_flight = (blocks * self.threads).min(1024 * gpu.sms) * loaded.min(IN_FLIGHT);

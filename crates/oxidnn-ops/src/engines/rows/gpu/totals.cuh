@@ -1,10 +1,10 @@
-// What a line's terms can add up to: the twin of totals.rs. Each is made from elements, or from two parts.
+// What a row's terms can add up to: the twin of totals.rs. Each is made from elements, or from two parts.
 //
 // A total's `Wide` is its f64 form, into which a thread moves it before an fp32 chain of additions grows long.
 #pragma once
 #include "prelude.cuh"
 
-// Two numbers: an element's terms, or a line's summary.
+// Two numbers: an element's terms, or a row's summary.
 struct Pair { f32 first, second; };
 
 template <class Real> struct SumsIn {
@@ -24,7 +24,7 @@ template <class Real> struct SumsIn {
 
 using Sums = SumsIn<f32>;
 
-// The sums of the terms' distances from the line's origin, and of their squares. The origin is the first term if CENTRED,
+// The sums of the terms' distances from the row's origin, and of their squares. The origin is the first term if CENTRED,
 // and else zero. In f64 no square leaves the range, and the variance survives an origin that is an outlier.
 template <bool CENTRED> struct Moments {
     using Wide = Moments;

@@ -1,4 +1,4 @@
-// A team is the TEAM threads of a block that share a line, or those of all the blocks of a cluster.
+// A team is the TEAM threads of a block that share a row, or those of all the blocks of a cluster.
 //
 // Threads are laid out as memory is: INNER members of one team, then as many of the next, and so on for all TEAMS.
 #pragma once
