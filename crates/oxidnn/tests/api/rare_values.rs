@@ -52,6 +52,20 @@ fn a_mean_that_ignores_nan_divides_by_the_count_of_the_rest() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_class_out_of_range_shows_in_the_multi_margin_loss_without_a_look_at_the_status() -> Result<()> {
+    let device = Device::auto()?;
+    let x = Tensor::from_slice(&device, &[2, 2], &[0.0f32, 1.0, 0.0, 1.0])?;
+    let target = Tensor::from_slice(&device, &[2], &[0, 2])?;
+    let loss = MultiMarginLoss::new(x.desc(), target.desc(), LossReduction::None)?.forward()?;
+    let mut y = Tensor::from_slice(&device, &[2], &[0.0f32; 2])?;
+    let mut status = Tensor::from_slice(&device, &[1], &[0])?;
+    let args = Args::new().input("x", &x).input("target", &target).output("y", &mut y).output("status", &mut status);
+    Plan::new(&device, &loss, &PlanOptions::new())?.run(args)?;
+    assert_eq!(text(&y)?, "[1.0, NaN]");
+    Ok(())
+}
+
 /// A loss scaler that keeps finding infinities halves its scale without end. The right values are PyTorch's.
 #[test]
 fn adam_divides_by_a_subnormal_scale() -> Result<()> {
