@@ -16,11 +16,5 @@ mod trial;
 pub use answers::{Answers, Reference};
 pub use selftest::{Selftest, Summary};
 pub use skew::Skew;
-pub use testing::check_every_cpu_solution;
+pub use testing::{check_every_cpu_solution, gpu_or_skip, skip, skip_without_gpu};
 pub use trial::{Trial, Verdict, kernels_for_checking};
-
-/// Says that a test could not run. It writes past the test harness's capture, so that the line is always seen.
-pub fn skip(what: &str, why: &dyn std::fmt::Display) {
-    use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "SKIPPED {what}: {why}");
-}

@@ -10,13 +10,13 @@ use crate::selftest::Fault;
 
 const THREADS: usize = 16;
 
-/// Threads, each with a stream of its own.
-pub struct Crowd {
+/// Runs a plan from many threads, each of which has a stream of its own.
+pub struct ConcurrentRunner {
     threads: Pool,
     streams: Vec<Stream>,
 }
 
-impl Crowd {
+impl ConcurrentRunner {
     pub fn new(device: &Device) -> Result<Self> {
         let streams = (0..THREADS).map(|_| Stream::new(device)).collect::<Result<_>>()?;
         Ok(Self { threads: Pool::new(THREADS), streams })
@@ -30,14 +30,21 @@ impl Crowd {
             trial.run(plan, false)?;
             outputs.iter().map(|name| trial.read(name)).collect()
         };
-        let alone = run(&self.streams[0])?;
-        let differences = self.threads.map(THREADS, |thread| {
-            let differing = |_| run(&self.streams[thread]).map(|got| got.iter().zip(&alone).position(|(a, b)| a != b));
-            (thread..runs).step_by(THREADS).map(differing).collect::<Vec<_>>()
-        });
-        let differences =
-            differences.into_iter().flatten().filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
-        let describe = |&output: &usize| format!("{} of {runs} runs differ, in {}", differences.len(), outputs[output]);
-        Ok(differences.first().map(describe))
+        let expected = run(&self.streams[0])?;
+        // For each of a thread's runs that differs, this finds the first output that does.
+        let run_thread = |thread: usize| -> Result<Vec<usize>> {
+            let mut differing = Vec::new();
+            for _ in (thread..runs).step_by(THREADS) {
+                let got = run(&self.streams[thread])?;
+                differing.extend(got.iter().zip(&expected).position(|(got, expected)| got != expected));
+            }
+            Ok(differing)
+        };
+        let mut differing = Vec::new();
+        for outcome in self.threads.map(THREADS, run_thread) {
+            differing.extend(outcome?);
+        }
+        let Some(&first) = differing.first() else { return Ok(None) };
+        Ok(Some(format!("{} of {runs} runs differ, in {}", differing.len(), outputs[first])))
     }
 }

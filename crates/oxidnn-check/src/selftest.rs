@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use oxidnn_core::Result;
 use oxidnn_core::device::{Device, Stream, Target};
-use oxidnn_core::gpu::{Kernel, load_kernels};
+use oxidnn_core::gpu::load_kernels;
 use oxidnn_core::plan::{Candidate, Case, Operand, Plan, Survey};
 
-use crate::memory::Ballast;
-use crate::repeat::Crowd;
+use crate::memory::MemoryFiller;
+use crate::repeat::ConcurrentRunner;
 use crate::special::Special;
 use crate::{Answers, Reference, Skew, Trial, kernels_for_checking};
 
@@ -32,12 +32,12 @@ pub struct Selftest {
 pub struct Summary {
     /// How many solutions of each solver were checked.
     pub checked: BTreeMap<&'static str, usize>,
-    /// For each that failed: the command that reproduces it, and the fault.
+    /// Each entry has the command that reproduces a failure, and the fault.
     pub failures: Vec<String>,
 }
 
 impl Summary {
-    /// For tests: panics with the first failures, or if nothing was checked.
+    /// Panics with the first failures, or if nothing was checked. It is for tests.
     pub fn assert_passed(&self) {
         assert!(
             self.failures.is_empty(),
@@ -52,15 +52,16 @@ impl Summary {
 /// What is wrong with one solution, if anything.
 pub(crate) type Fault = Result<Option<String>>;
 
-/// The solvers and kernels that have been reached.
+/// The pairs of a solver and a kernel's entry point that have been reached. An empty entry stands for the solver itself.
 #[derive(Default)]
-struct Reach(HashSet<(&'static str, &'static str)>);
+struct Coverage(HashSet<(&'static str, &'static str)>);
 
-impl Reach {
-    /// Adds a candidate's, and says whether any was new.
-    fn grows_by(&mut self, Candidate { solver, solution, .. }: &Candidate) -> bool {
+impl Coverage {
+    /// Adds a candidate's solver and kernels, and says whether any of them was new.
+    fn add(&mut self, Candidate { solver, solution, .. }: &Candidate) -> bool {
         let known = self.0.len();
-        self.0.extend(solution.kernels().into_iter().map(Kernel::entry).chain([""]).map(|entry| (*solver, entry)));
+        self.0.insert((solver, ""));
+        self.0.extend(solution.kernels().into_iter().map(|kernel| (*solver, kernel.entry())));
         self.0.len() > known
     }
 }
@@ -90,12 +91,14 @@ impl Selftest {
         most_flops: f64,
         target: &Target,
     ) -> Result<Self> {
-        let mut reach = Reach::default();
+        let mut coverage = Coverage::default();
         let mut cases = Vec::new();
         let drawn = Self::draw(generator, seed, count.max(DRAWS))?.cases;
         for case in drawn.into_iter().filter(|case| case.problem.work().flops <= most_flops) {
-            let new = Survey::of(&*case.problem, target).candidates.iter().filter(|it| reach.grows_by(it)).count();
-            cases.extend((cases.len() < count || new > 0).then_some(case));
+            let new = Survey::of(&*case.problem, target).candidates.iter().filter(|it| coverage.add(it)).count();
+            if cases.len() < count || new > 0 {
+                cases.push(case);
+            }
         }
         Ok(Self::of(cases))
     }
@@ -114,7 +117,7 @@ impl Selftest {
     /// For each case, the solutions that would be checked on `target`.
     pub fn candidates(&self, target: &Target) -> Vec<Vec<Candidate>> {
         let mut rng = fastrand::Rng::with_seed(0);
-        let mut reach = Reach::default();
+        let mut coverage = Coverage::default();
         let choose = |case: &Case| {
             let mut candidates = Survey::of(&*case.problem, target).candidates;
             let mut taken = BTreeMap::new();
@@ -123,17 +126,18 @@ impl Selftest {
             }
             rng.shuffle(&mut candidates);
             candidates.retain(|candidate| {
-                let rank = *taken.entry(candidate.solver).and_modify(|n| *n += 1).or_insert(1);
-                reach.grows_by(candidate) || rank <= self.solutions_per_solver
+                let count = taken.entry(candidate.solver).or_insert(0);
+                *count += 1;
+                coverage.add(candidate) || *count <= self.solutions_per_solver
             });
-            // Last, so that a solver gets the same solutions as it does among the others.
+            // This filter comes last, so that a solver gets the same solutions as it does among the others.
             candidates.retain(|it| self.solvers.is_empty() || self.solvers.iter().any(|name| name == it.solver));
             candidates
         };
         self.cases.iter().map(choose).collect()
     }
 
-    /// Compiles all that `tests` need at once, on all cores.
+    /// Compiles every kernel that `tests` need, at once and on all cores.
     pub fn load<'a>(tests: impl IntoIterator<Item = &'a Self>, device: &Device) -> Result<()> {
         let mut candidates = Vec::new();
         let mut references = Vec::new();
@@ -152,8 +156,8 @@ impl Selftest {
     /// Every third case takes its answers from the GPU reference, which checks that one too. So does a case for which
     /// the host would have to copy gigabytes of gaps.
     fn reference(&self, index: usize) -> Reference {
-        let is_spread = self.cases[index].problem.operands().iter().any(|it| it.desc.span_bytes() > 1 << 30);
-        if (index.is_multiple_of(3) || is_spread) && !self.is_huge { Reference::Gpu } else { Reference::Cpu }
+        let has_huge_span = self.cases[index].problem.operands().iter().any(|it| it.desc.span_bytes() > 1 << 30);
+        if (index.is_multiple_of(3) || has_huge_span) && !self.is_huge { Reference::Gpu } else { Reference::Cpu }
     }
 }
 
@@ -163,7 +167,7 @@ impl Selftest {
     pub fn run(&self, device: &Device) -> Result<Summary> {
         let stream = Stream::new(device)?;
         let most = if self.is_huge { HUGE_SAMPLE } else { usize::MAX };
-        let mut summary = self.judge_each(
+        let mut summary = self.check_each(
             &stream,
             |case, index| Trial::new(case, &stream, index as u64)?.some_answers(self.reference(index), most),
             |case, index, plan, answers| Trial::new(case, &stream, index as u64)?.fault_of(plan, answers),
@@ -176,7 +180,7 @@ impl Selftest {
         Ok(summary)
     }
 
-    /// Likewise with NaN, then infinities, then subnormal numbers in one of the inputs.
+    /// Compares the results with NaN, then infinities, then subnormal numbers in one of the inputs.
     pub fn run_on_special_values(&self, device: &Device) -> Result<Summary> {
         let stream = Stream::new(device)?;
         let prepare = |case: &Case, index| {
@@ -187,7 +191,7 @@ impl Selftest {
             }
             Ok((case, rounds))
         };
-        self.judge_each(&stream, prepare, |_, _, plan, (case, rounds): &(Case, Vec<(Special, Answers)>)| {
+        self.check_each(&stream, prepare, |_, _, plan, (case, rounds): &(Case, Vec<(Special, Answers)>)| {
             let mut faults = Vec::new();
             for (special, answers) in rounds.iter().filter(|(special, _)| special.suits(plan)) {
                 let fault = special.trial(case, &stream)?.fault_of(plan, answers)?;
@@ -197,7 +201,7 @@ impl Selftest {
         })
     }
 
-    /// Likewise with each of the distributions `skews` that applies to a case.
+    /// Compares the results with each of the distributions `skews` that applies to a case.
     pub fn run_on_skewed_data(&self, device: &Device, skews: &[Skew]) -> Result<Summary> {
         type Round = (Skew, Vec<Operand>, Answers);
         let stream = Stream::new(device)?;
@@ -212,7 +216,7 @@ impl Selftest {
             }
             Ok((case, rounds))
         };
-        self.judge_each(&stream, prepare, |_, index, plan, (case, rounds): &(Case, Vec<Round>)| {
+        self.check_each(&stream, prepare, |_, index, plan, (case, rounds): &(Case, Vec<Round>)| {
             let mut faults = Vec::new();
             for (skew, operands, answers) in rounds {
                 let fault = Trial::with_operands(case, operands, &stream, index as u64)?.fault_of(plan, answers)?;
@@ -224,28 +228,30 @@ impl Selftest {
 
     /// Demands the same bits from `runs` runs, which 16 threads make at once with one plan.
     pub fn run_repeatedly(&self, device: &Device, runs: usize) -> Result<Summary> {
-        let crowd = Crowd::new(device)?;
-        self.judge_each(&Stream::new(device)?, |_, _| Ok(()), |case, _, plan, ()| crowd.repeat(case, plan, runs))
+        let runner = ConcurrentRunner::new(device)?;
+        self.check_each(&Stream::new(device)?, |_, _| Ok(()), |case, _, plan, ()| runner.repeat(case, plan, runs))
     }
 
     /// Fills a GPU's memory. Each run must then say so, and give right results once enough is free again.
     pub fn run_out_of_memory(&self, device: &Device) -> Result<Summary> {
         Self::load([self], device)?;
         let stream = Stream::new(device)?;
-        let mut ballast = Ballast::new(&stream);
-        self.judge_each(
+        let mut filler = MemoryFiller::new(&stream);
+        self.check_each(
             &stream,
             |case, _| Trial::new(case, &stream, 0)?.answers(Reference::Cpu),
-            |case, _, plan, answers| ballast.lighten_until(|| Trial::new(case, &stream, 0)?.fault_of(plan, answers)),
+            |case, _, plan, answers| {
+                filler.free_until_it_fits(|| Trial::new(case, &stream, 0)?.fault_of(plan, answers))
+            },
         )
     }
 
-    /// Calls `prepare` for each case and its index, and `judge` for each solution, with what was prepared.
-    fn judge_each<Prepared>(
+    /// Calls `prepare` for each case and its index, and `check` for each solution, with what was prepared.
+    fn check_each<Prepared>(
         &self,
         stream: &Stream,
         prepare: impl Fn(&Case, usize) -> Result<Prepared>,
-        mut judge: impl FnMut(&Case, usize, &Plan, &Prepared) -> Fault,
+        mut check: impl FnMut(&Case, usize, &Plan, &Prepared) -> Fault,
     ) -> Result<Summary> {
         let device = stream.device();
         let mut summary = Summary::default();
@@ -257,7 +263,7 @@ impl Selftest {
                 *summary.checked.entry(candidate.solver).or_default() += 1;
                 let command = format!("{} --solution {}", case.command(), candidate.label());
                 let plan = Plan::load(&case.problem, device, candidate);
-                match plan.and_then(|plan| judge(case, index, &plan, &prepared)) {
+                match plan.and_then(|plan| check(case, index, &plan, &prepared)) {
                     Ok(fault) => summary.failures.extend(fault.map(|fault| format!("{command}: {fault}"))),
                     Err(error) => {
                         summary.failures.push(format!("{command}: {error}"));

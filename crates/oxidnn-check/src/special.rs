@@ -7,10 +7,10 @@ use oxidnn_core::device::Stream;
 use oxidnn_core::plan::{Case, Leeway, Operand, Plan};
 use oxidnn_core::tensor::{DType, HostView, Walk};
 
-use crate::answers::{Excuses, NO_EXCUSES};
+use crate::answers::{NanTolerance, STRICT};
 use crate::{Answers, Reference, Trial};
 
-/// Few, so that most results stay finite and show whether a NaN has spread too far.
+/// How many elements become NaN or infinite. They are few, so that most results stay finite and show whether a NaN has spread too far.
 const PLANTED: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,7 +29,7 @@ pub struct Special {
 }
 
 impl Special {
-    /// Each kind, in an input that `seed` chooses.
+    /// Places each kind in an input that `seed` chooses.
     pub fn for_case(case: &Case, seed: u64) -> Vec<Self> {
         let mut inputs = case.problem.operands();
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -38,24 +38,26 @@ impl Special {
         [Kind::Nan, Kind::Infinite, Kind::Subnormal].into_iter().filter_map(place).collect()
     }
 
-    /// A method that mixes neighbours, as Winograd's does, may spread what is not finite.
+    /// Whether `plan` can be held to the reference here. A method that mixes neighbouring inputs, as Winograd's does, may
+    /// spread a NaN or an infinity further.
     pub fn suits(&self, plan: &Plan) -> bool {
         self.kind == Kind::Subnormal || plan.candidate().solution.method_error() == 0.0
     }
 
     /// The right results, with the leeway that the problem has for this input.
     pub fn answers(&self, case: &Case, stream: &Stream) -> Result<Answers> {
-        let excuses: Excuses = match (self.kind, case.problem.leeway(self.input.name)) {
+        let tolerates: NanTolerance = match (self.kind, case.problem.leeway(self.input.name)) {
             (Kind::Infinite, Leeway::Infinities | Leeway::Padding) => {
                 |got, right| got.is_nan() || right.is_nan() || (got.is_infinite() && right.is_infinite())
             }
             (Kind::Nan, Leeway::Padding) => |got, _| got.is_nan(),
-            _ => NO_EXCUSES,
+            _ => STRICT,
         };
-        Ok(self.trial(case, stream)?.answers(Reference::Cpu)?.for_special_values(excuses))
+        Ok(self.trial(case, stream)?.answers(Reference::Cpu)?.for_special_values(tolerates))
     }
 
-    /// The case's tensors, with the values in place. Each keeps the sign of what it replaces, so a variance stays positive.
+    /// Fills the case's tensors and plants the values. Each keeps the sign of the value that it replaces, so that a
+    /// variance stays positive.
     pub fn trial<'a>(&self, case: &'a Case, stream: &Stream) -> Result<Trial<'a>> {
         let Operand { name, desc, .. } = self.input;
         let mut trial = Trial::new(case, stream, self.seed)?;
@@ -74,7 +76,8 @@ impl Special {
             Kind::Infinite => (0..PLANTED).for_each(|_| plant(rng.usize(..desc.len()), f64::INFINITY)),
             Kind::Subnormal => (0..desc.len()).for_each(|at| plant(at, f64::from(rng.u8(1..8)) * smallest(dtype))),
         }
-        trial.write(name, &bytes).map(|()| trial)
+        trial.write(name, &bytes)?;
+        Ok(trial)
     }
 }
 
@@ -90,6 +93,11 @@ fn smallest(dtype: DType) -> f64 {
 
 impl fmt::Display for Special {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} in {}", ["NaN", "infinities", "subnormal numbers"][self.kind as usize], self.input.name)
+        let values = match self.kind {
+            Kind::Nan => "NaN",
+            Kind::Infinite => "infinities",
+            Kind::Subnormal => "subnormal numbers",
+        };
+        write!(f, "{values} in {}", self.input.name)
     }
 }

@@ -1,4 +1,4 @@
-//! Judging elements, one by one. `tally.cu` does the same on a GPU.
+//! Compares elements with their expected values, and sums up the errors. `tally.cu` does the same on a GPU.
 
 use oxidnn_core::device::{Address, Buffer, Stream};
 use oxidnn_core::gpu::{Kernel, SourceFile};
@@ -41,21 +41,21 @@ impl Rounding {
 pub struct Tally {
     pub count: usize,
     pub wrong: usize,
-    /// The element that used most of its bound: that share, its index, its value, the right one and the bound.
+    /// The largest ratio of an error to its bound. The next four fields describe that element.
     pub share: f64,
     pub index: usize,
     pub got: f64,
     pub expected: f64,
     pub bound: f64,
-    /// For MIOpen's RMS figure.
+    /// This and the next two fields give MIOpen's RMS figure.
     pub squared_errors: f64,
     pub squared_bounds: f64,
     pub largest: f64,
 }
 
-// SAFETY: ten 8-byte fields with no padding, for each of which any bits are valid.
+// SAFETY: every field is a number, for which zero is valid.
 unsafe impl bytemuck::Zeroable for Tally {}
-// SAFETY: likewise.
+// SAFETY: there are ten 8-byte fields and no padding, and any bits are valid for each.
 unsafe impl bytemuck::Pod for Tally {}
 
 impl Tally {
@@ -63,11 +63,11 @@ impl Tally {
         let bound = rounding.allowance * (slack + rounding.relative * (value.abs() + slack) + rounding.absolute);
         // Near the type's limit, an infinity can be the right rounding.
         let overflows = got.is_infinite() && got == dtype.round(value + got.signum() * bound);
-        let nearest = overflows || got == dtype.round(value) || (got.is_nan() && value.is_nan());
-        let error = if nearest && !got.is_finite() { 0.0 } else { (got - value).abs() };
+        let is_nearest = overflows || got == dtype.round(value) || (got.is_nan() && value.is_nan());
+        let error = if is_nearest && !got.is_finite() { 0.0 } else { (got - value).abs() };
         let share = match error / bound {
             share if share <= 1.0 => share,
-            _ if nearest => 0.0,
+            _ if is_nearest => 0.0,
             share if share.is_nan() => f64::INFINITY,
             share => share,
         };
@@ -99,7 +99,7 @@ impl Tally {
         }
     }
 
-    /// A sum of squares as MIOpen's figure: the root of its mean, over the largest magnitude.
+    /// Turns a sum of squares into MIOpen's figure: the root of its mean, over the largest magnitude.
     pub fn rms(&self, squares: f64) -> f64 {
         (squares / self.count.max(1) as f64).sqrt() / self.largest.max(f64::MIN_POSITIVE)
     }
@@ -136,7 +136,7 @@ pub unsafe fn on_gpu(
     let buffer = Buffer::uninitialized(stream, size_of_val(&*tallies))?;
     let params =
         Params { got, expected, tallies: buffer.address(), walk: Walk::new(desc), count: desc.len(), rounding };
-    // SAFETY: the caller's promise; every thread writes its own entry of the new buffer.
+    // SAFETY: the caller vouches for `got` and `expected`, and every thread writes its own entry of the new buffer.
     unsafe {
         kernel.launch(stream, blocks, &params)?;
         stream.download(bytemuck::cast_slice_mut(&mut tallies), buffer.address())?;

@@ -1,5 +1,8 @@
 //! What the ops' own tests call.
 
+use std::fmt::Display;
+use std::io::Write;
+
 use oxidnn_core::Result;
 use oxidnn_core::cpu::Isa;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
@@ -16,4 +19,24 @@ pub fn check_every_cpu_solution(generator: fn(&mut fastrand::Rng) -> Result<Case
         let device = Device::open(DeviceName::Cpu, &options).unwrap();
         Selftest::draw(generator, 1, count).unwrap().run(&device).unwrap().assert_passed();
     }
+}
+
+/// Says that a test could not run. It writes past the test harness's capture, so that the line is always seen.
+pub fn skip(what: &str, why: &dyn Display) {
+    let _ = writeln!(std::io::stderr(), "SKIPPED {what}: {why}");
+}
+
+/// Says that a test could not run because there is no GPU.
+///
+/// # Panics
+/// If `OXIDNN_REQUIRE_GPU` is set to anything but 0, so that a broken driver cannot pass for a clean run.
+pub fn skip_without_gpu(what: &str, why: &dyn Display) {
+    let is_required = std::env::var_os("OXIDNN_REQUIRE_GPU").is_some_and(|value| !value.is_empty() && value != "0");
+    assert!(!is_required, "OXIDNN_REQUIRE_GPU is set, but {what} cannot run: {why}");
+    skip(what, why);
+}
+
+/// Opens the first GPU for the test `what`. Without one it calls [`skip_without_gpu`].
+pub fn gpu_or_skip(what: &str) -> Option<Device> {
+    Device::open(DeviceName::Cuda(0), &DeviceOptions::default()).inspect_err(|why| skip_without_gpu(what, why)).ok()
 }

@@ -1,16 +1,16 @@
-//! One case on one device: fill, run, verify, time.
+//! Fills, runs, verifies and times one case on one device.
 
 use oxidnn_core::device::{Device, Stream, Target};
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Case, Effort, Guarded, HostCopy, Operand, Plan, Problem, Sample};
-use oxidnn_core::tensor::{Filler, VECTOR_BYTES};
+use oxidnn_core::tensor::{Filler, TensorDesc, VECTOR_BYTES};
 use oxidnn_core::{Result, invalid, require};
 
 use crate::guards::stray_write;
 use crate::tally::{self, Tally};
 use crate::{Answers, Reference};
 
-/// Taken for the last cache level of a CPU.
+/// The size that a CPU's last cache level is assumed to have.
 const CPU_CACHE_BYTES: usize = 64 << 20;
 const MOST_COLD_COPIES: usize = 512;
 
@@ -36,9 +36,9 @@ pub struct Trial<'a> {
     case: &'a Case,
     seed: u64,
     sample: Sample,
-    /// Of the last run.
+    /// The workspace of the last run.
     workspace: Option<Guarded>,
-    /// Likewise.
+    /// The error that the last run's algorithm adds, as a share of the largest result.
     method_error: f64,
 }
 
@@ -67,7 +67,10 @@ impl<'a> Trial<'a> {
 
     fn tensor(&self, name: &str) -> Result<&(Operand, Guarded)> {
         let found = self.sample.tensors.iter().find(|(operand, _)| operand.name == name);
-        found.ok_or_else(|| invalid("the tensor", "one of the problem's", name))
+        found.ok_or_else(|| {
+            let names = Vec::from_iter(self.sample.tensors.iter().map(|(operand, _)| operand.name));
+            invalid("the tensor", format_args!("one of {}", names.join(", ")), name)
+        })
     }
 
     /// Replaces a tensor's whole span.
@@ -79,15 +82,15 @@ impl<'a> Trial<'a> {
             memory.inside.len(),
             bytes.len(),
         )?;
-        // SAFETY: exactly that tensor's memory.
+        // SAFETY: the size was just checked against that tensor's memory.
         unsafe { self.sample.stream().upload(memory.address(), bytes) }
     }
 
-    /// A tensor's whole span.
+    /// Downloads a tensor's whole span.
     pub fn read(&self, name: &str) -> Result<Vec<u8>> {
         let (operand, memory) = self.tensor(name)?;
         Device::ensure_host_room(memory.inside.len())?;
-        // SAFETY: that tensor's memory, which nothing writes while `self` is borrowed.
+        // SAFETY: this is that tensor's memory, which nothing writes while `self` is borrowed.
         Ok(unsafe { HostCopy::new(self.sample.stream(), &operand.desc, memory.address())? }.bytes().to_vec())
     }
 
@@ -96,7 +99,7 @@ impl<'a> Trial<'a> {
         self.some_answers(reference, usize::MAX)
     }
 
-    /// Likewise, but the host answers for at most about `most` elements of each output.
+    /// Runs the reference. On the host it computes at most about `most` elements of each output.
     pub(crate) fn some_answers(&self, reference: Reference, most: usize) -> Result<Answers> {
         Answers::new(&*self.case.problem, &self.sample, reference, most)
     }
@@ -122,30 +125,38 @@ impl<'a> Trial<'a> {
     /// Checks every output element against its own bound, and all guard bands and gaps.
     pub fn verify(&self, answers: &Answers) -> Result<Verdict> {
         let stream = self.sample.stream();
-        let grades = answers.grade(&self.sample, self.case.exact, self.method_error)?;
-        let mut faults: Vec<_> = grades.iter().filter(|(_, tally)| tally.wrong > 0).map(describe).collect();
-        let tensors =
-            self.sample.tensors.iter().map(|(it, memory)| (it.name, memory, it.is_output().then_some(&it.desc)));
-        for (name, memory, desc) in tensors.chain(self.workspace.iter().map(|memory| ("the workspace", memory, None))) {
-            faults.extend(
-                stray_write(stream, memory, desc)?.map(|place| format!("{name} was written out of bounds, {place}")),
-            );
+        let tallies = answers.compare(&self.sample, self.case.exact, self.method_error)?;
+        let mut faults: Vec<_> = tallies.iter().filter(|(_, tally)| tally.wrong > 0).map(describe).collect();
+        let mut check_guards = |name: &str, memory: &Guarded, desc: Option<&TensorDesc>| -> Result<()> {
+            if let Some(place) = stray_write(stream, memory, desc)? {
+                faults.push(format!("{name} was written out of bounds, {place}"));
+            }
+            Ok(())
+        };
+        for (operand, memory) in &self.sample.tensors {
+            check_guards(operand.name, memory, operand.is_output().then_some(&operand.desc))?;
+        }
+        if let Some(workspace) = &self.workspace {
+            check_guards("the workspace", workspace, None)?;
         }
 
-        let all = grades.iter().map(|&(_, tally)| tally).fold(Tally::default(), Tally::merge);
-        let largest =
-            |squares: fn(&Tally) -> f64| grades.iter().map(|(_, it)| it.rms(squares(it)).abs()).max_by(f64::total_cmp);
+        let total = tallies.iter().map(|&(_, tally)| tally).fold(Tally::default(), Tally::merge);
+        let elements: usize = tallies.iter().map(|(output, _)| output.desc.len()).sum();
+        let largest_rms = |squares: fn(&Tally) -> f64| {
+            let each = tallies.iter().map(|(_, tally)| tally.rms(squares(tally)).abs());
+            each.max_by(f64::total_cmp).unwrap_or(0.0)
+        };
         Ok(Verdict {
             fault: (!faults.is_empty()).then(|| faults.join("; ")),
-            rms: largest(|tally| tally.squared_errors).unwrap_or(0.0),
-            rms_bound: largest(|tally| tally.squared_bounds).unwrap_or(0.0),
-            worst: ((all.got - all.expected).abs(), all.bound),
+            rms: largest_rms(|tally| tally.squared_errors),
+            rms_bound: largest_rms(|tally| tally.squared_bounds),
+            worst: ((total.got - total.expected).abs(), total.bound),
             reference: answers.reference(),
-            sampled: Some(all.count).filter(|&count| count < grades.iter().map(|(output, _)| output.desc.len()).sum()),
+            sampled: (total.count < elements).then_some(total.count),
         })
     }
 
-    /// One run's microseconds. If `cold`, runs rotate through enough copies of the tensors to overflow the cache.
+    /// Times one run, in microseconds. If `cold`, runs rotate through enough copies of the tensors to overflow the cache.
     pub fn time_us(&mut self, plan: &Plan, effort: Effort, cold: bool) -> Result<f64> {
         self.workspace = None;
         let stream = self.sample.stream();

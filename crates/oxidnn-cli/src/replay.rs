@@ -1,4 +1,4 @@
-//! `oxidnn replay`.
+//! `oxidnn replay`: verifies and times every distinct command of some logs or workload files.
 
 use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
@@ -58,12 +58,12 @@ impl Replay {
             progress: &progress,
         });
         let lock = || results.lock().unwrap_or_else(PoisonError::into_inner);
-        let wrap_up = || {
+        let on_interrupt = || {
             let mut results = lock();
             results.interrupt();
             results
         };
-        interrupt::guard(wrap_up, || {
+        interrupt::guard(on_interrupt, || {
             precompile(&device, workloads.jobs(), false)?;
             for lines in &workloads.files {
                 for line in lines {
@@ -85,7 +85,9 @@ fn run_line<'a>(line: &'a Line, stream: &Stream, progress: &ProgressBar, finishe
     for step in &job.steps {
         progress.set_message(format!("{} {}", job.label, step.pass));
         let (options, warning) = step.plan_options(&job.settings, stream.device());
-        progress.suspend(|| warning.iter().for_each(|warning| line.tell("note", warning)));
+        if let Some(warning) = warning {
+            progress.suspend(|| line.tell("note", &warning));
+        }
         let outcome = step.measure(&job.settings, &options, stream, None);
         progress.inc(1);
         finished(Row::new(line, stream.device(), Some(step), outcome.map_err(|failure| failure.message().to_owned())));
@@ -96,10 +98,10 @@ fn run_line<'a>(line: &'a Line, stream: &Stream, progress: &ProgressBar, finishe
 struct Results<'a> {
     /// The rows of each file that is done.
     files: Vec<Vec<Row<'a>>>,
-    /// Those of the file that is running.
+    /// The rows of the file that is running.
     current: Vec<Row<'a>>,
     json: bool,
-    /// Until it is written.
+    /// It is `None` if none was asked for, and once it is written.
     report: Option<Report<'a>>,
     device: &'a Device,
     progress: &'a ProgressBar,
@@ -108,7 +110,9 @@ struct Results<'a> {
 impl<'a> Results<'a> {
     fn add(&mut self, line: &Line, row: Row<'a>) {
         self.progress.suspend(|| {
-            row.complaint().iter().for_each(|why| line.tell("error", why));
+            if let Some(why) = row.complaint() {
+                line.tell("error", &why);
+            }
             if self.json {
                 say!("{}", row.json());
             }

@@ -22,9 +22,14 @@ pub enum Ending {
 impl Ending {
     const ALL: [Self; 4] = [Self::NothingPassed, Self::Interrupted, Self::Failed, Self::Passed];
 
-    /// How a page records it.
+    /// The tag in which a page records how its run ended.
     pub fn meta_tag(self) -> String {
-        let name = ["nothing passed", "interrupted", "failed", "passed"][self as usize];
+        let name = match self {
+            Self::NothingPassed => "nothing passed",
+            Self::Interrupted => "interrupted",
+            Self::Failed => "failed",
+            Self::Passed => "passed",
+        };
         format!("<meta name=\"oxidnn-run\" content=\"{name}\">")
     }
 

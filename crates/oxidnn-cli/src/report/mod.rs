@@ -4,7 +4,6 @@ mod destination;
 mod roofline;
 
 use std::collections::HashMap;
-use std::fmt::Write;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +14,7 @@ pub use self::destination::Ending;
 use crate::summary::Row;
 use crate::{Failure, Result, text};
 
-/// What we use of a row of `bench/peer.py`.
+/// The fields that the report needs from a row of `bench/peer.py`.
 #[derive(Deserialize)]
 struct PeerRow {
     file: String,
@@ -30,7 +29,7 @@ pub struct Report<'a> {
     peer: HashMap<(String, String, usize), f64>,
 }
 
-/// Text from a log stays text.
+/// Escapes text from a log, so that it cannot become markup.
 fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
@@ -40,7 +39,7 @@ fn file_name(path: &str) -> String {
 }
 
 impl<'a> Report<'a> {
-    /// Finds out now, rather than after the run, whether the files will do.
+    /// Checks the destination and reads the peer's rows now, so that a bad file is not found only after the run.
     pub fn new(path: &'a Path, logs: &[PathBuf], peer_rows: Option<&Path>) -> Result<Self> {
         destination::check(path, logs.iter().map(PathBuf::as_path).chain(peer_rows))?;
         let mut peer = HashMap::new();
@@ -75,67 +74,87 @@ impl<'a> Report<'a> {
             .map(|time| time * count as f64)
     }
 
+    /// Renders one file: its totals, a table of its lines with the slowest first, and a roofline plot.
     fn section(&self, rows: &[Row]) -> String {
-        let total = |line: &[Row]| line.iter().map(Row::total_us).sum::<f64>().abs();
         let mut lines: Vec<_> = rows.chunk_by(|a, b| (a.line, a.command) == (b.line, b.command)).collect();
-        lines.sort_by(|a, b| total(b).total_cmp(&total(a)));
-        let longest = lines.iter().map(|line| total(line).max(self.peer_us(line).unwrap_or(0.0))).fold(1e-9, f64::max);
+        lines.sort_by(|a, b| total_us(b).total_cmp(&total_us(a)));
+        let bar_us = |line: &&[Row]| total_us(line).max(self.peer_us(line).unwrap_or(0.0));
+        let longest_us = lines.iter().map(bar_us).fold(1e-9, f64::max);
+        let peer_headings = if self.peer.is_empty() { "" } else { "<th>peer us<th>ratio" };
+
+        let mut html = format!("<h2>{}</h2>\n", escape(rows[0].file));
+        html += &format!("<p>{}</p>\n", self.totals(rows, &lines));
+        html += &format!("<p class=\"legend\">{}</p>\n", self.legend(rows));
+        html += "<table>\n<tr><th>line<th>count<th class=\"text\">problem";
+        html += &format!("<th class=\"text\">time with the count<th>us{peer_headings}");
+        for line in lines {
+            html += &self.table_row(line, longest_us);
+        }
+        html += "\n</table>\n";
+        html + &roofline::plot(rows)
+    }
+
+    fn totals(&self, rows: &[Row], lines: &[&[Row]]) -> String {
+        let ours_us = total_us(rows);
         let failed = rows.iter().filter(|row| !row.passed()).count();
         let verified = rows.iter().filter(|row| row.verified == Some(true)).count();
-
-        let mut html =
-            format!("<h2>{}</h2>\n<p><b>{:.3} ms</b> with the counts. ", escape(rows[0].file), total(rows) / 1e3);
-        let _ = write!(html, "{verified} of {} passes verified, {failed} failed.", rows.len());
-        if let Some(peer) = lines.iter().map(|line| self.peer_us(line)).sum::<Option<f64>>().filter(|_| failed == 0) {
-            let _ = write!(html, " The peer takes {:.3} ms: <b>{:.2}x</b> our time.", peer / 1e3, peer / total(rows));
+        let mut html = format!("<b>{:.3} ms</b> with the counts. ", ours_us / 1e3);
+        html += &format!("{verified} of {} passes verified, {failed} failed.", rows.len());
+        let peer_us: Option<f64> = lines.iter().map(|line| self.peer_us(line)).sum();
+        if let Some(peer_us) = peer_us
+            && failed == 0
+        {
+            html += &format!(" The peer takes {:.3} ms: <b>{:.2}x</b> our time.", peer_us / 1e3, peer_us / ours_us);
         }
-        let mut passes: Vec<_> =
-            rows.iter().filter_map(|row| row.pass).chain((!self.peer.is_empty()).then_some("peer")).collect();
+        html
+    }
+
+    /// Names the colour of each kind of pass, with the forward pass first.
+    fn legend(&self, rows: &[Row]) -> String {
+        let mut passes: Vec<_> = rows.iter().filter_map(|row| row.pass).collect();
+        if !self.peer.is_empty() {
+            passes.push("peer");
+        }
         passes.sort_unstable_by_key(|&pass| (pass != "forward", pass));
         passes.dedup();
-        let legend: String =
-            passes.iter().map(|pass| format!("<i class=\"{pass}\"></i>{} ", pass.replace('_', " "))).collect();
-        let peer_headings = if self.peer.is_empty() { "" } else { "<th>peer us<th>ratio" };
-        let _ = write!(
-            html,
-            "</p>\n<p class=\"legend\">{legend}</p>\n<table>\n<tr><th>line<th>count<th class=\"text\">problem<th class=\"text\">time with the count<th>us{peer_headings}"
-        );
-        lines.iter().for_each(|line| html += &self.table_row(line, total(line), longest));
-        html + "\n</table>\n" + &roofline::plot(rows)
+        passes.iter().map(|pass| format!("<i class=\"{pass}\"></i>{} ", pass.replace('_', " "))).collect()
     }
 
-    fn table_row(&self, line: &[Row], total: f64, longest: f64) -> String {
-        let bar = |class: &str, time: f64, title: &str| {
-            format!(
-                "<i class=\"{class}\" style=\"width:{:.2}%\" title=\"{}\"></i>",
-                100.0 * time / longest,
-                escape(title)
-            )
+    /// Renders the passes of one line of the file. A bar of `longest_us` has the full width.
+    fn table_row(&self, line: &[Row], longest_us: f64) -> String {
+        let bar = |class: &str, time_us: f64, title: &str| {
+            let percent = 100.0 * time_us / longest_us;
+            format!("<i class=\"{class}\" style=\"width:{percent:.2}%\" title=\"{}\"></i>", escape(title))
         };
-        let pass = |row: &Row| match (row.complaint(), row.pass) {
-            (None, Some(pass)) => bar(
-                pass,
-                row.total_us(),
-                &format!("{pass}: {:.1} us, {}", row.time_us.unwrap_or(0.0), row.solver.unwrap_or("")),
-            ),
+        let bar_or_failure = |row: &Row| match (row.complaint(), row.pass) {
+            (None, Some(pass)) => {
+                let title = format!("{pass}: {:.1} us, {}", row.time_us.unwrap_or(0.0), row.solver.unwrap_or(""));
+                bar(pass, row.total_us(), &title)
+            }
             (why, _) => format!("<p class=\"failure\">{}</p>", escape(&why.unwrap_or_default())),
         };
-        let (Row { line: number, count, command, label, .. }, peer) = (&line[0], self.peer_us(line));
-        let bars = format!(
-            "<div>{}</div><div>{}</div>",
-            line.iter().map(pass).collect::<String>(),
-            peer.map_or(String::new(), |time| bar("peer", time, "peer"))
-        );
-        let beside = match peer.filter(|_| line.iter().all(Row::passed)) {
-            Some(peer) => {
-                format!("<td>{peer:.1}<td{}>{:.2}x", if peer < total { " class=\"failure\"" } else { "" }, peer / total)
-            }
-            None => "<td><td>".repeat(usize::from(!self.peer.is_empty())),
-        };
-        format!(
-            "\n<tr><td>{number}<td>{count}<td class=\"text\" title=\"{}\">{}<td class=\"bars text\">{bars}<td>{total:.1}{beside}",
-            escape(command),
-            escape(label)
-        )
+        let ours_us = total_us(line);
+        let peer_us = self.peer_us(line);
+        let our_bars: String = line.iter().map(bar_or_failure).collect();
+        let peer_bar = peer_us.map_or(String::new(), |time_us| bar("peer", time_us, "peer"));
+
+        let Row { line: number, count, command, label, .. } = &line[0];
+        let mut html = format!("\n<tr><td>{number}<td>{count}");
+        html += &format!("<td class=\"text\" title=\"{}\">{}", escape(command), escape(label));
+        html += &format!("<td class=\"bars text\"><div>{our_bars}</div><div>{peer_bar}</div><td>{ours_us:.1}");
+        if let Some(peer_us) = peer_us
+            && line.iter().all(Row::passed)
+        {
+            let class = if peer_us < ours_us { " class=\"failure\"" } else { "" };
+            html += &format!("<td>{peer_us:.1}<td{class}>{:.2}x", peer_us / ours_us);
+        } else if !self.peer.is_empty() {
+            html += "<td><td>";
+        }
+        html
     }
+}
+
+/// Adds up the rows' times, each with its count. An empty sum of floats is -0, which would print with its sign.
+fn total_us(rows: &[Row]) -> f64 {
+    rows.iter().map(Row::total_us).sum::<f64>().abs()
 }

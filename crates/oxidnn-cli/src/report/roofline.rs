@@ -1,21 +1,23 @@
 //! The roofline plot: each pass's speed against its arithmetic intensity, on logarithmic axes.
 
-use std::fmt::Write;
-
 use super::escape;
 use crate::summary::Row;
 
-const SIZE: (f64, f64) = (860.0, 380.0);
-/// Room for the labels, on the left and below.
-const MARGIN: (f64, f64) = (70.0, 45.0);
+// The picture's size, and the edges of the plot within it. The labels are on the left and below.
+const WIDTH: f64 = 860.0;
+const HEIGHT: f64 = 380.0;
+const LEFT: f64 = 70.0;
+const RIGHT: f64 = WIDTH - 20.0;
+const TOP: f64 = 10.0;
+const BOTTOM: f64 = HEIGHT - 45.0;
 
-/// Whole powers of ten around some values, mapped onto pixels.
-struct Scale {
+/// A logarithmic axis, which maps the whole powers of ten around some values onto pixels.
+struct Axis {
     decades: (i32, i32),
     pixels: (f64, f64),
 }
 
-impl Scale {
+impl Axis {
     fn new(values: impl Iterator<Item = f64>, pixels: (f64, f64)) -> Self {
         let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
         Self { decades: (low.log10().floor() as i32, high.log10().floor() as i32 + 1), pixels }
@@ -31,63 +33,75 @@ impl Scale {
     }
 }
 
-/// An SVG with its heading, or nothing if no pass does arithmetic. The roof is the best of each rate that the run saw.
+/// One pass on the plot.
+struct Point<'a> {
+    row: &'a Row<'a>,
+    flops_per_byte: f64,
+    gflops: f64,
+}
+
+impl<'a> Point<'a> {
+    /// A pass that failed, or that does no arithmetic, has no place on logarithmic axes.
+    fn new(row: &'a Row) -> Option<Self> {
+        let flops = row.flops? as f64;
+        let flops_per_byte = flops / row.bytes? as f64;
+        let gflops = flops / row.time_us? / 1e3;
+        (flops_per_byte.is_normal() && gflops.is_normal()).then_some(Self { row, flops_per_byte, gflops })
+    }
+}
+
+/// Renders an SVG with its heading, or nothing if no pass does arithmetic. The roof is made of the best bandwidth and
+/// the best arithmetic rate that the run reached.
 pub fn plot(rows: &[Row]) -> String {
-    let point = |row: &Row| Some((row.flops? as f64 / row.bytes? as f64, row.flops? as f64 / row.time_us? / 1e3));
-    let points: Vec<_> = rows
-        .iter()
-        .filter_map(|row| Some((row, point(row).filter(|(x, y)| x.is_normal() && y.is_normal())?)))
-        .collect();
+    let points: Vec<_> = rows.iter().filter_map(Point::new).collect();
     if points.is_empty() {
         return String::new();
     }
-    let left = MARGIN.0;
-    let right = SIZE.0 - 20.0;
-    let top = 10.0;
-    let bottom = SIZE.1 - MARGIN.1;
-    let across = Scale::new(points.iter().map(|(_, (x, _))| *x), (left, right));
-    let up = Scale::new(points.iter().map(|(_, (_, y))| *y), (bottom, top));
-    let (bandwidth, peak) =
-        points.iter().fold((0.0, 0.0), |(bandwidth, peak), (_, (x, y))| ((y / x).max(bandwidth), y.max(peak)));
+    let x_axis = Axis::new(points.iter().map(|point| point.flops_per_byte), (LEFT, RIGHT));
+    let y_axis = Axis::new(points.iter().map(|point| point.gflops), (BOTTOM, TOP));
+    let bandwidth = points.iter().map(|point| point.gflops / point.flops_per_byte).fold(0.0, f64::max);
+    let peak = points.iter().map(|point| point.gflops).fold(0.0, f64::max);
 
-    let mut svg = format!(
-        "<h3>Roofline</h3>\n<p>The roof is the best that this run reached: {peak:.0} GFLOP/s and {bandwidth:.0} GB/s. A dot's area follows its share of the time.</p>\n"
-    );
-    let _ = write!(svg, "<svg viewBox=\"0 0 {} {}\" role=\"img\" aria-label=\"Roofline plot\">", SIZE.0, SIZE.1);
-    for (value, x) in across.ticks() {
-        let _ = write!(
-            svg,
-            "<path d=\"M{x:.1} {top}V{bottom}\"/><text x=\"{x:.1}\" y=\"{}\">{value}</text>",
-            bottom + 16.0
-        );
-    }
-    for (value, y) in up.ticks() {
-        let _ = write!(
-            svg,
-            "<path d=\"M{left} {y:.1}H{right}\"/><text class=\"end\" x=\"{}\" y=\"{:.1}\">{value}</text>",
-            left - 6.0,
-            y + 4.0
-        );
-    }
-    let start = 10f64.powi(across.decades.0).max(10f64.powi(up.decades.0) / bandwidth);
-    let foot = (across.at(start), up.at(start * bandwidth));
-    let ridge = (across.at(peak / bandwidth), up.at(peak));
-    let _ =
-        write!(svg, "<path class=\"roof\" d=\"M{:.1} {:.1}L{:.1} {:.1}H{right}\"/>", foot.0, foot.1, ridge.0, ridge.1);
-    let _ = write!(svg, "<text x=\"{}\" y=\"{}\">FLOP per byte</text>", (left + right) / 2.0, SIZE.1 - 6.0);
-    let _ = write!(svg, "<text transform=\"translate(12 {}) rotate(-90)\">GFLOP/s</text>", bottom / 2.0);
+    let mut svg = String::from("<h3>Roofline</h3>\n");
+    svg += &format!("<p>The roof is the best that this run reached: {peak:.0} GFLOP/s and {bandwidth:.0} GB/s. ");
+    svg += "A dot's area follows its share of the time.</p>\n";
+    svg += &format!("<svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"Roofline plot\">");
+    svg += &grid(&x_axis, &y_axis);
+    svg += &roof(&x_axis, &y_axis, bandwidth, peak);
+    svg += &format!("<text x=\"{}\" y=\"{}\">FLOP per byte</text>", (LEFT + RIGHT) / 2.0, HEIGHT - 6.0);
+    svg += &format!("<text transform=\"translate(12 {}) rotate(-90)\">GFLOP/s</text>", BOTTOM / 2.0);
 
-    let largest = points.iter().map(|(row, _)| row.total_us()).fold(1e-9, f64::max);
-    for (row, (x, y)) in points {
+    let longest_us = points.iter().map(|point| point.row.total_us()).fold(1e-9, f64::max);
+    for Point { row, flops_per_byte, gflops } in points {
         let pass = row.pass.unwrap_or("");
-        let radius = (9.0 * (row.total_us() / largest).sqrt()).max(2.5);
-        let title = escape(&format!("line {}: {} {pass}, {y:.0} GFLOP/s", row.line, row.label));
-        let _ = write!(
-            svg,
-            "\n<circle class=\"{pass}\" cx=\"{:.1}\" cy=\"{:.1}\" r=\"{radius:.1}\"><title>{title}</title></circle>",
-            across.at(x),
-            up.at(y)
-        );
+        let x = x_axis.at(flops_per_byte);
+        let y = y_axis.at(gflops);
+        let radius = (9.0 * (row.total_us() / longest_us).sqrt()).max(2.5);
+        let title = escape(&format!("line {}: {} {pass}, {gflops:.0} GFLOP/s", row.line, row.label));
+        svg += &format!("\n<circle class=\"{pass}\" cx=\"{x:.1}\" cy=\"{y:.1}\" r=\"{radius:.1}\">");
+        svg += &format!("<title>{title}</title></circle>");
     }
     svg + "</svg>\n"
+}
+
+/// Draws a labelled line at each power of ten.
+fn grid(x_axis: &Axis, y_axis: &Axis) -> String {
+    let mut svg = String::new();
+    for (value, x) in x_axis.ticks() {
+        svg += &format!("<path d=\"M{x:.1} {TOP}V{BOTTOM}\"/>");
+        svg += &format!("<text x=\"{x:.1}\" y=\"{}\">{value}</text>", BOTTOM + 16.0);
+    }
+    for (value, y) in y_axis.ticks() {
+        svg += &format!("<path d=\"M{LEFT} {y:.1}H{RIGHT}\"/>");
+        svg += &format!("<text class=\"end\" x=\"{}\" y=\"{:.1}\">{value}</text>", LEFT - 6.0, y + 4.0);
+    }
+    svg
+}
+
+/// Draws the bandwidth's slope from where it enters the plot up to the ridge point, and the peak from there on.
+fn roof(x_axis: &Axis, y_axis: &Axis, bandwidth: f64, peak: f64) -> String {
+    let start = 10f64.powi(x_axis.decades.0).max(10f64.powi(y_axis.decades.0) / bandwidth);
+    let foot = format!("{:.1} {:.1}", x_axis.at(start), y_axis.at(start * bandwidth));
+    let ridge = format!("{:.1} {:.1}", x_axis.at(peak / bandwidth), y_axis.at(peak));
+    format!("<path class=\"roof\" d=\"M{foot}L{ridge}H{RIGHT}\"/>")
 }

@@ -1,4 +1,4 @@
-//! `oxidnn selftest`.
+//! `oxidnn selftest`: checks every solver on this device against the reference.
 
 use clap::{Args, ValueEnum};
 use oxidnn_check::{Selftest, Skew, Summary};
@@ -10,14 +10,13 @@ use oxidnn_registry::OPS;
 use crate::driver::Switches;
 use crate::{Failure, Result, bases, devices};
 
-/// An op's name and a driver line, on each line that is not a comment.
+// In these lists, each line that is not a comment has an op's name and a driver line.
 pub const HUGE: &str = include_str!("huge.txt");
-/// Likewise.
 pub const EMPTY: &str = include_str!("empty.txt");
-/// Likewise.
 pub const CORNERS: &str = include_str!("corners.txt");
-/// Likewise.
 pub const LONG: &str = include_str!("long.txt");
+
+/// How often `--check repeat` runs each solution.
 const RUNS: usize = 100;
 
 #[derive(Args)]
@@ -34,6 +33,9 @@ pub struct Settings {
     /// Test only these ops
     #[arg(long, value_delimiter = ',')]
     op: Vec<String>,
+    /// Leave out these ops
+    #[arg(long, value_delimiter = ',')]
+    skip_op: Vec<String>,
     /// Test only the solvers of these names
     #[arg(long, value_delimiter = ',')]
     solver: Vec<String>,
@@ -46,13 +48,13 @@ pub struct Settings {
 enum Check {
     /// Every result against the reference
     Results,
-    /// Likewise, with constant, positive, large-mean and mostly zero inputs, and huge and tiny ones for the norms
+    /// The results with constant, positive, large-mean and mostly zero inputs, and huge and tiny ones for the norms
     Skewed,
-    /// Likewise, with all of those inputs and sums of up to millions of terms
+    /// The results with all of those inputs and sums of up to millions of terms
     Long,
-    /// Likewise, with NaN, infinities and subnormal numbers in the inputs
+    /// The results with NaN, infinities and subnormal numbers in the inputs
     Special,
-    /// Likewise, with tensors that have no elements
+    /// The results with tensors that have no elements
     Empty,
     /// The same bits from 100 runs, made by 16 threads that share a plan
     Repeat,
@@ -64,14 +66,14 @@ enum Check {
     Spread,
 }
 
-/// One line of the output.
-struct Part {
+/// One check of one op, which gives one line of the output.
+struct Suite {
     check: Check,
-    name: &'static str,
+    op: &'static str,
     test: Selftest,
 }
 
-impl Part {
+impl Suite {
     fn run(&self, device: &Device) -> oxidnn_core::Result<Summary> {
         match self.check {
             Check::Results | Check::Empty | Check::Huge | Check::Spread => self.test.run(device),
@@ -82,9 +84,22 @@ impl Part {
             Check::Memory => self.test.run_out_of_memory(device),
         }
     }
+
+    fn print(&self, Summary { checked, failures }: &Summary) {
+        for failure in failures {
+            say!("FAILED {failure}");
+        }
+        if checked.is_empty() {
+            return;
+        }
+        let check = format!("{:?}", self.check).to_lowercase();
+        let problems = self.test.cases().len();
+        let counts = Vec::from_iter(checked.iter().map(|(solver, count)| format!("{solver} {count}"))).join(", ");
+        say!("{check}, {}: {problems} problems; solutions checked: {counts}; {} failed", self.op, failures.len());
+    }
 }
 
-/// Each pass of the lines for one op in a list.
+/// Parses the lines that `list` has for `op`, and returns a case for each of their passes.
 pub fn listed(list: &str, op: &str) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for line in list.lines().filter(|line| line.split(' ').next() == Some(op)) {
@@ -95,8 +110,13 @@ pub fn listed(list: &str, op: &str) -> Result<Vec<Case>> {
 }
 
 impl Settings {
-    fn parts(&self, check: Check, device: &Device) -> Result<Vec<Part>> {
-        let ops = OPS.iter().filter(|(name, _)| self.op.is_empty() || self.op.iter().any(|op| op == name));
+    fn includes(&self, op: &str) -> bool {
+        let is_in = |names: &[String]| names.iter().any(|name| name == op);
+        (self.op.is_empty() || is_in(&self.op)) && !is_in(&self.skip_op)
+    }
+
+    fn suites(&self, check: Check, device: &Device) -> Result<Vec<Suite>> {
+        let ops = OPS.iter().filter(|(name, _)| self.includes(name));
         let random =
             |generator| Selftest::covering(generator, (self.seed, self.cases as usize), f64::MAX, device.target());
         let tests: Result<Vec<_>> = match check {
@@ -109,48 +129,42 @@ impl Settings {
             }
             Check::Repeat | Check::Memory => ops.map(|&(name, generator)| Ok((name, random(generator)?))).collect(),
         };
-        let part = |(name, mut test): (_, Selftest)| {
+        let suite = |(op, mut test): (_, Selftest)| {
             test.solutions_per_solver = self.configs.map_or(usize::MAX, |configs| configs as usize);
             test.solvers.clone_from(&self.solver);
-            Part { check, name, test }
+            Suite { check, op, test }
         };
-        Ok(tests?.into_iter().map(part).collect())
+        Ok(tests?.into_iter().map(suite).collect())
     }
 
     pub fn run(&self, device: Option<DeviceName>) -> Result<()> {
         let names = Vec::from_iter(OPS.iter().map(|&(name, _)| name));
-        if let Some(unknown) = self.op.iter().find(|op| !names.contains(&op.as_str())) {
-            return Err(invalid("--op", format_args!("one of {}", names.join(", ")), unknown).into());
+        for (flag, ops) in [("--op", &self.op), ("--skip-op", &self.skip_op)] {
+            if let Some(unknown) = ops.iter().find(|op| !names.contains(&op.as_str())) {
+                return Err(invalid(flag, format_args!("one of {}", names.join(", ")), unknown).into());
+            }
         }
+        let has_ops = names.iter().any(|name| self.includes(name));
+        require(has_ops, "--skip-op", "a list that leaves an op to test", self.skip_op.join(","))?;
         let device = devices::open(device)?;
-        let mut parts = Vec::new();
         let may_fill = device.is_gpu() || !self.check.contains(&Check::Memory);
         require(may_fill, "the device for --check memory", "a GPU", device.name())?;
+
+        let mut suites = Vec::new();
         for &check in &self.check {
-            parts.extend(self.parts(check, &device)?);
+            suites.extend(self.suites(check, &device)?);
         }
-        let chosen = Vec::from_iter(parts.iter().flat_map(|part| part.test.candidates(device.target())).flatten());
-        if let Some(idle) = self.solver.iter().find(|&name| chosen.iter().all(|it| it.solver != name)) {
-            return Err(invalid("--solver", "one that takes some of these problems on this device", idle).into());
+        let chosen = Vec::from_iter(suites.iter().flat_map(|suite| suite.test.candidates(device.target())).flatten());
+        if let Some(unused) = self.solver.iter().find(|&name| chosen.iter().all(|it| it.solver != name)) {
+            return Err(invalid("--solver", "one that takes some of these problems on this device", unused).into());
         }
-        Selftest::load(parts.iter().map(|part| &part.test), &device)?;
+        Selftest::load(suites.iter().map(|suite| &suite.test), &device)?;
 
         let mut failures = 0;
-        for part in &parts {
-            let Summary { checked, failures: failed } = part.run(&device)?;
-            failed.iter().for_each(|failure| say!("FAILED {failure}"));
-            if !checked.is_empty() {
-                let counts =
-                    Vec::from_iter(checked.iter().map(|(solver, count)| format!("{solver} {count}"))).join(", ");
-                let check = format!("{:?}", part.check).to_lowercase();
-                let problems = part.test.cases().len();
-                say!(
-                    "{check}, {}: {problems} problems; solutions checked: {counts}; {} failed",
-                    part.name,
-                    failed.len()
-                );
-            }
-            failures += failed.len();
+        for suite in &suites {
+            let summary = suite.run(&device)?;
+            suite.print(&summary);
+            failures += summary.failures.len();
         }
         say!("selftest {}", if failures == 0 { "passed" } else { "FAILED" });
         Failure::unless(failures == 0)
