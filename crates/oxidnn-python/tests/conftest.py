@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -14,6 +16,8 @@ def device(request):
 @pytest.fixture
 def gpu(device):
     if device.type != "cuda":
+        if os.environ.get("OXIDNN_REQUIRE_GPU", "") not in ("", "0"):
+            pytest.fail(f"OXIDNN_REQUIRE_GPU is set, but the device is {device}; pass --device cuda")
         pytest.skip("needs --device cuda")
     return device
 

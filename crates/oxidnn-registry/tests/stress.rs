@@ -1,15 +1,14 @@
 //! Every op on unusual inputs, from many threads, and on a GPU if there is one.
 
-use oxidnn_check::{Selftest, Skew, Summary, skip};
+use oxidnn_check::{Selftest, Skew, Summary, gpu_or_skip};
 use oxidnn_core::Result;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 use oxidnn_registry::OPS;
 
 /// Runs `check` on a few solutions of `count` problems of each op, on the CPU and on a GPU if there is one.
 fn stress_every_op(count: usize, check: fn(&Selftest, &Device) -> Result<Summary>) {
-    let open = |name| Device::open(name, &DeviceOptions { threads: Some(3), ..Default::default() });
-    let gpu = open(DeviceName::Cuda(0)).inspect_err(|why| skip("stress on a GPU", why));
-    for device in [open(DeviceName::Cpu).unwrap()].into_iter().chain(gpu) {
+    let cpu = Device::open(DeviceName::Cpu, &DeviceOptions { threads: Some(3), ..Default::default() }).unwrap();
+    for device in [cpu].into_iter().chain(gpu_or_skip("stress on a GPU")) {
         for &(_, generator) in OPS {
             let mut test = Selftest::covering(generator, (2, count), 3e6, device.target()).unwrap();
             test.solutions_per_solver = 1;
@@ -35,10 +34,7 @@ fn threads_that_share_a_plan_get_the_same_bits_on_100_runs() {
 
 #[test]
 fn every_gpu_solution_matches_the_reference() {
-    let device = match Device::open(DeviceName::Cuda(0), &DeviceOptions::default()) {
-        Ok(device) => device,
-        Err(why) => return skip("the GPU solvers", &why),
-    };
+    let Some(device) = gpu_or_skip("the GPU solvers") else { return };
     for &(_, generator) in OPS {
         Selftest::draw(generator, 1, 100).unwrap().run(&device).unwrap().assert_passed();
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxidnn_check::{Reference, Trial, skip};
+use oxidnn_check::{Reference, Trial, gpu_or_skip};
 use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::{Address, Device, DeviceName, DeviceOptions, Stream};
@@ -50,9 +50,8 @@ fn write(call: &Call, to: Address, bytes: &[u8]) {
 
 /// Expects the honest run to pass, and the sabotaged one to fail with `words`, on the CPU and on a GPU if there is one.
 fn assert_caught(case: &Case, words: &str, sabotage: fn(&Call, &dyn Fn())) {
-    let open = |name| Device::open(name, &DeviceOptions::default());
-    let gpu = open(DeviceName::Cuda(0)).inspect_err(|why| skip("sabotage on a GPU", why));
-    for device in [open(DeviceName::Cpu).unwrap()].into_iter().chain(gpu) {
+    let cpu = Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap();
+    for device in [cpu].into_iter().chain(gpu_or_skip("sabotage on a GPU")) {
         let fault_of = |plan: &Plan| {
             let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 1).unwrap();
             let answers = trial.answers(Reference::Gpu).unwrap();

@@ -35,7 +35,9 @@ static ALLOCATOR: Counting = Counting;
 
 fn devices(threads: usize) -> impl Iterator<Item = Device> {
     let open = |name| Device::open(name, &DeviceOptions::new().threads(threads));
-    [open("cpu").unwrap()].into_iter().chain(open("cuda").inspect_err(|why| oxidnn_check::skip("stress on a GPU", why)))
+    [open("cpu").unwrap()]
+        .into_iter()
+        .chain(open("cuda").inspect_err(|why| oxidnn_check::skip_without_gpu("stress on a GPU", why)))
 }
 
 fn filled(device: &Device, shape: &[usize], value: f32) -> Tensor {

@@ -1,6 +1,6 @@
 //! Runs a case with given inputs on every solution of the CPU, the emulator and any GPU.
 
-use oxidnn_check::{Reference, Trial, skip};
+use oxidnn_check::{Reference, Trial, gpu_or_skip, skip};
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream};
 use oxidnn_core::plan::{Case, Plan, Survey};
 
@@ -12,8 +12,8 @@ pub fn check(case: &Case, x: &[f32], output: &str, judge: impl Fn(&[f32])) {
 pub fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge: impl Fn(&[f32])) {
     let emulator = oxidnn_emulator::open(32, env!("CARGO_TARGET_TMPDIR").as_ref());
     let emulator = emulator.inspect_err(|why| skip("hard data on the emulator", why)).ok();
-    let real = [DeviceName::Cpu, DeviceName::Cuda(0)].map(|name| Device::open(name, &DeviceOptions::default()).ok());
-    for device in real.into_iter().chain([emulator]).flatten() {
+    let cpu = Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap();
+    for device in [cpu].into_iter().chain(gpu_or_skip("hard data on a GPU")).chain(emulator) {
         for candidate in Survey::of(&*case.problem, device.target()).candidates {
             let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap();
             let label = candidate.label();

@@ -57,9 +57,8 @@ fn folding_on_each_run_matches_the_reference() {
     use oxidnn_core::device::{Device, DeviceName};
     let mut selftest = oxidnn_check::Selftest::draw(|rng| draw(rng, false), 1, 30).unwrap();
     selftest.solutions_per_solver = 4;
-    for device in
-        [DeviceName::Cpu, DeviceName::Cuda(0)].iter().flat_map(|&name| Device::open(name, &Default::default()))
-    {
+    let cpu = Device::open(DeviceName::Cpu, &Default::default()).unwrap();
+    for device in [cpu].into_iter().chain(oxidnn_check::gpu_or_skip("folding a norm on a GPU")) {
         selftest.run(&device).unwrap().assert_passed();
     }
 }

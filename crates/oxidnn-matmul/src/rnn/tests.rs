@@ -58,10 +58,7 @@ fn every_pair_of_options_on_the_cpu() {
 
 #[test]
 fn every_pair_of_options_on_a_gpu() {
-    let device = match Device::open(DeviceName::Cuda(0), &DeviceOptions::default()) {
-        Ok(device) => device,
-        Err(why) => return oxidnn_check::skip("the recurrent GPU solvers", &why),
-    };
+    let Some(device) = oxidnn_check::gpu_or_skip("the recurrent GPU solvers") else { return };
     let mut test = every_pair();
     // Nearly every solution here is a kernel of its own to compile.
     test.solutions_per_solver = 1;

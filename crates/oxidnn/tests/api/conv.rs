@@ -166,7 +166,7 @@ fn threads_share_a_plan_on_streams_of_their_own() {
 #[test]
 fn a_graph_runs_again() {
     if !device().is_gpu() {
-        return std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED graph capture: there is no GPU\n").unwrap();
+        return oxidnn_check::skip_without_gpu("graph capture", &"there is no GPU");
     }
     let x = tensor(&[1, 1, 1], &[3.0]);
     let mut y = tensor(&[1, 1, 1], &[0.0]);

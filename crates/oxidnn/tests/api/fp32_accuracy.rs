@@ -14,7 +14,11 @@ fn on_tensor_cores(x: &[f32], w: &[f32]) -> Option<Vec<f32>> {
     let w = Tensor::from_slice(&device, &[FILTERS, channels, 1], w).unwrap();
     let conv = Conv::new(x.desc(), w.desc(), &ConvOptions::new()).unwrap();
     if !conv.forward().unwrap().solvers(&device).contains(&SOLVER) {
-        oxidnn_check::skip("fp32 on tensor cores", &"there is no sm_90 GPU");
+        if device.is_gpu() {
+            oxidnn_check::skip("fp32 on tensor cores", &"this GPU has no wgmma instructions");
+        } else {
+            oxidnn_check::skip_without_gpu("fp32 on tensor cores", &"there is no GPU");
+        }
         return None;
     }
     let plan = Plan::new(&device, &conv.forward().unwrap(), &PlanOptions::new().solver(SOLVER)).unwrap();

@@ -15,14 +15,14 @@ fn every_cpu_solution_matches_the_reference() {
 /// The reference's slack is in deviations, so it leaves no room for a variance that cancels against the mean.
 #[test]
 fn a_large_mean_and_millions_of_values_leave_the_variance_accurate() {
-    let devices = [DeviceName::Cpu, DeviceName::Cuda(0)].map(|name| Device::open(name, &DeviceOptions::default()));
+    let mut devices = vec![Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap()];
+    devices.extend(oxidnn_check::gpu_or_skip("batch norm's large means on a GPU"));
     let cases = [
         ([2, 1, 1 << 20], Layout::ChannelsFirst, TRAINING),
         ([8, 4, 1 << 12], Layout::ChannelsLast, TRAINING),
         ([8, 4, 1 << 12], Layout::ChannelsLast, Pass::Backward(Statistics::Batch)),
     ];
-    for (device, (shape, layout, pass)) in devices.iter().flatten().flat_map(|device| cases.map(|case| (device, case)))
-    {
+    for (device, (shape, layout, pass)) in devices.iter().flat_map(|device| cases.map(|case| (device, case))) {
         let x = TensorDesc::packed(DType::F32, &shape, layout).unwrap();
         let mut rng = fastrand::Rng::with_seed(0);
         let values: Vec<_> = (0..x.len()).map(|_| 1e4 + (rng.f32() - 0.5) * 12f32.sqrt()).collect();
