@@ -1,17 +1,17 @@
-//! Every pass of every layer as one of three implicit matrix products. All solvers start here.
+//! Every pass of every layer as one of three implicit GEMMs. All solvers start here.
 //!
 //! The *image* is the tensor that the filter slides over (x, or y if transposed), and the *feature* map is the other.
-//! Each product gathers a matrix from its `source`, indexed by pixel and by window element (tap, channel), and multiplies
-//! it by its `factor`:
+//! The *window* is what the filter covers at one position: its taps times a group's channels. Each pass is a GEMM,
+//! `out = A B`, whose A is the im2col matrix of the tensor `a`. That matrix is gathered as it is needed, never stored.
 //!
-//! | Kind      | source  | factor  | out     | summed over |
-//! | --------- | ------- | ------- | ------- | ----------- |
-//! | `Forward` | image   | filter  | feature | the window  |
-//! | `Data`    | feature | filter  | image   | the window  |
-//! | `Weights` | image   | feature | filter  | the pixels  |
+//! | Kind              | `a`     | `b`     | `out`   | M      | N                  | K      |
+//! | ----------------- | ------- | ------- | ------- | ------ | ------------------ | ------ |
+//! | `Forward` (fprop) | image   | filter  | feature | pixels | feature's channels | window |
+//! | `Data` (dgrad)    | feature | filter  | image   | pixels | image's channels   | window |
+//! | `Weights` (wgrad) | image   | feature | filter  | window | feature's channels | pixels |
 //!
 //! With a stride, `Data` splits the image into *phases*: the pixels that share a remainder modulo the stride. They all
-//! meet the same taps, so each phase is a dense product of its own, and no zeros are multiplied.
+//! meet the same taps, so each phase is a dense GEMM of its own, and no zeros are multiplied.
 
 use std::array;
 
@@ -19,7 +19,7 @@ pub use super::view::View;
 use super::{AxisGeometry, ConvProblem, Pass};
 use oxidnn_ops::pointwise::activation::Mode;
 
-/// Which product.
+/// Which of the three GEMMs a pass is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Forward,
@@ -28,8 +28,8 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn of(problem: &ConvProblem) -> Self {
-        match (problem.pass, problem.layer.transposed) {
+    pub fn of(conv: &ConvProblem) -> Self {
+        match (conv.pass, conv.layer.transposed) {
             (Pass::Forward, false) | (Pass::BackwardData, true) => Self::Forward,
             (Pass::Forward, true) | (Pass::BackwardData, false) => Self::Data,
             (Pass::BackwardWeights, _) => Self::Weights,
@@ -39,20 +39,21 @@ impl Kind {
 
 /// One spatial axis. In a phase, the `m`-th tap of the `j`-th position
 ///
-/// - reads the source at `j * stride + first_source + m * source_step`, or zero outside it,
+/// - reads the input at `j * stride + first_input + m * input_step`, or zero outside it,
 /// - is the filter's tap `first_tap + m * tap_step`,
-/// - and adds to the target's element `j * phases + origin`.
+/// - and adds to the output's element `j * phases + origin`.
 #[derive(Clone, Copy, Debug)]
 pub struct Axis {
-    pub source: usize,
+    /// The length of the tensor that A is gathered from.
+    pub input: usize,
     /// The length of the tensor that the pixels are counted in: the feature map's, or for `Data` the image's.
-    pub target: usize,
+    pub output: usize,
     pub taps: usize,
     pub stride: usize,
     pub phases: usize,
-    pub source_step: isize,
+    pub input_step: isize,
     pub tap_step: usize,
-    /// The filter's tap `t` lies `t * dilation + shift` source elements from the position, times `phases`.
+    /// The filter's tap `t` is `t * dilation + shift` input elements from the position, times `phases`.
     dilation: isize,
     shift: isize,
 }
@@ -64,23 +65,23 @@ pub struct AxisPhase {
     pub positions: usize,
     pub taps: usize,
     pub first_tap: usize,
-    pub first_source: isize,
+    pub first_input: isize,
 }
 
 impl Axis {
     fn new(kind: Kind, image: usize, feature: usize, taps: usize, geometry: &AxisGeometry) -> Self {
-        // Settings that change nothing are dropped, so that they cannot turn a solver away.
+        // Settings that change nothing are dropped, so that they cannot make a solver decline.
         let dilation = if taps == 1 { 1 } else { geometry.dilation };
         let pad = geometry.pad_before as isize;
         if kind != Kind::Data {
             let stride = if feature == 1 { 1 } else { geometry.stride };
             let dilation = dilation as isize;
             return Self {
-                source: image,
-                target: feature,
+                input: image,
+                output: feature,
                 taps,
                 stride,
-                source_step: dilation,
+                input_step: dilation,
                 dilation,
                 shift: -pad,
                 ..Self::pointwise(1)
@@ -88,12 +89,12 @@ impl Axis {
         }
         let common = gcd(geometry.stride, dilation);
         Self {
-            source: feature,
-            target: image,
+            input: feature,
+            output: image,
             taps,
             stride: 1,
             phases: geometry.stride,
-            source_step: -((dilation / common) as isize),
+            input_step: -((dilation / common) as isize),
             tap_step: geometry.stride / common,
             dilation: -(dilation as isize),
             shift: pad,
@@ -103,47 +104,49 @@ impl Axis {
     /// An axis on which each position reads only its own element.
     pub fn pointwise(length: usize) -> Self {
         Self {
-            source: length,
-            target: length,
+            input: length,
+            output: length,
             taps: 1,
             stride: 1,
             phases: 1,
-            source_step: 1,
+            input_step: 1,
             tap_step: 1,
             dilation: 1,
             shift: 0,
         }
     }
 
+    fn is_pointwise(&self) -> bool {
+        self.taps == 1 && self.stride == 1 && self.phases == 1 && self.shift == 0 && self.input == self.output
+    }
+
     /// An axis that the filter covers exactly once.
     pub fn covered(taps: usize) -> Self {
-        Self { taps, target: 1, ..Self::pointwise(taps) }
+        Self { taps, output: 1, ..Self::pointwise(taps) }
     }
 
     /// The phases that have a position.
     pub fn phase_count(&self) -> usize {
-        self.phases.min(self.target)
+        self.phases.min(self.output)
     }
 
     /// The positions of the longest phase.
     pub fn grid(&self) -> usize {
-        self.target.div_ceil(self.phases)
+        self.output.div_ceil(self.phases)
     }
 
     pub fn phase(&self, origin: usize) -> AxisPhase {
-        let positions = (self.target - origin).div_ceil(self.phases);
+        let positions = (self.output - origin).div_ceil(self.phases);
         let reach = |tap: usize| origin as isize + self.shift + tap as isize * self.dilation;
         let phases = self.phases as isize;
-        match (0..self.taps.min(self.tap_step)).find(|&tap| reach(tap) % phases == 0) {
-            Some(first_tap) => {
-                let taps = (self.taps - first_tap).div_ceil(self.tap_step);
-                AxisPhase { origin, positions, taps, first_tap, first_source: reach(first_tap) / phases }
-            }
-            None => AxisPhase { origin, positions, ..Default::default() },
-        }
+        let Some(first_tap) = (0..self.taps.min(self.tap_step)).find(|&tap| reach(tap) % phases == 0) else {
+            return AxisPhase { origin, positions, ..Default::default() };
+        };
+        let taps = (self.taps - first_tap).div_ceil(self.tap_step);
+        AxisPhase { origin, positions, taps, first_tap, first_input: reach(first_tap) / phases }
     }
 
-    /// How far the source elements that this many positions read lie apart, both ends included.
+    /// The extent of the input that this many neighbouring positions read.
     pub fn span(&self, positions: usize) -> usize {
         (positions - 1) * self.stride + (self.reach().1 - self.reach().0) as usize + 1
     }
@@ -169,17 +172,17 @@ pub type Phase = [AxisPhase; 3];
 #[derive(Clone, Debug)]
 pub struct Correlation {
     pub kind: Kind,
-    pub source: View,
-    pub factor: View,
+    pub a: View,
+    pub b: View,
     pub out: View,
     pub axes: [Axis; 3],
     pub groups: usize,
-    /// The source's channels in one group.
+    /// The channels of `a` in one group.
     pub channels: usize,
-    /// The factor's columns in one group.
-    pub columns: usize,
+    /// The GEMM's N, which is that of one group.
+    pub gemm_n: usize,
     /// The epilogue's scale, bias and residual.
-    pub extras: [Option<View>; 3],
+    pub epilogue: [Option<View>; 3],
     pub activation: Mode,
     pub packed_weights: bool,
     /// Whether each phase is a dense part of the output, one after the other along its depth.
@@ -187,14 +190,14 @@ pub struct Correlation {
 }
 
 impl Correlation {
-    pub fn new(problem: &ConvProblem) -> Self {
-        let layer = &problem.layer;
-        let kind = Kind::of(problem);
-        let [x, filter, y] = problem.tensors().map(|(name, desc)| View::new(name, desc));
+    pub fn new(conv: &ConvProblem) -> Self {
+        let layer = &conv.layer;
+        let kind = Kind::of(conv);
+        let [x, filter, y] = conv.tensors().map(|(name, desc)| View::new(name, desc));
         let (image, feature) = if layer.transposed { (y, x) } else { (x, y) };
         let image_channels = filter.shape[1];
         let feature_channels = filter.shape[0] / layer.groups;
-        let (source, factor, out, channels, columns) = match kind {
+        let (a, b, out, channels, gemm_n) = match kind {
             Kind::Forward => (image, filter, feature, image_channels, feature_channels),
             Kind::Data => (feature, filter, image, feature_channels, image_channels),
             Kind::Weights => (image, feature, filter, image_channels, feature_channels),
@@ -203,22 +206,22 @@ impl Correlation {
             |i: usize| Axis::new(kind, image.shape[i + 2], feature.shape[i + 2], filter.shape[i + 2], &layer.axes[i]);
         Self {
             kind,
-            source,
-            factor,
+            a,
+            b,
             out,
             axes: array::from_fn(axis),
             groups: layer.groups,
             channels,
-            columns,
-            extras: problem.epilogue.tensors().map(|(name, desc)| Some(View::new(name, &desc?))),
-            activation: problem.epilogue.activation,
-            packed_weights: problem.packed_weights,
+            gemm_n,
+            epilogue: conv.epilogue.tensors().map(|(name, desc)| Some(View::new(name, &desc?))),
+            activation: conv.epilogue.activation,
+            packed_weights: conv.packed_weights,
             phases_apart: false,
         }
     }
 
     pub fn batch(&self) -> usize {
-        self.source.shape[0]
+        self.a.shape[0]
     }
 
     /// The pixels of the largest phase.
@@ -226,15 +229,20 @@ impl Correlation {
         self.batch() * self.axes.iter().map(Axis::grid).product::<usize>()
     }
 
-    /// The fewest bytes that a run moves. A filter that is shorter than its stride skips part of the source.
+    /// The fewest bytes that a run moves. A filter that is shorter than its stride skips part of the input.
     pub fn bytes(&self) -> f64 {
         let used: f64 = self.axes.iter().map(|axis| (axis.taps as f64 / axis.stride as f64).min(1.0)).product();
-        self.source.bytes() as f64 * used + (self.factor.bytes() + self.out.bytes()) as f64
+        self.a.bytes() as f64 * used + (self.b.bytes() + self.out.bytes()) as f64
     }
 
     /// The filter's taps, over all phases.
     pub fn taps(&self) -> usize {
         self.axes.iter().map(|axis| axis.taps).product()
+    }
+
+    /// The taps of the phase that has the most.
+    pub fn most_taps_in_phase(&self) -> usize {
+        self.axes.iter().map(|axis| axis.taps.div_ceil(axis.tap_step)).product()
     }
 
     /// The most terms in a sum, over all phases.
@@ -251,14 +259,25 @@ impl Correlation {
         array::from_fn(|i| self.axes[i].phase(origins[i + 1]))
     }
 
-    /// Whether each pixel reads only the source's pixel in the same place.
-    pub fn reads_in_place(&self) -> bool {
-        self.axes.iter().all(|it| (it.taps, it.stride, it.phases, it.shift, it.source) == (1, 1, 1, 0, it.target))
+    /// Whether each pixel reads only the input's pixel in the same place, which makes the problem a plain GEMM.
+    pub fn is_pointwise(&self) -> bool {
+        self.axes.iter().all(Axis::is_pointwise)
+    }
+
+    pub fn residual(&self) -> Option<View> {
+        self.epilogue[2]
+    }
+
+    /// Whether the epilogue does more than apply alpha and beta.
+    pub fn has_fused_epilogue(&self) -> bool {
+        self.epilogue.iter().any(Option::is_some) || self.activation != Mode::Identity
     }
 
     /// Whether the scale and the bias, if any, are the same for all pixels.
     pub fn has_coefficients_by_channel(&self) -> bool {
-        self.extras[..2].iter().flatten().all(|view| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0))
+        let [scale, bias, _] = self.epilogue;
+        let is_by_channel = |view: View| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0);
+        scale.is_none_or(is_by_channel) && bias.is_none_or(is_by_channel)
     }
 
     /// Whether there are several phases.
@@ -266,13 +285,13 @@ impl Correlation {
         self.axes.iter().any(|axis| axis.phases > 1)
     }
 
-    /// The factor's strides from group to group, from column to column, and between the source's channels.
-    pub fn factor_strides(&self) -> [usize; 3] {
-        let [outer, inner, ..] = self.factor.strides;
+    /// The strides of `b` between groups, along N, and between the channels of `a`.
+    pub fn b_strides(&self) -> [usize; 3] {
+        let [outer, inner, ..] = self.b.strides;
         match self.kind {
-            Kind::Forward => [self.columns * outer, outer, inner],
+            Kind::Forward => [self.gemm_n * outer, outer, inner],
             Kind::Data => [self.channels * outer, inner, outer],
-            Kind::Weights => [self.columns * inner, inner, 0],
+            Kind::Weights => [self.gemm_n * inner, inner, 0],
         }
     }
 }

@@ -125,16 +125,12 @@ impl ConvProblem {
             pass,
         )?;
 
-        let Correlation { source, factor, out, .. } = Correlation::new(&problem);
+        let Correlation { a, b, out, .. } = Correlation::new(&problem);
         let type_of = |name| format!("the type of {name}");
-        let input = source.dtype;
+        let input = a.dtype;
         let output = out.dtype;
-        if factor.dtype != input {
-            return Err(oxidnn_core::invalid(
-                type_of(factor.name),
-                format_args!("that of {}, {input}", source.name),
-                factor.dtype,
-            ));
+        if b.dtype != input {
+            return Err(oxidnn_core::invalid(type_of(b.name), format_args!("that of {}, {input}", a.name), b.dtype));
         }
         let (fits, expected) = match input {
             DType::F32 | DType::F16 | DType::BF16 => {
@@ -142,11 +138,7 @@ impl ConvProblem {
             }
             DType::I8 if pass == Pass::Forward => (matches!(output, DType::I32 | DType::F32), "int32 or fp32"),
             _ => {
-                return Err(oxidnn_core::invalid(
-                    type_of(source.name),
-                    "fp32, fp16 or bf16, or int8 going forward",
-                    input,
-                ));
+                return Err(oxidnn_core::invalid(type_of(a.name), "fp32, fp16 or bf16, or int8 going forward", input));
             }
         };
         require(fits, format_args!("the type of {}", out.name), expected, output)?;
@@ -226,9 +218,9 @@ impl Problem for ConvProblem {
         Some(super::first_release_line(&self.with_winograd().command(&self.scalars()), self.opts_in()))
     }
 
-    /// Solvers multiply padding by the factor, and the reference skips it.
+    /// Solvers multiply padding by B, and the reference skips it.
     fn leeway(&self, input: &str) -> Leeway {
-        if input == Correlation::new(self).factor.name { Leeway::Padding } else { Leeway::None }
+        if input == Correlation::new(self).b.name { Leeway::Padding } else { Leeway::None }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -13,7 +13,7 @@ pub(super) fn leniency(problem: &ConvProblem) -> f64 {
     // Of the terms' root sum of squares. Rounding both factors to 11 bits gives a deviation a twelfth of this.
     const TF32: f64 = 1.0 / 256.0;
     let of = Correlation::new(problem);
-    match of.source.dtype {
+    match of.a.dtype {
         DType::I8 => 0.0,
         DType::F16 | DType::BF16 => TENSOR_CORES,
         _ if problem.layer.allow_tf32 => TENSOR_CORES + TF32 / Expected::sum(0.0, 1.0, of.terms().max(1)).slack,
@@ -42,7 +42,7 @@ struct Sums<'a> {
 impl Sums<'_> {
     /// An element of the feature map or of the image: a sum over taps and channels.
     fn over_window(&self, [n, column, d, h, w]: [usize; 5]) -> Expected {
-        let Correlation { kind, source, factor, channels, columns, .. } = &self.roles;
+        let Correlation { kind, a: source, b: factor, channels, gemm_n: columns, .. } = &self.roles;
         let group = column / columns;
         let locate = if *kind == Kind::Forward { image_position } else { feature_position };
         let along = |axis: usize, at| {
@@ -70,7 +70,7 @@ impl Sums<'_> {
 
     /// An element of the filter's gradient: a sum over the batch and the filter's positions.
     fn over_pixels(&self, [k, c, t, r, s]: [usize; 5]) -> Expected {
-        let Correlation { source: image, factor: feature, channels, columns, .. } = &self.roles;
+        let Correlation { a: image, b: feature, channels, gemm_n: columns, .. } = &self.roles;
         let channel = k / columns * channels + c;
         let [batch, _, depth, height, width] = feature.shape;
         let locate =
@@ -97,9 +97,9 @@ impl Sums<'_> {
 
 pub(super) fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let roles = Correlation::new(problem);
-    let source = inputs.tensor(roles.source.name);
-    let factor = inputs.tensor(roles.factor.name);
-    let extras = [roles.extras[0], roles.extras[1], roles.extras[2], Some(roles.out)];
+    let source = inputs.tensor(roles.a.name);
+    let factor = inputs.tensor(roles.b.name);
+    let extras = [roles.epilogue[0], roles.epilogue[1], roles.epilogue[2], Some(roles.out)];
     let extras = extras.map(|view| view.and_then(|view| Some((view, inputs.get(view.name)?))));
     let scalar = |name, default| f64::from(inputs.scalars.get(name).unwrap_or(default) as f32);
     let alpha = scalar("alpha", 1.0);

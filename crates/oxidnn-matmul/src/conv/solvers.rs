@@ -13,7 +13,7 @@ impl Op for ConvProblem {
         Solver::gpu(1010, "depthwise", gpu::depthwise::direct::solve).in_family(Direct),
         Solver::gpu(1011, "depthwise_sm90", gpu::depthwise::staged::solve).in_family(Direct),
         Solver::gpu(1012, "merged_groups_sm90", gpu::sm90::merge::solve).in_family(ImplicitGemm),
-        Solver::gpu(1013, "thirds_sm90", gpu::sm90::thirds::solve).in_family(ImplicitGemm),
+        Solver::gpu(1013, "thirds_sm90", gpu::sm90::bf16x3::solve).in_family(ImplicitGemm),
         Solver::gpu(1014, "patches_sm90", gpu::sm90::patch::solve).in_family(ImplicitGemm),
         Solver::gpu(1015, "nine_taps_sm90", gpu::sm90::nine_taps::solve).in_family(ImplicitGemm),
         Solver::gpu(1016, "depthwise_planes", gpu::depthwise::planar::solve).in_family(Direct),

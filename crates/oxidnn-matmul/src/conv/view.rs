@@ -40,10 +40,20 @@ impl View {
 
     /// The stride of N, D, H and W taken as one axis, if they follow each other evenly.
     pub fn pixel_stride(&self) -> Option<usize> {
-        let mut axes = [4, 3, 2, 0].into_iter().filter(|&axis| self.shape[axis] != 1).peekable();
-        let stride = axes.peek().map_or(0, |&axis| self.strides[axis]);
-        axes.try_fold(stride, |next, axis| (self.strides[axis] == next).then(|| next * self.shape[axis]))
-            .map(|_| stride)
+        let mut stride = 0;
+        let mut expected = None;
+        for axis in [4, 3, 2, 0] {
+            if self.shape[axis] == 1 {
+                continue;
+            }
+            match expected {
+                None => stride = self.strides[axis],
+                Some(expected) if self.strides[axis] != expected => return None,
+                Some(_) => {}
+            }
+            expected = Some(self.strides[axis] * self.shape[axis]);
+        }
+        Some(stride)
     }
 
     /// The same elements with D, H and W taken as W, if they follow each other evenly.
@@ -60,7 +70,7 @@ impl View {
         self
     }
 
-    /// Whether neighbours along `axis` lie closer together than along any other.
+    /// Whether neighbours along `axis` are closer in memory than those along any other.
     pub fn is_fastest(&self, axis: usize) -> bool {
         self.shape[axis] > 1 && self.strides.iter().all(|&stride| stride == 0 || stride >= self.strides[axis])
     }
@@ -70,7 +80,7 @@ impl View {
         self.has_vectors_of(axis, run, VECTOR_BYTES / self.dtype.size())
     }
 
-    /// Likewise, `vector` elements at a time.
+    /// Whether `axis`, taken in runs of `run`, can be moved `vector` aligned elements at a time.
     pub fn has_vectors_of(&self, axis: usize, run: usize, vector: usize) -> bool {
         let fits = |other: usize| {
             if other == axis { self.strides[axis] == 1 } else { self.strides[other].is_multiple_of(vector) }

@@ -21,9 +21,9 @@ use oxidnn_cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_cpu::{CpuInfo, Fetch, try_with_scratch};
 
 use super::blocks::{table, table_floats};
-use super::finish::Finish;
+use super::epilogue::Epilogue;
 use super::panels::{self, Filter, Panels, Piece};
-use super::split::{Cut, Load, Region, Regions, best_of_each, lengths, packed_strides};
+use super::split::{Load, Partition, Region, Regions, best_of_each, lengths, packed_strides};
 use super::stage::Window;
 use super::{correlation, fits_workspace, floats, odd_pitch};
 use crate::conv::ConvProblem;
@@ -37,27 +37,27 @@ const FEWEST_CHANNELS: usize = 64;
 /// How the work is cut.
 #[derive(Clone, Copy)]
 pub(super) struct Blocking {
-    chunks: Cut,
-    groups: Cut,
+    chunks: Partition,
+    groups: Partition,
     regions: Regions,
-    columns: Cut,
+    columns: Partition,
     filter: Filter,
     /// Whether a task's panels stay in L2, so that the source and the output are each passed over once.
     resident: bool,
 }
 
 struct Igemm {
-    of: Correlation,
+    problem: Correlation,
     cpu: CpuInfo,
     blocking: Blocking,
     elapsed_cycles: f64,
 }
 
-pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
-    let of = correlation(problem);
-    Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
-    let solution = |(elapsed_cycles, blocking)| Igemm { of: of.clone(), cpu: *cpu, blocking, elapsed_cycles };
-    boxed(Blocking::best(&of, cpu).into_iter().map(solution))
+pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
+    let problem = correlation(conv);
+    Decline::unless(problem.kind != Kind::Weights, "a forward pass or a data gradient")?;
+    let solution = |(elapsed_cycles, blocking)| Igemm { problem: problem.clone(), cpu: *cpu, blocking, elapsed_cycles };
+    boxed(Blocking::best(&problem, cpu).into_iter().map(solution))
 }
 
 /// The depth of a panel that fills most of L1. The wide panels of AVX-512 stream from L2 instead.
@@ -65,25 +65,23 @@ fn panel_depth(cpu: &CpuInfo) -> usize {
     (cpu.caches.l1 * 5 / 8 / size_of::<f32>() / gemm::panel_width(cpu.isa)).clamp(288, DEEPEST)
 }
 
-/// Of the phase that has the most.
-fn most_taps(of: &Correlation) -> usize {
-    of.axes.iter().map(|axis| axis.taps.div_ceil(axis.tap_step)).product()
-}
-
 impl Blocking {
-    pub(super) fn best(of: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
+    pub(super) fn best(problem: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
         let l2 = cpu.caches.l2 / size_of::<f32>();
         let width = gemm::panel_width(cpu.isa);
-        let per_chunk = panel_depth(cpu) / most_taps(of);
-        let chunks = Cut::at_most(of.channels, if per_chunk >= 16 { 16 } else { 8 }, per_chunk);
+        let per_chunk = panel_depth(cpu) / problem.most_taps_in_phase();
+        let chunks = Partition::at_most(problem.channels, if per_chunk >= 16 { 16 } else { 8 }, per_chunk);
         // Groups share their sums' padding, so each must be summed in one go.
-        let in_one_go = of.channels <= per_chunk && chunks.parts == 1 && of.source.dtype != DType::I8;
-        let groups =
-            Cut::at_most(of.groups, 1, if in_one_go { FEWEST_CHANNELS / of.channels.max(of.columns) } else { 1 });
+        let in_one_go = problem.channels <= per_chunk && chunks.parts == 1 && problem.a.dtype != DType::I8;
+        let groups = Partition::at_most(
+            problem.groups,
+            1,
+            if in_one_go { FEWEST_CHANNELS / problem.channels.max(problem.gemm_n) } else { 1 },
+        );
         let together = groups.longest();
-        let filters: &[_] = match of.packed_weights {
+        let filters: &[_] = match problem.packed_weights {
             true => &[Filter::Packed],
-            false if fits_workspace(of, Panels { of, isa: cpu.isa, chunks }.bytes()) => {
+            false if fits_workspace(problem, Panels { problem, isa: cpu.isa, chunks }.bytes()) => {
                 &[Filter::PerTask, Filter::Workspace]
             }
             false => &[Filter::PerTask],
@@ -91,17 +89,20 @@ impl Blocking {
         // Wide tiles ask twice the bandwidth of L2, and get it only from a small part of it.
         let most_resident = if cpu.isa.lanes() > 8 { l2 / 16 } else { l2 / 2 };
         let mut choices = Vec::new();
-        for regions in Regions::choices(l2 / 64, |most| Regions::of(of, most)) {
-            let window = Window::largest(&of.source, &of.axes, regions.longest());
-            for columns in Cut::choices(of.columns, width, 1024).take(if together > 1 { 1 } else { usize::MAX }) {
+        for regions in Regions::choices(l2 / 64, |most| Regions::of(problem, most)) {
+            let window = Window::largest(&problem.a, &problem.axes, regions.longest());
+            for columns in
+                Partition::choices(problem.gemm_n, width, 1024).take(if together > 1 { 1 } else { usize::MAX })
+            {
                 let rows = regions.largest();
                 let count = columns.longest();
                 let held = window.floats(together * chunks.longest(), 1) + rows * together * count;
-                let small = count * most_taps(of) * chunks.longest() <= most_resident && rows > 4 * TILE_ROWS;
+                let small =
+                    count * problem.most_taps_in_phase() * chunks.longest() <= most_resident && rows > 4 * TILE_ROWS;
                 for resident in [false, true].into_iter().filter(|&resident| small || !resident) {
                     for &filter in filters.iter().filter(|_| held <= l2 * 3 / 4 || rows <= 1) {
                         let blocking = Self { chunks, groups, regions, columns, filter, resident };
-                        choices.push(((filter, resident), blocking.elapsed_cycles(of, cpu, &window), blocking));
+                        choices.push(((filter, resident), blocking.elapsed_cycles(problem, cpu, &window), blocking));
                     }
                 }
             }
@@ -109,28 +110,28 @@ impl Blocking {
         best_of_each(choices)
     }
 
-    fn tasks(&self, of: &Correlation) -> usize {
-        self.regions.count() * self.groups.parts * of.phase_count() * self.columns.parts
+    fn tasks(&self, problem: &Correlation) -> usize {
+        self.regions.count() * self.groups.parts * problem.phase_count() * self.columns.parts
     }
 
     /// The outputs of each task.
     #[cfg(test)]
-    pub(super) fn task_sizes(&self, of: &Correlation) -> Vec<usize> {
-        super::tests::task_sizes(&self.regions, self.groups.parts * of.phase_count(), self.columns)
+    pub(super) fn task_sizes(&self, problem: &Correlation) -> Vec<usize> {
+        super::tests::task_sizes(&self.regions, self.groups.parts * problem.phase_count(), self.columns)
     }
 
-    fn elapsed_cycles(&self, of: &Correlation, cpu: &CpuInfo, window: &Window) -> f64 {
+    fn elapsed_cycles(&self, problem: &Correlation, cpu: &CpuInfo, window: &Window) -> f64 {
         let rows = self.regions.largest();
         let columns = self.columns.longest();
         let chunk = self.chunks.longest();
-        let panels = Panels { of, isa: cpu.isa, chunks: self.chunks };
-        let depth = of.taps() * of.channels;
-        let depth = depth.div_ceil(of.phase_count());
+        let panels = Panels { problem, isa: cpu.isa, chunks: self.chunks };
+        let depth = problem.taps() * problem.channels;
+        let depth = depth.div_ceil(problem.phase_count());
         // Each chunk ends with a pass over the sums, and fewer than four rows leave the FMA pipes idle.
         let multiply = gemm::cycles(cpu.isa, rows.max(4), columns, depth + 4 * self.chunks.parts);
-        let in_place = of.taps() == 1 && of.source.dtype == DType::F32 && of.source.strides[1] == 1;
+        let in_place = problem.taps() == 1 && problem.a.dtype == DType::F32 && problem.a.strides[1] == 1;
         let together = self.groups.longest();
-        let source = if in_place { 0.1 * (rows * together * chunk) as f64 } else { window.cycles(together * chunk) };
+        let input = if in_place { 0.1 * (rows * together * chunk) as f64 } else { window.cycles(together * chunk) };
         let fetch = match self.filter {
             Filter::PerTask => panels.cycles(),
             _ if panels.bytes() <= cpu.caches.l2 / 2 => 0.01,
@@ -138,14 +139,14 @@ impl Blocking {
             _ => 0.08,
         };
         // Strided walks over the source and the output defeat the hardware's prefetchers.
-        let strided = if self.resident { 0.0 } else { 0.05 * (rows * (columns + of.channels)) as f64 };
+        let strided = if self.resident { 0.0 } else { 0.05 * (rows * (columns + problem.channels)) as f64 };
         let group = multiply + (columns * depth) as f64 * fetch + strided + 300.0;
-        let finish =
-            (rows * together * columns) as f64 * Finish::cycles(of, together * columns, gemm::column_unit(cpu.isa));
+        let epilogue = (rows * together * columns) as f64
+            * Epilogue::cycles(problem, together * columns, gemm::column_unit(cpu.isa));
         let cycles =
-            together as f64 * group + self.chunks.parts as f64 * (source + 400.0) + finish + 4.0 * rows as f64 + 300.0;
+            together as f64 * group + self.chunks.parts as f64 * (input + 400.0) + epilogue + 4.0 * rows as f64 + 300.0;
         let evenness = self.regions.evenness() * self.columns.evenness() * self.groups.evenness();
-        let load = Load { tasks: self.tasks(of), cycles, evenness };
+        let load = Load { tasks: self.tasks(problem), cycles, evenness };
         let packing =
             if self.filter == Filter::Workspace { (panels.bytes() / 4) as f64 * (panels.cycles() + 0.2) } else { 0.0 };
         load.elapsed_cycles(cpu) + packing / cpu.threads as f64
@@ -155,7 +156,7 @@ impl Blocking {
 /// What the tasks of one run share.
 struct Run<'a> {
     call: &'a Call<'a>,
-    finish: Finish<'a>,
+    epilogue: Epilogue<'a>,
     packed: Address,
 }
 
@@ -174,15 +175,14 @@ impl Task {
     }
 
     /// The taps, less the rows of the filter that meet only padding. With a large dilation those are many.
-    fn live_taps(&self, of: &Correlation) -> Range<usize> {
+    fn live_taps(&self, problem: &Correlation) -> Range<usize> {
         let [depth, height, width] = &self.phase;
-        let axis = &of.axes[1];
+        let axis = &problem.axes[1];
         let rows = &self.region[2];
-        let read = |row: usize, tap: usize| {
-            (row * axis.stride) as isize + height.first_source + tap as isize * axis.source_step
-        };
-        let mut live = (0..height.taps)
-            .filter(|&tap| read(rows.end - 1, tap) >= 0 && read(rows.start, tap) < axis.source as isize);
+        let read =
+            |row: usize, tap: usize| (row * axis.stride) as isize + height.first_input + tap as isize * axis.input_step;
+        let mut live =
+            (0..height.taps).filter(|&tap| read(rows.end - 1, tap) >= 0 && read(rows.start, tap) < axis.input as isize);
         match (depth.taps, live.next()) {
             (1, Some(first)) => first * width.taps..(live.next_back().unwrap_or(first) + 1) * width.taps,
             (_, None) => 0..0,
@@ -193,21 +193,21 @@ impl Task {
 
 impl Igemm {
     fn panels(&self) -> Panels<'_> {
-        Panels { of: &self.of, isa: self.cpu.isa, chunks: self.blocking.chunks }
+        Panels { problem: &self.problem, isa: self.cpu.isa, chunks: self.blocking.chunks }
     }
 
     fn task(&self, index: usize) -> Option<Task> {
         let Blocking { groups, regions, columns, .. } = &self.blocking;
-        let [region, group, phase, part] = digits(index, [groups.parts, self.of.phase_count(), columns.parts]);
-        let phase = self.of.phase(phase);
+        let [region, group, phase, part] = digits(index, [groups.parts, self.problem.phase_count(), columns.parts]);
+        let phase = self.problem.phase(phase);
         let region = within((region < regions.count()).then(|| regions.region(region))?, &phase)?;
         Some(Task { phase, region, groups: groups.part(group), columns: columns.part(part) })
     }
 
     /// A task's source, as far as it has these channels.
     fn fetch(&self, run: &Run, task: &Task, channels: Range<usize>) -> Fetch {
-        let window = Window::new(&self.of.source, &self.of.axes, &task.phase, &task.region);
-        window.fetch(floats(run.call, &self.of.source), task.in_groups(&channels, self.of.channels))
+        let window = Window::new(&self.problem.a, &self.problem.axes, &task.phase, &task.region);
+        window.fetch(floats(run.call, &self.problem.a), task.in_groups(&channels, self.problem.channels))
     }
 
     /// A block with only B set, and the order in which to read it.
@@ -220,11 +220,11 @@ impl Igemm {
         let (b, b_panel, next) = if self.blocking.filter == Filter::PerTask {
             let pitch = piece.taps.len() * piece.channels.len() * b_step;
             // SAFETY: the caller's promise.
-            unsafe { panels.pack(floats(run.call, &self.of.factor), piece, own.as_mut_ptr(), pitch) };
+            unsafe { panels.pack(floats(run.call, &self.problem.b), piece, own.as_mut_ptr(), pitch) };
             (own.as_ptr(), pitch, own.as_ptr())
         } else {
             let b = run.packed.cast::<f32>().cast_const().wrapping_add(panels.offset(piece));
-            (b, panels.panel_floats(), b.wrapping_add(self.of.taps() * piece.channels.len() * b_step))
+            (b, panels.panel_floats(), b.wrapping_add(self.problem.taps() * piece.channels.len() * b_step))
         };
         let columns = piece.columns.len();
         let depth = piece.taps.len() * piece.channels.len();
@@ -236,22 +236,22 @@ impl Igemm {
     /// As for `run`. Unless each task packs for itself, the run must hold all panels.
     unsafe fn run_task(&self, run: &Run, index: usize) -> Result<()> {
         let Some(task @ Task { phase, region, groups, columns }) = &self.task(index) else { return Ok(()) };
-        let of = &self.of;
+        let problem = &self.problem;
         let isa = self.cpu.isa;
         let Blocking { chunks, filter, resident, .. } = self.blocking;
-        let source = floats(run.call, &of.source);
-        let window = Window::new(&of.source, &of.axes, phase, region);
+        let input = floats(run.call, &problem.a);
+        let window = Window::new(&problem.a, &problem.axes, phase, region);
         let shape = lengths(region);
-        let live = task.live_taps(of);
-        let integers = of.source.dtype == DType::I8;
+        let live = task.live_taps(problem);
+        let integers = problem.a.dtype == DType::I8;
         let rows = shape.iter().product::<usize>();
-        let out_columns = task.in_groups(columns, of.columns);
-        let tap_runs = Cut::at_most(panels::taps(phase), 1, DEEPEST / chunks.longest());
+        let out_columns = task.in_groups(columns, problem.gemm_n);
+        let tap_runs = Partition::at_most(panels::taps(phase), 1, DEEPEST / chunks.longest());
         let is_long = !integers && chunks.parts * tap_runs.parts > LONGEST_CHAIN;
 
         let padding = columns.len().next_multiple_of(gemm::column_unit(isa)) - columns.len();
         let out = run
-            .finish
+            .epilogue
             .in_place(phase, region, out_columns.start)
             .filter(|_| padding == 0 && !integers && !is_long && !live.is_empty());
         let pitch = odd_pitch(out_columns.len() + padding);
@@ -266,26 +266,26 @@ impl Igemm {
             table_floats(rows),
         ];
         // SAFETY: each scratch slice was sized above, and the tables list this window and this task's own sums.
-        try_with_scratch(sizes, |[staged, own, sums, totals, a_rows, a_steps, c_rows]| unsafe {
-            let (c, c_strides) = out.unwrap_or((sums.as_mut_ptr(), packed_strides(shape, pitch)));
+        try_with_scratch(sizes, |[staged, own, accumulators, totals, a_rows, a_steps, c_rows]| unsafe {
+            let (c, c_strides) = out.unwrap_or((accumulators.as_mut_ptr(), packed_strides(shape, pitch)));
             let c_rows = table(c_rows, shape, c_strides);
             let mut accumulate = false;
             let mut blocks = 0;
             totals.fill(0.0);
             for (chunk, channels) in chunks.iter().enumerate().filter(|_| !live.is_empty()) {
-                let in_source = task.in_groups(&channels, of.channels);
-                let in_place = window.in_place(source, in_source.start);
+                let in_input = task.in_groups(&channels, problem.channels);
+                let in_place = window.in_place(input, in_input.start);
                 let is_last = chunk + 1 == chunks.parts;
-                let next_source = match is_last {
+                let next_input = match is_last {
                     _ if resident && in_place.is_some() => None, // The kernel itself fetches the rows ahead of it.
                     false => Some(self.fetch(run, task, chunks.part(chunk + 1))),
                     // Threads take turns, so this one's next task is likely to be this far on.
                     true => self.task(index + self.cpu.threads).map(|next| self.fetch(run, &next, chunks.part(0))),
                 };
-                let own_output = (is_last && out.is_none()).then(|| run.finish.fetch(region, out_columns.clone()));
-                let mut later = [next_source, own_output];
+                let own_output = (is_last && out.is_none()).then(|| run.epilogue.fetch(region, out_columns.clone()));
+                let mut later = [next_input, own_output];
 
-                let placed = in_place.unwrap_or_else(|| window.stage(isa, source, in_source, 1, staged));
+                let placed = in_place.unwrap_or_else(|| window.stage(isa, input, in_input, 1, staged));
                 let a_rows = table(a_rows, shape, placed.positions);
                 let a_steps =
                     table(a_steps, [phase[0].taps, phase[1].taps, phase[2].taps, channels.len()], placed.taps);
@@ -301,8 +301,8 @@ impl Igemm {
                             columns: columns.clone(),
                         };
                         let (block, order) = self.filter(run, &piece, own);
-                        let a = placed.data.wrapping_add(nth * of.channels);
-                        let c = c.add(nth * of.columns);
+                        let a = placed.data.wrapping_add(nth * problem.channels);
+                        let c = c.add(nth * problem.gemm_n);
                         let route =
                             Route { order, later: later.each_mut().map(|it| it.take().unwrap_or(Fetch::NOTHING)) };
                         gemm::multiply_indirect(isa, &Block { a, c, rows, accumulate, ..block }, tables, route);
@@ -310,30 +310,30 @@ impl Igemm {
                     accumulate = !integers;
                     blocks += 1;
                     if integers {
-                        self.add_as_integers(totals, sums);
+                        self.add_as_integers(totals, accumulators);
                     } else if is_long && blocks % LONGEST_CHAIN == 0 {
-                        sums::carry(totals, sums);
+                        sums::carry(totals, accumulators);
                     }
                 }
             }
             if integers {
                 let result =
-                    |total: f32| if of.out.dtype == DType::F32 { total.to_bits() as i32 as f32 } else { total };
-                sums.iter_mut().zip(&*totals).for_each(|(sum, &total)| *sum = result(total));
+                    |total: f32| if problem.out.dtype == DType::F32 { total.to_bits() as i32 as f32 } else { total };
+                accumulators.iter_mut().zip(&*totals).for_each(|(sum, &total)| *sum = result(total));
             } else if live.is_empty() {
-                sums.fill(0.0);
+                accumulators.fill(0.0);
             } else if is_long {
-                sums::add(sums, totals);
+                sums::add(accumulators, totals);
             }
             if out.is_none() {
-                run.finish.store_region(phase, region, out_columns, sums, c_strides);
+                run.epilogue.store_region(phase, region, out_columns, accumulators, c_strides);
             }
         })
     }
 
     /// `totals` hold the bits of int32 values.
-    fn add_as_integers(&self, totals: &mut [f32], sums: &[f32]) {
-        dispatch!(self.cpu.isa, |_simd| for (total, &sum) in totals.iter_mut().zip(sums) {
+    fn add_as_integers(&self, totals: &mut [f32], accumulators: &[f32]) {
+        dispatch!(self.cpu.isa, |_simd| for (total, &sum) in totals.iter_mut().zip(accumulators) {
             // The padding between rows may hold anything.
             let sum = if sum.abs() <= (1 << 24) as f32 { sum } else { 0.0 };
             // SAFETY: it is finite, and well within the range of i32.
@@ -375,14 +375,14 @@ impl Solution for Igemm {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let filter = self.blocking.filter;
-        let packed = if filter == Filter::Packed { call.tensor(self.of.factor.name) } else { call.workspace };
-        let run = Run { call, finish: Finish::new(&self.of, self.cpu.isa, call), packed };
+        let packed = if filter == Filter::Packed { call.tensor(self.problem.b.name) } else { call.workspace };
+        let run = Run { call, epilogue: Epilogue::new(&self.problem, self.cpu.isa, call), packed };
         // SAFETY: the caller's promise; the workspace has room for all panels, and is full before any task starts.
         unsafe {
             if filter == Filter::Workspace {
                 self.panels().pack_all(call, packed);
             }
-            call.pool().try_for_each(self.blocking.tasks(&self.of), |task| self.run_task(&run, task))
+            call.pool().try_for_each(self.blocking.tasks(&self.problem), |task| self.run_task(&run, task))
         }
     }
 }

@@ -6,7 +6,7 @@
 
 mod blocks;
 pub mod depthwise;
-mod finish;
+mod epilogue;
 pub mod igemm;
 mod panels;
 mod split;
@@ -29,8 +29,8 @@ fn floats(call: &Call, view: &View) -> Floats {
     Floats { data: call.tensor(view.name), dtype: view.dtype }
 }
 
-fn fits_workspace(of: &Correlation, bytes: usize) -> bool {
-    bytes <= of.source.bytes() + of.factor.bytes() + of.out.bytes() + SPARE_BYTES
+fn fits_workspace(problem: &Correlation, bytes: usize) -> bool {
+    bytes <= problem.a.bytes() + problem.b.bytes() + problem.out.bytes() + SPARE_BYTES
 }
 
 /// A row pitch of at least `length` floats. Long ones are an odd number of cache lines, so that rows use all cache sets.
@@ -39,18 +39,18 @@ fn odd_pitch(length: usize) -> usize {
 }
 
 /// The problem, with a pointwise layer's pixels in as long rows as the strides allow. That makes it a plain GEMM.
-fn correlation(problem: &ConvProblem) -> Correlation {
-    let mut of = Correlation::new(problem);
+fn correlation(conv: &ConvProblem) -> Correlation {
+    let mut problem = Correlation::new(conv);
     let is_pointwise = |axis: &Axis| {
-        (axis.taps, axis.stride, axis.phases, axis.reach().0) == (1, 1, 1, 0) && axis.source == axis.target
+        (axis.taps, axis.stride, axis.phases, axis.reach().0) == (1, 1, 1, 0) && axis.input == axis.output
     };
-    if !of.axes.iter().all(is_pointwise) || of.batch() == 0 {
-        return of;
+    if !problem.axes.iter().all(is_pointwise) || problem.batch() == 0 {
+        return problem;
     }
-    let Correlation { kind, source, factor, out, extras, .. } = &mut of;
-    let mut shape = source.shape;
-    let mut views = vec![source, if *kind == Kind::Weights { factor } else { out }];
-    views.extend(extras.iter_mut().flatten());
+    let Correlation { kind, a, b, out, epilogue, .. } = &mut problem;
+    let mut shape = a.shape;
+    let mut views = vec![a, if *kind == Kind::Weights { b } else { out }];
+    views.extend(epilogue.iter_mut().flatten());
     for axis in [3, 2, 0] {
         let length = shape[axis];
         let row = shape[4];
@@ -62,6 +62,6 @@ fn correlation(problem: &ConvProblem) -> Correlation {
             }
         }
     }
-    of.axes = [2, 3, 4].map(|axis| Axis::pointwise(shape[axis]));
-    of
+    problem.axes = [2, 3, 4].map(|axis| Axis::pointwise(shape[axis]));
+    problem
 }

@@ -12,13 +12,13 @@ const HANDOVER_CYCLES: f64 = 5000.0;
 
 /// `0..length` cut into nearly equal parts whose starts are multiples of a unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Cut {
+pub struct Partition {
     pub length: usize,
     pub unit: usize,
     pub parts: usize,
 }
 
-impl Cut {
+impl Partition {
     /// `parts` parts, or as many as there are units.
     pub fn in_parts(length: usize, unit: usize, parts: usize) -> Self {
         Self { length, unit, parts: parts.min(length.div_ceil(unit)).max(1) }
@@ -77,22 +77,22 @@ pub fn packed_strides([_, depth, height, width]: [usize; 4], pitch: usize) -> [u
 
 /// A grid of positions cut into regions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Regions(pub [Cut; 4]);
+pub struct Regions(pub [Partition; 4]);
 
 impl Regions {
     /// Regions of at most `most` positions of the largest phase.
-    pub fn of(of: &Correlation, most: usize) -> Self {
-        let [depth, height, width] = of.axes.map(|axis| axis.grid());
+    pub fn of(problem: &Correlation, most: usize) -> Self {
+        let [depth, height, width] = problem.axes.map(|axis| axis.grid());
         // Where rows share their source, a region of one long row would stage each of them several times.
-        let widest = if of.axes[1].taps > 1 && height > 1 { (most / 4).max(16) } else { most };
-        Self::new([of.batch(), depth, height, width], most, widest)
+        let widest = if problem.axes[1].taps > 1 && height > 1 { (most / 4).max(16) } else { most };
+        Self::new([problem.batch(), depth, height, width], most, widest)
     }
 
     pub fn new(grid: [usize; 4], most: usize, widest: usize) -> Self {
-        let mut cuts = grid.map(|length| Cut::in_parts(length, 1, 1));
+        let mut cuts = grid.map(|length| Partition::in_parts(length, 1, 1));
         let mut room = most;
         for axis in (0..4).rev() {
-            cuts[axis] = Cut::at_most(grid[axis], 1, if axis == 3 { room.min(widest) } else { room });
+            cuts[axis] = Partition::at_most(grid[axis], 1, if axis == 3 { room.min(widest) } else { room });
             room /= cuts[axis].longest().max(1);
         }
         Self(cuts)
@@ -128,7 +128,7 @@ impl Regions {
 
     /// The mean region as a share of the largest.
     pub fn evenness(&self) -> f64 {
-        self.0.iter().map(Cut::evenness).product()
+        self.0.iter().map(Partition::evenness).product()
     }
 }
 

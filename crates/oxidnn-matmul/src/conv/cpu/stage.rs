@@ -30,13 +30,13 @@ struct Span {
 
 impl Span {
     fn new(axis: &Axis, phase: &AxisPhase, positions: &Range<usize>) -> Self {
-        let start = (positions.start * axis.stride) as isize + phase.first_source;
+        let start = (positions.start * axis.stride) as isize + phase.first_input;
         let count = positions.len();
-        let last_tap = (phase.taps as isize - 1) * axis.source_step;
+        let last_tap = (phase.taps as isize - 1) * axis.input_step;
         let whole = count.saturating_sub(1) * axis.stride + last_tap.unsigned_abs() + 1;
         let for_each_tap = Self {
             first: start,
-            segment_step: axis.source_step,
+            segment_step: axis.input_step,
             step: axis.stride,
             segments: phase.taps,
             length: count,
@@ -49,7 +49,7 @@ impl Span {
         }
         let first = start + last_tap.min(0);
         let position_step = axis.stride;
-        let tap_step = axis.source_step;
+        let tap_step = axis.input_step;
         let origin = start.abs_diff(first);
         Self { first, step: 1, segments: 1, length: whole, origin, position_step, tap_step, ..for_each_tap }
     }
@@ -63,16 +63,16 @@ impl Span {
     }
 
     /// Each staged place's index in a source of this length, or `None` in the padding.
-    fn sources(self, source: usize) -> impl Iterator<Item = Option<usize>> {
+    fn inputs(self, input: usize) -> impl Iterator<Item = Option<usize>> {
         let places =
             move |start: isize| (0..self.length).map(move |index| (start + (index * self.step) as isize) as usize);
-        self.starts().flat_map(places).map(move |at| Some(at).filter(|&at| at < source))
+        self.starts().flat_map(places).map(move |at| Some(at).filter(|&at| at < input))
     }
 
     /// The places of a segment that are not padding.
-    fn inside(&self, start: isize, source: usize) -> Range<usize> {
+    fn inside(&self, start: isize, input: usize) -> Range<usize> {
         let reached = |at: isize| ((at - start).max(0) as usize).div_ceil(self.step).min(self.length);
-        reached(0)..reached(source as isize)
+        reached(0)..reached(input as isize)
     }
 }
 
@@ -128,11 +128,11 @@ impl<'a> Window<'a> {
     /// About what staging this many channels costs.
     pub fn cycles(&self, channels: usize) -> f64 {
         let [images, depth, height, _] = self.lengths();
-        let each = Matrix::cycles(self.view.dtype, self.line_strides(), channels);
+        let each = Matrix::cycles(self.view.dtype, self.row_strides(), channels);
         (self.pixels() * channels) as f64 * each + 80.0 * (images * depth * height * self.spans[2].segments) as f64
     }
 
-    fn line_strides(&self) -> [usize; 2] {
+    fn row_strides(&self) -> [usize; 2] {
         [self.view.strides[4].wrapping_mul(self.spans[2].step), self.view.strides[1]]
     }
 
@@ -166,9 +166,8 @@ impl<'a> Window<'a> {
     /// The window where it lies, if that is the staged form and it meets no padding.
     pub fn in_place(&self, data: Floats, first_channel: usize) -> Option<Placed> {
         let View { shape, strides, dtype, .. } = self.view;
-        let is_inside = |(span, &source): (&Span, &usize)| {
-            span.starts().all(|start| span.inside(start, source).len() == span.length)
-        };
+        let is_inside =
+            |(span, &input): (&Span, &usize)| span.starts().all(|start| span.inside(start, input).len() == span.length);
         if *dtype != DType::F32 || strides[1] != 1 || !self.spans.iter().zip(&shape[2..]).all(is_inside) {
             return None;
         }
@@ -209,11 +208,11 @@ impl<'a> Window<'a> {
             to.fill(0.0); // What was left there could be denormal, and slow.
         }
         let shape = self.view.shape;
-        let strides = self.line_strides();
+        let strides = self.row_strides();
         let mut segments = to.chunks_exact_mut(width.length * pitch);
         for image in self.images.clone() {
-            for z in depth.sources(shape[2]) {
-                for y in height.sources(shape[3]) {
+            for z in depth.inputs(shape[2]) {
+                for y in height.inputs(shape[3]) {
                     for (start, segment) in width.starts().zip(&mut segments) {
                         let inside = width.inside(start, shape[4]);
                         let (Some(z), Some(y), false) = (z, y, inside.is_empty()) else {

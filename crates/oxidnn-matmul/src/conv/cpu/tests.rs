@@ -5,7 +5,7 @@ use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream, Target};
 use oxidnn_core::plan::{Case, Plan, PlanOptions, Survey};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
-use super::split::{Cut, Regions};
+use super::split::{Partition, Regions};
 use super::{correlation, fits_workspace, igemm, weights, winograd};
 use crate::conv::random::{Shapes, random_among};
 use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
@@ -140,7 +140,7 @@ fn results_have_the_same_bits_at_any_thread_count() {
     }
 }
 
-pub(super) fn task_sizes(regions: &Regions, repeats: usize, columns: Cut) -> Vec<usize> {
+pub(super) fn task_sizes(regions: &Regions, repeats: usize, columns: Partition) -> Vec<usize> {
     let rows =
         (0..regions.count()).map(|index| regions.region(index).iter().map(|range| range.len()).product::<usize>());
     rows.flat_map(|rows| (0..repeats).flat_map(move |_| columns.iter().map(move |part| rows * part.len()))).collect()

@@ -4,12 +4,19 @@ use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Kernel, SourceFile};
 use oxidnn_core::plan::Call;
 use oxidnn_core::source_file;
+use oxidnn_ops::pointwise::activation;
 
 use crate::conv::correlation::{Correlation, Kind, View};
-use oxidnn_ops::pointwise::activation;
 
 static INDICES: SourceFile = source_file!("indices.cuh");
 pub static SOURCE: SourceFile = source_file!("epilogue.cuh", INDICES, activation::SOURCE);
+
+/// The axes of an image or a feature map that number its pixels: N, D, H and W.
+pub const PIXEL_AXES: [usize; 4] = [0, 2, 3, 4];
+/// The axes of a filter that number the elements of its window: the three taps, and then the channel.
+pub const WINDOW_AXES: [usize; 4] = [2, 3, 4, 1];
+/// From here on a kernel needs 64-bit indices. The margin is for tiles that hang over an edge.
+const WIDE_FROM: usize = (1 << 31) - (1 << 20);
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -19,6 +26,7 @@ pub struct Strides {
     pub group: usize,
 }
 
+/// A tensor as a matrix whose rows are numbered by four digits.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub struct Operand {
@@ -27,23 +35,25 @@ pub struct Operand {
 }
 
 impl Operand {
-    /// `view` with its digits and its columns along the given axes.
-    pub fn new(call: &Call, view: &View, digits: [usize; 4], columns: usize) -> Self {
-        let strides = Strides { digit: digits.map(|axis| view.strides[axis]), column: view.strides[columns], group: 0 };
+    /// Takes the digits and the columns along the given axes of `view`.
+    pub fn new(call: &Call, view: &View, digit_axes: [usize; 4], column_axis: usize) -> Self {
+        let digit = digit_axes.map(|axis| view.strides[axis]);
+        let strides = Strides { digit, column: view.strides[column_axis], group: 0 };
         Self { data: call.tensor(view.name), strides }
     }
 
-    /// With pixels for digits and channels for columns.
+    /// Takes pixels for the rows and channels for the columns.
     pub fn of_pixels(call: &Call, view: &View) -> Self {
-        Self::new(call, view, [0, 2, 3, 4], 1)
+        Self::new(call, view, PIXEL_AXES, 1)
     }
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Epilogue {
-    /// The output, the scale, the bias and the residual.
-    operands: [Operand; 4],
+    out: Operand,
+    /// The scale, the bias and the residual.
+    inputs: [Operand; 3],
     limit: [i32; 4],
     alpha: f32,
     beta: f32,
@@ -52,51 +62,54 @@ pub struct Epilogue {
 }
 
 impl Epilogue {
-    /// `digits` are the output's axes that number its rows.
-    pub fn new(of: &Correlation, call: &Call, digits: [usize; 4]) -> Self {
-        Self::with_columns(of, call, digits, column_axis(of))
+    /// `digit_axes` are the output's axes that number its rows.
+    pub fn new(problem: &Correlation, call: &Call, digit_axes: [usize; 4]) -> Self {
+        Self::with_columns(problem, call, digit_axes, n_axis(problem))
     }
 
-    /// Likewise, with the columns along another axis.
-    pub fn with_columns(of: &Correlation, call: &Call, digits: [usize; 4], columns: usize) -> Self {
-        let operand =
-            |view: Option<View>| view.map(|view| Operand::new(call, &view, digits, columns)).unwrap_or_default();
+    /// Like `new`, but the columns run along `column_axis` rather than along N.
+    pub fn with_columns(problem: &Correlation, call: &Call, digit_axes: [usize; 4], column_axis: usize) -> Self {
+        let operand = |view: View| Operand::new(call, &view, digit_axes, column_axis);
         Self {
-            operands: [Some(of.out), of.extras[0], of.extras[1], of.extras[2]].map(operand),
-            limit: digits.map(|axis| of.out.shape[axis] as i32),
+            out: operand(problem.out),
+            inputs: problem.epilogue.map(|view| view.map(operand).unwrap_or_default()),
+            limit: digit_axes.map(|axis| problem.out.shape[axis] as i32),
             alpha: call.scalars.float("alpha") as f32,
             beta: call.scalars.float("beta") as f32,
             residual_scale: call.scalars.float("residual_scale") as f32,
-            activation: of.activation.with(call.scalars).parameters,
+            activation: problem.activation.with(call.scalars).parameters,
         }
     }
 }
 
-/// The output's axis that the columns run along.
-pub fn column_axis(of: &Correlation) -> usize {
-    usize::from(of.kind != Kind::Weights)
+/// The output's axis that the GEMM's N runs along.
+pub fn n_axis(problem: &Correlation) -> usize {
+    if problem.kind == Kind::Weights { 0 } else { 1 }
 }
 
-/// Whether the epilogue can finish `vector` columns at once, when they come in runs of `run`.
-pub fn takes_vectors(of: &Correlation, run: usize, vector: usize) -> bool {
-    [Some(of.out), of.extras[2]].iter().flatten().all(|view| view.has_vectors_of(column_axis(of), run, vector))
+/// Whether the epilogue can store `vector` columns at once, when they come in runs of `run`.
+pub fn takes_vectors(problem: &Correlation, run: usize, vector: usize) -> bool {
+    let has_vectors = |view: View| view.has_vectors_of(n_axis(problem), run, vector);
+    has_vectors(problem.out) && problem.residual().is_none_or(has_vectors)
 }
 
-/// Adds the settings of both headers. `largest` is the kernel's largest count besides the tensors' spans. Unless it
-/// `finishes`, it gets an empty epilogue, so that it is compiled once for all.
-pub fn configure(kernel: Kernel, of: &Correlation, largest: usize, finishes: bool) -> Kernel {
-    let views = [of.source, of.factor, of.out].into_iter().chain(of.extras.into_iter().flatten());
-    // With room for what hangs over each edge.
-    let wide = views.map(|view| view.span()).chain([largest]).any(|size| size >= (1 << 31) - (1 << 20));
-    let [scale, bias, residual] = of.extras.map(|view| view.filter(|_| finishes).map(|view| view.dtype));
+/// Adds the settings of both headers. `largest_index` is the kernel's largest count besides the tensors' spans. A
+/// kernel that does not run the epilogue gets an empty one, so that it is compiled once for all epilogues.
+pub fn configure(kernel: Kernel, problem: &Correlation, largest_index: usize, runs_epilogue: bool) -> Kernel {
+    let mut largest = largest_index;
+    for view in [problem.a, problem.b, problem.out].iter().chain(problem.epilogue.iter().flatten()) {
+        largest = largest.max(view.span());
+    }
+    let inputs = if runs_epilogue { problem.epilogue } else { [None; 3] };
+    let [scale, bias, residual] = inputs.map(|view| view.map(|view| view.dtype));
     kernel
-        .number("KIND", of.kind as usize)
-        .flag("WIDE", wide)
-        .dtype("In", of.source.dtype)
-        .dtype("Out", if finishes { of.out.dtype } else { of.source.dtype })
+        .number("KIND", problem.kind as usize)
+        .flag("WIDE", largest >= WIDE_FROM)
+        .dtype("In", problem.a.dtype)
+        .dtype("Out", if runs_epilogue { problem.out.dtype } else { problem.a.dtype })
         .dtype("Scale", scale)
         .dtype("Bias", bias)
         .dtype("Residual", residual)
-        .text("ACTIVATION", if finishes { of.activation.name() } else { "identity" })
+        .text("ACTIVATION", if runs_epilogue { problem.activation.name() } else { "identity" })
         .starts_early()
 }

@@ -11,7 +11,7 @@ use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::prices;
 
-use super::igemm::{Alarm, Duty};
+use super::igemm::{FallbackFlag, Predicate};
 use super::igemm_gather::Gathering;
 use super::subnormals::Scan;
 
@@ -24,11 +24,11 @@ prices! {
 pub trait Predicated: Solution {
     /// # Safety
     /// As for `run`, and the flag must be valid.
-    unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()>;
+    unsafe fn run_with(&self, call: &Call, flag: FallbackFlag) -> Result<()>;
 }
 
 pub struct WithFallback {
-    /// Raises the flag, unless the fast product does that itself while it repacks its inputs.
+    /// Sets the flag, unless the fast product does that itself while it repacks its inputs.
     pub scan: Option<Arc<Scan>>,
     pub fast: Box<dyn Predicated>,
     pub fallback: Arc<Gathering>,
@@ -44,7 +44,7 @@ impl Solution for WithFallback {
     }
 
     fn workspace(&self) -> usize {
-        Alarm::BYTES + self.fast.workspace().max(self.fallback.workspace())
+        FallbackFlag::BYTES + self.fast.workspace().max(self.fallback.workspace())
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
@@ -54,15 +54,15 @@ impl Solution for WithFallback {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let flag = call.workspace;
-        let inner = Call { workspace: flag.plus(Alarm::BYTES), ..*call };
+        let inner = Call { workspace: flag.plus(FallbackFlag::BYTES), ..*call };
         // SAFETY: the caller's promise; the workspace holds the flag, and then what either product needs.
         unsafe {
             call.stream.set(flag, 0, size_of::<i32>())?;
             if let Some(scan) = &self.scan {
                 scan.launch(call, flag)?;
             }
-            self.fast.run_with(&inner, Alarm(flag, Duty::RunUnlessRaised))?;
-            self.fallback.run_with(&inner, Alarm(flag, Duty::RunIfRaised))
+            self.fast.run_with(&inner, FallbackFlag(flag, Predicate::RunUnlessSet))?;
+            self.fallback.run_with(&inner, FallbackFlag(flag, Predicate::RunIfSet))
         }
     }
 }

@@ -5,7 +5,7 @@
 // Loads    Threads run along whichever side lies closer together in memory, 16 bytes at a time where that is possible.
 // Stages   Two: the next step's loads are in flight while this one is multiplied. One barrier a step.
 // Sums     After Math::CHAIN_TERMS terms the accumulators are carried into totals, so any depth keeps its accuracy.
-// Settings SOURCE_ALONG_DEPTH, FACTOR_ALONG_DEPTH, SOURCE_VECTOR, FACTOR_VECTOR.
+// Settings A_K_MAJOR, B_K_MAJOR, A_VECTOR, B_VECTOR.
 #pragma once
 #include "igemm.cuh"
 
@@ -54,9 +54,9 @@ FN DepthSite window_site(const Params& params, const Job& job, Index element) {
     return {{source, {u32(at[1]), valid ? u32(at[2]) : NOWHERE, u32(at[3])}}, params.factor.strides.of(tap)};
 }
 
-// One thread's share of a tile that is WIDTH rows or columns wide and STEP deep, on its way into a Stage.
+// One thread's share of a tile that is WIDTH rows or columns wide and TILE_K deep, on its way into a Stage.
 template <class Stage, int WIDTH, bool ALONG_DEPTH, int VECTOR> struct Loader {
-    static constexpr int LINE = (ALONG_DEPTH ? STEP : WIDTH) / VECTOR, ITEMS = WIDTH * STEP / VECTOR, MINE = ceil_div(ITEMS, THREADS);
+    static constexpr int LINE = (ALONG_DEPTH ? TILE_K : WIDTH) / VECTOR, ITEMS = WIDTH * TILE_K / VECTOR, MINE = ceil_div(ITEMS, THREADS);
     Vector<In, VECTOR> held[MINE];
 
     template <class Visit> static FN void for_each_item(Visit visit) {
@@ -82,14 +82,14 @@ template <class Stage, int WIDTH, bool ALONG_DEPTH, int VECTOR> struct Loader {
 
 // Math supplies Stage<WIDTH, ALONG_DEPTH>, Staging, CHAIN_TERMS, multiply() and finish(), and holds one thread's `sums`.
 template <class Math> FN void run_gathering(const Params& params) {
-    using SourceStage = typename Math::template Stage<TILE_ROWS, SOURCE_ALONG_DEPTH>;
-    using FactorStage = typename Math::template Stage<TILE_COLUMNS, FACTOR_ALONG_DEPTH>;
+    using SourceStage = typename Math::template Stage<TILE_M, A_K_MAJOR>;
+    using FactorStage = typename Math::template Stage<TILE_N, B_K_MAJOR>;
     __shared__ union {
         struct {
             SourceStage source[2];
             FactorStage factor[2];
-            Site rows[TILE_ROWS];
-            DepthSite depths[2][STEP];
+            Site rows[TILE_M];
+            DepthSite depths[2][TILE_K];
         } in;
         typename Math::Staging out;
     } shared;
@@ -100,14 +100,14 @@ template <class Math> FN void run_gathering(const Params& params) {
 
     Job job;
     for (Jobs jobs(p); jobs.take(p, job);) {
-        Loader<SourceStage, TILE_ROWS, SOURCE_ALONG_DEPTH, SOURCE_VECTOR> source;
-        Loader<FactorStage, TILE_COLUMNS, FACTOR_ALONG_DEPTH, FACTOR_VECTOR> factor;
+        Loader<SourceStage, TILE_M, A_K_MAJOR, A_VECTOR> source;
+        Loader<FactorStage, TILE_N, B_K_MAJOR, B_VECTOR> factor;
         const Offset column_stride = params.factor.strides.column;
         const Offset factor_base = job.group * Offset(params.factor.strides.group) + job.column * column_stride;
 
         const auto place_depth = [&](int step, int slot) {
-            if (threadIdx.x >= STEP) return;
-            const Index index = Index(step) * STEP + threadIdx.x;
+            if (threadIdx.x >= TILE_K) return;
+            const Index index = Index(step) * TILE_K + threadIdx.x;
             in.depths[slot][threadIdx.x] = KIND == WEIGHTS ? pixel_site(params, job, index) : window_site(params, job, index);
         };
         const auto fetch = [&](int slot) {
@@ -124,14 +124,14 @@ template <class Math> FN void run_gathering(const Params& params) {
             });
         };
 
-        for (int row = threadIdx.x; row < TILE_ROWS; row += THREADS)
+        for (int row = threadIdx.x; row < TILE_M; row += THREADS)
             in.rows[row] = (KIND == WEIGHTS ? window_site(params, job, job.row + row) : pixel_site(params, job, job.row + row)).site;
         place_depth(job.first, 0);
         __syncthreads();
 
         // The first round only loads, and the last only multiplies.
         Math math;
-        constexpr int CHAIN_STEPS = Math::CHAIN_TERMS / STEP;
+        constexpr int CHAIN_STEPS = Math::CHAIN_TERMS / TILE_K;
         SpilledTotals<sizeof(math.sums) / sizeof(Sum)> totals;
         ROLLED for (int step = job.first, slot = 0; step <= job.last; step++, slot ^= 1) {
             if (step < job.last) fetch(slot), place_depth(step + 1, slot ^ 1);

@@ -1,4 +1,4 @@
-//! The two implicit GEMMs that take any strides: on `mma.sync`, and on plain arithmetic.
+//! The two implicit GEMMs that take any strides: on `mma.sync`, and on the FMA units.
 
 use oxidnn_core::cost::{Cost, Price};
 use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
@@ -9,7 +9,7 @@ use oxidnn_core::{Result, source_file};
 
 use super::epilogue::{Operand, Strides};
 use super::fallback::Predicated;
-use super::igemm::{self, Alarm, Igemm, Scratch, Shared, Tile, Tiling};
+use super::igemm::{self, FallbackFlag, GemmParams, Igemm, Scratch, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
@@ -17,6 +17,8 @@ static GATHER: SourceFile = source_file!("gather.cuh", igemm::SOURCE);
 
 const THREADS: usize = 256;
 const BLOCKS_PER_SM: usize = 2;
+/// A tile that is narrower than this is only for problems that are too.
+const NARROW_N: usize = 64;
 /// Accuracy sets no limit, but a block counts its steps in 32 bits.
 const LONGEST_SUM: usize = 1 << 34;
 
@@ -38,9 +40,9 @@ prices! {
 struct Math {
     file: SourceFile,
     entry: &'static str,
-    /// Rows and columns.
+    /// Each tile's M and N.
     tiles: &'static [(usize, usize)],
-    step: usize,
+    tile_k: usize,
     product: &'static Price,
 }
 
@@ -48,7 +50,7 @@ static MMA: Math = Math {
     file: source_file!("igemm_sm80.cu", GATHER, igemm::FRAGMENTS, SM80),
     entry: "igemm_sm80",
     tiles: &[(128, 128), (128, 64), (64, 64), (128, 16)],
-    step: 32,
+    tile_k: 32,
     product: &MMA_PRODUCT,
 };
 
@@ -56,21 +58,21 @@ static FMA: Math = Math {
     file: source_file!("igemm_portable.cu", GATHER),
     entry: "igemm_portable",
     tiles: &[(128, 128), (128, 64), (64, 64), (256, 16)],
-    step: 16,
+    tile_k: 16,
     product: &FMA_PRODUCT,
 };
 
 #[repr(C)]
 struct Params {
-    shared: Shared,
-    source: Operand,
-    factor: Operand,
+    shared: GemmParams,
+    a: Operand,
+    b: Operand,
 }
 
 /// How threads load one operand's tile.
 #[derive(Clone, Copy)]
 struct Loads {
-    along_depth: bool,
+    k_major: bool,
     vector: usize,
 }
 
@@ -79,32 +81,32 @@ pub struct Gathering {
     cost: Cost,
 }
 
-pub fn solve_sm80(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    boxed(on_mma_sync(&Correlation::new(problem), gpu)?)
+pub fn solve_sm80(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    boxed(on_mma_sync(&Correlation::new(conv), gpu)?)
 }
 
-pub fn on_mma_sync(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<Gathering>, Decline> {
+pub fn on_mma_sync(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Gathering>, Decline> {
     if gpu.arch < 80 {
         return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
     }
-    if of.source.dtype.size() != 2 {
-        return Err(Decline::DType { need: "fp16 or bf16", have: of.source.dtype });
+    if problem.a.dtype.size() != 2 {
+        return Err(Decline::DType { need: "fp16 or bf16", have: problem.a.dtype });
     }
-    Ok(configurations(&MMA, of, gpu))
+    Ok(configurations(&MMA, problem, gpu))
 }
 
-pub fn solve_portable(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    boxed(configurations(&FMA, &Correlation::new(problem), gpu))
+pub fn solve_portable(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    boxed(configurations(&FMA, &Correlation::new(conv), gpu))
 }
 
 /// The best solution that needs no workspace, for another solver to fall back on.
-pub fn without_workspace(of: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(on_mma_sync(of, gpu)?.into_iter().filter(|solution| solution.workspace() == 0), gpu)
+pub fn without_workspace(problem: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
+    fastest(on_mma_sync(problem, gpu)?.into_iter().filter(|solution| solution.workspace() == 0), gpu)
 }
 
-/// The best solution that uses no tensor cores, likewise.
-pub fn on_fma_units(of: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(configurations(&FMA, of, gpu).into_iter(), gpu)
+/// The best solution that uses no tensor cores, for another solver to fall back on.
+pub fn on_fma_units(problem: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
+    fastest(configurations(&FMA, problem, gpu).into_iter(), gpu)
 }
 
 fn fastest(solutions: impl Iterator<Item = Gathering>, gpu: &GpuInfo) -> Result<Gathering, Decline> {
@@ -113,53 +115,59 @@ fn fastest(solutions: impl Iterator<Item = Gathering>, gpu: &GpuInfo) -> Result<
         .ok_or(Decline::Needs("a shorter sum"))
 }
 
-fn loads(of: &Correlation) -> [Loads; 2] {
-    let vector = |possible| if possible { VECTOR_BYTES / of.source.dtype.size() } else { 1 };
-    let along_window = of.source.is_fastest(1) && of.channels > 1;
-    let source = Loads {
-        along_depth: along_window == (of.kind != Kind::Weights),
-        vector: vector(along_window && of.source.has_vectors(1, of.channels)),
+fn loads(problem: &Correlation) -> [Loads; 2] {
+    let vector = |possible| if possible { VECTOR_BYTES / problem.a.dtype.size() } else { 1 };
+    let along_window = problem.a.is_fastest(1) && problem.channels > 1;
+    let a = Loads {
+        k_major: along_window == (problem.kind != Kind::Weights),
+        vector: vector(along_window && problem.a.has_vectors(1, problem.channels)),
     };
-    // The factor's second axis is the depth going forward, and the columns otherwise.
-    let factor = match of.kind {
-        Kind::Forward => Loads { along_depth: true, vector: vector(of.factor.has_vectors(1, of.channels)) },
-        Kind::Weights if !of.factor.is_fastest(1) => Loads { along_depth: true, vector: 1 },
-        _ => Loads { along_depth: false, vector: vector(of.factor.has_vectors(1, of.columns)) },
+    // The second axis of `b` runs along K going forward, and along N otherwise.
+    let b = match problem.kind {
+        Kind::Forward => Loads { k_major: true, vector: vector(problem.b.has_vectors(1, problem.channels)) },
+        Kind::Weights if !problem.b.is_fastest(1) => Loads { k_major: true, vector: 1 },
+        _ => Loads { k_major: false, vector: vector(problem.b.has_vectors(1, problem.gemm_n)) },
     };
-    [source, factor]
+    [a, b]
 }
 
-fn configurations(math: &'static Math, of: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
-    let [source, factor] = loads(of);
-    let narrowest = math.tiles.iter().map(|&(_, columns)| columns).filter(|&columns| columns >= of.columns).min();
-    let useful = math
-        .tiles
-        .iter()
-        .filter(|&&(_, columns)| columns <= narrowest.unwrap_or(usize::MAX) && (columns >= 64 || of.columns < 64));
-    let tilings = useful.flat_map(|&(rows, columns)| {
-        Tiling::new(of, Tile { rows, columns, step: math.step }, of.channels, gpu.sms * BLOCKS_PER_SM, gpu)
-            .schedules(LONGEST_SUM)
-    });
-    let solution = |tiling: Tiling| {
-        let Tile { rows, columns, step } = tiling.tile;
+fn configurations(math: &'static Math, problem: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
+    let narrowest_that_covers = math.tiles.iter().map(|&(_, n)| n).filter(|&n| n >= problem.gemm_n).min();
+    let mut solutions = Vec::new();
+    for &(m, n) in math.tiles {
+        let is_too_wide = narrowest_that_covers.is_some_and(|narrowest| n > narrowest);
+        let is_too_narrow = n < NARROW_N && problem.gemm_n >= NARROW_N;
+        if is_too_wide || is_too_narrow {
+            continue;
+        }
+        let tiling =
+            Tiling::new(problem, Tile { m, n, k: math.tile_k }, problem.channels, gpu.sms * BLOCKS_PER_SM, gpu);
+        for tiling in tiling.schedules(LONGEST_SUM) {
+            solutions.push(Gathering::new(math, tiling, gpu));
+        }
+    }
+    solutions
+}
+
+impl Gathering {
+    fn new(math: &'static Math, tiling: Tiling, gpu: &GpuInfo) -> Self {
+        let [a, b] = loads(&tiling.problem);
+        let Tile { m, n, k } = tiling.tile;
         // Narrow tiles load more fragments for each product.
-        let products = (rows * columns + 16 * (rows + columns)) * step;
-        let busy = math.product.times(products)
-            + A_LOAD.times(step * rows / source.vector)
-            + B_LOAD.times(step * columns / factor.vector);
+        let products = (m * n + 16 * (m + n)) * k;
+        let busy = math.product.times(products) + A_LOAD.times(k * m / a.vector) + B_LOAD.times(k * n / b.vector);
         let blocks_on_sm = if tiling.split.is_none() && tiling.tiles() <= gpu.sms { 1 } else { BLOCKS_PER_SM };
         let step = Cost::longest([busy * blocks_on_sm, STEP_LATENCY.once()]);
-        let cost = tiling.cost(|steps| step * steps + TILE.once() + OUTPUT.times(rows * columns));
+        let cost = tiling.cost(|steps| step * steps + TILE.once() + OUTPUT.times(m * n));
 
         let kernel = Kernel::new::<Params>(&math.file, math.entry, THREADS)
             .number("BLOCKS_PER_SM", BLOCKS_PER_SM)
-            .flag("SOURCE_ALONG_DEPTH", source.along_depth)
-            .number("SOURCE_VECTOR", source.vector)
-            .flag("FACTOR_ALONG_DEPTH", factor.along_depth)
-            .number("FACTOR_VECTOR", factor.vector);
-        Gathering { igemm: Igemm::new(tiling, kernel), cost }
-    };
-    tilings.map(solution).collect()
+            .flag("A_K_MAJOR", a.k_major)
+            .number("A_VECTOR", a.vector)
+            .flag("B_K_MAJOR", b.k_major)
+            .number("B_VECTOR", b.vector);
+        Self { igemm: Igemm::new(tiling, kernel), cost }
+    }
 }
 
 impl Solution for Gathering {
@@ -181,28 +189,22 @@ impl Solution for Gathering {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.run_with(call, Alarm::NONE) }
+        unsafe { self.run_with(call, FallbackFlag::NONE) }
     }
 }
 
 impl Predicated for Gathering {
-    unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
-        let of = &self.igemm.tiling.of;
-        let [n, c, z, y, x] = of.source.strides;
-        let strides = Strides { digit: [n, z, y, x], column: c, group: of.channels * c };
-        let source = Operand { data: call.tensor(of.source.name), strides };
+    unsafe fn run_with(&self, call: &Call, flag: FallbackFlag) -> Result<()> {
+        let problem = &self.igemm.tiling.problem;
+        let [n, c, z, y, x] = problem.a.strides;
+        let strides = Strides { digit: [n, z, y, x], column: c, group: problem.channels * c };
+        let a = Operand { data: call.tensor(problem.a.name), strides };
 
-        let [n, _, z, y, x] = of.factor.strides;
-        let [group, column, c] = of.factor_strides();
-        let digit = if of.kind == Kind::Weights { [n, z, y, x] } else { [z, y, x, c] };
-        let factor = Operand { data: call.tensor(of.factor.name), strides: Strides { digit, column, group } };
+        let [n, _, z, y, x] = problem.b.strides;
+        let [group, column, c] = problem.b_strides();
+        let digit = if problem.kind == Kind::Weights { [n, z, y, x] } else { [z, y, x, c] };
+        let b = Operand { data: call.tensor(problem.b.name), strides: Strides { digit, column, group } };
         // SAFETY: the caller's promise; the strides are those of the tensors.
-        unsafe {
-            self.igemm.launch(call, Scratch { partials: call.workspace, alarm }, |shared| Params {
-                shared,
-                source,
-                factor,
-            })
-        }
+        unsafe { self.igemm.launch(call, Scratch { partials: call.workspace, flag }, |shared| Params { shared, a, b }) }
     }
 }

@@ -9,13 +9,13 @@
 #include "gather.cuh"
 
 struct Math {
-    static constexpr int ACROSS = smaller(16, TILE_COLUMNS / 4), DOWN = THREADS / ACROSS;
-    static constexpr int SQUARES_DOWN = TILE_ROWS / (4 * DOWN), SQUARES_ACROSS = TILE_COLUMNS / (4 * ACROSS);
+    static constexpr int ACROSS = smaller(16, TILE_N / 4), DOWN = THREADS / ACROSS;
+    static constexpr int SQUARES_DOWN = TILE_M / (4 * DOWN), SQUARES_ACROSS = TILE_N / (4 * ACROSS);
     static constexpr int CHAIN_TERMS = 2 * LONGEST_CHAIN;  // Carrying then costs about 1% of the FMAs.
     using Staging = Staged<4 * DOWN, 4 * ACROSS>;
 
     template <int WIDTH, bool ALONG_DEPTH> struct alignas(16) Stage {
-        Sum values[STEP][WIDTH + 4];
+        Sum values[TILE_K][WIDTH + 4];
 
         template <int N> FN void fetch(Vector<In, N>& held, int, int, const In* from, bool exists) {
             held = exists ? load<In, N>(from) : Vector<In, N>{};
@@ -33,7 +33,7 @@ struct Math {
     Vector<Sum, 4> sums[SQUARES_DOWN][SQUARES_ACROSS][4] = {};
 
     template <class Source, class Factor> FN void multiply(const Source& source, const Factor& factor) {
-        UNROLL for (int k = 0; k < STEP; k++) {
+        UNROLL for (int k = 0; k < TILE_K; k++) {
             Vector<Sum, 4> a[SQUARES_DOWN], b[SQUARES_ACROSS];
             UNROLL for (int i = 0; i < SQUARES_DOWN; i++) a[i] = load<Sum, 4>(&source.values[k][row + i * 4 * DOWN]);
             UNROLL for (int j = 0; j < SQUARES_ACROSS; j++) b[j] = load<Sum, 4>(&factor.values[k][column + j * 4 * ACROSS]);
@@ -45,7 +45,7 @@ struct Math {
     FN void finish(const Product& p, const Epilogue& e, const Job& job, Staging& staged) const {
         UNROLL for (int square = 0; square < SQUARES_DOWN * SQUARES_ACROSS; square++) {
             const int i = square / SQUARES_ACROSS, j = square % SQUARES_ACROSS, top = i * 4 * DOWN, left = j * 4 * ACROSS;
-            if constexpr (SPLIT) {
+            if constexpr (SPLIT_K) {
                 Sum* const fragment = partial_fragment(p, p.share_index() + job.tile, top + row, left + column);
                 UNROLL for (int r = 0; r < 4; r++)
                     UNROLL for (int c = 0; c < 4; c += 2)

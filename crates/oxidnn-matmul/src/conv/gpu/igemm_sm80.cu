@@ -12,13 +12,13 @@
 #include "sm80.cuh"
 
 struct Math {
-    static constexpr int WARPS = THREADS / 32, WARPS_ACROSS = TILE_COLUMNS >= 64 ? 2 : 1;
-    static constexpr int ROWS = TILE_ROWS * WARPS_ACROSS / WARPS, COLUMNS = TILE_COLUMNS / WARPS_ACROSS;
+    static constexpr int WARPS = THREADS / 32, WARPS_ACROSS = TILE_N >= 64 ? 2 : 1;
+    static constexpr int ROWS = TILE_M * WARPS_ACROSS / WARPS, COLUMNS = TILE_N / WARPS_ACROSS;
     static constexpr int CHAIN_TERMS = 8192;  // Tensor cores truncate, which over this many terms errs by 2e-4 at most.
     using Staging = Staged<16, COLUMNS>[WARPS];
 
     template <int WIDTH, bool ALONG_DEPTH> struct alignas(16) Stage {
-        In values[ALONG_DEPTH ? WIDTH : STEP][(ALONG_DEPTH ? STEP : WIDTH) + 8];
+        In values[ALONG_DEPTH ? WIDTH : TILE_K][(ALONG_DEPTH ? TILE_K : WIDTH) + 8];
 
         FN In* at(int width, int depth) { return ALONG_DEPTH ? &values[width][depth] : &values[depth][width]; }
 
@@ -39,7 +39,7 @@ struct Math {
     f32 sums[ROWS / 16][COLUMNS / 2] = {};
 
     template <class Source, class Factor> FN void multiply(Source& source, Factor& factor) {
-        UNROLL for (int k = 0; k < STEP; k += 16) {
+        UNROLL for (int k = 0; k < TILE_K; k += 16) {
             u32 a[ROWS / 16][4], b[4];
             UNROLL for (int i = 0; i < ROWS / 16; i++) source.load_square(a[i], row + 16 * i, k, lane);
             UNROLL for (int j = 0; j < COLUMNS / 16; j++) {

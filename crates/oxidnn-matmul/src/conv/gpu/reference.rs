@@ -46,35 +46,35 @@ struct Params {
 }
 
 pub struct Reference {
-    of: Correlation,
+    problem: Correlation,
     axes: [AxisGeometry; 3],
     slack: f64,
     kernel: Kernel,
 }
 
 impl Reference {
-    pub fn new(problem: &ConvProblem) -> Self {
-        let of = Correlation::new(problem);
-        let [scale, bias, residual] = of.extras.map(|view| view.map(|view| view.dtype));
+    pub fn new(conv: &ConvProblem) -> Self {
+        let problem = Correlation::new(conv);
+        let [scale, bias, residual] = problem.epilogue.map(|view| view.map(|view| view.dtype));
         let kernel = Kernel::new::<Params>(&SOURCE, "conv_reference", THREADS)
-            .number("KIND", of.kind as usize)
-            .dtype("In", of.source.dtype)
-            .dtype("Out", of.out.dtype)
+            .number("KIND", problem.kind as usize)
+            .dtype("In", problem.a.dtype)
+            .dtype("Out", problem.out.dtype)
             .dtype("Scale", scale)
             .dtype("Bias", bias)
             .dtype("Residual", residual);
-        let slack = Expected::sum(0.0, 1.0, of.terms()).slack * leniency(problem);
-        Self { of, axes: problem.layer.axes, slack, kernel }
+        let slack = Expected::sum(0.0, 1.0, problem.terms()).slack * leniency(conv);
+        Self { problem, axes: conv.layer.axes, slack, kernel }
     }
 
     /// The threads along the innermost sum, and across the one around it.
     fn lanes(&self) -> (usize, usize) {
-        let of = &self.of;
+        let problem = &self.problem;
         let along = |length: usize| (length / 4).clamp(1, 16).next_power_of_two();
-        match of.kind {
-            Kind::Weights if of.source.is_fastest(1) => (1, 32),
-            Kind::Weights => (along(of.factor.shape[4] * 4), 16),
-            Kind::Forward if of.source.is_fastest(1) => (along(of.channels), 1),
+        match problem.kind {
+            Kind::Weights if problem.a.is_fastest(1) => (1, 32),
+            Kind::Weights => (along(problem.b.shape[4] * 4), 16),
+            Kind::Forward if problem.a.is_fastest(1) => (along(problem.channels), 1),
             _ => (1, 1),
         }
     }
@@ -86,11 +86,19 @@ impl GpuReference for Reference {
     }
 
     unsafe fn expect(&self, call: &Call, _output: &str, indices: Range<usize>, to: Address) -> Result<()> {
-        let of = &self.of;
+        let problem = &self.problem;
         let (along, across) = self.lanes();
-        let views = [Some(of.source), Some(of.factor), Some(of.out), of.extras[0], of.extras[1], of.extras[2]];
+        let views = [
+            Some(problem.a),
+            Some(problem.b),
+            Some(problem.out),
+            problem.epilogue[0],
+            problem.epilogue[1],
+            problem.epilogue[2],
+        ];
         let tensor = |View { name, shape, strides, .. }| Tensor { data: call.tensor(name), shape, strides };
-        let faster_than = |axis: usize| (0..5).filter(move |&other| of.out.strides[other] < of.out.strides[axis]);
+        let faster_than =
+            |axis: usize| (0..5).filter(move |&other| problem.out.strides[other] < problem.out.strides[axis]);
         let settings: [fn(AxisGeometry) -> usize; 3] =
             [|axis| axis.stride, |axis| axis.dilation, |axis| axis.pad_before];
         let params = Params {
@@ -98,16 +106,16 @@ impl GpuReference for Reference {
             expected: to,
             first: indices.start,
             count: indices.len(),
-            place: std::array::from_fn(|axis| faster_than(axis).map(|other| of.out.shape[other]).product()),
+            place: std::array::from_fn(|axis| faster_than(axis).map(|other| problem.out.shape[other]).product()),
             slack: self.slack,
             geometry: settings.map(|setting| self.axes.map(|axis| setting(axis) as i32)),
-            channels: of.channels as i32,
-            columns: of.columns as i32,
+            channels: problem.channels as i32,
+            columns: problem.gemm_n as i32,
             along: along as i32,
             across: across as i32,
-            mode: of.activation as i32,
+            mode: problem.activation as i32,
             factors: ["alpha", "beta", "residual_scale"].map(|name| call.scalars.float(name) as f32),
-            activation: of.activation.with(call.scalars).parameters,
+            activation: problem.activation.with(call.scalars).parameters,
         };
         // SAFETY: the caller's promise; the kernel reads those tensors by their own strides.
         unsafe { self.kernel.launch(call.stream, indices.len().div_ceil(THREADS / (along * across)), &params) }

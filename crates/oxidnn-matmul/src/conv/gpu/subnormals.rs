@@ -54,23 +54,23 @@ impl Scan {
     /// `problem` is pointwise, with its pixels along the last axis.
     fn new(problem: &Correlation, gpu: &GpuInfo) -> Self {
         const UNUSED: [usize; 2] = [1, 0];
-        let Correlation { source, factor, groups, channels, columns, .. } = *problem;
+        let Correlation { a, b, groups, channels, gemm_n, .. } = *problem;
         let vectors = |axes, along_k| Vectors { data: Address::NULL, axes, along_k };
         let operands = if problem.kind == Kind::Weights {
-            [source, factor].map(|view| {
+            [a, b].map(|view| {
                 let axis = |axis: usize| [view.shape[axis], view.strides[axis]];
                 vectors([axis(1), UNUSED, UNUSED], [view.shape[0] * view.shape[4], view.strides[4]])
             })
         } else {
-            let axis = |axis: usize| [source.shape[axis], source.strides[axis]];
-            let [group_stride, column_stride, channel_stride] = problem.factor_strides();
+            let axis = |axis: usize| [a.shape[axis], a.strides[axis]];
+            let [group_stride, column_stride, channel_stride] = problem.b_strides();
             [
-                vectors([axis(4), [groups, channels * source.strides[1]], axis(0)], [channels, source.strides[1]]),
-                vectors([[columns, column_stride], [groups, group_stride], UNUSED], [channels, channel_stride]),
+                vectors([axis(4), [groups, channels * a.strides[1]], axis(0)], [channels, a.strides[1]]),
+                vectors([[gemm_n, column_stride], [groups, group_stride], UNUSED], [channels, channel_stride]),
             ]
         };
         let kernel = Kernel::new::<Params>(&SOURCE, "find_subnormal_vectors", THREADS);
-        Self { kernel, names: [source.name, factor.name], operands, warp: gpu.warp }
+        Self { kernel, names: [a.name, b.name], operands, warp: gpu.warp }
     }
 
     /// # Safety
@@ -78,7 +78,7 @@ impl Scan {
     pub unsafe fn launch(&self, call: &Call, flag: Address) -> Result<()> {
         let operands = [0, 1].map(|i| Vectors { data: call.tensor(self.names[i]), ..self.operands[i] });
         let threads = (operands[0].count() + operands[1].count()) * self.warp;
-        // SAFETY: the caller's promise; the vectors lie within the inputs.
+        // SAFETY: the caller's promise; the vectors are within the inputs.
         unsafe { self.kernel.launch_over(call.stream, threads, &Params { operands, flag }) }
     }
 }

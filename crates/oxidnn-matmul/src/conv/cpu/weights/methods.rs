@@ -10,7 +10,7 @@ use oxidnn_cpu::{CpuInfo, Fetch, Isa, try_with_scratch};
 use super::Part;
 use crate::conv::correlation::Correlation;
 use crate::conv::cpu::blocks::{table, table_floats};
-use crate::conv::cpu::depthwise::{Fanned, Products};
+use crate::conv::cpu::depthwise::{Microkernel, Replicated};
 use crate::conv::cpu::split::{Region, Regions, lengths, packed_strides};
 use crate::conv::cpu::stage::Window;
 use crate::conv::cpu::winograd::tiles::{self, Tiles, point_pitch};
@@ -43,24 +43,31 @@ impl Method {
 
     /// A region's pixels each take a cache line of both operands. Those fill a third of L1, so that they stay
     /// there while the sums and the prefetched lines pass through.
-    pub(super) fn regions(self, of: &Correlation, cpu: &CpuInfo) -> Regions {
-        if self == Self::Winograd { tiles::regions(of, TILES) } else { Regions::of(of, cpu.caches.l1 / 384) }
+    pub(super) fn regions(self, problem: &Correlation, cpu: &CpuInfo) -> Regions {
+        if self == Self::Winograd { tiles::regions(problem, TILES) } else { Regions::of(problem, cpu.caches.l1 / 384) }
     }
 
     /// About what `count` regions cost.
-    pub(super) fn cycles(self, of: &Correlation, cpu: &CpuInfo, regions: &Regions, count: usize, part: &Part) -> f64 {
+    pub(super) fn cycles(
+        self,
+        problem: &Correlation,
+        cpu: &CpuInfo,
+        regions: &Regions,
+        count: usize,
+        part: &Part,
+    ) -> f64 {
         let isa = cpu.isa;
         let region = regions.region(0);
         let l2 = cpu.caches.l2 / size_of::<f32>();
         let channels = part.channels.len();
-        let columns = part.filters(of).len();
+        let columns = part.filters(problem).len();
         let depth = regions.largest();
-        let rows = of.taps() * channels;
+        let rows = problem.taps() * channels;
         let count = count as f64 * regions.evenness();
         if self == Self::Winograd {
-            let tiles = Tiles::new(of, isa, region);
+            let tiles = Tiles::new(problem, isa, region);
             let lanes = isa.lanes() as f64;
-            let staging = tiles.source_window().cycles(channels) + tiles.own_window(&of.factor).cycles(columns);
+            let staging = tiles.input_window().cycles(channels) + tiles.pointwise_window(&problem.b).cycles(columns);
             let transforms = (depth * (channels + columns)) as f64 * (90.0 / lanes + 8.0);
             let held = POINTS * (channels * columns + depth * (channels + columns));
             let multiply = POINTS as f64 * gemm::cycles(isa, channels, columns, depth + 8);
@@ -68,18 +75,18 @@ impl Method {
             return count * (staging + transforms + multiply * spill)
                 + (channels * columns) as f64 * (60.0 / lanes + 10.0);
         }
-        let window = Window::largest(&of.source, &of.axes, regions.longest());
-        let own = Window::pointwise(&of.factor, &region);
-        let (held, source, multiply) = if self == Self::Depthwise {
-            let fanned = Fanned { of, isa, window, groups: part.groups.clone() };
-            (fanned.floats().iter().sum(), fanned.cycles(), Products::cycles(isa, rows, columns, depth))
+        let window = Window::largest(&problem.a, &problem.axes, regions.longest());
+        let own = Window::pointwise(&problem.b, &region);
+        let (held, input, multiply) = if self == Self::Depthwise {
+            let replicated = Replicated { problem, isa, window, groups: part.groups.clone() };
+            (replicated.floats().iter().sum(), replicated.cycles(), Microkernel::cycles(isa, rows, columns, depth))
         } else {
             let groups = part.groups.len();
             let each = gemm::cycles(isa, rows.max(4), part.columns.len(), depth + 4);
             (window.floats(groups * channels, 1), window.cycles(groups * channels), groups as f64 * each)
         };
         let overflow = ((held + (rows + depth) * columns) as f64 / l2 as f64 - 0.75).max(0.0);
-        count * (1.5 * (source + own.cycles(columns)) + multiply * (1.0 + 0.1 * overflow) + 500.0)
+        count * (1.5 * (input + own.cycles(columns)) + multiply * (1.0 + 0.1 * overflow) + 500.0)
     }
 }
 
@@ -88,7 +95,7 @@ pub(super) type Step = (Region, Option<Region>);
 
 /// One block, and what summing it needs.
 pub(super) struct Task<'a> {
-    pub of: &'a Correlation,
+    pub problem: &'a Correlation,
     pub isa: Isa,
     pub call: &'a Call<'a>,
     pub part: &'a Part,
@@ -103,68 +110,78 @@ impl Task<'_> {
     ///
     /// # Safety
     /// The call's inputs must be valid, and `sums` must hold the block.
-    pub unsafe fn sum(&self, method: Method, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
+    pub unsafe fn sum(
+        &self,
+        method: Method,
+        regions: impl Iterator<Item = Step>,
+        accumulators: &mut [f32],
+    ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             match method {
-                Method::Winograd => self.by_points(regions, sums),
-                _ => self.by_taps(method, regions, sums),
+                Method::Winograd => self.by_points(regions, accumulators),
+                _ => self.by_taps(method, regions, accumulators),
             }
         }
     }
 
-    fn source_channels(&self) -> Range<usize> {
+    fn input_channels(&self) -> Range<usize> {
         let Part { groups, channels, .. } = self.part;
-        groups.start * self.of.channels + channels.start..(groups.end - 1) * self.of.channels + channels.end
+        groups.start * self.problem.channels + channels.start..(groups.end - 1) * self.problem.channels + channels.end
     }
 
     /// Both operands are in cache, which leaves time to fetch those of the next positions.
     fn route(&self, b: *const f32, next: Option<Region>) -> Route {
-        let Self { of, call, part, .. } = self;
+        let Self { problem, call, part, .. } = self;
         let later = next.map_or([Fetch::NOTHING; 2], |next| {
-            let image = Window::new(&of.source, &of.axes, &of.phase(0), &next);
-            let feature = Window::pointwise(&of.factor, &next);
+            let image = Window::new(&problem.a, &problem.axes, &problem.phase(0), &next);
+            let feature = Window::pointwise(&problem.b, &next);
             [
-                image.fetch(floats(call, &of.source), self.source_channels()),
-                feature.fetch(floats(call, &of.factor), part.filters(of)),
+                image.fetch(floats(call, &problem.a), self.input_channels()),
+                feature.fetch(floats(call, &problem.b), part.filters(problem)),
             ]
         });
         Route { order: Order::Fetching(b, 0), later }
     }
 
-    unsafe fn by_taps(&self, method: Method, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
-        let &Self { of, isa, call, part, longest, pitch } = self;
-        let source = floats(call, &of.source);
-        let filters = part.filters(of);
+    unsafe fn by_taps(
+        &self,
+        method: Method,
+        regions: impl Iterator<Item = Step>,
+        accumulators: &mut [f32],
+    ) -> Result<()> {
+        let &Self { problem, isa, call, part, longest, pitch } = self;
+        let input = floats(call, &problem.a);
+        let filters = part.filters(problem);
         let unit = method.unit(isa);
-        let phase = of.phase(0);
+        let phase = problem.phase(0);
         let shape = [phase[0].taps, phase[1].taps, phase[2].taps, part.channels.len()];
         let rows = shape.iter().product();
         let columns = filters.len();
-        let fan = |window| Fanned { of, isa, window, groups: part.groups.clone() };
+        let replicate = |window| Replicated { problem, isa, window, groups: part.groups.clone() };
 
-        let largest = Window::largest(&of.source, &of.axes, longest);
+        let largest = Window::largest(&problem.a, &problem.axes, longest);
         let [staged, planes] = if method == Method::Depthwise {
-            fan(largest).floats()
+            replicate(largest).floats()
         } else {
-            [largest.floats(self.source_channels().len(), 1), 0]
+            [largest.floats(self.input_channels().len(), 1), 0]
         };
         // The last group's vectors may reach past the last pixel.
-        let gradient = Window::pointwise(&of.factor, &longest.map(|length| 0..length)).floats(columns, unit) + unit;
+        let gradient = Window::pointwise(&problem.b, &longest.map(|length| 0..length)).floats(columns, unit) + unit;
         let sizes =
             [staged, planes, gradient, table_floats(rows), table_floats(longest.iter().product()), table_floats(rows)];
         // SAFETY: the scratch was sized for the largest region, and the tables list what is staged and the block's rows.
         try_with_scratch(sizes, |[staged, planes, gradient, a_rows, a_steps, c_rows]| unsafe {
-            let c = sums.as_mut_ptr();
+            let c = accumulators.as_mut_ptr();
             let c_rows = table(c_rows, shape, packed_strides(shape, pitch));
             for (index, (region, next)) in regions.enumerate() {
-                let window = Window::new(&of.source, &of.axes, &phase, &region);
+                let window = Window::new(&problem.a, &problem.axes, &phase, &region);
                 let image = match method {
-                    Method::Depthwise => fan(window).place(source, staged, planes),
-                    _ => window.stage(isa, source, self.source_channels(), 1, staged),
+                    Method::Depthwise => replicate(window).place(input, staged, planes),
+                    _ => window.stage(isa, input, self.input_channels(), 1, staged),
                 };
-                let own = Window::pointwise(&of.factor, &region);
-                let feature = own.stage(isa, floats(call, &of.factor), filters.clone(), unit, gradient);
+                let own = Window::pointwise(&problem.b, &region);
+                let feature = own.stage(isa, floats(call, &problem.b), filters.clone(), unit, gradient);
                 let a_steps = table(a_steps, lengths(&region), image.positions);
                 let tables = Tables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows };
                 let a = image.data;
@@ -172,7 +189,7 @@ impl Task<'_> {
                 let b_step = feature.positions[3];
                 let accumulate = index > 0;
                 if method == Method::Depthwise {
-                    Products { a, b, b_step, c, tables, lanes: columns, accumulate }.sum(isa);
+                    Microkernel { a, b, b_step, c, tables, lanes: columns, accumulate }.sum(isa);
                 } else {
                     let b_panel = gemm::panel_width(isa);
                     let depth = a_steps.len();
@@ -180,7 +197,7 @@ impl Task<'_> {
                     let block = Block { b_panel, b_step, rows, columns, depth, accumulate, ..Block::EMPTY };
                     let mut next = next;
                     for nth in 0..part.groups.len() {
-                        let a = a.wrapping_add(nth * of.channels);
+                        let a = a.wrapping_add(nth * problem.channels);
                         let b = b.add(nth * columns);
                         let c = c.add(nth * method.group_pitch(isa, columns));
                         gemm::multiply_indirect(isa, &Block { a, b, c, ..block }, tables, self.route(b, next.take()));
@@ -190,19 +207,21 @@ impl Task<'_> {
         })
     }
 
-    unsafe fn by_points(&self, regions: impl Iterator<Item = Step>, sums: &mut [f32]) -> Result<()> {
-        let &Self { of, isa, call, part, longest, pitch } = self;
+    unsafe fn by_points(&self, regions: impl Iterator<Item = Step>, accumulators: &mut [f32]) -> Result<()> {
+        let &Self { problem, isa, call, part, longest, pitch } = self;
         let rows = part.channels.len();
-        let filters = part.filters(of);
+        let filters = part.filters(problem);
         let unit = gemm::column_unit(isa);
-        let largest = Tiles::new(of, isa, longest.map(|length| 0..length));
+        let largest = Tiles::new(problem, isa, longest.map(|length| 0..length));
         let columns = filters.len();
         let a_step = odd_pitch(rows.next_multiple_of(isa.lanes()));
         let depth = largest.count();
         let strides @ [a_pitch, b_pitch, c_pitch] =
             [point_pitch(depth, a_step), point_pitch(depth, pitch), point_pitch(rows, pitch)];
-        let staged =
-            largest.source_window().floats(rows, isa.lanes()).max(largest.own_window(&of.factor).floats(columns, unit));
+        let staged = largest
+            .input_window()
+            .floats(rows, isa.lanes())
+            .max(largest.pointwise_window(&problem.b).floats(columns, unit));
         // SAFETY: the scratch was sized for the largest region, and the caller vouches for the rest.
         try_with_scratch([staged, POINTS * a_pitch, POINTS * b_pitch, POINTS * c_pitch], |[staged, a, b, c]| unsafe {
             let a = a.as_mut_ptr();
@@ -212,12 +231,12 @@ impl Task<'_> {
             let b_step = pitch;
             let c_row = pitch;
             for (index, (region, next)) in regions.enumerate() {
-                let tiles = Tiles::new(of, isa, region);
-                let next = next.map(|next| Tiles::new(of, isa, next).positions);
-                let image = (&tiles.source_window(), floats(call, &of.source));
+                let tiles = Tiles::new(problem, isa, region);
+                let next = next.map(|next| Tiles::new(problem, isa, next).positions);
+                let image = (&tiles.input_window(), floats(call, &problem.a));
                 let to = Squares::by_point(a, a_pitch, a_step);
-                tiles.transform_window::<SIDE>(image, self.source_channels(), isa.lanes(), staged, to);
-                let feature = (&tiles.own_window(&of.factor), floats(call, &of.factor));
+                tiles.transform_window::<SIDE>(image, self.input_channels(), isa.lanes(), staged, to);
+                let feature = (&tiles.pointwise_window(&problem.b), floats(call, &problem.b));
                 let to = Squares::by_point(b, b_pitch, b_step);
                 tiles.transform_window::<TILE>(feature, filters.clone(), unit, staged, to);
                 let depth = tiles.count();
@@ -226,7 +245,7 @@ impl Task<'_> {
                     Block { a, a_row: 1, a_step, b, b_panel, b_step, c, c_row, rows, columns, depth, accumulate };
                 gemm::multiply_batch(isa, &block, Batch { count: POINTS, strides }, self.route(b, next));
             }
-            let to = Squares { data: sums.as_mut_ptr(), strides: [pitch, 3 * rows * pitch, rows * pitch] };
+            let to = Squares { data: accumulators.as_mut_ptr(), strides: [pitch, 3 * rows * pitch, rows * pitch] };
             transform::<SIDE, 3>(isa, Squares::by_point(c, c_pitch, c_row), to, rows, columns);
         })
     }

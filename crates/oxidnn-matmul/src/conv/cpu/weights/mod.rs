@@ -17,9 +17,9 @@ use oxidnn_cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_cpu::{CpuInfo, gemm, try_with_scratch};
 
 pub(super) use self::methods::Method;
-use super::depthwise::Fanned;
-use super::finish::{Finish, Patch, Side};
-use super::split::{Cut, Load, Regions, best_of_each};
+use super::depthwise::Replicated;
+use super::epilogue::{Epilogue, Patch, Side};
+use super::split::{Load, Partition, Regions, best_of_each};
 use super::winograd::tiles;
 use super::{correlation, fits_workspace, odd_pitch};
 use crate::conv::ConvProblem;
@@ -37,10 +37,10 @@ pub(super) struct Blocking {
     method: Method,
     regions: Regions,
     /// Of the regions.
-    shares: Cut,
-    groups: Cut,
-    channels: Cut,
-    columns: Cut,
+    shares: Partition,
+    groups: Partition,
+    channels: Partition,
+    columns: Partition,
     /// Whether each share is a task of its own, with its sums in the workspace.
     spread: bool,
 }
@@ -54,49 +54,50 @@ struct Part {
 
 impl Part {
     /// Its columns among those of all groups.
-    fn filters(&self, of: &Correlation) -> Range<usize> {
-        self.groups.start * of.columns + self.columns.start..(self.groups.end - 1) * of.columns + self.columns.end
+    fn filters(&self, problem: &Correlation) -> Range<usize> {
+        self.groups.start * problem.gemm_n + self.columns.start
+            ..(self.groups.end - 1) * problem.gemm_n + self.columns.end
     }
 }
 
 struct Weights {
-    of: Correlation,
+    problem: Correlation,
     cpu: CpuInfo,
     blocking: Blocking,
     elapsed_cycles: f64,
 }
 
-pub fn solve_igemm(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
-    solve(problem, cpu, Method::Igemm)
+pub fn solve_igemm(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
+    solve(conv, cpu, Method::Igemm)
 }
 
-pub fn solve_depthwise(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
-    solve(problem, cpu, Method::Depthwise)
+pub fn solve_depthwise(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
+    solve(conv, cpu, Method::Depthwise)
 }
 
-pub fn solve_winograd(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
-    solve(problem, cpu, Method::Winograd)
+pub fn solve_winograd(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
+    solve(conv, cpu, Method::Winograd)
 }
 
-fn solve(problem: &ConvProblem, cpu: &CpuInfo, method: Method) -> Solutions {
-    let of = correlation(problem);
-    Decline::unless(of.kind == Kind::Weights, "a weight gradient")?;
+fn solve(conv: &ConvProblem, cpu: &CpuInfo, method: Method) -> Solutions {
+    let problem = correlation(conv);
+    Decline::unless(problem.kind == Kind::Weights, "a weight gradient")?;
     match method {
         Method::Igemm => {}
-        Method::Depthwise => Fanned::accepts(&of)?,
-        Method::Winograd => tiles::accepts(&of)?,
+        Method::Depthwise => Replicated::accepts(&problem)?,
+        Method::Winograd => tiles::accepts(&problem)?,
     }
     // Methods round differently. So that the choice among them does not depend on the thread count, each is taken to
     // speed up with threads as the first does.
     let least = |choices: &[(f64, Blocking)]| choices.iter().map(|choice| choice.0).fold(f64::INFINITY, f64::min);
-    let (time, alone) = (|cpu, method| least(&Blocking::best(&of, cpu, method)), &CpuInfo { threads: 1, ..*cpu });
-    let choices = Blocking::best(&of, cpu, method);
+    let (time, alone) = (|cpu, method| least(&Blocking::best(&problem, cpu, method)), &CpuInfo { threads: 1, ..*cpu });
+    let choices = Blocking::best(&problem, cpu, method);
     let scale = match method {
         Method::Igemm => 1.0,
         _ => time(cpu, Method::Igemm) / time(alone, Method::Igemm) * time(alone, method) / least(&choices),
     };
     boxed(choices.into_iter().map(|(time, blocking)| Weights {
-        of: of.clone(),
+        problem: problem.clone(),
         cpu: *cpu,
         blocking,
         elapsed_cycles: time * scale,
@@ -104,25 +105,28 @@ fn solve(problem: &ConvProblem, cpu: &CpuInfo, method: Method) -> Solutions {
 }
 
 impl Blocking {
-    pub(super) fn best(of: &Correlation, cpu: &CpuInfo, method: Method) -> Vec<(f64, Self)> {
-        let regions = method.regions(of, cpu);
-        let filter = of.groups * of.columns * of.taps() * of.channels;
-        let count =
-            (of.pixels() / SHARE_PIXELS).min(MOST_PARTIAL_FLOATS / filter).clamp(1, MOST_SHARES).min(regions.count());
-        let shares = Cut::in_parts(regions.count(), 1, 1 << count.ilog2());
-        let whole = |length| Cut::in_parts(length, 1, 1);
+    pub(super) fn best(problem: &Correlation, cpu: &CpuInfo, method: Method) -> Vec<(f64, Self)> {
+        let regions = method.regions(problem, cpu);
+        let filter = problem.groups * problem.gemm_n * problem.taps() * problem.channels;
+        let count = (problem.pixels() / SHARE_PIXELS)
+            .min(MOST_PARTIAL_FLOATS / filter)
+            .clamp(1, MOST_SHARES)
+            .min(regions.count());
+        let shares = Partition::in_parts(regions.count(), 1, 1 << count.ilog2());
+        let whole = |length| Partition::in_parts(length, 1, 1);
         let cuts: Vec<_> = match method {
             Method::Depthwise => {
-                let with = |groups| (groups, whole(of.channels), whole(of.columns));
-                Cut::choices(of.groups, 16, 256 / of.columns).map(with).collect()
+                let with = |groups| (groups, whole(problem.channels), whole(problem.gemm_n));
+                Partition::choices(problem.groups, 16, 256 / problem.gemm_n).map(with).collect()
             }
             _ => {
                 // Small groups are staged together, to use whole cache lines.
-                let together = if method == Method::Igemm { 64 / of.channels.max(of.columns) } else { 1 };
-                let groups = Cut::at_most(of.groups, 1, together);
+                let together = if method == Method::Igemm { 64 / problem.channels.max(problem.gemm_n) } else { 1 };
+                let groups = Partition::at_most(problem.groups, 1, together);
                 let cuts = if groups.longest() > 1 { 1 } else { usize::MAX };
-                let channels = Cut::choices(of.channels, if of.taps() > 16 { 1 } else { 16 }, 512).take(cuts);
-                let columns = || Cut::choices(of.columns, gemm::panel_width(cpu.isa), 512).take(cuts);
+                let channels =
+                    Partition::choices(problem.channels, if problem.taps() > 16 { 1 } else { 16 }, 512).take(cuts);
+                let columns = || Partition::choices(problem.gemm_n, gemm::panel_width(cpu.isa), 512).take(cuts);
                 channels.flat_map(|channels| columns().map(move |columns| (groups, channels, columns))).collect()
             }
         };
@@ -130,8 +134,8 @@ impl Blocking {
         for (groups, channels, columns) in cuts {
             for spread in [false, true] {
                 let blocking = Self { method, regions, shares, groups, channels, columns, spread };
-                if !spread || (shares.parts > 1 && fits_workspace(of, blocking.partial_bytes(of, cpu))) {
-                    choices.push((spread, blocking.load(of, cpu).elapsed_cycles(cpu), blocking));
+                if !spread || (shares.parts > 1 && fits_workspace(problem, blocking.partial_bytes(problem, cpu))) {
+                    choices.push((spread, blocking.load(problem, cpu).elapsed_cycles(cpu), blocking));
                 }
             }
         }
@@ -159,21 +163,25 @@ impl Blocking {
         odd_pitch((self.groups.longest() * self.method.group_pitch(cpu.isa, columns)).next_multiple_of(unit))
     }
 
-    fn block_floats(&self, of: &Correlation, cpu: &CpuInfo) -> usize {
-        of.taps() * self.channels.longest() * self.pitch(cpu)
+    fn block_floats(&self, problem: &Correlation, cpu: &CpuInfo) -> usize {
+        problem.taps() * self.channels.longest() * self.pitch(cpu)
     }
 
-    fn partial_bytes(&self, of: &Correlation, cpu: &CpuInfo) -> usize {
-        if self.spread { self.blocks() * self.shares.parts * self.block_floats(of, cpu) * size_of::<f32>() } else { 0 }
+    fn partial_bytes(&self, problem: &Correlation, cpu: &CpuInfo) -> usize {
+        if self.spread {
+            self.blocks() * self.shares.parts * self.block_floats(problem, cpu) * size_of::<f32>()
+        } else {
+            0
+        }
     }
 
     /// The products of each task, for one tap.
     #[cfg(test)]
-    pub(super) fn task_sizes(&self, of: &Correlation) -> Vec<usize> {
+    pub(super) fn task_sizes(&self, problem: &Correlation) -> Vec<usize> {
         let pixels = |index| self.regions.region(index).iter().map(Range::len).product::<usize>();
-        let shares = if self.spread { self.shares } else { Cut::in_parts(self.regions.count(), 1, 1) };
+        let shares = if self.spread { self.shares } else { Partition::in_parts(self.regions.count(), 1, 1) };
         let blocks =
-            || (0..self.blocks()).map(|block| self.part(block)).map(|it| it.channels.len() * it.filters(of).len());
+            || (0..self.blocks()).map(|block| self.part(block)).map(|it| it.channels.len() * it.filters(problem).len());
         shares
             .iter()
             .map(|share| share.map(pixels).sum())
@@ -181,9 +189,10 @@ impl Blocking {
             .collect()
     }
 
-    fn load(&self, of: &Correlation, cpu: &CpuInfo) -> Load {
-        let adding = self.block_floats(of, cpu) as f64 * if self.spread { 1.0 } else { 0.3 };
-        let share = self.method.cycles(of, cpu, &self.regions, self.shares.longest(), &self.part(0)) + adding + 1000.0;
+    fn load(&self, problem: &Correlation, cpu: &CpuInfo) -> Load {
+        let adding = self.block_floats(problem, cpu) as f64 * if self.spread { 1.0 } else { 0.3 };
+        let share =
+            self.method.cycles(problem, cpu, &self.regions, self.shares.longest(), &self.part(0)) + adding + 1000.0;
         let evenness = self.groups.evenness() * self.channels.evenness() * self.columns.evenness();
         match self.spread {
             true => Load {
@@ -203,42 +212,42 @@ impl Blocking {
 impl Weights {
     /// # Safety
     /// The call's inputs must be valid, and `sums` must hold a block.
-    unsafe fn sum_share(&self, call: &Call, part: &Part, share: usize, sums: &mut [f32]) -> Result<()> {
+    unsafe fn sum_share(&self, call: &Call, part: &Part, share: usize, accumulators: &mut [f32]) -> Result<()> {
         let Blocking { method, regions, shares, .. } = &self.blocking;
-        if self.of.batch() == 0 {
-            sums.fill(0.0);
+        if self.problem.batch() == 0 {
+            accumulators.fill(0.0);
             return Ok(());
         }
         let step =
             |index: usize| (regions.region(index), (index + 1 < regions.count()).then(|| regions.region(index + 1)));
         let isa = self.cpu.isa;
         let pitch = self.blocking.pitch(&self.cpu);
-        let task = methods::Task { of: &self.of, isa, call, part, longest: regions.longest(), pitch };
+        let task = methods::Task { problem: &self.problem, isa, call, part, longest: regions.longest(), pitch };
         let share = shares.part(share);
-        let sum_chain = |first: usize, sums: &mut [f32]| {
+        let sum_chain = |first: usize, accumulators: &mut [f32]| {
             // SAFETY: the caller's promise.
-            unsafe { task.sum(*method, (first..share.end).take(LONGEST_CHAIN).map(step), sums) }
+            unsafe { task.sum(*method, (first..share.end).take(LONGEST_CHAIN).map(step), accumulators) }
         };
-        sum_chain(share.start, sums)?;
+        sum_chain(share.start, accumulators)?;
         if share.len() <= LONGEST_CHAIN {
             return Ok(());
         }
-        try_with_scratch([sums.len(); 2], |[totals, chain]| {
+        try_with_scratch([accumulators.len(); 2], |[totals, chain]| {
             totals.fill(0.0);
             for first in share.clone().step_by(LONGEST_CHAIN).skip(1) {
                 sum_chain(first, chain)?;
-                sums::carry(totals, sums);
-                self.add(sums, chain);
+                sums::carry(totals, accumulators);
+                self.add(accumulators, chain);
             }
-            self.add(sums, totals);
+            self.add(accumulators, totals);
             Ok(())
         })?
     }
 
     /// # Safety
     /// As for `Finish::store`, for the whole block.
-    unsafe fn store(&self, finish: &Finish, part: &Part, sums: &mut [f32]) {
-        let filters = part.filters(&self.of);
+    unsafe fn store(&self, epilogue: &Epilogue, part: &Part, accumulators: &mut [f32]) {
+        let filters = part.filters(&self.problem);
         let pitch = self.blocking.pitch(&self.cpu);
         let rows = Side { axis: 1, step: 1, length: part.channels.len() };
         // Groups that are padded apart are stored one by one.
@@ -248,12 +257,14 @@ impl Weights {
             step: 1,
             length: if group_pitch == part.columns.len() { filters.len() } else { part.columns.len() },
         };
-        for (tap, sums) in sums.chunks_exact_mut(rows.length * pitch).take(self.of.taps()).enumerate() {
-            let [_, z, y, x] = digits(tap, self.of.axes.map(|axis| axis.taps));
+        for (tap, accumulators) in
+            accumulators.chunks_exact_mut(rows.length * pitch).take(self.problem.taps()).enumerate()
+        {
+            let [_, z, y, x] = digits(tap, self.problem.axes.map(|axis| axis.taps));
             for (nth, filter) in filters.clone().step_by(columns.length).enumerate() {
                 let patch = Patch { at: [filter, part.channels.start, z, y, x], rows, columns };
                 // SAFETY: the caller's promise.
-                unsafe { finish.store(patch, &mut sums[nth * group_pitch..], pitch) };
+                unsafe { epilogue.store(patch, &mut accumulators[nth * group_pitch..], pitch) };
             }
         }
     }
@@ -287,15 +298,15 @@ impl Solution for Weights {
     }
 
     fn workspace(&self) -> usize {
-        self.blocking.partial_bytes(&self.of, &self.cpu)
+        self.blocking.partial_bytes(&self.problem, &self.cpu)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let blocking = &self.blocking;
-        let finish = Finish::new(&self.of, self.cpu.isa, call);
+        let epilogue = Epilogue::new(&self.problem, self.cpu.isa, call);
         let blocks = blocking.blocks();
         let shares = blocking.shares.parts;
-        let floats = blocking.block_floats(&self.of, &self.cpu);
+        let floats = blocking.block_floats(&self.problem, &self.cpu);
         // SAFETY: each use is for a slot of the workspace that only the calling task touches at that time.
         let slot = |block: usize, share: usize| unsafe {
             slice::from_raw_parts_mut(call.workspace.cast::<f32>().add((block * shares + share) * floats), floats)
@@ -304,10 +315,10 @@ impl Solution for Weights {
             call.pool().try_for_each(blocks * shares, |task| {
                 let block = task % blocks;
                 let share = task / blocks;
-                let sums = slot(block, share);
-                sums.fill(0.0);
+                let accumulators = slot(block, share);
+                accumulators.fill(0.0);
                 // SAFETY: the caller's promise.
-                unsafe { self.sum_share(call, &blocking.part(block), share, sums) }
+                unsafe { self.sum_share(call, &blocking.part(block), share, accumulators) }
             })?;
         }
         call.pool().try_for_each(blocks, |block| {
@@ -325,7 +336,7 @@ impl Solution for Weights {
                     }
                     self.add(total, if blocking.spread { slot(block, share) } else { later });
                 }
-                self.store(&finish, &part, total);
+                self.store(&epilogue, &part, total);
                 Ok(())
             })?
         })

@@ -21,16 +21,16 @@ use oxidnn_cpu::{CpuInfo, Fetch, try_with_scratch};
 
 use self::tiles::{Tiles, point_pitch};
 use self::transforms::{POINTS, SIDE, Squares, TILE, transform};
-use super::finish::Finish;
+use super::epilogue::Epilogue;
 use super::igemm::within;
 use super::panels::{self, Filter, Panels, Piece};
-use super::split::{Cut, Load, Regions, best_of_each};
+use super::split::{Load, Partition, Regions, best_of_each};
 use super::{correlation, fits_workspace, floats, odd_pitch};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, digits};
 
 /// The most that a task keeps of its transformed source.
-const SOURCE_BYTES: usize = 4 << 20;
+const INPUT_BYTES: usize = 4 << 20;
 /// The largest transformed filter that is stored: one that an L3 cache keeps.
 const STORED_BYTES: usize = 10 << 20;
 
@@ -40,9 +40,9 @@ const STORING_PIXELS: usize = 1024;
 /// How the work is cut.
 #[derive(Clone, Copy)]
 pub(super) struct Blocking {
-    chunks: Cut,
+    chunks: Partition,
     regions: Regions,
-    columns: Cut,
+    columns: Partition,
     /// The columns whose sums are kept at once.
     strip: usize,
     filter: Filter,
@@ -51,42 +51,44 @@ pub(super) struct Blocking {
 }
 
 struct Winograd {
-    of: Correlation,
+    problem: Correlation,
     cpu: CpuInfo,
     blocking: Blocking,
     elapsed_cycles: f64,
 }
 
-pub fn solve(problem: &ConvProblem, cpu: &CpuInfo) -> Solutions {
-    let of = correlation(problem);
-    Decline::unless(of.kind != Kind::Weights, "a forward pass or a data gradient")?;
-    tiles::accepts(&of)?;
-    let solution = |(elapsed_cycles, blocking)| Winograd { of: of.clone(), cpu: *cpu, blocking, elapsed_cycles };
-    boxed(Blocking::best(&of, cpu).into_iter().map(solution))
+pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
+    let problem = correlation(conv);
+    Decline::unless(problem.kind != Kind::Weights, "a forward pass or a data gradient")?;
+    tiles::accepts(&problem)?;
+    let solution =
+        |(elapsed_cycles, blocking)| Winograd { problem: problem.clone(), cpu: *cpu, blocking, elapsed_cycles };
+    boxed(Blocking::best(&problem, cpu).into_iter().map(solution))
 }
 
 impl Blocking {
-    pub(super) fn best(of: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
+    pub(super) fn best(problem: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
         let l2 = cpu.caches.l2 / size_of::<f32>();
         let width = gemm::panel_width(cpu.isa);
-        let most_tiles = (SOURCE_BYTES / size_of::<f32>() / POINTS / of.channels).min(128);
-        let bytes = of.groups * of.columns.next_multiple_of(width) * of.channels * POINTS * size_of::<f32>();
-        let worth_storing =
-            of.packed_weights || (fits_workspace(of, bytes + bytes / 8) && of.pixels() >= STORING_PIXELS);
+        let most_tiles = (INPUT_BYTES / size_of::<f32>() / POINTS / problem.channels).min(128);
+        let bytes =
+            problem.groups * problem.gemm_n.next_multiple_of(width) * problem.channels * POINTS * size_of::<f32>();
+        let worth_storing = problem.packed_weights
+            || (fits_workspace(problem, bytes + bytes / 8) && problem.pixels() >= STORING_PIXELS);
         let stored = bytes <= STORED_BYTES && worth_storing;
         let (chunk, filter) = match stored {
             true => (256, Filter::Workspace),
             false => ((l2 * 3 / 10 / POINTS / width).clamp(48, 128), Filter::PerTask),
         };
-        let chunks = Cut::at_most(of.channels, 16, chunk);
-        let filter = if of.packed_weights { Filter::Packed } else { filter };
+        let chunks = Partition::at_most(problem.channels, 16, chunk);
+        let filter = if problem.packed_weights { Filter::Packed } else { filter };
         let mut choices = Vec::new();
-        for regions in Regions::choices(most_tiles, |most| tiles::regions(of, most)) {
-            for columns in Cut::choices(of.columns, width, usize::MAX) {
+        for regions in Regions::choices(most_tiles, |most| tiles::regions(problem, most)) {
+            for columns in Partition::choices(problem.gemm_n, width, usize::MAX) {
                 let fitting = l2 / 3 / POINTS / regions.largest().max(1) / width * width;
                 let strip = fitting.clamp(width, 256).min(columns.longest().next_multiple_of(width));
                 let blocking = Self { chunks, regions, columns, strip, filter, stored };
-                choices.push((regions.largest().clamp(8, 64).ilog2(), blocking.elapsed_cycles(of, cpu), blocking));
+                choices.push((regions.largest().clamp(8, 64).ilog2(), blocking.elapsed_cycles(problem, cpu), blocking));
             }
         }
         best_of_each(choices)
@@ -101,44 +103,48 @@ impl Blocking {
         self.chunks.parts * POINTS * self.filter_pitch(width)
     }
 
-    fn stored_bytes(&self, of: &Correlation, width: usize) -> usize {
-        of.groups * of.columns.div_ceil(width) * self.stored_panel(width) * size_of::<f32>()
+    fn stored_bytes(&self, problem: &Correlation, width: usize) -> usize {
+        problem.groups * problem.gemm_n.div_ceil(width) * self.stored_panel(width) * size_of::<f32>()
     }
 
-    fn tasks(&self, of: &Correlation) -> usize {
-        of.groups * self.regions.count() * self.columns.parts
+    fn tasks(&self, problem: &Correlation) -> usize {
+        problem.groups * self.regions.count() * self.columns.parts
     }
 
     /// The tiles times the columns of each task.
     #[cfg(test)]
-    pub(super) fn task_sizes(&self, of: &Correlation) -> Vec<usize> {
-        super::tests::task_sizes(&self.regions, of.groups, self.columns)
+    pub(super) fn task_sizes(&self, problem: &Correlation) -> Vec<usize> {
+        super::tests::task_sizes(&self.regions, problem.groups, self.columns)
     }
 
-    fn elapsed_cycles(&self, of: &Correlation, cpu: &CpuInfo) -> f64 {
+    fn elapsed_cycles(&self, problem: &Correlation, cpu: &CpuInfo) -> f64 {
         let isa = cpu.isa;
         let tiles = self.regions.largest();
         let columns = self.columns.longest();
         let lanes = isa.lanes() as f64;
-        let channels = of.channels as f64;
-        let multiply = POINTS as f64 * gemm::cycles(isa, tiles.max(4), columns, of.channels + 6 * self.chunks.parts);
-        let window = Tiles::new(of, isa, self.regions.region(0)).source_window();
+        let channels = problem.channels as f64;
+        let multiply =
+            POINTS as f64 * gemm::cycles(isa, tiles.max(4), columns, problem.channels + 6 * self.chunks.parts);
+        let window = Tiles::new(problem, isa, self.regions.region(0)).input_window();
         // Transforms wait for the cache when what they write overflows it.
-        let spills = POINTS * tiles * (of.channels + self.strip) * size_of::<f32>() > cpu.caches.l2 * 5 / 8;
-        let source =
-            window.cycles(of.channels) + tiles as f64 * channels * (100.0 / lanes + if spills { 8.0 } else { 0.0 });
-        let sums = (tiles * columns) as f64 * (70.0 / lanes + 16.0 * (0.2 + Finish::cycles(of, self.strip, 1)));
+        let spills = POINTS * tiles * (problem.channels + self.strip) * size_of::<f32>() > cpu.caches.l2 * 5 / 8;
+        let input = window.cycles(problem.channels)
+            + tiles as f64 * channels * (100.0 / lanes + if spills { 8.0 } else { 0.0 });
+        let accumulators =
+            (tiles * columns) as f64 * (70.0 / lanes + 16.0 * (0.2 + Epilogue::cycles(problem, self.strip, 1)));
 
-        let packing = 9.0 * Panels { of, isa, chunks: self.chunks }.cycles();
+        let packing = 9.0 * Panels { problem, isa, chunks: self.chunks }.cycles();
         let filter = match self.filter {
             _ if self.stored => 2.5,
             Filter::PerTask => 60.0 / lanes + packing,
             _ => 60.0 / lanes,
         };
-        let cycles = multiply + source + sums + channels * columns as f64 * filter + 6000.0 + 400.0 * tiles as f64;
-        let load = Load { tasks: self.tasks(of), cycles, evenness: self.regions.evenness() * self.columns.evenness() };
+        let cycles =
+            multiply + input + accumulators + channels * columns as f64 * filter + 6000.0 + 400.0 * tiles as f64;
+        let load =
+            Load { tasks: self.tasks(problem), cycles, evenness: self.regions.evenness() * self.columns.evenness() };
         let storing = if self.filter == Filter::Workspace {
-            (of.groups * of.columns) as f64 * channels * (20.0 + packing)
+            (problem.groups * problem.gemm_n) as f64 * channels * (20.0 + packing)
         } else {
             0.0
         };
@@ -148,7 +154,7 @@ impl Blocking {
 
 impl Winograd {
     fn panels(&self) -> Panels<'_> {
-        Panels { of: &self.of, isa: self.cpu.isa, chunks: self.blocking.chunks }
+        Panels { problem: &self.problem, isa: self.cpu.isa, chunks: self.blocking.chunks }
     }
 
     fn width(&self) -> usize {
@@ -170,7 +176,7 @@ impl Winograd {
     ) -> *const f32 {
         let panels = self.panels();
         let width = self.width();
-        let filter = floats(call, &self.of.factor);
+        let filter = floats(call, &self.problem.b);
         let tap = piece.channels.len() * width;
         // SAFETY: the caller's promise; either way, `first` starts nine taps of these channels.
         unsafe {
@@ -181,7 +187,7 @@ impl Winograd {
                     own.as_mut_ptr()
                 }
             };
-            let from = match self.of.axes[2].source_step {
+            let from = match self.problem.axes[2].input_step {
                 1 => Squares { data: first, strides: [0, 3 * tap, tap] },
                 _ => Squares { data: first.add(8 * tap), strides: [0, (3 * tap).wrapping_neg(), tap.wrapping_neg()] },
             };
@@ -201,14 +207,14 @@ impl Winograd {
     /// # Safety
     /// The call must hold the filter, and `to` must have room.
     unsafe fn store_filter(&self, call: &Call, to: Address) -> Result<()> {
-        let of = &self.of;
+        let problem = &self.problem;
         let width = self.width();
         let chunks = self.blocking.chunks;
-        let panels = of.columns.div_ceil(width);
-        let phase = &of.phase(0);
-        call.pool().try_for_each(of.groups * panels * chunks.parts, |task| {
-            let [_, group, panel, chunk] = digits(task, [of.groups, panels, chunks.parts]);
-            let columns = panel * width..of.columns.min((panel + 1) * width);
+        let panels = problem.gemm_n.div_ceil(width);
+        let phase = &problem.phase(0);
+        call.pool().try_for_each(problem.groups * panels * chunks.parts, |task| {
+            let [_, group, panel, chunk] = digits(task, [problem.groups, panels, chunks.parts]);
+            let columns = panel * width..problem.gemm_n.min((panel + 1) * width);
             let piece = Piece { group, phase, taps: 0..9, channels: chunks.part(chunk), columns };
             let to = to.cast::<f32>().wrapping_add(task * POINTS * self.blocking.filter_pitch(width));
             // SAFETY: this chunk of this panel is this task's alone, and the caller vouches for the rest.
@@ -220,25 +226,25 @@ impl Winograd {
 
     /// # Safety
     /// As for `run`. If the filter is stored, `stored` must hold it.
-    unsafe fn run_task(&self, call: &Call, finish: &Finish, stored: Address, task: usize) -> Result<()> {
-        let of = &self.of;
+    unsafe fn run_task(&self, call: &Call, epilogue: &Epilogue, stored: Address, task: usize) -> Result<()> {
+        let problem = &self.problem;
         let isa = self.cpu.isa;
         let width = self.width();
         let Blocking { chunks, regions, columns, strip, .. } = self.blocking;
-        let [_, group, region, part] = digits(task, [of.groups, regions.count(), columns.parts]);
-        let tiles = Tiles::new(of, isa, regions.region(region));
+        let [_, group, region, part] = digits(task, [problem.groups, regions.count(), columns.parts]);
+        let tiles = Tiles::new(problem, isa, regions.region(region));
         let columns = columns.part(part);
-        let phase = &of.phase(0);
+        let phase = &problem.phase(0);
         let Some(region) = &within(tiles.positions.clone(), phase) else { return Ok(()) };
         let rows = tiles.count();
-        let window = tiles.source_window();
+        let window = tiles.input_window();
         let last_column = columns.end;
         // Threads take turns, so this one's next task is likely to be this far on.
         let next = match (task + self.cpu.threads) / self.blocking.columns.parts {
             next if next >= regions.count() => Fetch::NOTHING,
-            next => Tiles::new(of, isa, regions.region(next))
-                .source_window()
-                .fetch(floats(call, &of.source), 0..of.channels),
+            next => Tiles::new(problem, isa, regions.region(next))
+                .input_window()
+                .fetch(floats(call, &problem.a), 0..problem.channels),
         };
 
         let a_row = chunks.longest().next_multiple_of(isa.lanes());
@@ -246,23 +252,23 @@ impl Winograd {
         let a_pitch = point_pitch(rows, a_row);
         let b_pitch = self.blocking.filter_pitch(width);
         let c_pitch = point_pitch(rows, c_row);
-        let afresh = usize::from(!self.blocking.stored);
+        let on_the_fly = usize::from(!self.blocking.stored);
         let sizes = [
             window.floats(chunks.longest(), isa.lanes()).max(rows * TILE * TILE * odd_pitch(strip)),
             chunks.parts * POINTS * a_pitch,
             POINTS * c_pitch,
-            afresh * POINTS * b_pitch,
-            afresh * 9 * chunks.longest() * width,
+            on_the_fly * POINTS * b_pitch,
+            on_the_fly * 9 * chunks.longest() * width,
         ];
         // SAFETY: each scratch slice was sized above for what is written to it, and this block of the output is ours alone.
-        try_with_scratch(sizes, |[pixels, source, sums, fresh, own]| unsafe {
-            let source = source.as_mut_ptr();
-            let sums = sums.as_mut_ptr();
+        try_with_scratch(sizes, |[pixels, input, accumulators, fresh, own]| unsafe {
+            let input = input.as_mut_ptr();
+            let accumulators = accumulators.as_mut_ptr();
             let in_group = |range: &Range<usize>, count: usize| group * count + range.start..group * count + range.end;
             for (chunk, channels) in chunks.iter().enumerate() {
-                let to = Squares::by_point(source.add(chunk * POINTS * a_pitch), a_pitch, a_row);
-                let from = (&window, floats(call, &of.source));
-                tiles.transform_window::<SIDE>(from, in_group(&channels, of.channels), isa.lanes(), pixels, to);
+                let to = Squares::by_point(input.add(chunk * POINTS * a_pitch), a_pitch, a_row);
+                let from = (&window, floats(call, &problem.a));
+                tiles.transform_window::<SIDE>(from, in_group(&channels, problem.channels), isa.lanes(), pixels, to);
             }
             let batch = Batch { count: POINTS, strides: [a_pitch, b_pitch, c_pitch] };
             let shape = Block { a_row, a_step: 1, b_step: width, c_row, rows, ..Block::EMPTY };
@@ -271,8 +277,8 @@ impl Winograd {
                 let step = if self.blocking.stored { strip.len() } else { width };
                 for columns in strip.clone().step_by(step).map(|first| first..strip.end.min(first + step)) {
                     for (chunk, channels) in chunks.iter().enumerate() {
-                        let a = source.add(chunk * POINTS * a_pitch);
-                        let c = sums.add(columns.start - strip.start);
+                        let a = input.add(chunk * POINTS * a_pitch);
+                        let c = accumulators.add(columns.start - strip.start);
                         let block = Block {
                             a,
                             c,
@@ -283,28 +289,30 @@ impl Winograd {
                         };
                         let mut later = [Fetch::NOTHING; 2];
                         if chunk + 1 == chunks.parts && columns.end == strip.end {
-                            later[0] = finish.fetch(region, in_group(&strip, of.columns));
+                            later[0] = epilogue.fetch(region, in_group(&strip, problem.gemm_n));
                             later[1] = if strip.end == last_column { next } else { Fetch::NOTHING };
                         }
                         if self.blocking.stored {
-                            let panel = group * of.columns.div_ceil(width) + columns.start / width;
+                            let panel = group * problem.gemm_n.div_ceil(width) + columns.start / width;
                             let b_panel = self.blocking.stored_panel(width);
                             let b = stored.cast::<f32>().add(panel * b_panel + chunk * POINTS * b_pitch);
                             let route = Route { order: Order::PanelsOuter(b.wrapping_add(POINTS * b_pitch)), later };
                             gemm::multiply_batch(isa, &Block { b, b_panel, ..block }, batch, route);
                         } else {
                             let piece = Piece { group, phase, taps: 0..9, channels, columns: columns.clone() };
-                            let next = self.transform_filter(call, of.packed_weights, &piece, own, fresh.as_mut_ptr());
+                            let next =
+                                self.transform_filter(call, problem.packed_weights, &piece, own, fresh.as_mut_ptr());
                             let route = Route {
-                                order: Order::Fetching(next, if of.packed_weights { own.len() } else { 0 }),
+                                order: Order::Fetching(next, if problem.packed_weights { own.len() } else { 0 }),
                                 later,
                             };
                             gemm::multiply_batch(isa, &Block { b: fresh.as_ptr(), ..block }, batch, route);
                         }
                     }
                 }
-                let strides = tiles.transform_sums(Squares::by_point(sums, c_pitch, c_row), strip.len(), pixels);
-                finish.store_region(phase, region, in_group(&strip, of.columns), pixels, strides);
+                let strides =
+                    tiles.transform_accumulators(Squares::by_point(accumulators, c_pitch, c_row), strip.len(), pixels);
+                epilogue.store_region(phase, region, in_group(&strip, problem.gemm_n), pixels, strides);
             }
         })
     }
@@ -329,14 +337,18 @@ impl Solution for Winograd {
     }
 
     fn workspace(&self) -> usize {
-        if self.blocking.filter == Filter::Workspace { self.blocking.stored_bytes(&self.of, self.width()) } else { 0 }
+        if self.blocking.filter == Filter::Workspace {
+            self.blocking.stored_bytes(&self.problem, self.width())
+        } else {
+            0
+        }
     }
 
     fn packing(&self) -> Option<Packing> {
         let width = self.width();
         let chunks = self.blocking.chunks.parts;
-        let format = format!("Winograd panels of {width} in {chunks} chunks {}", panels::describe(&self.of));
-        let stored = Packing { format, bytes: self.blocking.stored_bytes(&self.of, width) };
+        let format = format!("Winograd panels of {width} in {chunks} chunks {}", panels::describe(&self.problem));
+        let stored = Packing { format, bytes: self.blocking.stored_bytes(&self.problem, width) };
         Some(if self.blocking.stored { stored } else { self.panels().packing() })
     }
 
@@ -348,14 +360,15 @@ impl Solution for Winograd {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let filter = self.blocking.filter;
-        let stored = if filter == Filter::Packed { call.tensor(self.of.factor.name) } else { call.workspace };
-        let finish = Finish::new(&self.of, self.cpu.isa, call);
+        let stored = if filter == Filter::Packed { call.tensor(self.problem.b.name) } else { call.workspace };
+        let epilogue = Epilogue::new(&self.problem, self.cpu.isa, call);
         // SAFETY: the caller's promise; the workspace has room for the filter, and is full before any task starts.
         unsafe {
             if filter == Filter::Workspace {
                 self.store_filter(call, stored)?;
             }
-            call.pool().try_for_each(self.blocking.tasks(&self.of), |task| self.run_task(call, &finish, stored, task))
+            call.pool()
+                .try_for_each(self.blocking.tasks(&self.problem), |task| self.run_task(call, &epilogue, stored, task))
         }
     }
 }

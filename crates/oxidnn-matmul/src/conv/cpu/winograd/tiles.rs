@@ -18,19 +18,22 @@ pub const OPTION: &str = "--winograd 1 or allow_winograd";
 /// With fewer channels or columns, the transforms cost more than they save.
 const FEWEST_CHANNELS: usize = 8;
 
-pub fn accepts(of: &Correlation) -> Result<(), Decline> {
-    let fits = |axis: &Axis| (axis.taps, axis.stride, axis.phases, axis.source_step.abs()) == (3, 1, 1, 1);
-    let [depth, height, width] = &of.axes;
+pub fn accepts(problem: &Correlation) -> Result<(), Decline> {
+    let fits = |axis: &Axis| (axis.taps, axis.stride, axis.phases, axis.input_step.abs()) == (3, 1, 1, 1);
+    let [depth, height, width] = &problem.axes;
     let flat = depth.taps == 1 && depth.phases == 1;
     Decline::unless(flat && fits(height) && fits(width), "a 3x3 filter with no stride or dilation")?;
-    Decline::unless(of.source.dtype.is_float(), "floating-point inputs")?;
-    Decline::unless(of.channels.min(of.columns) >= FEWEST_CHANNELS, "at least 8 input and output channels in a group")
+    Decline::unless(problem.a.dtype.is_float(), "floating-point inputs")?;
+    Decline::unless(
+        problem.channels.min(problem.gemm_n) >= FEWEST_CHANNELS,
+        "at least 8 input and output channels in a group",
+    )
 }
 
 /// The tiles, cut into regions of at most `most`.
-pub fn regions(of: &Correlation, most: usize) -> Regions {
-    let [depth, height, width] = of.axes.map(|axis| axis.target);
-    Regions::new([of.batch(), depth, height.div_ceil(TILE), width.div_ceil(TILE)], most, most)
+pub fn regions(problem: &Correlation, most: usize) -> Regions {
+    let [depth, height, width] = problem.axes.map(|axis| axis.output);
+    Regions::new([problem.batch(), depth, height.div_ceil(TILE), width.div_ceil(TILE)], most, most)
 }
 
 /// The floats from one point's matrix to the next: an odd number of cache lines, so that a square uses many cache sets.
@@ -39,7 +42,7 @@ pub fn point_pitch(rows: usize, row: usize) -> usize {
 }
 
 pub struct Tiles<'a> {
-    of: &'a Correlation,
+    problem: &'a Correlation,
     isa: Isa,
     /// The tiles along each axis.
     shape: [usize; 4],
@@ -48,21 +51,21 @@ pub struct Tiles<'a> {
 }
 
 impl<'a> Tiles<'a> {
-    pub fn new(of: &'a Correlation, isa: Isa, mut region: Region) -> Self {
+    pub fn new(problem: &'a Correlation, isa: Isa, mut region: Region) -> Self {
         let shape = lengths(&region);
         region[2..].iter_mut().for_each(|range| *range = range.start * TILE..range.end * TILE);
-        Self { of, isa, shape, positions: region }
+        Self { problem, isa, shape, positions: region }
     }
 
     pub fn count(&self) -> usize {
         self.shape.iter().product()
     }
 
-    pub fn source_window(&self) -> Window<'a> {
-        Window::new(&self.of.source, &self.of.axes, &self.of.phase(0), &self.positions)
+    pub fn input_window(&self) -> Window<'a> {
+        Window::new(&self.problem.a, &self.problem.axes, &self.problem.phase(0), &self.positions)
     }
 
-    pub fn own_window(&self, view: &'a View) -> Window<'a> {
+    pub fn pointwise_window(&self, view: &'a View) -> Window<'a> {
         Window::pointwise(view, &self.positions)
     }
 
@@ -93,7 +96,7 @@ impl<'a> Tiles<'a> {
         unsafe {
             let placed = window.stage(self.isa, data, channels, unit, staged);
             // A data gradient's taps run backwards, so its first one is a square's last corner.
-            let flipped = FROM == SIDE && self.of.axes[2].source_step < 0;
+            let flipped = FROM == SIDE && self.problem.axes[2].input_step < 0;
             let corner =
                 placed.data.wrapping_sub(if flipped { 2 * (placed.positions[2] + placed.positions[3]) } else { 0 });
             for (tile, from) in self.rows(corner, placed.positions) {
@@ -107,7 +110,7 @@ impl<'a> Tiles<'a> {
     ///
     /// # Safety
     /// `from` must hold every tile, with `columns` in whole vectors.
-    pub unsafe fn transform_sums(&self, from: Squares, columns: usize, to: &mut [f32]) -> [usize; 4] {
+    pub unsafe fn transform_accumulators(&self, from: Squares, columns: usize, to: &mut [f32]) -> [usize; 4] {
         let pitch = odd_pitch(columns.next_multiple_of(self.isa.lanes()));
         let strides = packed_strides(lengths(&self.positions), pitch);
         let to = &mut to[..self.count() * TILE * TILE * pitch];

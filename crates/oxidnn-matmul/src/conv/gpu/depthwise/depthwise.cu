@@ -4,7 +4,7 @@
 //          LONG_FILTER, each pass is a chain of its own.
 // Threads  Lanes run along the channels if those are contiguous; the rest of the block takes neighbouring tiles, whose
 //          halos then meet in L1. If PLANAR, rows are contiguous: a tile is then about one vector wide, so that a warp's
-//          loads and stores cover whole rows, and its source comes in aligned runs of up to SOURCE_RUN pixels.
+//          loads and stores cover whole rows, and its source comes in aligned runs of up to INPUT_RUN pixels.
 // Traffic  DRAM: each tensor once. L1: (TILE + TAPS - 1) / TILE on each axis.
 // Bound    The latency of the loads, and their bounds checks. If PLANAR: DRAM, or for short rows the partial sectors of stores.
 #include "depthwise_tile.cuh"
@@ -25,8 +25,8 @@ FN constexpr int run_over(int low, int high) { return low == high ? 1 : 2 * run_
 FN void read_line(const Worker& worker, const int (&row)[3], int first, bool exists, Line& line) {
     const Params& p = worker.p;
     const In* const from = p.source.at(p.source.strides.of({row[0], row[1], row[2], 0}), worker.channel) + first;
-    for_constants<0, ceil_div(LEAD + Across::SOURCES, SOURCE_RUN)>([&](auto run) {
-        constexpr int whole = decltype(run)::value * SOURCE_RUN, low = larger(whole, LEAD), end = smaller(whole + SOURCE_RUN, LEAD + Across::SOURCES);
+    for_constants<0, ceil_div(LEAD + Across::SOURCES, INPUT_RUN)>([&](auto run) {
+        constexpr int whole = decltype(run)::value * INPUT_RUN, low = larger(whole, LEAD), end = smaller(whole + INPUT_RUN, LEAD + Across::SOURCES);
         constexpr int length = run_over(low, end - 1), start = low / length * length - LEAD;
         const auto pixels = load_or_zero<length>(from + start, exists && u32(first + start) < u32(p.source_length[2]));
         UNROLL for (int x = low - LEAD; x < end - LEAD; x++) line[x][0] = pixels[x - start];
@@ -72,10 +72,10 @@ FN void run_tile(Worker& worker, Index index) {
     Tile tile = {};
     if constexpr (KIND == WEIGHTS) {
         UNROLL for (int i = 0; i < TILE_Y; i++)
-            UNROLL for (int j = 0; j < TILE_X; j += TARGET_RUN) {
+            UNROLL for (int j = 0; j < TILE_X; j += OUTPUT_RUN) {
                 const In* const from = p.factor.at(p.factor.strides.of({at[0], at[1], at[2] + i, at[3] + j}), worker.channel);
-                const auto run = load_or_zero<TARGET_RUN * VECTOR>(from, worker.exists(at, i, j));
-                UNROLL for (int n = 0; n < TARGET_RUN * VECTOR; n++) tile[i][j + n / VECTOR][n % VECTOR] = run[n];
+                const auto run = load_or_zero<OUTPUT_RUN * VECTOR>(from, worker.exists(at, i, j));
+                UNROLL for (int n = 0; n < OUTPUT_RUN * VECTOR; n++) tile[i][j + n / VECTOR][n % VECTOR] = run[n];
             }
         run_pass(worker, tile, at, PASSES ? worker.pass / rows : 0, PASSES ? worker.pass % rows : 0);
     } else {

@@ -1,6 +1,6 @@
 // Depthwise convolution from shared memory, fed by TMA: sm_90a, channels-last. depthwise_tile.cuh has the arithmetic.
 //
-// Region   A block takes CHANNELS channels of a region of images x down x ACROSS tiles, and its threads share the tiles.
+// Region   A block takes CHANNELS channels of a region of images x down x REGION_TILES_X tiles, and its threads share the tiles.
 //          TMA brings the source under the region (and for WEIGHTS the region of dy) with the padding as zeros, so each
 //          pixel then costs a thread one load at a constant offset, and no bounds check.
 // Stages   Two: the next region lands while this one is computed.
@@ -18,7 +18,7 @@ struct StagedParams {
 
 // The source's pixels from one tile to the next, and in a row of the region.
 constexpr int STEP_Y = KIND == DATA ? TILE_Y / STRIDE_Y : TILE_Y * STRIDE_Y, STEP_X = KIND == DATA ? TILE_X / STRIDE_X : TILE_X * STRIDE_X;
-constexpr int SOURCE_ROW = (ACROSS - 1) * STEP_X + Across::SOURCES, FACTOR_ROW = ACROSS * TILE_X;
+constexpr int SOURCE_ROW = (REGION_TILES_X - 1) * STEP_X + Across::SOURCES, FACTOR_ROW = REGION_TILES_X * TILE_X;
 
 KERNEL(depthwise_sm90, StagedParams, params) {
     const Params& p = params.shared;
@@ -32,7 +32,7 @@ KERNEL(depthwise_sm90, StagedParams, params) {
 
     const auto corner_of = [&](int region, int (&at)[4]) {
         p.tiles.split(region, at);
-        at[0] *= params.images, at[2] *= params.down * TILE_Y, at[3] *= ACROSS * TILE_X;
+        at[0] *= params.images, at[2] *= params.down * TILE_Y, at[3] *= REGION_TILES_X * TILE_X;
     };
     const auto request = [&](int region, int slot) {
         if (threadIdx.x != 0 || region >= p.tile_count) return;
@@ -47,7 +47,7 @@ KERNEL(depthwise_sm90, StagedParams, params) {
     request(worker.part, 0), request(worker.part + p.parts, 1);
     if (KIND != WEIGHTS && worker.active()) worker.load_filter(0, 0);
 
-    const int tiles = worker.active() ? params.images * params.down * ACROSS : 0;
+    const int tiles = worker.active() ? params.images * params.down * REGION_TILES_X : 0;
     Ring<2> ring;
     ROLLED for (int region = worker.part; region < p.tile_count; region += p.parts, ring.next()) {
         int corner[4];
@@ -56,12 +56,12 @@ KERNEL(depthwise_sm90, StagedParams, params) {
         full[ring.slot].wait(ring.parity);
 
         ROLLED for (int index = worker.slot; index < tiles; index += worker.slots) {
-            const int x = index % ACROSS, image = params.images == 1 ? 0 : index / ACROSS / params.down, y = index / ACROSS - image * params.down;
+            const int x = index % REGION_TILES_X, image = params.images == 1 ? 0 : index / REGION_TILES_X / params.down, y = index / REGION_TILES_X - image * params.down;
             const int at[4] = {corner[0] + image, 0, corner[2] + y * TILE_Y, corner[3] + x * TILE_X};
             if (at[0] >= params.batch || !worker.exists(at, 0, 0)) continue;
             Tile tile = {};
             if constexpr (KIND == WEIGHTS) {
-                const In* const dy = stage + params.factor_start / sizeof(In) + (index / ACROSS * TILE_Y * FACTOR_ROW + x * TILE_X) * CHANNELS;
+                const In* const dy = stage + params.factor_start / sizeof(In) + (index / REGION_TILES_X * TILE_Y * FACTOR_ROW + x * TILE_X) * CHANNELS;
                 UNROLL for (int i = 0; i < TILE_Y; i++)
                     UNROLL for (int j = 0; j < TILE_X; j++) tile[i][j] = load_or_zero(dy + (i * FACTOR_ROW + j) * CHANNELS);
             }

@@ -5,9 +5,9 @@
 //          and dilation cost nothing, and the strided data gradient multiplies no zeros.
 // Filter   TAPS_Y x TAPS_X taps stay in registers while the thread goes from tile to tile.
 // Weights  The same loop with the roles turned: the filter's registers hold the sums. A block adds its threads' sums,
-//          and depthwise_combine.cu adds the blocks', both in a fixed order. Where a tile OVERHANGS the gradient it
+//          and depthwise_reduce.cu adds the blocks', both in a fixed order. Where a tile OVERHANGS the gradient it
 //          multiplies nothing, since zero times a NaN would spoil taps that the NaN never meets.
-// Planes   If PLANAR, the block has one channel, and a thread moves TARGET_RUN pixels of a row at once.
+// Planes   If PLANAR, the block has one channel, and a thread moves OUTPUT_RUN pixels of a row at once.
 #pragma once
 #include "depthwise.cuh"
 
@@ -112,19 +112,19 @@ struct Worker {
     // Stores the tile whose first output is `at`. Blending is rare, so it goes through memory and a short loop.
     FN void store_tile(const Tile& tile, const int (&at)[4]) const {
         if (p.epilogue.beta == 0) {
-            UNROLL for (int n = 0; n < TILE_Y * TILE_X; n += TARGET_RUN) store_run<false>(&tile[n / TILE_X][n % TILE_X], at, n / TILE_X, n % TILE_X);
+            UNROLL for (int n = 0; n < TILE_Y * TILE_X; n += OUTPUT_RUN) store_run<false>(&tile[n / TILE_X][n % TILE_X], at, n / TILE_X, n % TILE_X);
         } else {
             Values kept[TILE_Y * TILE_X];
             UNROLL for (int n = 0; n < TILE_Y * TILE_X; n++) kept[n] = tile[n / TILE_X][n % TILE_X];
-            ROLLED for (int n = 0; n < TILE_Y * TILE_X; n += TARGET_RUN) store_run<true>(&kept[n], at, n / TILE_X, n % TILE_X);
+            ROLLED for (int n = 0; n < TILE_Y * TILE_X; n += OUTPUT_RUN) store_run<true>(&kept[n], at, n / TILE_X, n % TILE_X);
         }
     }
 
     // The epilogue's columns are the channels, or if PLANAR the pixels of a row.
     template <bool MAY_BLEND> FN void store_run(const Values* sums, const int (&at)[4], int i, int j) const {
         if (!exists(at, i, j)) return;
-        Vector<f32, TARGET_RUN * VECTOR> run;
-        UNROLL for (int n = 0; n < TARGET_RUN * VECTOR; n++) run[n] = sums[n / VECTOR][n % VECTOR];
+        Vector<f32, OUTPUT_RUN * VECTOR> run;
+        UNROLL for (int n = 0; n < OUTPUT_RUN * VECTOR; n++) run[n] = sums[n / VECTOR][n % VECTOR];
         const Row row = p.epilogue.locate({at[0], at[1], at[2] + i, PLANAR ? channel : at[3] + j});
         p.epilogue.finish<MAY_BLEND>(run, row, PLANAR ? at[3] + j : channel);
     }

@@ -6,7 +6,7 @@ use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::{COMBINE_LAUNCH, Grid, Launches, Layer, Params, THREADS, TILE, Tile};
+use super::{Grid, Launches, Layer, Params, REDUCE_LAUNCH, THREADS, TILE, Tile};
 use crate::conv::ConvProblem;
 
 static SOURCE: SourceFile = source_file!("depthwise.cu", TILE);
@@ -38,8 +38,8 @@ pub(super) fn kernel(layer: &Layer, blocks_per_sm: usize) -> Kernel {
     kernel.flag("PASSES", layer.passes() > 1).flag("BY_ROWS", layer.by_rows).flag("LONG_FILTER", layer.is_long())
 }
 
-pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    let layer = Layer::new(problem)?;
+pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    let layer = Layer::new(conv)?;
     // Larger filters need the registers more than they need wide loads.
     let widest = if layer.held_taps() <= 9 { 4 } else { 2 };
     let vector = [4, 2].into_iter().find(|&vector| vector <= widest && layer.takes(vector)).unwrap_or(1);
@@ -48,13 +48,13 @@ pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 
 impl Direct {
     fn new(layer: &Layer, tile: Tile, gpu: &GpuInfo) -> Self {
-        let of = &layer.of;
+        let problem = &layer.problem;
         // As many lanes as keep most threads at work, and at least a sector's worth.
-        let vectors = of.groups / tile.vector;
+        let vectors = problem.groups / tile.vector;
         let busy = |lanes: usize| (THREADS / lanes * lanes * vectors / vectors.next_multiple_of(lanes), lanes);
         let lanes = (vectors.min(8)..=vectors.min(32))
             .max_by_key(|&lanes| busy(lanes))
-            .filter(|_| of.source.is_fastest(1))
+            .filter(|_| problem.a.is_fastest(1))
             .unwrap_or(1);
 
         let counts = layer.counts(tile);
@@ -75,16 +75,16 @@ impl Direct {
         let issuing = block * (blocks_in_part * parts).div_ceil(gpu.sms);
         let memory = if lanes == 1 {
             // Neighbouring threads read a tile apart.
-            let pixels = layer.sources(1, tile.down) * layer.sources(2, tile.across);
+            let pixels = layer.inputs(1, tile.down) * layer.inputs(2, tile.across);
             let loads = (tiles * passes * vectors) as f64 * pixels as f64;
-            let lines = loads * (tile.across * of.source.dtype.size()) as f64 / 128.0;
-            let streaming = DRAM_BYTE.times(of.bytes()) + STRIDED_BYTE.times(of.bytes()) * tile.across;
+            let lines = loads * (tile.across * problem.a.dtype.size()) as f64 / 128.0;
+            let streaming = DRAM_BYTE.times(problem.bytes()) + STRIDED_BYTE.times(problem.bytes()) * tile.across;
             Cost::longest([streaming, CACHE_LINE.times(lines / gpu.sms as f64)])
         } else {
-            BYTE.times(of.bytes())
+            BYTE.times(problem.bytes())
         };
         let cost =
-            LAUNCH.once() + Cost::overlapped([issuing, memory], &EXPOSED) + COMBINE_LAUNCH.times(layer.is_weights());
+            LAUNCH.once() + Cost::overlapped([issuing, memory], &EXPOSED) + REDUCE_LAUNCH.times(layer.is_weights());
 
         let launches = Launches::new(layer, tile, Grid { lanes, counts, parts }, kernel(layer, blocks_per_sm));
         Self { config: launches.label(), launches, cost }

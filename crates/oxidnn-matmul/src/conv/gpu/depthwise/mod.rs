@@ -17,18 +17,18 @@ use crate::conv::{AxisGeometry, ConvProblem};
 
 static PARAMS: SourceFile = source_file!("depthwise.cuh", epilogue::SOURCE);
 static TILE: SourceFile = source_file!("depthwise_tile.cuh", PARAMS);
-static COMBINE: SourceFile = source_file!("depthwise_combine.cu", PARAMS);
+static REDUCE: SourceFile = source_file!("depthwise_reduce.cu", PARAMS);
 
 prices! {
     /// The second launch of a weight gradient.
-    COMBINE_LAUNCH = "depthwise.combine";
+    REDUCE_LAUNCH = "depthwise.combine";
 }
 
 const THREADS: usize = 128;
 /// The registers that the filter and the tile may take together.
 const MOST_VALUES: usize = 160;
 /// Beyond these, the unrolled loops get too long to compile quickly.
-const MOST_SOURCES: usize = 200;
+const MOST_INPUTS: usize = 200;
 const MOST_TAPS_ACROSS: usize = 32;
 const LONGEST_EXTENT: usize = 64;
 const LARGEST_STRIDE: usize = 4;
@@ -38,8 +38,8 @@ const MOST_TERMS_IN_THREAD: usize = 2048;
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Params {
-    source: Operand,
-    factor: Operand,
+    a: Operand,
+    b: Operand,
     epilogue: Epilogue,
     tiles: [Divisor; 3],
     lanes: Divisor,
@@ -58,7 +58,7 @@ struct Params {
 /// A depthwise problem.
 #[derive(Clone)]
 struct Layer {
-    of: Correlation,
+    problem: Correlation,
     axes: [AxisGeometry; 3],
     /// Whether the registers hold only one row of the filter at a time.
     by_rows: bool,
@@ -75,30 +75,34 @@ struct Tile {
 }
 
 impl Layer {
-    fn new(problem: &ConvProblem) -> Result<Self, Decline> {
-        let of = Correlation::new(problem);
-        let axes = problem.layer.axes;
-        Decline::unless(of.channels == 1 && of.columns == 1, "one input and one output channel in each group")?;
-        if !of.source.dtype.is_float() {
-            return Err(Decline::DType { need: "a float", have: of.source.dtype });
+    fn new(conv: &ConvProblem) -> Result<Self, Decline> {
+        let problem = Correlation::new(conv);
+        let axes = conv.layer.axes;
+        Decline::unless(
+            problem.channels == 1 && problem.gemm_n == 1,
+            "one input and one output channel in each group",
+        )?;
+        if !problem.a.dtype.is_float() {
+            return Err(Decline::DType { need: "a float", have: problem.a.dtype });
         }
-        let extent = |axis: usize| (of.axes[axis].taps - 1) * axes[axis].dilation + 1;
-        Decline::unless_at_most("the filter's width", of.axes[2].taps, MOST_TAPS_ACROSS)?;
+        let extent = |axis: usize| (problem.axes[axis].taps - 1) * axes[axis].dilation + 1;
+        Decline::unless_at_most("the filter's width", problem.axes[2].taps, MOST_TAPS_ACROSS)?;
         Decline::unless_at_most("the filter's dilated width", extent(2), LONGEST_EXTENT)?;
         Decline::unless_at_most("the stride along the width", axes[2].stride, LARGEST_STRIDE)?;
-        Decline::unless_at_most("the filter's elements", of.taps() * of.groups, 1 << 30)?;
-        let by_rows =
-            of.axes[1].taps * of.axes[2].taps > 49 || extent(1) * extent(2) > 140 || axes[1].stride > LARGEST_STRIDE;
-        Ok(Self { of, axes, by_rows })
+        Decline::unless_at_most("the filter's elements", problem.taps() * problem.groups, 1 << 30)?;
+        let by_rows = problem.axes[1].taps * problem.axes[2].taps > 49
+            || extent(1) * extent(2) > 140
+            || axes[1].stride > LARGEST_STRIDE;
+        Ok(Self { problem, axes, by_rows })
     }
 
     fn is_weights(&self) -> bool {
-        self.of.kind == Kind::Weights
+        self.problem.kind == Kind::Weights
     }
 
     /// The taps that the registers hold along the height (1) or the width (2), and their settings.
     fn held(&self, axis: usize) -> (usize, AxisGeometry) {
-        match self.of.axes[axis].taps {
+        match self.problem.axes[axis].taps {
             _ if axis == 1 && self.by_rows => (1, AxisGeometry { stride: 1, dilation: 1, ..self.axes[axis] }),
             1 => (1, AxisGeometry { dilation: 1, ..self.axes[axis] }),
             taps => (taps, self.axes[axis]),
@@ -110,12 +114,12 @@ impl Layer {
     }
 
     fn passes(&self) -> usize {
-        self.of.taps() / self.held_taps()
+        self.problem.taps() / self.held_taps()
     }
 
     /// Whether an output has too many terms for one chain of additions.
     fn is_long(&self) -> bool {
-        !self.is_weights() && self.of.taps() > LONGEST_CHAIN
+        !self.is_weights() && self.problem.taps() > LONGEST_CHAIN
     }
 
     /// The multiple of `parts` that keeps a weight gradient's sums short, if with `parts` a thread takes `rounds` tiles.
@@ -127,14 +131,14 @@ impl Layer {
     /// Where a data gradient's padding falls within the stride.
     fn shift(&self, axis: usize) -> usize {
         let (_, AxisGeometry { pad_before, stride, .. }) = self.held(axis);
-        if self.of.kind == Kind::Data { pad_before % stride } else { 0 }
+        if self.problem.kind == Kind::Data { pad_before % stride } else { 0 }
     }
 
     /// The source's elements under `outputs` neighbours along an axis, as `Axis` in the kernels counts them.
-    fn sources(&self, axis: usize, outputs: usize) -> usize {
+    fn inputs(&self, axis: usize, outputs: usize) -> usize {
         let (taps, AxisGeometry { stride, dilation, .. }) = self.held(axis);
         let reach = (taps - 1) * dilation;
-        1 + if self.of.kind == Kind::Data {
+        1 + if self.problem.kind == Kind::Data {
             (outputs - 1 + self.shift(axis)) / stride + reach / stride
         } else {
             (outputs - 1) * stride + reach
@@ -143,21 +147,21 @@ impl Layer {
 
     /// Whether a thread can move `vector` channels at once, and hold their taps.
     fn takes(&self, vector: usize) -> bool {
-        let of = &self.of;
+        let problem = &self.problem;
         let other = if self.is_weights() {
-            of.factor.has_vectors_of(1, of.groups, vector)
+            problem.b.has_vectors_of(1, problem.groups, vector)
         } else {
-            epilogue::takes_vectors(of, of.groups, vector)
+            epilogue::takes_vectors(problem, problem.groups, vector)
         };
         other
-            && of.source.has_vectors_of(1, of.groups, vector)
+            && problem.a.has_vectors_of(1, problem.groups, vector)
             && vector * self.held_taps() <= 100
             && vector * self.held(2).0 <= 64
     }
 
     /// Whether a tile has a single row.
     fn is_flat(&self) -> bool {
-        self.by_rows || self.of.axes[1].target == 1
+        self.by_rows || self.problem.axes[1].output == 1
     }
 
     /// The tiles worth trying where the threads run along the channels.
@@ -171,7 +175,7 @@ impl Layer {
     /// Those of `shapes` that fit. A data gradient's cover whole strides, so that every tile meets the same taps.
     fn tiles_of(&self, vector: usize, shapes: &[(usize, usize)]) -> Vec<Tile> {
         let whole = |length: usize, axis| {
-            length.next_multiple_of(if self.of.kind == Kind::Data { self.held(axis).1.stride } else { 1 })
+            length.next_multiple_of(if self.problem.kind == Kind::Data { self.held(axis).1.stride } else { 1 })
         };
         let mut tiles = Vec::new();
         for tile in shapes.iter().map(|&(down, across)| Tile {
@@ -181,7 +185,7 @@ impl Layer {
             run: None,
         }) {
             if self.values(tile) <= MOST_VALUES
-                && self.sources(1, tile.down) * self.sources(2, tile.across) <= MOST_SOURCES
+                && self.inputs(1, tile.down) * self.inputs(2, tile.across) <= MOST_INPUTS
                 && !tiles.contains(&tile)
             {
                 tiles.push(tile);
@@ -197,13 +201,13 @@ impl Layer {
 
     /// The tiles along N, D, H and W.
     fn counts(&self, tile: Tile) -> [usize; 4] {
-        let [d, h, w] = self.of.axes.map(|axis| axis.target);
-        [self.of.batch(), d, h.div_ceil(tile.down), w.div_ceil(tile.across)]
+        let [d, h, w] = self.problem.axes.map(|axis| axis.output);
+        [self.problem.batch(), d, h.div_ceil(tile.down), w.div_ceil(tile.across)]
     }
 
     /// The multiplications of one thread for one tile in one pass.
     fn products(&self, tile: Tile) -> usize {
-        let phases = self.of.axes[2].phases * self.of.axes[1].phases.min(tile.down);
+        let phases = self.problem.axes[2].phases * self.problem.axes[1].phases.min(tile.down);
         self.held_taps() * tile.down * tile.across * tile.vector / phases
     }
 
@@ -211,7 +215,7 @@ impl Layer {
     fn instructions(&self, tile: Tile, per_load: usize) -> f64 {
         let outputs = tile.down * tile.across;
         let passes = self.passes();
-        let loads = self.sources(1, tile.down) * self.sources(2, tile.across) * (per_load + tile.vector);
+        let loads = self.inputs(1, tile.down) * self.inputs(2, tile.across) * (per_load + tile.vector);
         let ends = match self.is_weights() {
             true => outputs * (per_load + tile.vector),
             false => {
@@ -240,7 +244,7 @@ struct Launches {
     tile: Tile,
     grid: Grid,
     main: Kernel,
-    combine: Option<Kernel>,
+    reduce: Option<Kernel>,
 }
 
 impl Launches {
@@ -252,19 +256,19 @@ impl Launches {
         ];
         for (axis, length, names) in [(1, tile.down, names[0]), (2, tile.across, names[1])] {
             let (taps, AxisGeometry { stride, dilation, .. }) = layer.held(axis);
-            let overhangs = layer.is_weights() && !layer.of.axes[axis].target.is_multiple_of(length);
+            let overhangs = layer.is_weights() && !layer.problem.axes[axis].output.is_multiple_of(length);
             let numbers = [length, taps, stride, dilation, layer.shift(axis), overhangs.into()];
             main = names.into_iter().zip(numbers).fold(main, |kernel, (name, number)| kernel.number(name, number));
         }
         main = main
             .number("VECTOR", tile.vector)
             .flag("PLANAR", tile.run.is_some())
-            .number("TARGET_RUN", tile.run.unwrap_or(1));
+            .number("OUTPUT_RUN", tile.run.unwrap_or(1));
         let largest = grid.counts.iter().product::<usize>() + grid.parts * THREADS;
-        let configure = |kernel, finishes| epilogue::configure(kernel, &layer.of, largest, finishes);
-        let combine =
-            layer.is_weights().then(|| configure(Kernel::new::<Params>(&COMBINE, "depthwise_combine", 256), true));
-        Self { layer: layer.clone(), tile, grid, main: configure(main, combine.is_none()), combine }
+        let configure = |kernel, finishes| epilogue::configure(kernel, &layer.problem, largest, finishes);
+        let reduce =
+            layer.is_weights().then(|| configure(Kernel::new::<Params>(&REDUCE, "depthwise_reduce", 256), true));
+        Self { layer: layer.clone(), tile, grid, main: configure(main, reduce.is_none()), reduce }
     }
 
     fn label(&self) -> String {
@@ -272,13 +276,13 @@ impl Launches {
     }
 
     fn workspace(&self) -> usize {
-        self.combine
+        self.reduce
             .as_ref()
-            .map_or(0, |_| self.grid.parts * self.layer.of.taps() * self.layer.of.groups * size_of::<f32>())
+            .map_or(0, |_| self.grid.parts * self.layer.problem.taps() * self.layer.problem.groups * size_of::<f32>())
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        std::iter::once(&self.main).chain(&self.combine).collect()
+        std::iter::once(&self.main).chain(&self.reduce).collect()
     }
 
     /// `complete` makes the main kernel's parameters from the shared ones.
@@ -287,19 +291,19 @@ impl Launches {
     /// As for `Solution::run`, with valid addresses from `complete`.
     unsafe fn launch<Main>(&self, call: &Call, complete: impl FnOnce(Params) -> Main) -> Result<()> {
         const PIXELS: [usize; 4] = [0, 2, 3, 4];
-        let Layer { of, axes, .. } = &self.layer;
+        let Layer { problem, axes, .. } = &self.layer;
         let Grid { lanes, counts: [n, d, h, w], parts } = self.grid;
         let weights = self.layer.is_weights();
-        let channel_blocks = (of.groups / self.tile.vector).div_ceil(lanes);
+        let channel_blocks = (problem.groups / self.tile.vector).div_ceil(lanes);
         let passes = if weights { self.layer.passes() } else { 1 };
         let narrow = |values: [[usize; 3]; 3]| values.map(|values| values.map(|value| value as i32));
         let params = Params {
-            source: Operand::new(call, &of.source, PIXELS, 1),
-            factor: Operand::new(call, &of.factor, PIXELS, weights.into()),
+            a: Operand::new(call, &problem.a, PIXELS, 1),
+            b: Operand::new(call, &problem.b, PIXELS, weights.into()),
             epilogue: match self.tile.run {
-                _ if weights => Epilogue::new(of, call, [2, 3, 4, 1]),
-                Some(_) => Epilogue::with_columns(of, call, [0, 2, 3, 1], 4),
-                None => Epilogue::new(of, call, PIXELS),
+                _ if weights => Epilogue::new(problem, call, [2, 3, 4, 1]),
+                Some(_) => Epilogue::with_columns(problem, call, [0, 2, 3, 1], 4),
+                None => Epilogue::new(problem, call, PIXELS),
             },
             tiles: [d * h * w, h * w, w].map(Divisor::from),
             lanes: lanes.into(),
@@ -307,17 +311,21 @@ impl Launches {
             passes: passes.into(),
             tile_count: n * d * h * w,
             partials: call.workspace,
-            lengths: narrow([of.axes.map(|it| it.source), of.axes.map(|it| it.target), of.axes.map(|it| it.taps)]),
+            lengths: narrow([
+                problem.axes.map(|it| it.input),
+                problem.axes.map(|it| it.output),
+                problem.axes.map(|it| it.taps),
+            ]),
             settings: narrow([axes.map(|it| it.stride), axes.map(|it| it.dilation), axes.map(|it| it.pad_before)]),
-            channels: of.groups as i32,
+            channels: problem.groups as i32,
             parts: parts as i32,
         };
         // SAFETY: the caller's promise; the workspace holds each part's sums.
         unsafe {
             self.main.launch(call.stream, channel_blocks * passes * parts, &complete(params))?;
-            self.combine
-                .iter()
-                .try_for_each(|combine| combine.launch(call.stream, (of.taps() * of.groups).div_ceil(8), &params))
+            self.reduce.iter().try_for_each(|reduce| {
+                reduce.launch(call.stream, (problem.taps() * problem.groups).div_ceil(8), &params)
+            })
         }
     }
 }

@@ -6,14 +6,14 @@ use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::prices;
 
 use super::direct::{self, Direct};
-use super::{COMBINE_LAUNCH, Grid, Launches, Layer, THREADS, Tile};
+use super::{Grid, Launches, Layer, REDUCE_LAUNCH, THREADS, Tile};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::Kind;
 
 prices! {
     LAUNCH = "depthwise.planes.launch";
     /// What each block's partial sums add to a weight gradient's second launch.
-    COMBINE_PART = "depthwise.planes.combine_part";
+    REDUCE_PART = "depthwise.planes.combine_part";
     /// A warp's arithmetic instruction, and a load and a store with their addresses and bounds.
     INSTRUCTION = "depthwise.planes.instruction";
     LOAD = "depthwise.planes.load";
@@ -38,9 +38,9 @@ const FLAT_TILES: &[(usize, usize)] = &[(1, 2), (1, 4), (1, 8), (1, 16)];
 /// The tiles that a thread takes. More spread the cost of its filter, which is higher for a weight gradient.
 const ROUNDS: [[usize; 3]; 2] = [[1, 3, 8], [3, 8, 24]];
 
-pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    let layer = Layer::new(problem)?;
-    Decline::unless(layer.of.source.strides[4] == 1, "an input with contiguous rows")?;
+pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    let layer = Layer::new(conv)?;
+    Decline::unless(layer.problem.a.strides[4] == 1, "an input with contiguous rows")?;
     let tiles = layer.tiles_of(1, if layer.is_flat() { FLAT_TILES } else { TILES });
     Decline::unless(!tiles.is_empty(), "a filter whose tiles fit in the registers")?;
     boxed(tiles.into_iter().flat_map(|tile| Runs::new(&layer, tile).solutions(gpu)))
@@ -52,7 +52,7 @@ struct Runs<'a> {
     layer: &'a Layer,
     tile: Tile,
     /// The most pixels in one access.
-    source: usize,
+    a: usize,
     target: usize,
     /// How far into an aligned run a tile's source starts.
     lead: usize,
@@ -60,10 +60,10 @@ struct Runs<'a> {
 
 impl<'a> Runs<'a> {
     fn new(layer: &'a Layer, tile: Tile) -> Self {
-        let of = &layer.of;
+        let problem = &layer.problem;
         let (taps, axis) = layer.held(2);
         // The source's pixels from one tile to the next, and where the first tile's begin.
-        let (step, first) = match of.kind {
+        let (step, first) = match problem.kind {
             Kind::Data => {
                 let [after, before] =
                     [axis.pad_before, (taps - 1) * axis.dilation].map(|it| (it / axis.stride) as isize);
@@ -71,11 +71,12 @@ impl<'a> Runs<'a> {
             }
             _ => (tile.across * axis.stride, -(axis.pad_before as isize)),
         };
-        let targets = if layer.is_weights() { [Some(of.factor), None] } else { [Some(of.out), of.extras[2]] };
+        let targets =
+            if layer.is_weights() { [Some(problem.b), None] } else { [Some(problem.out), problem.epilogue[2]] };
         let target = targets.iter().flatten().fold(tile.across, |unit, view| view.longest_run(4, unit));
-        let source = of.source.longest_run(4, step);
-        let lead = first.rem_euclid(source as isize) as usize;
-        Self { layer, tile: Tile { run: Some(target), ..tile }, source, target, lead }
+        let a = problem.a.longest_run(4, step);
+        let lead = first.rem_euclid(a as isize) as usize;
+        Self { layer, tile: Tile { run: Some(target), ..tile }, a, target, lead }
     }
 
     fn solutions(&self, gpu: &GpuInfo) -> Vec<Direct> {
@@ -87,7 +88,7 @@ impl<'a> Runs<'a> {
         shares.dedup();
         let solution = |parts: usize| {
             let kernel = direct::kernel(layer, (512 / (layer.values(tile) + 40)).clamp(2, 10));
-            let kernel = kernel.number("SOURCE_RUN", self.source).number("LEAD", self.lead);
+            let kernel = kernel.number("INPUT_RUN", self.a).number("LEAD", self.lead);
             let launches = Launches::new(layer, tile, Grid { lanes: 1, counts, parts }, kernel);
             let config = format!("{}x{}-rounds{}", tile.down, tile.across, tiles.div_ceil(THREADS * parts));
             Direct { launches, config, cost: self.cost(tiles, parts, gpu) }
@@ -97,19 +98,19 @@ impl<'a> Runs<'a> {
 
     fn cost(&self, tiles: usize, parts: usize, gpu: &GpuInfo) -> Cost {
         let Self { layer, tile, .. } = *self;
-        let of = &self.layer.of;
+        let problem = &self.layer.problem;
         let weights = layer.is_weights();
         let passes = layer.passes() as f64;
         let taps = layer.held_taps() as f64;
-        let down = layer.sources(1, tile.down);
-        let across = layer.sources(2, tile.across);
-        let reads = down * (self.lead + across).div_ceil(self.source);
+        let down = layer.inputs(1, tile.down);
+        let across = layer.inputs(2, tile.across);
+        let reads = down * (self.lead + across).div_ceil(self.a);
         let moves = tile.down * tile.across / self.target;
         let (loads, stores) =
             if weights { ((reads + moves) as f64, 0.0) } else { (reads as f64, moves as f64 / passes) };
 
         // For one tile in one pass: a warp's instructions, and what L1 spends on its accesses.
-        let conversions = if of.source.dtype.size() == 2 { down * across } else { 0 };
+        let conversions = if problem.a.dtype.size() == 2 { down * across } else { 0 };
         let filter_loads = if passes > 1.0 && !weights { taps } else { 0.0 };
         let instructions = INSTRUCTION.times(layer.products(tile) + conversions + 50)
             + LOAD.times(loads + filter_loads)
@@ -117,17 +118,17 @@ impl<'a> Runs<'a> {
         let rows = (gpu.warp as f64 / layer.counts(tile)[3] as f64).max(1.0);
         let accessing = L1_LOAD_ROW.times(loads * rows)
             + L1_STORE_ROW.times(stores * rows)
-            + L1_STORE_BYTE.times(stores) * (tile.across * of.out.dtype.size());
+            + L1_STORE_BYTE.times(stores) * (tile.across * problem.out.dtype.size());
 
-        let warps_on_sm = (of.groups * tiles.div_ceil(gpu.warp)) as f64 * passes / gpu.sms as f64;
-        let blocks_on_sm = (of.groups * parts) as f64 / gpu.sms as f64;
+        let warps_on_sm = (problem.groups * tiles.div_ceil(gpu.warp)) as f64 * passes / gpu.sms as f64;
+        let blocks_on_sm = (problem.groups * parts) as f64 / gpu.sms as f64;
         let starting =
             if weights { (BLOCK.once() + TAP_SUM.times(taps)) * passes } else { BLOCK.once() + TAP_LOAD.times(taps) };
         let issuing = instructions.clone() * (warps_on_sm / SCHEDULERS as f64) + starting * blocks_on_sm;
-        let busy = Cost::overlapped([issuing, accessing * warps_on_sm, BYTE.times(of.bytes())], &EXPOSED);
+        let busy = Cost::overlapped([issuing, accessing * warps_on_sm, BYTE.times(problem.bytes())], &EXPOSED);
         // The last block runs alone, and issues on every other cycle.
         let in_turn = tiles.div_ceil(THREADS * parts) as f64 * if weights { 1.0 } else { passes };
         let last_block = instructions * (2.0 * in_turn);
-        LAUNCH.once() + busy + last_block + (COMBINE_LAUNCH.once() + COMBINE_PART.times(parts)) * weights
+        LAUNCH.once() + busy + last_block + (REDUCE_LAUNCH.once() + REDUCE_PART.times(parts)) * weights
     }
 }

@@ -6,7 +6,7 @@ use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::{COMBINE_LAUNCH, Grid, Launches, Layer, Params, THREADS, TILE, Tile};
+use super::{Grid, Launches, Layer, Params, REDUCE_LAUNCH, THREADS, TILE, Tile};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::View;
 use crate::conv::gpu::sm90::maps;
@@ -61,27 +61,27 @@ struct Staged {
     cost: Cost,
 }
 
-pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     if gpu.arch != 90 {
         return Err(Decline::Arch { need: "sm_90", have: gpu.arch });
     }
-    let layer = Layer::new(problem)?;
-    let of = &layer.of;
-    let vector = 4 / layer.of.source.dtype.size();
+    let layer = Layer::new(conv)?;
+    let problem = &layer.problem;
+    let vector = 4 / layer.problem.a.dtype.size();
     Decline::unless(
-        !layer.by_rows && !maps::is_volume(of) && of.taps() == layer.held_taps(),
+        !layer.by_rows && !maps::is_volume(problem) && problem.taps() == layer.held_taps(),
         "a filter of at most 7x7, and no depth",
     )?;
     Decline::unless(
-        of.source.has_vectors(1, of.groups) && layer.takes(vector),
+        problem.a.has_vectors(1, problem.groups) && layer.takes(vector),
         "channels that are contiguous, in whole 16 bytes",
     )?;
-    Decline::unless((1..1 << 30).contains(&(of.pixels() * of.phase_count())), "1 to 2^30 pixels")?;
+    Decline::unless((1..1 << 30).contains(&(problem.pixels() * problem.phase_count())), "1 to 2^30 pixels")?;
 
     let lanes = (1..9)
         .rev()
         .map(|fours| 4 * fours)
-        .filter(|&lanes| (of.groups / vector).is_multiple_of(lanes))
+        .filter(|&lanes| (problem.groups / vector).is_multiple_of(lanes))
         .take(2)
         .chain([32]);
     let best_region = |tile| {
@@ -110,13 +110,13 @@ impl Region {
         let height = down * self.tile.down;
         let width = across * self.tile.across;
         [
-            [channels, layer.sources(2, width), layer.sources(1, height), images],
+            [channels, layer.inputs(2, width), layer.inputs(1, height), images],
             [channels, width, height, if layer.is_weights() { images } else { 0 }],
         ]
     }
 
     fn bytes(&self, layer: &Layer) -> [usize; 2] {
-        self.boxes(layer).map(|lengths| lengths.iter().product::<usize>() * layer.of.source.dtype.size())
+        self.boxes(layer).map(|lengths| lengths.iter().product::<usize>() * layer.problem.a.dtype.size())
     }
 
     fn stage_bytes(&self, layer: &Layer) -> usize {
@@ -130,21 +130,21 @@ impl Region {
 
     /// The grid, the blocks on an SM and the cost, if this region fits.
     fn schedule(&self, layer: &Layer, gpu: &GpuInfo) -> Option<(Grid, usize, Cost)> {
-        let of = &layer.of;
+        let problem = &layer.problem;
         let Self { tile, lanes, extent: [images, down, across] } = *self;
         let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (self.shared_bytes(layer) + RESERVED_BYTES);
         let resident = by_memory.min(512 / (layer.values(tile) + 42)).min(5);
-        if resident == 0 || self.boxes(layer)[0].iter().any(|&length| length > 256) {
+        if resident == 0 || self.boxes(layer)[0].iter().any(|&length| length > maps::LONGEST_BOX_SIDE) {
             return None;
         }
         let counts = [
-            of.batch().div_ceil(images),
+            problem.batch().div_ceil(images),
             1,
-            of.axes[1].target.div_ceil(down * tile.down),
-            of.axes[2].target.div_ceil(across * tile.across),
+            problem.axes[1].output.div_ceil(down * tile.down),
+            problem.axes[2].output.div_ceil(across * tile.across),
         ];
         let regions = counts.iter().product::<usize>();
-        let channel_blocks = (of.groups / tile.vector).div_ceil(lanes);
+        let channel_blocks = (problem.groups / tile.vector).div_ceil(lanes);
         let turns = (images * down * across).div_ceil(THREADS / lanes);
         let parts = (gpu.sms * resident / channel_blocks).clamp(1, regions);
         let parts = layer.accurate_parts(parts, tile, regions.div_ceil(parts) * turns).min(regions);
@@ -158,8 +158,8 @@ impl Region {
         let issuing = block * (channel_blocks * parts).div_ceil(gpu.sms);
         let l2_byte = if lanes < 16 { &NARROW_L2_BYTE } else { &L2_BYTE };
         let loading = l2_byte.times(regions * channel_blocks * self.stage_bytes(layer));
-        let busy = Cost::overlapped([issuing, DRAM_BYTE.times(of.bytes()), loading], &EXPOSED);
-        let cost = LAUNCH.once() + busy + COMBINE_LAUNCH.times(layer.is_weights());
+        let busy = Cost::overlapped([issuing, DRAM_BYTE.times(problem.bytes()), loading], &EXPOSED);
+        let cost = LAUNCH.once() + busy + REDUCE_LAUNCH.times(layer.is_weights());
         Some((Grid { lanes, counts, parts }, resident, cost))
     }
 }
@@ -169,15 +169,13 @@ impl Staged {
         let map = |view: &View, [c, w, h, n]: [usize; 4]| {
             maps::map(view, &[1, 4, 3, 0], TensorAccess::Tile([c, w, h, n, 1])).map(TensorMapSpec::unswizzled)
         };
-        let [source, factor] = region.boxes(layer);
-        let maps = [
-            Some(map(&layer.of.source, source)?),
-            if layer.is_weights() { Some(map(&layer.of.factor, factor)?) } else { None },
-        ];
+        let [a, b] = region.boxes(layer);
+        let maps =
+            [Some(map(&layer.problem.a, a)?), if layer.is_weights() { Some(map(&layer.problem.b, b)?) } else { None }];
         let kernel = Kernel::new::<StagedParams>(&SOURCE, "depthwise_sm90", THREADS)
             .number("BLOCKS_PER_SM", resident)
-            .number("CHANNELS", source[0])
-            .number("ACROSS", region.extent[2])
+            .number("CHANNELS", a[0])
+            .number("REGION_TILES_X", region.extent[2])
             // Rounded up to a block's whole share, so that regions of many sizes are one kernel.
             .shared_memory(((gpu.shared_bytes + RESERVED_BYTES) / resident - RESERVED_BYTES) / UNIT * UNIT);
         Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, maps, cost })
@@ -208,12 +206,11 @@ impl Solution for Staged {
         let encode = |index: usize, view: &View| {
             self.maps[index].map_or(Ok(TensorMap::default()), |map| map.encode(call.stream, call.tensor(view.name)))
         };
-        let maps = [encode(0, &layer.of.source)?, encode(1, &layer.of.factor)?];
-        let [source, factor] = region.bytes(layer);
+        let maps = [encode(0, &layer.problem.a)?, encode(1, &layer.problem.b)?];
+        let [a, b] = region.bytes(layer);
         let layout =
-            [region.boxes(layer)[0][2], source.next_multiple_of(UNIT), region.stage_bytes(layer), source + factor]
-                .map(|it| it as i32);
-        let counts = [region.extent[0], region.extent[1], layer.of.batch()].map(|count| count as i32);
+            [region.boxes(layer)[0][2], a.next_multiple_of(UNIT), region.stage_bytes(layer), a + b].map(|it| it as i32);
+        let counts = [region.extent[0], region.extent[1], layer.problem.batch()].map(|count| count as i32);
         // SAFETY: the caller's promise; the maps describe the inputs.
         unsafe { self.launches.launch(call, |shared| StagedParams { maps, shared, counts, layout }) }
     }

@@ -4,9 +4,10 @@ use oxidnn_core::cost::Cost;
 use oxidnn_core::prices;
 
 use super::BLOCK;
-use super::maps::Source;
-use super::output::{WayOut, is_scattered};
-use super::stages::{Stages, crews};
+use super::load::LoadMode;
+use super::stages::Stages;
+use super::store::{StoreMode, is_scattered};
+use super::warpgroups::{Schedule, stages_being_transposed};
 use crate::conv::gpu::igemm::{Tile, Tiling};
 
 prices! {
@@ -18,7 +19,7 @@ prices! {
     A_ROW = "wgmma.a_row";
     /// A row of B is cheaper, since every block reads the same ones at about the same time.
     B_ROW = "wgmma.b_row";
-    /// A row that lies past the end of B, which TMA fills with zeros.
+    /// A row past the end of B, which TMA fills with zeros.
     B_ROW_OUTSIDE = "wgmma.b_row_outside";
     /// Producer warps loading and transposing one stage of an NCHW input, an element at a time.
     TRANSPOSE_LATENCY = "wgmma.transpose_latency";
@@ -54,44 +55,47 @@ prices! {
     STORE_COLUMN_ACCESS = "wgmma.store.column_access";
 }
 
-/// The whole product.
-pub fn product(tiling: &Tiling, mode: Source, stages: &Stages, out: WayOut) -> Cost {
+/// The whole GEMM.
+pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
-    let epilogue = TILE.once() + store(out, tiling) * (tiling.tile.rows * stages.width);
-    let overlaps_epilogue = stages.teams == 2 && tiling.tiles() > tiling.resident;
+    let epilogue = TILE.once() + store(out, tiling) * (tiling.tile.m * stages.mma_n);
+    let overlaps_epilogue = stages.schedule == Schedule::PingPong && tiling.tiles() > tiling.resident;
     tiling.cost(|steps| {
         if overlaps_epilogue {
             Cost::longest([epilogue + step.clone() * (steps / 2.0), PING_PONG_TILE.once() + step * steps])
         } else {
-            epilogue * stages.teams + step * steps
+            epilogue * stages.schedule.tiles_in_flight() + step * steps
         }
     })
 }
 
 /// One step along K.
-fn step(tiling: &Tiling, mode: Source, stages: &Stages) -> Cost {
-    let problem = &tiling.of;
-    let Tile { rows, columns, step } = tiling.tile;
-    let Stages { parts, width, source_rows, factor_rows, steps_per_source, in_blocks, .. } = *stages;
+fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
+    let problem = &tiling.problem;
+    let Tile { m, n, k } = tiling.tile;
+    let Stages { parts, mma_n, a_rows, b_rows, steps_per_a_load, loads_whole_b, .. } = *stages;
     let products_of_parts = parts * (parts + 1) / 2;
-    let row_steps = rows * step * problem.source.dtype.size() / 2 * products_of_parts;
+    let row_steps = m * k * problem.a.dtype.size() / 2 * products_of_parts;
     let mut multiplying =
-        Cost::longest([PRODUCT.times(row_steps * width), SHARED_READ.times(row_steps * (BLOCK + width))]);
+        Cost::longest([PRODUCT.times(row_steps * mma_n), SHARED_READ.times(row_steps * (BLOCK + mma_n))]);
 
-    let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.columns.div_ceil(columns) } else { 1 };
-    let outside = if in_blocks { 0 } else { problem.columns.next_multiple_of(width) - problem.columns };
-    let mut loading = A_ROW.times(source_rows as f64 / steps_per_source as f64)
-        + B_ROW.times(factor_rows)
+    let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.gemm_n.div_ceil(n) } else { 1 };
+    let outside = if loads_whole_b { 0 } else { problem.gemm_n.next_multiple_of(mma_n) - problem.gemm_n };
+    let mut loading = A_ROW.times(a_rows as f64 / steps_per_a_load as f64)
+        + B_ROW.times(b_rows)
         + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles);
 
     let mut latency = LOAD_LATENCY.times(1.0 / (stages.count - 1) as f64);
-    if mode.is_fetched() {
-        let stages_per_step = 1.0 / (mode.run() * steps_per_source) as f64;
-        latency = Cost::longest([latency, TRANSPOSE_LATENCY.times(stages_per_step / crews(tiling.tile) as f64)]);
-        multiplying += TRANSPOSE_ACCESS.times((source_rows * step) as f64 * stages_per_step);
+    if mode.is_transposed() {
+        let stages_per_step = 1.0 / (mode.run() * steps_per_a_load) as f64;
+        latency = Cost::longest([
+            latency,
+            TRANSPOSE_LATENCY.times(stages_per_step / stages_being_transposed(tiling.tile) as f64),
+        ]);
+        multiplying += TRANSPOSE_ACCESS.times((a_rows * k) as f64 * stages_per_step);
     }
     if mode.is_copied() {
-        let copied_rows = source_rows + if mode.by_tma(problem)[1] { 0 } else { factor_rows };
+        let copied_rows = a_rows + if mode.tma_loads_b(problem) { 0 } else { b_rows };
         loading += COPY_LOAD.times(copied_rows / mode.run());
         multiplying += COPY_ISSUE.times(copied_rows / mode.run());
     }
@@ -100,20 +104,20 @@ fn step(tiling: &Tiling, mode: Source, stages: &Stages) -> Cost {
 }
 
 /// Storing one output.
-pub fn store(mode: WayOut, tiling: &Tiling) -> Cost {
-    let along_m = tiling.out_along_rows();
-    let scattered = is_scattered(&tiling.of);
+pub fn store(mode: StoreMode, tiling: &Tiling) -> Cost {
+    let along_m = tiling.is_out_m_major();
+    let scattered = is_scattered(&tiling.problem);
     match mode {
-        WayOut::General if tiling.split.is_some() => STORE_PARTIAL.once(),
-        WayOut::General if along_m => STORE_GENERAL_ALONG_M.once(),
-        WayOut::General => STORE_GENERAL.once(),
-        WayOut::Direct if along_m && scattered => STORE_DIRECT_SCATTERED.once(),
-        WayOut::Direct if along_m => STORE_DIRECT_ALONG_M.once(),
-        WayOut::Direct => STORE_DIRECT.once(),
-        WayOut::Tma(_) => STORE_TMA.once(),
-        WayOut::Rows => STORE_ROWS.once(),
+        StoreMode::General if tiling.split.is_some() => STORE_PARTIAL.once(),
+        StoreMode::General if along_m => STORE_GENERAL_ALONG_M.once(),
+        StoreMode::General => STORE_GENERAL.once(),
+        StoreMode::Direct if along_m && scattered => STORE_DIRECT_SCATTERED.once(),
+        StoreMode::Direct if along_m => STORE_DIRECT_ALONG_M.once(),
+        StoreMode::Direct => STORE_DIRECT.once(),
+        StoreMode::Tma(_) => STORE_TMA.once(),
+        StoreMode::Rows => STORE_ROWS.once(),
         // Each element lies alone between those of the other phases.
-        WayOut::Columns(_) if scattered => STORE_SCATTERED.times(tiling.of.axes[2].phases.min(8)),
-        WayOut::Columns(run) => STORE_COLUMNS.once() + STORE_COLUMN_ACCESS.times(1.0 / run as f64),
+        StoreMode::Columns(_) if scattered => STORE_SCATTERED.times(tiling.problem.axes[2].phases.min(8)),
+        StoreMode::Columns(run) => STORE_COLUMNS.once() + STORE_COLUMN_ACCESS.times(1.0 / run as f64),
     }
 }

@@ -12,7 +12,7 @@ use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
 use super::Sm90;
-use super::repack::Form;
+use super::repack::Precision;
 use crate::conv::correlation::{Axis, Correlation, View};
 use oxidnn_ops::pointwise::activation::Mode;
 
@@ -56,16 +56,20 @@ struct Interleave {
 pub struct Interleaved(Arc<Interleave>, Sm90);
 
 /// `direct` are the solutions that write the output themselves.
-pub(super) fn solutions(of: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Option<Vec<Interleaved>> {
-    let out = of.out;
-    if of.axes[2].phases == 1 || !out.is_fastest(4) || of.extras[2].is_some() || !of.has_coefficients_by_channel() {
+pub(super) fn solutions(problem: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Option<Vec<Interleaved>> {
+    let out = problem.out;
+    if problem.axes[2].phases == 1
+        || !out.is_fastest(4)
+        || problem.epilogue[2].is_some()
+        || !problem.has_coefficients_by_channel()
+    {
         return None;
     }
     // A pointwise filter reaches only the first phase, which is then a plain product.
-    let mut inner = of.clone();
-    let is_bare = of.extras.iter().all(Option::is_none) && of.activation == Mode::Identity;
-    if is_bare && of.axes.iter().all(|axis| axis.taps == 1 && axis.phase(0).taps == 1 && axis.reach() == (0, 0)) {
-        inner.axes = of.axes.map(|axis| Axis::pointwise(axis.source));
+    let mut inner = problem.clone();
+    let is_bare = problem.epilogue.iter().all(Option::is_none) && problem.activation == Mode::Identity;
+    if is_bare && problem.axes.iter().all(|axis| axis.taps == 1 && axis.phase(0).taps == 1 && axis.reach() == (0, 0)) {
+        inner.axes = problem.axes.map(|axis| Axis::pointwise(axis.input));
     }
     let kept_phases = inner.axes.map(|it| it.phase_count());
     let lengths @ [d, h, w] = inner.axes.map(|it| it.grid());
@@ -85,7 +89,7 @@ pub(super) fn solutions(of: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Opt
         items: n * places[0],
         from_channel: strides[1],
         places: places.map(Divisor::from),
-        phases: of.axes.map(|axis| axis.phases.into()),
+        phases: problem.axes.map(|axis| axis.phases.into()),
         kept_phases: kept_phases.map(|count| count as i32),
         lengths: lengths.map(|length| length as i32),
         channels: channels as i32,
@@ -103,7 +107,7 @@ pub(super) fn solutions(of: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Opt
         cost: LAUNCH.once() + BYTE.times(inner.out.bytes() + out.bytes()),
         direct: best.duplicate(gpu)?,
     });
-    let products = super::solutions(&inner, Form::AsStored, gpu).ok()?;
+    let products = super::solutions(&inner, Precision::AsStored, gpu).ok()?;
     Some(products.into_iter().map(|product| Interleaved(shared.clone(), product)).collect())
 }
 
@@ -127,7 +131,7 @@ impl Solution for Interleaved {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Self(shared, product) = self;
         let tensors = [call.tensors, &[(APART, call.workspace)]].concat();
-        let to = call.tensor(shared.direct.of().out.name);
+        let to = call.tensor(shared.direct.problem().out.name);
         let params = Params { from: call.workspace, to, ..shared.params };
         // SAFETY: the caller's promise; the workspace holds the phases, and then what the product needs.
         unsafe {

@@ -1,20 +1,23 @@
 //! Convolution on TMA and `wgmma`. This is the general implicit GEMM: when it applies, and its configurations.
 //!
-//! TMA wants one axis contiguous and strides of whole 16 bytes. An input that lies otherwise is fetched by threads, or
-//! first repacked.
+//! TMA wants one axis contiguous and strides of whole 16 bytes. An input with any other layout is loaded by producer
+//! warps, or is first repacked into the workspace.
 
+pub mod bf16x3;
 mod cost;
 mod interleave;
+mod load;
 pub mod maps;
 pub mod merge;
 pub mod nine_taps;
-mod output;
 pub mod patch;
 mod product;
 mod repack;
+pub mod shared_memory;
 mod stages;
 mod staging;
-pub mod thirds;
+mod store;
+mod warpgroups;
 
 use std::sync::Arc;
 
@@ -22,124 +25,161 @@ use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 
-use self::maps::Source;
+use self::load::LoadMode;
 use self::product::Sm90;
-use self::repack::{Form, Repacked};
+use self::repack::{Precision, Repacked};
+use self::warpgroups::Schedule::{self, Cooperative, PingPong};
 use super::igemm::{LONGEST_TENSOR_CORE_SUM, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
-/// The unit of every tile.
+/// The M of one `wgmma` instruction, and the unit of every tile along M and N.
 const BLOCK: usize = 64;
+/// A row of shared memory, in the 128-byte swizzle.
+const ROW_BYTES: usize = 128;
+/// TMA's coordinates have 32 bits, and this leaves room for a grid that is widened.
+pub const MOST_PIXELS: usize = 1 << 30;
+/// bf16x3 keeps two sets of accumulators, so its tiles in flight have at most this many outputs.
+const MOST_BF16X3_OUTPUTS: usize = 128 * 128;
 
-/// Rows, columns and teams.
-const TILES: &[(usize, usize, usize)] = &[
-    (128, 256, 1),
-    (192, 256, 1),
-    (192, 192, 1),
-    (192, 128, 1),
-    (256, 128, 1),
-    (128, 192, 1),
-    (128, 128, 1),
-    (256, 64, 1),
-    (128, 64, 1),
-    (64, 256, 2),
-    (64, 192, 2),
-    (128, 128, 2),
-    (256, 64, 2),
-    (64, 128, 2),
-    (128, 64, 2),
-    (64, 64, 2),
+/// Each tile's M and N, and its schedule.
+const TILES: &[(usize, usize, Schedule)] = &[
+    (128, 256, Cooperative),
+    (192, 256, Cooperative),
+    (192, 192, Cooperative),
+    (192, 128, Cooperative),
+    (256, 128, Cooperative),
+    (128, 192, Cooperative),
+    (128, 128, Cooperative),
+    (256, 64, Cooperative),
+    (128, 64, Cooperative),
+    (64, 256, PingPong),
+    (64, 192, PingPong),
+    (128, 128, PingPong),
+    (256, 64, PingPong),
+    (64, 128, PingPong),
+    (128, 64, PingPong),
+    (64, 64, PingPong),
 ];
 
-pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    let of = Correlation::new(problem);
-    check(&of, gpu)?;
-    Decline::unless(of.source.dtype != DType::F32 || problem.layer.allow_tf32, "permission to round fp32 to TF32")?;
-    let direct = solutions(&of, Form::AsStored, gpu)?;
-    let interleaved = interleave::solutions(&of, &direct, gpu).unwrap_or_default();
+pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    let problem = Correlation::new(conv);
+    check(&problem, gpu)?;
+    Decline::unless(problem.a.dtype != DType::F32 || conv.layer.allow_tf32, "permission to round fp32 to TF32")?;
+    let direct = solutions(&problem, Precision::AsStored, gpu)?;
+    let interleaved = interleave::solutions(&problem, &direct, gpu).unwrap_or_default();
     Ok(boxed(direct)?.into_iter().chain(boxed(interleaved)?).collect())
 }
 
 /// The products that write the output themselves, for 16-bit inputs.
-pub fn products(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
-    check_halves(of, gpu)?;
-    solutions(of, Form::AsStored, gpu)
+pub fn products(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
+    check_halves(problem, gpu)?;
+    solutions(problem, Precision::AsStored, gpu)
 }
 
-fn check(of: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
+fn check(problem: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
     if gpu.arch != 90 {
         return Err(Decline::Arch { need: "sm_90", have: gpu.arch });
     }
-    Decline::unless(of.batch() > 0, "a batch that is not empty")?;
-    // With room for a grid that is widened.
-    Decline::unless_at_most("the number of pixels", of.pixels(), 1 << 30)
+    Decline::unless(problem.batch() > 0, "a batch that is not empty")?;
+
+    Decline::unless_at_most("the number of pixels", problem.pixels(), MOST_PIXELS)
 }
 
-fn check_halves(of: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
-    check(of, gpu)?;
-    if of.source.dtype.size() != 2 {
-        return Err(Decline::DType { need: "fp16 or bf16", have: of.source.dtype });
+fn check_halves(problem: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
+    check(problem, gpu)?;
+    if problem.a.dtype.size() != 2 {
+        return Err(Decline::DType { need: "fp16 or bf16", have: problem.a.dtype });
     }
     Ok(())
 }
 
 /// A partial block would reach into the next group, and zero times its infinities is not zero.
-fn check_groups(of: &Correlation) -> Result<(), Decline> {
-    let multiple = if of.groups > 1 { BLOCK } else { 1 };
-    Decline::unless_multiple("a group's input channels", of.channels, multiple)?;
-    Decline::unless_multiple("a group's output channels", of.columns, multiple)
+fn check_groups(problem: &Correlation) -> Result<(), Decline> {
+    let multiple = if problem.groups > 1 { BLOCK } else { 1 };
+    Decline::unless_multiple("a group's input channels", problem.channels, multiple)?;
+    Decline::unless_multiple("a group's output channels", problem.gemm_n, multiple)
 }
 
-fn solutions(of: &Correlation, form: Form, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
-    check_groups(of)?;
-    let mut ways = Vec::new();
-    let mut decline = None;
-    let with_halo = |inputs: &Repacked, mode: Source| {
-        mode.with_halo(&inputs.of).map(|(widened, mode)| (inputs.with_grid_of(widened), mode))
-    };
-    if form == Form::AsStored {
-        ways.extend(Repacked::planes(of).or_else(|| {
-            let (inputs, mode) = Repacked::fetched(of)?;
-            // Without a halo, each tap along x would fetch it all again.
-            if of.axes[2].taps > 1 { with_halo(&inputs, mode) } else { Some((inputs, mode)) }
-        }));
+fn solutions(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
+    check_groups(problem)?;
+    let mut loaders = Vec::new();
+    if precision == Precision::AsStored {
+        loaders.extend(channels_first(problem));
     }
-    for inputs in [Repacked::channels_last(of, form), Repacked::folded(of, form)].into_iter().flatten() {
-        if let Err(reason) = maps::check_geometry(&inputs.of) {
+    let mut decline = None;
+    for inputs in
+        [Repacked::channels_last(problem, precision), Repacked::folded(problem, precision)].into_iter().flatten()
+    {
+        if let Err(reason) = maps::check_geometry(&inputs.problem) {
             decline = Some(reason);
             continue;
         }
-        let mode = Source::channels_last(&inputs.of);
-        ways.extend(with_halo(&inputs, mode));
-        ways.push((inputs, mode));
+        let mode = LoadMode::channels_last(&inputs.problem);
+        loaders.extend(with_halo(&inputs, mode));
+        loaders.push((inputs, mode));
     }
-    let solutions: Vec<_> =
-        ways.into_iter().flat_map(|(inputs, mode)| configurations(&Arc::new(inputs), mode, gpu)).collect();
-    decline.filter(|_| solutions.is_empty()).map_or(Ok(solutions), Err)
+
+    let mut solutions = Vec::new();
+    for (inputs, mode) in loaders {
+        solutions.extend(configurations(&Arc::new(inputs), mode, gpu));
+    }
+    match decline {
+        Some(reason) if solutions.is_empty() => Err(reason),
+        _ => Ok(solutions),
+    }
 }
 
-fn configurations(inputs: &Arc<Repacked>, mode: Source, gpu: &GpuInfo) -> Vec<Sm90> {
-    let of = &inputs.of;
-    // A tap's channels are dealt evenly to its steps, so that 96 of 16 bits take two of 48.
-    let line = maps::line(&of.source);
-    let steps_in_tap = of.channels.div_ceil(line);
-    let even = of.channels.div_ceil(steps_in_tap).next_multiple_of(line / 4);
-    let (step, pitch) = match of.kind {
-        Kind::Weights => (line, of.channels.next_multiple_of(BLOCK)),
-        _ => (even, steps_in_tap * even),
-    };
-    // Thirds keep two sets of sums.
-    let most_sums = if inputs.form == Form::Thirds { 128 * 128 } else { usize::MAX };
+/// The way to load a channels-first input without repacking it, if there is one.
+fn channels_first(problem: &Correlation) -> Option<(Repacked, LoadMode)> {
+    if let Some(planes) = Repacked::planes(problem) {
+        return Some(planes);
+    }
+    let (inputs, mode) = Repacked::transposed(problem)?;
+    // Without a halo, each tap along x would load and transpose the input again.
+    if problem.axes[2].taps > 1 { with_halo(&inputs, mode) } else { Some((inputs, mode)) }
+}
+
+fn with_halo(inputs: &Repacked, mode: LoadMode) -> Option<(Repacked, LoadMode)> {
+    let (widened, mode) = mode.with_halo(&inputs.problem)?;
+    Some((inputs.with_grid_of(widened), mode))
+}
+
+/// The tile's K, and the distance from one tap to the next in the window.
+fn step_and_pitch(problem: &Correlation) -> (usize, usize) {
+    let row = maps::row_elements(&problem.a);
+    if problem.kind == Kind::Weights {
+        return (row, problem.channels.next_multiple_of(BLOCK));
+    }
+    // A tap's channels are dealt evenly to its steps, so that 96 of 16 bits take two steps of 48. One instruction takes
+    // a quarter of a row.
+    let steps_in_tap = problem.channels.div_ceil(row);
+    let step = problem.channels.div_ceil(steps_in_tap).next_multiple_of(row / 4);
+    (step, steps_in_tap * step)
+}
+
+fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<Sm90> {
+    let problem = &inputs.problem;
+    let (k, pitch) = step_and_pitch(problem);
     let mut solutions = Vec::new();
-    for &(rows, columns, teams) in TILES.iter().filter(|(rows, columns, teams)| rows * columns * teams <= most_sums) {
-        let mut tiling = Tiling::new(of, Tile { rows, columns, step }, pitch, gpu.sms, gpu);
-        tiling.row_digits = inputs.row_digits(tiling.channel_pitch).unwrap_or(tiling.row_digits);
-        if columns < of.columns + BLOCK && (rows <= 128 || rows < tiling.rows() + 128) {
-            let may_split = teams == 1 && mode.halo() == 0;
-            let schedules =
-                tiling.schedules(LONGEST_TENSOR_CORE_SUM).into_iter().filter(|it| may_split || it.split.is_none());
-            solutions.extend(schedules.filter_map(|tiling| Sm90::new(inputs, mode, tiling, teams, gpu)));
+    for &(m, n, schedule) in TILES {
+        if inputs.precision == Precision::Bf16x3 && m * n * schedule.tiles_in_flight() > MOST_BF16X3_OUTPUTS {
+            continue;
+        }
+        let mut tiling = Tiling::new(problem, Tile { m, n, k }, pitch, gpu.sms, gpu);
+        if let Some(digits) = inputs.row_digits(pitch) {
+            tiling.row_digits = digits;
+        }
+        let is_too_wide = n >= problem.gemm_n + BLOCK;
+        let is_too_tall = m > 2 * BLOCK && m >= tiling.gemm_m() + 2 * BLOCK;
+        if is_too_wide || is_too_tall {
+            continue;
+        }
+        let may_split = schedule == Cooperative && mode.halo() == 0;
+        for tiling in tiling.schedules(LONGEST_TENSOR_CORE_SUM) {
+            if may_split || tiling.split.is_none() {
+                solutions.extend(Sm90::new(inputs, mode, tiling, schedule, gpu));
+            }
         }
     }
     solutions

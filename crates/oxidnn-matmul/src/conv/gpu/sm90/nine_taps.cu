@@ -4,7 +4,7 @@
 // Step     A box of pixels of the gradient, and the image's box around it, each with IMAGES images at every pixel. The
 //          images lie innermost and are the depth, so that a tap is a whole number of swizzled groups away: the three
 //          taps along x are three blocks of one operand, and no pixel is multiplied that does not exist.
-// Roles    One thread of warp 12 issues the loads. Each block sums a share of the boxes for combine.cu.
+// Roles    One thread of warp 12 issues the loads. Each block sums a share of the boxes for split_k_reduce.cu.
 // Traffic  DRAM: each tensor once. L2 -> shared: about 180 FLOP a byte.
 // Bound    The tensor cores; DRAM with a stride.
 #include "igemm.cuh"

@@ -7,11 +7,11 @@ use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::repack::{Form, Repacked};
+use super::repack::{Precision, Repacked};
 use super::{BLOCK, maps};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
-use crate::conv::gpu::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Split, Tile, Tiling};
+use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, SplitK, Tile, Tiling};
 
 static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::SOURCE, WGMMA);
 
@@ -43,7 +43,7 @@ struct Boxes {
 #[repr(C)]
 struct Params {
     maps: [TensorMap; 2],
-    shared: Shared,
+    shared: GemmParams,
     boxes: Boxes,
 }
 
@@ -56,17 +56,17 @@ pub struct NineTaps {
     cost: Cost,
 }
 
-pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    let of = Correlation::new(problem);
-    super::check_halves(&of, gpu)?;
-    boxed(solutions(&of, gpu)?)
+pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    let problem = Correlation::new(conv);
+    super::check_halves(&problem, gpu)?;
+    boxed(solutions(&problem, gpu)?)
 }
 
-pub(super) fn solutions(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<NineTaps>, Decline> {
-    let is_three_by_three = of.axes[1..].iter().all(|axis| axis.taps == 3);
-    Decline::unless(of.kind == Kind::Weights && is_three_by_three, "the weight gradient of a 3x3 filter")?;
-    super::check_groups(of)?;
-    let inputs = Repacked::channels_last(of, Form::AsStored);
+pub(super) fn solutions(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<NineTaps>, Decline> {
+    let is_three_by_three = problem.axes[1..].iter().all(|axis| axis.taps == 3);
+    Decline::unless(problem.kind == Kind::Weights && is_three_by_three, "the weight gradient of a 3x3 filter")?;
+    super::check_groups(problem)?;
+    let inputs = Repacked::channels_last(problem, Precision::AsStored);
     let mut solutions: Vec<_> =
         [4, 3].into_iter().filter_map(|stages| NineTaps::new(inputs.as_ref()?, stages, gpu)).collect();
     solutions.dedup_by_key(|solution| solution.boxes.gradient);
@@ -76,48 +76,49 @@ pub(super) fn solutions(of: &Correlation, gpu: &GpuInfo) -> Result<Vec<NineTaps>
 
 impl NineTaps {
     fn new(inputs: &Repacked, stages: usize, gpu: &GpuInfo) -> Option<Self> {
-        let of = &inputs.of;
-        let [depth, height, width] = inputs.of.axes;
-        let filters = of.groups * of.columns;
+        let problem = &inputs.problem;
+        let [depth, height, width] = inputs.problem.axes;
+        let filters = problem.groups * problem.gemm_n;
         let stage_bytes = (gpu.shared_bytes - 1024) / stages / 1024 * 1024;
         // An instruction takes two neighbouring pixels, unless a row would leave one over.
-        let across = 2 - width.target % 2;
+        let across = 2 - width.output % 2;
         let images = SLICE / across;
         let bytes = |[h, w]: [usize; 2]| (height.span(h) * width.span(w) + h * w) * images * 128;
-        let count = |[h, w]: [usize; 2]| [height.target.div_ceil(h), width.target.div_ceil(w)];
+        let count = |[h, w]: [usize; 2]| [height.output.div_ceil(h), width.output.div_ceil(w)];
         let [h, w] = (1..=8)
             .flat_map(|h| (across..=16).step_by(across).map(move |w| [h, w]))
-            .filter(|&[h, w]| height.span(h).max(width.span(w)) <= 256 && bytes([h, w]) <= stage_bytes)
+            .filter(|&[h, w]| {
+                height.span(h).max(width.span(w)) <= maps::LONGEST_BOX_SIDE && bytes([h, w]) <= stage_bytes
+            })
             .min_by_key(|&it| bytes(it) * count(it)[0] * count(it)[1])?;
         let map = |view, h, w| maps::map(view, &[1, 0, 4, 3, 2], TensorAccess::Tile([BLOCK, images, w, h, 1]));
-        let maps = [map(&of.source, height.span(h), width.span(w))?, map(&of.factor, h, w)?];
+        let maps = [map(&problem.a, height.span(h), width.span(w))?, map(&problem.b, h, w)?];
 
         // The product as the kernel counts it: a box is a pixel, and its images are one.
-        let mut boxed = Correlation { groups: 1, channels: filters, columns: of.channels, ..of.clone() };
-        boxed.out = of.out.with_first_axes_swapped();
-        [boxed.axes[1].target, boxed.axes[2].target] = count([h, w]);
-        boxed.source.shape[0] = of.batch().div_ceil(images);
-        boxed.source.shape[1] *= images.min(of.batch());
-        let tile = Tile { rows: BLOCK, columns: BLOCK, step: 1 };
+        let mut boxed = Correlation { groups: 1, channels: filters, gemm_n: problem.channels, ..problem.clone() };
+        boxed.out = problem.out.with_first_axes_swapped();
+        [boxed.axes[1].output, boxed.axes[2].output] = count([h, w]);
+        boxed.a.shape[0] = problem.batch().div_ceil(images);
+        boxed.a.shape[1] *= images.min(problem.batch());
+        let tile = Tile { m: BLOCK, n: BLOCK, k: 1 };
         let mut tiling = Tiling::new(&boxed, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms, gpu);
         let tiles = tiling.tiles() / TAPS;
         let steps = tiling.steps();
         // Whole waves of blocks, as many as keep each block's sums short enough.
         let parts_in_wave = (gpu.sms / tiles).max(1);
         let waves = steps.div_ceil(parts_in_wave * (LONGEST_TENSOR_CORE_SUM / (h * w * images)));
-        let share = steps.div_ceil(parts_in_wave * waves);
-        tiling.split = Some(Split { span: steps.next_multiple_of(share), share });
+        tiling.split = Some(SplitK::in_parts(steps, parts_in_wave * waves));
         tiling.tiles_in_block = TAPS;
 
-        let slices = (height.target * width.target / across) as f64 / count([h, w]).iter().product::<usize>() as f64;
+        let slices = (height.output * width.output / across) as f64 / count([h, w]).iter().product::<usize>() as f64;
         let step = Cost::longest([SLICE_PRODUCT.times(slices), LOADED_BYTE.times(bytes([h, w]))]);
         let cost = tiling.cost(|steps| step * steps + TILE.once()) + inputs.cost();
         let boxes = Boxes {
             tiles: tiles.into(),
             filter_blocks: filters.div_ceil(BLOCK).into(),
-            group_filters: of.columns.into(),
+            group_filters: problem.gemm_n.into(),
             lower: [depth, height, width].map(|axis| axis.reach().0 as i32),
-            grid: [height.target as i32, width.target as i32],
+            grid: [height.output as i32, width.output as i32],
             gradient: [h as i32, w as i32],
             image: [height.span(h) as i32, width.span(w) as i32],
         };

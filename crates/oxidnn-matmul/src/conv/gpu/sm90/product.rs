@@ -8,115 +8,132 @@ use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::{Result, source_file};
 
 use super::cost;
-use super::maps::{self, Source};
-use super::output::{self, WayOut};
+use super::load::LoadMode;
+use super::maps;
 use super::repack::Repacked;
 use super::stages::Stages;
+use super::store::{self, StoreMode};
+use super::warpgroups::{Schedule, WARPGROUP_THREADS};
 use crate::conv::correlation::Correlation;
 use crate::conv::gpu::epilogue::Operand;
 use crate::conv::gpu::fallback::Predicated;
-use crate::conv::gpu::igemm::{Alarm, Igemm, Scratch, Shared, Tiling};
+use crate::conv::gpu::igemm::{FallbackFlag, GemmParams, Igemm, Scratch, Tiling};
 
-static STAGES: SourceFile = source_file!("sm90_stages.cuh", output::SOURCE);
-static FETCH: SourceFile = source_file!("sm90_fetch.cuh", STAGES);
+static STAGES: SourceFile = source_file!("sm90_stages.cuh", store::SOURCE);
+static TRANSPOSE: SourceFile = source_file!("sm90_transpose.cuh", STAGES);
 static TMA: SourceFile = source_file!("sm90_tma.cuh", STAGES);
 static COPY: SourceFile = source_file!("sm90_copy.cuh", TMA);
-static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, FETCH);
+static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, TRANSPOSE);
 
 #[repr(C)]
 struct Params {
-    /// Three parts of the source, three of the factor, and the output.
-    maps: [TensorMap; 7],
-    shared: Shared,
-    planes: [Operand; 2],
+    /// The maps of each part of A and of B.
+    inputs: [[TensorMap; 3]; 2],
+    out: TensorMap,
+    shared: GemmParams,
+    operands: [Operand; 2],
     lower: [i32; 3],
 }
 
 pub struct Sm90 {
     inputs: Arc<Repacked>,
     tiling: Tiling,
-    mode: Source,
+    mode: LoadMode,
     stages: Stages,
-    /// Of the source and of the factor, unless threads load them.
+    /// The maps of A and of B, unless producer warps load them.
     maps: [Option<TensorMapSpec>; 2],
-    out: WayOut,
-    /// Most configurations are only ever estimated.
+    out: StoreMode,
+    /// The kernels are described on first use, since most configurations are only ever estimated.
     igemm: OnceLock<Box<Igemm>>,
 }
 
 impl Sm90 {
-    pub fn new(inputs: &Arc<Repacked>, mode: Source, tiling: Tiling, teams: usize, gpu: &GpuInfo) -> Option<Self> {
-        let of = &tiling.of;
-        let stages = Stages::new(&tiling, mode, teams, inputs.form.parts(), gpu)?;
-        let [source, factor] = mode.by_tma(of);
-        let source = if source { Some(mode.source_map(of, tiling.tile.rows)?) } else { None };
-        let factor = if factor { Some(mode.factor_map(of, stages.width)?) } else { None };
-        let maps = [source, factor].map(|map| map.map(TensorMapSpec::rounding_to_tf32));
-        let out = WayOut::of(&tiling, inputs.is_folded());
+    pub fn new(
+        inputs: &Arc<Repacked>,
+        mode: LoadMode,
+        tiling: Tiling,
+        schedule: Schedule,
+        gpu: &GpuInfo,
+    ) -> Option<Self> {
+        let problem = &tiling.problem;
+        let stages = Stages::new(&tiling, mode, schedule, inputs.precision.parts(), gpu)?;
+
+        let a = if mode.tma_loads_a() { Some(mode.a_map(problem, tiling.tile.m)?) } else { None };
+        let b = if mode.tma_loads_b(problem) { Some(mode.b_map(problem, stages.mma_n)?) } else { None };
+        let maps = [a, b].map(|map| map.map(TensorMapSpec::rounding_to_tf32));
+        let out = StoreMode::choose(&tiling, inputs.is_folded());
         Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, igemm: OnceLock::new() })
     }
 
     pub fn duplicate(&self, gpu: &GpuInfo) -> Option<Self> {
-        Self::new(&self.inputs, self.mode, self.tiling.clone(), self.stages.teams, gpu)
+        Self::new(&self.inputs, self.mode, self.tiling.clone(), self.stages.schedule, gpu)
     }
 
-    pub fn of(&self) -> &Correlation {
-        &self.tiling.of
+    pub fn problem(&self) -> &Correlation {
+        &self.tiling.problem
     }
 
     fn igemm(&self) -> &Igemm {
         let Self { tiling, mode, stages, out, .. } = self;
-        let of = self.of();
+        let problem = self.problem();
         self.igemm.get_or_init(|| {
-            let kernel = Kernel::new::<Params>(&SOURCE, "igemm_sm90", 128 * stages.warpgroups)
+            let kernel = Kernel::new::<Params>(&SOURCE, "igemm_sm90", WARPGROUP_THREADS * stages.warpgroups)
                 .number("BLOCKS_PER_SM", 1)
-                .text("SOURCE", mode.name())
+                .text("LOAD_MODE", mode.name())
                 .number("HALO", mode.halo())
-                .number("FETCH_RUN", mode.run())
-                .flag("RAGGED", mode.is_fetched() && !of.channels.is_multiple_of(tiling.tile.step))
-                .flag("VOLUME", !mode.is_fetched() && maps::is_volume(of));
-            let kernel = out.configure(stages.configure(kernel), stages.width, stages.teams);
+                .number("LOAD_RUN", mode.run())
+                .flag("RAGGED_K", mode.is_transposed() && !problem.channels.is_multiple_of(tiling.tile.k))
+                .flag("VOLUME", !mode.is_transposed() && maps::is_volume(problem));
+            let kernel = out.configure(stages.configure(kernel), stages.mma_n, stages.schedule);
             Box::new(Igemm::new(tiling.clone(), kernel))
         })
     }
 }
 
 impl Predicated for Sm90 {
-    unsafe fn run_with(&self, call: &Call, alarm: Alarm) -> Result<()> {
-        let of = self.of();
+    unsafe fn run_with(&self, call: &Call, flag: FallbackFlag) -> Result<()> {
+        let problem = self.problem();
         let stream = call.stream;
         // SAFETY: the caller's promise; the copies come first in the workspace.
-        let places = unsafe { self.inputs.prepare(call, alarm.0)? };
-        let mut maps = [TensorMap::default(); 7];
+        let places = unsafe { self.inputs.prepare(call, flag.0)? };
+        let mut inputs = [[TensorMap::default(); 3]; 2];
         for (input, (first, part_bytes)) in places.into_iter().enumerate() {
             let Some(map) = &self.maps[input] else { continue };
-            for part in 0..self.inputs.form.parts() {
-                maps[3 * input + part] = map.encode(stream, first.plus(part * part_bytes))?;
+            for (part, encoded) in inputs[input][..self.stages.parts].iter_mut().enumerate() {
+                *encoded = map.encode(stream, first.plus(part * part_bytes))?;
             }
         }
-        if let Some(map) = self.out.map() {
-            maps[6] = map.encode(stream, call.tensor(of.out.name))?;
-        }
-        let planes = [(&of.source, places[0].0), (&of.factor, places[1].0)]
+        let out = match self.out.map() {
+            Some(map) => map.encode(stream, call.tensor(problem.out.name))?,
+            None => TensorMap::default(),
+        };
+        let operands = [(&problem.a, places[0].0), (&problem.b, places[1].0)]
             .map(|(view, data)| Operand { data, ..Operand::of_pixels(call, view) });
-        let lower = self.mode.lower(of).map(|at| at as i32);
-        let scratch = Scratch { partials: call.workspace.plus(self.inputs.workspace()), alarm };
+        let lower = self.mode.lower(problem).map(|at| at as i32);
+        let scratch = Scratch { partials: call.workspace.plus(self.inputs.workspace()), flag };
         // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.
-        unsafe { self.igemm().launch(call, scratch, |shared| Params { maps, shared, planes, lower }) }
+        unsafe { self.igemm().launch(call, scratch, |shared| Params { inputs, out, shared, operands, lower }) }
     }
 }
 
 impl Solution for Sm90 {
     fn config(&self) -> String {
-        let traits = [
-            (self.stages.teams == 2, "-turns"),
+        // Tuning databases store these names, so they must not change.
+        let suffixes = [
+            (self.stages.schedule == Schedule::PingPong, "-turns"),
             (self.mode.halo() > 0, "-halo"),
-            (self.mode == Source::Planes, "-planes"),
+            (self.mode == LoadMode::Planes, "-planes"),
             (self.mode.is_copied(), "-copied"),
-            (self.mode.is_fetched(), "-fetched"),
+            (self.mode.is_transposed(), "-fetched"),
             (self.inputs.is_folded(), "-folded"),
         ];
-        traits.into_iter().filter(|(has, _)| *has).fold(self.tiling.label(), |label, (_, name)| label + name)
+        let mut label = self.tiling.label();
+        for (applies, suffix) in suffixes {
+            if applies {
+                label += suffix;
+            }
+        }
+        label
     }
 
     fn cost(&self) -> Cost {
@@ -133,6 +150,6 @@ impl Solution for Sm90 {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.run_with(call, Alarm::NONE) }
+        unsafe { self.run_with(call, FallbackFlag::NONE) }
     }
 }

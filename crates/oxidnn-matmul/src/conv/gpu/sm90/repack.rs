@@ -15,7 +15,8 @@ use oxidnn_core::plan::Call;
 use oxidnn_core::prices;
 
 use super::BLOCK;
-use super::maps::{Source, matrix_map, takes_transposed};
+use super::load::{LoadMode, wgmma_can_transpose};
+use super::maps::matrix_map;
 use super::staging::{self, Staging};
 use crate::conv::correlation::{Axis, Correlation, Kind};
 use crate::conv::gpu::igemm::RowDigits;
@@ -25,126 +26,141 @@ const MOST_FOLDED_CHANNELS: usize = 32;
 
 /// What the tensor cores are given.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Form {
+pub enum Precision {
     /// The inputs' own type, of which fp32 counts as TF32.
     AsStored,
     /// Three bf16 parts of each; see `thirds.rs`.
-    Thirds,
+    Bf16x3,
 }
 
-impl Form {
+impl Precision {
     pub fn parts(self) -> usize {
-        if self == Self::Thirds { 3 } else { 1 }
+        if self == Self::Bf16x3 { 3 } else { 1 }
     }
 }
 
 struct Copies {
     /// Of the source and of the factor.
-    of: [Option<Staging>; 2],
+    operands: [Option<Staging>; 2],
     kernel: OnceLock<Option<Kernel>>,
 }
 
 /// A correlation over inputs of which some are copies.
 #[derive(Clone)]
 pub struct Repacked {
-    pub of: Correlation,
-    pub form: Form,
+    pub problem: Correlation,
+    pub precision: Precision,
     copies: Arc<Copies>,
     /// If folded: the channels of one filter column, padding included.
     column_pitch: Option<usize>,
 }
 
 impl Repacked {
-    fn new(of: &Correlation, form: Form, copies: [Option<Staging>; 2]) -> Self {
+    fn new(problem: &Correlation, precision: Precision, copies: [Option<Staging>; 2]) -> Self {
         let view = |copy: &Option<Staging>, original| copy.as_ref().map_or(original, |copy| copy.to);
-        let of = Correlation { source: view(&copies[0], of.source), factor: view(&copies[1], of.factor), ..of.clone() };
-        Self { of, form, copies: Arc::new(Copies { of: copies, kernel: OnceLock::new() }), column_pitch: None }
+        let problem = Correlation { a: view(&copies[0], problem.a), b: view(&copies[1], problem.b), ..problem.clone() };
+        Self {
+            problem,
+            precision,
+            copies: Arc::new(Copies { operands: copies, kernel: OnceLock::new() }),
+            column_pitch: None,
+        }
     }
 
     /// With this copy of the source, and one of the factor unless `mode` can read it as it lies.
-    fn with_source(of: &Correlation, form: Form, mode: Source, source: Option<Staging>) -> Option<Self> {
+    fn with_a(problem: &Correlation, precision: Precision, mode: LoadMode, a: Option<Staging>) -> Option<Self> {
         // Only 16-bit operands can be transposed, so any other factor must have its depth along its fastest axis.
-        let factor = match of.kind {
-            _ if form == Form::Thirds => Some(Staging::plain(&of.factor, form)),
-            Kind::Data if !takes_transposed(of) => Some(Staging::plain(&of.factor.with_first_axes_swapped(), form)),
-            Kind::Weights if mode == Source::Planes || mode.is_copied() => None,
-            Kind::Weights if !takes_transposed(of) => Some(Staging::as_one_plane(&of.factor)?),
-            Kind::Weights => matrix_map(&of.factor, BLOCK).is_none().then(|| Staging::plain(&of.factor, form)),
-            _ => mode.factor_map(of, BLOCK).is_none().then(|| Staging::plain(&of.factor, form)),
+        let b = match problem.kind {
+            _ if precision == Precision::Bf16x3 => Some(Staging::plain(&problem.b, precision)),
+            Kind::Data if !wgmma_can_transpose(problem) => {
+                Some(Staging::plain(&problem.b.with_first_axes_swapped(), precision))
+            }
+            Kind::Weights if mode == LoadMode::Planes || mode.is_copied() => None,
+            Kind::Weights if !wgmma_can_transpose(problem) => Some(Staging::as_one_plane(&problem.b)?),
+            Kind::Weights => matrix_map(&problem.b, BLOCK).is_none().then(|| Staging::plain(&problem.b, precision)),
+            _ => mode.b_map(problem, BLOCK).is_none().then(|| Staging::plain(&problem.b, precision)),
         };
-        Some(Self::new(of, form, [source, factor]))
+        Some(Self::new(problem, precision, [a, b]))
     }
 
     /// With the source channels first. It is read as it lies, except that a strided pointwise weight gradient copies the
     /// pixels that it needs, so that it can read the factor as that lies.
-    pub fn planes(of: &Correlation) -> Option<(Self, Source)> {
-        let mut of = of.clone();
+    pub fn planes(problem: &Correlation) -> Option<(Self, LoadMode)> {
+        let mut problem = problem.clone();
         let mut copy = None;
-        let only_skips = |axis: &Axis| axis.reach() == (0, 0) && axis.span(axis.target) <= axis.source;
-        let is_planar = of.source.shape[2] == 1 && of.source.is_fastest(4);
-        if of.kind == Kind::Weights && is_planar && !of.reads_in_place() && of.axes.iter().all(only_skips) {
-            for (i, axis) in of.axes.iter_mut().enumerate() {
-                of.source.shape[2 + i] = axis.target;
-                of.source.strides[2 + i] *= axis.stride;
-                *axis = Axis::pointwise(axis.target);
+        let only_skips = |axis: &Axis| axis.reach() == (0, 0) && axis.span(axis.output) <= axis.input;
+        let is_planar = problem.a.shape[2] == 1 && problem.a.is_fastest(4);
+        if problem.kind == Kind::Weights && is_planar && !problem.is_pointwise() && problem.axes.iter().all(only_skips)
+        {
+            for (i, axis) in problem.axes.iter_mut().enumerate() {
+                problem.a.shape[2 + i] = axis.output;
+                problem.a.strides[2 + i] *= axis.stride;
+                *axis = Axis::pointwise(axis.output);
             }
-            of.source = copy.insert(Staging::as_planes(&of.source)).to;
+            problem.a = copy.insert(Staging::as_planes(&problem.a)).to;
         }
-        let (planar, mode) = Source::as_planes(&of)?;
-        Some((Self::with_source(&planar, Form::AsStored, mode, copy)?, mode))
+        let (planar, mode) = LoadMode::as_planes(&problem)?;
+        Some((Self::with_a(&planar, Precision::AsStored, mode, copy)?, mode))
     }
 
     /// With the source as it lies, for threads to fetch. A pointwise weight gradient is symmetric, so there they take
     /// the larger input, and the copy is of the smaller.
-    pub fn fetched(of: &Correlation) -> Option<(Self, Source)> {
-        let mut of = of.clone();
-        if of.kind == Kind::Weights && of.reads_in_place() && of.groups == 1 && of.columns > of.channels {
-            (of.source, of.factor, of.channels, of.columns) = (of.factor, of.source, of.columns, of.channels);
-            of.out = of.out.with_first_axes_swapped();
+    pub fn transposed(problem: &Correlation) -> Option<(Self, LoadMode)> {
+        let mut problem = problem.clone();
+        if problem.kind == Kind::Weights
+            && problem.is_pointwise()
+            && problem.groups == 1
+            && problem.gemm_n > problem.channels
+        {
+            (problem.a, problem.b, problem.channels, problem.gemm_n) =
+                (problem.b, problem.a, problem.gemm_n, problem.channels);
+            problem.out = problem.out.with_first_axes_swapped();
         }
-        let mode = Source::fetched(&of)?;
-        Some((Self::with_source(&of, Form::AsStored, mode, None)?, mode))
+        let mode = LoadMode::transposed(&problem)?;
+        Some((Self::with_a(&problem, Precision::AsStored, mode, None)?, mode))
     }
 
     /// With the source channels last. A copy for a strided pointwise filter holds only the pixels that are read.
-    pub fn channels_last(of: &Correlation, form: Form) -> Option<Self> {
-        let mode = Source::Im2col { halo: 0 };
-        let [depth, height, width] = of.axes;
-        if form == Form::AsStored && mode.source_map(of, BLOCK).is_some() {
-            return Self::with_source(of, form, mode, None);
+    pub fn channels_last(problem: &Correlation, precision: Precision) -> Option<Self> {
+        let mode = LoadMode::Im2col { halo: 0 };
+        let [depth, height, width] = problem.axes;
+        if precision == Precision::AsStored && mode.a_map(problem, BLOCK).is_some() {
+            return Self::with_a(problem, precision, mode, None);
         }
-        if of.kind == Kind::Data || height.taps * width.taps > 1 {
-            return Self::with_source(of, form, mode, Some(Staging::plain(&of.source, form)));
+        if problem.kind == Kind::Data || height.taps * width.taps > 1 {
+            return Self::with_a(problem, precision, mode, Some(Staging::plain(&problem.a, precision)));
         }
-        let mut sampled = Self::with_source(of, form, mode, Some(Staging::sampled(&of.source, form, &height, &width)))?;
-        sampled.of.axes = [depth, Axis::pointwise(height.target), Axis::pointwise(width.target)];
+        let mut sampled =
+            Self::with_a(problem, precision, mode, Some(Staging::sampled(&problem.a, precision, &height, &width)))?;
+        sampled.problem.axes = [depth, Axis::pointwise(height.output), Axis::pointwise(width.output)];
         Some(sampled)
     }
 
     /// Folds the filter's height and width into the channels, if that is possible and could pay.
-    pub fn folded(of: &Correlation, form: Form) -> Option<Self> {
-        let [depth, height, width] = of.axes;
-        let possible = of.kind != Kind::Data && of.groups == 1 && width.source_step == 1;
-        if !possible || of.channels > MOST_FOLDED_CHANNELS || height.taps * width.taps == 1 {
+    pub fn folded(problem: &Correlation, precision: Precision) -> Option<Self> {
+        let [depth, height, width] = problem.axes;
+        let possible = problem.kind != Kind::Data && problem.groups == 1 && width.input_step == 1;
+        if !possible || problem.channels > MOST_FOLDED_CHANNELS || height.taps * width.taps == 1 {
             return None;
         }
-        let source = Staging::folded(&of.source, form, &height, &width);
-        let channels = source.to.shape[1];
-        let mut folded = match of.kind {
-            Kind::Weights => Self::with_source(of, form, Source::Flat, Some(source))?,
+        let a = Staging::folded(&problem.a, precision, &height, &width);
+        let channels = a.to.shape[1];
+        let mut folded = match problem.kind {
+            Kind::Weights => Self::with_a(problem, precision, LoadMode::Matrix, Some(a))?,
             // The filter folds like an image that it fits exactly once.
             _ => {
-                let filter = Staging::folded(&of.factor, form, &Axis::covered(height.taps), &Axis::covered(width.taps));
-                Self::new(of, form, [Some(source), Some(filter)])
+                let filter =
+                    Staging::folded(&problem.b, precision, &Axis::covered(height.taps), &Axis::covered(width.taps));
+                Self::new(problem, precision, [Some(a), Some(filter)])
             }
         };
-        folded.of.axes = [depth, Axis::pointwise(height.target), Axis::pointwise(width.target)];
-        folded.of.channels = channels;
+        folded.problem.axes = [depth, Axis::pointwise(height.output), Axis::pointwise(width.output)];
+        folded.problem.channels = channels;
         Some(Self { column_pitch: Some(channels / width.taps), ..folded })
     }
 
     pub fn with_grid_of(&self, widened: Correlation) -> Self {
-        Self { of: widened, ..self.clone() }
+        Self { problem: widened, ..self.clone() }
     }
 
     pub fn is_folded(&self) -> bool {
@@ -153,13 +169,13 @@ impl Repacked {
 
     /// For a folded weight gradient, whose rows are (tap z, tap x, tap y, channel).
     pub fn row_digits(&self, channel_pitch: usize) -> Option<RowDigits> {
-        let places = [channel_pitch, self.column_pitch?, self.of.out.shape[1]];
-        (self.of.kind == Kind::Weights).then_some(RowDigits { places, axes: [2, 4, 3, 1] })
+        let places = [channel_pitch, self.column_pitch?, self.problem.out.shape[1]];
+        (self.problem.kind == Kind::Weights).then_some(RowDigits { places, axes: [2, 4, 3, 1] })
     }
 
     /// The factor's goes first: a filter's few blocks then run beside the many of the source.
     fn copies(&self) -> impl Iterator<Item = &Staging> {
-        self.copies.of.iter().rev().flatten()
+        self.copies.operands.iter().rev().flatten()
     }
 
     pub fn workspace(&self) -> usize {
@@ -167,7 +183,7 @@ impl Repacked {
     }
 
     pub fn kernel(&self) -> Option<&Kernel> {
-        self.copies.kernel.get_or_init(|| staging::kernel(self.form, self.copies())).as_ref()
+        self.copies.kernel.get_or_init(|| staging::kernel(self.precision, self.copies())).as_ref()
     }
 
     pub fn cost(&self) -> Cost {
@@ -184,20 +200,20 @@ impl Repacked {
     ///
     /// # Safety
     /// As for `Solution::run`, and thirds need an `alarm`.
-    pub unsafe fn prepare(&self, call: &Call, alarm: Address) -> Result<[(Address, usize); 2]> {
-        let originals = [self.of.source, self.of.factor].map(|view| call.tensor(view.name));
+    pub unsafe fn prepare(&self, call: &Call, flag: Address) -> Result<[(Address, usize); 2]> {
+        let originals = [self.problem.a, self.problem.b].map(|view| call.tensor(view.name));
         let mut places = originals.map(|original| (original, 0));
         let mut to = call.workspace;
-        for (place, copy) in places.iter_mut().zip(&self.copies.of) {
+        for (place, copy) in places.iter_mut().zip(&self.copies.operands) {
             let Some(copy) = copy else { continue };
             *place = (to, copy.part_bytes);
             to = to.plus(copy.bytes);
         }
         if let Some(kernel) = self.kernel() {
             let copies =
-                [1, 0].into_iter().filter_map(|i| Some((self.copies.of[i].as_ref()?, originals[i], places[i].0)));
+                [1, 0].into_iter().filter_map(|i| Some((self.copies.operands[i].as_ref()?, originals[i], places[i].0)));
             // SAFETY: the caller's promise; the workspace has room for each copy in turn.
-            unsafe { staging::launch(kernel, call.stream, copies, alarm)? };
+            unsafe { staging::launch(kernel, call.stream, copies, flag)? };
         }
         Ok(places)
     }

@@ -1,6 +1,6 @@
 // The loading warpgroup of the wgmma kernel, for PLANES that TMA cannot read since they do not start on 16 bytes.
 //
-// Work     All 128 threads fill each stage with asynchronous copies of FETCH_RUN pixels, neighbours along a plane. A run
+// Work     All 128 threads fill each stage with asynchronous copies of LOAD_RUN pixels, neighbours along a plane. A run
 //          finds its own image, so that tiles pass from one image to the next with no padding. A weight gradient's
 //          factor is planes too, and is copied alike; a filter still comes by TMA.
 // Traffic  As through TMA, but it crosses L1 too.
@@ -11,22 +11,22 @@ constexpr int COPIERS = 128;
 
 // One thread's run of pixels, in any channel.
 struct Run {
-    static constexpr int IN_LINE = LINE / FETCH_RUN, CHANNELS_AT_ONCE = COPIERS / IN_LINE;
+    static constexpr int IN_LINE = LINE / LOAD_RUN, CHANNELS_AT_ONCE = COPIERS / IN_LINE;
     int n, x;
 
     // In the line of 64 pixels from `first` on.
     FN Run(const Product& p, Index first) {
-        Index pixel = first + threadIdx.x % IN_LINE * FETCH_RUN;
+        Index pixel = first + threadIdx.x % IN_LINE * LOAD_RUN;
         n = int(p.pixels.place[0].take(pixel)), x = int(pixel);
     }
 
     // Fills a square with COUNT channels from `first` on. Those from `end` on, and images past the batch, become zeros.
     template <int COUNT> FN void copy(const Product& p, u32 square, const Operand<const In>& planes, int first, int end) const {
-        const int mine = threadIdx.x / IN_LINE, byte = threadIdx.x % IN_LINE * FETCH_RUN * sizeof(In);
+        const int mine = threadIdx.x / IN_LINE, byte = threadIdx.x % IN_LINE * LOAD_RUN * sizeof(In);
         const int left = n < p.batch ? end - first - mine : 0;
         const In* const from = planes.at(Offset(n) * Offset(planes.strides.digit[0]) + x, first + mine);
         UNROLL for (int c = 0; c < COUNT; c += CHANNELS_AT_ONCE)
-            copy_async<FETCH_RUN * sizeof(In)>(square + c / 8 * 1024 + swizzled(mine + c % 8, byte / 16) + byte % 16,
+            copy_async<LOAD_RUN * sizeof(In)>(square + c / 8 * 1024 + swizzled(mine + c % 8, byte / 16) + byte % 16,
                                                stepped(from, Offset(planes.strides.column), c), c < left);
     }
 };
@@ -42,7 +42,7 @@ FN void copy_planes(const Params& params, Shared& shared) {
             Barrier& full = shared.full[stage.slot];
             shared.empty[stage.slot].wait(stage.parity ^ 1);
             if constexpr (KIND == WEIGHTS) {
-                const Run run(p, Index(step) * STEP);
+                const Run run(p, Index(step) * TILE_K);
                 ROLLED for (int i = 0; i < ROW_BLOCKS; i++)
                     run.copy<64>(p, source + i * BLOCK_BYTES, params.planes[0], first_channel + int(job.row) + 64 * i, first_channel + p.channels);
                 ROLLED for (int i = 0; i < COLUMN_BLOCKS; i++)
@@ -50,10 +50,10 @@ FN void copy_planes(const Params& params, Shared& shared) {
             } else {
                 if (threadIdx.x == 0) {
                     full.expect(FACTOR_BYTES);
-                    load_filter(params, shared.factor[stage.slot][0], full, job, Tap{step * STEP});
+                    load_filter(params, shared.factor[stage.slot][0], full, job, Tap{step * TILE_K});
                 }
                 ROLLED for (int i = 0; i < ROW_BLOCKS; i++)
-                    Run(p, job.row + 64 * i).copy<STEP>(p, source + i * SQUARE_BYTES, params.planes[0], first_channel + step * STEP, first_channel + p.channels);
+                    Run(p, job.row + 64 * i).copy<TILE_K>(p, source + i * SQUARE_BYTES, params.planes[0], first_channel + step * TILE_K, first_channel + p.channels);
             }
             full.arrive_after_copies();
         }

@@ -1,6 +1,6 @@
 // What the wgmma kernel's loading and multiplying sides share: its parameters, and the stages that lie between them.
 #pragma once
-#include "sm90_output.cuh"
+#include "sm90_store.cuh"
 
 struct Params {
     TensorMap source[3], factor[3], out;
@@ -10,24 +10,24 @@ struct Params {
     int lower[3];                 // Where the first filter position lies in the source.
 };
 
-enum SourceMode { IM2COL, FLAT, PLANES, COPIED, FETCHED };
-constexpr bool IN_PLANES = SOURCE == PLANES || SOURCE == COPIED;
+enum SourceMode { IM2COL, MATRIX, PLANES, COPIED, TRANSPOSED };
+constexpr bool IN_PLANES = LOAD_MODE == PLANES || LOAD_MODE == COPIED;
 
-constexpr int ROW_BLOCKS = TILE_ROWS / 64, COLUMN_BLOCKS = TILE_COLUMNS / 64;
+constexpr int ROW_BLOCKS = TILE_M / 64, COLUMN_BLOCKS = TILE_N / 64;
 constexpr int MY_BLOCKS = ROW_BLOCKS * TEAMS * 4 / MATH_WARPS, TEAM_WARPS = MATH_WARPS / TEAMS;
 // An operand is transposed if the depth runs down its rows in shared memory.
 constexpr bool TRANSPOSE_SOURCE = (KIND == WEIGHTS) != IN_PLANES;
 constexpr bool TRANSPOSE_FACTOR = is_half<In> && (KIND == DATA || (KIND == WEIGHTS && !IN_PLANES));
 constexpr bool THROUGH_REGISTERS = TRANSPOSE_SOURCE && !is_half<In>;
-constexpr int SOURCE_BYTES = (TILE_ROWS + HALO) * 128, FACTOR_BYTES = (KIND == WEIGHTS || TRANSPOSE_FACTOR ? TILE_COLUMNS : WIDTH) * 128;
+constexpr int SOURCE_BYTES = (TILE_M + HALO) * 128, FACTOR_BYTES = (KIND == WEIGHTS || TRANSPOSE_FACTOR ? TILE_N : MMA_N) * 128;
 // The elements in a row of shared memory. A transposed source is loaded in squares of that side.
 constexpr int LINE = 128 / sizeof(In), SQUARE_BYTES = LINE * 128;
 // The instructions of one product of a step, each 32 bytes deep.
-constexpr int SLICES = STEP * sizeof(In) / 32;
+constexpr int SLICES = TILE_K * sizeof(In) / 32;
 constexpr int MOST_FETCHED_STAGES = 4;
 
 struct Shared {
-    u8 source[SOURCE_STAGES][PARTS][SOURCE_BYTES], factor[STAGES][PARTS][FACTOR_BYTES];
+    u8 source[A_STAGES][PARTS][SOURCE_BYTES], factor[STAGES][PARTS][FACTOR_BYTES];
     Strips strips;
     Barrier full[STAGES], empty[STAGES], turn[2];
     Barrier source_full[MOST_FETCHED_STAGES], source_empty[MOST_FETCHED_STAGES];
@@ -72,15 +72,15 @@ struct Tap {
 // along x that the halo served.
 FN Index after_load(const Phase& phase, Index element, int channel, int taps) {
     const int pitch = int(phase.window.place[2].value);
-    return element + STEP + (channel + STEP == pitch ? (taps - 1) * pitch : 0);
+    return element + TILE_K + (channel + TILE_K == pitch ? (taps - 1) * pitch : 0);
 }
 
 // Where both sides are in the stages. One load of the source serves `taps` steps.
 struct Cursor {
-    static constexpr bool TWO_RINGS = HALO || SOURCE == FETCHED;
+    static constexpr bool TWO_RINGS = HALO || LOAD_MODE == TRANSPOSED;
     const int taps;
     Ring<STAGES> stage;
-    Ring<SOURCE_STAGES> line;
+    Ring<A_STAGES> line;
     int tap = 0;
 
     FN explicit Cursor(const Product& p) : taps(HALO ? p.phase[0].taps[2] : 1) {}

@@ -4,14 +4,14 @@
 
 // Loads each part's box, from the tap's channel plus `further`.
 FN void load_source(const Params& params, u8* first_part, Barrier& done, const Job& job, const Corner& corner, const Tap& tap, int further = 0) {
-    if (SOURCE == FETCHED) return;
+    if (LOAD_MODE == TRANSPOSED) return;
     const int c = job.group * params.product.channels + tap.channel + further, shift_x = HALO ? 0 : tap.shift[2];
     const auto& [z, y, x] = corner.at;
     UNROLL for (int part = 0; part < PARTS; part++) {
         const TensorMap& map = params.source[part];
         const u32 to = shared_address(first_part) + part * SOURCE_BYTES;
-        if (SOURCE == FLAT) map.load(to, done, c, corner.pixel);
-        else if (SOURCE == PLANES) map.load(to, done, x, c, corner.n);
+        if (LOAD_MODE == MATRIX) map.load(to, done, c, corner.pixel);
+        else if (LOAD_MODE == PLANES) map.load(to, done, x, c, corner.n);
         else if (VOLUME) map.load_im2col(to, done, c, x, y, z, corner.n, shift_x, tap.shift[1], tap.shift[0]);
         else map.load_im2col(to, done, c, x, y, corner.n, shift_x, tap.shift[1]);
     }
@@ -36,7 +36,7 @@ FN void produce(const Params& params, Shared& shared) {
     Cursor cursor(p);
     const auto claim_stage = [&](int source_bytes) -> Barrier& {
         shared.empty[cursor.stage.slot].wait(cursor.stage.parity ^ 1);
-        shared.full[cursor.stage.slot].expect(PARTS * (FACTOR_BYTES + (SOURCE == FETCHED ? 0 : source_bytes)));
+        shared.full[cursor.stage.slot].expect(PARTS * (FACTOR_BYTES + (LOAD_MODE == TRANSPOSED ? 0 : source_bytes)));
         return shared.full[cursor.stage.slot];
     };
     Job job;
@@ -48,7 +48,7 @@ FN void produce(const Params& params, Shared& shared) {
             Tap taps[ROW_BLOCKS];
             UNROLL for (int i = 0; i < ROW_BLOCKS; i++) taps[i].locate(params, phase, job.row + 64 * i);
             for (int step = job.first; step < job.last; step++, cursor.next()) {
-                const Corner corner(params, Index(step) * STEP);
+                const Corner corner(params, Index(step) * TILE_K);
                 Barrier& full = claim_stage(blocks * BLOCK_BYTES);
                 u8 *const source = shared.source[cursor.source_slot()][0], *const factor = shared.factor[cursor.stage.slot][0];
                 constexpr int BOXES = TRANSPOSE_SOURCE ? 64 / LINE : 1;
@@ -57,21 +57,21 @@ FN void produce(const Params& params, Shared& shared) {
                 UNROLL for (int i = 0; i < COLUMN_BLOCKS; i++) {
                     u8* const to = factor + i * BLOCK_BYTES;
                     if (TRANSPOSE_FACTOR) load_factor(params, to, full, column + 64 * i, corner.pixel);
-                    else if (SOURCE == PLANES) load_factor(params, to, full, corner.at[2], column + 64 * i, corner.n);
+                    else if (LOAD_MODE == PLANES) load_factor(params, to, full, corner.at[2], column + 64 * i, corner.n);
                     else load_factor(params, to, full, corner.pixel, column + 64 * i, 0);
                 }
             }
         } else {
             const Corner corner(params, job.row);
             const int pitch = int(phase.window.place[2].value);
-            Index element = Index(job.first) * STEP;
+            Index element = Index(job.first) * TILE_K;
             for (int step = job.first; step < job.last; step++, cursor.next()) {
                 Tap tap;
                 tap.locate(params, phase, element + cursor.tap * pitch);
                 Barrier& full = claim_stage(cursor.tap == 0 ? SOURCE_BYTES : 0);
                 u8 *const source = shared.source[cursor.source_slot()][0], *const factor = shared.factor[cursor.stage.slot][0];
                 if (cursor.tap == 0) load_source(params, source, full, job, corner, tap);
-                UNROLL for (int i = 1; i < (SOURCE == PLANES ? TILE_ROWS / LINE : 1); i++)
+                UNROLL for (int i = 1; i < (LOAD_MODE == PLANES ? TILE_M / LINE : 1); i++)
                     load_source(params, source + i * SQUARE_BYTES, full, job, Corner(params, job.row + LINE * i), tap);
                 load_filter(params, factor, full, job, tap);
                 if (cursor.at_last_tap()) element = after_load(phase, element, tap.channel, cursor.taps);

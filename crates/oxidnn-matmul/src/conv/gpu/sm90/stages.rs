@@ -1,98 +1,92 @@
-//! How the implicit GEMM's kernel spends its shared memory and registers; see `sm90_stages.cuh`.
+//! The pipeline of one configuration of the `wgmma` kernel: how many stages fit, and their size. See `sm90_stages.cuh`.
 
 use oxidnn_core::gpu::{GpuInfo, Kernel};
 
-use super::BLOCK;
-use super::maps::{Source, takes_transposed};
-use super::output::{WayOut, math_warpgroups};
+use super::load::{LoadMode, wgmma_can_transpose};
+use super::shared_memory::{BARRIER_BYTES, epilogue_bytes};
+use super::warpgroups::{self, MOST_WARPGROUPS, Schedule};
+use super::{BLOCK, ROW_BYTES};
 use crate::conv::correlation::Kind;
-use crate::conv::gpu::igemm::{Tile, Tiling};
+use crate::conv::gpu::igemm::Tiling;
 
 const MOST_STAGES: usize = 8;
-const BARRIER_BYTES: usize = 256;
-/// What shared memory does not take is L1, where the lines that threads load wait.
-const FETCHING_L1_BYTES: usize = 32 << 10;
+/// The kernel has barriers for this many stages of a transposed A.
+const MOST_TRANSPOSED_STAGES: usize = 4;
+/// What shared memory does not take is L1, where the cache lines that producer warps load must wait.
+const PRODUCER_L1_BYTES: usize = 32 << 10;
+/// The instructions that are worth using where N is narrower than the tile.
+const NARROW_MMA_N: [usize; 3] = [16, 32, 96];
 
 /// One configuration's use of an SM.
 pub struct Stages {
     pub warpgroups: usize,
-    pub teams: usize,
+    pub schedule: Schedule,
     pub parts: usize,
     /// The columns of a tile that are computed.
-    pub width: usize,
-    /// The rows of 128 bytes in one stage of each operand.
-    pub source_rows: usize,
-    pub factor_rows: usize,
-    /// The steps that one load of the source serves.
-    pub steps_per_source: usize,
-    /// Whether the factor is loaded in whole blocks, whatever the width.
-    pub in_blocks: bool,
+    pub mma_n: usize,
+    /// The rows of shared memory in one stage of each operand.
+    pub a_rows: usize,
+    pub b_rows: usize,
+    /// With a halo, one load of A serves several steps.
+    pub steps_per_a_load: usize,
+    /// Whether B is loaded in whole blocks, whatever `mma_n` is.
+    pub loads_whole_b: bool,
     pub count: usize,
-    source_count: usize,
-    fetch_registers: usize,
+    a_count: usize,
+    transposer_registers: usize,
     bytes: usize,
 }
 
-/// How many stages are being fetched at once.
-pub fn crews(tile: Tile) -> usize {
-    4 * BLOCK / tile.rows
-}
-
-/// For a fetching thread, unless that would leave too few to hold `sums`.
-fn fetch_registers(tile: Tile, mode: Source, sums: usize) -> Option<usize> {
-    let chunks = tile.step / 8;
-    let threads = tile.rows / 2;
-    let halo_lanes = mode.halo() / mode.run();
-    let halo_chunks = (chunks * halo_lanes).div_ceil(threads);
-    let registers = 8 * (chunks + halo_chunks) + 32;
-    (halo_lanes <= threads && registers <= if sums > 96 { 104 } else { 128 }).then_some(registers)
-}
-
 impl Stages {
-    pub fn new(tiling: &Tiling, mode: Source, teams: usize, parts: usize, gpu: &GpuInfo) -> Option<Self> {
-        let of = &tiling.of;
-        let tile @ Tile { rows, columns, .. } = tiling.tile;
-        let width = [16, 32, 96].into_iter().find(|width| (of.columns..columns).contains(width)).unwrap_or(columns);
-        let in_blocks = of.kind == Kind::Weights || (of.kind == Kind::Data && takes_transposed(of));
-        let source_rows = parts * (rows + mode.halo());
-        let factor_rows = parts * if in_blocks { columns } else { width };
-        let steps_per_source = if mode.halo() > 0 { of.axes[2].taps } else { 1 };
+    /// Returns `None` if the configuration does not fit in an SM.
+    pub fn new(tiling: &Tiling, mode: LoadMode, schedule: Schedule, parts: usize, gpu: &GpuInfo) -> Option<Self> {
+        let problem = &tiling.problem;
+        let tile = tiling.tile;
+        let is_weights = problem.kind == Kind::Weights;
+        let mma_n = NARROW_MMA_N.into_iter().find(|n| (problem.gemm_n..tile.n).contains(n)).unwrap_or(tile.n);
+        let loads_whole_b = is_weights || (problem.kind == Kind::Data && wgmma_can_transpose(problem));
+        let a_rows = parts * (tile.m + mode.halo());
+        let b_rows = parts * if loads_whole_b { tile.n } else { mma_n };
+        let steps_per_a_load = if mode.halo() > 0 { problem.axes[2].taps } else { 1 };
 
-        let warpgroups = 1 + math_warpgroups(tile) + usize::from(mode.is_fetched());
-        let through_registers = !takes_transposed(of) && (of.kind == Kind::Weights) != (mode == Source::Planes);
-        // Four warpgroups leave no registers for a fifth, or for a source beside the widest sums.
-        if warpgroups > 4 || (warpgroups == 4 && through_registers && width > 2 * BLOCK) {
+        let warpgroups = warpgroups::producer_warpgroups(mode) + warpgroups::consumer_warpgroups(tile);
+        let is_a_m_major = is_weights != (mode == LoadMode::Planes);
+        let a_in_registers = is_a_m_major && !wgmma_can_transpose(problem);
+        // A full block has no registers left for A beside the widest accumulators.
+        if warpgroups > MOST_WARPGROUPS || (warpgroups == MOST_WARPGROUPS && a_in_registers && mma_n > 2 * BLOCK) {
             return None;
         }
-        let mut fetched_stages = None;
-        let mut registers = 0;
-        if mode.is_fetched() {
-            let short_steps = steps_per_source == 1 && rows <= 2 * BLOCK && columns <= 2 * BLOCK;
-            fetched_stages = Some(if short_steps { 4 } else { crews(tile).max(2) });
-            registers = fetch_registers(tile, mode, rows * width * teams / 256)?;
+
+        let mut transposed_stages = None;
+        let mut transposer_registers = 0;
+        if mode.is_transposed() {
+            let has_short_steps = steps_per_a_load == 1 && tile.m <= 2 * BLOCK && tile.n <= 2 * BLOCK;
+            let fewest = warpgroups::stages_being_transposed(tile).max(2);
+            transposed_stages = Some(if has_short_steps { MOST_TRANSPOSED_STAGES } else { fewest });
+            transposer_registers = warpgroups::transposer_registers(tile, mode, mma_n, schedule)?;
         }
-        let source_count = |count: usize| fetched_stages.unwrap_or(1 + (count - 1).div_ceil(steps_per_source));
-        let fixed_bytes = WayOut::shared_bytes(tiling, teams) + BARRIER_BYTES;
-        let bytes = |count| (source_count(count) * source_rows + count * factor_rows) * 128 + fixed_bytes;
-        let most = |room| (2..=MOST_STAGES).rfind(|&count| bytes(count) <= room);
-        let beside_l1 = most(gpu.shared_bytes - FETCHING_L1_BYTES);
-        let count = match mode {
-            Source::Fetched { .. } => beside_l1?,
-            Source::Copied { .. } => beside_l1.filter(|&count| count > 2).or(most(gpu.shared_bytes))?,
-            _ => most(gpu.shared_bytes)?,
+
+        let a_count = |count: usize| transposed_stages.unwrap_or(1 + (count - 1).div_ceil(steps_per_a_load));
+        let fixed_bytes = epilogue_bytes(tiling, schedule) + BARRIER_BYTES;
+        let bytes = |count| (a_count(count) * a_rows + count * b_rows) * ROW_BYTES + fixed_bytes;
+        let most_within = |room| (2..=MOST_STAGES).rfind(|&count| bytes(count) <= room);
+        let count = match (mode, most_within(gpu.shared_bytes - PRODUCER_L1_BYTES)) {
+            (LoadMode::Transposed { .. }, beside_l1) => beside_l1?,
+            (LoadMode::Copied { .. }, Some(beside_l1)) if beside_l1 > 2 => beside_l1,
+            _ => most_within(gpu.shared_bytes)?,
         };
         Some(Self {
             warpgroups,
-            teams,
+            schedule,
             parts,
-            width,
-            source_rows,
-            factor_rows,
-            steps_per_source,
-            in_blocks,
+            mma_n,
+            a_rows,
+            b_rows,
+            steps_per_a_load,
+            loads_whole_b,
             count,
-            source_count: source_count(count),
-            fetch_registers: registers,
+            a_count: a_count(count),
+            transposer_registers,
             bytes: bytes(count),
         })
     }
@@ -101,8 +95,8 @@ impl Stages {
         kernel
             .number("PARTS", self.parts)
             .number("STAGES", self.count)
-            .number("SOURCE_STAGES", self.source_count)
-            .number("FETCH_REGISTERS", self.fetch_registers)
+            .number("A_STAGES", self.a_count)
+            .number("TRANSPOSER_REGISTERS", self.transposer_registers)
             .shared_memory(self.bytes)
     }
 }

@@ -5,7 +5,7 @@ use oxidnn_core::gpu::{Divisor, Kernel, SourceFile};
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
-use super::repack::Form;
+use super::repack::Precision;
 use crate::conv::correlation::{Axis, View};
 
 static SOURCE: SourceFile = source_file!("repack.cu");
@@ -19,7 +19,7 @@ const TILE: [usize; 2] = [64, 8];
 struct CopyParams {
     from: Address,
     to: Address,
-    alarm: Address,
+    flag: Address,
     strides: [usize; 5],
     pixels: usize,
     part: usize,
@@ -74,11 +74,11 @@ pub struct Staging {
 
 impl Staging {
     /// Folds the taps of `rows` into the channels.
-    fn new(from: &View, form: Form, rows: &Axis, columns: Columns) -> Self {
+    fn new(from: &View, precision: Precision, rows: &Axis, columns: Columns) -> Self {
         let [n, channels, d, height, width] = from.shape;
-        let h = rows.target;
+        let h = rows.output;
         let w = columns.count;
-        let dtype = if form == Form::Thirds { DType::BF16 } else { from.dtype };
+        let dtype = if precision == Precision::Bf16x3 { DType::BF16 } else { from.dtype };
         let vectors = (rows.taps * channels * dtype.size()).div_ceil(VECTOR_BYTES);
         let pitch = vectors * VECTOR_BYTES / dtype.size();
         let places = [d * h * w, h * w, w];
@@ -90,7 +90,7 @@ impl Staging {
         let params = CopyParams {
             from: Address::NULL,
             to: Address::NULL,
-            alarm: Address::NULL,
+            flag: Address::NULL,
             strides: from.strides,
             pixels,
             part: part_bytes / dtype.size(),
@@ -103,7 +103,7 @@ impl Staging {
             width: width as i32,
             stride_y: rows.stride as i32,
             stride_x: columns.stride as i32,
-            dilation: rows.source_step as i32,
+            dilation: rows.input_step as i32,
             first_y: rows.reach().0 as i32,
             first_x: columns.first as i32,
         };
@@ -111,7 +111,7 @@ impl Staging {
             true if rows.taps == 1 || channels.max(vectors) >= 16 => {
                 ("BY_VECTORS", (pixels * vectors).div_ceil(THREADS), [1, 1])
             }
-            _ if vectors < TILE[1] && (vectors | 1) * form.parts() < 12 => {
+            _ if vectors < TILE[1] && (vectors | 1) * precision.parts() < 12 => {
                 ("BY_PIXELS", pixels.div_ceil(THREADS), [channels, vectors])
             }
             _ => ("BY_TILES", pixels.div_ceil(TILE[0]) * tiles_across, [1, 1]),
@@ -120,27 +120,32 @@ impl Staging {
             == (1, 1, 0, height, 0, 1, width);
         let method = Method { work, fold: !is_plain, few: [if is_plain { 1 } else { few_channels }, few_vectors] };
         let wide = from.span().max((pixels + THREADS) * (pitch + 128)) >= 1 << 31;
-        let bytes = form.parts() * part_bytes;
+        let bytes = precision.parts() * part_bytes;
         let traffic = from.bytes() / height * height.min(h * rows.taps) + bytes;
         Self { to, part_bytes, bytes, traffic, method, wide, params, blocks }
     }
 
-    pub fn plain(from: &View, form: Form) -> Self {
-        Self::sampled(from, form, &Axis::pointwise(from.shape[3]), &Axis::pointwise(from.shape[4]))
+    pub fn plain(from: &View, precision: Precision) -> Self {
+        Self::sampled(from, precision, &Axis::pointwise(from.shape[3]), &Axis::pointwise(from.shape[4]))
     }
 
     /// Takes the pixels that a filter of one column reads.
-    pub fn sampled(from: &View, form: Form, height: &Axis, width: &Axis) -> Self {
-        Self::new(from, form, height, Columns { first: width.reach().0, stride: width.stride, count: width.target })
+    pub fn sampled(from: &View, precision: Precision, height: &Axis, width: &Axis) -> Self {
+        Self::new(
+            from,
+            precision,
+            height,
+            Columns { first: width.reach().0, stride: width.stride, count: width.output },
+        )
     }
 
     /// Folds a tensor, and views each window of `width.taps` pixels as one pixel.
-    pub fn folded(from: &View, form: Form, height: &Axis, width: &Axis) -> Self {
-        let count = width.span(width.target);
-        let mut copy = Self::new(from, form, height, Columns { first: width.reach().0, stride: 1, count });
+    pub fn folded(from: &View, precision: Precision, height: &Axis, width: &Axis) -> Self {
+        let count = width.span(width.output);
+        let mut copy = Self::new(from, precision, height, Columns { first: width.reach().0, stride: 1, count });
         let pitch = copy.to.strides[4];
         (copy.to.shape[1], copy.to.shape[4], copy.to.strides[4]) =
-            (width.taps * pitch, width.target, width.stride * pitch);
+            (width.taps * pitch, width.output, width.stride * pitch);
         copy
     }
 
@@ -149,8 +154,8 @@ impl Staging {
         let View { shape: [n, channels, _, _, plane], strides: [image, channel, _, _, pixel], .. } =
             from.flattened()?;
         // The pixels stand in for channels, and the images fold into them.
-        let turned = View { shape: [1, plane, 1, n, channels], strides: [0, pixel, 0, image, channel], ..*from };
-        let mut copy = Self::sampled(&turned, Form::AsStored, &Axis::covered(n), &Axis::pointwise(channels));
+        let transposed = View { shape: [1, plane, 1, n, channels], strides: [0, pixel, 0, image, channel], ..*from };
+        let mut copy = Self::sampled(&transposed, Precision::AsStored, &Axis::covered(n), &Axis::pointwise(channels));
         (copy.to.shape, copy.to.strides) = ([1, channels, 1, 1, n * plane], [0, copy.to.strides[4], 0, 0, 1]);
         Some(copy)
     }
@@ -159,8 +164,8 @@ impl Staging {
     pub fn as_planes(from: &View) -> Self {
         let View { shape: [n, channels, _, h, w], strides: [image, channel, _, row, pixel], .. } = *from;
         // A row's pixels stand in for channels, and the rows fold into them.
-        let turned = View { shape: [n, w, channels, h, 1], strides: [image, pixel, channel, row, 0], ..*from };
-        let mut copy = Self::sampled(&turned, Form::AsStored, &Axis::covered(h), &Axis::pointwise(1));
+        let transposed = View { shape: [n, w, channels, h, 1], strides: [image, pixel, channel, row, 0], ..*from };
+        let mut copy = Self::sampled(&transposed, Precision::AsStored, &Axis::covered(h), &Axis::pointwise(1));
         let [image, _, channel, ..] = copy.to.strides;
         copy.to.shape = [n, channels, 1, 1, h * w];
         copy.to.strides = [image, channel, 0, 0, 1];
@@ -169,7 +174,7 @@ impl Staging {
 }
 
 /// The kernel that makes one or two copies, in this order.
-pub fn kernel<'a>(form: Form, copies: impl Iterator<Item = &'a Staging>) -> Option<Kernel> {
+pub fn kernel<'a>(precision: Precision, copies: impl Iterator<Item = &'a Staging>) -> Option<Kernel> {
     let copies: Vec<_> = copies.collect();
     let method = |index: usize| {
         let Some(Method { work, fold, few: [channels, vectors] }) = copies.get(index).map(|copy| copy.method) else {
@@ -182,8 +187,8 @@ pub fn kernel<'a>(form: Form, copies: impl Iterator<Item = &'a Staging>) -> Opti
         .flag("WIDE", copies.iter().any(|copy| copy.wide))
         .text("First", method(0))
         .text("Second", method(1))
-        .number("PARTS", form.parts())
-        .text("In", if form == Form::Thirds { "f32" } else { bits });
+        .number("PARTS", precision.parts())
+        .text("In", if precision == Precision::Bf16x3 { "f32" } else { bits });
     Some(kernel.starts_early())
 }
 
@@ -195,12 +200,12 @@ pub unsafe fn launch<'a>(
     kernel: &Kernel,
     stream: &Stream,
     copies: impl Iterator<Item = (&'a Staging, Address, Address)>,
-    alarm: Address,
+    flag: Address,
 ) -> Result<()> {
     let mut params = Params::default();
     let mut blocks = [0; 2];
     for (index, (copy, from, to)) in copies.enumerate() {
-        params.copies[index] = CopyParams { from, to, alarm, ..copy.params };
+        params.copies[index] = CopyParams { from, to, flag, ..copy.params };
         blocks[index] = copy.blocks;
     }
     params.first_blocks = blocks[0];

@@ -7,15 +7,17 @@ use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
 use super::cost;
-use super::output::{self, WayOut};
+use super::shared_memory::{RESERVED_BYTES, epilogue_bytes};
+use super::store::{self, StoreMode};
+use super::warpgroups::Schedule;
 use super::{BLOCK, maps};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::epilogue::Operand;
-use crate::conv::gpu::igemm::{self, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Shared, Tile, Tiling};
+use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tile, Tiling};
 
 static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE, WGMMA);
-static FORWARD: SourceFile = source_file!("patch_forward.cu", PATCH, output::SOURCE);
+static FORWARD: SourceFile = source_file!("patch_forward.cu", PATCH, store::SOURCE);
 static WEIGHTS: SourceFile = source_file!("patch_weights.cu", PATCH);
 
 prices! {
@@ -50,7 +52,7 @@ struct Sheets {
 #[repr(C)]
 struct ForwardParams {
     out: TensorMap,
-    shared: Shared,
+    shared: GemmParams,
     sheets: Sheets,
     filter: Operand,
     jobs: usize,
@@ -59,14 +61,14 @@ struct ForwardParams {
 #[repr(C)]
 struct WeightsParams {
     gradient: TensorMap,
-    shared: Shared,
+    shared: GemmParams,
     sheets: Sheets,
 }
 
 /// A correlation whose feature map is cut into bands.
 struct Banded {
     /// With each sheet as a row of the grid.
-    of: Correlation,
+    problem: Correlation,
     band: usize,
     sheets: Sheets,
     bands: usize,
@@ -85,14 +87,15 @@ struct Patches {
     cost: Cost,
 }
 
-pub fn solve(problem: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    let of = Correlation::new(problem);
-    super::check_halves(&of, gpu)?;
-    Decline::unless(of.kind != Kind::Data && of.groups == 1, "one group, and a pass that reads the image")?;
-    Decline::unless_at_most("the image's channels", of.channels, CELL_CHANNELS)?;
-    let banded =
-        BANDS.into_iter().filter_map(|band| Banded::new(&of, band, true).or_else(|| Banded::new(&of, band, false)));
-    let solutions: Vec<_> = match of.kind {
+pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    let problem = Correlation::new(conv);
+    super::check_halves(&problem, gpu)?;
+    Decline::unless(problem.kind != Kind::Data && problem.groups == 1, "one group, and a pass that reads the image")?;
+    Decline::unless_at_most("the image's channels", problem.channels, CELL_CHANNELS)?;
+    let banded = BANDS
+        .into_iter()
+        .filter_map(|band| Banded::new(&problem, band, true).or_else(|| Banded::new(&problem, band, false)));
+    let solutions: Vec<_> = match problem.kind {
         Kind::Weights => banded.filter_map(|it| it.weights(gpu)).collect(),
         _ => banded.filter_map(|it| it.forward(gpu)).collect(),
     };
@@ -108,28 +111,28 @@ fn as_sheets(view: &View, [n, c, d, h, w]: [usize; 5]) -> Option<View> {
 }
 
 impl Banded {
-    fn new(of: &Correlation, band: usize, whole_planes: bool) -> Option<Self> {
-        let mut sheeted = of.clone();
-        let [depth, height, width] = of.axes;
-        let mut pixels = width.target;
+    fn new(problem: &Correlation, band: usize, whole_planes: bool) -> Option<Self> {
+        let mut sheeted = problem.clone();
+        let [depth, height, width] = problem.axes;
+        let mut pixels = width.output;
         let mut rows = 1;
-        let mut across = band.min(width.target);
+        let mut across = band.min(width.output);
         if whole_planes {
-            if height.target == 1 || width.target >= 2 * band {
+            if height.output == 1 || width.output >= 2 * band {
                 return None;
             }
-            let feature = if of.kind == Kind::Weights { &mut sheeted.factor } else { &mut sheeted.out };
+            let feature = if problem.kind == Kind::Weights { &mut sheeted.b } else { &mut sheeted.out };
             let shape = feature.shape;
-            for view in sheeted.extras.iter_mut().flatten().chain([feature]) {
+            for view in sheeted.epilogue.iter_mut().flatten().chain([feature]) {
                 *view = as_sheets(view, shape)?;
             }
-            pixels = height.target * width.target;
-            across = width.target;
-            rows = height.target.min((band - 1).div_ceil(width.target) + 1);
-            sheeted.axes[1].target = 1;
+            pixels = height.output * width.output;
+            across = width.output;
+            rows = height.output.min((band - 1).div_ceil(width.output) + 1);
+            sheeted.axes[1].output = 1;
         }
         // A step of the weight gradient is a whole band.
-        sheeted.axes[2].target = pixels.next_multiple_of(if of.kind == Kind::Weights { band } else { BLOCK });
+        sheeted.axes[2].output = pixels.next_multiple_of(if problem.kind == Kind::Weights { band } else { BLOCK });
 
         // At this pitch, the taps that a warp reads together fall in different banks even if they span two rows.
         let needed = width.span(across);
@@ -140,26 +143,27 @@ impl Banded {
         let sheets = Sheets {
             image: Operand::default(),
             bands: in_sheet.into(),
-            width: width.target.into(),
+            width: width.output.into(),
             pitch: pitch.into(),
             pixels: pixels as i32,
-            lower: of.axes.map(|axis| axis.reach().0 as i32),
+            lower: problem.axes.map(|axis| axis.reach().0 as i32),
         };
-        let bands = sheeted.pixels() / sheeted.axes[2].target * in_sheet;
-        (sheeted.pixels() < 1 << 30).then_some(Self { of: sheeted, band, sheets, bands, cells, capacity })
+        let bands = sheeted.pixels() / sheeted.axes[2].output * in_sheet;
+        (sheeted.pixels() < 1 << 30).then_some(Self { problem: sheeted, band, sheets, bands, cells, capacity })
     }
 
     /// Adds the settings of `patch.cuh`, and room for the patch after `bytes`. Returns how many blocks then share an SM.
     fn configure(&self, kernel: Kernel, bytes: usize, gpu: &GpuInfo) -> Option<(Kernel, usize)> {
         const THREADS_IN_SM: usize = 512;
         let bytes = bytes + self.band * size_of::<i32>() + (self.capacity + 2) * CELL_BYTES;
-        let together = ((gpu.shared_bytes + 1024) / (bytes + 1024)).min(THREADS_IN_SM / kernel.threads());
+        let together =
+            ((gpu.shared_bytes + RESERVED_BYTES) / (bytes + RESERVED_BYTES)).min(THREADS_IN_SM / kernel.threads());
         let kernel = kernel
             .number("BLOCKS_PER_SM", together)
             .number("BAND", self.band)
             .number("CELLS", self.capacity)
-            .number("CHANNELS", self.of.channels)
-            .number("DEPTH_TAPS", self.of.axes[0].taps)
+            .number("CHANNELS", self.problem.channels)
+            .number("DEPTH_TAPS", self.problem.axes[0].taps)
             .shared_memory(bytes);
         (together > 0).then_some((kernel, together))
     }
@@ -174,21 +178,21 @@ impl Banded {
     }
 
     fn forward(&self, gpu: &GpuInfo) -> Option<Patches> {
-        let of = &self.of;
-        let width = [16, 32, 64, 96].into_iter().find(|&width| width >= of.columns).unwrap_or(2 * BLOCK);
-        let tile = Tile { rows: self.band, columns: width.next_multiple_of(BLOCK), step: of.taps() * CELL_CHANNELS };
-        let mut tiling = Tiling::new(of, tile, CELL_CHANNELS, gpu.sms, gpu);
-        let out = WayOut::of(&tiling, false);
-        let slices = of.taps().div_ceil(4);
+        let problem = &self.problem;
+        let width = [16, 32, 64, 96].into_iter().find(|&width| width >= problem.gemm_n).unwrap_or(2 * BLOCK);
+        let tile = Tile { m: self.band, n: width.next_multiple_of(BLOCK), k: problem.taps() * CELL_CHANNELS };
+        let mut tiling = Tiling::new(problem, tile, CELL_CHANNELS, gpu.sms, gpu);
+        let out = StoreMode::choose(&tiling, false);
+        let slices = problem.taps().div_ceil(4);
         let kernel = Kernel::new::<ForwardParams>(&FORWARD, "patch_forward", 256).number("SLICES", slices);
-        let bytes = slices.div_ceil(4) * (width * 128 + 64) + WayOut::shared_bytes(&tiling, 1);
-        let (kernel, together) = self.configure(out.configure(kernel, width, 1), bytes, gpu)?;
+        let bytes = slices.div_ceil(4) * (width * 128 + 64) + epilogue_bytes(&tiling, Schedule::Cooperative);
+        let (kernel, together) = self.configure(out.configure(kernel, width, Schedule::Cooperative), bytes, gpu)?;
         tiling.resident *= together;
 
         // One warpgroup stores while the other multiplies.
         let storing = cost::store(out, &tiling) * (BLOCK * width / 2);
         let band = self.band_cost(slices * (16 + width / 4), storing, together);
-        let jobs = self.bands * of.columns.div_ceil(tile.columns);
+        let jobs = self.bands * problem.gemm_n.div_ceil(tile.n);
         let bands_in_tile = jobs as f64 / tiling.tiles() as f64;
         let cost = START.once() + tiling.cost(|steps| band * (steps * bands_in_tile));
         let igemm = Igemm::new(tiling, kernel);
@@ -196,20 +200,20 @@ impl Banded {
     }
 
     fn weights(&self, gpu: &GpuInfo) -> Option<Patches> {
-        let of = &self.of;
-        let planes = !of.factor.is_fastest(1);
+        let problem = &self.problem;
+        let planes = !problem.b.is_fastest(1);
         let order = if planes { [4, 1, 3, 2, 0] } else { [1, 4, 3, 2, 0] };
-        let map = maps::map(&of.factor, &order, TensorAccess::Tile([BLOCK, BLOCK, 1, 1, 1]))?;
+        let map = maps::map(&problem.b, &order, TensorAccess::Tile([BLOCK, BLOCK, 1, 1, 1]))?;
         // A thread for each row.
-        let rows = if of.taps() * CELL_CHANNELS <= 128 { 128 } else { 256 };
-        let width = if of.columns <= 32 { 32 } else { BLOCK };
+        let rows = if problem.taps() * CELL_CHANNELS <= 128 { 128 } else { 256 };
+        let width = if problem.gemm_n <= 32 { 32 } else { BLOCK };
         let kernel = Kernel::new::<WeightsParams>(&WEIGHTS, "patch_weights", rows);
-        let kernel = kernel.number("WIDTH", width).flag("PLANES", planes);
+        let kernel = kernel.number("MMA_N", width).flag("PLANES", planes);
         let (kernel, together) = self.configure(kernel, self.band / BLOCK * (BLOCK * 128 + 8), gpu)?;
 
-        let tile = Tile { rows, columns: BLOCK, step: self.band };
+        let tile = Tile { m: rows, n: BLOCK, k: self.band };
         let schedules =
-            Tiling::new(of, tile, CELL_CHANNELS, gpu.sms * together, gpu).schedules(LONGEST_TENSOR_CORE_SUM);
+            Tiling::new(problem, tile, CELL_CHANNELS, gpu.sms * together, gpu).schedules(LONGEST_TENSOR_CORE_SUM);
         let band = self.band_cost(64 + rows * (64 + width) / 56, Cost::ZERO, together);
         let with_cost = |tiling: Tiling| (tiling.cost(|steps| band.clone() * steps + TILE.once()), tiling);
         let splits = schedules.into_iter().filter(|tiling| tiling.split.is_some()).map(with_cost);
@@ -237,18 +241,18 @@ impl Solution for Patches {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let of = &self.igemm.tiling.of;
+        let problem = &self.igemm.tiling.problem;
         let scratch = Scratch::at(call.workspace);
-        let feature = call.tensor(if of.kind == Kind::Weights { of.factor.name } else { of.out.name });
+        let feature = call.tensor(if problem.kind == Kind::Weights { problem.b.name } else { problem.out.name });
         let map = self.map.map_or(Ok(TensorMap::default()), |map| map.encode(call.stream, feature))?;
-        let sheets = Sheets { image: Operand::of_pixels(call, &of.source), ..self.sheets };
-        if of.kind == Kind::Weights {
+        let sheets = Sheets { image: Operand::of_pixels(call, &problem.a), ..self.sheets };
+        if problem.kind == Kind::Weights {
             // SAFETY: the caller's promise; the map and the strides are those of the tensors.
             return unsafe {
                 self.igemm.launch(call, scratch, |shared| WeightsParams { gradient: map, shared, sheets })
             };
         }
-        let filter = Operand::new(call, &of.factor, [2, 3, 4, 1], 0);
+        let filter = Operand::new(call, &problem.b, [2, 3, 4, 1], 0);
         let jobs = self.jobs;
         // SAFETY: likewise.
         unsafe { self.igemm.launch(call, scratch, |shared| ForwardParams { out: map, shared, sheets, filter, jobs }) }

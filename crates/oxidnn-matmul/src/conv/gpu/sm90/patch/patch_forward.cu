@@ -7,7 +7,7 @@
 // Traffic  DRAM: each tensor once, and no copy. Shared memory: 32 cycles for each four taps of a strip.
 // Bound    Writing the output.
 #include "patch.cuh"
-#include "sm90_output.cuh"
+#include "sm90_store.cuh"
 
 struct Params {
     TensorMap out;
@@ -19,10 +19,10 @@ struct Params {
 };
 
 // A slice is the depth of one instruction: lane l has tap l % 4 of it. Four make a row of shared memory.
-constexpr int FILTER_BLOCKS = ceil_div(SLICES, 4), HELD_SLICES = WIDTH <= 64 ? 16 : 8;
+constexpr int FILTER_BLOCKS = ceil_div(SLICES, 4), HELD_SLICES = MMA_N <= 64 ? 16 : 8;
 
 struct Shared {
-    u8 filter[FILTER_BLOCKS][WIDTH * 128];
+    u8 filter[FILTER_BLOCKS][MMA_N * 128];
     Strips strips;
     Vector<int, 4> tap_offsets[FILTER_BLOCKS][4];
     Patch patch;
@@ -31,7 +31,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 FN void load_filter(const Params& params, Shared& shared, int first_column) {
     const Product& p = params.product;
-    constexpr u32 TAPS = 4 * SLICES, COUNT = WIDTH * TAPS, IN_FLIGHT = smaller(ceil_div<u32>(COUNT, THREADS), 16u);
+    constexpr u32 TAPS = 4 * SLICES, COUNT = MMA_N * TAPS, IN_FLIGHT = smaller(ceil_div<u32>(COUNT, THREADS), 16u);
     ROLLED for (u32 first = threadIdx.x; first < COUNT; first += IN_FLIGHT * THREADS) {
         u16 channels[IN_FLIGHT][4] = {};
         UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
@@ -44,14 +44,14 @@ FN void load_filter(const Params& params, Shared& shared, int first_column) {
         UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
             const u32 tap = (first + i * THREADS) % TAPS, column = (first + i * THREADS) / TAPS;
             UNROLL for (int half = 0; half < 2; half++)
-                if (column < WIDTH) reinterpret_cast<u32*>(shared.filter[tap / 16] + swizzled(column, tap / 4 % 4 * 2 + half))[tap % 4] = pack_cell(channels[i])[half];
+                if (column < MMA_N) reinterpret_cast<u32*>(shared.filter[tap / 16] + swizzled(column, tap / 4 % 4 * 2 + half))[tap % 4] = pack_cell(channels[i])[half];
         }
     }
     fence_async_proxy();
 }
 
 // The sums of the 16 pixels from `row` on.
-FN void multiply(f32 (&sums)[WIDTH / 2], const Shared& shared, int row, int lane) {
+FN void multiply(f32 (&sums)[MMA_N / 2], const Shared& shared, int row, int lane) {
     const int corners[2] = {shared.patch.corners[row + lane / 4], shared.patch.corners[row + lane / 4 + 8]};
     const u64 filter = matrix_descriptor(shared_address(shared.filter));
     UNROLL for (int first = 0; first < SLICES; first += HELD_SLICES) {
@@ -65,7 +65,7 @@ FN void multiply(f32 (&sums)[WIDTH / 2], const Shared& shared, int row, int lane
         UNROLL for (int i = 0; i < count; i++) pin(held[i]);
         pin(sums);
         wgmma_begin();
-        UNROLL for (int i = 0; i < count; i++) wgmma<In>(sums, held[i], filter + (first + i) / 4 * WIDTH * 8 + (first + i) % 4 * 2);
+        UNROLL for (int i = 0; i < count; i++) wgmma<In>(sums, held[i], filter + (first + i) / 4 * MMA_N * 8 + (first + i) % 4 * 2);
         wgmma_commit();
         wgmma_wait<0>();
         pin(sums);
@@ -87,15 +87,15 @@ KERNEL(patch_forward, Params, params) {
         Index column_tile = index;
         const Band band(p, params.sheets, p.column_tiles.take(column_tile));
         job.row = band.row;
-        if (job.column != column_tile * TILE_COLUMNS) {
-            job.column = int(column_tile) * TILE_COLUMNS;
+        if (job.column != column_tile * TILE_N) {
+            job.column = int(column_tile) * TILE_N;
             load_filter(params, shared, job.column);
             output.prepare(job);
         }
         shared.patch.fill<16>(p, params.sheets, band);
         __syncthreads();
         ROLLED for (int row = 16 * warp; row / 64 * 64 < band.pixels; row += 128) {
-            f32 sums[WIDTH / 2] = {};
+            f32 sums[MMA_N / 2] = {};
             output.prefetch(job, row);
             multiply(sums, shared, row, lane);
             output.store(job, sums, row);

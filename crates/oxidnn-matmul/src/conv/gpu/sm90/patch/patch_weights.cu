@@ -2,7 +2,7 @@
 //
 // GEMM     Rows are four channels for each tap, columns are filters, and the depth is pixels, a band a step.
 // Tile     32 taps for each warpgroup by up to 64 filters. Lane l picks tap l / 4 of its warp out of the patch, and each
-//          pair of channels makes a block of rows. Each block sums a share of the bands for combine.cu.
+//          pair of channels makes a block of rows. Each block sums a share of the bands for split_k_reduce.cu.
 // Sync     TMA brings the gradient in strips of 64 pixels, channels-last or as PLANES. Once the block is done with a
 //          strip, the same one of the next band is asked for.
 // Traffic  DRAM: the image and the gradient once, and no copy.
@@ -25,7 +25,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-using Sums = f32[PAIRS][WIDTH / 2];
+using Sums = f32[PAIRS][MMA_N / 2];
 
 FN void request(const Params& params, Shared& shared, const Job& job, int step, int strip) {
     const Band band(params.product, params.sheets, step);
@@ -81,7 +81,7 @@ KERNEL(patch_weights, Params, params) {
         // The tap's rows go where a plain product would have held them.
         f32* const to = partial_fragment(p, p.share_index() + job.tile, 4 * tap, 0) + (tap % 2 * 16 + lane % 4) * 4 + tap / 2 % 2 * 2;
         UNROLL for (int c = 0; c < 2 * PAIRS; c++)
-            UNROLL for (int i = 0; i < WIDTH / 8; i++) {
+            UNROLL for (int i = 0; i < MMA_N / 8; i++) {
                 const f32* const two = &sums[c / 2][4 * i + c % 2 * 2];
                 store(to + 128 * i + 16 * c, Vector<f32, 2>{{two[0], two[1]}});
             }

@@ -1,15 +1,15 @@
 // The warpgroup of the wgmma kernel that reads a channels-first source and turns it channels-last on its way to a stage.
 //
-// Work     A warp takes 64 rows of a stage. A lane holds all the step's channels of FETCH_RUN neighbouring pixels, so each
+// Work     A warp takes 64 rows of a stage. A lane holds all the step's channels of LOAD_RUN neighbouring pixels, so each
 //          load is one line for the warp. The warps that fill one stage are a crew, and share its halo. Crews take
 //          stages in turn, and load before they wait for theirs: 32 KiB are always on their way.
 // Traffic  As through TMA, but it crosses L1 too.
 #pragma once
 #include "sm90_stages.cuh"
 
-// FETCH_RUN pixels by COUNT chunks of 8 channels, which lie APART chunks from each other.
+// LOAD_RUN pixels by COUNT chunks of 8 channels, which lie APART chunks from each other.
 template <int COUNT, int APART, bool WHOLE> struct Held {
-    using Word = Either<FETCH_RUN == 2, u32, u16>;
+    using Word = Either<LOAD_RUN == 2, u32, u16>;
     u32 words[COUNT][8] = {};
 
     FN void load(const Params& params, int group, Index pixel, const Tap& tap, int first_chunk) {
@@ -22,7 +22,7 @@ template <int COUNT, int APART, bool WHOLE> struct Held {
             inside &= u32(at[i + 1]) < u32(p.source_length[i]);
         }
         if (!inside) return;
-        const int channel = tap.channel + 8 * first_chunk, left = smaller(p.channels, tap.channel + STEP) - channel;
+        const int channel = tap.channel + 8 * first_chunk, left = smaller(p.channels, tap.channel + TILE_K) - channel;
         const In* const from = params.planes[0].at(params.planes[0].strides.of(at), group * p.channels + channel);
         const Offset stride = Offset(params.planes[0].strides.column);
         UNROLL for (int i = 0; i < COUNT * 8; i++) {
@@ -32,9 +32,9 @@ template <int COUNT, int APART, bool WHOLE> struct Held {
     }
 
     FN void store(u32 stage, int first_row, int first_chunk) const {
-        UNROLL for (int go = 0; go < FETCH_RUN; go++) {
+        UNROLL for (int go = 0; go < LOAD_RUN; go++) {
             // Half of the lanes start with their second pixel, which keeps the banks apart.
-            const int pixel = FETCH_RUN == 2 ? go ^ (first_row / 8 % 2) : 0;
+            const int pixel = LOAD_RUN == 2 ? go ^ (first_row / 8 % 2) : 0;
             const u32 first = stage + swizzled(first_row + pixel, first_chunk);
             UNROLL for (int i = 0; i < COUNT; i++) {
                 u32 turned[4];
@@ -48,27 +48,27 @@ template <int COUNT, int APART, bool WHOLE> struct Held {
 };
 
 template <int CREWS = 4 / ROW_BLOCKS> FN void fetch(const Params& params, Shared& shared, int warp, int lane) {
-    static_assert(SOURCE_STAGES % CREWS == 0, "a parity is only unambiguous to a crew that sees every phase");
-    constexpr int CHUNKS = STEP / 8, HALO_LANES = HALO ? HALO / FETCH_RUN : 1, HALO_APART = 32 * ROW_BLOCKS / HALO_LANES;
+    static_assert(A_STAGES % CREWS == 0, "a parity is only unambiguous to a crew that sees every phase");
+    constexpr int CHUNKS = TILE_K / 8, HALO_LANES = HALO ? HALO / LOAD_RUN : 1, HALO_APART = 32 * ROW_BLOCKS / HALO_LANES;
     const Product& p = params.product;
     const int crew = warp / ROW_BLOCKS, block = warp % ROW_BLOCKS, thread = 32 * block + lane, taps = Cursor(p).taps;
-    const int halo_row = TILE_ROWS + thread % HALO_LANES * FETCH_RUN, halo_chunk = thread / HALO_LANES;
-    Ring<SOURCE_STAGES> line;
+    const int halo_row = TILE_M + thread % HALO_LANES * LOAD_RUN, halo_chunk = thread / HALO_LANES;
+    Ring<A_STAGES> line;
     Job job;
     for (Jobs jobs(p); jobs.take(p, job);) {
         const Phase& phase = p.phase[job.phase];
-        Index element = KIND == WEIGHTS ? job.row + 64 * block : Index(job.first) * STEP;
+        Index element = KIND == WEIGHTS ? job.row + 64 * block : Index(job.first) * TILE_K;
         for (int step = job.first; step < job.last; step += taps, line.next()) {
             Tap tap;
             tap.locate(params, phase, element);
             if (KIND != WEIGHTS) element = after_load(phase, element, tap.channel, taps);
             if (line.slot % CREWS != crew) continue;
 
-            const Index first = KIND == WEIGHTS ? Index(step) * STEP - 64 * block : job.row;
+            const Index first = KIND == WEIGHTS ? Index(step) * TILE_K - 64 * block : job.row;
             const u32 stage = shared_address(shared.source[line.slot]);
-            ROLLED for (int go = 0; go < 2 / FETCH_RUN; go++) {
-                const int row = 64 * block + 32 * go + FETCH_RUN * lane;
-                Held<CHUNKS, 1, !RAGGED> mine;
+            ROLLED for (int go = 0; go < 2 / LOAD_RUN; go++) {
+                const int row = 64 * block + 32 * go + LOAD_RUN * lane;
+                Held<CHUNKS, 1, !RAGGED_K> mine;
                 Held<ceil_div(CHUNKS, HALO_APART), HALO_APART, false> halo;
                 mine.load(params, job.group, first + row, tap, 0);
                 if (HALO && go == 0) halo.load(params, job.group, first + halo_row, tap, halo_chunk);

@@ -1,7 +1,7 @@
 // Adds the partial sums of a split product and runs the epilogue.
 //
-// Work     32 threads for each fragment of 16 x 8, times WAYS: where tiles are few and their parts many, WAYS such
-//          teams each add every WAYS-th part, and the first adds up the teams.
+// Work     32 threads for each fragment of 16 x 8, times REDUCERS: where tiles are few and their parts many, REDUCERS such
+//          teams each add every REDUCERS-th part, and the first adds up the teams.
 // Traffic  Reads each partial sum once, 16 bytes a thread, mostly from L2.
 // Order    Fixed by the schedule: results repeat bit for bit.
 #include "igemm.cuh"
@@ -11,12 +11,12 @@ struct Params {
     Epilogue epilogue;
 };
 
-KERNEL(combine, Params, params) {
+KERNEL(split_k_reduce, Params, params) {
     const Product& p = params.product;
     const Epilogue& e = params.epilogue;
-    constexpr int ACROSS = TILE_COLUMNS / 8, IN_TILE = TILE_ROWS / 16 * ACROSS;
-    const int lane = threadIdx.x % 32, team = threadIdx.x / 32, way = team % WAYS;
-    const Index fragment = Index(blockIdx.x) * (THREADS / 32 / WAYS) + team / WAYS;
+    constexpr int ACROSS = TILE_N / 8, IN_TILE = TILE_M / 16 * ACROSS;
+    const int lane = threadIdx.x % 32, team = threadIdx.x / 32, way = team % REDUCERS;
+    const Index fragment = Index(blockIdx.x) * (THREADS / 32 / REDUCERS) + team / REDUCERS;
     const int row = fragment % IN_TILE / ACROSS * 16, column = fragment % ACROSS * 8;
     Job job;
     job.locate(p, fragment / IN_TILE, 0);
@@ -27,21 +27,21 @@ KERNEL(combine, Params, params) {
     wait_for_previous_kernel();
     if (p.is_called_off()) return;
     Vector<Sum, 4> total = {};
-    ROLLED for (int start = first + way; start <= last; start += WAYS * LONGEST_CHAIN) {
-        const int end = smaller(last + 1, start + WAYS * LONGEST_CHAIN);
+    ROLLED for (int start = first + way; start <= last; start += REDUCERS * LONGEST_CHAIN) {
+        const int end = smaller(last + 1, start + REDUCERS * LONGEST_CHAIN);
         Vector<Sum, 4> chain = {};
-        _Pragma("unroll 8") for (int share = start; share < end; share += WAYS) {
+        _Pragma("unroll 8") for (int share = start; share < end; share += REDUCERS) {
             const Vector<Sum, 4> part = load<Sum, 4>(partial_fragment(p, share + job.tile, row, column) + lane * 4);
             UNROLL for (int i = 0; i < 4; i++) chain[i] += part[i];
         }
         UNROLL for (int i = 0; i < 4; i++) total[i] += chain[i];
     }
-    if constexpr (WAYS > 1) {
+    if constexpr (REDUCERS > 1) {
         __shared__ Vector<Sum, 4> totals[THREADS];
         totals[threadIdx.x] = total;
         __syncthreads();
         if (way != 0) return;
-        for (int other = 1; other < WAYS; other++)
+        for (int other = 1; other < REDUCERS; other++)
             UNROLL for (int i = 0; i < 4; i++) total[i] += totals[threadIdx.x + 32 * other][i];
     }
 

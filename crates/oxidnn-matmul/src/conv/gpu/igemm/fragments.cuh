@@ -6,7 +6,7 @@
 template <int COLUMNS> FN void store_strip(const Product& p, const Epilogue& e, const Job& job, const Sum* sums, int row, int column,
                                            Staged<16, COLUMNS>& staged, int lane) {
     if (job.row + row >= Index(p.rows) || job.column + column >= p.columns) return;
-    if constexpr (SPLIT) {
+    if constexpr (SPLIT_K) {
         Sum* const to = partial_fragment(p, p.share_index() + job.tile, row, column) + lane * 4;
         UNROLL for (int i = 0; i < COLUMNS / 8; i++)
             store(to + i * 128, Vector<Sum, 4>{{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}});

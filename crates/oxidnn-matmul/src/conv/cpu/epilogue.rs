@@ -46,8 +46,8 @@ impl Patch {
 }
 
 /// The epilogue of one run.
-pub struct Finish<'a> {
-    of: &'a Correlation,
+pub struct Epilogue<'a> {
+    problem: &'a Correlation,
     isa: Isa,
     out: Floats,
     scale: Option<(&'a View, Floats)>,
@@ -58,46 +58,46 @@ pub struct Finish<'a> {
     plain: bool,
 }
 
-impl<'a> Finish<'a> {
+impl<'a> Epilogue<'a> {
     /// An int32 output takes the bits of the sums.
-    pub fn new(of: &'a Correlation, isa: Isa, call: &Call) -> Self {
-        let [scale, bias, residual] = of.extras.each_ref().map(Option::as_ref);
+    pub fn new(problem: &'a Correlation, isa: Isa, call: &Call) -> Self {
+        let [scale, bias, residual] = problem.epilogue.each_ref().map(Option::as_ref);
         let alpha = call.scalars.get("alpha").unwrap_or(1.0) as f32;
         let beta = call.scalars.float("beta") as f32;
-        let old = Some(&of.out).filter(|_| beta != 0.0);
+        let old = Some(&problem.out).filter(|_| beta != 0.0);
         let addends = [(bias, 1.0), (residual, call.scalars.float("residual_scale") as f32), (old, beta)];
         let addends = addends.map(|(view, factor)| view.map(|view| (view, floats(call, view), factor)));
-        let dtype = if of.out.dtype == DType::I32 { DType::F32 } else { of.out.dtype };
+        let dtype = if problem.out.dtype == DType::I32 { DType::F32 } else { problem.out.dtype };
         Self {
-            of,
+            problem,
             isa,
-            out: Floats { dtype, ..floats(call, &of.out) },
+            out: Floats { dtype, ..floats(call, &problem.out) },
             scale: scale.map(|view| (view, floats(call, view))),
-            plain: alpha == 1.0 && beta == 0.0 && !has_epilogue(of),
+            plain: alpha == 1.0 && beta == 0.0 && !problem.has_fused_epilogue(),
             addends,
             alpha,
-            activation: of.activation.with(call.scalars),
+            activation: problem.activation.with(call.scalars),
         }
     }
 
     /// About what finishing one sum costs, in rows of this many.
-    pub fn cycles(of: &Correlation, columns: usize, unit: usize) -> f64 {
-        let passes = of.extras.iter().flatten().count() + usize::from(of.activation != Mode::Identity);
-        match of.out.strides[1] {
-            1 if of.out.dtype == DType::F32 && passes == 0 && columns.is_multiple_of(unit) => 0.1,
+    pub fn cycles(problem: &Correlation, columns: usize, unit: usize) -> f64 {
+        let passes = problem.epilogue.iter().flatten().count() + usize::from(problem.activation != Mode::Identity);
+        match problem.out.strides[1] {
+            1 if problem.out.dtype == DType::F32 && passes == 0 && columns.is_multiple_of(unit) => 0.1,
             1 => (1 + passes) as f64 * (0.2 + 10.0 / columns as f64),
             _ => 0.6 + 0.3 * passes as f64,
         }
     }
 
     fn corner(&self, phase: &Phase, positions: [usize; 4], column: usize) -> [usize; 5] {
-        let [z, y, x] = [0, 1, 2].map(|i| positions[i + 1] * self.of.axes[i].phases + phase[i].origin);
+        let [z, y, x] = [0, 1, 2].map(|i| positions[i + 1] * self.problem.axes[i].phases + phase[i].origin);
         [positions[0], column, z, y, x]
     }
 
     /// A region's first element and its strides, if the sums themselves are the result and a kernel can store them there.
     pub fn in_place(&self, phase: &Phase, region: &Region, column: usize) -> Option<(*mut f32, [usize; 4])> {
-        let Correlation { out, axes, .. } = self.of;
+        let Correlation { out, axes, .. } = self.problem;
         (self.plain && out.dtype == DType::F32 && out.strides[1] == 1).then(|| {
             let first = out.offset(self.corner(phase, region.each_ref().map(|range| range.start), column));
             let [z, y, x] = [0, 1, 2].map(|i| out.strides[i + 2].wrapping_mul(axes[i].phases));
@@ -108,9 +108,9 @@ impl<'a> Finish<'a> {
     /// What to prefetch before storing a region. Interleaved phases get nothing.
     pub fn fetch(&self, region: &Region, columns: Range<usize>) -> Fetch {
         let [images, depth, rows, row] = region.clone();
-        match self.of.is_phased() {
+        match self.problem.is_phased() {
             true => Fetch::NOTHING,
-            false => fetch(&self.of.out, self.out, [images.start, depth.start], [columns, rows, row]),
+            false => fetch(&self.problem.out, self.out, [images.start, depth.start], [columns, rows, row]),
         }
     }
 
@@ -123,17 +123,17 @@ impl<'a> Finish<'a> {
         phase: &Phase,
         region: &Region,
         columns: Range<usize>,
-        sums: &mut [f32],
+        accumulators: &mut [f32],
         strides: [usize; 4],
     ) {
-        let rows = Side { axis: 4, step: self.of.axes[2].phases, length: region[3].len() };
+        let rows = Side { axis: 4, step: self.problem.axes[2].phases, length: region[3].len() };
         let first = columns.start;
         let columns = Side { axis: 1, step: 1, length: columns.len() };
         for (i, image) in region[0].clone().enumerate() {
             for (j, z) in region[1].clone().enumerate() {
                 for (k, y) in region[2].clone().enumerate() {
                     let patch = Patch { at: self.corner(phase, [image, z, y, region[3].start], first), rows, columns };
-                    let line = &mut sums[i * strides[0] + j * strides[1] + k * strides[2]..];
+                    let line = &mut accumulators[i * strides[0] + j * strides[1] + k * strides[2]..];
                     // SAFETY: the caller's promise.
                     unsafe { self.store(patch, line, strides[3]) };
                 }
@@ -145,16 +145,17 @@ impl<'a> Finish<'a> {
     ///
     /// # Safety
     /// Those elements must exist and be this thread's alone, and the call's tensors must be valid.
-    pub unsafe fn store(&self, patch: Patch, sums: &mut [f32], pitch: usize) {
-        let Matrix { offset, strides: [down, across], rows, columns, .. } = patch.in_tensor(&self.of.out, self.out);
-        let sums = &mut sums[..(rows - 1) * pitch + columns];
+    pub unsafe fn store(&self, patch: Patch, accumulators: &mut [f32], pitch: usize) {
+        let Matrix { offset, strides: [down, across], rows, columns, .. } =
+            patch.in_tensor(&self.problem.out, self.out);
+        let accumulators = &mut accumulators[..(rows - 1) * pitch + columns];
         if rows == 1 || (across < down && columns > 1) {
             // SAFETY: the caller's promise.
-            return unsafe { self.store_rows(patch, sums, pitch) };
+            return unsafe { self.store_rows(patch, accumulators, pitch) };
         }
         if self.plain && self.out.dtype == DType::F32 && down == 1 {
             return dispatch!(self.isa, |_simd| for column in (0..columns).step_by(BAND) {
-                let from = sums[column..].as_ptr();
+                let from = accumulators[column..].as_ptr();
                 let to = self.out.data.cast::<f32>().wrapping_add(offset + column * across);
                 // SAFETY: these columns of the patch, in `sums` and in the output.
                 unsafe { transpose(self.isa, (from, pitch), (to, across), rows, BAND.min(columns - column)) };
@@ -165,13 +166,13 @@ impl<'a> Finish<'a> {
             for column in 0..columns {
                 let to = self.out.data.cast::<f32>().wrapping_add(offset + column * across);
                 // SAFETY: this column of the patch.
-                (0..rows).for_each(|row| unsafe { to.add(row * down).write(sums[row * pitch + column]) });
+                (0..rows).for_each(|row| unsafe { to.add(row * down).write(accumulators[row * pitch + column]) });
             }
             return;
         }
-        let turned = &mut [0.0; BAND * STRIP];
+        let transposed = &mut [0.0; BAND * STRIP];
         dispatch!(self.isa, |_simd| for column in (0..columns).step_by(BAND) {
-            let from = &sums[column..];
+            let from = &accumulators[column..];
             let band = BAND.min(columns - column);
             for row in (0..rows).step_by(STRIP) {
                 let mut at = patch.at;
@@ -185,42 +186,44 @@ impl<'a> Finish<'a> {
                     transpose(
                         self.isa,
                         (from[row * pitch..].as_ptr(), pitch),
-                        (turned.as_mut_ptr(), STRIP),
+                        (transposed.as_mut_ptr(), STRIP),
                         length,
                         band,
                     );
-                    self.store_rows(part, turned, STRIP);
+                    self.store_rows(part, transposed, STRIP);
                 }
             }
         });
     }
 
     #[inline(never)]
-    unsafe fn store_rows(&self, patch: Patch, sums: &mut [f32], pitch: usize) {
+    unsafe fn store_rows(&self, patch: Patch, accumulators: &mut [f32], pitch: usize) {
         // SAFETY: the caller's promise.
-        dispatch!(self.isa, |simd| unsafe { self.store_rows_with(simd, patch, sums, pitch) });
+        dispatch!(self.isa, |simd| unsafe { self.store_rows_with(simd, patch, accumulators, pitch) });
     }
 
     #[inline(always)]
-    unsafe fn store_rows_with<S: Simd>(&self, _simd: S, patch: Patch, sums: &mut [f32], pitch: usize) {
-        let Matrix { offset, strides: [down, across], rows, columns, .. } = patch.in_tensor(&self.of.out, self.out);
+    unsafe fn store_rows_with<S: Simd>(&self, _simd: S, patch: Patch, accumulators: &mut [f32], pitch: usize) {
+        let Matrix { offset, strides: [down, across], rows, columns, .. } =
+            patch.in_tensor(&self.problem.out, self.out);
         // SAFETY: the caller's promise. The other tensors broadcast to the output, so the patch is valid in them too.
         unsafe {
             if !self.plain {
                 let alpha = self.alpha;
                 match self.scale {
-                    Some((view, data)) => merge(sums, pitch, patch.in_tensor(view, data), |sum, by| sum * (alpha * by)),
-                    None if alpha == 1.0 => {}
-                    None => {
-                        (0..rows).for_each(|row| sums[row * pitch..][..columns].iter_mut().for_each(|it| *it *= alpha))
+                    Some((view, data)) => {
+                        merge(accumulators, pitch, patch.in_tensor(view, data), |sum, by| sum * (alpha * by))
                     }
+                    None if alpha == 1.0 => {}
+                    None => (0..rows)
+                        .for_each(|row| accumulators[row * pitch..][..columns].iter_mut().for_each(|it| *it *= alpha)),
                 }
                 for &(view, data, factor) in self.addends.iter().flatten() {
-                    merge(sums, pitch, patch.in_tensor(view, data), |sum, value| sum + factor * value);
+                    merge(accumulators, pitch, patch.in_tensor(view, data), |sum, value| sum + factor * value);
                 }
             }
             for row in 0..rows {
-                let line = &mut sums[row * pitch..][..columns];
+                let line = &mut accumulators[row * pitch..][..columns];
                 let offset = offset + row * down;
                 if !self.plain {
                     self.activation.apply(line);
@@ -235,13 +238,9 @@ impl<'a> Finish<'a> {
     }
 }
 
-fn has_epilogue(of: &Correlation) -> bool {
-    of.extras.iter().any(Option::is_some) || of.activation != Mode::Identity
-}
-
 /// Combines each sum with its element of `other`, which must be readable.
 #[inline(always)]
-unsafe fn merge(sums: &mut [f32], pitch: usize, other: Matrix, combine: impl Fn(f32, f32) -> f32) {
+unsafe fn merge(accumulators: &mut [f32], pitch: usize, other: Matrix, combine: impl Fn(f32, f32) -> f32) {
     let Matrix { data, offset, strides: [down, across], rows, columns } = other;
     let mut values = [0.0; STRIP];
     for column in (0..columns).step_by(STRIP) {
@@ -252,7 +251,7 @@ unsafe fn merge(sums: &mut [f32], pitch: usize, other: Matrix, combine: impl Fn(
                 // SAFETY: the caller's promise.
                 unsafe { data.read(offset + row * down + column * across, across, values) };
             }
-            for (sum, &value) in sums[row * pitch + column..].iter_mut().zip(&*values) {
+            for (sum, &value) in accumulators[row * pitch + column..].iter_mut().zip(&*values) {
                 *sum = combine(*sum, value);
             }
         }

@@ -6,25 +6,26 @@
 //
 //   BY_TMA      if the pixels follow each other evenly,
 //   BY_ROWS     as 128 bytes for each row, wherever that lies (the phases of a strided gradient),
-//   BY_COLUMNS  transposed, in runs of OUT_RUN neighbouring rows (channels-first outputs, and weight gradients). The
+//   BY_COLUMNS  transposed, in runs of STORE_RUN neighbouring rows (channels-first outputs, and weight gradients). The
 //               warpgroup pools its strips for this, so that here too 128 bytes go out together.
 #pragma once
 #include "fragments.cuh"
 #include "wgmma.cuh"
 
+constexpr int TEAMS = PING_PONG ? 2 : 1;
 enum WayOut { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
 
 // Each warpgroup that multiplies takes whole blocks of 64 rows.
-constexpr int MATH_WARPS = TILE_ROWS == 192 ? 12 : 8;
-constexpr bool HAS_COEFFICIENTS = WAY_OUT != GENERAL && (present<Scale> || present<Bias>);
+constexpr int MATH_WARPS = TILE_M == 192 ? 12 : 8;
+constexpr bool HAS_COEFFICIENTS = STORE_MODE != GENERAL && (present<Scale> || present<Bias>);
 
 union Strips {
     struct {
-        u8 rounded[SPLIT ? 1 : 2][SPLIT ? 1 : MATH_WARPS][16 * 128];
+        u8 rounded[SPLIT_K ? 1 : 2][SPLIT_K ? 1 : MATH_WARPS][16 * 128];
         // For each pair of the tile's columns: the first's multiplier and offset, then the second's.
-        Vector<f32, 4> coefficients[TEAMS][HAS_COEFFICIENTS ? TILE_COLUMNS / 2 : 1];
+        Vector<f32, 4> coefficients[TEAMS][HAS_COEFFICIENTS ? TILE_N / 2 : 1];
     };
-    Staged<16, 64> general[SPLIT ? 1 : MATH_WARPS];
+    Staged<16, 64> general[SPLIT_K ? 1 : MATH_WARPS];
 };
 
 struct Output {
@@ -48,7 +49,7 @@ struct Output {
             both[2 * i] = e.multiplier(Row{}, column), both[2 * i + 1] = e.offset(Row{}, column);
         }
         sync_threads(4 + team(), TEAM_THREADS);
-        if (pair < TILE_COLUMNS / 2) strips.coefficients[team()][pair] = both;
+        if (pair < TILE_N / 2) strips.coefficients[team()][pair] = both;
     }
 
     FN void wait_until_prepared() const {
@@ -64,40 +65,40 @@ struct Output {
 
     // Brings these rows' residual into L2 while the sums are taken.
     FN void prefetch(const Job& job, int row) const {
-        if constexpr (present<Residual> && WAY_OUT != GENERAL) {
+        if constexpr (present<Residual> && STORE_MODE != GENERAL) {
             const Row mine = job.out_row(p, e, row + lane % 16);
-            UNROLL for (int column = job.column + lane / 16 * 64; column < job.column + TILE_COLUMNS; column += 128)
+            UNROLL for (int column = job.column + lane / 16 * 64; column < job.column + TILE_N; column += 128)
                 if (mine.valid && column < p.columns) prefetch_to_l2(e.residual.at(mine.residual, job.group * p.columns + column));
         }
     }
 
-    FN void store(const Job& job, const Sum (&computed)[WIDTH / 2], int row) {
-        Sum sums[TILE_COLUMNS / 2] = {};
-        UNROLL for (int i = 0; i < WIDTH / 2; i++) sums[i] = computed[i];
-        if constexpr (WAY_OUT == DIRECT) {
+    FN void store(const Job& job, const Sum (&computed)[MMA_N / 2], int row) {
+        Sum sums[TILE_N / 2] = {};
+        UNROLL for (int i = 0; i < MMA_N / 2; i++) sums[i] = computed[i];
+        if constexpr (STORE_MODE == DIRECT) {
             if (e.beta == 0) return store_direct(job, sums, row);
-        } else if constexpr (WAY_OUT != GENERAL) {
+        } else if constexpr (STORE_MODE != GENERAL) {
             if (e.beta == 0) return store_rounded(job, sums, row);
         }
-        UNROLL for (int column = 0; column < TILE_COLUMNS; column += 64)
-            store_strip(p, e, job, &sums[column / 2], row, column, strips.general[SPLIT ? 0 : warp], lane);
+        UNROLL for (int column = 0; column < TILE_N; column += 64)
+            store_strip(p, e, job, &sums[column / 2], row, column, strips.general[SPLIT_K ? 0 : warp], lane);
     }
 
     FN void drain() const {
-        if (WAY_OUT == BY_TMA && lane == 0) wait_for_store_reads<0>();
+        if (STORE_MODE == BY_TMA && lane == 0) wait_for_store_reads<0>();
     }
 
-    template <class Word = Out> FN void store_direct(const Job& job, const Sum (&sums)[TILE_COLUMNS / 2], int row) const {
+    template <class Word = Out> FN void store_direct(const Job& job, const Sum (&sums)[TILE_N / 2], int row) const {
         const Row rows[2] = {job.out_row(p, e, row + lane / 4), job.out_row(p, e, row + lane / 4 + 8)};
         const int first = job.group * p.columns + job.column + lane % 4 * 2, end = (job.group + 1) * p.columns;
-        UNROLL for (int strip = 0; strip < WIDTH; strip += 32) {
+        UNROLL for (int strip = 0; strip < MMA_N; strip += 32) {
             Word values[16];
             UNROLL for (int i = 0; i < 16; i++) {
                 if constexpr (same<Word, i32>) values[i] = sums[strip / 2 + i];
                 else values[i] = convert<Word>(e.activated(affine(sums, strip / 2 + i)));
             }
             constexpr int RUN = smaller(OUT_VECTOR, 2);
-            UNROLL for (int i = 0; i < smaller(16, (WIDTH - strip) / 2); i += RUN) {
+            UNROLL for (int i = 0; i < smaller(16, (MMA_N - strip) / 2); i += RUN) {
                 const int column = first + strip + i / 4 * 8 + i % 2;
                 Vector<Word, RUN> run;
                 UNROLL for (int j = 0; j < RUN; j++) run[j] = values[i + j];
@@ -106,13 +107,13 @@ struct Output {
         }
     }
 
-    template <class Half = Out> FN void store_rounded(const Job& job, const Sum (&sums)[TILE_COLUMNS / 2], int row) {
+    template <class Half = Out> FN void store_rounded(const Job& job, const Sum (&sums)[TILE_N / 2], int row) {
         // Where this lane's rows start. By columns, ACROSS lanes cover the warpgroup's 64 rows in some GOES.
-        constexpr int ACROSS = smaller(64 / OUT_RUN, 32), GOES = WAY_OUT == BY_COLUMNS ? 64 / OUT_RUN / ACROSS : WAY_OUT == BY_ROWS;
+        constexpr int ACROSS = smaller(64 / STORE_RUN, 32), GOES = STORE_MODE == BY_COLUMNS ? 64 / STORE_RUN / ACROSS : STORE_MODE == BY_ROWS;
         constexpr Offset NOWHERE = ~Offset(0);
         Offset start[2];
         UNROLL for (int go = 0; go < GOES; go++) {
-            const Row mine = job.out_row(p, e, WAY_OUT == BY_ROWS ? row + lane % 16 : row / 64 * 64 + go * 32 + lane % ACROSS * OUT_RUN);
+            const Row mine = job.out_row(p, e, STORE_MODE == BY_ROWS ? row + lane % 16 : row / 64 * 64 + go * 32 + lane % ACROSS * STORE_RUN);
             start[go] = mine.valid ? mine.out : NOWHERE;
         }
         // A row past the end reads the first one's residual.
@@ -122,19 +123,19 @@ struct Output {
             residual[half] = mine.valid ? mine.residual : 0;
         }
 
-        UNROLL for (int column = 0; column < TILE_COLUMNS; column += 64) {
+        UNROLL for (int column = 0; column < TILE_N; column += 64) {
             const int first = job.group * p.columns + job.column + column, left = p.columns - job.column - column;
             if (left <= 0) continue;
-            u8* const strip = strips.rounded[turn ^= 1][WAY_OUT == BY_COLUMNS ? warp / 4 * 4 : warp];
-            if (WAY_OUT == BY_TMA && lane == 0) wait_for_store_reads<1>();
-            if (WAY_OUT == BY_TMA) __syncwarp();
+            u8* const strip = strips.rounded[turn ^= 1][STORE_MODE == BY_COLUMNS ? warp / 4 * 4 : warp];
+            if (STORE_MODE == BY_TMA && lane == 0) wait_for_store_reads<1>();
+            if (STORE_MODE == BY_TMA) __syncwarp();
             round_strip<Half>(strip, sums, column, first, first + left - 1, residual);
 
-            if constexpr (WAY_OUT == BY_TMA) {
+            if constexpr (STORE_MODE == BY_TMA) {
                 fence_async_proxy();
                 __syncwarp();
                 if (lane == 0) map.store(shared_address(strip), first, int(job.row) + row);
-            } else if constexpr (WAY_OUT == BY_ROWS) {
+            } else if constexpr (STORE_MODE == BY_ROWS) {
                 __syncwarp();
                 UNROLL for (int i = 0; i < 4; i++) {
                     const int r = 4 * i + lane / 8, c = lane % 8 * 8;
@@ -145,8 +146,8 @@ struct Output {
                 sync_threads(1 + warp / 4, 128);
                 UNROLL for (int go = 0; go < GOES; go++)
                     _Pragma("unroll 8") for (int i = 0; i < ACROSS / 2; i++) {
-                        const int r = go * 32 + lane % ACROSS * OUT_RUN, c = (4 * i + warp % 4) * (32 / ACROSS) + lane / ACROSS;
-                        if (start[go] != NOWHERE && c < left) copy<OUT_RUN>(e.out.at(start[go], first + c), strip + swizzled(c, r / 8) + r % 8 * 2);
+                        const int r = go * 32 + lane % ACROSS * STORE_RUN, c = (4 * i + warp % 4) * (32 / ACROSS) + lane / ACROSS;
+                        if (start[go] != NOWHERE && c < left) copy<STORE_RUN>(e.out.at(start[go], first + c), strip + swizzled(c, r / 8) + r % 8 * 2);
                     }
             }
         }
@@ -167,15 +168,15 @@ struct Output {
         }
         // All loads come before the first store, which the compiler could not move them past.
         u32 pairs[16];
-        UNROLL for (int i = 0; i < smaller(16, (WIDTH - column) / 4); i++) {
+        UNROLL for (int i = 0; i < smaller(16, (MMA_N - column) / 4); i++) {
             f32 low = affine(sums, column / 2 + 2 * i), high = affine(sums, column / 2 + 2 * i + 1);
             if constexpr (present<Term>) low += e.residual_scale * convert<f32>(terms[i][0]), high += e.residual_scale * convert<f32>(terms[i][1]);
             pairs[i] = round_pair<Half>(e.activated(low), e.activated(high));
         }
-        UNROLL for (int j = 0; j < smaller(4, (WIDTH - column) / 16); j++) {
-            const int at = WAY_OUT == BY_COLUMNS ? swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2)
+        UNROLL for (int j = 0; j < smaller(4, (MMA_N - column) / 16); j++) {
+            const int at = STORE_MODE == BY_COLUMNS ? swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2)
                                                  : swizzled(lane % 16, 2 * j + lane / 16);
-            store_matrices<WAY_OUT == BY_COLUMNS>(shared_address(strip) + at, pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
+            store_matrices<STORE_MODE == BY_COLUMNS>(shared_address(strip) + at, pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
         }
     }
 };

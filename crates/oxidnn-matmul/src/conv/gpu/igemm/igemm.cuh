@@ -2,9 +2,9 @@
 //
 // Indices  A pixel is (n, z, y, x) and a window element is (tap z, tap y, tap x, channel). For WEIGHTS the rows are
 //          window elements and the depth is pixels; otherwise it is the other way round.
-// Jobs     Without SPLIT, blocks take whole tiles in turn. With it, the steps of all tiles form one line and each block
-//          takes an equal share of it; partial sums go to the workspace, and combine.cu adds them in a fixed order.
-// Settings PHASED, SPLIT, TILE_ROWS, TILE_COLUMNS, STEP (the depth of one step), OUT_ALONG_ROWS (the output's rows lie
+// Jobs     Without SPLIT_K, blocks take whole tiles in turn. With it, the steps of all tiles form one line and each block
+//          takes an equal share of it; partial sums go to the workspace, and split_k_reduce.cu adds them in a fixed order.
+// Settings PHASED, SPLIT_K, TILE_M, TILE_N, TILE_K (the depth of one step), OUT_M_MAJOR (the output's rows lie
 //          closer together than its columns), OUT_VECTOR (columns that move as one access, in the residual too).
 #pragma once
 #include "epilogue.cuh"
@@ -22,8 +22,8 @@ struct Product {
     Phase phase[8];  // Those of this launch.
     Digits pixels, out_rows;
     Divisor phases, column_tiles, row_tiles;
-    Divisor span, share;  // With SPLIT: the steps from one tile's start to the next, and the steps of one block.
-    Divisor abreast;      // With SPLIT: the tiles that neighbouring blocks are spread over.
+    Divisor span, share;  // With SPLIT_K: the steps from one tile's start to the next, and the steps of one block.
+    Divisor abreast;      // With SPLIT_K: the tiles that neighbouring blocks are spread over.
     i64 tiles, rows;
     f32* partials;
     int* alarm;
@@ -57,7 +57,7 @@ struct Job {
         }
         Index row_tile = p.column_tiles.take(index);
         group = int(p.row_tiles.take(row_tile));
-        row = row_tile * TILE_ROWS, column = int(index) * TILE_COLUMNS;
+        row = row_tile * TILE_M, column = int(index) * TILE_N;
         first = 0, last = p.phase[phase].steps;
     }
 
@@ -75,10 +75,10 @@ struct Jobs {
     Index next;
     int round = 0;
 
-    FN explicit Jobs(const Product& p) : next(SPLIT ? p.share_index() * Index(p.share.value) : blockIdx.x) {}
+    FN explicit Jobs(const Product& p) : next(SPLIT_K ? p.share_index() * Index(p.share.value) : blockIdx.x) {}
 
     FN bool take(const Product& p, Job& job) {
-        if (!SPLIT) {
+        if (!SPLIT_K) {
             if (next >= Index(p.tiles)) return false;
             job.locate(p, next, round++);
             next += gridDim.x;
@@ -98,7 +98,7 @@ struct Jobs {
 // Partial sums lie as the tensor cores hold them: in fragments of 16 x 8, of which each of 32 lanes has four values,
 // rows lane / 4 and lane / 4 + 8 of columns lane % 4 * 2 and the next. Share s's part of tile t is in slot s + t.
 FN Sum* partial_fragment(const Product& p, Index slot, int row, int column) {
-    return reinterpret_cast<Sum*>(p.partials) + i64(slot) * (TILE_ROWS * TILE_COLUMNS) + row / 16 * (16 * TILE_COLUMNS) + column / 8 * 128;
+    return reinterpret_cast<Sum*>(p.partials) + i64(slot) * (TILE_M * TILE_N) + row / 16 * (16 * TILE_N) + column / 8 * 128;
 }
 
 // Sums on their way out. They pass through shared memory, so that threads can follow the output's own layout.
@@ -107,8 +107,8 @@ template <int ROWS, int COLUMNS> struct alignas(16) Staged {
 
     // Stores the block whose corner is at (first_row, first_column) of the job's tile. TEAM threads take part.
     template <int TEAM> FN void finish(const Product& p, const Epilogue& e, const Job& job, int first_row, int first_column, int thread) const {
-        constexpr int ACROSS = OUT_ALONG_ROWS ? larger(TEAM / ROWS, 1) : smaller(COLUMNS / OUT_VECTOR, TEAM), DOWN = TEAM / ACROSS;
-        const int my_row = OUT_ALONG_ROWS ? thread % DOWN : thread / ACROSS, my_column = OUT_ALONG_ROWS ? thread / DOWN : thread % ACROSS;
+        constexpr int ACROSS = OUT_M_MAJOR ? larger(TEAM / ROWS, 1) : smaller(COLUMNS / OUT_VECTOR, TEAM), DOWN = TEAM / ACROSS;
+        const int my_row = OUT_M_MAJOR ? thread % DOWN : thread / ACROSS, my_column = OUT_M_MAJOR ? thread / DOWN : thread % ACROSS;
         const int base = job.column + first_column, columns = smaller(COLUMNS, p.columns - base);
         ROLLED for (int r = my_row; r < ROWS; r += DOWN) {
             const Row row = job.out_row(p, e, first_row + r);

@@ -1,0 +1,62 @@
+//! The counts that all implicit GEMMs share: launches, waves, memory traffic and the split-K reduction.
+
+use oxidnn_core::cost::{Cost, DRAM_BYTE};
+use oxidnn_core::prices;
+
+use super::tiling::{PHASES_IN_LAUNCH, SplitK, Tile, Tiling};
+use crate::conv::correlation::Kind;
+
+prices! {
+    /// One launch of a main kernel, until its pipeline is full.
+    LAUNCH = "igemm.launch";
+    /// The SMs' work and the memory's never overlap perfectly, which also breaks ties between memory-bound tilings.
+    EXPOSED = "igemm.exposed";
+    /// A byte of a problem that stays in L2.
+    CACHED_BYTE = "igemm.cached_byte";
+    /// A byte that stream-K loads. Blocks that start anywhere in a tile read the same data at different times, and so
+    /// often miss L2. That is more likely in a weight gradient.
+    STAGGERED_BYTE = "igemm.staggered_byte";
+    STAGGERED_GRADIENT_BYTE = "igemm.staggered_gradient_byte";
+    /// The kernel that adds split-K's partial sums, and each byte of those.
+    REDUCE_LAUNCH = "igemm.combine.launch";
+    REDUCE_BYTE = "igemm.combine.byte";
+}
+
+impl Tiling {
+    /// The cost of the whole GEMM. `work_tile` gives what a resident block spends on a number of steps of one tile.
+    pub fn cost(&self, work_tile: impl FnOnce(f64) -> Cost) -> Cost {
+        let phases = self.problem.phase_count();
+        let busy = match self.split {
+            Some(split) => {
+                let SplitK { steps_per_tile, steps_per_block } = split;
+                let tiles_touched = if split.is_stream_k() { 1 + steps_per_block.div_ceil(steps_per_tile) } else { 1 };
+                let waves = self.blocks(1).div_ceil(self.resident);
+                work_tile(steps_per_block as f64 / tiles_touched as f64) * (waves * tiles_touched)
+            }
+            None => {
+                let waves = self.tiles().div_ceil(self.resident);
+                work_tile(self.steps() as f64 / phases as f64) * waves
+            }
+        };
+        LAUNCH.times(phases.div_ceil(PHASES_IN_LAUNCH))
+            + Cost::overlapped([busy, self.traffic()], &EXPOSED)
+            + REDUCE_LAUNCH.times(self.split.is_some())
+            + REDUCE_BYTE.times(self.workspace())
+    }
+
+    /// The traffic to and from device memory.
+    fn traffic(&self) -> Cost {
+        let problem = &self.problem;
+        let bytes = problem.bytes();
+        if bytes < self.l2_bytes as f64 / 2.0 {
+            return CACHED_BYTE.times(bytes);
+        }
+        if !self.split.is_some_and(SplitK::is_stream_k) {
+            return DRAM_BYTE.times(bytes);
+        }
+        let Tile { m, n, k } = self.tile;
+        let loaded_by_tile = self.steps() * (m + n) * k * problem.a.dtype.size();
+        let price = if problem.kind == Kind::Weights { &STAGGERED_GRADIENT_BYTE } else { &STAGGERED_BYTE };
+        Cost::longest([DRAM_BYTE.times(bytes), price.times(self.tiles() as f64 * loaded_by_tile as f64)])
+    }
+}

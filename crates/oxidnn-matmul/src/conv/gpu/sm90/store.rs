@@ -1,0 +1,105 @@
+//! The store modes of the `wgmma` kernels: how a tile of accumulators reaches the output. See `sm90_store.cuh`.
+
+use oxidnn_core::gpu::{Kernel, SourceFile, TensorMapSpec, WGMMA};
+use oxidnn_core::source_file;
+
+use super::maps::matrix_map;
+use super::warpgroups::Schedule;
+use crate::conv::correlation::{Correlation, Kind, View};
+use crate::conv::gpu::igemm::{self, Tiling};
+
+pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", igemm::FRAGMENTS, WGMMA);
+
+/// The rows of a tile that one warp stores at a time.
+pub const STRIP_M: usize = 16;
+/// The 16-bit elements in the widest store.
+const LONGEST_RUN: usize = 8;
+
+/// Mirrors `StoreMode` in `sm90_store.cuh`.
+#[derive(Clone, Copy)]
+pub enum StoreMode {
+    /// The accumulators are staged in shared memory for the general epilogue, or stored as split-K's partial sums.
+    General,
+    /// 32-bit outputs are stored straight from registers.
+    Direct,
+    /// TMA stores a channels-last output whose pixels are evenly spaced.
+    Tma(TensorMapSpec),
+    /// Threads store each row of any other channels-last output.
+    Rows,
+    /// Threads store an M-major output, in runs of this many elements.
+    Columns(usize),
+}
+
+/// Whether a row of the output holds several phases, so that one phase's elements have no neighbours.
+pub fn is_scattered(problem: &Correlation) -> bool {
+    problem.axes[2].phases > 1 && !problem.phases_apart
+}
+
+/// Whether the epilogue can be applied in registers, where a lane holds pairs of neighbouring columns.
+fn fits_registers(problem: &Correlation) -> bool {
+    let reads_pairs = |residual: View| {
+        residual.dtype.size() == 2 && residual.has_vectors_of(1, problem.gemm_n, 2) && problem.out.dtype.size() == 2
+    };
+    problem.has_coefficients_by_channel() && problem.residual().is_none_or(reads_pairs)
+}
+
+impl StoreMode {
+    /// The fastest mode that suits the output. `folded` says that the filter's window was folded into the channels.
+    pub fn choose(tiling: &Tiling, folded: bool) -> Self {
+        let problem = &tiling.problem;
+        let out = &problem.out;
+        if tiling.split.is_some() || !fits_registers(problem) {
+            return Self::General;
+        }
+        if out.dtype.size() != 2 {
+            return Self::Direct;
+        }
+        if problem.kind == Kind::Weights {
+            return Self::Columns(out.longest_run(1, if folded { 1 } else { LONGEST_RUN }));
+        }
+        let has_dense_phases = problem.phases_apart && problem.is_phased();
+        if let Some(planes) = out.flattened().filter(|_| has_dense_phases) {
+            return Self::Columns(planes.longest_run(4, problem.pixels() / problem.batch()));
+        }
+
+        // M is dense if it counts the output's pixels, in order and with none between them.
+        let is_dense = !problem.is_phased() && problem.axes[2].output == out.shape[4];
+        // Both of these modes write whole 16 bytes, which must not reach into a gap after the last channel.
+        if out.has_vectors(1, problem.gemm_n) {
+            return match matrix_map(out, STRIP_M) {
+                Some(map) if is_dense => Self::Tma(map),
+                _ => Self::Rows,
+            };
+        }
+        if !tiling.is_out_m_major() {
+            return Self::General;
+        }
+        if is_scattered(problem) {
+            return Self::Columns(1);
+        }
+        match out.flattened() {
+            Some(planes) if is_dense => Self::Columns(planes.longest_run(4, LONGEST_RUN)),
+            _ => Self::Columns(out.longest_run(4, problem.axes[2].output)),
+        }
+    }
+
+    /// Adds the header's settings, for a kernel that computes `mma_n` of a tile's columns.
+    pub fn configure(self, kernel: Kernel, mma_n: usize, schedule: Schedule) -> Kernel {
+        let (name, run) = match self {
+            Self::General => ("GENERAL", 1),
+            Self::Direct => ("DIRECT", 1),
+            Self::Tma(_) => ("BY_TMA", 1),
+            Self::Rows => ("BY_ROWS", 1),
+            Self::Columns(run) => ("BY_COLUMNS", run),
+        };
+        kernel
+            .number("MMA_N", mma_n)
+            .flag("PING_PONG", schedule == Schedule::PingPong)
+            .text("STORE_MODE", name)
+            .number("STORE_RUN", run)
+    }
+
+    pub fn map(self) -> Option<TensorMapSpec> {
+        if let Self::Tma(map) = self { Some(map) } else { None }
+    }
+}
