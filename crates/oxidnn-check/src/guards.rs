@@ -64,9 +64,9 @@ fn first_overwritten(
 
 #[test]
 fn a_write_in_a_gap_is_found_in_any_chunk() -> Result<()> {
-    use oxidnn_core::device::{Device, DeviceName};
+    use oxidnn_core::device::Device;
 
-    let stream = Stream::new(&Device::open(DeviceName::Cpu, &Default::default())?)?;
+    let stream = Stream::new(&Device::cpu(&Default::default())?)?;
     // The second row's elements lie on both sides of a chunk's end.
     let desc = TensorDesc::strided(oxidnn_core::tensor::DType::F32, &[3, 4], &[CHUNK / 4 - 3, 2])?;
     let memory = Guarded::new(&stream, desc.span_bytes(), 16)?;

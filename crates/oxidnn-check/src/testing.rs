@@ -16,7 +16,7 @@ pub fn check_every_cpu_solution(generator: fn(&mut fastrand::Rng) -> Result<Case
     for isa in Isa::available() {
         // An odd thread count, so that work never splits evenly by luck.
         let options = DeviceOptions { threads: Some(3), isa: Some(isa), ..Default::default() };
-        let device = Device::open(DeviceName::Cpu, &options).unwrap();
+        let device = Device::cpu(&options).unwrap();
         Selftest::draw(generator, 1, count).unwrap().run(&device).unwrap().assert_passed();
     }
 }
@@ -38,5 +38,7 @@ pub fn skip_without_gpu(what: &str, why: &dyn Display) {
 
 /// Opens the first GPU for the test `what`. Without one it calls [`skip_without_gpu`].
 pub fn gpu_or_skip(what: &str) -> Option<Device> {
-    Device::open(DeviceName::Cuda(0), &DeviceOptions::default()).inspect_err(|why| skip_without_gpu(what, why)).ok()
+    oxidnn_backends::open(DeviceName::Cuda(0), &DeviceOptions::default())
+        .inspect_err(|why| skip_without_gpu(what, why))
+        .ok()
 }

@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
+use oxidnn_backends::KERNEL_FOLDER_PREFIXES;
+use oxidnn_core::device::{Device, DeviceOptions};
 use oxidnn_core::plan::database::{Database, Entry};
 use oxidnn_core::plan::{Choice, Plan, PlanOptions};
 use oxidnn_core::require;
@@ -43,12 +44,12 @@ pub fn folder(device: &Device) -> Result<&Path> {
 /// Compiles what the files need, then calls `prepare` for each step, and prints what it returns.
 fn for_each_step(
     sources: &Sources,
-    device: Option<DeviceName>,
+    open: impl FnOnce() -> Result<Device>,
     afresh: bool,
     prepare: fn(&Step, &Device, &PlanOptions) -> Result<String>,
 ) -> Result<()> {
     let workloads = sources.read(true)?;
-    let device = devices::open(device)?;
+    let device = open()?;
     Database::at(folder(&device)?).check_writable()?;
     let progress = workloads.progress();
     let mut passed = workloads.complete;
@@ -71,26 +72,40 @@ fn for_each_step(
     Failure::unless(passed)
 }
 
-pub fn tune(sources: &Sources, device: Option<DeviceName>) -> Result<()> {
-    for_each_step(sources, device, true, |step, device, options| {
-        let ranking = Choice::afresh(&step.case.problem, device, options)?.rank()?;
-        Ok(format!("{}, {:.1} us, the fastest of {}", ranking[0].0.candidate().label(), ranking[0].1, ranking.len()))
-    })
+pub fn tune(sources: &Sources, device: devices::DeviceFlags) -> Result<()> {
+    for_each_step(
+        sources,
+        || devices::open(device),
+        true,
+        |step, device, options| {
+            let ranking = Choice::afresh(&step.case.problem, device, options)?.rank()?;
+            Ok(format!(
+                "{}, {:.1} us, the fastest of {}",
+                ranking[0].0.candidate().label(),
+                ranking[0].1,
+                ranking.len()
+            ))
+        },
+    )
 }
 
-pub fn warm(sources: &Sources, device: Option<DeviceName>) -> Result<()> {
-    for_each_step(sources, device, false, |step, device, options| {
-        Ok(Plan::new(&step.case.problem, device, options)?.candidate().label())
-    })
+pub fn warm(sources: &Sources, device: devices::DeviceFlags) -> Result<()> {
+    for_each_step(
+        sources,
+        || devices::open_for_planning(device),
+        false,
+        |step, device, options| Ok(Plan::new(&step.case.problem, device, options)?.candidate().label()),
+    )
 }
 
 impl Action {
     pub fn run(&self) -> Result<()> {
-        let device = Device::open(DeviceName::Cpu, &DeviceOptions::default())?;
+        let device = Device::cpu(&DeviceOptions::default())?;
         let folder = folder(&device)?;
         match self {
             Self::Info => {
-                let (kernels, bytes) = store::kernel_usage(folder).map_err(Failure::reading(folder))?;
+                let (kernels, bytes) =
+                    store::kernel_usage(folder, KERNEL_FOLDER_PREFIXES).map_err(Failure::reading(folder))?;
                 let (entries, _) = sound_entries(folder)?;
                 say!("{}", folder.display());
                 say!("{kernels} compiled kernels, {:.1} MB", bytes as f64 / 1e6);
@@ -105,7 +120,7 @@ impl Action {
             }
             Self::Export { file } => say!("exported {} entries", export(folder, file)?),
             Self::Import { file } => say!("imported {} entries", import(folder, file)?),
-            Self::Clear => store::clear(folder)
+            Self::Clear => store::clear(folder, KERNEL_FOLDER_PREFIXES)
                 .map_err(|error| Failure::Run(format!("cannot clear {}: {error}", folder.display())))?,
         }
         Ok(())

@@ -1,46 +1,76 @@
 //! Opening and listing devices.
 
+use clap::Args;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
-use oxidnn_core::gpu::cuda::Nvrtc;
 
 use crate::Result;
 
-fn mention_amd_gpu() {
-    // The kernel's compute driver for AMD GPUs.
-    if std::path::Path::new("/dev/kfd").exists() {
-        tell!("note: this machine has an AMD GPU, which oxidnn does not support yet");
+/// The flags that choose a device.
+#[derive(Args, Clone, Default)]
+pub struct DeviceFlags {
+    /// auto, cpu or cuda[:N] [default: auto]
+    #[arg(long, global = true)]
+    pub device: Option<DeviceName>,
+    /// Plan as this architecture (sm_89) or card (a100) would; explain, warm and calibrate --from then need no GPU
+    #[arg(long, global = true)]
+    pub target: Option<String>,
+}
+
+impl DeviceFlags {
+    /// These flags, overridden by the `--device` of a base command.
+    pub fn with_device(self, device: Option<DeviceName>) -> Self {
+        Self { device: device.or(self.device), ..self }
+    }
+
+    /// The target, if it was named without a device.
+    pub fn bare_target(&self) -> Option<&str> {
+        self.target.as_deref().filter(|_| self.device.is_none())
     }
 }
 
-/// Opens a device, and names it on standard error.
-pub fn open(name: Option<DeviceName>) -> Result<Device> {
-    let device = Device::open(name.unwrap_or(DeviceName::Auto), &DeviceOptions::default())?;
+/// Opens a device to run on, narrowed to the target if there is one, and names it on standard error.
+pub fn open(flags: DeviceFlags) -> Result<Device> {
+    let name = flags.device.unwrap_or(DeviceName::Auto);
+    let device = oxidnn_backends::open(name, &DeviceOptions { target: flags.target, ..DeviceOptions::default() })?;
     tell!("device: {device}");
-    mention_amd_gpu();
-    if let (None | Some(DeviceName::Auto), Err(why), true) =
-        (name, Device::gpu_count(), std::path::Path::new("/dev/nvidiactl").exists())
+    mention_unsupported_gpu();
+    if name == DeviceName::Auto
+        && let Some(why) = oxidnn_backends::unusable_gpu()
     {
-        tell!("note: this machine has an NVIDIA GPU, but {why}");
+        tell!("note: {why}");
     }
     Ok(device)
 }
 
-pub fn list() -> Result<()> {
-    let describe = |name| -> Result<Device> {
-        let device = Device::open(name, &DeviceOptions::default())?;
+/// Likewise for a command that runs no kernel, so that a target without a device needs no GPU.
+pub fn open_for_planning(flags: DeviceFlags) -> Result<Device> {
+    let Some(target) = flags.bare_target() else { return open(flags) };
+    let device = oxidnn_backends::open_offline(target, &DeviceOptions::default())?;
+    tell!("device: {device}");
+    Ok(device)
+}
+
+pub fn list(flags: DeviceFlags) -> Result<()> {
+    let describe = |device: &Device| -> Result<()> {
         say!("{device}, {:.1} GiB free", device.free_memory()? as f64 / f64::from(1 << 30));
-        Ok(device)
+        Ok(())
     };
-    let cpu = describe(DeviceName::Cpu)?;
-    match Device::gpu_count() {
-        Ok(count) => (0..count).try_for_each(|ordinal| describe(DeviceName::Cuda(ordinal)).map(drop))?,
+    flags.target.as_deref().map(oxidnn_backends::target).transpose()?;
+    let options = DeviceOptions { target: flags.target, ..DeviceOptions::default() };
+    let cpu = Device::cpu(&options)?;
+    describe(&cpu)?;
+    match oxidnn_backends::gpus() {
+        Ok(names) => names.into_iter().try_for_each(|name| describe(&oxidnn_backends::open(name, &options)?))?,
         Err(why) => say!("{why}"),
     }
-    match Nvrtc::find(None) {
-        Ok(nvrtc) => say!("{nvrtc}"),
-        Err(why) => say!("{why}"),
-    }
+    say!("{}", oxidnn_backends::compiler().unwrap_or_else(|why| why.to_string()));
     say!("cache: {}", cpu.cache_dir().map_or("none".into(), |dir| dir.display().to_string()));
-    mention_amd_gpu();
+    mention_unsupported_gpu();
     Ok(())
+}
+
+fn mention_unsupported_gpu() {
+    if let Some(note) = oxidnn_backends::unsupported_gpu() {
+        tell!("note: {note}");
+    }
 }

@@ -1,6 +1,6 @@
 //! `oxidnn explain`.
 
-use oxidnn_core::device::{Device, DeviceName, Stream};
+use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::load_kernels;
 use oxidnn_core::plan::{Candidate, Case, Decline, Effort, Plan, Survey};
 
@@ -8,10 +8,11 @@ use crate::driver::Job;
 use crate::{Result, devices, print};
 
 /// With `--tune`, what is estimated to be this many times slower than the best is still not timed.
-const HOPELESS: f64 = 5.0;
+const MAX_SLOWDOWN: f64 = 5.0;
 
-pub fn run(job: &Job, device: Option<DeviceName>) -> Result<()> {
-    let device = devices::open(job.settings.device.or(device))?;
+pub fn run(job: &Job, device: devices::DeviceFlags) -> Result<()> {
+    let open = if job.settings.plan.tune { devices::open } else { devices::open_for_planning };
+    let device = open(device.with_device(job.settings.device))?;
     say!("{}", job.command);
     for step in &job.steps {
         let Survey { candidates, mut declines, .. } = Survey::of(&*step.case.problem, device.target());
@@ -47,12 +48,12 @@ pub fn run(job: &Job, device: Option<DeviceName>) -> Result<()> {
 
 /// The times of the leading `candidates`.
 fn time_each(case: &Case, device: &Device, candidates: &[Candidate]) -> Result<Vec<f64>> {
-    let limit = candidates.first().map_or(0.0, |best| best.estimate_us * HOPELESS);
-    let hopeful = || candidates.iter().take_while(|candidate| candidate.estimate_us <= limit);
+    let limit = candidates.first().map_or(0.0, |best| best.estimate_us * MAX_SLOWDOWN);
+    let contenders = || candidates.iter().take_while(|candidate| candidate.estimate_us <= limit);
     let sample = case.sample(&Stream::new(device)?, 0)?;
-    load_kernels(device, hopeful().flat_map(|candidate| candidate.solution.kernels()))?;
+    load_kernels(device, contenders().flat_map(|candidate| candidate.solution.kernels()))?;
     let time = |candidate: &Candidate| {
         Ok(Plan::load(&case.problem, device, candidate.clone())?.time_us(&[&sample], Effort::STANDARD)?)
     };
-    hopeful().map(time).collect()
+    contenders().map(time).collect()
 }

@@ -27,7 +27,6 @@ mod workload;
 use std::ffi::OsString;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use oxidnn_core::device::DeviceName;
 
 use crate::driver::{Job, Switches};
 use crate::failure::{Failure, Result};
@@ -36,9 +35,8 @@ use crate::failure::{Failure, Result};
 #[derive(Parser)]
 #[command(name = "oxidnn", version, arg_required_else_help = true, subcommand_value_name = "COMMAND | BASE")]
 struct Cli {
-    /// auto, cpu or cuda[:N] [default: auto]
-    #[arg(long, global = true)]
-    device: Option<DeviceName>,
+    #[command(flatten)]
+    device: devices::DeviceFlags,
     #[command(subcommand)]
     command: Command,
 }
@@ -97,7 +95,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Calibrate(settings) => settings.run(cli.device),
         Command::Cache { action } => action.unwrap_or_default().run(),
         Command::Selftest(settings) => settings.run(cli.device),
-        Command::Devices => devices::list(),
+        Command::Devices => devices::list(cli.device),
         Command::Base(words) => job(&words).and_then(|job| driver::run(&words, &job, cli.device)),
     };
     outcome.map_or_else(|failure| failure.report(), |()| 0)

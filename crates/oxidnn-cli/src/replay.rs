@@ -5,7 +5,7 @@ use std::sync::{Mutex, PoisonError};
 
 use clap::Args;
 use indicatif::ProgressBar;
-use oxidnn_core::device::{Device, DeviceName, Stream};
+use oxidnn_core::device::{Device, Stream};
 
 use crate::driver::precompile;
 use crate::report::{Ending, Report};
@@ -35,7 +35,7 @@ pub struct Replay {
 }
 
 impl Replay {
-    pub fn run(&self, device: Option<DeviceName>) -> Result<()> {
+    pub fn run(&self, device: devices::DeviceFlags) -> Result<()> {
         let report = self.report.as_deref().map(|path| Report::new(path, self.sources.files(), self.peer.as_deref()));
         let report = report.transpose()?;
         let workloads = self.sources.read(!self.no_verify)?;

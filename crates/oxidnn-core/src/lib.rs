@@ -1,4 +1,4 @@
-//! The core of oxidnn: tensors, devices, plans and the two back ends. It knows no op.
+//! The core of oxidnn: tensors, devices, targets and plans. It knows no op, and no vendor's driver.
 //!
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 

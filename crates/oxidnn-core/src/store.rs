@@ -22,11 +22,12 @@ pub fn first_loss() -> Option<&'static str> {
     FIRST_LOSS.get().map(String::as_str)
 }
 
-/// The compiled kernels in a cache folder, for every architecture: their number and their bytes.
-pub fn kernel_usage(cache_dir: &Path) -> io::Result<(usize, u64)> {
+/// The compiled kernels in a cache folder, for every architecture: their number and their bytes. Only folders whose names
+/// start with one of the back ends' `prefixes` count.
+pub fn kernel_usage(cache_dir: &Path, prefixes: &[&str]) -> io::Result<(usize, u64)> {
     let mut files = 0;
     let mut bytes = 0;
-    for store in Store::all_kernels(cache_dir)? {
+    for store in Store::all_kernels(cache_dir, prefixes)? {
         for name in store.names()? {
             files += 1;
             bytes += store.folder.join(name).metadata().map_or(0, |metadata| metadata.len());
@@ -36,10 +37,10 @@ pub fn kernel_usage(cache_dir: &Path) -> io::Result<(usize, u64)> {
 }
 
 /// Deletes the kernels, tuning entries and cost tables in a cache folder, and nothing else: users point the cache at folders
-/// that hold their own files, and `kernels` and `tuning` are common names.
-pub fn clear(cache_dir: &Path) -> io::Result<()> {
+/// that hold their own files, and `kernels` and `tuning` are common names. `prefixes` is as for [`kernel_usage`].
+pub fn clear(cache_dir: &Path, prefixes: &[&str]) -> io::Result<()> {
     let mut had_kernels = false;
-    for store in Store::all_kernels(cache_dir)? {
+    for store in Store::all_kernels(cache_dir, prefixes)? {
         had_kernels |= store.clear()?;
     }
     if had_kernels {
@@ -85,9 +86,10 @@ impl Store {
         Self { folder: cache_dir.join("kernels").join(arch), magic: "oxidnn kernel 1\n" }
     }
 
-    fn all_kernels(cache_dir: &Path) -> io::Result<Vec<Self>> {
+    fn all_kernels(cache_dir: &Path, prefixes: &[&str]) -> io::Result<Vec<Self>> {
         let names = list(&cache_dir.join("kernels"))?;
-        Ok(names.iter().filter(|name| name.starts_with("sm_")).map(|arch| Self::kernels(cache_dir, arch)).collect())
+        let ours = names.iter().filter(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)));
+        Ok(ours.map(|arch| Self::kernels(cache_dir, arch)).collect())
     }
 
     /// The tuning database's entries.
@@ -231,9 +233,9 @@ mod tests {
         std::fs::copy(tuning.folder.join(&entry), tuning.folder.join("backup")).unwrap();
         std::fs::write(tuning.folder.join(&foreign), "named by its MD5").unwrap();
         std::fs::write(root.path().join("kernels/mine.cu"), "").unwrap();
-        assert_eq!(kernel_usage(root.path()).unwrap().0, 1);
+        assert_eq!(kernel_usage(root.path(), &["sm_"]).unwrap().0, 1);
 
-        clear(root.path()).unwrap();
+        clear(root.path(), &["sm_"]).unwrap();
         assert_eq!(list(&root.path().join("kernels")).unwrap(), ["mine.cu"]);
         assert_eq!(list(&tuning.folder).unwrap(), ["backup", &foreign]);
     }

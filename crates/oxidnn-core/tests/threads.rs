@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use oxidnn_core::cpu::Pool;
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
+use oxidnn_core::device::{Device, DeviceOptions};
 
 unsafe extern "C" {
     fn fork() -> i32;
@@ -73,5 +73,5 @@ fn idle_workers_sleep() {
 fn the_default_thread_count_follows_the_affinity_mask() {
     keep_to_one_core();
     let expected = std::env::var("OXIDNN_NUM_THREADS").ok().and_then(|text| text.parse().ok()).unwrap_or(1);
-    assert_eq!(Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap().pool().threads(), expected);
+    assert_eq!(Device::cpu(&DeviceOptions::default()).unwrap().pool().threads(), expected);
 }

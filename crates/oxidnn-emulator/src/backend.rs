@@ -5,19 +5,20 @@ use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, TensorMap, TensorMapSpec};
+use oxidnn_core::cost::CostTable;
+use oxidnn_core::device::{Address, DeviceName};
+use oxidnn_core::gpu::{Architecture, Backend, Compiler, GpuInfo, Handle, Kernel, Launch, SourceFile};
 use oxidnn_core::plan::POISON;
-use oxidnn_core::{Result, backend_error, require, unavailable};
+use oxidnn_core::{Result, backend_error, require};
 
-use crate::block::{MOST_THREADS, STACK_BYTES, run_grid};
-use crate::compiler::Compiler;
+use crate::block::{MAX_THREADS, STACK_BYTES, run_grid};
+use crate::compiler::{HEADERS, HostCompiler};
 
 const MEMORY_BYTES: usize = 512 << 20;
 
 pub struct Emulator {
     info: GpuInfo,
-    compiler: Compiler,
+    compiler: HostCompiler,
     allocations: Mutex<HashMap<usize, Layout>>,
     /// Held for a whole launch, since a kernel's shared memory is a static of its library.
     stacks: Mutex<Vec<u128>>,
@@ -28,30 +29,54 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Emulator {
-    pub fn new(warp: usize, compiler: Compiler) -> Self {
-        // So few multiprocessors that small problems already take several waves, and split their sums.
-        let model = format!("emulator of {warp} lanes");
-        let shared_bytes = 64 << 10;
-        let l2_bytes = 1 << 20;
+    pub fn new(warp: usize, compiler: HostCompiler) -> Self {
         let clock_mhz = 1e3;
         let bytes_per_us = 1e5;
-        let costs = oxidnn_core::cost::CostTable::shipped("emulator", clock_mhz, bytes_per_us).into();
-        let info = GpuInfo { model, arch: 0, sms: 3, warp, shared_bytes, l2_bytes, clock_mhz, bytes_per_us, costs };
-        let stacks = Mutex::new(vec![0; MOST_THREADS * STACK_BYTES / size_of::<u128>()]);
+        let info = GpuInfo {
+            model: format!("emulator of {warp} lanes"),
+            architecture: Architecture::portable("emulator").into(),
+            narrowed_from: None,
+            // So few that small problems already take several waves, and split their sums.
+            sms: 3,
+            warp,
+            threads_per_sm: 2 * MAX_THREADS,
+            shared_bytes: 64 << 10,
+            cluster_blocks: 1,
+            l2_bytes: 1 << 20,
+            clock_mhz,
+            bytes_per_us,
+            costs: CostTable::shipped("emulator", clock_mhz, bytes_per_us).into(),
+        };
+        let stacks = Mutex::new(vec![0; MAX_THREADS * STACK_BYTES / size_of::<u128>()]);
         Self { info, compiler, allocations: Mutex::default(), stacks }
     }
 }
 
-impl Backend for Emulator {
+impl Compiler for Emulator {
     fn info(&self) -> &GpuInfo {
         &self.info
+    }
+
+    fn headers(&self) -> &'static [SourceFile] {
+        HEADERS
+    }
+
+    fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+        self.compiler.compile(kernel)
+    }
+}
+
+// SAFETY: every emulator works in the host's memory, has one queue, and finishes each call before it returns.
+unsafe impl Backend for Emulator {
+    fn name(&self) -> DeviceName {
+        DeviceName::Virtual("emulator")
     }
 
     fn free_memory(&self) -> Result<usize> {
         Ok(MEMORY_BYTES.saturating_sub(lock(&self.allocations).values().map(Layout::size).sum()))
     }
 
-    fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
+    unsafe fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
         let free = self.free_memory()?;
         let Some(layout) = Layout::from_size_align(bytes.max(1), 256).ok().filter(|_| bytes <= free) else {
             return Ok(None);
@@ -89,42 +114,17 @@ impl Backend for Emulator {
         Ok(Handle::NULL)
     }
 
-    fn destroy_stream(&self, _: Handle) {}
-
-    fn synchronize(&self, _: Handle) -> Result<()> {
-        Ok(())
-    }
-
-    fn order(&self, _: Handle, _: Handle) -> Result<()> {
-        Ok(())
-    }
-
-    fn time_each(&self, _: Handle, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+    unsafe fn time_each(&self, _: Handle, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
         let time = |start: Instant| queue().map(|()| start.elapsed().as_secs_f64() * 1e6);
         std::iter::repeat_with(Instant::now).take(count).map(time).collect()
     }
 
-    fn capture(&self, _: Handle, _: &mut dyn FnMut() -> Result<()>) -> Result<Handle> {
-        Err(unavailable("graph capture", "the emulator queues nothing"))
-    }
-
-    unsafe fn launch_graph(&self, _: Handle, _: Handle) -> Result<()> {
-        Err(unavailable("a graph", "the emulator queues nothing"))
-    }
-
-    fn destroy_graph(&self, _: Handle) {}
-
-    fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        self.compiler.compile(kernel)
-    }
-
-    fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle> {
+    unsafe fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle> {
         let threads = kernel.threads();
-        let shared = kernel.shared_bytes();
-        let most = self.info.shared_bytes;
-        require((1..=MOST_THREADS).contains(&threads), "a block", "1 to 1024 threads", threads)?;
-        require(shared <= most, "a block's shared memory", format_args!("at most {most} bytes"), shared)?;
-        Ok(Handle(Address::from(self.compiler.load(image)?).0))
+        require((1..=MAX_THREADS).contains(&threads), "a block", "1 to 1024 threads", threads)?;
+        // SAFETY: the caller's promise.
+        let module = unsafe { self.compiler.load(image)? };
+        Ok(Handle(Address::from(module).0))
     }
 
     unsafe fn launch(&self, _: Handle, launch: &Launch) -> Result<()> {
@@ -134,9 +134,5 @@ impl Backend for Emulator {
         // caller vouches for the parameters.
         unsafe { run_grid(Address(launch.function.0).cast(), launch.params, sizes, stacks.as_mut_ptr().into()) }
             .map_err(|fault| backend_error(launch.kernel, fault))
-    }
-
-    fn encode_tensor_map(&self, _: &TensorMapSpec, _: Address) -> Result<TensorMap> {
-        Err(unavailable("a tensor map", "the emulator runs only portable kernels"))
     }
 }

@@ -8,11 +8,11 @@ use oxidnn_core::device::Address;
 
 use crate::fiber::{self, Context};
 
-pub const MOST_THREADS: usize = 1024;
+pub const MAX_THREADS: usize = 1024;
 /// The compiler refuses a frame of half this. The odd part spreads the stacks over the cache's sets.
 pub const STACK_BYTES: usize = (128 << 10) + 320;
 
-/// Mirrors `Request` in cuda.h: why a thread stops.
+/// Mirrors `Request` in builtins.h: why a thread stops.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(u32)]
 #[allow(dead_code, reason = "kernels make the other values")]
@@ -24,7 +24,7 @@ enum Request {
     Fault,
 }
 
-/// Mirrors `Emulated` in cuda.h: what a compiled kernel exports.
+/// Mirrors `Emulated` in builtins.h: what a compiled kernel exports.
 #[repr(C)]
 pub struct Module {
     run: unsafe extern "C" fn(Address),
@@ -130,7 +130,7 @@ impl Block {
         if thread.request.get() != Request::Fault {
             return Ok(());
         }
-        // SAFETY: with a fault, cuda.h offers a string constant.
+        // SAFETY: with a fault, builtins.h offers a string constant.
         let fault = unsafe { CStr::from_ptr(Address(thread.offer.get().0 as usize).cast::<c_char>()) };
         Err(format!("thread {index}: {}, line {}", fault.to_string_lossy(), thread.offer.get().1))
     }

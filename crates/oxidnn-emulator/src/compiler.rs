@@ -5,32 +5,36 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fs, io};
 
-use oxidnn_core::gpu::Kernel;
+use oxidnn_core::gpu::{Kernel, SourceFile};
 use oxidnn_core::{Result, backend_error, unavailable};
 
 use crate::block::{Module, STACK_BYTES};
 
-const CUDA_H: &str = include_str!("cuda.h");
+const BUILTINS: &str = include_str!("builtins.h");
+
+/// Its file has another name than the one that kernels include, since that is a real back end's too.
+pub static HEADERS: &[SourceFile] =
+    &[SourceFile { name: "backend.cuh", text: include_str!("backend.h"), includes: &[] }];
 
 /// No system header and no run-time library but libc and libm: a kernel then takes a fraction of a second.
 const FLAGS: &str = "-std=c++20 -Og -pipe -shared -fPIC -nostdinc -nostdlib -fvisibility=hidden -fno-exceptions \
     -fno-rtti -fno-threadsafe-statics -fno-strict-aliasing -fno-math-errno -fno-zero-initialized-in-bss -fwrapv \
-    -fsanitize=alignment -Wno-narrowing -Wl,--no-undefined -include cuda.h kernel.cpp -o kernel.so -lm -lc -lgcc";
+    -fsanitize=alignment -Wno-narrowing -Wl,--no-undefined -include builtins.h kernel.cpp -o kernel.so -lm -lc -lgcc";
 
-pub struct Compiler {
+pub struct HostCompiler {
     program: OsString,
     flags: String,
     folder: PathBuf,
 }
 
-impl Compiler {
+impl HostCompiler {
     pub fn find(warp: usize, root: &Path) -> Result<Self> {
         let program = std::env::var_os("CXX").unwrap_or_else(|| "c++".into());
         let version = Command::new(&program).arg("--version").output();
         let version = version.map_err(|why| unavailable(format_args!("the C++ compiler {program:?}"), why))?.stdout;
         let flags = format!("-DEMULATED_WARP={warp} -Werror=frame-larger-than={} {FLAGS}", STACK_BYTES / 2);
         // The kernel cache knows only a kernel's own text, so the folder's name stands for all the rest.
-        let digest = xxhash_rust::xxh3::xxh3_64(&[&version, flags.as_bytes(), CUDA_H.as_bytes()].concat());
+        let digest = xxhash_rust::xxh3::xxh3_64(&[&version, flags.as_bytes(), BUILTINS.as_bytes()].concat());
         let folder = root.join(format!("emulator-{digest:016x}"));
         fs::create_dir_all(&folder).map_err(|why| backend_error(format_args!("creating {}", folder.display()), why))?;
         Ok(Self { program, flags, folder })
@@ -44,8 +48,8 @@ impl Compiler {
         let compile = || {
             let scratch = tempfile::tempdir_in(&self.folder)?;
             let source = format!("{}EXPORT({}, {})\n", kernel.source(), kernel.entry(), kernel.shared_bytes());
-            let files = kernel.files().into_iter().map(|file| (file.name, file.text));
-            for (name, text) in files.chain([("cuda.h", CUDA_H), ("kernel.cpp", &source)]) {
+            let files = kernel.files().into_iter().chain(HEADERS).map(|file| (file.name, file.text));
+            for (name, text) in files.chain([("builtins.h", BUILTINS), ("kernel.cpp", &source)]) {
                 let path = scratch.path().join(name);
                 path.parent().map_or(Ok(()), fs::create_dir_all)?;
                 fs::write(path, text)?;
@@ -61,7 +65,10 @@ impl Compiler {
     }
 
     /// Loads an image, for good.
-    pub fn load(&self, image: &[u8]) -> Result<*mut Module> {
+    ///
+    /// # Safety
+    /// `image` must come from [`compile`](Self::compile).
+    pub unsafe fn load(&self, image: &[u8]) -> Result<*mut Module> {
         let load = || -> Result<_, Box<dyn std::error::Error>> {
             let file = tempfile::NamedTempFile::new_in(&self.folder)?;
             fs::write(&file, image)?;

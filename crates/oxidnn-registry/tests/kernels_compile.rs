@@ -10,14 +10,14 @@ use std::collections::BTreeMap;
 use oxidnn_check::{Selftest, kernels_for_checking, skip};
 use oxidnn_core::cpu::Pool;
 use oxidnn_core::device::Target;
-use oxidnn_core::gpu::cuda::Nvrtc;
-use oxidnn_core::gpu::{GpuInfo, Kernel, SM80};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel};
+use oxidnn_cuda::{CudaCompiler, Nvrtc};
 use oxidnn_registry::OPS;
 
 /// What compiling a kernel would exercise.
 fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
     let entry = kernel.entry();
-    if gpu.arch != 90 && kernel.files().iter().all(|file| file.name != SM80.name) {
+    if !gpu.has(Feature::Wgmma) && !CudaCompiler::is_tuned(kernel) {
         return vec![entry.into()];
     }
     let feature = |(name, value): (&str, String)| match value.parse::<i64>() {
@@ -43,8 +43,8 @@ fn covering<'a>(kernels: impl Iterator<Item = &'a Kernel>, gpu: &GpuInfo) -> Vec
 }
 
 fn compile_for(gpu: GpuInfo) {
-    let nvrtc = match Nvrtc::find(None) {
-        Ok(nvrtc) => nvrtc,
+    let compiler = match Nvrtc::find(None) {
+        Ok(_) => CudaCompiler::new(gpu.clone()).unwrap(),
         Err(why) if std::env::var_os("OXIDNN_NVRTC").is_none() => return skip("compiling the GPU kernels", &why),
         Err(why) => panic!("{why}"),
     };
@@ -63,7 +63,7 @@ fn compile_for(gpu: GpuInfo) {
     let kernels = covering(all, &gpu);
 
     let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
-    let complaints = pool.map(kernels.len(), |i| match nvrtc.compile(kernels[i], &gpu) {
+    let complaints = pool.map(kernels.len(), |i| match compiler.compile_with_log(kernels[i]) {
         // The assembler says "Potential Performance Loss" when it has to serialise wgmma or ignore setmaxnreg.
         Ok(compiled) if compiled.log.contains("warning") || compiled.log.contains("Performance Loss") => {
             Some(format!("{}\n{}", kernels[i], compiled.log))
@@ -87,10 +87,10 @@ fn compile_for(gpu: GpuInfo) {
 
 #[test]
 fn for_sm_80() {
-    compile_for(GpuInfo::a100());
+    compile_for(oxidnn_backends::target("a100").unwrap());
 }
 
 #[test]
 fn for_sm_90a() {
-    compile_for(GpuInfo::h100());
+    compile_for(oxidnn_backends::target("h100").unwrap());
 }

@@ -2,12 +2,12 @@
 
 use oxidnn_check::{Selftest, Skew, Summary, gpu_or_skip};
 use oxidnn_core::Result;
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
+use oxidnn_core::device::{Device, DeviceOptions};
 use oxidnn_registry::OPS;
 
 /// Runs `check` on a few solutions of `count` problems of each op, on the CPU and on a GPU if there is one.
 fn stress_every_op(count: usize, check: fn(&Selftest, &Device) -> Result<Summary>) {
-    let cpu = Device::open(DeviceName::Cpu, &DeviceOptions { threads: Some(3), ..Default::default() }).unwrap();
+    let cpu = Device::cpu(&DeviceOptions { threads: Some(3), ..Default::default() }).unwrap();
     for device in [cpu].into_iter().chain(gpu_or_skip("stress on a GPU")) {
         for &(_, generator) in OPS {
             let mut test = Selftest::covering(generator, (2, count), 3e6, device.target()).unwrap();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxidnn_check::{Reference, Trial, gpu_or_skip};
 use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
-use oxidnn_core::device::{Address, Device, DeviceName, DeviceOptions, Stream};
+use oxidnn_core::device::{Address, Device, DeviceOptions, Stream};
 use oxidnn_core::plan::{Call, Candidate, Case, Plan, PlanOptions, Solution};
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_matmul::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
@@ -50,7 +50,7 @@ fn write(call: &Call, to: Address, bytes: &[u8]) {
 
 /// Expects the honest run to pass, and the sabotaged one to fail with `words`, on the CPU and on a GPU if there is one.
 fn assert_caught(case: &Case, words: &str, sabotage: fn(&Call, &dyn Fn())) {
-    let cpu = Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap();
+    let cpu = Device::cpu(&DeviceOptions::default()).unwrap();
     for device in [cpu].into_iter().chain(gpu_or_skip("sabotage on a GPU")) {
         let fault_of = |plan: &Plan| {
             let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 1).unwrap();

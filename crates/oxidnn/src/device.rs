@@ -39,6 +39,16 @@ impl DeviceOptions {
         self.0.cache_dir = Some(folder.into());
         self
     }
+
+    /// Narrows a GPU to an architecture, such as `sm_80`, or to that of a card, such as `rtx4090`. It then plans and runs
+    /// with only that target's instructions and shared memory, and keeps its own tuning results and compiled kernels.
+    /// Opening fails if the target needs more than the GPU has, or if the device is a CPU.
+    ///
+    /// The default is `OXIDNN_TARGET`, which a CPU ignores, or else the GPU's own architecture.
+    pub fn target(mut self, name: impl Into<String>) -> Self {
+        self.0.target = Some(name.into());
+        self
+    }
 }
 
 /// A CPU or a GPU. Clones are cheap, and share its threads, its kernels and its default stream.
@@ -73,7 +83,7 @@ impl Device {
 
     /// The number of NVIDIA GPUs; 0 if there is no driver.
     pub fn gpu_count() -> usize {
-        core::Device::gpu_count().unwrap_or(0)
+        oxidnn_backends::gpu_count().unwrap_or(0)
     }
 
     /// `cpu` or `cuda:N`.
@@ -97,7 +107,7 @@ impl Device {
     }
 
     fn new(name: DeviceName, options: &DeviceOptions) -> Result<Self> {
-        Self::over(&core::Device::open(name, &options.0)?)
+        Self::over(&oxidnn_backends::open(name, &options.0)?)
     }
 
     pub(crate) fn over(device: &core::Device) -> Result<Self> {
@@ -188,7 +198,8 @@ impl Stream {
     /// `queue` may only run plans on this stream, each with a workspace if it needs one, and on tensors, packed
     /// weights and constants that were last used on this stream. No other thread may use the stream meanwhile.
     pub unsafe fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        self.0.capture(&mut once(queue)).map(Graph)
+        // SAFETY: the caller's promise.
+        unsafe { self.0.capture(&mut once(queue)) }.map(Graph)
     }
 }
 

@@ -4,10 +4,10 @@
 
 use std::ffi::c_void;
 
+pub use oxidnn_backends::current_gpu;
 pub use oxidnn_core::cpu::pages::prefer_large_pages;
 use oxidnn_core::device::{self as core, Address};
 pub use oxidnn_core::gpu::Memory;
-use oxidnn_core::gpu::cuda::Cuda;
 pub use oxidnn_core::memory;
 use oxidnn_core::plan::{Call, Op, Operand};
 pub use oxidnn_core::plan::{Family, PLAN_CACHE_BYTES};
@@ -15,11 +15,6 @@ use oxidnn_core::require;
 use oxidnn_matmul::conv::ConvProblem;
 
 use crate::{Args, Device, Plan, Result, Stream};
-
-/// The GPU that `cudaSetDevice` chose for this thread, if any.
-pub fn current_gpu() -> Option<usize> {
-    Cuda::current()
-}
 
 /// Where an address lies, if the device's driver can tell.
 pub fn locate(device: &Device, address: usize) -> Option<Memory> {

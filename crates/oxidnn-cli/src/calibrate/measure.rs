@@ -89,7 +89,7 @@ fn time(case: &Case, candidates: Vec<Candidate>, stream: &Stream) -> oxidnn_core
 
 #[test]
 fn every_problem_has_solutions_to_time_on_an_h100() {
-    let target = oxidnn_core::device::Target::Gpu(oxidnn_core::gpu::GpuInfo::h100());
+    let target = oxidnn_core::device::Target::Gpu(oxidnn_backends::target("h100").unwrap());
     for case in cases().ok().unwrap() {
         let candidates = Survey::of(&*case.problem, &target).candidates;
         assert!(candidates.first().is_some_and(|best| best.estimate_us < 2e4), "{}", case.command());

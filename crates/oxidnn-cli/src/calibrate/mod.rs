@@ -2,12 +2,13 @@
 
 mod measure;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
 use oxidnn_core::cost::{self, CostTable, Measurement};
-use oxidnn_core::device::{DeviceName, Target};
+use oxidnn_core::device::Target;
 use oxidnn_core::plan::Survey;
 use oxidnn_core::plan::database::{Database, Entry};
 use oxidnn_core::require;
@@ -37,8 +38,9 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn run(&self, device: Option<DeviceName>) -> Result<()> {
-        let device = devices::open(device)?;
+    pub fn run(&self, device: devices::DeviceFlags) -> Result<()> {
+        let is_offline = self.from.is_some() && device.bare_target().is_some();
+        let device = if is_offline { devices::open_for_planning(device)? } else { devices::open(device)? };
         require(device.is_gpu(), "the device to calibrate", "a GPU", device.name())?;
         // Better to fail now than after a minute's work.
         self.timings.iter().try_for_each(|file| EXPORT.check(file).map(drop))?;
@@ -54,7 +56,7 @@ impl Settings {
         if let Some(file) = &self.timings {
             EXPORT.write(file, &Database::export(&timings))?;
         }
-        let table = fit(device.target(), &timings)?;
+        let table = fit(device.target(), &timings, is_offline)?;
         match &self.table {
             Some(file) => TABLE.write(file, &format!("{TABLE_HEADING} {}\n{table}", device.target().kind())),
             None => {
@@ -66,14 +68,20 @@ impl Settings {
     }
 }
 
-/// Fits the target's table, and prints how well the old one and the new one explain the timings.
-fn fit(target: &Target, timings: &[Entry]) -> Result<CostTable> {
+/// Fits the target's table, and prints how well the old one and the new one explain the timings. With `any_model`,
+/// timings count if their GPU differs from the target only in its product name.
+fn fit(target: &Target, timings: &[Entry], any_model: bool) -> Result<CostTable> {
+    let kind = target.kind();
+    // A kind is the model, a comma, and all that the solvers' counts depend on.
+    let without_model = |kind: &str| kind.rsplit(", ").next().map(str::to_owned);
+    let is_relevant = |other: &str| other == kind || any_model && without_model(other) == without_model(&kind);
     let mut problems = Vec::new();
-    for entry in timings.iter().filter(|entry| entry.key.device == target.kind()) {
+    for entry in timings.iter().filter(|entry| is_relevant(&entry.key.device)) {
         problems.extend(measurements(target, entry)?);
     }
     if problems.is_empty() {
-        return Err(Failure::Run(format!("there are no timings for {}", target.kind())));
+        let kinds = BTreeSet::from_iter(timings.iter().map(|entry| &entry.key.device));
+        return Err(Failure::Run(format!("there are no timings for {kind}; the devices with timings are {kinds:?}")));
     }
     let table = cost::fit(target.costs(), &problems);
     say!("{} solutions of {} problems", problems.iter().map(Vec::len).sum::<usize>(), problems.len());

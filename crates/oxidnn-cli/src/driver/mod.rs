@@ -8,7 +8,7 @@ mod measure;
 mod tensors;
 pub mod wording;
 
-use oxidnn_core::device::{DeviceName, Stream};
+use oxidnn_core::device::Stream;
 
 pub use flags::{Flag, Flags, Switches, float, integer, is_mixed, takes_value, text};
 pub use job::{Base, Job, Lines, Step};
@@ -19,8 +19,8 @@ use self::dumps::Dumps;
 use crate::{Failure, Result, devices};
 
 /// `oxidnn BASE FLAGS`, with MIOpenDriver's output.
-pub fn run(words: &[String], job: &Job, device: Option<DeviceName>) -> Result<()> {
-    let device = devices::open(job.settings.device.or(device))?;
+pub fn run(words: &[String], job: &Job, device: devices::DeviceFlags) -> Result<()> {
+    let device = devices::open(device.with_device(job.settings.device))?;
     let stream = Stream::new(&device)?;
     say!("MIOpenDriver {}", words.join(" "));
     say!("PRNG seed: {}", job.settings.seed);

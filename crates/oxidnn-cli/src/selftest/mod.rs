@@ -2,7 +2,7 @@
 
 use clap::{Args, ValueEnum};
 use oxidnn_check::{Selftest, Skew, Summary};
-use oxidnn_core::device::{Device, DeviceName};
+use oxidnn_core::device::Device;
 use oxidnn_core::plan::Case;
 use oxidnn_core::{invalid, require};
 use oxidnn_registry::OPS;
@@ -137,7 +137,7 @@ impl Settings {
         Ok(tests?.into_iter().map(suite).collect())
     }
 
-    pub fn run(&self, device: Option<DeviceName>) -> Result<()> {
+    pub fn run(&self, device: devices::DeviceFlags) -> Result<()> {
         let names = Vec::from_iter(OPS.iter().map(|&(name, _)| name));
         for (flag, ops) in [("--op", &self.op), ("--skip-op", &self.skip_op)] {
             if let Some(unknown) = ops.iter().find(|op| !names.contains(&op.as_str())) {

@@ -5,7 +5,6 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use fastrand::Rng;
 use oxidnn_check::Selftest;
 use oxidnn_core::device::{Device, Target};
-use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::database::Database;
 use oxidnn_core::plan::{Operand, Survey};
 use oxidnn_registry::OPS;
@@ -61,7 +60,11 @@ fn change_a_flag(rng: &mut Rng, words: &mut Vec<String>) {
 /// All that happens to a job before its memory is allocated. A small one is also run, with every solver.
 fn exercise(job: &Job, device: &Device) {
     for case in job.steps.iter().map(|step| &step.case) {
-        for target in [device.target(), &Target::Gpu(GpuInfo::h100()), &Target::Gpu(GpuInfo::a100())] {
+        for target in [
+            device.target(),
+            &Target::Gpu(oxidnn_backends::target("h100").unwrap()),
+            &Target::Gpu(oxidnn_backends::target("a100").unwrap()),
+        ] {
             for candidate in Survey::of(&*case.problem, target).candidates {
                 let _ = (candidate.label(), candidate.solution.workspace(), candidate.solution.packing());
             }

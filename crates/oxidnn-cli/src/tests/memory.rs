@@ -11,8 +11,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use oxidnn_core::device::{Buffer, Device, DeviceName, DeviceOptions, Stream, Target};
-use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::device::{Buffer, Device, DeviceOptions, Stream, Target};
 use oxidnn_core::plan::{Call, Case, Operand, Plan, Sample, Survey};
 use oxidnn_core::{Error, Result};
 use oxidnn_registry::OPS;
@@ -89,7 +88,7 @@ fn in_a_child(lists: &[&str], check: impl Fn(&Case)) {
 }
 
 fn two_threads() -> Device {
-    Device::open(DeviceName::Cpu, &DeviceOptions { threads: Some(2), ..Default::default() }).unwrap()
+    Device::cpu(&DeviceOptions { threads: Some(2), ..Default::default() }).unwrap()
 }
 
 fn bytes_freed_by_dropping<T>(value: T) -> usize {
@@ -101,7 +100,11 @@ fn bytes_freed_by_dropping<T>(value: T) -> usize {
 #[test]
 fn planning_takes_little_memory_at_any_size() {
     in_a_child(&[LARGE, HUGE], |case| {
-        for target in [two_threads().target().clone(), Target::Gpu(GpuInfo::h100()), Target::Gpu(GpuInfo::a100())] {
+        for target in [
+            two_threads().target().clone(),
+            Target::Gpu(oxidnn_backends::target("h100").unwrap()),
+            Target::Gpu(oxidnn_backends::target("a100").unwrap()),
+        ] {
             let before = LIVE_BYTES.load(Relaxed);
             PEAK_BYTES.store(before, Relaxed);
             let candidates = Survey::of(&*case.problem, &target).best_of_each();

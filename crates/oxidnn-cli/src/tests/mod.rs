@@ -5,8 +5,7 @@ mod memory;
 mod pytorch;
 
 use oxidnn_check::{Selftest, Skew};
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Target};
-use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::device::{Device, DeviceOptions, Target};
 use oxidnn_core::plan::Case;
 use oxidnn_registry::OPS;
 
@@ -24,7 +23,7 @@ fn parse(command: &str) -> Job {
 }
 
 fn cpu() -> Device {
-    Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap()
+    Device::cpu(&DeviceOptions::default()).unwrap()
 }
 
 #[test]
@@ -57,7 +56,11 @@ fn every_op_in(list: &str, fitting: fn(usize) -> bool) -> Vec<Case> {
 #[test]
 fn every_op_has_a_solver_for_more_than_2_to_the_31_elements() {
     let test = Selftest::of_huge(every_op_in(HUGE, |elements| elements > 1 << 31));
-    for target in [cpu().target().clone(), Target::Gpu(GpuInfo::h100()), Target::Gpu(GpuInfo::a100())] {
+    for target in [
+        cpu().target().clone(),
+        Target::Gpu(oxidnn_backends::target("h100").unwrap()),
+        Target::Gpu(oxidnn_backends::target("a100").unwrap()),
+    ] {
         for (case, candidates) in test.cases().iter().zip(test.candidates(&target)) {
             assert!(!candidates.is_empty(), "{}", case.command());
         }

@@ -1,4 +1,4 @@
-//! The sizes of the caches that blocks are cut to fit.
+//! The sizes of the caches that CPU kernels choose their tiles by.
 
 use std::sync::LazyLock;
 
@@ -23,21 +23,16 @@ impl Caches {
     }
 }
 
-/// Intel and AMD list their caches in one format, under different leaves.
 #[cfg(target_arch = "x86_64")]
-fn size_of_level(level: u32) -> Option<usize> {
-    use std::arch::x86_64::__cpuid_count as cpuid;
-    const DATA: u32 = 1;
-    const UNIFIED: u32 = 3;
-    let leaves = [4, 0x8000_001d].into_iter().filter(|&leaf| cpuid(leaf & 0x8000_0000, 0).eax >= leaf);
-    let mut caches = leaves.flat_map(|leaf| (0..4).map(move |index| cpuid(leaf, index)));
-    let cache = caches.find(|cache| matches!(cache.eax & 31, DATA | UNIFIED) && cache.eax >> 5 & 7 == level)?;
-    let ways_partitions_line_sets = [cache.ebx >> 22, cache.ebx >> 12 & 0x3ff, cache.ebx & 0xfff, cache.ecx];
-    Some(ways_partitions_line_sets.map(|less_one| less_one as usize + 1).iter().product())
+fn size_of_level(level: u8) -> Option<usize> {
+    use raw_cpuid::{CacheType, CpuId};
+    let mut caches = CpuId::new().get_cache_parameters()?;
+    let cache = caches.find(|cache| cache.level() == level && cache.cache_type() != CacheType::Instruction)?;
+    Some(cache.associativity() * cache.physical_line_partitions() * cache.coherency_line_size() * cache.sets())
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn size_of_level(level: u32) -> Option<usize> {
+fn size_of_level(level: u8) -> Option<usize> {
     (0..4).find_map(|index| {
         let read =
             |name| std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{index}/{name}")).ok();

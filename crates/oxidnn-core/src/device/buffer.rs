@@ -5,10 +5,11 @@ use std::sync::{Mutex, PoisonError};
 use super::stream_id::StreamId;
 use super::{Device, Stream, host_memory};
 use crate::Result;
+use crate::gpu::Backend;
 
 /// With this many users, a buffer's next reader takes the place of those that are closed. That makes it wait for them,
 /// which readers otherwise need not do.
-const CROWDED: usize = 16;
+const MAX_USERS: usize = 16;
 
 /// An address on some device. Holding one grants nothing: every use of it is `unsafe`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,7 +57,11 @@ impl Buffer {
     pub fn uninitialized(stream: &Stream, bytes: usize) -> Result<Self> {
         let device = stream.device().clone();
         let (address, users) = match device.backend() {
-            Some(backend) => (backend.allocate(stream.handle(), bytes.max(1))?, vec![StreamId::of(stream)]),
+            Some(backend) => {
+                // SAFETY: the stream is live, and is this back end's.
+                let address = unsafe { backend.allocate(stream.handle(), bytes.max(1))? };
+                (address, vec![StreamId::of(stream)])
+            }
             None => {
                 device.ensure_room(bytes)?;
                 (host_memory::allocate(bytes), Vec::new())
@@ -84,7 +89,7 @@ impl Buffer {
         self.bytes
     }
 
-    /// Where it lies.
+    /// The device that holds it.
     pub fn device(&self) -> &Device {
         &self.device
     }
@@ -92,17 +97,20 @@ impl Buffer {
     /// Makes `stream` wait for the last write. Call it before queueing a read there.
     pub fn before_read(&self, stream: &Stream) -> Result<()> {
         let Some(backend) = self.device.backend() else { return Ok(()) };
+        self.device.require_own(stream)?;
         let reader = StreamId::of(stream);
         let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
         if users.contains(&reader) {
             return Ok(());
         }
-        backend.order(users[0].handle(), stream.handle())?;
+        // SAFETY: the reader is this device's, as is every user.
+        unsafe { order(backend, &users[0], &reader)? };
         users.push(reader);
-        if users.len() > CROWDED {
+        if users.len() > MAX_USERS {
             for index in (1..users.len() - 1).rev() {
                 if users[index].is_closed() {
-                    backend.order(users[index].handle(), stream.handle())?;
+                    // SAFETY: likewise.
+                    unsafe { order(backend, &users[index], &users[users.len() - 1])? };
                     users.remove(index);
                 }
             }
@@ -113,15 +121,26 @@ impl Buffer {
     /// Makes `stream` wait for every earlier use. Call it before queueing a write there, with no reader at work.
     pub fn before_write(&self, stream: &Stream) -> Result<()> {
         let Some(backend) = self.device.backend() else { return Ok(()) };
+        self.device.require_own(stream)?;
         let writer = StreamId::of(stream);
         let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
         for user in users.iter().filter(|&user| *user != writer) {
-            backend.order(user.handle(), stream.handle())?;
+            // SAFETY: the writer is this device's, as is every user.
+            unsafe { order(backend, user, &writer)? };
         }
         users.clear();
         users.push(writer);
         Ok(())
     }
+}
+
+/// Makes later work on `then` wait for what is on `first` now.
+///
+/// # Safety
+/// Both must be streams of the back end's device, and among the users of a buffer.
+unsafe fn order(backend: &dyn Backend, first: &StreamId, then: &StreamId) -> Result<()> {
+    // SAFETY: an id keeps a queue of our own alive, and a borrowed one outlives the buffers that are used on it.
+    unsafe { backend.order(first.handle(), then.handle()) }
 }
 
 impl Drop for Buffer {
@@ -130,10 +149,10 @@ impl Drop for Buffer {
         match (self.device.backend(), users.split_first()) {
             // If the streams cannot be ordered the memory leaks, which is safe.
             (Some(backend), Some((writer, readers))) => {
-                let stream = writer.handle();
-                if readers.iter().all(|reader| backend.order(reader.handle(), stream).is_ok()) {
-                    // SAFETY: our own allocation, and `stream` now follows every use of it.
-                    unsafe { backend.free(stream, self.address) }
+                // SAFETY: every user is this device's.
+                if readers.iter().all(|reader| unsafe { order(backend, reader, writer) }.is_ok()) {
+                    // SAFETY: our own allocation, and the writer's stream now follows every use of it.
+                    unsafe { backend.free(writer.handle(), self.address) }
                 }
             }
             // SAFETY: our own host allocation, and host work is done when its call returns.

@@ -16,7 +16,7 @@ pub use stream::{Graph, Stream};
 
 use crate::cost::{self, CostTable};
 use crate::cpu::{CpuInfo, Isa, Pool};
-use crate::gpu::{self, Backend, CaptureMode, Gpu, GpuInfo, Memory};
+use crate::gpu::{Backend, Gpu, GpuInfo, Memory};
 use crate::{Error, Result, invalid, require};
 
 /// More threads than any machine has cores: a larger count is a mistake.
@@ -31,8 +31,10 @@ pub enum DeviceName {
     Auto,
     /// The CPU.
     Cpu,
-    /// An NVIDIA GPU, by its CUDA ordinal.
+    /// The GPU `cuda:N`.
     Cuda(usize),
+    /// A GPU with no hardware behind it, such as the emulator.
+    Virtual(&'static str),
 }
 
 impl std::str::FromStr for DeviceName {
@@ -55,6 +57,7 @@ impl fmt::Display for DeviceName {
             Self::Auto => f.write_str("auto"),
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Virtual(name) => f.write_str(name),
         }
     }
 }
@@ -68,6 +71,8 @@ pub struct DeviceOptions {
     pub cache_dir: Option<PathBuf>,
     /// The instruction set; the widest by default.
     pub isa: Option<Isa>,
+    /// The architecture or card that a GPU is [narrowed](GpuInfo::narrowed_to) to when it is opened by name.
+    pub target: Option<String>,
 }
 
 impl DeviceOptions {
@@ -111,7 +116,7 @@ impl Target {
         });
         match self {
             Self::Cpu(cpu) => format!("{}, {} x{}", *CPU_MODEL, cpu.isa.name(), cpu.threads),
-            Self::Gpu(gpu) => format!("{}, sm_{} x{}", gpu.model, gpu.arch, gpu.sms),
+            Self::Gpu(gpu) => gpu.kind(),
         }
     }
 
@@ -138,32 +143,22 @@ struct Inner {
 }
 
 impl Device {
-    /// Opens a device.
-    pub fn open(name: DeviceName, options: &DeviceOptions) -> Result<Self> {
-        match name {
-            DeviceName::Auto if Self::gpu_count().is_ok_and(|count| count > 0) => {
-                Self::open(DeviceName::Cuda(0), options)
-            }
-            DeviceName::Auto | DeviceName::Cpu => Self::new(DeviceName::Cpu, None, options),
-            DeviceName::Cuda(ordinal) => Self::new(name, Some(Box::new(gpu::cuda::Cuda::open(ordinal)?)), options),
-        }
-    }
-
-    /// A device over any back end, or the CPU for `None`.
-    pub fn new(name: DeviceName, backend: Option<Box<dyn Backend>>, options: &DeviceOptions) -> Result<Self> {
+    /// The CPU.
+    pub fn cpu(options: &DeviceOptions) -> Result<Self> {
         let threads = options.threads()?;
-        let cache_dir = options.cache_dir();
-        let target = match &backend {
-            Some(backend) => cost::calibrated(backend.info(), cache_dir.as_deref()),
-            None => Target::Cpu(CpuInfo::new(options.isa.unwrap_or_else(Isa::widest), threads)),
-        };
-        let gpu = backend.map(|backend| Gpu::new(backend, cache_dir.as_deref()));
-        Ok(Self(Arc::new(Inner { name, target, pool: Pool::new(threads), gpu, cache_dir })))
+        let target = Target::Cpu(CpuInfo::new(options.isa.unwrap_or_else(Isa::widest), threads));
+        let pool = Pool::new(threads);
+        Ok(Self(Arc::new(Inner { name: DeviceName::Cpu, target, pool, gpu: None, cache_dir: options.cache_dir() })))
     }
 
-    /// The number of NVIDIA GPUs, or why there is no telling.
-    pub fn gpu_count() -> Result<usize> {
-        gpu::cuda::Cuda::count()
+    /// The GPU behind `backend`. The crate `oxidnn-backends` opens one by its name.
+    pub fn with_backend(backend: Box<dyn Backend>, options: &DeviceOptions) -> Result<Self> {
+        let pool = Pool::new(options.threads()?);
+        let cache_dir = options.cache_dir();
+        let name = backend.name();
+        let target = cost::calibrated(backend.info(), cache_dir.as_deref());
+        let gpu = Some(Gpu::new(backend, cache_dir.as_deref()));
+        Ok(Self(Arc::new(Inner { name, target, pool, gpu, cache_dir })))
     }
 
     /// `cpu` or `cuda:N`. Devices with one name share an address space.
@@ -209,7 +204,7 @@ impl Device {
         self.backend().map_or_else(|| Ok(host_memory::available()), |backend| backend.free_memory())
     }
 
-    /// Where an address lies, if the device can tell.
+    /// The memory that an address points into, if the device can tell.
     pub fn locate(&self, address: Address) -> Option<Memory> {
         self.backend()?.locate(address)
     }
@@ -222,10 +217,16 @@ impl Device {
     /// Calls `work`, which may allocate and wait for other streams although a capture is under way.
     pub fn relax_capture<T>(&self, work: impl FnOnce() -> T) -> T {
         let Some(backend) = self.backend() else { return work() };
-        let previous = backend.swap_capture_mode(CaptureMode::RELAXED);
-        let result = work();
-        backend.swap_capture_mode(previous);
-        result
+        let mut work = Some(work);
+        let mut result = None;
+        backend.relax_capture(&mut || result = work.take().map(|work| work()));
+        result.unwrap_or_else(|| unreachable!("a back end calls the work once"))
+    }
+
+    /// Fails unless `stream` is a queue of this device, since a driver must not be given another's handles.
+    fn require_own(&self, stream: &Stream) -> Result<()> {
+        let theirs = stream.device().name();
+        require(theirs == self.name(), "the stream's device", self.name(), theirs)
     }
 
     fn out_of_memory(&self, bytes: usize) -> Error {

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::gpu::Handle;
 
 /// A program that keeps making streams must not keep gaining memory. Further streams take turns with these slots.
-const MOST_STREAMS: usize = 64;
+const MAX_STREAMS: usize = 64;
 
 /// Values, such as blocks of memory, of which no two pieces of work that may overlap get the same one.
 ///
@@ -37,7 +37,8 @@ struct Event {
 impl Drop for Event {
     fn drop(&mut self) {
         if let Some(backend) = self.device.backend() {
-            backend.destroy_event(self.handle);
+            // SAFETY: our own event, which nothing can name after this.
+            unsafe { backend.destroy_event(self.handle) };
         }
     }
 }
@@ -57,7 +58,8 @@ impl<T: Default> StreamSlots<T> {
     /// The value for work on `stream`. Call [`release`](Self::release) once that work is queued.
     pub fn acquire(&mut self, stream: &Stream) -> Result<&mut T> {
         let backend = stream.device().backend();
-        let capture = backend.map_or(Ok(None), |backend| backend.capture_id(stream.handle()))?;
+        // SAFETY: the stream is live, and is this back end's.
+        let capture = backend.map_or(Ok(None), |backend| unsafe { backend.capture_id(stream.handle()) })?;
         let id = StreamId::of(stream);
         let is_own = |slot: &Slot<T>| slot.stream == id && slot.graph.as_ref().map(|graph| graph.0) == capture;
         let own = self.slots.iter().rposition(is_own);
@@ -66,12 +68,15 @@ impl<T: Default> StreamSlots<T> {
         if let (Some(backend), Some(capture), None) = (backend, capture, own) {
             let token = Arc::new(());
             new_graph = Some((capture, Arc::downgrade(&token)));
-            backend.attach_to_capture(stream.handle(), token)?;
+            // SAFETY: likewise.
+            unsafe { backend.attach_to_capture(stream.handle(), token)? };
         }
         let index = own.or_else(|| self.spare(capture.is_some()));
         // A stream waits for its own slot too: a new stream may have the handle of one that was destroyed while at work.
         if let Some((backend, event)) = backend.zip(index.and_then(|index| self.slots[index].last_use.as_ref())) {
-            backend.wait_for_event(stream.handle(), event.handle)?;
+            event.device.require_own(stream)?;
+            // SAFETY: the stream and the event are live, and are both this device's.
+            unsafe { backend.wait_for_event(stream.handle(), event.handle)? };
         }
 
         let slot = match index.map(|index| self.slots.remove(index)) {
@@ -88,7 +93,8 @@ impl<T: Default> StreamSlots<T> {
     pub fn release(&mut self, stream: &Stream) -> Result<()> {
         let slot = self.slots.last_mut().filter(|slot| slot.graph.is_none());
         if let Some((slot, backend)) = slot.zip(stream.device().backend()) {
-            let handle = backend.record_event(stream.handle())?;
+            // SAFETY: the stream is live, and is this back end's.
+            let handle = unsafe { backend.record_event(stream.handle())? };
             slot.last_use = Some(Event { device: stream.device().clone(), handle });
         }
         Ok(())
@@ -100,7 +106,7 @@ impl<T: Default> StreamSlots<T> {
         let abandoned = self.slots.iter().position(is_abandoned);
         // A graph cannot wait for work from outside its capture, so it never takes a stream's slot.
         let streams = self.slots.iter().filter(|slot| slot.graph.is_none()).count();
-        if for_graph || streams < MOST_STREAMS {
+        if for_graph || streams < MAX_STREAMS {
             return abandoned;
         }
         self.slots.iter().position(|slot| slot.graph.is_none())

@@ -15,7 +15,7 @@ pub struct Stream {
     pub(super) open: Option<Arc<()>>,
 }
 
-/// The driver's stream.
+/// The driver's stream, which is live for as long as this is.
 pub(super) struct Queue {
     device: Device,
     pub handle: Handle,
@@ -29,7 +29,7 @@ impl Stream {
         Ok(Self { queue: Arc::new(Queue { device: device.clone(), handle, owned: true }), open: Some(Arc::new(())) })
     }
 
-    /// Borrows the caller's queue. CUDA's per-thread stream is that of whichever thread queues the work.
+    /// Borrows the caller's queue. The per-thread stream is that of whichever thread queues the work.
     ///
     /// # Safety
     /// `handle` must be a stream of this device's primary context, and outlive every clone of the result and every
@@ -50,7 +50,8 @@ impl Stream {
 
     /// Blocks until all queued work is done, and reports any fault in it.
     pub fn synchronize(&self) -> Result<()> {
-        self.backend().map_or(Ok(()), |backend| backend.synchronize(self.handle()))
+        // SAFETY: our stream is live.
+        self.backend().map_or(Ok(()), |backend| unsafe { backend.synchronize(self.handle()) })
     }
 
     /// Copies from the host, and blocks until it is done.
@@ -106,15 +107,21 @@ impl Stream {
     }
 
     /// Records the work that `queue` puts on this GPU stream, and runs none of it.
-    pub fn capture(&self, queue: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
-        let handle = self.device().gpu()?.backend.capture(self.handle(), queue)?;
+    ///
+    /// # Safety
+    /// `queue` may only launch kernels, copies and fills, and nothing else may use the stream meanwhile. An allocation or
+    /// a wait for another stream would be recorded too, while its buffer took it as done.
+    pub unsafe fn capture(&self, queue: &mut dyn FnMut() -> Result<()>) -> Result<Graph> {
+        // SAFETY: our stream is live.
+        let handle = unsafe { self.device().gpu()?.backend.capture(self.handle(), queue)? };
         Ok(Graph { device: self.device().clone(), handle })
     }
 
     /// Calls `queue` `count` times back to back, and returns the microseconds that the device spent on each.
     pub fn time_each(&self, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
         if let Some(backend) = self.backend() {
-            return backend.time_each(self.handle(), count, queue);
+            // SAFETY: our stream is live.
+            return unsafe { backend.time_each(self.handle(), count, queue) };
         }
         let time = |_| {
             let start = Instant::now();
@@ -131,7 +138,8 @@ impl Stream {
 impl Drop for Queue {
     fn drop(&mut self) {
         if let Some(backend) = self.device.backend().filter(|_| self.owned) {
-            backend.destroy_stream(self.handle);
+            // SAFETY: our own stream, which nothing can name after this.
+            unsafe { backend.destroy_stream(self.handle) };
         }
     }
 }
@@ -148,7 +156,8 @@ impl Graph {
     /// # Safety
     /// Every address that it was captured with must still be valid, and not in conflicting use.
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        self.device.require_own(stream)?;
+        // SAFETY: our graph and the stream are live, and the caller vouches for the addresses.
         unsafe { self.device.gpu()?.backend.launch_graph(self.handle, stream.handle()) }
     }
 }
@@ -156,7 +165,8 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         if let Some(backend) = self.device.backend() {
-            backend.destroy_graph(self.handle);
+            // SAFETY: our own graph, which nothing can name after this.
+            unsafe { backend.destroy_graph(self.handle) };
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Telling queues apart. A handle is not enough, since CUDA's per-thread stream is one handle for many queues.
+//! Telling queues apart. A handle is not enough, since the per-thread stream is one handle for many queues.
 
 use std::sync::{Arc, Weak};
 

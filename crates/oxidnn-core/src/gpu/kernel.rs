@@ -6,22 +6,23 @@ use std::sync::OnceLock;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Handle, Launch, PRELUDE};
+use super::loader::Function;
+use super::{Launch, PRELUDE};
 use crate::device::Stream;
 use crate::tensor::DType;
 use crate::{Result, require};
 
-/// CUDA C++ embedded in the library. Made by [`source_file!`](crate::source_file).
+/// Device code that is embedded in the library. Made by [`source_file!`](crate::source_file).
 pub struct SourceFile {
     /// The name that `#include` finds it by.
     pub name: &'static str,
     /// Its contents.
     pub text: &'static str,
-    /// What it includes, besides the prelude.
+    /// What it includes, besides the prelude and the back end's headers.
     pub includes: &'static [&'static SourceFile],
 }
 
-/// Embeds a file that lies beside the caller, given the [`SourceFile`]s that it includes.
+/// Embeds a file in the caller's folder, given the [`SourceFile`]s that it includes.
 #[macro_export]
 macro_rules! source_file {
     ($name:literal $(, $include:path)*) => {
@@ -54,7 +55,8 @@ pub struct Kernel {
     shared_bytes: usize,
     early_start: bool,
     cooperative: bool,
-    pub(super) function: OnceLock<Handle>,
+    /// The first device's function, so that a launch there looks nothing up.
+    pub(super) function: OnceLock<Function>,
 }
 
 impl Kernel {
@@ -103,7 +105,7 @@ impl Kernel {
         self.number("SHARED_BYTES", bytes)
     }
 
-    /// Runs each `blocks` neighbouring blocks, up to 16, as a cluster. It needs sm_90.
+    /// Runs each `blocks` neighbouring blocks as a cluster, up to the GPU's [limit](super::GpuInfo::cluster_blocks).
     pub fn cluster(self, blocks: usize) -> Self {
         self.number("CLUSTER_BLOCKS", blocks)
     }
@@ -131,12 +133,9 @@ impl Kernel {
     /// # Safety
     /// Every address in `params` must be valid for all that the kernel does with it, until it is done.
     pub unsafe fn launch<Params>(&self, stream: &Stream, blocks: usize, params: &Params) -> Result<()> {
-        require(
-            size_of::<Params>() == self.params_bytes,
-            "the parameters' size",
-            self.params_bytes,
-            size_of::<Params>(),
-        )?;
+        let params_bytes = size_of::<Params>();
+        let name = format_args!("the size of the parameters of {}", self.identity.entry);
+        require(params_bytes == self.params_bytes, name, self.params_bytes, params_bytes)?;
         require(blocks <= i32::MAX as usize, "a grid", "under 2^31 blocks", blocks)?;
         if blocks == 0 {
             return Ok(());
@@ -154,9 +153,9 @@ impl Kernel {
     /// As for [`launch`](Self::launch).
     pub unsafe fn launch_over<Params>(&self, stream: &Stream, count: usize, params: &Params) -> Result<()> {
         const WAVES: usize = 64;
-        let most = stream.device().gpu()?.backend.info().sms * WAVES;
+        let max_blocks = stream.device().gpu()?.backend.info().sms * WAVES;
         // SAFETY: the caller's promise.
-        unsafe { self.launch(stream, count.div_ceil(self.threads).min(most), params) }
+        unsafe { self.launch(stream, count.div_ceil(self.threads).min(max_blocks), params) }
     }
 
     /// The function's name.
@@ -207,7 +206,7 @@ impl Kernel {
         source + "#include \"" + self.file.name + "\"\n"
     }
 
-    /// The kernel's file and all that it includes, each once.
+    /// The kernel's file and all that it includes, each once, but for the back end's headers.
     pub fn files(&self) -> Vec<&'static SourceFile> {
         let mut files = vec![&PRELUDE, self.file];
         let mut next = 0;
@@ -222,11 +221,13 @@ impl Kernel {
         files
     }
 
-    /// A digest of all the text that the compiler sees.
-    pub(super) fn digest(&self) -> u128 {
+    /// A digest of all the text that a compiler with these `headers` sees.
+    pub(super) fn digest(&self, headers: &'static [SourceFile]) -> u128 {
         let mut hasher = Xxh3::new();
         hasher.update(self.source().as_bytes());
-        self.files().iter().for_each(|file| hasher.update(file.text.as_bytes()));
+        for file in self.files().into_iter().chain(headers) {
+            hasher.update(file.text.as_bytes());
+        }
         hasher.digest128()
     }
 }

@@ -2,17 +2,26 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::kernel::Identity;
 use super::{Backend, Handle, Kernel};
-use crate::Result;
 use crate::device::Device;
 use crate::store::Store;
+use crate::{Result, require};
+
+/// A loaded kernel, and the [`Gpu`] that it is valid on.
+pub(super) struct Function {
+    gpu: usize,
+    handle: Handle,
+}
 
 /// A back end and the kernels loaded on it.
 pub(crate) struct Gpu {
     pub backend: Box<dyn Backend>,
+    /// No other in this process has it.
+    id: usize,
     disk: Option<Store>,
     /// A cell for each kernel, so that threads which want the same one compile it once and others do not wait.
     functions: Mutex<HashMap<Identity, Arc<OnceLock<Result<Handle>>>>>,
@@ -20,21 +29,24 @@ pub(crate) struct Gpu {
 
 impl Gpu {
     pub fn new(backend: Box<dyn Backend>, cache_dir: Option<&Path>) -> Self {
-        let disk = cache_dir.map(|root| Store::kernels(root, &backend.info().arch_name()));
-        Self { backend, disk, functions: Mutex::default() }
+        static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let disk = cache_dir.map(|root| Store::kernels(root, &backend.info().kernel_folder()));
+        Self { backend, id, disk, functions: Mutex::default() }
     }
 
     pub fn function(&self, kernel: &Kernel) -> Result<Handle> {
-        if let Some(&function) = kernel.function.get() {
-            return Ok(function);
+        if let Some(function) = kernel.function.get().filter(|function| function.gpu == self.id) {
+            return Ok(function.handle);
         }
         let functions = || self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         let cell = Arc::clone(functions().entry(kernel.identity.clone()).or_default());
         // A failure may pass (memory was short, say), so it is not remembered.
-        let function = cell.get_or_init(|| self.load(kernel)).clone().inspect_err(|_| {
+        let handle = cell.get_or_init(|| self.load(kernel)).clone().inspect_err(|_| {
             functions().remove(&kernel.identity);
         })?;
-        Ok(*kernel.function.get_or_init(|| function))
+        kernel.function.get_or_init(|| Function { gpu: self.id, handle });
+        Ok(handle)
     }
 
     fn is_loaded(&self, kernel: &Kernel) -> bool {
@@ -42,17 +54,31 @@ impl Gpu {
         functions.get(&kernel.identity).is_some_and(|cell| cell.get().is_some())
     }
 
+    /// A driver checks only the hardware's limits, so those of a narrowed or absent GPU are checked here.
+    fn check_limits(&self, kernel: &Kernel) -> Result<()> {
+        let gpu = self.backend.info();
+        let at_most = |what: &str, value: usize, limit: usize| {
+            let expected = format_args!("at most {limit} on {}", gpu.architecture.name);
+            require(value <= limit, format_args!("the {what} of {}", kernel.entry()), expected, value)
+        };
+        at_most("bytes of shared memory", kernel.shared_bytes(), gpu.shared_bytes)?;
+        at_most("blocks in a cluster", kernel.cluster_blocks(), gpu.cluster_blocks)
+    }
+
     fn load(&self, kernel: &Kernel) -> Result<Handle> {
-        let name = format!("{}-{:032x}", kernel.entry(), kernel.digest());
+        self.check_limits(kernel)?;
+        let name = format!("{}-{:032x}", kernel.entry(), kernel.digest(self.backend.headers()));
         let stored = self.disk.as_ref().and_then(|disk| disk.read(&name));
         // An image from a compiler newer than this driver fails to load: that too is a miss.
-        if let Some(function) = stored.and_then(|image| self.backend.load(kernel, &image).ok()) {
+        // SAFETY: the image's checksum holds, and its name is the digest of this kernel's source.
+        if let Some(function) = stored.and_then(|image| unsafe { self.backend.load(kernel, &image) }.ok()) {
             return Ok(function);
         }
         tracing::debug!(%kernel, "compiling");
         let image = self.backend.compile(kernel)?;
         self.disk.iter().for_each(|disk| disk.offer(&name, &image));
-        self.backend.load(kernel, &image)
+        // SAFETY: the compiler has just made it.
+        unsafe { self.backend.load(kernel, &image) }
     }
 }
 

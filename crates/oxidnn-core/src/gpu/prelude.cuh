@@ -1,4 +1,4 @@
-// What every kernel builds on. A portable kernel uses this and plain C++: all its inline PTX is here.
+// What every kernel builds on. A portable kernel uses only this and plain C++, and runs on any back end.
 #pragma once
 
 using i8 = signed char;
@@ -15,7 +15,6 @@ struct bf16 { u16 bits; };
 // The element type of an operand that a problem does not have.
 struct Absent {};
 
-#define FN __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
@@ -23,16 +22,10 @@ struct Absent {};
 #define BLOCKS_PER_SM 0  // The compiler chooses.
 #endif
 
-#ifdef CLUSTER_BLOCKS
-#define CLUSTERED __cluster_dims__(CLUSTER_BLOCKS, 1, 1)
-#else
-#define CLUSTERED
-#endif
-
 // Opens a kernel. THREADS and PARAMS_BYTES come from the Rust side, whose struct must match `Type`.
-#define KERNEL(name, Type, params)                                                     \
-    static_assert(sizeof(Type) == PARAMS_BYTES, "the Rust and CUDA parameters differ"); \
-    extern "C" __global__ void CLUSTERED __launch_bounds__(THREADS, BLOCKS_PER_SM) name(const __grid_constant__ Type params)
+#define KERNEL(name, Type, params)                                                          \
+    static_assert(sizeof(Type) == PARAMS_BYTES, "the host's and the device's parameters differ"); \
+    KERNEL_SIGNATURE(name, Type, params)
 
 // Spreads 0..count over the grid, whatever its size.
 #define FOR_EACH_INDEX(index, count) \
@@ -46,90 +39,47 @@ template <bool FIRST, class A, class B> struct Choose { using Type = A; };
 template <class A, class B> struct Choose<false, A, B> { using Type = B; };
 template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
 
+// ---- The hardware
+
+// Each back end supplies this header. It defines:
+//
+// HAS_ASYNC_COPY, ...          1 for each feature that the target has (features.rs), and else 0 or nothing.
+// FN, KERNEL_SIGNATURE         What opens a device function, and a kernel.
+// wait_for_previous_kernel()   For kernels that start early: lets the next one be scheduled, then waits until the
+//                              previous one's writes are visible.
+// shared_memory<Layout>()      The block's dynamic shared memory.
+// WARP                         The threads in a warp. All of them must make each of the next four calls together.
+// shuffle(value, lane, width)  The value that `lane` passed, counting within the caller's group of `width` lanes.
+// shuffle_xor(value, mask)     The value that the lane `lane ^ mask` passed.
+// any_lane(predicate)          Whether it holds in any lane.
+// sync_warp()                  A barrier for the warp, which orders its accesses to memory.
+// widen(f16), round_to_f16     Conversions. With HAS_PACKED_CONVERSION, also round_to_bf16 and round_pair.
+// fast_exp2, fast_log2,        Good to two units in the last place, and the logarithm near 1 to 2^-22 absolute.
+// fast_reciprocal              Subnormal arguments and results may count as zero.
+#include "backend.cuh"
+
 template <class A> FN constexpr A smaller(A a, A b) { return a < b ? a : b; }
 template <class A> FN constexpr A larger(A a, A b) { return a < b ? b : a; }
 template <class A> FN constexpr A ceil_div(A a, A b) { return (a + b - 1) / b; }
 
-// ---- The hardware
-
-#ifdef EMULATED_WARP  // On the CPU, in tests. The rest of this section takes the paths of the oldest GPUs there.
-
-constexpr int WARP = EMULATED_WARP;
-
-template <class Layout> FN Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared_memory); }
-
-FN f32 widen(f16 value) { return f16_bits_to_float(value.bits); }
-FN f16 round_to_f16(f32 value) { return {float_to_f16_bits(value)}; }
-
-#else
-
-constexpr int WARP = 32;
-
-// The block's dynamic shared memory.
-template <class Layout> FN Layout& shared_memory() {
-    extern __shared__ __align__(1024) u8 shared_bytes[];
-    return *reinterpret_cast<Layout*>(shared_bytes);
-}
-
-FN f32 widen(f16 value) {
-    f32 wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-    return wide;
-}
-
-FN f16 round_to_f16(f32 value) {
-    f16 rounded;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
-    return rounded;
-}
-
-#endif
-
-// The value that the lane `lane ^ mask` passed. Every lane of the warp must call it.
-template <class Value> FN Value shuffle_xor(Value value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
-
-// For kernels that start early: lets the next one be scheduled, then waits until the previous one's writes are visible.
-FN void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
 FN f32 widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 
+#if !HAS_PACKED_CONVERSION
 FN bf16 round_to_bf16(f32 value) {
-    bf16 rounded;
-#if __CUDA_ARCH__ >= 800
-    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded.bits) : "f"(value));
-#else
     const u32 bits = __float_as_uint(value);
+    bf16 rounded;
     rounded.bits = value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-#endif
     return rounded;
 }
 
 // Rounds two values to a 16-bit type, `low` in the low half.
 template <class To> FN u32 round_pair(f32 low, f32 high) {
-    u32 pair;
-#if __CUDA_ARCH__ >= 800
-    if constexpr (same<To, f16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-    else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
-#else
-    if constexpr (same<To, f16>) pair = round_to_f16(low).bits | u32(round_to_f16(high).bits) << 16;
-    else pair = round_to_bf16(low).bits | u32(round_to_bf16(high).bits) << 16;
-#endif
-    return pair;
+    if constexpr (same<To, f16>) {
+        return round_to_f16(low).bits | u32(round_to_f16(high).bits) << 16;
+    } else {
+        return round_to_bf16(low).bits | u32(round_to_bf16(high).bits) << 16;
+    }
 }
-
-// One instruction each, good to two units in the last place. Subnormal arguments and results count as zero.
-#ifdef __CUDACC_RTC__
-FN f32 fast_exp2(f32 x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-FN f32 fast_log2(f32 x) { asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }  // Near 1, good to 2^-22 absolute.
-FN f32 fast_reciprocal(f32 x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-#else
-FN f32 fast_exp2(f32 x) { return exp2f(x); }
-FN f32 fast_log2(f32 x) { return log2f(x); }
-FN f32 fast_reciprocal(f32 x) { return 1 / x; }
 #endif
 
 // ---- Elements

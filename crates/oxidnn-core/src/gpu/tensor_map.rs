@@ -1,4 +1,4 @@
-//! Tensors as Hopper's copy engine (TMA) sees them.
+//! Tensors as the copy engine (TMA) sees them.
 
 use crate::Result;
 use crate::device::{Address, Stream};
@@ -6,7 +6,7 @@ use crate::device::{Address, Stream};
 /// An encoded map, passed to a kernel inside its parameters.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(64))]
-pub struct TensorMap(pub(super) [u64; 16]);
+pub struct TensorMap(pub [u64; 16]);
 
 /// What one copy moves.
 #[derive(Clone, Copy, Debug)]
@@ -28,17 +28,17 @@ pub enum Access {
     },
 }
 
-/// A map without its address. Shared memory gets the 128-byte swizzle, and what lies outside the tensor reads as zero.
+/// A map without its address. Shared memory gets the 128-byte swizzle, and elements outside the tensor read as zero.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMapSpec {
-    pub(super) element_bytes: usize,
-    pub(super) rank: usize,
-    pub(super) lengths: [u64; 5],
+    element_bytes: usize,
+    rank: usize,
+    lengths: [u64; 5],
     /// In bytes. The first is not used.
-    pub(super) strides: [u64; 5],
-    pub(super) access: Access,
-    pub(super) swizzled: bool,
-    pub(super) rounds_to_tf32: bool,
+    strides: [u64; 5],
+    access: Access,
+    swizzled: bool,
+    rounds_to_tf32: bool,
 }
 
 impl TensorMapSpec {
@@ -57,7 +57,8 @@ impl TensorMapSpec {
             if !addressable || !(1..1 << 31).contains(&length) {
                 return None;
             }
-            (spec.lengths[axis], spec.strides[axis]) = (length as u64, bytes as u64);
+            spec.lengths[axis] = length as u64;
+            spec.strides[axis] = bytes as u64;
         }
         Some(spec)
     }
@@ -77,7 +78,43 @@ impl TensorMapSpec {
         stream.device().gpu()?.backend.encode_tensor_map(self, data)
     }
 
-    pub(super) fn span_bytes(&self) -> u64 {
+    /// The size of an element.
+    pub fn element_bytes(&self) -> usize {
+        self.element_bytes
+    }
+
+    /// The number of axes, which is at most five.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// Each axis's length, fastest first.
+    pub fn lengths(&self) -> &[u64; 5] {
+        &self.lengths
+    }
+
+    /// The strides in bytes of all axes but the first, which is contiguous.
+    pub fn outer_strides(&self) -> &[u64] {
+        &self.strides[1..]
+    }
+
+    /// What one copy moves.
+    pub fn access(&self) -> Access {
+        self.access
+    }
+
+    /// Whether tiles get the 128-byte swizzle in shared memory.
+    pub fn is_swizzled(&self) -> bool {
+        self.swizzled
+    }
+
+    /// Whether loads round to TF32.
+    pub fn rounds_to_tf32(&self) -> bool {
+        self.rounds_to_tf32
+    }
+
+    /// The bytes from the first element to the end of the last.
+    pub fn span_bytes(&self) -> u64 {
         self.lengths.iter().zip(self.strides).map(|(length, stride)| (length - 1) * stride).sum::<u64>()
             + self.element_bytes as u64
     }

@@ -188,7 +188,7 @@ impl Plan {
         let workspace = Buffer::uninitialized(stream, self.workspace)?;
         let bound = samples.iter().map(|sample| sample.bind(self)).collect::<Result<Vec<_>>>()?;
         let mut turn = 0;
-        super::time_us(stream, effort, &mut || {
+        let mut run = || {
             turn = (turn + 1) % samples.len();
             let call = Call {
                 stream,
@@ -198,6 +198,8 @@ impl Plan {
             };
             // SAFETY: `bind` checked each sample against this plan, and every buffer is freed in this stream's order.
             unsafe { self.run_unlogged(&call) }
-        })
+        };
+        // SAFETY: a run only queues work, on the samples and the workspace, which outlive the timing.
+        unsafe { super::time_us(stream, effort, &mut run) }
     }
 }

@@ -5,7 +5,7 @@ use crate::Result;
 use crate::cost::Cost;
 use crate::cpu::CpuInfo;
 use crate::device::{Address, Target};
-use crate::gpu::{GpuInfo, Kernel};
+use crate::gpu::{Feature, GpuInfo, Kernel, MatrixShape};
 use crate::tensor::DType;
 
 /// Why a solver does not take a problem. Declining is normal, and cheap.
@@ -14,13 +14,23 @@ pub enum Decline {
     /// The solver is for the other kind of device.
     #[error("runs only on a {0}")]
     Device(&'static str),
-    /// The GPU lacks instructions that the solver needs.
-    #[error("needs {need}, got sm_{have}")]
-    Arch {
-        /// What would do.
-        need: &'static str,
-        /// What there is.
-        have: u32,
+    /// The GPU lacks a feature that the solver needs.
+    #[error("needs {need}, which {architecture} lacks")]
+    Feature {
+        /// The first that is missing.
+        need: Feature,
+        /// The name of the GPU's architecture.
+        architecture: String,
+    },
+    /// The GPU lacks the matrix instruction that the solver needs.
+    #[error("needs an {shape} matrix instruction for {input}, which {architecture} lacks")]
+    MatrixInstruction {
+        /// Its shape.
+        shape: MatrixShape,
+        /// The type of its inputs.
+        input: DType,
+        /// The name of the GPU's architecture.
+        architecture: String,
     },
     /// The solver has no kernel for an element type.
     #[error("needs {need}, got {have}")]
@@ -62,6 +72,22 @@ impl Decline {
     /// Declines unless `holds`.
     pub fn unless(holds: bool, need: &'static str) -> Result<(), Self> {
         if holds { Ok(()) } else { Err(Self::Needs(need)) }
+    }
+
+    /// Declines unless `gpu` has all these features.
+    pub fn unless_features(gpu: &GpuInfo, features: &[Feature]) -> Result<(), Self> {
+        match features.iter().find(|&&feature| !gpu.has(feature)) {
+            Some(&need) => Err(Self::Feature { need, architecture: gpu.architecture.name.clone() }),
+            None => Ok(()),
+        }
+    }
+
+    /// Declines unless `gpu` has a matrix instruction of this shape, for inputs of this type.
+    pub fn unless_instruction(gpu: &GpuInfo, shape: MatrixShape, input: DType) -> Result<(), Self> {
+        match gpu.matrix_instruction(shape, input) {
+            Some(_) => Ok(()),
+            None => Err(Self::MatrixInstruction { shape, input, architecture: gpu.architecture.name.clone() }),
+        }
     }
 
     /// Declines unless `got` is a multiple of `multiple`.

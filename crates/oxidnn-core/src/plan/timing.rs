@@ -28,7 +28,10 @@ impl Effort {
 }
 
 /// The microseconds of one call. GPU: the median over replays of a graph of calls. CPU: the median wall time.
-pub fn time_us(stream: &Stream, effort: Effort, call: &mut dyn FnMut() -> Result<()>) -> Result<f64> {
+///
+/// # Safety
+/// `call` must be fit to [capture](Stream::capture), and what it addresses must stay valid until this returns.
+pub unsafe fn time_us(stream: &Stream, effort: Effort, call: &mut dyn FnMut() -> Result<()>) -> Result<f64> {
     let cold = stream.time_each(1, call)?[0];
     let warm = if cold > effort.most_us { cold } else { stream.time_each(1, call)?[0] };
     let affordable = (effort.most_us / warm) as usize;
@@ -45,7 +48,8 @@ pub fn time_us(stream: &Stream, effort: Effort, call: &mut dyn FnMut() -> Result
         return (0..rounds).map(time).collect::<Result<_>>().map(median);
     }
     let calls = (affordable / effort.rounds).clamp(1, effort.calls);
-    let graph = stream.capture(&mut || (0..calls).try_for_each(|_| call()))?;
+    // SAFETY: the caller's promise.
+    let graph = unsafe { stream.capture(&mut || (0..calls).try_for_each(|_| call()))? };
     // SAFETY: `call` could run now, so what it addresses is valid, and timing waits for the last launch.
     let mut replay = || unsafe { graph.launch(stream) };
     // Not waited for, so that the first timed replay is queued behind it with no gap.

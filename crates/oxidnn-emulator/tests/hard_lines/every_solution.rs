@@ -1,7 +1,7 @@
 //! Runs a case with given inputs on every solution of the CPU, the emulator and any GPU.
 
 use oxidnn_check::{Reference, Trial, gpu_or_skip, skip};
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream};
+use oxidnn_core::device::{Device, DeviceOptions, Stream};
 use oxidnn_core::plan::{Case, Plan, Survey};
 
 /// Checks each solution against the reference, and passes its `output` to `judge`.
@@ -12,7 +12,7 @@ pub fn check(case: &Case, x: &[f32], output: &str, judge: impl Fn(&[f32])) {
 pub fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge: impl Fn(&[f32])) {
     let emulator = oxidnn_emulator::open(32, env!("CARGO_TARGET_TMPDIR").as_ref());
     let emulator = emulator.inspect_err(|why| skip("hard data on the emulator", why)).ok();
-    let cpu = Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap();
+    let cpu = Device::cpu(&DeviceOptions::default()).unwrap();
     for device in [cpu].into_iter().chain(gpu_or_skip("hard data on a GPU")).chain(emulator) {
         for candidate in Survey::of(&*case.problem, device.target()).candidates {
             let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap();

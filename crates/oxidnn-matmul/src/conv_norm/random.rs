@@ -54,10 +54,10 @@ fn every_cpu_solution_matches_the_reference() {
 
 #[test]
 fn folding_on_each_run_matches_the_reference() {
-    use oxidnn_core::device::{Device, DeviceName};
+    use oxidnn_core::device::Device;
     let mut selftest = oxidnn_check::Selftest::draw(|rng| draw(rng, false), 1, 30).unwrap();
     selftest.solutions_per_solver = 4;
-    let cpu = Device::open(DeviceName::Cpu, &Default::default()).unwrap();
+    let cpu = Device::cpu(&Default::default()).unwrap();
     for device in [cpu].into_iter().chain(oxidnn_check::gpu_or_skip("folding a norm on a GPU")) {
         selftest.run(&device).unwrap().assert_passed();
     }

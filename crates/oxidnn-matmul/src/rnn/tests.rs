@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use oxidnn_check::Selftest;
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
+use oxidnn_core::device::{Device, DeviceOptions};
 use oxidnn_core::plan::Case;
 
 use super::random::{Chooser, Sizes, case};
@@ -43,7 +43,7 @@ fn every_pair() -> Selftest {
 }
 
 fn cpu() -> Device {
-    Device::open(DeviceName::Cpu, &DeviceOptions { threads: Some(2), ..Default::default() }).unwrap()
+    Device::cpu(&DeviceOptions { threads: Some(2), ..Default::default() }).unwrap()
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, ThreadId};
 
 use oxidnn_core::device::{self as core, Address, DeviceName, DeviceOptions};
-use oxidnn_core::gpu::{Backend, GpuInfo, Handle, Kernel, Launch, TensorMap, TensorMapSpec};
+use oxidnn_core::gpu::{Architecture, Backend, Compiler, GpuInfo, Handle, Kernel, Launch, SourceFile};
 use tempfile::TempDir;
 
 use crate::{Device, Result};
@@ -64,10 +64,12 @@ pub struct Recorder(Arc<(GpuInfo, Mutex<Record>)>);
 impl Recorder {
     /// The device must not share a kernel cache with a real one.
     pub fn open() -> Result<(Self, Device, TempDir)> {
-        let recorder = Self(Arc::new((GpuInfo { arch: 0, ..GpuInfo::a100() }, Mutex::default())));
+        let info =
+            GpuInfo { architecture: Architecture::portable("recorder").into(), ..oxidnn_backends::target("a100")? };
+        let recorder = Self(Arc::new((info, Mutex::default())));
         let cache = TempDir::new().unwrap();
         let options = DeviceOptions { threads: Some(1), cache_dir: Some(cache.path().into()), ..Default::default() };
-        let device = core::Device::new(DeviceName::Cuda(0), Some(Box::new(recorder.clone())), &options)?;
+        let device = core::Device::with_backend(Box::new(recorder.clone()), &options)?;
         Ok((recorder, Device::over(&device)?, cache))
     }
 
@@ -113,16 +115,32 @@ impl Recorder {
     }
 }
 
-impl Backend for Recorder {
+impl Compiler for Recorder {
     fn info(&self) -> &GpuInfo {
         &self.0.0
+    }
+
+    fn headers(&self) -> &'static [SourceFile] {
+        &[]
+    }
+
+    fn compile(&self, _: &Kernel) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+}
+
+// What the host waits for is not recorded, so the tests see only what streams wait for.
+// SAFETY: it touches no memory, and no real device has its name.
+unsafe impl Backend for Recorder {
+    fn name(&self) -> DeviceName {
+        DeviceName::Virtual("recorder")
     }
 
     fn free_memory(&self) -> Result<usize> {
         Ok(usize::MAX)
     }
 
-    fn allocate(&self, _: Handle, bytes: usize) -> Result<Option<Address>> {
+    unsafe fn allocate(&self, _: Handle, bytes: usize) -> Result<Option<Address>> {
         let allocated = &mut self.record().allocated;
         let address = Address(256 + *allocated);
         *allocated += bytes.next_multiple_of(256);
@@ -147,25 +165,19 @@ impl Backend for Recorder {
         Ok(Handle(Handle::PER_THREAD_STREAM.0 + *created))
     }
 
-    fn destroy_stream(&self, _: Handle) {}
-
-    /// What the host waits for is not recorded, so the tests see only what streams wait for.
-    fn synchronize(&self, _: Handle) -> Result<()> {
-        Ok(())
+    unsafe fn order(&self, first: Handle, then: Handle) -> Result<()> {
+        // SAFETY: the caller's streams, and the event just made.
+        unsafe { self.wait_for_event(then, self.record_event(first)?) }
     }
 
-    fn order(&self, first: Handle, then: Handle) -> Result<()> {
-        self.wait_for_event(then, self.record_event(first)?)
-    }
-
-    fn record_event(&self, stream: Handle) -> Result<Handle> {
+    unsafe fn record_event(&self, stream: Handle) -> Result<Handle> {
         let mut record = self.record();
         let work = record.stream(stream).clone();
         record.events.push(work);
         Ok(Handle(record.events.len() - 1))
     }
 
-    fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()> {
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()> {
         let mut record = self.record();
         assert_eq!(record.capture, None, "a capture cannot wait for work outside it");
         let work = record.events[event.0].clone();
@@ -173,43 +185,25 @@ impl Backend for Recorder {
         Ok(())
     }
 
-    fn capture_id(&self, _: Handle) -> Result<Option<u64>> {
+    unsafe fn capture_id(&self, _: Handle) -> Result<Option<u64>> {
         Ok(self.record().capture)
     }
 
-    fn attach_to_capture(&self, _: Handle, token: Arc<()>) -> Result<()> {
+    unsafe fn attach_to_capture(&self, _: Handle, token: Arc<()>) -> Result<()> {
         let Record { capture, graphs, .. } = &mut *self.record();
         graphs.entry(capture.unwrap()).or_default().push(token);
         Ok(())
     }
 
-    fn time_each(&self, _: Handle, _: usize, _: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+    unsafe fn time_each(&self, _: Handle, _: usize, _: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
         unreachable!("nothing is timed")
     }
 
-    fn capture(&self, _: Handle, _: &mut dyn FnMut() -> Result<()>) -> Result<Handle> {
-        unreachable!("graphs are unsafe")
-    }
-
-    unsafe fn launch_graph(&self, _: Handle, _: Handle) -> Result<()> {
-        unreachable!("graphs are unsafe")
-    }
-
-    fn destroy_graph(&self, _: Handle) {}
-
-    fn compile(&self, _: &Kernel) -> Result<Vec<u8>> {
-        Ok(Vec::new())
-    }
-
-    fn load(&self, _: &Kernel, _: &[u8]) -> Result<Handle> {
+    unsafe fn load(&self, _: &Kernel, _: &[u8]) -> Result<Handle> {
         Ok(Handle::NULL)
     }
 
     unsafe fn launch(&self, stream: Handle, _: &Launch) -> Result<()> {
         self.queue(Kind::Launch, stream)
-    }
-
-    fn encode_tensor_map(&self, _: &TensorMapSpec, _: Address) -> Result<TensorMap> {
-        unreachable!("portable kernels take none")
     }
 }

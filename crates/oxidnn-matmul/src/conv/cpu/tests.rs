@@ -1,7 +1,7 @@
 use fastrand::Rng;
 use oxidnn_check::{Reference, Trial};
 use oxidnn_core::cpu::{Caches, CpuInfo, Isa};
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream, Target};
+use oxidnn_core::device::{Device, DeviceOptions, Stream, Target};
 use oxidnn_core::plan::{Case, Plan, PlanOptions, Survey};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
@@ -42,8 +42,7 @@ fn cpu(threads: usize) -> CpuInfo {
 
 /// Runs the solver's best solution, or the best of all.
 fn run<'a>(case: &'a Case, threads: usize, solver: Option<&str>) -> Trial<'a> {
-    let device =
-        Device::open(DeviceName::Cpu, &DeviceOptions { threads: Some(threads), ..Default::default() }).unwrap();
+    let device = Device::cpu(&DeviceOptions { threads: Some(threads), ..Default::default() }).unwrap();
     let options = PlanOptions { solver: solver.map(Into::into), ..Default::default() };
     let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 1).unwrap();
     trial.run(&Plan::new(&case.problem, &device, &options).unwrap(), false).unwrap();

@@ -1,7 +1,7 @@
 //! The two implicit GEMMs that take any strides: on `mma.sync`, and on the FMA units.
 
 use oxidnn_core::cost::{Cost, Price};
-use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
@@ -47,7 +47,7 @@ struct Math {
 }
 
 static MMA: Math = Math {
-    file: source_file!("igemm_sm80.cu", GATHER, igemm::FRAGMENTS, SM80),
+    file: source_file!("igemm_sm80.cu", GATHER, igemm::FRAGMENTS),
     entry: "igemm_sm80",
     tiles: &[(128, 128), (128, 64), (64, 64), (128, 16)],
     tile_k: 32,
@@ -86,12 +86,11 @@ pub fn solve_sm80(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 }
 
 pub fn on_mma_sync(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Gathering>, Decline> {
-    if gpu.arch < 80 {
-        return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
-    }
+    Decline::unless_features(gpu, &[Feature::AsyncCopy, Feature::LoadMatrix])?;
     if problem.a.dtype.size() != 2 {
         return Err(Decline::DType { need: "fp16 or bf16", have: problem.a.dtype });
     }
+    Decline::unless_instruction(gpu, MatrixShape::M16N8K16, problem.a.dtype)?;
     Ok(configurations(&MMA, problem, gpu))
 }
 

@@ -2,8 +2,9 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solutions};
+use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, source_file};
 
 use super::placement::{Exchange, Placement, SLOTS, Shape, THREADS, placements};
@@ -11,7 +12,7 @@ use super::{CELL, Sweeper, for_stage, solutions};
 use crate::rnn::sweep::{Stage, Sweep};
 use crate::rnn::{RnnPass, RnnProblem};
 
-static EXCHANGE: SourceFile = source_file!("exchange.cuh", SM80);
+static EXCHANGE: SourceFile = source_file!("exchange.cuh");
 static SOURCE: SourceFile = source_file!("persistent.cu", CELL, EXCHANGE);
 
 /// The placements that are offered for each kind of exchange.
@@ -30,9 +31,9 @@ struct Persistent {
 }
 
 pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
-    if gpu.arch < 80 {
-        return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
-    }
+    Decline::unless_features(gpu, &[Feature::CooperativeLaunch])?;
+    // Its tiles are this instruction's fragments, in fp32 too.
+    Decline::unless_instruction(gpu, MatrixShape::M16N8K16, DType::F16)?;
     Decline::unless(problem.pass != RnnPass::BackwardWeights, "a pass that runs through time")?;
     Decline::unless(problem.options.projection == 0, "a layer without a projection")?;
     let mut placements = placements(problem, gpu);

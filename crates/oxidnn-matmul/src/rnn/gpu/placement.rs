@@ -1,7 +1,7 @@
 //! The ways to spread R and the samples over a GPU for `persistent.cu`, and a model of what a step costs in each.
 
 use oxidnn_core::cost::Cost;
-use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::gpu::{Feature, GpuInfo};
 use oxidnn_core::prices;
 
 use crate::rnn::{RnnPass, RnnProblem};
@@ -125,7 +125,7 @@ impl Placement {
 
         // A cluster lies within one group of 16 or so multiprocessors, and not every group is whole.
         let resident_teams = match exchange {
-            Exchange::Cluster if gpu.arch != 90 || blocks > 16 => 0,
+            Exchange::Cluster if !gpu.has(Feature::Clusters) || blocks > gpu.cluster_blocks => 0,
             Exchange::Cluster if blocks > 2 => (gpu.sms / 18) * (16 / blocks),
             _ => gpu.sms / blocks,
         };

@@ -2,7 +2,7 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{GpuInfo, Kernel, SM80, SourceFile};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
 use oxidnn_core::plan::{Call, Solutions};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
@@ -18,7 +18,7 @@ prices! {
     SLICE = "rnn.steps.slice";
 }
 
-static SOURCE: SourceFile = source_file!("steps.cu", CELL, SM80);
+static SOURCE: SourceFile = source_file!("steps.cu", CELL);
 
 const THREADS: usize = 128;
 const ROWS: usize = 32;
@@ -53,7 +53,8 @@ struct Steps {
 pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     let options = &problem.options;
     let size = problem.dtype.size();
-    let uses_mma = gpu.arch >= 80 && size == 2;
+    let uses_mma =
+        gpu.has(Feature::LoadMatrix) && gpu.matrix_instruction(MatrixShape::M16N8K16, problem.dtype).is_some();
     // Wide loads need rows, and so matrices, that start on whole vectors.
     let vector = VECTOR_BYTES / size;
     let run =

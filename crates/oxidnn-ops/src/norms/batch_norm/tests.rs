@@ -1,5 +1,5 @@
 use oxidnn_check::{Reference, Trial};
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream};
+use oxidnn_core::device::{Device, DeviceOptions, Stream};
 use oxidnn_core::plan::{Case, Plan, Survey};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
@@ -15,7 +15,7 @@ fn every_cpu_solution_matches_the_reference() {
 /// The reference's slack is in deviations, so it leaves no room for a variance that cancels against the mean.
 #[test]
 fn a_large_mean_and_millions_of_values_leave_the_variance_accurate() {
-    let mut devices = vec![Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap()];
+    let mut devices = vec![Device::cpu(&DeviceOptions::default()).unwrap()];
     devices.extend(oxidnn_check::gpu_or_skip("batch norm's large means on a GPU"));
     let cases = [
         ([2, 1, 1 << 20], Layout::ChannelsFirst, TRAINING),

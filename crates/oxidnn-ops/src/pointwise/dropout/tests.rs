@@ -1,5 +1,5 @@
 use oxidnn_check::Trial;
-use oxidnn_core::device::{Device, DeviceName, DeviceOptions, Stream};
+use oxidnn_core::device::{Device, DeviceOptions, Stream};
 use oxidnn_core::plan::{Case, Plan};
 
 use super::*;
@@ -28,7 +28,7 @@ fn xorwow_draws_what_rocrand_draws() {
 
 #[test]
 fn xorwow_masks_are_miopens_and_change_only_if_the_states_advance() {
-    let device = Device::open(DeviceName::Cpu, &DeviceOptions::default()).unwrap();
+    let device = Device::cpu(&DeviceOptions::default()).unwrap();
     let stream = Stream::new(&device).unwrap();
     for (words, advance) in answers("mask").iter().flat_map(|words| [(words, false), (words, true)]) {
         let x = TensorDesc::new(DType::F32, &[words[2].parse().unwrap()]).unwrap();

@@ -1,7 +1,7 @@
 //! The depthwise solver for Hopper, whose blocks get whole regions by TMA.
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE};
-use oxidnn_core::gpu::{GpuInfo, Kernel, SM90, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
@@ -11,7 +11,7 @@ use crate::conv::ConvProblem;
 use crate::conv::correlation::View;
 use crate::conv::gpu::sm90::maps;
 
-static SOURCE: SourceFile = source_file!("depthwise_sm90.cu", TILE, SM90);
+static SOURCE: SourceFile = source_file!("depthwise_sm90.cu", TILE);
 
 prices! {
     LAUNCH = "depthwise.staged.launch";
@@ -62,9 +62,7 @@ struct Staged {
 }
 
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    if gpu.arch != 90 {
-        return Err(Decline::Arch { need: "sm_90", have: gpu.arch });
-    }
+    Decline::unless_features(gpu, &[Feature::Tma])?;
     let layer = Layer::new(conv)?;
     let problem = &layer.problem;
     let vector = 4 / layer.problem.a.dtype.size();

@@ -21,7 +21,7 @@ mod warpgroups;
 
 use std::sync::Arc;
 
-use oxidnn_core::gpu::GpuInfo;
+use oxidnn_core::gpu::{Feature, GpuInfo};
 use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 
@@ -78,9 +78,7 @@ pub fn products(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decli
 }
 
 fn check(problem: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
-    if gpu.arch != 90 {
-        return Err(Decline::Arch { need: "sm_90", have: gpu.arch });
-    }
+    Decline::unless_features(gpu, &[Feature::Wgmma, Feature::Tma, Feature::StoreMatrix])?;
     Decline::unless(problem.batch() > 0, "a batch that is not empty")?;
 
     Decline::unless_at_most("the number of pixels", problem.pixels(), MOST_PIXELS)

@@ -2,7 +2,7 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec, WGMMA};
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
@@ -13,7 +13,7 @@ use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, SplitK, Tile, Tiling};
 
-static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::SOURCE, WGMMA);
+static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::SOURCE);
 
 prices! {
     /// One instruction of each of the three warpgroups.

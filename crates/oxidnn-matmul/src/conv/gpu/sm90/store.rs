@@ -1,6 +1,6 @@
 //! The store modes of the `wgmma` kernels: how a tile of accumulators reaches the output. See `sm90_store.cuh`.
 
-use oxidnn_core::gpu::{Kernel, SourceFile, TensorMapSpec, WGMMA};
+use oxidnn_core::gpu::{Kernel, SourceFile, TensorMapSpec};
 use oxidnn_core::source_file;
 
 use super::maps::matrix_map;
@@ -8,7 +8,7 @@ use super::warpgroups::Schedule;
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::igemm::{self, Tiling};
 
-pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", igemm::FRAGMENTS, WGMMA);
+pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", igemm::FRAGMENTS);
 
 /// The rows of a tile that one warp stores at a time.
 pub const STRIP_M: usize = 16;

@@ -4,7 +4,7 @@ mod launch;
 mod tiling;
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
-use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, source_file};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
@@ -68,9 +68,7 @@ pub fn portable(rows: &Rows, formula: &Formula, gpu: &GpuInfo) -> Solutions {
 
 /// The ways to hold long rows in a cluster of blocks, which exchange their totals through shared memory.
 pub fn clustered(rows: &Rows, formula: &Formula, gpu: &GpuInfo) -> Solutions {
-    if gpu.arch < 90 {
-        return Err(Decline::Arch { need: "sm_90 or later", have: gpu.arch });
-    }
+    Decline::unless_features(gpu, &[Feature::Clusters])?;
     let vectors = Vectors::new(rows, usize::MAX);
     let tilings = [2, 4, 8].into_iter().flat_map(|cluster| Tiling::held(&vectors, cluster));
     let tilings: Vec<_> = tilings.filter(|tiling| tiling.items > 1).collect();

@@ -4,7 +4,7 @@ mod tiling;
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SM80, SourceFile};
+use oxidnn_core::gpu::{Divisor, Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::{DType, VECTOR_BYTES, Walk};
@@ -37,7 +37,7 @@ prices! {
 
 static SWEEPS: SourceFile = source_file!("sweeps.cuh", activation::SOURCE);
 static STREAMED: SourceFile = source_file!("streamed.cu", SWEEPS);
-static RESIDENT: SourceFile = source_file!("resident.cu", SWEEPS, SM80);
+static RESIDENT: SourceFile = source_file!("resident.cu", SWEEPS);
 
 const STREAMED_THREADS: usize = 256;
 const STREAMED_BLOCKS_PER_SM: usize = 2;
@@ -184,9 +184,7 @@ pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
 }
 
 pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
-    if gpu.arch < 80 {
-        return Err(Decline::Arch { need: "sm_80 or later", have: gpu.arch });
-    }
+    Decline::unless_features(gpu, &[Feature::AsyncCopy, Feature::CachePolicy, Feature::CooperativeLaunch])?;
     let layer = &problem.layer;
     let reductions = problem.reductions();
     Decline::unless(reductions > 0, "a pass that reads its inputs more than once")?;

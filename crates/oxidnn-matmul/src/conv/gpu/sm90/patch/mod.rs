@@ -1,7 +1,7 @@
 //! Layers with up to four input channels, such as stems, straight from patches of the image. `patch.cuh` has the terms.
 
 use oxidnn_core::cost::Cost;
-use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec, WGMMA};
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
@@ -16,7 +16,7 @@ use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::epilogue::Operand;
 use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tile, Tiling};
 
-static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE, WGMMA);
+static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE);
 static FORWARD: SourceFile = source_file!("patch_forward.cu", PATCH, store::SOURCE);
 static WEIGHTS: SourceFile = source_file!("patch_weights.cu", PATCH);
 

@@ -5,10 +5,10 @@ use std::ffi::{CString, c_int};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use super::sys::NvrtcApi;
-use crate::Result;
-use crate::error::{backend, unavailable};
-use crate::gpu::{GpuInfo, Handle, Kernel};
+use oxidnn_core::gpu::{Handle, Kernel, SourceFile};
+use oxidnn_core::{Result, backend_error, unavailable};
+
+use crate::sys::NvrtcApi;
 
 /// The major versions that can compile our kernels, newest first.
 const MAJORS: [c_int; 2] = [13, 12];
@@ -29,11 +29,11 @@ pub struct Compiled {
 }
 
 impl Nvrtc {
-    /// The first NVRTC whose major version is at most the driver's, since a driver cannot load a newer one's output.
-    pub fn find(driver_major: Option<c_int>) -> Result<&'static Self> {
+    /// The first NVRTC whose major version is at most `newest_major`.
+    pub fn find(newest_major: Option<c_int>) -> Result<&'static Self> {
         static FOUND: Mutex<Option<&'static Nvrtc>> = Mutex::new(None);
         let mut found = FOUND.lock().unwrap_or_else(PoisonError::into_inner);
-        let newest = driver_major.unwrap_or(c_int::MAX);
+        let newest = newest_major.unwrap_or(c_int::MAX);
         match *found {
             Some(nvrtc) if nvrtc.version.0 <= newest => Ok(nvrtc),
             _ => Ok(*found.insert(Box::leak(Box::new(Self::search(newest)?)))),
@@ -63,7 +63,11 @@ impl Nvrtc {
         // SAFETY: it writes two integers.
         unsafe { (api.nvrtcVersion)(&mut version.0, &mut version.1) };
         if !(12..=newest).contains(&version.0) {
-            return Err(format!("its version, {}.{}, is below 12 or newer than the driver", version.0, version.1));
+            let (major, minor) = version;
+            return Err(match major < 12 {
+                true => format!("its version is {major}.{minor}, and 12 or later is needed"),
+                false => format!("its version is {major}.{minor}, and this driver or GPU takes at most {newest}"),
+            });
         }
         // NVRTC opens its built-ins by bare name, which fails outside the loader's path unless they are loaded already.
         let builtins = path.with_file_name(format!("libnvrtc-builtins.so.{}.{}", version.0, version.1));
@@ -72,20 +76,25 @@ impl Nvrtc {
         Ok(Self { api, version, path: path.into() })
     }
 
-    /// Compiles `kernel` for `gpu`.
-    pub fn compile(&self, kernel: &Kernel, gpu: &GpuInfo) -> Result<Compiled> {
-        let failure = |message: &dyn std::fmt::Display| backend(format_args!("compiling {kernel}"), message);
+    /// Compiles `kernel`, which may include `headers` besides its own files.
+    pub(crate) fn compile(
+        &self,
+        kernel: &Kernel,
+        headers: &'static [SourceFile],
+        options: &[&str],
+    ) -> Result<Compiled> {
+        let failure = |message: &dyn std::fmt::Display| backend_error(format_args!("compiling {kernel}"), message);
         let c_strings = |texts: &mut dyn Iterator<Item = &str>| {
             texts.map(CString::new).collect::<Result<Vec<_>, _>>().map_err(|error| failure(&error))
         };
         let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<_>>();
 
-        let files = kernel.files();
+        let mut files = kernel.files();
+        files.extend(headers);
         let names = c_strings(&mut files.iter().map(|file| file.name))?;
         let texts = c_strings(&mut files.iter().map(|file| file.text))?;
         let source = CString::new(kernel.source()).map_err(|error| failure(&error))?;
-        let arch = format!("--gpu-architecture={}", gpu.arch_name());
-        let options = c_strings(&mut [&arch, "--std=c++17", "-default-device", "--ptxas-options=-v"].into_iter())?;
+        let options = c_strings(&mut options.iter().copied())?;
 
         let api = &self.api;
         let mut program = Handle::NULL;

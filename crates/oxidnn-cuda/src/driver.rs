@@ -4,14 +4,16 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
-use super::Nvrtc;
-use super::sys::{self, DriverApi};
-use crate::device::Address;
-use crate::error::{backend, unavailable};
-use crate::gpu::{
-    Backend, CaptureMode, GpuInfo, Handle, Kernel, Launch, Memory, TensorAccess, TensorMap, TensorMapSpec,
+use oxidnn_core::device::{Address, DeviceName};
+use oxidnn_core::gpu::{
+    Backend, Compiler, Feature, GpuInfo, Handle, Kernel, Launch, Memory, SourceFile, TensorAccess, TensorMap,
+    TensorMapSpec,
 };
-use crate::{Error, Result};
+use oxidnn_core::{Error, Result, backend_error, unavailable};
+
+use crate::CudaCompiler;
+use crate::architecture::{Capability, Card, Limits};
+use crate::sys::{self, DriverApi};
 
 /// Calls a driver function, and turns its status into a `Result`.
 macro_rules! call {
@@ -38,7 +40,7 @@ fn check(api: &DriverApi, function: &str, status: c_int) -> Result<()> {
         (api.cuGetErrorString)(status, &mut text);
         if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
     };
-    Err(backend(function, format_args!("{words} (CUDA error {status})")))
+    Err(backend_error(function, format_args!("{words} (CUDA error {status})")))
 }
 
 fn api() -> Result<&'static DriverApi> {
@@ -55,6 +57,34 @@ fn api() -> Result<&'static DriverApi> {
     API.get_or_init(open).as_ref().map_err(Error::clone)
 }
 
+/// Asks the driver for all that solvers may know about a GPU.
+fn describe(api: &DriverApi, device: c_int) -> Result<GpuInfo> {
+    // SAFETY: it writes one integer.
+    let attribute =
+        |which| unsafe { fetch!(api, cuDeviceGetAttribute(which, device)) }.map(|value: c_int| value as usize);
+    let mut name = [0; 256];
+    // SAFETY: it writes at most 255 bytes, so the name ends in a zero.
+    let model = unsafe {
+        call!(api, cuDeviceGetName(name.as_mut_ptr(), 255, device))?;
+        CStr::from_ptr(name.as_ptr()).to_string_lossy()
+    };
+    let capability = attribute(sys::DEVICE_CAPABILITY_MAJOR)? * 10 + attribute(sys::DEVICE_CAPABILITY_MINOR)?;
+    let memory_mhz = attribute(sys::DEVICE_MEMORY_CLOCK_KHZ)? as f64 / 1e3;
+    let card = Card {
+        model: &model,
+        capability: Capability(capability as u32),
+        sms: attribute(sys::DEVICE_MULTIPROCESSORS)?,
+        l2_bytes: attribute(sys::DEVICE_L2_BYTES)?,
+        clock_mhz: attribute(sys::DEVICE_CLOCK_KHZ)? as f64 / 1e3,
+        // Two transfers a cycle, eight bits a byte. Integrated GPUs report nothing.
+        bytes_per_us: (memory_mhz * attribute(sys::DEVICE_MEMORY_BUS_BITS)? as f64 / 4.0).max(1e5),
+    };
+    Ok(card.info(Limits {
+        shared_bytes: attribute(sys::DEVICE_SHARED_BYTES_OPT_IN)?,
+        threads_per_sm: attribute(sys::DEVICE_THREADS_PER_MULTIPROCESSOR)?,
+    }))
+}
+
 /// One NVIDIA GPU.
 pub struct Cuda {
     api: &'static DriverApi,
@@ -64,7 +94,8 @@ pub struct Cuda {
     pool: Handle,
     /// 1000 x major + 10 x minor.
     version: c_int,
-    info: GpuInfo,
+    ordinal: usize,
+    compiler: CudaCompiler,
 }
 
 /// Keeps a context current on this thread.
@@ -102,8 +133,8 @@ impl Cuda {
         unsafe { fetch!(api, cuCtxGetDevice()) }.ok().map(|ordinal: c_int| ordinal as usize)
     }
 
-    /// Opens a GPU by its ordinal.
-    pub fn open(ordinal: usize) -> Result<Self> {
+    /// Opens a GPU by its ordinal, [narrowed](GpuInfo::narrowed_to) to `target` if there is one.
+    pub fn open(ordinal: usize, target: Option<&GpuInfo>) -> Result<Self> {
         let api = api()?;
         let count = Self::count()?;
         if ordinal >= count {
@@ -112,28 +143,14 @@ impl Cuda {
         // SAFETY: every pointer is to a local of the type and size that its function writes.
         unsafe {
             let device = fetch!(api, cuDeviceGet(ordinal as c_int))?;
-            let attribute = |which| fetch!(api, cuDeviceGetAttribute(which, device)).map(|value: c_int| value as usize);
-            let mut model = [0; 256];
-            call!(api, cuDeviceGetName(model.as_mut_ptr(), 255, device))?;
-            let memory_mhz = attribute(sys::DEVICE_MEMORY_CLOCK_KHZ)? as f64 / 1e3;
-            let arch = attribute(sys::DEVICE_CAPABILITY_MAJOR)? * 10 + attribute(sys::DEVICE_CAPABILITY_MINOR)?;
-            let clock_mhz = attribute(sys::DEVICE_CLOCK_KHZ)? as f64 / 1e3;
-            // Two transfers a cycle, eight bits a byte. Integrated GPUs report nothing.
-            let bytes_per_us = (memory_mhz * attribute(sys::DEVICE_MEMORY_BUS_BITS)? as f64 / 4.0).max(1e5);
-            let info = GpuInfo {
-                model: CStr::from_ptr(model.as_ptr()).to_string_lossy().into(),
-                arch: arch as u32,
-                sms: attribute(sys::DEVICE_MULTIPROCESSORS)?,
-                warp: attribute(sys::DEVICE_WARP_SIZE)?,
-                shared_bytes: attribute(sys::DEVICE_SHARED_BYTES_OPT_IN)?,
-                l2_bytes: attribute(sys::DEVICE_L2_BYTES)?,
-                clock_mhz,
-                bytes_per_us,
-                costs: crate::cost::CostTable::shipped(&format!("sm_{arch}"), clock_mhz, bytes_per_us).into(),
-            };
+            let mut info = describe(api, device)?;
+            if let Some(target) = target {
+                info = info.narrowed_to(target)?;
+            }
+            let version: c_int = fetch!(api, cuDriverGetVersion())?;
+            let compiler = CudaCompiler::for_driver(info, Some(version / 1000))?;
             let context = fetch!(api, cuDevicePrimaryCtxRetain(device))?;
-            let version = fetch!(api, cuDriverGetVersion())?;
-            let mut cuda = Self { api, context, pool: Handle::NULL, version, info };
+            let mut cuda = Self { api, context, pool: Handle::NULL, version, ordinal, compiler };
 
             let _current = cuda.enter()?;
             let properties = sys::PoolProperties {
@@ -157,8 +174,11 @@ impl Cuda {
         Ok(Current(self.api))
     }
 
-    /// Needs the context to be current.
-    fn record(&self, stream: Handle, flags: u32) -> Result<Event> {
+    /// A new event that follows what is on `stream` now. Needs the context to be current.
+    ///
+    /// # Safety
+    /// `stream` must be live.
+    unsafe fn record(&self, stream: Handle, flags: u32) -> Result<Event> {
         // SAFETY: a live stream, and the event just made.
         unsafe {
             let event = Event(self.api, fetch!(self.api, cuEventCreate(flags))?);
@@ -168,7 +188,10 @@ impl Cuda {
     }
 
     /// The number and the graph of the capture that `stream` is part of. Needs the context to be current.
-    fn active_capture(&self, stream: Handle) -> Result<Option<(u64, Handle)>> {
+    ///
+    /// # Safety
+    /// `stream` must be live.
+    unsafe fn active_capture(&self, stream: Handle) -> Result<Option<(u64, Handle)>> {
         let mut status = 0;
         let mut id = 0;
         let mut graph = Handle::NULL;
@@ -196,9 +219,25 @@ impl Drop for Cuda {
     }
 }
 
-impl Backend for Cuda {
+impl Compiler for Cuda {
     fn info(&self) -> &GpuInfo {
-        &self.info
+        self.compiler.info()
+    }
+
+    fn headers(&self) -> &'static [SourceFile] {
+        self.compiler.headers()
+    }
+
+    fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
+        self.compiler.compile(kernel)
+    }
+}
+
+// SAFETY: each method is the driver's call of that meaning. All back ends of one ordinal use its primary context, so they
+// share their addresses and handles.
+unsafe impl Backend for Cuda {
+    fn name(&self) -> DeviceName {
+        DeviceName::Cuda(self.ordinal)
     }
 
     fn free_memory(&self) -> Result<usize> {
@@ -213,10 +252,10 @@ impl Backend for Cuda {
         }
     }
 
-    fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
+    unsafe fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
         let _current = self.enter()?;
         let mut address = Address::NULL;
-        // SAFETY: it writes one address.
+        // SAFETY: a live stream; it writes one address.
         match unsafe { (self.api.cuMemAllocFromPoolAsync)(&mut address, bytes, self.pool, stream) } {
             sys::ERROR_OUT_OF_MEMORY => Ok(None),
             status => check(self.api, "cuMemAllocFromPoolAsync", status).map(|()| Some(address)),
@@ -258,12 +297,12 @@ impl Backend for Cuda {
         unsafe { in_context!(self, fetch, cuStreamCreate(sys::STREAM_NON_BLOCKING)) }
     }
 
-    fn destroy_stream(&self, stream: Handle) {
+    unsafe fn destroy_stream(&self, stream: Handle) {
         // SAFETY: a live stream.
         let _ = unsafe { in_context!(self, call, cuStreamDestroy_v2(stream)) };
     }
 
-    fn synchronize(&self, stream: Handle) -> Result<()> {
+    unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
         // SAFETY: a live stream.
         unsafe { in_context!(self, call, cuStreamSynchronize(stream)) }
     }
@@ -273,42 +312,54 @@ impl Backend for Cuda {
         unsafe { in_context!(self, call, cuCtxSynchronize()) }
     }
 
-    fn order(&self, first: Handle, then: Handle) -> Result<()> {
+    unsafe fn order(&self, first: Handle, then: Handle) -> Result<()> {
         let _current = self.enter()?;
-        let event = self.record(first, sys::EVENT_UNTIMED)?;
-        // SAFETY: a live stream and event.
-        unsafe { call!(self.api, cuStreamWaitEvent(then, event.1, 0)) }
+        // SAFETY: two live streams, and the event just made.
+        unsafe {
+            let event = self.record(first, sys::EVENT_UNTIMED)?;
+            call!(self.api, cuStreamWaitEvent(then, event.1, 0))
+        }
     }
 
-    fn record_event(&self, stream: Handle) -> Result<Handle> {
+    unsafe fn record_event(&self, stream: Handle) -> Result<Handle> {
         let _current = self.enter()?;
-        Ok(std::mem::ManuallyDrop::new(self.record(stream, sys::EVENT_UNTIMED)?).1)
+        // SAFETY: a live stream.
+        let event = unsafe { self.record(stream, sys::EVENT_UNTIMED)? };
+        Ok(std::mem::ManuallyDrop::new(event).1)
     }
 
-    fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()> {
+    unsafe fn wait_for_event(&self, stream: Handle, event: Handle) -> Result<()> {
         // SAFETY: a live stream and event.
         unsafe { in_context!(self, call, cuStreamWaitEvent(stream, event, 0)) }
     }
 
-    fn destroy_event(&self, event: Handle) {
+    unsafe fn destroy_event(&self, event: Handle) {
         let _current = self.enter();
         drop(Event(self.api, event));
     }
 
-    fn time_each(&self, stream: Handle, count: usize, queue: &mut dyn FnMut() -> Result<()>) -> Result<Vec<f64>> {
+    unsafe fn time_each(
+        &self,
+        stream: Handle,
+        count: usize,
+        queue: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<f64>> {
         let _current = self.enter()?;
-        let mut marks = vec![self.record(stream, sys::EVENT_TIMED)?];
+        // SAFETY: a live stream.
+        let mark = || unsafe { self.record(stream, sys::EVENT_TIMED) };
+        let mut marks = vec![mark()?];
         for _ in 0..count {
             queue()?;
-            marks.push(self.record(stream, sys::EVENT_TIMED)?);
+            marks.push(mark()?);
         }
-        self.synchronize(stream)?;
+        // SAFETY: a live stream.
+        unsafe { self.synchronize(stream)? };
         // SAFETY: live events; it writes one float.
         let milliseconds = |pair: &[Event]| unsafe { fetch!(self.api, cuEventElapsedTime(pair[0].1, pair[1].1)) };
         marks.windows(2).map(|pair| milliseconds(pair).map(|ms: f32| f64::from(ms) * 1e3)).collect()
     }
 
-    fn capture(&self, stream: Handle, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle> {
+    unsafe fn capture(&self, stream: Handle, queue: &mut dyn FnMut() -> Result<()>) -> Result<Handle> {
         let _current = self.enter()?;
         // SAFETY: a live stream. The graph is ours from the end of the capture, and instantiating it makes a copy.
         unsafe {
@@ -324,19 +375,22 @@ impl Backend for Cuda {
         }
     }
 
-    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+    unsafe fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
         let _current = self.enter()?;
-        Ok(self.active_capture(stream)?.map(|(id, _)| id))
+        // SAFETY: a live stream.
+        Ok(unsafe { self.active_capture(stream)? }.map(|(id, _)| id))
     }
 
-    fn attach_to_capture(&self, stream: Handle, token: Arc<()>) -> Result<()> {
+    unsafe fn attach_to_capture(&self, stream: Handle, token: Arc<()>) -> Result<()> {
         /// The driver calls this on a thread of its own, where no CUDA call is allowed.
         unsafe extern "C" fn release(token: *mut c_void) {
             // SAFETY: what `Arc::into_raw` gave below, which the driver releases once.
             drop(unsafe { Arc::from_raw(token.cast::<()>()) });
         }
         let _current = self.enter()?;
-        let Some((_, graph)) = self.active_capture(stream)? else { return Ok(()) };
+        // SAFETY: a live stream.
+        let capture = unsafe { self.active_capture(stream)? };
+        let Some((_, graph)) = capture else { return Ok(()) };
         let token = Arc::into_raw(token).cast_mut().cast();
         // SAFETY: the graph is valid while the capture lasts, and takes over the new object's only reference.
         unsafe {
@@ -345,10 +399,15 @@ impl Backend for Cuda {
         }
     }
 
-    fn swap_capture_mode(&self, mut mode: CaptureMode) -> CaptureMode {
-        // SAFETY: it swaps one integer with the thread's. If it fails, so do the calls that needed the mode.
-        let _ = unsafe { in_context!(self, call, cuThreadExchangeStreamCaptureMode(&mut mode)) };
-        mode
+    fn relax_capture(&self, work: &mut dyn FnMut()) {
+        let swap_mode = |mut mode: c_int| {
+            // SAFETY: it swaps one integer with the thread's. If it fails, so do the calls that needed the mode.
+            let _ = unsafe { in_context!(self, call, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+            mode
+        };
+        let previous = swap_mode(sys::CAPTURE_RELAXED);
+        work();
+        swap_mode(previous);
     }
 
     unsafe fn launch_graph(&self, graph: Handle, stream: Handle) -> Result<()> {
@@ -356,19 +415,15 @@ impl Backend for Cuda {
         unsafe { in_context!(self, call, cuGraphLaunch(graph, stream)) }
     }
 
-    fn destroy_graph(&self, graph: Handle) {
+    unsafe fn destroy_graph(&self, graph: Handle) {
         // SAFETY: a live graph.
         let _ = unsafe { in_context!(self, call, cuGraphExecDestroy(graph)) };
     }
 
-    fn compile(&self, kernel: &Kernel) -> Result<Vec<u8>> {
-        Ok(Nvrtc::find(Some(self.version / 1000))?.compile(kernel, &self.info)?.image)
-    }
-
-    fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle> {
+    unsafe fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle> {
         let _current = self.enter()?;
-        let entry = CString::new(kernel.entry()).map_err(|error| backend(kernel.entry(), error))?;
-        // SAFETY: `image` is a whole cubin, from the compiler or checksummed, and `entry` is a C string.
+        let entry = CString::new(kernel.entry()).map_err(|error| backend_error(kernel.entry(), error))?;
+        // SAFETY: the caller vouches that `image` is a whole cubin, and `entry` is a C string.
         unsafe {
             let module = fetch!(self.api, cuModuleLoadData(image.as_ptr()))?;
             let function = fetch!(self.api, cuModuleGetFunction(module, entry.as_ptr()))?;
@@ -383,6 +438,7 @@ impl Backend for Cuda {
 
     unsafe fn launch(&self, stream: Handle, launch: &Launch) -> Result<()> {
         let cooperative = launch.kernel.is_cooperative();
+        let starts_early = launch.kernel.may_start_early() && self.info().has(Feature::EarlyStart);
         let id = if cooperative { sys::LAUNCH_COOPERATIVE } else { sys::LAUNCH_PROGRAMMATIC_SERIALIZATION };
         let ordering = sys::LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let config = sys::LaunchConfig {
@@ -391,7 +447,7 @@ impl Backend for Cuda {
             shared_bytes: launch.kernel.shared_bytes() as u32,
             stream,
             attributes: &ordering,
-            attribute_count: (cooperative || launch.kernel.may_start_early() && self.info.arch >= 90).into(),
+            attribute_count: (cooperative || starts_early).into(),
         };
         // SAFETY: the kernel has one argument, for which the caller vouches, and the driver copies it before returning.
         unsafe { in_context!(self, call, cuLaunchKernelEx(&config, launch.function, &launch.params, ptr::null_mut())) }
@@ -399,15 +455,15 @@ impl Backend for Cuda {
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec, data: Address) -> Result<TensorMap> {
         use sys::{TMA_FILL_ZERO as FILL, TMA_L2_PROMOTION_128 as L2, TMA_NO_INTERLEAVE as PLAIN};
-        let swizzle = if spec.swizzled { sys::TMA_SWIZZLE_128 } else { sys::TMA_NO_SWIZZLE };
+        let swizzle = if spec.is_swizzled() { sys::TMA_SWIZZLE_128 } else { sys::TMA_NO_SWIZZLE };
         // The unsigned integer types are numbered 0, 1, 2 for 1, 2, 4 bytes.
-        let dtype = if spec.rounds_to_tf32 { sys::TMA_TF32 } else { spec.element_bytes.ilog2() as c_int };
-        let rank = spec.rank as u32;
-        let lengths = spec.lengths.as_ptr();
-        let strides = spec.strides[1..].as_ptr();
+        let dtype = if spec.rounds_to_tf32() { sys::TMA_TF32 } else { spec.element_bytes().ilog2() as c_int };
+        let rank = spec.rank() as u32;
+        let lengths = spec.lengths().as_ptr();
+        let strides = spec.outer_strides().as_ptr();
         // SAFETY: each array has an entry for every axis that the rank implies, and `data` is only recorded.
         let mut map: TensorMap = unsafe {
-            match spec.access {
+            match spec.access() {
                 TensorAccess::Tile(tile) => in_context!(
                     self,
                     fetch,

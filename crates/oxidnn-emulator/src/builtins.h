@@ -1,4 +1,4 @@
-// CUDA's built-ins in plain C++: all that a portable kernel may use besides the prelude.
+// The built-ins that CUDA and HIP share, in plain C++: all that a portable kernel may use besides the prelude.
 
 #define __device__
 #define __host__
@@ -63,18 +63,6 @@ inline int __syncthreads_or(int predicate) {
     any |= predicate != 0;
     __syncthreads();
     return any;
-}
-
-template <class Value> Value __shfl_sync(unsigned, Value value, int lane) {
-    unsigned long long bits = 0;
-    static_assert(sizeof(Value) <= sizeof(bits));
-    __builtin_memcpy(&bits, &value, sizeof(Value));
-    bits = emulated.suspend(Request::SHUFFLE, bits, lane % EMULATED_WARP);
-    __builtin_memcpy(&value, &bits, sizeof(Value));
-    return value;
-}
-template <class Value> Value __shfl_xor_sync(unsigned all, Value value, int mask) {
-    return __shfl_sync(all, value, threadIdx.x ^ mask);
 }
 
 // For integers only: a sum of floats in any order would not repeat.

@@ -3,9 +3,8 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 use libloading::Library;
-
-use crate::device::Address;
-use crate::gpu::{CaptureMode, Handle, TensorMap};
+use oxidnn_core::device::Address;
+use oxidnn_core::gpu::{Handle, TensorMap};
 
 /// Declares a table of C functions that return a status, and a loader that finds them all.
 macro_rules! c_library {
@@ -63,7 +62,7 @@ c_library!(DriverApi {
     cuStreamBeginCapture_v2(Handle, c_int);
     cuStreamEndCapture(Handle, *mut Handle);
     cuStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, *mut Handle, *mut *const Handle, *mut usize);
-    cuThreadExchangeStreamCaptureMode(*mut CaptureMode);
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuUserObjectCreate(*mut Handle, *mut c_void, unsafe extern "C" fn(*mut c_void), c_uint, c_uint);
     cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
     cuEventCreate(*mut Handle, c_uint);
@@ -128,12 +127,12 @@ pub struct LaunchConfig {
 
 pub const ERROR_OUT_OF_MEMORY: c_int = 2;
 
-pub const DEVICE_WARP_SIZE: c_int = 10;
 pub const DEVICE_CLOCK_KHZ: c_int = 13;
 pub const DEVICE_MULTIPROCESSORS: c_int = 16;
 pub const DEVICE_MEMORY_CLOCK_KHZ: c_int = 36;
 pub const DEVICE_MEMORY_BUS_BITS: c_int = 37;
 pub const DEVICE_L2_BYTES: c_int = 38;
+pub const DEVICE_THREADS_PER_MULTIPROCESSOR: c_int = 39;
 pub const DEVICE_CAPABILITY_MAJOR: c_int = 75;
 pub const DEVICE_CAPABILITY_MINOR: c_int = 76;
 pub const DEVICE_SHARED_BYTES_OPT_IN: c_int = 97;
@@ -151,6 +150,7 @@ pub const POOL_USED_BYTES: c_int = 7;
 
 pub const STREAM_NON_BLOCKING: c_uint = 1;
 pub const CAPTURE_THREAD_LOCAL: c_int = 1;
+pub const CAPTURE_RELAXED: c_int = 2;
 pub const CAPTURE_STATUS_ACTIVE: c_int = 1;
 pub const USER_OBJECT_NO_DESTRUCTOR_SYNC: c_uint = 1;
 pub const GRAPH_USER_OBJECT_MOVE: c_uint = 1;
