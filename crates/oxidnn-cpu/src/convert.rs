@@ -5,10 +5,10 @@ use std::slice;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-
-use crate::Isa;
 use oxidnn_core::device::Address;
 use oxidnn_core::tensor::DType;
+
+use crate::Isa;
 
 /// A tensor's elements, read and written as f32. Types other than the three floats and int8 are not supported.
 #[derive(Clone, Copy, Debug)]
@@ -93,7 +93,7 @@ impl Floats {
 fn widen_halves(from: &[f16], to: &mut [f32]) {
     #[cfg(target_arch = "x86_64")]
     if f16c::is_present() {
-        // SAFETY: just checked.
+        // SAFETY: the CPU has F16C and AVX, as was just checked.
         return unsafe { f16c::widen(from, to) };
     }
     from.convert_to_f32_slice(to);
@@ -102,7 +102,7 @@ fn widen_halves(from: &[f16], to: &mut [f32]) {
 fn round_to_halves(from: &[f32], to: &mut [f16]) {
     #[cfg(target_arch = "x86_64")]
     if f16c::is_present() {
-        // SAFETY: just checked.
+        // SAFETY: the CPU has F16C and AVX, as was just checked.
         return unsafe { f16c::round(from, to) };
     }
     to.convert_from_f32_slice(from);
@@ -145,12 +145,14 @@ mod f16c {
     }
 }
 
-/// To the nearest, ties to even. Unlike `half`'s, it has no branch.
+/// Rounds to the nearest, with ties to even. Unlike `half`'s conversion it has no branch, so it vectorises.
 #[inline(always)]
 fn round_to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1);
-    (if value.is_nan() { bits | 1 << 22 } else { rounded } >> 16) as u16
+    let quiet_nan = bits | 1 << 22;
+    let result = if value.is_nan() { quiet_nan } else { rounded };
+    (result >> 16) as u16
 }
 
 /// `to[column * to_pitch + row] = from[row * from_pitch + column]` for a block of `rows` x `columns`.

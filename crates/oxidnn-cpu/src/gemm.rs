@@ -1,10 +1,10 @@
 //! The matrix kernel: one cache-sized block of C (+)= A B in f32, on one thread.
 //!
-//! Tile     6 rows x 2 vectors with 16 registers, 6 x 4 with 32: 12 or 24 sums, which hides the latency of two FMA units.
+//! Tile     6 rows x 2 vectors with 16 registers, 6 x 4 with 32: 12 or 24 accumulators hide two FMA units' latency.
 //! Step     Loads one row of B's panel and broadcasts one element of each row of A: 8 loads for 12 FMAs.
 //! Traffic  A panel of B stays in L1 while all rows of A stream past it from L2, at 4 bytes a cycle. With
 //!          [`Order::RowsOuter`] a tile of A stays, and B streams past at 11. Every step prefetches.
-//! Order    Each element is summed from zero in depth order, then added to C, whatever the tile that it falls in.
+//! Order    Each element is summed from zero in the order of K, then added to C, whatever the tile that it falls in.
 
 use pulp::Simd;
 
@@ -14,7 +14,7 @@ use crate::{Fetch, Isa, multiply_add, prefetch};
 pub const TILE_ROWS: usize = 6;
 
 /// The bytes of a cache line: the most that one step can prefetch.
-const LINE: usize = 64;
+const CACHE_LINE: usize = 64;
 
 /// The columns of a panel of B, and of a full tile.
 pub fn panel_width(isa: Isa) -> usize {
@@ -143,7 +143,7 @@ pub unsafe fn multiply(isa: Isa, block: &Block) {
 /// As for [`multiply`], for each of them.
 pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, route: Route) {
     // SAFETY: the caller's promise.
-    unsafe { enter(isa, block, *block, batch, route) }
+    unsafe { dispatch_isa(isa, block, *block, batch, route) }
 }
 
 /// Multiplies a block whose `a_row`, `a_step` and `c_row` are replaced by tables.
@@ -153,17 +153,17 @@ pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, route: Route
 pub unsafe fn multiply_indirect(isa: Isa, block: &Block, tables: Tables, route: Route) {
     assert!(tables.a_rows.len().min(tables.c_rows.len()) >= block.rows && tables.a_steps.len() >= block.depth);
     // SAFETY: the caller's promise, and the tables are long enough.
-    unsafe { enter(isa, block, tables, Batch::ONE, route) }
+    unsafe { dispatch_isa(isa, block, tables, Batch::ONE, route) }
 }
 
-/// Where A's and C's elements lie. Each index must be inside the block.
-trait Places: Copy {
+/// Gives the offsets of A's and C's elements, by strides or by tables. Each index must be inside the block.
+trait Addressing: Copy {
     unsafe fn a_row(&self, row: usize) -> usize;
     unsafe fn a_step(&self, k: usize) -> usize;
     unsafe fn c_row(&self, row: usize) -> usize;
 }
 
-impl Places for Block {
+impl Addressing for Block {
     #[inline(always)]
     unsafe fn a_row(&self, row: usize) -> usize {
         row.wrapping_mul(self.a_row)
@@ -175,7 +175,7 @@ impl Places for Block {
         let mut offset = k.wrapping_mul(self.a_step);
         // Hides that this is a progression, or the compiler steps a pointer for each row instead of one index.
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: it does nothing.
+        // SAFETY: the assembly has no instruction.
         unsafe {
             std::arch::asm!("/* {} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
         }
@@ -188,7 +188,7 @@ impl Places for Block {
     }
 }
 
-impl Places for Tables<'_> {
+impl Addressing for Tables<'_> {
     #[inline(always)]
     unsafe fn a_row(&self, row: usize) -> usize {
         // SAFETY: the index is inside the block, which `multiply_indirect` checked the tables against.
@@ -197,107 +197,120 @@ impl Places for Tables<'_> {
 
     #[inline(always)]
     unsafe fn a_step(&self, k: usize) -> usize {
-        // SAFETY: likewise.
+        // SAFETY: the index is inside the block, which `multiply_indirect` checked the tables against.
         unsafe { *self.a_steps.as_ptr().add(k) }
     }
 
     #[inline(always)]
     unsafe fn c_row(&self, row: usize) -> usize {
-        // SAFETY: likewise.
+        // SAFETY: the index is inside the block, which `multiply_indirect` checked the tables against.
         unsafe { *self.c_rows.as_ptr().add(row) }
     }
 }
 
-unsafe fn enter(isa: Isa, block: &Block, places: impl Places, batch: Batch, route: Route) {
+unsafe fn dispatch_isa(isa: Isa, block: &Block, addressing: impl Addressing, batch: Batch, route: Route) {
     if block.rows == 0 || block.columns == 0 {
         return;
     }
     // SAFETY: the caller's promise.
-    oxidnn_core::dispatch!(isa, |simd| unsafe { any_width(simd, *block, places, batch, route) });
+    oxidnn_core::dispatch!(isa, |simd| unsafe { dispatch_width(simd, *block, addressing, batch, route) });
 }
 
 /// The test is a constant, so each instruction set compiles one width: the one that [`panel_width`] gives.
 #[inline(always)]
-unsafe fn any_width<S: Simd>(simd: S, block: Block, places: impl Places, batch: Batch, route: Route) {
+unsafe fn dispatch_width<S: Simd>(simd: S, block: Block, addressing: impl Addressing, batch: Batch, route: Route) {
     // SAFETY: the caller's promise.
     unsafe {
         if const { S::F32_LANES == 16 || S::REGISTER_COUNT == 32 } {
-            tiles::<S, 4>(simd, block, places, batch, route)
+            loop_over_tiles::<S, 4>(simd, block, addressing, batch, route)
         } else {
-            tiles::<S, 2>(simd, block, places, batch, route)
+            loop_over_tiles::<S, 2>(simd, block, addressing, batch, route)
         }
     }
 }
 
 /// A stream of prefetches, one for each step.
 #[derive(Clone, Copy)]
-struct Ahead {
+struct PrefetchStream {
     next: *const u8,
-    pace: usize,
+    step_bytes: usize,
 }
 
+/// Cuts each block into tiles, whose full width is `NR_VECTORS`, and tells each one what to prefetch.
 #[inline(always)]
-unsafe fn tiles<S: Simd, const FULL: usize>(simd: S, block: Block, places: impl Places, batch: Batch, route: Route) {
-    let width = FULL * S::F32_LANES;
+unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
+    simd: S,
+    block: Block,
+    addressing: impl Addressing,
+    batch: Batch,
+    route: Route,
+) {
+    let width = NR_VECTORS * S::F32_LANES;
     let Route { order, later: mut fetches } = route;
-    // Rows are dealt evenly, since a last tile of one or two would not fill the FMA pipes.
-    let bands = block.rows.div_ceil(TILE_ROWS);
+    // The rows are spread evenly over the tiles, since a last tile of one or two would not fill the FMA pipes.
+    let row_tiles = block.rows.div_ceil(TILE_ROWS);
     let panels = block.columns.div_ceil(width);
-    let short = block.rows / bands;
-    let tall_bands = block.rows % bands;
-    let first_row = |band: usize| band * short + band.min(tall_bands);
+    let fewest_rows = block.rows / row_tiles;
+    let taller_tiles = block.rows % row_tiles;
+    let first_row = |row_tile: usize| row_tile * fewest_rows + row_tile.min(taller_tiles);
 
     let rows_outer = matches!(order, Order::RowsOuter);
-    let (outers, inners) = if rows_outer { (bands, panels) } else { (panels, bands) };
+    let (outer_count, inner_count) = if rows_outer { (row_tiles, panels) } else { (panels, row_tiles) };
+    // The tiles share the prefetching of what the order needs next: its address, its size, and how many tiles share it.
     let (next, floats, tiles) = match order {
-        Order::PanelsOuter(next) => (next, block.depth * width, bands),
+        Order::PanelsOuter(next) => (next, block.depth * width, row_tiles),
         Order::RowsOuter => (block.a, block.depth * TILE_ROWS, panels),
-        Order::Fetching(next, floats) => (next, floats, batch.count * bands * panels),
+        Order::Fetching(next, floats) => (next, floats, batch.count * row_tiles * panels),
     };
-    // Half of the tiles fetch for later, in pieces of a size that leaves some to spare for the ends of runs.
-    let all_tiles = batch.count * bands * panels;
+    // Every other tile prefetches what the caller needs later instead. The pieces are half as large again as an even
+    // split would make them, since the last piece of each run is cut short.
+    let all_tiles = batch.count * row_tiles * panels;
     let later_bytes = fetches[0].bytes() + fetches[1].bytes();
-    let mut sharing = later_bytes > 0 && inners >= 2 && block.depth > 0;
-    let piece = (3 * later_bytes / all_tiles).clamp(16 * LINE, block.depth.max(16) * LINE);
-    let steps = if sharing { tiles.div_ceil(2) } else { tiles } * block.depth;
-    let mut own = Ahead { next: next.cast(), pace: (floats * size_of::<f32>()).div_ceil(steps.max(1)).min(LINE) };
+    let mut prefetches_later = later_bytes > 0 && inner_count >= 2 && block.depth > 0;
+    let piece_bytes = (3 * later_bytes / all_tiles).clamp(16 * CACHE_LINE, block.depth.max(16) * CACHE_LINE);
+    let steps = if prefetches_later { tiles.div_ceil(2) } else { tiles } * block.depth;
+    let step_bytes = (floats * size_of::<f32>()).div_ceil(steps.max(1)).min(CACHE_LINE);
+    let mut own_stream = PrefetchStream { next: next.cast(), step_bytes };
 
     let Block { mut a, mut b, mut c, .. } = block;
-    for later in (0..batch.count).rev() {
-        for outer in 0..outers {
+    for blocks_left in (0..batch.count).rev() {
+        for outer in 0..outer_count {
             match order {
-                Order::PanelsOuter(_) if outer + 1 < outers => {
-                    own.next = b.wrapping_add((outer + 1) * block.b_panel).cast();
+                Order::PanelsOuter(_) if outer + 1 < outer_count => {
+                    own_stream.next = b.wrapping_add((outer + 1) * block.b_panel).cast();
                 }
-                Order::PanelsOuter(_) if later > 0 => own.next = b.wrapping_add(batch.strides[1]).cast(),
-                Order::PanelsOuter(next) => own.next = next.cast(),
-                Order::RowsOuter if outer + 1 < outers => {
-                    // SAFETY: the first row of the next band.
-                    own.next = a.wrapping_add(unsafe { places.a_row(first_row(outer + 1)) }).cast();
+                Order::PanelsOuter(_) if blocks_left > 0 => own_stream.next = b.wrapping_add(batch.strides[1]).cast(),
+                Order::PanelsOuter(next) => own_stream.next = next.cast(),
+                Order::RowsOuter if outer + 1 < outer_count => {
+                    // SAFETY: the first row of the next tile is inside the block.
+                    own_stream.next = a.wrapping_add(unsafe { addressing.a_row(first_row(outer + 1)) }).cast();
                 }
                 _ => {}
             }
-            for inner in 0..inners {
-                let (band, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
+            for inner in 0..inner_count {
+                let (row_tile, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
                 let b = b.wrapping_add(panel * block.b_panel);
                 let c = c.wrapping_add(panel * width);
-                let tile = Block { a, b, c, rows: short + usize::from(band < tall_bands), ..block };
-                let mut shared = None;
-                let mut ahead = &mut own;
-                if sharing && inner % 2 == 1 {
-                    match fetches[0].take(piece).or_else(|| fetches[1].take(piece)) {
-                        Some((next, bytes)) => ahead = shared.insert(Ahead { next, pace: bytes.div_ceil(block.depth) }),
-                        None => sharing = false,
+                let tile = Block { a, b, c, rows: fewest_rows + usize::from(row_tile < taller_tiles), ..block };
+                let mut later_stream = None;
+                let mut stream = &mut own_stream;
+                if prefetches_later && inner % 2 == 1 {
+                    match fetches[0].take(piece_bytes).or_else(|| fetches[1].take(piece_bytes)) {
+                        Some((next, bytes)) => {
+                            stream =
+                                later_stream.insert(PrefetchStream { next, step_bytes: bytes.div_ceil(block.depth) })
+                        }
+                        None => prefetches_later = false,
                     }
                 }
                 // SAFETY: this tile lies inside the block.
                 unsafe {
-                    let row = first_row(band);
+                    let row = first_row(row_tile);
                     match (block.columns - panel * width).div_ceil(S::F32_LANES) {
-                        1 => any_tile::<S, 1>(simd, &tile, &places, row, ahead),
-                        2 if const { FULL > 2 } => any_tile::<S, 2>(simd, &tile, &places, row, ahead),
-                        3 if const { FULL > 3 } => any_tile::<S, 3>(simd, &tile, &places, row, ahead),
-                        _ => any_tile::<S, FULL>(simd, &tile, &places, row, ahead),
+                        1 => dispatch_rows::<S, 1>(simd, &tile, &addressing, row, stream),
+                        2 if const { NR_VECTORS > 2 } => dispatch_rows::<S, 2>(simd, &tile, &addressing, row, stream),
+                        3 if const { NR_VECTORS > 3 } => dispatch_rows::<S, 3>(simd, &tile, &addressing, row, stream),
+                        _ => dispatch_rows::<S, NR_VECTORS>(simd, &tile, &addressing, row, stream),
                     }
                 }
             }
@@ -309,65 +322,71 @@ unsafe fn tiles<S: Simd, const FULL: usize>(simd: S, block: Block, places: impl 
     }
 }
 
+/// Turns the tile's number of rows into a constant.
 #[inline(always)]
-unsafe fn any_tile<S: Simd, const VECTORS: usize>(
+unsafe fn dispatch_rows<S: Simd, const VECTORS: usize>(
     simd: S,
     tile: &Block,
-    places: &impl Places,
+    addressing: &impl Addressing,
     row: usize,
-    ahead: &mut Ahead,
+    stream: &mut PrefetchStream,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         match tile.rows {
-            6 => one_tile::<S, 6, VECTORS>(simd, tile, places, row, ahead),
-            5 => one_tile::<S, 5, VECTORS>(simd, tile, places, row, ahead),
-            4 => one_tile::<S, 4, VECTORS>(simd, tile, places, row, ahead),
-            3 => one_tile::<S, 3, VECTORS>(simd, tile, places, row, ahead),
-            2 => one_tile::<S, 2, VECTORS>(simd, tile, places, row, ahead),
-            _ => one_tile::<S, 1, VECTORS>(simd, tile, places, row, ahead),
+            6 => microkernel::<S, 6, VECTORS>(simd, tile, addressing, row, stream),
+            5 => microkernel::<S, 5, VECTORS>(simd, tile, addressing, row, stream),
+            4 => microkernel::<S, 4, VECTORS>(simd, tile, addressing, row, stream),
+            3 => microkernel::<S, 3, VECTORS>(simd, tile, addressing, row, stream),
+            2 => microkernel::<S, 2, VECTORS>(simd, tile, addressing, row, stream),
+            _ => microkernel::<S, 1, VECTORS>(simd, tile, addressing, row, stream),
         }
     }
 }
 
+/// Computes one tile of `MR` rows and `VECTORS` vectors of columns, which stays in registers through all of K.
 #[inline(always)]
-unsafe fn one_tile<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(
     simd: S,
     tile: &Block,
-    places: &impl Places,
+    addressing: &impl Addressing,
     first_row: usize,
-    ahead: &mut Ahead,
+    stream: &mut PrefetchStream,
 ) {
-    let mut sums = [[simd.splat_f32s(0.0); VECTORS]; ROWS];
-    let mut rows = [tile.a; ROWS];
+    let mut accumulators = [[simd.splat_f32s(0.0); VECTORS]; MR];
+    let mut a_rows = [tile.a; MR];
     let mut b = tile.b;
-    let Ahead { mut next, pace } = *ahead;
-    // SAFETY: the caller vouches for ROWS rows of A and C, and for VECTORS vectors in each row of B and C.
+    let PrefetchStream { mut next, step_bytes } = *stream;
+    // SAFETY: the caller vouches for MR rows of A and C, and for VECTORS vectors in each row of B and C.
     unsafe {
-        for (row, a) in rows.iter_mut().enumerate() {
-            *a = a.wrapping_add(places.a_row(first_row + row));
-            prefetch(tile.c.wrapping_add(places.c_row(first_row + row)));
+        for (row, a) in a_rows.iter_mut().enumerate() {
+            *a = a.wrapping_add(addressing.a_row(first_row + row));
+            prefetch(tile.c.wrapping_add(addressing.c_row(first_row + row)));
         }
         // Not unrolled: given two steps, the compiler loads for both first, and spills.
         for k in 0..tile.depth {
             prefetch(next);
-            let weights = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
-            let offset = places.a_step(k);
-            for (sums, a) in sums.iter_mut().zip(&rows) {
-                let value = simd.splat_f32s(*a.wrapping_add(offset));
-                for (sum, &weight) in sums.iter_mut().zip(&weights) {
-                    *sum = multiply_add(simd, value, weight, *sum);
+            let b_row = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
+            let offset = addressing.a_step(k);
+            for (accumulators, a) in accumulators.iter_mut().zip(&a_rows) {
+                let a_value = simd.splat_f32s(*a.wrapping_add(offset));
+                for (accumulator, &b_vector) in accumulators.iter_mut().zip(&b_row) {
+                    *accumulator = multiply_add(simd, a_value, b_vector, *accumulator);
                 }
             }
             b = b.wrapping_add(tile.b_step);
-            next = next.wrapping_add(pace);
+            next = next.wrapping_add(step_bytes);
         }
-        ahead.next = next;
-        for (row, sums) in sums.iter().enumerate() {
-            let to = tile.c.wrapping_add(places.c_row(first_row + row)).cast::<S::f32s>();
-            for (vector, &sum) in sums.iter().enumerate() {
+        stream.next = next;
+        for (row, accumulators) in accumulators.iter().enumerate() {
+            let to = tile.c.wrapping_add(addressing.c_row(first_row + row)).cast::<S::f32s>();
+            for (vector, &accumulator) in accumulators.iter().enumerate() {
                 let to = to.add(vector);
-                to.write_unaligned(if tile.accumulate { simd.add_f32s(to.read_unaligned(), sum) } else { sum });
+                to.write_unaligned(if tile.accumulate {
+                    simd.add_f32s(to.read_unaligned(), accumulator)
+                } else {
+                    accumulator
+                });
             }
         }
     }

@@ -11,7 +11,7 @@ const LANES: usize = 16;
 
 type Run = [f32; RUN];
 
-/// Gates are in PyTorch's order.
+/// The values of a run of cells. The gates are in PyTorch's order.
 #[repr(align(64))]
 pub struct Cells {
     /// `W x + b`, which `forward` turns into the gates, which `backward` turns into their deltas.
@@ -43,7 +43,7 @@ impl Cells {
         Self { gates: [run; 4], hidden: [run; 4], extra: run, previous: run, value: run, carried: run }
     }
 
-    /// Steps as many units as `c` has.
+    /// Takes one step for as many units as `c` has.
     #[inline(always)]
     pub fn forward(&mut self, cell: RnnCell, c: &mut [f32]) {
         let Self { gates, hidden, extra, previous, value, carried } = self;
@@ -69,7 +69,8 @@ impl Cells {
                     carried[i] = gates[1][i] * extra[i] + gates[0][i] * gates[2][i];
                     value[i] = gates[3][i] * tanh(carried[i]);
                 }
-                return c.copy_from_slice(&carried[..c.len()]);
+                c.copy_from_slice(&carried[..c.len()]);
+                return;
             }
             RnnCell::Gru => {
                 activate!(0, sigmoid);
@@ -85,7 +86,7 @@ impl Cells {
         *value = gates[0];
     }
 
-    /// Updates an LSTM's `dc`. A GRU leaves in `dh` the share that bypasses R.
+    /// Updates an LSTM's `dc`. A GRU leaves in `dh` the part of the gradient that bypasses R.
     #[inline(always)]
     pub fn backward(&mut self, cell: RnnCell, dh: &mut [f32], dc: &mut [f32]) {
         let Self { gates, extra, previous, value, carried, .. } = self;
@@ -107,14 +108,14 @@ impl Cells {
                 for i in units {
                     let input = gates[0][i];
                     let forget = gates[1][i];
-                    let fresh = gates[2][i];
+                    let candidate = gates[2][i];
                     let out = gates[3][i];
-                    let squashed = tanh(forget * extra[i] + input * fresh);
-                    let dc = carried[i] + value[i] * out * (1.0 - squashed * squashed);
-                    gates[0][i] = dc * fresh * input * (1.0 - input);
+                    let tanh_c = tanh(forget * extra[i] + input * candidate);
+                    let dc = carried[i] + value[i] * out * (1.0 - tanh_c * tanh_c);
+                    gates[0][i] = dc * candidate * input * (1.0 - input);
                     gates[1][i] = dc * extra[i] * forget * (1.0 - forget);
-                    gates[2][i] = dc * input * (1.0 - fresh * fresh);
-                    gates[3][i] = value[i] * squashed * out * (1.0 - out);
+                    gates[2][i] = dc * input * (1.0 - candidate * candidate);
+                    gates[3][i] = value[i] * tanh_c * out * (1.0 - out);
                     carried[i] = dc * forget;
                 }
                 dc.copy_from_slice(&carried[..count]);
@@ -123,9 +124,9 @@ impl Cells {
                 for i in units {
                     let reset = gates[0][i];
                     let update = gates[1][i];
-                    let fresh = gates[2][i];
-                    gates[2][i] = value[i] * (1.0 - update) * (1.0 - fresh * fresh);
-                    gates[1][i] = value[i] * (previous[i] - fresh) * update * (1.0 - update);
+                    let candidate = gates[2][i];
+                    gates[2][i] = value[i] * (1.0 - update) * (1.0 - candidate * candidate);
+                    gates[1][i] = value[i] * (previous[i] - candidate) * update * (1.0 - update);
                     gates[0][i] = gates[2][i] * extra[i] * reset * (1.0 - reset);
                     extra[i] = gates[2][i] * reset;
                     carried[i] = value[i] * update;

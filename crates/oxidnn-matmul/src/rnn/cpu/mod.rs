@@ -1,13 +1,14 @@
 //! The recurrence on a CPU: one parallel region for a whole layer.
 //!
-//! Work     Directions, and groups of samples, never need each other: each is a *lane*. Threads that are left over
-//!          split a lane's units into *parts*, which meet after every stage. That also splits the weights, so that
-//!          each thread's share can stay in its own cache.
-//! Stage    A part multiplies the lane's message by its packed weights, and runs its cells on the sums while they are hot.
-//! Order    Every sum runs in depth order on one thread, so results do not depend on the number of threads.
+//! Work     Directions, and groups of samples, never need each other: each is a *recurrence* of its own. Threads that
+//!          are left over split a recurrence's hidden units into *parts*, which meet at a barrier after every stage.
+//!          That also splits the weights, so that each thread's share can stay in its own cache.
+//! Stage    A part multiplies the *message*, which is what all parts wrote in the stage before, by its packed weights.
+//!          It then runs its cells on the products while they are still in the cache.
+//! Order    Every sum runs in the order of K on one thread, so results do not depend on the number of threads.
 
+mod barrier;
 mod cell;
-mod crew;
 mod part;
 
 use oxidnn_core::cost::{CPU_FORK, Cost};
@@ -19,22 +20,22 @@ use oxidnn_cpu::{CpuInfo, Floats, gemm, try_with_scratch};
 
 use super::sweep::{Engine, Stage, Sweep, Transfer};
 use super::{RnnPass, RnnProblem, schedule};
-use crew::Crew;
-use part::{Lane, Moment, Share};
+use barrier::StealingBarrier;
+use part::{Phase, Recurrence, StagePartition};
 
-/// The weights that a core's own cache is taken to hold.
+/// The size of the weights that a core's own cache is assumed to hold.
 const CACHED_BYTES: usize = 512 << 10;
 
-struct Cpu {
+struct CpuEngine {
     cpu: CpuInfo,
-    /// The samples of a lane.
+    /// The samples of one recurrence.
     samples: usize,
-    lanes: usize,
+    recurrences: usize,
     parts: usize,
-    shares: Vec<Share>,
-    /// The floats of one message, and of all that a lane needs.
+    partitions: Vec<StagePartition>,
+    /// The floats of one message, and of all the scratch of one recurrence.
     message_floats: usize,
-    lane_floats: usize,
+    recurrence_floats: usize,
     sweep_cost: Cost,
 }
 
@@ -43,36 +44,41 @@ pub fn solve(problem: &RnnProblem, cpu: &CpuInfo) -> Solutions {
     let directions = problem.options.directions;
     let threads = cpu.threads.div_ceil(directions);
     let most_parts = problem.options.state_width().div_ceil(32);
+    // Each split is a number of groups of samples, and of parts: by samples alone, by both, and by units alone.
     let mut splits = vec![(threads.min(batch), 1), (threads.min(batch), (threads / batch).max(1)), (1, threads)];
-    splits.iter_mut().for_each(|(_, parts)| *parts = most_parts.min(*parts));
+    for (_, parts) in &mut splits {
+        *parts = most_parts.min(*parts);
+    }
     splits.dedup();
     splits.truncate(if problem.pass == RnnPass::BackwardWeights { 1 } else { 3 });
-    let engines = splits.into_iter().map(|(groups, parts)| Cpu::new(problem, cpu, batch.div_ceil(groups), parts));
+    let engines = splits.into_iter().map(|(groups, parts)| CpuEngine::new(problem, cpu, batch.div_ceil(groups), parts));
     schedule::solutions(problem, Target::Cpu(*cpu), engines.collect())
 }
 
-impl Cpu {
+impl CpuEngine {
     fn new(problem: &RnnProblem, cpu: &CpuInfo, samples: usize, parts: usize) -> Self {
         let stages = if problem.pass == RnnPass::BackwardWeights { Vec::new() } else { Stage::all(problem) };
-        let shares: Vec<_> = stages.into_iter().map(|stage| Share::new(stage, cpu.isa, samples, parts)).collect();
-        let lanes = problem.options.directions * problem.sequences.batch().div_ceil(samples);
+        let partitions: Vec<_> =
+            stages.into_iter().map(|stage| StagePartition::new(stage, cpu.isa, samples, parts)).collect();
+        let recurrences = problem.options.directions * problem.sequences.batch().div_ceil(samples);
         let message_floats = (samples * problem.options.gate_width()).next_multiple_of(16);
-        let lane_floats = 2 * message_floats + parts * shares.iter().map(Share::floats).sum::<usize>();
+        let recurrence_floats =
+            2 * message_floats + parts * partitions.iter().map(StagePartition::floats).sum::<usize>();
 
-        let cycles = |share: &Share| {
-            let bytes = share.columns * share.stage.depth * size_of::<f32>();
+        let cycles = |partition: &StagePartition| {
+            let bytes = partition.columns * partition.stage.depth * size_of::<f32>();
             let streaming = bytes as f64 / if bytes > CACHED_BYTES { 16.0 } else { 32.0 };
-            let cells = (samples * share.units * problem.options.gates() * 16 / cpu.isa.lanes()) as f64;
-            let meeting = if parts > 1 { 1200.0 + (samples * share.stage.depth) as f64 } else { 0.0 };
-            gemm::cycles(cpu.isa, samples, share.columns, share.stage.depth).max(streaming) + cells + meeting
+            let cells = (samples * partition.units * problem.options.gates() * 16 / cpu.isa.lanes()) as f64;
+            let barrier = if parts > 1 { 1200.0 + (samples * partition.stage.depth) as f64 } else { 0.0 };
+            gemm::cycles(cpu.isa, samples, partition.columns, partition.stage.depth).max(streaming) + cells + barrier
         };
-        let sweep_cycles = problem.sequences.steps() as f64 * shares.iter().map(cycles).sum::<f64>();
-        let sweep_cost = cpu.parallel(lanes * parts, sweep_cycles);
-        Self { cpu: *cpu, samples, lanes, parts, shares, message_floats, lane_floats, sweep_cost }
+        let sweep_cycles = problem.sequences.steps() as f64 * partitions.iter().map(cycles).sum::<f64>();
+        let sweep_cost = cpu.parallel(recurrences * parts, sweep_cycles);
+        Self { cpu: *cpu, samples, recurrences, parts, partitions, message_floats, recurrence_floats, sweep_cost }
     }
 }
 
-impl Engine for Cpu {
+impl Engine for CpuEngine {
     fn config(&self) -> String {
         format!("samples{}-parts{}", self.samples, self.parts)
     }
@@ -86,7 +92,7 @@ impl Engine for Cpu {
     }
 
     fn scratch(&self) -> usize {
-        self.lanes * self.lane_floats * size_of::<f32>()
+        self.recurrences * self.recurrence_floats * size_of::<f32>()
     }
 
     unsafe fn transfer(&self, problem: &RnnProblem, call: &Call, transfer: &Transfer) -> Result<()> {
@@ -125,31 +131,32 @@ impl Engine for Cpu {
     }
 
     unsafe fn sweep(&self, problem: &RnnProblem, call: &Call, sweep: &Sweep, scratch: Address) -> Result<()> {
-        let stages = self.shares.len();
+        let stages = self.partitions.len();
         let steps = problem.sequences.steps();
-        let crews: Vec<_> = (0..self.lanes).map(|_| Crew::new(self.parts)).collect();
-        call.pool().for_each(self.lanes * self.parts, |task| {
+        let barriers: Vec<_> = (0..self.recurrences).map(|_| StealingBarrier::new(self.parts)).collect();
+        call.pool().for_each(self.recurrences * self.parts, |task| {
             let index = task / self.parts;
             let directions = problem.options.directions;
-            let floats = |offset: usize| scratch.cast::<f32>().wrapping_add(index * self.lane_floats + offset);
+            let floats = |offset: usize| scratch.cast::<f32>().wrapping_add(index * self.recurrence_floats + offset);
             let first = index / directions * self.samples;
             let samples = first..problem.sequences.batch().min(first + self.samples);
-            let lane = Lane { problem, sweep, isa: self.cpu.isa, direction: index % directions, samples };
+            let recurrence = Recurrence { problem, sweep, isa: self.cpu.isa, direction: index % directions, samples };
 
-            crews[index].work(task % self.parts, (steps + 2) * stages, |phase, part| {
-                let stage = phase % stages;
-                let round = phase / stages;
-                let moment = match round {
-                    0 => Moment::Begin,
-                    _ if round > steps => Moment::End,
-                    _ => Moment::Step(round - 1),
+            barriers[index].run_phases(task % self.parts, (steps + 2) * stages, |count, part| {
+                let stage = count % stages;
+                let round = count / stages;
+                let phase = match round {
+                    0 => Phase::Begin,
+                    _ if round > steps => Phase::End,
+                    _ => Phase::Step(round - 1),
                 };
-                let earlier: usize = self.shares[..stage].iter().map(Share::floats).sum();
-                let own = 2 * self.message_floats + earlier * self.parts + part * self.shares[stage].floats();
-                let messages = [phase, phase + 1].map(|phase| floats(phase % 2 * self.message_floats));
-                // SAFETY: the caller's promise. The crew gives each part of a phase to one thread, once the phase before
-                // is over, and parts write only their own units.
-                unsafe { self.shares[stage].run(&lane, part, moment, floats(own), messages) };
+                let earlier: usize = self.partitions[..stage].iter().map(StagePartition::floats).sum();
+                let own = 2 * self.message_floats + earlier * self.parts + part * self.partitions[stage].floats();
+                // The two buffers for messages take turns at being read and written.
+                let messages = [count, count + 1].map(|count| floats(count % 2 * self.message_floats));
+                // SAFETY: the caller vouches for the sweep and the scratch. The barrier gives each part of a phase to one
+                // thread, once the phase before is over, and parts write only their own units.
+                unsafe { self.partitions[stage].run(&recurrence, part, phase, floats(own), messages) };
             });
         });
         Ok(())

@@ -1,4 +1,4 @@
-//! One part's share of a stage: its packed weights, its product, and its units' traffic with the tensors.
+//! One part of a stage: it packs its weights, multiplies by them, and loads and stores its hidden units.
 
 use std::ops::Range;
 
@@ -13,12 +13,12 @@ use crate::rnn::sweep::{Direction, Stage, Sweep};
 use crate::rnn::{RnnCell, RnnPass, RnnProblem};
 
 /// The rows of a panel that are multiplied at a time, so that they stay in L1.
-const DEPTH_BLOCK: usize = 256;
-/// The sums that a product with one sample keeps going, which hides the latency of two FMA units.
-const CHAINS: usize = 8;
+const K_BLOCK: usize = 256;
+/// The vector accumulators of a product with one sample. This many hide the latency of two FMA units.
+const ACCUMULATORS: usize = 8;
 
-/// Some samples, in one direction.
-pub struct Lane<'a> {
+/// Some samples in one direction, which depend on no others.
+pub struct Recurrence<'a> {
     pub problem: &'a RnnProblem,
     pub sweep: &'a Sweep,
     pub isa: Isa,
@@ -27,18 +27,19 @@ pub struct Lane<'a> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Moment {
+pub enum Phase {
     Begin,
-    /// Counted in the order of the sweep.
+    /// The steps are counted in the order of the sweep.
     Step(usize),
     End,
 }
 
-/// What each part has of a stage. Its memory is the weights, the sums, h and c of each sample, and two biases.
-pub struct Share {
+/// How a stage is split into parts. A part's memory holds its weights, its sums, h and c of each sample, and two biases.
+pub struct StagePartition {
     pub stage: Stage,
-    /// A multiple of the panel's width, so that each gate starts a panel.
+    /// The hidden units of a part. They are a multiple of the panel's width, so that each gate starts a panel.
     pub units: usize,
+    /// N of a part's product: its units for each gate.
     pub columns: usize,
     samples: usize,
 }
@@ -51,7 +52,7 @@ struct Memory<'a> {
     biases: [&'a mut [f32]; 2],
 }
 
-impl Share {
+impl StagePartition {
     pub fn new(stage: Stage, isa: Isa, samples: usize, parts: usize) -> Self {
         let units = stage.units.div_ceil(parts).next_multiple_of(gemm::panel_width(isa));
         Self { stage, units, columns: stage.sums * units, samples }
@@ -70,33 +71,40 @@ impl Share {
     /// Reads the first of `messages`, and writes this part's units of the second.
     ///
     /// # Safety
-    /// The sweep's addresses must be valid, `own` must be this part's [`floats`](Self::floats), kept from one moment to
-    /// the next, and each message must hold all gates of the lane's samples.
-    pub unsafe fn run(&self, lane: &Lane, part: usize, moment: Moment, own: *mut f32, messages: [*mut f32; 2]) {
+    /// The sweep's addresses must be valid, `own` must be this part's [`floats`](Self::floats), kept from one phase to
+    /// the next, and each message must hold all gates of the recurrence's samples.
+    pub unsafe fn run(
+        &self,
+        recurrence: &Recurrence,
+        part: usize,
+        phase: Phase,
+        own: *mut f32,
+        messages: [*mut f32; 2],
+    ) {
         let units = (part * self.units).min(self.stage.units)..((part + 1) * self.units).min(self.stage.units);
         // SAFETY: the caller's promise.
         let mut rest = unsafe { std::slice::from_raw_parts_mut(own, self.floats()) };
         let [weights, sums, h, c, input_bias, hidden_bias] =
             self.lengths().map(|length| rest.split_off_mut(..length).unwrap_or_default());
         let memory = Memory { weights, sums, states: [h, c], biases: [input_bias, hidden_bias] };
-        let tensors = &lane.sweep.directions[lane.direction];
-        let is_forward = lane.problem.pass != RnnPass::BackwardData;
-        let mut part = Part { share: self, lane, tensors, is_forward, units, memory, messages };
+        let tensors = &recurrence.sweep.directions[recurrence.direction];
+        let is_forward = recurrence.problem.pass != RnnPass::BackwardData;
+        let mut part = Part { partition: self, recurrence, tensors, is_forward, units, memory, messages };
         // SAFETY: the caller's promise.
         unsafe {
-            match moment {
-                Moment::Begin => dispatch!(lane.isa, |_simd| part.begin()),
-                Moment::Step(index) => part.step(index),
-                Moment::End => part.end(),
+            match phase {
+                Phase::Begin => dispatch!(recurrence.isa, |_simd| part.begin()),
+                Phase::Step(index) => part.step(index),
+                Phase::End => part.end(),
             }
         }
     }
 }
 
-/// Every `unsafe` method needs what [`Share::run`] needs.
+/// Every `unsafe` method needs what [`StagePartition::run`] needs.
 struct Part<'a> {
-    share: &'a Share,
-    lane: &'a Lane<'a>,
+    partition: &'a StagePartition,
+    recurrence: &'a Recurrence<'a>,
     tensors: &'a Direction,
     is_forward: bool,
     units: Range<usize>,
@@ -107,34 +115,37 @@ struct Part<'a> {
 impl Part<'_> {
     #[inline(always)]
     fn floats(&self, data: Address) -> Floats {
-        Floats { data, dtype: self.lane.problem.dtype }
+        Floats { data, dtype: self.recurrence.problem.dtype }
     }
 
     /// Whether this stage carries h, and whether it carries c.
     #[inline(always)]
-    fn carries(&self) -> [bool; 2] {
-        [self.share.stage.has_state, self.share.stage.has_gates && self.lane.problem.options.cell == RnnCell::Lstm]
+    fn carried_states(&self) -> [bool; 2] {
+        [
+            self.partition.stage.has_state,
+            self.partition.stage.has_gates && self.recurrence.problem.options.cell == RnnCell::Lstm,
+        ]
     }
 
     /// Writes part of a sample's row of the next message.
     #[inline(always)]
     unsafe fn send(&self, sample: usize, first: usize, values: &[f32]) {
-        let at = sample * self.lane.problem.options.gate_width() + first;
+        let at = sample * self.recurrence.problem.options.gate_width() + first;
         // SAFETY: columns of this part's units.
         unsafe { self.messages[1].add(at).copy_from_nonoverlapping(values.as_ptr(), values.len()) };
     }
 
     #[inline(always)]
     unsafe fn begin(&mut self) {
-        let Share { stage, units: pitch, .. } = self.share;
+        let StagePartition { stage, units: pitch, .. } = self.partition;
         let count = self.units.len();
         self.memory.states.iter_mut().chain(&mut self.memory.biases).for_each(|values| values.fill(0.0));
         // SAFETY: this part's units of the states and the biases.
         unsafe {
             self.pack();
-            for (index, sample) in self.lane.samples.clone().enumerate() {
+            for (index, sample) in self.recurrence.samples.clone().enumerate() {
                 for (kind, first) in self.tensors.first.into_iter().enumerate() {
-                    if self.carries()[kind] && first != Address::NULL {
+                    if self.carried_states()[kind] && first != Address::NULL {
                         let at = sample * stage.units + self.units.start;
                         self.floats(first).read(at, 1, &mut self.memory.states[kind][index * pitch..][..count]);
                     }
@@ -145,7 +156,7 @@ impl Part<'_> {
             }
             for (side, bias) in self.tensors.biases.into_iter().enumerate() {
                 if self.is_forward && stage.has_gates && bias != Address::NULL {
-                    for (gate, &first) in self.lane.sweep.gate_at[..stage.sums].iter().enumerate() {
+                    for (gate, &first) in self.recurrence.sweep.gate_at[..stage.sums].iter().enumerate() {
                         let at = first as usize + self.units.start;
                         self.floats(bias).read(at, 1, &mut self.memory.biases[side][gate * pitch..][..count]);
                     }
@@ -157,13 +168,13 @@ impl Part<'_> {
     /// Lays the weights out as `[gate][panel][depth][unit]`, with zeros past the last unit.
     #[inline(always)]
     unsafe fn pack(&mut self) {
-        let Share { stage, units, .. } = self.share;
-        let isa = self.lane.isa;
+        let StagePartition { stage, units, .. } = self.partition;
+        let isa = self.recurrence.isa;
         let matrix = self.floats(if stage.uses_projection { self.tensors.projection } else { self.tensors.recurrent });
         let width = gemm::panel_width(isa);
         let depth = stage.depth;
         // Going forward, rows are transposed one block of the depth at a time.
-        let block = depth.min(DEPTH_BLOCK);
+        let block = depth.min(K_BLOCK);
         let mut rows = vec![0.0; if self.is_forward { width * block } else { 0 }];
         for (index, panel) in self.memory.weights.chunks_mut(width * depth).enumerate() {
             let gate = index * width / units;
@@ -175,7 +186,7 @@ impl Part<'_> {
             // SAFETY: `count` rows of the matrix or, going backward, columns; `rows` and `panel` have room for `width`.
             unsafe {
                 if count > 0 && self.is_forward {
-                    let first = if stage.has_gates { self.lane.sweep.gate_at[gate] as usize } else { 0 };
+                    let first = if stage.has_gates { self.recurrence.sweep.gate_at[gate] as usize } else { 0 };
                     for start in (0..depth).step_by(block) {
                         let length = block.min(depth - start);
                         for (nth, row) in rows.chunks_mut(block).take(count).enumerate() {
@@ -193,19 +204,20 @@ impl Part<'_> {
         }
     }
 
-    /// The sums of the first `samples` samples. Turning round at each step finds the last panels still in the cache.
-    unsafe fn multiply(&mut self, samples: usize, turned: bool) {
-        let isa = self.lane.isa;
-        let columns = self.share.columns;
-        let depth = self.share.stage.depth;
+    /// Computes the sums of the first `samples` samples. Every other step takes the panels in reverse order, and so finds
+    /// the last ones still in the cache.
+    unsafe fn multiply(&mut self, samples: usize, is_reversed: bool) {
+        let isa = self.recurrence.isa;
+        let columns = self.partition.columns;
+        let depth = self.partition.stage.depth;
         let width = gemm::panel_width(isa);
-        let a_row = self.lane.problem.options.gate_width();
-        let panels = if samples == 1 { CHAINS * isa.lanes() / width } else { 1 };
+        let a_row = self.recurrence.problem.options.gate_width();
+        let panels = if samples == 1 { ACCUMULATORS * isa.lanes() / width } else { 1 };
         let groups = columns.div_ceil(panels * width);
         for group in 0..groups {
-            let column = if turned { groups - 1 - group } else { group } * panels * width;
+            let column = if is_reversed { groups - 1 - group } else { group } * panels * width;
             let count = (panels * width).min(columns - column);
-            for k in (0..depth).step_by(DEPTH_BLOCK) {
+            for k in (0..depth).step_by(K_BLOCK) {
                 let block = gemm::Block {
                     a: self.messages[0].wrapping_add(k),
                     a_row,
@@ -217,14 +229,15 @@ impl Part<'_> {
                     c_row: columns,
                     rows: samples,
                     columns: count,
-                    depth: DEPTH_BLOCK.min(depth - k),
+                    depth: K_BLOCK.min(depth - k),
                     accumulate: k > 0,
                 };
                 // SAFETY: whole panels of this part's weights and sums, and rows of the message.
                 unsafe {
-                    match samples == 1 && count == CHAINS * isa.lanes() {
-                        true => dispatch!(isa, |simd| one_row(simd, &block)),
-                        false => gemm::multiply(isa, &block),
+                    if samples == 1 && count == ACCUMULATORS * isa.lanes() {
+                        dispatch!(isa, |simd| multiply_one_row(simd, &block));
+                    } else {
+                        gemm::multiply(isa, &block);
                     }
                 }
             }
@@ -232,27 +245,29 @@ impl Part<'_> {
     }
 
     unsafe fn step(&mut self, index: usize) {
-        let sequences = &self.lane.problem.sequences;
-        let samples = self.lane.samples.clone();
-        let step_of =
-            |index| if self.is_forward == (self.lane.direction == 0) { index } else { sequences.steps() - 1 - index };
+        let sequences = &self.recurrence.problem.sequences;
+        let samples = self.recurrence.samples.clone();
+        let step_of = |index| {
+            if self.is_forward == (self.recurrence.direction == 0) { index } else { sequences.steps() - 1 - index }
+        };
         // Going backward, the first stage multiplies what the step before left, and nothing at first.
-        let lags = !self.is_forward && self.share.stage.has_state;
+        let uses_previous_step = !self.is_forward && self.partition.stage.has_state;
         let step = step_of(index);
-        let source = index.checked_sub(lags.into()).map(step_of);
-        let has_sums = |sample| source.is_some_and(|source| source < sequences.length(sample));
+        let multiplied_step = index.checked_sub(uses_previous_step.into()).map(step_of);
+        let has_sums = |sample| multiplied_step.is_some_and(|step| step < sequences.length(sample));
+        let multiplied = samples.clone().rposition(has_sums).map_or(0, |last| last + 1);
         // SAFETY: the caller's promise.
         unsafe {
-            self.multiply(samples.clone().rposition(has_sums).map_or(0, |last| last + 1), index % 2 == 1);
-            dispatch!(self.lane.isa, |_simd| {
+            self.multiply(multiplied, index % 2 == 1);
+            dispatch!(self.recurrence.isa, |_simd| {
                 let mut cells = Cells::new();
                 for (index, sample) in samples.enumerate() {
-                    if lags && has_sums(sample) {
-                        self.absorb(index);
+                    if uses_previous_step && has_sums(sample) {
+                        self.add_recurrent_gradient(index);
                     }
                     let is_active = step < sequences.length(sample);
                     if !is_active && !sequences.has_padding() {
-                        self.hold(index);
+                        self.send_unchanged_state(index);
                         continue;
                     }
                     for first in (0..self.units.len()).step_by(RUN) {
@@ -264,7 +279,7 @@ impl Part<'_> {
                         }
                     }
                     if !is_active {
-                        self.hold(index);
+                        self.send_unchanged_state(index);
                     }
                 }
             });
@@ -273,25 +288,25 @@ impl Part<'_> {
 
     /// Adds what came through R to a sample's gradient of h.
     #[inline(always)]
-    fn absorb(&mut self, sample: usize) {
-        let units = self.share.units;
+    fn add_recurrent_gradient(&mut self, sample: usize) {
+        let units = self.partition.units;
         let Memory { sums, states: [dh, _], .. } = &mut self.memory;
         cell::add(&mut dh[sample * units..][..units], &sums[sample * units..]);
     }
 
-    /// A sample that sits a step out may start at the next one, from its initial state.
+    /// A sample that is inactive in this step may start at the next one, from its initial state.
     #[inline(always)]
-    unsafe fn hold(&self, sample: usize) {
-        let h = &self.memory.states[0][sample * self.share.units..][..self.units.len()];
+    unsafe fn send_unchanged_state(&self, sample: usize) {
+        let h = &self.memory.states[0][sample * self.partition.units..][..self.units.len()];
         // SAFETY: the caller's promise.
         unsafe { self.send(sample, self.units.start, h) };
     }
 
-    /// One step of a run of one sample's units. In padding it writes zeros.
+    /// Takes one step for a run of one sample's units. In padding it writes zeros.
     #[inline(always)]
     unsafe fn forward(&mut self, cells: &mut Cells, sample: usize, row: usize, run: Range<usize>, is_active: bool) {
-        let Lane { problem, sweep, direction, .. } = self.lane;
-        let Share { stage, units, columns, .. } = self.share;
+        let Recurrence { problem, sweep, direction, .. } = self.recurrence;
+        let StagePartition { stage, units, columns, .. } = self.partition;
         let options = &problem.options;
         let tape = &sweep.tape;
         let count = run.len();
@@ -344,11 +359,11 @@ impl Part<'_> {
         }
     }
 
-    /// The same for the gradient.
+    /// Takes one step of the gradient for a run of one sample's units.
     #[inline(always)]
     unsafe fn backward(&mut self, cells: &mut Cells, sample: usize, row: usize, run: Range<usize>, is_active: bool) {
-        let Lane { problem, sweep, direction, .. } = self.lane;
-        let Share { stage, units, .. } = self.share;
+        let Recurrence { problem, sweep, direction, .. } = self.recurrence;
+        let StagePartition { stage, units, .. } = self.partition;
         let options = &problem.options;
         let tape = &sweep.tape;
         let count = run.len();
@@ -400,20 +415,20 @@ impl Part<'_> {
     }
 
     unsafe fn end(&mut self) {
-        let sequences = &self.lane.problem.sequences;
-        let samples = self.lane.samples.clone();
-        let Share { stage, units, .. } = self.share;
+        let sequences = &self.recurrence.problem.sequences;
+        let samples = self.recurrence.samples.clone();
+        let StagePartition { stage, units, .. } = self.partition;
         // SAFETY: this part's units of the states.
         unsafe {
             if !self.is_forward && stage.has_state && sequences.steps() > 0 {
-                let step = if self.lane.direction == 0 { 0 } else { sequences.steps() - 1 };
+                let step = if self.recurrence.direction == 0 { 0 } else { sequences.steps() - 1 };
                 self.multiply(samples.len(), false);
                 let active = samples.clone().enumerate().filter(|&(_, sample)| step < sequences.length(sample));
-                active.for_each(|(index, _)| self.absorb(index));
+                active.for_each(|(index, _)| self.add_recurrent_gradient(index));
             }
             for (index, sample) in samples.enumerate() {
                 for (kind, last) in self.tensors.last.into_iter().enumerate() {
-                    if self.carries()[kind] && last != Address::NULL {
+                    if self.carried_states()[kind] && last != Address::NULL {
                         let values = &self.memory.states[kind][index * units..][..self.units.len()];
                         self.floats(last).write(sample * stage.units + self.units.start, 1, values);
                     }
@@ -423,16 +438,16 @@ impl Part<'_> {
     }
 }
 
-/// [`gemm::multiply`] for one row and [`CHAINS`] vectors of columns. Alone, a panel has too few sums to fill the pipes.
+/// [`gemm::multiply`] for one row and [`ACCUMULATORS`] vectors of columns. One panel has too few to fill the pipes.
 #[inline(always)]
-unsafe fn one_row<S: Simd>(simd: S, block: &gemm::Block) {
-    let across = block.b_step / S::F32_LANES;
-    let mut sums = [simd.splat_f32s(0.0); CHAINS];
-    let mut columns = [block.b; CHAINS];
+unsafe fn multiply_one_row<S: Simd>(simd: S, block: &gemm::Block) {
+    let vectors_per_panel = block.b_step / S::F32_LANES;
+    let mut sums = [simd.splat_f32s(0.0); ACCUMULATORS];
+    let mut columns = [block.b; ACCUMULATORS];
     // SAFETY: the caller vouches for the block.
     unsafe {
-        for (chain, column) in columns.iter_mut().enumerate() {
-            *column = column.add(chain / across * block.b_panel + chain % across * S::F32_LANES);
+        for (index, column) in columns.iter_mut().enumerate() {
+            *column = column.add(index / vectors_per_panel * block.b_panel + index % vectors_per_panel * S::F32_LANES);
         }
         for k in 0..block.depth {
             let value = simd.splat_f32s(*block.a.add(k));
@@ -441,8 +456,8 @@ unsafe fn one_row<S: Simd>(simd: S, block: &gemm::Block) {
                     simd.mul_add_e_f32s(value, column.add(k * block.b_step).cast::<S::f32s>().read_unaligned(), *sum);
             }
         }
-        for (chain, sum) in sums.into_iter().enumerate() {
-            let to = block.c.cast::<S::f32s>().add(chain);
+        for (index, sum) in sums.into_iter().enumerate() {
+            let to = block.c.cast::<S::f32s>().add(index);
             to.write_unaligned(if block.accumulate { simd.add_f32s(to.read_unaligned(), sum) } else { sum });
         }
     }

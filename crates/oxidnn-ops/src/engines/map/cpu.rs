@@ -75,7 +75,8 @@ impl Map {
         let mut rest = tiles.start;
         for axis in 0..self.rank {
             let count = self.lengths[axis].div_ceil(steps[axis]).max(1);
-            (rest, at[axis]) = (rest / count, rest % count * steps[axis]);
+            at[axis] = rest % count * steps[axis];
+            rest /= count;
         }
         let mut memory = [None; MAX_PORTS];
         for (memory, port) in memory.iter_mut().zip(&self.ports) {
@@ -91,27 +92,28 @@ impl Map {
                     *offset = at[..self.rank].iter().zip(port.strides).map(|(at, stride)| at * stride).sum();
                 }
                 let position = |port: usize| [offsets[port], self.ports[port].strides[0], self.ports[port].strides[1]];
-                // Where a port's tile lies in memory just as it would in a buffer.
+                // Gives the address of a port's tile, if it has the layout and the type that it would have in a buffer.
                 let as_buffer = |port: usize| {
                     let floats = memory.get(port).copied()??;
-                    let [first, across, down] = position(port);
-                    let alike = floats.dtype == DType::F32 && across == 1 && (rows == 1 || down == columns);
-                    alike.then(|| floats.data.cast::<f32>().wrapping_add(first))
+                    let [first, column_stride, row_stride] = position(port);
+                    let is_contiguous_f32 =
+                        floats.dtype == DType::F32 && column_stride == 1 && (rows == 1 || row_stride == columns);
+                    is_contiguous_f32.then(|| floats.data.cast::<f32>().wrapping_add(first))
                 };
 
                 // A value is worked on in its output's memory if it can be, which saves the store. The inputs load last
                 // to first, since a later one may read that memory.
                 let mut values: [&mut [f32]; MAX_INPUTS] = Default::default();
                 for (input, (values, buffer)) in values.iter_mut().zip(&mut buffers).enumerate().rev() {
-                    let home = as_buffer(self.inputs + input);
-                    *values = match home {
+                    let in_place = as_buffer(self.inputs + input);
+                    *values = match in_place {
                         // SAFETY: this thread's own tile of an output, which no port that is still to load overlaps,
                         // except `input` itself where the map works in place. That load is skipped.
-                        Some(home) => unsafe { slice::from_raw_parts_mut(home, rows * columns) },
+                        Some(in_place) => unsafe { slice::from_raw_parts_mut(in_place, rows * columns) },
                         None => &mut buffer[..rows * columns],
                     };
                     match memory[input] {
-                        _ if input >= self.inputs || (home.is_some() && as_buffer(input) == home) => {}
+                        _ if input >= self.inputs || (in_place.is_some() && as_buffer(input) == in_place) => {}
                         // SAFETY: the tile's elements of an operand, for which the caller vouches.
                         Some(from) => unsafe { load(isa, from, position(input), columns, values, spare) },
                         None if self.ports[input].blends => values.fill(0.0),
@@ -122,7 +124,7 @@ impl Map {
                 formula(&mut tile);
                 for (port, values) in (self.inputs..self.ports.len()).zip(&tile.values) {
                     if let Some(to) = memory[port].filter(|_| as_buffer(port).is_none()) {
-                        // SAFETY: likewise, and no other thread has this tile.
+                        // SAFETY: the caller vouches for the operand, and no other thread has this tile.
                         unsafe { store(isa, to, position(port), columns, values, spare) }
                     }
                 }
@@ -147,10 +149,10 @@ enum Runs {
 }
 
 impl Runs {
-    fn of([_, across, down]: [usize; 3], rows: usize, columns: usize) -> Self {
-        match rows == 1 || down == across * columns {
+    fn of([_, column_stride, row_stride]: [usize; 3], rows: usize, columns: usize) -> Self {
+        match rows == 1 || row_stride == column_stride * columns {
             true => Self::Whole,
-            false if (across > down && down > 0) || columns < rows.min(8) => Self::Columns,
+            false if (column_stride > row_stride && row_stride > 0) || columns < rows.min(8) => Self::Columns,
             false => Self::Rows,
         }
     }
@@ -159,19 +161,19 @@ impl Runs {
 /// # Safety
 /// The tile's elements must be readable.
 unsafe fn load(isa: Isa, from: Floats, position: [usize; 3], columns: usize, to: &mut [f32], spare: &mut [f32]) {
-    let [first, across, down] = position;
+    let [first, column_stride, row_stride] = position;
     let rows = to.len() / columns;
     let length = to.len();
     let runs = Runs::of(position, rows, columns);
-    let (buffer, run, within, between) = match runs {
-        Runs::Whole => (&mut *to, length, across, 0),
-        Runs::Rows => (&mut *to, columns, across, down),
-        Runs::Columns => (&mut spare[..length], rows, down, across),
+    let (buffer, run, element_stride, run_stride) = match runs {
+        Runs::Whole => (&mut *to, length, column_stride, 0),
+        Runs::Rows => (&mut *to, columns, column_stride, row_stride),
+        Runs::Columns => (&mut spare[..length], rows, row_stride, column_stride),
     };
     // SAFETY: the runs are the caller's elements, and both buffers hold a tile.
     unsafe {
         dispatch!(isa, |_simd| for (i, run) in buffer.chunks_mut(run).enumerate() {
-            read(from, first + i * between, within, run);
+            read(from, first + i * run_stride, element_stride, run);
         });
         if let Runs::Columns = runs {
             dispatch!(isa, |_simd| transpose(isa, (spare.as_ptr(), rows), (to.as_mut_ptr(), columns), columns, rows));
@@ -182,13 +184,13 @@ unsafe fn load(isa: Isa, from: Floats, position: [usize; 3], columns: usize, to:
 /// # Safety
 /// The tile's elements must be writable, and no other thread may be using them.
 unsafe fn store(isa: Isa, to: Floats, position: [usize; 3], columns: usize, from: &[f32], spare: &mut [f32]) {
-    let [first, across, down] = position;
+    let [first, column_stride, row_stride] = position;
     let rows = from.len() / columns;
     // SAFETY: the runs are the caller's elements, and both buffers hold a tile.
     unsafe {
-        let (buffer, run, within, between) = match Runs::of(position, rows, columns) {
-            Runs::Whole => (from, from.len(), across, 0),
-            Runs::Rows => (from, columns, across, down),
+        let (buffer, run, element_stride, run_stride) = match Runs::of(position, rows, columns) {
+            Runs::Whole => (from, from.len(), column_stride, 0),
+            Runs::Rows => (from, columns, column_stride, row_stride),
             Runs::Columns => {
                 dispatch!(isa, |_simd| transpose(
                     isa,
@@ -197,11 +199,11 @@ unsafe fn store(isa: Isa, to: Floats, position: [usize; 3], columns: usize, from
                     rows,
                     columns
                 ));
-                (&spare[..from.len()], rows, down, across)
+                (&spare[..from.len()], rows, row_stride, column_stride)
             }
         };
         dispatch!(isa, |_simd| for (i, run) in buffer.chunks(run).enumerate() {
-            write(to, first + i * between, within, run);
+            write(to, first + i * run_stride, element_stride, run);
         });
     }
 }

@@ -1,4 +1,7 @@
-//! Forward, each place copies its slot. Backward, the places are sorted by slot, and each slot adds up its own in order.
+//! Indexing on a CPU. A *place* is a position in the index tensors, and a *slot* is the part of x that it selects.
+//!
+//! Going forward is a gather: each place copies its slot. Going backward is a scatter-add without atomics: the places are
+//! sorted by slot, and each slot adds up its own in order.
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
@@ -11,7 +14,7 @@ use super::{Geometry, GetItem};
 use crate::status::{self, Integers};
 
 const PIECE: usize = 512;
-const TASK: usize = 1 << 14;
+const TASK_ELEMENTS: usize = 1 << 14;
 
 struct Slots {
     problem: GetItem,
@@ -25,7 +28,7 @@ pub fn solve(problem: &GetItem, cpu: &CpuInfo) -> Solutions {
 }
 
 impl Slots {
-    /// The slot that a place names unless that is out of range, which is reported, and the place's offset in y.
+    /// Returns the slot that a place selects, and the place's offset in y. An index out of range is reported, and has no slot.
     ///
     /// # Safety
     /// The call and the indices must be the problem's.
@@ -60,7 +63,7 @@ impl Solution for Slots {
         let indices = self.problem.integers(call);
         let [x, y] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.y.dtype() });
         let (_, [x_stride, y_stride]) = columns.run();
-        let per_task = TASK / columns.len().max(1);
+        let per_task = TASK_ELEMENTS / columns.len().max(1);
         // SAFETY: the caller's promise.
         let look_up = |place| unsafe { self.look_up(call, &indices, place) };
         if !problem.backward {
@@ -86,16 +89,16 @@ impl Solution for Slots {
 
         // SAFETY: the caller's promise.
         unsafe { problem.erase(&self.eraser, call)? };
-        let mut sources =
+        let mut gradients =
             memory::collect((0..places.len()).map(look_up).filter_map(|(slot, from)| Some((slot?, from))))?;
         // A stable sort would allocate. Sorting by the offset in dy as well fixes the order of each sum.
-        sources.sort_unstable();
+        gradients.sort_unstable();
         call.pool().for_each_range(slots.len(), per_task, |task| {
-            let mut rest = &sources[sources.partition_point(|&(slot, _)| slot < task.start)..];
+            let mut rest = &gradients[gradients.partition_point(|&(slot, _)| slot < task.start)..];
             let [sums, totals, terms] = &mut [[0.0; PIECE]; 3];
             dispatch!(self.cpu.isa, |_simd| for slot in task {
                 let own;
-                (own, rest) = rest.split_at(rest.iter().take_while(|source| source.0 == slot).count());
+                (own, rest) = rest.split_at(rest.iter().take_while(|gradient| gradient.0 == slot).count());
                 for piece in columns.pieces(0..columns.len(), PIECE) {
                     let [to, column] = columns.offsets(piece.start);
                     let sums = &mut sums[..piece.len()];

@@ -1,4 +1,6 @@
-//! A sample for each task. Log probabilities are f64, since they grow with the steps; their differences go through f32.
+//! CTC's forward-backward algorithm on a CPU, with a task for each sample.
+//!
+//! Log probabilities are f64, since they grow with the steps. Their differences go through f32.
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
@@ -15,10 +17,13 @@ const DRIFT_LIMIT: f64 = 4096.0;
 /// A class with a larger log probability is dominant. At most one can be.
 const DOMINANT: f32 = -0.5;
 
-struct Samples(Ctc, CpuInfo);
+struct Samples {
+    problem: Ctc,
+    cpu: CpuInfo,
+}
 
 pub fn solve(problem: &Ctc, cpu: &CpuInfo) -> Solutions {
-    boxed([Samples(problem.clone(), *cpu)])
+    boxed([Samples { problem: problem.clone(), cpu: *cpu }])
 }
 
 /// The largest term is kept apart from the rest, so that a tiny loss is not rounded to zero.
@@ -76,22 +81,22 @@ fn differentiate(row: &mut [f32], normaliser: Option<[f32; 2]>, path: &[usize], 
     }
 }
 
-/// Fills each step's row of `arrivals` with the log probability of reaching each state, that step's emission left out.
-/// Returns the log probability of the whole. With everything reversed, it runs from the end.
+/// Fills each step's row of `alphas` with the log probability of reaching each state, that step's emission left out.
+/// Returns the log probability of the whole. With everything reversed, it gives the backward variables.
 #[inline(always)]
-fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> Result<f64> {
+fn forward_variables(path: &[usize], emissions: &[f32], alphas: &mut [f64]) -> Result<f64> {
     let skips = |state: usize| state % 2 == 1 && state > 1 && path[state] != path[state - 2];
     let may_skip = memory::collect((0..path.len()).map(skips))?;
     // Two states that are never reached stand before the first.
     let mut reached = memory::filled(f64::NEG_INFINITY, path.len() + 2)?;
     reached[2] = 0.0;
-    for (arrivals, emissions) in arrivals.chunks_mut(path.len()).zip(emissions.chunks(path.len())) {
-        let sources = reached[2..].iter().zip(&reached[1..]).zip(reached.iter().zip(&may_skip));
-        for (arrival, ((&stay, &advance), (&skip, &allowed))) in arrivals.iter_mut().zip(sources) {
+    for (alphas, emissions) in alphas.chunks_mut(path.len()).zip(emissions.chunks(path.len())) {
+        let predecessors = reached[2..].iter().zip(&reached[1..]).zip(reached.iter().zip(&may_skip));
+        for (alpha, ((&stay, &advance), (&skip, &allowed))) in alphas.iter_mut().zip(predecessors) {
             // Adding minus infinity would let a NaN through.
-            *arrival = log_sum_exp(stay, advance, if allowed { skip } else { f64::NEG_INFINITY });
+            *alpha = log_sum_exp(stay, advance, if allowed { skip } else { f64::NEG_INFINITY });
         }
-        reached[2..].iter_mut().zip(arrivals.iter().zip(emissions)).for_each(|(to, (a, &e))| *to = a + f64::from(e));
+        reached[2..].iter_mut().zip(alphas.iter().zip(emissions)).for_each(|(to, (a, &e))| *to = a + f64::from(e));
     }
     Ok(log_sum_exp(reached[path.len() + 1], reached[path.len()], f64::NEG_INFINITY))
 }
@@ -101,7 +106,13 @@ fn sweep(path: &[usize], emissions: &[f32], arrivals: &mut [f64]) -> Result<f64>
 /// # Safety
 /// The tensors must be the problem's, with this sample of dx this thread's to write, and `steps` and `labels` in range.
 #[inline(always)]
-unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize, labels: &[usize]) -> Result<f64> {
+unsafe fn loss_and_gradient(
+    setup: &Setup,
+    [x, dx]: [Floats; 2],
+    sample: usize,
+    steps: usize,
+    labels: &[usize],
+) -> Result<f64> {
     let classes = setup.x.shape()[2];
     let is_logits = setup.input == CtcInput::Logits;
     let states = 2 * labels.len() + 1;
@@ -121,19 +132,19 @@ unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize
     emissions.iter_mut().take(states).skip(2).for_each(|emission| *emission = f32::NEG_INFINITY);
     let mut posteriors = memory::zeroed::<f64>(steps * states)?;
     // An infinite log probability gives NaN, as in PyTorch.
-    let loss = match sweep(&path, &emissions, &mut posteriors)? {
+    let loss = match forward_variables(&path, &emissions, &mut posteriors)? {
         f64::INFINITY => f64::NAN,
         whole => -whole,
     };
     let Some(dx_desc) = setup.dx.filter(|_| loss != f64::INFINITY) else { return Ok(loss) };
 
-    let mut departures = memory::zeroed::<f64>(steps * states)?;
+    let mut betas = memory::zeroed::<f64>(steps * states)?;
     posteriors.iter_mut().zip(&emissions).for_each(|(posterior, &emission)| *posterior += f64::from(emission) + loss);
     path.reverse();
     emissions.reverse();
-    sweep(&path, &emissions, &mut departures)?;
+    forward_variables(&path, &emissions, &mut betas)?;
     path.reverse();
-    posteriors.iter_mut().zip(departures.iter().rev()).for_each(|(posterior, departure)| *posterior += departure);
+    posteriors.iter_mut().zip(betas.iter().rev()).for_each(|(posterior, beta)| *posterior += beta);
     if loss.abs() + steps as f64 > DRIFT_LIMIT {
         for exponents in posteriors.chunks_mut(states) {
             renormalise(exponents);
@@ -143,7 +154,7 @@ unsafe fn align(setup: &Setup, [x, dx]: [Floats; 2], sample: usize, steps: usize
         *posterior = exp(*posterior as f32).into();
     }
     for (step, (posteriors, shift)) in posteriors.chunks(states).zip(normalisers).enumerate() {
-        // SAFETY: likewise.
+        // SAFETY: this is a row of x, for which the caller vouches.
         unsafe { x.read(setup.x.offset(&[step, sample]), setup.x.strides()[2], &mut row) };
         differentiate(&mut row, shift, &path, posteriors);
         // SAFETY: the caller's promise.
@@ -158,12 +169,14 @@ impl Solution for Samples {
     }
 
     fn cost(&self) -> Cost {
-        self.1.parallel(self.0.0.y.len(), self.0.work().flops / self.0.0.y.len().max(1) as f64)
+        let Ctc(setup) = &self.problem;
+        let samples = setup.y.len();
+        self.cpu.parallel(samples, self.problem.work().flops / samples.max(1) as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let Self(Ctc(setup), cpu) = self;
-        let [all_steps, samples, classes] = self.0.0.sizes();
+        let Self { problem: Ctc(setup), cpu } = self;
+        let [all_steps, samples, classes] = setup.sizes();
         let [x, dx, y] = ["x", "dx", "y"].map(|name| Floats { data: call.tensor(name), dtype: setup.x.dtype() });
         let integers = setup.integers().map(|(name, desc)| Integers::new(call.tensor(name), &desc));
         // SAFETY: `sequences` asks only for elements of the tensors, for which the caller vouches.
@@ -175,20 +188,23 @@ impl Solution for Samples {
                 Ok((steps, labels)) => {
                     let labels = &memory::collect(labels.clone())?;
                     // SAFETY: the caller's promise; `sequences` checked the ranges, and no other task has this sample.
-                    match dispatch!(cpu.isa, |_simd| unsafe { align(setup, [x, dx], sample, *steps, labels) })? {
+                    match dispatch!(cpu.isa, |_simd| unsafe {
+                        loss_and_gradient(setup, [x, dx], sample, *steps, labels)
+                    })? {
                         f64::INFINITY => (setup.when_infeasible(), 0),
                         loss => ((loss as f32, 0), *steps),
                     }
                 }
                 Err(fault) => ((f32::NAN, *fault), 0),
             };
-            // SAFETY: likewise.
+            // SAFETY: the caller vouches for the tensors, and no other task has this sample.
             unsafe {
                 status::report(call.tensor("status"), fault);
                 y.write(sample * setup.y.strides()[0], 1, &[loss]);
                 if let Some(desc) = setup.dx {
-                    (written..all_steps)
-                        .for_each(|step| dx.write(desc.offset(&[step, sample]), desc.strides()[2], &zeros));
+                    for step in written..all_steps {
+                        dx.write(desc.offset(&[step, sample]), desc.strides()[2], &zeros);
+                    }
                 }
             }
             Ok(())

@@ -1,4 +1,6 @@
-//! A sample at a time, in f32 unless its hinges overflow. A total is kept in f64, and its tasks do not follow the thread count.
+//! The multi-margin loss on a CPU, a sample at a time, in f32 unless its hinges overflow.
+//!
+//! A total is kept in f64, and its tasks do not follow the thread count.
 
 use std::ops::{Add, Mul, Sub};
 
@@ -13,20 +15,23 @@ use crate::status::{self, Integers};
 
 const LANES: usize = 16;
 
-struct Samples(Setup, CpuInfo);
+struct Samples {
+    setup: Setup,
+    cpu: CpuInfo,
+}
 
 pub fn solve(problem: &MultiMargin, cpu: &CpuInfo) -> Solutions {
-    boxed([Samples(problem.0, *cpu)])
+    boxed([Samples { setup: problem.0, cpu: *cpu }])
 }
 
 /// A class's hinge, or going backward its slope.
 #[inline(always)]
-fn hinge<Real>(setup: &Setup, [score, right_score, margin]: [f32; 3]) -> Real
+fn hinge<Real>(setup: &Setup, [score, target_score, margin]: [f32; 3]) -> Real
 where
     Real: Copy + PartialOrd + From<f32> + Add<Output = Real> + Sub<Output = Real> + Mul<Output = Real>,
 {
     // The scores are subtracted first, or a large offset would swallow the margin.
-    let excess = Real::from(score) - Real::from(right_score) + Real::from(margin);
+    let excess = Real::from(score) - Real::from(target_score) + Real::from(margin);
     let hinge = match (setup.dx.is_some(), setup.power == 2) {
         (false, false) => excess,
         (false, true) => excess * excess,
@@ -39,12 +44,12 @@ where
 /// Returns the sum of a sample's hinges, and going backward sets `slopes` to each one times `factor`. `slopes` is padded
 /// to whole vectors.
 #[inline(always)]
-fn hinges(setup: &Setup, scores: &[f32], right: usize, margin: f32, factor: f32, slopes: &mut [f32]) -> f64 {
-    let right_score = scores[right];
+fn hinges(setup: &Setup, scores: &[f32], target_class: usize, margin: f32, factor: f32, slopes: &mut [f32]) -> f64 {
+    let target_score = scores[target_class];
     for (slope, &score) in slopes.iter_mut().zip(scores) {
-        *slope = hinge(setup, [score, right_score, margin]);
+        *slope = hinge(setup, [score, target_score, margin]);
     }
-    slopes[right] = 0.0;
+    slopes[target_class] = 0.0;
     slopes[scores.len()..].fill(0.0);
     let mut sum = 0.0;
     for chains in slopes.chunks(LONGEST_CHAIN * LANES) {
@@ -56,8 +61,8 @@ fn hinges(setup: &Setup, scores: &[f32], right: usize, margin: f32, factor: f32,
     }
     if sum.is_infinite() {
         sum = 0.0;
-        for class in (0..scores.len()).filter(|&class| class != right) {
-            let term: f64 = hinge(setup, [scores[class], right_score, margin]);
+        for class in (0..scores.len()).filter(|&class| class != target_class) {
+            let term: f64 = hinge(setup, [scores[class], target_score, margin]);
             sum += term;
             slopes[class] = (term * f64::from(factor)) as f32;
         }
@@ -73,11 +78,11 @@ impl Solution for Samples {
     }
 
     fn cost(&self) -> Cost {
-        self.1.parallel(self.0.target.len(), self.0.x.shape()[1] as f64)
+        self.cpu.parallel(self.setup.target.len(), self.setup.x.shape()[1] as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let Self(setup @ Setup { x, target, weight, dx, .. }, cpu) = self;
+        let Self { setup: setup @ Setup { x, target, weight, dx, .. }, cpu } = self;
         let [scores, weights, y, gradients] =
             ["x", "weight", setup.y_name(), "dx"].map(|name| Floats { data: call.tensor(name), dtype: x.dtype() });
         let targets = Integers::new(call.tensor("target"), target);
@@ -91,24 +96,29 @@ impl Solution for Samples {
                 // these samples.
                 dispatch!(cpu.isa, |_simd| unsafe {
                     for sample in samples {
-                        let mut own_weight = [1.0];
+                        let mut class_weight = [1.0];
                         let mut dy = [1.0];
                         let loss;
                         match usize::try_from(targets.get(sample * target.strides()[0])) {
-                            Ok(right) if right < classes => {
+                            Ok(target_class) if target_class < classes => {
                                 scores.read(sample * x.strides()[0], x.strides()[1], row);
-                                weight.iter().for_each(|it| weights.read(right * it.strides()[0], 1, &mut own_weight));
-                                dx.iter().for_each(|_| y.read(sample * setup.y_stride(), 1, &mut dy));
-                                let factor = setup.factor() as f32 * own_weight[0] * dy[0];
-                                let sum = hinges(setup, row, right, margin, factor, slopes);
-                                total += sum * f64::from(own_weight[0]);
+                                if let Some(weight) = weight {
+                                    weights.read(target_class * weight.strides()[0], 1, &mut class_weight);
+                                }
+                                if dx.is_some() {
+                                    y.read(sample * setup.y_stride(), 1, &mut dy);
+                                }
+                                let factor = setup.factor() as f32 * class_weight[0] * dy[0];
+                                let sum = hinges(setup, row, target_class, margin, factor, slopes);
+                                total += sum * f64::from(class_weight[0]);
                                 loss = (sum * f64::from(factor)) as f32;
-                                slopes[right] = -loss;
+                                slopes[target_class] = -loss;
                             }
                             _ => {
                                 status::report(call.tensor("status"), status::OUT_OF_RANGE);
                                 // A caller who has no status to look at still sees the fault.
-                                (loss, total) = (f32::NAN, f64::NAN);
+                                loss = f32::NAN;
+                                total = f64::NAN;
                                 slopes.fill(0.0);
                             }
                         }

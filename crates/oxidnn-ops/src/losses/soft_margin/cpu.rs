@@ -1,4 +1,6 @@
-//! Pieces of the fastest axis, in f32. A total is kept in f64, and its tasks do not follow the thread count.
+//! The soft-margin loss on a CPU, in f32, a piece of the fastest axis at a time.
+//!
+//! A total is kept in f64, and its tasks do not follow the thread count.
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -10,12 +12,16 @@ use super::SoftMargin;
 use crate::engines::joint_walk::JointWalk;
 
 const PIECE: usize = 256;
-const TASK: usize = 1 << 14;
+const TASK_ELEMENTS: usize = 1 << 14;
 
-struct Pieces(SoftMargin, JointWalk<4>, CpuInfo);
+struct Pieces {
+    problem: SoftMargin,
+    walk: JointWalk<4>,
+    cpu: CpuInfo,
+}
 
 pub fn solve(problem: &SoftMargin, cpu: &CpuInfo) -> Solutions {
-    boxed([Pieces(problem.clone(), problem.walk(), *cpu)])
+    boxed([Pieces { problem: problem.clone(), walk: problem.walk(), cpu: *cpu }])
 }
 
 impl Solution for Pieces {
@@ -24,18 +30,20 @@ impl Solution for Pieces {
     }
 
     fn cost(&self) -> Cost {
-        self.2.parallel(self.1.len().div_ceil(TASK), 3.0 * self.1.len().min(TASK) as f64)
+        self.cpu.parallel(self.walk.len().div_ceil(TASK_ELEMENTS), 3.0 * self.walk.len().min(TASK_ELEMENTS) as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let Self(problem, walk, cpu) = self;
+        let Self { problem, walk, cpu } = self;
         let tensors = problem.tensors().map(|(name, desc)| Floats { data: call.tensor(name), dtype: desc.dtype() });
         let (_, strides) = walk.run();
         let factor = problem.reduction.factor(walk.len());
         let is_total = problem.is_total();
-        let (inputs, output) = if problem.dx.is_some() { (3, 3) } else { (2, 2) };
+        // The output follows the inputs among the tensors.
+        let inputs = if problem.dx.is_some() { 3 } else { 2 };
+        let output = inputs;
 
-        let totals = call.pool().try_map_ranges(walk.len(), TASK, |task| {
+        let totals = call.pool().try_map_ranges(walk.len(), TASK_ELEMENTS, |task| {
             let mut buffers = [[0.0; PIECE]; 3];
             let mut sums = [0.0f64; PIECE];
             dispatch!(cpu.isa, |_simd| for piece in walk.pieces(task, PIECE) {

@@ -18,10 +18,9 @@ use super::{Kind, NormLayer, NormProblem, Pass};
 use crate::engines::rows::cpu::{BLOCK, Matrix, Moments, Reader, Total};
 use crate::pointwise::activation::{Function, Mode};
 
-/// About the elements in a task.
-const TASK: usize = 1 << 15;
-/// The floats in a cache line.
-const LINE: usize = 16;
+/// A task has about this many elements.
+const TASK_ELEMENTS: usize = 1 << 15;
+const FLOATS_PER_CACHE_LINE: usize = 16;
 
 struct Planes {
     layer: NormLayer,
@@ -53,11 +52,11 @@ pub fn solve(&NormProblem { layer, pass, .. }: &NormProblem, cpu: &CpuInfo) -> S
     boxed([Planes { layer, pass, cpu: *cpu, groups: x.shape()[0] * groups, channels, area, matrices }])
 }
 
-/// Asks for what follows a block in memory, which is likely the next.
+/// Prefetches what follows a block in memory, which is likely to be the next block.
 #[inline(always)]
 fn prefetch_after(block: &[f32]) {
-    for line in (0..block.len()).step_by(LINE) {
-        prefetch(block.as_ptr_range().end.wrapping_add(line));
+    for offset in (0..block.len()).step_by(FLOATS_PER_CACHE_LINE) {
+        prefetch(block.as_ptr_range().end.wrapping_add(offset));
     }
 }
 
@@ -77,7 +76,7 @@ fn gradient_sums<S: Simd>(simd: S, x: &[f32], dy: &[f32], mean: f32, rstd: f32) 
     sums
 }
 
-/// One thread's way into the tensors.
+/// One thread's readers and its output buffer.
 struct Worker<'a> {
     planes: &'a Planes,
     isa: Isa,
@@ -101,7 +100,10 @@ impl Worker<'_> {
             unsafe {
                 let dy = if is_backward { self.dy.block(self.isa, plane, &block) } else { &[] };
                 let in_place = matrix.in_place(self.output, plane, &block);
-                let is_buffered = in_place.as_deref().inspect(|it| prefetch_after(it)).is_none();
+                let is_buffered = in_place.is_none();
+                if let Some(output) = &in_place {
+                    prefetch_after(output);
+                }
                 let to = in_place.unwrap_or(&mut self.buffer[..block.len()]);
                 formula(to, self.x.block(self.isa, plane, &block), dy);
                 if is_buffered {
@@ -156,7 +158,7 @@ impl Worker<'_> {
     /// Writes a group's dx, and appends each plane's part of dweight and dbias to `parts`.
     ///
     /// # Safety
-    /// Likewise.
+    /// The planes must exist, and be this thread's to write.
     #[inline(always)]
     unsafe fn backward<S: Simd>(
         &mut self,
@@ -184,9 +186,9 @@ impl Worker<'_> {
             parts.push([dweight as f32, dbias as f32]);
         }
         // The second factor of rstd comes last, since its square may leave the range of f32.
-        let share = 1.0 / (planes.len() * self.planes.area) as f64;
-        let slope = (2.0 * slope * share) as f32 * rstd;
-        let offset = (offset * share) as f32;
+        let per_element = 1.0 / (planes.len() * self.planes.area) as f64;
+        let slope = (2.0 * slope * per_element) as f32 * rstd;
+        let offset = (offset * per_element) as f32;
         for (plane, &weight) in planes.zip(weights) {
             // SAFETY: the caller's promise.
             unsafe {
@@ -211,8 +213,8 @@ impl Planes {
         (0..area).step_by(BLOCK).map(move |first| first..area.min(first + BLOCK))
     }
 
-    fn groups_in_a_task(&self) -> usize {
-        TASK.div_ceil(self.channels * self.area)
+    fn groups_per_task(&self) -> usize {
+        TASK_ELEMENTS.div_ceil(self.channels * self.area)
     }
 
     /// Returns each plane's part of dweight and dbias, if it goes backward.
@@ -234,9 +236,9 @@ impl Planes {
         let [means, rstds] = ["mean", "rstd"].map(|name| call.tensor(name).cast::<f32>());
         let output = call.tensor(if let Pass::Forward { .. } = self.pass { "y" } else { "dx" });
         // SAFETY: the caller's promise; the statistics are packed f32, one for each group.
-        with_scratch([BLOCK; 3], |[a, b, buffer]| unsafe {
-            let x = Reader::new(x, call.tensor("x"), a);
-            let dy = Reader::new(dy, call.tensor("dy"), b);
+        with_scratch([BLOCK; 3], |[x_buffer, dy_buffer, buffer]| unsafe {
+            let x = Reader::new(x, call.tensor("x"), x_buffer);
+            let dy = Reader::new(dy, call.tensor("dy"), dy_buffer);
             let mut worker = Worker { planes: self, isa, x, dy, output, buffer };
             dispatch!(isa, |simd| for group in groups {
                 let planes = group * self.channels..(group + 1) * self.channels;
@@ -268,9 +270,8 @@ impl Solution for Planes {
     }
 
     fn cost(&self) -> Cost {
-        let planes = self.groups_in_a_task().min(self.groups) * self.channels;
-        self.cpu
-            .parallel(self.groups.div_ceil(self.groups_in_a_task()), planes as f64 * (0.8 * self.area as f64 + 20.0))
+        let planes = self.groups_per_task().min(self.groups) * self.channels;
+        self.cpu.parallel(self.groups.div_ceil(self.groups_per_task()), planes as f64 * (0.8 * self.area as f64 + 20.0))
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
@@ -288,15 +289,13 @@ impl Solution for Planes {
         let affine = [read(weight, "weight", 1.0)?, read(bias.filter(|_| is_forward), "bias", 0.0)?];
         // SAFETY: the caller's promise, and the ranges do not overlap.
         let task = |groups| unsafe { self.task(call, groups, &affine) };
-        let parts = call.pool().try_map_ranges(self.groups, self.groups_in_a_task(), task)?;
-        for (half, (desc, name)) in [(weight, "dweight"), (bias, "dbias")].into_iter().enumerate() {
+        let parts = call.pool().try_map_ranges(self.groups, self.groups_per_task(), task)?;
+        for (which, (desc, name)) in [(weight, "dweight"), (bias, "dbias")].into_iter().enumerate() {
             let Some(desc) = desc.filter(|_| !is_forward) else { continue };
             let mut sums = memory::zeroed::<f64>(channels)?;
-            parts
-                .iter()
-                .flatten()
-                .zip((0..channels).cycle())
-                .for_each(|(part, channel)| sums[channel] += f64::from(part[half]));
+            for (part, channel) in parts.iter().flatten().zip((0..channels).cycle()) {
+                sums[channel] += f64::from(part[which]);
+            }
             let packed = TensorDesc::new(desc.dtype(), &[channels])?;
             let sums = memory::collect(sums.iter().map(|&it| it as f32))?;
             // SAFETY: the whole of an output.

@@ -15,9 +15,9 @@ use crate::engines::rows::cpu::{Matrix, Moments, Reader, State};
 use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 use crate::pointwise::activation::Mode;
 
-const LONGEST: usize = 1 << 16;
-/// About the elements in a task.
-const TASK: usize = 1 << 15;
+const LONGEST_ROW: usize = 1 << 16;
+/// A task has about this many elements.
+const TASK_ELEMENTS: usize = 1 << 15;
 
 struct OnePass {
     cpu: CpuInfo,
@@ -30,9 +30,11 @@ struct OnePass {
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
     let NormProblem { layer, rows, .. } = problem;
     Decline::unless(!matches!(layer.kind, Kind::Group(_)), "a layer norm or an RMS norm")?;
-    Decline::unless(layer.activation == Mode::Identity && layer.residual.is_none(), "no activation and no residual")?;
-    Decline::unless(rows.are_contiguous() && !layer.x.is_empty(), "normalised axes that are the fastest in memory")?;
-    Decline::unless_at_most("a row's length", rows.length(), LONGEST)?;
+    Decline::unless(layer.activation == Mode::Identity, "no activation")?;
+    Decline::unless(layer.residual.is_none(), "no residual")?;
+    Decline::unless(!layer.x.is_empty(), "an x that has elements")?;
+    Decline::unless(rows.are_contiguous(), "normalised axes that are the fastest in memory")?;
+    Decline::unless_at_most("a row's length", rows.length(), LONGEST_ROW)?;
     if let Pass::Backward { .. } = problem.pass {
         return cpu_rows_backward::solve(problem, cpu);
     }
@@ -45,13 +47,13 @@ pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
 #[inline(always)]
 fn deviations<S: Simd>(simd: S, x: &[f32], centre: f32) -> (f32, f32) {
     let (vectors, rest) = S::as_simd_f32s(x);
-    let wide = simd.splat_f32s(centre);
+    let centres = simd.splat_f32s(centre);
     let mut sum = simd.splat_f32s(0.0);
     let mut squares = simd.splat_f32s(0.0);
     for &x in vectors {
-        let gap = simd.sub_f32s(x, wide);
-        sum = simd.add_f32s(sum, gap);
-        squares = simd.mul_add_e_f32s(gap, gap, squares);
+        let deviation = simd.sub_f32s(x, centres);
+        sum = simd.add_f32s(sum, deviation);
+        squares = simd.mul_add_e_f32s(deviation, deviation, squares);
     }
     let mut sum = simd.reduce_sum_f32s(sum);
     let mut squares = simd.reduce_sum_f32s(squares);
@@ -130,12 +132,13 @@ impl Solution for OnePass {
     fn cost(&self) -> Cost {
         // Long rows wait on one chain of additions here, and not in blocks.
         let cycles = if self.rows.length() <= 1024 { 1.0 } else { 2.0 };
-        self.cpu.parallel((self.rows.count() * self.rows.length()).div_ceil(TASK), cycles * TASK as f64)
+        self.cpu
+            .parallel((self.rows.count() * self.rows.length()).div_ceil(TASK_ELEMENTS), cycles * TASK_ELEMENTS as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise, and the ranges do not overlap.
         let task = |range| unsafe { self.task(call, range) };
-        call.pool().try_for_each_range(self.rows.count(), TASK.div_ceil(self.rows.length()), task)
+        call.pool().try_for_each_range(self.rows.count(), TASK_ELEMENTS.div_ceil(self.rows.length()), task)
     }
 }

@@ -17,8 +17,7 @@ use super::{NormProblem, slot};
 use crate::engines::rows::cpu::{Matrix, Reader};
 use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 
-/// The fewest elements in a task.
-const TASK: usize = 1 << 16;
+const FEWEST_TASK_ELEMENTS: usize = 1 << 16;
 /// A task has enough rows to outweigh its own sums.
 const FEWEST_ROWS: usize = 16;
 const ENOUGH_TASKS: usize = 64;
@@ -64,10 +63,10 @@ impl OnePass {
         memory::collect(totals.into_iter().map(|total| total as f32))
     }
 
-    /// The same for at most [`LONGEST_CHAIN`] rows.
+    /// Does the work of [`task`](Self::task) for at most [`LONGEST_CHAIN`] rows.
     ///
     /// # Safety
-    /// Likewise.
+    /// As for `task`.
     unsafe fn chain(&self, call: &Call, range: Range<usize>) -> Result<Vec<f32>> {
         let isa = self.cpu.isa;
         let all = &(0..self.rows.length());
@@ -76,9 +75,9 @@ impl OnePass {
         let [Some(x), Some(dy), weight, mean, Some(rstd), Some(dx)] = &self.matrices else { return Ok(sums) };
         let [mean_data, rstd_data, dx_data] = ["mean", "rstd", "dx"].map(|name| call.tensor(name));
         // SAFETY: the caller's promise; every access is to one of `range`, and the statistics are f32.
-        try_with_scratch([length; 4], |[a, b, weights, buffer]| unsafe {
-            let mut x = Reader::new(x, call.tensor("x"), a);
-            let mut dy = Reader::new(dy, call.tensor("dy"), b);
+        try_with_scratch([length; 4], |[x_buffer, dy_buffer, weights, buffer]| unsafe {
+            let mut x = Reader::new(x, call.tensor("x"), x_buffer);
+            let mut dy = Reader::new(dy, call.tensor("dy"), dy_buffer);
             weights.fill(1.0);
             weight.iter().for_each(|weight| weight.read(isa, call.tensor("weight"), 0, all.clone(), weights));
             let (dweight, dbias) = sums.split_at_mut(length);
@@ -88,7 +87,7 @@ impl OnePass {
                 let inputs = [x.block(isa, index, all), dy.block(isa, index, all), weights];
                 let in_place = dx.in_place(dx_data, index, all);
                 let is_buffered = in_place.is_none();
-                row(simd, inputs, centre, rstd, dweight, dbias, in_place.unwrap_or(buffer));
+                row_gradients(simd, inputs, centre, rstd, dweight, dbias, in_place.unwrap_or(buffer));
                 if is_buffered {
                     dx.write(isa, dx_data, index, all.clone(), buffer);
                 }
@@ -98,8 +97,9 @@ impl OnePass {
     }
 }
 
+/// Writes one row of dx, and adds that row's terms to dweight and dbias.
 #[inline(always)]
-fn row<S: Simd>(
+fn row_gradients<S: Simd>(
     simd: S,
     [x, dy, weight]: [&[f32]; 3],
     mean: Option<f32>,
@@ -111,20 +111,20 @@ fn row<S: Simd>(
     let centre = mean.unwrap_or(0.0);
     let whole = x.len() / S::F32_LANES * S::F32_LANES;
     let rest = [&x[whole..], &dy[whole..], &weight[whole..]];
-    let tail = gather(pulp::Scalar, rest, (centre, rstd), &mut dweight[whole..], &mut dbias[whole..]);
+    let tail = accumulate(pulp::Scalar, rest, (centre, rstd), &mut dweight[whole..], &mut dbias[whole..]);
     let mut slope = f64::from(tail.0);
     let mut offset = f64::from(tail.1);
     for first in (0..whole).step_by(LONGEST_CHAIN * S::F32_LANES) {
         let part = first..whole.min(first + LONGEST_CHAIN * S::F32_LANES);
         let inputs = [&x[part.clone()], &dy[part.clone()], &weight[part.clone()]];
-        let sums = gather(simd, inputs, (centre, rstd), &mut dweight[part.clone()], &mut dbias[part]);
+        let sums = accumulate(simd, inputs, (centre, rstd), &mut dweight[part.clone()], &mut dbias[part]);
         slope += f64::from(sums.0);
         offset += f64::from(sums.1);
     }
     // The second factor of rstd comes last, since its square may leave the range of f32.
-    let share = 1.0 / x.len() as f64;
-    let slope = (2.0 * slope * share) as f32 * rstd;
-    let offset = if mean.is_some() { (offset * share) as f32 } else { 0.0 };
+    let per_element = 1.0 / x.len() as f64;
+    let slope = (2.0 * slope * per_element) as f32 * rstd;
+    let offset = if mean.is_some() { (offset * per_element) as f32 } else { 0.0 };
     for (((dx, &x), dy), weight) in dx.iter_mut().zip(x).zip(dy).zip(weight) {
         *dx = (dy * weight - offset - half_distance(x, centre) * slope) * rstd;
     }
@@ -132,7 +132,7 @@ fn row<S: Simd>(
 
 /// Adds to the parameters' gradients, and returns the row's sums of `dy weight normalised` and of `dy weight`.
 #[inline(always)]
-fn gather<S: Simd>(
+fn accumulate<S: Simd>(
     simd: S,
     [x, dy, weight]: [&[f32]; 3],
     (mean, rstd): (f32, f32),
@@ -159,13 +159,16 @@ impl Solution for OnePass {
     }
 
     fn cost(&self) -> Cost {
-        self.cpu.parallel((self.rows.count() * self.rows.length()).div_ceil(TASK), TASK as f64)
+        self.cpu.parallel(
+            (self.rows.count() * self.rows.length()).div_ceil(FEWEST_TASK_ELEMENTS),
+            FEWEST_TASK_ELEMENTS as f64,
+        )
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let count = self.rows.count();
         let length = self.rows.length();
-        let per_task = count.div_ceil(ENOUGH_TASKS).max(TASK / length).max(FEWEST_ROWS);
+        let per_task = count.div_ceil(ENOUGH_TASKS).max(FEWEST_TASK_ELEMENTS / length).max(FEWEST_ROWS);
         // SAFETY: the caller's promise, and the ranges do not overlap.
         let parts = call.pool().try_map_ranges(count, per_task, |range| unsafe { self.task(call, range) })?;
         let add = |mut total: Vec<f32>, part: Vec<f32>| {

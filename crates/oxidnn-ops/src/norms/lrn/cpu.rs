@@ -1,4 +1,4 @@
-//! A tile at a time: one that holds the window's axes whole, with its rows as contiguous as the layout allows.
+//! LRN on a CPU, a tile at a time. A tile holds the window's axes whole, with rows as contiguous as the layout allows.
 
 use std::ops::AddAssign;
 
@@ -13,7 +13,7 @@ use super::Lrn;
 use crate::engines::joint_walk::{JointAxis, JointWalk};
 
 /// The most pixels in a tile's row.
-const PIECE: usize = 64;
+const MOST_COLUMNS: usize = 64;
 
 struct Tiles {
     problem: Lrn,
@@ -80,15 +80,16 @@ impl Tiles {
         let mut spare = memory::zeroed(xs.len())?;
         sum_windows(&mut scales, &mut spare, width, self.window, false);
         scales.iter_mut().for_each(|squares| *squares = k + rate * *squares);
-        let own = memory::collect(results.iter().zip(&scales).map(|(&it, scale)| f64::from(it) * scale.powf(-beta)))?;
+        let direct =
+            memory::collect(results.iter().zip(&scales).map(|(&it, scale)| f64::from(it) * scale.powf(-beta)))?;
         if self.problem.dy.is_none() {
-            results.iter_mut().zip(own).for_each(|(y, own)| *y = own as f32);
+            results.iter_mut().zip(direct).for_each(|(y, direct)| *y = direct as f32);
             return Ok(());
         }
-        let mut pulls = memory::collect((0..xs.len()).map(|i| own[i] * f64::from(xs[i]) / scales[i]))?;
-        sum_windows(&mut pulls, &mut spare, width, self.window, true);
+        let mut cross_terms = memory::collect((0..xs.len()).map(|i| direct[i] * f64::from(xs[i]) / scales[i]))?;
+        sum_windows(&mut cross_terms, &mut spare, width, self.window, true);
         for (i, dx) in results.iter_mut().enumerate() {
-            *dx = (own[i] - 2.0 * rate * beta * f64::from(xs[i]) * pulls[i]) as f32;
+            *dx = (direct[i] - 2.0 * rate * beta * f64::from(xs[i]) * cross_terms[i]) as f32;
         }
         Ok(())
     }
@@ -107,8 +108,8 @@ impl Solution for Tiles {
         let &Self { ref problem, cpu, ref others, rows: (height, row_strides), columns, window } = self;
         let [x, dy, result] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
         let [k, rate, beta] = problem.constants(call.scalars);
-        let piece = if columns.is_some() { 1 } else { PIECE };
-        let area = height * columns.map_or(PIECE, |(width, _)| width);
+        let piece = if columns.is_some() { 1 } else { MOST_COLUMNS };
+        let area = height * columns.map_or(MOST_COLUMNS, |(width, _)| width);
         let largest_scale = Lrn::largest_logarithm(call.scalars).exp2();
         let smallest_scale = 1.0 / largest_scale;
         if problem.x.is_empty() {

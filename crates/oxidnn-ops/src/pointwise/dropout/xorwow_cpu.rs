@@ -1,4 +1,4 @@
-//! Each task owns a group of states, and steps them side by side in vectors.
+//! XORWOW dropout on a CPU. Each task owns a group of states, and steps them side by side in vectors.
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -9,10 +9,14 @@ use super::apply::apply;
 use super::xorwow::{Deal, GROUP, State, draw};
 use super::{Dropout, Mask};
 
-struct Groups(Dropout, Deal, CpuInfo);
+struct Groups {
+    problem: Dropout,
+    deal: Deal,
+    cpu: CpuInfo,
+}
 
 pub fn solve(problem: &Dropout, cpu: &CpuInfo) -> Solutions {
-    boxed([Groups(problem.clone(), Deal::new(problem)?, *cpu)])
+    boxed([Groups { problem: problem.clone(), deal: Deal::new(problem)?, cpu: *cpu }])
 }
 
 impl Solution for Groups {
@@ -21,11 +25,11 @@ impl Solution for Groups {
     }
 
     fn cost(&self) -> Cost {
-        self.2.parallel(self.1.states / GROUP, (self.0.from.len() * GROUP) as f64 / self.1.states as f64)
+        self.cpu.parallel(self.deal.states / GROUP, (self.problem.from.len() * GROUP) as f64 / self.deal.states as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let Self(problem, deal, cpu) = self;
+        let Self { problem, deal, cpu } = self;
         let rate = Dropout::rate(call.scalars)?;
         let [from, to] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.from.dtype() });
         let states = call.tensor("states");

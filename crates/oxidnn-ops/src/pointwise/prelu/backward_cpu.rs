@@ -1,4 +1,6 @@
-//! Both gradients in one pass. Each task sums for every weight, and the tasks do not depend on the thread count.
+//! PReLU's two gradients on a CPU, in one pass.
+//!
+//! Each task sums for every weight, and the tasks do not depend on the thread count.
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
@@ -13,23 +15,31 @@ use crate::engines::map::{Map, Tile};
 const MOST_TASKS: usize = 128;
 const FEWEST_TILES: usize = 32;
 
-struct Gradients((Map, TensorDesc), CpuInfo);
-
-pub fn solve(problem: &Prelu, cpu: &CpuInfo) -> Solutions {
-    boxed([Gradients(problem.gradient_map()?, *cpu)])
+struct Gradients {
+    map: Map,
+    dweight: TensorDesc,
+    cpu: CpuInfo,
 }
 
-/// Turns dy into dx, and adds the tile's share of dweight to `sums`.
+pub fn solve(problem: &Prelu, cpu: &CpuInfo) -> Solutions {
+    let (map, dweight) = problem.gradient_map()?;
+    boxed([Gradients { map, dweight, cpu: *cpu }])
+}
+
+/// Turns dy into dx, and adds the tile's part of dweight to `sums`.
 fn compute(tile: &mut Tile, sums: &mut [f64]) {
-    let [first, across, down] = tile.position(CHANNEL);
+    let [first, column_stride, row_stride] = tile.position(CHANNEL);
     let Tile { isa, values: [dy, x, weight, ..], columns, .. } = tile;
     dispatch!(*isa, |_simd| {
         for ((dy, x), &weight) in dy.iter_mut().zip(x.iter_mut()).zip(weight.iter()) {
-            (*dy, *x) = (select(*x > 0.0, *dy, *dy * weight), select(*x > 0.0, 0.0, *dy * *x));
+            let dx = select(*x > 0.0, *dy, *dy * weight);
+            let dweight_term = select(*x > 0.0, 0.0, *dy * *x);
+            *dy = dx;
+            *x = dweight_term;
         }
         for (row, terms) in x.chunks(*columns).enumerate() {
-            let sums = &mut sums[first + row * down..];
-            if across != 0 {
+            let sums = &mut sums[first + row * row_stride..];
+            if column_stride != 0 {
                 sums.iter_mut().zip(terms).for_each(|(sum, &term)| *sum += f64::from(term));
                 continue;
             }
@@ -49,20 +59,21 @@ impl Solution for Gradients {
     }
 
     fn cost(&self) -> Cost {
-        self.1.parallel(self.0.0.tiles(), 800.0)
+        self.cpu.parallel(self.map.tiles(), 800.0)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let Self((map, dweight), cpu) = self;
+        let Self { map, dweight, cpu } = self;
         let tiles_per_task = map.tiles().div_ceil(MOST_TASKS).max(FEWEST_TILES).max(dweight.len() / 64);
-        let shares = call.pool().try_map_ranges(map.tiles(), tiles_per_task, |tiles| {
+        let partial_sums = call.pool().try_map_ranges(map.tiles(), tiles_per_task, |tiles| {
             let mut sums = memory::zeroed(dweight.len())?;
             // SAFETY: the caller's promise, and each task has tiles of its own.
             unsafe { map.visit(cpu.isa, call, tiles, &mut |tile| compute(tile, &mut sums)) };
             Ok(sums)
         })?;
-        let totals =
-            memory::collect((0..dweight.len()).map(|i| shares.iter().fold(0.0, |total, sums| total + sums[i]) as f32))?;
+        let totals = memory::collect(
+            (0..dweight.len()).map(|i| partial_sums.iter().fold(0.0, |total, sums| total + sums[i]) as f32),
+        )?;
         // SAFETY: the elements of dweight, for which the caller vouches.
         unsafe {
             Floats { data: call.tensor("dweight"), dtype: dweight.dtype() }.write(0, dweight.strides()[0], &totals)

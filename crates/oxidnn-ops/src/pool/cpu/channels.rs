@@ -14,8 +14,8 @@ use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, Floats};
 use pulp::Simd;
 
-use super::links::{Link, Links};
-use super::totals::Totals;
+use super::taps::{AxisTaps, Tap};
+use super::totals::CompensatedSums;
 use super::{NO_ELEMENT, Row, Tensors, blocks, written_lengths};
 use crate::pool::{PoolMode, PoolProblem};
 
@@ -23,16 +23,16 @@ const VECTORS: usize = 4;
 /// The channels in those vectors on the widest instruction set.
 const MOST_LANES: usize = VECTORS * 16;
 /// The channels of one task. More would leave a global pooling of one image to one thread.
-const BAND: usize = 256;
+const CHANNELS_PER_TASK: usize = 256;
 
-struct Channels {
+struct ChannelsSolution {
     problem: PoolProblem,
     cpu: CpuInfo,
-    links: [Links; 3],
+    axes: [AxisTaps; 3],
 }
 
 pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
-    boxed([Channels { problem: problem.clone(), cpu: *cpu, links: Links::of(&problem.pooling) }])
+    boxed([ChannelsSolution { problem: problem.clone(), cpu: *cpu, axes: AxisTaps::for_each_axis(&problem.pooling) }])
 }
 
 /// One row of the result.
@@ -40,40 +40,40 @@ pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
 struct Task<'a> {
     tensors: Tensors,
     is_max: bool,
-    /// The links along the depth and the height, combined.
-    rows: &'a [Link],
-    columns: &'a Links,
+    /// The taps along the depth and the height, combined.
+    rows: &'a [Tap],
+    columns: &'a AxisTaps,
     /// The reciprocal of a mean's divisor along those two axes.
-    share: f32,
+    reciprocal: f32,
 }
 
 impl Task<'_> {
     /// # Safety
     /// The `count` channels from `row`'s must exist, and be this thread's to write.
     #[inline(always)]
-    unsafe fn forward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize, mut totals: Totals) {
+    unsafe fn forward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize, mut totals: CompensatedSums) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let [(plane, _), (_, to), (_, index_to)] = self.tensors.offsets(row);
         let taps = self.columns.taps(column);
-        let first = self.rows.first().zip(taps.links().next()).map_or(NO_ELEMENT, |(a, b)| a.and(b).name);
+        let first = self.rows.first().zip(taps.iter().next()).map_or(NO_ELEMENT, |(a, b)| a.combine(b).argmax);
         let mut results = [simd.splat_f32s(if self.is_max { f32::NEG_INFINITY } else { 0.0 }); VECTORS];
-        let mut names = [simd.splat_u32s(first as u32); VECTORS];
-        for above in self.rows {
+        let mut argmaxes = [simd.splat_u32s(first as u32); VECTORS];
+        for outer in self.rows {
             for block in blocks(0..taps.count, LONGEST_CHAIN) {
                 if !self.is_max {
                     results = make_room::<S>(&mut totals, results, block.len());
                 }
                 for tap in block {
-                    let link = above.and(taps.link(tap));
-                    // SAFETY: links lead only to elements of x.
-                    let values = unsafe { read::<S>(image, plane + link.offset, x[1], count) };
-                    for ((result, name), value) in results.iter_mut().zip(&mut names).zip(values) {
+                    let source = outer.combine(taps.get(tap));
+                    // SAFETY: taps lead only to elements of x.
+                    let values = unsafe { read::<S>(image, plane + source.offset, x[1], count) };
+                    for ((result, argmax), value) in results.iter_mut().zip(&mut argmaxes).zip(values) {
                         if self.is_max {
-                            // As `keep_larger`.
+                            // This is `update_maximum` on vectors.
                             let is_nan = simd.not_m32s(simd.equal_f32s(value, value));
                             let wins = simd.or_m32s(simd.greater_than_f32s(value, *result), is_nan);
                             *result = simd.select_f32s(wins, value, *result);
-                            *name = simd.select_u32s(wins, simd.splat_u32s(link.name as u32), *name);
+                            *argmax = simd.select_u32s(wins, simd.splat_u32s(source.argmax as u32), *argmax);
                         } else {
                             *result = simd.add_f32s(*result, value);
                         }
@@ -82,10 +82,11 @@ impl Task<'_> {
             }
         }
         results = finish::<S>(totals, results);
-        let share = simd.splat_f32s(if self.is_max { 1.0 } else { self.share * self.columns.share(column) });
-        let named = names;
+        let reciprocal =
+            simd.splat_f32s(if self.is_max { 1.0 } else { self.reciprocal * self.columns.reciprocal(column) });
+        let spilled_argmaxes = argmaxes;
         for result in &mut results {
-            *result = simd.mul_f32s(*result, share);
+            *result = simd.mul_f32s(*result, reciprocal);
         }
         // SAFETY: the caller's promise.
         unsafe {
@@ -93,37 +94,39 @@ impl Task<'_> {
             indices.write(
                 index_to + column * index_strides[4],
                 index_strides[1],
-                &cast_slice(&named)[..black_box(count)],
+                &cast_slice(&spilled_argmaxes)[..black_box(count)],
             );
         }
     }
 
     /// # Safety
-    /// Likewise.
+    /// As for [`forward`](Self::forward).
     #[inline(always)]
-    unsafe fn backward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize, mut totals: Totals) {
+    unsafe fn backward<S: Simd>(&self, simd: S, row: Row, column: usize, count: usize, mut totals: CompensatedSums) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let [(_, to), (plane, _), (index_plane, _)] = self.tensors.offsets(row);
         let zero = simd.splat_f32s(0.0);
         let mut sums = [zero; VECTORS];
-        let mut names = [simd.splat_u32s(0); VECTORS];
-        for beside in self.columns.windows(column) {
+        let mut argmaxes = [simd.splat_u32s(0); VECTORS];
+        for inner in self.columns.windows(column) {
             for block in blocks(0..self.rows.len(), LONGEST_CHAIN) {
                 sums = make_room::<S>(&mut totals, sums, block.len());
-                for above in &self.rows[block] {
-                    let link = above.and(beside);
-                    // SAFETY: links lead only to elements of dy and the indices.
+                for outer in &self.rows[block] {
+                    let source = outer.combine(inner);
+                    // SAFETY: taps lead only to elements of dy and the indices.
                     let values = unsafe {
-                        let names = &mut cast_slice_mut(&mut names)[..black_box(count)];
-                        indices.read(index_plane + link.index_offset, index_strides[1], names);
-                        read::<S>(pooled, plane + link.offset, y[1], count)
+                        let argmaxes = &mut cast_slice_mut(&mut argmaxes)[..black_box(count)];
+                        indices.read(index_plane + source.index_offset, index_strides[1], argmaxes);
+                        read::<S>(pooled, plane + source.offset, y[1], count)
                     };
-                    for ((sum, name), value) in sums.iter_mut().zip(names).zip(values) {
+                    for ((sum, argmax), value) in sums.iter_mut().zip(argmaxes).zip(values) {
                         let term = match self.is_max {
-                            true => {
-                                simd.select_f32s(simd.equal_u32s(name, simd.splat_u32s(link.name as u32)), value, zero)
-                            }
-                            false => simd.mul_f32s(simd.splat_f32s(link.share), value),
+                            true => simd.select_f32s(
+                                simd.equal_u32s(argmax, simd.splat_u32s(source.argmax as u32)),
+                                value,
+                                zero,
+                            ),
+                            false => simd.mul_f32s(simd.splat_f32s(source.reciprocal), value),
                         };
                         *sum = simd.add_f32s(*sum, term);
                     }
@@ -135,10 +138,11 @@ impl Task<'_> {
     }
 
     /// # Safety
-    /// Likewise, for `channels` of every column.
+    /// As for [`forward`](Self::forward), for `channels` of every column.
     #[inline(always)]
     unsafe fn run<S: Simd>(self, simd: S, backward: bool, row: Row, channels: Range<usize>, width: usize) {
-        // Whole vectors of neighbouring f32 get loops of their own, in which all that is constant, and the mode too.
+        // Whole vectors of contiguous f32 get loops of their own. Assigning the type, the strides and the mode here makes
+        // them constants in those loops.
         let lanes = VECTORS * S::F32_LANES;
         let mut dense = self;
         let Tensors { image, pooled, strides: [x, y, indices], .. } = &mut dense.tensors;
@@ -151,20 +155,17 @@ impl Task<'_> {
         let end = channels.start + if is_dense { channels.len() / lanes * lanes } else { 0 };
         // SAFETY: the caller's promise.
         unsafe {
-            match self.is_max {
-                true => {
-                    Self { is_max: true, ..dense }.sweep::<S, true>(simd, backward, row, channels.start..end, width)
-                }
-                false => {
-                    Self { is_max: false, ..dense }.sweep::<S, true>(simd, backward, row, channels.start..end, width)
-                }
+            if self.is_max {
+                Self { is_max: true, ..dense }.sweep::<S, true>(simd, backward, row, channels.start..end, width);
+            } else {
+                Self { is_max: false, ..dense }.sweep::<S, true>(simd, backward, row, channels.start..end, width);
             }
             self.sweep::<S, false>(simd, backward, row, end..channels.end, width);
         }
     }
 
     /// # Safety
-    /// Likewise. With `WHOLE`, the channels must fill their vectors.
+    /// As for [`run`](Self::run). With `WHOLE`, the channels must fill their vectors.
     #[inline(always)]
     unsafe fn sweep<S: Simd, const WHOLE: bool>(
         self,
@@ -186,9 +187,9 @@ impl Task<'_> {
                 // SAFETY: the caller's promise.
                 unsafe {
                     if backward {
-                        self.backward(simd, row, column, count, Totals::new(&mut totals))
+                        self.backward(simd, row, column, count, CompensatedSums::new(&mut totals))
                     } else {
-                        self.forward(simd, row, column, count, Totals::new(&mut totals))
+                        self.forward(simd, row, column, count, CompensatedSums::new(&mut totals))
                     }
                 }
             }
@@ -196,9 +197,9 @@ impl Task<'_> {
     }
 }
 
-/// [`Totals::make_room`], on a copy so that the sums can stay in registers.
+/// [`CompensatedSums::make_room`], on a copy so that the sums can stay in registers.
 #[inline(always)]
-fn make_room<S: Simd>(totals: &mut Totals, sums: [S::f32s; VECTORS], terms: usize) -> [S::f32s; VECTORS] {
+fn make_room<S: Simd>(totals: &mut CompensatedSums, sums: [S::f32s; VECTORS], terms: usize) -> [S::f32s; VECTORS] {
     if !totals.must_spill_before(terms) {
         return sums;
     }
@@ -207,9 +208,9 @@ fn make_room<S: Simd>(totals: &mut Totals, sums: [S::f32s; VECTORS], terms: usiz
     spilled
 }
 
-/// [`Totals::finish`], likewise.
+/// [`CompensatedSums::finish`], on a copy for the same reason.
 #[inline(always)]
-fn finish<S: Simd>(totals: Totals, sums: [S::f32s; VECTORS]) -> [S::f32s; VECTORS] {
+fn finish<S: Simd>(totals: CompensatedSums, sums: [S::f32s; VECTORS]) -> [S::f32s; VECTORS] {
     if !totals.is_used() {
         return sums;
     }
@@ -247,7 +248,7 @@ unsafe fn write<S: Simd>(to: Floats, offset: usize, stride: usize, values: [S::f
     }
 }
 
-impl Solution for Channels {
+impl Solution for ChannelsSolution {
     fn config(&self) -> String {
         "channels".into()
     }
@@ -261,37 +262,37 @@ impl Solution for Channels {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let problem @ PoolProblem { pooling, backward } = &self.problem;
-        let [depths, heights, columns] = &self.links;
+        let [depths, heights, columns] = &self.axes;
         let tensors = Tensors::new(problem, call);
         let [depth, height, width] = written_lengths(problem);
         let channels = pooling.x.shape()[1];
-        let bands = pooling.x.shape()[1].div_ceil(BAND);
-        let count = pooling.x.shape()[0] * depth * height * bands;
+        let channel_blocks = channels.div_ceil(CHANNELS_PER_TASK);
+        let count = pooling.x.shape()[0] * depth * height * channel_blocks;
         let [most_depths, most_heights, _] =
             pooling.axes.map(|axis| if *backward { axis.most_covering() } else { axis.window.size.min(axis.input) });
 
         call.pool().try_for_each_range(count, count.div_ceil(8 * self.cpu.threads), |tasks| {
             let mut rows = memory::with_capacity(most_depths * most_heights)?;
             for task in tasks {
-                let first = task % bands * BAND;
-                let line = task / bands;
-                let sample = line / height / depth;
-                let depth = line / height % depth;
-                let height = line % height;
+                let first = task % channel_blocks * CHANNELS_PER_TASK;
+                let row_index = task / channel_blocks;
+                let sample = row_index / height / depth;
+                let depth = row_index / height % depth;
+                let height = row_index % height;
                 rows.clear();
-                let mut share = 1.0;
+                let mut reciprocal = 1.0;
                 if *backward {
-                    rows.extend(depths.windows(depth).flat_map(|a| heights.windows(height).map(move |b| a.and(b))));
+                    rows.extend(depths.windows(depth).flat_map(|a| heights.windows(height).map(move |b| a.combine(b))));
                 } else {
                     let taps = heights.taps(height);
-                    rows.extend(depths.taps(depth).links().flat_map(|a| taps.links().map(move |b| a.and(b))));
-                    share = depths.share(depth) * heights.share(height);
+                    rows.extend(depths.taps(depth).iter().flat_map(|a| taps.iter().map(move |b| a.combine(b))));
+                    reciprocal = depths.reciprocal(depth) * heights.reciprocal(height);
                 }
-                let task = Task { tensors, is_max: pooling.mode == PoolMode::Max, rows: &rows, columns, share };
+                let task = Task { tensors, is_max: pooling.mode == PoolMode::Max, rows: &rows, columns, reciprocal };
                 let row = Row { sample, channel: first, depth, height };
-                let band = first..channels.min(first + BAND);
+                let own_channels = first..channels.min(first + CHANNELS_PER_TASK);
                 // SAFETY: the caller vouches for the tensors, and no other task has these channels of this row.
-                dispatch!(self.cpu.isa, |simd| unsafe { task.run(simd, *backward, row, band, width) });
+                dispatch!(self.cpu.isa, |simd| unsafe { task.run(simd, *backward, row, own_channels, width) });
             }
             Ok(())
         })

@@ -1,8 +1,8 @@
-//! Pooling on a CPU, with vectors that hold either neighbouring channels or a piece of a row.
+//! Pooling on a CPU, with vectors that hold either neighbouring channels or a chunk of a row.
 
 pub mod channels;
-mod links;
 pub mod rows;
+mod taps;
 mod totals;
 
 use std::hint::select_unpredictable;
@@ -121,8 +121,8 @@ fn written_lengths(problem: &PoolProblem) -> [usize; 3] {
 
 /// Keeps the first of equal maxima and the last NaN, as PyTorch does.
 #[inline(always)]
-fn keep_larger(largest: &mut f32, index: &mut i32, value: f32, name: i32) {
+fn update_maximum(largest: &mut f32, index: &mut i32, value: f32, argmax: i32) {
     let wins = (value > *largest) | value.is_nan() | (*index == NO_ELEMENT);
     *largest = select_unpredictable(wins, value, *largest);
-    *index = select_unpredictable(wins, name, *index);
+    *index = select_unpredictable(wins, argmax, *index);
 }

@@ -1,10 +1,10 @@
 //! For tensors whose rows are contiguous: vectors run along a row.
 //!
-//! Task     Pieces of rows of the result. A piece and what it reads of a row stay in the cache, whatever the row's length.
-//! Loops    The whole piece takes one tap at a time. A mean over wide windows takes one window at a time instead.
-//! Order    The pieces depend on the problem alone, so results repeat bit for bit at any thread count.
+//! Task     Chunks of rows of the result. A chunk and what it reads of a row stay in the cache, whatever the row's length.
+//! Loops    The whole chunk takes one tap at a time. A mean over wide windows takes one window at a time instead.
+//! Order    The chunks depend on the problem alone, so results repeat bit for bit at any thread count.
 //!
-//! A *position* in this file counts from the start of the padding: tap `t` of output `o` lies at `o * stride + t`.
+//! A *position* in this file counts from the start of the padding: tap `t` of output `o` is at `o * stride + t`.
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
@@ -16,21 +16,21 @@ use oxidnn_core::{Result, dispatch};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, with_scratch};
 
-use super::links::Links;
-use super::totals::Totals;
-use super::{NO_ELEMENT, Row, Tensors, blocks, keep_larger, written_lengths};
+use super::taps::AxisTaps;
+use super::totals::CompensatedSums;
+use super::{NO_ELEMENT, Row, Tensors, blocks, update_maximum, written_lengths};
 use crate::pool::axis::{Axis, divide, divide_up};
 use crate::pool::{PoolMode, PoolProblem, Window};
 
 /// The most elements of a row of the result, and the most taps of a window's row, that are taken at a time.
-const PIECE: usize = 2048;
+const CHUNK: usize = 2048;
 /// The partial sums of one window's row. A window of at least this width is wide.
 const LANES: usize = 16;
 
-struct Rows {
+struct RowsSolution {
     problem: PoolProblem,
     cpu: CpuInfo,
-    links: [Links; 3],
+    axes: [AxisTaps; 3],
     /// Whether vectors run along a window, rather than over neighbouring outputs.
     by_window: bool,
 }
@@ -38,9 +38,10 @@ struct Rows {
 pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
     let pooling = &problem.pooling;
     let Axis { window, uneven, output, .. } = pooling.axes[2];
-    Decline::unless(!uneven && window.dilation == 1, "evenly spaced windows, not dilated along the width")?;
+    Decline::unless(!uneven, "evenly spaced windows along the width, which these adaptive ones are not")?;
+    Decline::unless_at_most("the dilation along the width", window.dilation, 1)?;
     let by_window = pooling.mode != PoolMode::Max && window.size >= LANES && (window.stride > 2 || output < LANES);
-    boxed([Rows { problem: problem.clone(), cpu: *cpu, links: Links::of(pooling), by_window }])
+    boxed([RowsSolution { problem: problem.clone(), cpu: *cpu, axes: AxisTaps::for_each_axis(pooling), by_window }])
 }
 
 /// Where the windows of some outputs meet some positions. Neither range is empty.
@@ -82,7 +83,7 @@ impl Overlap {
     }
 }
 
-/// The sum of at most a piece, whose chains are `PIECE / LANES` long.
+/// The sum of at most a chunk, whose chains are `CHUNK / LANES` long.
 #[inline(always)]
 fn sum_of(values: &[f32]) -> f32 {
     let (vectors, rest) = values.as_chunks::<LANES>();
@@ -96,40 +97,40 @@ fn sum_of(values: &[f32]) -> f32 {
 }
 
 /// The reciprocals of the divisors along the width, for the outputs that were last asked for.
-struct Shares<'a> {
+struct Reciprocals<'a> {
     outputs: Range<usize>,
     values: &'a mut [f32],
 }
 
-impl Shares<'_> {
-    /// Divides a value for each of `outputs` by its divisor. `share` stands for the other two axes.
+impl Reciprocals<'_> {
+    /// Divides a value for each of `outputs` by its divisor. `reciprocal` stands for the other two axes.
     #[inline(always)]
-    fn scale(&mut self, columns: &Links, outputs: &Range<usize>, share: f32, values: &mut [f32]) {
+    fn scale(&mut self, columns: &AxisTaps, outputs: &Range<usize>, reciprocal: f32, values: &mut [f32]) {
         if self.outputs != *outputs {
             self.outputs = outputs.clone();
-            columns.fill_shares(outputs.clone(), self.values);
+            columns.fill_reciprocals(outputs.clone(), self.values);
         }
         for (value, column) in values.iter_mut().zip(&*self.values) {
-            *value *= share * column;
+            *value *= reciprocal * column;
         }
     }
 }
 
-/// What one thread needs for a piece.
+/// What one thread needs for a chunk.
 struct Worker<'a> {
     tensors: &'a Tensors,
-    links: &'a [Links; 3],
+    axes: &'a [AxisTaps; 3],
     width: Axis,
     is_max: bool,
     by_window: bool,
     /// What the index of a given tap grows by from one output to the next, and its value for the first tap of all.
-    name_step: i32,
-    first_name: i32,
-    /// A piece of a row of x, of y and of the indices.
+    argmax_step: i32,
+    first_argmax: i32,
+    /// A chunk of a row of x, of y and of the indices.
     image: &'a mut [f32],
     pooled: &'a mut [f32],
-    names: &'a mut [i32],
-    shares: Shares<'a>,
+    argmaxes: &'a mut [i32],
+    reciprocals: Reciprocals<'a>,
     totals: &'a mut [f32],
 }
 
@@ -140,27 +141,27 @@ impl Worker<'_> {
     unsafe fn forward(&mut self, row: Row, outputs: Range<usize>, stride: usize) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
         let [(plane, _), (_, to), (_, index_to)] = self.tensors.offsets(row);
-        let [depths, heights, columns] = self.links;
+        let [depths, heights, columns] = self.axes;
         let Window { size, pad_before, .. } = self.width.window;
         let inside = Overlap { outputs: outputs.clone(), positions: pad_before..pad_before + self.width.input, stride };
         let results = &mut self.pooled[..outputs.len()];
-        let names = &mut self.names[..outputs.len()];
+        let argmaxes = &mut self.argmaxes[..outputs.len()];
         results.fill(if self.is_max { f32::NEG_INFINITY } else { 0.0 });
-        names.fill(NO_ELEMENT);
-        let mut totals = Totals::new(self.totals);
+        argmaxes.fill(NO_ELEMENT);
+        let mut totals = CompensatedSums::new(self.totals);
 
         let live_taps = inside.taps(size);
         let height_taps = heights.taps(row.height);
-        for above in depths.taps(row.depth).links() {
-            for beside in height_taps.links() {
-                let link = above.and(beside);
-                for taps in blocks(live_taps.clone(), PIECE) {
+        for outer in depths.taps(row.depth).iter() {
+            for inner in height_taps.iter() {
+                let source = outer.combine(inner);
+                for taps in blocks(live_taps.clone(), CHUNK) {
                     let first = inside.positions.start.max(outputs.start * stride + taps.start);
                     let end = inside.positions.end.min((outputs.end - 1) * stride + taps.end);
                     let overlap = Overlap { outputs: outputs.clone(), positions: first..end, stride };
                     let staged = &mut self.image[..end - first];
-                    // SAFETY: links lead only to rows of x, and these positions lie inside one.
-                    unsafe { image.read(plane + link.offset + (first - pad_before) * x[4], x[4], staged) };
+                    // SAFETY: taps lead only to rows of x, and these positions lie inside one.
+                    unsafe { image.read(plane + source.offset + (first - pad_before) * x[4], x[4], staged) };
                     if self.by_window {
                         totals.make_room(results, 1);
                         for (output, sum) in outputs.clone().zip(&mut *results) {
@@ -175,12 +176,13 @@ impl Worker<'_> {
                         // SAFETY: this tap of each output that is reached lies among the staged positions.
                         let value = |index: usize| unsafe { *values.add(index * stride) };
                         if self.is_max {
-                            let first_name = link.name.wrapping_add(self.first_name + tap as i32);
-                            let mut name = first_name.wrapping_add(self.name_step.wrapping_mul(reached.start as i32));
-                            let maxima = results[own.clone()].iter_mut().zip(&mut names[own]);
+                            let first_argmax = source.argmax.wrapping_add(self.first_argmax + tap as i32);
+                            let mut argmax =
+                                first_argmax.wrapping_add(self.argmax_step.wrapping_mul(reached.start as i32));
+                            let maxima = results[own.clone()].iter_mut().zip(&mut argmaxes[own]);
                             for (index, (largest, winner)) in maxima.enumerate() {
-                                keep_larger(largest, winner, value(index), name);
-                                name = name.wrapping_add(self.name_step);
+                                update_maximum(largest, winner, value(index), argmax);
+                                argmax = argmax.wrapping_add(self.argmax_step);
                             }
                         } else {
                             totals.make_room(results, 1);
@@ -194,22 +196,27 @@ impl Worker<'_> {
         }
         if !self.is_max {
             totals.finish(results);
-            self.shares.scale(columns, &outputs, depths.share(row.depth) * heights.share(row.height), results);
+            self.reciprocals.scale(
+                columns,
+                &outputs,
+                depths.reciprocal(row.depth) * heights.reciprocal(row.height),
+                results,
+            );
         }
         // SAFETY: the caller's promise.
         unsafe {
             pooled.write(to + outputs.start * y[4], y[4], results);
-            indices.write(index_to + outputs.start * index_strides[4], index_strides[4], names);
+            indices.write(index_to + outputs.start * index_strides[4], index_strides[4], argmaxes);
         }
     }
 
     /// # Safety
-    /// Likewise, for these elements of a row of dx.
+    /// These elements of a row of dx must exist, and be this thread's to write.
     #[inline(always)]
     unsafe fn backward(&mut self, row: Row, inputs: Range<usize>, stride: usize) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = *self.tensors;
         let [(_, to), (plane, _), (index_plane, _)] = self.tensors.offsets(row);
-        let [depths, heights, columns] = self.links;
+        let [depths, heights, columns] = self.axes;
         let Window { size, pad_before, .. } = self.width.window;
         let positions = inputs.start + pad_before..inputs.end + pad_before;
         let first_output = divide_up((positions.start + 1).saturating_sub(size), stride);
@@ -219,27 +226,27 @@ impl Worker<'_> {
         let block = if most_terms > LONGEST_CHAIN { LONGEST_CHAIN } else { self.pooled.len() };
         let sums = &mut self.image[..inputs.len()];
         sums.fill(0.0);
-        let mut totals = Totals::new(self.totals);
+        let mut totals = CompensatedSums::new(self.totals);
 
-        for above in depths.windows(row.depth) {
-            for beside in heights.windows(row.height) {
-                let link = above.and(beside);
+        for outer in depths.windows(row.depth) {
+            for inner in heights.windows(row.height) {
+                let source = outer.combine(inner);
                 for outputs in blocks(covering.clone(), block) {
                     let gradients = &mut self.pooled[..outputs.len()];
-                    let names = &mut self.names[..outputs.len()];
-                    let index_offset = index_plane + link.index_offset + outputs.start * index_strides[4];
-                    // SAFETY: links lead only to rows of dy and the indices, and these outputs lie inside one.
+                    let argmaxes = &mut self.argmaxes[..outputs.len()];
+                    let index_offset = index_plane + source.index_offset + outputs.start * index_strides[4];
+                    // SAFETY: taps lead only to rows of dy and the indices, and these outputs lie inside one.
                     unsafe {
-                        pooled.read(plane + link.offset + outputs.start * y[4], y[4], gradients);
-                        indices.read(index_offset, index_strides[4], names);
+                        pooled.read(plane + source.offset + outputs.start * y[4], y[4], gradients);
+                        indices.read(index_offset, index_strides[4], argmaxes);
                     }
                     totals.make_room(sums, most_terms.min(outputs.len()));
                     let overlap = Overlap { outputs, positions: positions.clone(), stride };
                     if self.is_max {
-                        let names_of_taps = [link.name.wrapping_add(self.first_name), self.name_step];
-                        scatter_maxima(&overlap, size, names_of_taps, gradients, names, sums);
+                        let argmax_of_taps = [source.argmax.wrapping_add(self.first_argmax), self.argmax_step];
+                        scatter_maxima(&overlap, size, argmax_of_taps, gradients, argmaxes, sums);
                     } else {
-                        self.shares.scale(columns, &overlap.outputs, link.share, gradients);
+                        self.reciprocals.scale(columns, &overlap.outputs, source.reciprocal, gradients);
                         spread_means(&overlap, size, self.by_window, gradients, sums);
                     }
                 }
@@ -252,27 +259,27 @@ impl Worker<'_> {
 }
 
 /// Adds each output's gradient to the position that its index names, if that is among `sums`. Tap `t` of output `o` has
-/// the index `first_name + o * name_step + t`. The gradients and the indices are overwritten.
+/// the index `first_argmax + o * argmax_step + t`. The gradients and the indices are overwritten.
 #[inline(always)]
 fn scatter_maxima(
     Overlap { outputs, positions, stride }: &Overlap,
     size: usize,
-    [first_name, name_step]: [i32; 2],
+    [first_argmax, argmax_step]: [i32; 2],
     gradients: &mut [f32],
     indices: &mut [i32],
     sums: &mut [f32],
 ) {
-    let mut name = first_name.wrapping_add(name_step.wrapping_mul(outputs.start as i32));
+    let mut argmax = first_argmax.wrapping_add(argmax_step.wrapping_mul(outputs.start as i32));
     let mut window_start = (outputs.start * stride) as i32 - positions.start as i32;
     let last = sums.len() as i32 - 1;
-    // Vectors turn each index into a place in the sums. One that names another row or piece adds zero nearby.
+    // Vectors turn each index into a place in the sums. One that names another row or chunk adds zero nearby.
     for (gradient, index) in gradients.iter_mut().zip(&mut *indices) {
-        let tap = index.wrapping_sub(name);
+        let tap = index.wrapping_sub(argmax);
         let place = window_start.wrapping_add(tap);
         let is_here = ((tap as u32) < size as u32) & (place as u32 <= last as u32);
         *gradient = select_unpredictable(is_here, *gradient, 0.0);
         *index = select_unpredictable(is_here, place, window_start.min(last).max(0));
-        name = name.wrapping_add(name_step);
+        argmax = argmax.wrapping_add(argmax_step);
         window_start = window_start.wrapping_add(*stride as i32);
     }
     for (&place, gradient) in indices.iter().zip(&*gradients) {
@@ -304,7 +311,7 @@ fn spread_means(overlap: &Overlap, size: usize, by_window: bool, gradients: &[f3
     }
 }
 
-impl Solution for Rows {
+impl Solution for RowsSolution {
     fn config(&self) -> String {
         "rows".into()
     }
@@ -322,32 +329,32 @@ impl Solution for Rows {
         let tensors = &Tensors::new(problem, call);
         let width @ Axis { window, .. } = pooling.axes[2];
         let [depth, height, length] = written_lengths(problem);
-        // Going forward, the windows of a piece start within two pieces' length of each other.
-        let piece = if *backward { PIECE } else { (2 * PIECE / window.stride).clamp(1, PIECE) };
-        let inputs = width.input.min(3 * PIECE);
-        let outputs = width.output.min(2 * PIECE);
-        let scratch = [inputs, outputs, outputs, outputs, length.min(piece)];
-        let (name_step, first_name) =
+        // Going forward, the windows of a chunk start within two chunks' length of each other.
+        let chunk = if *backward { CHUNK } else { (2 * CHUNK / window.stride).clamp(1, CHUNK) };
+        let inputs = width.input.min(3 * CHUNK);
+        let outputs = width.output.min(2 * CHUNK);
+        let scratch = [inputs, outputs, outputs, outputs, length.min(chunk)];
+        let (argmax_step, first_argmax) =
             if pooling.names_by_image() { (window.stride as i32, -(window.pad_before as i32)) } else { (0, 0) };
         let samples = pooling.x.shape()[0];
         let channels = pooling.x.shape()[1];
-        // The piece changes slowest, so that neighbouring tasks have the same divisors along the width.
-        let count = length.div_ceil(piece) * samples * channels * depth * height;
+        // The chunk changes slowest, so that neighbouring tasks have the same divisors along the width.
+        let count = length.div_ceil(chunk) * samples * channels * depth * height;
 
         call.pool().for_each_range(count, count.div_ceil(8 * self.cpu.threads), |tasks| {
-            with_scratch(scratch, |[image, pooled, names, shares, totals]| {
+            with_scratch(scratch, |[image, pooled, argmaxes, reciprocals, totals]| {
                 let mut worker = Worker {
                     tensors,
-                    links: &self.links,
+                    axes: &self.axes,
                     width,
                     is_max: pooling.mode == PoolMode::Max,
                     by_window: self.by_window,
-                    name_step,
-                    first_name,
+                    argmax_step,
+                    first_argmax,
                     image,
                     pooled,
-                    names: cast_slice_mut(names),
-                    shares: Shares { outputs: 0..0, values: shares },
+                    argmaxes: cast_slice_mut(argmaxes),
+                    reciprocals: Reciprocals { outputs: 0..0, values: reciprocals },
                     totals,
                 };
                 dispatch!(self.cpu.isa, |_simd| for slice in tasks.start / height..tasks.end.div_ceil(height) {
@@ -355,13 +362,13 @@ impl Solution for Rows {
                     let depth = slice % depth;
                     let image = plane / channels;
                     let channel = plane % channels;
-                    let start = image / samples * piece;
+                    let start = image / samples * chunk;
                     let sample = image % samples;
                     let first = slice * height;
                     for task in tasks.start.max(first)..tasks.end.min(first + height) {
                         let row = Row { sample, channel, depth, height: task - first };
-                        let columns = start..length.min(start + piece);
-                        // SAFETY: the caller vouches for the tensors, and no other task has this piece of this row. Only
+                        let columns = start..length.min(start + chunk);
+                        // SAFETY: the caller vouches for the tensors, and no other task has this chunk of this row. Only
                         // a constant stride is vectorised.
                         unsafe {
                             match (backward, window.stride) {

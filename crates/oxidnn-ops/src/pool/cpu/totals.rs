@@ -2,15 +2,15 @@
 
 use oxidnn_cpu::sums::{LONGEST_CHAIN, add, carry};
 
-/// The totals behind some sums. Sums of at most [`LONGEST_CHAIN`] terms never touch them.
-pub struct Totals<'a> {
+/// Keeps some running sums accurate by Kahan's method. Sums of at most [`LONGEST_CHAIN`] terms never touch the totals.
+pub struct CompensatedSums<'a> {
     totals: &'a mut [f32],
     /// The most terms in any of the sums since they were spilled.
     terms: usize,
     is_used: bool,
 }
 
-impl<'a> Totals<'a> {
+impl<'a> CompensatedSums<'a> {
     /// `storage` has room for each of the sums, and may hold anything.
     #[inline(always)]
     pub fn new(storage: &'a mut [f32]) -> Self {
@@ -36,7 +36,7 @@ impl<'a> Totals<'a> {
         self.is_used = true;
     }
 
-    /// Lets so many more terms be added to each of `sums`.
+    /// Spills `sums` if adding `terms` more terms to each would make its chain too long.
     #[inline(always)]
     pub fn make_room(&mut self, sums: &mut [f32], terms: usize) {
         if self.must_spill_before(terms) {

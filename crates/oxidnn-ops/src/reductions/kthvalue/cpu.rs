@@ -7,13 +7,16 @@ use oxidnn_cpu::{CpuInfo, Floats, try_with_scratch};
 
 use super::KthValue;
 
-struct Select(KthValue, CpuInfo);
-
-pub fn solve(problem: &KthValue, cpu: &CpuInfo) -> Solutions {
-    boxed([Select(problem.clone(), *cpu)])
+struct Select {
+    problem: KthValue,
+    cpu: CpuInfo,
 }
 
-/// Both zeros get one key, and so do all NaNs.
+pub fn solve(problem: &KthValue, cpu: &CpuInfo) -> Solutions {
+    boxed([Select { problem: problem.clone(), cpu: *cpu }])
+}
+
+/// Maps a value to an integer of the same order. Both zeros get one key, and so do all NaNs.
 #[inline(always)]
 fn key(value: f32) -> i32 {
     let magnitude = value.abs().to_bits().cast_signed();
@@ -32,13 +35,13 @@ impl Solution for Select {
     }
 
     fn cost(&self) -> Cost {
-        self.1.parallel(self.0.y.len(), 8.0 * self.0.row().0 as f64)
+        self.cpu.parallel(self.problem.y.len(), 8.0 * self.problem.row().0 as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let Self(problem, cpu) = self;
-        let rows = self.0.rows();
-        let (length, stride) = self.0.row();
+        let Self { problem, cpu } = self;
+        let rows = self.problem.rows();
+        let (length, stride) = self.problem.row();
         let [x, y] = ["x", "y"].map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
         let indices = call.tensor("indices");
         let is_wide = problem.indices.dtype().size() == 8;

@@ -1,4 +1,5 @@
-//! Reductions in f64 lanes, which hold neighbouring results or neighbouring terms of one, whichever lie closer.
+//! Reductions on a CPU, in lanes of f64. The lanes hold neighbouring results, or neighbouring terms of one result,
+//! whichever are closer in memory.
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
@@ -15,13 +16,14 @@ use crate::engines::joint_walk::JointWalk;
 
 const LANES: usize = 128;
 /// The elements in a task. It does not follow the thread count, so neither do the results.
-const TASK: usize = 1 << 16;
+const TASK_ELEMENTS: usize = 1 << 16;
 
-struct Lanes {
+struct LanesSolution {
     problem: Reduce,
     cpu: CpuInfo,
     results: JointWalk<3>,
     terms: JointWalk<1>,
+    /// Whether the lanes hold different results.
     across: bool,
 }
 
@@ -29,10 +31,11 @@ struct Lanes {
 pub fn solve(problem: &Reduce, cpu: &CpuInfo) -> Solutions {
     let results = problem.results();
     let terms = problem.terms();
-    boxed([Lanes { problem: problem.clone(), cpu: *cpu, results, terms, across: problem.runs_across() }])
+    boxed([LanesSolution { problem: problem.clone(), cpu: *cpu, results, terms, across: problem.runs_across() }])
 }
 
-/// What some terms give in each lane, and for an extreme which term that was. A mean that skips NaN counts there.
+/// Each lane's partial result. For an extreme, `indices` says which term it was; for a mean that skips NaN, it counts
+/// the terms.
 #[derive(Clone)]
 struct Partials {
     values: [f64; LANES],
@@ -40,23 +43,26 @@ struct Partials {
 }
 
 impl Combine {
-    /// Of equal extremes, and of NaNs, the first wins.
+    /// Combines one term into each lane. A term's index is `first` plus its position. Of equal extremes, and of NaNs, the
+    /// first wins.
     #[inline(always)]
-    fn lanes(self, (values, indices): (&mut [f64], &mut [f64]), terms: &[f64], places: &[f64], first: f64) {
+    fn accumulate(self, (values, indices): (&mut [f64], &mut [f64]), terms: &[f64], positions: &[f64], first: f64) {
         match self {
             Self::Add => values.iter_mut().zip(terms).for_each(|(value, term)| *value += term),
             Self::AddAndCount => {
                 values.iter_mut().zip(terms).for_each(|(value, term)| *value += term);
-                indices.iter_mut().zip(places).for_each(|(count, more)| *count += more);
+                indices.iter_mut().zip(positions).for_each(|(count, more)| *count += more);
             }
             Self::Multiply => values.iter_mut().zip(terms).for_each(|(value, term)| *value *= term),
             Self::Largest => {
-                for ((value, index), (&term, place)) in values.iter_mut().zip(indices).zip(terms.iter().zip(places)) {
-                    let place = first + place;
+                for ((value, index), (&term, position)) in
+                    values.iter_mut().zip(indices).zip(terms.iter().zip(positions))
+                {
+                    let position = first + position;
                     let ties = (term == *value) | term.is_nan() & value.is_nan();
-                    let wins = if ties { place < *index } else { (term > *value) | term.is_nan() };
+                    let wins = if ties { position < *index } else { (term > *value) | term.is_nan() };
                     *value = select_unpredictable(wins, term, *value);
-                    *index = select_unpredictable(wins, place, *index);
+                    *index = select_unpredictable(wins, position, *index);
                 }
             }
         }
@@ -88,21 +94,22 @@ unsafe fn read(data: Address, dtype: DType, (offset, stride): (usize, usize), to
     }
 }
 
-impl Lanes {
+impl LanesSolution {
     /// Reduces `terms` of `results`, which are neighbours if `across` and else only one, into the first lanes.
     ///
     /// # Safety
     /// `x` must be the problem's tensor.
     #[inline(always)]
     unsafe fn reduce(&self, x: Address, results: Range<usize>, terms: Range<usize>, partials: &mut Partials) {
-        static PLACES: [[f64; LANES]; 2] = {
-            let mut places = [[0.0; LANES]; 2];
+        // The first row numbers the lanes, for terms of one result. The second is zero, for one term of each result.
+        static POSITIONS: [[f64; LANES]; 2] = {
+            let mut positions = [[0.0; LANES]; 2];
             let mut lane = 0;
             while lane < LANES {
-                places[0][lane] = lane as f64;
+                positions[0][lane] = lane as f64;
                 lane += 1;
             }
-            places
+            positions
         };
         let &Reduce { op, nans, .. } = &self.problem;
         let Partials { values, indices } = partials;
@@ -129,24 +136,24 @@ impl Lanes {
                 _ if op.takes_magnitudes() => terms.iter_mut().for_each(|term| *term = term.abs()),
                 _ => {}
             }
-            let places = if combine == Combine::AddAndCount {
+            let positions = if combine == Combine::AddAndCount {
                 counts.iter_mut().zip(&*terms).for_each(|(count, term)| *count = f64::from(!term.is_nan()));
                 &counts[..count]
             } else {
-                &PLACES[usize::from(self.across)]
+                &POSITIONS[usize::from(self.across)]
             };
             if nans == NanMode::Ignore {
                 terms.iter_mut().for_each(|term| *term = select_unpredictable(term.is_nan(), op.neutral(), *term));
             }
-            combine.lanes((values, indices), terms, places, piece.start as f64);
+            combine.accumulate((values, indices), terms, positions, piece.start as f64);
             totals.iter_mut().zip(&mut *values).for_each(|(total, chain)| carry(total, chain));
         }
         values.iter_mut().zip(totals).for_each(|(value, total)| *value += *total);
         while !self.across && used > 1 {
             let half = used.div_ceil(2);
             let (values, upper) = values[..used].split_at_mut(half);
-            let (indices, places) = indices[..used].split_at_mut(half);
-            combine.lanes((values, indices), upper, places, 0.0);
+            let (indices, positions) = indices[..used].split_at_mut(half);
+            combine.accumulate((values, indices), upper, positions, 0.0);
             used = half;
         }
     }
@@ -173,7 +180,7 @@ impl Lanes {
                 let offset = y_first + lane * y_stride;
                 let mut old = [0.0];
                 if beta != 0.0 {
-                    // SAFETY: likewise.
+                    // SAFETY: this is an element of y, which the caller vouches for.
                     unsafe { read(y_data, y.dtype(), (offset, 1), &mut old) };
                 }
                 let value = match self.problem.combine() {
@@ -190,35 +197,35 @@ impl Lanes {
     }
 }
 
-impl Solution for Lanes {
+impl Solution for LanesSolution {
     fn config(&self) -> String {
         if self.across { "across" } else { "along" }.into()
     }
 
     fn cost(&self) -> Cost {
-        self.cpu.parallel(self.problem.x.len().div_ceil(TASK), self.problem.x.len().min(TASK) as f64)
+        self.cpu.parallel(self.problem.x.len().div_ceil(TASK_ELEMENTS), self.problem.x.len().min(TASK_ELEMENTS) as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let x = call.tensor(self.problem.names[0]);
         let count = self.terms.len();
         let width = if self.across { LANES } else { 1 };
-        let blank = || Partials { values: [0.0; LANES], indices: [0.0; LANES] };
+        let zeroed = || Partials { values: [0.0; LANES], indices: [0.0; LANES] };
         let reduce = |results: &Range<usize>, terms: Range<usize>, partials: &mut Partials| {
             // SAFETY: the caller's promise.
             dispatch!(self.cpu.isa, |_simd| unsafe { self.reduce(x, results.clone(), terms, partials) })
         };
-        let part = TASK / width.min(self.results.run().0.max(1));
+        let part = TASK_ELEMENTS / width.min(self.results.run().0.max(1));
         if count > 4 * part && self.results.len() < 32 * width {
-            // Too few results to go round, so the threads share the terms of each.
+            // There are too few results for all threads, so the threads share the terms of each.
             for results in self.results.pieces(0..self.results.len(), width) {
                 let parts = call.pool().try_map_ranges(count, part, |terms| {
-                    let mut partials = blank();
+                    let mut partials = zeroed();
                     reduce(&results, terms, &mut partials);
                     Ok(partials)
                 })?;
                 let total = parts.into_iter().reduce(|mut total, Partials { values, indices }| {
-                    self.problem.combine().lanes((&mut total.values, &mut total.indices), &values, &indices, 0.0);
+                    self.problem.combine().accumulate((&mut total.values, &mut total.indices), &values, &indices, 0.0);
                     total
                 });
                 // SAFETY: the caller's promise.
@@ -226,14 +233,18 @@ impl Solution for Lanes {
             }
             return Ok(());
         }
-        call.pool().for_each_range(self.results.len(), (TASK / count.max(1)).max(1).next_multiple_of(width), |task| {
-            let mut partials = blank();
-            for results in self.results.pieces(task, width) {
-                reduce(&results, 0..count, &mut partials);
-                // SAFETY: the caller's promise; no other task has these results.
-                unsafe { self.store(call, results, &partials) };
-            }
-        });
+        call.pool().for_each_range(
+            self.results.len(),
+            (TASK_ELEMENTS / count.max(1)).max(1).next_multiple_of(width),
+            |task| {
+                let mut partials = zeroed();
+                for results in self.results.pieces(task, width) {
+                    reduce(&results, 0..count, &mut partials);
+                    // SAFETY: the caller's promise; no other task has these results.
+                    unsafe { self.store(call, results, &partials) };
+                }
+            },
+        );
         Ok(())
     }
 }

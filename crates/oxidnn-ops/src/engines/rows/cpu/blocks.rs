@@ -114,7 +114,7 @@ impl Matrix {
     }
 }
 
-/// One thread's way into an input. It skips the conversion when a block repeats the last, as weights do.
+/// Reads blocks of an input for one thread. It skips the conversion when a block repeats the last, as weights do.
 pub struct Reader<'a> {
     matrix: &'a Matrix,
     data: Address,

@@ -25,8 +25,8 @@ use super::{OUTPUT, Rows, SLOTS};
 
 /// Shorter runs than this are not worth a block each.
 const SHORT_RUN: usize = 64;
-/// About the elements in a task: some microseconds of work.
-const TASK: usize = 1 << 15;
+/// A task has about this many elements, which is some microseconds of work.
+const TASK_ELEMENTS: usize = 1 << 15;
 /// Enough tasks for the threads of a large machine.
 const ENOUGH_TASKS: usize = 32;
 
@@ -51,7 +51,7 @@ pub fn solution<F: Formula + 'static>(
     cpu: &CpuInfo,
     make: impl Fn(&Scalars) -> F + Send + Sync + 'static,
 ) -> Vec<Box<dyn Solution>> {
-    vec![Box::new(Solved(Sweep::new(rows, cpu), make))]
+    vec![Box::new(SweepSolution { sweep: Sweep::new(rows, cpu), make_formula: make })]
 }
 
 impl Sweep {
@@ -72,7 +72,8 @@ impl Sweep {
             }),
         });
         let (tile, steps) = across.map_or((1, length.div_ceil(BLOCK)), |run| (BLOCK / run, length / run));
-        let wanted = ENOUGH_TASKS.div_ceil(count.div_ceil(tile).max(1)).min(tile.min(count) * length / (4 * TASK));
+        let wanted =
+            ENOUGH_TASKS.div_ceil(count.div_ceil(tile).max(1)).min(tile.min(count) * length / (4 * TASK_ELEMENTS));
         let parts = wanted.clamp(1, steps.max(1));
         Self { rows, cpu: *cpu, count, length, matrices, across, tile, steps, parts }
     }
@@ -89,8 +90,8 @@ impl Sweep {
         // SAFETY: the caller vouches for the tensors, and each task below writes its own tiles or its own part of one.
         let with_worker = |work: &mut dyn FnMut(&mut Worker)| unsafe { Worker::with(self, call, loops, work) };
         if parts == 1 {
-            let tiles_a_task = TASK.div_ceil(self.tile * self.length.max(1));
-            call.pool().for_each_range(tiles, tiles_a_task, |tiles| {
+            let tiles_per_task = TASK_ELEMENTS.div_ceil(self.tile * self.length.max(1));
+            call.pool().for_each_range(tiles, tiles_per_task, |tiles| {
                 with_worker(&mut |worker| {
                     for rows in tiles.clone().map(|tile| self.rows_of(tile)) {
                         worker.gather(&rows, 0..self.steps);
@@ -128,19 +129,24 @@ impl Sweep {
     }
 }
 
-struct Solved<Make>(Sweep, Make);
+struct SweepSolution<Make> {
+    sweep: Sweep,
+    make_formula: Make,
+}
 
-impl<F: Formula, Make: Fn(&Scalars) -> F + Send + Sync> Solution for Solved<Make> {
+impl<F: Formula, Make: Fn(&Scalars) -> F + Send + Sync> Solution for SweepSolution<Make> {
     fn config(&self) -> String {
-        if self.0.across.is_some() { "across" } else { "along" }.into()
+        if self.sweep.across.is_some() { "across" } else { "along" }.into()
     }
 
     fn cost(&self) -> Cost {
-        self.0.cpu.parallel((self.0.count * self.0.length).div_ceil(TASK), 1.5 * TASK as f64)
+        self.sweep
+            .cpu
+            .parallel((self.sweep.count * self.sweep.length).div_ceil(TASK_ELEMENTS), 1.5 * TASK_ELEMENTS as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.0.run(call, &(self.1)(call.scalars)) }
+        unsafe { self.sweep.run(call, &(self.make_formula)(call.scalars)) }
     }
 }

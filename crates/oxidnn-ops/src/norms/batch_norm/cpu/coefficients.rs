@@ -1,14 +1,14 @@
-//! The inner loops, which bring each lane of a piece together with its feature's coefficients and sums.
+//! The inner loops, which bring each lane of a chunk together with its feature's coefficients and sums.
 //!
 //! A feature has `span` neighbouring lanes. Long runs take their feature's coefficients as scalars, and keep their sums
 //! in registers. Short ones would not fill vectors, so there every lane has coefficients and sums of its own.
 
 /// From this span on, a feature's lanes are taken as a run.
 pub const LONG_RUN: usize = 32;
-/// The sums that a run keeps apart.
-const WAYS: usize = 16;
+/// The partial sums of one run.
+const ACCUMULATORS: usize = 16;
 
-/// With t = x unit - centre, the activation takes gain t + shift, and dx = unit (gain gradient + slope t + lift).
+/// With t = x unit - centre, the activation takes gain t + shift, and dx = unit (gain gradient + slope t + intercept).
 #[derive(Clone, Copy, Default)]
 pub struct Feature {
     /// A power of two that keeps the others within the range of f32: 1 for all but extreme deviations. The loops over
@@ -18,27 +18,27 @@ pub struct Feature {
     pub gain: f32,
     pub shift: f32,
     pub slope: f32,
-    pub lift: f32,
+    pub intercept: f32,
     /// The mean less the centre.
-    pub drift: f64,
+    pub mean_offset: f64,
     pub inv_std: f64,
 }
 
-/// Some features, and room for what their lanes need.
+/// Some features, and scratch memory for what their lanes need.
 pub struct Coefficients<'a> {
     features: &'a [Feature],
     span: usize,
     centre: &'a [f32],
     gain: &'a [f32],
     shift: &'a [f32],
-    /// The two sums, or the slope and the lift.
+    /// The two sums, or the slope and the intercept.
     first: &'a mut [f32],
     second: &'a mut [f32],
 }
 
 /// Gives each lane its feature's value. The pattern repeats.
 #[inline(always)]
-fn spread(lanes: &mut [f32], span: usize, features: &[Feature], value: impl Fn(&Feature) -> f32) {
+fn broadcast(lanes: &mut [f32], span: usize, features: &[Feature], value: impl Fn(&Feature) -> f32) {
     for period in lanes.chunks_mut(span * features.len()) {
         match span {
             1 => period.iter_mut().zip(features).for_each(|(lane, feature)| *lane = value(feature)),
@@ -47,7 +47,7 @@ fn spread(lanes: &mut [f32], span: usize, features: &[Feature], value: impl Fn(&
     }
 }
 
-/// The reverse: moves each lane into its feature's total.
+/// Adds each lane to its feature's total, and clears it.
 #[inline(always)]
 fn collect(lanes: &mut [f32], span: usize, totals: &mut [f64]) {
     for period in lanes.chunks(span * totals.len()) {
@@ -70,31 +70,31 @@ fn add<const WEIGHTED: bool>(first: &mut f32, second: &mut f32, t: f32, weight: 
 }
 
 impl<'a> Coefficients<'a> {
-    /// Each of `room` is as long as a piece. If `sums`, they start at zero.
+    /// Each of `scratch` is as long as a chunk. If `sums`, they start at zero.
     #[inline(always)]
-    pub fn new(features: &'a [Feature], span: usize, sums: bool, room: [&'a mut [f32]; 5]) -> Self {
-        let [centre, gain, shift, mut first, mut second] = room;
+    pub fn new(features: &'a [Feature], span: usize, sums: bool, scratch: [&'a mut [f32]; 5]) -> Self {
+        let [centre, gain, shift, mut first, mut second] = scratch;
         if span >= LONG_RUN {
-            first = &mut first[..WAYS * features.len()];
-            second = &mut second[..WAYS * features.len()];
+            first = &mut first[..ACCUMULATORS * features.len()];
+            second = &mut second[..ACCUMULATORS * features.len()];
         } else {
-            spread(centre, span, features, |it| it.centre);
-            spread(gain, span, features, |it| it.gain);
-            spread(shift, span, features, |it| it.shift);
+            broadcast(centre, span, features, |it| it.centre);
+            broadcast(gain, span, features, |it| it.gain);
+            broadcast(shift, span, features, |it| it.shift);
         }
         if sums {
             first.fill(0.0);
             second.fill(0.0);
         } else if span < LONG_RUN {
-            spread(first, span, features, |it| it.slope);
-            spread(second, span, features, |it| it.lift);
+            broadcast(first, span, features, |it| it.slope);
+            broadcast(second, span, features, |it| it.intercept);
         }
         Self { features, span, centre, gain, shift, first, second }
     }
 
-    /// The terms that one piece adds to a sum.
+    /// The terms that one chunk adds to a sum.
     pub fn chain(&self) -> usize {
-        if self.span >= LONG_RUN { self.span.div_ceil(WAYS) } else { 1 }
+        if self.span >= LONG_RUN { self.span.div_ceil(ACCUMULATORS) } else { 1 }
     }
 
     /// Adds to the sums; see [`add`].
@@ -107,16 +107,17 @@ impl<'a> Coefficients<'a> {
             }
             return;
         }
-        let kept = self.first.as_chunks_mut::<WAYS>().0.iter_mut().zip(self.second.as_chunks_mut::<WAYS>().0);
+        let kept =
+            self.first.as_chunks_mut::<ACCUMULATORS>().0.iter_mut().zip(self.second.as_chunks_mut::<ACCUMULATORS>().0);
         let runs = x.chunks(self.span).zip(weights.chunks(self.span));
         for ((kept, (x, weights)), &Feature { centre, .. }) in kept.zip(runs).zip(self.features) {
             let mut first = *kept.0;
             let mut second = *kept.1;
-            let (x, last_x) = x.as_chunks::<WAYS>();
-            let (weights, last_weights) = weights.as_chunks::<WAYS>();
+            let (x, last_x) = x.as_chunks::<ACCUMULATORS>();
+            let (weights, last_weights) = weights.as_chunks::<ACCUMULATORS>();
             for (x, weights) in x.iter().zip(weights) {
-                for way in 0..WAYS {
-                    add::<WEIGHTED>(&mut first[way], &mut second[way], x[way] - centre, weights[way]);
+                for lane in 0..ACCUMULATORS {
+                    add::<WEIGHTED>(&mut first[lane], &mut second[lane], x[lane] - centre, weights[lane]);
                 }
             }
             *kept.0 = first;
@@ -131,7 +132,7 @@ impl<'a> Coefficients<'a> {
     #[inline(always)]
     pub fn collect(&mut self, totals: &mut [f64]) {
         let (first, second) = totals.split_at_mut(self.features.len());
-        let span = if self.span >= LONG_RUN { WAYS } else { self.span };
+        let span = if self.span >= LONG_RUN { ACCUMULATORS } else { self.span };
         collect(self.first, span, first);
         collect(self.second, span, second);
     }
@@ -140,11 +141,11 @@ impl<'a> Coefficients<'a> {
     #[cold]
     pub fn measure_in_f64(&self, x: &[f32], totals: &mut [f64]) {
         let count = self.features.len();
-        for (run, place) in x.chunks(self.span).zip((0..count).cycle()) {
+        for (run, index) in x.chunks(self.span).zip((0..count).cycle()) {
             for &x in run {
-                let t = f64::from(x) - f64::from(self.features[place].centre);
-                totals[place] += t;
-                totals[count + place] += t * t;
+                let t = f64::from(x) - f64::from(self.features[index].centre);
+                totals[index] += t;
+                totals[count + index] += t * t;
             }
         }
     }
@@ -157,7 +158,7 @@ impl<'a> Coefficients<'a> {
         }
     }
 
-    /// What the activation takes.
+    /// Computes the activation's argument: the normalised x, scaled and shifted.
     #[inline(always)]
     pub fn normalise(&self, to: &mut [f32], x: &[f32]) {
         if self.span < LONG_RUN {
@@ -173,26 +174,26 @@ impl<'a> Coefficients<'a> {
         }
     }
 
-    /// dx. With `FROZEN` statistics it does not depend on x.
+    /// Computes dx. With `FROZEN` statistics it does not depend on x.
     #[inline(always)]
     pub fn differentiate<const FROZEN: bool>(&self, to: &mut [f32], x: &[f32], gradient: &[f32]) {
-        let dx = |gradient: f32, t: f32, [gain, slope, lift]: [f32; 3]| match FROZEN {
+        let dx = |gradient: f32, t: f32, [gain, slope, intercept]: [f32; 3]| match FROZEN {
             true => gain * gradient,
-            false => gain * gradient + (slope * t + lift),
+            false => gain * gradient + (slope * t + intercept),
         };
         if self.span < LONG_RUN {
             let lanes = self.centre.iter().zip(self.gain).zip(self.first.iter().zip(&*self.second));
-            for (((to, x), &gradient), ((centre, &gain), (&slope, &lift))) in
+            for (((to, x), &gradient), ((centre, &gain), (&slope, &intercept))) in
                 to.iter_mut().zip(x).zip(gradient).zip(lanes)
             {
-                *to = dx(gradient, x - centre, [gain, slope, lift]);
+                *to = dx(gradient, x - centre, [gain, slope, intercept]);
             }
             return;
         }
         let runs = to.chunks_mut(self.span).zip(x.chunks(self.span)).zip(gradient.chunks(self.span));
-        for (((to, x), gradient), &Feature { centre, gain, slope, lift, .. }) in runs.zip(self.features) {
+        for (((to, x), gradient), &Feature { centre, gain, slope, intercept, .. }) in runs.zip(self.features) {
             for ((to, x), &gradient) in to.iter_mut().zip(x).zip(gradient) {
-                *to = dx(gradient, x - centre, [gain, slope, lift]);
+                *to = dx(gradient, x - centre, [gain, slope, intercept]);
             }
         }
     }

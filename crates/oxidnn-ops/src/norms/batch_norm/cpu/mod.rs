@@ -1,10 +1,10 @@
-//! Sweeps over tiles of features.
+//! Batch norm on a CPU, as two or three sweeps over each tile of features.
 //!
 //! A tile has as many neighbouring features as make long runs in memory. With one task for each tile, later sweeps find
 //! it in that core's cache. Otherwise its parts are tasks, and each sweep goes back the way the last one came.
 
+mod chunks;
 mod coefficients;
-mod pieces;
 mod statistics;
 
 use std::ops::Range;
@@ -15,22 +15,23 @@ use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{TensorDesc, Walk};
 use oxidnn_cpu::{CpuInfo, Floats, with_scratch};
 
+use self::chunks::{CHUNK, Part, Sweep, Tile};
 use self::coefficients::{Feature, LONG_RUN};
-use self::pieces::{PIECE, Part, Sweep, Tile};
 use self::statistics::{Moments, unit_for};
 use super::BatchNorm;
 use crate::pointwise::activation::Function;
 
 /// The fewest elements that are worth a task.
-const TASK: usize = 1 << 14;
+const FEWEST_TASK_ELEMENTS: usize = 1 << 14;
 
-struct Sweeps {
+struct TiledSolution {
     problem: BatchNorm,
     cpu: CpuInfo,
     /// The features in a tile.
     width: usize,
     /// The neighbouring values of one feature.
     span: usize,
+    /// The tasks that share a tile.
     parts: usize,
     /// For each tensor: where its features start, and the elements of a full tile and of the last.
     walks: [Option<[Walk; 3]>; 5],
@@ -44,7 +45,7 @@ pub fn solve(problem: &BatchNorm, cpu: &CpuInfo) -> Solutions {
     let is_even = |(_, desc): &(_, TensorDesc)| problem.walks(desc)[0].runs(0..features).nth(1).is_none();
     let slower = problem.value_axes.iter().take_while(|&&axis| x.strides()[axis] >= stride(x)).count();
     let span = problem.value_axes[slower..].iter().map(|&axis| x.shape()[axis]).product::<usize>().max(1);
-    let lanes = if span >= LONG_RUN { PIECE } else { PIECE / 2 };
+    let lanes = if span >= LONG_RUN { CHUNK } else { CHUNK / 2 };
     let width = if tensors.iter().flatten().all(is_even) { (lanes / span).min(features).max(1) } else { 1 };
 
     let tile = |desc: &TensorDesc, width| {
@@ -61,13 +62,13 @@ pub fn solve(problem: &BatchNorm, cpu: &CpuInfo) -> Solutions {
     });
     let tiles = features.div_ceil(width).max(1);
     let wanted = if tiles >= 4 * cpu.threads || tiles.is_multiple_of(cpu.threads) { 1 } else { cpu.threads };
-    let parts = wanted.min(width * problem.values() / TASK).max(1);
-    boxed([Sweeps { problem: problem.clone(), cpu: *cpu, width, span, parts, walks }])
+    let parts = wanted.min(width * problem.values() / FEWEST_TASK_ELEMENTS).max(1);
+    boxed([TiledSolution { problem: problem.clone(), cpu: *cpu, width, span, parts, walks }])
 }
 
 /// A run whose operands are valid, which is what makes its methods safe.
 struct Run<'a> {
-    sweeps: &'a Sweeps,
+    solution: &'a TiledSolution,
     call: &'a Call<'a>,
     tensors: [Option<Floats>; 5],
     activation: Function,
@@ -76,38 +77,39 @@ struct Run<'a> {
 impl Run<'_> {
     fn tiles(&self, features: &Range<usize>) -> [Option<Tile<'_>>; 5] {
         std::array::from_fn(|index| {
-            let [starts, full, last] = self.sweeps.walks[index].as_ref()?;
-            let walk = if features.len() == self.sweeps.width { full } else { last };
+            let [starts, full, last] = self.solution.walks[index].as_ref()?;
+            let walk = if features.len() == self.solution.width { full } else { last };
             Some(Tile { floats: self.tensors[index]?, start: starts.offset(features.start), walk })
         })
     }
 
-    /// All parts of a sweep, added up in order.
+    /// Runs all parts of a sweep, and adds up their sums in order.
     fn sweep_tile(&self, sweep: Sweep, range: &Range<usize>, features: &[Feature]) -> Vec<f64> {
-        let Sweeps { problem, cpu, parts, .. } = self.sweeps;
+        let TiledSolution { problem, cpu, parts, .. } = self.solution;
         let activation = self.activation;
         let tiles = self.tiles(range);
         // All values of a lone feature can be taken as one run.
-        let span = if features.len() == 1 && self.sweeps.span < PIECE / 2 {
+        let span = if features.len() == 1 && self.solution.span < CHUNK / 2 {
             problem.values().max(1)
         } else {
-            self.sweeps.span
+            self.solution.span
         };
         let part = |part| {
-            let part = Part { problem, activation, sweep, tiles, features, span, share: (part, *parts) };
+            let part = Part { problem, activation, sweep, tiles, features, span, part, parts: *parts };
             // SAFETY: this run's operands are valid, and each part of each tile runs once.
             unsafe { part.run(cpu.isa) }
         };
-        if self.sweeps.parts == 1 {
+        if self.solution.parts == 1 {
             return part(0);
         }
-        let parts = self.call.pool().map(self.sweeps.parts, part);
+        let parts = self.call.pool().map(self.solution.parts, part);
         (0..2 * features.len()).map(|index| parts.iter().map(|sums| sums[index]).sum()).collect()
     }
 
-    /// Each is the median of three values, from places that are unlikely to be an image's corners.
+    /// Picks a value near each feature's mean, which keeps the sum of squares from cancelling. It is the median of three
+    /// values, from places that are unlikely to be an image's corners.
     fn choose_centres(&self, first: usize, features: &mut [Feature]) {
-        let problem = &self.sweeps.problem;
+        let problem = &self.solution.problem;
         let [starts, values] = problem.walks(&problem.layer.x);
         let count = problem.values();
         let Some(x) = self.tensors[0].filter(|_| count > 0) else { return };
@@ -118,16 +120,17 @@ impl Run<'_> {
                     x.read(starts.offset(first) + values.offset(count * share / 128), starts.run_stride(), samples)
                 };
             }
-            for (place, feature) in features.iter_mut().enumerate() {
-                let [a, b, c] = samples.each_ref().map(|samples| samples[place]);
+            for (index, feature) in features.iter_mut().enumerate() {
+                let [a, b, c] = samples.each_ref().map(|samples| samples[index]);
                 let median = a.min(b).max(a.max(b).min(c));
                 feature.centre = if median.is_finite() { median } else { 0.0 };
             }
         });
     }
 
+    /// Computes the batch's statistics in f32, and again in f64 if those prove unreliable.
     fn measure(&self, range: &Range<usize>, features: &[Feature], epsilon: f64) -> Vec<Moments> {
-        let per_value = 1.0 / self.sweeps.problem.values().max(1) as f64;
+        let per_value = 1.0 / self.solution.problem.values().max(1) as f64;
         let sweep = |sweep| {
             let sums = self.sweep_tile(sweep, range, features);
             let (distances, squares) = sums.split_at(features.len());
@@ -141,8 +144,9 @@ impl Run<'_> {
         }
     }
 
+    /// Runs the whole pass for one tile's features.
     fn normalise(&self, range: Range<usize>) {
-        let problem = &self.sweeps.problem;
+        let problem = &self.solution.problem;
         let width = range.len();
         let layer = &problem.layer;
         let count = problem.values() as f64;
@@ -150,73 +154,75 @@ impl Run<'_> {
         let [scale, bias, dscale, dbias] =
             ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type));
         let pair = |names: Option<[_; 2]>| names.unwrap_or_default().map(|name| parameter(name, layer.statistics_type));
-        let [[mean, spread], [saved_mean, saved_inv_std], [next_mean, next_variance]] =
+        let [[mean, given_variance], [saved_mean, saved_inv_std], [next_mean, next_variance]] =
             problem.statistics_names().map(pair);
-        let get = |parameter: Option<Floats>, place| {
+        let get = |parameter: Option<Floats>, index| {
             let mut value = [0.0];
             // SAFETY: a parameter has a value for each feature.
-            parameter.iter().for_each(|it| unsafe { it.read(range.start + place, 1, &mut value) });
+            parameter.inspect(|it| unsafe { it.read(range.start + index, 1, &mut value) });
             f64::from(value[0])
         };
-        let set = |parameter: Option<Floats>, place, value: f64| {
-            // SAFETY: likewise, and these features are this task's own.
-            parameter.iter().for_each(|it| unsafe { it.write(range.start + place, 1, &[value as f32]) });
+        let set = |parameter: Option<Floats>, index, value: f64| {
+            // SAFETY: a parameter has a value for each feature, and these features are this task's own.
+            parameter.inspect(|it| unsafe { it.write(range.start + index, 1, &[value as f32]) });
         };
         let [epsilon, momentum] = ["epsilon", "momentum"].map(|name| f64::from(self.call.scalars.float(name) as f32));
         let (momentum, per_value) = if count == 0.0 { (0.0, 0.0) } else { (momentum, 1.0 / count) };
 
         let mut features = vec![Feature { unit: 1.0, ..Feature::default() }; width];
-        match problem.measures() {
-            true => self.choose_centres(range.start, &mut features),
-            false => (0..).zip(&mut features).for_each(|(place, feature)| feature.centre = get(mean, place) as f32),
+        if problem.measures() {
+            self.choose_centres(range.start, &mut features);
+        } else {
+            for (index, feature) in features.iter_mut().enumerate() {
+                feature.centre = get(mean, index) as f32;
+            }
         }
         let moments = problem.measures().then(|| self.measure(&range, &features, epsilon));
-        for (place, feature) in features.iter_mut().enumerate() {
-            let old_mean = get(mean, place);
-            let old_spread = get(spread, place);
-            let Moments { drift, variance } =
-                moments.as_ref().map_or(Moments { drift: 0.0, variance: old_spread }, |moments| moments[place]);
+        for (index, feature) in features.iter_mut().enumerate() {
+            let old_mean = get(mean, index);
+            // It is the inverse of the deviation if the statistics are in that form.
+            let old_variance = get(given_variance, index);
+            let Moments { mean_offset, variance } =
+                moments.as_ref().map_or(Moments { mean_offset: 0.0, variance: old_variance }, |moments| moments[index]);
             let inv_std =
-                if problem.statistics().is_inverse() { old_spread } else { 1.0 / (variance + epsilon).sqrt() };
-            let mean = f64::from(feature.centre) + drift;
+                if problem.statistics().is_inverse() { old_variance } else { 1.0 / (variance + epsilon).sqrt() };
+            let mean = f64::from(feature.centre) + mean_offset;
             // From here on the centre is the mean, as nearly as f32 holds it.
             let centre = mean as f32;
             let unit = unit_for(inv_std as f32, centre);
             *feature = Feature { unit, centre: centre * unit, inv_std: inv_std / f64::from(unit), ..*feature };
-            let gain = get(scale, place) * feature.inv_std;
+            let gain = get(scale, index) * feature.inv_std;
             feature.gain = gain as f32;
-            feature.shift = get(bias, place) as f32;
+            feature.shift = get(bias, index) as f32;
             if problem.measures() {
-                feature.drift = (mean - f64::from(centre)) * f64::from(unit);
-                feature.shift = (get(bias, place) - feature.drift * gain) as f32;
+                feature.mean_offset = (mean - f64::from(centre)) * f64::from(unit);
+                feature.shift = (get(bias, index) - feature.mean_offset * gain) as f32;
             }
-            set(saved_mean, place, mean);
-            set(saved_inv_std, place, inv_std);
-            set(next_mean, place, (1.0 - momentum) * old_mean + momentum * mean);
-            set(
-                next_variance,
-                place,
-                (1.0 - momentum) * old_spread + momentum * variance * count / (count - 1.0).max(1.0),
-            );
+            set(saved_mean, index, mean);
+            set(saved_inv_std, index, inv_std);
+            set(next_mean, index, (1.0 - momentum) * old_mean + momentum * mean);
+            let update = momentum * variance * count / (count - 1.0).max(1.0);
+            set(next_variance, index, (1.0 - momentum) * old_variance + update);
         }
 
         if problem.is_backward() {
             let sums = self.sweep_tile(Sweep::SumGradients, &range, &features);
-            for (place, Feature { gain, slope, lift, drift, inv_std, .. }) in features.iter_mut().enumerate() {
-                let plain = sums[place];
-                let weighted = *inv_std * (sums[width + place] - *drift * sums[place]);
+            for (index, Feature { gain, slope, intercept, mean_offset, inv_std, .. }) in features.iter_mut().enumerate()
+            {
+                let gradient_sum = sums[index];
+                let weighted = *inv_std * (sums[width + index] - *mean_offset * sums[index]);
                 let factor = -f64::from(*gain) * per_value;
                 *slope = (factor * *inv_std * weighted) as f32;
-                *lift = (factor * (plain - *drift * *inv_std * weighted)) as f32;
-                set(dbias, place, plain);
-                set(dscale, place, if count == 0.0 { 0.0 } else { weighted });
+                *intercept = (factor * (gradient_sum - *mean_offset * *inv_std * weighted)) as f32;
+                set(dbias, index, gradient_sum);
+                set(dscale, index, if count == 0.0 { 0.0 } else { weighted });
             }
         }
         self.sweep_tile(Sweep::Write, &range, &features);
     }
 }
 
-impl Solution for Sweeps {
+impl Solution for TiledSolution {
     fn config(&self) -> String {
         format!("{}x{}_parts{}", self.width, self.span, self.parts)
     }
@@ -231,17 +237,16 @@ impl Solution for Sweeps {
         let features = self.problem.features();
         let tensors =
             problem.tensors().map(|it| it.map(|(name, desc)| Floats { data: call.tensor(name), dtype: desc.dtype() }));
-        let run = Run { sweeps: self, call, tensors, activation: problem.layer.activation.with(call.scalars) };
+        let run = Run { solution: self, call, tensors, activation: problem.layer.activation.with(call.scalars) };
         let tiles = |range: Range<usize>| {
             range.step_by(self.width).for_each(|first| run.normalise(first..features.min(first + self.width)));
         };
-        match self.parts {
-            1 => call.pool().for_each_range(
-                features,
-                (TASK / problem.values().max(1)).max(1).next_multiple_of(self.width),
-                tiles,
-            ),
-            _ => tiles(0..features),
+        if self.parts == 1 {
+            let features_per_task =
+                (FEWEST_TASK_ELEMENTS / problem.values().max(1)).max(1).next_multiple_of(self.width);
+            call.pool().for_each_range(features, features_per_task, tiles);
+        } else {
+            tiles(0..features);
         }
         Ok(())
     }

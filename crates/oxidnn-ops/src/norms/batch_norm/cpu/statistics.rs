@@ -1,17 +1,17 @@
 //! A feature's mean and variance from its sums, and what keeps them within the range of f32. sweeps.cuh has the same.
 
-/// The mean less the centre, and the variance.
+/// A feature's statistics. The mean is given as its offset from the centre that the sums were taken around.
 #[derive(Clone, Copy)]
 pub struct Moments {
-    pub drift: f64,
+    pub mean_offset: f64,
     pub variance: f64,
 }
 
 impl Moments {
-    /// From the sums of the distances from the centre and of their squares.
+    /// Computes them from the sums of the distances from the centre and of their squares.
     pub fn new([distances, squares]: [f64; 2], per_value: f64) -> Self {
-        let drift = distances * per_value;
-        Self { drift, variance: (squares * per_value - drift * drift).clamp(0.0, f64::INFINITY) }
+        let mean_offset = distances * per_value;
+        Self { mean_offset, variance: (squares * per_value - mean_offset * mean_offset).clamp(0.0, f64::INFINITY) }
     }
 
     /// Whether sums in f32, of which `squares` is the second, cannot have given them accurately.
@@ -19,13 +19,13 @@ impl Moments {
         let overflowed = squares.is_infinite();
         let underflowed = self.variance + epsilon < 2f64.powi(-100);
         // The centre is an outlier.
-        let cancelled = self.drift * self.drift > 128.0 * self.variance;
+        let cancelled = self.mean_offset * self.mean_offset > 128.0 * self.variance;
         overflowed || underflowed || cancelled
     }
 }
 
-/// 1 unless `inv_std` is extreme, and then a power of two that brings it into the ordinary range. A large one stays at
-/// the top of that range, where its product with any scale is a normal number.
+/// Returns 1 unless `inv_std` is extreme, and then a power of two that brings it into the ordinary range. A large one
+/// stays at the top of that range, where its product with any scale is a normal number.
 pub fn unit_for(inv_std: f32, centre: f32) -> f32 {
     const EXPONENT_BITS: u32 = 0x7f80_0000;
     const ORDINARY: f32 = (1 << 24) as f32;

@@ -1,4 +1,4 @@
-//! A sweep takes a tile a piece at a time, as f32.
+//! One sweep over a tile, which takes it a chunk at a time, as f32.
 
 use std::ops::Range;
 
@@ -11,10 +11,10 @@ use super::coefficients::{Coefficients, Feature, LONG_RUN};
 use crate::norms::batch_norm::BatchNorm;
 use crate::pointwise::activation::Function;
 
-/// The most lanes in a piece, if they are long runs. Otherwise half as many, so that their coefficients fit in L1.
-pub const PIECE: usize = 2048;
-/// A sweep that goes back does so in blocks of this many pieces, within which the hardware can prefetch.
-const BLOCK: usize = 32;
+/// The most lanes in a chunk, if they are long runs. Otherwise half as many, so that their coefficients fit in L1.
+pub const CHUNK: usize = 2048;
+/// A sweep that goes back does so in blocks of this many chunks, within which the hardware can prefetch.
+const CHUNKS_PER_BLOCK: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sweep {
@@ -34,25 +34,25 @@ pub struct Tile<'a> {
 }
 
 impl Tile<'_> {
-    /// Where the elements `piece` lie, if they are neighbouring f32 values.
+    /// Returns the address of the elements `chunk`, if they are contiguous f32 values.
     #[inline(always)]
-    fn in_place(&self, piece: &Range<usize>) -> Option<*mut f32> {
-        let plain = self.floats.dtype == DType::F32 && self.walk.run_stride() == 1;
-        let (offset, _) = self.walk.runs(piece.clone()).next().filter(|run| plain && run.1 == piece.len())?;
+    fn in_place(&self, chunk: &Range<usize>) -> Option<*mut f32> {
+        let is_plain = self.floats.dtype == DType::F32 && self.walk.run_stride() == 1;
+        let (offset, _) = self.walk.runs(chunk.clone()).next().filter(|run| is_plain && run.1 == chunk.len())?;
         Some(self.floats.data.cast::<f32>().wrapping_add(self.start + offset))
     }
 
     /// # Safety
     /// The tensor must be readable, and unchanged while the result lives.
     #[inline(always)]
-    unsafe fn read<'b>(&self, piece: &Range<usize>, buffer: &'b mut [f32]) -> &'b [f32] {
+    unsafe fn read<'b>(&self, chunk: &Range<usize>, buffer: &'b mut [f32]) -> &'b [f32] {
         let mut done = 0;
         // SAFETY: elements of this tile, for which the caller vouches.
         unsafe {
-            if let Some(first) = self.in_place(piece) {
-                return std::slice::from_raw_parts(first, piece.len());
+            if let Some(first) = self.in_place(chunk) {
+                return std::slice::from_raw_parts(first, chunk.len());
             }
-            for (offset, length) in self.walk.runs(piece.clone()) {
+            for (offset, length) in self.walk.runs(chunk.clone()) {
                 self.floats.read(self.start + offset, self.walk.run_stride(), &mut buffer[done..][..length]);
                 done += length;
             }
@@ -63,8 +63,8 @@ impl Tile<'_> {
     /// # Safety
     /// These elements must be writable, and this thread's alone.
     #[inline(always)]
-    unsafe fn write(&self, piece: &Range<usize>, mut values: &[f32]) {
-        for (offset, length) in self.walk.runs(piece.clone()) {
+    unsafe fn write(&self, chunk: &Range<usize>, mut values: &[f32]) {
+        for (offset, length) in self.walk.runs(chunk.clone()) {
             // SAFETY: the caller's promise.
             unsafe { self.floats.write(self.start + offset, self.walk.run_stride(), &values[..length]) };
             values = &values[length..];
@@ -81,8 +81,9 @@ pub struct Part<'a> {
     pub features: &'a [Feature],
     /// The neighbouring values of one feature.
     pub span: usize,
-    /// Which part, and of how many.
-    pub share: (usize, usize),
+    /// This part's index among the sweep's `parts`.
+    pub part: usize,
+    pub parts: usize,
 }
 
 impl Part<'_> {
@@ -94,46 +95,50 @@ impl Part<'_> {
         let period = self.span * self.features.len();
         let mut totals = vec![0.0; 2 * self.features.len()];
         let lanes = match self.span {
-            LONG_RUN.. if period > PIECE => period.div_ceil(period.div_ceil(PIECE)).next_multiple_of(16),
+            LONG_RUN.. if period > CHUNK => period.div_ceil(period.div_ceil(CHUNK)).next_multiple_of(16),
             LONG_RUN.. => period,
-            _ => (PIECE / 4 / period).max(1) * period,
+            _ => (CHUNK / 4 / period).max(1) * period,
         };
         // SAFETY: the caller's promise.
-        with_scratch([lanes; 12], |arrays| dispatch!(isa, |_simd| unsafe { self.pieces(arrays, &mut totals) }));
+        with_scratch([lanes; 12], |arrays| dispatch!(isa, |_simd| unsafe { self.run_chunks(arrays, &mut totals) }));
         totals
     }
 
     #[inline(always)]
-    unsafe fn pieces(&self, arrays: [&mut [f32]; 12], totals: &mut [f64]) {
-        let &Self { problem, activation, sweep, features, span, share: (part, parts), .. } = self;
+    unsafe fn run_chunks(&self, arrays: [&mut [f32]; 12], totals: &mut [f64]) {
+        let &Self { problem, activation, sweep, features, span, part, parts, .. } = self;
         let [Some(x), residual, dy, Some(out), dresidual] = self.tiles else { return };
-        let [xs, rescaled, residuals, dys, arguments, gradients, outs, room @ ..] = arrays;
+        let [xs, rescaled, residuals, dys, arguments, gradients, outs, scratch @ ..] = arrays;
         let needs_argument = problem.needs_argument();
         let frozen = problem.statistics().is_frozen();
-        // A piece never crosses from one period to the next unless it holds them whole, so it can be read in place.
+        // A chunk never crosses from one period to the next unless it holds them whole, so it can be read in place.
         let lanes = xs.len();
         let elements = features.len() * problem.values();
         let period = lanes.max(span * features.len());
         let in_period = period.div_ceil(lanes);
         let all = elements.div_ceil(period) * in_period;
-        let pieces = all * part / parts..all * (part + 1) / parts;
-        let mut coefficients = Coefficients::new(features, span.min(lanes), sweep != Sweep::Write, room);
-        let batch = LONGEST_CHAIN / coefficients.chain();
+        let chunks = all * part / parts..all * (part + 1) / parts;
+        let mut coefficients = Coefficients::new(features, span.min(lanes), sweep != Sweep::Write, scratch);
+        let chunks_per_chain = LONGEST_CHAIN / coefficients.chain();
         let rescales = features.iter().any(|feature| feature.unit != 1.0);
 
-        for turn in 0..pieces.len() {
+        for step in 0..chunks.len() {
             let index = match sweep == Sweep::Write && parts > 1 {
-                true => pieces.start + pieces.len().saturating_sub((turn / BLOCK + 1) * BLOCK) + turn % BLOCK,
-                false => pieces.start + turn,
+                true => {
+                    chunks.start
+                        + chunks.len().saturating_sub((step / CHUNKS_PER_BLOCK + 1) * CHUNKS_PER_BLOCK)
+                        + step % CHUNKS_PER_BLOCK
+                }
+                false => chunks.start + step,
             };
             let first = index / in_period * period;
             let start = index % in_period * lanes;
-            let piece = first + start..elements.min(first + period.min(start + lanes));
-            let count = piece.len();
-            let in_place = if sweep == Sweep::Write { out.in_place(&piece) } else { None };
+            let chunk = first + start..elements.min(first + period.min(start + lanes));
+            let count = chunk.len();
+            let in_place = if sweep == Sweep::Write { out.in_place(&chunk) } else { None };
             // SAFETY: nothing writes the inputs, and these elements of the outputs are this part's own.
             unsafe {
-                let mut x = x.read(&piece, xs);
+                let mut x = x.read(&chunk, xs);
                 if sweep == Sweep::MeasureInF64 {
                     coefficients.measure_in_f64(x, totals);
                     continue;
@@ -148,12 +153,12 @@ impl Part<'_> {
                     let arguments = if dy.is_some() { &mut arguments[..count] } else { &mut *outs };
                     coefficients.normalise(arguments, x);
                     if let Some(residual) = residual {
-                        arguments.iter_mut().zip(residual.read(&piece, residuals)).for_each(|(to, term)| *to += term);
+                        arguments.iter_mut().zip(residual.read(&chunk, residuals)).for_each(|(to, term)| *to += term);
                     }
                 }
                 let mut gradient = None;
                 if let Some(dy) = dy.filter(|_| sweep != Sweep::Measure) {
-                    let dy = gradient.insert(dy.read(&piece, dys));
+                    let dy = gradient.insert(dy.read(&chunk, dys));
                     if needs_argument {
                         gradients[..count].copy_from_slice(dy);
                         activation.apply_gradient(&arguments[..count], &mut gradients[..count]);
@@ -172,11 +177,13 @@ impl Part<'_> {
                     if rescales && gradient.is_some() {
                         coefficients.rescale(outs);
                     }
-                    dresidual.zip(gradient).inspect(|(dresidual, gradient)| dresidual.write(&piece, gradient));
-                    if in_place.is_none() {
-                        out.write(&piece, outs);
+                    if let Some((dresidual, gradient)) = dresidual.zip(gradient) {
+                        dresidual.write(&chunk, gradient);
                     }
-                } else if (turn + 1) % batch == 0 || turn + 1 == pieces.len() {
+                    if in_place.is_none() {
+                        out.write(&chunk, outs);
+                    }
+                } else if (step + 1) % chunks_per_chain == 0 || step + 1 == chunks.len() {
                     coefficients.collect(totals);
                 }
             }
