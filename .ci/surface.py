@@ -2,15 +2,15 @@
 
     python .ci/surface.py [--add] [rust] [c] [python] [command]
 
-`rust` reads what `cargo doc -p oxidnn` wrote, `command` runs the dev profile's binary, and `python` imports the
-installed package. New entries are only named; `--add` puts them into the listings, which makes them a promise too.
+`rust` runs rustdoc and `.ci/rust-api`, `command` runs the dev profile's binary, and `python` imports the installed
+package. New entries are only named; `--add` puts them into the listings, which makes them a promise too.
 """
 
 import argparse
-import html
 import importlib
 import inspect
 import json
+import os
 import re
 import subprocess
 import sys
@@ -18,50 +18,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-# Rust adds to the traits that it implements by itself, so only those that programs rely on are listed.
-AUTO_TRAITS = re.compile(r"^impl(<.*?>)? (Send|Sync) for")
 
 
 def squeezed(text: str) -> str:
     return re.sub(r",? ([)\]])", r"\1", " ".join(text.split())).replace("( ", "(")
 
 
-def code_in(page: str, start: str, end: str) -> Iterator[str]:
-    for code in re.findall(f"{start}(.*?){end}", page, re.DOTALL):
-        code = re.sub(r"<summary.*?</summary>", "", code).replace("<div", " <div")
-        yield squeezed(html.unescape(re.sub(r"<.*?>", "", code)))
-
-
 def rust() -> Iterator[str]:
-    """Without what depends only on where an item is defined, or on its private parts."""
-    for entry in documented():
-        name, _, code = entry.partition(": ")
-        code = (
-            code.removesuffix("(/* private fields */);").replace(", Error>", ">").replace("exhaustive]", "exhaustive] ")
-        )
-        yield f"{name}: " + (re.sub(rf"\b{name}\b", "Self", code) if name[0].isupper() and " fn " in code else code)
-
-
-def documented() -> Iterator[str]:
-    for path in (ROOT / "target/doc/oxidnn").glob("*.*.html"):
-        kind, name, _ = path.name.split(".")
-        page = path.read_text().partition('id="blanket-implementations"')[0]
-        page, _, automatic = page.partition('id="synthetic-implementations"')
-        own, traits, *_ = *re.split(r'id="(?:trait-implementations|foreign-impls|implementors)"', page, maxsplit=1), ""
-        impls, members = ((f'<{tag} class="code-header">', f"</{tag}>") for tag in ("h3", "h4"))
-        if name in ("f16", "bf16"):
-            yield f"{name}: pub use half::{name}"
-            continue
-        declaration = next(code_in(own, '<pre class="rust item-decl">', "</pre>"))
-        yield f"{name}: {declaration if kind == 'fn' else declaration.partition(' {')[0]}"
-        if kind == "type":
-            continue
-        yield from (f"{name}: {member}" for member in code_in(own, *members))
-        yield from (f"{name}: {variant}" for variant in code_in(own, *impls) if not variant.startswith("impl"))
-        for variant, field in re.findall(r'<span id="variant\.(\w+)\.field\.(.*?</code>)', own):
-            yield from (f"{name}: {variant} {{ {it} }}" for it in code_in(field, "<code>", "</code>"))
-        yield from (f"{name}: {impl}" for impl in code_in(traits, *impls) if "StructuralPartialEq" not in impl)
-        yield from (f"{name}: {impl}" for impl in code_in(automatic, *impls) if AUTO_TRAITS.match(impl))
+    tool, target = ROOT / ".ci/rust-api", ROOT / "target"
+    as_json = {"RUSTDOC": str(tool / "rustdoc"), "RUSTDOCFLAGS": "-Z unstable-options --output-format json -A warnings"}
+    document = ["cargo", "doc", "--quiet", "--locked", "--no-deps", "--lib", "--workspace", "--exclude=oxidnn-capi"]
+    # With this feature, the dependencies are those that Clippy has checked already.
+    document += ["--features=oxidnn-python/shared-build"]
+    subprocess.run(document, cwd=ROOT, env=os.environ | as_json, check=True)
+    run = ["cargo", "run", "--quiet", "--locked", f"--target-dir={target / 'rust-api'}", "--", str(target / "doc")]
+    yield from subprocess.run(run, cwd=tool, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
 
 
 def c() -> Iterator[str]:
