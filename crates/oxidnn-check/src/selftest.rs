@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 use oxidnn_core::Result;
 use oxidnn_core::device::{Device, Stream, Target};
 use oxidnn_core::gpu::load_kernels;
-use oxidnn_core::plan::{Candidate, Case, Operand, Plan, Survey};
+use oxidnn_core::plan::{Candidate, Candidates, Case, Operand, Plan};
 
 use crate::memory::MemoryFiller;
 use crate::repeat::ConcurrentRunner;
@@ -58,10 +58,10 @@ struct Coverage(HashSet<(&'static str, &'static str)>);
 
 impl Coverage {
     /// Adds a candidate's solver and kernels, and says whether any of them was new.
-    fn add(&mut self, Candidate { solver, solution, .. }: &Candidate) -> bool {
+    fn add(&mut self, candidate: &Candidate) -> bool {
         let known = self.0.len();
-        self.0.insert((solver, ""));
-        self.0.extend(solution.kernels().into_iter().map(|kernel| (*solver, kernel.entry())));
+        self.0.insert((candidate.solver, ""));
+        self.0.extend(candidate.solution().kernels().into_iter().map(|kernel| (candidate.solver, kernel.entry())));
         self.0.len() > known
     }
 }
@@ -95,7 +95,7 @@ impl Selftest {
         let mut cases = Vec::new();
         let drawn = Self::draw(generator, seed, count.max(DRAWS))?.cases;
         for case in drawn.into_iter().filter(|case| case.problem.work().flops <= most_flops) {
-            let new = Survey::of(&*case.problem, target).candidates.iter().filter(|it| coverage.add(it)).count();
+            let new = Candidates::of(&*case.problem, target).offered.iter().filter(|it| coverage.add(it)).count();
             if cases.len() < count || new > 0 {
                 cases.push(case);
             }
@@ -119,7 +119,7 @@ impl Selftest {
         let mut rng = fastrand::Rng::with_seed(0);
         let mut coverage = Coverage::default();
         let choose = |case: &Case| {
-            let mut candidates = Survey::of(&*case.problem, target).candidates;
+            let mut candidates = Candidates::of(&*case.problem, target).offered;
             let mut taken = BTreeMap::new();
             if self.is_huge && self.solvers.is_empty() {
                 candidates.truncate(1);
@@ -149,7 +149,7 @@ impl Selftest {
                 helpers.extend(kernels_for_checking(&**problem));
             }
         }
-        let own = candidates.iter().flat_map(|candidate| candidate.solution.kernels());
+        let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
         load_kernels(device, own.chain(references.iter().flat_map(|it| it.kernels())).chain(&helpers))
     }
 
@@ -173,7 +173,7 @@ impl Selftest {
             |case, index, plan, answers| Trial::new(case, &stream, index as u64)?.fault_of(plan, answers),
         )?;
         for case in self.cases.iter().filter(|case| !case.problem.always_needs_workspace()) {
-            if Survey::of(&*case.problem, device.target()).candidates.iter().all(|it| it.solution.workspace() > 0) {
+            if Candidates::of(&*case.problem, device.target()).offered.iter().all(|it| it.solution().workspace() > 0) {
                 summary.failures.push(format!("{}: no solution runs without a workspace", case.command()));
             }
         }
@@ -262,7 +262,7 @@ impl Selftest {
             for candidate in candidates {
                 *summary.checked.entry(candidate.solver).or_default() += 1;
                 let command = format!("{} --solution {}", case.command(), candidate.label());
-                let plan = Plan::load(&case.problem, device, candidate);
+                let plan = Plan::load(device, candidate);
                 match plan.and_then(|plan| check(case, index, &plan, &prepared)) {
                     Ok(fault) => summary.failures.extend(fault.map(|fault| format!("{command}: {fault}"))),
                     Err(error) => {

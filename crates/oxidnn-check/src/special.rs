@@ -41,7 +41,7 @@ impl Special {
     /// Whether `plan` can be held to the reference here. A method that mixes neighbouring inputs, as Winograd's does, may
     /// spread a NaN or an infinity further.
     pub fn suits(&self, plan: &Plan) -> bool {
-        self.kind == Kind::Subnormal || plan.candidate().solution.method_error() == 0.0
+        self.kind == Kind::Subnormal || plan.candidate().solution().method_error() == 0.0
     }
 
     /// The right results, with the leeway that the problem has for this input.

@@ -114,7 +114,7 @@ impl<'a> Trial<'a> {
     pub fn run(&mut self, plan: &Plan, logged: bool) -> Result<()> {
         let stream = self.sample.stream();
         let workspace = self.workspace.insert(Guarded::new(stream, plan.workspace(), VECTOR_BYTES)?).address();
-        self.method_error = plan.candidate().solution.method_error();
+        self.method_error = plan.candidate().solution().method_error();
         let (tensors, _packed) = self.sample.bind(plan)?;
         let call = Call { stream, tensors: &tensors, scalars: &self.sample.scalars, workspace };
         // SAFETY: `bind` checked the sample against the plan, and we wait before anything is freed.

@@ -2,7 +2,7 @@
 
 use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::load_kernels;
-use oxidnn_core::plan::{Candidate, Case, Decline, Effort, Plan, Survey};
+use oxidnn_core::plan::{Candidate, Candidates, Case, Decline, Effort, Plan};
 
 use crate::driver::Job;
 use crate::{Result, devices, print};
@@ -15,10 +15,10 @@ pub fn run(job: &Job, device: devices::DeviceFlags) -> Result<()> {
     let device = open(device.with_device(job.settings.device))?;
     say!("{}", job.command);
     for step in &job.steps {
-        let Survey { candidates, mut declines, .. } = Survey::of(&*step.case.problem, device.target());
+        let Candidates { offered: candidates, mut declines, .. } = Candidates::of(&*step.case.problem, device.target());
         let times = if job.settings.plan.tune { time_each(&step.case, &device, &candidates)? } else { Vec::new() };
         let row = |(index, candidate): (usize, &Candidate)| {
-            let solution = &candidate.solution;
+            let solution = candidate.solution();
             let time = times.get(index).map_or(String::new(), |time| format!("{time:.1}"));
             vec![
                 candidate.label(),
@@ -51,9 +51,8 @@ fn time_each(case: &Case, device: &Device, candidates: &[Candidate]) -> Result<V
     let limit = candidates.first().map_or(0.0, |best| best.estimate_us * MAX_SLOWDOWN);
     let contenders = || candidates.iter().take_while(|candidate| candidate.estimate_us <= limit);
     let sample = case.sample(&Stream::new(device)?, 0)?;
-    load_kernels(device, contenders().flat_map(|candidate| candidate.solution.kernels()))?;
-    let time = |candidate: &Candidate| {
-        Ok(Plan::load(&case.problem, device, candidate.clone())?.time_us(&[&sample], Effort::STANDARD)?)
-    };
+    load_kernels(device, contenders().flat_map(|candidate| candidate.solution().kernels()))?;
+    let time =
+        |candidate: &Candidate| Ok(Plan::load(device, candidate.clone())?.time_us(&[&sample], Effort::STANDARD)?);
     contenders().map(time).collect()
 }

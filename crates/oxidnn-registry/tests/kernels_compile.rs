@@ -58,7 +58,7 @@ fn compile_for(gpu: GpuInfo) {
     let references: Vec<_> = problems().filter_map(|problem| problem.gpu_reference()).collect();
     let helpers: Vec<_> = problems().flat_map(kernels_for_checking).collect();
 
-    let own = candidates.iter().flat_map(|candidate| candidate.solution.kernels());
+    let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
     let all = own.chain(references.iter().flat_map(|reference| reference.kernels())).chain(&helpers);
     let kernels = covering(all, &gpu);
 

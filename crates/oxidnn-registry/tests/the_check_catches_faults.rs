@@ -6,7 +6,7 @@ use oxidnn_check::{Reference, Trial, gpu_or_skip};
 use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::{Address, Device, DeviceOptions, Stream};
-use oxidnn_core::plan::{Call, Candidate, Case, Plan, PlanOptions, Solution};
+use oxidnn_core::plan::{Call, Case, Plan, PlanOptions, Solution};
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_matmul::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
 
@@ -61,9 +61,9 @@ fn assert_caught(case: &Case, words: &str, sabotage: fn(&Call, &dyn Fn())) {
         let honest = Plan::new(&case.problem, &device, &PlanOptions::default()).unwrap();
         assert_eq!(fault_of(&honest), None);
 
-        let solution = Arc::new(Sabotaged { real: honest.candidate().solution.clone(), sabotage });
-        let sabotaged =
-            Plan::load(&case.problem, &device, Candidate { solution, ..honest.candidate().clone() }).unwrap();
+        let solution = Arc::new(Sabotaged { real: honest.candidate().solution().clone(), sabotage });
+        // SAFETY: a sabotage writes only to the trial's tensors and to their guard bands.
+        let sabotaged = Plan::load(&device, unsafe { honest.candidate().with_solution(solution) }).unwrap();
         let fault = fault_of(&sabotaged).expect("the sabotage passed the check");
         assert!(fault.contains(words), "{fault}");
     }

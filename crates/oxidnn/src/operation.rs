@@ -62,7 +62,11 @@ impl Operation {
 
     /// The names of the solvers that can run it on `device`, best estimate first. Nothing is compiled or run.
     pub fn solvers(&self, device: &Device) -> Vec<&'static str> {
-        core::Survey::of(&*self.key.problem, device.core().target()).best_of_each().iter().map(|it| it.solver).collect()
+        core::Candidates::of(&*self.key.problem, device.core().target())
+            .best_of_each()
+            .iter()
+            .map(|it| it.solver)
+            .collect()
     }
 
     /// Runs it with the device's cached plan, into a new tensor for each of the outputs `names`.

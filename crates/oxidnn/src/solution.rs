@@ -27,7 +27,7 @@ impl Solution {
 
     /// The scratch memory that a run needs.
     pub fn workspace_bytes(&self) -> usize {
-        self.0.solution.workspace()
+        self.0.solution().workspace()
     }
 
     /// The solver's guess at the time of one run.
@@ -51,7 +51,7 @@ impl fmt::Debug for Solution {
 impl Operation {
     /// Every way to run it on `device`, best estimate first. Nothing is compiled or run.
     pub fn solutions(&self, device: &Device) -> Vec<Solution> {
-        core::Survey::of(&*self.key.problem, device.core().target()).candidates.into_iter().map(Solution).collect()
+        core::Candidates::of(&*self.key.problem, device.core().target()).offered.into_iter().map(Solution).collect()
     }
 
     /// What [`Plan::new`](crate::Plan::new) would take if it did not tune. Nothing is compiled or run.

@@ -121,7 +121,8 @@ impl Lines for ConvLines {
     }
 
     fn solutions(&self, solutions: &[Candidate]) -> Vec<String> {
-        let line = |Candidate { solver, id, solution, estimate_us }: &Candidate| {
+        let line = |candidate @ Candidate { solver, id, estimate_us, .. }: &Candidate| {
+            let solution = candidate.solution();
             format!(
                 "- id: {id} algo: {IMPLICIT_GEMM}, time: {} ms, ws: {}, name: {solver}",
                 general(estimate_us / 1e3),

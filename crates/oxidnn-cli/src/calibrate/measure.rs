@@ -7,7 +7,7 @@ use oxidnn_core::Error;
 use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::load_kernels;
 use oxidnn_core::plan::database::{Entry, Key};
-use oxidnn_core::plan::{Candidate, Case, Effort, Plan, Survey};
+use oxidnn_core::plan::{Candidate, Candidates, Case, Effort, Plan};
 
 use crate::driver::Switches;
 use crate::{Result, bases, print};
@@ -47,7 +47,7 @@ pub fn time_solutions(device: &Device, limit: Duration) -> Result<Vec<Entry>> {
     for batch in cases.chunks(BATCH).take_while(|_| start.elapsed() < limit) {
         progress.set_message("compiling kernels");
         let chosen = Vec::from_iter(batch.iter().map(|case| choose(case, device, &mut rng)));
-        load_kernels(device, chosen.iter().flatten().flat_map(|candidate| candidate.solution.kernels()))?;
+        load_kernels(device, chosen.iter().flatten().flat_map(|candidate| candidate.solution().kernels()))?;
         progress.set_message("timing");
         for (case, candidates) in batch.iter().zip(chosen) {
             match time(case, candidates, &stream) {
@@ -64,7 +64,7 @@ pub fn time_solutions(device: &Device, limit: Duration) -> Result<Vec<Entry>> {
 
 /// The leaders, each solver's best, and some outsiders.
 fn choose(case: &Case, device: &Device, rng: &mut fastrand::Rng) -> Vec<Candidate> {
-    let mut candidates = Survey::of(&*case.problem, device.target()).candidates;
+    let mut candidates = Candidates::of(&*case.problem, device.target()).offered;
     let limit = candidates.first().map_or(0.0, |best| HOPELESS * best.estimate_us);
     candidates.retain(|candidate| candidate.estimate_us <= limit);
     let mut others = candidates.split_off(LEADERS.min(candidates.len()));
@@ -80,7 +80,7 @@ fn time(case: &Case, candidates: Vec<Candidate>, stream: &Stream) -> oxidnn_core
     let mut ranking = Vec::new();
     for candidate in candidates {
         let label = candidate.label();
-        let microseconds = Plan::load(&case.problem, device, candidate)?.time_us(&[&sample], EFFORT)?;
+        let microseconds = Plan::load(device, candidate)?.time_us(&[&sample], EFFORT)?;
         ranking.push((label, (microseconds * 100.0).round() / 100.0));
     }
     ranking.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -91,7 +91,7 @@ fn time(case: &Case, candidates: Vec<Candidate>, stream: &Stream) -> oxidnn_core
 fn every_problem_has_solutions_to_time_on_an_h100() {
     let target = oxidnn_core::device::Target::Gpu(oxidnn_backends::target("h100").unwrap());
     for case in cases().ok().unwrap() {
-        let candidates = Survey::of(&*case.problem, &target).candidates;
+        let candidates = Candidates::of(&*case.problem, &target).offered;
         assert!(candidates.first().is_some_and(|best| best.estimate_us < 2e4), "{}", case.command());
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use clap::Args;
 use oxidnn_core::cost::{self, CostTable, Measurement};
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::Survey;
+use oxidnn_core::plan::Candidates;
 use oxidnn_core::plan::database::{Database, Entry};
 use oxidnn_core::require;
 
@@ -101,10 +101,10 @@ fn measurements(target: &Target, entry: &Entry) -> Result<Option<Vec<Measurement
     let Some(step) = job.steps.iter().find(|step| step.case.problem.tuning_key() == entry.key.problem) else {
         return Ok(None);
     };
-    let candidates = Survey::of(&*step.case.problem, target).candidates;
+    let candidates = Candidates::of(&*step.case.problem, target).offered;
     let measurement = |(label, microseconds): &(String, f64)| {
         let candidate = candidates.iter().find(|candidate| candidate.label() == *label)?;
-        Some(Measurement { cost: candidate.solution.cost(), microseconds: *microseconds })
+        Some(Measurement { cost: candidate.solution().cost(), microseconds: *microseconds })
     };
     let timed = entry.ranking.iter().filter(|(_, microseconds)| *microseconds > 0.0);
     Ok(Some(Vec::from_iter(timed.filter_map(measurement))).filter(|solutions| !solutions.is_empty()))

@@ -6,7 +6,7 @@ use oxidnn_check::{Answers, Reference, Trial, Verdict, kernels_for_checking};
 use oxidnn_core::Error;
 use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::load_kernels;
-use oxidnn_core::plan::{Candidate, Choice, Effort, Operand, Plan, PlanOptions, Survey};
+use oxidnn_core::plan::{Candidate, Candidates, Choice, Effort, Operand, Plan, PlanOptions};
 use oxidnn_core::tensor::DType;
 
 use super::dumps::Dumps;
@@ -48,7 +48,7 @@ pub fn precompile<'a>(device: &Device, jobs: impl IntoIterator<Item = &'a Job>, 
         references.extend(problem.gpu_reference().filter(|_| settings.verify));
         helpers.extend(kernels_for_checking(&**problem));
     }
-    let own = candidates.iter().flat_map(|candidate| candidate.solution.kernels());
+    let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
     match load_kernels(device, own.chain(references.iter().flat_map(|reference| reference.kernels())).chain(&helpers)) {
         Err(missing @ Error::Unavailable { .. }) => Err(missing.into()),
         _ => Ok(()),
@@ -58,14 +58,14 @@ pub fn precompile<'a>(device: &Device, jobs: impl IntoIterator<Item = &'a Job>, 
 impl Step {
     /// The best estimate of each solver that accepts this step, best first.
     pub fn solutions(&self, device: &Device) -> Vec<Candidate> {
-        Survey::of(&*self.case.problem, device.target()).best_of_each()
+        Candidates::of(&*self.case.problem, device.target()).best_of_each()
     }
 
     /// The options to plan with. Logs name MIOpen's solvers, by number or in CamelCase: those get the default choice,
     /// and a warning.
     pub fn plan_options(&self, settings: &Settings, device: &Device) -> (PlanOptions, Option<String>) {
         let is_miopens = |wanted: &&String| match wanted.parse::<u64>() {
-            Ok(id) => Survey::of(&*self.case.problem, device.target())
+            Ok(id) => Candidates::of(&*self.case.problem, device.target())
                 .solvers()
                 .iter()
                 .all(|&(_, ours)| u64::from(ours) != id),

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use oxidnn_check::Selftest;
 use oxidnn_core::device::{Device, Target};
 use oxidnn_core::plan::database::Database;
-use oxidnn_core::plan::{Operand, Survey};
+use oxidnn_core::plan::{Candidates, Operand};
 use oxidnn_registry::OPS;
 
 use super::{cpu, words};
@@ -65,8 +65,8 @@ fn exercise(job: &Job, device: &Device) {
             &Target::Gpu(oxidnn_backends::target("h100").unwrap()),
             &Target::Gpu(oxidnn_backends::target("a100").unwrap()),
         ] {
-            for candidate in Survey::of(&*case.problem, target).candidates {
-                let _ = (candidate.label(), candidate.solution.workspace(), candidate.solution.packing());
+            for candidate in Candidates::of(&*case.problem, target).offered {
+                let _ = (candidate.label(), candidate.solution().workspace(), candidate.solution().packing());
             }
         }
         let work = case.problem.work();

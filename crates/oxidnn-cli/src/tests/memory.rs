@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use oxidnn_core::device::{Buffer, Device, DeviceOptions, Stream, Target};
-use oxidnn_core::plan::{Call, Case, Operand, Plan, Sample, Survey};
+use oxidnn_core::plan::{Call, Candidates, Case, Operand, Plan, Sample};
 use oxidnn_core::{Error, Result};
 use oxidnn_registry::OPS;
 
@@ -107,12 +107,12 @@ fn planning_takes_little_memory_at_any_size() {
         ] {
             let before = LIVE_BYTES.load(Relaxed);
             PEAK_BYTES.store(before, Relaxed);
-            let candidates = Survey::of(&*case.problem, &target).best_of_each();
+            let candidates = Candidates::of(&*case.problem, &target).best_of_each();
             let peak = PEAK_BYTES.load(Relaxed) - before;
             assert!(peak < 2 << 20, "planning took {peak} bytes");
             for candidate in candidates {
                 // Some solutions describe their kernels only when asked.
-                let label = format!("{} with {} kernels", candidate.label(), candidate.solution.kernels().len());
+                let label = format!("{} with {} kernels", candidate.label(), candidate.solution().kernels().len());
                 let held = bytes_freed_by_dropping(candidate);
                 assert!(held <= Plan::host_bytes_for(&*case.problem), "{label} holds {held} bytes");
             }
@@ -142,9 +142,9 @@ fn large_problems_run_under_a_cap_and_too_little_memory_is_an_error() {
         let operands = case.problem.operands();
         let cap = 8 * Operand::total_bytes(&operands) + (64 << 20);
         let sample = Sample::new(&Stream::new(&device).unwrap(), operands, case.scalars, 1).unwrap();
-        for candidate in Survey::of(&*case.problem, device.target()).best_of_each() {
+        for candidate in Candidates::of(&*case.problem, device.target()).best_of_each() {
             eprintln!("    {}", candidate.label());
-            let plan = Plan::load(&case.problem, &device, candidate).unwrap();
+            let plan = Plan::load(&device, candidate).unwrap();
             // Each of the first large allocations is the one that fails, and at last none is.
             let mut outcomes =
                 (0..12).chain([usize::MAX]).map(|most_large| run_within(&plan, &sample, cap, most_large));

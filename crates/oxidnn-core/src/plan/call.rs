@@ -2,7 +2,7 @@
 
 use crate::cpu::Pool;
 use crate::device::{Address, Stream};
-use crate::{Result, invalid};
+use crate::{Error, Result, invalid};
 
 /// A scalar run argument.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,26 +41,15 @@ impl Scalars {
 
     /// Changes one that was declared.
     pub fn set(&mut self, name: &str, value: impl Into<Scalar>) -> Result<()> {
-        let value = value.into();
-        match (self.0.iter_mut().flatten().find(|(known, _)| *known == name), value) {
-            (Some((_, Scalar::Integer(_))), Scalar::Float(float)) => Err(invalid(name, "an integer", float)),
-            (Some((_, Scalar::Float(slot))), Scalar::Integer(integer)) => {
-                *slot = integer as f64;
-                Ok(())
-            }
-            (Some((_, slot)), _) => {
-                *slot = value;
-                Ok(())
-            }
-            (None, _) => {
-                let names: Vec<_> = self.iter().map(|(name, _)| name).collect();
-                Err(invalid(
-                    "a scalar's name",
-                    format_args!("one that this problem takes ({})", names.join(", ")),
-                    name,
-                ))
-            }
-        }
+        let Some((_, slot)) = self.0.iter_mut().flatten().find(|(known, _)| *known == name) else {
+            return Err(unknown_name("scalar", name, self.names()));
+        };
+        *slot = match (*slot, value.into()) {
+            (Scalar::Integer(_), Scalar::Float(float)) => return Err(invalid(name, "an integer", float)),
+            (Scalar::Float(_), Scalar::Integer(integer)) => Scalar::Float(integer as f64),
+            (_, value) => value,
+        };
+        Ok(())
     }
 
     /// Each name and value.
@@ -68,29 +57,68 @@ impl Scalars {
         self.0.iter().map_while(|slot| *slot)
     }
 
+    fn names(&self) -> impl Iterator<Item = &'static str> + '_ {
+        self.iter().map(|(name, _)| name)
+    }
+
+    fn find(&self, name: &str) -> Option<Scalar> {
+        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
     /// A value, if the problem takes it.
     pub fn get(&self, name: &str) -> Option<f64> {
-        self.iter().find(|(known, _)| *known == name).map(|(_, value)| match value {
+        self.find(name).map(|value| match value {
             Scalar::Float(float) => float,
             Scalar::Integer(integer) => integer as f64,
         })
     }
 
-    /// A value, or zero if the problem does not take it.
+    /// A value that the problem takes. Any other name is a [bug](Call#names).
+    #[track_caller]
     pub fn float(&self, name: &str) -> f64 {
-        self.get(name).unwrap_or(0.0)
+        let value = self.get(name);
+        debug_assert!(value.is_some(), "{}", unknown_name("scalar", name, self.names()));
+        value.unwrap_or(f64::NAN)
     }
 
-    /// An integer, or zero if the problem does not take it.
+    /// A value that only some of the op's problems take, or `absent` for the others.
+    pub fn float_or(&self, name: &str, absent: f64) -> f64 {
+        self.get(name).unwrap_or(absent)
+    }
+
+    /// An integer that the problem takes. Any other name is a [bug](Call#names).
+    #[track_caller]
     pub fn integer(&self, name: &str) -> u64 {
-        match self.iter().find(|(known, _)| *known == name) {
-            Some((_, Scalar::Integer(integer))) => integer,
-            _ => 0,
+        debug_assert!(matches!(self.find(name), Some(Scalar::Integer(_))), "the problem takes no integer {name}");
+        self.integer_or(name, u64::MAX)
+    }
+
+    /// An integer that only some of the op's problems take, or `absent` for the others.
+    pub fn integer_or(&self, name: &str, absent: u64) -> u64 {
+        match self.find(name) {
+            Some(Scalar::Integer(integer)) => integer,
+            _ => absent,
         }
     }
 }
 
+/// The error for a `name` that is not among the `known` names of this `kind` of argument.
+#[cold]
+pub fn unknown_name<'a>(kind: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    let known = Vec::from_iter(known);
+    let what = format_args!("a {kind}'s name");
+    if known.is_empty() {
+        return invalid(what, format_args!("left out, since this operation takes no {kind}s"), name);
+    }
+    invalid(what, format_args!("one of {}", known.join(", ")), name)
+}
+
 /// The arguments of one run.
+///
+/// # Names
+/// A caller's names are checked before a call is made, and a wrong one is an error. A solver that asks for a name which
+/// its problem lacks has a bug, which fails an assertion in every test that runs the solver. What a problem may lack is
+/// asked for with [`tensor_or_null`](Self::tensor_or_null), [`Scalars::float_or`] or [`Scalars::integer_or`].
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     /// Where the work goes.
@@ -104,13 +132,45 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// An operand's address, or null if the problem does not have it.
+    /// The address of an operand that the problem has. Any other name is a [bug](Self#names).
+    #[track_caller]
     pub fn tensor(&self, name: &str) -> Address {
-        self.tensors.iter().find(|(known, _)| *known == name).map_or(Address::NULL, |&(_, address)| address)
+        let address = self.find(name);
+        debug_assert!(address.is_some(), "{}", unknown_name("tensor", name, self.tensors.iter().map(|it| it.0)));
+        address.unwrap_or(Address::NULL)
+    }
+
+    /// The address of an operand that only some of the op's problems have, or null for the others.
+    pub fn tensor_or_null(&self, name: &str) -> Address {
+        self.find(name).unwrap_or(Address::NULL)
+    }
+
+    fn find(&self, name: &str) -> Option<Address> {
+        self.tensors.iter().find(|(known, _)| *known == name).map(|&(_, address)| address)
     }
 
     /// The device's threads.
     pub fn pool(&self) -> &Pool {
         self.stream.device().pool()
+    }
+}
+
+#[cfg(all(test, debug_assertions))]
+mod tests {
+    use super::*;
+    use crate::device::Device;
+
+    #[test]
+    #[should_panic = "a scalar's name must be one of alpha, got alhpa"]
+    fn a_misspelt_scalar_fails_a_test() {
+        Scalars::default().with("alpha", 1.0).float("alhpa");
+    }
+
+    #[test]
+    #[should_panic = "a tensor's name must be one of x, got y"]
+    fn a_misspelt_tensor_fails_a_test() {
+        let stream = &Stream::new(&Device::cpu(&Default::default()).unwrap()).unwrap();
+        let scalars = &Scalars::default();
+        Call { stream, tensors: &[("x", Address(16))], scalars, workspace: Address::NULL }.tensor("y");
     }
 }

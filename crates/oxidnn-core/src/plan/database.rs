@@ -78,7 +78,7 @@ impl Entry {
     pub(super) fn fastest(&self, candidates: &[Candidate]) -> Option<Candidate> {
         let find = |(label, _): &(String, f64)| {
             let (solver, config) = label.split_once(':')?;
-            candidates.iter().find(|candidate| candidate.solver == solver && candidate.solution.config() == config)
+            candidates.iter().find(|candidate| candidate.solver == solver && candidate.solution().config() == config)
         };
         self.ranking.iter().find_map(find).cloned()
     }

@@ -4,6 +4,7 @@
 //! the chosen solution with its kernels loaded, and a [`Call`] brings what changes between runs.
 
 mod call;
+mod candidate;
 pub mod database;
 mod find;
 mod op;
@@ -14,8 +15,9 @@ mod solver;
 mod timing;
 mod tune;
 
-pub use call::{Call, Scalar, Scalars};
-pub use find::{Candidate, PlanOptions, Survey};
+pub use call::{Call, Scalar, Scalars, unknown_name};
+pub use candidate::Candidate;
+pub use find::{Candidates, PlanOptions};
 pub use op::{Access, Leeway, Op, Operand, Problem, Work};
 pub use ready::{PLAN_CACHE_BYTES, Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::hash::Hash;
 
-use super::{GpuReference, Inputs, Oracle, Scalars, Solver, Survey};
+use super::{Candidates, GpuReference, Inputs, Oracle, Scalars, Solver};
 use crate::device::Target;
 use crate::tensor::{Fill, TensorDesc};
 use crate::{Result, require};
@@ -65,7 +65,7 @@ impl Operand {
 
     /// Whether a run with these scalars reads it.
     pub fn is_read(&self, scalars: &Scalars) -> bool {
-        self.access != Access::Write && (self.access != Access::Blend || scalars.float("beta") != 0.0)
+        self.access != Access::Write && (self.access != Access::Blend || scalars.float_or("beta", 0.0) != 0.0)
     }
 
     /// The memory that `operands` take, gaps included.
@@ -174,16 +174,12 @@ pub(super) mod private {
     /// Lets a `dyn Problem` reach its typed solvers.
     pub trait Solvable {
         /// Asks every solver.
-        fn survey(&self, target: &Target) -> Survey;
+        fn candidates(&self, target: &Target) -> Candidates;
     }
 
     impl<P: Op> Solvable for P {
-        fn survey(&self, target: &Target) -> Survey {
-            let mut survey = Survey::default();
-            for solver in P::SOLVERS {
-                survey.add(solver.name, solver.id, solver.solve(self, target), self.opts_in(), target.costs());
-            }
-            survey
+        fn candidates(&self, target: &Target) -> Candidates {
+            Candidates::from_solvers(self, P::SOLVERS, target)
         }
     }
 }

@@ -21,7 +21,6 @@ pub const PLAN_CACHE_BYTES: usize = 64 << 20;
 /// A problem, the solution chosen for it, and its loaded kernels. It is immutable, so threads may share it.
 #[derive(Clone)]
 pub struct Plan {
-    problem: Arc<dyn Problem>,
     operands: Vec<Operand>,
     device: Device,
     candidate: Candidate,
@@ -44,10 +43,11 @@ impl Plan {
         Choice::new(problem, device, options)?.plan()
     }
 
-    /// Loads a solution that was offered for this problem and device.
-    pub fn load(problem: &Arc<dyn Problem>, device: &Device, candidate: Candidate) -> Result<Self> {
-        let operands = problem.operands();
-        let solution = &candidate.solution;
+    /// Loads a candidate's kernels. It fails if the candidate was solved for another kind of device.
+    pub fn load(device: &Device, candidate: Candidate) -> Result<Self> {
+        candidate.check_device(device)?;
+        let operands = candidate.problem().operands();
+        let solution = candidate.solution();
         operands.iter().try_for_each(Operand::validate)?;
         let folds = operands.iter().any(|operand| operand.access == Access::Folded);
         require(!folds || solution.packing().is_some(), "the solver", "one that folds constants", candidate.solver)?;
@@ -62,12 +62,12 @@ impl Plan {
                 )
             });
         let workspace = solution.workspace();
-        Ok(Self { problem: problem.clone(), operands, device: device.clone(), candidate, workspace, packing })
+        Ok(Self { operands, device: device.clone(), candidate, workspace, packing })
     }
 
     /// The problem.
     pub fn problem(&self) -> &dyn Problem {
-        &*self.problem
+        &**self.candidate.problem()
     }
 
     /// The problem's tensors.
@@ -92,7 +92,7 @@ impl Plan {
 
     /// A bound on the host memory that the plan itself holds. It does not depend on the sizes of the tensors.
     pub fn host_bytes(&self) -> usize {
-        Self::host_bytes_for(&*self.problem)
+        Self::host_bytes_for(self.problem())
     }
 
     /// The same for any plan of this problem.
@@ -134,8 +134,8 @@ impl Plan {
         self.check_alignment(&call)?;
         // SAFETY: the caller vouches for the tensors, and the new buffer has the packing's size.
         unsafe {
-            match self.candidate.solution.packing() {
-                Some(_) => self.candidate.solution.pack(&call, buffer.address())?,
+            match self.candidate.solution().packing() {
+                Some(_) => self.candidate.solution().pack(&call, buffer.address())?,
                 None => stream.copy(buffer.address(), call.tensor(name), packing.bytes)?,
             }
         }
@@ -149,7 +149,7 @@ impl Plan {
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         if *LOG_COMMANDS {
             // One write, so that the lines of several threads and processes stay whole.
-            let line = format!("oxidnn: MIOpenDriver {}\n", self.problem.command(call.scalars));
+            let line = format!("oxidnn: MIOpenDriver {}\n", self.problem().command(call.scalars));
             let _ = std::io::stderr().write_all(line.as_bytes());
         }
         // SAFETY: the caller's promise.
@@ -168,14 +168,14 @@ impl Plan {
             return Ok(());
         }
         // SAFETY: the caller's promise, and the checks above.
-        unsafe { self.candidate.solution.run(call) }
+        unsafe { self.candidate.solution().run(call) }
     }
 
     fn check_alignment(&self, call: &Call) -> Result<()> {
         self.operands.iter().filter(|operand| !operand.desc.is_empty()).try_for_each(
             |Operand { name, desc, .. }| {
                 let needed = if self.device.is_gpu() { desc.alignment() } else { desc.dtype().size() };
-                let Address(address) = call.tensor(name);
+                let Address(address) = call.tensor_or_null(name);
                 let expected = format_args!("aligned to {needed} bytes, as it was described to the plan");
                 require(address.is_multiple_of(needed), name, expected, format_args!("the address {address:#x}"))
             },

@@ -3,11 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::candidate::Origin;
 use super::{Call, Candidate, Operand, Problem, Scalars, Solution};
 use crate::Result;
 use crate::cost::{CPU_CYCLE, Cost, CostTable};
 use crate::cpu::pages::prefer_large_pages;
-use crate::device::{Address, Device, Stream};
+use crate::device::{Address, Device, Stream, Target};
 use crate::gpu::Kernel;
 use crate::tensor::{HostView, TensorDesc};
 
@@ -133,8 +134,10 @@ pub trait GpuReference {
     unsafe fn expect(&self, call: &Call, output: &str, indices: Range<usize>, to: Address) -> Result<()>;
 }
 
-pub(super) fn candidate(problem: &Arc<dyn Problem>) -> Candidate {
-    Candidate::new(NAME, 1000, Box::new(Reference(problem.clone())), CostTable::of_cpu())
+pub(super) fn candidate(problem: &Arc<dyn Problem>, target: &Target) -> Candidate {
+    let reference = Reference(problem.clone());
+    let estimate_us = CostTable::of_cpu().microseconds(&reference.cost());
+    Candidate::priced(NAME, 1000, Arc::new(reference), estimate_us, &Origin::new(problem.clone(), target))
 }
 
 /// Always on the host, and blocking.

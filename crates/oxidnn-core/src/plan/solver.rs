@@ -1,5 +1,7 @@
 //! Solvers, and the solutions that they offer.
 
+use std::fmt::Display;
+
 use super::Call;
 use crate::Result;
 use crate::cost::Cost;
@@ -63,13 +65,38 @@ pub enum Decline {
     /// The solver's results differ from a direct computation's, and the user has not asked for that.
     #[error("is opt-in: name it as the solver, or allow it with {0}")]
     OptIn(&'static str),
-    /// Any other condition.
+    /// Any other condition on a value of the problem. [`Decline::require`] and [`Decline::needs`] make it.
+    #[error("needs {need}, got {got}")]
+    Unsupported {
+        /// What would do.
+        need: &'static str,
+        /// What the problem has.
+        got: String,
+    },
+    /// A condition that no one value breaks, such as the lack of an operand.
     #[error("needs {0}")]
     Needs(&'static str),
 }
 
 impl Decline {
-    /// Declines unless `holds`.
+    /// A decline that reads "needs `need`, got `got`".
+    pub fn needs(need: &'static str, got: impl Display) -> Self {
+        Self::Unsupported { need, got: got.to_string() }
+    }
+
+    /// Declines with [`needs`](Self::needs) unless `holds`. Nothing is formatted when it does.
+    ///
+    /// ```
+    /// # use oxidnn_core::plan::Decline;
+    /// let (height, width) = (5, 3);
+    /// let decline = Decline::require(height == width, "a square filter", format_args!("{height}x{width}"));
+    /// assert_eq!(decline.unwrap_err().to_string(), "needs a square filter, got 5x3");
+    /// ```
+    pub fn require(holds: bool, need: &'static str, got: impl Display) -> Result<(), Self> {
+        if holds { Ok(()) } else { Err(Self::needs(need, got)) }
+    }
+
+    /// Declines unless `holds`. Prefer [`require`](Self::require) wherever there is a value to name.
     pub fn unless(holds: bool, need: &'static str) -> Result<(), Self> {
         if holds { Ok(()) } else { Err(Self::Needs(need)) }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::database::{Database, Entry, Key};
-use super::{Candidate, Effort, Plan, PlanOptions, Problem, Sample, Survey};
+use super::{Candidate, Candidates, Effort, Plan, PlanOptions, Problem, Sample};
 use crate::device::{Device, Stream};
 use crate::gpu::load_kernels;
 use crate::{Error, Result};
@@ -37,15 +37,15 @@ impl<'a> Choice<'a> {
     }
 
     fn make(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions, recall: bool) -> Result<Self> {
-        let (survey, limited) = Survey::allowed(problem, device.target(), options)?;
+        let (survey, limited) = Candidates::allowed(problem, device.target(), options)?;
         let key = Key::new(&**problem, device.target(), options.workspace_limit.filter(|_| limited));
-        let database = Database::of(device).filter(|_| recall && survey.candidates.len() > 1);
+        let database = Database::of(device).filter(|_| recall && survey.offered.len() > 1);
         let stored = database.and_then(|database| stored_choice(&database, &key, &**problem, &survey, options.tune));
         if let Some(fastest) = stored {
             return Ok(Self { problem, device, candidates: vec![fastest], entry: None });
         }
 
-        let mut candidates = survey.candidates;
+        let mut candidates = survey.offered;
         let choices = options.tune.then(|| Entry::choices_of(&candidates));
         candidates.truncate(if options.tune { MOST_TIMED } else { 1 });
         let limit = PLAUSIBLE * candidates[0].estimate_us;
@@ -59,7 +59,7 @@ impl<'a> Choice<'a> {
     /// Loads the only candidate, or the fastest.
     pub fn plan(mut self) -> Result<Plan> {
         match self.candidates.len() {
-            1 => Plan::load(self.problem, self.device, self.candidates.swap_remove(0)),
+            1 => Plan::load(self.device, self.candidates.swap_remove(0)),
             _ => Ok(self.rank()?.swap_remove(0).0),
         }
     }
@@ -84,7 +84,7 @@ fn stored_choice(
     database: &Database,
     key: &Key,
     problem: &dyn Problem,
-    survey: &Survey,
+    survey: &Candidates,
     current_only: bool,
 ) -> Option<Candidate> {
     let mut keys = vec![key.clone()];
@@ -97,11 +97,11 @@ fn stored_choice(
         return None;
     }
 
-    let Survey { candidates, withheld, .. } = survey;
+    let Candidates { offered: candidates, withheld, .. } = survey;
     let digests = [Entry::choices_of(candidates), Entry::choices_of(candidates.iter().chain(withheld))];
     let staleness = |entry: &Entry| digests.iter().position(|digest| *digest == entry.choices).unwrap_or(digests.len());
     // The alias may have been tuned without the opt-in solutions. Its choice would then undo the user's opting in.
-    let opt_in: Vec<_> = candidates.iter().filter(|it| it.solution.opt_in().is_some()).cloned().collect();
+    let opt_in: Vec<_> = candidates.iter().filter(|it| it.solution().opt_in().is_some()).cloned().collect();
     let covers_opt_in =
         |entry: &Entry| entry.key.problem == key.problem || opt_in.is_empty() || entry.fastest(&opt_in).is_some();
     entries.retain(|entry| staleness(entry) < digests.len() || (!current_only && covers_opt_in(entry)));
@@ -111,12 +111,12 @@ fn stored_choice(
 
 /// Times `candidates` on random data, and returns their plans with their times, fastest first.
 fn race(problem: &Arc<dyn Problem>, device: &Device, candidates: Vec<Candidate>) -> Result<Vec<(Plan, f64)>> {
-    load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution.kernels()))?;
+    load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution().kernels()))?;
     let sample = Sample::new(&Stream::new(device)?, problem.operands(), problem.scalars(), 0)?;
     let mut timed = Vec::new();
     let mut shortage = None;
     for candidate in candidates {
-        let plan = Plan::load(problem, device, candidate)?;
+        let plan = Plan::load(device, candidate)?;
         match plan.time_us(&[&sample], Effort::GLANCE) {
             Ok(time) => timed.push((plan, time)),
             Err(error @ Error::OutOfMemory { .. }) => shortage = Some(error),

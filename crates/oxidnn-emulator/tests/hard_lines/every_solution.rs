@@ -2,7 +2,7 @@
 
 use oxidnn_check::{Reference, Trial, gpu_or_skip, skip};
 use oxidnn_core::device::{Device, DeviceOptions, Stream};
-use oxidnn_core::plan::{Case, Plan, Survey};
+use oxidnn_core::plan::{Candidates, Case, Plan};
 
 /// Checks each solution against the reference, and passes its `output` to `judge`.
 pub fn check(case: &Case, x: &[f32], output: &str, judge: impl Fn(&[f32])) {
@@ -14,12 +14,12 @@ pub fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge:
     let emulator = emulator.inspect_err(|why| skip("hard data on the emulator", why)).ok();
     let cpu = Device::cpu(&DeviceOptions::default()).unwrap();
     for device in [cpu].into_iter().chain(gpu_or_skip("hard data on a GPU")).chain(emulator) {
-        for candidate in Survey::of(&*case.problem, device.target()).candidates {
+        for candidate in Candidates::of(&*case.problem, device.target()).offered {
             let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap();
             let label = candidate.label();
             inputs.iter().for_each(|(name, bytes)| trial.write(name, bytes).unwrap());
             let answers = trial.answers(Reference::Cpu).unwrap();
-            trial.run(&Plan::load(&case.problem, &device, candidate).unwrap(), false).unwrap();
+            trial.run(&Plan::load(&device, candidate).unwrap(), false).unwrap();
             assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
             judge(&Vec::from_iter(trial.read(output).unwrap().as_chunks().0.iter().map(|&it| f32::from_ne_bytes(it))));
         }

@@ -35,7 +35,7 @@ pub fn kernel(ConvNorm { norm, .. }: &ConvNorm) -> Kernel {
 /// The call must hold the operands that fold, and each of `to` must have room for an f32 for each feature.
 pub unsafe fn fold(problem: &ConvNorm, kernel: Option<&Kernel>, call: &Call, to: [Address; 2]) -> Result<()> {
     let ConvNorm { folded, norm, .. } = problem;
-    let epsilon = call.scalars.float("epsilon") as f32;
+    let epsilon = call.scalars.float_or("epsilon", 0.0) as f32;
     let axis = usize::from(folded.rank() > 1);
     let features = folded.len();
     let channels = folded.shape()[axis];

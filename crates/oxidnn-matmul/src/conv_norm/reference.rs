@@ -18,7 +18,7 @@ pub fn oracle<'a>(problem: &'a ConvNorm, inputs: &'a Inputs) -> Oracle<'a> {
     let activation = problem.norm.activation.with(&inputs.scalars);
     let parameters = problem.folding().map(|operand| operand.map(|(name, _)| inputs.tensor(name)));
     let residual = inputs.get("residual");
-    let epsilon = f64::from(inputs.scalars.float("epsilon") as f32);
+    let epsilon = f64::from(inputs.scalars.float_or("epsilon", 0.0) as f32);
     Box::new(move |name, at| {
         let get = |view: Option<HostView>| {
             view.map_or(0.0, |view| view.at(if view.desc().rank() == 1 { &at[1..2] } else { at }))
@@ -96,7 +96,7 @@ impl GpuReference for OnGpu {
             expected: to,
             first: indices.start,
             count: indices.len(),
-            epsilon: call.scalars.float("epsilon") as f32,
+            epsilon: call.scalars.float_or("epsilon", 0.0) as f32,
             activation: norm.activation.with(call.scalars).parameters,
             mode: norm.activation as i32,
             inverse: norm.inverse.into(),

@@ -9,11 +9,13 @@
 //! Each also computes the transposed product, with a and b swapped. Convolution is fastest with its channels and filters
 //! contiguous, which picks one of the six. A batch becomes the convolution's batch, its groups, or else a loop.
 
+use std::sync::Arc;
+
 use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::{Call, Candidate, Decline, Solution, Solutions, Survey, boxed};
+use oxidnn_core::plan::{Call, Candidates, Decline, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, TensorDesc};
 
 use super::{Gemm, Matrices, batch};
@@ -92,7 +94,8 @@ struct Product {
     form: Form,
     batching: Batching,
     runs: usize,
-    conv: Candidate,
+    solver: &'static str,
+    conv: Arc<dyn Solution>,
 }
 
 pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
@@ -111,15 +114,17 @@ pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
         };
         let Some(form) = Form::all(problem.matrices()).filter(can).min_by_key(misfit) else { continue };
         let Ok(conv) = form.problem(batching, count, problem.allow_tf32) else { continue };
-        let mut candidates = match (target, problem.tensors.map(|desc| desc.dtype())) {
-            (Target::Gpu(gpu), [DType::F16, _, DType::F32]) => subnormal_safe_candidates(&conv, gpu),
-            _ => Survey::of(&conv, target).candidates,
+        let mut candidates: Vec<(_, Arc<dyn Solution>)> = match (target, problem.tensors.map(|desc| desc.dtype())) {
+            (Target::Gpu(gpu), [DType::F16, _, DType::F32]) => {
+                subnormal_safe_candidates(&conv, gpu).into_iter().map(|(solver, it)| (solver, it.into())).collect()
+            }
+            _ => Candidates::of(&conv, target).offered.iter().map(|it| (it.solver, it.solution().clone())).collect(),
         };
-        candidates.sort_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us));
-        let frugal = candidates.iter().position(|it| it.solution.workspace() == 0);
+        candidates.sort_by_cached_key(|(_, it)| target.costs().microseconds(&it.cost()).to_bits());
+        let frugal = candidates.iter().position(|(_, it)| it.workspace() == 0);
         let kept = candidates.into_iter().enumerate().filter(|&(rank, _)| rank < SHORTLIST || Some(rank) == frugal);
         let runs = if batching == Batching::Loop { count } else { 1 };
-        products.extend(kept.map(|(_, conv)| Product { form, batching, runs, conv }));
+        products.extend(kept.map(|(_, (solver, conv))| Product { form, batching, runs, solver, conv }));
     }
     Decline::unless(!products.is_empty(), "a size that convolution takes")?;
     boxed(products)
@@ -127,20 +132,19 @@ pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
 
 impl Solution for Product {
     fn config(&self) -> String {
-        format!("{:?}/{}/{}/{}", self.batching, self.form.pass, self.conv.solver, self.conv.solution.config())
-            .to_lowercase()
+        format!("{:?}/{}/{}/{}", self.batching, self.form.pass, self.solver, self.conv.config()).to_lowercase()
     }
 
     fn cost(&self) -> Cost {
-        self.conv.solution.cost() * self.runs
+        self.conv.cost() * self.runs
     }
 
     fn workspace(&self) -> usize {
-        self.conv.solution.workspace()
+        self.conv.workspace()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        self.conv.solution.kernels()
+        self.conv.kernels()
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
@@ -150,7 +154,7 @@ impl Solution for Product {
                 (self.form.pass.names()[role], call.tensor(name).plus(run * batch_stride * desc.dtype().size()))
             });
             // SAFETY: the convolution's tensors are views of the caller's, and its scalars have the same names.
-            unsafe { self.conv.solution.run(&Call { tensors: &tensors, ..*call }) }
+            unsafe { self.conv.run(&Call { tensors: &tensors, ..*call }) }
         })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::{Call, Decline, Problem, Scalars, Solution, Solutions, Survey, boxed};
+use oxidnn_core::plan::{Call, Candidates, Decline, Problem, Scalars, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_core::{Result, invalid};
 
@@ -243,8 +243,9 @@ impl Schedule {
     }
 
     fn best(&self, problem: &dyn Problem) -> Result<Arc<dyn Solution>> {
-        let best = Survey::of(problem, &self.target).candidates.into_iter().next();
-        best.map(|best| best.solution).ok_or_else(|| invalid("a product", "one that a solver takes", "another"))
+        let best = Candidates::of(problem, &self.target).offered.into_iter().next();
+        best.map(|best| best.solution().clone())
+            .ok_or_else(|| invalid("a product", "one that a solver takes", "another"))
     }
 
     fn transfer(&mut self, from: Matrix, to: Matrix, adds: bool, mask: Option<usize>) {
@@ -298,7 +299,7 @@ impl<E: Engine> Solution for Scheduled<E> {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Schedule { problem, tasks, reserved, .. } = &*self.schedule;
         let engine = &self.engine;
-        let rate = Rate::new(call.scalars.float("dropout"))?;
+        let rate = Rate::new(call.scalars.float_or("dropout", 0.0))?;
 
         let workspace = call.workspace.plus(call.workspace.cast::<u8>().addr().wrapping_neg() % ALIGNMENT);
         let at = |it: &Matrix| if it.name == WORKSPACE { workspace } else { call.tensor(it.name) }.plus(it.offset);

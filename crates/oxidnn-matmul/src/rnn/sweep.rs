@@ -80,7 +80,7 @@ pub struct Sweep {
 impl Sweep {
     pub fn new(problem: &RnnProblem, call: &Call, layer: usize, [input, output]: [Address; 2], rows: Rows) -> Self {
         let options = &problem.options;
-        let element = |name, offset: usize| match call.tensor(name) {
+        let element = |name, offset: usize| match call.tensor_or_null(name) {
             Address::NULL => Address::NULL,
             first => first.plus(offset * problem.dtype.size()),
         };
@@ -168,7 +168,7 @@ pub struct Dropout {
 
 impl Dropout {
     pub fn new(scalars: &Scalars, layer: usize, rate: Rate) -> Self {
-        Self { draws: Philox { seed: scalars.integer("seed"), offset: layer as u64 }, rate }
+        Self { draws: Philox { seed: scalars.integer_or("seed", 0), offset: layer as u64 }, rate }
     }
 }
 

@@ -104,8 +104,8 @@ impl Grid {
     /// # Safety
     /// As for [`Solution::run`] and [`Kernel::launch`].
     pub unsafe fn launch<Params>(&self, call: &Call, kernel: &Kernel, params: &Params) -> Result<()> {
-        let tensors = [("partials", call.workspace), ("y", call.tensor("y"))];
-        let scalars = Scalars::default().with("alpha", 1.0);
+        let tensors = [("partials", call.workspace), ("y", call.tensor_or_null("y"))];
+        let scalars = Scalars::default().with("alpha", 1.0).with("beta", 0.0);
         let sum = Call { tensors: &tensors, scalars: &scalars, workspace: Address::NULL, ..*call };
         // SAFETY: the caller's promise; the kernel writes a total for each block.
         unsafe {

@@ -62,10 +62,10 @@ impl<'a> Epilogue<'a> {
     /// An int32 output takes the bits of the sums.
     pub fn new(problem: &'a Correlation, isa: Isa, call: &Call) -> Self {
         let [scale, bias, residual] = problem.epilogue.each_ref().map(Option::as_ref);
-        let alpha = call.scalars.get("alpha").unwrap_or(1.0) as f32;
-        let beta = call.scalars.float("beta") as f32;
+        let alpha = call.scalars.float_or("alpha", 1.0) as f32;
+        let beta = call.scalars.float_or("beta", 0.0) as f32;
         let old = Some(&problem.out).filter(|_| beta != 0.0);
-        let addends = [(bias, 1.0), (residual, call.scalars.float("residual_scale") as f32), (old, beta)];
+        let addends = [(bias, 1.0), (residual, call.scalars.float_or("residual_scale", 0.0) as f32), (old, beta)];
         let addends = addends.map(|(view, factor)| view.map(|view| (view, floats(call, view), factor)));
         let dtype = if problem.out.dtype == DType::I32 { DType::F32 } else { problem.out.dtype };
         Self {

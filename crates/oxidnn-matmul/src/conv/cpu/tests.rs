@@ -2,7 +2,7 @@ use fastrand::Rng;
 use oxidnn_check::{Reference, Trial};
 use oxidnn_core::cpu::{Caches, CpuInfo, Isa};
 use oxidnn_core::device::{Device, DeviceOptions, Stream, Target};
-use oxidnn_core::plan::{Case, Plan, PlanOptions, Survey};
+use oxidnn_core::plan::{Candidates, Case, Plan, PlanOptions};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
 use super::split::{Partition, Regions};
@@ -110,8 +110,8 @@ fn winograd_is_offered_only_on_request() {
     for &pass in Pass::ALL {
         let offers = |options| {
             let problem = problem(pass, 8, LAYERS[1], options);
-            let candidates = Survey::of(&problem, &Target::Cpu(cpu(2))).candidates;
-            candidates.iter().map(|candidate| candidate.solution.method_error() > 0.0).collect::<Vec<_>>()
+            let candidates = Candidates::of(&problem, &Target::Cpu(cpu(2))).offered;
+            candidates.iter().map(|candidate| candidate.solution().method_error() > 0.0).collect::<Vec<_>>()
         };
         assert!(offers(ConvOptions::new().allow_winograd(true))[0]);
         assert!(!offers(ConvOptions::new()).contains(&true));
@@ -191,8 +191,8 @@ fn no_workspace_is_much_larger_than_the_tensors() {
     for (layer, &pass) in LAYERS.into_iter().flat_map(|layer| Pass::ALL.iter().map(move |pass| (layer, pass))) {
         for (batch, threads) in [(1, 2), (1, 64), (256, 64)] {
             let problem = problem(pass, batch, layer, ConvOptions::new().allow_winograd(true));
-            let candidates = Survey::of(&problem, &Target::Cpu(cpu(threads))).candidates;
-            assert!(candidates.iter().all(|it| fits_workspace(&correlation(&problem), it.solution.workspace())));
+            let candidates = Candidates::of(&problem, &Target::Cpu(cpu(threads))).offered;
+            assert!(candidates.iter().all(|it| fits_workspace(&correlation(&problem), it.solution().workspace())));
         }
     }
 }

@@ -74,9 +74,9 @@ impl Epilogue {
             out: operand(problem.out),
             inputs: problem.epilogue.map(|view| view.map(operand).unwrap_or_default()),
             limit: digit_axes.map(|axis| problem.out.shape[axis] as i32),
-            alpha: call.scalars.float("alpha") as f32,
-            beta: call.scalars.float("beta") as f32,
-            residual_scale: call.scalars.float("residual_scale") as f32,
+            alpha: call.scalars.float_or("alpha", 1.0) as f32,
+            beta: call.scalars.float_or("beta", 0.0) as f32,
+            residual_scale: call.scalars.float_or("residual_scale", 0.0) as f32,
             activation: problem.activation.with(call.scalars).parameters,
         }
     }

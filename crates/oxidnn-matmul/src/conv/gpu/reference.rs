@@ -114,7 +114,7 @@ impl GpuReference for Reference {
             along: along as i32,
             across: across as i32,
             mode: problem.activation as i32,
-            factors: ["alpha", "beta", "residual_scale"].map(|name| call.scalars.float(name) as f32),
+            factors: ["alpha", "beta", "residual_scale"].map(|name| call.scalars.float_or(name, 0.0) as f32),
             activation: problem.activation.with(call.scalars).parameters,
         };
         // SAFETY: the caller's promise; the kernel reads those tensors by their own strides.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
-use oxidnn_core::plan::{Call, Candidate, Solution};
+use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::{Result, source_file};
 
 use super::fallback::{Predicated, WithFallback};
@@ -85,16 +85,15 @@ impl Scan {
 
 /// The implicit GEMMs for a pointwise problem that stands for a matrix product: those on tensor cores behind the scan,
 /// and the portable one.
-pub fn candidates(problem: &ConvProblem, gpu: &GpuInfo) -> Vec<Candidate> {
+pub fn candidates(problem: &ConvProblem, gpu: &GpuInfo) -> Vec<(&'static str, Box<dyn Solution>)> {
     let correlation = Correlation::new(problem);
-    let candidate = |solver, solution: Box<dyn Solution>| Candidate::new(solver, 0, solution, &gpu.costs);
     let portable = igemm_gather::solve_portable(problem, gpu).unwrap_or_default();
-    let mut candidates = Vec::from_iter(portable.into_iter().map(|solution| candidate("igemm_portable", solution)));
+    let mut candidates = Vec::from_iter(portable.into_iter().map(|solution| ("igemm_portable", solution)));
     let Ok(fallback) = igemm_gather::on_fma_units(&correlation, gpu).map(Arc::new) else { return candidates };
     let scan = Arc::new(Scan::new(&correlation, gpu));
     let mut add = |solver, fast: Box<dyn Predicated>| {
         let solution = WithFallback { scan: Some(scan.clone()), fast, fallback: fallback.clone() };
-        candidates.push(candidate(solver, Box::new(solution)));
+        candidates.push((solver, Box::new(solution)));
     };
     for product in sm90::products(&correlation, gpu).unwrap_or_default() {
         add("igemm_sm90", Box::new(product));

@@ -20,7 +20,7 @@ pub fn run(context: &Context) -> Vec<Piece> {
         if problem.pass == RnnPass::Training {
             context.drop_out(layer + 1, &mut output);
             let values = Values::Single(output.iter().map(|&value| value as f32).collect());
-            let scale = scale / (1.0 - context.inputs.scalars.float("dropout")).max(f64::EPSILON);
+            let scale = scale / (1.0 - context.inputs.scalars.float_or("dropout", 0.0)).max(f64::EPSILON);
             pieces.push(Piece { name: "reserve", offset: problem.input_at(layer + 1), values, scale });
         }
         input = output;

@@ -166,7 +166,7 @@ impl Context<'_> {
     fn drop_out(&self, layer: usize, values: &mut [f64]) {
         let scalars = &self.inputs.scalars;
         // A rate that no solver would take gives no answers.
-        let Ok(rate) = Rate::new(scalars.float("dropout")) else { return values.fill(f64::NAN) };
+        let Ok(rate) = Rate::new(scalars.float_or("dropout", 0.0)) else { return values.fill(f64::NAN) };
         let draws = Dropout::new(scalars, layer, rate).draws;
         for (index, value) in (0..).zip(values).filter(|_| rate.scale != 1.0) {
             *value *= if rate.keeps(draws.draw(index)) { rate.scale.into() } else { 0.0 };

@@ -86,7 +86,7 @@ impl Port {
 
     /// Null if this run does not touch it.
     fn address(&self, call: &Call) -> Address {
-        let idle = self.dtype.is_none() || (self.blends && call.scalars.float("beta") == 0.0);
+        let idle = self.dtype.is_none() || (self.blends && call.scalars.float_or("beta", 0.0) == 0.0);
         if idle { Address::NULL } else { call.tensor(self.operand).plus(self.start) }
     }
 }

@@ -124,7 +124,7 @@ impl Rows {
 
 /// The scalars `alpha` and `beta` of `output = alpha result + beta output`, for the problems that take them.
 fn blend(call: &Call) -> [f32; 2] {
-    [call.scalars.get("alpha").unwrap_or(1.0) as f32, call.scalars.float("beta") as f32]
+    [call.scalars.float_or("alpha", 1.0) as f32, call.scalars.float_or("beta", 0.0) as f32]
 }
 
 /// `desc` seen with `shape`: its own axes go to those that it `spans`, and it repeats along the rest.

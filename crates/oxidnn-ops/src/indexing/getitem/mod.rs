@@ -203,7 +203,7 @@ impl GetItem {
 
     fn integers(&self, call: &Call) -> [Integers; MOST_INDICES] {
         let mut descs = self.selection.indices().map(|(_, desc)| desc);
-        INDEX_NAMES.map(|name| Integers::new(call.tensor(name), &descs.next().unwrap_or(self.y)))
+        INDEX_NAMES.map(|name| Integers::new(call.tensor_or_null(name), &descs.next().unwrap_or(self.y)))
     }
 
     /// What zeroes dx first, if the slices leave some of it out.

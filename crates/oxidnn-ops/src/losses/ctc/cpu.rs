@@ -177,7 +177,8 @@ impl Solution for Samples {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Self { problem: Ctc(setup), cpu } = self;
         let [all_steps, samples, classes] = setup.sizes();
-        let [x, dx, y] = ["x", "dx", "y"].map(|name| Floats { data: call.tensor(name), dtype: setup.x.dtype() });
+        let [x, y] = ["x", "y"].map(|name| Floats { data: call.tensor(name), dtype: setup.x.dtype() });
+        let dx = Floats { data: call.tensor_or_null("dx"), ..x };
         let integers = setup.integers().map(|(name, desc)| Integers::new(call.tensor(name), &desc));
         // SAFETY: `sequences` asks only for elements of the tensors, for which the caller vouches.
         let read = |tensor: usize, offset| unsafe { integers[tensor].get(offset) };

@@ -119,7 +119,7 @@ impl Solution for Sweeps {
         let (row, label) =
             if labels.rank() == 2 { (labels.strides()[0], labels.strides()[1]) } else { (0, labels.strides()[0]) };
         let params = Params {
-            tensors: ["x", "dx", "y", "status"].map(|name| call.tensor(name)),
+            tensors: [call.tensor("x"), call.tensor_or_null("dx"), call.tensor("y"), call.tensor("status")],
             scratch: parts(setup).map(|bytes| {
                 used += bytes;
                 call.workspace.plus(used - bytes)

@@ -83,8 +83,8 @@ impl Solution for Samples {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Self { setup: setup @ Setup { x, target, weight, dx, .. }, cpu } = self;
-        let [scores, weights, y, gradients] =
-            ["x", "weight", setup.y_name(), "dx"].map(|name| Floats { data: call.tensor(name), dtype: x.dtype() });
+        let [scores, y] = ["x", setup.y_name()].map(|name| Floats { data: call.tensor(name), dtype: x.dtype() });
+        let [weights, gradients] = ["weight", "dx"].map(|name| Floats { data: call.tensor_or_null(name), ..scores });
         let targets = Integers::new(call.tensor("target"), target);
         let classes = x.shape()[1];
         let margin = call.scalars.float("margin") as f32;

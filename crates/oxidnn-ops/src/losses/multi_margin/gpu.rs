@@ -90,7 +90,13 @@ impl Solution for Samples {
         let setup @ Setup { x, target, weight, dx, .. } = &self.setup;
         let strides = |desc: TensorDesc| [desc.strides()[0], desc.strides()[1]];
         let params = Params {
-            tensors: ["x", "weight", setup.y_name(), "dx", "status"].map(|name| call.tensor(name)),
+            tensors: [
+                call.tensor("x"),
+                call.tensor_or_null("weight"),
+                call.tensor(setup.y_name()),
+                call.tensor_or_null("dx"),
+                call.tensor("status"),
+            ],
             partials: call.workspace,
             target: Integers::new(call.tensor("target"), target),
             samples: target.len(),

@@ -35,7 +35,8 @@ impl Solution for Pieces {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Self { problem, walk, cpu } = self;
-        let tensors = problem.tensors().map(|(name, desc)| Floats { data: call.tensor(name), dtype: desc.dtype() });
+        let tensors =
+            problem.tensors().map(|(name, desc)| Floats { data: call.tensor_or_null(name), dtype: desc.dtype() });
         let (_, strides) = walk.run();
         let factor = problem.reduction.factor(walk.len());
         let is_total = problem.is_total();

@@ -71,7 +71,7 @@ impl Solution for Elements {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let tensors = self.problem.tensors().map(|(name, _)| call.tensor(name));
+        let tensors = self.problem.tensors().map(|(name, _)| call.tensor_or_null(name));
         let factor = self.problem.reduction.factor(self.walk.len()) as f32;
         // SAFETY: the caller's promise.
         unsafe {

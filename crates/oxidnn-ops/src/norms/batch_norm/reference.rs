@@ -60,7 +60,7 @@ struct Definition<'a> {
 
 impl Definition<'_> {
     fn scalar(&self, name: &str) -> f64 {
-        f64::from(self.inputs.scalars.float(name) as f32)
+        f64::from(self.inputs.scalars.float_or(name, 0.0) as f32)
     }
 
     /// Calls `visit` with a feature's place in `features` and with x, residual and dy, for each value of each.

@@ -1,6 +1,6 @@
 use oxidnn_check::{Reference, Trial};
 use oxidnn_core::device::{Device, DeviceOptions, Stream};
-use oxidnn_core::plan::{Case, Plan, Survey};
+use oxidnn_core::plan::{Candidates, Case, Plan};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
 use super::{BatchNorm, Layer, Pass, Running, Statistics};
@@ -33,10 +33,10 @@ fn a_large_mean_and_millions_of_values_leave_the_variance_accurate() {
             trial.write("x", bytemuck::cast_slice(&values)).map(|()| trial).unwrap()
         };
         let answers = trial().answers(Reference::Cpu).unwrap();
-        for candidate in Survey::of(&*case.problem, device.target()).candidates {
+        for candidate in Candidates::of(&*case.problem, device.target()).offered {
             let label = candidate.label();
             let mut trial = trial();
-            trial.run(&Plan::load(&case.problem, device, candidate).unwrap(), false).unwrap();
+            trial.run(&Plan::load(device, candidate).unwrap(), false).unwrap();
             assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
         }
     }

@@ -231,14 +231,14 @@ impl Planes {
         let [x, dy, _] = &self.matrices;
         let is_forward = matches!(self.pass, Pass::Forward { .. });
         let mut parts = memory::with_capacity(if is_forward { 0 } else { groups.len() * self.channels })?;
-        let epsilon = call.scalars.float("eps") as f32;
+        let epsilon = call.scalars.float_or("eps", 0.0) as f32;
         let activation = self.layer.activation.with(call.scalars);
-        let [means, rstds] = ["mean", "rstd"].map(|name| call.tensor(name).cast::<f32>());
+        let [means, rstds] = ["mean", "rstd"].map(|name| call.tensor_or_null(name).cast::<f32>());
         let output = call.tensor(if let Pass::Forward { .. } = self.pass { "y" } else { "dx" });
         // SAFETY: the caller's promise; the statistics are packed f32, one for each group.
         with_scratch([BLOCK; 3], |[x_buffer, dy_buffer, buffer]| unsafe {
             let x = Reader::new(x, call.tensor("x"), x_buffer);
-            let dy = Reader::new(dy, call.tensor("dy"), dy_buffer);
+            let dy = Reader::new(dy, call.tensor_or_null("dy"), dy_buffer);
             let mut worker = Worker { planes: self, isa, x, dy, output, buffer };
             dispatch!(isa, |simd| for group in groups {
                 let planes = group * self.channels..(group + 1) * self.channels;

@@ -92,7 +92,8 @@ impl OnePass {
         let all = &(0..self.rows.length());
         let length = self.rows.length();
         let [Some(x), weight, bias, Some(y), means, rstds] = &self.matrices else { return Ok(()) };
-        let [y_data, mean_data, rstd_data] = ["y", "mean", "rstd"].map(|name| call.tensor(name));
+        let y_data = call.tensor("y");
+        let [mean_data, rstd_data] = ["mean", "rstd"].map(|name| call.tensor_or_null(name));
         let epsilon = call.scalars.float("eps") as f32;
         // SAFETY: the caller's promise; every access is to one of `range`, and the statistics are f32.
         try_with_scratch([length; 4], |[inputs, weights, biases, outputs]| unsafe {

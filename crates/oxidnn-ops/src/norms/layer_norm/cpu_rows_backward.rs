@@ -73,7 +73,8 @@ impl OnePass {
         let length = self.rows.length();
         let mut sums = memory::zeroed::<f32>(2 * length)?;
         let [Some(x), Some(dy), weight, mean, Some(rstd), Some(dx)] = &self.matrices else { return Ok(sums) };
-        let [mean_data, rstd_data, dx_data] = ["mean", "rstd", "dx"].map(|name| call.tensor(name));
+        let mean_data = call.tensor_or_null("mean");
+        let [rstd_data, dx_data] = ["rstd", "dx"].map(|name| call.tensor(name));
         // SAFETY: the caller's promise; every access is to one of `range`, and the statistics are f32.
         try_with_scratch([length; 4], |[x_buffer, dy_buffer, weights, buffer]| unsafe {
             let mut x = Reader::new(x, call.tensor("x"), x_buffer);

@@ -17,7 +17,7 @@ pub fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let activation = problem.layer.activation.with(&inputs.scalars);
     let rows = Totals::new(problem.rows.clone(), inputs, ABSENT);
     let parameter_rows = problem.parameter_rows.clone().map(|rows| Totals::new(rows, inputs, ABSENT));
-    let epsilon = f64::from(inputs.scalars.float("eps") as f32);
+    let epsilon = f64::from(inputs.scalars.float_or("eps", 0.0) as f32);
     let rank = layer.x.rank() + usize::from(matches!(layer.kind, Kind::Group(_)));
     Box::new(move |name, at| {
         let at = &in_view(layer, name, at)[..rank];

@@ -106,7 +106,8 @@ impl Solution for Tiles {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let &Self { ref problem, cpu, ref others, rows: (height, row_strides), columns, window } = self;
-        let [x, dy, result] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.x.dtype() });
+        let [x, dy, result] =
+            problem.names().map(|name| Floats { data: call.tensor_or_null(name), dtype: problem.x.dtype() });
         let [k, rate, beta] = problem.constants(call.scalars);
         let piece = if columns.is_some() { 1 } else { MOST_COLUMNS };
         let area = height * columns.map_or(MOST_COLUMNS, |(width, _)| width);

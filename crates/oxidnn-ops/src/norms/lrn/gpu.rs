@@ -112,7 +112,7 @@ impl Solution for Strips {
         let Self { problem, threads, .. } = self;
         let axes = [0, 1].map(|i| problem.axes().nth(i).map_or((1, [0; 3]), |axis| problem.axis(axis)));
         let params = Params {
-            tensors: problem.names().map(|name| call.tensor(name)),
+            tensors: problem.names().map(|name| call.tensor_or_null(name)),
             threads: *threads,
             strides: axes.map(|(_, strides)| strides),
             lengths: axes.map(|(length, _)| length as u32),

@@ -80,6 +80,8 @@ impl Mode {
 
     /// The function with the parameters of one run, rounded to f32 as every kernel takes them.
     pub fn with(self, scalars: &Scalars) -> Function {
-        Function { mode: self, parameters: PARAMETERS.map(|name| scalars.float(name) as f32) }
+        let taken = self.defaults().len();
+        let parameter = |index: usize| if index < taken { scalars.float(PARAMETERS[index]) as f32 } else { 0.0 };
+        Function { mode: self, parameters: std::array::from_fn(parameter) }
     }
 }

@@ -16,7 +16,7 @@ pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> O
         ["lr", "beta1", "beta2", "eps", "weight_decay"].map(|it| inputs.scalars.float(it));
     let [scale, found_inf, done] = NUMBERS.map(|name| inputs.get(name).map(|number| number.get(0)));
     let skips = found_inf.is_some_and(|it| it != 0.0);
-    let step = done.map_or(inputs.scalars.float("step"), |it| it + 1.0);
+    let step = done.map_or(inputs.scalars.float_or("step", 0.0), |it| it + 1.0);
     let [first, second] = [beta1, beta2].map(|beta| if correct_bias { 1.0 - beta.powf(step) } else { 1.0 });
     let tensors = TENSORS.map(|name| inputs.get(name));
 

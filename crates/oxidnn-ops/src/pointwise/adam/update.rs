@@ -54,7 +54,7 @@ impl Pointwise for Adam {
             lr: lr as f32,
             eps: scalars.float("eps") as f32,
             betas: ["beta1", "beta2"].map(|name| beta(scalars.float(name)).map(|it| it as f32)),
-            step: scalars.float("step") as f32,
+            step: scalars.float_or("step", 0.0) as f32,
             sign: if self.rule.maximize { -1.0 } else { 1.0 },
             penalty: decay_in(Form::Adam) as f32,
             before: (1.0 - lr * decay_in(Form::AdamW)) as f32,

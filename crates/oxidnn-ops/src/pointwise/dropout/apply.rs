@@ -73,8 +73,9 @@ impl Pointwise for Dropout {
     }
 
     fn values(&self, call: &Call) -> Result<Values> {
-        let mut philox = Philox { seed: call.scalars.integer("seed"), offset: call.scalars.integer("offset") };
-        let counter = call.tensor("counter");
+        let mut philox =
+            Philox { seed: call.scalars.integer_or("seed", 0), offset: call.scalars.integer_or("offset", 0) };
+        let counter = call.tensor_or_null("counter");
         if counter != Address::NULL && !call.stream.device().is_gpu() {
             // SAFETY: the operand's two numbers, in host memory. Only a solution's `run` calls this.
             let [seed, offset] = unsafe { counter.cast::<[u64; 2]>().read() };

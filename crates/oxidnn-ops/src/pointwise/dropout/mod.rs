@@ -193,7 +193,7 @@ impl Problem for Dropout {
         let rate = inputs.scalars.float("rate") as f32;
         let added = inputs.get("counter").map_or(&[0; 2][..], |counter| counter.elements::<u64>());
         let [seed, offset] =
-            [("seed", 0), ("offset", 1)].map(|(name, i)| inputs.scalars.integer(name).wrapping_add(added[i]));
+            [("seed", 0), ("offset", 1)].map(|(name, i)| inputs.scalars.integer_or(name, 0).wrapping_add(added[i]));
 
         let mut states = inputs.get("states").map_or(Vec::new(), |states| states.elements::<u32>().to_vec());
         let mut drawn = Vec::new();

@@ -33,7 +33,7 @@ impl Solution for Groups {
         let rate = Dropout::rate(call.scalars)?;
         let [from, to] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: problem.from.dtype() });
         let states = call.tensor("states");
-        let stored = call.tensor("mask");
+        let stored = call.tensor_or_null("mask");
         call.pool().for_each(deal.states.min(deal.draws).div_ceil(GROUP), |group| {
             let own = states.cast::<[State; GROUP]>().wrapping_add(group);
             // SAFETY: this task's own states.

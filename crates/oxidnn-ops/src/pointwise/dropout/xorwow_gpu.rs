@@ -93,7 +93,7 @@ impl Solution for Rows {
         let Deal { states: state_count, advance, draws, repeats, walks } = self.deal;
         let names = self.problem.names();
         let [from, to] = names.map(|name| call.tensor(name));
-        let mask = if self.workspace() > 0 { call.workspace } else { call.tensor("mask") };
+        let mask = if self.workspace() > 0 { call.workspace } else { call.tensor_or_null("mask") };
         let states = call.tensor("states");
         let rate = Dropout::rate(call.scalars)?;
         let advance = advance.into();

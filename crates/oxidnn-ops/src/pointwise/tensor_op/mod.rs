@@ -87,7 +87,8 @@ impl TensorOp {
     /// alpha1, alpha2 and beta. Of the first one's three names, a problem has one.
     fn factors(scalars: &Scalars) -> [f32; 3] {
         let first = ["alpha1", "alpha", "value"].into_iter().find_map(|name| scalars.get(name));
-        [first.unwrap_or(1.0), scalars.float("alpha2"), scalars.float("beta")].map(|factor| factor as f32)
+        [first.unwrap_or(1.0), scalars.float_or("alpha2", 0.0), scalars.float_or("beta", 0.0)]
+            .map(|factor| factor as f32)
     }
 }
 
@@ -130,7 +131,7 @@ impl Problem for TensorOp {
             }
         }
         for (name, flag) in [("value", "-v"), ("alpha", "-A"), ("alpha1", "-A"), ("alpha2", "-B"), ("beta", "-G")] {
-            line.unless_default(flag, scalars.float(name), self.scalars().float(name));
+            line.unless_default(flag, scalars.float_or(name, 0.0), self.scalars().float_or(name, 0.0));
         }
         line.unless_default("--in_place", u8::from(self.a.is_none() && self.b.is_some()), 0).finish()
     }

@@ -101,7 +101,12 @@ impl Tensors {
         let pooling @ Pooling { x, indices, .. } = &problem.pooling;
         let [image, pooled] = problem.names().map(|name| Floats { data: call.tensor(name), dtype: x.dtype() });
         let size = indices.map_or(0, |(desc, _)| desc.dtype().size());
-        Self { image, pooled, indices: Indices { data: call.tensor("indices"), size }, strides: pooling.strides() }
+        Self {
+            image,
+            pooled,
+            indices: Indices { data: call.tensor_or_null("indices"), size },
+            strides: pooling.strides(),
+        }
     }
 
     /// In x, y and the indices: where the row's channel starts, and where a row with its coordinates does.

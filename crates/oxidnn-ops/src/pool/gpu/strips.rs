@@ -112,7 +112,7 @@ impl Solution for Strips {
         let params = Params {
             image,
             pooled,
-            indices: call.tensor("indices"),
+            indices: call.tensor_or_null("indices"),
             grid: grid.map(Divisor::from),
             strides: pooling.strides().map(|[n, c, _, h, w]| [n, c, h, w].map(|stride| stride as i32)),
             input: [height, width].map(|axis| axis.input as i32),

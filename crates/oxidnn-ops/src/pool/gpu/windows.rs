@@ -118,7 +118,7 @@ impl Solution for Windows {
         let params = Params {
             image,
             pooled,
-            indices: call.tensor("indices"),
+            indices: call.tensor_or_null("indices"),
             strides: pooling.strides(),
             axes: [0, 1, 2].map(axis),
             inner_channels: inner.into(),

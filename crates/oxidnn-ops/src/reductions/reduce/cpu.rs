@@ -162,10 +162,10 @@ impl LanesSolution {
     /// The call must be the problem's, and `results` this thread's to write.
     unsafe fn store(&self, call: &Call, results: Range<usize>, partials: &Partials) {
         let Reduce { op, y, indices, names, .. } = &self.problem;
-        let alpha = call.scalars.float("alpha") * self.problem.factor(self.terms.len());
-        let beta = call.scalars.float("beta");
-        let y_data = call.tensor(names[1]);
-        let index_data = call.tensor("indices");
+        let alpha = call.scalars.float_or("alpha", 1.0) * self.problem.factor(self.terms.len());
+        let beta = call.scalars.float_or("beta", 0.0);
+        let y_data = call.tensor_or_null(names[1]);
+        let index_data = call.tensor_or_null("indices");
         let [_, y_first, index_first] = self.results.offsets(results.start);
         let (_, [_, y_stride, index_stride]) = self.results.run();
         let write = |data: Address, dtype: DType, offset: usize, value: f64| {

@@ -178,14 +178,14 @@ impl Solution for Teams {
         let first = Params {
             x: call.tensor(names[0]),
             y: if y.is_some() { call.tensor(names[1]) } else { Address::NULL },
-            indices: call.tensor("indices"),
+            indices: call.tensor_or_null("indices"),
             partials: [call.workspace, call.workspace.plus(self.partial_values_bytes())],
             results: self.results,
             terms: self.terms,
             // Whole cache lines, in any type.
             part_length: self.terms.len().div_ceil(parts).next_multiple_of(64),
-            alpha: call.scalars.float("alpha") * self.problem.factor(self.terms.len()),
-            beta: call.scalars.float("beta"),
+            alpha: call.scalars.float_or("alpha", 1.0) * self.problem.factor(self.terms.len()),
+            beta: call.scalars.float_or("beta", 0.0),
             neutral: op.neutral(),
             parts: parts as u32,
             team: self.first.team,

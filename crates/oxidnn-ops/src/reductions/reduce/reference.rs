@@ -13,7 +13,7 @@ pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
     let count = reduced.iter().map(|&axis| desc.shape()[axis]).product();
     let is_double = desc.dtype() == DType::F64;
     let [alpha, beta] = ["alpha", "beta"]
-        .map(|name| inputs.scalars.float(name))
+        .map(|name| inputs.scalars.float_or(name, 0.0))
         .map(|it| if is_double { it } else { DType::F32.round(it) });
     // With fp64, the reference's own roundings count as much as the solver's.
     let precision = if is_double { f64::EPSILON / Expected::ROUNDOFF } else { 1.0 };

@@ -135,7 +135,7 @@ impl Solution for Interleaved {
         let params = Params { from: call.workspace, to, ..shared.params };
         // SAFETY: the caller's promise; the workspace holds the phases, and then what the product needs.
         unsafe {
-            if call.scalars.float("beta") != 0.0 {
+            if call.scalars.float_or("beta", 0.0) != 0.0 {
                 return shared.direct.run(call);
             }
             product.run(&Call { tensors: &tensors, workspace: call.workspace.plus(shared.bytes), ..*call })?;

@@ -172,7 +172,7 @@ impl Solution for Merged {
                     merge.kernel.launch_over(call.stream, params.count, &params)
                 }
                 // A second go would find the old output gone.
-                Product::Checked(_, by_group) if call.scalars.float("beta") != 0.0 => by_group.run(call),
+                Product::Checked(_, by_group) if call.scalars.float_or("beta", 0.0) != 0.0 => by_group.run(call),
                 Product::Checked(product, by_group) => {
                     merge.kernel.launch_over(call.stream, params.count, &params)?;
                     product.run_with(&inner, FallbackFlag(flag, Predicate::SetOnNan))?;

@@ -117,8 +117,8 @@ impl Launch {
             tensors: self.rows.addresses(call),
             partial: call.workspace,
             blend: blend(call),
-            epsilon: call.scalars.float("eps") as f32,
-            parameters: PARAMETERS.map(|name| call.scalars.float(name) as f32),
+            epsilon: call.scalars.float_or("eps", 0.0) as f32,
+            parameters: PARAMETERS.map(|name| call.scalars.float_or(name, 0.0) as f32),
             ..self.params
         };
         // SAFETY: the caller's promise.

@@ -150,7 +150,8 @@ impl Run<'_> {
         let width = range.len();
         let layer = &problem.layer;
         let count = problem.values() as f64;
-        let parameter = |name, dtype| Some(Floats { data: self.call.tensor(name), dtype }).filter(|it| it.data.0 != 0);
+        let parameter =
+            |name, dtype| Some(Floats { data: self.call.tensor_or_null(name), dtype }).filter(|it| it.data.0 != 0);
         let [scale, bias, dscale, dbias] =
             ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type));
         let pair = |names: Option<[_; 2]>| names.unwrap_or_default().map(|name| parameter(name, layer.statistics_type));
@@ -166,7 +167,8 @@ impl Run<'_> {
             // SAFETY: a parameter has a value for each feature, and these features are this task's own.
             parameter.inspect(|it| unsafe { it.write(range.start + index, 1, &[value as f32]) });
         };
-        let [epsilon, momentum] = ["epsilon", "momentum"].map(|name| f64::from(self.call.scalars.float(name) as f32));
+        let [epsilon, momentum] =
+            ["epsilon", "momentum"].map(|name| f64::from(self.call.scalars.float_or(name, 0.0) as f32));
         let (momentum, per_value) = if count == 0.0 { (0.0, 0.0) } else { (momentum, 1.0 / count) };
 
         let mut features = vec![Feature { unit: 1.0, ..Feature::default() }; width];

@@ -229,7 +229,8 @@ impl Sweeps {
         let layer = &problem.layer;
         let tensors = problem.tensors();
         let values = problem.values() as f32;
-        let parameter = |name, dtype| Parameter { data: call.tensor(name), is_f32: (dtype == DType::F32).into() };
+        let parameter =
+            |name, dtype| Parameter { data: call.tensor_or_null(name), is_f32: (dtype == DType::F32).into() };
         let pair = |names: Option<[_; 2]>| names.unwrap_or_default().map(|name| parameter(name, layer.statistics_type));
         Params {
             tensors: tensors.map(|tensor| tensor.map_or(Address::NULL, |(name, _)| call.tensor(name))),
@@ -254,8 +255,8 @@ impl Sweeps {
             measures: problem.measures().into(),
             inverse: problem.statistics().is_inverse().into(),
             frozen: problem.statistics().is_frozen().into(),
-            epsilon: call.scalars.float("epsilon") as f32,
-            momentum: if values == 0.0 { 0.0 } else { call.scalars.float("momentum") as f32 },
+            epsilon: call.scalars.float_or("epsilon", 0.0) as f32,
+            momentum: if values == 0.0 { 0.0 } else { call.scalars.float_or("momentum", 0.0) as f32 },
             per_value: if values == 0.0 { 0.0 } else { 1.0 / values },
             unbias: values / (values - 1.0).max(1.0),
             activation: layer.activation.with(call.scalars).parameters,
