@@ -6,7 +6,8 @@
     .ci/gpu.py --record                           stores this GPU's times as the figures for its model
 
 This Python needs PyTorch, NumPy, pytest and pytest-xdist. Nothing else may use the GPU meanwhile. The gate starts from
-an empty kernel cache, and ignores your tuning database and your OXIDNN_* and MIOPEN_* settings, but for OXIDNN_NVRTC.
+an empty kernel cache, and ignores your tuning database and your OXIDNN_* and MIOPEN_* settings. It keeps OXIDNN_NVRTC,
+and OXIDNN_TARGET, which checks a GPU as the older one that it names.
 """
 
 import argparse
@@ -73,7 +74,7 @@ class Setup:
         variables = {
             name: value
             for name, value in os.environ.items()
-            if name == "OXIDNN_NVRTC" or not name.startswith(("OXIDNN_", "MIOPEN_"))
+            if name in ("OXIDNN_NVRTC", "OXIDNN_TARGET") or not name.startswith(("OXIDNN_", "MIOPEN_"))
         }
         variables["OXIDNN_CACHE_DIR"] = str(self.scratch / cache)
         if self.device != "cpu":

@@ -3,12 +3,12 @@
 //! Tile     6 rows x 2 vectors with 16 registers, 6 x 4 with 32: 12 or 24 accumulators hide two FMA units' latency.
 //! Step     Loads one row of B's panel and broadcasts one element of each row of A: 8 loads for 12 FMAs.
 //! Traffic  A panel of B stays in L1 while all rows of A stream past it from L2, at 4 bytes a cycle. With
-//!          [`Order::RowsOuter`] a tile of A stays, and B streams past at 11. Every step prefetches.
+//!          [`LoopOrder::RowsOuter`] a tile of A stays, and B streams past at 11. Every step prefetches.
 //! Order    Each element is summed from zero in the order of K, then added to C, whatever the tile that it falls in.
 
 use pulp::Simd;
 
-use crate::{Fetch, Isa, multiply_add, prefetch};
+use crate::{Isa, PrefetchRegion, multiply_add, prefetch};
 
 /// The rows of a full tile.
 pub const TILE_ROWS: usize = 6;
@@ -27,8 +27,8 @@ pub fn column_unit(isa: Isa) -> usize {
 }
 
 /// The cycles of one block at the peak rate.
-pub fn cycles(isa: Isa, rows: usize, columns: usize, depth: usize) -> f64 {
-    rows as f64 * columns.next_multiple_of(column_unit(isa)) as f64 * depth as f64 / (2 * isa.lanes()) as f64
+pub fn cycles(isa: Isa, m: usize, n: usize, k: usize) -> f64 {
+    m as f64 * n.next_multiple_of(column_unit(isa)) as f64 * k as f64 / (2 * isa.lanes()) as f64
 }
 
 /// One block. Strides count elements.
@@ -36,26 +36,26 @@ pub fn cycles(isa: Isa, rows: usize, columns: usize, depth: usize) -> f64 {
 pub struct Block {
     /// `A[row, k]` is at `row * a_row + k * a_step`.
     pub a: *const f32,
-    /// See `a`.
+    /// A's stride along M.
     pub a_row: usize,
-    /// See `a`.
+    /// A's stride along K.
     pub a_step: usize,
     /// `B[k, column]` is at `column / width * b_panel + k * b_step + column % width`, for the panel's width.
     pub b: *const f32,
-    /// See `b`.
+    /// B's stride from one panel to the next.
     pub b_panel: usize,
-    /// See `b`.
+    /// B's stride along K.
     pub b_step: usize,
     /// `C[row, column]` is at `row * c_row + column`.
     pub c: *mut f32,
-    /// See `c`.
+    /// C's stride along M.
     pub c_row: usize,
-    /// Of A and C.
-    pub rows: usize,
-    /// Of B and C. It is rounded up to [`column_unit`].
-    pub columns: usize,
+    /// The rows of A and C.
+    pub m: usize,
+    /// The columns of B and C. They are rounded up to [`column_unit`].
+    pub n: usize,
     /// A's columns, and B's rows.
-    pub depth: usize,
+    pub k: usize,
     /// Whether to add to C rather than replace it.
     pub accumulate: bool,
 }
@@ -71,19 +71,19 @@ impl Block {
         b_step: 0,
         c: std::ptr::null_mut(),
         c_row: 0,
-        rows: 0,
-        columns: 0,
-        depth: 0,
+        m: 0,
+        n: 0,
+        k: 0,
         accumulate: false,
     };
 }
 
 /// Offsets that replace a block's strides, so that a convolution needs no matrix of patches.
 #[derive(Clone, Copy)]
-pub struct Tables<'a> {
+pub struct OffsetTables<'a> {
     /// `A[row, k]` is at `a_rows[row] + a_steps[k]`, with wrapping arithmetic.
     pub a_rows: &'a [usize],
-    /// See `a_rows`.
+    /// A's offset for each k.
     pub a_steps: &'a [usize],
     /// `C[row, column]` is at `c_rows[row] + column`.
     pub c_rows: &'a [usize],
@@ -91,36 +91,36 @@ pub struct Tables<'a> {
 
 /// How to go through a block. It never changes a result, and its addresses need not be valid.
 #[derive(Clone, Copy)]
-pub struct Route {
+pub struct Schedule {
     /// The order of the tiles, and what is prefetched during them.
-    pub order: Order,
+    pub order: LoopOrder,
     /// What the caller needs afterwards, which every other tile prefetches.
-    pub later: [Fetch; 2],
+    pub later: [PrefetchRegion; 2],
 }
 
-impl From<Order> for Route {
-    fn from(order: Order) -> Self {
-        Self { order, later: [Fetch::NOTHING; 2] }
+impl From<LoopOrder> for Schedule {
+    fn from(order: LoopOrder) -> Self {
+        Self { order, later: [PrefetchRegion::NOTHING; 2] }
     }
 }
 
-/// See [`Route`].
+/// Which loop over the tiles is the outer one, and what the tiles prefetch.
 #[derive(Clone, Copy)]
-pub enum Order {
+pub enum LoopOrder {
     /// Panel by panel, fetching the next one: for a B that comes from beyond L2. This address follows the last panel.
     PanelsOuter(*const f32),
-    /// Row by row, fetching the next ones: for a B that lies in L2, while A and C stream through memory.
+    /// Row by row, fetching the next ones: for a B that stays in L2, while A and C stream through memory.
     RowsOuter,
     /// Panel by panel, fetching this many floats for whatever comes next.
-    Fetching(*const f32, usize),
+    Prefetching(*const f32, usize),
 }
 
 /// Several blocks of one shape.
 #[derive(Clone, Copy)]
 pub struct Batch {
-    /// How many.
+    /// The number of blocks.
     pub count: usize,
-    /// From one block to the next in A, B and C.
+    /// The strides from one block to the next in A, B and C.
     pub strides: [usize; 3],
 }
 
@@ -134,26 +134,26 @@ impl Batch {
 /// Every element that the block names must be valid, the padding columns included, and C must be this thread's alone.
 pub unsafe fn multiply(isa: Isa, block: &Block) {
     // SAFETY: the caller's promise.
-    unsafe { multiply_batch(isa, block, Batch::ONE, Order::Fetching(block.b, 0).into()) }
+    unsafe { multiply_batch(isa, block, Batch::ONE, LoopOrder::Prefetching(block.b, 0).into()) }
 }
 
 /// Multiplies a batch of blocks.
 ///
 /// # Safety
 /// As for [`multiply`], for each of them.
-pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, route: Route) {
+pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, schedule: Schedule) {
     // SAFETY: the caller's promise.
-    unsafe { dispatch_isa(isa, block, *block, batch, route) }
+    unsafe { dispatch_isa(isa, block, *block, batch, schedule) }
 }
 
 /// Multiplies a block whose `a_row`, `a_step` and `c_row` are replaced by tables.
 ///
 /// # Safety
 /// As for [`multiply`].
-pub unsafe fn multiply_indirect(isa: Isa, block: &Block, tables: Tables, route: Route) {
-    assert!(tables.a_rows.len().min(tables.c_rows.len()) >= block.rows && tables.a_steps.len() >= block.depth);
+pub unsafe fn multiply_indirect(isa: Isa, block: &Block, tables: OffsetTables, schedule: Schedule) {
+    assert!(tables.a_rows.len().min(tables.c_rows.len()) >= block.m && tables.a_steps.len() >= block.k);
     // SAFETY: the caller's promise, and the tables are long enough.
-    unsafe { dispatch_isa(isa, block, tables, Batch::ONE, route) }
+    unsafe { dispatch_isa(isa, block, tables, Batch::ONE, schedule) }
 }
 
 /// Gives the offsets of A's and C's elements, by strides or by tables. Each index must be inside the block.
@@ -188,7 +188,7 @@ impl Addressing for Block {
     }
 }
 
-impl Addressing for Tables<'_> {
+impl Addressing for OffsetTables<'_> {
     #[inline(always)]
     unsafe fn a_row(&self, row: usize) -> usize {
         // SAFETY: the index is inside the block, which `multiply_indirect` checked the tables against.
@@ -208,23 +208,29 @@ impl Addressing for Tables<'_> {
     }
 }
 
-unsafe fn dispatch_isa(isa: Isa, block: &Block, addressing: impl Addressing, batch: Batch, route: Route) {
-    if block.rows == 0 || block.columns == 0 {
+unsafe fn dispatch_isa(isa: Isa, block: &Block, addressing: impl Addressing, batch: Batch, schedule: Schedule) {
+    if block.m == 0 || block.n == 0 {
         return;
     }
     // SAFETY: the caller's promise.
-    oxidnn_core::dispatch!(isa, |simd| unsafe { dispatch_width(simd, *block, addressing, batch, route) });
+    oxidnn_core::dispatch!(isa, |simd| unsafe { dispatch_width(simd, *block, addressing, batch, schedule) });
 }
 
 /// The test is a constant, so each instruction set compiles one width: the one that [`panel_width`] gives.
 #[inline(always)]
-unsafe fn dispatch_width<S: Simd>(simd: S, block: Block, addressing: impl Addressing, batch: Batch, route: Route) {
+unsafe fn dispatch_width<S: Simd>(
+    simd: S,
+    block: Block,
+    addressing: impl Addressing,
+    batch: Batch,
+    schedule: Schedule,
+) {
     // SAFETY: the caller's promise.
     unsafe {
         if const { S::F32_LANES == 16 || S::REGISTER_COUNT == 32 } {
-            loop_over_tiles::<S, 4>(simd, block, addressing, batch, route)
+            loop_over_tiles::<S, 4>(simd, block, addressing, batch, schedule)
         } else {
-            loop_over_tiles::<S, 2>(simd, block, addressing, batch, route)
+            loop_over_tiles::<S, 2>(simd, block, addressing, batch, schedule)
         }
     }
 }
@@ -243,32 +249,32 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
     block: Block,
     addressing: impl Addressing,
     batch: Batch,
-    route: Route,
+    schedule: Schedule,
 ) {
     let width = NR_VECTORS * S::F32_LANES;
-    let Route { order, later: mut fetches } = route;
+    let Schedule { order, later: mut regions } = schedule;
     // The rows are spread evenly over the tiles, since a last tile of one or two would not fill the FMA pipes.
-    let row_tiles = block.rows.div_ceil(TILE_ROWS);
-    let panels = block.columns.div_ceil(width);
-    let fewest_rows = block.rows / row_tiles;
-    let taller_tiles = block.rows % row_tiles;
+    let row_tiles = block.m.div_ceil(TILE_ROWS);
+    let panels = block.n.div_ceil(width);
+    let fewest_rows = block.m / row_tiles;
+    let taller_tiles = block.m % row_tiles;
     let first_row = |row_tile: usize| row_tile * fewest_rows + row_tile.min(taller_tiles);
 
-    let rows_outer = matches!(order, Order::RowsOuter);
+    let rows_outer = matches!(order, LoopOrder::RowsOuter);
     let (outer_count, inner_count) = if rows_outer { (row_tiles, panels) } else { (panels, row_tiles) };
     // The tiles share the prefetching of what the order needs next: its address, its size, and how many tiles share it.
     let (next, floats, tiles) = match order {
-        Order::PanelsOuter(next) => (next, block.depth * width, row_tiles),
-        Order::RowsOuter => (block.a, block.depth * TILE_ROWS, panels),
-        Order::Fetching(next, floats) => (next, floats, batch.count * row_tiles * panels),
+        LoopOrder::PanelsOuter(next) => (next, block.k * width, row_tiles),
+        LoopOrder::RowsOuter => (block.a, block.k * TILE_ROWS, panels),
+        LoopOrder::Prefetching(next, floats) => (next, floats, batch.count * row_tiles * panels),
     };
     // Every other tile prefetches what the caller needs later instead. The pieces are half as large again as an even
     // split would make them, since the last piece of each run is cut short.
     let all_tiles = batch.count * row_tiles * panels;
-    let later_bytes = fetches[0].bytes() + fetches[1].bytes();
-    let mut prefetches_later = later_bytes > 0 && inner_count >= 2 && block.depth > 0;
-    let piece_bytes = (3 * later_bytes / all_tiles).clamp(16 * CACHE_LINE, block.depth.max(16) * CACHE_LINE);
-    let steps = if prefetches_later { tiles.div_ceil(2) } else { tiles } * block.depth;
+    let later_bytes = regions[0].bytes() + regions[1].bytes();
+    let mut prefetches_later = later_bytes > 0 && inner_count >= 2 && block.k > 0;
+    let piece_bytes = (3 * later_bytes / all_tiles).clamp(16 * CACHE_LINE, block.k.max(16) * CACHE_LINE);
+    let steps = if prefetches_later { tiles.div_ceil(2) } else { tiles } * block.k;
     let step_bytes = (floats * size_of::<f32>()).div_ceil(steps.max(1)).min(CACHE_LINE);
     let mut own_stream = PrefetchStream { next: next.cast(), step_bytes };
 
@@ -276,12 +282,14 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
     for blocks_left in (0..batch.count).rev() {
         for outer in 0..outer_count {
             match order {
-                Order::PanelsOuter(_) if outer + 1 < outer_count => {
+                LoopOrder::PanelsOuter(_) if outer + 1 < outer_count => {
                     own_stream.next = b.wrapping_add((outer + 1) * block.b_panel).cast();
                 }
-                Order::PanelsOuter(_) if blocks_left > 0 => own_stream.next = b.wrapping_add(batch.strides[1]).cast(),
-                Order::PanelsOuter(next) => own_stream.next = next.cast(),
-                Order::RowsOuter if outer + 1 < outer_count => {
+                LoopOrder::PanelsOuter(_) if blocks_left > 0 => {
+                    own_stream.next = b.wrapping_add(batch.strides[1]).cast()
+                }
+                LoopOrder::PanelsOuter(next) => own_stream.next = next.cast(),
+                LoopOrder::RowsOuter if outer + 1 < outer_count => {
                     // SAFETY: the first row of the next tile is inside the block.
                     own_stream.next = a.wrapping_add(unsafe { addressing.a_row(first_row(outer + 1)) }).cast();
                 }
@@ -291,14 +299,13 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
                 let (row_tile, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
                 let b = b.wrapping_add(panel * block.b_panel);
                 let c = c.wrapping_add(panel * width);
-                let tile = Block { a, b, c, rows: fewest_rows + usize::from(row_tile < taller_tiles), ..block };
+                let tile = Block { a, b, c, m: fewest_rows + usize::from(row_tile < taller_tiles), ..block };
                 let mut later_stream = None;
                 let mut stream = &mut own_stream;
                 if prefetches_later && inner % 2 == 1 {
-                    match fetches[0].take(piece_bytes).or_else(|| fetches[1].take(piece_bytes)) {
+                    match regions[0].take(piece_bytes).or_else(|| regions[1].take(piece_bytes)) {
                         Some((next, bytes)) => {
-                            stream =
-                                later_stream.insert(PrefetchStream { next, step_bytes: bytes.div_ceil(block.depth) })
+                            stream = later_stream.insert(PrefetchStream { next, step_bytes: bytes.div_ceil(block.k) })
                         }
                         None => prefetches_later = false,
                     }
@@ -306,7 +313,7 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
                 // SAFETY: this tile lies inside the block.
                 unsafe {
                     let row = first_row(row_tile);
-                    match (block.columns - panel * width).div_ceil(S::F32_LANES) {
+                    match (block.n - panel * width).div_ceil(S::F32_LANES) {
                         1 => dispatch_rows::<S, 1>(simd, &tile, &addressing, row, stream),
                         2 if const { NR_VECTORS > 2 } => dispatch_rows::<S, 2>(simd, &tile, &addressing, row, stream),
                         3 if const { NR_VECTORS > 3 } => dispatch_rows::<S, 3>(simd, &tile, &addressing, row, stream),
@@ -333,7 +340,7 @@ unsafe fn dispatch_rows<S: Simd, const VECTORS: usize>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        match tile.rows {
+        match tile.m {
             6 => microkernel::<S, 6, VECTORS>(simd, tile, addressing, row, stream),
             5 => microkernel::<S, 5, VECTORS>(simd, tile, addressing, row, stream),
             4 => microkernel::<S, 4, VECTORS>(simd, tile, addressing, row, stream),
@@ -364,7 +371,7 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(
             prefetch(tile.c.wrapping_add(addressing.c_row(first_row + row)));
         }
         // Not unrolled: given two steps, the compiler loads for both first, and spills.
-        for k in 0..tile.depth {
+        for k in 0..tile.k {
             prefetch(next);
             let b_row = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
             let offset = addressing.a_step(k);

@@ -4,7 +4,7 @@ use std::{ptr, slice};
 
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::DType;
-use oxidnn_cpu::{Fetch, Floats, Isa, transpose};
+use oxidnn_cpu::{Floats, Isa, PrefetchRegion, transpose};
 use pulp::Simd;
 use std::ops::Range;
 
@@ -99,17 +99,22 @@ pub unsafe fn copy_vectors<S: Simd>(from: *const f32, to: *mut f32, count: usize
 }
 
 /// The memory of some channels, rows and columns of one image, if the channels or the columns are neighbours.
-pub fn fetch(view: &View, data: Floats, [image, z]: [usize; 2], [channels, rows, columns]: [Range<usize>; 3]) -> Fetch {
+pub fn fetch(
+    view: &View,
+    data: Floats,
+    [image, z]: [usize; 2],
+    [channels, rows, columns]: [Range<usize>; 3],
+) -> PrefetchRegion {
     let size = view.dtype.size();
     let first =
         data.data.cast::<u8>().wrapping_add(view.offset([image, channels.start, z, rows.start, columns.start]) * size);
     let [_, channel, _, row, column] = view.strides.map(|stride| stride.wrapping_mul(size));
     if channel == size {
-        Fetch::new(first, channels.len() * size, [rows.len(), columns.len()], [row, column])
+        PrefetchRegion::new(first, channels.len() * size, [rows.len(), columns.len()], [row, column])
     } else if column == size {
-        Fetch::new(first, columns.len() * size, [rows.len(), channels.len()], [row, channel])
+        PrefetchRegion::new(first, columns.len() * size, [rows.len(), channels.len()], [row, channel])
     } else {
-        Fetch::NOTHING
+        PrefetchRegion::NOTHING
     }
 }
 

@@ -15,7 +15,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, dispatch};
-use oxidnn_cpu::gemm::Tables;
+use oxidnn_cpu::gemm::OffsetTables;
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, Floats, Isa, multiply_add, try_with_scratch};
 use pulp::Simd;
@@ -40,7 +40,7 @@ pub(super) struct Microkernel<'a> {
     pub b: *const f32,
     pub b_step: usize,
     pub c: *mut f32,
-    pub tables: Tables<'a>,
+    pub tables: OffsetTables<'a>,
     /// It is rounded up to whole vectors.
     pub lanes: usize,
     pub accumulate: bool,
@@ -57,7 +57,7 @@ impl Microkernel<'_> {
         for (index, a_steps) in self.tables.a_steps.chunks(LONGEST_CHAIN).enumerate() {
             let chain = Self {
                 b: self.b.wrapping_add(index * LONGEST_CHAIN * self.b_step),
-                tables: Tables { a_steps, ..self.tables },
+                tables: OffsetTables { a_steps, ..self.tables },
                 accumulate: self.accumulate || index > 0,
                 ..*self
             };
@@ -68,7 +68,7 @@ impl Microkernel<'_> {
 
     #[inline(always)]
     unsafe fn sum_with<S: Simd>(&self, simd: S) {
-        let &Self { a, b, b_step, c, tables: Tables { a_rows, a_steps, c_rows }, lanes, accumulate } = self;
+        let &Self { a, b, b_step, c, tables: OffsetTables { a_rows, a_steps, c_rows }, lanes, accumulate } = self;
         for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
             // A short tile repeats its last row, and stores the same sums there again.
             let mut from = [a; ROWS];
@@ -295,7 +295,7 @@ impl Depthwise {
                     (weights.as_mut_ptr(), pitch)
                 };
                 let placed = replicated.place(floats(call, &problem.a), staged, planes);
-                let tables = Tables {
+                let tables = OffsetTables {
                     a_rows: table(a_rows, shape, placed.positions),
                     a_steps: table(
                         a_steps,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use oxidnn_core::dispatch;
 use oxidnn_core::plan::Call;
 use oxidnn_core::tensor::DType;
-use oxidnn_cpu::{Fetch, Floats, Isa, transpose};
+use oxidnn_cpu::{Floats, Isa, PrefetchRegion, transpose};
 use pulp::Simd;
 
 use super::blocks::{Matrix, copy_vectors, fetch};
@@ -106,10 +106,10 @@ impl<'a> Epilogue<'a> {
     }
 
     /// What to prefetch before storing a region. Interleaved phases get nothing.
-    pub fn fetch(&self, region: &Region, columns: Range<usize>) -> Fetch {
+    pub fn fetch(&self, region: &Region, columns: Range<usize>) -> PrefetchRegion {
         let [images, depth, rows, row] = region.clone();
         match self.problem.is_phased() {
-            true => Fetch::NOTHING,
+            true => PrefetchRegion::NOTHING,
             false => fetch(&self.problem.out, self.out, [images.start, depth.start], [columns, rows, row]),
         }
     }

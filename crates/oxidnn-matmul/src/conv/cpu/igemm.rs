@@ -16,9 +16,9 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, dispatch};
-use oxidnn_cpu::gemm::{self, Block, Order, Route, TILE_ROWS, Tables};
+use oxidnn_cpu::gemm::{self, Block, LoopOrder, OffsetTables, Schedule, TILE_ROWS};
 use oxidnn_cpu::sums::{self, LONGEST_CHAIN};
-use oxidnn_cpu::{CpuInfo, Fetch, try_with_scratch};
+use oxidnn_cpu::{CpuInfo, PrefetchRegion, try_with_scratch};
 
 use super::blocks::{table, table_floats};
 use super::epilogue::Epilogue;
@@ -205,7 +205,7 @@ impl Igemm {
     }
 
     /// A task's source, as far as it has these channels.
-    fn fetch(&self, run: &Run, task: &Task, channels: Range<usize>) -> Fetch {
+    fn fetch(&self, run: &Run, task: &Task, channels: Range<usize>) -> PrefetchRegion {
         let window = Window::new(&self.problem.a, &self.problem.axes, &task.phase, &task.region);
         window.fetch(floats(run.call, &self.problem.a), task.in_groups(&channels, self.problem.channels))
     }
@@ -214,7 +214,7 @@ impl Igemm {
     ///
     /// # Safety
     /// As for `run_task`. If each task packs for itself, `own` must have room for the piece.
-    unsafe fn filter(&self, run: &Run, piece: &Piece, own: &mut [f32]) -> (Block, Order) {
+    unsafe fn filter(&self, run: &Run, piece: &Piece, own: &mut [f32]) -> (Block, LoopOrder) {
         let panels = self.panels();
         let b_step = self.panels().width();
         let (b, b_panel, next) = if self.blocking.filter == Filter::PerTask {
@@ -228,8 +228,8 @@ impl Igemm {
         };
         let columns = piece.columns.len();
         let depth = piece.taps.len() * piece.channels.len();
-        let order = if self.blocking.resident { Order::RowsOuter } else { Order::PanelsOuter(next) };
-        (Block { b, b_panel, b_step, columns, depth, ..Block::EMPTY }, order)
+        let order = if self.blocking.resident { LoopOrder::RowsOuter } else { LoopOrder::PanelsOuter(next) };
+        (Block { b, b_panel, b_step, n: columns, k: depth, ..Block::EMPTY }, order)
     }
 
     /// # Safety
@@ -291,7 +291,7 @@ impl Igemm {
                     table(a_steps, [phase[0].taps, phase[1].taps, phase[2].taps, channels.len()], placed.taps);
                 let live_runs = tap_runs.iter().map(|taps| taps.start.max(live.start)..taps.end.min(live.end));
                 for taps in live_runs.filter(|taps| !taps.is_empty()) {
-                    let tables = Tables { a_rows, a_steps: &a_steps[taps.start * channels.len()..], c_rows };
+                    let tables = OffsetTables { a_rows, a_steps: &a_steps[taps.start * channels.len()..], c_rows };
                     for (nth, group) in groups.clone().enumerate() {
                         let piece = Piece {
                             group,
@@ -303,9 +303,11 @@ impl Igemm {
                         let (block, order) = self.filter(run, &piece, own);
                         let a = placed.data.wrapping_add(nth * problem.channels);
                         let c = c.add(nth * problem.gemm_n);
-                        let route =
-                            Route { order, later: later.each_mut().map(|it| it.take().unwrap_or(Fetch::NOTHING)) };
-                        gemm::multiply_indirect(isa, &Block { a, c, rows, accumulate, ..block }, tables, route);
+                        let schedule = Schedule {
+                            order,
+                            later: later.each_mut().map(|it| it.take().unwrap_or(PrefetchRegion::NOTHING)),
+                        };
+                        gemm::multiply_indirect(isa, &Block { a, c, m: rows, accumulate, ..block }, tables, schedule);
                     }
                     accumulate = !integers;
                     blocks += 1;
@@ -351,8 +353,8 @@ pub(super) fn within(mut region: Region, phase: &Phase) -> Option<Region> {
 impl Solution for Igemm {
     fn config(&self) -> String {
         let Blocking { regions, columns, filter, resident, .. } = self.blocking;
-        let route = if resident { "resident" } else { "streamed" };
-        format!("{}x{}-{filter:?}-{route}", regions.largest(), columns.longest()).to_lowercase()
+        let residency = if resident { "resident" } else { "streamed" };
+        format!("{}x{}-{filter:?}-{residency}", regions.largest(), columns.longest()).to_lowercase()
     }
 
     fn cost(&self) -> Cost {

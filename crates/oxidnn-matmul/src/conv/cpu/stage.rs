@@ -4,7 +4,7 @@ use std::array;
 use std::ops::Range;
 
 use oxidnn_core::tensor::DType;
-use oxidnn_cpu::{Fetch, Floats, Isa};
+use oxidnn_cpu::{Floats, Isa, PrefetchRegion};
 
 use super::blocks::{Matrix, fetch};
 use super::odd_pitch;
@@ -137,11 +137,11 @@ impl<'a> Window<'a> {
     }
 
     /// What to prefetch for these channels: the first image's first plane, which in a large tensor is the whole window.
-    pub fn fetch(&self, data: Floats, channels: Range<usize>) -> Fetch {
+    pub fn fetch(&self, data: Floats, channels: Range<usize>) -> PrefetchRegion {
         let mut view = *self.view;
         let [z, y, x] = [0, 1, 2].map(|axis| self.spans[axis].inside(self.spans[axis].first, view.shape[axis + 2]));
         if [&z, &y, &x].iter().any(|inside| inside.is_empty()) {
-            return Fetch::NOTHING;
+            return PrefetchRegion::NOTHING;
         }
         let place =
             |axis: usize, index: usize| (self.spans[axis].first + (index * self.spans[axis].step) as isize) as usize;

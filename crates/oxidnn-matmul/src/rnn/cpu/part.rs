@@ -227,9 +227,9 @@ impl Part<'_> {
                     b_step: width,
                     c: self.memory.sums[column..].as_mut_ptr(),
                     c_row: columns,
-                    rows: samples,
-                    columns: count,
-                    depth: K_BLOCK.min(depth - k),
+                    m: samples,
+                    n: count,
+                    k: K_BLOCK.min(depth - k),
                     accumulate: k > 0,
                 };
                 // SAFETY: whole panels of this part's weights and sums, and rows of the message.
@@ -449,7 +449,7 @@ unsafe fn multiply_one_row<S: Simd>(simd: S, block: &gemm::Block) {
         for (index, column) in columns.iter_mut().enumerate() {
             *column = column.add(index / vectors_per_panel * block.b_panel + index % vectors_per_panel * S::F32_LANES);
         }
-        for k in 0..block.depth {
+        for k in 0..block.k {
             let value = simd.splat_f32s(*block.a.add(k));
             for (sum, column) in sums.iter_mut().zip(columns) {
                 *sum =

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use oxidnn_core::Result;
 use oxidnn_core::plan::Call;
-use oxidnn_cpu::gemm::{self, Batch, Block, Order, Route, Tables};
-use oxidnn_cpu::{CpuInfo, Fetch, Isa, try_with_scratch};
+use oxidnn_cpu::gemm::{self, Batch, Block, LoopOrder, OffsetTables, Schedule};
+use oxidnn_cpu::{CpuInfo, Isa, PrefetchRegion, try_with_scratch};
 
 use super::Part;
 use crate::conv::correlation::Correlation;
@@ -131,9 +131,9 @@ impl Task<'_> {
     }
 
     /// Both operands are in cache, which leaves time to fetch those of the next positions.
-    fn route(&self, b: *const f32, next: Option<Region>) -> Route {
+    fn schedule(&self, b: *const f32, next: Option<Region>) -> Schedule {
         let Self { problem, call, part, .. } = self;
-        let later = next.map_or([Fetch::NOTHING; 2], |next| {
+        let later = next.map_or([PrefetchRegion::NOTHING; 2], |next| {
             let image = Window::new(&problem.a, &problem.axes, &problem.phase(0), &next);
             let feature = Window::pointwise(&problem.b, &next);
             [
@@ -141,7 +141,7 @@ impl Task<'_> {
                 feature.fetch(floats(call, &problem.b), part.filters(problem)),
             ]
         });
-        Route { order: Order::Fetching(b, 0), later }
+        Schedule { order: LoopOrder::Prefetching(b, 0), later }
     }
 
     unsafe fn by_taps(
@@ -183,7 +183,7 @@ impl Task<'_> {
                 let own = Window::pointwise(&problem.b, &region);
                 let feature = own.stage(isa, floats(call, &problem.b), filters.clone(), unit, gradient);
                 let a_steps = table(a_steps, lengths(&region), image.positions);
-                let tables = Tables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows };
+                let tables = OffsetTables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows };
                 let a = image.data;
                 let b = feature.data;
                 let b_step = feature.positions[3];
@@ -194,13 +194,18 @@ impl Task<'_> {
                     let b_panel = gemm::panel_width(isa);
                     let depth = a_steps.len();
                     let columns = part.columns.len();
-                    let block = Block { b_panel, b_step, rows, columns, depth, accumulate, ..Block::EMPTY };
+                    let block = Block { b_panel, b_step, m: rows, n: columns, k: depth, accumulate, ..Block::EMPTY };
                     let mut next = next;
                     for nth in 0..part.groups.len() {
                         let a = a.wrapping_add(nth * problem.channels);
                         let b = b.add(nth * columns);
                         let c = c.add(nth * method.group_pitch(isa, columns));
-                        gemm::multiply_indirect(isa, &Block { a, b, c, ..block }, tables, self.route(b, next.take()));
+                        gemm::multiply_indirect(
+                            isa,
+                            &Block { a, b, c, ..block },
+                            tables,
+                            self.schedule(b, next.take()),
+                        );
                     }
                 }
             }
@@ -241,9 +246,21 @@ impl Task<'_> {
                 tiles.transform_window::<TILE>(feature, filters.clone(), unit, staged, to);
                 let depth = tiles.count();
                 let accumulate = index > 0;
-                let block =
-                    Block { a, a_row: 1, a_step, b, b_panel, b_step, c, c_row, rows, columns, depth, accumulate };
-                gemm::multiply_batch(isa, &block, Batch { count: POINTS, strides }, self.route(b, next));
+                let block = Block {
+                    a,
+                    a_row: 1,
+                    a_step,
+                    b,
+                    b_panel,
+                    b_step,
+                    c,
+                    c_row,
+                    m: rows,
+                    n: columns,
+                    k: depth,
+                    accumulate,
+                };
+                gemm::multiply_batch(isa, &block, Batch { count: POINTS, strides }, self.schedule(b, next));
             }
             let to = Squares { data: accumulators.as_mut_ptr(), strides: [pitch, 3 * rows * pitch, rows * pitch] };
             transform::<SIDE, 3>(isa, Squares::by_point(c, c_pitch, c_row), to, rows, columns);

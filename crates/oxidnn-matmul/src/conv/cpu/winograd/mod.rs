@@ -16,8 +16,8 @@ use oxidnn_core::Result;
 use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
-use oxidnn_cpu::gemm::{self, Batch, Block, Order, Route};
-use oxidnn_cpu::{CpuInfo, Fetch, try_with_scratch};
+use oxidnn_cpu::gemm::{self, Batch, Block, LoopOrder, Schedule};
+use oxidnn_cpu::{CpuInfo, PrefetchRegion, try_with_scratch};
 
 use self::tiles::{Tiles, point_pitch};
 use self::transforms::{POINTS, SIDE, Squares, TILE, transform};
@@ -241,7 +241,7 @@ impl Winograd {
         let last_column = columns.end;
         // Threads take turns, so this one's next task is likely to be this far on.
         let next = match (task + self.cpu.threads) / self.blocking.columns.parts {
-            next if next >= regions.count() => Fetch::NOTHING,
+            next if next >= regions.count() => PrefetchRegion::NOTHING,
             next => Tiles::new(problem, isa, regions.region(next))
                 .input_window()
                 .fetch(floats(call, &problem.a), 0..problem.channels),
@@ -271,7 +271,7 @@ impl Winograd {
                 tiles.transform_window::<SIDE>(from, in_group(&channels, problem.channels), isa.lanes(), pixels, to);
             }
             let batch = Batch { count: POINTS, strides: [a_pitch, b_pitch, c_pitch] };
-            let shape = Block { a_row, a_step: 1, b_step: width, c_row, rows, ..Block::EMPTY };
+            let shape = Block { a_row, a_step: 1, b_step: width, c_row, m: rows, ..Block::EMPTY };
             for strip in columns.clone().step_by(strip).map(|first| first..columns.end.min(first + strip)) {
                 // A stored filter is multiplied for the whole strip at once, and a fresh one panel by panel.
                 let step = if self.blocking.stored { strip.len() } else { width };
@@ -279,34 +279,28 @@ impl Winograd {
                     for (chunk, channels) in chunks.iter().enumerate() {
                         let a = input.add(chunk * POINTS * a_pitch);
                         let c = accumulators.add(columns.start - strip.start);
-                        let block = Block {
-                            a,
-                            c,
-                            columns: columns.len(),
-                            depth: channels.len(),
-                            accumulate: chunk > 0,
-                            ..shape
-                        };
-                        let mut later = [Fetch::NOTHING; 2];
+                        let block = Block { a, c, n: columns.len(), k: channels.len(), accumulate: chunk > 0, ..shape };
+                        let mut later = [PrefetchRegion::NOTHING; 2];
                         if chunk + 1 == chunks.parts && columns.end == strip.end {
                             later[0] = epilogue.fetch(region, in_group(&strip, problem.gemm_n));
-                            later[1] = if strip.end == last_column { next } else { Fetch::NOTHING };
+                            later[1] = if strip.end == last_column { next } else { PrefetchRegion::NOTHING };
                         }
                         if self.blocking.stored {
                             let panel = group * problem.gemm_n.div_ceil(width) + columns.start / width;
                             let b_panel = self.blocking.stored_panel(width);
                             let b = stored.cast::<f32>().add(panel * b_panel + chunk * POINTS * b_pitch);
-                            let route = Route { order: Order::PanelsOuter(b.wrapping_add(POINTS * b_pitch)), later };
-                            gemm::multiply_batch(isa, &Block { b, b_panel, ..block }, batch, route);
+                            let schedule =
+                                Schedule { order: LoopOrder::PanelsOuter(b.wrapping_add(POINTS * b_pitch)), later };
+                            gemm::multiply_batch(isa, &Block { b, b_panel, ..block }, batch, schedule);
                         } else {
                             let piece = Piece { group, phase, taps: 0..9, channels, columns: columns.clone() };
                             let next =
                                 self.transform_filter(call, problem.packed_weights, &piece, own, fresh.as_mut_ptr());
-                            let route = Route {
-                                order: Order::Fetching(next, if problem.packed_weights { own.len() } else { 0 }),
+                            let schedule = Schedule {
+                                order: LoopOrder::Prefetching(next, if problem.packed_weights { own.len() } else { 0 }),
                                 later,
                             };
-                            gemm::multiply_batch(isa, &Block { b: fresh.as_ptr(), ..block }, batch, route);
+                            gemm::multiply_batch(isa, &Block { b: fresh.as_ptr(), ..block }, batch, schedule);
                         }
                     }
                 }

@@ -2,7 +2,7 @@
 
 /// Runs of bytes on a grid of two axes. The addresses need not be valid.
 #[derive(Clone, Copy, Debug)]
-pub struct Fetch {
+pub struct PrefetchRegion {
     first: *const u8,
     run: usize,
     counts: [usize; 2],
@@ -11,7 +11,7 @@ pub struct Fetch {
     at: [usize; 3],
 }
 
-impl Fetch {
+impl PrefetchRegion {
     /// No memory.
     pub const NOTHING: Self = Self { first: std::ptr::null(), run: 0, counts: [0; 2], strides: [0; 2], at: [0; 3] };
 
