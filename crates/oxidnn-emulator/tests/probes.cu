@@ -1,24 +1,34 @@
 // Small kernels, right and wrong, that show what the emulator does with each.
+//
+// Settings  BARRIER says whether `mirror` has the barrier that it needs.
 #include "prelude.cuh"
 
-struct Params { u32* out; };
+struct Params {
+    u32* out;
+};
 
 KERNEL(warp_sums, Params, p) {
     u32 sum = threadIdx.x;
-    for (int mask = 1; mask < WARP; mask *= 2) sum += shuffle_xor(sum, mask);
+    for (int mask = 1; mask < WARP; mask *= 2) {
+        sum += shuffle_xor(sum, mask);
+    }
     p.out[threadIdx.x] = sum;
 }
 
 KERNEL(mirror, Params, p) {
     __shared__ u32 values[THREADS];
     values[threadIdx.x] = threadIdx.x;
-    if (BARRIER) __syncthreads();
+    if constexpr (BARRIER) {
+        __syncthreads();
+    }
     p.out[threadIdx.x] = values[THREADS - 1 - threadIdx.x];
 }
 
 KERNEL(misaligned, Params, p) { store(p.out + 1, Vector<u32, 4>{}); }
 
 KERNEL(divergent, Params, p) {
-    if (threadIdx.x % 2) p.out[threadIdx.x] = shuffle_xor(1, 1);
+    if (threadIdx.x % 2) {
+        p.out[threadIdx.x] = shuffle_xor(1, 1);
+    }
     __syncthreads();
 }

@@ -1,37 +1,57 @@
-// How the blocks of a team give each other a step's message: MESSAGE_VECTORS vectors of 16 bytes, of which every block
-// writes its own units and reads all. Messages are numbered from 0, and a block sends number n + 1 only after all its
-// warps have read number n. `read` takes vector `first + offset(i)` for each i that `exists`, and zeros for the others.
+// How the blocks of a group in persistent.cu give each other a step's message.
+//
+// A message is MESSAGE_VECTORS vectors of 16 bytes, of which every block writes its own units and reads all. Messages
+// are numbered from 0, and a block sends number n + 1 only after all its warps have read number n.
+//
+// The setting EXCHANGE picks one of three implementations of `Exchange`, each with these methods:
+//   send(number, element, value, is_ours)    Writes one element if `is_ours`. The whole warp must call it.
+//   sent(number)                             Follows a warp's last `send` of a message.
+//   wait(number)                             Precedes the reading of a message.
+//   read(number, to, first, offset, exists)  Reads vector `first + offset(i)` for each i that `exists`, and else zeros.
 #pragma once
 #include "sm80.cuh"
 
 using Words = Vector<u32, 4>;
 constexpr int VECTOR_ELEMENTS = 16 / sizeof(T);
 
+// These mirror `Exchange` in placement.rs.
 #define WITHIN_BLOCK 0
 #define WITHIN_CLUSTER 1
 #define THROUGH_L2 2
 
 // The 32 bits that start with an even lane's element. Lanes have neighbouring elements, and the whole warp must call it.
-template <class Element> FN u32 word_of(f32 value) {
-    if constexpr (is_half<Element>) return round_pair<Element>(value, shuffle_xor(value, 1));
-    else return __float_as_uint(value);
+template <class Element>
+FN u32 word_of(f32 value) {
+    if constexpr (is_half<Element>) {
+        return round_pair<Element>(value, shuffle_xor(value, 1));
+    } else {
+        return __float_as_uint(value);
+    }
 }
 
 #if EXCHANGE == WITHIN_BLOCK
-// A team of one block needs only its barrier.
-struct Mailbox { Words message[MESSAGE_VECTORS]; };
+// A group of one block needs only its barrier.
+struct Mailbox {
+    Words message[MESSAGE_VECTORS];
+};
 
 struct Exchange {
     Mailbox& mailbox;
 
     FN Exchange(Mailbox& mailbox, Words*) : mailbox(mailbox) {}
     FN void send(int, u32 element, f32 value, bool is_ours) {
-        if (is_ours) reinterpret_cast<T*>(mailbox.message)[element] = convert<T>(value);
+        if (is_ours) {
+            reinterpret_cast<T*>(mailbox.message)[element] = convert<T>(value);
+        }
     }
     FN void sent(int) {}
     FN void wait(int) { __syncthreads(); }
-    template <int N, class Offset, class Exists> FN void read(int, Words (&to)[N], int first, Offset offset, Exists exists) {
-        UNROLL for (int i = 0; i < N; i++) to[i] = exists(i) ? mailbox.message[first + offset(i)] : Words{};
+    template <int N, class Offset, class Exists>
+    FN void read(int, Words (&to)[N], int first, Offset offset, Exists exists) {
+        UNROLL
+        for (int i = 0; i < N; i++) {
+            to[i] = exists(i) ? mailbox.message[first + offset(i)] : Words{};
+        }
     }
 };
 
@@ -56,81 +76,131 @@ struct Exchange {
 
     FN u32 barrier(int number) const { return shared_address(&mailbox.arrived[number & 1]); }
     FN void expect(int number) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(number)), "n"(16 * MESSAGE_VECTORS) : "memory");
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(number)),
+                     "n"(16 * MESSAGE_VECTORS)
+                     : "memory");
     }
 
     // The lanes that share a vector all assemble it, and deal the destinations between them.
     FN void send(int number, u32 element, f32 value, bool is_ours) {
-        const u32 word = word_of<T>(value), to = shared_address(&mailbox.messages[number & 1][element / VECTOR_ELEMENTS]);
+        const u32 word = word_of<T>(value);
+        const u32 to = shared_address(&mailbox.messages[number & 1][element / VECTOR_ELEMENTS]);
         Words vector;
-        UNROLL for (int i = 0; i < 4; i++) vector[i] = __shfl_sync(~0u, word, i * VECTOR_ELEMENTS / 4, VECTOR_ELEMENTS);
-        UNROLL for (int first = 0; first < BLOCKS; first += VECTOR_ELEMENTS) {
+        UNROLL
+        for (int i = 0; i < 4; i++) {
+            vector[i] = __shfl_sync(~0u, word, i * VECTOR_ELEMENTS / 4, VECTOR_ELEMENTS);
+        }
+        UNROLL
+        for (int first = 0; first < BLOCKS; first += VECTOR_ELEMENTS) {
             const int block = first + threadIdx.x % VECTOR_ELEMENTS;
-            if (is_ours && block < BLOCKS)
-                asm volatile("{.reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
-                             "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3,%4,%5,%6}, [done];}"
-                             ::"r"(to), "r"(barrier(number)), "r"(block), "r"(vector[0]), "r"(vector[1]), "r"(vector[2]), "r"(vector[3]) : "memory");
+            if (is_ours && block < BLOCKS) {
+                asm volatile(
+                    "{.reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
+                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3,%4,%5,%6}, [done];}" ::
+                        "r"(to),
+                    "r"(barrier(number)), "r"(block), "r"(vector[0]), "r"(vector[1]), "r"(vector[2]), "r"(vector[3])
+                    : "memory");
+            }
         }
     }
     FN void sent(int) {}
 
     FN void wait(int number) {
-        asm volatile("{.reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra again;}"
-                     ::"r"(barrier(number)), "r"(number >> 1 & 1) : "memory");
-        if (threadIdx.x == THREADS - 1) expect(number);
+        asm volatile(
+            "{.reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra again;}" ::"r"(
+                barrier(number)),
+            "r"(number >> 1 & 1)
+            : "memory");
+        if (threadIdx.x == THREADS - 1) {
+            expect(number);
+        }
         __syncwarp();
     }
-    template <int N, class Offset, class Exists> FN void read(int number, Words (&to)[N], int first, Offset offset, Exists exists) {
-        UNROLL for (int i = 0; i < N; i++) to[i] = exists(i) ? mailbox.messages[number & 1][first + offset(i)] : Words{};
+    template <int N, class Offset, class Exists>
+    FN void read(int number, Words (&to)[N], int first, Offset offset, Exists exists) {
+        UNROLL
+        for (int i = 0; i < N; i++) {
+            to[i] = exists(i) ? mailbox.messages[number & 1][first + offset(i)] : Words{};
+        }
     }
 };
 
-#else
+#elif EXCHANGE == THROUGH_L2
 // The data is its own flag. A ring of SLOTS messages in global memory starts as EMPTY words, and a reader loads a vector
 // until none of it is, so a step costs one trip to L2 and back where a counter would cost three. The launch is
 // cooperative, so the blocks run together or the launch fails.
 //
 // Whoever sends n + 1 knows that everyone has read n - 1, and empties its own words of that slot. It fences at least
 // once before sending n + 6, and no reader looks at the slot again until it has seen that.
-constexpr u32 EMPTY = ~0u, ANOTHER_NAN = 0x7fff7fff;
-static_assert(SLOTS == 8, "the fence's period depends on it");
+constexpr u32 EMPTY = ~0u;
+// Data that looks EMPTY is a NaN in every type, and is sent as this one.
+constexpr u32 ANOTHER_NAN = 0x7fff7fff;
+static_assert(SLOTS == 8, "the fence at every fourth message is only enough for a ring of 8");
 
-struct Mailbox { Words unused; };
+struct Mailbox {
+    Words unused;
+};
 
 struct Exchange {
     Words* ring;
 
     FN Exchange(Mailbox&, Words* ring) : ring(ring) {}
-    FN Words* slot(int number) const { return ring + (number & SLOTS - 1) * MESSAGE_VECTORS; }
+    FN Words* slot(int number) const { return ring + (number & (SLOTS - 1)) * MESSAGE_VECTORS; }
 
     FN void send(int number, u32 element, f32 value, bool is_ours) {
         const u32 word = word_of<T>(value);
         const auto store = [&](int number, u32 word) {
-            asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(reinterpret_cast<T*>(slot(number)) + element), "r"(word) : "memory");
+            asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(reinterpret_cast<T*>(slot(number)) + element),
+                         "r"(word)
+                         : "memory");
         };
-        if (is_ours && threadIdx.x % (VECTOR_ELEMENTS / 4) == 0) store(number, word == EMPTY ? ANOTHER_NAN : word), store(number - 2, EMPTY);
+        if (is_ours && threadIdx.x % (VECTOR_ELEMENTS / 4) == 0) {
+            store(number, word == EMPTY ? ANOTHER_NAN : word);
+            store(number - 2, EMPTY);
+        }
     }
     FN void sent(int number) {
-        if (number % 4 == 0) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+        if (number % 4 == 0) {
+            asm volatile("fence.acq_rel.gpu;" ::: "memory");
+        }
     }
 
-    // Only keeps quick warps off the partial sums that slow ones still read.
+    // This only keeps quick warps off the partial sums that slow ones still read.
     FN void wait(int) { __syncthreads(); }
-    template <int N, class Offset, class Exists> FN void read(int number, Words (&to)[N], int first, Offset offset, Exists exists) {
-        const auto is_missing = [](const Words& it) { return larger(larger(it[0], it[1]), larger(it[2], it[3])) == EMPTY; };
+    template <int N, class Offset, class Exists>
+    FN void read(int number, Words (&to)[N], int first, Offset offset, Exists exists) {
+        const auto is_missing = [](const Words& it) {
+            return larger(larger(it[0], it[1]), larger(it[2], it[3])) == EMPTY;
+        };
         const auto load = [&](int i) {
             asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                         : "=r"(to[i][0]), "=r"(to[i][1]), "=r"(to[i][2]), "=r"(to[i][3]) : "l"(slot(number) + first + offset(i)) : "memory");
+                         : "=r"(to[i][0]), "=r"(to[i][1]), "=r"(to[i][2]), "=r"(to[i][3])
+                         : "l"(slot(number) + first + offset(i))
+                         : "memory");
         };
-        UNROLL for (int i = 0; i < N; i++) {
-            if (exists(i)) load(i);
-            else to[i] = Words{};
+        UNROLL
+        for (int i = 0; i < N; i++) {
+            if (exists(i)) {
+                load(i);
+            } else {
+                to[i] = Words{};
+            }
         }
         while (true) {
             u32 missing = 0;
-            UNROLL for (int i = 0; i < N; i++) missing |= is_missing(to[i]) << i;
-            if (!__any_sync(~0u, missing)) break;
-            UNROLL for (int i = 0; i < N; i++) if (missing >> i & 1) load(i);
+            UNROLL
+            for (int i = 0; i < N; i++) {
+                missing |= is_missing(to[i]) << i;
+            }
+            if (!__any_sync(~0u, missing)) {
+                break;
+            }
+            UNROLL
+            for (int i = 0; i < N; i++) {
+                if (missing >> i & 1) {
+                    load(i);
+                }
+            }
         }
     }
 };

@@ -22,7 +22,7 @@ const OFFERED: usize = 3;
 struct Params {
     sweep: Sweep,
     rings: Address,
-    first_team: u32,
+    first_group: u32,
 }
 
 struct Persistent {
@@ -48,7 +48,7 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
 
 impl Persistent {
     fn new(problem: &RnnProblem, placement: Placement) -> Self {
-        let Shape { exchange, units, samples, warps_down } = placement.shape;
+        let Shape { exchange, units, samples, warps_m } = placement.shape;
         let kernel =
             for_stage(Kernel::new::<Params>(&SOURCE, "rnn_persistent", THREADS), problem, &Stage::all(problem)[0])
                 .number("BLOCKS_PER_SM", 1)
@@ -59,7 +59,7 @@ impl Persistent {
                 .number("BLOCKS", placement.blocks)
                 .number("UNITS", units)
                 .number("SAMPLES", samples)
-                .number("WARPS_DOWN", warps_down)
+                .number("WARPS_M", warps_m)
                 .number("HELD", placement.held)
                 .number("CHUNKS_IN_FLIGHT", placement.chunks_in_flight)
                 .number("SLOTS", SLOTS)
@@ -84,8 +84,8 @@ impl Sweeper for Persistent {
     }
 
     fn scratch(&self) -> usize {
-        let Placement { shape, teams, resident_teams, message_bytes, .. } = self.placement;
-        if shape.exchange == Exchange::L2 { teams.min(resident_teams) * SLOTS * message_bytes } else { 0 }
+        let Placement { shape, groups, resident_groups, message_bytes, .. } = self.placement;
+        if shape.exchange == Exchange::L2 { groups.min(resident_groups) * SLOTS * message_bytes } else { 0 }
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
@@ -93,17 +93,17 @@ impl Sweeper for Persistent {
     }
 
     unsafe fn sweep(&self, call: &Call, sweep: &Sweep, rings: Address) -> Result<()> {
-        let Placement { shape, blocks, teams, resident_teams, .. } = self.placement;
-        // Blocks that wait for each other through memory must all be resident, so those teams take turns.
-        let at_once = if shape.exchange == Exchange::L2 { resident_teams } else { teams.max(1) };
-        (0..teams).step_by(at_once).try_for_each(|first_team| {
-            let params = Params { sweep: *sweep, rings, first_team: first_team as u32 };
-            // SAFETY: the caller's promise; the scratch has a ring for each team of a launch.
+        let Placement { shape, blocks, groups, resident_groups, .. } = self.placement;
+        // Blocks that wait for each other through memory must all be resident, so those groups take turns.
+        let at_once = if shape.exchange == Exchange::L2 { resident_groups } else { groups.max(1) };
+        (0..groups).step_by(at_once).try_for_each(|first_group| {
+            let params = Params { sweep: *sweep, rings, first_group: first_group as u32 };
+            // SAFETY: the caller's promise; the scratch has a ring for each group of a launch.
             unsafe {
                 if self.scratch() > 0 {
                     call.stream.set(rings, 0xff, self.scratch())?;
                 }
-                self.kernel.launch(call.stream, at_once.min(teams - first_team) * blocks, &params)
+                self.kernel.launch(call.stream, at_once.min(groups - first_group) * blocks, &params)
             }
         })
     }

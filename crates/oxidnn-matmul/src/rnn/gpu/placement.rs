@@ -49,13 +49,13 @@ pub enum Exchange {
     L2,
 }
 
-/// What is chosen.
+/// What is chosen. The fields are settings of `persistent.cu`, which explains them.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub exchange: Exchange,
     pub units: usize,
     pub samples: usize,
-    pub warps_down: usize,
+    pub warps_m: usize,
 }
 
 /// What follows from it. The names are the kernel's.
@@ -66,9 +66,9 @@ pub struct Placement {
     pub chunks_in_flight: usize,
     pub shared_bytes: usize,
     pub message_bytes: usize,
-    pub teams: usize,
-    /// The teams that the GPU runs at once.
-    pub resident_teams: usize,
+    pub groups: usize,
+    /// The groups of blocks that the GPU runs at once.
+    pub resident_groups: usize,
     pub sweep_cost: Cost,
 }
 
@@ -84,7 +84,7 @@ pub fn placements(problem: &RnnProblem, gpu: &GpuInfo) -> Vec<Placement> {
         let exchanges: &[_] = if units == whole { &[Exchange::Block] } else { &[Exchange::Cluster, Exchange::L2] };
         for samples in [1, 2, 4, 8, 16, 24, 32, 64].into_iter().filter(|&samples| samples < 2 * batch.max(1)) {
             for &exchange in exchanges {
-                let shapes = [1, 2, 4, 8].map(|warps_down| Shape { exchange, units, samples, warps_down });
+                let shapes = [1, 2, 4, 8].map(|warps_m| Shape { exchange, units, samples, warps_m });
                 let fitting = shapes.into_iter().filter_map(|shape| Placement::new(problem, gpu, shape));
                 all.extend(fitting.min_by_key(time));
             }
@@ -96,63 +96,64 @@ pub fn placements(problem: &RnnProblem, gpu: &GpuInfo) -> Vec<Placement> {
 
 impl Placement {
     fn new(problem: &RnnProblem, gpu: &GpuInfo, shape: Shape) -> Option<Self> {
-        let Shape { exchange, units, samples, warps_down } = shape;
+        let Shape { exchange, units, samples, warps_m } = shape;
         let options = &problem.options;
         let size = problem.dtype.size();
-        let warps_deep = WARPS / warps_down;
+        let warps_k = WARPS / warps_m;
         let (sums, sent) =
             if problem.pass == RnnPass::BackwardData { (1, options.gates()) } else { (options.gates(), 1) };
         let chunk = 64 / size;
         let is_half = size == 2;
         let blocks = (options.hidden.div_ceil(units)..).find(|blocks| (blocks * units).is_multiple_of(chunk))?;
         let chunks = sent * blocks * units / chunk;
-        let tiles = (sums * units).div_ceil(16 * warps_down);
-        let own_chunks = chunks.div_ceil(warps_deep);
-        let fragments = 2 * tiles * own_chunks;
+        let tiles_m = (sums * units).div_ceil(16 * warps_m);
+        let own_chunks = chunks.div_ceil(warps_k);
+        let fragments = 2 * tiles_m * own_chunks;
         let cells = (units * samples).div_ceil(THREADS);
-        let columns = if is_half { samples.div_ceil(8) } else { samples };
+        let tiles_n = if is_half { samples.div_ceil(8) } else { samples };
 
         let most_loads = if exchange == Exchange::L2 { 16 } else { 4 };
-        let batches = own_chunks.div_ceil((most_loads / columns).max(1));
+        let batches = own_chunks.div_ceil((most_loads / tiles_n).max(1));
         let chunks_in_flight = own_chunks.div_ceil(batches);
-        let busy = (tiles * columns).max(4) * if is_half { 4 } else { 2 } + 4 * chunks_in_flight * columns + 14 * cells;
+        let busy =
+            (tiles_m * tiles_n).max(4) * if is_half { 4 } else { 2 } + 4 * chunks_in_flight * tiles_n + 14 * cells;
         let held = fragments.min(REGISTERS.checked_sub(busy)? / 4);
 
         let message_bytes = chunks * samples * 64;
         let mailbox = [1, 2, 0][exchange as usize] * message_bytes + 16;
-        let partial = warps_deep * samples * (16 * tiles * warps_down + 4) * size_of::<f32>();
+        let partial = warps_k * samples * (16 * tiles_m * warps_m + 4) * size_of::<f32>();
         let shared_bytes = mailbox + partial + (fragments - held).max(1) * THREADS * 16;
 
-        // A cluster lies within one group of 16 or so multiprocessors, and not every group is whole.
-        let resident_teams = match exchange {
+        // A cluster is within one GPC of 16 or so multiprocessors, and not every GPC is whole.
+        let resident_groups = match exchange {
             Exchange::Cluster if !gpu.has(Feature::Clusters) || blocks > gpu.cluster_blocks => 0,
             Exchange::Cluster if blocks > 2 => (gpu.sms / 18) * (16 / blocks),
             _ => gpu.sms / blocks,
         };
-        if resident_teams == 0 || held == 0 || cells > 4 || columns > 16 || shared_bytes > gpu.shared_bytes {
+        if resident_groups == 0 || held == 0 || cells > 4 || tiles_n > 16 || shared_bytes > gpu.shared_bytes {
             return None;
         }
 
-        let teams = options.directions * problem.sequences.batch().div_ceil(samples);
+        let groups = options.directions * problem.sequences.batch().div_ceil(samples);
         let product = if is_half { &HALF_PRODUCT } else { &FP32_PRODUCT };
         let multiplying = Cost::longest([
-            product.times(fragments * columns),
+            product.times(fragments * tiles_n),
             SHARED_READ.times(WARPS * 4 * (fragments - held)),
             CHUNK_LATENCY.times(own_chunks),
         ]);
         let reads_of_chunk = if is_half { samples.clamp(2, 8) / 2 } else { 1 };
-        let reading = SHARED_READ.times(WARPS * own_chunks * columns * reads_of_chunk);
+        let reading = SHARED_READ.times(WARPS * own_chunks * tiles_n * reads_of_chunk);
         let exchanging = match exchange {
             Exchange::Block => BLOCK_EXCHANGE.once() + reading,
             Exchange::Cluster => CLUSTER_EXCHANGE.once() + CLUSTER_BYTE.times(message_bytes) + reading,
             Exchange::L2 => {
-                L2_EXCHANGE.once() + L2_BATCH.times(batches) + L2_BYTE.times(message_bytes * warps_down * size / 2)
+                L2_EXCHANGE.once() + L2_BATCH.times(batches) + L2_BYTE.times(message_bytes * warps_m * size / 2)
             }
         };
-        let cell = CELL.once() + PARTIAL_SUM.times(sums * warps_deep) + SENT_VALUE.times(sent);
+        let cell = CELL.once() + PARTIAL_SUM.times(sums * warps_k) + SENT_VALUE.times(sent);
         let step = STEP.once() + exchanging + multiplying + cell * cells;
         let sweep = START.once() + WEIGHT_FRAGMENT.times(fragments) + step * (problem.sequences.steps() + 1);
-        let sweep_cost = sweep * teams.div_ceil(resident_teams);
+        let sweep_cost = sweep * groups.div_ceil(resident_groups);
         let shared_bytes = shared_bytes.next_multiple_of(SHARED_UNIT).min(gpu.shared_bytes);
         Some(Self {
             shape,
@@ -161,8 +162,8 @@ impl Placement {
             chunks_in_flight,
             shared_bytes,
             message_bytes,
-            teams,
-            resident_teams,
+            groups,
+            resident_groups,
             sweep_cost,
         })
     }

@@ -1,140 +1,215 @@
 // One stage of one step in a launch: the product and the cells, fused. It takes any size, on any GPU.
 //
-// Tile     A block has ROWS rows of the matrix (all the sums of UNITS units) and SAMPLES samples, DEPTH deep at a time.
-//          The next tile is on its way to registers while this one is multiplied, with TENSOR_CORES or without.
+// GEMM     A is the weight matrix and B is the message, so M counts the units' sums and N counts the samples.
+// Tile     A block computes TILE_M x TILE_N sums, TILE_K deep at a time. Its rows are all the sums of UNITS units.
+//          The next tiles of A and B are on their way to registers while the current ones are multiplied.
 // Memory   The message, h and c pass from launch to launch through the workspace.
-// Traffic  The matrix once for each tile of samples, and the message once for each tile of units.
-// Order    Each sum runs in depth order in one thread or one warp: results repeat bit for bit.
+// Traffic  A is read once for each tile of samples, and B once for each tile of units.
+// Order    One thread or one warp adds up each sum in the order of K, so results repeat bit for bit.
+//
+// Settings, from steps.rs, besides those of cell.cuh:
+//   TILE_M, TILE_N, TILE_K  The tile's sizes.
+//   TENSOR_CORES            Whether to multiply by mma.sync, rather than by FMA.
+//   VECTOR                  The elements in one load: 16 bytes of them if the rows' alignment allows, and else 1.
 #include "cell.cuh"
 #if TENSOR_CORES
 #include "sm80.cuh"
 #endif
 
-constexpr int UNITS = ROWS / (SUMS == 1 ? 1 : 4);
+static_assert(VECTOR == 1 || VECTOR * sizeof(T) == 16, "a load takes one element or 16 bytes");
+static_assert(TILE_M * TILE_N % THREADS == 0, "the threads must share a tile's accumulators evenly");
+
+// A unit with several sums takes four rows of the tile, of which a GRU leaves one empty.
+constexpr int UNITS = TILE_M / (SUMS == 1 ? 1 : 4);
+constexpr int ACCUMULATORS = TILE_M * TILE_N / THREADS;
 
 struct Params {
     Sweep sweep;
     const T* message;
     T* next_message;
     State* states;
-    // `index` counts the steps, with -1 before the first and `steps` after the last.
-    int index, depth, message_pitch;
+    int index;  // It counts the steps, with -1 before the first and `steps` after the last.
+    int depth;  // The product's K.
+    int message_pitch;
 };
 
-// A tile whose lines lie along memory, on its way to shared memory. They are padded to spread them over the banks.
-template <int LINES, int LENGTH> struct Tile {
-    static constexpr int ACROSS = LENGTH / RUN, RUNS = LINES * ACROSS / THREADS;
-    static_assert(LINES * ACROSS % THREADS == 0);
-    using Shared = T[LINES][LENGTH + (TENSOR_CORES ? 8 : RUN)];
-    // As words, or the compiler takes a run of halves apart.
-    using Run = Either<RUN == 1, T, Vector<u32, 4>>;
-    Run runs[RUNS];
+// A tile whose rows are contiguous in memory, held in registers on its way to shared memory.
+template <int ROWS, int COLUMNS>
+struct Tile {
+    static constexpr int VECTORS_PER_ROW = COLUMNS / VECTOR;
+    static constexpr int LOADS = ROWS * VECTORS_PER_ROW / THREADS;
+    static_assert(ROWS * VECTORS_PER_ROW % THREADS == 0, "the threads must share a tile's loads evenly");
+    // The padding spreads the rows over the banks.
+    using Shared = T[ROWS][COLUMNS + (TENSOR_CORES ? 8 : VECTOR)];
+    // A vector is held as words, or the compiler would take its 16-bit elements apart.
+    using Loaded = Either<VECTOR == 1, T, Vector<u32, 4>>;
+    Loaded loaded[LOADS];
 
-    // `locate(line, at)` is null outside the matrix.
-    template <class Locate> FN void load(Locate locate) {
-        UNROLL for (int i = 0; i < RUNS; i++) {
-            const int run = threadIdx.x + i * THREADS;
-            const T* from = locate(run / ACROSS, run % ACROSS * RUN);
-            runs[i] = {};
-            if (from) runs[i] = *reinterpret_cast<const Run*>(from);
+    // `locate(row, column)` gives an element's address, or null outside the matrix.
+    template <class Locate>
+    FN void load(Locate locate) {
+        UNROLL
+        for (int i = 0; i < LOADS; i++) {
+            const int vector = threadIdx.x + i * THREADS;
+            const T* from = locate(vector / VECTORS_PER_ROW, vector % VECTORS_PER_ROW * VECTOR);
+            loaded[i] = {};
+            if (from) {
+                loaded[i] = *reinterpret_cast<const Loaded*>(from);
+            }
         }
     }
 
     FN void store(Shared& to) const {
-        UNROLL for (int i = 0; i < RUNS; i++) {
-            const int run = threadIdx.x + i * THREADS;
-            *reinterpret_cast<Run*>(&to[run / ACROSS][run % ACROSS * RUN]) = runs[i];
+        UNROLL
+        for (int i = 0; i < LOADS; i++) {
+            const int vector = threadIdx.x + i * THREADS;
+            *reinterpret_cast<Loaded*>(&to[vector / VECTORS_PER_ROW][vector % VECTORS_PER_ROW * VECTOR]) = loaded[i];
         }
     }
 };
 
-// Going backward the matrix is used transposed, and kept as it lies.
-using MatrixTile = Either<BACKWARD, Tile<DEPTH, ROWS>, Tile<ROWS, DEPTH>>;
-using MessageTile = Tile<SAMPLES, DEPTH>;
-constexpr int OWN_SUMS = ROWS * SAMPLES / THREADS;
+// Going backward A is the transpose of the matrix in memory, so its tile is M-major.
+using TileA = Either<BACKWARD, Tile<TILE_K, TILE_M>, Tile<TILE_M, TILE_K>>;
+using TileB = Tile<TILE_N, TILE_K>;
 
-struct Tiles {
-    alignas(16) MatrixTile::Shared matrix;
-    alignas(16) MessageTile::Shared message;
+struct SharedTiles {
+    alignas(16) TileA::Shared a;
+    alignas(16) TileB::Shared b;
 };
 
 #if TENSOR_CORES
-// A warp has 16 rows, and a share of the samples.
-constexpr int WARPS_DOWN = ROWS / 16;
-FN int own_row(int i) { return threadIdx.x / WARP % WARPS_DOWN * 16 + threadIdx.x % WARP / 4 + i / 2 % 2 * 8; }
-FN int own_sample(int i) { return threadIdx.x / WARP / WARPS_DOWN * 2 * OWN_SUMS + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-FN void multiply(f32 (&sums)[OWN_SUMS], const Tiles& tiles) {
-    const int lane = threadIdx.x % WARP, row = own_row(0) / 16 * 16, sample = own_sample(0) / 8 * 8;
-    UNROLL for (int k = 0; k < DEPTH; k += 32) {
-        u32 a[2][4], b[4];
-        UNROLL for (int half = 0; half < 2; half++)
-            load_matrices<BACKWARD>(a[half], BACKWARD ? &tiles.matrix[k + 16 * half + lane / 16 * 8 + lane % 8][row + lane / 8 % 2 * 8]
-                                                      : &tiles.matrix[row + lane % 16][k + 16 * half + lane / 16 * 8]);
-        UNROLL for (int i = 0; i < OWN_SUMS; i += 4) {
-            load_matrices<false>(b, &tiles.message[sample + 2 * i + lane % 8][k + lane / 8 * 8]);
-            mma<T>(sums + i, a[0], b[0], b[1]), mma<T>(sums + i, a[1], b[2], b[3]);
+static_assert(is_half<T>, "the tensor cores take 16-bit types here");
+static_assert(TILE_M % 16 == 0 && TILE_K % 32 == 0 && ACCUMULATORS % 4 == 0,
+              "a tile must be made of whole m16n8k16 products");
+
+// A warp has 16 rows and a share of the samples. These give the place of a thread's `i`-th accumulator in the tile.
+constexpr int WARPS_M = TILE_M / 16;
+FN int own_m(int i) { return threadIdx.x / WARP % WARPS_M * 16 + threadIdx.x % WARP / 4 + i / 2 % 2 * 8; }
+FN int own_n(int i) {
+    return threadIdx.x / WARP / WARPS_M * 2 * ACCUMULATORS + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+}
+
+FN void multiply(f32 (&accumulators)[ACCUMULATORS], const SharedTiles& tiles) {
+    const int lane = threadIdx.x % WARP;
+    const int m = own_m(0) / 16 * 16;
+    const int n = own_n(0) / 8 * 8;
+    // One ldmatrix of B serves two steps of 16 along K.
+    UNROLL
+    for (int k = 0; k < TILE_K; k += 32) {
+        u32 a[2][4];
+        u32 b[4];
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            if constexpr (BACKWARD) {
+                load_matrices<true>(a[half], &tiles.a[k + 16 * half + lane / 16 * 8 + lane % 8][m + lane / 8 % 2 * 8]);
+            } else {
+                load_matrices<false>(a[half], &tiles.a[m + lane % 16][k + 16 * half + lane / 16 * 8]);
+            }
+        }
+        UNROLL
+        for (int i = 0; i < ACCUMULATORS; i += 4) {
+            load_matrices<false>(b, &tiles.b[n + 2 * i + lane % 8][k + lane / 8 * 8]);
+            mma<T>(accumulators + i, a[0], b[0], b[1]);
+            mma<T>(accumulators + i, a[1], b[2], b[3]);
         }
     }
 }
-#else
-// A thread has a few samples of one row.
-FN int own_row(int) { return threadIdx.x % ROWS; }
-FN int own_sample(int i) { return threadIdx.x / ROWS * OWN_SUMS + i; }
 
-FN void multiply(f32 (&sums)[OWN_SUMS], const Tiles& tiles) {
-    _Pragma("unroll 8") for (int k = 0; k < DEPTH; k++) {
-        const f32 weight = convert<f32>(BACKWARD ? tiles.matrix[k][own_row(0)] : tiles.matrix[own_row(0)][k]);
-        UNROLL for (int i = 0; i < OWN_SUMS; i++) sums[i] += weight * convert<f32>(tiles.message[own_sample(i)][k]);
+#else
+
+// A thread has a few samples of one row. These give the place of its `i`-th accumulator in the tile.
+FN int own_m(int) { return threadIdx.x % TILE_M; }
+FN int own_n(int i) { return threadIdx.x / TILE_M * ACCUMULATORS + i; }
+
+FN void multiply(f32 (&accumulators)[ACCUMULATORS], const SharedTiles& tiles) {
+#pragma unroll 8
+    for (int k = 0; k < TILE_K; k++) {
+        const f32 a = convert<f32>(BACKWARD ? tiles.a[k][own_m(0)] : tiles.a[own_m(0)][k]);
+        UNROLL
+        for (int i = 0; i < ACCUMULATORS; i++) {
+            accumulators[i] += a * convert<f32>(tiles.b[own_n(i)][k]);
+        }
     }
 }
+
 #endif
 
 KERNEL(rnn_step, Params, p) {
-    __shared__ Tiles tiles;
-    __shared__ f32 products[SAMPLES][ROWS + 1];
+    __shared__ SharedTiles tiles;
+    __shared__ f32 products[TILE_N][TILE_M + 1];
     const Sweep& sweep = p.sweep;
-    const int units = units_of(sweep), batch = sweep.rows.batch, unit_tiles = ceil_div(units, UNITS);
-    const int direction = blockIdx.x % sweep.direction_count, tile = blockIdx.x / sweep.direction_count;
-    const int first_unit = tile % unit_tiles * UNITS, first_sample = tile / unit_tiles * SAMPLES;
+    const int units = units_of(sweep);
+    const int batch = sweep.rows.batch;
+    const int unit_tiles = ceil_div(units, UNITS);
+    const int direction = blockIdx.x % sweep.direction_count;
+    const int tile = blockIdx.x / sweep.direction_count;
+    const int first_unit = tile % unit_tiles * UNITS;
+    const int first_sample = tile / unit_tiles * TILE_N;
     const Direction& tensors = sweep.directions[direction];
-    const T* matrix = (BACKWARD ? HAS_STATE : HAS_GATES) ? tensors.recurrent : tensors.projection;
+    constexpr bool USES_RECURRENT = BACKWARD ? HAS_STATE : HAS_GATES;
+    const T* matrix = USES_RECURRENT ? tensors.recurrent : tensors.projection;
     const bool is_step = p.index >= 0 && p.index < sweep.rows.steps;
     wait_for_previous_kernel();
 
-    f32 own[OWN_SUMS] = {};
-    MatrixTile weights;
-    MessageTile values;
-    const auto load = [&](int k) {
-        weights.load([&](int line, int at) -> const T* {
-            const int row = BACKWARD ? at : line, unit = first_unit + row % UNITS, depth = k + (BACKWARD ? line : at);
-            if (row >= UNITS * SUMS || unit >= units || depth >= p.depth) return nullptr;
-            return matrix + (BACKWARD ? i64(depth) * units + unit : i64((SUMS > 1 ? sweep.gate_at[row / UNITS] : 0) + unit) * p.depth + depth);
+    // The main loop. Going backward it runs once more after the last step, which completes dhx.
+    f32 accumulators[ACCUMULATORS] = {};
+    TileA a;
+    TileB b;
+    const auto load = [&](int first_k) {
+        a.load([&](int row, int column) -> const T* {
+            const int m = BACKWARD ? column : row;
+            const int unit = first_unit + m % UNITS;
+            const int k = first_k + (BACKWARD ? row : column);
+            if (m >= UNITS * SUMS || unit >= units || k >= p.depth) {
+                return nullptr;
+            }
+            if constexpr (BACKWARD) {
+                return matrix + (i64(k) * units + unit);
+            } else {
+                const int gate_start = SUMS > 1 ? sweep.gate_at[m / UNITS] : 0;
+                return matrix + (i64(gate_start + unit) * p.depth + k);
+            }
         });
-        values.load([&](int line, int at) -> const T* {
-            if (first_sample + line >= batch || k + at >= p.depth) return nullptr;
-            return p.message + (i64(direction) * batch + first_sample + line) * p.message_pitch + k + at;
+        b.load([&](int row, int column) -> const T* {
+            if (first_sample + row >= batch || first_k + column >= p.depth) {
+                return nullptr;
+            }
+            return p.message + (i64(direction) * batch + first_sample + row) * p.message_pitch + first_k + column;
         });
     };
     if (is_step || (BACKWARD && HAS_STATE && p.index >= 0)) {
         load(0);
-        for (int k = 0; k < p.depth; k += DEPTH) {
-            weights.store(tiles.matrix), values.store(tiles.message);
+        for (int k = 0; k < p.depth; k += TILE_K) {
+            a.store(tiles.a);
+            b.store(tiles.b);
             __syncthreads();
-            if (k + DEPTH < p.depth) load(k + DEPTH);
-            multiply(own, tiles);
+            if (k + TILE_K < p.depth) {
+                load(k + TILE_K);
+            }
+            multiply(accumulators, tiles);
             __syncthreads();
         }
     }
-    UNROLL for (int i = 0; i < OWN_SUMS; i++) products[own_sample(i)][own_row(i)] = own[i];
+
+    // The epilogue. The sums go through shared memory, so that one thread has all the gates of a unit.
+    UNROLL
+    for (int i = 0; i < ACCUMULATORS; i++) {
+        products[own_n(i)][own_m(i)] = accumulators[i];
+    }
     __syncthreads();
 
-    for (int cell = threadIdx.x; cell < UNITS * SAMPLES; cell += THREADS) {
+    for (int cell = threadIdx.x; cell < UNITS * TILE_N; cell += THREADS) {
         const Unit unit = {sweep, tensors, direction, first_sample + cell / UNITS, first_unit + cell % UNITS};
-        if (!unit.exists()) continue;
+        if (!unit.exists()) {
+            continue;
+        }
         const i64 slot = i64(direction) * batch + unit.sample;
         f32 sums[SUMS];
-        UNROLL for (int gate = 0; gate < SUMS; gate++) sums[gate] = products[cell / UNITS][gate * UNITS + cell % UNITS];
+        UNROLL
+        for (int gate = 0; gate < SUMS; gate++) {
+            sums[gate] = products[cell / UNITS][gate * UNITS + cell % UNITS];
+        }
         sums[0] = unit.received(sums[0], p.index, sweep.rows.length(unit.sample));
         State state = p.index < 0 ? unit.first_state() : p.states[slot * units + unit.unit];
         Results results = {};
@@ -143,15 +218,22 @@ KERNEL(rnn_step, Params, p) {
             const bool is_active = step < sweep.rows.length(unit.sample);
             const u32 row = sweep.rows.place(step, unit.sample);
             Fetched inputs = {};
-            if (is_active) unit.fetch(row, inputs, [](auto& to, const auto* from) { to = *from; });
+            if (is_active) {
+                unit.fetch(row, inputs, [](auto& to, const auto* from) { to = *from; });
+            }
             results = advance(state, sums, inputs, unit.biases(), is_active);
-            if (is_active || sweep.rows.has_padding()) unit.store(row, results);
+            if (is_active || sweep.rows.has_padding()) {
+                unit.store(row, results);
+            }
         } else if (p.index >= 0) {
             unit.finish(state, sums[0]);
             continue;
         }
         p.states[slot * units + unit.unit] = state;
-        UNROLL for (int gate = 0; gate < SENT; gate++)
-            p.next_message[slot * p.message_pitch + (SENT > 1 ? sweep.gate_at[gate] : 0) + unit.unit] = convert<T>(message(state, results, gate));
+        UNROLL
+        for (int gate = 0; gate < SENT; gate++) {
+            const int gate_start = SENT > 1 ? sweep.gate_at[gate] : 0;
+            p.next_message[slot * p.message_pitch + gate_start + unit.unit] = convert<T>(message(state, results, gate));
+        }
     }
 }

@@ -21,7 +21,7 @@ prices! {
 static SOURCE: SourceFile = source_file!("steps.cu", CELL);
 
 const THREADS: usize = 128;
-const ROWS: usize = 32;
+const TILE_M: usize = 32;
 
 #[repr(C)]
 struct Params {
@@ -56,25 +56,25 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     let uses_mma =
         gpu.has(Feature::LoadMatrix) && gpu.matrix_instruction(MatrixShape::M16N8K16, problem.dtype).is_some();
     // Wide loads need rows, and so matrices, that start on whole vectors.
-    let vector = VECTOR_BYTES / size;
-    let run =
-        if options.hidden.is_multiple_of(vector) && options.state_width().is_multiple_of(vector) { vector } else { 1 };
-    let samples = if uses_mma { 32 } else { 16 };
-    let depth = if uses_mma && run > 1 { 256 } else { 64 };
+    let wide = VECTOR_BYTES / size;
+    let is_aligned = options.hidden.is_multiple_of(wide) && options.state_width().is_multiple_of(wide);
+    let vector = if is_aligned { wide } else { 1 };
+    let tile_n = if uses_mma { 32 } else { 16 };
+    let tile_k = if uses_mma && vector > 1 { 256 } else { 64 };
 
     let batch = problem.sequences.batch();
     let mut step = Cost::ZERO;
     let launch = |stage: Stage| {
         let kernel = for_stage(Kernel::new::<Params>(&SOURCE, "rnn_step", THREADS), problem, &stage)
             .flag("TENSOR_CORES", uses_mma)
-            .number("ROWS", ROWS)
-            .number("SAMPLES", samples)
-            .number("DEPTH", depth)
-            .number("RUN", run);
-        let units = if stage.sums == 1 { ROWS } else { ROWS / 4 };
-        let blocks = options.directions * stage.units.div_ceil(units) * batch.div_ceil(samples);
+            .number("TILE_M", TILE_M)
+            .number("TILE_N", tile_n)
+            .number("TILE_K", tile_k)
+            .number("VECTOR", vector);
+        let units = if stage.sums == 1 { TILE_M } else { TILE_M / 4 };
+        let blocks = options.directions * stage.units.div_ceil(units) * batch.div_ceil(tile_n);
         let waves = (blocks as f64 / (2 * gpu.sms) as f64).max(1.0);
-        step += STEP_LAUNCH.once() + SLICE.times(stage.depth.div_ceil(depth)) * waves;
+        step += STEP_LAUNCH.once() + SLICE.times(stage.depth.div_ceil(tile_k)) * waves;
         Launch { kernel: kernel.starts_early(), blocks, depth: stage.depth }
     };
     let stages = if problem.pass == RnnPass::BackwardWeights { Vec::new() } else { Stage::all(problem) };

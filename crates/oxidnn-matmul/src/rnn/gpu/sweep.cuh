@@ -1,23 +1,44 @@
-// Mirrors sweep.rs and tape.rs.
+// The parameters that the RNN kernels share. sweep.rs and tape.rs, which they mirror, explain each field.
 #pragma once
 #include "prelude.cuh"
 
 struct Rows {
-    const int *lengths, *first_rows;
-    int steps, batch, step_stride, sample_stride;
+    const int* lengths;
+    const int* first_rows;
+    int steps;
+    int batch;
+    int step_stride;
+    int sample_stride;
 
     FN int length(int sample) const { return lengths ? lengths[sample] : steps; }
-    // Where a step lies, or its padding.
-    FN u32 place(int step, int sample) const { return (first_rows ? first_rows[step] : step * step_stride) + sample * sample_stride; }
+
+    // The row that holds a step of a sample, or its padding.
+    FN u32 place(int step, int sample) const {
+        const int first_row = first_rows ? first_rows[step] : step * step_stride;
+        return first_row + sample * sample_stride;
+    }
+
     FN bool has_padding() const { return lengths && !first_rows; }
-    FN bool is_padding(int row) const { return has_padding() && row / step_stride % steps >= lengths[row / sample_stride % batch]; }
+    FN bool is_padding(int row) const {
+        return has_padding() && row / step_stride % steps >= lengths[row / sample_stride % batch];
+    }
 };
 
-struct Tape { i64 unprojected, previous, record_width, hidden_delta, projected_delta, delta_width; };
+struct Tape {
+    i64 unprojected;
+    i64 previous;
+    i64 record_width;
+    i64 hidden_delta;
+    i64 projected_delta;
+    i64 delta_width;
+};
 
 struct Direction {
-    const T *recurrent, *projection, *biases[2];
-    T *records, *deltas;
+    const T* recurrent;
+    const T* projection;
+    const T* biases[2];
+    T* records;
+    T* deltas;
     const T* first[2];
     T* last[2];
 };
@@ -28,5 +49,8 @@ struct Sweep {
     T* output;
     Rows rows;
     Tape tape;
-    int gate_at[4], direction_count, hidden, state_width;
+    int gate_at[4];
+    int direction_count;
+    int hidden;
+    int state_width;
 };

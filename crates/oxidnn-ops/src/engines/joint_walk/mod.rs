@@ -7,8 +7,33 @@ use oxidnn_core::gpu::{Divisor, SourceFile};
 use oxidnn_core::source_file;
 use oxidnn_core::tensor::MAX_RANK;
 
-/// The walk on a GPU, and the teams of threads that share one.
+/// The walk on a GPU, and the groups of threads that share one.
 pub static SOURCE: SourceFile = source_file!("joint_walk.cuh");
+
+/// Threads of a block that reduce together. Mirrors joint_walk.cuh.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ThreadGroup {
+    size: u32,
+    spacing: u32,
+}
+
+impl ThreadGroup {
+    /// `size` consecutive threads, where `size` is a power of two.
+    pub fn adjacent(size: usize) -> Self {
+        Self { size: size as u32, spacing: 1 }
+    }
+
+    /// `size` threads of a block of `threads`, such that consecutive threads are in different groups.
+    pub fn interleaved(size: usize, threads: usize) -> Self {
+        Self { size: size as u32, spacing: (threads / size) as u32 }
+    }
+
+    /// The threads in it.
+    pub fn size(self) -> usize {
+        self.size as usize
+    }
+}
 
 /// The axes that `N` tensors share, fastest first, with those that continue each other in all of them merged.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +90,7 @@ impl<const N: usize> JointWalk<N> {
         (self.lengths[0], self.strides[0])
     }
 
-    /// Where the `index`-th element lies in each tensor.
+    /// Where the `index`-th element is in each tensor.
     #[inline(always)]
     pub fn offsets(&self, mut index: usize) -> [usize; N] {
         let mut offsets = [0; N];

@@ -27,7 +27,7 @@ struct Geometry {
     rows: usize,
     addresses: [Address; MAX_PORTS],
     strides: [[usize; MAX_PORTS]; MAX_RANK],
-    /// In items, and in runs of rows.
+    /// The first counts items, and the second runs of rows.
     lengths: [Divisor; MAX_RANK],
 }
 
@@ -77,7 +77,8 @@ impl Launcher {
         let (lanes, depth) = if wide { (widest, 1) } else { (map.group, 4 / map.group) };
 
         let mut lengths = map.lengths;
-        (lengths[0], lengths[1]) = (lengths[0] / lanes, lengths[1].div_ceil(run));
+        lengths[0] /= lanes;
+        lengths[1] = lengths[1].div_ceil(run);
         let mut geometry = Geometry {
             items: lengths.iter().product::<usize>() * run,
             rank: map.rank as u32,
@@ -116,7 +117,7 @@ impl Launcher {
     /// The kernel `entry` of `file`, whose parameters are a `Map` and then `Values`.
     pub fn kernel<Values>(&self, file: &'static SourceFile, entry: &'static str) -> Kernel {
         let ports = &self.map.ports;
-        let those = |test: &dyn Fn(&Port) -> bool| {
+        let mask_of = |test: &dyn Fn(&Port) -> bool| {
             ports.iter().rev().fold(0, |bits, port| 2 * bits + usize::from(port.dtype.is_some() && test(port)))
         };
         let wide = self.lanes > self.map.group;
@@ -132,9 +133,9 @@ impl Launcher {
             .number("GROUP", self.map.group)
             .number("DEPTH", self.depth)
             .number("RUN", self.run)
-            .number("REPEATED", those(&|port| wide && port.strides[0] == 0))
-            .number("SCATTERED", those(&|port| wide && port.strides[0] != 0 && !port.is_vector(self.lanes)))
-            .number("BLENDING", those(&|port| port.blends))
+            .number("REPEATED", mask_of(&|port| wide && port.strides[0] == 0))
+            .number("SCATTERED", mask_of(&|port| wide && port.strides[0] != 0 && !port.is_vector(self.lanes)))
+            .number("BLENDING", mask_of(&|port| port.blends))
             .flag("WIDE", largest_index >= i32::MAX as usize)
             .starts_early()
     }

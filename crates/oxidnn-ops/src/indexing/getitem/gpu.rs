@@ -1,4 +1,5 @@
-//! Both passes gather. The gradient first sorts the places by slot in the workspace; without one, each slot searches all places.
+//! Both passes gather. The gradient first sorts the places by slot in the workspace. Without one, each slot
+//! searches all places.
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
@@ -9,7 +10,7 @@ use oxidnn_core::tensor::{Filler, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::{Geometry, GetItem, MOST_INDICES};
-use crate::engines::joint_walk;
+use crate::engines::joint_walk::{self, ThreadGroup};
 use crate::status::Integers;
 
 prices! {
@@ -22,6 +23,13 @@ static SOURCE: SourceFile = source_file!("getitem.cu", joint_walk::SOURCE);
 const THREADS: usize = 256;
 /// The sorted runs that one launch merges.
 const WAYS: usize = 8;
+
+/// The kernels of getitem.cu.
+enum Stage {
+    Gather,
+    AddUp,
+    Sort,
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -37,7 +45,7 @@ struct Params {
     run: usize,
     /// The blocks that share the columns.
     bands: usize,
-    team: [u32; 2],
+    group: ThreadGroup,
 }
 
 struct Gather {
@@ -45,7 +53,7 @@ struct Gather {
     geometry: Geometry,
     /// The blocks that share the columns, and those that share the places or the slots.
     grid: [usize; 2],
-    team: [u32; 2],
+    group: ThreadGroup,
     loads: usize,
     gather: Kernel,
     /// For the first launch, and for the later ones.
@@ -76,23 +84,23 @@ pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
     let across = rows > 1 && row_stride < column_stride;
     let solution = |(sorts, threads, loads): (bool, usize, usize)| {
         let size = vectors.div_ceil(loads).next_power_of_two().min(if across { threads / gpu.warp } else { threads });
-        let team = [size, if across { threads / size } else { 1 }].map(|it| it as u32);
+        let group = if across { ThreadGroup::interleaved(size, threads) } else { ThreadGroup::adjacent(size) };
         let grid = [vectors.div_ceil(size * loads), rows.div_ceil(threads / size)];
-        let (entry, stage) = if problem.backward { ("add_up", 1) } else { ("gather", 0) };
+        let (entry, stage) = if problem.backward { ("add_up", Stage::AddUp) } else { ("gather", Stage::Gather) };
         let gather = kernel(entry, stage, threads)
             .dtype("T", x.dtype())
-            .number("V", vector)
+            .number("VECTOR", vector)
             .number("LOADS", loads)
             .starts_early();
         // Started early after a large grid, its few blocks would crowd onto the multiprocessors that are free first.
-        let sort = || kernel("sort", 2, THREADS).dtype("T", None).number("WAYS", WAYS);
+        let sort = || kernel("sort", Stage::Sort, THREADS).dtype("T", None).number("WAYS", WAYS);
         let sort = sorts.then(|| [sort(), sort().starts_early()]);
         let searches = if problem.backward && !sorts { places.len() as f64 } else { 0.0 };
         let waves = (grid[0] * grid[1]).div_ceil(4 * gpu.sms) as f64;
         let cost = LAUNCH.times(if sorts { 4.0 } else { 1.0 })
             + DRAM_BYTE.times(problem.work().bytes)
             + SEARCH.times(searches * waves);
-        Gather { problem: problem.clone(), geometry, grid, team, loads, gather, sort, eraser: problem.eraser(), cost }
+        Gather { problem: problem.clone(), geometry, grid, group, loads, gather, sort, eraser: problem.eraser(), cost }
     };
     // Slots have unequal numbers of places, and a block keeps its registers until its busiest slot is done.
     let sorted: &[_] = match (problem.backward, across) {
@@ -103,8 +111,8 @@ pub fn solve(problem: &GetItem, gpu: &GpuInfo) -> Solutions {
     boxed([(false, THREADS, 4)].iter().chain(sorted).copied().map(solution))
 }
 
-fn kernel(entry: &'static str, stage: usize, threads: usize) -> Kernel {
-    Kernel::new::<Params>(&SOURCE, entry, threads).number("STAGE", stage)
+fn kernel(entry: &'static str, stage: Stage, threads: usize) -> Kernel {
+    Kernel::new::<Params>(&SOURCE, entry, threads).number("STAGE", stage as usize)
 }
 
 impl Solution for Gather {
@@ -142,7 +150,7 @@ impl Solution for Gather {
             starts: if self.sort.is_some() { part(2) } else { Address::NULL },
             run: 0,
             bands: *bands,
-            team: self.team,
+            group: self.group,
         };
         // SAFETY: the caller's promise; the workspace holds two sets of keys and the slots' starts, and the kernels check
         // each index before they use it.

@@ -9,7 +9,7 @@ use oxidnn_core::tensor::{TensorDesc, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::{Ctc, CtcInput, Setup};
-use crate::engines::joint_walk;
+use crate::engines::joint_walk::{self, ThreadGroup};
 use crate::status::Integers;
 
 prices! {
@@ -20,6 +20,14 @@ prices! {
 static SOURCE: SourceFile = source_file!("ctc.cu", joint_walk::SOURCE);
 
 const THREADS: usize = 256;
+
+/// The kernels of ctc.cu.
+enum Stage {
+    Labels,
+    Softmax,
+    Sweep,
+    Posteriors,
+}
 
 #[repr(C)]
 struct Params {
@@ -40,14 +48,14 @@ struct Params {
     infeasible_loss: f32,
     infeasible_fault: i32,
     /// The threads that share a row of x, and those that share its states.
-    teams: [[u32; 2]; 2],
+    groups: [ThreadGroup; 2],
 }
 
 /// The bytes of the arrivals, the states reached, the samples' summaries, the emissions, the labels and their links.
 fn parts(setup: &Setup) -> [usize; 6] {
     let [steps, samples, _] = setup.sizes();
     let states = 2 * setup.longest + 1;
-    let sweeps = 1 + usize::from(setup.dx.is_some());
+    let sweeps = if setup.dx.is_some() { 2 } else { 1 };
     let arrivals = if setup.dx.is_some() { 2 * steps * states * 8 } else { 0 };
     [arrivals, sweeps * 2 * (states + 2) * 8, 16, steps * (setup.longest + 1) * 4, setup.longest * 4, setup.longest * 4]
         .map(|bytes| samples * bytes)
@@ -55,7 +63,7 @@ fn parts(setup: &Setup) -> [usize; 6] {
 
 struct Sweeps {
     setup: Setup,
-    teams: [usize; 2],
+    group_sizes: [usize; 2],
     kernels: [Kernel; 4],
     cost: Cost,
 }
@@ -68,27 +76,27 @@ pub fn solve(problem @ &Ctc(setup): &Ctc, gpu: &GpuInfo) -> Solutions {
         desc.alignment() == VECTOR_BYTES && class == 1 && (classes | step | sample).is_multiple_of(wide)
     };
     let vector = if has_vectors(setup.x) && setup.dx.is_none_or(has_vectors) { wide } else { 1 };
-    let kernel = |entry, stage, threads| {
-        Kernel::new::<Params>(&SOURCE, entry, threads).dtype("T", setup.x.dtype()).number("STAGE", stage)
+    let kernel = |entry, stage: Stage, threads| {
+        Kernel::new::<Params>(&SOURCE, entry, threads).dtype("T", setup.x.dtype()).number("STAGE", stage as usize)
     };
-    let teams =
+    let group_sizes =
         [(classes / vector).div_ceil(4), setup.longest.min(gpu.warp)].map(|it| it.next_power_of_two().min(THREADS));
-    let held = (classes / vector).div_ceil(teams[0]).next_multiple_of(4);
+    let held = (classes / vector).div_ceil(group_sizes[0]).next_multiple_of(4);
     let states = 2 * setup.longest + 1;
     let sweepers = states.next_power_of_two().clamp(128, 1024);
     let kernels = [
-        kernel("ctc_labels", 0, gpu.warp).starts_early(),
-        kernel("ctc_softmax", 1, THREADS)
-            .number("V", vector)
+        kernel("ctc_labels", Stage::Labels, gpu.warp).starts_early(),
+        kernel("ctc_softmax", Stage::Softmax, THREADS)
+            .number("VECTOR", vector)
             .number("HELD", if held * vector <= 32 { held } else { 0 })
             .starts_early(),
         // Started early, its few blocks would crowd onto the multiprocessors that happen to be free first.
-        kernel("ctc_sweep", 2, sweepers).flag("LONG", states > sweepers),
-        kernel("ctc_posteriors", 3, THREADS).starts_early(),
+        kernel("ctc_sweep", Stage::Sweep, sweepers).flag("LONG", states > sweepers),
+        kernel("ctc_posteriors", Stage::Posteriors, THREADS).starts_early(),
     ];
     boxed([Sweeps {
         setup,
-        teams,
+        group_sizes,
         kernels,
         cost: LAUNCH.times(4.0) + STEP.times(steps) + DRAM_BYTE.times(problem.work().bytes),
     }])
@@ -139,11 +147,12 @@ impl Solution for Sweeps {
             is_logits: (setup.input == CtcInput::Logits).into(),
             infeasible_loss: setup.when_infeasible().0,
             infeasible_fault: setup.when_infeasible().1,
-            teams: self.teams.map(|size| [size as u32, 1]),
+            groups: self.group_sizes.map(ThreadGroup::adjacent),
         };
-        let [softmax, posteriors] = self.teams.map(|it| (steps * samples).div_ceil(THREADS / it));
-        let with_gradient = usize::from(dx.is_some());
-        let grids = [samples, softmax, samples * (1 + 2 * with_gradient), posteriors * with_gradient];
+        let [softmax, posteriors] = self.group_sizes.map(|it| (steps * samples).div_ceil(THREADS / it));
+        // For the gradient, a sample has a block for each direction and one that links its labels.
+        let grids =
+            if dx.is_some() { [samples, softmax, 3 * samples, posteriors] } else { [samples, softmax, samples, 0] };
         // SAFETY: the caller's promise; the kernels check each length and label before they use it.
         self.kernels
             .iter()

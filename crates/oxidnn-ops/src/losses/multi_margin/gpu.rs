@@ -1,4 +1,4 @@
-//! A team of threads for each sample.
+//! A group of threads for each sample.
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
@@ -8,6 +8,7 @@ use oxidnn_core::tensor::{TensorDesc, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::{MultiMargin, Setup};
+use crate::engines::joint_walk::ThreadGroup;
 use crate::losses::{self, Grid};
 use crate::status::Integers;
 
@@ -27,7 +28,7 @@ struct Params {
     dx_strides: [usize; 2],
     /// Those of the target, the weight and y.
     vector_strides: [usize; 3],
-    team: [u32; 2],
+    group: ThreadGroup,
     classes: u32,
     is_squared: u32,
     is_total: u32,
@@ -37,7 +38,7 @@ struct Params {
 
 struct Samples {
     setup: Setup,
-    team: [u32; 2],
+    group: ThreadGroup,
     kernel: Kernel,
     grid: Grid,
     cost: Cost,
@@ -55,17 +56,17 @@ pub fn solve(problem @ &MultiMargin(setup): &MultiMargin, gpu: &GpuInfo) -> Solu
     let by_columns = x.strides()[0] < x.strides()[1];
     let size = (gpu.sms * 4096 / samples.max(1)).next_power_of_two().clamp(gpu.warp, THREADS).min(most);
     let size = if by_columns { size.min(THREADS / gpu.warp) } else { size };
-    let team = [size, if by_columns { THREADS / size } else { 1 }].map(|it| it as u32);
+    let group = if by_columns { ThreadGroup::interleaved(size, THREADS) } else { ThreadGroup::adjacent(size) };
 
     let grids = Grid::choices(samples.div_ceil(THREADS / size), setup.is_total().then_some(&setup.y), gpu);
     boxed(grids.into_iter().map(|grid| {
         let kernel = Kernel::new::<Params>(&SOURCE, "multi_margin", THREADS)
             .dtype("T", x.dtype())
-            .number("V", vector)
+            .number("VECTOR", vector)
             .number("LOADS", LOADS)
             .flag("BACKWARD", dx.is_some())
             .starts_early();
-        Samples { setup, team, kernel, cost: grid.cost(problem.work().bytes, gpu), grid }
+        Samples { setup, group, kernel, cost: grid.cost(problem.work().bytes, gpu), grid }
     }))
 }
 
@@ -103,7 +104,7 @@ impl Solution for Samples {
             x_strides: strides(*x),
             dx_strides: dx.map_or([0; 2], strides),
             vector_strides: [target.strides()[0], weight.map_or(0, |it| it.strides()[0]), setup.y_stride()],
-            team: self.team,
+            group: self.group,
             classes: x.shape()[1] as u32,
             is_squared: (setup.power == 2).into(),
             is_total: setup.is_total().into(),

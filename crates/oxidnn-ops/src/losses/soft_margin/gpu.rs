@@ -36,7 +36,8 @@ pub fn solve(problem: &SoftMargin, gpu: &GpuInfo) -> Solutions {
     let walk = problem.walk();
     let wide = VECTOR_BYTES / problem.x.dtype().size();
     let has_vectors = problem.tensors().iter().enumerate().all(|(i, (_, desc))| {
-        i == 2 && desc.len() == 1 || walk.has_vectors(i, wide) && desc.alignment() == VECTOR_BYTES
+        let is_single_y = i == 2 && desc.len() == 1;
+        is_single_y || (walk.has_vectors(i, wide) && desc.alignment() == VECTOR_BYTES)
     });
     let vector = if has_vectors { wide } else { 1 };
     let grids =
@@ -44,7 +45,7 @@ pub fn solve(problem: &SoftMargin, gpu: &GpuInfo) -> Solutions {
     boxed(grids.into_iter().map(|grid| {
         let kernel = Kernel::new::<Params>(&SOURCE, "soft_margin", THREADS)
             .dtype("T", problem.x.dtype())
-            .number("V", vector)
+            .number("VECTOR", vector)
             .number("LOADS", LOADS)
             .flag("BACKWARD", problem.dx.is_some())
             .flag("TOTAL", problem.is_total())

@@ -1,7 +1,12 @@
 // The formulas of layer, RMS and group norm: the twin of cpu.rs. rows.cuh has the tiling and the traffic.
+//
+// Settings, from gpu.rs, besides those of rows.cuh:
+//   ACTIVATION   The name of the `Mode` that follows the norm.
+//   COLUMN_SUMS  If it is defined, the pass that writes dx also sums the gradients of the weight and the bias.
 #include "activation.cuh"
 #include "both_ways.cuh"
 
+// The slots of the inputs.
 enum { X, RESIDUAL, WEIGHT, BIAS, MEAN, RSTD, DY };
 
 FN f32 input(const Element& e) { return e[X] + e[RESIDUAL]; }
@@ -9,13 +14,17 @@ FN f32 weighted(const Element& e, f32 value) { return Item::has<WEIGHT> ? value 
 
 // Normalises a row as (x scale - centre) gain + shift. `Normaliser` in statistics.rs says why.
 struct Normaliser {
-    f32 scale, centre, gain, shift;
+    f32 scale;
+    f32 centre;
+    f32 gain;
+    f32 shift;
     Pair mean_and_rstd;
 };
 
 FN Pair saved(const Normaliser& row) { return row.mean_and_rstd; }
 
-template <bool CENTRED> struct Forward {
+template <bool CENTRED>
+struct Forward {
     using Total = Moments<CENTRED>;
     static constexpr bool BLENDS = false;
 
@@ -27,18 +36,21 @@ template <bool CENTRED> struct Forward {
         const f32 mean = f32(origin + drift);
         const f32 rstd = f32(wide_rstd);
 
+        // Near either end of fp32's range, a power of two moves from the gain into the scale.
         Normaliser row = {1, mean, rstd, 0, {mean, rstd}};
         if (rstd < 0x1p-100f || (rstd > 0x1p100f && variance > 0)) {
             row.scale = rstd < 1 ? 0x1p-64f : 0x1p64f;
             row.centre = mean * row.scale;
             row.gain = f32(wide_rstd * (rstd < 1 ? 0x1p64 : 0x1p-64));
         }
-        if (CENTRED) row.shift = f32((f64(mean) - origin - drift) * wide_rstd);
+        if constexpr (CENTRED) {
+            row.shift = f32((f64(mean) - origin - drift) * wide_rstd);
+        }
         return row;
     }
     static FN f32 map(const Params& p, const Element& e, const Normaliser& row) {
-        const f32 normalised = CENTRED ? (input(e) * row.scale - row.centre) * row.gain + row.shift
-                                       : input(e) * row.scale * row.gain;
+        const f32 normalised =
+            CENTRED ? (input(e) * row.scale - row.centre) * row.gain + row.shift : input(e) * row.scale * row.gain;
         return activate(Mode::ACTIVATION, weighted(e, normalised) + e[BIAS], p.parameters);
     }
 };
@@ -46,7 +58,7 @@ template <bool CENTRED> struct Forward {
 using Norm = Forward<true>;
 using RmsNorm = Forward<false>;
 
-// The difference of two halves cannot overflow.
+// Both x and the mean are halved first, so that their difference cannot overflow.
 FN f32 normalised(const Element& e) {
     return Item::has<MEAN> ? fmaf(input(e), 0.5f, -0.5f * e[MEAN]) * (2 * e[RSTD]) : input(e) * e[RSTD];
 }
@@ -70,18 +82,19 @@ struct InputGradient {
     static constexpr bool BLENDS = false;
 
     static FN Pair terms(const Params& p, const Element& e) {
-        const f32 own = weighted(e, gradient(p, e));
-        return {own * normalised(e), own};
+        const f32 weighted_dy = weighted(e, gradient(p, e));
+        return {weighted_dy * normalised(e), weighted_dy};
     }
     static FN Pair summary(const Params& p, Total total, f32) {
         return {total.first * p.inverse_length, Item::has<MEAN> ? total.second * p.inverse_length : 0};
     }
     static FN f32 map(const Params& p, const Element& e, Pair row) {
-        return (weighted(e, gradient(p, e)) - row.second - normalised(e) * row.first) * e[RSTD];
+        const auto [slope, offset] = row;
+        return (weighted(e, gradient(p, e)) - offset - normalised(e) * slope) * e[RSTD];
     }
 };
 
-#if COLUMN_SUMS
+#ifdef COLUMN_SUMS
 KERNEL(both_ways, Params, p) { run_both_ways<FORMULA, ParameterGradients>(p); }
 #else
 KERNEL(rows, Params, p) { run_rows<FORMULA>(p); }

@@ -79,12 +79,12 @@ pub fn solve_in_strips(problem: &Lrn, _: &GpuInfo) -> Solutions {
     let solution = |&most: &usize| {
         let rows = if is_square { length.div_ceil(length.div_ceil(most).max(1)).max(2) } else { most };
         let kernel = Kernel::new::<Params>(&SOURCE, "lrn_strips", THREADS)
-            .number("V", if has_vectors { 4 } else { 1 })
+            .number("VECTOR", if has_vectors { 4 } else { 1 })
             .number("WINDOW_H", height)
             .number("WINDOW_W", width);
         Strips::new(problem, rows, kernel, LAUNCH.once() + DRAM_BYTE.times(problem.work().bytes))
     };
-    // Taller strips share more of their surroundings, and take more registers.
+    // Taller strips share more of their halo, and take more registers.
     let rows: &[_] = match (is_square, strides[0]) {
         (true, _) if problem.size <= 3 => &[12, 8, 6],
         (true, _) | (_, 1) => &[8],

@@ -1,16 +1,17 @@
 // An activation, or its gradient. map.cuh has the tiling and the traffic.
+//
+// Settings  ACTIVATION is the number of a `Mode`.
 #include "activation.cuh"
 #include "map.cuh"
 
-struct Params {
-    Map map;
-    f32 parameters[3];
-};
-
-// x -> y, or dy, x -> dx
-KERNEL(activate_elements, Params, p) {
-    p.map.for_each_element([&](f32 (&v)[INPUTS]) {
+// It maps x to y, or dy and x to dx.
+KERNEL(activate_elements, MapParams<f32[3]>, p) {
+    p.map.for_each_element([&](f32(&v)[INPUTS]) {
         const f32 x = v[INPUTS - 1];
-        v[0] = INPUTS == 1 ? activate(Mode(ACTIVATION), x, p.parameters) : activation_gradient(Mode(ACTIVATION), x, v[0], p.parameters);
+        if constexpr (INPUTS == 1) {
+            v[0] = activate(Mode(ACTIVATION), x, p.values);
+        } else {
+            v[0] = activation_gradient(Mode(ACTIVATION), x, v[0], p.values);
+        }
     });
 }

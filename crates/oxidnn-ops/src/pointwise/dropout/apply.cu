@@ -1,10 +1,14 @@
 // Dropout with Philox or a given mask. map.cuh has the tiling and the traffic.
 //
-// Work     Where the tensor lies in the mask's order, one Philox block of about 50 instructions serves four elements.
+// Work     Where the tensor has the mask's layout, one Philox block of about 50 instructions serves four elements.
+//
+// Settings, from apply.rs, besides those of map.cuh:
+//   DRAWS    The name of one of the `Draws`.
+//   COUNTER  Whether device memory holds a seed and an offset, to be added to those of the launch.
 #include "map.cuh"
 #include "philox.cuh"
 
-// How the draws of an item's elements lie in the stream.
+// Where the draws of an item's elements are in the random stream, unless the mask is given.
 enum class Draws { given, shared, consecutive, separate };
 
 // A number that is known to have 32 bits saves Philox some work.
@@ -17,20 +21,32 @@ struct Params {
     Rate rate;
 };
 
-// x, mask, position in the mask -> y, mask
+// The inputs. POSITION has no memory, and its offset is the place in the mask. The outputs are y and the mask.
+enum { X, MASK, POSITION };
+
 KERNEL(drop_elements, Params, p) {
     p.map.for_each_item([&](auto& item) {
-        constexpr int N = sizeof(item[0]) / sizeof(f32);
+        constexpr int N = sizeof(item[X]) / sizeof(f32);
         if constexpr (Draws::DRAWS != Draws::given) {
             Philox philox = p.philox;
-            if (COUNTER) philox = {philox.seed + p.counter[0], philox.offset + p.counter[1]};
-            const u64 first = Unsigned(item.offsets[2]), step = Draws::DRAWS == Draws::shared ? 0 : p.map.strides[0][2];
-            UNROLL for (int i = 0; i < N; i++) {
+            if constexpr (COUNTER) {
+                philox = {philox.seed + p.counter[0], philox.offset + p.counter[1]};
+            }
+            const u64 first = Unsigned(item.offsets[POSITION]);
+            const u64 step = Draws::DRAWS == Draws::shared ? 0 : p.map.strides[0][POSITION];
+            UNROLL
+            for (int i = 0; i < N; i++) {
                 // The compiler computes each distinct block once.
-                const bool whole_blocks = Draws::DRAWS == Draws::consecutive && N % 4 == 0;
-                item[1][i] = p.rate.keeps(whole_blocks ? philox.block(Unsigned(first / 4 + i / 4))[i % 4] : philox.draw(first + i * step));
+                if constexpr (Draws::DRAWS == Draws::consecutive && N % 4 == 0) {
+                    item[MASK][i] = p.rate.keeps(philox.block(Unsigned(first / 4 + i / 4))[i % 4]);
+                } else {
+                    item[MASK][i] = p.rate.keeps(philox.draw(first + i * step));
+                }
             }
         }
-        UNROLL for (int i = 0; i < N; i++) item[0][i] = item[1][i] != 0 && p.rate.scale != 0 ? item[0][i] * p.rate.scale : 0;
+        UNROLL
+        for (int i = 0; i < N; i++) {
+            item[X][i] = item[MASK][i] != 0 && p.rate.scale != 0 ? item[X][i] * p.rate.scale : 0;
+        }
     });
 }

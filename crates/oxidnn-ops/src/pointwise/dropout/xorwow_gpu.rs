@@ -23,7 +23,7 @@ static SOURCE: SourceFile = source_file!("xorwow.cu", philox::SOURCE);
 /// A block's states. With MIOpen's 16,384, that gives each SM of a large GPU about two blocks.
 const STATES: usize = 64;
 /// The threads of a block that move data.
-const MOVERS: usize = 256;
+const CONSUMERS: usize = 256;
 
 #[repr(C)]
 struct Params {
@@ -55,7 +55,7 @@ pub fn solve(problem: &Dropout, gpu: &GpuInfo) -> Solutions {
     let solution = |then: Option<Box<dyn Solution>>| {
         let deal = Deal::new(problem)?;
         let vectors = plain || then.is_some();
-        let kernel = Kernel::new::<Params>(&SOURCE, "deal_rows", STATES + MOVERS)
+        let kernel = Kernel::new::<Params>(&SOURCE, "deal_rows", STATES + CONSUMERS)
             .dtype("T", then.is_none().then_some(dtype))
             .number("STATES", STATES)
             .flag("VECTORS", vectors)

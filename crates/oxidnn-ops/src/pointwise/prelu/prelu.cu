@@ -1,7 +1,9 @@
-// PReLU. map.cuh has the tiling and the traffic.
+// PReLU. map.cuh has the tiling, the traffic and the settings.
 #include "map.cuh"
 
-// x, weight -> y
+// The inputs. y takes the place of x.
+enum { X, WEIGHT };
+
 KERNEL(prelu, Map, map) {
-    map.for_each_element([](f32 (&v)[2]) { v[0] = v[0] > 0 ? v[0] : v[1] * v[0]; });
+    map.for_each_element([](f32(&v)[2]) { v[X] = v[X] > 0 ? v[X] : v[WEIGHT] * v[X]; });
 }

@@ -1,65 +1,102 @@
 // Any pooling over up to three axes, and its gradient.
 //
-// Work     A thread takes V neighbouring channels of one element of the result, in memory order. Going forward, a team
-//          of threads may share a window's taps. Going backward, a thread gathers from the windows that hold its element.
-// Traffic  DRAM: each tensor once. Windows that overlap meet in the caches.
-// Sums     With LONG_SUMS, a thread carries its sums into totals after every LONGEST_CHAIN terms. A team adds its
-//          threads' sums in a tree.
-// Order    Fixed by the launch: results repeat bit for bit.
+// Work     A thread takes VECTOR neighbouring channels of one element of the result, in memory order. Going forward, a
+//          group of threads may share a window's taps. Going backward, a thread gathers from the windows that hold its
+//          element.
+// Traffic  Each tensor crosses DRAM once. Windows that overlap meet in the caches.
+// Sums     A group adds its threads' sums in a tree.
+// Order    The launch fixes the order of every sum, so results repeat bit for bit.
+//
+// Settings, from windows.rs:
+//   T          The type of the tensors.
+//   VECTOR     The channels of a thread.
+//   BACKWARD   Whether this is the gradient.
+//   LONG_SUMS  Whether a thread has so many terms that it must carry its sums after every LONGEST_CHAIN.
 #include "prelude.cuh"
 
+// Mirrors `PoolMode`.
 enum Mode { MAX, AVERAGE, AVERAGE_WITH_PADDING };
 constexpr int NO_ELEMENT = -1;
 
-// Mirrors axis.rs.
+// The fields mirror windows.rs, and the methods axis.rs. Adaptive pooling has `uneven` windows.
 struct Axis {
-    Divisor written, size, stride, dilation;
-    int input, output, pad_before, padded_end, uneven, name_pitch;
+    Divisor written;
+    Divisor size;
+    Divisor stride;
+    Divisor dilation;
+    int input;
+    int output;
+    int pad_before;
+    int padded_end;
+    int uneven;
+    int index_pitch;
 
+    // The first position of the `at`-th window, and the position that its taps stay below.
     FN int start(int at) const { return uneven ? int(i64(at) * input / output) : at * int(stride.value) - pad_before; }
     FN int end(int at) const { return uneven ? int(ceil_div<i64>(i64(at + 1) * input, output)) : input; }
 
+    // How many taps are less than `distance` from a window's start.
     FN int taps_within(int distance) const {
         return smaller(dilation.divide(larger(distance, 0) + int(dilation.value) - 1), int(size.value));
     }
 
+    // This axis's factor of what the `at`-th mean divides by.
     FN int divisor(int at, int mode) const {
-        if (uneven) return end(at) - start(at);
-        if (mode == AVERAGE_WITH_PADDING) return larger(taps_within(padded_end - start(at)), 1);
+        if (uneven) {
+            return end(at) - start(at);
+        }
+        if (mode == AVERAGE_WITH_PADDING) {
+            return larger(taps_within(padded_end - start(at)), 1);
+        }
         return larger(taps_within(input - start(at)) - taps_within(-start(at)), 1);
     }
 };
 
 struct Params {
-    T *image, *pooled;
+    T* image;   // x or dx.
+    T* pooled;  // y or dy.
     u8* indices;
-    i64 image_strides[5], pooled_strides[5], index_strides[5];
+    i64 image_strides[5];
+    i64 pooled_strides[5];
+    i64 index_strides[5];
     Axis axes[3];
-    Divisor inner_channels, outer_channels;
+    Divisor inner_channels;
+    Divisor outer_channels;
     i64 count;
-    int taps, team, mode, index_bytes, names_by_image;
+    int taps;
+    int group_threads;
+    int mode;
+    int index_bytes;
+    int indexes_image;
 };
 
 // An element of the result.
 struct Place {
-    i64 sample, channel;
+    i64 sample;
+    i64 channel;
     int at[3];
 
-    template <class Integer> FN void find(const Params& p, Integer rest) {
+    template <class Integer>
+    FN void find(const Params& p, Integer rest) {
         Integer inner = rest;
         rest = p.inner_channels.take(inner);
-        UNROLL for (int axis = 2; axis >= 0; axis--) {
+        UNROLL
+        for (int axis = 2; axis >= 0; axis--) {
             const Integer quotient = p.axes[axis].written.take(rest);
             at[axis] = rest;
             rest = quotient;
         }
         sample = p.outer_channels.take(rest);
-        channel = (inner + rest) * V;
+        channel = (inner + rest) * VECTOR;
     }
 
-    FN Place(const Params& p, i64 index) {
-        if (p.count >> 31) find(p, index);
-        else find(p, int(index));
+    FN Place(const Params& p, i64 result) {
+        const bool needs_64_bits = p.count >> 31;
+        if (needs_64_bits) {
+            find(p, result);
+        } else {
+            find(p, int(result));
+        }
     }
 
     FN i64 offset(const i64* strides, int d, int h, int w) const {
@@ -70,69 +107,99 @@ struct Place {
 
 // The totals behind a thread's chains of additions.
 struct Totals {
-    Vector<f32, V> totals = {};
+    Vector<f32, VECTOR> totals = {};
 
-    FN void carry_from(Vector<f32, V>& chains) {
-        UNROLL for (int v = 0; v < V; v++) carry(totals[v], chains[v]);
+    FN void carry_from(Vector<f32, VECTOR>& chains) {
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) {
+            carry(totals[v], chains[v]);
+        }
     }
 
-    FN void add_to(Vector<f32, V>& chains) const {
-        UNROLL for (int v = 0; v < V; v++) chains[v] += totals[v];
+    FN void add_to(Vector<f32, VECTOR>& chains) const {
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) {
+            chains[v] += totals[v];
+        }
     }
 };
 
 #if BACKWARD
 
-FN Vector<int, V> load_indices(const Params& p, i64 offset) {
-    if (p.index_bytes == 1) return load<int, V>(p.indices + offset);
-    if (p.index_bytes == 2) return load<int, V>(reinterpret_cast<const u16*>(p.indices) + offset);
-    if (p.index_bytes == 4) return load<int, V>(reinterpret_cast<const u32*>(p.indices) + offset);
-    return load<int, V>(reinterpret_cast<const u64*>(p.indices) + offset);
+FN Vector<int, VECTOR> load_indices(const Params& p, i64 offset) {
+    if (p.index_bytes == 1) {
+        return load<int, VECTOR>(p.indices + offset);
+    }
+    if (p.index_bytes == 2) {
+        return load<int, VECTOR>(reinterpret_cast<const u16*>(p.indices) + offset);
+    }
+    if (p.index_bytes == 4) {
+        return load<int, VECTOR>(reinterpret_cast<const u32*>(p.indices) + offset);
+    }
+    return load<int, VECTOR>(reinterpret_cast<const u64*>(p.indices) + offset);
 }
 
-// Calls `visit(output, name, divisor)` for each output that has a tap at `position`.
-template <class Visit> FN void for_each_window(const Params& p, const Axis& axis, int position, Visit visit) {
-    const int padded = position + axis.pad_before, reach = int((axis.size.value - 1) * axis.dilation.value);
+// Calls `visit(output, index, divisor)` for each output that has a tap at `position`.
+template <class Visit>
+FN void for_each_window(const Params& p, const Axis& axis, int position, Visit visit) {
+    const int padded = position + axis.pad_before;
+    const int reach = int((axis.size.value - 1) * axis.dilation.value);
     int first = axis.stride.divide(larger(padded - reach, 0) + int(axis.stride.value) - 1);
     int end = smaller(axis.stride.divide(padded) + 1, axis.output);
     if (axis.uneven) {
         first = int(i64(position) * axis.output / axis.input);
         end = int(ceil_div<i64>(i64(position + 1) * axis.output, axis.input));
     }
-    ROLLED for (int at = first; at < end; at++) {
+    ROLLED
+    for (int at = first; at < end; at++) {
         int between_taps = position - axis.start(at);
         const int tap = axis.dilation.take(between_taps);
-        if (between_taps) continue;
-        visit(at, (p.names_by_image ? position : tap) * axis.name_pitch, p.mode == MAX ? 1 : axis.divisor(at, p.mode));
+        if (between_taps != 0) {
+            continue;
+        }
+        visit(at, (p.indexes_image ? position : tap) * axis.index_pitch, p.mode == MAX ? 1 : axis.divisor(at, p.mode));
     }
 }
 
 KERNEL(pool_backward, Params, p) {
     wait_for_previous_kernel();
-    const i64 index = i64(blockIdx.x) * THREADS + threadIdx.x;
-    if (index >= p.count) return;
-    const Place place(p, index);
-    Vector<f32, V> sums = {};
+    const i64 result = i64(blockIdx.x) * THREADS + threadIdx.x;
+    if (result >= p.count) {
+        return;
+    }
+    const Place place(p, result);
+    Vector<f32, VECTOR> sums = {};
     Totals totals;
     u32 terms = 0;
-    for_each_window(p, p.axes[0], place.at[0], [&](int d, int d_name, int d_divisor) {
-        for_each_window(p, p.axes[1], place.at[1], [&](int h, int h_name, int h_divisor) {
-            for_each_window(p, p.axes[2], place.at[2], [&](int w, int w_name, int w_divisor) {
-                const auto dy = load<f32, V>(p.pooled + place.offset(p.pooled_strides, d, h, w));
+    for_each_window(p, p.axes[0], place.at[0], [&](int d, int d_index, int d_divisor) {
+        for_each_window(p, p.axes[1], place.at[1], [&](int h, int h_index, int h_divisor) {
+            for_each_window(p, p.axes[2], place.at[2], [&](int w, int w_index, int w_divisor) {
+                const auto dy = load<f32, VECTOR>(p.pooled + place.offset(p.pooled_strides, d, h, w));
                 if (p.mode == MAX) {
-                    const auto names = load_indices(p, place.offset(p.index_strides, d, h, w));
-                    UNROLL for (int v = 0; v < V; v++) sums[v] += names[v] == d_name + h_name + w_name ? dy[v] : 0;
+                    const auto indices = load_indices(p, place.offset(p.index_strides, d, h, w));
+                    UNROLL
+                    for (int v = 0; v < VECTOR; v++) {
+                        sums[v] += indices[v] == d_index + h_index + w_index ? dy[v] : 0;
+                    }
                 } else {
                     const f32 share = 1 / f32(d_divisor * h_divisor * w_divisor);
-                    UNROLL for (int v = 0; v < V; v++) sums[v] += share * dy[v];
+                    UNROLL
+                    for (int v = 0; v < VECTOR; v++) {
+                        sums[v] += share * dy[v];
+                    }
                 }
                 if constexpr (LONG_SUMS) {
-                    if (++terms % LONGEST_CHAIN == 0) totals.carry_from(sums);
+                    terms++;
+                    if (terms % LONGEST_CHAIN == 0) {
+                        totals.carry_from(sums);
+                    }
                 }
             });
         });
     });
-    if constexpr (LONG_SUMS) totals.add_to(sums);
+    if constexpr (LONG_SUMS) {
+        totals.add_to(sums);
+    }
     store(p.image + place.offset(p.image_strides), sums);
 }
 
@@ -140,90 +207,131 @@ KERNEL(pool_backward, Params, p) {
 
 // What some of a window's taps give.
 struct Partial {
-    Vector<f32, V> values;
-    Vector<int, V> names;
+    Vector<f32, VECTOR> values;
+    Vector<int, VECTOR> indices;
 
     // Keeps the first of equal maxima and the last NaN, as PyTorch does, in whichever order they come.
-    FN void take(int mode, int v, f32 value, int name) {
+    FN void take(int mode, int v, f32 value, int index) {
         if (mode != MAX) {
             values[v] += value;
             return;
         }
-        const bool wins = value != value ? values[v] == values[v] || name > names[v]
-                                         : value > values[v] || (value == values[v] && u32(name) < u32(names[v]));
-        if (wins) values[v] = value, names[v] = name;
+        const bool wins = value != value ? values[v] == values[v] || index > indices[v]
+                                         : value > values[v] || (value == values[v] && u32(index) < u32(indices[v]));
+        if (wins) {
+            values[v] = value;
+            indices[v] = index;
+        }
     }
 };
 
 KERNEL(pool_forward, Params, p) {
     wait_for_previous_kernel();
     // Neighbouring threads read neighbouring elements: those of other channels, or else other taps of one window.
-    const int teams = THREADS / p.team, spacing = p.inner_channels.value > 1 ? teams : 1;
-    const int member = threadIdx.x / spacing % p.team;
-    const i64 index = i64(blockIdx.x) * teams + (spacing > 1 ? threadIdx.x % teams : threadIdx.x / p.team);
-    const Place place(p, smaller(index, p.count - 1));
+    const int groups = THREADS / p.group_threads;
+    const int spacing = p.inner_channels.value > 1 ? groups : 1;
+    const int rank = threadIdx.x / spacing % p.group_threads;
+    const i64 result = i64(blockIdx.x) * groups + (spacing > 1 ? threadIdx.x % groups : threadIdx.x / p.group_threads);
+    const Place place(p, smaller(result, p.count - 1));
 
-    int starts[3], ends[3];
-    UNROLL for (int a = 0; a < 3; a++) starts[a] = p.axes[a].start(place.at[a]), ends[a] = p.axes[a].end(place.at[a]);
+    int starts[3];
+    int ends[3];
+    UNROLL
+    for (int a = 0; a < 3; a++) {
+        starts[a] = p.axes[a].start(place.at[a]);
+        ends[a] = p.axes[a].end(place.at[a]);
+    }
     const T* plane = p.image + place.offset(p.image_strides, 0, 0, 0);
+    const f32 minus_infinity = __uint_as_float(0xff800000);
     Partial partial;
-    UNROLL for (int v = 0; v < V; v++) {
-        partial.values[v] = p.mode == MAX ? __uint_as_float(0xff800000) : 0;
-        partial.names[v] = NO_ELEMENT;
+    UNROLL
+    for (int v = 0; v < VECTOR; v++) {
+        partial.values[v] = p.mode == MAX ? minus_infinity : 0;
+        partial.indices[v] = NO_ELEMENT;
     }
     // Takes this thread's taps from `first` up to `end`.
     const auto take_taps = [&](u32 first, u32 end) {
-        _Pragma("unroll 4") for (u32 tap = first; tap < end; tap += p.team) {
-            int rest = tap, name = 0;
+#pragma unroll 4
+        for (u32 tap = first; tap < end; tap += p.group_threads) {
+            int rest = tap;
+            int index = 0;
             i64 offset = 0;
             bool inside = true;
-            UNROLL for (int a = 2; a >= 0; a--) {
-                const int quotient = a ? p.axes[a].size.take(rest) : 0;
+            UNROLL
+            for (int a = 2; a >= 0; a--) {
+                const int quotient = a > 0 ? p.axes[a].size.take(rest) : 0;
                 const int position = starts[a] + rest * int(p.axes[a].dilation.value);
                 inside &= u32(position) < u32(ends[a]);
                 offset += position * p.image_strides[a + 2];
-                name += u32(position) * p.axes[a].name_pitch;
+                index += u32(position) * p.axes[a].index_pitch;
                 rest = quotient;
             }
-            if (!inside) continue;
-            const auto x = load<f32, V>(plane + offset);
-            UNROLL for (int v = 0; v < V; v++) partial.take(p.mode, v, x[v], p.names_by_image ? name : tap);
+            if (!inside)
+                continue;
+            const auto x = load<f32, VECTOR>(plane + offset);
+            UNROLL
+            for (int v = 0; v < VECTOR; v++)
+                partial.take(p.mode, v, x[v], p.indexes_image ? index : tap);
         }
     };
     if constexpr (LONG_SUMS) {
         Totals totals;
-        const u32 block = LONGEST_CHAIN * p.team;
-        for (u32 first = member; first < u32(p.taps); first += block) {
-            take_taps(first, smaller(first + block, u32(p.taps)));
+        const u32 stretch = LONGEST_CHAIN * p.group_threads;
+        for (u32 first = rank; first < u32(p.taps); first += stretch) {
+            take_taps(first, smaller(first + stretch, u32(p.taps)));
             totals.carry_from(partial.values);
         }
         totals.add_to(partial.values);
     } else {
-        take_taps(member, p.taps);
+        take_taps(rank, p.taps);
     }
 
+    // The group reduces in a tree.
     __shared__ Partial partials[THREADS];
-    for (int half = p.team / 2; half > 0; half /= 2) {
-        if (member >= half && member < 2 * half) partials[threadIdx.x] = partial;
+    for (int half = p.group_threads / 2; half > 0; half /= 2) {
+        if (rank >= half && rank < 2 * half) {
+            partials[threadIdx.x] = partial;
+        }
         __syncthreads();
-        if (member >= half) continue;
+        if (rank >= half) {
+            continue;
+        }
         const Partial other = partials[threadIdx.x + half * spacing];
-        UNROLL for (int v = 0; v < V; v++) partial.take(p.mode, v, other.values[v], other.names[v]);
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) {
+            partial.take(p.mode, v, other.values[v], other.indices[v]);
+        }
     }
-    if (member > 0 || index >= p.count) return;
+    if (rank > 0 || result >= p.count) {
+        return;
+    }
 
     if (p.mode != MAX) {
         int divisor = 1;
-        UNROLL for (int a = 0; a < 3; a++) divisor *= p.axes[a].divisor(place.at[a], p.mode);
+        UNROLL
+        for (int a = 0; a < 3; a++) {
+            divisor *= p.axes[a].divisor(place.at[a], p.mode);
+        }
         const f32 share = 1 / f32(divisor);
-        UNROLL for (int v = 0; v < V; v++) partial.values[v] *= share;
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) {
+            partial.values[v] *= share;
+        }
     }
     store(p.pooled + place.offset(p.pooled_strides), partial.values);
     const i64 offset = place.offset(p.index_strides);
-    if (p.index_bytes == 1) store(p.indices + offset, partial.names);
-    if (p.index_bytes == 2) store(reinterpret_cast<u16*>(p.indices) + offset, partial.names);
-    if (p.index_bytes == 4) store(reinterpret_cast<u32*>(p.indices) + offset, partial.names);
-    if (p.index_bytes == 8) store(reinterpret_cast<u64*>(p.indices) + offset, partial.names);
+    if (p.index_bytes == 1) {
+        store(p.indices + offset, partial.indices);
+    }
+    if (p.index_bytes == 2) {
+        store(reinterpret_cast<u16*>(p.indices) + offset, partial.indices);
+    }
+    if (p.index_bytes == 4) {
+        store(reinterpret_cast<u32*>(p.indices) + offset, partial.indices);
+    }
+    if (p.index_bytes == 8) {
+        store(reinterpret_cast<u64*>(p.indices) + offset, partial.indices);
+    }
 }
 
 #endif

@@ -27,7 +27,7 @@ struct Axis {
     /// Taps from here on count in no mean.
     padded_end: i32,
     uneven: i32,
-    name_pitch: i32,
+    index_pitch: i32,
 }
 
 #[repr(C)]
@@ -42,10 +42,10 @@ struct Params {
     outer_channels: Divisor,
     count: usize,
     taps: i32,
-    team: i32,
+    group_threads: i32,
     mode: i32,
     index_bytes: i32,
-    names_by_image: i32,
+    indexes_image: i32,
 }
 
 struct Windows {
@@ -53,7 +53,7 @@ struct Windows {
     /// The vectors of the result.
     count: usize,
     /// The threads that share one.
-    team: usize,
+    group_threads: usize,
     kernel: Kernel,
     cost: Cost,
 }
@@ -62,29 +62,29 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
     let PoolProblem { pooling, backward } = problem;
     let vector = channels_per_thread(pooling);
     let count = if *backward { pooling.x.len() } else { pooling.y.len() } / vector;
-    // A team is there to fill the GPU, or to read a wide window's rows whole.
+    // A thread group is there to fill the GPU, or to read a wide window's rows whole.
     let width = if pooling.channels_are_fastest() { 1 } else { pooling.axes[2].window.stride.min(gpu.warp) };
     let wanted = (gpu.sms * 1024 / count.max(1)).max(width).next_power_of_two();
-    let team = if *backward { 1 } else { wanted.min(THREADS).min(1 << (pooling.taps() / 4).max(1).ilog2()) };
+    let group_threads = if *backward { 1 } else { wanted.min(THREADS).min(1 << (pooling.taps() / 4).max(1).ilog2()) };
     // The most terms that one thread adds up.
     let terms = match (backward, pooling.mode) {
         (true, _) => pooling.axes.iter().fold(1, |terms, axis| axis.most_covering().saturating_mul(terms)),
         (false, PoolMode::Max) => 0,
-        (false, _) => pooling.taps().div_ceil(team),
+        (false, _) => pooling.taps().div_ceil(group_threads),
     };
     let kernel = Kernel::new::<Params>(&SOURCE, if *backward { "pool_backward" } else { "pool_forward" }, THREADS)
         .dtype("T", pooling.x.dtype())
-        .number("V", vector)
+        .number("VECTOR", vector)
         .flag("BACKWARD", *backward)
         .flag("LONG_SUMS", terms > LONGEST_CHAIN)
         .starts_early();
     let cost = LAUNCH.once() + DRAM_BYTE.times(3.0 * problem.work().bytes);
-    boxed([Windows { problem: problem.clone(), count, team, kernel, cost }])
+    boxed([Windows { problem: problem.clone(), count, group_threads, kernel, cost }])
 }
 
 impl Solution for Windows {
     fn config(&self) -> String {
-        format!("team{}", self.team)
+        format!("team{}", self.group_threads)
     }
 
     fn cost(&self) -> Cost {
@@ -109,7 +109,7 @@ impl Solution for Windows {
                 pad_before: window.pad_before as i32,
                 padded_end: (input + window.pad_after) as i32,
                 uneven: uneven.into(),
-                name_pitch: pooling.name_pitches()[index] as i32,
+                index_pitch: pooling.name_pitches()[index] as i32,
             }
         };
         let channels = pooling.x.shape()[1] / channels_per_thread(pooling);
@@ -125,12 +125,12 @@ impl Solution for Windows {
             outer_channels: outer.into(),
             count: self.count,
             taps: pooling.taps() as i32,
-            team: self.team as i32,
+            group_threads: self.group_threads as i32,
             mode: pooling.mode as i32,
             index_bytes: pooling.indices.map_or(0, |(desc, _)| desc.dtype().size() as i32),
-            names_by_image: pooling.names_by_image().into(),
+            indexes_image: pooling.names_by_image().into(),
         };
         // SAFETY: the caller's promise.
-        unsafe { self.kernel.launch(call.stream, self.count.div_ceil(THREADS / self.team), &params) }
+        unsafe { self.kernel.launch(call.stream, self.count.div_ceil(THREADS / self.group_threads), &params) }
     }
 }

@@ -22,8 +22,13 @@ struct Params {
     indices: Address,
     rows: JointWalk<3>,
     stride: usize,
-    /// The row's length, k, an index's bytes, the distance between held vectors, and the ranks of the band's ends.
-    numbers: [u32; 6],
+    length: u32,
+    k: u32,
+    index_bytes: u32,
+    /// The distance between held vectors, in elements.
+    spacing: u32,
+    /// The ranks in the sample of the band's ends.
+    ranks: [u32; 2],
 }
 
 /// How a block goes about its row.
@@ -35,7 +40,7 @@ struct Method {
     band: Option<Band>,
 }
 
-/// The part of a row that lies between two elements of a sample.
+/// The part of a row that is between two elements of a sample.
 #[derive(Clone, Copy)]
 struct Band {
     /// Their ranks in the sample, or 0 for an open end.
@@ -95,7 +100,7 @@ pub fn solve(problem: &KthValue, gpu: &GpuInfo) -> Solutions {
     let solution = |method @ Method { threads, held, band }| {
         let kernel = Kernel::new::<Params>(&SOURCE, "select_kth", threads)
             .dtype("T", x.dtype())
-            .number("V", vector)
+            .number("VECTOR", vector)
             .number("HELD", held)
             .number("BAND", band.map_or(0, |band| band.capacity))
             .number("BLOCKS_PER_SM", 1024 / threads)
@@ -141,9 +146,18 @@ impl Solution for Select {
         let Self { problem, rows, kernel, .. } = self;
         let (length, stride) = self.problem.row();
         let [x, y, indices] = ["x", "y", "indices"].map(|name| call.tensor(name));
-        let [low, high] = self.method.band.map_or([0; 2], |band| band.ranks);
-        let numbers = [length, problem.k, problem.indices.dtype().size(), self.spacing, low, high].map(|it| it as u32);
-        let params = Params { x, y, indices, rows: *rows, stride, numbers };
+        let params = Params {
+            x,
+            y,
+            indices,
+            rows: *rows,
+            stride,
+            length: length as u32,
+            k: problem.k as u32,
+            index_bytes: problem.indices.dtype().size() as u32,
+            spacing: self.spacing as u32,
+            ranks: self.method.band.map_or([0; 2], |band| band.ranks.map(|rank| rank as u32)),
+        };
         let blocks = if length <= SHORT { rows.len().div_ceil(kernel.threads()) } else { rows.len() };
         // SAFETY: the caller's promise.
         unsafe { kernel.launch(call.stream, blocks, &params) }

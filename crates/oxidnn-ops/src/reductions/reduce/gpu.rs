@@ -8,7 +8,7 @@ use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use super::{Combine, NanMode, Reduce, ReduceOp};
-use crate::engines::joint_walk::{self, JointWalk};
+use crate::engines::joint_walk::{self, JointWalk, ThreadGroup};
 
 static SOURCE: SourceFile = source_file!("reduce.cu", joint_walk::SOURCE);
 
@@ -31,7 +31,7 @@ struct Params {
     beta: f64,
     neutral: f64,
     parts: u32,
-    team: [u32; 2],
+    group: ThreadGroup,
     steps: u32,
     y_type: u32,
     index_bytes: u32,
@@ -49,38 +49,39 @@ const JOIN: u32 = 32;
 struct Stage {
     kernel: Kernel,
     blocks: usize,
-    team: [u32; 2],
+    group: ThreadGroup,
 }
 
 impl Stage {
-    /// For `groups` of results, each with `loads` vectors to read. `across` is how many groups lie side by side.
+    /// For `outputs` results or vectors of results, each with `loads` vectors to read. `across` is how many of them are
+    /// side by side in memory.
     fn new(
         problem: &Reduce,
         dtype: DType,
         vector: usize,
         across: usize,
-        [groups, loads]: [usize; 2],
+        [outputs, loads]: [usize; 2],
         gpu: &GpuInfo,
     ) -> Self {
         let kernel = Kernel::new::<Params>(&SOURCE, "reduce", THREADS)
             .dtype("T", dtype)
             .dtype("Real", accumulator(problem))
-            .number("V", vector)
+            .number("VECTOR", vector)
             .flag("ACROSS", across > 0 && vector > 1)
             .number("COMBINE", problem.combine() as usize)
             .starts_early();
         let per_thread = if vector * dtype.size() == VECTOR_BYTES { LOADS } else { 2 * LOADS };
-        // A team is large enough to read whole cache lines and to fill the GPU, if it has the loads to share.
+        // A thread group is large enough to read whole cache lines and to fill the GPU, if it has the loads to share.
         let (least, most) = match across {
             0 => (gpu.warp, THREADS),
             _ => {
                 (THREADS / across.next_power_of_two().min(THREADS), THREADS / across.next_power_of_two().min(gpu.warp))
             }
         };
-        let wanted = (4 * resident_threads(gpu) / groups.max(1)).next_power_of_two().clamp(least, most);
+        let wanted = (4 * resident_threads(gpu) / outputs.max(1)).next_power_of_two().clamp(least, most);
         let size = wanted.min(loads.div_ceil(per_thread).next_power_of_two());
-        let team = [size, if across > 0 { THREADS / size } else { 1 }].map(|it| it as u32);
-        Self { kernel, blocks: groups.div_ceil(THREADS / size), team }
+        let group = if across > 0 { ThreadGroup::interleaved(size, THREADS) } else { ThreadGroup::adjacent(size) };
+        Self { kernel, blocks: outputs.div_ceil(THREADS / size), group }
     }
 }
 
@@ -88,7 +89,7 @@ fn resident_threads(gpu: &GpuInfo) -> usize {
     gpu.sms * 1024
 }
 
-struct Teams {
+struct Launches {
     problem: Reduce,
     results: JointWalk<3>,
     terms: JointWalk<1>,
@@ -127,27 +128,27 @@ pub fn solve(problem: &Reduce, gpu: &GpuInfo) -> Solutions {
 
     let stage = || Stage::new(problem, x.dtype(), vector, across, counts, gpu);
     let blocks = stage().blocks.max(1);
-    let team = stage().team[0] as usize;
+    let group_threads = stage().group.size();
     let resident = resident_threads(gpu) / THREADS;
     let mut splits =
-        Vec::from([0, 4, 1].map(|waves| (waves * resident / blocks).min(loads / (team * 2 * LOADS)).max(1)));
+        Vec::from([0, 4, 1].map(|waves| (waves * resident / blocks).min(loads / (group_threads * 2 * LOADS)).max(1)));
     splits.sort_unstable();
     splits.dedup();
     boxed(splits.into_iter().map(|parts| {
         let join = (parts > 1).then(|| Stage::new(problem, accumulator(problem), 1, 0, [results.len(), parts], gpu));
         let tail = 1.0 + 0.5 * resident as f64 / (blocks * parts) as f64;
         let cost = LAUNCH.times(1 + join.iter().len()) + DRAM_BYTE.times(x.bytes()) * tail;
-        Teams { problem: problem.clone(), results, terms, parts, first: stage(), join, cost }
+        Launches { problem: problem.clone(), results, terms, parts, first: stage(), join, cost }
     }))
 }
 
-impl Teams {
+impl Launches {
     fn partial_values_bytes(&self) -> usize {
         self.results.len() * self.parts * accumulator(&self.problem).size()
     }
 }
 
-impl Solution for Teams {
+impl Solution for Launches {
     fn config(&self) -> String {
         format!("split{}", self.parts)
     }
@@ -188,17 +189,17 @@ impl Solution for Teams {
             beta: call.scalars.float_or("beta", 0.0),
             neutral: op.neutral(),
             parts: parts as u32,
-            team: self.first.team,
+            group: self.first.group,
             steps: preparing | finishing,
             y_type: y.map_or(0, |y| y.dtype() as u32),
             index_bytes: indices.map_or(0, |indices| indices.dtype().size() as u32),
         };
         // SAFETY: the caller's promise; the workspace holds `parts` values and indices for each result.
         unsafe { self.first.kernel.launch(call.stream, self.first.blocks * parts, &first)? };
-        let Some(Stage { kernel, blocks, team }) = &self.join else { return Ok(()) };
+        let Some(Stage { kernel, blocks, group }) = &self.join else { return Ok(()) };
         let x = call.workspace;
         let terms = JointWalk::in_order([(parts, [1])]);
-        let join = Params { x, terms, part_length: parts, parts: 1, team: *team, steps: JOIN | finishing, ..first };
+        let join = Params { x, terms, part_length: parts, parts: 1, group: *group, steps: JOIN | finishing, ..first };
         // SAFETY: likewise.
         unsafe { kernel.launch(call.stream, *blocks, &join) }
     }

@@ -49,16 +49,18 @@ impl Launch {
     /// `partial_count` is how many totals of each row an earlier launch left in the workspace.
     pub fn new(rows: &Rows, formula: &Formula, vectors: &Vectors, tiling: &Tiling, partial_count: usize) -> Self {
         const NAMES: [&str; INPUTS] = ["IN0", "IN1", "IN2", "IN3", "IN4", "IN5", "IN6"];
-        let &Tiling { phase, threads, team, inner, items, parts } = tiling;
+        let &Tiling { phase, threads, group_threads, adjacent_threads, items, parts } = tiling;
         let sides = &vectors.sides;
         let dtype = |slot| rows.desc(slot).map(|desc| desc.dtype());
         let spans = (0..SLOTS).filter_map(|slot| rows.desc(slot)).map(|desc| desc.span_bytes() / desc.dtype().size());
         let is_small = spans.chain([vectors.rows, vectors.items]).all(|count| count < 1 << 30);
-        let part_items = vectors.items.div_ceil(parts).next_multiple_of(team);
+        let part_items = vectors.items.div_ceil(parts).next_multiple_of(group_threads);
         let terms_of_a_thread = match phase {
             Phase::Held => 0,
-            Phase::Stream | Phase::Partial => part_items / team * if vectors.across { 1 } else { vectors.width },
-            Phase::Join | Phase::Rest => partial_count.div_ceil(team),
+            Phase::Stream | Phase::Partial => {
+                part_items / group_threads * if vectors.across { 1 } else { vectors.width }
+            }
+            Phase::Join | Phase::Rest => partial_count.div_ceil(group_threads),
         };
 
         let mut kernel = Kernel::new::<Params>(formula.source, formula.entry, threads)
@@ -68,8 +70,8 @@ impl Launch {
             .flag("LONG", terms_of_a_thread > LONGEST_CHAIN)
             .number("WIDTH", vectors.width)
             .number("RANK", sides[1].len().min(3))
-            .number("TEAM", team)
-            .number("INNER", inner)
+            .number("GROUP_THREADS", group_threads)
+            .number("ADJACENT_THREADS", adjacent_threads)
             .number("ITEMS", items)
             .dtype("Out", dtype(OUTPUT))
             .dtype("Summary0", dtype(SUMMARIES[0]))

@@ -15,9 +15,9 @@ use super::{OUTPUT, Rows};
 
 static TOTALS: SourceFile = source_file!("totals.cuh");
 static ITEMS: SourceFile = source_file!("items.cuh", TOTALS);
-static TEAM: SourceFile = source_file!("thread_group.cuh", TOTALS);
+static THREAD_GROUP: SourceFile = source_file!("thread_group.cuh", TOTALS);
 /// What an op's file includes.
-pub static SOURCE: SourceFile = source_file!("rows.cuh", ITEMS, TEAM);
+pub static SOURCE: SourceFile = source_file!("rows.cuh", ITEMS, THREAD_GROUP);
 
 /// What it includes instead to use [`both_ways`].
 pub static BOTH_WAYS: SourceFile = source_file!("both_ways.cuh", SOURCE);
@@ -87,7 +87,7 @@ pub fn both_ways([rows, columns]: [&Rows; 2], [mapped, summed]: [&Formula; 2], g
         let formula = Formula { entry: "both_ways", ..mapped.clone() };
         let formula = formula.with("COLUMN_SUMS", "1").with("BLOCKS_PER_SM", resident.to_string());
         let mut first = Launch::new(rows, &formula, &vectors, &tiling, 0);
-        // One wave of blocks, or as many as leave each team at most a chain of rows.
+        // One wave of blocks, or as many as leave each thread group at most a chain of rows.
         let waves = first.blocks.div_ceil(LONGEST_CHAIN).next_multiple_of(resident * gpu.sms);
         first.blocks = first.blocks.min(waves);
         let workspace = first.blocks * columns.count() * SUMS_BYTES;
@@ -95,7 +95,7 @@ pub fn both_ways([rows, columns]: [&Rows; 2], [mapped, summed]: [&Formula; 2], g
         let cost = tiling.cost(&vectors, gpu) + LAUNCH.once() + DRAM_BYTE.times(1.5 * workspace as f64);
         Launches {
             launches: vec![first, join],
-            config: format!("held{}x{}", tiling.team, tiling.items),
+            config: format!("held{}x{}", tiling.group_threads, tiling.items),
             workspace,
             cost,
         }
@@ -104,19 +104,19 @@ pub fn both_ways([rows, columns]: [&Rows; 2], [mapped, summed]: [&Formula; 2], g
 
 impl Launches {
     fn new(rows: &Rows, formula: &Formula, vectors: &Vectors, tiling: &Tiling, gpu: &GpuInfo) -> Self {
-        let &Tiling { phase, threads, team, items, parts, .. } = tiling;
+        let &Tiling { phase, threads, group_threads, items, parts, .. } = tiling;
         let mut launches = vec![Launch::new(rows, formula, vectors, tiling, 0)];
         let join = |phase| Launch::new(rows, formula, &Vectors::new(rows, 1), &Tiling { phase, ..Tiling::JOIN }, parts);
         let rest = |count| Launch::new(rows, formula, vectors, &Tiling { phase: Phase::Rest, ..*tiling }, count);
         match phase {
             Phase::Partial if rows.desc(OUTPUT).is_none() => launches.push(join(Phase::Rest)),
-            Phase::Partial if parts > 8 * team => launches.extend([join(Phase::Join), rest(1)]),
+            Phase::Partial if parts > 8 * group_threads => launches.extend([join(Phase::Join), rest(1)]),
             Phase::Partial => launches.push(rest(parts)),
             _ => {}
         }
         let config = match phase {
-            Phase::Held if parts > 1 => format!("held{parts}x{team}x{items}"),
-            Phase::Held => format!("held{team}x{items}"),
+            Phase::Held if parts > 1 => format!("held{parts}x{group_threads}x{items}"),
+            Phase::Held => format!("held{group_threads}x{items}"),
             Phase::Stream => format!("stream{threads}"),
             _ => format!("split{parts}"),
         };

@@ -115,11 +115,14 @@ impl Vectors {
         self.width == 1 || self.sides[usize::from(!self.across)][0].strides[slot] == 0
     }
 
-    /// The members of a team that sit side by side, and the teams that must then join them to cover `bytes`.
+    /// The threads of a group that sit side by side, and the groups that must then join them to cover `bytes`.
     fn side_by_side(&self, bytes: usize) -> (usize, usize) {
         let Some(run) = self.run else { return (usize::MAX, 1) };
-        let inner = 1 << run.ilog2();
-        (inner, (bytes / (inner * self.lead_bytes)).clamp(1, self.rows.next_power_of_two().min(32)))
+        let adjacent_threads = 1 << run.ilog2();
+        (
+            adjacent_threads,
+            (bytes / (adjacent_threads * self.lead_bytes)).clamp(1, self.rows.next_power_of_two().min(32)),
+        )
     }
 }
 
@@ -127,8 +130,11 @@ impl Vectors {
 pub struct Tiling {
     pub phase: Phase,
     pub threads: usize,
-    pub team: usize,
-    pub inner: usize,
+    /// The threads of a block that share a row.
+    pub group_threads: usize,
+    /// How many of those have consecutive numbers.
+    pub adjacent_threads: usize,
+    /// The items that a thread loads at a time.
     pub items: usize,
     /// The blocks that share a row: a cluster if it is held.
     pub parts: usize,
@@ -137,14 +143,21 @@ pub struct Tiling {
 impl Tiling {
     /// Every way to hold a row in the registers of `cluster` blocks.
     pub fn held(vectors: &Vectors, cluster: usize) -> Vec<Self> {
-        let (inner, teams) = vectors.side_by_side(128);
+        let (adjacent_threads, groups) = vectors.side_by_side(128);
         let mut tilings: Vec<Self> = Vec::new();
         for items in [1, 2, 3, 4, 6, 8].into_iter().filter(|items| items * vectors.width <= HELD_ELEMENTS) {
-            let team = vectors.items.div_ceil(items * cluster).next_power_of_two();
-            let threads = (team * teams).max(128);
-            let fits = if cluster == 1 { threads <= 1024 } else { (256..=512).contains(&(team * teams)) };
-            if fits && vectors.items > 0 && tilings.iter().all(|known| known.team != team) {
-                tilings.push(Self { phase: Phase::Held, threads, team, inner: inner.min(team), items, parts: cluster });
+            let group_threads = vectors.items.div_ceil(items * cluster).next_power_of_two();
+            let threads = (group_threads * groups).max(128);
+            let fits = if cluster == 1 { threads <= 1024 } else { (256..=512).contains(&(group_threads * groups)) };
+            if fits && vectors.items > 0 && tilings.iter().all(|known| known.group_threads != group_threads) {
+                tilings.push(Self {
+                    phase: Phase::Held,
+                    threads,
+                    group_threads,
+                    adjacent_threads: adjacent_threads.min(group_threads),
+                    items,
+                    parts: cluster,
+                });
             }
         }
         tilings
@@ -169,21 +182,29 @@ impl Tiling {
 
     /// Streams rows through blocks of `threads`, cut into as many parts as make about `blocks`.
     pub fn streamed(vectors: &Vectors, threads: usize, blocks: usize) -> Self {
-        let (inner, teams) = vectors.side_by_side(512);
+        let (adjacent_threads, groups) = vectors.side_by_side(512);
         let items = (IN_FLIGHT / vectors.lead_bytes).min(8);
-        let team = (threads / teams).min(vectors.items.div_ceil(items).next_power_of_two());
-        let whole = Self { phase: Phase::Stream, threads, team, inner: inner.min(team), items, parts: 1 };
-        match (blocks / whole.blocks(vectors).max(1)).min(vectors.items / (team * items)) {
+        let group_threads = (threads / groups).min(vectors.items.div_ceil(items).next_power_of_two());
+        let whole = Self {
+            phase: Phase::Stream,
+            threads,
+            group_threads,
+            adjacent_threads: adjacent_threads.min(group_threads),
+            items,
+            parts: 1,
+        };
+        match (blocks / whole.blocks(vectors).max(1)).min(vectors.items / (group_threads * items)) {
             0 | 1 => whole,
             parts => Self { phase: Phase::Partial, parts, ..whole },
         }
     }
 
     /// Adds up the partial totals of scalar rows, with nothing to map.
-    pub const JOIN: Self = Self { phase: Phase::Rest, threads: 256, team: 32, inner: 1, items: 1, parts: 1 };
+    pub const JOIN: Self =
+        Self { phase: Phase::Rest, threads: 256, group_threads: 32, adjacent_threads: 1, items: 1, parts: 1 };
 
     pub fn blocks(&self, vectors: &Vectors) -> usize {
-        vectors.rows.div_ceil(self.threads / self.team) * self.parts
+        vectors.rows.div_ceil(self.threads / self.group_threads) * self.parts
     }
 
     pub fn cost(&self, vectors: &Vectors, gpu: &GpuInfo) -> Cost {
@@ -192,21 +213,22 @@ impl Tiling {
         let row_bytes = vectors.items * vectors.read_bytes;
         // The second reading comes from L2 for as long as the rows in flight fit in about half of it.
         let resident = if self.parts > 1 { blocks } else { blocks.min(gpu.sms * 1536 / self.threads) };
-        let footprint = (resident * (self.threads / self.team) / self.parts) as f64 * row_bytes as f64;
+        let footprint = (resident * (self.threads / self.group_threads) / self.parts) as f64 * row_bytes as f64;
         let misses = (footprint / gpu.l2_bytes as f64 - 0.3).clamp(0.1, 1.0);
         let reads = if held || vectors.written_bytes == 0 { 1.0 } else { 1.0 + misses };
         let bytes = vectors.rows as f64 * (reads * row_bytes as f64 + (vectors.items * vectors.written_bytes) as f64);
         // The memory is busy only with enough loads in flight, and with a second block to issue them during a barrier.
-        let loaded = vectors.items.div_ceil(self.team * self.parts).clamp(1, self.items) * vectors.read_bytes;
+        let loaded = vectors.items.div_ceil(self.group_threads * self.parts).clamp(1, self.items) * vectors.read_bytes;
         let in_flight = (blocks * self.threads).min(1024 * gpu.sms) * loaded.min(IN_FLIGHT);
         let starved = ((512 * gpu.sms * IN_FLIGHT) as f64 / in_flight.max(1) as f64).max(1.0);
         let shallow = (IN_FLIGHT as f64 / loaded as f64 - 1.0).max(0.0);
-        let scattered = if self.team < 4 && vectors.run.is_none() { 1.0 / self.team as f64 } else { 0.0 };
+        let scattered =
+            if self.group_threads < 4 && vectors.run.is_none() { 1.0 / self.group_threads as f64 } else { 0.0 };
         let has_weights = (0..INPUTS).any(|slot| vectors.role(slot) == Role::Cached);
         let byte = DRAM_BYTE.once()
             + SHALLOW_BYTE.times(shallow)
             + SCATTERED_BYTE.times(scattered)
-            + WEIGHTED_BYTE.times(held && has_weights && self.team > gpu.warp)
+            + WEIGHTED_BYTE.times(held && has_weights && self.group_threads > gpu.warp)
             + BARRIER_BYTE.times(self.threads)
             + CLUSTER_BYTE.times(held && self.parts > 1);
         let joining = (START.once() + PARTIAL_BLOCK.times(blocks)) * (self.phase == Phase::Partial);

@@ -70,7 +70,7 @@ struct Params {
     inner_stride: u32,
     width: u32,
     width_log2: u32,
-    down: u32,
+    rows_per_step: u32,
     parts: u32,
     /// Negative for all.
     only_sweep: i32,
@@ -91,7 +91,7 @@ struct Grid {
     tiling: Tiling,
     tiles: usize,
     /// The rows of one step.
-    down: usize,
+    rows_per_step: usize,
     /// The blocks of one tile.
     parts: usize,
     /// The tiles in one round.
@@ -102,17 +102,17 @@ impl Grid {
     /// A block for each tile.
     fn new(problem: &BatchNorm, tiling: Tiling, threads: usize) -> Self {
         let tiles = problem.features().div_ceil(tiling.width);
-        Self { tiling, tiles, down: threads / tiling.lanes(), parts: 1, together: tiles }
+        Self { tiling, tiles, rows_per_step: threads / tiling.lanes(), parts: 1, together: tiles }
     }
 
     /// Spreads `together` tiles over at most `blocks`, if each block then has a few steps to make.
     fn spread(self, together: usize, blocks: usize) -> Option<Self> {
-        let parts = (blocks / together.max(1)).min(self.tiling.rows / (2 * self.down));
+        let parts = (blocks / together.max(1)).min(self.tiling.rows / (2 * self.rows_per_step));
         (parts > 1 && together > 0).then_some(Self { parts, together, ..self })
     }
 
     fn steps(&self) -> usize {
-        self.tiling.rows.div_ceil(self.parts * self.down)
+        self.tiling.rows.div_ceil(self.parts * self.rows_per_step)
     }
 
     /// Moving the tensors, if a later sweep finds `kept` bytes on the chip.
@@ -190,7 +190,7 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
     Decline::unless(reductions > 0, "a pass that reads its inputs more than once")?;
     Decline::unless(!problem.is_backward() || layer.y.dtype() == layer.x.dtype(), "dy of the type of x")?;
     let tilings = Tiling::all(problem, RESIDENT_THREADS);
-    Decline::unless(tilings[0].vector > 1, "tensors that lie alike, in aligned runs of 16 bytes")?;
+    Decline::unless(tilings[0].vector > 1, "tensors of one layout, in aligned runs of 16 bytes")?;
 
     let slot_bytes = problem.tensors()[..3].iter().flatten().count() * RESIDENT_THREADS * VECTOR_BYTES;
     let scratch_bytes = (RESIDENT_THREADS + 2) * tilings[0].vector * SUMS_BYTES;
@@ -225,7 +225,7 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
 
 impl Sweeps {
     fn params(&self, call: &Call) -> Params {
-        let Self { problem, grid: Grid { tiling, tiles, down, parts, .. }, .. } = self;
+        let Self { problem, grid: Grid { tiling, tiles, rows_per_step, parts, .. }, .. } = self;
         let layer = &problem.layer;
         let tensors = problem.tensors();
         let values = problem.values() as f32;
@@ -249,7 +249,7 @@ impl Sweeps {
             inner_stride: tiling.inner.1 as u32,
             width: tiling.width as u32,
             width_log2: tiling.width.ilog2(),
-            down: *down as u32,
+            rows_per_step: *rows_per_step as u32,
             parts: *parts as u32,
             only_sweep: -1,
             measures: problem.measures().into(),

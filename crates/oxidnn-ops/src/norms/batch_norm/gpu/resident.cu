@@ -1,40 +1,56 @@
-// Batch norm in one launch that keeps values on the chip between sweeps, for sm_80 and later. sweeps.cuh has the tiling.
+// Batch norm in one launch that keeps values on the chip between sweeps. It needs sm_80 or later. sweeps.cuh has the
+// tiling.
 //
-// Ring     Each thread copies its steps asynchronously through SLOTS slots of shared memory that are its alone, so it needs
-//          no barrier. A sweep leaves its last SLOTS steps there, and the next one starts with them: on an H100, 25 MiB.
-// L2       What will not be fetched again is marked to go first, which keeps the steps just behind the ring in L2.
-// Rounds   With several parts the launch is cooperative, one block to an SM, and takes a few tiles at a time: as many as
-//          fit on the chip, at the price of one barrier across the grid for each round.
-// Traffic  Inputs and outputs once, plus the share that did not fit of what each later sweep reads again.
+// Ring     Each thread copies its steps by cp.async through SLOTS slots of shared memory that are its alone, so it
+//          needs no barrier. A sweep leaves its last SLOTS steps there, and the next one starts with them. On an H100
+//          that is 25 MiB.
+// L2       What will not be fetched again is marked for eviction, which keeps the steps just behind the ring in L2.
+// Rounds   With several parts the launch is cooperative, with one block on each SM. It takes as many tiles at a time
+//          as fit on the chip, at the price of one barrier across the grid for each round.
+// Traffic  Inputs and outputs move once. Each later sweep reads again what did not fit on the chip.
+//
+// Settings, from mod.rs, besides those of sweeps.cuh:
+//   SLOTS         The steps in the ring.
+//   SHARED_BYTES  The dynamic shared memory of the launch.
 #include "sm80.cuh"
 #include "sweeps.cuh"
 
-constexpr int INPUTS = 1 + present<Residual> + BACKWARD;
+static_assert(!STRIDED, "the ring is filled by copies of 16 bytes");
+static_assert(SLOTS >= 2, "the ring needs a slot to fill while another is read");
+
+// A slot of the ring holds x, then the residual if there is one, and last dy going backward.
+constexpr int INPUTS = 1 + (present<Residual> ? 1 : 0) + (BACKWARD ? 1 : 0);
+constexpr int DY_INPUT = INPUTS - 1;
 
 struct Shared {
     Vector<X, VECTOR> ring[SLOTS][INPUTS][THREADS];
     Scratch scratch;
 };
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) == SHARED_BYTES, "mod.rs must reserve exactly the ring and the scratch");
 
-struct Resident {
+struct ResidentLoader {
     Shared& shared;
-    const u64 last_use = evict_first_policy(), later_use = evict_normal_policy();
+    const u64 last_use = evict_first_policy();
+    const u64 later_use = evict_normal_policy();
     u64 for_stores;
 
-    // Always commits a group, so that a step's data is a fixed number of groups old. Unless the next sweep fetches the step
-    // `again`, it finds it in the ring, and so all that it needs must come now.
+    // It always commits a group of copies, so that a step's data is a fixed number of groups old. Unless the next sweep
+    // fetches the step `again`, it finds it in the ring, and so all that it needs must come at once.
     FN void fetch(const Share& share, Stage stage, int step, int slot, bool again) const {
         if (u32(step) < u32(share.steps)) {
             const i64 offset = share.offset(IN, step);
             auto& to = shared.ring[slot];
             copy_async_with_policy(&to[0][threadIdx.x], share.p.x + offset, again ? later_use : last_use);
             if (MASKS_ONCE && stage == WRITE) {
-                copy_async_with_policy(&to[INPUTS - 1][threadIdx.x], share.p.dresidual + offset, last_use);
+                copy_async_with_policy(&to[DY_INPUT][threadIdx.x], share.p.dresidual + offset, last_use);
             } else if (stage != MEASURE || !again) {
                 const u64 policy = again && !MASKS_ONCE ? later_use : last_use;
-                if constexpr (present<Residual>) copy_async_with_policy(&to[1][threadIdx.x], share.p.residual + offset, policy);
-                if constexpr (BACKWARD) copy_async_with_policy(&to[INPUTS - 1][threadIdx.x], share.p.dy + offset, policy);
+                if constexpr (present<Residual>) {
+                    copy_async_with_policy(&to[1][threadIdx.x], share.p.residual + offset, policy);
+                }
+                if constexpr (BACKWARD) {
+                    copy_async_with_policy(&to[DY_INPUT][threadIdx.x], share.p.dy + offset, policy);
+                }
             }
         }
         commit_async_copies();
@@ -44,47 +60,71 @@ struct Resident {
         // Results stay in L2 for the next layer, unless they would push out inputs that we still want.
         for_stores = share.steps > SLOTS ? last_use : later_use;
         const Stage stage = share.p.measures ? MEASURE : SUM;
-        ROLLED for (int step = 0; step < SLOTS; step++) fetch(share, stage, step, step, step + SLOTS < share.steps);
+        ROLLED
+        for (int step = 0; step < SLOTS; step++) {
+            fetch(share, stage, step, step, step + SLOTS < share.steps);
+        }
     }
 
-    // Spelled out, because the compiler stores a plain vector word by word in this loop.
+    // The store is explicit, because in this loop the compiler would store a plain vector word by word.
     FN void write(Stage stage, Y* to, const Floats& values) const {
         constexpr int PER_WORD = 4 / sizeof(Y);
-        UNROLL for (int first = 0; first < VECTOR; first += 4 * PER_WORD) {
+        UNROLL
+        for (int first = 0; first < VECTOR; first += 4 * PER_WORD) {
             u32 words[4];
-            UNROLL for (int i = 0; i < 4; i++) {
-                if constexpr (is_half<Y>) words[i] = round_pair<Y>(values[first + 2 * i], values[first + 2 * i + 1]);
-                else words[i] = __float_as_uint(values[first + i]);
+            UNROLL
+            for (int i = 0; i < 4; i++) {
+                if constexpr (is_half<Y>) {
+                    words[i] = round_pair<Y>(values[first + 2 * i], values[first + 2 * i + 1]);
+                } else {
+                    words[i] = __float_as_uint(values[first + i]);
+                }
             }
             store_with_policy(to + first, words, stage == WRITE ? for_stores : later_use);
         }
     }
 
-    FN bool meet() const { return synchronize_grid(), true; }
+    FN bool wait_for_parts() const {
+        synchronize_grid();
+        return true;
+    }
 
-    template <class Visit> FN void sweep(const Share& share, Stage stage, int index, Visit visit) const {
+    template <class Visit>
+    FN void sweep(const Share& share, Stage stage, int index, Visit visit) const {
         const int direction = index % 2 ? -1 : 1;
-        int step = index % 2 ? share.steps - 1 : 0, slot = u32(step) % SLOTS;
-        ROLLED for (int left = share.steps; left > 0; left--, step += direction) {
+        int step = index % 2 ? share.steps - 1 : 0;
+        int slot = u32(step) % SLOTS;
+        ROLLED
+        for (int left = share.steps; left > 0; left--, step += direction) {
             wait_for_older_copies<SLOTS - 1>();
             auto& from = shared.ring[slot];
             Step values;
             values.x = from[0][threadIdx.x];
-            if constexpr (present<Residual>) values.residual = from[1][threadIdx.x];
-            if constexpr (BACKWARD) values.dy = from[INPUTS - 1][threadIdx.x];
+            if constexpr (present<Residual>) {
+                values.residual = from[1][threadIdx.x];
+            }
+            if constexpr (BACKWARD) {
+                values.dy = from[DY_INPUT][threadIdx.x];
+            }
             visit(step, values);
-            if constexpr (MASKS_ONCE) if (stage == SUM && left <= SLOTS) from[INPUTS - 1][threadIdx.x] = values.dy;
+            // The last sweep expects the masked dy in the steps that stay in the ring.
+            if constexpr (MASKS_ONCE) {
+                if (stage == SUM && left <= SLOTS) {
+                    from[DY_INPUT][threadIdx.x] = values.dy;
+                }
+            }
             fetch(share, stage, step + direction * SLOTS, slot, stage != WRITE && left > 2 * SLOTS);
-            slot = slot + direction == SLOTS ? 0 : slot + direction < 0 ? SLOTS - 1 : slot + direction;
+            slot = slot + direction == SLOTS ? 0 : (slot + direction < 0 ? SLOTS - 1 : slot + direction);
         }
     }
 };
 
 KERNEL(batch_norm_resident, Params, p) {
-    Resident source = {shared_memory<Shared>()};
+    ResidentLoader loader = {shared_memory<Shared>()};
     wait_for_previous_kernel();
-    const u32 together = gridDim.x / p.parts;
+    const u32 tiles_per_round = gridDim.x / p.parts;
     // Blocks that have no tile in the last round still attend its barriers.
-    for (i64 first = 0; first < p.tiles; first += together)
-        normalise(p, source, source.shared.scratch, first + blockIdx.x % together, blockIdx.x / together);
+    for (i64 first = 0; first < p.tiles; first += tiles_per_round) {
+        normalise(p, loader, loader.shared.scratch, first + blockIdx.x % tiles_per_round, blockIdx.x / tiles_per_round);
+    }
 }

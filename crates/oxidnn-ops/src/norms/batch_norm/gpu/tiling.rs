@@ -15,7 +15,7 @@ pub struct Tiling {
     /// A thread's columns. With 1, the kernel takes any strides and ignores the three below.
     pub vector: usize,
     pub feature_stride: usize,
-    /// Rows lie on two axes.
+    /// Rows are on two axes.
     pub inner: Axis,
     pub outer_stride: usize,
     pub rows: usize,
@@ -55,9 +55,9 @@ impl Tiling {
         let x = &problem.layer.x;
         let vector = VECTOR_BYTES / x.dtype().size();
         let axes = |desc: &_| [&problem.feature_axes, &problem.value_axes].map(|axes| merged(desc, axes));
-        let lies_like_x = |(_, desc): &(_, TensorDesc)| desc.alignment() == VECTOR_BYTES && axes(desc) == axes(x);
+        let has_layout_of_x = |(_, desc): &(_, TensorDesc)| desc.alignment() == VECTOR_BYTES && axes(desc) == axes(x);
         let [features, values] = axes(x);
-        if !problem.tensors().iter().flatten().all(lies_like_x) || features.len() > 1 || values.len() > 2 {
+        if !problem.tensors().iter().flatten().all(has_layout_of_x) || features.len() > 1 || values.len() > 2 {
             return Vec::new();
         }
         let (features, feature_stride) = features.first().copied().unwrap_or((1, 0));
