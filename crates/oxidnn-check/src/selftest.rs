@@ -174,7 +174,7 @@ impl Selftest {
         )?;
         for case in self.cases.iter().filter(|case| !case.problem.always_needs_workspace()) {
             if Candidates::of(&*case.problem, device.target()).offered.iter().all(|it| it.solution().workspace() > 0) {
-                summary.failures.push(format!("{}: no solution runs without a workspace", case.command()));
+                summary.failures.push(format!("{}: no solution runs without a workspace", case.command(device)));
             }
         }
         Ok(summary)
@@ -261,7 +261,7 @@ impl Selftest {
             let prepared = prepare(case, index)?;
             for candidate in candidates {
                 *summary.checked.entry(candidate.solver).or_default() += 1;
-                let command = format!("{} --solution {}", case.command(), candidate.label());
+                let command = format!("{} --solution {}", case.command(device), candidate.label());
                 let plan = Plan::load(device, candidate);
                 match plan.and_then(|plan| check(case, index, &plan, &prepared)) {
                     Ok(fault) => summary.failures.extend(fault.map(|fault| format!("{command}: {fault}"))),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use oxidnn_core::Result;
 use oxidnn_core::device::Stream;
-use oxidnn_core::plan::{Case, Leeway, Operand, Plan};
+use oxidnn_core::plan::{Case, NanPolicy, Operand, Plan};
 use oxidnn_core::tensor::{DType, HostView, Walk};
 
 use crate::answers::{NanTolerance, STRICT};
@@ -44,13 +44,13 @@ impl Special {
         self.kind == Kind::Subnormal || plan.candidate().solution().method_error() == 0.0
     }
 
-    /// The right results, with the leeway that the problem has for this input.
+    /// The right results, with the tolerance that the problem has for this input.
     pub fn answers(&self, case: &Case, stream: &Stream) -> Result<Answers> {
-        let tolerates: NanTolerance = match (self.kind, case.problem.leeway(self.input.name)) {
-            (Kind::Infinite, Leeway::Infinities | Leeway::Padding) => {
+        let tolerates: NanTolerance = match (self.kind, case.problem.nan_policy(self.input.name)) {
+            (Kind::Infinite, NanPolicy::Infinities | NanPolicy::Padding) => {
                 |got, right| got.is_nan() || right.is_nan() || (got.is_infinite() && right.is_infinite())
             }
-            (Kind::Nan, Leeway::Padding) => |got, _| got.is_nan(),
+            (Kind::Nan, NanPolicy::Padding) => |got, _| got.is_nan(),
             _ => STRICT,
         };
         Ok(self.trial(case, stream)?.answers(Reference::Cpu)?.for_special_values(tolerates))

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use oxidnn_backends::KERNEL_FOLDER_PREFIXES;
-use oxidnn_core::device::{Device, DeviceOptions};
+use oxidnn_core::device::Device;
 use oxidnn_core::plan::database::{Database, Entry};
 use oxidnn_core::plan::{Choice, Plan, PlanOptions};
 use oxidnn_core::require;
@@ -100,7 +100,7 @@ pub fn warm(sources: &Sources, device: devices::DeviceFlags) -> Result<()> {
 
 impl Action {
     pub fn run(&self) -> Result<()> {
-        let device = Device::cpu(&DeviceOptions::default())?;
+        let device = Device::cpu(&devices::options())?;
         let folder = folder(&device)?;
         match self {
             Self::Info => {

@@ -31,7 +31,7 @@ impl DeviceFlags {
 /// Opens a device to run on, narrowed to the target if there is one, and names it on standard error.
 pub fn open(flags: DeviceFlags) -> Result<Device> {
     let name = flags.device.unwrap_or(DeviceName::Auto);
-    let device = oxidnn_backends::open(name, &DeviceOptions { target: flags.target, ..DeviceOptions::default() })?;
+    let device = oxidnn_backends::open(name, &DeviceOptions { target: flags.target, ..options() })?;
     tell!("device: {device}");
     mention_unsupported_gpu();
     if name == DeviceName::Auto
@@ -45,7 +45,7 @@ pub fn open(flags: DeviceFlags) -> Result<Device> {
 /// Likewise for a command that runs no kernel, so that a target without a device needs no GPU.
 pub fn open_for_planning(flags: DeviceFlags) -> Result<Device> {
     let Some(target) = flags.bare_target() else { return open(flags) };
-    let device = oxidnn_backends::open_offline(target, &DeviceOptions::default())?;
+    let device = oxidnn_backends::open_offline(target, &options())?;
     tell!("device: {device}");
     Ok(device)
 }
@@ -56,7 +56,7 @@ pub fn list(flags: DeviceFlags) -> Result<()> {
         Ok(())
     };
     flags.target.as_deref().map(oxidnn_backends::target).transpose()?;
-    let options = DeviceOptions { target: flags.target, ..DeviceOptions::default() };
+    let options = DeviceOptions { target: flags.target, ..options() };
     let cpu = Device::cpu(&options)?;
     describe(&cpu)?;
     match oxidnn_backends::gpus() {
@@ -73,4 +73,9 @@ fn mention_unsupported_gpu() {
     if let Some(note) = oxidnn_backends::unsupported_gpu() {
         tell!("note: {note}");
     }
+}
+
+/// What every device of the command is opened with.
+pub fn options() -> DeviceOptions {
+    DeviceOptions { notation: oxidnn_miopen::NOTATION, ..Default::default() }
 }

@@ -5,15 +5,12 @@
 #[macro_use]
 mod print;
 
-mod bases;
 mod cache;
 mod calibrate;
 mod devices;
 mod driver;
 mod explain;
-mod failure;
 mod interrupt;
-mod log;
 mod output;
 mod replay;
 mod report;
@@ -21,15 +18,14 @@ mod selftest;
 mod summary;
 #[cfg(test)]
 mod tests;
-mod text;
 mod workload;
 
 use std::ffi::OsString;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use oxidnn_miopen::{Failure, Result, bases, log, text};
 
 use crate::driver::{Job, Switches};
-use crate::failure::{Failure, Result};
 
 /// Deep-learning primitives: verify and time MIOpenDriver command lines on an NVIDIA GPU or the CPU.
 #[derive(Parser)]
@@ -98,5 +94,19 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Devices => devices::list(cli.device),
         Command::Base(words) => job(&words).and_then(|job| driver::run(&words, &job, cli.device)),
     };
-    outcome.map_or_else(|failure| failure.report(), |()| 0)
+    outcome.map_or_else(|failure| report_failure(&failure), |()| 0)
+}
+
+/// Prints a failure, and returns the exit status.
+fn report_failure(failure: &Failure) -> u8 {
+    match failure {
+        Failure::Help(help) => drop(help.print()),
+        _ if failure.message().is_empty() => {}
+        _ => tell!("error: {}", failure.message()),
+    }
+    match failure {
+        Failure::Help(_) => 0,
+        Failure::Run(_) => 1,
+        Failure::Usage(_) => 2,
+    }
 }

@@ -42,26 +42,6 @@ pub fn table(headings: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> 
     table.trim_fmt()
 }
 
-/// C's `%g`, in which MIOpenDriver prints errors.
-pub fn general(value: f64) -> String {
-    let trimmed = |digits: &str| {
-        if digits.contains('.') { digits.trim_end_matches('0').trim_end_matches('.') } else { digits }.to_owned()
-    };
-    let scientific = format!("{value:.5e}");
-    match scientific.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((_, exponent @ -4..6)) => trimmed(&format!("{value:.*}", (5 - exponent) as usize)),
-        Some((digits, exponent)) => format!("{}e{exponent:+03}", trimmed(digits)),
-        None => scientific.to_lowercase(),
-    }
-}
-
-#[test]
-fn general_is_percent_g() {
-    let printed =
-        [0.0, 1.5e-6, 0.0082, 0.000123456789, 100.0, 1234567.0, 999999.5, f64::NAN, f64::INFINITY].map(general);
-    assert_eq!(printed, ["0", "1.5e-06", "0.0082", "0.000123457", "100", "1.23457e+06", "1e+06", "nan", "inf"]);
-}
-
 /// A bar on standard error, if that is a terminal, for work that starts by compiling.
 pub fn progress_bar(steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed:>4} {wide_msg}");

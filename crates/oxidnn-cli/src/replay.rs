@@ -7,7 +7,7 @@ use clap::Args;
 use indicatif::ProgressBar;
 use oxidnn_core::device::{Device, Stream};
 
-use crate::driver::precompile;
+use crate::driver::{measure, precompile};
 use crate::report::{Ending, Report};
 use crate::summary::{self, Row};
 use crate::workload::{Line, Sources, Workloads};
@@ -88,7 +88,7 @@ fn run_line<'a>(line: &'a Line, stream: &Stream, progress: &ProgressBar, finishe
         if let Some(warning) = warning {
             progress.suspend(|| line.tell("note", &warning));
         }
-        let outcome = step.measure(&job.settings, &options, stream, None);
+        let outcome = measure(step, &job.settings, &options, stream, None);
         progress.inc(1);
         finished(Row::new(line, stream.device(), Some(step), outcome.map_err(|failure| failure.message().to_owned())));
     }
@@ -146,7 +146,7 @@ impl<'a> Results<'a> {
         self.files.push(std::mem::take(&mut self.current));
         // The report comes first: Ctrl-C also ends the reader of a pipe, and printing to that ends this process.
         if let Err(failure) = self.write_report(Ending::Interrupted) {
-            failure.report();
+            crate::report_failure(&failure);
         }
         self.print_last_table();
         tell!("interrupted after {} passes", self.files.iter().map(Vec::len).sum::<usize>());

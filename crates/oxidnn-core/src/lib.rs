@@ -9,9 +9,13 @@ mod error;
 pub mod gpu;
 pub mod memory;
 mod named;
+mod notation;
 pub mod plan;
 pub mod staged_file;
 pub mod store;
 pub mod tensor;
 
 pub use error::{Error, Result, backend as backend_error, invalid, require, unavailable};
+pub use notation::Notation;
+#[doc(hidden)]
+pub use serde;

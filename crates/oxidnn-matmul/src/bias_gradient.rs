@@ -7,7 +7,8 @@ use oxidnn_core::{Result, require};
 
 use oxidnn_ops::random::{FLOATS, pick, view};
 use oxidnn_ops::reductions::reduce::{self, Reduce};
-use oxidnn_ops::spelling::Line;
+use oxidnn_ops::registration::{Registered, Tensors};
+use oxidnn_ops::{register, settings};
 
 /// The problem.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +42,26 @@ impl BiasGradient {
     }
 }
 
+register!("bias_gradient", BiasGradient, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {}
+}
+
+impl Registered for BiasGradient {
+    type Settings = Settings;
+
+    fn build(_: &Settings, tensors: &Tensors) -> Result<Self> {
+        let dy = tensors.required("dy")?;
+        Self::new(&dy, &tensors.or_packed("db", &dy, dy.shape().get(1..2).unwrap_or_default())?)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings {}
+    }
+}
+
 impl Op for BiasGradient {
     const SOLVERS: &'static [Solver<Self>] = &[
         Solver::gpu(1001, "sum_gpu", |problem, gpu| reduce::solve_on_gpu(&problem.sum, gpu)),
@@ -59,24 +80,6 @@ impl Problem for BiasGradient {
 
     fn work(&self) -> Work {
         Work { flops: self.dy.len() as f64, bytes: (self.dy.bytes() + self.db.bytes()) as f64 }
-    }
-
-    /// The driver only has it as part of a convolution, so this is a pointwise one whose output is dy.
-    fn command(&self, scalars: &Scalars) -> String {
-        let shape = self.dy.shape();
-        let mut line = Line::new("conv", self.dy.dtype());
-        line.flag("-n", shape[0]).flag("-c", 1).flag("-k", shape[1]).unless_default(
-            "--spatial_dim",
-            shape.len() - 2,
-            2,
-        );
-        for (length, (image, filter)) in
-            shape[2..].iter().rev().zip([("-W", "-x"), ("-H", "-y"), ("--in_d", "--fil_d")])
-        {
-            line.flag(image, length).flag(filter, 1);
-        }
-        line.placement("out", &self.dy).unless_default("--out_type", self.db.dtype(), self.dy.dtype());
-        line.scalars(scalars, &self.scalars()).flag("--only_bias_gradient", 1).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

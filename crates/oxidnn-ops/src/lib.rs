@@ -10,5 +10,5 @@ pub mod pointwise;
 pub mod pool;
 pub mod random;
 pub mod reductions;
-pub mod spelling;
+pub mod registration;
 pub mod status;

@@ -2,7 +2,10 @@
 
 use fastrand::Rng;
 use oxidnn_core::Result;
+use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
+
+use crate::engines::activation::PARAMETERS;
 
 /// The types that every op takes.
 pub const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
@@ -36,4 +39,12 @@ pub fn view(rng: &mut Rng, dtype: DType, shape: &[usize], is_input: bool) -> Res
         strides[rng.usize(..shape.len())] = 0;
     }
     Ok(TensorDesc::strided(dtype, shape, &strides)?.aligned_to(pick(rng, &[1, 8, 16, 16])))
+}
+
+/// Gives a case's activation parameters other values.
+pub fn vary_parameters(rng: &mut Rng, case: &mut Case) {
+    for (name, values) in PARAMETERS.into_iter().zip([[0.5, -0.25], [1.5, 0.75], [2.0, -0.5]]) {
+        // The mode may not take this one.
+        let _ = case.scalars.set(name, pick(rng, &values));
+    }
 }

@@ -2,50 +2,43 @@
 //!
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
+use std::sync::LazyLock;
+
 use oxidnn_core::plan::Case;
+use oxidnn_core::{Result, invalid};
 use oxidnn_matmul::{bias_gradient, conv, conv_norm, gemm, rnn};
-use oxidnn_ops::indexing::{cat, getitem};
-use oxidnn_ops::losses::{ctc, multi_margin, soft_margin};
-use oxidnn_ops::norms::{batch_norm, layer_norm, lrn, softmax};
-use oxidnn_ops::pointwise::{activation, adam, dropout, glu, prelu, rope, tensor_op};
-use oxidnn_ops::pool;
-use oxidnn_ops::reductions::{kthvalue, reduce};
+pub use oxidnn_ops::registration::{Generator, Registration, Tensors};
+use oxidnn_ops::{indexing, losses, norms, pointwise, pool, reductions};
 
-/// Draws a random problem of one op.
-pub type Generator = fn(&mut fastrand::Rng) -> oxidnn_core::Result<Case>;
-
-/// Every op's name and generator. Listing an op here puts all its solvers under `selftest`, and its kernels through the
-/// compiler in CI.
-pub const OPS: &[(&str, Generator)] = &[
-    ("conv", conv::random),
-    ("bias_gradient", bias_gradient::random),
-    ("batch_norm", batch_norm::random),
-    ("conv_norm", conv_norm::random),
-    ("pool", pool::random),
-    ("gemm", gemm::random),
-    ("softmax", softmax::random),
-    ("layer_norm", layer_norm::layer_norm),
-    ("group_norm", layer_norm::group_norm),
-    ("activation", activation::random),
-    ("glu", glu::random),
-    ("tensor_op", tensor_op::random),
-    ("dropout", dropout::random),
-    ("adam", adam::random),
-    ("rope", rope::random),
-    ("prelu", prelu::random),
-    ("cat", cat::random),
-    ("reduce", reduce::random),
-    ("kthvalue", kthvalue::random),
-    ("rnn", rnn::random),
-    ("soft_margin", soft_margin::random),
-    ("multi_margin", multi_margin::random),
-    ("ctc", ctc::random),
-    ("getitem", getitem::random),
-    ("lrn", lrn::random),
+const FAMILIES: &[&[Registration]] = &[
+    &[conv::OP, bias_gradient::OP, conv_norm::OP, gemm::OP, rnn::OP],
+    &[pool::OP],
+    norms::OPS,
+    pointwise::OPS,
+    reductions::OPS,
+    losses::OPS,
+    indexing::OPS,
 ];
+
+/// Every op.
+pub fn ops() -> impl Iterator<Item = &'static Registration> {
+    FAMILIES.iter().copied().flatten()
+}
+
+/// Every op's name and generator. Being listed puts all of an op's solvers under `selftest`, and its kernels through the
+/// compiler in CI.
+pub static OPS: LazyLock<Vec<(&str, Generator)>> = LazyLock::new(|| ops().map(|op| (op.name, op.generator)).collect());
+
+/// The op of this name.
+pub fn find(name: &str) -> Result<&'static Registration> {
+    ops().find(|op| op.name == name).ok_or_else(|| {
+        let names = Vec::from_iter(ops().map(|op| op.name)).join(", ");
+        invalid("the op", format_args!("one of {names}"), name)
+    })
+}
 
 /// Small problems whose tensors span more than 2^31 elements, which selects the kernels with 64-bit indices. Each takes
 /// about 5 GB, nearly all of it gaps.
-pub fn huge_cases() -> oxidnn_core::Result<Vec<Case>> {
-    Ok([conv::huge_cases()?, activation::huge_cases()?, layer_norm::huge_cases()?].into_iter().flatten().collect())
+pub fn huge_cases() -> Result<Vec<Case>> {
+    Ok([conv::huge_cases()?, pointwise::activation::huge_cases()?, norms::layer_norm::huge_cases()?].concat())
 }

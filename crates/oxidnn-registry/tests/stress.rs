@@ -9,7 +9,7 @@ use oxidnn_registry::OPS;
 fn stress_every_op(count: usize, check: fn(&Selftest, &Device) -> Result<Summary>) {
     let cpu = Device::cpu(&DeviceOptions { threads: Some(3), ..Default::default() }).unwrap();
     for device in [cpu].into_iter().chain(gpu_or_skip("stress on a GPU")) {
-        for &(_, generator) in OPS {
+        for &(_, generator) in OPS.iter() {
             let mut test = Selftest::covering(generator, (2, count), 3e6, device.target()).unwrap();
             test.solutions_per_solver = 1;
             check(&test, &device).unwrap().assert_passed();
@@ -35,7 +35,7 @@ fn threads_that_share_a_plan_get_the_same_bits_on_100_runs() {
 #[test]
 fn every_gpu_solution_matches_the_reference() {
     let Some(device) = gpu_or_skip("the GPU solvers") else { return };
-    for &(_, generator) in OPS {
+    for &(_, generator) in OPS.iter() {
         Selftest::draw(generator, 1, 100).unwrap().run(&device).unwrap().assert_passed();
     }
 }

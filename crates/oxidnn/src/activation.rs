@@ -1,10 +1,9 @@
 //! Activation functions.
 
 use oxidnn_core::plan::Scalars;
-use oxidnn_ops::pointwise::activation::{Activate, Mode, PARAMETERS};
+use oxidnn_ops::engines::activation::{Mode, PARAMETERS};
 
-use crate::tensor::packed_like;
-use crate::{Args, Operation, Result, Tensor, TensorDesc, View, ViewMut};
+use crate::Result;
 
 /// A function of each element. NaN passes through every one.
 ///
@@ -51,31 +50,6 @@ pub enum Activation {
 }
 
 impl Activation {
-    /// `y = f(x)`. Input: `x`. Output: `y`. They share a shape and a type, fp32, fp16 or bf16, and have any strides.
-    pub fn forward(self, x: &TensorDesc, y: &TensorDesc) -> Result<Operation> {
-        self.operation(x, None, Some(y))
-    }
-
-    /// `x = f(x)`. Output: `x`.
-    pub fn forward_in_place(self, x: &TensorDesc) -> Result<Operation> {
-        self.operation(x, None, None)
-    }
-
-    /// `dx = dy f'(x)`. Inputs: `dy`, `x`. Output: `dx`.
-    pub fn backward(self, dy: &TensorDesc, x: &TensorDesc, dx: &TensorDesc) -> Result<Operation> {
-        self.operation(x, Some(dy), Some(dx))
-    }
-
-    /// `dy = dy f'(x)`. Input: `x`. Output: `dy`.
-    pub fn backward_in_place(self, dy: &TensorDesc, x: &TensorDesc) -> Result<Operation> {
-        self.operation(x, Some(dy), None)
-    }
-
-    fn operation(self, x: &TensorDesc, dy: Option<&TensorDesc>, result: Option<&TensorDesc>) -> Result<Operation> {
-        let mut operation = Operation::new(Activate::new(self.mode(), x, dy, result)?);
-        self.set_defaults(&mut operation.scalars).map(|()| operation)
-    }
-
     fn parts(self) -> (Mode, [f32; 3]) {
         match self {
             Self::Identity => (Mode::Identity, [0.0; 3]),
@@ -111,41 +85,4 @@ impl Activation {
             .take(mode.defaults().len())
             .try_for_each(|(name, value)| scalars.set(name, f64::from(value)))
     }
-}
-
-/// Applies an activation to each element.
-///
-/// ```
-/// use oxidnn::{Activation, Device, Tensor};
-///
-/// let mut x = Tensor::from_slice(&Device::auto()?, &[3], &[-2.0f32, 0.0, 3.0])?;
-/// let leaky = Activation::LeakyRelu(0.25);
-/// assert_eq!(oxidnn::activate(&x, leaky)?.to_vec::<f32>()?, [-0.5, 0.0, 3.0]);
-/// assert_eq!(oxidnn::activate_backward(&x, &x, leaky)?.to_vec::<f32>()?, [-0.5, 0.0, 3.0]);
-/// oxidnn::activate_in_place(&mut x, Activation::Abs)?;
-/// assert_eq!(x.to_vec::<f32>()?, [2.0, 0.0, 3.0]);
-/// # Ok::<(), oxidnn::Error>(())
-/// ```
-pub fn activate<'a>(x: impl Into<View<'a>>, activation: Activation) -> Result<Tensor> {
-    let x = x.into();
-    let operation = activation.forward(x.desc(), &packed_like(x.desc())?)?;
-    operation.evaluate(x.device(), Args::new().input("x", x), ["y"]).map(|[y]| y)
-}
-
-/// Replaces each element by its activation.
-pub fn activate_in_place<'a>(x: impl Into<ViewMut<'a>>, activation: Activation) -> Result<()> {
-    let x = x.into();
-    activation.forward_in_place(x.desc())?.evaluate(x.device(), Args::new().output("x", x), []).map(|[]| ())
-}
-
-/// The gradient of an activation's input `x`.
-pub fn activate_backward<'a>(
-    dy: impl Into<View<'a>>,
-    x: impl Into<View<'a>>,
-    activation: Activation,
-) -> Result<Tensor> {
-    let dy = dy.into();
-    let x = x.into();
-    let operation = activation.backward(dy.desc(), x.desc(), &packed_like(x.desc())?)?;
-    operation.evaluate(dy.device(), Args::new().input("dy", dy).input("x", x), ["dx"]).map(|[dx]| dx)
 }

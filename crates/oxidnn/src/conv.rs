@@ -2,11 +2,13 @@
 
 use oxidnn_core::require;
 use oxidnn_matmul::bias_gradient::BiasGradient;
+pub use oxidnn_matmul::conv::ConvOptions;
 use oxidnn_matmul::conv::{self as ops, ConvProblem, Layer, Pass};
-use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::engines::activation::Mode;
 
+use crate::layer::one_call;
 use crate::tensor::packed_like;
-use crate::{Activation, Args, ConvOptions, Operation, Result, Tensor, TensorDesc, View};
+use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};
 
 /// A convolution layer over one to three spatial axes, from which each pass is an [`Operation`].
 ///
@@ -175,37 +177,20 @@ pub fn conv_fused<'a>(
     layer.forward()?.evaluate(x.device(), args, ["y"]).map(|[y]| y)
 }
 
-/// The gradient of a convolution's input, which was like `x`.
-pub fn conv_backward_data<'a>(
-    dy: impl Into<View<'a>>,
-    w: impl Into<View<'a>>,
-    x: &TensorDesc,
-    options: &ConvOptions,
-) -> Result<Tensor> {
-    let dy = dy.into();
-    let w = w.into();
-    let operation = Conv::new(&packed_like(x)?, w.desc(), options)?.output(dy.desc())?.backward_data()?;
-    operation.evaluate(dy.device(), Args::new().input("dy", dy).input("w", w), ["dx"]).map(|[dx]| dx)
-}
+one_call! {
+    /// The gradient of a convolution's input, which was like `x`.
+    pub fn conv_backward_data(dy, w; x: &TensorDesc, options: &ConvOptions) -> dx {
+        Conv::new(&packed_like(x)?, w.desc(), options)?.output(dy.desc())?.backward_data()
+    }
 
-/// The gradient of a convolution's filter, which was like `w`.
-pub fn conv_backward_weights<'a>(
-    dy: impl Into<View<'a>>,
-    x: impl Into<View<'a>>,
-    w: &TensorDesc,
-    options: &ConvOptions,
-) -> Result<Tensor> {
-    let dy = dy.into();
-    let x = x.into();
-    let operation = Conv::new(x.desc(), &packed_like(w)?, options)?.output(dy.desc())?.backward_weights()?;
-    operation.evaluate(dy.device(), Args::new().input("dy", dy).input("x", x), ["dw"]).map(|[dw]| dw)
-}
+    /// The gradient of a convolution's filter, which was like `w`.
+    pub fn conv_backward_weights(dy, x; w: &TensorDesc, options: &ConvOptions) -> dw {
+        Conv::new(x.desc(), &packed_like(w)?, options)?.output(dy.desc())?.backward_weights()
+    }
 
-/// The gradient of a convolution's bias: `dy` summed over every axis but the channels.
-pub fn conv_backward_bias<'a>(dy: impl Into<View<'a>>) -> Result<Tensor> {
-    let dy = dy.into();
-    let db = TensorDesc::new(dy.desc().dtype(), dy.desc().shape().get(1..2).unwrap_or_default())?;
-    Operation::new(BiasGradient::new(dy.desc(), &db)?)
-        .evaluate(dy.device(), Args::new().input("dy", dy), ["db"])
-        .map(|[db]| db)
+    /// The gradient of a convolution's bias: `dy` summed over every axis but the channels.
+    pub fn conv_backward_bias(dy) -> db {
+        let db = TensorDesc::new(dy.desc().dtype(), dy.desc().shape().get(1..2).unwrap_or_default())?;
+        BiasGradient::new(dy.desc(), &db).map(Operation::new)
+    }
 }

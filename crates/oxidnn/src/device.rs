@@ -107,7 +107,8 @@ impl Device {
     }
 
     fn new(name: DeviceName, options: &DeviceOptions) -> Result<Self> {
-        Self::over(&oxidnn_backends::open(name, &options.0)?)
+        let options = core::DeviceOptions { notation: oxidnn_miopen::NOTATION, ..options.0.clone() };
+        Self::over(&oxidnn_backends::open(name, &options)?)
     }
 
     pub(crate) fn over(device: &core::Device) -> Result<Self> {

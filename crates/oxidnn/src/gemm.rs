@@ -2,7 +2,8 @@
 
 use oxidnn_matmul::gemm as ops;
 
-use crate::{Args, Operation, Result, Tensor, TensorDesc, View};
+use crate::layer::one_call;
+use crate::{Operation, Result, TensorDesc};
 
 /// A matrix product, or a batch of them.
 ///
@@ -46,20 +47,19 @@ impl Gemm {
     }
 }
 
-/// The matrix product of `a` and `b`. [`Gemm`] describes the shapes and the types.
-///
-/// ```
-/// use oxidnn::{Device, Tensor};
-///
-/// let device = Device::auto()?;
-/// let a = Tensor::from_slice(&device, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
-/// let b = Tensor::from_slice(&device, &[2, 1], &[1.0f32, 10.0])?;
-/// assert_eq!(oxidnn::gemm(&a, &b)?.to_vec::<f32>()?, [21.0, 43.0]);
-/// # Ok::<(), oxidnn::Error>(())
-/// ```
-pub fn gemm<'a>(a: impl Into<View<'a>>, b: impl Into<View<'a>>) -> Result<Tensor> {
-    let a = a.into();
-    let b = b.into();
-    let operation = Gemm::new(a.desc(), b.desc())?.forward()?;
-    operation.evaluate(a.device(), Args::new().input("a", a).input("b", b), ["c"]).map(|[c]| c)
+one_call! {
+    /// The matrix product of `a` and `b`. [`Gemm`] describes the shapes and the types.
+    ///
+    /// ```
+    /// use oxidnn::{Device, Tensor};
+    ///
+    /// let device = Device::auto()?;
+    /// let a = Tensor::from_slice(&device, &[2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+    /// let b = Tensor::from_slice(&device, &[2, 1], &[1.0f32, 10.0])?;
+    /// assert_eq!(oxidnn::gemm(&a, &b)?.to_vec::<f32>()?, [21.0, 43.0]);
+    /// # Ok::<(), oxidnn::Error>(())
+    /// ```
+    pub fn gemm(a, b) -> c {
+        Gemm::new(a.desc(), b.desc())?.forward()
+    }
 }

@@ -53,82 +53,55 @@
 //! that it hides are for oxidnn's own crates. The text of messages may change, and so may the solver that a plan chooses.
 
 mod activation;
-mod adam;
 mod args;
-mod batch_norm;
-mod cat;
-mod conv;
-mod ctc;
 mod device;
-mod dropout;
 #[doc(hidden)]
 pub mod front_end;
-mod fusion;
-mod gemm;
-mod getitem;
-mod glu;
-mod loss;
-mod lrn;
-mod norm;
+mod layer;
 mod operation;
 #[cfg(test)]
 mod ordering;
 mod plan;
-mod pool;
-mod prelu;
-mod reduce;
-mod rnn;
-mod rope;
-mod softmax;
 mod solution;
 mod status;
 mod tensor;
-mod tensor_op;
 mod view;
 
 pub use half::{bf16, f16};
 pub use oxidnn_core::tensor::{DType, Element, Layout, PerAxis, TensorDesc};
 pub use oxidnn_core::{Error, Result};
-pub use oxidnn_matmul::conv::ConvOptions;
-pub use oxidnn_matmul::rnn::{RnnCell, RnnOptions, RnnParameter, RnnWeightLayout, SequenceLayout, Sequences};
-pub use oxidnn_ops::losses::LossReduction;
-pub use oxidnn_ops::losses::ctc::{CtcInput, Infeasible};
-pub use oxidnn_ops::norms::lrn::LrnMode;
-pub use oxidnn_ops::pool::{IndexMode, PoolMode, PoolOptions};
-pub use oxidnn_ops::reductions::reduce::{NanMode, ReduceOp};
 
-pub use activation::{Activation, activate, activate_backward, activate_in_place};
-pub use adam::{Adam, AdamForm};
+pub use activation::Activation;
 pub use args::Args;
-pub use batch_norm::{BatchNorm, RunningStatistics, batch_norm_backward, batch_norm_inference, batch_norm_training};
-pub use cat::{Cat, cat};
-pub use conv::{Conv, Epilogue, conv, conv_backward_bias, conv_backward_data, conv_backward_weights, conv_fused};
-pub use ctc::{CtcLoss, ctc_loss};
 pub use device::{Device, DeviceOptions, Graph, Stream};
-pub use dropout::{Dropout, DropoutMask, dropout, xorwow_states};
-pub use fusion::{Fusion, FusionPlan};
-pub use gemm::{Gemm, gemm};
-pub use getitem::{GetItem, Selection, get_item, get_item_backward};
-pub use glu::{Glu, glu, glu_backward};
-pub use loss::{
-    MultiMarginLoss, SoftMarginLoss, multi_margin_loss, multi_margin_loss_backward, soft_margin_loss,
-    soft_margin_loss_backward,
-};
-pub use lrn::{Lrn, LrnOptions, lrn, lrn_backward};
-pub use norm::{Norm, group_norm, layer_norm, rms_norm};
 pub use operation::Operation;
 pub use plan::{PackedWeights, Plan, PlanOptions};
-pub use pool::{Pool, pool, pool_backward, pool_with_indices};
-pub use prelu::{Prelu, prelu, prelu_backward};
-pub use reduce::{KthValue, Reduce, kth_value, reduce, reduce_with_indices};
-pub use rnn::{Rnn, rnn};
-pub use rope::{Rope, rope, rope_backward};
-pub use softmax::{Softmax, log_softmax, log_softmax_backward, softmax, softmax_backward};
 pub use solution::Solution;
 pub use status::check_status;
 pub use tensor::Tensor;
-pub use tensor_op::{Binary, binary, transform};
 pub use view::{View, ViewMut};
+
+mod conv;
+mod fusion;
+mod gemm;
+mod indexing;
+mod losses;
+mod norms;
+mod pointwise;
+mod pool;
+mod reduce;
+mod rnn;
+
+pub use conv::*;
+pub use fusion::{Fusion, FusionPlan};
+pub use gemm::*;
+pub use indexing::*;
+pub use losses::*;
+pub use norms::*;
+pub use pointwise::*;
+pub use pool::*;
+pub use reduce::*;
+pub use rnn::*;
 
 /// Runs the README's example as a test.
 #[cfg(doctest)]

@@ -101,7 +101,7 @@ pub(crate) fn described(operands: &[Operand], outputs: bool) -> Vec<(&'static st
 
 impl fmt::Display for Operation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "MIOpenDriver {}", self.key.problem.command(&self.scalars))
+        f.write_str(&oxidnn_miopen::command(&*self.key.problem, &self.scalars))
     }
 }
 

@@ -138,7 +138,7 @@ impl fmt::Display for Plan {
 
 /// The line that runs the same problem with the same solution.
 pub(crate) fn driver_line(plan: &core::Plan, scalars: &Scalars) -> String {
-    format!("MIOpenDriver {} --solution {}", plan.problem().command(scalars), plan.candidate().label())
+    format!("{} --solution {}", oxidnn_miopen::command(plan.problem(), scalars), plan.candidate().label())
 }
 
 impl fmt::Debug for Plan {

@@ -1,9 +1,11 @@
 //! Pooling.
 
+pub use oxidnn_ops::pool::{IndexMode, PoolMode, PoolOptions};
 use oxidnn_ops::pool::{PoolProblem, Pooling};
 
+use crate::layer::one_call;
 use crate::tensor::packed_like;
-use crate::{Args, DType, IndexMode, Operation, PoolOptions, Result, Tensor, TensorDesc, View};
+use crate::{Args, DType, Operation, Result, Tensor, TensorDesc, View};
 
 /// A pooling layer over one to three spatial axes, from which each pass is an [`Operation`].
 ///
@@ -16,7 +18,7 @@ pub struct Pool(Pooling);
 impl Pool {
     /// Checks the shapes. For the gradient, `x` describes `dx`.
     pub fn new(x: &TensorDesc, options: &PoolOptions) -> Result<Self> {
-        Pooling::of(x, options).map(Self)
+        options.resolve(x).map(Self)
     }
 
     /// What `y` and `dy` are. By default they are packed, with the layout of `x`.
@@ -48,40 +50,39 @@ impl Pool {
     }
 }
 
-/// Pools `x`. [`Pool`] describes the shapes and the types.
-///
-/// ```
-/// use oxidnn::{Device, PoolMode, PoolOptions, Tensor};
-///
-/// let x = Tensor::from_slice(&Device::auto()?, &[1, 1, 4], &[1.0f32, 4.0, 3.0, 2.0])?;
-/// assert_eq!(oxidnn::pool(&x, &PoolOptions::new(PoolMode::Max, 2))?.to_vec::<f32>()?, [4.0, 3.0]);
-/// assert_eq!(oxidnn::pool(&x, &PoolOptions::global(PoolMode::Average))?.to_vec::<f32>()?, [2.5]);
-/// # Ok::<(), oxidnn::Error>(())
-/// ```
-pub fn pool<'a>(x: impl Into<View<'a>>, options: &PoolOptions) -> Result<Tensor> {
-    let x = x.into();
-    Pool::new(x.desc(), options)?.forward()?.evaluate(x.device(), Args::new().input("x", x), ["y"]).map(|[y]| y)
-}
+one_call! {
+    /// Pools `x`. [`Pool`] describes the shapes and the types.
+    ///
+    /// ```
+    /// use oxidnn::{Device, PoolMode, PoolOptions, Tensor};
+    ///
+    /// let x = Tensor::from_slice(&Device::auto()?, &[1, 1, 4], &[1.0f32, 4.0, 3.0, 2.0])?;
+    /// assert_eq!(oxidnn::pool(&x, &PoolOptions::new(PoolMode::Max, 2))?.to_vec::<f32>()?, [4.0, 3.0]);
+    /// assert_eq!(oxidnn::pool(&x, &PoolOptions::global(PoolMode::Average))?.to_vec::<f32>()?, [2.5]);
+    /// # Ok::<(), oxidnn::Error>(())
+    /// ```
+    pub fn pool(x; options: &PoolOptions) -> y {
+        Pool::new(x.desc(), options)?.forward()
+    }
 
-/// A maximum, and for [`pool_backward`] its [`IndexMode::Window`] indices: bytes, unless the window needs int32.
-///
-/// ```
-/// use oxidnn::{Device, PoolMode, PoolOptions, Tensor};
-///
-/// let x = Tensor::from_slice(&Device::auto()?, &[1, 1, 4], &[1.0f32, 4.0, 3.0, 2.0])?;
-/// let options = PoolOptions::new(PoolMode::Max, 2).stride(1);
-/// let (y, indices) = oxidnn::pool_with_indices(&x, &options)?;
-/// let dx = oxidnn::pool_backward(&y, Some((&indices).into()), x.desc(), &options)?;
-/// assert_eq!(dx.to_vec::<f32>()?, [0.0, 8.0, 3.0, 0.0]);
-/// # Ok::<(), oxidnn::Error>(())
-/// ```
-pub fn pool_with_indices<'a>(x: impl Into<View<'a>>, options: &PoolOptions) -> Result<(Tensor, Tensor)> {
-    let x = x.into();
-    let pool = Pool::new(x.desc(), options)?;
-    let dtype = if pool.0.names(IndexMode::Window) < 256 { DType::U8 } else { DType::I32 };
-    let indices = pool.output_desc().with_dtype(dtype)?;
-    let operation = pool.indices(&indices, IndexMode::Window)?.forward()?;
-    operation.evaluate(x.device(), Args::new().input("x", x), ["y", "indices"]).map(Into::into)
+    /// A maximum, and for [`pool_backward`] its [`IndexMode::Window`] indices: bytes, unless the window needs int32.
+    ///
+    /// ```
+    /// use oxidnn::{Device, PoolMode, PoolOptions, Tensor};
+    ///
+    /// let x = Tensor::from_slice(&Device::auto()?, &[1, 1, 4], &[1.0f32, 4.0, 3.0, 2.0])?;
+    /// let options = PoolOptions::new(PoolMode::Max, 2).stride(1);
+    /// let (y, indices) = oxidnn::pool_with_indices(&x, &options)?;
+    /// let dx = oxidnn::pool_backward(&y, Some((&indices).into()), x.desc(), &options)?;
+    /// assert_eq!(dx.to_vec::<f32>()?, [0.0, 8.0, 3.0, 0.0]);
+    /// # Ok::<(), oxidnn::Error>(())
+    /// ```
+    pub fn pool_with_indices(x; options: &PoolOptions) -> (y, indices) {
+        let pool = Pool::new(x.desc(), options)?;
+        let dtype = if pool.0.names(IndexMode::Window) < 256 { DType::U8 } else { DType::I32 };
+        let indices = pool.output_desc().with_dtype(dtype)?;
+        pool.indices(&indices, IndexMode::Window)?.forward()
+    }
 }
 
 /// The gradient of a pooling's input, which was like `x`. A maximum needs the indices from [`pool_with_indices`].

@@ -1,8 +1,10 @@
 //! Reductions and selection.
 
+pub use oxidnn_ops::reductions::reduce::{NanMode, ReduceOp};
 use oxidnn_ops::reductions::{kthvalue, reduce as ops};
 
-use crate::{Args, DType, NanMode, Operation, ReduceOp, Result, Tensor, TensorDesc, View};
+use crate::layer::one_call;
+use crate::{DType, Operation, Result, TensorDesc};
 
 /// A reduction over some axes of `x`, which has any strides and any float type, fp64 included.
 ///
@@ -58,38 +60,34 @@ impl Reduce {
         ops::Reduce::new(&self.x, Some(&self.y), self.indices.as_ref(), self.op, self.nans).map(Operation::new)
     }
 
-    /// Only where the extreme lies. Input: `x`. Output: `indices`, which must have been declared.
+    /// Only where the extreme occurs. Input: `x`. Output: `indices`, which must have been declared.
     pub fn forward_indices(&self) -> Result<Operation> {
         ops::Reduce::new(&self.x, None, self.indices.as_ref(), self.op, self.nans).map(Operation::new)
     }
 }
 
-/// Reduces `axes` of `x` to the length 1.
-///
-/// ```
-/// use oxidnn::{Device, ReduceOp, Tensor};
-///
-/// let x = Tensor::from_slice(&Device::auto()?, &[2, 2], &[3.0f32, -4.0, 0.0, 2.0])?;
-/// assert_eq!(oxidnn::reduce(&x, &[1], ReduceOp::Norm2)?.to_vec::<f32>()?, [5.0, 2.0]);
-/// let (smallest, place) = oxidnn::reduce_with_indices(&x, &[0, 1], ReduceOp::Min)?;
-/// assert_eq!((smallest.to_vec::<f32>()?, place.to_vec::<i64>()?), (vec![-4.0], vec![1]));
-/// # Ok::<(), oxidnn::Error>(())
-/// ```
-pub fn reduce<'a>(x: impl Into<View<'a>>, axes: &[usize], op: ReduceOp) -> Result<Tensor> {
-    let x = x.into();
-    Reduce::new(x.desc(), axes, op)?.forward()?.evaluate(x.device(), Args::new().input("x", x), ["y"]).map(|[y]| y)
-}
+one_call! {
+    /// Reduces `axes` of `x` to the length 1.
+    ///
+    /// ```
+    /// use oxidnn::{Device, ReduceOp, Tensor};
+    ///
+    /// let x = Tensor::from_slice(&Device::auto()?, &[2, 2], &[3.0f32, -4.0, 0.0, 2.0])?;
+    /// assert_eq!(oxidnn::reduce(&x, &[1], ReduceOp::Norm2)?.to_vec::<f32>()?, [5.0, 2.0]);
+    /// let (smallest, place) = oxidnn::reduce_with_indices(&x, &[0, 1], ReduceOp::Min)?;
+    /// assert_eq!((smallest.to_vec::<f32>()?, place.to_vec::<i64>()?), (vec![-4.0], vec![1]));
+    /// # Ok::<(), oxidnn::Error>(())
+    /// ```
+    pub fn reduce(x; axes: &[usize], op: ReduceOp) -> y {
+        Reduce::new(x.desc(), axes, op)?.forward()
+    }
 
-/// An extreme over `axes`, and as int64 where it first occurs.
-pub fn reduce_with_indices<'a>(x: impl Into<View<'a>>, axes: &[usize], op: ReduceOp) -> Result<(Tensor, Tensor)> {
-    let x = x.into();
-    let reduce = Reduce::new(x.desc(), axes, op)?;
-    let indices = reduce.y.with_dtype(DType::I64)?;
-    reduce
-        .indices(&indices)?
-        .forward()?
-        .evaluate(x.device(), Args::new().input("x", x), ["y", "indices"])
-        .map(Into::into)
+    /// An extreme over `axes`, and as int64 where it first occurs.
+    pub fn reduce_with_indices(x; axes: &[usize], op: ReduceOp) -> (y, indices) {
+        let reduce = Reduce::new(x.desc(), axes, op)?;
+        let indices = reduce.y.with_dtype(DType::I64)?;
+        reduce.indices(&indices)?.forward()
+    }
 }
 
 /// The `k`-th smallest element along an axis, with `k` counted from 1 and NaN as the largest.
@@ -141,16 +139,16 @@ impl KthValue {
     }
 }
 
-/// The `k`-th smallest element along `axis`, and where it lies. [`KthValue`] has the details.
-///
-/// ```
-/// let x = oxidnn::Tensor::from_slice(&oxidnn::Device::auto()?, &[4], &[f32::NAN, 7.0, -1.0, 3.0])?;
-/// let (third, place) = oxidnn::kth_value(&x, 0, 3)?;
-/// assert_eq!((third.to_vec::<f32>()?, place.to_vec::<i64>()?), (vec![7.0], vec![1]));
-/// # Ok::<(), oxidnn::Error>(())
-/// ```
-pub fn kth_value<'a>(x: impl Into<View<'a>>, axis: usize, k: usize) -> Result<(Tensor, Tensor)> {
-    let x = x.into();
-    let operation = KthValue::new(x.desc(), axis, k)?.forward()?;
-    operation.evaluate(x.device(), Args::new().input("x", x), ["y", "indices"]).map(Into::into)
+one_call! {
+    /// The `k`-th smallest element along `axis`, and where it occurs. [`KthValue`] has the details.
+    ///
+    /// ```
+    /// let x = oxidnn::Tensor::from_slice(&oxidnn::Device::auto()?, &[4], &[f32::NAN, 7.0, -1.0, 3.0])?;
+    /// let (third, place) = oxidnn::kth_value(&x, 0, 3)?;
+    /// assert_eq!((third.to_vec::<f32>()?, place.to_vec::<i64>()?), (vec![7.0], vec![1]));
+    /// # Ok::<(), oxidnn::Error>(())
+    /// ```
+    pub fn kth_value(x; axis: usize, k: usize) -> (y, indices) {
+        KthValue::new(x.desc(), axis, k)?.forward()
+    }
 }

@@ -2,9 +2,11 @@
 
 use oxidnn_core::plan::Problem;
 use oxidnn_core::{invalid, require};
+pub use oxidnn_matmul::rnn::{RnnCell, RnnOptions, RnnParameter, RnnWeightLayout, SequenceLayout, Sequences};
 use oxidnn_matmul::rnn::{RnnPass, RnnProblem, RnnStates, Weights};
 
-use crate::{Args, DType, Operation, Result, RnnOptions, RnnParameter, Sequences, Tensor, TensorDesc, View};
+use crate::layer::one_call;
+use crate::{DType, Operation, Result, TensorDesc};
 
 /// A stack of recurrent layers over one batch of sequences, from which each pass is an [`Operation`].
 ///
@@ -68,10 +70,10 @@ impl Rnn {
         operand.map(|operand| operand.desc).ok_or_else(|| invalid("the tensor", "one that this network has", name))
     }
 
-    /// Where a parameter lies, if the layer has it: the name of the tensor that holds it, and the description and the
-    /// offset that [`Tensor::view`] takes. Direction 1 is the reverse one. Its gradient lies likewise.
+    /// Where a parameter is stored, if the layer has it: the name of the tensor that holds it, and the description and the
+    /// offset that [`Tensor::view`](crate::Tensor::view) takes. Direction 1 is the reverse one. Its gradient is in the same place.
     ///
-    /// Each gate has `hidden` consecutive rows, in the order of the [`RnnWeightLayout`](crate::RnnWeightLayout).
+    /// Each gate has `hidden` consecutive rows, in the order of the [`RnnWeightLayout`].
     pub fn parameter(
         &self,
         layer: usize,
@@ -117,27 +119,22 @@ impl Rnn {
     }
 }
 
-/// Runs a network from zero states, with its weights in one flat tensor, and returns `y`.
-///
-/// ```
-/// use oxidnn::{Device, RnnCell, RnnOptions, SequenceLayout, Sequences, Tensor};
-///
-/// let device = Device::auto()?;
-/// // h' = max(x + 10 h, 0), over two sequences of which the first has one step and then padding.
-/// let options = RnnOptions::new(RnnCell::Relu, 1, 1).bias(false);
-/// let w = Tensor::from_slice(&device, &[2], &[1.0f32, 10.0])?;
-/// let sequences = Sequences::new(SequenceLayout::BatchMajor, 2, &[1, 2])?;
-/// let x = Tensor::from_slice(&device, &[2, 2, 1], &[1.0, f32::NAN, 2.0, 3.0])?;
-/// assert_eq!(oxidnn::rnn(&x, &w, &sequences, &options)?.to_vec::<f32>()?, [1.0, 0.0, 2.0, 23.0]);
-/// # Ok::<(), oxidnn::Error>(())
-/// ```
-pub fn rnn<'a>(
-    x: impl Into<View<'a>>,
-    w: impl Into<View<'a>>,
-    sequences: &Sequences,
-    options: &RnnOptions,
-) -> Result<Tensor> {
-    let x = x.into();
-    let operation = Rnn::new(x.desc().dtype(), sequences, options)?.inference()?;
-    operation.evaluate(x.device(), Args::new().input("x", x).input("w", w), ["y"]).map(|[y]| y)
+one_call! {
+    /// Runs a network from zero states, with its weights in one flat tensor, and returns `y`.
+    ///
+    /// ```
+    /// use oxidnn::{Device, RnnCell, RnnOptions, SequenceLayout, Sequences, Tensor};
+    ///
+    /// let device = Device::auto()?;
+    /// // h' = max(x + 10 h, 0), over two sequences of which the first has one step and then padding.
+    /// let options = RnnOptions::new(RnnCell::Relu, 1, 1).bias(false);
+    /// let w = Tensor::from_slice(&device, &[2], &[1.0f32, 10.0])?;
+    /// let sequences = Sequences::new(SequenceLayout::BatchMajor, 2, &[1, 2])?;
+    /// let x = Tensor::from_slice(&device, &[2, 2, 1], &[1.0, f32::NAN, 2.0, 3.0])?;
+    /// assert_eq!(oxidnn::rnn(&x, &w, &sequences, &options)?.to_vec::<f32>()?, [1.0, 0.0, 2.0, 23.0]);
+    /// # Ok::<(), oxidnn::Error>(())
+    /// ```
+    pub fn rnn(x, w; sequences: &Sequences, options: &RnnOptions) -> y {
+        Rnn::new(x.desc().dtype(), sequences, options)?.inference()
+    }
 }

@@ -84,7 +84,7 @@ fn time(case: &Case, candidates: Vec<Candidate>, stream: &Stream) -> oxidnn_core
         ranking.push((label, (microseconds * 100.0).round() / 100.0));
     }
     ranking.sort_by(|a, b| a.1.total_cmp(&b.1));
-    Ok(Entry { key: Key::new(&*case.problem, device.target(), None), choices: String::new(), ranking })
+    Ok(Entry { key: Key::new(&*case.problem, device, None), choices: String::new(), ranking })
 }
 
 #[test]
@@ -92,6 +92,6 @@ fn every_problem_has_solutions_to_time_on_an_h100() {
     let target = oxidnn_core::device::Target::Gpu(oxidnn_backends::target("h100").unwrap());
     for case in cases().ok().unwrap() {
         let candidates = Candidates::of(&*case.problem, &target).offered;
-        assert!(candidates.first().is_some_and(|best| best.estimate_us < 2e4), "{}", case.command());
+        assert!(candidates.first().is_some_and(|best| best.estimate_us < 2e4), "{case:?}");
     }
 }

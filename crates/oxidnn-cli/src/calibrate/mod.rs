@@ -98,7 +98,9 @@ fn fit(target: &Target, timings: &[Entry], any_model: bool) -> Result<CostTable>
 fn measurements(target: &Target, entry: &Entry) -> Result<Option<Vec<Measurement>>> {
     let words = Vec::from_iter(entry.key.problem.split(' ').map(str::to_owned));
     let job = bases::parse(&words, Switches::default())?;
-    let Some(step) = job.steps.iter().find(|step| step.case.problem.tuning_key() == entry.key.problem) else {
+    let Some(step) =
+        job.steps.iter().find(|step| (oxidnn_miopen::NOTATION.tuning_key)(&*step.case.problem) == entry.key.problem)
+    else {
         return Ok(None);
     };
     let candidates = Candidates::of(&*step.case.problem, target).offered;

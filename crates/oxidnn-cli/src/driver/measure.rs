@@ -6,21 +6,12 @@ use oxidnn_check::{Answers, Reference, Trial, Verdict, kernels_for_checking};
 use oxidnn_core::Error;
 use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::load_kernels;
-use oxidnn_core::plan::{Candidate, Candidates, Choice, Effort, Operand, Plan, PlanOptions};
+use oxidnn_core::plan::{Choice, Effort, Operand, Plan, PlanOptions};
 use oxidnn_core::tensor::DType;
+use oxidnn_miopen::driver::{Job, Settings, Step, Timing, files};
 
 use super::dumps::Dumps;
-use super::job::Settings;
-use super::{Job, Step, files};
 use crate::Result;
-
-/// How long a step took.
-pub struct Timing {
-    pub candidate: Candidate,
-    pub time_us: f64,
-    /// If asked for: a call's time on the host, and the time that planning took.
-    pub wall_us: Option<(f64, f64)>,
-}
 
 /// What became of a step.
 pub struct Measurement {
@@ -55,100 +46,72 @@ pub fn precompile<'a>(device: &Device, jobs: impl IntoIterator<Item = &'a Job>, 
     }
 }
 
-impl Step {
-    /// The best estimate of each solver that accepts this step, best first.
-    pub fn solutions(&self, device: &Device) -> Vec<Candidate> {
-        Candidates::of(&*self.case.problem, device.target()).best_of_each()
-    }
+/// Runs the step, and adds its tensors to `dumps` if there are any.
+pub fn measure(
+    step: &Step,
+    settings: &Settings,
+    options: &PlanOptions,
+    stream: &Stream,
+    dumps: Option<&mut Dumps>,
+) -> Result<Measurement> {
+    let device = stream.device();
+    let problem = &step.case.problem;
+    device.ensure_room(Operand::total_bytes(&problem.operands()))?;
+    let started = Instant::now();
+    let plan = Plan::new(problem, device, options)?;
+    let planning_us = started.elapsed().as_secs_f64() * 1e6;
 
-    /// The options to plan with. Logs name MIOpen's solvers, by number or in CamelCase: those get the default choice,
-    /// and a warning.
-    pub fn plan_options(&self, settings: &Settings, device: &Device) -> (PlanOptions, Option<String>) {
-        let is_miopens = |wanted: &&String| match wanted.parse::<u64>() {
-            Ok(id) => Candidates::of(&*self.case.problem, device.target())
-                .solvers()
-                .iter()
-                .all(|&(_, ours)| u64::from(ours) != id),
-            Err(_) => ["Conv", "Gemm", "fft"].iter().any(|prefix| wanted.starts_with(prefix)),
+    let mut trial = Trial::new(&step.case, stream, settings.seed)?;
+    let mut remarks = Vec::new();
+    step.data.iter().try_for_each(|(name, make)| trial.write(name, &make()))?;
+    for (name, path) in &step.files {
+        trial.write(name, &files::read(path)?)?;
+        remarks.push(format!("Read data from input file {}", path.display()));
+    }
+    let answers = settings.verify.then(|| trial.answers(Reference::from_environment())).transpose()?;
+    trial.run(&plan, true)?;
+    let verdict = answers.as_ref().map(|answers| trial.verify(answers)).transpose()?;
+    if let Some(dumps) = dumps {
+        dump(step, &plan, &trial, answers.as_ref(), dumps)?;
+    }
+    drop(answers);
+
+    let effort = match settings.iterations {
+        Some(calls) if device.is_gpu() => Effort { calls: calls.min(1000), ..Effort::STANDARD },
+        Some(rounds) => Effort { rounds, least_us: 0.0, ..Effort::STANDARD },
+        None => Effort::STANDARD,
+    };
+    let mut timing = None;
+    if settings.time {
+        let time_us = trial.time_us(&plan, effort, settings.cold)?;
+        let wall_us =
+            settings.wall.then(|| trial.time_us(&plan, Effort { wall: true, ..effort }, settings.cold)).transpose()?;
+        timing = Some(Timing {
+            candidate: plan.candidate().clone(),
+            time_us,
+            wall_us: wall_us.map(|wall| (wall, planning_us)),
+        });
+    }
+    Ok(Measurement { timing, verdict, remarks })
+}
+
+/// As MIOpenDriver names them: a result ends in `_gpu` on any device, and its reference in `_cpu` or `_gpu_ref`.
+fn dump(step: &Step, plan: &Plan, trial: &Trial, answers: Option<&Answers>, dumps: &mut Dumps) -> Result<()> {
+    for operand in plan.operands() {
+        let Some(&(name, stem)) = step.dumps.iter().find(|(name, _)| *name == operand.name) else { continue };
+        let suffix = if operand.is_output() { "_gpu" } else { "" };
+        dumps.stage(&format!("{stem}{suffix}"), &trial.read(name)?)?;
+
+        let Some(answers) = answers.filter(|_| operand.is_output()) else { continue };
+        let Some(values) = answers.values(trial.sample().stream(), name)? else {
+            tell!("note: only a sample of the reference was computed, so it is not dumped");
+            continue;
         };
-        match settings.plan.solver.as_ref().filter(is_miopens) {
-            Some(wanted) => {
-                let warning = format!("Solution id ({wanted}) is not one of oxidnn's, so the default choice runs");
-                (PlanOptions { solver: None, ..settings.plan.clone() }, Some(warning))
-            }
-            None => (settings.plan.clone(), None),
-        }
+        let dtype = if operand.desc.dtype().is_float() { DType::F32 } else { operand.desc.dtype() };
+        let mut bytes = vec![0; values.len() * dtype.size()];
+        bytes.chunks_exact_mut(dtype.size()).zip(values).for_each(|(to, value)| dtype.encode(value, to));
+        let suffix = if answers.reference() == Reference::Gpu { "gpu_ref" } else { "cpu" };
+        dumps.stage(&format!("{stem}_{suffix}"), &bytes)?;
     }
-
-    /// Runs the step, and adds its tensors to `dumps` if there are any.
-    pub fn measure(
-        &self,
-        settings: &Settings,
-        options: &PlanOptions,
-        stream: &Stream,
-        dumps: Option<&mut Dumps>,
-    ) -> Result<Measurement> {
-        let device = stream.device();
-        let problem = &self.case.problem;
-        device.ensure_room(Operand::total_bytes(&problem.operands()))?;
-        let started = Instant::now();
-        let plan = Plan::new(problem, device, options)?;
-        let planning_us = started.elapsed().as_secs_f64() * 1e6;
-
-        let mut trial = Trial::new(&self.case, stream, settings.seed)?;
-        let mut remarks = Vec::new();
-        self.data.iter().try_for_each(|(name, make)| trial.write(name, &make()))?;
-        for (name, path) in &self.files {
-            trial.write(name, &files::read(path)?)?;
-            remarks.push(format!("Read data from input file {}", path.display()));
-        }
-        let answers = settings.verify.then(|| trial.answers(Reference::from_environment())).transpose()?;
-        trial.run(&plan, true)?;
-        let verdict = answers.as_ref().map(|answers| trial.verify(answers)).transpose()?;
-        if let Some(dumps) = dumps {
-            self.dump(&plan, &trial, answers.as_ref(), dumps)?;
-        }
-        drop(answers);
-
-        let effort = match settings.iterations {
-            Some(calls) if device.is_gpu() => Effort { calls: calls.min(1000), ..Effort::STANDARD },
-            Some(rounds) => Effort { rounds, least_us: 0.0, ..Effort::STANDARD },
-            None => Effort::STANDARD,
-        };
-        let mut timing = None;
-        if settings.time {
-            let time_us = trial.time_us(&plan, effort, settings.cold)?;
-            let wall_us = settings
-                .wall
-                .then(|| trial.time_us(&plan, Effort { wall: true, ..effort }, settings.cold))
-                .transpose()?;
-            timing = Some(Timing {
-                candidate: plan.candidate().clone(),
-                time_us,
-                wall_us: wall_us.map(|wall| (wall, planning_us)),
-            });
-        }
-        Ok(Measurement { timing, verdict, remarks })
-    }
-
-    /// As MIOpenDriver names them: a result ends in `_gpu` on any device, and its reference in `_cpu` or `_gpu_ref`.
-    fn dump(&self, plan: &Plan, trial: &Trial, answers: Option<&Answers>, dumps: &mut Dumps) -> Result<()> {
-        for operand in plan.operands() {
-            let Some(&(name, stem)) = self.dumps.iter().find(|(name, _)| *name == operand.name) else { continue };
-            let suffix = if operand.is_output() { "_gpu" } else { "" };
-            dumps.stage(&format!("{stem}{suffix}"), &trial.read(name)?)?;
-
-            let Some(answers) = answers.filter(|_| operand.is_output()) else { continue };
-            let Some(values) = answers.values(trial.sample().stream(), name)? else {
-                tell!("note: only a sample of the reference was computed, so it is not dumped");
-                continue;
-            };
-            let dtype = if operand.desc.dtype().is_float() { DType::F32 } else { operand.desc.dtype() };
-            let mut bytes = vec![0; values.len() * dtype.size()];
-            bytes.chunks_exact_mut(dtype.size()).zip(values).for_each(|(to, value)| dtype.encode(value, to));
-            let suffix = if answers.reference() == Reference::Gpu { "gpu_ref" } else { "cpu" };
-            dumps.stage(&format!("{stem}_{suffix}"), &bytes)?;
-        }
-        Ok(())
-    }
+    Ok(())
 }

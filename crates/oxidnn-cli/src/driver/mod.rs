@@ -1,19 +1,12 @@
-//! Running one driver command line: what every base command shares.
+//! Running one driver command line.
 
 mod dumps;
-mod files;
-mod flags;
-mod job;
 mod measure;
-mod tensors;
-pub mod wording;
 
 use oxidnn_core::device::Stream;
+pub use oxidnn_miopen::driver::{Job, Step, Switches};
 
-pub use flags::{Flag, Flags, Switches, float, integer, is_mixed, takes_value, text};
-pub use job::{Base, Job, Lines, Step};
-pub use measure::{Measurement, Timing, precompile};
-pub(crate) use tensors::{NCHW, placement};
+pub use measure::{Measurement, measure, precompile};
 
 use self::dumps::Dumps;
 use crate::{Failure, Result, devices};
@@ -36,7 +29,7 @@ pub fn run(words: &[String], job: &Job, device: devices::DeviceFlags) -> Result<
         }
         let (options, warning) = step.plan_options(&job.settings, &device);
         warning.iter().for_each(|warning| say!("Warning: {warning}"));
-        match step.measure(&job.settings, &options, &stream, job.settings.dump.then_some(&mut dumps)) {
+        match measure(step, &job.settings, &options, &stream, job.settings.dump.then_some(&mut dumps)) {
             Ok(measurement) => {
                 measurement.remarks.iter().for_each(|remark| say!("{remark}"));
                 measurement.timing.iter().flat_map(|timing| step.lines.timing(timing)).for_each(|line| say!("{line}"));

@@ -11,8 +11,6 @@ use crate::driver::Switches;
 use crate::{Failure, Result, bases, devices};
 
 // In these lists, each line that is not a comment has an op's name and a driver line.
-pub const HUGE: &str = include_str!("huge.txt");
-pub const EMPTY: &str = include_str!("empty.txt");
 pub const CORNERS: &str = include_str!("corners.txt");
 pub const LONG: &str = include_str!("long.txt");
 
@@ -120,8 +118,8 @@ impl Settings {
         let random =
             |generator| Selftest::covering(generator, (self.seed, self.cases as usize), f64::MAX, device.target());
         let tests: Result<Vec<_>> = match check {
-            Check::Huge => ops.map(|&(name, _)| Ok((name, Selftest::of_huge(listed(HUGE, name)?)))).collect(),
-            Check::Empty => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(EMPTY, name)?)))).collect(),
+            Check::Huge => ops.map(|&(name, _)| Ok((name, Selftest::of_huge(bases::huge_cases(name)?)))).collect(),
+            Check::Empty => ops.map(|&(name, _)| Ok((name, Selftest::of(bases::empty_cases(name)?)))).collect(),
             Check::Long => ops.map(|&(name, _)| Ok((name, Selftest::of(listed(LONG, name)?)))).collect(),
             Check::Spread => Ok(vec![("some ops", Selftest::of(oxidnn_registry::huge_cases()?))]),
             Check::Results | Check::Skewed | Check::Special => {

@@ -9,7 +9,7 @@ use oxidnn_core::plan::database::Database;
 use oxidnn_core::plan::{Candidates, Operand};
 use oxidnn_registry::OPS;
 
-use super::{cpu, words};
+use super::{command_of, cpu, words};
 use crate::driver::{Job, Switches};
 use crate::{bases, log};
 
@@ -37,7 +37,7 @@ fn one_of<'a>(rng: &mut Rng, choices: &'a str) -> &'a str {
 /// Lines that run, for every base.
 fn sound_lines() -> Vec<String> {
     let tests = OPS.iter().map(|&(_, generator)| Selftest::draw(generator, 3, 20).unwrap());
-    let random = tests.flat_map(|test| Vec::from_iter(test.cases().iter().map(|case| case.command())));
+    let random = tests.flat_map(|test| Vec::from_iter(test.cases().iter().map(command_of)));
     random.chain(bases::BASES.iter().cycle().take(200).map(|base| format!("MIOpenDriver {}", base.name))).collect()
 }
 

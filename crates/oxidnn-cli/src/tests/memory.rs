@@ -16,7 +16,9 @@ use oxidnn_core::plan::{Call, Candidates, Case, Operand, Plan, Sample};
 use oxidnn_core::{Error, Result};
 use oxidnn_registry::OPS;
 
-use crate::selftest::{HUGE, listed};
+use super::command_of;
+use crate::bases;
+use crate::selftest::listed;
 
 const LARGE: &str = include_str!("large.txt");
 /// Allocations of this size grow with the tensors, and so must be able to fail.
@@ -62,7 +64,7 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// Calls `check` on each pass of these lists, in a child process that runs only the calling test.
-fn in_a_child(lists: &[&str], check: impl Fn(&Case)) {
+fn in_a_child(lists: &[fn(&str) -> crate::Result<Vec<Case>>], check: impl Fn(&Case)) {
     const IS_CHILD: &str = "OXIDNN_MEMORY_TEST";
     if std::env::var_os(IS_CHILD).is_none() {
         let mut child = Command::new(std::env::current_exe().unwrap());
@@ -73,18 +75,22 @@ fn in_a_child(lists: &[&str], check: impl Fn(&Case)) {
         return assert!(passed.contains("1 passed"), "{}\n{log}", output.status);
     }
     let mut failures = 0;
-    for &(op, _) in OPS {
+    for &(op, _) in OPS.iter() {
         for list in lists {
-            let cases = listed(list, op).unwrap_or_else(|why| panic!("{op}: {}", why.message()));
+            let cases = list(op).unwrap_or_else(|why| panic!("{op}: {}", why.message()));
             assert!(!cases.is_empty(), "a list has no line for {op}");
             for case in cases {
                 // An abort does not say where it happened.
-                eprintln!("{}", case.problem.command(&case.scalars));
+                eprintln!("{}", command_of(&case));
                 failures += usize::from(catch_unwind(AssertUnwindSafe(|| check(&case))).is_err());
             }
         }
     }
     assert_eq!(failures, 0);
+}
+
+fn large_cases(op: &str) -> crate::Result<Vec<Case>> {
+    listed(LARGE, op)
 }
 
 fn two_threads() -> Device {
@@ -99,7 +105,7 @@ fn bytes_freed_by_dropping<T>(value: T) -> usize {
 
 #[test]
 fn planning_takes_little_memory_at_any_size() {
-    in_a_child(&[LARGE, HUGE], |case| {
+    in_a_child(&[large_cases, bases::huge_cases], |case| {
         for target in [
             two_threads().target().clone(),
             Target::Gpu(oxidnn_backends::target("h100").unwrap()),
@@ -137,7 +143,7 @@ fn run_within(plan: &Plan, sample: &Sample, most_bytes: usize, most_large: usize
 
 #[test]
 fn large_problems_run_under_a_cap_and_too_little_memory_is_an_error() {
-    in_a_child(&[LARGE], |case| {
+    in_a_child(&[large_cases], |case| {
         let device = two_threads();
         let operands = case.problem.operands();
         let cap = 8 * Operand::total_bytes(&operands) + (64 << 20);

@@ -3,14 +3,16 @@
 mod fuzz;
 mod memory;
 mod pytorch;
+mod registration;
 
 use oxidnn_check::{Selftest, Skew};
-use oxidnn_core::device::{Device, DeviceOptions, Target};
+use oxidnn_core::device::{Device, Target};
 use oxidnn_core::plan::Case;
 use oxidnn_registry::OPS;
 
 use crate::driver::{Job, Switches};
-use crate::selftest::{CORNERS, EMPTY, HUGE, LONG, listed};
+use crate::selftest::{CORNERS, LONG, listed};
+use crate::{Result, bases};
 
 /// Without the program's name.
 fn words(command: &str) -> Vec<String> {
@@ -22,20 +24,24 @@ fn parse(command: &str) -> Job {
         .unwrap_or_else(|why| panic!("{command}: {}", why.message()))
 }
 
+fn command_of(case: &Case) -> String {
+    oxidnn_miopen::command(&*case.problem, &case.scalars)
+}
+
 fn cpu() -> Device {
-    Device::cpu(&DeviceOptions::default()).unwrap()
+    Device::cpu(&crate::devices::options()).unwrap()
 }
 
 #[test]
 fn a_logged_line_gives_the_same_problem_again() {
-    for &(_, generator) in OPS {
+    for &(_, generator) in OPS.iter() {
         for case in Selftest::draw(generator, 7, 300).unwrap().cases() {
-            let command = case.command();
-            let job = parse(&case.command());
+            let command = command_of(case);
+            let job = parse(&command_of(case));
             // A further step would make a replay count some pass more often than it ran.
             let [step] = &job.steps[..] else { panic!("{command}\nhas {} steps", job.steps.len()) };
             let again = &step.case;
-            assert_eq!(again.command(), command);
+            assert_eq!(command_of(again), command);
             assert_eq!((again.scalars, again.problem.work()), (case.scalars, case.problem.work()), "{command}");
             assert_eq!(parse(&job.command).command, job.command);
         }
@@ -43,9 +49,9 @@ fn a_logged_line_gives_the_same_problem_again() {
 }
 
 /// The cases that a list has for each op. Each must have a tensor whose number of elements is `fitting`.
-fn every_op_in(list: &str, fitting: fn(usize) -> bool) -> Vec<Case> {
+fn every_op_in(list: fn(&str) -> Result<Vec<Case>>, fitting: fn(usize) -> bool) -> Vec<Case> {
     let of = |&(name, _): &(&str, _)| {
-        let cases = listed(list, name).unwrap_or_else(|why| panic!("{name}: {}", why.message()));
+        let cases = list(name).unwrap_or_else(|why| panic!("{name}: {}", why.message()));
         let fits = |case: &Case| case.problem.operands().iter().any(|operand| fitting(operand.desc.len()));
         assert!(!cases.is_empty() && cases.iter().all(fits), "{name}");
         cases
@@ -55,28 +61,28 @@ fn every_op_in(list: &str, fitting: fn(usize) -> bool) -> Vec<Case> {
 
 #[test]
 fn every_op_has_a_solver_for_more_than_2_to_the_31_elements() {
-    let test = Selftest::of_huge(every_op_in(HUGE, |elements| elements > 1 << 31));
+    let test = Selftest::of_huge(every_op_in(bases::huge_cases, |elements| elements > 1 << 31));
     for target in [
         cpu().target().clone(),
         Target::Gpu(oxidnn_backends::target("h100").unwrap()),
         Target::Gpu(oxidnn_backends::target("a100").unwrap()),
     ] {
         for (case, candidates) in test.cases().iter().zip(test.candidates(&target)) {
-            assert!(!candidates.is_empty(), "{}", case.command());
+            assert!(!candidates.is_empty(), "{}", command_of(case));
         }
     }
 }
 
 #[test]
 fn every_op_takes_empty_tensors() {
-    Selftest::of(every_op_in(EMPTY, |elements| elements == 0)).run(&cpu()).unwrap().assert_passed();
+    Selftest::of(every_op_in(bases::empty_cases, |elements| elements == 0)).run(&cpu()).unwrap().assert_passed();
 }
 
 #[test]
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 fn every_portable_gpu_solver_takes_empty_tensors() {
     let folder = tempfile::tempdir().unwrap();
-    let mut cases = every_op_in(EMPTY, |elements| elements == 0);
+    let mut cases = every_op_in(bases::empty_cases, |elements| elements == 0);
     // With nothing to write, no solver is even called.
     cases.retain(|case| case.problem.operands().iter().any(|it| it.is_output() && !it.desc.is_empty()));
     let mut test = Selftest::of(cases);

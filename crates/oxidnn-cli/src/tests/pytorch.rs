@@ -5,7 +5,7 @@ use std::path::Path;
 
 use oxidnn_check::{Reference, Trial};
 use oxidnn_core::device::Stream;
-use oxidnn_core::plan::{Leeway, Operand, Problem};
+use oxidnn_core::plan::{NanPolicy, Operand, Problem};
 use oxidnn_core::tensor::Walk;
 use serde::{Deserialize, Deserializer};
 
@@ -30,10 +30,12 @@ struct Recording {
     tensors: HashMap<String, Vec<Value>>,
 }
 
-/// With `leeway`, NaN on either side agrees with anything.
-fn agree(ours: f64, theirs: f64, leeway: bool) -> bool {
+/// With `nan_policy`, NaN on either side agrees with anything.
+fn agree(ours: f64, theirs: f64, nan_policy: bool) -> bool {
     let close = theirs.is_finite() && (ours - theirs).abs() <= 1e-6 * (1.0 + theirs.abs());
-    close || ours == theirs || if leeway { ours.is_nan() || theirs.is_nan() } else { ours.is_nan() && theirs.is_nan() }
+    close
+        || ours == theirs
+        || if nan_policy { ours.is_nan() || theirs.is_nan() } else { ours.is_nan() && theirs.is_nan() }
 }
 
 impl Recording {
@@ -55,13 +57,13 @@ impl Recording {
         trial.write(name, &bytes).unwrap();
     }
 
-    /// Whether some input has a value for which the problem claims leeway.
+    /// Whether some input has a value for which the problem claims nan_policy.
     fn has_leeway(&self, problem: &dyn Problem) -> bool {
         problem.operands().iter().filter(|operand| !operand.is_output()).any(|Operand { name, .. }| {
-            self.tensors[*name].iter().any(|Value(value)| match problem.leeway(name) {
-                Leeway::None => false,
-                Leeway::Infinities => value.is_infinite(),
-                Leeway::Padding => !value.is_finite(),
+            self.tensors[*name].iter().any(|Value(value)| match problem.nan_policy(name) {
+                NanPolicy::None => false,
+                NanPolicy::Infinities => value.is_infinite(),
+                NanPolicy::Padding => !value.is_finite(),
             })
         })
     }
@@ -75,7 +77,7 @@ impl Recording {
             let operands = step.case.problem.operands();
             operands.iter().filter(|it| it.is_read(&step.case.scalars)).for_each(|input| self.write(&mut trial, input));
             let answers = trial.answers(Reference::Cpu).unwrap();
-            let leeway = self.has_leeway(&*step.case.problem);
+            let nan_policy = self.has_leeway(&*step.case.problem);
             for output @ Operand { name, .. } in operands.iter().filter(|operand| operand.is_output()) {
                 let ours = answers.values(stream, name).unwrap().unwrap();
                 let Some(mut theirs) = self.elements(name, output) else {
@@ -84,7 +86,8 @@ impl Recording {
                     continue;
                 };
                 theirs.sort_by_key(|&(offset, _)| offset);
-                let different = ours.into_iter().zip(theirs).find(|&(ours, (_, theirs))| !agree(ours, theirs, leeway));
+                let different =
+                    ours.into_iter().zip(theirs).find(|&(ours, (_, theirs))| !agree(ours, theirs, nan_policy));
                 differences.extend(different.map(|(ours, (offset, theirs))| {
                     format!("{}: {name} at {offset} is {ours}, not {theirs}", self.command)
                 }));

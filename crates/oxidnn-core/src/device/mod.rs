@@ -17,7 +17,7 @@ pub use stream::{Graph, Stream};
 use crate::cost::{self, CostTable};
 use crate::cpu::{CpuInfo, Isa, Pool};
 use crate::gpu::{Backend, Gpu, GpuInfo, Memory};
-use crate::{Error, Result, invalid, require};
+use crate::{Error, Notation, Result, invalid, require};
 
 /// More threads than any machine has cores: a larger count is a mistake.
 const MAX_THREADS: usize = 4096;
@@ -73,6 +73,8 @@ pub struct DeviceOptions {
     pub isa: Option<Isa>,
     /// The architecture or card that a GPU is [narrowed](GpuInfo::narrowed_to) to when it is opened by name.
     pub target: Option<String>,
+    /// How logs and the tuning database write problems.
+    pub notation: Notation,
 }
 
 impl DeviceOptions {
@@ -140,6 +142,7 @@ struct Inner {
     pool: Pool,
     gpu: Option<Gpu>,
     cache_dir: Option<PathBuf>,
+    notation: Notation,
 }
 
 impl Device {
@@ -148,7 +151,14 @@ impl Device {
         let threads = options.threads()?;
         let target = Target::Cpu(CpuInfo::new(options.isa.unwrap_or_else(Isa::widest), threads));
         let pool = Pool::new(threads);
-        Ok(Self(Arc::new(Inner { name: DeviceName::Cpu, target, pool, gpu: None, cache_dir: options.cache_dir() })))
+        Ok(Self(Arc::new(Inner {
+            name: DeviceName::Cpu,
+            target,
+            pool,
+            gpu: None,
+            cache_dir: options.cache_dir(),
+            notation: options.notation,
+        })))
     }
 
     /// The GPU behind `backend`. The crate `oxidnn-backends` opens one by its name.
@@ -158,12 +168,17 @@ impl Device {
         let name = backend.name();
         let target = cost::calibrated(backend.info(), cache_dir.as_deref());
         let gpu = Some(Gpu::new(backend, cache_dir.as_deref()));
-        Ok(Self(Arc::new(Inner { name, target, pool, gpu, cache_dir })))
+        Ok(Self(Arc::new(Inner { name, target, pool, gpu, cache_dir, notation: options.notation })))
     }
 
     /// `cpu` or `cuda:N`. Devices with one name share an address space.
     pub fn name(&self) -> DeviceName {
         self.0.name
+    }
+
+    /// How its logs and its tuning database write problems.
+    pub fn notation(&self) -> &Notation {
+        &self.0.notation
     }
 
     /// What solvers see.

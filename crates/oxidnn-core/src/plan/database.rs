@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
 use super::{Candidate, Problem};
-use crate::device::{Device, Target};
+use crate::device::Device;
 use crate::staged_file::StagedFile;
 use crate::store::Store;
 use crate::{Error, Result, invalid, require, unavailable};
@@ -37,7 +37,7 @@ const VERSION: u32 = 1;
 pub struct Key {
     /// The kind of device: results carry over to every other of its kind.
     pub device: String,
-    /// The problem as a driver line, numerics included.
+    /// The problem in the device's notation, numerics included.
     pub problem: String,
     /// The limit that the solutions were chosen under, if it ruled any out.
     pub workspace_limit: Option<usize>,
@@ -56,9 +56,9 @@ pub struct Entry {
 }
 
 impl Key {
-    /// The key of `problem` on devices like `target`.
-    pub fn new(problem: &dyn Problem, target: &Target, workspace_limit: Option<usize>) -> Self {
-        Self { device: target.kind(), problem: problem.tuning_key(), workspace_limit }
+    /// The key of `problem` on devices of the same kind as `device`.
+    pub fn new(problem: &dyn Problem, device: &Device, workspace_limit: Option<usize>) -> Self {
+        Self { device: device.target().kind(), problem: (device.notation().tuning_key)(problem), workspace_limit }
     }
 
     fn file_name(&self) -> String {

@@ -18,7 +18,7 @@ mod tune;
 pub use call::{Call, Scalar, Scalars, unknown_name};
 pub use candidate::Candidate;
 pub use find::{Candidates, PlanOptions};
-pub use op::{Access, Leeway, Op, Operand, Problem, Work};
+pub use op::{Access, NanPolicy, Op, Operand, Problem, Work};
 pub use ready::{PLAN_CACHE_BYTES, Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};
 pub use sample::{Case, Guarded, POISON, Sample};

@@ -90,7 +90,7 @@ pub struct Work {
 
 /// How far a solver may depart from the reference where an input is not finite.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Leeway {
+pub enum NanPolicy {
     /// Not at all.
     None,
     /// An infinity cancels, or meets a zero, in some orders of evaluation. So NaN may stand for a number, or the reverse.
@@ -113,30 +113,17 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
     /// The arithmetic and the traffic.
     fn work(&self) -> Work;
 
-    /// The driver's base and flags that run this problem again.
-    fn command(&self, scalars: &Scalars) -> String;
-
     /// Whether the user has allowed the solutions that are [opt-in](super::Solution::opt_in).
     fn opts_in(&self) -> bool {
         false
-    }
-
-    /// Another driver line under which a tuning database may hold this problem, because a flag's default has changed.
-    fn tuning_alias(&self) -> Option<String> {
-        None
-    }
-
-    /// What names this problem in the tuning database. Users store it, so it never changes.
-    fn tuning_key(&self) -> String {
-        self.command(&self.scalars())
     }
 
     /// The definition of "correct", in f64. It may prepare whatever its outputs share.
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a>;
 
     /// What solvers may make of NaN and infinities in the operand `input`. docs/numerics.md lists each exception.
-    fn leeway(&self, _input: &str) -> Leeway {
-        Leeway::None
+    fn nan_policy(&self, _input: &str) -> NanPolicy {
+        NanPolicy::None
     }
 
     /// Whether results must be right for any finite values in the operand `input`, even where their squares overflow or

@@ -149,7 +149,7 @@ impl Plan {
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         if *LOG_COMMANDS {
             // One write, so that the lines of several threads and processes stay whole.
-            let line = format!("oxidnn: MIOpenDriver {}\n", self.problem().command(call.scalars));
+            let line = format!("oxidnn: {}\n", (self.device.notation().command)(self.problem(), call.scalars));
             let _ = std::io::stderr().write_all(line.as_bytes());
         }
         // SAFETY: the caller's promise.

@@ -40,6 +40,11 @@ impl Expected {
         Self { value, slack: 0.0 }
     }
 
+    /// This value times an exact factor, with one more rounding.
+    pub fn times(self, factor: f64) -> Self {
+        Self { value: factor * self.value, slack: factor.abs() * (self.slack + Self::ROUNDOFF * self.value.abs()) }
+    }
+
     /// An fp32 sum of `terms` terms whose squares add up to `squares`.
     ///
     /// Each addition errs by a roundoff of the partial sum, which wanders as far as the terms' norm and the result, and

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Operand, Packed, Plan, Problem, Scalars};
-use crate::device::{Address, Buffer, Stream};
+use crate::device::{Address, Buffer, Device, Stream};
 use crate::tensor::{Fill, Filler, VECTOR_BYTES};
 use crate::{Result, require};
 
@@ -29,9 +29,9 @@ impl Case {
         Self { scalars: problem.scalars(), problem: Arc::new(problem), exact: false }
     }
 
-    /// The driver line that runs it.
-    pub fn command(&self) -> String {
-        format!("MIOpenDriver {}", self.problem.command(&self.scalars))
+    /// One line that describes it, in the notation of `device`.
+    pub fn command(&self, device: &Device) -> String {
+        (device.notation().command)(&*self.problem, &self.scalars)
     }
 
     /// Its arguments, on `stream`.

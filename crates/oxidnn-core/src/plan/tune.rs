@@ -38,9 +38,10 @@ impl<'a> Choice<'a> {
 
     fn make(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions, recall: bool) -> Result<Self> {
         let (survey, limited) = Candidates::allowed(problem, device.target(), options)?;
-        let key = Key::new(&**problem, device.target(), options.workspace_limit.filter(|_| limited));
+        let key = Key::new(&**problem, device, options.workspace_limit.filter(|_| limited));
         let database = Database::of(device).filter(|_| recall && survey.offered.len() > 1);
-        let stored = database.and_then(|database| stored_choice(&database, &key, &**problem, &survey, options.tune));
+        let alias = || (device.notation().tuning_alias)(&**problem);
+        let stored = database.and_then(|database| stored_choice(&database, &key, alias(), &survey, options.tune));
         if let Some(fastest) = stored {
             return Ok(Self { problem, device, candidates: vec![fastest], entry: None });
         }
@@ -83,12 +84,12 @@ impl<'a> Choice<'a> {
 fn stored_choice(
     database: &Database,
     key: &Key,
-    problem: &dyn Problem,
+    alias: Option<String>,
     survey: &Candidates,
     current_only: bool,
 ) -> Option<Candidate> {
     let mut keys = vec![key.clone()];
-    keys.extend(problem.tuning_alias().map(|problem| Key { problem, ..key.clone() }));
+    keys.extend(alias.map(|problem| Key { problem, ..key.clone() }));
     if key.workspace_limit.is_some() {
         keys.extend(keys.clone().into_iter().map(|key| Key { workspace_limit: None, ..key }));
     }

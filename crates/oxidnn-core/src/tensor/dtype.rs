@@ -83,16 +83,6 @@ impl DType {
         }
     }
 
-    /// What follows a driver command's base for this type.
-    #[doc(hidden)]
-    pub const fn driver_suffix(self) -> &'static str {
-        match self {
-            Self::F32 => "",
-            Self::BF16 => "bfp16",
-            other => other.name(),
-        }
-    }
-
     /// The nearest value of this type.
     #[doc(hidden)]
     pub fn round(self, value: f64) -> f64 {

@@ -20,7 +20,7 @@ pub fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge:
             inputs.iter().for_each(|(name, bytes)| trial.write(name, bytes).unwrap());
             let answers = trial.answers(Reference::Cpu).unwrap();
             trial.run(&Plan::load(&device, candidate).unwrap(), false).unwrap();
-            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
+            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command(&device));
             judge(&Vec::from_iter(trial.read(output).unwrap().as_chunks().0.iter().map(|&it| f32::from_ne_bytes(it))));
         }
     }

@@ -17,7 +17,7 @@ use std::array;
 
 pub use super::view::View;
 use super::{AxisGeometry, ConvProblem, Pass};
-use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::engines::activation::Mode;
 
 /// Which of the three GEMMs a pass is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

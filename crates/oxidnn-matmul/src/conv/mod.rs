@@ -7,7 +7,6 @@
 //! A [`Layer`] checks the shapes once. A [`ConvProblem`] is one pass of a layer. Solvers see it as a `Correlation`, in
 //! which every pass of a plain or transposed layer is one of three matrix products.
 
-mod command;
 mod correlation;
 mod cpu;
 mod gpu;
@@ -16,14 +15,15 @@ mod options;
 mod problem;
 mod random;
 mod reference;
+mod registration;
 mod solvers;
 #[cfg(test)]
 mod tests;
 mod view;
 
-pub(crate) use command::first_release_line;
 pub(crate) use gpu::subnormals::candidates as subnormal_safe_candidates;
 pub use layer::{AxisGeometry, Layer};
 pub use options::ConvOptions;
 pub use problem::{ConvProblem, Epilogue, Pass};
 pub use random::{huge_cases, random};
+pub use registration::{OP, Settings};

@@ -1,12 +1,12 @@
 //! One pass of a layer.
 
-use oxidnn_core::plan::{Access, GpuReference, Inputs, Leeway, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, GpuReference, Inputs, NanPolicy, Operand, Oracle, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
 use super::correlation::{Correlation, Kind};
 use super::{Layer, gpu, reference};
-use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::engines::activation::Mode;
 
 /// The longest sum of int8 products that cannot overflow int32.
 const LONGEST_INT8_SUM: usize = (1 << 17) - 1;
@@ -40,11 +40,6 @@ impl Pass {
             Self::BackwardData => 0,
             Self::BackwardWeights => 1,
         }
-    }
-
-    /// Its bit in the driver's `-F`.
-    pub fn bit(self) -> u32 {
-        1 << self as u32
     }
 }
 
@@ -153,6 +148,11 @@ impl ConvProblem {
         &self.layer
     }
 
+    /// The epilogue, each of whose tensors has the rank of y.
+    pub fn epilogue(&self) -> &Epilogue {
+        &self.epilogue
+    }
+
     /// The layer's x, w and y under this pass's names.
     pub(super) fn tensors(&self) -> [(&'static str, &TensorDesc); 3] {
         let [x, w, y] = self.pass.names();
@@ -206,21 +206,13 @@ impl Problem for ConvProblem {
         }
     }
 
-    fn command(&self, scalars: &Scalars) -> String {
-        self.line(scalars).flag("-F", self.pass.bit()).finish()
-    }
-
     fn opts_in(&self) -> bool {
         self.layer.allow_winograd
     }
 
-    fn tuning_alias(&self) -> Option<String> {
-        Some(super::first_release_line(&self.with_winograd().command(&self.scalars()), self.opts_in()))
-    }
-
     /// Solvers multiply padding by B, and the reference skips it.
-    fn leeway(&self, input: &str) -> Leeway {
-        if input == Correlation::new(self).b.name { Leeway::Padding } else { Leeway::None }
+    fn nan_policy(&self, input: &str) -> NanPolicy {
+        if input == Correlation::new(self).b.name { NanPolicy::Padding } else { NanPolicy::None }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

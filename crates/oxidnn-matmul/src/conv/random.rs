@@ -6,7 +6,7 @@ use oxidnn_core::plan::{Case, Problem};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
 use super::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
-use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::random::{FLOATS, one_in, pick, view};
 
 /// Keeps the host reference to a few milliseconds.

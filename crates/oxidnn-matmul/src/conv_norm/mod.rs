@@ -13,14 +13,16 @@ mod reference;
 mod solution;
 
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, GpuReference, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, GpuReference, Inputs, NanPolicy, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
 pub use self::random::random;
 use crate::conv::{self, ConvProblem, Epilogue};
+use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::norms::batch_norm::{self, BatchNorm, Statistics};
-use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::registration::{Registered, Tensors};
+use oxidnn_ops::{register, settings};
 
 /// What follows the convolution.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -75,12 +77,58 @@ impl ConvNorm {
         Ok(Self { norm, constant, plain, fused, folded, parameters })
     }
 
+    /// The convolution alone.
+    pub fn plain(&self) -> &ConvProblem {
+        &self.plain
+    }
+
+    /// What follows it.
+    pub fn norm(&self) -> &Norm {
+        &self.norm
+    }
+
     /// The operands that fold: the bias, the norm's scale and bias, its mean and its spread.
     fn folding(&self) -> [Option<(&'static str, TensorDesc)>; 5] {
         let (bias, scale, statistic) = self.parameters;
         let statistics = if self.norm.inverse { Statistics::RunningInverse } else { Statistics::Running };
         let [mean, spread] = statistics.names().map_or([None; 2], |names| names.map(|name| Some((name, statistic))));
         [bias.map(|desc| ("bias", desc)), Some(("norm_scale", scale)), Some(("norm_bias", scale)), mean, spread]
+    }
+}
+
+register!("conv_norm", ConvNorm, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// The convolution. Its activation follows the norm, and packing its weights folds the norm too.
+        pub conv: conv::Settings,
+        /// Whether each position of each channel is a feature, rather than each channel.
+        #[serde(default)]
+        pub per_activation: bool,
+    }
+}
+
+impl Registered for ConvNorm {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let Settings { conv, per_activation } = settings;
+        require(conv.pass == conv::Pass::Forward, "the pass of a convolution with a norm", "forward", conv.pass)?;
+        let norm = Norm {
+            bias: tensors.exactly("bias").map(|bias| bias.dtype()),
+            per_activation: *per_activation,
+            scale_type: tensors.required("norm_scale")?.dtype(),
+            statistics_type: tensors.required("running_mean")?.dtype(),
+            inverse: tensors.has("running_inv_std"),
+            residual: tensors.exactly("residual"),
+            activation: conv.activation,
+        };
+        Self::new(conv.layer(tensors)?, norm, conv.packed_weights)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { conv: self.fused.settings(), per_activation: self.norm.per_activation }
     }
 }
 
@@ -112,29 +160,8 @@ impl Problem for ConvNorm {
         self.fused.work()
     }
 
-    fn command(&self, scalars: &Scalars) -> String {
-        let Norm { bias, per_activation, scale_type, statistics_type, inverse, residual, activation } = self.norm;
-        let y = self.plain.layer().y().dtype();
-        let mut line = self.plain.line(&self.plain.scalars());
-        // This command has other uses for two of the convolution's letters.
-        line.respell("conv", "CBAInfer").respell(" -m ", " --mode ").respell(" -M ", " --math_type ");
-        line.flag("-F", u8::from(bias.is_none()))
-            .flag("-M", u8::from(!per_activation))
-            .flag("--activation", activation);
-        line.unless_default("--bias_type", bias.unwrap_or(y), y).unless_default("--scale_type", scale_type, DType::F32);
-        line.unless_default("--statistics_type", statistics_type, DType::F32);
-        line.unless_default("--inverse_variance", u8::from(inverse), 0);
-        residual.inspect(|residual| _ = line.tensor("--residual", residual, y));
-        line.unless_default("--constant_weights", u8::from(self.constant), 1).scalars(scalars, &self.scalars()).finish()
-    }
-
     fn opts_in(&self) -> bool {
         self.plain.opts_in()
-    }
-
-    fn tuning_alias(&self) -> Option<String> {
-        let with_winograd = Self { plain: self.plain.with_winograd(), ..self.clone() };
-        Some(conv::first_release_line(&with_winograd.command(&self.scalars()), self.opts_in()))
     }
 
     /// The norm is folded into one factor and one offset, whose infinities cancel.
@@ -143,8 +170,8 @@ impl Problem for ConvNorm {
         !self.constant
     }
 
-    fn leeway(&self, input: &str) -> Leeway {
-        if ["x", "w", "residual"].contains(&input) { self.fused.leeway(input) } else { Leeway::Infinities }
+    fn nan_policy(&self, input: &str) -> NanPolicy {
+        if ["x", "w", "residual"].contains(&input) { self.fused.nan_policy(input) } else { NanPolicy::Infinities }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -7,7 +7,7 @@ use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
 use super::{ConvNorm, Norm};
 use crate::conv::{ConvOptions, Layer};
-use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::random::{one_in, pick};
 
 /// With constant parameters, which is what can run without a workspace.

@@ -9,7 +9,7 @@ use oxidnn_core::tensor::{HostView, TensorDesc, Walk};
 use oxidnn_core::{Result, source_file};
 
 use super::ConvNorm;
-use oxidnn_ops::pointwise::activation;
+use oxidnn_ops::engines::activation;
 
 static SOURCE: SourceFile = source_file!("reference.cu", activation::SOURCE);
 

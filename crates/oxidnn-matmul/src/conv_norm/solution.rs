@@ -7,7 +7,7 @@ use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Candidate, Candidates, Packing, Problem, Solution, Solutions, boxed};
 
 use super::{ConvNorm, fold};
-use oxidnn_ops::pointwise::activation::PARAMETERS;
+use oxidnn_ops::engines::activation::PARAMETERS;
 
 /// Keeps every part of a buffer as aligned as its start.
 const ALIGNMENT: usize = 256;

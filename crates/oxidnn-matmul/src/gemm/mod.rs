@@ -12,7 +12,8 @@ use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
 use oxidnn_ops::random::{FLOATS, one_in, pick, view};
-use oxidnn_ops::spelling::Line;
+use oxidnn_ops::registration::{Registered, Tensors};
+use oxidnn_ops::{register, settings};
 
 const NAMES: [&str; 3] = ["a", "b", "c"];
 
@@ -88,6 +89,32 @@ impl Gemm {
     }
 }
 
+register!("gemm", Gemm, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// Whether fp32 inputs may be rounded to TF32.
+        #[serde(default)]
+        pub allow_tf32: bool,
+    }
+}
+
+impl Registered for Gemm {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let a = tensors.required("a")?;
+        let b = tensors.required("b")?;
+        let c = tensors.exactly("c").map_or_else(|| TensorDesc::new(a.dtype(), &Self::product_shape(&a, &b)?), Ok)?;
+        Self::new(&a, &b, &c, settings.allow_tf32)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { allow_tf32: self.allow_tf32 }
+    }
+}
+
 impl Op for Gemm {
     const SOLVERS: &'static [Solver<Self>] = &[
         Solver::gpu(1001, "gemm_gpu", |problem, gpu| as_conv::solve(problem, &Target::Gpu(gpu.clone()))),
@@ -109,15 +136,6 @@ impl Problem for Gemm {
     fn work(&self) -> Work {
         let bytes = self.tensors.iter().map(|desc| desc.bytes() as f64).sum();
         Work { flops: 2.0 * self.tensors[2].len() as f64 * self.depth() as f64, bytes }
-    }
-
-    fn command(&self, scalars: &Scalars) -> String {
-        let dtype = self.tensors[0].dtype();
-        let mut line = Line::new("gemm", dtype);
-        for (name, desc) in NAMES.iter().zip(&self.tensors) {
-            line.tensor(format_args!("--{name}"), desc, dtype);
-        }
-        line.scalars(scalars, &self.scalars()).finish() + if self.allow_tf32 { " --tf32" } else { "" }
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -13,6 +13,7 @@ mod options;
 mod problem;
 mod random;
 mod reference;
+mod registration;
 mod schedule;
 mod sequences;
 mod sweep;
@@ -26,6 +27,7 @@ use oxidnn_core::plan::{Op, Solver};
 pub use options::{RnnCell, RnnOptions, RnnStates, RnnWeightLayout};
 pub use problem::{RnnPass, RnnProblem};
 pub use random::random;
+pub use registration::{OP, Settings};
 pub use sequences::{SequenceLayout, Sequences};
 pub use weights::{RnnParameter, Weights};
 

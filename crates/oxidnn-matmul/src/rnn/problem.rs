@@ -5,8 +5,7 @@ use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
 use super::tape::Tape;
-use super::{RnnCell, RnnOptions, RnnStates, RnnWeightLayout, SequenceLayout, Sequences, Weights, reference};
-use oxidnn_ops::spelling::Line;
+use super::{RnnCell, RnnOptions, RnnStates, RnnWeightLayout, Sequences, Weights, reference};
 
 /// The limit of the matrix products that a pass is built from.
 const MOST_PRODUCTS: f64 = (1u64 << 50) as f64;
@@ -59,6 +58,11 @@ impl RnnProblem {
         let dropout = dropout && matches!(pass, RnnPass::Training | RnnPass::BackwardData);
         let problem = Self { options: *options, weights, sequences: sequences.clone(), dtype, states, dropout, pass };
         problem.describe().map(|_| problem)
+    }
+
+    /// The states that are given or wanted. The weight gradient has none of them as an operand.
+    pub fn states(&self) -> RnnStates {
+        self.states
     }
 
     pub(super) fn is_backward(&self) -> bool {
@@ -146,10 +150,6 @@ impl Problem for RnnProblem {
         Work { flops: 2.0 * matrices as f64 * steps as f64, bytes }
     }
 
-    fn command(&self, scalars: &Scalars) -> String {
-        self.line(scalars, [1, 1, 2, 4][self.pass as usize])
-    }
-
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         reference::oracle(self, inputs)
     }
@@ -165,35 +165,5 @@ impl Problem for RnnProblem {
 
     fn always_needs_workspace(&self) -> bool {
         true
-    }
-}
-
-impl RnnProblem {
-    /// The driver line for the passes whose bits are in `passes`.
-    pub fn line(&self, scalars: &Scalars, passes: usize) -> String {
-        let Self { options, sequences, .. } = self;
-        let is_plain = sequences.layout() == SequenceLayout::Packed && sequences.table().is_empty();
-        let mut line = Line::new(if is_plain { "rnn" } else { "rnn_seq" }, self.dtype);
-        line.flag("-n", sequences.batch()).flag("-k", sequences.steps());
-        if !sequences.table().is_empty() {
-            line.flag("-K", sequences.lengths().iter().map(usize::to_string).collect::<Vec<_>>().join(","));
-        }
-        line.unless_default("-I", sequences.layout() as usize + 1, 1);
-        line.flag("-W", options.input).flag("-H", options.hidden).flag("-l", options.layers);
-        line.flag("-r", options.directions - 1).flag("-b", u8::from(options.bias)).flag("-m", options.cell);
-        line.unless_default("-p", u8::from(options.skip_input), 0);
-        line.unless_default("--projection", options.projection, 0);
-        line.unless_default("--weight_layout", options.layout, RnnWeightLayout::Miopen);
-
-        let flags = [self.states.initial, self.states.last].concat();
-        let states: Vec<_> = ["hx", "cx", "hy", "cy"].into_iter().zip(flags).filter(|it| it.1).map(|it| it.0).collect();
-        if states.len() < if options.cell == RnnCell::Lstm { 4 } else { 2 } {
-            line.flag("--states", if states.is_empty() { "none".into() } else { states.join(",") });
-        }
-        if self.dropout {
-            let seed = scalars.integer("seed");
-            line.flag("-U", 1).flag("-P", scalars.float("dropout")).flag("-L", seed as u32).flag("-M", seed >> 32);
-        }
-        line.flag("-F", passes).unless_default("-c", u8::from(self.pass == RnnPass::Inference), 0).finish()
     }
 }

@@ -2,3 +2,8 @@
 
 pub mod cat;
 pub mod getitem;
+
+use crate::registration::Registration;
+
+/// The ops of this family.
+pub const OPS: &[Registration] = &[cat::OP, getitem::OP];

@@ -13,6 +13,10 @@ use oxidnn_core::{Result, named_enum, require, source_file};
 
 use crate::engines::joint_walk;
 use crate::reductions::reduce::{self, Reduce};
+use crate::registration::Registration;
+
+/// The ops of this family.
+pub const OPS: &[Registration] = &[soft_margin::OP, multi_margin::OP, ctc::OP];
 
 pub(crate) static SOURCE: SourceFile = source_file!("loss.cuh", joint_walk::SOURCE);
 
@@ -48,18 +52,6 @@ impl LossReduction {
         require(fits, format_args!("the shape of {name}"), Dims(self.shape(each)), Dims(y.shape()))?;
         require(y.dtype() == dtype, format_args!("the type of {name}"), format_args!("that of x, {dtype}"), y.dtype())
     }
-}
-
-/// Checks that `desc` has the type of `x`, and this shape.
-pub(crate) fn check_like(name: &str, desc: &TensorDesc, x: &TensorDesc, shape: &[usize]) -> Result<()> {
-    require(x.dtype().is_common_float(), "the type of x", "fp32, fp16 or bf16", x.dtype())?;
-    require(
-        desc.dtype() == x.dtype(),
-        format_args!("the type of {name}"),
-        format_args!("that of x, {}", x.dtype()),
-        desc.dtype(),
-    )?;
-    require(desc.shape() == shape, format_args!("the shape of {name}"), Dims(shape), Dims(desc.shape()))
 }
 
 /// How many blocks run a loss's kernel on a GPU, and what adds up their totals if they leave any.

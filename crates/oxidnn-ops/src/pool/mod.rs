@@ -11,8 +11,10 @@ mod options;
 mod problem;
 mod random;
 mod reference;
+mod registration;
 
 pub use axis::Window;
 pub use options::{IndexMode, PoolMode, PoolOptions};
 pub use problem::{PoolProblem, Pooling};
 pub use random::random;
+pub use registration::{OP, Settings};

@@ -103,7 +103,9 @@ impl PoolOptions {
         Self { output_size: Some(size.into()), ..self }
     }
 
-    fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
+    /// The pooling of `x`, into a packed tensor of its layout.
+    #[doc(hidden)]
+    pub fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
         let names = axis_names(x)?;
         let mut shape = x.shape().to_vec();
         let mut windows = Vec::new();
@@ -138,12 +140,5 @@ impl PoolOptions {
             oxidnn_core::require(*self == plain, "an adaptive pooling", expected, "one with")?;
         }
         Pooling::new(x, &TensorDesc::packed(x.dtype(), &shape, x.layout())?, self.mode, &windows)
-    }
-}
-
-impl Pooling {
-    /// The pooling of `x`, into a packed tensor of its layout.
-    pub fn of(x: &TensorDesc, options: &PoolOptions) -> Result<Self> {
-        options.resolve(x)
     }
 }

@@ -1,12 +1,11 @@
 //! The shapes of a pooling, checked once, and its two passes.
 
-use oxidnn_core::plan::{Access, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc, VECTOR_BYTES};
+use oxidnn_core::plan::{Access, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, invalid, require};
 
 use super::axis::Axis;
 use super::{IndexMode, PoolMode, Window, cpu, gpu, reference};
-use crate::spelling::Line;
 
 /// Kernels count taps and name elements in an `i32`.
 const MOST_NAMES: usize = i32::MAX as usize;
@@ -109,33 +108,6 @@ impl Pooling {
         let [[_, channel, .., column], ..] = self.strides();
         self.x.shape()[1] > 1 && channel < column
     }
-
-    /// The driver line, less the passes.
-    fn line(&self) -> Line {
-        let mut line = Line::new("pool", self.x.dtype());
-        // Strides that are left out would follow the input's layout.
-        let in_full = |desc: &TensorDesc| match desc.alignment() {
-            VECTOR_BYTES => format!("{},{}", Dims(desc.shape()), Dims(desc.strides())),
-            bytes => format!("{},{},align{bytes}", Dims(desc.shape()), Dims(desc.strides())),
-        };
-        line.flag("--input", in_full(&self.x)).flag("--output", in_full(&self.y)).flag("-m", self.mode);
-        if self.axes.iter().any(|axis| axis.uneven) {
-            line.flag("--adaptive", 1);
-        } else {
-            let flags = [["-Z", "-s", "-o", "d"], ["-y", "-v", "-p", "h"], ["-x", "-u", "-q", "w"]];
-            for (Axis { window, .. }, [size, stride, pad, axis]) in self.axes.iter().zip(flags).skip(5 - self.x.rank())
-            {
-                line.flag(size, window.size).flag(stride, window.stride).flag(pad, window.pad_before);
-                line.unless_default(format_args!("--pad_end_{axis}"), window.pad_after, window.pad_before);
-                line.unless_default(format_args!("--dilation_{axis}"), window.dilation, 1);
-            }
-        }
-        if let Some((indices, mode)) = &self.indices {
-            line.flag("-M", *mode as u8).flag("-I", indices.dtype());
-            line.unless_default("--indices", in_full(indices), in_full(&self.y));
-        }
-        line
-    }
 }
 
 /// One pass of a pooling.
@@ -187,19 +159,6 @@ impl Problem for PoolProblem {
     fn work(&self) -> Work {
         let bytes: usize = self.operands().iter().map(|operand| operand.desc.bytes()).sum();
         Work { flops: self.pooling.y.len() as f64 * self.pooling.taps() as f64, bytes: bytes as f64 }
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let saves_indices = !self.backward && self.pooling.indices.is_some();
-        let mut line = self.pooling.line();
-        line.unless_default("--save_indices", u8::from(saves_indices), 0);
-        line.flag("-F", 1 + u8::from(self.backward)).finish()
-    }
-
-    /// In MIOpen's flags, where only `-F 0` makes the forward pass write indices.
-    fn tuning_key(&self) -> String {
-        let passes = if self.backward { 2 } else { u8::from(self.pooling.indices.is_none()) };
-        self.pooling.line().flag("-F", passes).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

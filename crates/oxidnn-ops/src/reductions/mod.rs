@@ -2,3 +2,8 @@
 
 pub mod kthvalue;
 pub mod reduce;
+
+use crate::registration::Registration;
+
+/// The ops of this family.
+pub const OPS: &[Registration] = &[reduce::OP, kthvalue::OP];

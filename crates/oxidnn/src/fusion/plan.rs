@@ -7,7 +7,7 @@ use std::fmt;
 use oxidnn_core::device::{Address, Buffer};
 use oxidnn_core::plan::{self as core, Access, Call, Operand};
 use oxidnn_core::{invalid, require};
-use oxidnn_ops::pointwise::activation::PARAMETERS;
+use oxidnn_ops::engines::activation::PARAMETERS;
 
 use super::step::{Source, Step};
 use super::{Fusion, empty_chain};

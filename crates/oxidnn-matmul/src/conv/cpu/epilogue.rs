@@ -12,7 +12,7 @@ use super::blocks::{Matrix, copy_vectors, fetch};
 use super::floats;
 use super::split::Region;
 use crate::conv::correlation::{Correlation, Phase, View};
-use oxidnn_ops::pointwise::activation::{Function, Mode};
+use oxidnn_ops::engines::activation::{Function, Mode};
 
 /// Values that are finished together, on the stack.
 const STRIP: usize = 128;

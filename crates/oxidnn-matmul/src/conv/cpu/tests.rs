@@ -135,7 +135,7 @@ fn results_have_the_same_bits_at_any_thread_count() {
         let name = problem.pass.names()[problem.pass.written()];
         let case = Case::new(problem);
         let [alone, others @ ..] = [1, 2, 7, 64].map(|threads| run(&case, threads, solver).read(name).unwrap());
-        assert!(others.iter().all(|bits| *bits == alone), "{}", case.command());
+        assert!(others.iter().all(|bits| *bits == alone), "{case:?}");
     }
 }
 

@@ -4,7 +4,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Kernel, SourceFile};
 use oxidnn_core::plan::Call;
 use oxidnn_core::source_file;
-use oxidnn_ops::pointwise::activation;
+use oxidnn_ops::engines::activation;
 
 use crate::conv::correlation::{Correlation, Kind, View};
 

@@ -10,7 +10,7 @@ use oxidnn_core::{Result, source_file};
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::reference::leniency;
 use crate::conv::{AxisGeometry, ConvProblem};
-use oxidnn_ops::pointwise::activation;
+use oxidnn_ops::engines::activation;
 
 static SOURCE: SourceFile = source_file!("reference.cu", activation::SOURCE);
 

@@ -17,7 +17,7 @@ use oxidnn_core::{Result, require};
 pub use cpu::{Tile, solve_cpu};
 pub use gpu::{Launcher, SOURCE, solve_gpu};
 
-const MAX_INPUTS: usize = 8;
+pub const MAX_INPUTS: usize = 8;
 /// Inputs and outputs together.
 const MAX_PORTS: usize = 13;
 
@@ -113,14 +113,6 @@ impl Map {
         Self::in_groups(1, shape, inputs, outputs)
     }
 
-    /// Loads the operands that are read or updated, and stores those that are written or updated, each in order.
-    pub fn over(shape: &[usize], operands: &[Operand]) -> Self {
-        let all_but = |access| {
-            Vec::from_iter(operands.iter().filter(|it| it.access != access).map(|it| Port::new(it.name, &it.desc)))
-        };
-        Self::new(shape, &all_but(Access::Write), &all_but(Access::Read))
-    }
-
     /// For a formula that needs each `group` neighbours of the last axis together. The group is 1 or 2.
     pub fn in_groups(group: usize, shape: &[usize], inputs: &[Port], outputs: &[Port]) -> Self {
         debug_assert!(inputs.len() <= MAX_INPUTS && outputs.len() <= inputs.len().min(MAX_PORTS - inputs.len()));
@@ -190,6 +182,18 @@ pub fn require_float(name: &str, desc: &TensorDesc) -> Result<()> {
 /// Requires a type and a shape.
 pub fn require_like(name: &str, desc: &TensorDesc, dtype: DType, shape: &[usize]) -> Result<()> {
     require(desc.dtype() == dtype, format_args!("the type of {name}"), dtype, desc.dtype())?;
+    require(desc.shape() == shape, format_args!("the shape of {name}"), Dims(shape), Dims(desc.shape()))
+}
+
+/// Checks that `desc` has the type of `x`, and this shape.
+pub fn check_like(name: &str, desc: &TensorDesc, x: &TensorDesc, shape: &[usize]) -> Result<()> {
+    require(x.dtype().is_common_float(), "the type of x", "fp32, fp16 or bf16", x.dtype())?;
+    require(
+        desc.dtype() == x.dtype(),
+        format_args!("the type of {name}"),
+        format_args!("that of x, {}", x.dtype()),
+        desc.dtype(),
+    )?;
     require(desc.shape() == shape, format_args!("the shape of {name}"), Dims(shape), Dims(desc.shape()))
 }
 

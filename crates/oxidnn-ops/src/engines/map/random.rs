@@ -30,11 +30,11 @@ pub fn broadcasting(rng: &mut Rng, shape: &[usize]) -> Vec<usize> {
     kept.iter().map(|&length| if one_in(rng, 3) { 1 } else { length }).collect()
 }
 
-/// How the tensors of one problem lie: mostly alike, so that the vector paths get their share.
+/// Draws the layouts of the tensors of one problem: mostly alike, so that the vector paths get their share.
 #[derive(Clone, Copy)]
-pub struct Habit(Option<Layout>);
+pub struct RandomLayouts(Option<Layout>);
 
-impl Habit {
+impl RandomLayouts {
     pub fn new(rng: &mut Rng) -> Self {
         Self(pick(rng, &[Some(Layout::ChannelsFirst), Some(Layout::ChannelsFirst), Some(Layout::ChannelsLast), None]))
     }

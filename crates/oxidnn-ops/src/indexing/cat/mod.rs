@@ -4,15 +4,16 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
 use oxidnn_core::tensor::{DType, MAX_RANK, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use crate::engines::map::random::{Habit, shape};
+use crate::engines::map::random::{RandomLayouts, shape};
 use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_like};
 use crate::pointwise::tensor_op::{self, Kind, operand, require_copyable};
 use crate::random::pick;
-use crate::spelling::{Line, tensor_value};
+use crate::registration::{Direction, Registered, Tensors};
+use crate::{register, settings};
 
 const MOST_PARTS: usize = 1024;
 
@@ -75,6 +76,32 @@ impl Cat {
     }
 }
 
+register!("cat", Cat, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+        /// The axis to join along.
+        pub axis: usize,
+    }
+}
+
+impl Registered for Cat {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let parts = Vec::from_iter((0..MOST_PARTS).map_while(|index| tensors.optional(part_name(false, index))));
+        let shape = Self::output_shape(&parts, settings.axis)?;
+        Self::new(settings.pass.is_backward(), settings.axis, &parts, &tensors.or_packed("y", &parts[0], &shape)?)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { pass: Direction::backward_if(self.backward), axis: self.axis }
+    }
+}
+
 impl Op for Cat {
     const SOLVERS: &'static [Solver<Self>] =
         &[Solver::gpu(1001, "map_gpu", map::solve_gpu), Solver::cpu(1002, "map_cpu", map::solve_cpu)];
@@ -89,19 +116,6 @@ impl Problem for Cat {
 
     fn work(&self) -> Work {
         map::work(&self.operands(), self.whole.len())
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let usual = if self.whole.dtype() == DType::U8 { DType::I8 } else { self.whole.dtype() };
-        let mut line = Line::new("cat", usual);
-        let parts = Vec::from_iter(self.parts.iter().map(|it| tensor_value(it, usual)));
-        for (number, part) in (1..=8).zip(&parts) {
-            line.flag(format_args!("-{number}"), part);
-        }
-        if parts.len() > 8 {
-            line.flag("--more_inputs", parts[8..].join("+"));
-        }
-        line.flag("-d", self.axis).placement("out", &self.whole).flag("-F", 1 + u8::from(self.backward)).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
@@ -147,7 +161,7 @@ impl Pointwise for Cat {
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let mut shape = shape(rng, 1);
-    let habit = Habit::new(rng);
+    let layouts = RandomLayouts::new(rng);
     let backward = rng.bool();
     let axis = rng.usize(..shape.len());
     let dtype = pick(rng, &[DType::F32, DType::F16, DType::BF16, DType::U8]);
@@ -155,9 +169,9 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let mut parts = Vec::new();
     for _ in 0..pick(rng, &[1, 2, 2, 3, 3, 10]) {
         shape[axis] = pick(rng, &[usual, usual, usual, 0, 1, 5]);
-        parts.push(habit.tensor(rng, dtype, &shape, !backward)?);
+        parts.push(layouts.tensor(rng, dtype, &shape, !backward)?);
     }
-    let whole = habit.tensor(rng, dtype, &Cat::output_shape(&parts, axis)?, backward)?;
+    let whole = layouts.tensor(rng, dtype, &Cat::output_shape(&parts, axis)?, backward)?;
     Ok(Case::new(Cat::new(backward, axis, &parts, &whole)?))
 }
 

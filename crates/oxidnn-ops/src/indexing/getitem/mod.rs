@@ -9,15 +9,16 @@ mod gpu;
 mod random;
 mod reference;
 
-use oxidnn_core::plan::{Access, Call, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, Fill, Filler, TensorDesc};
+use oxidnn_core::plan::{Access, Call, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
+use oxidnn_core::tensor::{Dims, Fill, Filler, TensorDesc};
 use oxidnn_core::{Result, require};
 pub use random::random;
 
 use crate::engines::joint_walk::JointWalk;
-use crate::losses::check_like;
-use crate::spelling::Line;
+use crate::engines::map::check_like;
+use crate::registration::{Direction, Registered, Tensors};
 use crate::status::{self, Integers};
+use crate::{register, settings};
 
 /// What runs call the index tensors, in the order of their axes.
 pub const INDEX_NAMES: [&str; MOST_INDICES] = ["index0", "index1", "index2", "index3", "index4"];
@@ -223,6 +224,56 @@ impl GetItem {
     }
 }
 
+register!("getitem", GetItem, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+        /// The axes of the tensors `index0`, `index1` and so on, in rising order.
+        #[serde(default)]
+        pub indexed_axes: Vec<usize>,
+        /// The axis, the start, the end and the step of each slice.
+        #[serde(default)]
+        pub slices: Vec<[usize; 4]>,
+    }
+}
+
+impl Registered for GetItem {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let Settings { pass, indexed_axes, slices } = settings;
+        let is_valid = indexed_axes.is_sorted() && indexed_axes.len() <= MOST_INDICES;
+        let expected = format_args!("at most {MOST_INDICES}, in rising order");
+        require(is_valid, "the indexed axes", expected, format_args!("{indexed_axes:?}"))?;
+        let x = tensors.required("x")?;
+        let mut selection = Selection::new(&x);
+        for (&axis, name) in indexed_axes.iter().zip(INDEX_NAMES) {
+            selection = selection.select(axis, Selector::Index(tensors.required(name)?))?;
+        }
+        for &[axis, start, end, step] in slices {
+            selection = selection.select(axis, Selector::Slice { start, end, step })?;
+        }
+        let y = tensors.optional("y").map_or_else(|| TensorDesc::new(x.dtype(), &selection.shape()), Ok)?;
+        Self::new(selection, &y, pass.is_backward())
+    }
+
+    fn settings(&self) -> Settings {
+        let selection = &self.selection;
+        let slice = |(axis, selector): (usize, &Selector)| match *selector {
+            Selector::Slice { start, end, step } if !selection.is_whole(axis) => Some([axis, start, end, step]),
+            _ => None,
+        };
+        Settings {
+            pass: Direction::backward_if(self.backward),
+            indexed_axes: selection.indices().map(|(axis, _)| axis).collect(),
+            slices: selection.selectors.iter().enumerate().filter_map(slice).collect(),
+        }
+    }
+}
+
 impl Op for GetItem {
     const SOLVERS: &'static [Solver<Self>] =
         &[Solver::gpu(1001, "getitem_gpu", gpu::solve), Solver::cpu(1002, "getitem_cpu", cpu::solve)];
@@ -248,28 +299,6 @@ impl Problem for GetItem {
         let x = if self.backward { self.selection.x.bytes() } else { self.selection.x.bytes().min(self.y.bytes()) };
         let indices: usize = self.selection.indices().map(|(_, desc)| desc.bytes()).sum();
         Work { flops: self.y.len() as f64, bytes: (x + self.y.bytes() + indices) as f64 }
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let selection = &self.selection;
-        let dtype = self.y.dtype();
-        let mut line = Line::new("getitem", dtype);
-        line.tensor("-N", &selection.x, dtype)
-            .tensor("-O", &self.y, dtype)
-            .flag("--indexcount", selection.indices().count());
-        let mut list = |flag, items: Vec<String>| _ = line.unless_default(flag, items.join(","), String::new());
-        list("--dims", selection.indices().map(|(axis, _)| axis.to_string()).collect());
-        let slice = |(axis, selector): (usize, &Selector)| match *selector {
-            Selector::Slice { start, end, step } if !selection.is_whole(axis) => {
-                Some(Dims(&[axis, start, end, step]).to_string())
-            }
-            _ => None,
-        };
-        list("--slices", selection.selectors.iter().enumerate().filter_map(slice).collect());
-        for ((_, desc), name) in selection.indices().zip(INDEX_NAMES) {
-            line.tensor(format_args!("--{name}"), &desc, DType::I32);
-        }
-        line.flag("-F", 1 + u8::from(self.backward)).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

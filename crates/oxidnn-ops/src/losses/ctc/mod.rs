@@ -9,14 +9,15 @@ mod gpu;
 mod reference;
 
 use fastrand::Rng;
-use oxidnn_core::plan::{Access, Case, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Case, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
-use crate::losses::check_like;
+use crate::engines::map::check_like;
 use crate::random::{FLOATS, one_in, pick, view};
-use crate::spelling::Line;
+use crate::registration::{Registered, Tensors};
 use crate::status::{self, Integers};
+use crate::{register, settings};
 
 named_enum! {
     /// What the input of a CTC loss holds. Its gradient is always with respect to that.
@@ -155,6 +156,51 @@ impl Setup {
     }
 }
 
+register!("ctc", Ctc, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// Whether it also writes `dx`.
+        pub gradient: bool,
+        /// The most labels that a sample may have.
+        pub longest: usize,
+        /// The blank's class.
+        pub blank: usize,
+        /// What x holds.
+        pub input: CtcInput,
+        /// What becomes of labels that no alignment gives.
+        pub infeasible: Infeasible,
+    }
+}
+
+impl Registered for Ctc {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let &Settings { gradient, longest, blank, input, infeasible } = settings;
+        let x = tensors.required("x")?;
+        let or_row_major = |name, shape| tensors.exactly(name).map_or_else(|| TensorDesc::new(x.dtype(), shape), Ok);
+        Self::new(Setup {
+            x,
+            labels: tensors.required("labels")?,
+            label_lengths: tensors.required("label_lengths")?,
+            input_lengths: tensors.required("input_lengths")?,
+            y: or_row_major("y", x.shape().get(1..2).unwrap_or_default())?,
+            dx: gradient.then(|| or_row_major("dx", x.shape())).transpose()?,
+            longest,
+            blank,
+            input,
+            infeasible,
+        })
+    }
+
+    fn settings(&self) -> Settings {
+        let Setup { dx, longest, blank, input, infeasible, .. } = self.0;
+        Settings { gradient: dx.is_some(), longest, blank, input, infeasible }
+    }
+}
+
 impl Op for Ctc {
     const SOLVERS: &'static [Solver<Self>] =
         &[Solver::gpu(1001, "ctc_gpu", gpu::solve), Solver::cpu(1002, "ctc_cpu", cpu::solve)];
@@ -184,24 +230,6 @@ impl Problem for Ctc {
         let [steps, samples, classes] = self.0.sizes().map(|size| size as f64);
         let flops = steps * samples * (4.0 * classes + 20.0 * (2 * self.0.longest + 1) as f64);
         Work { flops, bytes: self.operands().iter().map(|it| it.desc.bytes() as f64).sum() }
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let Setup { x, y, dx, longest, blank, input, infeasible, .. } = self.0;
-        let mut line = Line::new("ctc", x.dtype());
-        line.tensor("--input", &x, x.dtype()).tensor("--output", &y, x.dtype());
-        match dx {
-            Some(dx) => line.tensor("--dinput", &dx, x.dtype()),
-            None => line.flag("--gradient", 0),
-        };
-        for (name, desc) in self.0.integers() {
-            line.tensor(format_args!("--{name}"), &desc, DType::I32);
-        }
-        line.flag("--longest", longest)
-            .flag("-b", blank)
-            .flag("-m", input as u8)
-            .flag("--infeasible", infeasible)
-            .finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

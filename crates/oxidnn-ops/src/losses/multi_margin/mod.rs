@@ -17,10 +17,12 @@ use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Pro
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use crate::losses::{LossReduction, check_like};
+use crate::engines::map::check_like;
+use crate::losses::LossReduction;
 use crate::random::{FLOATS, one_in, pick, view};
-use crate::spelling::Line;
+use crate::registration::{Direction, Registered, Tensors};
 use crate::status::{self, Integers};
+use crate::{register, settings};
 
 /// One pass, before it is checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -82,6 +84,38 @@ impl Setup {
     }
 }
 
+register!("multi_margin", MultiMargin, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+        /// 1 or 2.
+        pub power: usize,
+        /// What becomes of the single losses.
+        pub reduction: LossReduction,
+    }
+}
+
+impl Registered for MultiMargin {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let &Settings { pass, power, reduction } = settings;
+        let x = tensors.required("x")?;
+        let target = tensors.required("target")?;
+        let y = tensors.or_packed("y", &x, reduction.shape(target.shape()))?;
+        let dx = tensors.gradient(pass, "dx", &x)?;
+        Self::new(Setup { x, target, weight: tensors.exactly("weight"), y, dx, power, reduction })
+    }
+
+    fn settings(&self) -> Settings {
+        let Setup { dx, power, reduction, .. } = self.0;
+        Settings { pass: Direction::backward_if(dx.is_some()), power, reduction }
+    }
+}
+
 impl Op for MultiMargin {
     const SOLVERS: &'static [Solver<Self>] =
         &[Solver::gpu(1001, "multi_margin_gpu", gpu::solve), Solver::cpu(1002, "multi_margin_cpu", cpu::solve)];
@@ -110,16 +144,6 @@ impl Problem for MultiMargin {
             flops: 3.0 * self.0.x.len() as f64,
             bytes: self.operands().iter().map(|it| it.desc.bytes() as f64).sum(),
         }
-    }
-
-    fn command(&self, scalars: &Scalars) -> String {
-        let Setup { x, target, weight, y, dx, power, reduction } = self.0;
-        let mut line = Line::new("multimarginloss", x.dtype());
-        line.tensor("-D", &x, x.dtype()).tensor("--target", &target, DType::I64).unless_default("--power", power, 1);
-        for (flag, desc) in [("--weight", weight), ("--output", Some(y)), ("--dinput", dx)] {
-            desc.iter().for_each(|desc| _ = line.tensor(flag, desc, x.dtype()));
-        }
-        line.scalars(scalars, &self.scalars()).flag("-R", reduction).flag("-F", 1 + u8::from(dx.is_some())).finish()
     }
 
     /// But for a total whose weights may differ in sign, since its parts can then overflow although it does not.

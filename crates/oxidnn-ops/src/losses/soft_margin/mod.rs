@@ -5,13 +5,15 @@ mod gpu;
 
 use fastrand::Rng;
 use oxidnn_core::Result;
-use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
 use oxidnn_core::tensor::{Fill, TensorDesc};
 
 use crate::engines::joint_walk::JointWalk;
-use crate::losses::{LossReduction, check_like};
+use crate::engines::map::check_like;
+use crate::losses::LossReduction;
 use crate::random::{FLOATS, one_in, pick, view};
-use crate::spelling::Line;
+use crate::registration::{Direction, Registered, Tensors};
+use crate::{register, settings};
 
 /// One pass.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -60,6 +62,33 @@ impl SoftMargin {
     }
 }
 
+register!("soft_margin", SoftMargin, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+        /// What becomes of the single losses.
+        pub reduction: LossReduction,
+    }
+}
+
+impl Registered for SoftMargin {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let x = tensors.required("x")?;
+        let y = tensors.or_packed("y", &x, settings.reduction.shape(x.shape()))?;
+        let dx = tensors.gradient(settings.pass, "dx", &x)?;
+        Self::new(&x, &tensors.required("target")?, &y, dx.as_ref(), settings.reduction)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { pass: Direction::backward_if(self.dx.is_some()), reduction: self.reduction }
+    }
+}
+
 impl Op for SoftMargin {
     const SOLVERS: &'static [Solver<Self>] =
         &[Solver::gpu(1001, "soft_margin_gpu", gpu::solve), Solver::cpu(1002, "soft_margin_cpu", cpu::solve)];
@@ -77,14 +106,6 @@ impl Problem for SoftMargin {
 
     fn work(&self) -> Work {
         Work { flops: 8.0 * self.x.len() as f64, bytes: self.operands().iter().map(|it| it.desc.bytes() as f64).sum() }
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let mut line = Line::new("softmarginloss", self.x.dtype());
-        for (Operand { desc, .. }, flag) in self.operands().iter().zip(["-D", "--target", "--output", "--dinput"]) {
-            line.tensor(flag, desc, self.x.dtype());
-        }
-        line.flag("-R", self.reduction).flag("-F", 1 + u8::from(self.dx.is_some())).finish()
     }
 
     fn takes_any_magnitude(&self, input: &str) -> bool {

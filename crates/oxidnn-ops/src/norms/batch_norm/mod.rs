@@ -11,12 +11,12 @@
 //! however large the mean is, with a single sweep. If the sums show that the squares left the range of f32, or that the
 //! centre is an outlier, the feature is measured again in f64.
 
-mod command;
 mod cpu;
 mod gpu;
 mod problem;
 mod random;
 mod reference;
+mod registration;
 #[cfg(test)]
 mod tests;
 
@@ -24,6 +24,7 @@ use oxidnn_core::plan::{Op, Solver};
 
 pub use problem::{BatchNorm, Layer, Pass, Running, Statistics};
 pub use random::random;
+pub use registration::{OP, PassName, Settings};
 
 impl Op for BatchNorm {
     const SOLVERS: &'static [Solver<Self>] = &[

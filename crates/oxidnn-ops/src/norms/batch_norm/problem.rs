@@ -1,10 +1,10 @@
 //! A layer, and one pass of it.
 
-use oxidnn_core::plan::{Access, Inputs, Leeway, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, Inputs, NanPolicy, Operand, Oracle, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, Layout, TensorDesc, Walk};
 use oxidnn_core::{Result, require};
 
-use crate::pointwise::activation::Mode;
+use crate::engines::activation::Mode;
 
 /// What all passes of a layer share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -176,6 +176,11 @@ impl BatchNorm {
         &self.layer
     }
 
+    /// The pass.
+    pub fn pass(&self) -> Pass {
+        self.pass
+    }
+
     pub(super) fn is_backward(&self) -> bool {
         matches!(self.pass, Pass::Backward(_))
     }
@@ -283,13 +288,9 @@ impl Problem for BatchNorm {
         Work { flops: (3 + 4 * self.reductions()) as f64 * self.layer.x.len() as f64, bytes: bytes as f64 }
     }
 
-    fn command(&self, scalars: &Scalars) -> String {
-        super::command::line(self, scalars)
-    }
-
     /// An infinity is subtracted from itself, sooner or later.
-    fn leeway(&self, _: &str) -> Leeway {
-        Leeway::Infinities
+    fn nan_policy(&self, _: &str) -> NanPolicy {
+        NanPolicy::Infinities
     }
 
     /// The other passes do too, but only with statistics that belong to x, which random ones do not.

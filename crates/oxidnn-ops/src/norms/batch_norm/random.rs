@@ -6,7 +6,7 @@ use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
 use super::{BatchNorm, Layer, Pass, Running, Statistics};
-use crate::pointwise::activation::Mode;
+use crate::engines::activation::Mode;
 use crate::random::{one_in, pick, view};
 
 /// The choices that select a kernel come from a short list, which keeps compiling them all quick: the type of x, whether

@@ -6,7 +6,7 @@ use oxidnn_core::plan::{Expected, Inputs, Oracle};
 use oxidnn_core::tensor::{HostView, Walk};
 
 use super::BatchNorm;
-use crate::pointwise::activation::Function;
+use crate::engines::activation::Function;
 
 const ROUNDOFF: f64 = Expected::ROUNDOFF;
 /// Neighbouring features that are summed together, since they may share cache lines.

@@ -37,7 +37,7 @@ fn a_large_mean_and_millions_of_values_leave_the_variance_accurate() {
             let label = candidate.label();
             let mut trial = trial();
             trial.run(&Plan::load(device, candidate).unwrap(), false).unwrap();
-            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command());
+            assert_eq!(trial.verify(&answers).unwrap().fault, None, "{} --solution {label}", case.command(device));
         }
     }
 }

@@ -7,11 +7,11 @@ use oxidnn_cpu::{CpuInfo, Isa};
 
 use super::statistics::{Normaliser, half_distance, needs_f64};
 use super::{ABSENT, NormProblem, Pass, slot};
+use crate::engines::activation::{Function, Mode};
 use crate::engines::rows::cpu::{
     Block, Formula, Moments, Pair, Spare, State, Summary, Sums, for_each_element, solution,
 };
 use crate::engines::rows::{INPUTS, in_sequence};
-use crate::pointwise::activation::{Function, Mode};
 
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
     let rows = problem.rows.clone();

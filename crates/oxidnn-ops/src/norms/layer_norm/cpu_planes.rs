@@ -15,8 +15,8 @@ use pulp::Simd;
 
 use super::statistics::{Normaliser, half_distance, needs_f64, normalised};
 use super::{Kind, NormLayer, NormProblem, Pass};
+use crate::engines::activation::{Function, Mode};
 use crate::engines::rows::cpu::{BLOCK, Matrix, Moments, Reader, Total};
-use crate::pointwise::activation::{Function, Mode};
 
 /// A task has about this many elements.
 const TASK_ELEMENTS: usize = 1 << 15;

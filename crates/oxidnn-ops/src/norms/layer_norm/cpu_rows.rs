@@ -11,9 +11,9 @@ use pulp::Simd;
 
 use super::statistics::{Normaliser, needs_f64};
 use super::{Kind, NormProblem, Pass, cpu_rows_backward, slot};
+use crate::engines::activation::Mode;
 use crate::engines::rows::cpu::{Matrix, Moments, Reader, State};
 use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
-use crate::pointwise::activation::Mode;
 
 const LONGEST_ROW: usize = 1 << 16;
 /// A task has about this many elements.

@@ -5,9 +5,9 @@ use oxidnn_core::plan::{Decline, Solutions};
 use oxidnn_core::source_file;
 
 use super::{Kind, NormProblem, Pass};
+use crate::engines::activation;
 use crate::engines::rows::gpu::{self, Formula};
 use crate::engines::rows::{Rows, in_sequence};
-use crate::pointwise::activation;
 
 static SOURCE: SourceFile = source_file!("norm.cu", gpu::BOTH_WAYS, activation::SOURCE);
 

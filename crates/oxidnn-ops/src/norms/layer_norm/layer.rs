@@ -3,8 +3,8 @@
 use oxidnn_core::tensor::{DType, Dims, MAX_RANK, TensorDesc};
 use oxidnn_core::{Result, require};
 
+use crate::engines::activation::Mode;
 use crate::engines::rows::spread;
-use crate::pointwise::activation::Mode;
 
 /// Which elements are normalised together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

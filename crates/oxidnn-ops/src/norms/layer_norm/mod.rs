@@ -12,6 +12,7 @@ mod layer;
 mod problem;
 mod random;
 mod reference;
+mod registration;
 mod statistics;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ mod tests;
 pub use layer::{Kind, NormLayer};
 pub use problem::{NormProblem, Pass};
 pub use random::{group_norm, huge_cases, layer_norm};
+pub use registration::{GROUP_NORM, LAYER_NORM, NormKind, NormPass, Settings};
 
 use crate::engines::rows::INPUTS;
 

@@ -3,13 +3,12 @@
 use std::hash::{Hash, Hasher};
 
 use oxidnn_core::Result;
-use oxidnn_core::plan::{Access, Inputs, Leeway, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
+use oxidnn_core::plan::{Access, Inputs, NanPolicy, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{Fill, TensorDesc};
 
-use super::{Kind, NormLayer, cpu, cpu_planes, cpu_rows, gpu, reference, slot};
+use super::{NormLayer, cpu, cpu_planes, cpu_rows, gpu, reference, slot};
+use crate::engines::activation::Mode;
 use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
-use crate::pointwise::activation::Mode;
-use crate::spelling::Line;
 
 /// A direction, and the tensors that only it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -100,6 +99,11 @@ impl NormProblem {
         }
         Ok(Self { layer, pass, operands, rows, parameter_rows })
     }
+
+    /// The layer.
+    pub fn layer(&self) -> &NormLayer {
+        &self.layer
+    }
 }
 
 impl PartialEq for NormProblem {
@@ -146,44 +150,9 @@ impl Problem for NormProblem {
         Work { flops: 8.0 * self.layer.x.len() as f64, bytes }
     }
 
-    fn command(&self, scalars: &Scalars) -> String {
-        let NormLayer { kind, x, residual, weight, bias, activation } = &self.layer;
-        let (base, first_mode) = match kind {
-            Kind::Layer(_) if residual.is_some() => ("addlayernorm", 2),
-            Kind::Layer(_) => ("layernorm", 0),
-            Kind::Rms(_) => ("t5layernorm", 4),
-            Kind::Group(_) => ("groupnorm", 0),
-        };
-        let mut line = Line::new(base, x.dtype());
-        match *kind {
-            Kind::Layer(axis) | Kind::Rms(axis) => line.tensor("--input", x, x.dtype()).flag("-o", axis),
-            Kind::Group(groups) => line.flag("--shape", Dims(x.shape())).placement("in", x).flag("-g", groups),
-        };
-        // The affine mode stands for packed parameters of x's type, and for no bias in an RMS norm.
-        let usual = TensorDesc::new(x.dtype(), self.layer.parameter_shape()).ok();
-        let is_affine = (*weight, *bias) == (usual, usual.filter(|_| self.layer.is_centred()));
-        line.flag("-m", first_mode + u8::from(is_affine));
-        let spelled = [("--weight", weight.filter(|_| !is_affine)), ("--bias", bias.filter(|_| !is_affine))];
-        let residual = ("--residual", *residual);
-        for (flag, desc) in spelled.into_iter().chain([residual]) {
-            desc.iter().for_each(|desc| _ = line.tensor(flag, desc, x.dtype()));
-        }
-        line.unless_default("--activation", *activation, Mode::Identity).scalars(scalars, &self.scalars());
-        match self.pass {
-            Pass::Forward { y, saves_statistics } => line
-                .unless_like("--out", Some(&y), x)
-                .unless_default("--save", u8::from(saves_statistics), 1)
-                .flag("-F", 1),
-            Pass::Backward { dy, dx } => {
-                line.unless_like("--dy", Some(&dy), x).unless_like("--out", Some(&dx), x).flag("-F", 2)
-            }
-        }
-        .finish()
-    }
-
     /// Taking the mean off subtracts an infinity from itself, sooner or later.
-    fn leeway(&self, _: &str) -> Leeway {
-        if self.layer.is_centred() { Leeway::Infinities } else { Leeway::None }
+    fn nan_policy(&self, _: &str) -> NanPolicy {
+        if self.layer.is_centred() { NanPolicy::Infinities } else { NanPolicy::None }
     }
 
     /// Going backward the same holds, but only with statistics that belong to x, which random ones do not.

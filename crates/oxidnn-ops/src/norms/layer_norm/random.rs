@@ -6,8 +6,8 @@ use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, TensorDesc};
 
 use super::{Kind, NormLayer, NormProblem, Pass};
+use crate::engines::activation::Mode;
 use crate::engines::rows::random::{shape, tensors};
-use crate::pointwise::activation::Mode;
 use crate::random::{FLOATS, one_in, pick, view};
 
 /// Layer norm or RMS norm.

@@ -4,8 +4,8 @@ use oxidnn_core::plan::{Expected, Inputs, Oracle};
 use oxidnn_core::tensor::MAX_RANK;
 
 use super::{ABSENT, Kind, NormLayer, NormProblem, Pass};
+use crate::engines::activation::Function;
 use crate::engines::rows::{INPUTS, PerRow, sums_of};
-use crate::pointwise::activation::Function;
 
 const U: f64 = Expected::ROUNDOFF;
 

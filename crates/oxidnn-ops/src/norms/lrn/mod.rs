@@ -18,12 +18,13 @@ use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Pro
 use oxidnn_core::tensor::{DType, Fill, Layout, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
-use crate::losses::check_like;
+use crate::engines::map::check_like;
 use crate::random::{FLOATS, pick, view};
-use crate::spelling::Line;
+use crate::registration::{Direction, Registered, Tensors};
+use crate::{register, settings};
 
 named_enum! {
-    /// Where the window of a local response normalisation lies.
+    /// Which axes the window of a local response normalisation spans.
     #[non_exhaustive]
     pub enum LrnMode as "the LRN mode" {
         /// A square in the last two axes.
@@ -46,13 +47,7 @@ pub struct Lrn {
 
 impl Lrn {
     /// The forward pass into `result`, or with `dy` the backward one.
-    pub fn new(
-        x: &TensorDesc,
-        dy: Option<&TensorDesc>,
-        result: &TensorDesc,
-        mode: LrnMode,
-        size: usize,
-    ) -> Result<Self> {
+    fn new(x: &TensorDesc, dy: Option<&TensorDesc>, result: &TensorDesc, mode: LrnMode, size: usize) -> Result<Self> {
         let least = if mode == LrnMode::WithinChannel { 4 } else { 2 };
         require(
             x.rank() >= least,
@@ -115,6 +110,37 @@ impl Lrn {
     }
 }
 
+register!("lrn", Lrn, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+        /// Which axes the window spans.
+        pub mode: LrnMode,
+        /// The window's length on each of them.
+        pub size: usize,
+    }
+}
+
+impl Registered for Lrn {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let x = tensors.required("x")?;
+        let y = tensors.or_like("y", &x)?;
+        match tensors.gradient(settings.pass, "dx", &x)? {
+            Some(dx) => Self::new(&x, Some(&y), &dx, settings.mode, settings.size),
+            None => Self::new(&x, None, &y, settings.mode, settings.size),
+        }
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { pass: Direction::backward_if(self.dy.is_some()), mode: self.mode, size: self.size }
+    }
+}
+
 impl Op for Lrn {
     const SOLVERS: &'static [Solver<Self>] = &[
         Solver::gpu(1001, "lrn_strips", gpu::solve_in_strips),
@@ -140,17 +166,6 @@ impl Problem for Lrn {
             flops: self.x.len() as f64 * (passes * (2 * self.area() + 4)) as f64,
             bytes: ((1 + passes) * self.x.bytes()) as f64,
         }
-    }
-
-    fn command(&self, scalars: &Scalars) -> String {
-        let mut line = Line::new("lrn", self.x.dtype());
-        line.nchw(&self.x).flag("-m", self.mode).flag("-N", self.size);
-        match &self.dy {
-            Some(dy) => line.placement("dout", dy).placement("din", &self.result),
-            None => line.placement("out", &self.result),
-        };
-        line.flag("-A", scalars.float("alpha")).flag("-B", scalars.float("beta")).flag("-K", scalars.float("k"));
-        line.flag("-F", 1 + u8::from(self.dy.is_some())).finish()
     }
 
     fn takes_any_magnitude(&self, input: &str) -> bool {

@@ -14,7 +14,8 @@ use oxidnn_core::{Result, require};
 
 use crate::engines::rows::{self, OUTPUT, Rows};
 use crate::random::{FLOATS, pick};
-use crate::spelling::Line;
+use crate::registration::{Direction, Registered, Tensors};
+use crate::{register, settings};
 
 /// The problem. Its output is `alpha result + beta output`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -65,6 +66,39 @@ impl SoftmaxProblem {
     }
 }
 
+register!("softmax", SoftmaxProblem, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+        /// The neighbouring axes that a sum runs over.
+        pub axes: Range<usize>,
+        /// Whether it is log-softmax.
+        #[serde(default)]
+        pub log: bool,
+    }
+}
+
+impl Registered for SoftmaxProblem {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let Settings { pass, axes, log } = settings.clone();
+        let x = tensors.required("x")?;
+        let y = tensors.or_like("y", &x)?;
+        match pass {
+            Direction::Forward => Self::forward(&x, &y, axes, log),
+            Direction::Backward => Self::backward(&tensors.exactly("dy").unwrap_or(y), &y, &x, axes, log),
+        }
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { pass: Direction::backward_if(self.y.is_some()), axes: self.axes.clone(), log: self.log }
+    }
+}
+
 impl Problem for SoftmaxProblem {
     fn operands(&self) -> Vec<Operand> {
         let [input, output] = self.names();
@@ -85,19 +119,6 @@ impl Problem for SoftmaxProblem {
     fn work(&self) -> Work {
         let bytes = self.operands().iter().map(|operand| operand.desc.bytes() as f64).sum();
         Work { flops: 5.0 * self.input.len() as f64, bytes }
-    }
-
-    fn command(&self, scalars: &Scalars) -> String {
-        let Self { input, output, axes, .. } = self;
-        let mut line = Line::new("softmax", input.dtype());
-        line.nchw(input).flag("-a", 1 + u8::from(self.log));
-        match (axes.start, axes.end) {
-            (1, 2) => line.flag("-m", 1),
-            (1, end) if end == input.rank() => line.flag("-m", 0),
-            (start, end) => line.flag("--axis", start).unless_default("--axis_count", end - start, 1),
-        };
-        line.unless_like("--y", self.y.as_ref(), input).unless_like("--out", Some(output), input);
-        line.scalars(scalars, &self.scalars()).flag("-F", 1 + u8::from(self.y.is_some())).finish()
     }
 
     fn takes_any_magnitude(&self, input: &str) -> bool {

@@ -12,12 +12,14 @@ use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
-use oxidnn_core::tensor::DType;
+use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_cpu::{CpuInfo, Isa};
 
-use super::function::Elements;
-use super::{Activate, Function, Mode};
+use super::Activate;
+use crate::engines::activation::{Elements, Function, Mode};
+use crate::engines::formula::Elementwise;
 use crate::engines::map::Pointwise;
+use crate::registration::Tensors;
 
 /// The elements of a step: one vector.
 const STEP: usize = 8;
@@ -25,20 +27,26 @@ const STEP: usize = 8;
 const TASK: usize = 2048;
 
 struct Dense {
-    problem: Activate,
+    problem: Elementwise<Activate>,
+    x: TensorDesc,
     /// The operands that hold the values or their gradients, the arguments, and the result.
     names: [&'static str; 3],
     cpu: CpuInfo,
 }
 
-pub fn solve(problem: &Activate, cpu: &CpuInfo) -> Solutions {
+pub fn solve(problem: &Elementwise<Activate>, cpu: &CpuInfo) -> Solutions {
     let is_able = matches!(cpu.isa, Isa::Avx2(_) | Isa::Avx512(_)) && is_x86_feature_detected!("f16c");
     Decline::unless(is_able, "AVX2, FMA and F16C")?;
-    Decline::unless(problem.mode != Mode::Identity, "a mode that changes its input")?;
+    Decline::unless(problem.formula().mode != Mode::Identity, "a mode that changes its input")?;
     Decline::unless(problem.maps().iter().all(|map| map.is_dense()), "tensors of one layout, without gaps")?;
     let operands = problem.operands();
     let result = operands.iter().find(|it| it.is_output()).unwrap_or(&operands[0]);
-    boxed([Dense { problem: problem.clone(), names: [operands[0].name, "x", result.name], cpu: *cpu }])
+    boxed([Dense {
+        problem: problem.clone(),
+        x: Tensors::from_operands(&operands)["x"],
+        names: [operands[0].name, "x", result.name],
+        cpu: *cpu,
+    }])
 }
 
 /// Some whole steps of the three tensors, whose type is `TYPES[TYPE]`. Only [`sweep`] makes one.
@@ -155,12 +163,13 @@ impl Solution for Dense {
     fn cost(&self) -> Cost {
         // Wider vectors win back what a map loses.
         let cycles = self.problem.work().bytes / 12.0 * (self.cpu.isa.lanes() / 8) as f64;
-        let tasks = self.problem.x.len().div_ceil(STEP * TASK).max(1);
+        let tasks = self.x.len().div_ceil(STEP * TASK).max(1);
         self.cpu.parallel(tasks, cycles / tasks as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let Activate { mode, x, dy, .. } = &self.problem;
+        let Activate { pass, mode, .. } = self.problem.formula();
+        let x = &self.x;
         let function = mode.with(call.scalars);
         let tensors = self.names.map(|name| call.tensor(name));
         let sweep = match x.dtype() {
@@ -172,7 +181,7 @@ impl Solution for Dense {
         let size = x.dtype().size();
         let task = (steps / (8 * call.pool().threads())).max(TASK);
         // SAFETY: `solve` found the instructions, the caller vouches for the tensors, and the ranges do not overlap.
-        call.pool().for_each_range(steps, task, |steps| unsafe { sweep(function, dy.is_some(), tensors, steps) });
+        call.pool().for_each_range(steps, task, |steps| unsafe { sweep(function, pass.is_backward(), tensors, steps) });
 
         let done = steps * STEP * size;
         let left = x.len() % STEP * size;
@@ -182,7 +191,7 @@ impl Solution for Dense {
             // SAFETY: the elements that are left, which go through one step of our own.
             unsafe {
                 (0..2).for_each(|i| copies[i].cast::<u8>().copy_from(tensors[i].plus(done).cast(), left));
-                sweep(function, dy.is_some(), copies, 0..1);
+                sweep(function, pass.is_backward(), copies, 0..1);
                 copies[2].cast::<u8>().copy_to(tensors[2].plus(done).cast(), left);
             }
         }

@@ -1,87 +1,87 @@
-//! Activation functions and their gradients: one formula each for the reference, the CPU and the GPU.
-//!
-//! A problem holds the [`Mode`]. Its parameters a, b and g are the run arguments named in [`PARAMETERS`].
+//! An activation as an op of its own.
 
 #[cfg(target_arch = "x86_64")]
 mod dense;
-mod function;
-mod problem;
 
-use oxidnn_core::gpu::SourceFile;
-use oxidnn_core::plan::Scalars;
-use oxidnn_core::{named_enum, source_file};
+use oxidnn_core::plan::Solver;
 
-pub use function::Function;
-pub use problem::Activate;
-pub use problem::{huge_cases, random, vary_parameters};
+use crate::engines::formula::prelude::*;
 
-/// The functions on a GPU.
-pub static SOURCE: SourceFile = source_file!("activation.cuh");
+static SOURCE: SourceFile = source_file!("activate.cu", activation::SOURCE, map::SOURCE);
 
-/// The scalars that hold a, b and g.
-pub const PARAMETERS: [&str; 3] = ["activation_alpha", "activation_beta", "activation_gamma"];
+register!("activation", Elementwise<Activate>, random);
 
-named_enum! {
-    /// The first eleven are MIOpen's, in its order. NaN passes through all of them.
-    pub enum Mode as "the activation" {
-        /// x
-        Identity = "identity",
-        /// 1 / (1 + exp(-x))
-        Sigmoid = "sigmoid",
-        /// b tanh(a x)
-        Tanh = "tanh",
-        /// max(0, x)
-        Relu = "relu",
-        /// log(1 + exp(x))
-        Softplus = "softplus",
-        /// |x|
-        Abs = "abs",
-        /// (a + b x)^g
-        Power = "power",
-        /// min(a, max(0, x))
-        ClippedRelu = "clipped_relu",
-        /// x if positive, else a x
-        LeakyRelu = "leaky_relu",
-        /// x if positive, else a (exp(x) - 1)
-        Elu = "elu",
-        /// max(a, min(b, x))
-        Clamp = "clamp",
-        /// x times the normal distribution function of x
-        Gelu = "gelu",
-        /// GELU by its tanh approximation
-        GeluTanh = "gelu_tanh",
-        /// x sigmoid(x)
-        Silu = "silu",
-        /// x tanh(softplus(x))
-        Mish = "mish",
-        /// x min(6, max(0, x + 3)) / 6
-        HardSwish = "hardswish",
+settings! {
+    /// `y = f(x)`, or `dx = dy f'(x)`.
+    pub struct Activate {
+        /// What is computed.
+        pub pass: Direction,
+        /// The function.
+        pub mode: Mode,
+        /// Whether the result overwrites `x`, or going backward `dy`.
+        #[serde(default)]
+        pub in_place: bool,
     }
 }
 
-impl Mode {
-    /// The default of each parameter that this mode takes.
-    pub fn defaults(self) -> &'static [f64] {
-        match self {
-            Self::Tanh => &[1.0, 1.0],
-            Self::Power => &[1.0, 1.0, 1.0],
-            Self::ClippedRelu => &[6.0],
-            Self::LeakyRelu => &[0.01],
-            Self::Elu => &[1.0],
-            Self::Clamp => &[-1.0, 1.0],
-            _ => &[],
+impl Formula for Activate {
+    const KERNEL: (&SourceFile, &str) = (&SOURCE, "activate_elements");
+
+    const SOLVERS: &[Solver<Elementwise<Self>>] = &[
+        Solver::gpu(1001, "map_gpu", map::solve_gpu),
+        Solver::cpu(1002, "map_cpu", map::solve_cpu),
+        #[cfg(target_arch = "x86_64")]
+        Solver::cpu(1003, "dense_avx2", dense::solve),
+    ];
+
+    fn activation(&self) -> Mode {
+        self.mode
+    }
+
+    fn signature(&self, tensors: &Tensors) -> Result<Signature> {
+        let x = Slice::required(tensors, "x")?;
+        let (inputs, result) = match self.pass {
+            Direction::Forward => (vec![x], "y"),
+            Direction::Backward => (vec![x.alike(tensors, "dy")?, x], "dx"),
+        };
+        let result = if self.in_place { inputs[0] } else { x.alike(tensors, result)? };
+        Ok(Signature::new(&inputs, &[result]))
+    }
+
+    fn compute(&self, function: Function, Tile { isa, values: [first, x, ..], .. }: &mut Tile) {
+        match self.pass {
+            Direction::Forward => dispatch!(*isa, |_simd| function.apply(first)),
+            Direction::Backward => function.apply_gradient(x, first),
         }
     }
 
-    /// Adds this mode's parameters to a problem's scalars.
-    pub fn declare(self, scalars: Scalars) -> Scalars {
-        PARAMETERS.iter().zip(self.defaults()).fold(scalars, |scalars, (name, &default)| scalars.with(name, default))
+    #[cfg(feature = "reference")]
+    fn reference(&self, function: Function, inputs: &[f64], _: usize) -> Expected {
+        let input = |index: usize| Expected::exactly(inputs[index]);
+        match self.pass {
+            Direction::Forward => function.expect(input(0)),
+            Direction::Backward => function.expect_gradient(input(1), input(0)),
+        }
     }
+}
 
-    /// The function with the parameters of one run, rounded to f32 as every kernel takes them.
-    pub fn with(self, scalars: &Scalars) -> Function {
-        let taken = self.defaults().len();
-        let parameter = |index: usize| if index < taken { scalars.float(PARAMETERS[index]) as f32 } else { 0.0 };
-        Function { mode: self, parameters: std::array::from_fn(parameter) }
-    }
+#[cfg(feature = "generators")]
+fn random(rng: &mut Rng) -> Result<Case> {
+    let in_place = crate::random::one_in(rng, 4);
+    let settings = Activate { pass: pick(rng, Direction::ALL), mode: pick(rng, Mode::ALL), in_place };
+    random_case(&settings, &map::random::shape(rng, 0), rng)
+}
+
+/// Maps with 64-bit offsets.
+#[cfg(feature = "generators")]
+pub fn huge_cases() -> Result<Vec<Case>> {
+    use oxidnn_core::tensor::{DType, TensorDesc};
+
+    use crate::registration::Registered;
+
+    let far_apart = TensorDesc::strided(DType::F16, &[2, 1000], &[(1 << 31) + 8, 1])?;
+    let packed = TensorDesc::new(DType::F16, far_apart.shape())?;
+    let settings = Activate { pass: Direction::Forward, mode: Mode::Sigmoid, in_place: false };
+    let case = |(x, y)| Elementwise::build(&settings, &Tensors::from_iter([("x", x), ("y", y)])).map(Case::new);
+    [(far_apart, packed), (packed, far_apart)].into_iter().map(case).collect()
 }

@@ -9,7 +9,8 @@ use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, invalid, named_enum, require};
 
 use crate::engines::map::{self, require_float, require_like};
-use crate::spelling::Line;
+use crate::registration::{Registered, Tensors};
+use crate::{register, settings};
 
 pub use random::random;
 
@@ -30,15 +31,17 @@ pub const TENSORS: [&str; 6] = ["param", "exp_avg", "exp_avg_sq", "grad", "max_e
 /// The tensors of one element, each optional.
 pub const NUMBERS: [&str; 3] = ["grad_scale", "found_inf", "step"];
 
-/// What a step does, whatever its tensors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Rule {
-    /// Where weight decay and epsilon go.
-    pub form: Form,
-    /// Whether to go up the gradient.
-    pub maximize: bool,
-    /// Whether to make up for the moments starting at zero.
-    pub correct_bias: bool,
+settings! {
+    /// What a step does, whatever its tensors.
+    #[derive(Copy)]
+    pub struct Rule {
+        /// Where weight decay and epsilon go.
+        pub form: Form,
+        /// Whether to go up the gradient.
+        pub maximize: bool,
+        /// Whether to make up for the moments starting at zero.
+        pub correct_bias: bool,
+    }
 }
 
 /// The problem.
@@ -68,9 +71,22 @@ impl Adam {
         }
         Ok(Self { rule, param, tensors, numbers })
     }
+}
 
-    /// Checks the run arguments.
-    pub fn check(scalars: &Scalars) -> Result<()> {
+register!("adam", Adam, random);
+
+impl Registered for Adam {
+    type Settings = Rule;
+
+    fn build(settings: &Rule, tensors: &Tensors) -> Result<Self> {
+        Self::new(*settings, TENSORS.map(|name| tensors.exactly(name)), NUMBERS.map(|name| tensors.exactly(name)))
+    }
+
+    fn settings(&self) -> Rule {
+        self.rule
+    }
+
+    fn check_scalars(scalars: &Scalars) -> Result<()> {
         for name in ["beta1", "beta2"] {
             require((0.0..1.0).contains(&scalars.float(name)), name, "at least 0 and below 1", scalars.float(name))?;
         }
@@ -114,30 +130,7 @@ impl Problem for Adam {
         map::work(&self.operands(), 12 * self.param.len())
     }
 
-    fn command(&self, scalars: &Scalars) -> String {
-        let Rule { form, maximize, correct_bias } = self.rule;
-        let usual = self.param.dtype();
-        let mut line = Line::new(form.name(), usual);
-        line.tensor("-d", &self.param, usual).scalars(scalars, &self.scalars());
-        line.unless_default("-a", u8::from(self.tensors[4].is_some()), 0);
-        line.unless_default("-m", u8::from(maximize), 0).unless_default("-c", u8::from(correct_bias), 1);
-        for (name, desc) in TENSORS.into_iter().zip(self.tensors) {
-            if let Some(desc) = desc.filter(|desc| *desc != self.param || name == "param_copy") {
-                line.tensor(format_args!("--{name}"), &desc, usual);
-            }
-        }
-        for (name, desc) in NUMBERS.into_iter().zip(self.numbers).filter_map(|(name, desc)| Some((name, desc?))) {
-            line.flag(format_args!("--{name}_type"), desc.dtype());
-        }
-        line.finish()
-    }
-
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         reference::oracle(self.rule, inputs)
     }
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
 }

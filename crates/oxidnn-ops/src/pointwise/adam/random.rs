@@ -6,13 +6,13 @@ use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, TensorDesc};
 
 use super::{Adam, Form, Rule};
-use crate::engines::map::random::{Habit, shape};
+use crate::engines::map::random::{RandomLayouts, shape};
 use crate::random::{FLOATS, one_in, pick};
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let shape = shape(rng, 0);
-    let habit = Habit::new(rng);
+    let layouts = RandomLayouts::new(rng);
     let amp = one_in(rng, 3);
     let amsgrad = one_in(rng, 3);
     let state = if amp { DType::F32 } else { pick(rng, &FLOATS) };
@@ -20,7 +20,7 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let types = [Some(state), Some(state), Some(state), Some(grad), amsgrad.then_some(state), amp.then_some(grad)];
     let mut tensors = [None; 6];
     for (index, dtype) in types.into_iter().enumerate() {
-        tensors[index] = dtype.map(|dtype| habit.tensor(rng, dtype, &shape, index == 3)).transpose()?;
+        tensors[index] = dtype.map(|dtype| layouts.tensor(rng, dtype, &shape, index == 3)).transpose()?;
     }
     let mut numbers = [None; 3];
     let types = pick(rng, &[[DType::F32; 3], [DType::I32, DType::U8, DType::I32]]);

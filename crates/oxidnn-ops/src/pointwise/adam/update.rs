@@ -7,6 +7,7 @@ use oxidnn_cpu::math::{exp_m1, select};
 
 use super::{Adam, Form, NUMBERS, TENSORS};
 use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile};
+use crate::registration::Registered;
 
 static SOURCE: SourceFile = source_file!("update.cu", map::SOURCE);
 
@@ -45,7 +46,7 @@ impl Pointwise for Adam {
     }
 
     fn values(&self, Call { scalars, .. }: &Call) -> Result<Values> {
-        Self::check(scalars)?;
+        Self::check_scalars(scalars)?;
         let lr = scalars.float("lr");
         let decay = scalars.float("weight_decay");
         let decay_in = |form| if form == self.rule.form { decay } else { 0.0 };

@@ -12,12 +12,13 @@ mod xorwow_cpu;
 mod xorwow_gpu;
 
 use oxidnn_core::plan::{Access, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
+use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
 use crate::engines::map::{self, require_broadcast, require_float, require_like};
 use crate::engines::philox::{Philox, Rate, uniform};
-use crate::spelling::Line;
+use crate::registration::{Direction, Registered, Tensors};
+use crate::{register, settings};
 
 pub use random::random;
 
@@ -104,13 +105,59 @@ impl Dropout {
         self.noise.len() != self.from.len()
     }
 
-    /// Checks the run arguments.
-    pub fn check(scalars: &Scalars) -> Result<()> {
-        Self::rate(scalars).map(drop)
-    }
-
     fn rate(scalars: &Scalars) -> Result<Rate> {
         Rate::new(scalars.float("rate"))
+    }
+}
+
+register!("dropout", Dropout, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+        /// What the pass does with the tensor `mask`.
+        pub mask: Mask,
+        /// The mask's shape, if it is not that of the tensors.
+        pub noise_shape: Option<Vec<usize>>,
+        /// Whether the result overwrites `x`, or going backward `dy`.
+        #[serde(default)]
+        pub in_place: bool,
+        /// Whether a run writes the tensor `states` back. Without that tensor, the generator is Philox.
+        #[serde(default)]
+        pub advance: bool,
+    }
+}
+
+impl Registered for Dropout {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let backward = settings.pass.is_backward();
+        let [from, to] = if backward { ["y", "x"] } else { ["x", "y"] };
+        let from = tensors.required(from)?;
+        let to = (!settings.in_place).then(|| tensors.or_like(to, &from)).transpose()?;
+        let generator = match tensors.exactly("states") {
+            Some(states) => Generator::Xorwow { states: states.len() / 6, advance: settings.advance },
+            None => Generator::Philox { counter: tensors.has("counter") },
+        };
+        let noise_shape = settings.noise_shape.as_deref().unwrap_or(from.shape());
+        Self::new(backward, (&from, to.as_ref()), noise_shape, settings.mask, generator)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings {
+            pass: Direction::backward_if(self.backward),
+            mask: self.mask,
+            noise_shape: (self.noise.shape() != self.from.shape()).then(|| self.noise.shape().to_vec()),
+            in_place: self.to.is_none(),
+            advance: matches!(self.generator, Some(Generator::Xorwow { advance: true, .. })),
+        }
+    }
+
+    fn check_scalars(scalars: &Scalars) -> Result<()> {
+        Self::rate(scalars).map(drop)
     }
 }
 
@@ -153,38 +200,6 @@ impl Problem for Dropout {
 
     fn work(&self) -> Work {
         map::work(&self.operands(), self.from.len())
-    }
-
-    fn command(&self, scalars: &Scalars) -> String {
-        let mut line = Line::new("dropout", self.from.dtype());
-        line.flag("-d", Dims(self.from.shape()).to_string().replace('x', ",")).flag("-p", scalars.float("rate"));
-        match self.generator {
-            Some(Generator::Philox { counter }) => {
-                let seed = scalars.integer("seed");
-                line.flag("--generator", "philox").unless_default("-l", seed as u32, 0).unless_default(
-                    "-m",
-                    seed >> 32,
-                    0,
-                );
-                line.unless_default("--offset", scalars.integer("offset"), 0);
-                line.unless_default("--counter", u8::from(counter), 0).unless_default("--mask", self.mask, Mask::Absent)
-            }
-            Some(Generator::Xorwow { states, advance }) => line
-                .unless_default("--states", states, xorwow::USUAL_STATES)
-                .unless_default("--advance", u8::from(advance), 0)
-                .unless_default("--mask", self.mask, Mask::Stored),
-            // A gradient reads the mask by default.
-            None => line.unless_default("-e", u8::from(!self.backward), 0),
-        };
-        if self.noise.shape() != self.from.shape() {
-            line.flag("--noise_shape", Dims(self.noise.shape()));
-        }
-        let [from, to] = if self.backward { ["out", "in"] } else { ["in", "out"] };
-        match &self.to {
-            Some(desc) => line.placement(from, &self.from).placement(to, desc),
-            None => line.placement("in", &self.from).flag("--in_place", 1),
-        };
-        line.flag("-F", 1 + u8::from(self.backward)).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

@@ -5,7 +5,7 @@ use oxidnn_core::Result;
 use oxidnn_core::plan::Case;
 
 use super::{Dropout, Generator, Mask};
-use crate::engines::map::random::{Habit, broadcasting, shape};
+use crate::engines::map::random::{RandomLayouts, broadcasting, shape};
 use crate::random::{FLOATS, one_in, pick};
 
 /// Draws a random problem.
@@ -13,11 +13,11 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     // The long one takes a few batches of rows, even with the fewest states.
     let shape = if one_in(rng, 6) { vec![rng.usize(2..=5), 20_011] } else { shape(rng, 1) };
     let dtype = pick(rng, &FLOATS);
-    let habit = Habit::new(rng);
+    let layouts = RandomLayouts::new(rng);
     let backward = one_in(rng, 3);
     let in_place = one_in(rng, 5);
-    let from = habit.tensor(rng, dtype, &shape, !in_place)?;
-    let to = (!in_place).then(|| habit.tensor(rng, dtype, &shape, false)).transpose()?;
+    let from = layouts.tensor(rng, dtype, &shape, !in_place)?;
+    let to = (!in_place).then(|| layouts.tensor(rng, dtype, &shape, false)).transpose()?;
     let noise = if one_in(rng, 3) { broadcasting(rng, &shape) } else { shape };
     let mask = pick(
         rng,

@@ -4,11 +4,6 @@ use oxidnn_core::plan::{Case, Plan};
 
 use super::*;
 
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 200);
-}
-
 fn answers(kind: &str) -> Vec<Vec<&'static str>> {
     let lines = include_str!("xorwow_answers.txt").lines().filter(|line| line.starts_with(kind));
     let answers: Vec<_> = lines.map(|line| line.split(' ').skip(1).collect()).collect();

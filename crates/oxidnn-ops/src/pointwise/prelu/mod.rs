@@ -5,17 +5,16 @@ mod backward_gpu;
 
 use fastrand::Rng;
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{
-    Access, Call, Case, Decline, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work,
-};
+use oxidnn_core::plan::{Access, Call, Case, Decline, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, TensorDesc, Walk};
 use oxidnn_core::{Result, dispatch, require, source_file};
 use oxidnn_cpu::math::select;
 
-use crate::engines::map::random::{Habit, shape};
+use crate::engines::map::random::{RandomLayouts, shape};
 use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_float, require_like};
 use crate::random::{FLOATS, one_in, pick};
-use crate::spelling::Line;
+use crate::registration::{Direction, Registered, Tensors};
+use crate::{register, settings};
 
 static SOURCE: SourceFile = source_file!("prelu.cu", map::SOURCE);
 
@@ -37,12 +36,7 @@ pub struct Prelu {
 
 impl Prelu {
     /// The weights are a vector. With `gradients`, which are dx and dweight, `y` is dy.
-    pub fn new(
-        x: &TensorDesc,
-        weight: &TensorDesc,
-        y: &TensorDesc,
-        gradients: Option<[&TensorDesc; 2]>,
-    ) -> Result<Self> {
+    fn new(x: &TensorDesc, weight: &TensorDesc, y: &TensorDesc, gradients: Option<[&TensorDesc; 2]>) -> Result<Self> {
         require_float("x", x)?;
         require_float("weight", weight)?;
         let channels = x.shape().get(1).copied().unwrap_or(1);
@@ -70,6 +64,32 @@ impl Prelu {
         let inputs =
             [Port::new("dy", &self.y), Port::new("x", &self.x), Port::new("weight", weight), Port::position(numbers)];
         Ok((Map::new(self.x.shape(), &inputs, &[Port::new("dx", &dx)]), dweight))
+    }
+}
+
+register!("prelu", Prelu, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+    }
+}
+
+impl Registered for Prelu {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let x = tensors.required("x")?;
+        let weight = tensors.required("weight")?;
+        let dx = tensors.gradient(settings.pass, "dx", &x)?;
+        let dweight = tensors.gradient(settings.pass, "dweight", &weight)?;
+        Self::new(&x, &weight, &tensors.or_like("y", &x)?, dx.as_ref().zip(dweight.as_ref()).map(Into::into))
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { pass: Direction::backward_if(self.gradients.is_some()) }
     }
 }
 
@@ -103,16 +123,6 @@ impl Problem for Prelu {
 
     fn work(&self) -> Work {
         map::work(&self.operands(), self.x.len() * if self.gradients.is_some() { 3 } else { 1 })
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let mut line = Line::new("prelu", self.x.dtype());
-        line.flag("-D", Dims(self.x.shape())).tensor("-P", &self.weight, self.x.dtype());
-        line.placement("in", &self.x).placement("out", &self.y);
-        if let Some([dx, dweight]) = &self.gradients {
-            line.placement("din", dx).placement("dweight", dweight);
-        }
-        line.flag("-F", 1 + u8::from(self.gradients.is_some())).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
@@ -169,19 +179,14 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     // The long ones are split between blocks.
     let shape = if one_in(rng, 5) { vec![3, pick(rng, &[3, 16]), pick(rng, &[1001, 2400])] } else { shape(rng, 0) };
     let dtype = pick(rng, &FLOATS);
-    let habit = Habit::new(rng);
+    let layouts = RandomLayouts::new(rng);
     let backward = !one_in(rng, 3);
-    let x = habit.tensor(rng, dtype, &shape, true)?;
-    let y = habit.tensor(rng, dtype, &shape, backward)?;
+    let x = layouts.tensor(rng, dtype, &shape, true)?;
+    let y = layouts.tensor(rng, dtype, &shape, backward)?;
     let weights = [shape.get(1).copied().filter(|_| !one_in(rng, 4)).unwrap_or(1)];
     let weight_type = pick(rng, &[dtype, dtype, DType::F32]);
-    let weight = habit.tensor(rng, weight_type, &weights, true)?;
-    let dweight = habit.tensor(rng, weight_type, &weights, false)?;
-    let dx = habit.tensor(rng, dtype, &shape, false)?;
+    let weight = layouts.tensor(rng, weight_type, &weights, true)?;
+    let dweight = layouts.tensor(rng, weight_type, &weights, false)?;
+    let dx = layouts.tensor(rng, dtype, &shape, false)?;
     Ok(Case::new(Prelu::new(&x, &weight, &y, backward.then_some([&dx, &dweight]))?))
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 150);
 }

@@ -3,16 +3,17 @@
 
 use fastrand::Rng;
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, MAX_RANK, TensorDesc};
 use oxidnn_core::{Result, dispatch, require, source_file};
 
-use crate::engines::map::random::{Habit, broadcasting, shape};
+use crate::engines::map::random::{RandomLayouts, broadcasting, shape};
 use crate::engines::map::{
     self, Launcher, Map, Pointwise, Port, Tile, broadcast, require_broadcast, require_float, require_like,
 };
 use crate::random::{FLOATS, pick};
-use crate::spelling::Line;
+use crate::registration::{Direction, Registered, Tensors};
+use crate::{register, settings};
 
 static SOURCE: SourceFile = source_file!("rotate.cu", map::SOURCE);
 
@@ -25,27 +26,44 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// `tensors` are x or dy, the cosines, the sines, and y or dx. Both tables broadcast.
-    pub fn new(backward: bool, tensors: [&TensorDesc; 4]) -> Result<Self> {
-        let problem = Self { backward, tensors: tensors.map(|desc| *desc) };
-        let [from, .., to] = tensors;
-        let names = problem.names();
-        let pairs = from.shape().last().is_some_and(|length| length.is_multiple_of(2));
-        require(pairs, format_args!("the shape of {}", names[0]), "one whose last length is even", Dims(from.shape()))?;
-        for (name, desc) in names.into_iter().zip(tensors) {
-            require_float(name, desc)?;
-            require_broadcast(name, desc.shape(), from.shape())?;
-        }
-        require_like(names[3], to, from.dtype(), from.shape()).map(|()| problem)
-    }
-
     fn names(&self) -> [&'static str; 4] {
         if self.backward { ["dy", "cos", "sin", "dx"] } else { ["x", "cos", "sin", "y"] }
     }
+}
 
-    /// What the driver takes the tables to be: packed, with the last three lengths of x.
-    pub fn usual_table(x: &TensorDesc) -> Result<TensorDesc> {
-        TensorDesc::new(x.dtype(), &x.shape()[x.rank().saturating_sub(3)..])
+register!("rope", Rope, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub pass: Direction,
+    }
+}
+
+impl Registered for Rope {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let x = tensors.required("x")?;
+        let cos = tensors.required("cos")?;
+        let sin = tensors.required("sin")?;
+        let y = tensors.or_like("y", &x)?;
+        let [from, to] = if settings.pass.is_backward() { [y, x] } else { [x, y] };
+        let problem = Self { backward: settings.pass.is_backward(), tensors: [from, cos, sin, to] };
+        let names = problem.names();
+        let pairs = from.shape().last().is_some_and(|length| length.is_multiple_of(2));
+        require(pairs, format_args!("the shape of {}", names[0]), "one whose last length is even", Dims(from.shape()))?;
+        for (name, desc) in names.into_iter().zip(&problem.tensors) {
+            require_float(name, desc)?;
+            require_broadcast(name, desc.shape(), from.shape())?;
+        }
+        require_like(names[3], &to, from.dtype(), from.shape())?;
+        Ok(problem)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { pass: Direction::backward_if(self.backward) }
     }
 }
 
@@ -62,19 +80,6 @@ impl Problem for Rope {
 
     fn work(&self) -> Work {
         map::work(&self.operands(), 3 * self.tensors[0].len())
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let [from, cos, sin, to] = &self.tensors;
-        let [x, y] = if self.backward { [to, from] } else { [from, to] };
-        let mut line = Line::new("rope", from.dtype());
-        line.flag("-X", Dims(x.shape())).placement("in", x).placement("out", y);
-        for (flag, table) in [("--cos", cos), ("--sin", sin)] {
-            if Self::usual_table(x).as_ref() != Ok(table) {
-                line.tensor(flag, table, x.dtype());
-            }
-        }
-        line.flag("-F", 1 + u8::from(self.backward)).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
@@ -126,18 +131,13 @@ impl Pointwise for Rope {
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let mut shape = shape(rng, 1);
     let dtype = pick(rng, &FLOATS);
-    let habit = Habit::new(rng);
+    let layouts = RandomLayouts::new(rng);
     shape.iter_mut().rev().take(1).for_each(|last| *last *= 2);
     let table = broadcasting(rng, &shape);
     let table_type = pick(rng, &[dtype, dtype, DType::F32]);
-    let cos = habit.tensor(rng, table_type, &table, true)?;
-    let sin = habit.tensor(rng, table_type, &table, true)?;
-    let from = habit.tensor(rng, dtype, &shape, true)?;
-    let to = habit.tensor(rng, dtype, &shape, false)?;
-    Ok(Case::new(Rope::new(rng.bool(), [&from, &cos, &sin, &to])?))
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 150);
+    let cos = layouts.tensor(rng, table_type, &table, true)?;
+    let sin = layouts.tensor(rng, table_type, &table, true)?;
+    let from = layouts.tensor(rng, dtype, &shape, true)?;
+    let to = layouts.tensor(rng, dtype, &shape, false)?;
+    Ok(Case::new(Rope { backward: rng.bool(), tensors: [from, cos, sin, to] }))
 }

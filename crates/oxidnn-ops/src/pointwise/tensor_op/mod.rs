@@ -7,10 +7,11 @@ use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, dispatch, named_enum, require, source_file};
 use oxidnn_cpu::math::clamp;
 
-use crate::engines::map::random::{Habit, broadcasting, shape};
+use crate::engines::map::random::{RandomLayouts, broadcasting, shape};
 use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, broadcast, require_broadcast, require_float};
 use crate::random::{FLOATS, one_in, pick};
-use crate::spelling::Line;
+use crate::registration::{Registered, Tensors};
+use crate::{register, settings};
 
 static SOURCE: SourceFile = source_file!("combine.cu", map::SOURCE);
 
@@ -31,6 +32,13 @@ named_enum! {
         Max = "max",
         /// y = alpha x + beta y
         Transform = "transform",
+    }
+}
+
+impl Kind {
+    /// The names of its first input and of its output.
+    pub fn names(self) -> [&'static str; 2] {
+        if self == Self::Transform { ["x", "y"] } else { ["a", "c"] }
     }
 }
 
@@ -79,16 +87,34 @@ impl TensorOp {
         Ok(problem)
     }
 
-    /// The names of a and c.
-    fn names(&self) -> [&'static str; 2] {
-        if self.kind == Kind::Transform { ["x", "y"] } else { ["a", "c"] }
-    }
-
     /// alpha1, alpha2 and beta. Of the first one's three names, a problem has one.
     fn factors(scalars: &Scalars) -> [f32; 3] {
         let first = ["alpha1", "alpha", "value"].into_iter().find_map(|name| scalars.get(name));
         [first.unwrap_or(1.0), scalars.float_or("alpha2", 0.0), scalars.float_or("beta", 0.0)]
             .map(|factor| factor as f32)
+    }
+}
+
+register!("tensor_op", TensorOp, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed. A transform has the tensors `x` and `y`, and the others `a`, `b` and `c`.
+        pub kind: Kind,
+    }
+}
+
+impl Registered for TensorOp {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let [a, c] = settings.kind.names();
+        Self::new(settings.kind, tensors.exactly(a).as_ref(), tensors.exactly("b").as_ref(), &tensors.required(c)?)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { kind: self.kind }
     }
 }
 
@@ -99,7 +125,7 @@ impl Op for TensorOp {
 
 impl Problem for TensorOp {
     fn operands(&self) -> Vec<Operand> {
-        let [a, c] = self.names();
+        let [a, c] = self.kind.names();
         let access = match self.a {
             Some(_) => Access::Blend,
             None if self.kind == Kind::Set => Access::Write,
@@ -121,23 +147,8 @@ impl Problem for TensorOp {
         map::work(&self.operands(), self.c.len())
     }
 
-    fn command(&self, scalars: &Scalars) -> String {
-        let usual = if self.c.dtype() == DType::U8 { DType::I8 } else { self.c.dtype() };
-        let mut line = Line::new("tensorop", usual);
-        line.nchw(&self.c).unless_default("--out_type", self.c.dtype(), usual).flag("-o", self.kind as usize);
-        for (flag, desc) in [("--a", &self.a), ("--b", &self.b)] {
-            if let Some(desc) = desc.as_ref().filter(|&desc| *desc != self.c) {
-                line.tensor(flag, desc, usual);
-            }
-        }
-        for (name, flag) in [("value", "-v"), ("alpha", "-A"), ("alpha1", "-A"), ("alpha2", "-B"), ("beta", "-G")] {
-            line.unless_default(flag, scalars.float_or(name, 0.0), self.scalars().float_or(name, 0.0));
-        }
-        line.unless_default("--in_place", u8::from(self.a.is_none() && self.b.is_some()), 0).finish()
-    }
-
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let [a, old] = self.names().map(|name| inputs.get(name));
+        let [a, old] = self.kind.names().map(|name| inputs.get(name));
         let b = inputs.get("b");
         let [alpha1, alpha2, beta] = Self::factors(&inputs.scalars).map(f64::from);
         Box::new(move |_, at| {
@@ -167,7 +178,7 @@ impl Pointwise for TensorOp {
     type Values = [f32; 3];
 
     fn maps(&self) -> Vec<Map> {
-        let [a, c] = self.names();
+        let [a, c] = self.kind.names();
         let absent = Port::default();
         let b = Port::optional("b", self.b.as_ref());
         let c = Port::new(c, &self.c);
@@ -223,7 +234,7 @@ pub(crate) fn kernel(kind: Kind, launcher: &Launcher) -> Kernel {
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let shape = shape(rng, 0);
     let usual = pick(rng, &FLOATS);
-    let habit = Habit::new(rng);
+    let layouts = RandomLayouts::new(rng);
     let kind = if one_in(rng, 3) { Kind::Transform } else { pick(rng, Kind::ALL) };
     let binary = ![Kind::Set, Kind::Scale, Kind::Transform].contains(&kind);
     let has_a = kind == Kind::Transform || (binary && !one_in(rng, 4));
@@ -231,7 +242,7 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
         let others = if binary { [usual, usual, DType::F32] } else { [DType::F32, DType::I8, DType::U8] };
         let dtype = if one_in(rng, 3) { pick(rng, &others) } else { usual };
         let shape = if is_input && one_in(rng, 3) { broadcasting(rng, &shape) } else { shape.clone() };
-        if kind == Kind::Transform { Habit::new(rng) } else { habit }.tensor(rng, dtype, &shape, is_input)
+        if kind == Kind::Transform { RandomLayouts::new(rng) } else { layouts }.tensor(rng, dtype, &shape, is_input)
     };
     let a = has_a.then(|| tensor(true)).transpose()?;
     let b = binary.then(|| tensor(true)).transpose()?;
@@ -242,9 +253,4 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
         }
     }
     Ok(case)
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 300);
 }

@@ -4,14 +4,15 @@ mod cpu;
 mod gpu;
 
 use fastrand::Rng;
-use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, TensorDesc};
 use oxidnn_core::{Result, require};
 
 use crate::engines::joint_walk::JointWalk;
 use crate::random::{FLOATS, pick, view};
 use crate::reductions::reduce::{check_indices, reduced_shape};
-use crate::spelling::Line;
+use crate::registration::{Registered, Tensors};
+use crate::{register, settings};
 
 /// The problem.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,6 +49,33 @@ impl KthValue {
     }
 }
 
+register!("kthvalue", KthValue, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// The axis to select along.
+        pub axis: usize,
+        /// Which element, counted from 1.
+        pub k: usize,
+    }
+}
+
+impl Registered for KthValue {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let x = tensors.required("x")?;
+        let y = tensors.or_packed("y", &x, &reduced_shape(&x, &[settings.axis])?)?;
+        let indices = tensors.exactly("indices").map_or_else(|| y.with_dtype(DType::I64), Ok)?;
+        Self::new(&x, &y, &indices, settings.axis, settings.k)
+    }
+
+    fn settings(&self) -> Settings {
+        Settings { axis: self.axis, k: self.k }
+    }
+}
+
 impl Op for KthValue {
     const SOLVERS: &'static [Solver<Self>] =
         &[Solver::gpu(1001, "select_gpu", gpu::solve), Solver::cpu(1002, "select_cpu", cpu::solve)];
@@ -62,13 +90,6 @@ impl Problem for KthValue {
 
     fn work(&self) -> Work {
         Work { flops: self.x.len() as f64, bytes: (self.x.bytes() + self.y.bytes() + self.indices.bytes()) as f64 }
-    }
-
-    fn command(&self, _: &Scalars) -> String {
-        let dtype = self.x.dtype();
-        let mut line = Line::new("kthvalue", dtype);
-        line.tensor("-D", &self.x, dtype).flag("-k", self.k).flag("-d", self.axis);
-        line.tensor("--output", &self.y, dtype).tensor("--indices", &self.indices, DType::I64).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

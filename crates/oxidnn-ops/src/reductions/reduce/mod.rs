@@ -13,7 +13,8 @@ use oxidnn_core::{Result, invalid, named_enum, require};
 pub use random::random;
 
 use crate::engines::joint_walk::JointWalk;
-use crate::spelling::Line;
+use crate::registration::{Registered, Tensors};
+use crate::{register, settings};
 
 named_enum! {
     /// What a reduction computes.
@@ -197,6 +198,42 @@ impl Reduce {
 pub use cpu::solve as solve_on_cpu;
 pub use gpu::solve as solve_on_gpu;
 
+register!("reduce", Reduce, random);
+
+settings! {
+    /// What selects a kernel, besides the tensors.
+    pub struct Settings {
+        /// What is computed.
+        pub op: ReduceOp,
+        /// The reduced axes.
+        pub axes: Vec<usize>,
+        /// What a NaN does.
+        pub nans: NanMode,
+        /// Whether an extreme leaves out `y`, and writes only `indices`.
+        #[serde(default)]
+        pub indices_only: bool,
+    }
+}
+
+impl Registered for Reduce {
+    type Settings = Settings;
+
+    fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
+        let x = tensors.required("x")?;
+        let shape = reduced_shape(&x, &settings.axes)?;
+        let y = (!settings.indices_only).then(|| tensors.or_packed("y", &x, &shape)).transpose()?;
+        let problem = Self::new(&x, y.as_ref(), tensors.exactly("indices").as_ref(), settings.op, settings.nans)?;
+        let result = problem.result();
+        require(result.shape() == shape, "the shape of a reduction's result", Dims(&shape), Dims(result.shape()))?;
+        Ok(problem)
+    }
+
+    fn settings(&self) -> Settings {
+        let axes = (0..self.x.rank()).filter(|&axis| self.result().shape()[axis] == 1).collect();
+        Settings { op: self.op, axes, nans: self.nans, indices_only: self.y.is_none() }
+    }
+}
+
 impl Op for Reduce {
     const SOLVERS: &'static [Solver<Self>] =
         &[Solver::gpu(1001, "reduce_gpu", gpu::solve), Solver::cpu(1002, "reduce_cpu", cpu::solve)];
@@ -218,21 +255,6 @@ impl Problem for Reduce {
 
     fn work(&self) -> Work {
         Work { flops: self.x.len() as f64, bytes: self.operands().iter().map(|it| it.desc.bytes() as f64).sum() }
-    }
-
-    fn command(&self, scalars: &Scalars) -> String {
-        let dtype = self.x.dtype();
-        let ignores = self.nans == NanMode::Ignore;
-        let mut line = Line::new("reduce", dtype);
-        line.tensor("--input", &self.x, dtype).flag("-O", self.op as u8);
-        match self.op.is_extreme() {
-            true => line.flag("-N", u8::from(!ignores)),
-            false => line.unless_default("--ignore_nan", u8::from(ignores), 0),
-        };
-        for (flag, desc, usual) in [("--output", self.y, dtype), ("--indices", self.indices, DType::I32)] {
-            desc.iter().for_each(|desc| _ = line.tensor(flag, desc, usual));
-        }
-        line.scalars(scalars, &self.scalars()).finish()
     }
 
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {

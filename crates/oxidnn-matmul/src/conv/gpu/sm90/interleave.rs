@@ -14,7 +14,7 @@ use oxidnn_core::{Result, source_file};
 use super::Sm90;
 use super::repack::Precision;
 use crate::conv::correlation::{Axis, Correlation, View};
-use oxidnn_ops::pointwise::activation::Mode;
+use oxidnn_ops::engines::activation::Mode;
 
 prices! {
     LAUNCH = "interleave.launch";

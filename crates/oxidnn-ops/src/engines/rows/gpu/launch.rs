@@ -8,8 +8,8 @@ use oxidnn_cpu::sums::LONGEST_CHAIN;
 
 use super::Formula;
 use super::tiling::{Phase, Role, Tiling, Vectors};
+use crate::engines::activation::PARAMETERS;
 use crate::engines::rows::{INPUTS, OUTPUT, Rows, SLOTS, SUMMARIES, blend};
-use crate::pointwise::activation::PARAMETERS;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

@@ -8,8 +8,8 @@ use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{Floats, Isa, with_scratch};
 
 use super::coefficients::{Coefficients, Feature, LONG_RUN};
+use crate::engines::activation::Function;
 use crate::norms::batch_norm::BatchNorm;
-use crate::pointwise::activation::Function;
 
 /// The most lanes in a chunk, if they are long runs. Otherwise half as many, so that their coefficients fit in L1.
 pub const CHUNK: usize = 2048;

@@ -19,7 +19,7 @@ use self::chunks::{CHUNK, Part, Sweep, Tile};
 use self::coefficients::{Feature, LONG_RUN};
 use self::statistics::{Moments, unit_for};
 use super::BatchNorm;
-use crate::pointwise::activation::Function;
+use crate::engines::activation::Function;
 
 /// The fewest elements that are worth a task.
 const FEWEST_TASK_ELEMENTS: usize = 1 << 14;

@@ -13,7 +13,7 @@ use oxidnn_cpu::sums::LONGEST_CHAIN;
 
 use self::tiling::Tiling;
 use super::BatchNorm;
-use crate::pointwise::activation::{self, Mode};
+use crate::engines::activation::{self, Mode};
 
 prices! {
     START = "batch_norm.launch";

@@ -1,0 +1,5 @@
+//! `conv`.
+
+#[cfg(feature = "parser")]
+pub mod parse;
+pub mod print;

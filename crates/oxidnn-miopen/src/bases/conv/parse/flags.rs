@@ -1,0 +1,84 @@
+//! The flags of `conv`, besides those of its layer.
+
+use crate::Result;
+use crate::driver::{Flag, Flags, float, integer, text};
+
+pub const MIOPEN: &[Flag] = &[
+    integer("forw", 'F', "0", "The passes, added up: 1 forward, 2 data gradient, 4 weight gradient; 0 is all"),
+    text("mode", 'm', "conv", "conv or trans"),
+    integer("trans_output_pad_d", '%', "0", "With trans: output padding along the depth"),
+    integer("trans_output_pad_h", 'Y', "0", "With trans: output padding along the height"),
+    integer("trans_output_pad_w", 'X', "0", "With trans: output padding along the width"),
+    integer("bias", 'b', "0", "1: add a bias going forward, and compute its gradient going backward"),
+    text(
+        "solution",
+        'S',
+        "-1",
+        "Force a solver by its name, its id or NAME:CONFIGURATION; 0 lists them and takes the best estimate",
+    ),
+    integer("search", 's', "0", "1: as --tune"),
+    integer("math_type", 'M', "-1", "0: as --tf32; 1 or -1: exact fp32"),
+    text("in_data", 'd', "", "A file with the input"),
+    text("weights", 'e', "", "A file with the filter"),
+    text("in_bias", 'a', "", "A file with the bias"),
+    text("dout_data", 'D', "", "A file with the output's gradient"),
+    integer("dump_output", 'o', "0", "1: write the tensors to dump_*.bin"),
+    integer("tensor_vect", 'Z', "0", "Must be 0: vector layouts are not supported"),
+    integer("vector_length", 'L', "1", "Must be 1"),
+    text("in_cast_type", 'U', "-1", "Must be -1 or the data's type: casts are not supported"),
+    text("wei_cast_type", 'R', "-1", "Likewise"),
+    text("out_cast_type", 'T', "-1", "Likewise"),
+    integer("gpualloc", 'G', "0", "inputs are always made on the device").ignored(),
+    text("verification_cache", 'C', "", "reference results are not stored").ignored(),
+    integer("printconv", 'P', "1", "the output is always the same").ignored(),
+    integer("init_output_nan", 'N', "0", "outputs always start as NaN").ignored(),
+    integer("tuning_policy", '&', "0", "use -s 1 or --tune").ignored(),
+    integer("gpubuffer_check", '~', "0", "verification always checks guard bands").ignored(),
+    integer("use_hip_graph", 'J', "0", "GPU times always come from a graph").ignored(),
+];
+
+pub const OURS: &[Flag] = &[
+    text("out_type", ' ', "", "The type of the tensor that a pass writes: fp32 for 16-bit or int8 inputs"),
+    float("alpha", ' ', "1", "Multiplies the result"),
+    float("beta", ' ', "0", "Adds this multiple of the old output"),
+    text(
+        "epilogue_scale",
+        ' ',
+        "",
+        "Multiplies forward sums: channel, position, full or LENGTHS,STRIDES; then ,TYPE and ,alignN if need be",
+    ),
+    text("epilogue_bias", ' ', "", "Is added to forward sums; likewise"),
+    text("epilogue_residual", ' ', "", "Is added times --residual_scale; likewise"),
+    float("residual_scale", ' ', "1", "Multiplies the residual"),
+    text("activation", ' ', "identity", "Ends the forward pass: relu, gelu, silu and so on"),
+    float("activation_alpha", ' ', "", "The activation's first parameter"),
+    float("activation_beta", ' ', "", "Its second"),
+    float("activation_gamma", ' ', "", "Its third"),
+    integer("packed_weights", ' ', "0", "1: as --prepack, for the data gradient too"),
+    integer("only_bias_gradient", ' ', "0", "1: compute the bias gradient and no other pass"),
+];
+
+/// Each operand, the flag that names its file, and the name of its dump.
+pub const FILES: &[(&str, &str, &str)] = &[
+    ("x", "in_data", "in"),
+    ("w", "weights", "wei"),
+    ("bias", "in_bias", "bias"),
+    ("dy", "dout_data", "dout"),
+    ("y", "", "fwd_out"),
+    ("dx", "", "bwd_din"),
+    ("dw", "", "bwd_dwei"),
+    ("db", "", "bwd_db"),
+];
+
+pub fn refuse_unsupported(flags: &Flags) -> Result<()> {
+    for (flag, plain) in [("tensor_vect", 0), ("vector_length", 1)] {
+        if flags.integer(flag) != plain {
+            return Err(flags.refuse(flag, format_args!("{plain} (vector layouts are not supported)")));
+        }
+    }
+    let is_cast = |flag: &&str| !["-1", flags.dtype.name()].contains(&flags.text(flag));
+    match ["in_cast_type", "wei_cast_type", "out_cast_type"].into_iter().find(is_cast) {
+        Some(flag) => Err(flags.refuse(flag, "-1 (casts to fp8 and other types are not supported)")),
+        None => Ok(()),
+    }
+}

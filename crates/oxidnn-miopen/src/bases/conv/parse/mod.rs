@@ -1,0 +1,103 @@
+//! From the flags of `conv` to a job.
+
+mod epilogue;
+mod flags;
+pub mod layer;
+mod logger;
+mod output;
+
+use oxidnn_core::plan::Case;
+use oxidnn_core::tensor::{DType, TensorDesc};
+use oxidnn_matmul::bias_gradient::BiasGradient;
+use oxidnn_matmul::conv::{ConvProblem, Epilogue, Pass};
+
+use self::epilogue::{epilogue, written_type};
+use self::flags::{FILES, MIOPEN, OURS, refuse_unsupported};
+use self::layer::{SHAPE, geometry, layer};
+use self::logger::from_logger;
+use self::output::{BiasLines, ConvLines, label};
+use super::print::{CONV, Winograd, layer_line, pass_bit};
+use crate::Result;
+use crate::driver::{Base, EdgeCases, Flags, Job, Step, Syntax};
+
+pub const BASE: Base = Base {
+    name: "conv",
+    about: "Convolution and its gradients",
+    syntax: Syntax::Coded(&[SHAPE, MIOPEN, OURS], build),
+    edge_cases: &[
+        EdgeCases {
+            op: "conv",
+            empty: &[
+                "conv -n 0 -c 8 -H 5 -W 5 -k 8",
+                "convfp16 -n 0 -c 64 -H 8 -W 8 -k 64 -I NHWC -f NHWC -O NHWC --beta 2",
+            ],
+            huge: &[
+                "convbfp16 -n 129 -c 64 -H 512 -W 512 -k 64 -y 3 -x 3 -p 1 -q 1 -I NHWC -f NHWC -O NHWC -F 2",
+                "convbfp16 -n 129 -c 64 -H 512 -W 512 -k 8 -y 1 -x 1 -u 8 -v 8 -I NHWC -f NHWC -O NHWC -F 4",
+                "convbfp16 -n 129 -c 64 -H 512 -W 512 -k 64 -g 64 -y 3 -x 3 -p 1 -q 1 -I NHWC -f NHWC -O NHWC -F 1",
+            ],
+        },
+        EdgeCases {
+            op: "bias_gradient",
+            empty: &["conv -n 0 --only_bias_gradient 1"],
+            huge: &["convbfp16 -n 129 -c 1 -H 512 -W 512 -k 64 -y 1 -x 1 --only_bias_gradient 1"],
+        },
+    ],
+    from_logger,
+};
+
+fn build(flags: &Flags) -> Result<Job> {
+    refuse_unsupported(flags)?;
+    if !(-1..=1).contains(&flags.integer("math_type")) {
+        return Err(flags.refuse("math_type", "-1, 0 or 1"));
+    }
+    let geometry = geometry(flags)?;
+    let written = written_type(flags)?;
+    let asked = flags.within("forw", 0..=7)? as u32;
+    let only_bias = flags.is_on("only_bias_gradient");
+    let int8 = flags.dtype == DType::I8;
+    let mask = if only_bias { 0 } else { (if asked == 0 { 7 } else { asked }) & if int8 { 1 } else { 7 } };
+    let mut job = Job {
+        closing_line: (int8 && asked != 1).then_some("Int8 Backward Convolution is not supported"),
+        ..Default::default()
+    };
+
+    // The canonical line is that of the first pass: only the forward one has settings of its own.
+    let problem = |pass: Pass| -> Result<ConvProblem> {
+        let layer = layer(flags, &geometry, pass, written)?;
+        let packed = pass != Pass::BackwardWeights && flags.is_on("packed_weights")
+            || pass == Pass::Forward && flags.switches.prepack;
+        Ok(ConvProblem::new(
+            layer,
+            pass,
+            if pass == Pass::Forward { epilogue(flags, layer.y())? } else { Epilogue::NONE },
+            packed,
+        )?)
+    };
+    let passes: Vec<_> = Pass::ALL.iter().copied().filter(|pass| mask & pass_bit(*pass) != 0).collect();
+    for &pass in &passes {
+        let problem = problem(pass)?;
+        let lines = ConvLines::new(&problem, pass, flags);
+        job.steps
+            .push(Step::new(pass.name(), Case::new(problem), lines).with_scalars(flags)?.with_files(flags, FILES)?);
+    }
+    let first = problem(passes.first().copied().unwrap_or(Pass::Forward))?;
+    let with_bias_gradient = only_bias || (flags.is_on("bias") && mask & 6 != 0);
+    if with_bias_gradient {
+        let dy = flags.placed("out", flags.dtype, first.layer().y().shape())?;
+        let case = Case::new(BiasGradient::new(&dy, &TensorDesc::new(written, &dy.shape()[1..2])?)?);
+        job.steps.push(Step::new("backward_bias", case, BiasLines).with_scalars(flags)?.with_files(flags, FILES)?);
+    }
+
+    job.command = match job.steps.first() {
+        Some(step) if only_bias => step.command(),
+        step => {
+            let scalars = step.map(|step| step.case.scalars).unwrap_or_default();
+            let mut line = layer_line(&first, &scalars, &CONV, Winograd::OffByDefault);
+            line.switch("-b", with_bias_gradient).flag("-F", if mask == 0 { asked } else { mask % 7 });
+            format!("MIOpenDriver {}", line.finish())
+        }
+    };
+    job.label = label(first.layer(), flags);
+    Ok(job)
+}

@@ -1,0 +1,298 @@
+//! Each mode's formula and its gradient: in f64 for references, and in f32 for the CPU.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use oxidnn_core::dispatch;
+use oxidnn_core::plan::Expected;
+use oxidnn_cpu::Isa;
+use oxidnn_cpu::math::{self, clamp, select, sigmoid_slope};
+
+use super::Mode;
+
+/// `Power` is zero for a base at or below this, as in MIOpen's fp32 kernels.
+const POWER_FLOOR: f64 = 1e-6;
+/// The peak of the normal density.
+const NORMAL_PEAK: f64 = FRAC_1_SQRT_2 * FRAC_2_SQRT_PI / 2.0;
+/// GELU's approximation is x sigmoid(`GELU_SCALE` (x + `GELU_CUBE` x^3)).
+const GELU_SCALE: f64 = 4.0 * NORMAL_PEAK;
+const GELU_CUBE: f64 = 0.044715;
+
+/// A mode and its parameters.
+#[derive(Clone, Copy)]
+pub struct Function {
+    /// Which function.
+    pub mode: Mode,
+    /// Alpha, beta and gamma.
+    pub parameters: [f32; 3],
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn softplus(x: f64) -> f64 {
+    clamp(x, 0.0, f64::INFINITY) + (-x.abs()).exp().ln_1p()
+}
+
+/// The most that `function` differs from `value` within `reach` of `x`.
+fn movement(function: impl Fn(f64) -> f64, x: f64, value: f64, reach: f64) -> f64 {
+    if reach == 0.0 { 0.0 } else { (function(x + reach) - value).abs().max((function(x - reach) - value).abs()) }
+}
+
+/// How far rounding inside a formula may move its argument.
+fn blur(x: f64) -> f64 {
+    4.0 * Expected::ROUNDOFF * (1.0 + x.abs())
+}
+
+/// The references.
+impl Function {
+    /// The definition.
+    pub fn exact(self, x: f64) -> f64 {
+        let [a, b, g] = self.parameters.map(f64::from);
+        match self.mode {
+            Mode::Identity => x,
+            Mode::Sigmoid => sigmoid(x),
+            Mode::Tanh => b * (a * x).tanh(),
+            Mode::Relu => clamp(x, 0.0, f64::INFINITY),
+            Mode::Softplus => softplus(x),
+            Mode::Abs => x.abs(),
+            Mode::Power if a + b * x <= POWER_FLOOR => 0.0,
+            Mode::Power => (a + b * x).powf(g),
+            Mode::ClippedRelu => clamp(clamp(x, 0.0, f64::INFINITY), f64::NEG_INFINITY, a),
+            Mode::LeakyRelu | Mode::Elu if x > 0.0 => x,
+            Mode::LeakyRelu => a * x,
+            Mode::Elu => a * x.exp_m1(),
+            Mode::Clamp => clamp(x, a, b),
+            Mode::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+            Mode::GeluTanh => x * sigmoid(GELU_SCALE * (x + GELU_CUBE * x * x * x)),
+            Mode::Silu => x * sigmoid(x),
+            Mode::Mish => x * softplus(x).tanh(),
+            Mode::HardSwish => x * clamp(x + 3.0, 0.0, 6.0) / 6.0,
+        }
+    }
+
+    /// `dy` times the slope at `x`. At a corner, MIOpen's modes take the slope on its left.
+    pub fn exact_gradient(self, x: f64, dy: f64) -> f64 {
+        let [a, b, g] = self.parameters.map(f64::from);
+        let sigmoid_slope = |x: f64| sigmoid(x) * sigmoid(-x);
+        let slope = match self.mode {
+            Mode::Relu | Mode::ClippedRelu if x <= 0.0 => return 0.0,
+            Mode::ClippedRelu if x > a => return 0.0,
+            Mode::Clamp if x <= a || x > b => return 0.0,
+            Mode::Power if a + b * x <= POWER_FLOOR => return 0.0,
+            Mode::HardSwish if x <= -3.0 => return 0.0,
+            Mode::Identity | Mode::Relu | Mode::ClippedRelu | Mode::Clamp => 1.0,
+            Mode::Abs | Mode::LeakyRelu | Mode::Elu if x > 0.0 => 1.0,
+            Mode::Abs => -1.0,
+            Mode::LeakyRelu => a,
+            Mode::Elu => a * x.exp(),
+            Mode::Sigmoid => sigmoid_slope(x),
+            Mode::Tanh => 4.0 * a * b * sigmoid_slope(2.0 * a * x),
+            Mode::Softplus => sigmoid(x),
+            Mode::Power => g * b * (a + b * x).powf(g - 1.0),
+            Mode::Gelu => 0.5 * libm::erfc(-x * FRAC_1_SQRT_2) + NORMAL_PEAK * x * (-0.5 * x * x).exp(),
+            Mode::GeluTanh => {
+                let inner = GELU_SCALE * (x + GELU_CUBE * x * x * x);
+                sigmoid(inner) + GELU_SCALE * x * (1.0 + 3.0 * GELU_CUBE * x * x) * sigmoid_slope(inner)
+            }
+            Mode::Silu => sigmoid(x) + x * sigmoid_slope(x),
+            Mode::Mish => softplus(x).tanh() + x * sigmoid(x) / softplus(x).cosh().powi(2),
+            Mode::HardSwish if x >= 3.0 => 1.0,
+            Mode::HardSwish => x / 3.0 + 0.5,
+        };
+        dy * slope
+    }
+
+    /// Whether it only chooses among values, and so never rounds.
+    fn selects(self) -> bool {
+        matches!(self.mode, Mode::Identity | Mode::Relu | Mode::Abs | Mode::ClippedRelu | Mode::Clamp)
+    }
+
+    /// The right result for an inexact argument: as far as the function moves within its slack, plus its own rounding.
+    pub fn expect(self, x: Expected) -> Expected {
+        let value = self.exact(x.value);
+        let (blur, own) = if self.selects() { (0.0, 0.0) } else { (blur(x.value), 16.0 * Expected::ROUNDOFF) };
+        Expected { value, slack: movement(|x| self.exact(x), x.value, value, x.slack + blur) + own * value.abs() }
+    }
+
+    /// The right gradient likewise. If a corner is within the slack of `x`, the slope on either side is right.
+    pub fn expect_gradient(self, x: Expected, dy: Expected) -> Expected {
+        let slope = |x| self.exact_gradient(x, 1.0);
+        let has_corners = self.selects() || matches!(self.mode, Mode::LeakyRelu | Mode::Elu | Mode::HardSwish);
+        let reach = x.slack + if has_corners { 0.0 } else { blur(x.value) };
+        let at_x = slope(x.value);
+        let roundings = match self.mode {
+            _ if self.selects() => 0.0,
+            // These slopes are sums of terms of order one, which cancel.
+            Mode::Gelu | Mode::GeluTanh | Mode::Silu | Mode::Mish | Mode::HardSwish => 16.0 * at_x.abs() + 4.0,
+            Mode::Elu => (16.0 + 4.0 * x.value.min(0.0).abs()) * at_x.abs(),
+            _ => 16.0 * at_x.abs(),
+        };
+        let error = movement(slope, x.value, at_x, reach) + roundings * Expected::ROUNDOFF;
+        let slack = error * (dy.value.abs() + dy.slack) + at_x.abs() * dy.slack;
+        Expected { value: self.exact_gradient(x.value, dy.value), slack }
+    }
+}
+
+/// Elements that a formula can replace: values, or gradients with their arguments. Mark `replace` `#[inline(always)]`.
+pub(crate) trait Elements<Inputs> {
+    fn replace(self, formula: impl Fn(Inputs) -> f32);
+}
+
+impl Elements<f32> for &mut [f32] {
+    #[inline(always)]
+    fn replace(self, formula: impl Fn(f32) -> f32) {
+        for value in self {
+            *value = formula(*value);
+        }
+    }
+}
+
+impl Elements<(f32, f32)> for (&[f32], &mut [f32]) {
+    #[inline(always)]
+    fn replace(self, formula: impl Fn((f32, f32)) -> f32) {
+        for (&x, dy) in self.0.iter().zip(self.1) {
+            *dy = formula((x, *dy));
+        }
+    }
+}
+
+/// Replaces each of `$elements` by `$result`. A plain closure would not reliably be inlined into `dispatch!`.
+macro_rules! each {
+    ($inputs:pat in $elements:ident => $result:expr) => {
+        $elements.replace(
+            #[inline(always)]
+            |$inputs| $result,
+        )
+    };
+}
+
+/// For the CPU. The cheap modes are inlined into their callers. The others, which give the same bits on every
+/// instruction set, are compiled once and use the widest.
+impl Function {
+    /// Applies the function in place.
+    #[inline(always)]
+    pub fn apply(self, values: &mut [f32]) {
+        if self.is_cheap() { self.cheap_loops(values) } else { self.apply_costly(values) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_cheap(self) -> bool {
+        matches!(self.mode, Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish)
+    }
+
+    #[inline(always)]
+    pub(crate) fn cheap_loops(self, values: impl Elements<f32>) {
+        let [a, b, _] = self.parameters;
+        match self.mode {
+            Mode::Relu => each!(x in values => select(x <= 0.0, 0.0, x)),
+            Mode::Clamp => each!(x in values => select(x > b, clamp(b, a, b), select(x < a, a, x))),
+            Mode::LeakyRelu => each!(x in values => select(x > 0.0, x, a * x)),
+            Mode::HardSwish => each!(x in values => x * clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
+            _ => {}
+        }
+    }
+
+    fn apply_costly(self, values: &mut [f32]) {
+        dispatch!(Isa::widest(), |_simd| self.costly_loops(values));
+    }
+
+    // Apart from the closure, which would read its captured parameters from memory that the loops might write.
+    #[inline(always)]
+    pub(crate) fn costly_loops(self, values: impl Elements<f32>) {
+        let [a, b, g] = self.parameters;
+        let scale = GELU_SCALE as f32;
+        let cube = GELU_CUBE as f32;
+        match self.mode {
+            Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish => {}
+            Mode::Sigmoid => each!(x in values => math::sigmoid(x)),
+            Mode::Tanh => each!(x in values => b * math::tanh(a * x)),
+            Mode::Softplus => each!(x in values => math::softplus(x)),
+            Mode::Abs => each!(x in values => x.abs()),
+            Mode::Power => each!(x in values => {
+                let power = math::pow(a + b * x, g);
+                select(a + b * x <= POWER_FLOOR as f32, 0.0, power)
+            }),
+            Mode::ClippedRelu => each!(x in values => select(x < 0.0, a.min(0.0), select(x > a, a, x))),
+            Mode::Elu => each!(x in values => select(x > 0.0, x, a * math::exp_m1(x))),
+            Mode::Gelu => each!(x in values => 0.5 * x * math::erfc(x * -FRAC_1_SQRT_2 as f32)),
+            Mode::GeluTanh => each!(x in values => x * math::sigmoid(scale * (x + cube * x * x * x))),
+            Mode::Silu => each!(x in values => x * math::sigmoid(x)),
+            Mode::Mish => each!(x in values => {
+                let e = math::exp(clamp(x, f32::NEG_INFINITY, 20.0));
+                x * (e * (e + 2.0) / (e * (e + 2.0) + 2.0))
+            }),
+        }
+    }
+
+    /// Multiplies each of `gradients` by the slope at its argument.
+    pub fn apply_gradient(self, arguments: &[f32], gradients: &mut [f32]) {
+        dispatch!(Isa::widest(), |_simd| self.gradient_loops((arguments, gradients)));
+    }
+
+    #[inline(always)]
+    pub(crate) fn gradient_loops(self, elements: impl Elements<(f32, f32)>) {
+        let [a, b, g] = self.parameters;
+        let scale = GELU_SCALE as f32;
+        let cube = GELU_CUBE as f32;
+        match self.mode {
+            Mode::Identity => {}
+            Mode::Sigmoid => each!((x, dy) in elements => dy * sigmoid_slope(x)),
+            Mode::Tanh => each!((x, dy) in elements => dy * (4.0 * a * b * sigmoid_slope(2.0 * a * x))),
+            Mode::Relu => each!((x, dy) in elements => select(x <= 0.0, 0.0, dy)),
+            Mode::Softplus => each!((x, dy) in elements => dy * math::sigmoid(x)),
+            Mode::Abs => each!((x, dy) in elements => select(x > 0.0, dy, -dy)),
+            Mode::Power => each!((x, dy) in elements => {
+                let dx = dy * (g * b * (math::pow(a + b * x, g) / (a + b * x)));
+                select(a + b * x <= POWER_FLOOR as f32, 0.0, dx)
+            }),
+            Mode::ClippedRelu => each!((x, dy) in elements => select((x <= 0.0) | (x > a), 0.0, dy)),
+            Mode::LeakyRelu => each!((x, dy) in elements => dy * select(x > 0.0, 1.0, a)),
+            Mode::Elu => each!((x, dy) in elements => dy * select(x > 0.0, 1.0, a * math::exp(x))),
+            Mode::Clamp => each!((x, dy) in elements => select((x <= a) | (x > b), 0.0, dy)),
+            Mode::Gelu => each!((x, dy) in elements => {
+                let density = NORMAL_PEAK as f32 * math::exp(-0.5 * x * x);
+                dy * (0.5 * math::erfc(x * -FRAC_1_SQRT_2 as f32) + x * density)
+            }),
+            Mode::GeluTanh => each!((x, dy) in elements => {
+                let x = clamp(x, -20.0, 20.0);
+                let inner = scale * x * (1.0 + cube * x * x);
+                dy * (math::sigmoid(inner) + scale * x * (1.0 + 3.0 * cube * x * x) * sigmoid_slope(inner))
+            }),
+            Mode::Silu => each!((x, dy) in elements => dy * (math::sigmoid(x) + x * sigmoid_slope(x))),
+            Mode::Mish => each!((x, dy) in elements => {
+                let x = clamp(x, f32::NEG_INFINITY, 20.0);
+                let e = math::exp(x);
+                let inverse = 1.0 / (e * (e + 2.0) + 2.0);
+                dy * (inverse * (e * (e + 2.0) + 4.0 * x * e * (e + 1.0) * inverse))
+            }),
+            Mode::HardSwish => each!((x, dy) in elements => {
+                let dx = dy * select(x >= 3.0, 1.0, x * (1.0 / 3.0) + 0.5);
+                select(x <= -3.0, 0.0, dx)
+            }),
+        }
+    }
+}
+
+#[test]
+fn the_cpu_formulas_meet_the_references_far_from_zero_too() {
+    let mut arguments: Vec<_> = (-4000..4000).map(|i| (i as f32 / 700.0).sinh()).collect();
+    arguments.extend([3.0, -3.0, 1e-30, 1e10, -1e10, f32::NAN]);
+    for &mode in Mode::ALL {
+        let function = Function { mode, parameters: [0.5, 1.5, 2.5] };
+        let mut values = arguments.clone();
+        let mut gradients = vec![-0.75; arguments.len()];
+        function.apply(&mut values);
+        function.apply_gradient(&arguments, &mut gradients);
+        for ((&x, y), dx) in arguments.iter().zip(values).zip(gradients) {
+            let exact = Expected::exactly(x.into());
+            let dy = Expected::exactly(-0.75);
+            for (got, Expected { value, slack }) in
+                [(y, function.expect(exact)), (dx, function.expect_gradient(exact, dy))]
+            {
+                let close = (f64::from(got) - value).abs() <= slack + 1e-35;
+                assert!(close || (got.is_nan() && value.is_nan()), "{mode} at {x}: {got}, not {value}");
+            }
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The element-wise ops.
+
+mod activations;
+mod adam;
+mod dropout;
+mod rope;
+mod tensor_op;
+
+pub use self::activations::*;
+pub use self::adam::*;
+pub use self::dropout::*;
+pub use self::rope::*;
+pub use self::tensor_op::*;
