@@ -7,13 +7,17 @@
 
 FN void wait_for_previous_kernel() {}
 
-template <class Layout> FN Layout& shared_memory() { return *reinterpret_cast<Layout*>(dynamic_shared_memory); }
+template <class Layout>
+FN Layout& shared_memory() {
+    return *reinterpret_cast<Layout*>(dynamic_shared_memory);
+}
 
 // ---- Warps
 
 constexpr int WARP = EMULATED_WARP;
 
-template <class Value> FN Value shuffle(Value value, int lane, int width = WARP) {
+template <class Value>
+FN Value shuffle(Value value, int lane, int width = WARP) {
     u64 bits = 0;
     static_assert(sizeof(Value) <= sizeof(bits), "a shuffle moves at most 8 bytes");
     __builtin_memcpy(&bits, &value, sizeof(Value));
@@ -23,7 +27,10 @@ template <class Value> FN Value shuffle(Value value, int lane, int width = WARP)
     return value;
 }
 
-template <class Value> FN Value shuffle_xor(Value value, int mask) { return shuffle(value, threadIdx.x ^ mask); }
+template <class Value>
+FN Value shuffle_xor(Value value, int mask) {
+    return shuffle(value, threadIdx.x ^ mask);
+}
 
 FN bool any_lane(int predicate) {
     int any = predicate != 0;

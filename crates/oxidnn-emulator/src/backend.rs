@@ -11,8 +11,9 @@ use oxidnn_core::gpu::{Architecture, Backend, Compiler, GpuInfo, Handle, Kernel,
 use oxidnn_core::plan::POISON;
 use oxidnn_core::{Result, backend_error, require};
 
-use crate::block::{MAX_THREADS, STACK_BYTES, run_grid};
+use crate::block::{MAX_THREADS, run_grid};
 use crate::compiler::{HEADERS, HostCompiler};
+use crate::fiber::STACK_BYTES;
 
 const MEMORY_BYTES: usize = 512 << 20;
 
@@ -129,10 +130,9 @@ unsafe impl Backend for Emulator {
 
     unsafe fn launch(&self, _: Handle, launch: &Launch) -> Result<()> {
         let mut stacks = lock(&self.stacks);
-        let sizes = [launch.blocks as usize, launch.kernel.threads(), self.info.warp];
         // SAFETY: `load` gave out this module and checked its block size, the lock keeps other launches away, and the
         // caller vouches for the parameters.
-        unsafe { run_grid(Address(launch.function.0).cast(), launch.params, sizes, stacks.as_mut_ptr().into()) }
+        unsafe { run_grid(launch, self.info.warp, stacks.as_mut_ptr().into()) }
             .map_err(|fault| backend_error(launch.kernel, fault))
     }
 }

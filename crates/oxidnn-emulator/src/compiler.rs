@@ -8,7 +8,8 @@ use std::{fs, io};
 use oxidnn_core::gpu::{Kernel, SourceFile};
 use oxidnn_core::{Result, backend_error, unavailable};
 
-use crate::block::{Module, STACK_BYTES};
+use crate::block::Module;
+use crate::fiber::STACK_BYTES;
 
 const BUILTINS: &str = include_str!("builtins.h");
 

@@ -1,48 +1,105 @@
-//! Stacks, and the switch between them. `swapcontext` makes a system call each time, and is 40 times slower.
+//! The threads of a kernel, as coroutines.
 
-use std::arch::naked_asm;
+use std::cell::Cell;
 
-/// Where a suspended fiber's registers lie, on its own stack.
-pub type Context = *mut usize;
+use corosensei::stack::{Stack, StackPointer};
+use corosensei::{Coroutine, Yielder};
+use oxidnn_core::device::Address;
 
-/// The words that [`switch`] pushes, and which of them is the address that it returns to.
-const FRAME: (usize, usize) = if cfg!(target_arch = "x86_64") { (8, 6) } else { (20, 11) };
+/// The compiler refuses a frame of half this. The odd part spreads the stacks over the cache's sets, which stacks with
+/// guard pages between them could not be.
+pub const STACK_BYTES: usize = (128 << 10) + 320;
 
-/// A context that calls `entry` on the stack that ends at `top`.
-///
-/// # Safety
-/// `top` must be the 16-byte aligned end of memory that is writable and large enough for all that `entry` does.
-pub unsafe fn start(top: *mut usize, entry: extern "C" fn() -> !) -> Context {
-    let (words, return_address) = FRAME;
-    // SAFETY: the last words of the caller's stack.
-    unsafe {
-        let context = top.sub(words);
-        context.write_bytes(0, words);
-        context.add(return_address).write(entry as usize);
-        context
+/// Mirrors `Request` in builtins.h: why a thread stops.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u32)]
+#[allow(dead_code, reason = "kernels make the other values")]
+pub enum Request {
+    Start,
+    Barrier,
+    Shuffle,
+    Exit,
+    Fault,
+}
+
+/// What a thread tells the scheduler when it stops.
+#[derive(Clone, Copy)]
+pub struct Stop {
+    pub request: Request,
+    /// The value that it passes to a shuffle, or the address of a fault's description.
+    pub value: u64,
+    /// The lane that a shuffle reads, or the source line of a fault.
+    pub index: u32,
+}
+
+impl Stop {
+    pub const fn plain(request: Request) -> Self {
+        Self { request, value: 0, index: 0 }
     }
 }
 
-/// Suspends the caller into `from`, and resumes `to`.
+/// `STACK_BYTES` from this address on.
+struct BorrowedStack(StackPointer);
+
+// SAFETY: `Fiber::new`'s caller vouches for the memory. In place of a guard page, the compiler bounds the frames of a
+// kernel, which cannot recurse.
+unsafe impl Stack for BorrowedStack {
+    fn base(&self) -> StackPointer {
+        self.0.saturating_add(STACK_BYTES)
+    }
+
+    fn limit(&self) -> StackPointer {
+        self.0
+    }
+}
+
+thread_local! {
+    /// How the fiber that is running gets back to the scheduler.
+    static YIELDER: Cell<*const Yielder<u64, Stop>> = const { Cell::new(std::ptr::null()) };
+}
+
+/// One thread of a block. Once it has exited, resuming it runs the kernel again, for the next block.
+pub struct Fiber(Coroutine<u64, Stop, (), BorrowedStack>);
+
+impl Fiber {
+    /// # Safety
+    /// `stack` must be the 16-byte aligned start of `STACK_BYTES` that are this fiber's alone while it lives, and
+    /// `kernel(params)` must be safe to call whenever it is resumed.
+    pub unsafe fn new(stack: Address, kernel: unsafe extern "C" fn(Address), params: Address) -> Self {
+        let stack = BorrowedStack(StackPointer::new(stack.0).expect("a stack is not at address zero"));
+        Self(Coroutine::with_stack(stack, move |yielder, _| {
+            YIELDER.set(yielder);
+            loop {
+                // SAFETY: the caller vouches for the kernel, and this is a running fiber.
+                unsafe {
+                    kernel(params);
+                    suspend(Request::Exit, 0, 0);
+                }
+            }
+        }))
+    }
+
+    /// Runs until the next stop. `reply` is the result of the shuffle that it stopped at, if any.
+    pub fn resume(&mut self, reply: u64) -> Stop {
+        self.0.resume(reply).as_yield().expect("a fiber never returns")
+    }
+}
+
+impl Drop for Fiber {
+    fn drop(&mut self) {
+        // SAFETY: nothing on its stack has a destructor, or is referred to from outside.
+        unsafe { self.0.force_reset() }
+    }
+}
+
+/// Returns to the scheduler, and comes back with its reply.
 ///
 /// # Safety
-/// `from` must be writable. `to` must come from [`start`] or from a switch, and not have been resumed since.
-#[unsafe(naked)]
-pub unsafe extern "C" fn switch(from: *mut Context, to: Context) {
-    #[cfg(target_arch = "x86_64")]
-    naked_asm!(
-        "push rbp; push rbx; push r12; push r13; push r14; push r15",
-        "mov [rdi], rsp; mov rsp, rsi",
-        "pop r15; pop r14; pop r13; pop r12; pop rbx; pop rbp; ret",
-    );
-    #[cfg(target_arch = "aarch64")]
-    naked_asm!(
-        "stp x19, x20, [sp, -160]!; stp x21, x22, [sp, 16]; stp x23, x24, [sp, 32]; stp x25, x26, [sp, 48]",
-        "stp x27, x28, [sp, 64]; stp x29, x30, [sp, 80]",
-        "stp d8, d9, [sp, 96]; stp d10, d11, [sp, 112]; stp d12, d13, [sp, 128]; stp d14, d15, [sp, 144]",
-        "mov x2, sp; str x2, [x0]; mov sp, x1",
-        "ldp d8, d9, [sp, 96]; ldp d10, d11, [sp, 112]; ldp d12, d13, [sp, 128]; ldp d14, d15, [sp, 144]",
-        "ldp x27, x28, [sp, 64]; ldp x29, x30, [sp, 80]",
-        "ldp x21, x22, [sp, 16]; ldp x23, x24, [sp, 32]; ldp x25, x26, [sp, 48]; ldp x19, x20, [sp], 160; ret",
-    );
+/// Only a running fiber may call it.
+pub unsafe extern "C" fn suspend(request: Request, value: u64, index: u32) -> u64 {
+    let yielder = YIELDER.get();
+    // SAFETY: each fiber sets it to its own whenever it starts to run.
+    let reply = unsafe { &*yielder }.suspend(Stop { request, value, index });
+    YIELDER.set(yielder);
+    reply
 }

@@ -15,6 +15,12 @@ KERNEL(warp_sums, Params, p) {
     p.out[threadIdx.x] = sum;
 }
 
+// Each lane reads the last lane of its group of eight, and adds 1000 if thread 5 is in its warp.
+KERNEL(groups, Params, p) {
+    sync_warp();
+    p.out[threadIdx.x] = shuffle(threadIdx.x, 7, 8) + (any_lane(threadIdx.x == 5) ? 1000 : 0);
+}
+
 KERNEL(mirror, Params, p) {
     __shared__ u32 values[THREADS];
     values[threadIdx.x] = threadIdx.x;

@@ -29,6 +29,8 @@ fn shuffles_barriers_and_faults() {
     };
     assert_eq!([narrow[0], narrow[127]], [(0..32).sum(), (96..128).sum::<u32>()]);
     assert_eq!(run(64, "warp_sums", true).unwrap()[0], (0..64).sum::<u32>());
+    let groups = run(64, "groups", true).unwrap();
+    assert_eq!([groups[0], groups[60], groups[64]], [1007, 1063, 71]);
     assert!(run(32, "mirror", true).unwrap().into_iter().eq((0..128).rev()));
     assert_eq!(run(32, "mirror", false).unwrap()[0], u32::MAX, "a missing barrier reads poison");
     assert!(run(32, "misaligned", true).unwrap_err().to_string().contains("a misaligned access"));
