@@ -14,7 +14,19 @@ macro_rules! headers {
     };
 }
 
-static HEADERS: &[SourceFile] = headers!["backend.cuh", "sm80.cuh", "sm90.cuh", "wgmma.cuh"];
+static HEADERS: &[SourceFile] = headers![
+    "async_copy.cuh",
+    "backend.cuh",
+    "barrier.cuh",
+    "cluster.cuh",
+    "grid.cuh",
+    "memory.cuh",
+    "mma.cuh",
+    "sm80.cuh",
+    "sm90.cuh",
+    "tma.cuh",
+    "wgmma.cuh"
+];
 
 /// Compiles for one target. It needs no GPU, and looks for NVRTC only when a kernel is not in the cache.
 pub struct CudaCompiler {

@@ -6,6 +6,7 @@ mod run;
 mod stored;
 #[cfg(target_os = "linux")]
 mod stress;
+mod targets;
 mod tuning;
 mod winograd;
 

@@ -10,8 +10,15 @@ using i64 = long long;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+
+struct f16 {
+    u16 bits;
+};
+
+struct bf16 {
+    u16 bits;
+};
+
 // The element type of an operand that a problem does not have.
 struct Absent {};
 
@@ -23,7 +30,7 @@ struct Absent {};
 #endif
 
 // Opens a kernel. THREADS and PARAMS_BYTES come from the Rust side, whose struct must match `Type`.
-#define KERNEL(name, Type, params)                                                          \
+#define KERNEL(name, Type, params)                                                                \
     static_assert(sizeof(Type) == PARAMS_BYTES, "the host's and the device's parameters differ"); \
     KERNEL_SIGNATURE(name, Type, params)
 
@@ -31,13 +38,23 @@ struct Absent {};
 #define FOR_EACH_INDEX(index, count) \
     for (i64 index = i64(blockIdx.x) * THREADS + threadIdx.x; index < (count); index += i64(gridDim.x) * THREADS)
 
-template <class A, class B> constexpr bool same = false;
-template <class A> constexpr bool same<A, A> = true;
-template <class A> constexpr bool present = !same<A, Absent>;
+template <class A, class B>
+constexpr bool same = false;
+template <class A>
+constexpr bool same<A, A> = true;
+template <class A>
+constexpr bool present = !same<A, Absent>;
 
-template <bool FIRST, class A, class B> struct Choose { using Type = A; };
-template <class A, class B> struct Choose<false, A, B> { using Type = B; };
-template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A, B>::Type;
+template <bool FIRST, class A, class B>
+struct Choose {
+    using Type = A;
+};
+template <class A, class B>
+struct Choose<false, A, B> {
+    using Type = B;
+};
+template <bool FIRST, class A, class B>
+using Either = typename Choose<FIRST, A, B>::Type;
 
 // ---- The hardware
 
@@ -58,9 +75,18 @@ template <bool FIRST, class A, class B> using Either = typename Choose<FIRST, A,
 // fast_reciprocal              Subnormal arguments and results may count as zero.
 #include "backend.cuh"
 
-template <class A> FN constexpr A smaller(A a, A b) { return a < b ? a : b; }
-template <class A> FN constexpr A larger(A a, A b) { return a < b ? b : a; }
-template <class A> FN constexpr A ceil_div(A a, A b) { return (a + b - 1) / b; }
+template <class A>
+FN constexpr A smaller(A a, A b) {
+    return a < b ? a : b;
+}
+template <class A>
+FN constexpr A larger(A a, A b) {
+    return a < b ? b : a;
+}
+template <class A>
+FN constexpr A ceil_div(A a, A b) {
+    return (a + b - 1) / b;
+}
 
 FN f32 widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 
@@ -73,7 +99,8 @@ FN bf16 round_to_bf16(f32 value) {
 }
 
 // Rounds two values to a 16-bit type, `low` in the low half.
-template <class To> FN u32 round_pair(f32 low, f32 high) {
+template <class To>
+FN u32 round_pair(f32 low, f32 high) {
     if constexpr (same<To, f16>) {
         return round_to_f16(low).bits | u32(round_to_f16(high).bits) << 16;
     } else {
@@ -84,41 +111,61 @@ template <class To> FN u32 round_pair(f32 low, f32 high) {
 
 // ---- Elements
 
-template <class A> constexpr bool is_half = same<A, f16> || same<A, bf16>;
+template <class A>
+constexpr bool is_half = same<A, f16> || same<A, bf16>;
 
 // Between any two element types, rounding to nearest even where the target is a float.
-template <class To, class From> FN To convert(From value) {
-    if constexpr (same<To, From>) return value;
-    else if constexpr (is_half<From>) return convert<To>(widen(value));
-    else if constexpr (same<To, f16>) return round_to_f16(f32(value));
-    else if constexpr (same<To, bf16>) return round_to_bf16(f32(value));
-    else return To(value);
+template <class To, class From>
+FN To convert(From value) {
+    if constexpr (same<To, From>) {
+        return value;
+    } else if constexpr (is_half<From>) {
+        return convert<To>(widen(value));
+    } else if constexpr (same<To, f16>) {
+        return round_to_f16(f32(value));
+    } else if constexpr (same<To, bf16>) {
+        return round_to_bf16(f32(value));
+    } else {
+        return To(value);
+    }
 }
 
-// N neighbours, moved in accesses of up to 16 bytes.
-template <class Element, int N> struct alignas(sizeof(Element) * N < 16 ? sizeof(Element) * N : 16) Vector {
+// N consecutive elements, moved in accesses of up to 16 bytes.
+template <class Element, int N>
+struct alignas(sizeof(Element) * N < 16 ? sizeof(Element) * N : 16) Vector {
     Element at[N];
     FN Element& operator[](int i) { return at[i]; }
     FN const Element& operator[](int i) const { return at[i]; }
 };
 
-// Reads N aligned neighbours as `To`.
-template <class To, int N, class From> FN Vector<To, N> load(const From* from) {
+// Reads N consecutive, aligned elements as `To`.
+template <class To, int N, class From>
+FN Vector<To, N> load(const From* from) {
     const Vector<From, N> stored = *reinterpret_cast<const Vector<From, N>*>(from);
     Vector<To, N> values;
-    UNROLL for (int i = 0; i < N; i++) values[i] = convert<To>(stored[i]);
+    UNROLL
+    for (int i = 0; i < N; i++) {
+        values[i] = convert<To>(stored[i]);
+    }
     return values;
 }
 
-// Writes N aligned neighbours.
-template <class To, class From, int N> FN void store(To* to, const Vector<From, N>& values) {
+// Writes N consecutive, aligned elements.
+template <class To, class From, int N>
+FN void store(To* to, const Vector<From, N>& values) {
     if constexpr (is_half<To> && same<From, f32> && N % 2 == 0) {
         Vector<u32, N / 2> pairs;
-        UNROLL for (int i = 0; i < N / 2; i++) pairs[i] = round_pair<To>(values[2 * i], values[2 * i + 1]);
+        UNROLL
+        for (int i = 0; i < N / 2; i++) {
+            pairs[i] = round_pair<To>(values[2 * i], values[2 * i + 1]);
+        }
         *reinterpret_cast<Vector<u32, N / 2>*>(to) = pairs;
     } else {
         Vector<To, N> stored;
-        UNROLL for (int i = 0; i < N; i++) stored[i] = convert<To>(values[i]);
+        UNROLL
+        for (int i = 0; i < N; i++) {
+            stored[i] = convert<To>(values[i]);
+        }
         *reinterpret_cast<Vector<To, N>*>(to) = stored;
     }
 }
@@ -130,7 +177,8 @@ constexpr int LONGEST_CHAIN = 256;
 
 // Moves the sum of a chain into `total`. What that addition rounds away stays in `chain`, for the next terms to be added
 // to (Kahan's method), so the error does not grow with the number of chains. The result is `total + chain`.
-template <class Real> FN void carry(Real& total, Real& chain) {
+template <class Real>
+FN void carry(Real& total, Real& chain) {
     const Real sum = total + chain;
     const Real lost = chain - (sum - total);
     total = sum;
@@ -138,7 +186,8 @@ template <class Real> FN void carry(Real& total, Real& chain) {
 }
 
 // The totals for N chains that fill a thread's registers. They stay in local memory, which only a long sum touches.
-template <int N> struct SpilledTotals {
+template <int N>
+struct SpilledTotals {
     alignas(16) f32 totals[N + 4];
 
     // An index that the compiler cannot work out keeps it from giving the totals registers. Grids have one dimension, so
@@ -147,7 +196,8 @@ template <int N> struct SpilledTotals {
 
     // Ends the chains. The first call for a sum must say so, since the totals are not initialised.
     FN void carry_from(f32* chains, bool is_first) {
-        UNROLL for (int i = 0; i < N; i++) {
+        UNROLL
+        for (int i = 0; i < N; i++) {
             f32 total = is_first ? 0 : at(i);
             carry(total, chains[i]);
             at(i) = total;
@@ -156,7 +206,10 @@ template <int N> struct SpilledTotals {
 
     // Completes sums that were carried at least once.
     FN void add_to(f32* chains) {
-        UNROLL for (int i = 0; i < N; i++) chains[i] += at(i);
+        UNROLL
+        for (int i = 0; i < N; i++) {
+            chains[i] += at(i);
+        }
     }
 };
 
@@ -165,12 +218,15 @@ template <int N> struct SpilledTotals {
 // Mirrors divisor.rs. Numerators are not negative.
 struct Divisor {
     i64 value;
-    u32 multiplier, shift;
+    u32 multiplier;
+    u32 shift;
 
     FN int divide(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
     FN i64 divide(i64 n) const { return n / value; }
+
     // Returns the quotient and leaves the remainder in `n`.
-    template <class Integer> FN Integer take(Integer& n) const {
+    template <class Integer>
+    FN Integer take(Integer& n) const {
         const Integer quotient = divide(n);
         n -= quotient * Integer(value);
         return quotient;
@@ -179,11 +235,16 @@ struct Divisor {
 
 // Mirrors walk.rs: a tensor's axes, fastest first.
 struct Walk {
-    i64 lengths[8], strides[8], rank;
+    i64 lengths[8];
+    i64 strides[8];
+    i64 rank;
 
     FN i64 offset(i64 index) const {
         i64 offset = 0;
-        for (int axis = 0; axis < rank - 1; index /= lengths[axis++]) offset += index % lengths[axis] * strides[axis];
+        for (int axis = 0; axis < rank - 1; axis++) {
+            offset += index % lengths[axis] * strides[axis];
+            index /= lengths[axis];
+        }
         return offset + index * strides[rank - 1];
     }
 };
@@ -193,4 +254,7 @@ struct Walk {
 constexpr f64 ROUNDOFF = 1.0 / (1 << 24);
 
 // Mirrors plan/reference.rs.
-struct alignas(16) Expected { f64 value, slack; };
+struct alignas(16) Expected {
+    f64 value;
+    f64 slack;
+};

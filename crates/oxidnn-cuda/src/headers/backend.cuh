@@ -13,6 +13,7 @@
 #define HAS_LOAD_MATRIX (TARGET_ARCH >= 750)
 #define HAS_ASYNC_COPY (TARGET_ARCH >= 800)
 #define HAS_CACHE_POLICY (TARGET_ARCH >= 800)
+#define HAS_MMA_M16N8K16 (TARGET_ARCH >= 800)
 #define HAS_PACKED_CONVERSION (TARGET_ARCH >= 800)
 #define HAS_CLUSTERS (TARGET_ARCH >= 900)
 #define HAS_EARLY_START (TARGET_ARCH >= 900)
@@ -43,7 +44,8 @@ FN void wait_for_previous_kernel() {
 
 // ---- Memory
 
-template <class Layout> FN Layout& shared_memory() {
+template <class Layout>
+FN Layout& shared_memory() {
     extern __shared__ __align__(1024) u8 shared_bytes[];
     return *reinterpret_cast<Layout*>(shared_bytes);
 }
@@ -53,9 +55,13 @@ template <class Layout> FN Layout& shared_memory() {
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = ~0u;
 
-template <class Value> FN Value shuffle_xor(Value value, int mask) { return __shfl_xor_sync(ALL_LANES, value, mask); }
+template <class Value>
+FN Value shuffle_xor(Value value, int mask) {
+    return __shfl_xor_sync(ALL_LANES, value, mask);
+}
 
-template <class Value> FN Value shuffle(Value value, int lane, int width = WARP) {
+template <class Value>
+FN Value shuffle(Value value, int lane, int width = WARP) {
     return __shfl_sync(ALL_LANES, value, lane, width);
 }
 
@@ -84,7 +90,8 @@ FN bf16 round_to_bf16(f32 value) {
     return rounded;
 }
 
-template <class To> FN u32 round_pair(f32 low, f32 high) {
+template <class To>
+FN u32 round_pair(f32 low, f32 high) {
     u32 pair;
     if constexpr (same<To, f16>) {
         asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));

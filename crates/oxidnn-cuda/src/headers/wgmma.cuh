@@ -1,42 +1,88 @@
-// Warpgroup matrix multiplication, for sm_90a.
+// Warpgroup matrix multiplication (wgmma), whose operands TMA or asynchronous copies bring to shared memory.
 #pragma once
-#include "sm90.cuh"
+#include "async_copy.cuh"
+#include "mma.cuh"
+#include "tma.cuh"
+
+static_assert(HAS_WGMMA, "the target has no wgmma");
+
+// ---- Warp specialisation
+
+// Every thread of a producer warpgroup gives up registers, down to this many.
+template <int REGISTERS>
+FN void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// Every thread of a consumer warpgroup waits for registers, up to this many.
+template <int REGISTERS>
+FN void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// ---- Operands in shared memory
 
 // A block is 64 rows of 128 bytes. A transposed operand wider than 64 elements continues in the next block.
 constexpr int BLOCK_BYTES = 64 * 128;
 
-// Where 16 bytes lie in lines of 128, so that neither lines nor eighths conflict in the banks.
-FN int swizzled(u32 line, int eighth) { return line * 128 + (eighth ^ line % 8) * 16; }
+// The offset of a row's 16-byte `chunk` in the 128-byte swizzle, where neither rows nor columns have bank conflicts.
+FN int swizzled(u32 row, int chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
 
-// Describes an operand at `address`, whose groups of 8 rows lie `pitch` bytes apart, and its blocks `block_pitch`.
+// Describes an operand at `address`, whose groups of 8 rows are `pitch` bytes apart, and its blocks `block_pitch`.
 FN u64 matrix_descriptor(u32 address, u32 pitch = 1024, u32 block_pitch = BLOCK_BYTES) {
     constexpr u64 SWIZZLE_128 = 1ull << 62;
     return (address >> 4 & 0x3fff) | u64(block_pitch >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
 }
 
+// ---- Ordering
+
+// Orders earlier accesses to the accumulators, and to an A in registers, before the instructions that follow.
 FN void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Closes a group of instructions.
 FN void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> FN void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Stops the compiler from moving uses of `sums` across the asynchronous instructions that own them.
-template <int N> FN void pin(f32 (&sums)[N]) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i])::"memory");
-}
-template <int N> FN void pin(i32 (&sums)[N]) {
-    UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(sums[i])::"memory");
+// Waits for all but the PENDING newest groups.
+template <int PENDING>
+FN void wgmma_wait() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Inline assembly cannot loop over its operands, so each width spells out its registers.
-#define SUMS_16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define SUMS_32 SUMS_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define SUMS_64 SUMS_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define SUMS_96 SUMS_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define SUMS_128 SUMS_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SUMS_192 SUMS_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
-    ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define SUMS_256 SUMS_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
-    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
-#define BIND_4(as, i) as(sums[i]), as(sums[i + 1]), as(sums[i + 2]), as(sums[i + 3])
+// Stops the compiler from moving uses of these registers across the asynchronous instructions that own them.
+template <int N>
+FN void pin(f32 (&registers)[N]) {
+    UNROLL
+    for (int i = 0; i < N; i++) {
+        asm volatile("" : "+f"(registers[i])::"memory");
+    }
+}
+
+template <int N>
+FN void pin(i32 (&registers)[N]) {
+    UNROLL
+    for (int i = 0; i < N; i++) {
+        asm volatile("" : "+r"(registers[i])::"memory");
+    }
+}
+
+// ---- The instructions
+
+// Inline assembly cannot loop over its operands, so each N lists its accumulators: C_n is their text in the
+// instruction, and BIND_n their operands, with the constraint `as`.
+#define C_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define C_32 C_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define C_64 C_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define C_96 C_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define C_128 C_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define C_192                                                              \
+    C_128                                                                  \
+        ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+        ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define C_256                                                                          \
+    C_192                                                                              \
+        ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+        ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define BIND_4(as, i) as(c[i]), as(c[i + 1]), as(c[i + 2]), as(c[i + 3])
 #define BIND_RUN(as, i) BIND_4(as, i), BIND_4(as, i + 4), BIND_4(as, i + 8), BIND_4(as, i + 12)
 #define BIND_16(as) BIND_4(as, 0), BIND_4(as, 4)
 #define BIND_32(as) BIND_RUN(as, 0)
@@ -45,32 +91,49 @@ template <int N> FN void pin(i32 (&sums)[N]) {
 #define BIND_128(as) BIND_96(as), BIND_RUN(as, 48)
 #define BIND_192(as) BIND_128(as), BIND_RUN(as, 64), BIND_RUN(as, 80)
 #define BIND_256(as) BIND_192(as), BIND_RUN(as, 96), BIND_RUN(as, 112)
-#define WGMMA_AS(n, types, as, rest, ...) \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" SUMS_##n "}, " rest ";" : BIND_##n(as) : __VA_ARGS__)
-#define WGMMA_HALF(n, type, o0, o1, o2, o3)                                          \
-    WGMMA_AS(n, "k16.f32." type "." type, "+f", o0 ", " o1 ", 1, 1, 1, " o2 ", " o3, \
-             "l"(a), "l"(b), "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)))
-#define WGMMA_HELD(n, types, o0, o1, o2, o3, o4, last)                                \
-    WGMMA_AS(n, types, "+f", "{" o0 "," o1 "," o2 "," o3 "}, " o4 ", 1, 1, 1" last, \
-             "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B)))
-// o0 to o5 name the operands that follow the sums.
-#define WGMMA(n, o0, o1, o2, o3, o4, o5)                                                                                       \
-    template <class Element, bool TRANSPOSE_A, bool TRANSPOSE_B, class Sum> FN void wgmma(Sum (&sums)[n / 2], u64 a, u64 b) { \
-        static_assert(is_half<Element> || !(TRANSPOSE_A || TRANSPOSE_B));                                                      \
-        if constexpr (same<Element, f16>) WGMMA_HALF(n, "f16", o0, o1, o2, o3);                                                \
-        else if constexpr (same<Element, bf16>) WGMMA_HALF(n, "bf16", o0, o1, o2, o3);                                         \
-        else if constexpr (same<Element, f32>) WGMMA_AS(n, "k8.f32.tf32.tf32", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));  \
-        else WGMMA_AS(n, "k32.s32.s8.s8", "+r", o0 ", " o1 ", 1", "l"(a), "l"(b));                                             \
-    }                                                                                                                          \
-    template <class Element, bool TRANSPOSE_B = false> FN void wgmma(f32 (&sums)[n / 2], const i32 (&a)[4], u64 b) {          \
-        if constexpr (same<Element, f16>) WGMMA_HELD(n, "k16.f32.f16.f16", o0, o1, o2, o3, o4, ", " o5);                       \
-        else if constexpr (same<Element, bf16>) WGMMA_HELD(n, "k16.f32.bf16.bf16", o0, o1, o2, o3, o4, ", " o5);               \
-        else WGMMA_HELD(n, "k8.f32.tf32.tf32", o0, o1, o2, o3, o4, "");                                                        \
+
+// One instruction. `rest` is the text of the operands that follow the accumulators.
+#define WGMMA_ASM(n, types, as, rest, ...) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" C_##n "}, " rest ";" : BIND_##n(as) : __VA_ARGS__)
+
+// Both operands in shared memory, with 16-bit elements. The ones keep C, and negate neither A nor B.
+#define WGMMA_SS_HALF(n, type, o0, o1, o2, o3)                                                        \
+    WGMMA_ASM(n, "k16.f32." type "." type, "+f", o0 ", " o1 ", 1, 1, 1, " o2 ", " o3, "l"(a), "l"(b), \
+              "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)))
+
+// A in registers.
+#define WGMMA_RS(n, types, o0, o1, o2, o3, o4, transpose_b)                                                       \
+    WGMMA_ASM(n, types, "+f", "{" o0 "," o1 "," o2 "," o3 "}, " o4 ", 1, 1, 1" transpose_b, "r"(a[0]), "r"(a[1]), \
+              "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B)))
+
+// Defines both forms of wgmma() for one N. o0 to o5 name the operands that follow the accumulators.
+#define WGMMA(n, o0, o1, o2, o3, o4, o5)                                                                            \
+    template <class Element, bool TRANSPOSE_A, bool TRANSPOSE_B, class Accumulator>                                 \
+    FN void wgmma(Accumulator(&c)[n / 2], u64 a, u64 b) {                                                           \
+        static_assert(is_half<Element> || !(TRANSPOSE_A || TRANSPOSE_B), "only 16-bit operands can be transposed"); \
+        if constexpr (same<Element, f16>) {                                                                         \
+            WGMMA_SS_HALF(n, "f16", o0, o1, o2, o3);                                                                \
+        } else if constexpr (same<Element, bf16>) {                                                                 \
+            WGMMA_SS_HALF(n, "bf16", o0, o1, o2, o3);                                                               \
+        } else if constexpr (same<Element, f32>) {                                                                  \
+            WGMMA_ASM(n, "k8.f32.tf32.tf32", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));                         \
+        } else {                                                                                                    \
+            WGMMA_ASM(n, "k32.s32.s8.s8", "+r", o0 ", " o1 ", 1", "l"(a), "l"(b));                                  \
+        }                                                                                                           \
+    }                                                                                                               \
+    template <class Element, bool TRANSPOSE_B = false>                                                              \
+    FN void wgmma(f32(&c)[n / 2], const i32(&a)[4], u64 b) {                                                        \
+        if constexpr (same<Element, f16>) {                                                                         \
+            WGMMA_RS(n, "k16.f32.f16.f16", o0, o1, o2, o3, o4, ", " o5);                                            \
+        } else if constexpr (same<Element, bf16>) {                                                                 \
+            WGMMA_RS(n, "k16.f32.bf16.bf16", o0, o1, o2, o3, o4, ", " o5);                                          \
+        } else {                                                                                                    \
+            WGMMA_RS(n, "k8.f32.tf32.tf32", o0, o1, o2, o3, o4, "");                                                \
+        }                                                                                                           \
     }
 
-// sums += a (64 rows) * b (n columns), 32 bytes deep. Each warp holds 16 rows, as n / 8 fragments laid out like those of
-// mma.sync. f32 elements count as TF32. Where a comes from registers, lane l holds rows l / 4 and l / 4 + 8 at
-// word l % 4 of the depth, then the same rows 4 words deeper.
+// c (64 x N) += a (64 x K) * b (K x N), where K is 32 bytes of elements and f32 counts as TF32. b is a descriptor, and a
+// is a descriptor or a fragment. Each warp holds 16 rows, laid out like those of mma.sync: see matrix_instructions.rs.
 WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13")
 WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21")
 WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
