@@ -7,7 +7,7 @@ use oxidnn_registry::OPS;
 
 #[test]
 fn every_solution_fits_its_target() {
-    for &(op, generator) in OPS {
+    for &(op, generator) in OPS.iter() {
         let test = Selftest::draw(generator, 1, 30).unwrap();
         for name in target_names().filter(|name| name.starts_with("sm_")) {
             let gpu = oxidnn_backends::target(&name).unwrap();

@@ -41,14 +41,14 @@ struct Barrier {
     }
 };
 
-// A producer's or a consumer's position in a ring of SLOTS pipeline stages: the stage, and the phase of its barrier.
-template <int SLOTS>
+// A producer's or a consumer's position in a ring of N pipeline stages: the stage, and the phase of its barrier.
+template <int N>
 struct Ring {
     int slot = 0;
     int parity = 0;
 
     FN void next() {
-        if (++slot == SLOTS) {
+        if (++slot == N) {
             slot = 0;
             parity ^= 1;
         }
@@ -56,7 +56,7 @@ struct Ring {
 
     FN void skip(int count) {
         const u32 ahead = slot + count;
-        slot = ahead % SLOTS;
-        parity ^= ahead / SLOTS & 1;
+        slot = ahead % N;
+        parity ^= ahead / N & 1;
     }
 };

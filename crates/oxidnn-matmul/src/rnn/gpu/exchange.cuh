@@ -9,7 +9,7 @@
 //   wait(number)                             Precedes the reading of a message.
 //   read(number, to, first, offset, exists)  Reads vector `first + offset(i)` for each i that `exists`, and else zeros.
 #pragma once
-#include "sm80.cuh"
+#include "memory.cuh"
 
 using Words = Vector<u32, 4>;
 constexpr int VECTOR_ELEMENTS = 16 / sizeof(T);
@@ -56,11 +56,13 @@ struct Exchange {
 };
 
 #elif EXCHANGE == WITHIN_CLUSTER
+#include "cluster.cuh"
+
 // Each vector goes straight into every block's shared memory, where a barrier counts the bytes. The hardware runs a
 // cluster's blocks together or not at all.
 struct Mailbox {
     Words messages[2][MESSAGE_VECTORS];
-    u64 arrived[2];
+    Barrier arrived[2];
 };
 
 struct Exchange {
@@ -68,18 +70,15 @@ struct Exchange {
 
     FN Exchange(Mailbox& mailbox, Words*) : mailbox(mailbox) {
         if (threadIdx.x < 2) {
-            asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)) : "memory");
+            barrier(threadIdx.x).init(1);
             expect(threadIdx.x);
         }
-        asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+        cluster_arrive();
+        cluster_wait();
     }
 
-    FN u32 barrier(int number) const { return shared_address(&mailbox.arrived[number & 1]); }
-    FN void expect(int number) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(number)),
-                     "n"(16 * MESSAGE_VECTORS)
-                     : "memory");
-    }
+    FN Barrier& barrier(int number) const { return mailbox.arrived[number & 1]; }
+    FN void expect(int number) { barrier(number).expect(16 * MESSAGE_VECTORS); }
 
     // The lanes that share a vector all assemble it, and deal the destinations between them.
     FN void send(int number, u32 element, f32 value, bool is_ours) {
@@ -88,33 +87,24 @@ struct Exchange {
         Words vector;
         UNROLL
         for (int i = 0; i < 4; i++) {
-            vector[i] = __shfl_sync(~0u, word, i * VECTOR_ELEMENTS / 4, VECTOR_ELEMENTS);
+            vector[i] = shuffle(word, i * VECTOR_ELEMENTS / 4, VECTOR_ELEMENTS);
         }
         UNROLL
         for (int first = 0; first < BLOCKS; first += VECTOR_ELEMENTS) {
             const int block = first + threadIdx.x % VECTOR_ELEMENTS;
             if (is_ours && block < BLOCKS) {
-                asm volatile(
-                    "{.reg .u32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
-                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3,%4,%5,%6}, [done];}" ::
-                        "r"(to),
-                    "r"(barrier(number)), "r"(block), "r"(vector[0]), "r"(vector[1]), "r"(vector[2]), "r"(vector[3])
-                    : "memory");
+                store_to_block(block, to, barrier(number), vector);
             }
         }
     }
     FN void sent(int) {}
 
     FN void wait(int number) {
-        asm volatile(
-            "{.reg .pred over; again: mbarrier.try_wait.parity.shared.b64 over, [%0], %1; @!over bra again;}" ::"r"(
-                barrier(number)),
-            "r"(number >> 1 & 1)
-            : "memory");
+        barrier(number).wait(number >> 1 & 1);
         if (threadIdx.x == THREADS - 1) {
             expect(number);
         }
-        __syncwarp();
+        sync_warp();
     }
     template <int N, class Offset, class Exists>
     FN void read(int number, Words (&to)[N], int first, Offset offset, Exists exists) {
@@ -150,9 +140,7 @@ struct Exchange {
     FN void send(int number, u32 element, f32 value, bool is_ours) {
         const u32 word = word_of<T>(value);
         const auto store = [&](int number, u32 word) {
-            asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(reinterpret_cast<T*>(slot(number)) + element),
-                         "r"(word)
-                         : "memory");
+            store_relaxed(reinterpret_cast<T*>(slot(number)) + element, word);
         };
         if (is_ours && threadIdx.x % (VECTOR_ELEMENTS / 4) == 0) {
             store(number, word == EMPTY ? ANOTHER_NAN : word);
@@ -161,7 +149,7 @@ struct Exchange {
     }
     FN void sent(int number) {
         if (number % 4 == 0) {
-            asm volatile("fence.acq_rel.gpu;" ::: "memory");
+            fence_gpu();
         }
     }
 
@@ -172,12 +160,7 @@ struct Exchange {
         const auto is_missing = [](const Words& it) {
             return larger(larger(it[0], it[1]), larger(it[2], it[3])) == EMPTY;
         };
-        const auto load = [&](int i) {
-            asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
-                         : "=r"(to[i][0]), "=r"(to[i][1]), "=r"(to[i][2]), "=r"(to[i][3])
-                         : "l"(slot(number) + first + offset(i))
-                         : "memory");
-        };
+        const auto load = [&](int i) { load_relaxed(to[i], slot(number) + first + offset(i)); };
         UNROLL
         for (int i = 0; i < N; i++) {
             if (exists(i)) {
@@ -192,7 +175,7 @@ struct Exchange {
             for (int i = 0; i < N; i++) {
                 missing |= is_missing(to[i]) << i;
             }
-            if (!__any_sync(~0u, missing)) {
+            if (!any_lane(missing)) {
                 break;
             }
             UNROLL

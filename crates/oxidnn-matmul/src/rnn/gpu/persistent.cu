@@ -35,6 +35,7 @@ constexpr int CHUNKS = SENT * PART / CHUNK;
 constexpr int MESSAGE_VECTORS = CHUNKS * SAMPLES * 4;
 
 #include "exchange.cuh"
+#include "mma.cuh"
 
 // What one warp has of A: tiles of 16 rows, chunks of K, and two fragments for each pair of those.
 constexpr int TILES_M = ceil_div(SUMS * UNITS, 16 * WARPS_M);
@@ -148,7 +149,7 @@ struct Product {
             // Without this, the compiler may keep 16-bit elements apart, and join them again at every step.
             UNROLL
             for (int word = 0; word < 4; word++) {
-                asm("" : "+r"(held[i][word]));
+                keep_in_register(held[i][word]);
             }
         }
     }
@@ -317,8 +318,7 @@ KERNEL(rnn_persistent, Params, p) {
             } else {
                 fetch(index, i, inputs[i], load);
             }
-            fetch(index + AHEAD, i, upcoming,
-                  [](auto&, const auto* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); });
+            fetch(index + AHEAD, i, upcoming, [](auto&, const auto* from) { prefetch_to_l2(from); });
         }
         product.multiply(exchange, index);
         if (index == rows.steps) {

@@ -13,7 +13,7 @@
 //   VECTOR                  The elements in one load: 16 bytes of them if the rows' alignment allows, and else 1.
 #include "cell.cuh"
 #if TENSOR_CORES
-#include "sm80.cuh"
+#include "mma.cuh"
 #endif
 
 static_assert(VECTOR == 1 || VECTOR * sizeof(T) == 16, "a load takes one element or 16 bytes");

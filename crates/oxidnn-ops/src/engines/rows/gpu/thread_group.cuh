@@ -54,52 +54,41 @@ FN auto sum_parts(Part part) {
 }
 
 #ifdef CLUSTER_BLOCKS
+#include "cluster.cuh"
+
 // Each block pushes its totals to all the others, and a barrier there counts the bytes. A cluster barrier with release
 // semantics would be simpler, but it waits for a fence across the whole GPU.
 template <class Total, int N>
 struct Inbox {
-    u64 barrier;
+    Barrier barrier;
     Total totals[N][CLUSTER_BLOCKS][GROUPS];
-
-    static FN u32 address(const void* shared) { return u32(__cvta_generic_to_shared(shared)); }
 
     FN void open() {
         if (threadIdx.x == 0) {
-            asm volatile(
-                "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier))
-                : "memory");
+            barrier.init(1);
+            fence_barrier_init();
         }
-        __syncwarp();
+        sync_warp();
         if (threadIdx.x == 0) {
-            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(&barrier)),
-                         "n"(int(sizeof(totals)))
-                         : "memory");
+            barrier.expect(sizeof(totals));
         }
-        asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+        cluster_arrive_relaxed();
     }
 
     FN void exchange(Total (&own)[N]) {
-        asm volatile("barrier.cluster.wait;" ::: "memory");
+        cluster_wait();
         u32 words[sizeof(own) / 4];
         memcpy(words, own, sizeof(own));
         UNROLL
         for (int word = 0; word < sizeof(own) / 4; word++) {
             constexpr int WORDS = sizeof(Total) / 4;
             const u32 to =
-                address(&totals[word / WORDS][blockIdx.x % CLUSTER_BLOCKS][group_index()]) + word % WORDS * 4;
+                shared_address(&totals[word / WORDS][blockIdx.x % CLUSTER_BLOCKS][group_index()]) + word % WORDS * 4;
             if (rank_in_group() < CLUSTER_BLOCKS) {
-                asm volatile(
-                    "{ .reg .b32 to, barrier; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 barrier, "
-                    "%1, %2;"
-                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [to], %3, [barrier]; }" ::"r"(to),
-                    "r"(address(&barrier)), "r"(rank_in_group()), "r"(words[word])
-                    : "memory");
+                store_to_block(rank_in_group(), to, barrier, words[word]);
             }
         }
-        asm volatile(
-            "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again; }" ::"r"(
-                address(&barrier))
-            : "memory");
+        barrier.wait(0);
         UNROLL
         for (int i = 0; i < N; i++) {
             own[i] = sum_parts<CLUSTER_BLOCKS>([&](int rank) { return totals[i][rank][group_index()]; });

@@ -12,7 +12,8 @@
 // Settings, from mod.rs, besides those of sweeps.cuh:
 //   SLOTS         The steps in the ring.
 //   SHARED_BYTES  The dynamic shared memory of the launch.
-#include "sm80.cuh"
+#include "async_copy.cuh"
+#include "grid.cuh"
 #include "sweeps.cuh"
 
 static_assert(!STRIDED, "the ring is filled by copies of 16 bytes");
