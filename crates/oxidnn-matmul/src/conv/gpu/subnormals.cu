@@ -1,11 +1,13 @@
-// Raises a flag if a row of A or a column of B has subnormal fp16 values and no normal one. Mirrors subnormals.rs.
+// Sets the fallback flag if a row of A or a column of B has subnormal fp16 values and no normal one.
+// The structs mirror those of subnormals.rs.
 //
 // Work     A warp takes a vector, and stops at its first normal value.
 // Traffic  On ordinary data, the first WARP elements of each vector. A vector of zeros is read to its end.
 #include "prelude.cuh"
 
 struct Axis {
-    i64 length, stride;
+    i64 length;
+    i64 stride;
 };
 
 struct Vectors {
@@ -42,13 +44,17 @@ KERNEL(find_subnormal_vectors, Params, p) {
 
         // Each round reads more than the last, so that ordinary data costs little and long runs of zeros take few rounds.
         u32 largest = 0;
-        for (i64 start = 0, end = WARP; start < operand.along_k.length && largest < SMALLEST_NORMAL; start = end, end *= 8) {
+        for (i64 start = 0, end = WARP; start < operand.along_k.length && largest < SMALLEST_NORMAL;
+             start = end, end *= 8) {
             const i64 last = smaller(end, operand.along_k.length);
-            _Pragma("unroll 8") for (i64 k = start + thread % WARP; k < last; k += WARP) {
+#pragma unroll 8
+            for (i64 k = start + thread % WARP; k < last; k += WARP) {
                 largest = larger(largest, first[k * operand.along_k.stride] & MAGNITUDE_BITS);
             }
-            for (int mask = WARP / 2; mask > 0; mask /= 2) largest = larger(largest, shuffle_xor(largest, mask));
+            for (int mask = WARP / 2; mask > 0; mask /= 2)
+                largest = larger(largest, shuffle_xor(largest, mask));
         }
-        if (largest != 0 && largest < SMALLEST_NORMAL) *p.flag = 1;
+        if (largest != 0 && largest < SMALLEST_NORMAL)
+            *p.flag = 1;
     }
 }

@@ -1,14 +1,24 @@
-// The parameters that all depthwise kernels share. Mirrors mod.rs.
+// The parameters that all depthwise kernels share. They mirror those of launch.rs.
 #pragma once
 #include "epilogue.cuh"
 
 struct Params {
-    Operand<const In> source, factor;  // Digits are n, z, y, x (the filter's first is unused); columns are channels.
+    // The digits of both operands are n, z, y and x, of which a filter has no n. Their columns are channels.
+    Operand<const In> a;
+    Operand<const In> b;
     Epilogue epilogue;
-    Digits tiles;  // n, z, and a tile's place down and across.
-    Divisor lanes, channel_blocks, passes;
+    Digits tiles;   // A tile's digits are n, z, and its place along y and x.
+    Divisor lanes;  // The threads of a block that run along the channels.
+    Divisor channel_blocks;
+    Divisor passes;
     i64 tile_count;
-    f32* partials;  // [part][tap][channel]
-    int source_length[3], target_length[3], taps[3], stride[3], dilation[3], pad[3];
-    int channels, parts;
+    f32* partials;  // A weight gradient's partial sums, as [part][tap][channel].
+    int input_length[3];
+    int output_length[3];
+    int taps[3];
+    int stride[3];
+    int dilation[3];
+    int pad[3];
+    int channels;
+    int parts;  // The blocks that share the tiles of the same channels.
 };

@@ -1,20 +1,35 @@
-// Getting sums out of the tensor cores' fragments, which mma.sync and wgmma lay out alike.
+// Storing accumulators from the tensor cores' fragments, which have the same layout for mma.sync and for wgmma.
 #pragma once
 #include "igemm.cuh"
 
-// One warp stores a strip of 16 x COLUMNS whose corner is at (row, column) of the job's tile.
-template <int COLUMNS> FN void store_strip(const Product& p, const Epilogue& e, const Job& job, const Sum* sums, int row, int column,
-                                           Staged<16, COLUMNS>& staged, int lane) {
-    if (job.row + row >= Index(p.rows) || job.column + column >= p.columns) return;
+// One lane's part of the i-th of a row of fragments.
+FN LaneFragment lane_fragment(const Accumulator* accumulators, int i) {
+    return {{accumulators[4 * i], accumulators[4 * i + 1], accumulators[4 * i + 2], accumulators[4 * i + 3]}};
+}
+
+// One warp stores a strip, which is a row of fragments whose corner is at (row, column) of the tile.
+template <int COLUMNS>
+FN void store_strip(const Gemm& gemm, const Epilogue& epilogue, const WorkTile& work, const Accumulator* accumulators,
+                    int row, int column, StagedAccumulators<FRAGMENT_M, COLUMNS>& staged, int lane) {
+    constexpr int FRAGMENTS = COLUMNS / FRAGMENT_N;
+    if (work.m + row >= Index(gemm.m) || work.n + column >= gemm.n) {
+        return;
+    }
     if constexpr (SPLIT_K) {
-        Sum* const to = partial_fragment(p, p.share_index() + job.tile, row, column) + lane * 4;
-        UNROLL for (int i = 0; i < COLUMNS / 8; i++)
-            store(to + i * 128, Vector<Sum, 4>{{sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]}});
+        Accumulator* const to = partial_fragment(gemm, gemm.range_index() + work.index, row, column) + lane * 4;
+        UNROLL
+        for (int i = 0; i < FRAGMENTS; i++) {
+            store(to + i * FRAGMENT_ELEMENTS, lane_fragment(accumulators, i));
+        }
     } else {
-        UNROLL for (int i = 0; i < COLUMNS / 4; i++)
-            store(&staged.sums[lane / 4 + i % 2 * 8][i / 2 * 8 + lane % 4 * 2], Vector<Sum, 2>{{sums[2 * i], sums[2 * i + 1]}});
+        UNROLL
+        for (int pair = 0; pair < 2 * FRAGMENTS; pair++) {
+            const int r = lane / 4 + pair % 2 * 8;
+            const int c = pair / 2 * FRAGMENT_N + lane % 4 * 2;
+            store(&staged.values[r][c], Vector<Accumulator, 2>{{accumulators[2 * pair], accumulators[2 * pair + 1]}});
+        }
         __syncwarp();
-        staged.template finish<32>(p, e, job, row, column, lane);
+        staged.template store<FRAGMENT_LANES>(gemm, epilogue, work, row, column, lane);
         __syncwarp();
     }
 }

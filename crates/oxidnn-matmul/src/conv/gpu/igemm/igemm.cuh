@@ -1,120 +1,193 @@
-// What every implicit GEMM shares: the product's geometry and its schedule. Mirrors igemm.rs.
+// What every implicit GEMM shares: its geometry and its tile scheduler. The structs mirror those of params.rs.
 //
-// Indices  A pixel is (n, z, y, x) and a window element is (tap z, tap y, tap x, channel). For WEIGHTS the rows are
-//          window elements and the depth is pixels; otherwise it is the other way round.
-// Jobs     Without SPLIT_K, blocks take whole tiles in turn. With it, the steps of all tiles form one line and each block
-//          takes an equal share of it; partial sums go to the workspace, and split_k_reduce.cu adds them in a fixed order.
-// Settings PHASED, SPLIT_K, TILE_M, TILE_N, TILE_K (the depth of one step), OUT_M_MAJOR (the output's rows lie
-//          closer together than its columns), OUT_VECTOR (columns that move as one access, in the residual too).
+// Indices  A pixel is (n, z, y, x), and an element of the window is (tap z, tap y, tap x, channel). For WEIGHTS, M counts
+//          the window and K the pixels. In the other passes it is the other way round.
+// Tiles    Blocks are persistent, and take whole tiles round robin.
+// Split-K  With SPLIT_K, the steps of all tiles are numbered in one sequence, and each block takes an equal range of it.
+//          That is stream-K if a range may cross into the next tile. Partial sums go to the workspace, and
+//          split_k_reduce.cu adds them in a fixed order.
+//
+// Settings, besides those of epilogue.cuh
+//   TILE_M, TILE_N   The outputs of a tile.
+//   TILE_K           How far one step of the main loop advances along K.
+//   PHASED           Whether this is a strided data gradient, with a GEMM for each phase.
+//   SPLIT_K          Whether blocks share the steps of a tile.
+//   OUT_M_MAJOR      Whether the output's neighbours along M are closer in memory than those along N.
+//   OUT_VECTOR       How many columns of the output, and of the residual, move in one access.
 #pragma once
 #include "epilogue.cuh"
 
+// The tensor cores hold accumulators in fragments of 16 x 8. Each of 32 lanes has four of them: rows lane / 4 and
+// lane / 4 + 8 of column lane % 4 * 2 and the next.
+constexpr int FRAGMENT_M = 16;
+constexpr int FRAGMENT_N = 8;
+constexpr int FRAGMENT_ELEMENTS = FRAGMENT_M * FRAGMENT_N;
+constexpr int FRAGMENT_LANES = 32;
+using LaneFragment = Vector<Accumulator, 4>;
+
+static_assert(TILE_M % FRAGMENT_M == 0 && TILE_N % FRAGMENT_N == 0, "a tile must be whole fragments");
+static_assert(!(PHASED && SPLIT_K), "phases differ in K, so their steps cannot be shared out evenly");
+static_assert(!PHASED || KIND == DATA, "only a data gradient has phases");
+static_assert(!OUT_M_MAJOR || OUT_VECTOR == 1, "an M-major output has no vectors along N");
+
+constexpr int PHASES_IN_LAUNCH = 8;
+
 struct Phase {
     Digits window;
-    int taps[3], first_tap[3], first_source[3];
-    int origin[4];  // Of the output's digits.
+    int taps[3];
+    int first_tap[3];
+    int first_input[3];
+    int origin[4];  // The digits of the phase's first pixel in the output.
     int steps;
 };
 
-enum Duty { IGNORE, RAISE_ON_NAN, RUN_IF_RAISED, RUN_UNLESS_RAISED };
+// What a launch does about the fallback flag. Mirrors predicate.rs.
+enum Predicate { IGNORE, SET_ON_NAN, RUN_IF_SET, RUN_UNLESS_SET };
 
-struct Product {
-    Phase phase[8];  // Those of this launch.
-    Digits pixels, out_rows;
-    Divisor phases, column_tiles, row_tiles;
-    Divisor span, share;  // With SPLIT_K: the steps from one tile's start to the next, and the steps of one block.
-    Divisor abreast;      // With SPLIT_K: the tiles that neighbouring blocks are spread over.
-    i64 tiles, rows;
+struct Gemm {
+    Phase phase[PHASES_IN_LAUNCH];
+    Digits pixels;
+    Digits out_rows;
+    Divisor phases;
+    Divisor n_tiles;
+    Divisor m_tiles;
+    // These three are for SPLIT_K.
+    Divisor steps_per_tile;
+    Divisor steps_per_block;
+    Divisor interleaved_tiles;  // Neighbouring blocks are spread over this many tiles.
+    i64 tiles;
+    i64 m;
     f32* partials;
-    int* alarm;
-    i64 duty;  // What this launch does about the alarm.
-    int source_length[3], stride[3], source_step[3], tap_step[3], out_step[4];
-    int batch, channels, columns;
+    int* fallback_flag;
+    i64 predicate;
+    int input_length[3];
+    int stride[3];
+    int input_step[3];
+    int tap_step[3];
+    int out_step[4];
+    int batch;
+    int channels;
+    int n;
 
-    FN bool is_called_off() const { return duty >= RUN_IF_RAISED && (*alarm != 0) == (duty == RUN_UNLESS_RAISED); }
+    FN bool is_predicated_off() const {
+        return predicate >= RUN_IF_SET && (*fallback_flag != 0) == (predicate == RUN_UNLESS_SET);
+    }
 
-    // Which share is this block's. Neighbours take the same steps of different tiles, since they read the same data.
-    FN Index share_index() const {
+    // Which range of steps is this block's. Neighbouring blocks take the same steps of different tiles, since those
+    // read the same data.
+    FN Index range_index() const {
         int tile = blockIdx.x;
-        const int part = abreast.take(tile);
-        return tile * abreast.divide(int(gridDim.x)) + part;
+        const int part = interleaved_tiles.take(tile);
+        return tile * interleaved_tiles.divide(int(gridDim.x)) + part;
     }
 };
 
-// Steps first..last of one tile.
-struct Job {
-    Index tile, row;
-    int column, group, phase, first, last;
+// A tile, and the steps of it that one block computes.
+struct WorkTile {
+    Index index;
+    Index m;  // The tile's corner is at (m, n) of its group's GEMM.
+    int n;
+    int group;
+    int phase;
+    int first_step;
+    int end_step;
 
-    FN void locate(const Product& p, Index index, int round) {
-        tile = index;
+    FN void locate(const Gemm& gemm, Index tile, int round) {
+        index = tile;
         phase = 0;
-        if (PHASED) {
-            // Phases differ in depth, so a block takes another one each round. The grid is a multiple of their number.
-            Index turn = index + round;
-            p.phases.take(turn);
-            phase = int(turn), index = p.phases.divide(index);
+        if constexpr (PHASED) {
+            // Phases differ in K, so a block takes another one in each round. The grid is a multiple of their number.
+            Index rotated = tile + round;
+            gemm.phases.take(rotated);
+            phase = int(rotated);
+            tile = gemm.phases.divide(tile);
         }
-        Index row_tile = p.column_tiles.take(index);
-        group = int(p.row_tiles.take(row_tile));
-        row = row_tile * TILE_M, column = int(index) * TILE_N;
-        first = 0, last = p.phase[phase].steps;
+        Index m_tile = gemm.n_tiles.take(tile);
+        group = int(gemm.m_tiles.take(m_tile));
+        m = m_tile * TILE_M;
+        n = int(tile) * TILE_N;
+        first_step = 0;
+        end_step = gemm.phase[phase].steps;
     }
 
-    // Where a row of this tile goes.
-    FN Row out_row(const Product& p, const Epilogue& e, int in_tile) const {
+    // Where a row of this tile goes in the output.
+    FN Row out_row(const Gemm& gemm, const Epilogue& epilogue, int row) const {
         int at[4];
-        p.out_rows.split(row + in_tile, at);
-        UNROLL for (int i = 0; i < 4 * PHASED; i++) at[i] = at[i] * p.out_step[i] + p.phase[phase].origin[i];
-        return e.locate(at);
+        gemm.out_rows.split(m + row, at);
+        if constexpr (PHASED) {
+            UNROLL
+            for (int i = 0; i < 4; i++) {
+                at[i] = at[i] * gemm.out_step[i] + gemm.phase[phase].origin[i];
+            }
+        }
+        return epilogue.locate(at);
     }
 };
 
-// This block's jobs, in order.
-struct Jobs {
-    Index next;
+// Hands out this block's work, in order.
+struct TileScheduler {
+    Index position;  // The next tile, or with SPLIT_K the next step.
     int round = 0;
 
-    FN explicit Jobs(const Product& p) : next(SPLIT_K ? p.share_index() * Index(p.share.value) : blockIdx.x) {}
+    FN explicit TileScheduler(const Gemm& gemm)
+        : position(SPLIT_K ? gemm.range_index() * Index(gemm.steps_per_block.value) : blockIdx.x) {}
 
-    FN bool take(const Product& p, Job& job) {
-        if (!SPLIT_K) {
-            if (next >= Index(p.tiles)) return false;
-            job.locate(p, next, round++);
-            next += gridDim.x;
-            return true;
+    // Returns false once there is no more.
+    FN bool next(const Gemm& gemm, WorkTile& work) {
+        if constexpr (SPLIT_K) {
+            const Index steps_left = (gemm.range_index() + 1) * Index(gemm.steps_per_block.value) - position;
+            Index step = position;
+            const Index tile = gemm.steps_per_tile.take(step);
+            if (steps_left <= 0 || tile >= Index(gemm.tiles)) {
+                return false;
+            }
+            work.locate(gemm, tile, 0);
+            work.first_step = int(step);
+            work.end_step = int(smaller<Index>(work.end_step, step + steps_left));
+            position += Index(gemm.steps_per_tile.value) - step;
+        } else {
+            if (position >= Index(gemm.tiles)) {
+                return false;
+            }
+            work.locate(gemm, position, round++);
+            position += gridDim.x;
         }
-        const Index left = (p.share_index() + 1) * Index(p.share.value) - next;
-        Index step = next;
-        const Index tile = p.span.take(step);
-        if (left <= 0 || tile >= Index(p.tiles)) return false;
-        job.locate(p, tile, 0);
-        job.first = int(step), job.last = int(smaller<Index>(job.last, step + left));
-        next += Index(p.span.value) - step;
         return true;
     }
 };
 
-// Partial sums lie as the tensor cores hold them: in fragments of 16 x 8, of which each of 32 lanes has four values,
-// rows lane / 4 and lane / 4 + 8 of columns lane % 4 * 2 and the next. Share s's part of tile t is in slot s + t.
-FN Sum* partial_fragment(const Product& p, Index slot, int row, int column) {
-    return reinterpret_cast<Sum*>(p.partials) + i64(slot) * (TILE_M * TILE_N) + row / 16 * (16 * TILE_N) + column / 8 * 128;
+// Partial sums are stored as fragments, so that a lane moves its four at once. Range r's part of tile t is in slot r + t,
+// which no other range of any tile has.
+FN Accumulator* partial_fragment(const Gemm& gemm, Index slot, int row, int column) {
+    Accumulator* const tile = reinterpret_cast<Accumulator*>(gemm.partials) + i64(slot) * (TILE_M * TILE_N);
+    return tile + row / FRAGMENT_M * (FRAGMENT_M * TILE_N) + column / FRAGMENT_N * FRAGMENT_ELEMENTS;
 }
 
-// Sums on their way out. They pass through shared memory, so that threads can follow the output's own layout.
-template <int ROWS, int COLUMNS> struct alignas(16) Staged {
-    Sum sums[ROWS][COLUMNS + 4];
+// Accumulators pass through shared memory on their way out, so that threads can follow the output's own layout.
+template <int ROWS, int COLUMNS>
+struct alignas(16) StagedAccumulators {
+    Accumulator values[ROWS][COLUMNS + 4];  // The padding keeps the rows in different banks.
 
-    // Stores the block whose corner is at (first_row, first_column) of the job's tile. TEAM threads take part.
-    template <int TEAM> FN void finish(const Product& p, const Epilogue& e, const Job& job, int first_row, int first_column, int thread) const {
-        constexpr int ACROSS = OUT_M_MAJOR ? larger(TEAM / ROWS, 1) : smaller(COLUMNS / OUT_VECTOR, TEAM), DOWN = TEAM / ACROSS;
-        const int my_row = OUT_M_MAJOR ? thread % DOWN : thread / ACROSS, my_column = OUT_M_MAJOR ? thread / DOWN : thread % ACROSS;
-        const int base = job.column + first_column, columns = smaller(COLUMNS, p.columns - base);
-        ROLLED for (int r = my_row; r < ROWS; r += DOWN) {
-            const Row row = job.out_row(p, e, first_row + r);
-            if (!row.valid) continue;
-            _Pragma("unroll 2") for (int c = my_column * OUT_VECTOR; c < columns; c += ACROSS * OUT_VECTOR)
-                e.finish(load<Sum, OUT_VECTOR>(&sums[r][c]), row, job.group * p.columns + base + c);
+    // Runs the epilogue, with STORERS threads, on the part whose corner is at (first_row, first_column) of the tile.
+    template <int STORERS>
+    FN void store(const Gemm& gemm, const Epilogue& epilogue, const WorkTile& work, int first_row, int first_column,
+                  int thread) const {
+        constexpr int THREADS_N = OUT_M_MAJOR ? larger(STORERS / ROWS, 1) : smaller(COLUMNS / OUT_VECTOR, STORERS);
+        constexpr int THREADS_M = STORERS / THREADS_N;
+        const int thread_m = OUT_M_MAJOR ? thread % THREADS_M : thread / THREADS_N;
+        const int thread_n = OUT_M_MAJOR ? thread / THREADS_M : thread % THREADS_N;
+        const int first_n = work.n + first_column;
+        const int columns = smaller(COLUMNS, gemm.n - first_n);
+        ROLLED
+        for (int r = thread_m; r < ROWS; r += THREADS_M) {
+            const Row row = work.out_row(gemm, epilogue, first_row + r);
+            if (!row.valid) {
+                continue;
+            }
+#pragma unroll 2
+            for (int c = thread_n * OUT_VECTOR; c < columns; c += THREADS_N * OUT_VECTOR) {
+                epilogue.apply(load<Accumulator, OUT_VECTOR>(&values[r][c]), row, work.group * gemm.n + first_n + c);
+            }
         }
     }
 };

@@ -1,168 +1,232 @@
-// Convolution as an implicit GEMM on TMA and wgmma: sm_90a. All three passes, in 16 bits, TF32 or int8.
+// Convolution as a warp-specialised implicit GEMM on TMA and wgmma: sm_90a. All three passes, in 16 bits, TF32 or int8.
 //
-// Tile     Up to 192 x 256 or 256 x 128 outputs, of which MMA_N columns are computed, up to 128 bytes deep a step.
-//          Persistent: one block an SM.
-// Roles    One thread of warpgroup 0 issues the loads. Warpgroups 1 and 2 multiply. As one team they halve each tile, which
-//          needs the fewest bytes a product. As two TEAMS they take tiles in turn, so that one's epilogue hides behind the
-//          other's multiplying. A tile of 192 rows has one team of three warpgroups.
-// Source   Channels-last in IM2COL mode, which zero-fills the padding. A pointwise layer's is a MATRIX matrix, or PLANES of
-//          a channels-first tensor. With HALO more rows, one load serves all taps along x, each through a descriptor that
-//          starts some rows further on; the host widens the grid so that no image row runs into the next. Planes
-//          that TMA cannot read are COPIED by all of warpgroup 0. Any other channels-first source is TRANSPOSED by a fourth
-//          warpgroup, which lays it out as IM2COL would.
-// Layout   16-bit operands are read as they lie, transposed by wgmma where need be. It cannot do that for TF32, so there
-//          the host turns the factor, and the source is transposed on its way through registers.
-// Parts    With three PARTS of each operand (thirds.rs), a step takes six products. Tensor cores truncate as they add, so
-//          the smallest go first, and each step's sums join the totals by plain additions.
-// Shared   Up to 8 stages of (TILE_M + TILE_N) x 128 B, and 17 KiB a warpgroup in which the sums are staged.
-// Sync     full[s]: TMA -> math. empty[s]: math -> TMA, once the wgmma reading s is done. turn[t]: team -> team. A halo
-//          needs no barriers of its own: it lands with its first tap, and the ring is too short to outrun its last. A
-//          fetched source has its own pair for each of its stages.
+// Tile     Up to 192 x 256 or 256 x 128 outputs, and up to 128 bytes along K a step. Persistent: one block an SM.
+// Roles    Warpgroup 0 is the producer, in which one thread issues the TMA loads. Two consumer warpgroups follow, or three
+//          for a tile of 192 rows. Cooperative consumers split each tile along M, which loads the fewest bytes for a
+//          product. Ping-pong consumers take alternate tiles, so that one's epilogue hides behind the other's main loop.
+// Loads    A reaches shared memory in one of five modes:
+//            IM2COL       TMA loads a channels-last input, and zero-fills the padding.
+//            MATRIX       TMA loads a pointwise layer's channels-last input.
+//            PLANES       TMA loads a pointwise layer's channels-first input.
+//            COPIED       All of warpgroup 0 copies planes that TMA cannot read (sm90_copy.cuh).
+//            TRANSPOSED   A last warpgroup transposes any other channels-first input as it loads it (sm90_transpose.cuh).
+// Halo     With HALO more rows, one load of A serves all taps along x, each through a descriptor that starts some rows
+//          further on. The host widens the grid so that no row of the image runs into the next.
+// Shared   Up to 8 stages of (TILE_M + TILE_N) x 128 B, and 17 KiB for each consumer warpgroup's epilogue.
+// Sync     full[s]: producer -> consumers. empty[s]: consumers -> producer, once the wgmma that reads s is done.
+//          ping_pong[c]: the other consumer -> consumer c. A transposed A has a_full and a_empty for its own stages. A halo
+//          needs no barriers: it lands with its first tap, and the ring is too short to outrun its last.
 // Traffic  DRAM: each tensor once, while the tiles in flight fit in L2. L2 -> shared: 85 FLOP a byte at 128 x 256.
-// Bound    The tensor cores when the window is long; DRAM for 1x1 filters with few channels.
-// Order    Each sum is taken in depth order: results repeat bit for bit.
+// Bound    The tensor cores when K is long, and DRAM for 1x1 filters with few channels.
+// Order    Each output is summed in the order of K, so results repeat bit for bit.
+//
+// Settings, besides those of sm90_store.cuh
+//   LOAD_MODE              One of the five modes.
+//   LOAD_RUN               For COPIED and TRANSPOSED, the neighbouring pixels that a thread loads at once.
+//   HALO                   The extra rows of a stage of A, or 0.
+//   VOLUME                 Whether the im2col map has a depth axis.
+//   RAGGED_K               For TRANSPOSED, whether a tap's last step may have fewer than TILE_K channels.
+//   PARTS                  3 for bf16x3, in which each operand is the sum of three tensors (bf16x3.rs), and else 1.
+//   STAGES, A_STAGES       The stages of B and of A. They differ only with a halo or a transposed A.
+//   TRANSPOSER_REGISTERS   The registers of a transposing thread, or 0.
 #include "sm90_copy.cuh"
+#include "sm90_mma.cuh"
 #include "sm90_transpose.cuh"
 
-using Sums = Sum[MY_BLOCKS][MMA_N / 2];
+constexpr int FIRST_CONSUMER_WARP = WARPGROUP_WARPS;
+constexpr int FIRST_TRANSPOSER_WARP = FIRST_CONSUMER_WARP + CONSUMER_WARPS;
 
-// Starts one product of a step. Descriptors count in 16 bytes: a slice is 32 bytes along a row, or 16 rows if transposed.
-template <class Element = In> FN void start_product(Sums& sums, u64 source, u64 factor) {
-    // No instruction may need more registers than a thread starts with, which are 128 if there are four warpgroups.
-    constexpr int CUTS = THREADS == 512 && MMA_N == 256 ? 2 : 1;
-    auto& pieces = reinterpret_cast<Sum(&)[MY_BLOCKS * CUTS][MMA_N / CUTS / 2]>(sums);
-    UNROLL for (int k = 0; k < SLICES; k++)
-        UNROLL for (int i = 0; i < MY_BLOCKS * CUTS; i++)
-            wgmma<Element, TRANSPOSE_SOURCE && !THROUGH_REGISTERS, TRANSPOSE_FACTOR>(
-                pieces[i], source + i / CUTS * BLOCK_BYTES / 16 + k * (TRANSPOSE_SOURCE ? 128 : 2),
-                factor + i % CUTS * 2 * BLOCK_BYTES / 16 + k * (TRANSPOSE_FACTOR ? 128 : 2));
-}
+static_assert(THREADS == WARP * FIRST_TRANSPOSER_WARP + (LOAD_MODE == TRANSPOSED ? WARPGROUP_THREADS : 0),
+              "the block must have exactly the warpgroups of its roles");
+static_assert(TILE_K * sizeof(In) % SLICE_BYTES == 0 && TILE_K <= ROW_ELEMENTS,
+              "a step must be whole instructions, within one row of shared memory");
+static_assert(PARTS == 1 || (PARTS == MOST_PARTS && same<In, bf16> && TMA_LOADS_A),
+              "bf16x3 has three bf16 parts, by TMA");
+static_assert(STAGES >= 2, "a stage is released one step late, so one alone would deadlock");
+static_assert(PipelineState::A_HAS_OWN_RING || A_STAGES == STAGES, "A and B must have the same stages to share a ring");
+static_assert(HALO % SWIZZLE_ROWS == 0, "a halo must be whole periods of the swizzle");
+static_assert(HALO == 0 || (KIND != WEIGHTS && !PHASED && !SPLIT_K),
+              "a halo needs all taps along x in consecutive steps");
+static_assert(TMA_LOADS_A || is_half<In>, "producer warps load only 16-bit elements");
+static_assert(LOAD_MODE != TRANSPOSED || A_STAGES <= MOST_TRANSPOSED_STAGES, "each stage of A needs its barriers");
 
-template <int PENDING, class Start> FN void run_products(Sums& sums, Start start) {
-    UNROLL for (int i = 0; i < MY_BLOCKS; i++) pin(sums[i]);
-    wgmma_begin();
-    start();
-    wgmma_commit();
-    wgmma_wait<PENDING>();
-    UNROLL for (int i = 0; i < MY_BLOCKS * !PENDING; i++) pin(sums[i]);
-}
+// An SM has 512 registers for one thread of each warpgroup, and hands them out in eights. The consumers get what the
+// producers leave.
+constexpr int REGISTER_BUDGET = 512;
+constexpr int CONSUMER_WARPGROUPS = CONSUMER_WARPS / WARPGROUP_WARPS;
+constexpr bool HAS_LARGEST_TILE = CONSUMER_WARPGROUPS == 3 && MMA_N == 256;
+constexpr int PRODUCER_REGISTERS = HAS_LARGEST_TILE ? 32 : LOAD_MODE == TRANSPOSED ? 40 : 56;
+constexpr int CONSUMER_REGISTERS =
+    (REGISTER_BUDGET - PRODUCER_REGISTERS - TRANSPOSER_REGISTERS) / CONSUMER_WARPGROUPS / 8 * 8;
 
-// Whether a step's products are still running when `multiply` returns.
-constexpr bool RUNS_ON = PARTS == 1 && !THROUGH_REGISTERS;
+// Only merged groups set the fallback flag, and only bf16x3 and fp16 matrix products obey it. The other kernels save the test.
+constexpr bool MAY_SET_FLAG = KIND != WEIGHTS && is_half<In> && PARTS == 1;
+constexpr bool MAY_BE_PREDICATED = PARTS > 1 || same<In, f16>;
 
-template <class Total = Sum> FN void multiply(Total (&sums)[MY_BLOCKS][MMA_N / 2], const u8* first_row, const u8* first_column, int warp, int lane) {
-    const u64 source = matrix_descriptor(shared_address(first_row)), factor = matrix_descriptor(shared_address(first_column));
-    if constexpr (RUNS_ON) {
-        run_products<1>(sums, [&] { start_product(sums, source, factor); });
-    } else if constexpr (PARTS > 1) {
-        Sums own = {};
-        run_products<0>(own, [&] {
-            UNROLL for (int order = PARTS - 1; order >= 0; order--)
-                UNROLL for (int part = 0; part <= order; part++)
-                    start_product(own, source + part * SOURCE_BYTES / 16, factor + (order - part) * FACTOR_BYTES / 16);
-        });
-        UNROLL for (int i = 0; i < MY_BLOCKS; i++)
-            UNROLL for (int j = 0; j < MMA_N / 2; j++) sums[i][j] += own[i][j];
-    } else {
-        // Half of the lanes read their deeper element first, which keeps the banks apart.
-        const bool deeper_first = lane >= 16;
-        i32 held[MY_BLOCKS][SLICES][4];
-        UNROLL for (int i = 0; i < MY_BLOCKS * SLICES * 2; i++) {
-            const int block = i / (2 * SLICES), k = i / 2 % SLICES, row = warp % 4 * 16 + i % 2 * 8 + lane / 4;
-            const auto read = [&](int depth) {
-                const int offset = row / LINE * SQUARE_BYTES + swizzled(depth, row % LINE / 4) + row % 4 * 4;
-                return *reinterpret_cast<const i32*>(first_row + block * BLOCK_BYTES + k * 8 * 128 + offset);
-            };
-            const i32 first = read(lane % 4 + 4 * deeper_first), second = read(lane % 4 + 4 * !deeper_first);
-            held[block][k][i % 2] = deeper_first ? second : first, held[block][k][i % 2 + 2] = deeper_first ? first : second;
-        }
-        UNROLL for (int i = 0; i < MY_BLOCKS * SLICES; i++) pin(held[i / SLICES][i % SLICES]);
-        run_products<0>(sums, [&] {
-            UNROLL for (int k = 0; k < SLICES; k++)
-                UNROLL for (int i = 0; i < MY_BLOCKS; i++) wgmma<f32>(sums[i], held[i][k], factor + 2 * k);
-        });
+// A NaN survives any addition, so a few independent sums find one without a comparison for each accumulator.
+template <class AnyAccumulators>
+FN bool has_nan(const AnyAccumulators& accumulators) {
+    constexpr int IN_BLOCK = MMA_N / 2;
+    f32 sums[4] = {};
+    UNROLL
+    for (int i = 0; i < BLOCKS_IN_WARPGROUP * IN_BLOCK; i++) {
+        sums[i % 4] += accumulators[i / IN_BLOCK][i % IN_BLOCK];
     }
+    return isnan(sums[0] + sums[1] + sums[2] + sums[3]);
 }
 
+// The main loop and the epilogue of each tile. `warp` counts the consumer warps only.
 FN void consume(const Params& params, Shared& shared, int warp, int lane) {
-    const Product& p = params.product;
-    const int team = warp / TEAM_WARPS, first_block = TEAMS == 1 ? warp / 4 * MY_BLOCKS : 0;
-    Cursor cursor(p);
-    Output output{p, params.epilogue, params.out, shared.strips, warp, lane};
-    int count = 0;
-    Job job;
-    for (Jobs jobs(p); jobs.take(p, job); count++) {
-        if (count % TEAMS != team) {
-            cursor.skip(job.last - job.first);
+    const Gemm& gemm = params.gemm;
+    const int consumer = warp / WARPS_IN_TILE;  // It is 0 unless PING_PONG.
+    const int first_block = PING_PONG ? 0 : warp / WARPGROUP_WARPS * BLOCKS_IN_WARPGROUP;
+    const auto first_row = [&](int block) {
+        return (first_block + block) * BLOCK + warp % WARPGROUP_WARPS * FRAGMENT_M;
+    };
+    PipelineState state(gemm);
+    TileStorer storer{gemm, params.epilogue, params.out, shared.epilogue, warp, lane};
+    int tiles_seen = 0;
+    WorkTile work;
+    for (TileScheduler scheduler(gemm); scheduler.next(gemm, work); tiles_seen++) {
+        if (tiles_seen % TILES_IN_FLIGHT != consumer) {
+            state.skip(work.end_step - work.first_step);
             continue;
         }
-        Sums sums = {};
-        output.prepare(job);
-        UNROLL for (int i = 0; i < MY_BLOCKS; i++) output.prefetch(job, (first_block + i) * 64 + warp % 4 * 16);
-        // A parity only tells two phases apart, so a team must not wait for stages before the other has had its own.
-        if (TEAMS == 2) shared.turn[team].wait((count / 2 & 1) ^ (team == 0));
+        Accumulators accumulators = {};
+        storer.load_coefficients(work);
+        UNROLL
+        for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
+            storer.prefetch_residual(work, first_row(i));
+        }
+        if constexpr (PING_PONG) {
+            // A parity only tells two phases apart, so a consumer must not wait for its stages before the other has had
+            // its own. Consumer 0 goes first, since on a new barrier parity 1 counts as over.
+            const int round_parity = tiles_seen / 2 & 1;
+            shared.ping_pong[consumer].wait(round_parity ^ (consumer == 0));
+        }
 
-        // Stages are given back one step late, if their products run on.
-        int previous = -1, previous_source = -1;
-        const auto give_back = [&] {
-            if (previous >= 0 && lane == 0) shared.empty[previous].arrive();
-            if (previous_source >= 0 && lane == 0) shared.source_empty[previous_source].arrive();
+        // If a step's instructions stay in flight, its stages are released one step late.
+        constexpr int NONE = -1;
+        int finished_slot = NONE;
+        int finished_a_slot = NONE;
+        const auto release_stages = [&] {
+            if (finished_slot >= 0 && lane == 0) {
+                shared.empty[finished_slot].arrive();
+            }
+            if (finished_a_slot >= 0 && lane == 0) {
+                shared.a_empty[finished_a_slot].arrive();
+            }
         };
-        ROLLED for (int step = job.first; step < job.last; step++, cursor.next()) {
-            const int shift = HALO ? p.phase[0].first_source[2] + cursor.tap * p.source_step[2] - params.lower[2] : 0;
-            const int slot = cursor.stage.slot;
-            shared.full[slot].wait(cursor.stage.parity);
-            if (LOAD_MODE == TRANSPOSED && cursor.tap == 0) shared.source_full[cursor.line.slot].wait(cursor.line.parity);
-            if (LOAD_MODE == COPIED) fence_async_proxy();
-            multiply(sums, shared.source[cursor.source_slot()][0] + (first_block * 64 + shift) * 128, shared.factor[slot][0], warp, lane);
-            if (RUNS_ON) give_back();
-            previous = slot, previous_source = LOAD_MODE == TRANSPOSED && cursor.at_last_tap() ? cursor.line.slot : -1;
-            if (!RUNS_ON) give_back();
+        ROLLED
+        for (int step = work.first_step; step < work.end_step; step++, state.next()) {
+            const int halo_shift =
+                HALO > 0 ? gemm.phase[0].first_input[2] + state.tap * gemm.input_step[2] - params.lower[2] : 0;
+            const int slot = state.stage.slot;
+            shared.full[slot].wait(state.stage.parity);
+            if constexpr (LOAD_MODE == TRANSPOSED) {
+                if (state.tap == 0) {
+                    shared.a_full[state.a_stage.slot].wait(state.a_stage.parity);
+                }
+            } else if constexpr (LOAD_MODE == COPIED) {
+                // cp.async writes through the generic proxy, and wgmma reads through the asynchronous one.
+                fence_async_proxy();
+            }
+            const u8* const a = shared.a[state.a_slot()][0] + (first_block * BLOCK + halo_shift) * ROW_BYTES;
+            multiply(accumulators, a, shared.b[slot][0], warp, lane);
+            if constexpr (MMA_STAYS_IN_FLIGHT) {
+                release_stages();
+            }
+            finished_slot = slot;
+            finished_a_slot = LOAD_MODE == TRANSPOSED && state.at_last_tap() ? state.a_stage.slot : NONE;
+            if constexpr (!MMA_STAYS_IN_FLIGHT) {
+                release_stages();
+            }
         }
-        if (TEAMS == 2 && lane == 0) shared.turn[team ^ 1].arrive();
+        if (PING_PONG && lane == 0) {
+            shared.ping_pong[consumer ^ 1].arrive();
+        }
         wgmma_wait<0>();
-        UNROLL for (int i = 0; i < MY_BLOCKS; i++) pin(sums[i]);
-        if (RUNS_ON) give_back();
-
-        if (KIND != WEIGHTS && is_half<In> && PARTS == 1 && p.duty == RAISE_ON_NAN) {
-            f32 any[4] = {};
-            UNROLL for (int i = 0; i < MY_BLOCKS * MMA_N / 2; i++) any[i % 4] += sums[i / (MMA_N / 2)][i % (MMA_N / 2)];
-            if (isnan(any[0] + any[1] + any[2] + any[3])) *p.alarm = 1;
+        pin_all(accumulators);
+        if constexpr (MMA_STAYS_IN_FLIGHT) {
+            release_stages();
         }
-        output.wait_until_prepared();
-        UNROLL for (int i = 0; i < MY_BLOCKS; i++) output.store(job, sums[i], (first_block + i) * 64 + warp % 4 * 16);
+
+        if constexpr (MAY_SET_FLAG) {
+            if (gemm.predicate == SET_ON_NAN && has_nan(accumulators)) {
+                *gemm.fallback_flag = 1;
+            }
+        }
+        storer.wait_for_coefficients();
+        UNROLL
+        for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
+            storer.store(work, accumulators[i], first_row(i));
+        }
     }
-    output.drain();
+    storer.drain();
+}
+
+FN void prefetch_tensor_maps(const Params& params) {
+    if constexpr (TMA_LOADS_B) {
+        for (int part = 0; part < PARTS; part++) {
+            params.b[part].prefetch();
+        }
+    }
+    if constexpr (TMA_LOADS_A) {
+        for (int part = 0; part < PARTS; part++) {
+            params.a[part].prefetch();
+        }
+    }
+    if constexpr (STORE_MODE == BY_TMA) {
+        params.out.prefetch();
+    }
+}
+
+FN void init_barriers(Shared& shared) {
+    // The thread that issues TMA's loads arrives once, and so does each thread that copies.
+    constexpr int PRODUCER_ARRIVALS = (TMA_LOADS_B ? 1 : 0) + (LOAD_MODE == COPIED ? WARPGROUP_THREADS : 0);
+    for (int s = 0; s < STAGES; s++) {
+        shared.full[s].init(PRODUCER_ARRIVALS);
+        shared.empty[s].init(WARPS_IN_TILE);
+    }
+    if constexpr (LOAD_MODE == TRANSPOSED) {
+        for (int s = 0; s < A_STAGES; s++) {
+            shared.a_full[s].init(M_BLOCKS);
+            shared.a_empty[s].init(WARPS_IN_TILE);
+        }
+    }
+    for (Barrier& barrier : shared.ping_pong) {
+        barrier.init(WARPS_IN_TILE);
+    }
+    fence_async_proxy();
 }
 
 KERNEL(igemm_sm90, Params, params) {
     Shared& shared = shared_memory<Shared>();
-    // The shuffle tells the compiler that the whole warp has one value.
-    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    const int warp = uniform_warp_index();
     if (threadIdx.x == 0) {
-        constexpr bool USES_TMA = LOAD_MODE != COPIED || KIND != WEIGHTS;
-        for (int part = 0; part < PARTS * USES_TMA; part++) params.factor[part].prefetch();
-        for (int part = 0; part < PARTS * (LOAD_MODE < COPIED); part++) params.source[part].prefetch();
-        if (STORE_MODE == BY_TMA) params.out.prefetch();
-        for (int s = 0; s < STAGES; s++) shared.full[s].init(USES_TMA + (LOAD_MODE == COPIED) * COPIERS), shared.empty[s].init(TEAM_WARPS);
-        for (int s = 0; s < (LOAD_MODE == TRANSPOSED ? A_STAGES : 0); s++) shared.source_full[s].init(ROW_BLOCKS), shared.source_empty[s].init(TEAM_WARPS);
-        for (Barrier& turn : shared.turn) turn.init(TEAM_WARPS);
-        fence_async_proxy();
+        prefetch_tensor_maps(params);
+        init_barriers(shared);
     }
     __syncthreads();
     wait_for_previous_kernel();
-    if ((PARTS > 1 || same<In, f16>) && params.product.is_called_off()) return;
+    if (MAY_BE_PREDICATED && params.gemm.is_predicated_off()) {
+        return;
+    }
 
-    constexpr int LOAD_REGISTERS = MATH_WARPS == 12 && MMA_N == 256 ? 32 : LOAD_MODE == TRANSPOSED ? 40 : 56;
-    if (warp < 4) {
-        shrink_registers<LOAD_REGISTERS>();
-        if constexpr (LOAD_MODE == COPIED) copy_planes(params, shared);
-        else if (threadIdx.x == 0) produce(params, shared);
-    } else if (LOAD_MODE == TRANSPOSED && warp >= 12) {
-        shrink_registers<TRANSPOSER_REGISTERS>();
-        if constexpr (LOAD_MODE == TRANSPOSED) fetch(params, shared, warp - 12, threadIdx.x % 32);
+    if (warp < FIRST_CONSUMER_WARP) {
+        shrink_registers<PRODUCER_REGISTERS>();
+        if constexpr (LOAD_MODE == COPIED) {
+            produce_by_copying(params, shared);
+        } else if (threadIdx.x == 0) {
+            produce_by_tma(params, shared);
+        }
+    } else if (LOAD_MODE == TRANSPOSED && warp >= FIRST_TRANSPOSER_WARP) {
+        if constexpr (LOAD_MODE == TRANSPOSED) {
+            shrink_registers<TRANSPOSER_REGISTERS>();
+            produce_by_transposing(params, shared, warp - FIRST_TRANSPOSER_WARP, threadIdx.x % WARP);
+        }
     } else {
-        grow_registers<(512 - LOAD_REGISTERS - TRANSPOSER_REGISTERS) / (2 * MATH_WARPS) * 8>();
-        consume(params, shared, warp - 4, threadIdx.x % 32);
+        grow_registers<CONSUMER_REGISTERS>();
+        consume(params, shared, warp - FIRST_CONSUMER_WARP, threadIdx.x % WARP);
     }
 }

@@ -1,106 +1,196 @@
-// Copies one or two tensors to channels-last, with each pixel padded with zeros to whole 16 bytes. With FOLD, a pixel also
-// holds the pixels below it that one column of the filter covers. With three PARTS, fp32 becomes three bf16 tensors.
+// Copies one or two tensors to channels-last, with each pixel padded with zeros to whole vectors of 16 bytes. The two share a
+// launch, since a filter alone takes less time than a launch does.
 //
-// Work     Loads and stores both move whole lines. Where channels are neighbours, a thread takes a vector of the copy.
-//          Else neighbouring threads take neighbouring pixels, and the result turns in shared memory: a tile of 64 pixels
-//          and 8 vectors, or 256 whole pixels if those are small, whose FEW_CHANNELS and FEW_VECTORS are then compiled in.
-// Settings First and Second (maybe Absent) are each a Method. They share a launch, since a filter alone takes less than one.
-// Traffic  The source once, the copy once.
+// Tile     Each Work makes both the loads and the stores move whole cache lines:
+//            BY_VECTORS   Channels are neighbours already, and a thread takes one vector of the copy.
+//            BY_TILES     Neighbouring threads load neighbouring pixels, and a tile of 64 pixels by 8 vectors is transposed
+//                         in shared memory.
+//            BY_PIXELS    Pixels are small, so a block transposes 256 whole ones.
+// Traffic  The tensor is read once, and the copy is written once.
+//
+// Settings
+//   First, Second   The Method of each copy. Second may be Absent.
+//   In              f32 for bf16x3, and else an unsigned type of the elements' size.
+//   PARTS           3 for bf16x3, in which the copy is three bf16 tensors that add up to the original, and else 1.
+//   WIDE            Whether indices need 64 bits.
 #include "prelude.cuh"
 
 enum Work { BY_VECTORS, BY_TILES, BY_PIXELS };
 
-using Index = Either<WIDE, i64, int>;
-using To = Either<PARTS == 3, bf16, In>;
-constexpr int VECTOR = 16 / sizeof(To);
-using Chunk = Vector<To, VECTOR>;
-using Parts = Chunk[PARTS];
+constexpr int TILE_PIXELS = 64;
+constexpr int TILE_VECTORS = 8;
 
+static_assert(PARTS == 1 || (PARTS == 3 && same<In, f32>), "only fp32 is split, and into three parts");
+static_assert(THREADS == TILE_VECTORS * WARP && TILE_PIXELS == 2 * WARP,
+              "a warp loads one vector of a tile, in two halves");
+
+using Index = Either<WIDE, i64, int>;
+using Out = Either<PARTS == 3, bf16, In>;
+constexpr int VECTOR = 16 / sizeof(Out);
+using OutVector = Vector<Out, VECTOR>;
+using Parts = OutVector[PARTS];
+
+// Mirrors staging.rs.
 struct Copy {
     const In* from;
-    To* to;
-    int* alarm;
+    Out* to;
+    int* fallback_flag;
     i64 strides[5];
-    i64 pixels, part;
-    Divisor places[3], vectors, tiles_across, channels;
-    int taps, height, width, stride_y, stride_x, dilation, first_y, first_x;
+    i64 pixels;
+    i64 part_stride;
+    Divisor places[3];
+    Divisor vectors;  // The vectors in one pixel of the copy.
+    Divisor tiles_in_pixel;
+    Divisor channels;
+    // The copy's pixel (y, x) comes from (first_y + y stride_y + tap dilation, first_x + x stride_x), for each tap.
+    int taps;
+    int height;
+    int width;
+    int stride_y;
+    int stride_x;
+    int dilation;
+    int first_y;
+    int first_x;
 };
 
 struct Params {
     Copy copies[2];
-    i64 first_blocks;
+    i64 first_blocks;  // The blocks that make the first copy.
 };
 
+// Each part takes what the parts before it have rounded away. If anything is left after three, the FMA units take over.
 FN void split(const Copy& p, const Vector<In, VECTOR>& values, Parts& parts) {
     bool exact = true;
-    UNROLL for (int i = 0; i < VECTOR; i++) {
+    UNROLL
+    for (int i = 0; i < VECTOR; i++) {
         In rest = values[i];
-        UNROLL for (int part = 0; part < PARTS; part++) parts[part][i] = convert<To>(rest), rest -= convert<In>(parts[part][i]);
+        UNROLL
+        for (int part = 0; part < PARTS; part++) {
+            parts[part][i] = convert<Out>(rest);
+            rest -= convert<In>(parts[part][i]);
+        }
         exact &= rest == 0;
     }
-    if (PARTS > 1 && !exact) *p.alarm = 1;
+    if (PARTS > 1 && !exact) {
+        *p.fallback_flag = 1;
+    }
 }
 
-FN void put(const Copy& p, Index pixel, Index vector, const Parts& parts) {
-    if (pixel >= p.pixels || vector >= p.vectors.value) return;
-    UNROLL for (int part = 0; part < PARTS; part++) store(p.to + part * p.part + (pixel * p.vectors.value + vector) * VECTOR, parts[part]);
+FN void store_parts(const Copy& p, Index pixel, Index vector, const Parts& parts) {
+    if (pixel >= p.pixels || vector >= p.vectors.value) {
+        return;
+    }
+    UNROLL
+    for (int part = 0; part < PARTS; part++) {
+        store(p.to + part * p.part_stride + (pixel * p.vectors.value + vector) * VECTOR, parts[part]);
+    }
 }
 
-template <Work WORK, bool FOLD, int FEW_CHANNELS, int FEW_VECTORS> struct Method {
-    using Turned = Chunk[PARTS][WORK == BY_PIXELS ? THREADS : WORK == BY_TILES ? 64 : 1][WORK == BY_TILES ? 9 : FEW_VECTORS | 1];
+// With FOLD, a pixel of the copy may be sampled from anywhere, and also holds the pixels below it that one column of the
+// filter covers. For BY_PIXELS, the tensor's CHANNELS and a pixel's VECTORS are compiled in.
+template <Work WORK, bool FOLD, int CHANNELS, int VECTORS>
+struct Method {
+    static constexpr int SHARED_PIXELS = WORK == BY_PIXELS ? THREADS : WORK == BY_TILES ? TILE_PIXELS : 1;
+    // An odd pitch avoids bank conflicts.
+    static constexpr int SHARED_PITCH = (WORK == BY_TILES ? TILE_VECTORS : VECTORS) | 1;
+    using Storage = OutVector[PARTS][SHARED_PIXELS][SHARED_PITCH];
 
     static FN Vector<In, VECTOR> gather(const Copy& p, Index pixel, Index vector) {
         Index x = pixel;
-        const Index n = p.places[0].take(x), z = p.places[1].take(x), y = p.places[2].take(x) * p.stride_y + p.first_y;
+        const Index n = p.places[0].take(x);
+        const Index z = p.places[1].take(x);
+        const Index y = p.places[2].take(x) * p.stride_y + p.first_y;
         x = x * p.stride_x + p.first_x;
         const In* const from = p.from + n * p.strides[0] + z * p.strides[2] + x * p.strides[4];
         Vector<In, VECTOR> values;
-        UNROLL for (int i = 0; i < VECTOR; i++) {
-            int channel = int(vector) * VECTOR + i, tap = 0;
-            if (FOLD && WORK == BY_PIXELS) tap = channel / FEW_CHANNELS, channel %= FEW_CHANNELS;
-            else if (FOLD) tap = p.channels.take(channel);
+        UNROLL
+        for (int i = 0; i < VECTOR; i++) {
+            int channel = int(vector) * VECTOR + i;
+            int tap = 0;
+            if constexpr (FOLD && WORK == BY_PIXELS) {
+                tap = channel / CHANNELS;
+                channel %= CHANNELS;
+            } else if constexpr (FOLD) {
+                tap = p.channels.take(channel);
+            }
             const int row = int(y) + tap * p.dilation;
-            const bool exists = FOLD ? tap < p.taps && u32(row) < u32(p.height) && u32(x) < u32(p.width) : channel < int(p.channels.value);
-            values[i] = exists && pixel < p.pixels ? from[row * Index(p.strides[3]) + channel * Index(p.strides[1])] : In{};
+            bool exists;
+            if constexpr (FOLD) {
+                exists = tap < p.taps && u32(row) < u32(p.height) && u32(x) < u32(p.width);
+            } else {
+                exists = channel < int(p.channels.value);
+            }
+            values[i] =
+                exists && pixel < p.pixels ? from[row * Index(p.strides[3]) + channel * Index(p.strides[1])] : In{};
         }
         return values;
     }
 
-    static FN void run(const Copy& p, Index block, Turned& turned) {
+    static FN void put(Storage& shared, int pixel, int vector, const Parts& parts) {
+        UNROLL
+        for (int part = 0; part < PARTS; part++) {
+            shared[part][pixel][vector] = parts[part];
+        }
+    }
+
+    template <class Integer>
+    static FN void get(const Storage& shared, Integer pixel, Integer vector, Parts& parts) {
+        UNROLL
+        for (int part = 0; part < PARTS; part++) {
+            parts[part] = shared[part][pixel][vector];
+        }
+    }
+
+    static FN void run(const Copy& p, Index block, Storage& shared) {
         Parts parts;
         if constexpr (WORK == BY_VECTORS) {
             Index vector = block * THREADS + threadIdx.x;
             const Index pixel = p.vectors.take(vector);
             split(p, gather(p, pixel, vector), parts);
-            put(p, pixel, vector, parts);
+            store_parts(p, pixel, vector, parts);
         } else if constexpr (WORK == BY_PIXELS) {
-            const Index first = block * THREADS;
-            Vector<In, VECTOR> values[FEW_VECTORS];
-            UNROLL for (int vector = 0; vector < FEW_VECTORS; vector++) values[vector] = gather(p, first + threadIdx.x, vector);
-            UNROLL for (int vector = 0; vector < FEW_VECTORS; vector++) {
+            const Index first_pixel = block * THREADS;
+            Vector<In, VECTOR> values[VECTORS];
+            UNROLL
+            for (int vector = 0; vector < VECTORS; vector++) {
+                values[vector] = gather(p, first_pixel + threadIdx.x, vector);
+            }
+            UNROLL
+            for (int vector = 0; vector < VECTORS; vector++) {
                 split(p, values[vector], parts);
-                UNROLL for (int part = 0; part < PARTS; part++) turned[part][threadIdx.x][vector] = parts[part];
+                put(shared, threadIdx.x, vector, parts);
             }
             __syncthreads();
-            UNROLL for (u32 i = 0; i < FEW_VECTORS; i++) {
-                const u32 item = i * THREADS + threadIdx.x, pixel = item / FEW_VECTORS, vector = item % FEW_VECTORS;
-                UNROLL for (int part = 0; part < PARTS; part++) parts[part] = turned[part][pixel][vector];
-                put(p, first + pixel, vector, parts);
+            UNROLL
+            for (u32 i = 0; i < VECTORS; i++) {
+                const u32 item = i * THREADS + threadIdx.x;
+                const u32 pixel = item / VECTORS;
+                const u32 vector = item % VECTORS;
+                get(shared, pixel, vector, parts);
+                store_parts(p, first_pixel + pixel, vector, parts);
             }
         } else {
-            Index across = block;
-            const Index first = p.tiles_across.take(across) * 64;
-            const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-            const Vector<In, VECTOR> values[2] = {gather(p, first + lane, across * 8 + warp), gather(p, first + 32 + lane, across * 8 + warp)};
-            UNROLL for (int half = 0; half < 2; half++) {
+            Index tile = block;
+            const Index first_pixel = p.tiles_in_pixel.take(tile) * TILE_PIXELS;
+            const Index first_vector = tile * TILE_VECTORS;
+            const int lane = threadIdx.x % WARP;
+            const int warp = threadIdx.x / WARP;
+            const Vector<In, VECTOR> values[2] = {
+                gather(p, first_pixel + lane, first_vector + warp),
+                gather(p, first_pixel + WARP + lane, first_vector + warp),
+            };
+            UNROLL
+            for (int half = 0; half < 2; half++) {
                 split(p, values[half], parts);
-                UNROLL for (int part = 0; part < PARTS; part++) turned[part][32 * half + lane][warp] = parts[part];
+                put(shared, WARP * half + lane, warp, parts);
             }
             __syncthreads();
-            UNROLL for (int half = 0; half < 2; half++) {
-                const int pixel = 32 * half + threadIdx.x / 8, vector = threadIdx.x % 8;
-                UNROLL for (int part = 0; part < PARTS; part++) parts[part] = turned[part][pixel][vector];
-                put(p, first + pixel, across * 8 + vector, parts);
+            UNROLL
+            for (int half = 0; half < 2; half++) {
+                const int pixel = WARP * half + threadIdx.x / TILE_VECTORS;
+                const int vector = threadIdx.x % TILE_VECTORS;
+                get(shared, pixel, vector, parts);
+                store_parts(p, first_pixel + pixel, first_vector + vector, parts);
             }
         }
     }
@@ -109,10 +199,13 @@ template <Work WORK, bool FOLD, int FEW_CHANNELS, int FEW_VECTORS> struct Method
 KERNEL(repack, Params, params) {
     using Last = Either<present<Second>, Second, First>;
     __shared__ union {
-        First::Turned first;
-        Last::Turned second;
-    } turned;
+        First::Storage first;
+        Last::Storage second;
+    } shared;
     wait_for_previous_kernel();
-    if (!present<Second> || blockIdx.x < params.first_blocks) First::run(params.copies[0], blockIdx.x, turned.first);
-    else Last::run(params.copies[1], Index(blockIdx.x - params.first_blocks), turned.second);
+    if (!present<Second> || blockIdx.x < params.first_blocks) {
+        First::run(params.copies[0], blockIdx.x, shared.first);
+    } else {
+        Last::run(params.copies[1], Index(blockIdx.x - params.first_blocks), shared.second);
+    }
 }

@@ -1,59 +1,81 @@
-// The loading warpgroup of the wgmma kernel, for PLANES that TMA cannot read since they do not start on 16 bytes.
+// The producer warpgroup of igemm_sm90.cu in the COPIED mode: for channels-first planes that TMA cannot read, because they
+// do not start on 16 bytes.
 //
-// Work     All 128 threads fill each stage with asynchronous copies of LOAD_RUN pixels, neighbours along a plane. A run
-//          finds its own image, so that tiles pass from one image to the next with no padding. A weight gradient's
-//          factor is planes too, and is copied alike; a filter still comes by TMA.
-// Traffic  As through TMA, but it crosses L1 too.
+// Work     All 128 threads fill each stage with cp.async, LOAD_RUN neighbouring pixels at a time. A run finds its own
+//          image, so that tiles pass from one image to the next with no padding. A weight gradient's B is planes too, and
+//          is copied alike. A filter still comes by TMA.
+// Traffic  The same as through TMA, but it crosses L1 too.
 #pragma once
 #include "sm90_tma.cuh"
 
-constexpr int COPIERS = 128;
+// One thread's run of pixels, which it copies from several channels.
+struct PixelRun {
+    static constexpr int BYTES = LOAD_RUN * sizeof(In);
+    static constexpr int RUNS_IN_ROW = ROW_ELEMENTS / LOAD_RUN;
+    static constexpr int CHANNELS_AT_ONCE = WARPGROUP_THREADS / RUNS_IN_ROW;
+    int image;
+    int x;
 
-// One thread's run of pixels, in any channel.
-struct Run {
-    static constexpr int IN_LINE = LINE / LOAD_RUN, CHANNELS_AT_ONCE = COPIERS / IN_LINE;
-    int n, x;
-
-    // In the line of 64 pixels from `first` on.
-    FN Run(const Product& p, Index first) {
-        Index pixel = first + threadIdx.x % IN_LINE * LOAD_RUN;
-        n = int(p.pixels.place[0].take(pixel)), x = int(pixel);
+    // Finds this thread's run among the 64 pixels from `first` on.
+    FN PixelRun(const Gemm& gemm, Index first) {
+        Index pixel = first + threadIdx.x % RUNS_IN_ROW * LOAD_RUN;
+        image = int(gemm.pixels.place[0].take(pixel));
+        x = int(pixel);
     }
 
     // Fills a square with COUNT channels from `first` on. Those from `end` on, and images past the batch, become zeros.
-    template <int COUNT> FN void copy(const Product& p, u32 square, const Operand<const In>& planes, int first, int end) const {
-        const int mine = threadIdx.x / IN_LINE, byte = threadIdx.x % IN_LINE * LOAD_RUN * sizeof(In);
-        const int left = n < p.batch ? end - first - mine : 0;
-        const In* const from = planes.at(Offset(n) * Offset(planes.strides.digit[0]) + x, first + mine);
-        UNROLL for (int c = 0; c < COUNT; c += CHANNELS_AT_ONCE)
-            copy_async<LOAD_RUN * sizeof(In)>(square + c / 8 * 1024 + swizzled(mine + c % 8, byte / 16) + byte % 16,
-                                               stepped(from, Offset(planes.strides.column), c), c < left);
+    template <int COUNT>
+    FN void copy(const Gemm& gemm, u32 square, const Operand<const In>& tensor, int first, int end) const {
+        const int my_channel = threadIdx.x / RUNS_IN_ROW;
+        const int byte = threadIdx.x % RUNS_IN_ROW * LOAD_RUN * sizeof(In);
+        const int channels_left = image < gemm.batch ? end - first - my_channel : 0;
+        const In* const from = tensor.at(Offset(image) * Offset(tensor.strides.digit[0]) + x, first + my_channel);
+        UNROLL
+        for (int c = 0; c < COUNT; c += CHANNELS_AT_ONCE) {
+            const u32 to = square + c / SWIZZLE_ROWS * SWIZZLE_BYTES +
+                           swizzled(my_channel + c % SWIZZLE_ROWS, byte / CHUNK_BYTES) + byte % CHUNK_BYTES;
+            copy_async<BYTES>(to, stepped(from, Offset(tensor.strides.column), c), c < channels_left);
+        }
     }
 };
 
-FN void copy_planes(const Params& params, Shared& shared) {
-    const Product& p = params.product;
+FN void produce_by_copying(const Params& params, Shared& shared) {
+    const Gemm& gemm = params.gemm;
     Ring<STAGES> stage;
-    Job job;
-    for (Jobs jobs(p); jobs.take(p, job);) {
-        const int first_channel = job.group * p.channels, first_column = job.group * p.columns;
-        ROLLED for (int step = job.first; step < job.last; step++, stage.next()) {
-            const u32 source = shared_address(shared.source[stage.slot]), factor = shared_address(shared.factor[stage.slot]);
+    WorkTile work;
+    for (TileScheduler scheduler(gemm); scheduler.next(gemm, work);) {
+        // These are the group's first channels in A and in B.
+        const int a_first = work.group * gemm.channels;
+        const int b_first = work.group * gemm.n;
+        ROLLED
+        for (int step = work.first_step; step < work.end_step; step++, stage.next()) {
+            const u32 a = shared_address(shared.a[stage.slot]);
+            const u32 b = shared_address(shared.b[stage.slot]);
             Barrier& full = shared.full[stage.slot];
             shared.empty[stage.slot].wait(stage.parity ^ 1);
             if constexpr (KIND == WEIGHTS) {
-                const Run run(p, Index(step) * TILE_K);
-                ROLLED for (int i = 0; i < ROW_BLOCKS; i++)
-                    run.copy<64>(p, source + i * BLOCK_BYTES, params.planes[0], first_channel + int(job.row) + 64 * i, first_channel + p.channels);
-                ROLLED for (int i = 0; i < COLUMN_BLOCKS; i++)
-                    run.copy<64>(p, factor + i * BLOCK_BYTES, params.planes[1], first_column + job.column + 64 * i, first_column + p.columns);
+                const PixelRun run(gemm, Index(step) * TILE_K);
+                ROLLED
+                for (int i = 0; i < M_BLOCKS; i++) {
+                    const int channel = a_first + int(work.m) + BLOCK * i;
+                    run.copy<BLOCK>(gemm, a + i * BLOCK_BYTES, params.a_tensor, channel, a_first + gemm.channels);
+                }
+                ROLLED
+                for (int i = 0; i < N_BLOCKS; i++) {
+                    const int channel = b_first + work.n + BLOCK * i;
+                    run.copy<BLOCK>(gemm, b + i * BLOCK_BYTES, params.b_tensor, channel, b_first + gemm.n);
+                }
             } else {
                 if (threadIdx.x == 0) {
-                    full.expect(FACTOR_BYTES);
-                    load_filter(params, shared.factor[stage.slot][0], full, job, Tap{step * TILE_K});
+                    full.expect(B_BYTES);
+                    load_filter(params, shared.b[stage.slot][0], full, work, Tap{step * TILE_K});
                 }
-                ROLLED for (int i = 0; i < ROW_BLOCKS; i++)
-                    Run(p, job.row + 64 * i).copy<TILE_K>(p, source + i * SQUARE_BYTES, params.planes[0], first_channel + step * TILE_K, first_channel + p.channels);
+                ROLLED
+                for (int i = 0; i < M_BLOCKS; i++) {
+                    const PixelRun run(gemm, work.m + BLOCK * i);
+                    const int channel = a_first + step * TILE_K;
+                    run.copy<TILE_K>(gemm, a + i * SQUARE_BYTES, params.a_tensor, channel, a_first + gemm.channels);
+                }
             }
             full.arrive_after_copies();
         }

@@ -1,94 +1,143 @@
-// What the wgmma kernel's loading and multiplying sides share: its parameters, and the stages that lie between them.
+// What the producers and the consumers of igemm_sm90.cu share: its parameters, and the pipeline's stages between them.
+// That file explains the settings.
 #pragma once
 #include "sm90_store.cuh"
 
+constexpr int MOST_PARTS = 3;
+
+// Mirrors product.rs.
 struct Params {
-    TensorMap source[3], factor[3], out;
-    Product product;
+    TensorMap a[MOST_PARTS];
+    TensorMap b[MOST_PARTS];
+    TensorMap out;
+    Gemm gemm;
     Epilogue epilogue;
-    Operand<const In> planes[2];  // The source and the factor for threads to read: pixels for digits, channels for columns.
-    int lower[3];                 // Where the first filter position lies in the source.
+    // A and B for producer warps to read themselves. Their digits are pixels, and their columns are channels.
+    Operand<const In> a_tensor;
+    Operand<const In> b_tensor;
+    int lower[3];  // The input's coordinates at the first filter position.
 };
 
-enum SourceMode { IM2COL, MATRIX, PLANES, COPIED, TRANSPOSED };
-constexpr bool IN_PLANES = LOAD_MODE == PLANES || LOAD_MODE == COPIED;
+// Mirrors load.rs.
+enum LoadMode { IM2COL, MATRIX, PLANES, COPIED, TRANSPOSED };
+constexpr bool TMA_LOADS_A = LOAD_MODE != COPIED && LOAD_MODE != TRANSPOSED;
+constexpr bool TMA_LOADS_B = LOAD_MODE != COPIED || KIND != WEIGHTS;
 
-constexpr int ROW_BLOCKS = TILE_M / 64, COLUMN_BLOCKS = TILE_N / 64;
-constexpr int MY_BLOCKS = ROW_BLOCKS * TEAMS * 4 / MATH_WARPS, TEAM_WARPS = MATH_WARPS / TEAMS;
-// An operand is transposed if the depth runs down its rows in shared memory.
-constexpr bool TRANSPOSE_SOURCE = (KIND == WEIGHTS) != IN_PLANES;
-constexpr bool TRANSPOSE_FACTOR = is_half<In> && (KIND == DATA || (KIND == WEIGHTS && !IN_PLANES));
-constexpr bool THROUGH_REGISTERS = TRANSPOSE_SOURCE && !is_half<In>;
-constexpr int SOURCE_BYTES = (TILE_M + HALO) * 128, FACTOR_BYTES = (KIND == WEIGHTS || TRANSPOSE_FACTOR ? TILE_N : MMA_N) * 128;
-// The elements in a row of shared memory. A transposed source is loaded in squares of that side.
-constexpr int LINE = 128 / sizeof(In), SQUARE_BYTES = LINE * 128;
-// The instructions of one product of a step, each 32 bytes deep.
-constexpr int SLICES = TILE_K * sizeof(In) / 32;
-constexpr int MOST_FETCHED_STAGES = 4;
+// A stage is K-major unless K runs down its rows. wgmma reads an MN-major operand of 16 bits as it is. In TF32 it cannot,
+// so the host transposes B, and the consumers transpose A on its way into registers.
+constexpr bool CHANNELS_FIRST_STAGES = LOAD_MODE == PLANES || LOAD_MODE == COPIED;
+constexpr bool A_M_MAJOR = (KIND == WEIGHTS) != CHANNELS_FIRST_STAGES;
+constexpr bool B_N_MAJOR = is_half<In> && (KIND == DATA || (KIND == WEIGHTS && !CHANNELS_FIRST_STAGES));
+constexpr bool A_IN_REGISTERS = A_M_MAJOR && !is_half<In>;
+
+constexpr int M_BLOCKS = TILE_M / BLOCK;
+constexpr int N_BLOCKS = TILE_N / BLOCK;
+constexpr int BLOCKS_IN_WARPGROUP = M_BLOCKS * WARPGROUP_WARPS / WARPS_IN_TILE;
+constexpr int SLICES = TILE_K * sizeof(In) / SLICE_BYTES;
+
+// The bytes of one part of each operand in a stage.
+constexpr int A_BYTES = (TILE_M + HALO) * ROW_BYTES;
+constexpr int B_BYTES = (KIND == WEIGHTS || B_N_MAJOR ? TILE_N : MMA_N) * ROW_BYTES;
+// An M-major A is loaded in squares whose side is one row of shared memory.
+constexpr int ROW_ELEMENTS = ROW_BYTES / sizeof(In);
+constexpr int SQUARE_BYTES = ROW_ELEMENTS * ROW_BYTES;
+
+constexpr int MOST_TRANSPOSED_STAGES = 4;
 
 struct Shared {
-    u8 source[A_STAGES][PARTS][SOURCE_BYTES], factor[STAGES][PARTS][FACTOR_BYTES];
-    Strips strips;
-    Barrier full[STAGES], empty[STAGES], turn[2];
-    Barrier source_full[MOST_FETCHED_STAGES], source_empty[MOST_FETCHED_STAGES];
+    u8 a[A_STAGES][PARTS][A_BYTES];
+    u8 b[STAGES][PARTS][B_BYTES];
+    EpilogueStorage epilogue;
+    Barrier full[STAGES];
+    Barrier empty[STAGES];
+    Barrier ping_pong[2];
+    Barrier a_full[MOST_TRANSPOSED_STAGES];
+    Barrier a_empty[MOST_TRANSPOSED_STAGES];
 };
-static_assert(sizeof(Shared) <= SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES, "stages.rs must reserve all the shared memory that the kernel uses");
 
-// One instruction, where the compiler would make a chain of additions.
+// Returns `from + stride * count` in one instruction, where the compiler would make a chain of additions.
 FN const In* stepped(const In* from, Offset stride, u32 count) {
-    if constexpr (WIDE) return from + stride * count;
-    else asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(from) : "r"(u32(stride)), "r"(count * u32(sizeof(In))));
-    return from;
+    if constexpr (WIDE) {
+        return from + stride * count;
+    } else {
+        asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(from) : "r"(u32(stride)), "r"(count * u32(sizeof(In))));
+        return from;
+    }
 }
 
-// The arguments of a load that come from its first pixel, and from its window element.
+// The coordinates of a load that come from its first pixel.
 struct Corner {
-    int pixel, n, at[3];
+    int pixel;
+    int n;
+    int at[3];
 
     FN Corner(const Params& params, Index first) : pixel(int(first)) {
         int digit[4];
-        params.product.pixels.split(first, digit);
+        params.gemm.pixels.split(first, digit);
         n = digit[0];
-        UNROLL for (int i = 0; i < 3; i++) at[i] = digit[i + 1] * params.product.stride[i] + params.lower[i];
-    }
-};
-
-struct Tap {
-    int channel, shift[3], in_filter[3];
-
-    FN void locate(const Params& params, const Phase& phase, Index element) {
-        const Product& p = params.product;
-        int digit[4];
-        phase.window.split(element, digit);
-        channel = digit[3];
-        UNROLL for (int i = 0; i < 3; i++) {
-            shift[i] = phase.first_source[i] + digit[i] * p.source_step[i] - params.lower[i];
-            in_filter[i] = PHASED ? phase.first_tap[i] + digit[i] * p.tap_step[i] : digit[i];
+        UNROLL
+        for (int i = 0; i < 3; i++) {
+            at[i] = digit[i + 1] * params.gemm.stride[i] + params.lower[i];
         }
     }
 };
 
-// The window element that the next load of the source starts at. After a tap's last channels, it passes over the `taps`
-// along x that the halo served.
-FN Index after_load(const Phase& phase, Index element, int channel, int taps) {
-    const int pitch = int(phase.window.place[2].value);
+// The coordinates of a load that come from its first element of the window.
+struct Tap {
+    int channel;
+    int shift[3];  // This is the im2col offset from the corner.
+    int in_filter[3];
+
+    FN void locate(const Params& params, const Phase& phase, Index element) {
+        const Gemm& gemm = params.gemm;
+        int digit[4];
+        phase.window.split(element, digit);
+        channel = digit[3];
+        UNROLL
+        for (int i = 0; i < 3; i++) {
+            shift[i] = phase.first_input[i] + digit[i] * gemm.input_step[i] - params.lower[i];
+            in_filter[i] = PHASED ? phase.first_tap[i] + digit[i] * gemm.tap_step[i] : digit[i];
+        }
+    }
+};
+
+// The elements of the window from one tap to the next.
+FN int channel_pitch(const Phase& phase) { return int(phase.window.place[2].value); }
+
+// The element of the window at which the next load of A starts. After a tap's last channels, it passes over the other
+// taps along x that the halo served.
+FN Index next_a_load(const Phase& phase, Index element, int channel, int taps) {
+    const int pitch = channel_pitch(phase);
     return element + TILE_K + (channel + TILE_K == pitch ? (taps - 1) * pitch : 0);
 }
 
-// Where both sides are in the stages. One load of the source serves `taps` steps.
-struct Cursor {
-    static constexpr bool TWO_RINGS = HALO || LOAD_MODE == TRANSPOSED;
-    const int taps;
+// Where a producer or a consumer is in the pipeline. A has a ring of its own if it has a halo or is transposed.
+struct PipelineState {
+    static constexpr bool A_HAS_OWN_RING = HALO > 0 || LOAD_MODE == TRANSPOSED;
+    const int taps;  // One load of A serves this many steps.
     Ring<STAGES> stage;
-    Ring<A_STAGES> line;
+    Ring<A_STAGES> a_stage;
     int tap = 0;
 
-    FN explicit Cursor(const Product& p) : taps(HALO ? p.phase[0].taps[2] : 1) {}
-    FN int source_slot() const { return TWO_RINGS ? line.slot : stage.slot; }
+    FN explicit PipelineState(const Gemm& gemm) : taps(HALO > 0 ? gemm.phase[0].taps[2] : 1) {}
+
+    FN int a_slot() const { return A_HAS_OWN_RING ? a_stage.slot : stage.slot; }
     FN bool at_last_tap() const { return tap == taps - 1; }
+
     FN void next() {
         stage.next();
-        if (TWO_RINGS && ++tap == taps) tap = 0, line.next();
+        if constexpr (A_HAS_OWN_RING) {
+            tap++;
+            if (tap == taps) {
+                tap = 0;
+                a_stage.next();
+            }
+        }
     }
-    FN void skip(int steps) { stage.skip(steps), line.skip(steps / taps); }
+
+    FN void skip(int steps) {
+        stage.skip(steps);
+        a_stage.skip(steps / taps);
+    }
 };

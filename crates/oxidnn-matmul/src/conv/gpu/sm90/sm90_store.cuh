@@ -1,182 +1,333 @@
-// How a warp of a wgmma kernel stores its 16 rows of a tile, in strips of 64 columns.
+// How a consumer warp of a wgmma kernel stores its 16 rows of a tile, in strips of 64 columns.
 //
-// Few warps do this, so the general epilogue's latency shows. Where it can be, a strip is finished in registers instead.
-// A fragment of 32-bit outputs fills whole sectors in either layout, so those leave DIRECT. 16-bit ones cross shared
-// memory already rounded, and then leave
+// Few warps do this, so the latency of the general epilogue shows. Where it can be, the epilogue is applied in registers
+// instead. A fragment of 32-bit outputs fills whole sectors in either layout, so those are stored DIRECT. 16-bit outputs
+// are rounded, cross shared memory, and are then stored
 //
-//   BY_TMA      if the pixels follow each other evenly,
-//   BY_ROWS     as 128 bytes for each row, wherever that lies (the phases of a strided gradient),
-//   BY_COLUMNS  transposed, in runs of STORE_RUN neighbouring rows (channels-first outputs, and weight gradients). The
-//               warpgroup pools its strips for this, so that here too 128 bytes go out together.
+//   BY_TMA       if the pixels are evenly spaced,
+//   BY_ROWS      as 128 bytes for each row, wherever that row is (the phases of a strided gradient),
+//   BY_COLUMNS   transposed (channels-first outputs, and weight gradients). The warpgroup pools its strips for this, so
+//                that here too 128 bytes go out together.
+//
+// Settings, besides those of igemm.cuh
+//   STORE_MODE   One of those, or GENERAL. A run whose beta is not zero takes the general path in every mode.
+//   STORE_RUN    For BY_COLUMNS, the neighbours along M that are stored in one access.
+//   MMA_N        The columns of a tile that are computed.
+//   PING_PONG    Whether two consumer warpgroups take alternate tiles, rather than all cooperating on each.
 #pragma once
 #include "fragments.cuh"
-#include "wgmma.cuh"
+#include "sm90_units.cuh"
 
-constexpr int TEAMS = PING_PONG ? 2 : 1;
-enum WayOut { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
+enum StoreMode { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
+constexpr bool STORES_ROUNDED = STORE_MODE != GENERAL && STORE_MODE != DIRECT;
 
-// Each warpgroup that multiplies takes whole blocks of 64 rows.
-constexpr int MATH_WARPS = TILE_M == 192 ? 12 : 8;
+static_assert(TILE_M % BLOCK == 0 && TILE_N % BLOCK == 0, "a tile must be whole blocks of 64 x 64");
+static_assert(MMA_N <= TILE_N && MMA_N % 16 == 0, "the computed columns must be whole pairs of fragments in the tile");
+static_assert(!SPLIT_K || STORE_MODE == GENERAL, "only the general path stores partial sums");
+static_assert(STORE_MODE != DIRECT || sizeof(Out) == 4, "only 32-bit fragments fill whole sectors");
+static_assert(!STORES_ROUNDED || is_half<Out>, "stmatrix moves 16-bit elements");
+static_assert(STORE_MODE == BY_COLUMNS || STORE_RUN == 1, "only BY_COLUMNS stores runs along M");
+
+// Each consumer warpgroup takes whole blocks of 64 rows.
+constexpr int CONSUMER_WARPS = (TILE_M == 3 * BLOCK ? 3 : 2) * WARPGROUP_WARPS;
+constexpr int TILES_IN_FLIGHT = PING_PONG ? 2 : 1;
+constexpr int WARPS_IN_TILE = CONSUMER_WARPS / TILES_IN_FLIGHT;
+constexpr int THREADS_IN_TILE = WARPS_IN_TILE * WARP;
+static_assert(!PING_PONG || WARPS_IN_TILE == WARPGROUP_WARPS, "ping-pong takes exactly two consumer warpgroups");
+
+constexpr int STRIP_N = 64;
 constexpr bool HAS_COEFFICIENTS = STORE_MODE != GENERAL && (present<Scale> || present<Bias>);
 
-union Strips {
+// The first ids of the named barriers: one for each warpgroup's pooled strips, and one for each tile's coefficients.
+constexpr int STRIP_BARRIERS = 1;
+constexpr int COEFFICIENT_BARRIERS = 4;
+
+// shared_memory.rs mirrors its size. What a kernel does not use shrinks to one element.
+union EpilogueStorage {
     struct {
-        u8 rounded[SPLIT_K ? 1 : 2][SPLIT_K ? 1 : MATH_WARPS][16 * 128];
-        // For each pair of the tile's columns: the first's multiplier and offset, then the second's.
-        Vector<f32, 4> coefficients[TEAMS][HAS_COEFFICIENTS ? TILE_N / 2 : 1];
+        // Two buffers, so that a warp rounds one strip while the one before is being stored.
+        u8 rounded[SPLIT_K ? 1 : 2][SPLIT_K ? 1 : CONSUMER_WARPS][FRAGMENT_M * ROW_BYTES];
+        // For each pair of a tile's columns: the first one's multiplier and offset, and then the second one's.
+        Vector<f32, 4> coefficients[TILES_IN_FLIGHT][HAS_COEFFICIENTS ? TILE_N / 2 : 1];
     };
-    Staged<16, 64> general[SPLIT_K ? 1 : MATH_WARPS];
+    StagedAccumulators<FRAGMENT_M, STRIP_N> general[SPLIT_K ? 1 : CONSUMER_WARPS];
 };
 
-struct Output {
-    const Product& p;
-    const Epilogue& e;
+// One consumer warp's epilogue. `warp` counts the consumer warps only.
+struct TileStorer {
+    const Gemm& gemm;
+    const Epilogue& epilogue;
     const TensorMap& map;
-    Strips& strips;
-    const int warp, lane;
-    int turn = 0;
+    EpilogueStorage& storage;
+    const int warp;
+    const int lane;
+    int buffer = 0;
 
-    static constexpr int TEAM_THREADS = 32 * MATH_WARPS / TEAMS;
-    FN int team() const { return warp * 32 / TEAM_THREADS; }
+    // A lane holds two columns of each fragment, in two rows.
+    using Accumulators = Accumulator[TILE_N / 2];
 
-    // Fetches the tile's coefficients before its sums are taken, which hides the loads. The whole team must call it.
-    FN void prepare(const Job& job) const {
-        if (!HAS_COEFFICIENTS || e.beta != 0) return;
-        const int pair = (warp * 32 + lane) % TEAM_THREADS;
-        Vector<f32, 4> both;
-        UNROLL for (int i = 0; i < 2; i++) {
-            const int column = job.group * p.columns + smaller(job.column + 2 * pair + i, p.columns - 1);
-            both[2 * i] = e.multiplier(Row{}, column), both[2 * i + 1] = e.offset(Row{}, column);
+    FN int tile_in_flight() const { return warp * WARP / THREADS_IN_TILE; }
+
+    // Loads the tile's coefficients before its main loop, which hides the latency. All of the tile's threads must call it.
+    FN void load_coefficients(const WorkTile& work) const {
+        if (!HAS_COEFFICIENTS || epilogue.beta != 0) {
+            return;
         }
-        sync_threads(4 + team(), TEAM_THREADS);
-        if (pair < TILE_N / 2) strips.coefficients[team()][pair] = both;
+        const int pair = (warp * WARP + lane) % THREADS_IN_TILE;
+        Vector<f32, 4> coefficients;
+        UNROLL
+        for (int i = 0; i < 2; i++) {
+            const int column = work.group * gemm.n + smaller(work.n + 2 * pair + i, gemm.n - 1);
+            coefficients[2 * i] = epilogue.multiplier(Row{}, column);
+            coefficients[2 * i + 1] = epilogue.offset(Row{}, column);
+        }
+        // The other warps may still be reading the previous tile's.
+        sync_threads(COEFFICIENT_BARRIERS + tile_in_flight(), THREADS_IN_TILE);
+        if (pair < TILE_N / 2) {
+            storage.coefficients[tile_in_flight()][pair] = coefficients;
+        }
     }
 
-    FN void wait_until_prepared() const {
-        if (HAS_COEFFICIENTS && e.beta == 0) sync_threads(4 + team(), TEAM_THREADS);
+    FN void wait_for_coefficients() const {
+        if (HAS_COEFFICIENTS && epilogue.beta == 0) {
+            sync_threads(COEFFICIENT_BARRIERS + tile_in_flight(), THREADS_IN_TILE);
+        }
     }
 
-    // The i-th of this lane's sums, scaled and offset.
-    FN f32 affine(const Sum* sums, int i) const {
-        if (!HAS_COEFFICIENTS) return e.alpha * f32(sums[i]);
-        const Vector<f32, 4> both = strips.coefficients[team()][HAS_COEFFICIENTS ? i / 4 * 4 + lane % 4 : 0];
-        return both[i % 2 * 2] * f32(sums[i]) + both[i % 2 * 2 + 1];
-    }
-
-    // Brings these rows' residual into L2 while the sums are taken.
-    FN void prefetch(const Job& job, int row) const {
+    // Brings the residual of the 16 rows from `row` on into L2 while the main loop runs.
+    FN void prefetch_residual(const WorkTile& work, int row) const {
         if constexpr (present<Residual> && STORE_MODE != GENERAL) {
-            const Row mine = job.out_row(p, e, row + lane % 16);
-            UNROLL for (int column = job.column + lane / 16 * 64; column < job.column + TILE_N; column += 128)
-                if (mine.valid && column < p.columns) prefetch_to_l2(e.residual.at(mine.residual, job.group * p.columns + column));
+            // Each half of the warp takes every other strip.
+            const Row mine = work.out_row(gemm, epilogue, row + lane % FRAGMENT_M);
+            UNROLL
+            for (int n = work.n + lane / FRAGMENT_M * STRIP_N; n < work.n + TILE_N; n += 2 * STRIP_N) {
+                if (mine.valid && n < gemm.n) {
+                    prefetch_to_l2(epilogue.residual.at(mine.residual, work.group * gemm.n + n));
+                }
+            }
         }
     }
 
-    FN void store(const Job& job, const Sum (&computed)[MMA_N / 2], int row) {
-        Sum sums[TILE_N / 2] = {};
-        UNROLL for (int i = 0; i < MMA_N / 2; i++) sums[i] = computed[i];
+    // Stores the 16 rows from `row` on.
+    FN void store(const WorkTile& work, const Accumulator (&computed)[MMA_N / 2], int row) {
+        Accumulators accumulators = {};
+        UNROLL
+        for (int i = 0; i < MMA_N / 2; i++) {
+            accumulators[i] = computed[i];
+        }
         if constexpr (STORE_MODE == DIRECT) {
-            if (e.beta == 0) return store_direct(job, sums, row);
-        } else if constexpr (STORE_MODE != GENERAL) {
-            if (e.beta == 0) return store_rounded(job, sums, row);
+            if (epilogue.beta == 0) {
+                return store_direct(work, accumulators, row);
+            }
+        } else if constexpr (STORES_ROUNDED) {
+            if (epilogue.beta == 0) {
+                return store_rounded(work, accumulators, row);
+            }
         }
-        UNROLL for (int column = 0; column < TILE_N; column += 64)
-            store_strip(p, e, job, &sums[column / 2], row, column, strips.general[SPLIT_K ? 0 : warp], lane);
+        UNROLL
+        for (int column = 0; column < TILE_N; column += STRIP_N) {
+            auto& staged = storage.general[SPLIT_K ? 0 : warp];
+            store_strip(gemm, epilogue, work, &accumulators[column / 2], row, column, staged, lane);
+        }
     }
 
+    // A block must not exit while TMA still reads its shared memory.
     FN void drain() const {
-        if (STORE_MODE == BY_TMA && lane == 0) wait_for_store_reads<0>();
+        if (STORE_MODE == BY_TMA && lane == 0) {
+            wait_for_store_reads<0>();
+        }
     }
 
-    template <class Word = Out> FN void store_direct(const Job& job, const Sum (&sums)[TILE_N / 2], int row) const {
-        const Row rows[2] = {job.out_row(p, e, row + lane / 4), job.out_row(p, e, row + lane / 4 + 8)};
-        const int first = job.group * p.columns + job.column + lane % 4 * 2, end = (job.group + 1) * p.columns;
-        UNROLL for (int strip = 0; strip < MMA_N; strip += 32) {
-            Word values[16];
-            UNROLL for (int i = 0; i < 16; i++) {
-                if constexpr (same<Word, i32>) values[i] = sums[strip / 2 + i];
-                else values[i] = convert<Word>(e.activated(affine(sums, strip / 2 + i)));
+    // The i-th of this lane's accumulators, scaled and offset.
+    FN f32 affine(const Accumulator* accumulators, int i) const {
+        if constexpr (HAS_COEFFICIENTS) {
+            const Vector<f32, 4> coefficients = storage.coefficients[tile_in_flight()][i / 4 * 4 + lane % 4];
+            return coefficients[i % 2 * 2] * f32(accumulators[i]) + coefficients[i % 2 * 2 + 1];
+        } else {
+            return epilogue.alpha * f32(accumulators[i]);
+        }
+    }
+
+    // This and the next two are templates so that they are compiled only for the types that they suit.
+    template <class Word = Out>
+    FN void store_direct(const WorkTile& work, const Accumulators& accumulators, int row) const {
+        // The coefficients of a batch of columns are all read before its first store.
+        constexpr int BATCH_N = 32;
+        constexpr int BATCH = BATCH_N / 2;
+        constexpr int RUN = smaller(OUT_VECTOR, 2);
+        const Row rows[2] = {work.out_row(gemm, epilogue, row + lane / 4),
+                             work.out_row(gemm, epilogue, row + lane / 4 + 8)};
+        const int first = work.group * gemm.n + work.n + lane % 4 * 2;
+        const int end = (work.group + 1) * gemm.n;
+        UNROLL
+        for (int n = 0; n < MMA_N; n += BATCH_N) {
+            Word values[BATCH];
+            UNROLL
+            for (int i = 0; i < BATCH; i++) {
+                if constexpr (same<Word, i32>) {
+                    values[i] = accumulators[n / 2 + i];
+                } else {
+                    values[i] = convert<Word>(epilogue.activated(affine(accumulators, n / 2 + i)));
+                }
             }
-            constexpr int RUN = smaller(OUT_VECTOR, 2);
-            UNROLL for (int i = 0; i < smaller(16, (MMA_N - strip) / 2); i += RUN) {
-                const int column = first + strip + i / 4 * 8 + i % 2;
+            UNROLL
+            for (int i = 0; i < smaller(BATCH, (MMA_N - n) / 2); i += RUN) {
+                const int column = first + n + i / 4 * FRAGMENT_N + i % 2;
                 Vector<Word, RUN> run;
-                UNROLL for (int j = 0; j < RUN; j++) run[j] = values[i + j];
-                if (rows[i / 2 % 2].valid && column < end) ::store(e.out.at(rows[i / 2 % 2].out, column), run);
+                UNROLL
+                for (int j = 0; j < RUN; j++) {
+                    run[j] = values[i + j];
+                }
+                const Row& out_row = rows[i / 2 % 2];
+                if (out_row.valid && column < end) {
+                    ::store(epilogue.out.at(out_row.out, column), run);
+                }
             }
         }
     }
 
-    template <class Half = Out> FN void store_rounded(const Job& job, const Sum (&sums)[TILE_N / 2], int row) {
-        // Where this lane's rows start. By columns, ACROSS lanes cover the warpgroup's 64 rows in some GOES.
-        constexpr int ACROSS = smaller(64 / STORE_RUN, 32), GOES = STORE_MODE == BY_COLUMNS ? 64 / STORE_RUN / ACROSS : STORE_MODE == BY_ROWS;
-        constexpr Offset NOWHERE = ~Offset(0);
-        Offset start[2];
-        UNROLL for (int go = 0; go < GOES; go++) {
-            const Row mine = job.out_row(p, e, STORE_MODE == BY_ROWS ? row + lane % 16 : row / 64 * 64 + go * 32 + lane % ACROSS * STORE_RUN);
-            start[go] = mine.valid ? mine.out : NOWHERE;
+    template <class Half = Out>
+    FN void store_rounded(const WorkTile& work, const Accumulators& accumulators, int row) {
+        // Each lane finds where its rows start in the output, once for all strips.
+        Offset starts[2];
+        if constexpr (STORE_MODE == BY_ROWS) {
+            starts[0] = row_start(work, row + lane % FRAGMENT_M);
+        } else if constexpr (STORE_MODE == BY_COLUMNS) {
+            UNROLL
+            for (int round = 0; round < COLUMN_ROUNDS; round++) {
+                starts[round] = row_start(work, row / BLOCK * BLOCK + round * WARP + lane % COLUMN_LANES * STORE_RUN);
+            }
         }
-        // A row past the end reads the first one's residual.
-        Offset residual[2] = {};
-        UNROLL for (int half = 0; half < 2 * present<Residual>; half++) {
-            const Row mine = job.out_row(p, e, row + lane / 4 + 8 * half);
-            residual[half] = mine.valid ? mine.residual : 0;
+        Offset residuals[2] = {};
+        if constexpr (present<Residual>) {
+            UNROLL
+            for (int half = 0; half < 2; half++) {
+                // A row past the end reads the first row's residual, so that no load needs a predicate.
+                const Row mine = work.out_row(gemm, epilogue, row + lane / 4 + 8 * half);
+                residuals[half] = mine.valid ? mine.residual : 0;
+            }
         }
 
-        UNROLL for (int column = 0; column < TILE_N; column += 64) {
-            const int first = job.group * p.columns + job.column + column, left = p.columns - job.column - column;
-            if (left <= 0) continue;
-            u8* const strip = strips.rounded[turn ^= 1][STORE_MODE == BY_COLUMNS ? warp / 4 * 4 : warp];
-            if (STORE_MODE == BY_TMA && lane == 0) wait_for_store_reads<1>();
-            if (STORE_MODE == BY_TMA) __syncwarp();
-            round_strip<Half>(strip, sums, column, first, first + left - 1, residual);
+        UNROLL
+        for (int column = 0; column < TILE_N; column += STRIP_N) {
+            const int first = work.group * gemm.n + work.n + column;
+            const int columns_left = gemm.n - work.n - column;
+            if (columns_left <= 0) {
+                continue;
+            }
+            buffer ^= 1;
+            const int owner = STORE_MODE == BY_COLUMNS ? warp / WARPGROUP_WARPS * WARPGROUP_WARPS : warp;
+            u8* const strip = storage.rounded[buffer][owner];
+            if constexpr (STORE_MODE == BY_TMA) {
+                // TMA must be done with the strip that was in this buffer.
+                if (lane == 0) {
+                    wait_for_store_reads<1>();
+                }
+                __syncwarp();
+            }
+            round_strip<Half>(strip, accumulators, column, first, first + columns_left - 1, residuals);
 
             if constexpr (STORE_MODE == BY_TMA) {
                 fence_async_proxy();
                 __syncwarp();
-                if (lane == 0) map.store(shared_address(strip), first, int(job.row) + row);
+                if (lane == 0) {
+                    map.store(shared_address(strip), first, int(work.m) + row);
+                }
             } else if constexpr (STORE_MODE == BY_ROWS) {
                 __syncwarp();
-                UNROLL for (int i = 0; i < 4; i++) {
-                    const int r = 4 * i + lane / 8, c = lane % 8 * 8;
-                    const Offset offset = __shfl_sync(~0u, start[0], r);
-                    if (offset != NOWHERE && c < left) copy<8>(e.out.at(offset, first + c), strip + swizzled(r, lane % 8));
-                }
+                copy_rows(strip, starts[0], first, columns_left);
             } else {
-                sync_threads(1 + warp / 4, 128);
-                UNROLL for (int go = 0; go < GOES; go++)
-                    _Pragma("unroll 8") for (int i = 0; i < ACROSS / 2; i++) {
-                        const int r = go * 32 + lane % ACROSS * STORE_RUN, c = (4 * i + warp % 4) * (32 / ACROSS) + lane / ACROSS;
-                        if (start[go] != NOWHERE && c < left) copy<STORE_RUN>(e.out.at(start[go], first + c), strip + swizzled(c, r / 8) + r % 8 * 2);
-                    }
+                sync_threads(STRIP_BARRIERS + warp / WARPGROUP_WARPS, WARPGROUP_THREADS);
+                copy_columns(strip, starts, first, columns_left);
             }
         }
     }
 
-    template <int N> static FN void copy(void* to, const void* from) {
-        using Bits = Either<N == 1, u16, Vector<u32, (N + 1) / 2>>;
-        *static_cast<Bits*>(to) = *static_cast<const Bits*>(from);
-    }
-
-    // The strip starts at the tile's `column`, which is the output's `first`.
+    // Applies the epilogue to the strip that starts at the tile's `column`, and writes it to shared memory. In the output,
+    // that column is `first`, and the group's last one is `last`.
     template <class Half, class Term = Residual>
-    FN void round_strip(u8* strip, const Sum* sums, int column, int first, int last, const Offset (&residual)[2]) const {
-        [[maybe_unused]] Vector<Term, 2> terms[16];
+    FN void round_strip(u8* strip, const Accumulator* accumulators, int column, int first, int last,
+                        const Offset (&residuals)[2]) const {
+        constexpr int PAIRS = STRIP_N / 4;
+        [[maybe_unused]] Vector<Term, 2> terms[PAIRS];
         if constexpr (present<Term>) {
-            UNROLL for (int i = 0; i < 16; i++)
-                terms[i] = load<Term, 2>(e.residual.at(residual[i % 2], smaller(first + i / 2 * 8 + lane % 4 * 2, last - 1)));
+            UNROLL
+            for (int i = 0; i < PAIRS; i++) {
+                const int n = smaller(first + i / 2 * FRAGMENT_N + lane % 4 * 2, last - 1);
+                terms[i] = load<Term, 2>(epilogue.residual.at(residuals[i % 2], n));
+            }
         }
         // All loads come before the first store, which the compiler could not move them past.
-        u32 pairs[16];
-        UNROLL for (int i = 0; i < smaller(16, (MMA_N - column) / 4); i++) {
-            f32 low = affine(sums, column / 2 + 2 * i), high = affine(sums, column / 2 + 2 * i + 1);
-            if constexpr (present<Term>) low += e.residual_scale * convert<f32>(terms[i][0]), high += e.residual_scale * convert<f32>(terms[i][1]);
-            pairs[i] = round_pair<Half>(e.activated(low), e.activated(high));
+        u32 pairs[PAIRS];
+        UNROLL
+        for (int i = 0; i < smaller(PAIRS, (MMA_N - column) / 4); i++) {
+            f32 low = affine(accumulators, column / 2 + 2 * i);
+            f32 high = affine(accumulators, column / 2 + 2 * i + 1);
+            if constexpr (present<Term>) {
+                low += epilogue.residual_scale * convert<f32>(terms[i][0]);
+                high += epilogue.residual_scale * convert<f32>(terms[i][1]);
+            }
+            pairs[i] = round_pair<Half>(epilogue.activated(low), epilogue.activated(high));
         }
-        UNROLL for (int j = 0; j < smaller(4, (MMA_N - column) / 16); j++) {
-            const int at = STORE_MODE == BY_COLUMNS ? swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2)
-                                                 : swizzled(lane % 16, 2 * j + lane / 16);
-            store_matrices<STORE_MODE == BY_COLUMNS>(shared_address(strip) + at, pairs[4 * j], pairs[4 * j + 1], pairs[4 * j + 2], pairs[4 * j + 3]);
+        // One stmatrix takes four pairs, which are 16 columns.
+        UNROLL
+        for (int j = 0; j < smaller(PAIRS / 4, (MMA_N - column) / 16); j++) {
+            int at;
+            if constexpr (STORE_MODE == BY_COLUMNS) {
+                at = swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % WARPGROUP_WARPS * 2 + lane / 8 % 2);
+            } else {
+                at = swizzled(lane % 16, 2 * j + lane / 16);
+            }
+            store_matrices<STORE_MODE == BY_COLUMNS>(shared_address(strip) + at, pairs[4 * j], pairs[4 * j + 1],
+                                                     pairs[4 * j + 2], pairs[4 * j + 3]);
         }
+    }
+
+    static constexpr Offset NO_ROW = ~Offset(0);
+    static constexpr int CHUNK_ELEMENTS = CHUNK_BYTES / 2;
+
+    FN Offset row_start(const WorkTile& work, int row) const {
+        const Row found = work.out_row(gemm, epilogue, row);
+        return found.valid ? found.out : NO_ROW;
+    }
+
+    // For BY_ROWS. Eight lanes take each row, so the warp stores four rows at once.
+    FN void copy_rows(const u8* strip, Offset my_start, int first, int columns_left) const {
+        UNROLL
+        for (int i = 0; i < FRAGMENT_M / 4; i++) {
+            const int r = 4 * i + lane / 8;
+            const int c = lane % 8 * CHUNK_ELEMENTS;
+            const Offset start = __shfl_sync(~0u, my_start, r);
+            if (start != NO_ROW && c < columns_left) {
+                copy<CHUNK_ELEMENTS>(epilogue.out.at(start, first + c), strip + swizzled(r, lane % 8));
+            }
+        }
+    }
+
+    // For BY_COLUMNS. This many lanes cover the warpgroup's 64 rows of one column, in this many rounds.
+    static constexpr int COLUMN_LANES = smaller(BLOCK / STORE_RUN, WARP);
+    static constexpr int COLUMN_ROUNDS = BLOCK / STORE_RUN / COLUMN_LANES;
+
+    FN void copy_columns(const u8* strip, const Offset (&starts)[2], int first, int columns_left) const {
+        constexpr int COLUMNS_IN_WARP = WARP / COLUMN_LANES;
+        UNROLL
+        for (int round = 0; round < COLUMN_ROUNDS; round++) {
+#pragma unroll 8
+            for (int i = 0; i < STRIP_N / (WARPGROUP_WARPS * COLUMNS_IN_WARP); i++) {
+                const int r = round * WARP + lane % COLUMN_LANES * STORE_RUN;
+                const int c = (WARPGROUP_WARPS * i + warp % WARPGROUP_WARPS) * COLUMNS_IN_WARP + lane / COLUMN_LANES;
+                if (starts[round] != NO_ROW && c < columns_left) {
+                    copy<STORE_RUN>(epilogue.out.at(starts[round], first + c),
+                                    strip + swizzled(c, r / CHUNK_ELEMENTS) + r % CHUNK_ELEMENTS * 2);
+                }
+            }
+        }
+    }
+
+    // Copies N 16-bit elements in one access.
+    template <int N>
+    static FN void copy(void* to, const void* from) {
+        using Bits = Either<N == 1, u16, Vector<u32, ceil_div(N, 2)>>;
+        *static_cast<Bits*>(to) = *static_cast<const Bits*>(from);
     }
 };

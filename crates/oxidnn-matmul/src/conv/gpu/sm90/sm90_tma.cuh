@@ -1,81 +1,146 @@
-// The thread of the wgmma kernel that issues its TMA loads.
+// The producer thread of igemm_sm90.cu, which issues its TMA loads.
 #pragma once
 #include "sm90_stages.cuh"
 
-// Loads each part's box, from the tap's channel plus `further`.
-FN void load_source(const Params& params, u8* first_part, Barrier& done, const Job& job, const Corner& corner, const Tap& tap, int further = 0) {
-    if (LOAD_MODE == TRANSPOSED) return;
-    const int c = job.group * params.product.channels + tap.channel + further, shift_x = HALO ? 0 : tap.shift[2];
-    const auto& [z, y, x] = corner.at;
-    UNROLL for (int part = 0; part < PARTS; part++) {
-        const TensorMap& map = params.source[part];
-        const u32 to = shared_address(first_part) + part * SOURCE_BYTES;
-        if (LOAD_MODE == MATRIX) map.load(to, done, c, corner.pixel);
-        else if (LOAD_MODE == PLANES) map.load(to, done, x, c, corner.n);
-        else if (VOLUME) map.load_im2col(to, done, c, x, y, z, corner.n, shift_x, tap.shift[1], tap.shift[0]);
-        else map.load_im2col(to, done, c, x, y, corner.n, shift_x, tap.shift[1]);
+// Loads one box of each part of A, starting `channel_offset` after the tap's channel.
+FN void load_a(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Corner& corner,
+               const Tap& tap, int channel_offset = 0) {
+    if constexpr (TMA_LOADS_A) {
+        const int c = work.group * params.gemm.channels + tap.channel + channel_offset;
+        // With a halo, it is the consumers that shift along x.
+        const int shift_x = HALO > 0 ? 0 : tap.shift[2];
+        const auto& [z, y, x] = corner.at;
+        UNROLL
+        for (int part = 0; part < PARTS; part++) {
+            const TensorMap& map = params.a[part];
+            const u32 to = shared_address(first_part) + part * A_BYTES;
+            if constexpr (LOAD_MODE == MATRIX) {
+                map.load(to, full, c, corner.pixel);
+            } else if constexpr (LOAD_MODE == PLANES) {
+                map.load(to, full, x, c, corner.n);
+            } else if constexpr (VOLUME) {
+                map.load_im2col(to, full, c, x, y, z, corner.n, shift_x, tap.shift[1], tap.shift[0]);
+            } else {
+                map.load_im2col(to, full, c, x, y, corner.n, shift_x, tap.shift[1]);
+            }
+        }
     }
 }
 
-template <class... Coordinates> FN void load_factor(const Params& params, u8* first_part, Barrier& done, Coordinates... at) {
-    UNROLL for (int part = 0; part < PARTS; part++) params.factor[part].load(shared_address(first_part) + part * FACTOR_BYTES, done, at...);
+// Loads one box of each part of B.
+template <class... Coordinates>
+FN void load_b(const Params& params, u8* first_part, Barrier& full, Coordinates... at) {
+    UNROLL
+    for (int part = 0; part < PARTS; part++) {
+        params.b[part].load(shared_address(first_part) + part * B_BYTES, full, at...);
+    }
 }
 
-FN void load_filter(const Params& params, u8* first_part, Barrier& done, const Job& job, const Tap& tap) {
+// Loads a whole stage of B in the passes where it is the filter.
+FN void load_filter(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Tap& tap) {
     const auto& [z, y, x] = tap.in_filter;
-    const int channel = job.group * params.product.channels + tap.channel;
-    if (KIND == FORWARD) load_factor(params, first_part, done, tap.channel, x, y, z, job.group * params.product.columns + job.column);
-    else if (!TRANSPOSE_FACTOR) load_factor(params, first_part, done, channel, x, y, z, job.column);
-    UNROLL for (int i = 0; i < (TRANSPOSE_FACTOR ? COLUMN_BLOCKS : 0); i++)
-        load_factor(params, first_part + i * BLOCK_BYTES, done, job.column + 64 * i, x, y, z, channel);
-}
-
-// Feeds the stages, running ahead into the next tiles.
-FN void produce(const Params& params, Shared& shared) {
-    const Product& p = params.product;
-    Cursor cursor(p);
-    const auto claim_stage = [&](int source_bytes) -> Barrier& {
-        shared.empty[cursor.stage.slot].wait(cursor.stage.parity ^ 1);
-        shared.full[cursor.stage.slot].expect(PARTS * (FACTOR_BYTES + (LOAD_MODE == TRANSPOSED ? 0 : source_bytes)));
-        return shared.full[cursor.stage.slot];
-    };
-    Job job;
-    for (Jobs jobs(p); jobs.take(p, job);) {
-        const Phase& phase = p.phase[job.phase];
-        if constexpr (KIND == WEIGHTS) {
-            const int column = job.group * p.columns + job.column;
-            const int blocks = int(smaller<Index>(ROW_BLOCKS, (Index(p.rows) - job.row) / 64));
-            Tap taps[ROW_BLOCKS];
-            UNROLL for (int i = 0; i < ROW_BLOCKS; i++) taps[i].locate(params, phase, job.row + 64 * i);
-            for (int step = job.first; step < job.last; step++, cursor.next()) {
-                const Corner corner(params, Index(step) * TILE_K);
-                Barrier& full = claim_stage(blocks * BLOCK_BYTES);
-                u8 *const source = shared.source[cursor.source_slot()][0], *const factor = shared.factor[cursor.stage.slot][0];
-                constexpr int BOXES = TRANSPOSE_SOURCE ? 64 / LINE : 1;
-                UNROLL for (int i = 0; i < ROW_BLOCKS * BOXES; i++)
-                    if (i / BOXES < blocks) load_source(params, source + i * (BLOCK_BYTES / BOXES), full, job, corner, taps[i / BOXES], i % BOXES * LINE);
-                UNROLL for (int i = 0; i < COLUMN_BLOCKS; i++) {
-                    u8* const to = factor + i * BLOCK_BYTES;
-                    if (TRANSPOSE_FACTOR) load_factor(params, to, full, column + 64 * i, corner.pixel);
-                    else if (LOAD_MODE == PLANES) load_factor(params, to, full, corner.at[2], column + 64 * i, corner.n);
-                    else load_factor(params, to, full, corner.pixel, column + 64 * i, 0);
-                }
+    if constexpr (KIND == FORWARD) {
+        load_b(params, first_part, full, tap.channel, x, y, z, work.group * params.gemm.n + work.n);
+    } else {
+        const int channel = work.group * params.gemm.channels + tap.channel;
+        if constexpr (B_N_MAJOR) {
+            UNROLL
+            for (int i = 0; i < N_BLOCKS; i++) {
+                load_b(params, first_part + i * BLOCK_BYTES, full, work.n + BLOCK * i, x, y, z, channel);
             }
         } else {
-            const Corner corner(params, job.row);
-            const int pitch = int(phase.window.place[2].value);
-            Index element = Index(job.first) * TILE_K;
-            for (int step = job.first; step < job.last; step++, cursor.next()) {
-                Tap tap;
-                tap.locate(params, phase, element + cursor.tap * pitch);
-                Barrier& full = claim_stage(cursor.tap == 0 ? SOURCE_BYTES : 0);
-                u8 *const source = shared.source[cursor.source_slot()][0], *const factor = shared.factor[cursor.stage.slot][0];
-                if (cursor.tap == 0) load_source(params, source, full, job, corner, tap);
-                UNROLL for (int i = 1; i < (LOAD_MODE == PLANES ? TILE_M / LINE : 1); i++)
-                    load_source(params, source + i * SQUARE_BYTES, full, job, Corner(params, job.row + LINE * i), tap);
-                load_filter(params, factor, full, job, tap);
-                if (cursor.at_last_tap()) element = after_load(phase, element, tap.channel, cursor.taps);
+            load_b(params, first_part, full, channel, x, y, z, work.n);
+        }
+    }
+}
+
+// Waits until the consumers have released the next stage, and tells its barrier how many bytes will land.
+FN Barrier& acquire_stage(Shared& shared, const PipelineState& state, int a_bytes) {
+    shared.empty[state.stage.slot].wait(state.stage.parity ^ 1);
+    shared.full[state.stage.slot].expect(PARTS * (B_BYTES + (TMA_LOADS_A ? a_bytes : 0)));
+    return shared.full[state.stage.slot];
+}
+
+// In a weight gradient, each block of M has a tap of its own, and the steps run over the pixels.
+FN void produce_weights_tile(const Params& params, Shared& shared, PipelineState& state, const WorkTile& work) {
+    constexpr int BOXES_IN_BLOCK = A_M_MAJOR ? BLOCK / ROW_ELEMENTS : 1;
+    const Gemm& gemm = params.gemm;
+    const Phase& phase = gemm.phase[work.phase];
+    const int first_n = work.group * gemm.n + work.n;
+    const int blocks = int(smaller<Index>(M_BLOCKS, (Index(gemm.m) - work.m) / BLOCK));
+    Tap taps[M_BLOCKS];
+    UNROLL
+    for (int i = 0; i < M_BLOCKS; i++) {
+        taps[i].locate(params, phase, work.m + BLOCK * i);
+    }
+    for (int step = work.first_step; step < work.end_step; step++, state.next()) {
+        const Corner corner(params, Index(step) * TILE_K);
+        Barrier& full = acquire_stage(shared, state, blocks * BLOCK_BYTES);
+        u8* const a = shared.a[state.a_slot()][0];
+        u8* const b = shared.b[state.stage.slot][0];
+        UNROLL
+        for (int box = 0; box < M_BLOCKS * BOXES_IN_BLOCK; box++) {
+            const int block = box / BOXES_IN_BLOCK;
+            if (block < blocks) {
+                u8* const to = a + box * (BLOCK_BYTES / BOXES_IN_BLOCK);
+                load_a(params, to, full, work, corner, taps[block], box % BOXES_IN_BLOCK * ROW_ELEMENTS);
             }
+        }
+        UNROLL
+        for (int i = 0; i < N_BLOCKS; i++) {
+            u8* const to = b + i * BLOCK_BYTES;
+            const int n = first_n + BLOCK * i;
+            if constexpr (B_N_MAJOR) {
+                load_b(params, to, full, n, corner.pixel);
+            } else if constexpr (LOAD_MODE == PLANES) {
+                load_b(params, to, full, corner.at[2], n, corner.n);
+            } else {
+                // The host has repacked dy as a single plane.
+                load_b(params, to, full, corner.pixel, n, 0);
+            }
+        }
+    }
+}
+
+// In the other passes, the tile's pixels stay the same, and the steps run over the window.
+FN void produce_tile(const Params& params, Shared& shared, PipelineState& state, const WorkTile& work) {
+    const Phase& phase = params.gemm.phase[work.phase];
+    const Corner corner(params, work.m);
+    const int pitch = channel_pitch(phase);
+    Index element = Index(work.first_step) * TILE_K;
+    for (int step = work.first_step; step < work.end_step; step++, state.next()) {
+        Tap tap;
+        tap.locate(params, phase, element + state.tap * pitch);
+        Barrier& full = acquire_stage(shared, state, state.tap == 0 ? A_BYTES : 0);
+        u8* const a = shared.a[state.a_slot()][0];
+        u8* const b = shared.b[state.stage.slot][0];
+        if (state.tap == 0) {
+            load_a(params, a, full, work, corner, tap);
+        }
+        if constexpr (LOAD_MODE == PLANES) {
+            // A box is one square, and the next may be in another image.
+            UNROLL
+            for (int i = 1; i < TILE_M / ROW_ELEMENTS; i++) {
+                load_a(params, a + i * SQUARE_BYTES, full, work, Corner(params, work.m + ROW_ELEMENTS * i), tap);
+            }
+        }
+        load_filter(params, b, full, work, tap);
+        if (state.at_last_tap()) {
+            element = next_a_load(phase, element, tap.channel, state.taps);
+        }
+    }
+}
+
+// Fills the stages, running ahead of the consumers into the next tiles.
+FN void produce_by_tma(const Params& params, Shared& shared) {
+    const Gemm& gemm = params.gemm;
+    PipelineState state(gemm);
+    WorkTile work;
+    for (TileScheduler scheduler(gemm); scheduler.next(gemm, work);) {
+        if constexpr (KIND == WEIGHTS) {
+            produce_weights_tile(params, shared, state, work);
+        } else {
+            produce_tile(params, shared, state, work);
         }
     }
 }

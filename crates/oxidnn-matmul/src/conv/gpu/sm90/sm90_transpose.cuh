@@ -1,84 +1,134 @@
-// The warpgroup of the wgmma kernel that reads a channels-first source and turns it channels-last on its way to a stage.
+// The extra producer warpgroup of igemm_sm90.cu in the TRANSPOSED mode. It reads a channels-first A, and transposes it in
+// registers into the layout that TMA's im2col mode would give.
 //
-// Work     A warp takes 64 rows of a stage. A lane holds all the step's channels of LOAD_RUN neighbouring pixels, so each
-//          load is one line for the warp. The warps that fill one stage are a crew, and share its halo. Crews take
-//          stages in turn, and load before they wait for theirs: 32 KiB are always on their way.
-// Traffic  As through TMA, but it crosses L1 too.
+// Work     A warp takes 64 rows of a stage. A lane holds all the step's channels of LOAD_RUN neighbouring pixels, so each of
+//          the warp's loads is contiguous. The warps that fill one stage share its halo.
+// Stages   If a stage needs fewer than four warps, several stages are filled at once. Warps load before they wait for
+//          their stage, so 32 KiB are always in flight.
+// Traffic  The same as through TMA, but it crosses L1 too.
 #pragma once
 #include "sm90_stages.cuh"
 
-// LOAD_RUN pixels by COUNT chunks of 8 channels, which lie APART chunks from each other.
-template <int COUNT, int APART, bool WHOLE> struct Held {
+constexpr int CHUNK_CHANNELS = 8;
+constexpr int CHUNKS_IN_ROW = ROW_BYTES / CHUNK_BYTES;
+
+// One lane's LOAD_RUN pixels, by COUNT chunks of channels that are CHUNK_STRIDE chunks apart. If WHOLE, all of those
+// channels are known to exist.
+template <int COUNT, int CHUNK_STRIDE, bool WHOLE>
+struct Transposer {
     using Word = Either<LOAD_RUN == 2, u32, u16>;
-    u32 words[COUNT][8] = {};
+    u32 words[COUNT][CHUNK_CHANNELS] = {};
 
     FN void load(const Params& params, int group, Index pixel, const Tap& tap, int first_chunk) {
-        const Product& p = params.product;
+        const Gemm& gemm = params.gemm;
+        const Operand<const In>& a = params.a_tensor;
         const Corner corner(params, pixel);
         int at[4] = {corner.n};
-        bool inside = corner.n < p.batch;
-        UNROLL for (int i = 0; i < 3; i++) {
-            at[i + 1] = corner.at[i] + (HALO && i == 2 ? 0 : tap.shift[i]);
-            inside &= u32(at[i + 1]) < u32(p.source_length[i]);
+        bool inside = corner.n < gemm.batch;
+        UNROLL
+        for (int i = 0; i < 3; i++) {
+            // With a halo, it is the consumers that shift along x.
+            at[i + 1] = corner.at[i] + (HALO > 0 && i == 2 ? 0 : tap.shift[i]);
+            inside &= u32(at[i + 1]) < u32(gemm.input_length[i]);
         }
-        if (!inside) return;
-        const int channel = tap.channel + 8 * first_chunk, left = smaller(p.channels, tap.channel + TILE_K) - channel;
-        const In* const from = params.planes[0].at(params.planes[0].strides.of(at), group * p.channels + channel);
-        const Offset stride = Offset(params.planes[0].strides.column);
-        UNROLL for (int i = 0; i < COUNT * 8; i++) {
-            const int c = i / 8 * 8 * APART + i % 8;
-            if (WHOLE || c < left) words[i / 8][i % 8] = *reinterpret_cast<const Word*>(stepped(from, stride, c));
+        if (!inside) {
+            return;
+        }
+        const int channel = tap.channel + CHUNK_CHANNELS * first_chunk;
+        const int channels_left = smaller(gemm.channels, tap.channel + TILE_K) - channel;
+        const In* const from = a.at(a.strides.row_offset(at), group * gemm.channels + channel);
+        const Offset stride = Offset(a.strides.column);
+        UNROLL
+        for (int i = 0; i < COUNT * CHUNK_CHANNELS; i++) {
+            const int chunk = i / CHUNK_CHANNELS;
+            const int c = chunk * CHUNK_CHANNELS * CHUNK_STRIDE + i % CHUNK_CHANNELS;
+            if (WHOLE || c < channels_left) {
+                words[chunk][i % CHUNK_CHANNELS] = *reinterpret_cast<const Word*>(stepped(from, stride, c));
+            }
         }
     }
 
     FN void store(u32 stage, int first_row, int first_chunk) const {
-        UNROLL for (int go = 0; go < LOAD_RUN; go++) {
-            // Half of the lanes start with their second pixel, which keeps the banks apart.
-            const int pixel = LOAD_RUN == 2 ? go ^ (first_row / 8 % 2) : 0;
+        UNROLL
+        for (int round = 0; round < LOAD_RUN; round++) {
+            // Half of the lanes start with their second pixel, which avoids bank conflicts.
+            const int pixel = LOAD_RUN == 2 ? round ^ (first_row / SWIZZLE_ROWS % 2) : 0;
             const u32 first = stage + swizzled(first_row + pixel, first_chunk);
-            UNROLL for (int i = 0; i < COUNT; i++) {
-                u32 turned[4];
-                UNROLL for (int j = 0; j < 4; j++) turned[j] = __byte_perm(words[i][2 * j], words[i][2 * j + 1], pixel ? 0x7632 : 0x5410);
-                if (APART <= 8 || first_chunk < 8)
-                    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};"
-                                 ::"r"(first ^ i * APART * 16), "r"(turned[0]), "r"(turned[1]), "r"(turned[2]), "r"(turned[3]) : "memory");
+            UNROLL
+            for (int i = 0; i < COUNT; i++) {
+                u32 chunk[4];
+                UNROLL
+                for (int j = 0; j < 4; j++) {
+                    chunk[j] = __byte_perm(words[i][2 * j], words[i][2 * j + 1], pixel ? HIGH_HALVES : LOW_HALVES);
+                }
+                // A halo may have more lanes than chunks to fill.
+                if (CHUNK_STRIDE <= CHUNKS_IN_ROW || first_chunk < CHUNKS_IN_ROW) {
+                    const u32 to = first ^ (i * CHUNK_STRIDE * CHUNK_BYTES);
+                    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(chunk[0]), "r"(chunk[1]),
+                                 "r"(chunk[2]), "r"(chunk[3])
+                                 : "memory");
+                }
             }
         }
     }
 };
 
-template <int CREWS = 4 / ROW_BLOCKS> FN void fetch(const Params& params, Shared& shared, int warp, int lane) {
-    static_assert(A_STAGES % CREWS == 0, "a parity is only unambiguous to a crew that sees every phase");
-    constexpr int CHUNKS = TILE_K / 8, HALO_LANES = HALO ? HALO / LOAD_RUN : 1, HALO_APART = 32 * ROW_BLOCKS / HALO_LANES;
-    const Product& p = params.product;
-    const int crew = warp / ROW_BLOCKS, block = warp % ROW_BLOCKS, thread = 32 * block + lane, taps = Cursor(p).taps;
-    const int halo_row = TILE_M + thread % HALO_LANES * LOAD_RUN, halo_chunk = thread / HALO_LANES;
-    Ring<A_STAGES> line;
-    Job job;
-    for (Jobs jobs(p); jobs.take(p, job);) {
-        const Phase& phase = p.phase[job.phase];
-        Index element = KIND == WEIGHTS ? job.row + 64 * block : Index(job.first) * TILE_K;
-        for (int step = job.first; step < job.last; step += taps, line.next()) {
+// `warp` counts within the warpgroup. It is a template so that its assertion holds only for the kernels that call it.
+template <int STAGES_AT_ONCE = WARPGROUP_WARPS / M_BLOCKS>
+FN void produce_by_transposing(const Params& params, Shared& shared, int warp, int lane) {
+    static_assert(A_STAGES % STAGES_AT_ONCE == 0,
+                  "a warp must see every phase of its stages to tell their parities apart");
+    constexpr int CHUNKS = TILE_K / CHUNK_CHANNELS;
+    // The threads of a stage are spread over the halo's rows first, and then over its chunks.
+    constexpr int HALO_LANES = HALO > 0 ? HALO / LOAD_RUN : 1;
+    constexpr int HALO_CHUNK_STRIDE = WARP * M_BLOCKS / HALO_LANES;
+    constexpr int ROUNDS = BLOCK / (WARP * LOAD_RUN);
+
+    const Gemm& gemm = params.gemm;
+    const int my_stages = warp / M_BLOCKS;
+    const int block = warp % M_BLOCKS;
+    const int thread = WARP * block + lane;
+    const int taps = PipelineState(gemm).taps;
+    const int halo_row = TILE_M + thread % HALO_LANES * LOAD_RUN;
+    const int halo_chunk = thread / HALO_LANES;
+    Ring<A_STAGES> ring;
+    WorkTile work;
+    for (TileScheduler scheduler(gemm); scheduler.next(gemm, work);) {
+        const Phase& phase = gemm.phase[work.phase];
+        Index element = KIND == WEIGHTS ? work.m + BLOCK * block : Index(work.first_step) * TILE_K;
+        for (int step = work.first_step; step < work.end_step; step += taps, ring.next()) {
             Tap tap;
             tap.locate(params, phase, element);
-            if (KIND != WEIGHTS) element = after_load(phase, element, tap.channel, taps);
-            if (line.slot % CREWS != crew) continue;
+            if constexpr (KIND != WEIGHTS) {
+                element = next_a_load(phase, element, tap.channel, taps);
+            }
+            if (ring.slot % STAGES_AT_ONCE != my_stages) {
+                continue;
+            }
 
-            const Index first = KIND == WEIGHTS ? Index(step) * TILE_K - 64 * block : job.row;
-            const u32 stage = shared_address(shared.source[line.slot]);
-            ROLLED for (int go = 0; go < 2 / LOAD_RUN; go++) {
-                const int row = 64 * block + 32 * go + LOAD_RUN * lane;
-                Held<CHUNKS, 1, !RAGGED_K> mine;
-                Held<ceil_div(CHUNKS, HALO_APART), HALO_APART, false> halo;
-                mine.load(params, job.group, first + row, tap, 0);
-                if (HALO && go == 0) halo.load(params, job.group, first + halo_row, tap, halo_chunk);
-                shared.source_empty[line.slot].wait(line.parity ^ 1);
-                mine.store(stage, row, 0);
-                if (HALO && go == 0) halo.store(stage, halo_row, halo_chunk);
+            // A row of the stage holds the pixel `first + row`. In a weight gradient, every block has the same pixels.
+            const Index first = KIND == WEIGHTS ? Index(step) * TILE_K - BLOCK * block : work.m;
+            const u32 stage = shared_address(shared.a[ring.slot]);
+            ROLLED
+            for (int round = 0; round < ROUNDS; round++) {
+                const int row = BLOCK * block + WARP * round + LOAD_RUN * lane;
+                Transposer<CHUNKS, 1, !RAGGED_K> body;
+                Transposer<ceil_div(CHUNKS, HALO_CHUNK_STRIDE), HALO_CHUNK_STRIDE, false> halo;
+                body.load(params, work.group, first + row, tap, 0);
+                if (HALO > 0 && round == 0) {
+                    halo.load(params, work.group, first + halo_row, tap, halo_chunk);
+                }
+                shared.a_empty[ring.slot].wait(ring.parity ^ 1);
+                body.store(stage, row, 0);
+                if (HALO > 0 && round == 0) {
+                    halo.store(stage, halo_row, halo_chunk);
+                }
             }
             fence_async_proxy();
             __syncwarp();
-            if (lane == 0) shared.source_full[line.slot].arrive();
+            if (lane == 0) {
+                shared.a_full[ring.slot].arrive();
+            }
         }
     }
 }

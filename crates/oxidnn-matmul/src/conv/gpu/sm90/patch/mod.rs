@@ -163,7 +163,7 @@ impl Banded {
             .number("BAND", self.band)
             .number("CELLS", self.capacity)
             .number("CHANNELS", self.problem.channels)
-            .number("DEPTH_TAPS", self.problem.axes[0].taps)
+            .number("TAPS_Z", self.problem.axes[0].taps)
             .shared_memory(bytes);
         (together > 0).then_some((kernel, together))
     }
