@@ -13,7 +13,7 @@
 //! With a stride, `Data` splits the image into *phases*: the pixels that share a remainder modulo the stride. They all
 //! meet the same taps, so each phase is a dense GEMM of its own, and no zeros are multiplied.
 
-use std::array;
+use std::{array, fmt};
 
 pub use super::view::View;
 use super::{AxisGeometry, ConvProblem, Pass};
@@ -34,6 +34,16 @@ impl Kind {
             (Pass::Forward, true) | (Pass::BackwardData, false) => Self::Data,
             (Pass::BackwardWeights, _) => Self::Weights,
         }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Forward => "a forward pass (or a transposed layer's data gradient)",
+            Self::Data => "a data gradient (or a transposed layer's forward pass)",
+            Self::Weights => "a weight gradient",
+        })
     }
 }
 
@@ -285,6 +295,15 @@ impl Correlation {
         self.axes.iter().any(|axis| axis.phases > 1)
     }
 
+    /// The filter's size and settings along depth, height and width, as a decline prints them.
+    pub fn filter_settings(&self) -> impl fmt::Display {
+        let taps = self.axes.map(|axis| axis.taps);
+        // A data gradient has its stride in its phases.
+        let strides = self.axes.map(|axis| axis.stride * axis.phases);
+        let dilations = self.axes.map(|axis| axis.dilation.unsigned_abs());
+        FilterSettings { taps, strides, dilations }
+    }
+
     /// The strides of `b` between groups, along N, and between the channels of `a`.
     pub fn b_strides(&self) -> [usize; 3] {
         let [outer, inner, ..] = self.b.strides;
@@ -293,6 +312,26 @@ impl Correlation {
             Kind::Data => [self.channels * outer, inner, outer],
             Kind::Weights => [self.gemm_n * inner, inner, 0],
         }
+    }
+}
+
+struct FilterSettings {
+    taps: [usize; 3],
+    strides: [usize; 3],
+    dilations: [usize; 3],
+}
+
+impl fmt::Display for FilterSettings {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let is_volume = self.taps[0] > 1 || self.strides[0] > 1;
+        let join = |[d, h, w]: [usize; 3]| if is_volume { format!("{d}x{h}x{w}") } else { format!("{h}x{w}") };
+        write!(
+            formatter,
+            "a {} filter with stride {} and dilation {}",
+            join(self.taps),
+            join(self.strides),
+            join(self.dilations)
+        )
     }
 }
 

@@ -1,5 +1,7 @@
 //! A tensor of any rank as five axes, and the ways in which kernels can move it.
 
+use std::fmt;
+
 use oxidnn_core::tensor::{DType, TensorDesc, VECTOR_BYTES};
 
 /// An operand as N, C, D, H, W. An axis of length 1 has stride 0, so it broadcasts.
@@ -93,5 +95,13 @@ impl View {
     pub fn longest_run(&self, axis: usize, unit: usize) -> usize {
         let fits = |&run: &usize| unit.is_multiple_of(run) && self.has_vectors_of(axis, self.shape[axis], run);
         [8, 4, 2].into_iter().find(fits).unwrap_or(1)
+    }
+}
+
+/// Prints the layout, for a solver that declines it.
+impl fmt::Display for View {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { name, alignment, shape, strides, .. } = self;
+        write!(formatter, "{name} with NCDHW shape {shape:?}, strides {strides:?} and alignment {alignment}")
     }
 }

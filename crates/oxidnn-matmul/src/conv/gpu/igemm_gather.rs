@@ -37,7 +37,7 @@ prices! {
 }
 
 /// What multiplies the gathered tiles.
-struct Math {
+struct Mma {
     file: SourceFile,
     entry: &'static str,
     /// Each tile's M and N.
@@ -46,7 +46,7 @@ struct Math {
     product: &'static Price,
 }
 
-static MMA: Math = Math {
+static MMA_SYNC: Mma = Mma {
     file: source_file!("igemm_sm80.cu", GATHER, igemm::FRAGMENTS),
     entry: "igemm_sm80",
     tiles: &[(128, 128), (128, 64), (64, 64), (128, 16)],
@@ -54,7 +54,7 @@ static MMA: Math = Math {
     product: &MMA_PRODUCT,
 };
 
-static FMA: Math = Math {
+static SIMT: Mma = Mma {
     file: source_file!("igemm_portable.cu", GATHER),
     entry: "igemm_portable",
     tiles: &[(128, 128), (128, 64), (64, 64), (256, 16)],
@@ -91,27 +91,33 @@ pub fn on_mma_sync(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Gathering
         return Err(Decline::DType { need: "fp16 or bf16", have: problem.a.dtype });
     }
     Decline::unless_instruction(gpu, MatrixShape::M16N8K16, problem.a.dtype)?;
-    Ok(configurations(&MMA, problem, gpu))
+    Ok(configurations(&MMA_SYNC, problem, gpu))
 }
 
 pub fn solve_portable(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    boxed(configurations(&FMA, &Correlation::new(conv), gpu))
+    boxed(configurations(&SIMT, &Correlation::new(conv), gpu))
 }
 
 /// The best solution that needs no workspace, for another solver to fall back on.
 pub fn without_workspace(problem: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(on_mma_sync(problem, gpu)?.into_iter().filter(|solution| solution.workspace() == 0), gpu)
+    fastest(on_mma_sync(problem, gpu)?.into_iter().filter(|solution| solution.workspace() == 0), problem, gpu)
 }
 
 /// The best solution that uses no tensor cores, for another solver to fall back on.
 pub fn on_fma_units(problem: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(configurations(&FMA, problem, gpu).into_iter(), gpu)
+    fastest(configurations(&SIMT, problem, gpu).into_iter(), problem, gpu)
 }
 
-fn fastest(solutions: impl Iterator<Item = Gathering>, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    solutions
-        .min_by(|a, b| gpu.estimate_us(&a.cost).total_cmp(&gpu.estimate_us(&b.cost)))
-        .ok_or(Decline::Needs("a shorter sum"))
+fn fastest(
+    solutions: impl Iterator<Item = Gathering>,
+    problem: &Correlation,
+    gpu: &GpuInfo,
+) -> Result<Gathering, Decline> {
+    solutions.min_by(|a, b| gpu.estimate_us(&a.cost).total_cmp(&gpu.estimate_us(&b.cost))).ok_or(Decline::TooLarge {
+        what: "the terms of a sum",
+        most: LONGEST_SUM,
+        got: problem.terms(),
+    })
 }
 
 fn loads(problem: &Correlation) -> [Loads; 2] {
@@ -130,36 +136,35 @@ fn loads(problem: &Correlation) -> [Loads; 2] {
     [a, b]
 }
 
-fn configurations(math: &'static Math, problem: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
-    let narrowest_that_covers = math.tiles.iter().map(|&(_, n)| n).filter(|&n| n >= problem.gemm_n).min();
+fn configurations(mma: &'static Mma, problem: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
+    let narrowest_that_covers = mma.tiles.iter().map(|&(_, n)| n).filter(|&n| n >= problem.gemm_n).min();
     let mut solutions = Vec::new();
-    for &(m, n) in math.tiles {
+    for &(m, n) in mma.tiles {
         let is_too_wide = narrowest_that_covers.is_some_and(|narrowest| n > narrowest);
         let is_too_narrow = n < NARROW_N && problem.gemm_n >= NARROW_N;
         if is_too_wide || is_too_narrow {
             continue;
         }
-        let tiling =
-            Tiling::new(problem, Tile { m, n, k: math.tile_k }, problem.channels, gpu.sms * BLOCKS_PER_SM, gpu);
+        let tiling = Tiling::new(problem, Tile { m, n, k: mma.tile_k }, problem.channels, gpu.sms * BLOCKS_PER_SM, gpu);
         for tiling in tiling.schedules(LONGEST_SUM) {
-            solutions.push(Gathering::new(math, tiling, gpu));
+            solutions.push(Gathering::new(mma, tiling, gpu));
         }
     }
     solutions
 }
 
 impl Gathering {
-    fn new(math: &'static Math, tiling: Tiling, gpu: &GpuInfo) -> Self {
+    fn new(mma: &'static Mma, tiling: Tiling, gpu: &GpuInfo) -> Self {
         let [a, b] = loads(&tiling.problem);
         let Tile { m, n, k } = tiling.tile;
         // Narrow tiles load more fragments for each product.
         let products = (m * n + 16 * (m + n)) * k;
-        let busy = math.product.times(products) + A_LOAD.times(k * m / a.vector) + B_LOAD.times(k * n / b.vector);
+        let busy = mma.product.times(products) + A_LOAD.times(k * m / a.vector) + B_LOAD.times(k * n / b.vector);
         let blocks_on_sm = if tiling.split.is_none() && tiling.tiles() <= gpu.sms { 1 } else { BLOCKS_PER_SM };
         let step = Cost::longest([busy * blocks_on_sm, STEP_LATENCY.once()]);
         let cost = tiling.cost(|steps| step * steps + TILE.once() + OUTPUT.times(m * n));
 
-        let kernel = Kernel::new::<Params>(&math.file, math.entry, THREADS)
+        let kernel = Kernel::new::<Params>(&mma.file, mma.entry, THREADS)
             .number("BLOCKS_PER_SM", BLOCKS_PER_SM)
             .flag("A_K_MAJOR", a.k_major)
             .number("A_VECTOR", a.vector)
@@ -203,7 +208,8 @@ impl Predicated for Gathering {
         let [group, column, c] = problem.b_strides();
         let digit = if problem.kind == Kind::Weights { [n, z, y, x] } else { [z, y, x, c] };
         let b = Operand { data: call.tensor(problem.b.name), strides: Strides { digit, column, group } };
+        let scratch = Scratch { partials: call.workspace, flag };
         // SAFETY: the caller's promise; the strides are those of the tensors.
-        unsafe { self.igemm.launch(call, Scratch { partials: call.workspace, flag }, |shared| Params { shared, a, b }) }
+        unsafe { self.igemm.launch(call, scratch, |shared| Params { shared, a, b }) }
     }
 }

@@ -26,22 +26,23 @@ struct Tensor {
 
 #[repr(C)]
 struct Params {
-    /// The source, the factor, the output, the scale, the bias and the residual.
+    /// A, B, the output, the scale, the bias and the residual.
     tensors: [Tensor; 6],
     expected: Address,
     first: usize,
     count: usize,
     place: [usize; 5],
     slack: f64,
-    /// The strides, the dilations and the padding.
-    geometry: [[i32; 3]; 3],
+    stride: [i32; 3],
+    dilation: [i32; 3],
+    pad: [i32; 3],
     channels: i32,
-    columns: i32,
-    along: i32,
-    across: i32,
+    gemm_n: i32,
+    inner_threads: i32,
+    outer_threads: i32,
     mode: i32,
-    /// Alpha, beta and the residual's factor.
-    factors: [f32; 3],
+    /// Alpha, beta and the residual's scale.
+    scalars: [f32; 3],
     activation: [f32; 3],
 }
 
@@ -67,14 +68,14 @@ impl Reference {
         Self { problem, axes: conv.layer.axes, slack, kernel }
     }
 
-    /// The threads along the innermost sum, and across the one around it.
+    /// The threads that share the innermost sum, and the one around it.
     fn lanes(&self) -> (usize, usize) {
         let problem = &self.problem;
-        let along = |length: usize| (length / 4).clamp(1, 16).next_power_of_two();
+        let threads_for = |length: usize| (length / 4).clamp(1, 16).next_power_of_two();
         match problem.kind {
             Kind::Weights if problem.a.is_fastest(1) => (1, 32),
-            Kind::Weights => (along(problem.b.shape[4] * 4), 16),
-            Kind::Forward if problem.a.is_fastest(1) => (along(problem.channels), 1),
+            Kind::Weights => (threads_for(problem.b.shape[4] * 4), 16),
+            Kind::Forward if problem.a.is_fastest(1) => (threads_for(problem.channels), 1),
             _ => (1, 1),
         }
     }
@@ -87,7 +88,7 @@ impl GpuReference for Reference {
 
     unsafe fn expect(&self, call: &Call, _output: &str, indices: Range<usize>, to: Address) -> Result<()> {
         let problem = &self.problem;
-        let (along, across) = self.lanes();
+        let (inner_threads, outer_threads) = self.lanes();
         let views = [
             Some(problem.a),
             Some(problem.b),
@@ -99,8 +100,6 @@ impl GpuReference for Reference {
         let tensor = |View { name, shape, strides, .. }| Tensor { data: call.tensor(name), shape, strides };
         let faster_than =
             |axis: usize| (0..5).filter(move |&other| problem.out.strides[other] < problem.out.strides[axis]);
-        let settings: [fn(AxisGeometry) -> usize; 3] =
-            [|axis| axis.stride, |axis| axis.dilation, |axis| axis.pad_before];
         let params = Params {
             tensors: views.map(|view| view.map(tensor).unwrap_or_default()),
             expected: to,
@@ -108,16 +107,20 @@ impl GpuReference for Reference {
             count: indices.len(),
             place: std::array::from_fn(|axis| faster_than(axis).map(|other| problem.out.shape[other]).product()),
             slack: self.slack,
-            geometry: settings.map(|setting| self.axes.map(|axis| setting(axis) as i32)),
+            stride: self.axes.map(|axis| axis.stride as i32),
+            dilation: self.axes.map(|axis| axis.dilation as i32),
+            pad: self.axes.map(|axis| axis.pad_before as i32),
             channels: problem.channels as i32,
-            columns: problem.gemm_n as i32,
-            along: along as i32,
-            across: across as i32,
+            gemm_n: problem.gemm_n as i32,
+            inner_threads: inner_threads as i32,
+            outer_threads: outer_threads as i32,
             mode: problem.activation as i32,
-            factors: ["alpha", "beta", "residual_scale"].map(|name| call.scalars.float_or(name, 0.0) as f32),
+            scalars: ["alpha", "beta", "residual_scale"].map(|name| call.scalars.float_or(name, 0.0) as f32),
             activation: problem.activation.with(call.scalars).parameters,
         };
         // SAFETY: the caller's promise; the kernel reads those tensors by their own strides.
-        unsafe { self.kernel.launch(call.stream, indices.len().div_ceil(THREADS / (along * across)), &params) }
+        unsafe {
+            self.kernel.launch(call.stream, indices.len().div_ceil(THREADS / (inner_threads * outer_threads)), &params)
+        }
     }
 }

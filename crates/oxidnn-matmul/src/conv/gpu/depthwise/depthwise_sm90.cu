@@ -90,17 +90,16 @@ KERNEL(depthwise_sm90, StagedParams, params) {
         ROLLED
         for (int index = worker.slot; index < tiles; index += worker.slots) {
             const int x = index % REGION_TILES_X;
-            const int tile_row = index / REGION_TILES_X;
-            const int image = params.region_images == 1 ? 0 : tile_row / params.region_tiles_y;
-            const int y = tile_row - image * params.region_tiles_y;
+            const int image = params.region_images == 1 ? 0 : index / REGION_TILES_X / params.region_tiles_y;
+            const int y = index / REGION_TILES_X - image * params.region_tiles_y;
             const int at[4] = {corner[0] + image, 0, corner[2] + y * TILE_Y, corner[3] + x * TILE_X};
             if (at[0] >= params.batch || !worker.exists(at, 0, 0)) {
                 continue;
             }
             Tile tile = {};
             if constexpr (KIND == WEIGHTS) {
-                const In* const dy =
-                    stage + params.b_start / sizeof(In) + (tile_row * TILE_Y * B_ROW + x * TILE_X) * CHANNELS;
+                const In* const dy = stage + params.b_start / sizeof(In) +
+                                     (index / REGION_TILES_X * TILE_Y * B_ROW + x * TILE_X) * CHANNELS;
                 UNROLL
                 for (int i = 0; i < TILE_Y; i++) {
                     UNROLL

@@ -6,7 +6,9 @@ use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::{Grid, Launches, Layer, Params, REDUCE_LAUNCH, THREADS, TILE, Tile};
+use super::launch::{Grid, Launches, Params};
+use super::layer::{Layer, Tile};
+use super::{REDUCE_LAUNCH, THREADS, TILE, blocks_in_registers};
 use crate::conv::ConvProblem;
 
 static SOURCE: SourceFile = source_file!("depthwise.cu", TILE);
@@ -20,12 +22,18 @@ prices! {
     REGISTER = "depthwise.direct.register";
     /// A byte of a channels-last tensor.
     BYTE = "depthwise.direct.byte";
-    /// What a byte costs more for each element that lies between those of neighbouring threads.
+    /// What a byte costs more for each element between those of neighbouring threads.
     STRIDED_BYTE = "depthwise.direct.strided_byte";
-    /// A line that L1 serves.
+    /// A cache line that L1 serves.
     CACHE_LINE = "depthwise.direct.cache_line";
     EXPOSED = "depthwise.direct.exposed";
 }
+
+/// The registers of a thread besides its filter and its tile.
+const OTHER_REGISTERS: usize = 70;
+/// The instructions that find, check and load one pixel.
+const LOAD_INSTRUCTIONS: usize = 5;
+const CACHE_LINE_BYTES: usize = 128;
 
 pub(super) struct Direct {
     pub launches: Launches,
@@ -34,8 +42,20 @@ pub(super) struct Direct {
 }
 
 pub(super) fn kernel(layer: &Layer, blocks_per_sm: usize) -> Kernel {
-    let kernel = Kernel::new::<Params>(&SOURCE, "depthwise", THREADS).number("BLOCKS_PER_SM", blocks_per_sm);
-    kernel.flag("PASSES", layer.passes() > 1).flag("BY_ROWS", layer.by_rows).flag("LONG_FILTER", layer.is_long())
+    Kernel::new::<Params>(&SOURCE, "depthwise", THREADS)
+        .number("BLOCKS_PER_SM", blocks_per_sm)
+        .flag("PASSES", layer.passes() > 1)
+        .flag("BY_ROWS", layer.by_rows)
+        .flag("LONG_FILTER", layer.is_long())
+}
+
+/// The threads of a block that run along the channels: as many as keep most threads at work, and at least a sector's worth.
+fn lanes(layer: &Layer, vectors: usize) -> usize {
+    if !layer.problem.a.is_fastest(1) {
+        return 1;
+    }
+    let busy_threads = |lanes: usize| THREADS / lanes * lanes * vectors / vectors.next_multiple_of(lanes);
+    (vectors.min(8)..=vectors.min(32)).max_by_key(|&lanes| (busy_threads(lanes), lanes)).unwrap_or(1)
 }
 
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -49,37 +69,35 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 impl Direct {
     fn new(layer: &Layer, tile: Tile, gpu: &GpuInfo) -> Self {
         let problem = &layer.problem;
-        // As many lanes as keep most threads at work, and at least a sector's worth.
         let vectors = problem.groups / tile.vector;
-        let busy = |lanes: usize| (THREADS / lanes * lanes * vectors / vectors.next_multiple_of(lanes), lanes);
-        let lanes = (vectors.min(8)..=vectors.min(32))
-            .max_by_key(|&lanes| busy(lanes))
-            .filter(|_| problem.a.is_fastest(1))
-            .unwrap_or(1);
-
+        let lanes = lanes(layer, vectors);
         let counts = layer.counts(tile);
         let tiles = counts.iter().product::<usize>();
         let slots = THREADS / lanes;
         let passes = layer.passes();
-        let (blocks_in_part, passes_in_block) =
-            if layer.is_weights() { (vectors.div_ceil(lanes) * passes, 1) } else { (vectors.div_ceil(lanes), passes) };
-        let blocks_per_sm = (512 / (layer.values(tile) + 70)).clamp(2, 5);
-        let rounds = tiles.div_ceil(slots).div_ceil((gpu.sms * blocks_per_sm / blocks_in_part).max(1)).max(1);
+        let channel_blocks = vectors.div_ceil(lanes);
+        // A weight gradient has blocks for each pass. In the other kernels a thread loops over them.
+        let blocks_in_part = if layer.is_weights() { channel_blocks * passes } else { channel_blocks };
+        let passes_in_block = if layer.is_weights() { 1 } else { passes };
+        let blocks_per_sm = blocks_in_registers(layer.values(tile) + OTHER_REGISTERS).clamp(2, 5);
+
+        // A thread takes as many tiles as leave one wave of blocks.
+        let resident_parts = (gpu.sms * blocks_per_sm / blocks_in_part).max(1);
+        let rounds = tiles.div_ceil(slots).div_ceil(resident_parts).max(1);
         let parts = layer.accurate_parts(tiles.div_ceil(slots * rounds).max(1), tile, rounds);
         let rounds = tiles.div_ceil(slots * parts).max(1);
 
-        let instructions = (rounds * passes_in_block) as f64 * layer.instructions(tile, 5);
+        let instructions = (rounds * passes_in_block) as f64 * layer.instructions(tile, LOAD_INSTRUCTIONS);
         let block = INSTRUCTION.times(instructions)
             + STALL.times(instructions / blocks_per_sm as f64)
             + REGISTER.times(layer.values(tile));
         let issuing = block * (blocks_in_part * parts).div_ceil(gpu.sms);
         let memory = if lanes == 1 {
             // Neighbouring threads read a tile apart.
-            let pixels = layer.inputs(1, tile.down) * layer.inputs(2, tile.across);
-            let loads = (tiles * passes * vectors) as f64 * pixels as f64;
-            let lines = loads * (tile.across * problem.a.dtype.size()) as f64 / 128.0;
-            let streaming = DRAM_BYTE.times(problem.bytes()) + STRIDED_BYTE.times(problem.bytes()) * tile.across;
-            Cost::longest([streaming, CACHE_LINE.times(lines / gpu.sms as f64)])
+            let loads = (tiles * passes * vectors) as f64 * layer.input_pixels(tile) as f64;
+            let cache_lines = loads * (tile.width * problem.a.dtype.size()) as f64 / CACHE_LINE_BYTES as f64;
+            let streaming = DRAM_BYTE.times(problem.bytes()) + STRIDED_BYTE.times(problem.bytes()) * tile.width;
+            Cost::longest([streaming, CACHE_LINE.times(cache_lines / gpu.sms as f64)])
         } else {
             BYTE.times(problem.bytes())
         };

@@ -6,7 +6,9 @@ use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::prices;
 
 use super::direct::{self, Direct};
-use super::{Grid, Launches, Layer, REDUCE_LAUNCH, THREADS, Tile};
+use super::launch::{Grid, Launches};
+use super::layer::{Layer, TILE_INSTRUCTIONS, Tile, X, Y};
+use super::{REDUCE_LAUNCH, THREADS, blocks_in_registers};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::Kind;
 
@@ -36,13 +38,17 @@ const SCHEDULERS: usize = 4;
 const TILES: &[(usize, usize)] = &[(7, 1), (4, 2), (7, 2), (14, 2), (4, 4), (4, 8)];
 const FLAT_TILES: &[(usize, usize)] = &[(1, 2), (1, 4), (1, 8), (1, 16)];
 /// The tiles that a thread takes. More spread the cost of its filter, which is higher for a weight gradient.
-const ROUNDS: [[usize; 3]; 2] = [[1, 3, 8], [3, 8, 24]];
+const ROUNDS: [usize; 3] = [1, 3, 8];
+const WEIGHTS_ROUNDS: [usize; 3] = [3, 8, 24];
+/// The registers of a thread besides its filter and its tile.
+const OTHER_REGISTERS: usize = 40;
 
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let layer = Layer::new(conv)?;
-    Decline::unless(layer.problem.a.strides[4] == 1, "an input with contiguous rows")?;
+    let problem = &layer.problem;
+    Decline::require(problem.a.strides[4] == 1, "an input with contiguous rows", problem.a)?;
     let tiles = layer.tiles_of(1, if layer.is_flat() { FLAT_TILES } else { TILES });
-    Decline::unless(!tiles.is_empty(), "a filter whose tiles fit in the registers")?;
+    Decline::require(!tiles.is_empty(), "a filter whose tiles fit in the registers", problem.filter_settings())?;
     boxed(tiles.into_iter().flat_map(|tile| Runs::new(&layer, tile).solutions(gpu)))
 }
 
@@ -51,84 +57,92 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 struct Runs<'a> {
     layer: &'a Layer,
     tile: Tile,
-    /// The most pixels in one access.
-    a: usize,
-    target: usize,
-    /// How far into an aligned run a tile's source starts.
+    /// The most pixels of the input in one access.
+    input_run: usize,
+    /// The pixels of the tile itself in one access.
+    output_run: usize,
+    /// How far into an aligned run a tile's input starts.
     lead: usize,
 }
 
 impl<'a> Runs<'a> {
     fn new(layer: &'a Layer, tile: Tile) -> Self {
         let problem = &layer.problem;
-        let (taps, axis) = layer.held(2);
-        // The source's pixels from one tile to the next, and where the first tile's begin.
+        let x = layer.held(X);
+        // These are the input's pixels from one tile to the next, and where the first tile's input begins.
         let (step, first) = match problem.kind {
-            Kind::Data => {
-                let [after, before] =
-                    [axis.pad_before, (taps - 1) * axis.dilation].map(|it| (it / axis.stride) as isize);
-                (tile.across / axis.stride, after - before)
-            }
-            _ => (tile.across * axis.stride, -(axis.pad_before as isize)),
+            Kind::Data => (tile.width / x.stride, (x.pad / x.stride) as isize - (x.reach() / x.stride) as isize),
+            _ => (tile.width * x.stride, -(x.pad as isize)),
         };
-        let targets =
-            if layer.is_weights() { [Some(problem.b), None] } else { [Some(problem.out), problem.epilogue[2]] };
-        let target = targets.iter().flatten().fold(tile.across, |unit, view| view.longest_run(4, unit));
-        let a = problem.a.longest_run(4, step);
-        let lead = first.rem_euclid(a as isize) as usize;
-        Self { layer, tile: Tile { run: Some(target), ..tile }, a, target, lead }
+        let input_run = problem.a.longest_run(4, step);
+        let lead = first.rem_euclid(input_run as isize) as usize;
+
+        let tile_tensor = if layer.is_weights() { problem.b } else { problem.out };
+        let mut output_run = tile_tensor.longest_run(4, tile.width);
+        if let Some(residual) = problem.residual() {
+            output_run = residual.longest_run(4, output_run);
+        }
+        Self { layer, tile: Tile { run: Some(output_run), ..tile }, input_run, output_run, lead }
     }
 
     fn solutions(&self, gpu: &GpuInfo) -> Vec<Direct> {
         let Self { layer, tile, .. } = *self;
-        let counts = self.layer.counts(self.tile);
+        let counts = layer.counts(tile);
         let tiles = counts.iter().product::<usize>().max(1);
-        let mut shares =
-            ROUNDS[usize::from(layer.is_weights())].map(|rounds| tiles.div_ceil(THREADS * rounds)).to_vec();
-        shares.dedup();
-        let solution = |parts: usize| {
-            let kernel = direct::kernel(layer, (512 / (layer.values(tile) + 40)).clamp(2, 10));
-            let kernel = kernel.number("INPUT_RUN", self.a).number("LEAD", self.lead);
+        let blocks_per_sm = blocks_in_registers(layer.values(tile) + OTHER_REGISTERS).clamp(2, 10);
+        let rounds = if layer.is_weights() { WEIGHTS_ROUNDS } else { ROUNDS };
+        let mut choices = rounds.map(|rounds| tiles.div_ceil(THREADS * rounds)).to_vec();
+        choices.dedup();
+
+        let mut solutions = Vec::new();
+        for parts in choices {
+            let kernel =
+                direct::kernel(layer, blocks_per_sm).number("INPUT_RUN", self.input_run).number("LEAD", self.lead);
             let launches = Launches::new(layer, tile, Grid { lanes: 1, counts, parts }, kernel);
-            let config = format!("{}x{}-rounds{}", tile.down, tile.across, tiles.div_ceil(THREADS * parts));
-            Direct { launches, config, cost: self.cost(tiles, parts, gpu) }
-        };
-        shares.into_iter().map(solution).collect()
+            let config = format!("{}x{}-rounds{}", tile.height, tile.width, tiles.div_ceil(THREADS * parts));
+            solutions.push(Direct { launches, config, cost: self.cost(tiles, parts, gpu) });
+        }
+        solutions
     }
 
     fn cost(&self, tiles: usize, parts: usize, gpu: &GpuInfo) -> Cost {
         let Self { layer, tile, .. } = *self;
-        let problem = &self.layer.problem;
-        let weights = layer.is_weights();
+        let problem = &layer.problem;
+        let is_weights = layer.is_weights();
         let passes = layer.passes() as f64;
         let taps = layer.held_taps() as f64;
-        let down = layer.inputs(1, tile.down);
-        let across = layer.inputs(2, tile.across);
-        let reads = down * (self.lead + across).div_ceil(self.a);
-        let moves = tile.down * tile.across / self.target;
-        let (loads, stores) =
-            if weights { ((reads + moves) as f64, 0.0) } else { (reads as f64, moves as f64 / passes) };
+        let input_loads =
+            layer.inputs(Y, tile.height) * (self.lead + layer.inputs(X, tile.width)).div_ceil(self.input_run);
+        // A weight gradient loads its tile, and the other passes store theirs.
+        let tile_accesses = tile.pixels() / self.output_run;
+        let loads = if is_weights { input_loads + tile_accesses } else { input_loads } as f64;
+        let stores = if is_weights { 0.0 } else { tile_accesses as f64 / passes };
 
-        // For one tile in one pass: a warp's instructions, and what L1 spends on its accesses.
-        let conversions = if problem.a.dtype.size() == 2 { down * across } else { 0 };
-        let filter_loads = if passes > 1.0 && !weights { taps } else { 0.0 };
-        let instructions = INSTRUCTION.times(layer.products(tile) + conversions + 50)
+        // For one tile in one pass, these are a warp's instructions and what L1 spends on its accesses.
+        let conversions = if problem.a.dtype.size() == 2 { layer.input_pixels(tile) } else { 0 };
+        let filter_loads = if passes > 1.0 && !is_weights { taps } else { 0.0 };
+        let instructions = INSTRUCTION.times(layer.products(tile) + conversions + TILE_INSTRUCTIONS)
             + LOAD.times(loads + filter_loads)
             + STORE.times(stores);
-        let rows = (gpu.warp as f64 / layer.counts(tile)[3] as f64).max(1.0);
-        let accessing = L1_LOAD_ROW.times(loads * rows)
-            + L1_STORE_ROW.times(stores * rows)
-            + L1_STORE_BYTE.times(stores) * (tile.across * problem.out.dtype.size());
+        let rows_in_warp = (gpu.warp as f64 / layer.counts(tile)[3] as f64).max(1.0);
+        let accessing = L1_LOAD_ROW.times(loads * rows_in_warp)
+            + L1_STORE_ROW.times(stores * rows_in_warp)
+            + L1_STORE_BYTE.times(stores) * (tile.width * problem.out.dtype.size());
 
         let warps_on_sm = (problem.groups * tiles.div_ceil(gpu.warp)) as f64 * passes / gpu.sms as f64;
         let blocks_on_sm = (problem.groups * parts) as f64 / gpu.sms as f64;
-        let starting =
-            if weights { (BLOCK.once() + TAP_SUM.times(taps)) * passes } else { BLOCK.once() + TAP_LOAD.times(taps) };
+        let starting = if is_weights {
+            (BLOCK.once() + TAP_SUM.times(taps)) * passes
+        } else {
+            BLOCK.once() + TAP_LOAD.times(taps)
+        };
         let issuing = instructions.clone() * (warps_on_sm / SCHEDULERS as f64) + starting * blocks_on_sm;
         let busy = Cost::overlapped([issuing, accessing * warps_on_sm, BYTE.times(problem.bytes())], &EXPOSED);
+
         // The last block runs alone, and issues on every other cycle.
-        let in_turn = tiles.div_ceil(THREADS * parts) as f64 * if weights { 1.0 } else { passes };
-        let last_block = instructions * (2.0 * in_turn);
-        LAUNCH.once() + busy + last_block + (REDUCE_LAUNCH.once() + REDUCE_PART.times(parts)) * weights
+        let passes_in_block = if is_weights { 1.0 } else { passes };
+        let last_block = instructions * (2.0 * (tiles.div_ceil(THREADS * parts) as f64 * passes_in_block));
+        let reduction = REDUCE_LAUNCH.once() + REDUCE_PART.times(parts);
+        LAUNCH.once() + busy + last_block + reduction * is_weights
     }
 }

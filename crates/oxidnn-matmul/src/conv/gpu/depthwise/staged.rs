@@ -6,10 +6,13 @@ use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::{Grid, Launches, Layer, Params, REDUCE_LAUNCH, THREADS, TILE, Tile};
+use super::launch::{Grid, Launches, Params};
+use super::layer::{Layer, Tile, X, Y};
+use super::{REDUCE_LAUNCH, THREADS, TILE, blocks_in_registers};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::View;
-use crate::conv::gpu::sm90::maps;
+use crate::conv::gpu::sm90::shared_memory::RESERVED_BYTES;
+use crate::conv::gpu::sm90::{MOST_PIXELS, maps};
 
 static SOURCE: SourceFile = source_file!("depthwise_sm90.cu", TILE);
 
@@ -32,17 +35,27 @@ prices! {
 const REGION_INSTRUCTIONS: f64 = 100.0;
 /// The barriers' room, and the alignment of what TMA writes.
 const UNIT: usize = 128;
-/// What the system takes of each block's shared memory.
-const RESERVED_BYTES: usize = 1024;
+const STAGES: usize = 2;
+/// The registers of a thread besides its filter and its tile.
+const OTHER_REGISTERS: usize = 42;
+const MOST_BLOCKS_PER_SM: usize = 5;
+/// A thread's channels fill one word, so that a warp reads shared memory without bank conflicts.
+const LANE_BYTES: usize = 4;
+const MOST_LANES: usize = 32;
 
+/// Mirrors `depthwise_sm90.cu`.
 #[repr(C)]
 struct StagedParams {
-    maps: [TensorMap; 2],
+    a: TensorMap,
+    b: TensorMap,
     shared: Params,
-    /// The images and the tiles down in a region, and the batch.
-    counts: [i32; 3],
-    /// The source's rows in a region; and in bytes, where dy starts, a stage, and what lands in it.
-    layout: [i32; 4],
+    region_images: i32,
+    region_tiles_y: i32,
+    batch: i32,
+    input_rows: i32,
+    b_start: i32,
+    stage_bytes: i32,
+    loaded_bytes: i32,
 }
 
 /// What a block has in one stage.
@@ -50,14 +63,25 @@ struct StagedParams {
 struct Region {
     tile: Tile,
     lanes: usize,
-    /// In tiles: images, down and across.
-    extent: [usize; 3],
+    images: usize,
+    tiles_y: usize,
+    tiles_x: usize,
+}
+
+/// A region, and how the GPU would work through a problem with it.
+struct Schedule {
+    region: Region,
+    grid: Grid,
+    blocks_per_sm: usize,
+    cost: Cost,
 }
 
 struct Staged {
     launches: Launches,
     region: Region,
-    maps: [Option<TensorMapSpec>; 2],
+    a_map: TensorMapSpec,
+    /// Only a weight gradient stages its B.
+    b_map: Option<TensorMapSpec>,
     cost: Cost,
 }
 
@@ -65,125 +89,148 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     Decline::unless_features(gpu, &[Feature::Tma])?;
     let layer = Layer::new(conv)?;
     let problem = &layer.problem;
-    let vector = 4 / layer.problem.a.dtype.size();
-    Decline::unless(
-        !layer.by_rows && !maps::is_volume(problem) && problem.taps() == layer.held_taps(),
-        "a filter of at most 7x7, and no depth",
-    )?;
-    Decline::unless(
+    let vector = LANE_BYTES / problem.a.dtype.size();
+    Decline::require(!layer.by_rows && layer.passes() == 1, "a filter of at most 7x7", problem.filter_settings())?;
+    Decline::require(!maps::is_volume(problem), "one or two spatial axes", "three")?;
+    Decline::require(
         problem.a.has_vectors(1, problem.groups) && layer.takes(vector),
         "channels that are contiguous, in whole 16 bytes",
+        format_args!("{}, and {}", problem.a, if layer.is_weights() { problem.b } else { problem.out }),
     )?;
-    Decline::unless((1..1 << 30).contains(&(problem.pixels() * problem.phase_count())), "1 to 2^30 pixels")?;
+    let pixels = problem.pixels() * problem.phase_count();
+    Decline::require((1..MOST_PIXELS).contains(&pixels), "1 to 2^30 pixels", pixels)?;
 
-    let lanes = (1..9)
-        .rev()
-        .map(|fours| 4 * fours)
-        .filter(|&lanes| (problem.groups / vector).is_multiple_of(lanes))
-        .take(2)
-        .chain([32]);
-    let best_region = |tile| {
-        let extents = [1, 2, 4, 8].into_iter().flat_map(|images| {
-            [1, 2, 4, 7, 8].into_iter().flat_map(move |down| [1, 2, 4].map(|across| [images, down, across]))
-        });
-        let regions = extents.flat_map(|extent| lanes.clone().map(move |lanes| Region { tile, lanes, extent }));
-        regions
-            .filter_map(|region| Some((region.schedule(&layer, gpu)?, region)))
-            .min_by_key(|((.., cost), _)| gpu.estimate_us(cost).to_bits())
-    };
-    boxed(
-        layer
-            .tiles(vector)
-            .into_iter()
-            .filter_map(best_region)
-            .filter_map(|(schedule, region)| Staged::new(&layer, region, schedule, gpu)),
-    )
+    let mut solutions = Vec::new();
+    for tile in layer.tiles(vector) {
+        let schedules = regions(&layer, tile).into_iter().filter_map(|region| region.schedule(&layer, gpu));
+        if let Some(best) = schedules.min_by_key(|schedule| gpu.estimate_us(&schedule.cost).to_bits()) {
+            solutions.extend(Staged::new(&layer, best, gpu));
+        }
+    }
+    boxed(solutions)
+}
+
+/// The regions that are worth estimating for a tile.
+fn regions(layer: &Layer, tile: Tile) -> Vec<Region> {
+    // TMA moves whole 16 bytes, which are four lanes. The two widest that divide the channels are tried, and a whole warp.
+    let vectors = layer.problem.groups / tile.vector;
+    let dividing = (4..=MOST_LANES).rev().step_by(4).filter(|&lanes| vectors.is_multiple_of(lanes));
+    let mut lane_choices: Vec<_> = dividing.take(2).collect();
+    lane_choices.push(MOST_LANES);
+
+    let mut regions = Vec::new();
+    for images in [1, 2, 4, 8] {
+        for tiles_y in [1, 2, 4, 7, 8] {
+            for tiles_x in [1, 2, 4] {
+                for &lanes in &lane_choices {
+                    regions.push(Region { tile, lanes, images, tiles_y, tiles_x });
+                }
+            }
+        }
+    }
+    regions
 }
 
 impl Region {
-    /// The boxes of the source and of dy, as channels, width, height and images.
-    fn boxes(&self, layer: &Layer) -> [[usize; 4]; 2] {
-        let [images, down, across] = self.extent;
-        let channels = self.lanes * self.tile.vector;
-        let height = down * self.tile.down;
-        let width = across * self.tile.across;
-        [
-            [channels, layer.inputs(2, width), layer.inputs(1, height), images],
-            [channels, width, height, if layer.is_weights() { images } else { 0 }],
-        ]
+    fn channels(&self) -> usize {
+        self.lanes * self.tile.vector
     }
 
+    fn height(&self) -> usize {
+        self.tiles_y * self.tile.height
+    }
+
+    fn width(&self) -> usize {
+        self.tiles_x * self.tile.width
+    }
+
+    /// TMA's box of the input, as channels, width, height and images.
+    fn a_box(&self, layer: &Layer) -> [usize; 4] {
+        [self.channels(), layer.inputs(X, self.width()), layer.inputs(Y, self.height()), self.images]
+    }
+
+    /// A weight gradient's box of dy, in the same order.
+    fn b_box(&self) -> [usize; 4] {
+        [self.channels(), self.width(), self.height(), self.images]
+    }
+
+    /// The bytes that TMA loads of A and of B.
     fn bytes(&self, layer: &Layer) -> [usize; 2] {
-        self.boxes(layer).map(|lengths| lengths.iter().product::<usize>() * layer.problem.a.dtype.size())
+        let bytes = |lengths: [usize; 4]| lengths.iter().product::<usize>() * layer.problem.a.dtype.size();
+        [bytes(self.a_box(layer)), if layer.is_weights() { bytes(self.b_box()) } else { 0 }]
     }
 
     fn stage_bytes(&self, layer: &Layer) -> usize {
-        self.bytes(layer).iter().map(|bytes| bytes.next_multiple_of(UNIT)).sum()
+        let [a, b] = self.bytes(layer);
+        a.next_multiple_of(UNIT) + b.next_multiple_of(UNIT)
     }
 
     fn shared_bytes(&self, layer: &Layer) -> usize {
-        let row_sums = layer.held(2).0 * (THREADS * self.tile.vector + 1) * size_of::<f32>();
-        UNIT + (2 * self.stage_bytes(layer)).max(if layer.is_weights() { row_sums } else { 0 })
+        // A weight gradient's reduction takes the place of the stages.
+        let reduction = layer.held(X).taps * (THREADS * self.tile.vector + 1) * size_of::<f32>();
+        UNIT + (STAGES * self.stage_bytes(layer)).max(if layer.is_weights() { reduction } else { 0 })
     }
 
-    /// The grid, the blocks on an SM and the cost, if this region fits.
-    fn schedule(&self, layer: &Layer, gpu: &GpuInfo) -> Option<(Grid, usize, Cost)> {
+    /// Returns `None` if this region does not fit.
+    fn schedule(self, layer: &Layer, gpu: &GpuInfo) -> Option<Schedule> {
         let problem = &layer.problem;
-        let Self { tile, lanes, extent: [images, down, across] } = *self;
+        let Self { tile, lanes, images, tiles_y, tiles_x } = self;
         let by_memory = (gpu.shared_bytes + RESERVED_BYTES) / (self.shared_bytes(layer) + RESERVED_BYTES);
-        let resident = by_memory.min(512 / (layer.values(tile) + 42)).min(5);
-        if resident == 0 || self.boxes(layer)[0].iter().any(|&length| length > maps::LONGEST_BOX_SIDE) {
+        let by_registers = blocks_in_registers(layer.values(tile) + OTHER_REGISTERS);
+        let blocks_per_sm = by_memory.min(by_registers).min(MOST_BLOCKS_PER_SM);
+        if blocks_per_sm == 0 || self.a_box(layer).iter().any(|&length| length > maps::LONGEST_BOX_SIDE) {
             return None;
         }
         let counts = [
             problem.batch().div_ceil(images),
             1,
-            problem.axes[1].output.div_ceil(down * tile.down),
-            problem.axes[2].output.div_ceil(across * tile.across),
+            problem.axes[Y].output.div_ceil(self.height()),
+            problem.axes[X].output.div_ceil(self.width()),
         ];
         let regions = counts.iter().product::<usize>();
         let channel_blocks = (problem.groups / tile.vector).div_ceil(lanes);
-        let turns = (images * down * across).div_ceil(THREADS / lanes);
-        let parts = (gpu.sms * resident / channel_blocks).clamp(1, regions);
-        let parts = layer.accurate_parts(parts, tile, regions.div_ceil(parts) * turns).min(regions);
+        let tiles_in_thread = (images * tiles_y * tiles_x).div_ceil(THREADS / lanes);
+        let parts = (gpu.sms * blocks_per_sm / channel_blocks).clamp(1, regions);
+        let parts = layer.accurate_parts(parts, tile, regions.div_ceil(parts) * tiles_in_thread).min(regions);
 
-        let in_region = turns as f64 * layer.instructions(tile, 1) + REGION_INSTRUCTIONS;
+        let in_region = tiles_in_thread as f64 * layer.instructions(tile, 1) + REGION_INSTRUCTIONS;
         let instructions = regions.div_ceil(parts) as f64 * in_region;
         let block = INSTRUCTION.times(instructions)
-            + STALL.times(instructions / resident as f64)
-            + PARTIAL_WARP.times(if lanes == 32 { 0.0 } else { instructions })
+            + STALL.times(instructions / blocks_per_sm as f64)
+            + PARTIAL_WARP.times(if lanes == MOST_LANES { 0.0 } else { instructions })
             + REGISTER.times(layer.values(tile));
         let issuing = block * (channel_blocks * parts).div_ceil(gpu.sms);
-        let l2_byte = if lanes < 16 { &NARROW_L2_BYTE } else { &L2_BYTE };
+        let l2_byte = if lanes * LANE_BYTES < 64 { &NARROW_L2_BYTE } else { &L2_BYTE };
         let loading = l2_byte.times(regions * channel_blocks * self.stage_bytes(layer));
         let busy = Cost::overlapped([issuing, DRAM_BYTE.times(problem.bytes()), loading], &EXPOSED);
         let cost = LAUNCH.once() + busy + REDUCE_LAUNCH.times(layer.is_weights());
-        Some((Grid { lanes, counts, parts }, resident, cost))
+        Some(Schedule { region: self, grid: Grid { lanes, counts, parts }, blocks_per_sm, cost })
     }
 }
 
 impl Staged {
-    fn new(layer: &Layer, region: Region, (grid, resident, cost): (Grid, usize, Cost), gpu: &GpuInfo) -> Option<Self> {
+    fn new(layer: &Layer, schedule: Schedule, gpu: &GpuInfo) -> Option<Self> {
+        let Schedule { region, grid, blocks_per_sm, cost } = schedule;
         let map = |view: &View, [c, w, h, n]: [usize; 4]| {
             maps::map(view, &[1, 4, 3, 0], TensorAccess::Tile([c, w, h, n, 1])).map(TensorMapSpec::unswizzled)
         };
-        let [a, b] = region.boxes(layer);
-        let maps =
-            [Some(map(&layer.problem.a, a)?), if layer.is_weights() { Some(map(&layer.problem.b, b)?) } else { None }];
+        let a_map = map(&layer.problem.a, region.a_box(layer))?;
+        let b_map = if layer.is_weights() { Some(map(&layer.problem.b, region.b_box())?) } else { None };
+        // A block takes its whole share of the SM's shared memory, so that regions of many sizes are one kernel.
+        let share = (gpu.shared_bytes + RESERVED_BYTES) / blocks_per_sm - RESERVED_BYTES;
         let kernel = Kernel::new::<StagedParams>(&SOURCE, "depthwise_sm90", THREADS)
-            .number("BLOCKS_PER_SM", resident)
-            .number("CHANNELS", a[0])
-            .number("REGION_TILES_X", region.extent[2])
-            // Rounded up to a block's whole share, so that regions of many sizes are one kernel.
-            .shared_memory(((gpu.shared_bytes + RESERVED_BYTES) / resident - RESERVED_BYTES) / UNIT * UNIT);
-        Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, maps, cost })
+            .number("BLOCKS_PER_SM", blocks_per_sm)
+            .number("CHANNELS", region.channels())
+            .number("REGION_TILES_X", region.tiles_x)
+            .shared_memory(share / UNIT * UNIT);
+        Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, a_map, b_map, cost })
     }
 }
 
 impl Solution for Staged {
     fn config(&self) -> String {
-        let Region { lanes, extent: [images, down, across], .. } = self.region;
-        format!("{}-in-{images}x{down}x{across}x{lanes}", self.launches.label())
+        let Region { lanes, images, tiles_y, tiles_x, .. } = self.region;
+        format!("{}-in-{images}x{tiles_y}x{tiles_x}x{lanes}", self.launches.label())
     }
 
     fn cost(&self) -> Cost {
@@ -201,15 +248,25 @@ impl Solution for Staged {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let layer = &self.launches.layer;
         let region = &self.region;
-        let encode = |index: usize, view: &View| {
-            self.maps[index].map_or(Ok(TensorMap::default()), |map| map.encode(call.stream, call.tensor(view.name)))
+        let a = self.a_map.encode(call.stream, call.tensor(layer.problem.a.name))?;
+        let b = match self.b_map {
+            Some(map) => map.encode(call.stream, call.tensor(layer.problem.b.name))?,
+            None => TensorMap::default(),
         };
-        let maps = [encode(0, &layer.problem.a)?, encode(1, &layer.problem.b)?];
-        let [a, b] = region.bytes(layer);
-        let layout =
-            [region.boxes(layer)[0][2], a.next_multiple_of(UNIT), region.stage_bytes(layer), a + b].map(|it| it as i32);
-        let counts = [region.extent[0], region.extent[1], layer.problem.batch()].map(|count| count as i32);
+        let [a_bytes, b_bytes] = region.bytes(layer);
+        let params = |shared| StagedParams {
+            a,
+            b,
+            shared,
+            region_images: region.images as i32,
+            region_tiles_y: region.tiles_y as i32,
+            batch: layer.problem.batch() as i32,
+            input_rows: layer.inputs(Y, region.height()) as i32,
+            b_start: a_bytes.next_multiple_of(UNIT) as i32,
+            stage_bytes: region.stage_bytes(layer) as i32,
+            loaded_bytes: (a_bytes + b_bytes) as i32,
+        };
         // SAFETY: the caller's promise; the maps describe the inputs.
-        unsafe { self.launches.launch(call, |shared| StagedParams { maps, shared, counts, layout }) }
+        unsafe { self.launches.launch(call, params) }
     }
 }

@@ -26,10 +26,8 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
         return Err(Decline::DType { need: "fp32", have: problem.a.dtype });
     }
     // The phases of a strided gradient share the taps.
-    Decline::unless(
-        problem.terms() / problem.phase_count().min(problem.taps()) >= SHORTEST_SUM,
-        "sums of 128 terms or more",
-    )?;
+    let terms = problem.terms() / problem.phase_count().min(problem.taps());
+    Decline::require(terms >= SHORTEST_SUM, "sums of 128 terms or more", terms)?;
     let products = super::solutions(&problem, Precision::Bf16x3, gpu)?;
     let fallback = Arc::new(igemm_gather::on_fma_units(&problem, gpu)?);
     let with_fallback = |product| WithFallback { scan: None, fast: Box::new(product), fallback: fallback.clone() };

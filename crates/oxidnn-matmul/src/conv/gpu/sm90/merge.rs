@@ -76,7 +76,11 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let together = (1..=problem.groups.min(BLOCK))
         .find(|&count| problem.groups.is_multiple_of(count) && fills_blocks(count))
         .unwrap_or(problem.groups);
-    Decline::unless(together > 1, "several groups that are not multiples of 64 channels")?;
+    Decline::require(
+        together > 1,
+        "several groups that are not multiples of 64 channels",
+        format_args!("{} of {} input and {} output channels", problem.groups, problem.channels, problem.gemm_n),
+    )?;
     Decline::unless_at_most("the number of groups to merge", together, MOST_MERGED_GROUPS)?;
 
     let weights = problem.kind == Kind::Weights;

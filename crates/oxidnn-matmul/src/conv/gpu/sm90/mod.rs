@@ -21,8 +21,9 @@ mod warpgroups;
 
 use std::sync::Arc;
 
-use oxidnn_core::gpu::{Feature, GpuInfo};
+use oxidnn_core::gpu::{Feature, GpuInfo, SourceFile};
 use oxidnn_core::plan::{Decline, Solutions, boxed};
+use oxidnn_core::source_file;
 use oxidnn_core::tensor::DType;
 
 use self::load::LoadMode;
@@ -32,6 +33,8 @@ use self::warpgroups::Schedule::{self, Cooperative, PingPong};
 use super::igemm::{LONGEST_TENSOR_CORE_SUM, Tile, Tiling};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
+
+static UNITS: SourceFile = source_file!("sm90_units.cuh");
 
 /// The M of one `wgmma` instruction, and the unit of every tile along M and N.
 const BLOCK: usize = 64;
@@ -65,13 +68,14 @@ const TILES: &[(usize, usize, Schedule)] = &[
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);
     check(&problem, gpu)?;
-    Decline::unless(problem.a.dtype != DType::F32 || conv.layer.allow_tf32, "permission to round fp32 to TF32")?;
+    let may_round = problem.a.dtype != DType::F32 || conv.layer.allow_tf32;
+    Decline::require(may_round, "permission to round fp32 to TF32", "fp32 without allow_tf32")?;
     let direct = solutions(&problem, Precision::AsStored, gpu)?;
     let interleaved = interleave::solutions(&problem, &direct, gpu).unwrap_or_default();
     Ok(boxed(direct)?.into_iter().chain(boxed(interleaved)?).collect())
 }
 
-/// The products that write the output themselves, for 16-bit inputs.
+/// The GEMMs that write the output themselves, for 16-bit inputs.
 pub fn products(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
     check_halves(problem, gpu)?;
     solutions(problem, Precision::AsStored, gpu)
@@ -79,8 +83,7 @@ pub fn products(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decli
 
 fn check(problem: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
     Decline::unless_features(gpu, &[Feature::Wgmma, Feature::Tma, Feature::StoreMatrix])?;
-    Decline::unless(problem.batch() > 0, "a batch that is not empty")?;
-
+    Decline::require(problem.batch() > 0, "a batch that is not empty", "0 images")?;
     Decline::unless_at_most("the number of pixels", problem.pixels(), MOST_PIXELS)
 }
 

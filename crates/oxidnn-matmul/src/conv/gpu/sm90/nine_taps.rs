@@ -8,12 +8,13 @@ use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
 use super::repack::{Precision, Repacked};
-use super::{BLOCK, maps};
+use super::warpgroups::WARPGROUP_THREADS;
+use super::{BLOCK, ROW_BYTES, maps};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, SplitK, Tile, Tiling};
 
-static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::SOURCE);
+static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::FRAGMENTS, super::UNITS);
 
 prices! {
     /// One instruction of each of the three warpgroups.
@@ -27,7 +28,15 @@ prices! {
 const TAPS: usize = 9;
 /// The pixels times the images that one instruction sums over.
 const SLICE: usize = 16;
+/// Three consumer warpgroups and one producer warp.
+const THREADS: usize = 3 * WARPGROUP_THREADS + 32;
+/// Each stage starts on a period of the swizzle.
+const SWIZZLE_BYTES: usize = 8 * ROW_BYTES;
+const BARRIER_BYTES: usize = 128;
+/// The largest box of the gradient that is tried.
+const LARGEST_BOX: [usize; 2] = [8, 16];
 
+/// The end of `Params` in `nine_taps.cu`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Boxes {
@@ -50,7 +59,7 @@ struct Params {
 pub struct NineTaps {
     inputs: Repacked,
     igemm: Igemm,
-    /// Of the image and of the gradient.
+    /// The maps of the image and of the gradient.
     maps: [TensorMapSpec; 2],
     boxes: Boxes,
     cost: Cost,
@@ -63,55 +72,68 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 }
 
 pub(super) fn solutions(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<NineTaps>, Decline> {
-    let is_three_by_three = problem.axes[1..].iter().all(|axis| axis.taps == 3);
-    Decline::unless(problem.kind == Kind::Weights && is_three_by_three, "the weight gradient of a 3x3 filter")?;
+    Decline::require(problem.kind == Kind::Weights, "a weight gradient", problem.kind)?;
+    let [_, height, width] = problem.axes;
+    Decline::require(height.taps == 3 && width.taps == 3, "a 3x3 filter", problem.filter_settings())?;
     super::check_groups(problem)?;
-    let inputs = Repacked::channels_last(problem, Precision::AsStored);
-    let mut solutions: Vec<_> =
-        [4, 3].into_iter().filter_map(|stages| NineTaps::new(inputs.as_ref()?, stages, gpu)).collect();
+    let mut solutions = Vec::new();
+    if let Some(inputs) = Repacked::channels_last(problem, Precision::AsStored) {
+        for stages in [4, 3] {
+            solutions.extend(NineTaps::new(&inputs, stages, gpu));
+        }
+    }
     solutions.dedup_by_key(|solution| solution.boxes.gradient);
-    Decline::unless(!solutions.is_empty(), "a smaller stride or dilation")?;
+    Decline::require(!solutions.is_empty(), "a smaller stride or dilation", problem.filter_settings())?;
     Ok(solutions)
 }
 
 impl NineTaps {
     fn new(inputs: &Repacked, stages: usize, gpu: &GpuInfo) -> Option<Self> {
         let problem = &inputs.problem;
-        let [depth, height, width] = inputs.problem.axes;
+        let [depth, height, width] = problem.axes;
         let filters = problem.groups * problem.gemm_n;
-        let stage_bytes = (gpu.shared_bytes - 1024) / stages / 1024 * 1024;
+        let stage_bytes = (gpu.shared_bytes - SWIZZLE_BYTES) / stages / SWIZZLE_BYTES * SWIZZLE_BYTES;
         // An instruction takes two neighbouring pixels, unless a row would leave one over.
-        let across = 2 - width.output % 2;
-        let images = SLICE / across;
-        let bytes = |[h, w]: [usize; 2]| (height.span(h) * width.span(w) + h * w) * images * 128;
-        let count = |[h, w]: [usize; 2]| [height.output.div_ceil(h), width.output.div_ceil(w)];
-        let [h, w] = (1..=8)
-            .flat_map(|h| (across..=16).step_by(across).map(move |w| [h, w]))
-            .filter(|&[h, w]| {
-                height.span(h).max(width.span(w)) <= maps::LONGEST_BOX_SIDE && bytes([h, w]) <= stage_bytes
-            })
-            .min_by_key(|&it| bytes(it) * count(it)[0] * count(it)[1])?;
+        let pixels_in_slice = if width.output.is_multiple_of(2) { 2 } else { 1 };
+        let images = SLICE / pixels_in_slice;
+
+        // Of the boxes that fit in a stage, this is the one that loads the least in all.
+        let box_bytes = |h, w| (height.span(h) * width.span(w) + h * w) * images * ROW_BYTES;
+        let box_counts = |h, w| [height.output.div_ceil(h), width.output.div_ceil(w)];
+        let mut fitting = Vec::new();
+        for h in 1..=LARGEST_BOX[0] {
+            for w in (pixels_in_slice..=LARGEST_BOX[1]).step_by(pixels_in_slice) {
+                if height.span(h).max(width.span(w)) <= maps::LONGEST_BOX_SIDE && box_bytes(h, w) <= stage_bytes {
+                    fitting.push((h, w));
+                }
+            }
+        }
+        let (h, w) =
+            fitting.into_iter().min_by_key(|&(h, w)| box_bytes(h, w) * box_counts(h, w).iter().product::<usize>())?;
+        let [boxes_y, boxes_x] = box_counts(h, w);
         let map = |view, h, w| maps::map(view, &[1, 0, 4, 3, 2], TensorAccess::Tile([BLOCK, images, w, h, 1]));
         let maps = [map(&problem.a, height.span(h), width.span(w))?, map(&problem.b, h, w)?];
 
-        // The product as the kernel counts it: a box is a pixel, and its images are one.
-        let mut boxed = Correlation { groups: 1, channels: filters, gemm_n: problem.channels, ..problem.clone() };
-        boxed.out = problem.out.with_first_axes_swapped();
-        [boxed.axes[1].output, boxed.axes[2].output] = count([h, w]);
-        boxed.a.shape[0] = problem.batch().div_ceil(images);
-        boxed.a.shape[1] *= images.min(problem.batch());
+        // The kernel's GEMM has the filters along M, and counts a box with all its images as one pixel.
+        let mut gemm = Correlation { groups: 1, channels: filters, gemm_n: problem.channels, ..problem.clone() };
+        gemm.out = problem.out.with_first_axes_swapped();
+        gemm.axes[1].output = boxes_y;
+        gemm.axes[2].output = boxes_x;
+        gemm.a.shape[0] = problem.batch().div_ceil(images);
+        gemm.a.shape[1] *= images.min(problem.batch());
         let tile = Tile { m: BLOCK, n: BLOCK, k: 1 };
-        let mut tiling = Tiling::new(&boxed, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms, gpu);
+        let mut tiling = Tiling::new(&gemm, tile, filters.next_multiple_of(BLOCK), TAPS * gpu.sms, gpu);
         let tiles = tiling.tiles() / TAPS;
         let steps = tiling.steps();
-        // Whole waves of blocks, as many as keep each block's sums short enough.
+        // K is split into whole waves of blocks, as many as keep each block's sums short enough.
         let parts_in_wave = (gpu.sms / tiles).max(1);
-        let waves = steps.div_ceil(parts_in_wave * (LONGEST_TENSOR_CORE_SUM / (h * w * images)));
+        let most_steps = LONGEST_TENSOR_CORE_SUM / (h * w * images);
+        let waves = steps.div_ceil(parts_in_wave * most_steps);
         tiling.split = Some(SplitK::in_parts(steps, parts_in_wave * waves));
         tiling.tiles_in_block = TAPS;
 
-        let slices = (height.output * width.output / across) as f64 / count([h, w]).iter().product::<usize>() as f64;
-        let step = Cost::longest([SLICE_PRODUCT.times(slices), LOADED_BYTE.times(bytes([h, w]))]);
+        let slices = (height.output * width.output / pixels_in_slice) as f64 / (boxes_y * boxes_x) as f64;
+        let step = Cost::longest([SLICE_PRODUCT.times(slices), LOADED_BYTE.times(box_bytes(h, w))]);
         let cost = tiling.cost(|steps| step * steps + TILE.once()) + inputs.cost();
         let boxes = Boxes {
             tiles: tiles.into(),
@@ -122,12 +144,12 @@ impl NineTaps {
             gradient: [h as i32, w as i32],
             image: [height.span(h) as i32, width.span(w) as i32],
         };
-        let kernel = Kernel::new::<Params>(&SOURCE, "nine_taps", 3 * 128 + 32)
+        let kernel = Kernel::new::<Params>(&SOURCE, "nine_taps", THREADS)
             .number("BLOCKS_PER_SM", 1)
             .number("IMAGES", images)
             .number("STAGES", stages)
             .number("STAGE_BYTES", stage_bytes)
-            .shared_memory(stages * stage_bytes + 128);
+            .shared_memory(stages * stage_bytes + BARRIER_BYTES);
         Some(Self { inputs: inputs.clone(), igemm: Igemm::new(tiling, kernel), maps, boxes, cost })
     }
 }

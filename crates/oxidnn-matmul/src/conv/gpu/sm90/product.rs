@@ -23,8 +23,10 @@ static STAGES: SourceFile = source_file!("sm90_stages.cuh", store::SOURCE);
 static TRANSPOSE: SourceFile = source_file!("sm90_transpose.cuh", STAGES);
 static TMA: SourceFile = source_file!("sm90_tma.cuh", STAGES);
 static COPY: SourceFile = source_file!("sm90_copy.cuh", TMA);
-static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, TRANSPOSE);
+static MMA: SourceFile = source_file!("sm90_mma.cuh", STAGES);
+static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, MMA, TRANSPOSE);
 
+/// Mirrors `sm90_stages.cuh`.
 #[repr(C)]
 struct Params {
     /// The maps of each part of A and of B.

@@ -126,7 +126,8 @@ struct Method {
         return values;
     }
 
-    static FN void put(Storage& shared, int pixel, int vector, const Parts& parts) {
+    template <class Integer>
+    static FN void put(Storage& shared, Integer pixel, int vector, const Parts& parts) {
         UNROLL
         for (int part = 0; part < PARTS; part++) {
             shared[part][pixel][vector] = parts[part];
@@ -172,12 +173,11 @@ struct Method {
         } else {
             Index tile = block;
             const Index first_pixel = p.tiles_in_pixel.take(tile) * TILE_PIXELS;
-            const Index first_vector = tile * TILE_VECTORS;
             const int lane = threadIdx.x % WARP;
             const int warp = threadIdx.x / WARP;
             const Vector<In, VECTOR> values[2] = {
-                gather(p, first_pixel + lane, first_vector + warp),
-                gather(p, first_pixel + WARP + lane, first_vector + warp),
+                gather(p, first_pixel + lane, tile * TILE_VECTORS + warp),
+                gather(p, first_pixel + WARP + lane, tile * TILE_VECTORS + warp),
             };
             UNROLL
             for (int half = 0; half < 2; half++) {
@@ -190,7 +190,7 @@ struct Method {
                 const int pixel = WARP * half + threadIdx.x / TILE_VECTORS;
                 const int vector = threadIdx.x % TILE_VECTORS;
                 get(shared, pixel, vector, parts);
-                store_parts(p, first_pixel + pixel, first_vector + vector, parts);
+                store_parts(p, first_pixel + pixel, tile * TILE_VECTORS + vector, parts);
             }
         }
     }

@@ -1,10 +1,11 @@
 //! Copies of the inputs, in the workspace, in a form that TMA can read.
 //!
-//! A layer with very few channels would waste most of each 64-deep step, so it can also be *folded*. Each pixel of the
+//! A layer with very few channels would waste most of each step of 64 along K, so it can also be *folded*. Each pixel of the
 //! copy then holds all the rows under one column of the filter, and the filter's whole window becomes one run of
 //! neighbouring pixels. Seen through a map whose pixels overlap, that is a pointwise layer with many channels. The copy
 //! is `filter height / stride` times the image, and every padding element in it is zero, so no NaN leaks.
 
+use std::mem;
 use std::sync::{Arc, OnceLock};
 
 use oxidnn_core::Result;
@@ -21,15 +22,20 @@ use super::staging::{self, Staging};
 use crate::conv::correlation::{Axis, Correlation, Kind};
 use crate::conv::gpu::igemm::RowDigits;
 
+prices! {
+    LAUNCH = "repack.launch";
+    BYTE = "repack.byte";
+}
+
 /// Layers with more channels gain nothing from folding.
 const MOST_FOLDED_CHANNELS: usize = 32;
 
 /// What the tensor cores are given.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Precision {
-    /// The inputs' own type, of which fp32 counts as TF32.
+    /// The inputs keep their own type, and fp32 counts as TF32.
     AsStored,
-    /// Three bf16 parts of each; see `thirds.rs`.
+    /// Each input is the sum of three bf16 tensors; see `bf16x3.rs`.
     Bf16x3,
 }
 
@@ -40,18 +46,18 @@ impl Precision {
 }
 
 struct Copies {
-    /// Of the source and of the factor.
+    /// The copies of A and of B, where one is needed.
     operands: [Option<Staging>; 2],
     kernel: OnceLock<Option<Kernel>>,
 }
 
-/// A correlation over inputs of which some are copies.
+/// A problem in which A or B may be a copy.
 #[derive(Clone)]
 pub struct Repacked {
     pub problem: Correlation,
     pub precision: Precision,
     copies: Arc<Copies>,
-    /// If folded: the channels of one filter column, padding included.
+    /// If the window is folded, the channels of one column of the filter, padding included.
     column_pitch: Option<usize>,
 }
 
@@ -67,9 +73,9 @@ impl Repacked {
         }
     }
 
-    /// With this copy of the source, and one of the factor unless `mode` can read it as it lies.
+    /// Takes this copy of A, and makes one of B unless `mode` can read B in its own layout.
     fn with_a(problem: &Correlation, precision: Precision, mode: LoadMode, a: Option<Staging>) -> Option<Self> {
-        // Only 16-bit operands can be transposed, so any other factor must have its depth along its fastest axis.
+        // Only 16-bit operands can be transposed, so any other B must be K-major.
         let b = match problem.kind {
             _ if precision == Precision::Bf16x3 => Some(Staging::plain(&problem.b, precision)),
             Kind::Data if !wgmma_can_transpose(problem) => {
@@ -83,8 +89,8 @@ impl Repacked {
         Some(Self::new(problem, precision, [a, b]))
     }
 
-    /// With the source channels first. It is read as it lies, except that a strided pointwise weight gradient copies the
-    /// pixels that it needs, so that it can read the factor as that lies.
+    /// For a pointwise layer whose A is channels-first, which is read in place. A strided weight gradient copies the pixels of
+    /// A that it needs, so that it can read B in place.
     pub fn planes(problem: &Correlation) -> Option<(Self, LoadMode)> {
         let mut problem = problem.clone();
         let mut copy = None;
@@ -97,14 +103,16 @@ impl Repacked {
                 problem.a.strides[2 + i] *= axis.stride;
                 *axis = Axis::pointwise(axis.output);
             }
-            problem.a = copy.insert(Staging::as_planes(&problem.a)).to;
+            let planes = Staging::as_planes(&problem.a);
+            problem.a = planes.to;
+            copy = Some(planes);
         }
         let (planar, mode) = LoadMode::as_planes(&problem)?;
         Some((Self::with_a(&planar, Precision::AsStored, mode, copy)?, mode))
     }
 
-    /// With the source as it lies, for threads to fetch. A pointwise weight gradient is symmetric, so there they take
-    /// the larger input, and the copy is of the smaller.
+    /// For producer warps to transpose A as they load it. A pointwise weight gradient is symmetric, so there they take the
+    /// larger input, and the copy is of the smaller.
     pub fn transposed(problem: &Correlation) -> Option<(Self, LoadMode)> {
         let mut problem = problem.clone();
         if problem.kind == Kind::Weights
@@ -112,15 +120,15 @@ impl Repacked {
             && problem.groups == 1
             && problem.gemm_n > problem.channels
         {
-            (problem.a, problem.b, problem.channels, problem.gemm_n) =
-                (problem.b, problem.a, problem.gemm_n, problem.channels);
+            mem::swap(&mut problem.a, &mut problem.b);
+            mem::swap(&mut problem.channels, &mut problem.gemm_n);
             problem.out = problem.out.with_first_axes_swapped();
         }
         let mode = LoadMode::transposed(&problem)?;
         Some((Self::with_a(&problem, Precision::AsStored, mode, None)?, mode))
     }
 
-    /// With the source channels last. A copy for a strided pointwise filter holds only the pixels that are read.
+    /// Makes A channels-last. A copy for a strided pointwise filter holds only the pixels that are read.
     pub fn channels_last(problem: &Correlation, precision: Precision) -> Option<Self> {
         let mode = LoadMode::Im2col { halo: 0 };
         let [depth, height, width] = problem.axes;
@@ -167,13 +175,13 @@ impl Repacked {
         self.column_pitch.is_some()
     }
 
-    /// For a folded weight gradient, whose rows are (tap z, tap x, tap y, channel).
+    /// The digits of a folded weight gradient, whose M counts (tap z, tap x, tap y, channel).
     pub fn row_digits(&self, channel_pitch: usize) -> Option<RowDigits> {
         let places = [channel_pitch, self.column_pitch?, self.problem.out.shape[1]];
         (self.problem.kind == Kind::Weights).then_some(RowDigits { places, axes: [2, 4, 3, 1] })
     }
 
-    /// The factor's goes first: a filter's few blocks then run beside the many of the source.
+    /// B's copy goes first, so that a filter's few blocks run beside the many of A.
     fn copies(&self) -> impl Iterator<Item = &Staging> {
         self.copies.operands.iter().rev().flatten()
     }
@@ -187,19 +195,15 @@ impl Repacked {
     }
 
     pub fn cost(&self) -> Cost {
-        prices! {
-            LAUNCH = "repack.launch";
-            BYTE = "repack.byte";
-        }
         let traffic: f64 = self.copies().map(|copy| copy.traffic as f64).sum();
         LAUNCH.times(self.copies().next().is_some()) + BYTE.times(traffic)
     }
 
-    /// Queues the copies to the start of the workspace. Returns where the source and the factor then are, and the bytes
-    /// from each part to the next.
+    /// Queues the copies to the start of the workspace. Returns where A and B then are, each with the bytes from one
+    /// part to the next.
     ///
     /// # Safety
-    /// As for `Solution::run`, and thirds need an `alarm`.
+    /// As for `Solution::run`, and bf16x3 needs a valid `flag`.
     pub unsafe fn prepare(&self, call: &Call, flag: Address) -> Result<[(Address, usize); 2]> {
         let originals = [self.problem.a, self.problem.b].map(|view| call.tensor(view.name));
         let mut places = originals.map(|original| (original, 0));

@@ -79,6 +79,8 @@ FN void multiply_from_registers(Tf32Accumulators& accumulators, const u8* a_stag
     // A lane needs two elements of each row, half a slice apart. Half of the lanes read the later one first, which avoids
     // bank conflicts.
     const bool later_first = lane >= WARP / 2;
+    const int first_half = later_first;
+    const int second_half = !later_first;
     i32 fragments[BLOCKS_IN_WARPGROUP][SLICES][4];
     UNROLL
     for (int i = 0; i < BLOCKS_IN_WARPGROUP * SLICES * 2; i++) {
@@ -91,8 +93,8 @@ FN void multiply_from_registers(Tf32Accumulators& accumulators, const u8* a_stag
                 m / ROW_ELEMENTS * SQUARE_BYTES + swizzled(k, m % ROW_ELEMENTS / CHUNK_WORDS) + m % CHUNK_WORDS * 4;
             return *reinterpret_cast<const i32*>(a_stage + block * BLOCK_BYTES + slice * SLICE_K * ROW_BYTES + offset);
         };
-        const i32 first = read(lane % 4 + (later_first ? SLICE_K / 2 : 0));
-        const i32 second = read(lane % 4 + (later_first ? 0 : SLICE_K / 2));
+        const i32 first = read(lane % 4 + SLICE_K / 2 * first_half);
+        const i32 second = read(lane % 4 + SLICE_K / 2 * second_half);
         fragments[block][slice][half] = later_first ? second : first;
         fragments[block][slice][half + 2] = later_first ? first : second;
     }

@@ -54,93 +54,84 @@ FN void load_filter(const Params& params, u8* first_part, Barrier& full, const W
     }
 }
 
-// Waits until the consumers have released the next stage, and tells its barrier how many bytes will land.
-FN Barrier& acquire_stage(Shared& shared, const PipelineState& state, int a_bytes) {
-    shared.empty[state.stage.slot].wait(state.stage.parity ^ 1);
-    shared.full[state.stage.slot].expect(PARTS * (B_BYTES + (TMA_LOADS_A ? a_bytes : 0)));
-    return shared.full[state.stage.slot];
-}
-
-// In a weight gradient, each block of M has a tap of its own, and the steps run over the pixels.
-FN void produce_weights_tile(const Params& params, Shared& shared, PipelineState& state, const WorkTile& work) {
-    constexpr int BOXES_IN_BLOCK = A_M_MAJOR ? BLOCK / ROW_ELEMENTS : 1;
-    const Gemm& gemm = params.gemm;
-    const Phase& phase = gemm.phase[work.phase];
-    const int first_n = work.group * gemm.n + work.n;
-    const int blocks = int(smaller<Index>(M_BLOCKS, (Index(gemm.m) - work.m) / BLOCK));
-    Tap taps[M_BLOCKS];
-    UNROLL
-    for (int i = 0; i < M_BLOCKS; i++) {
-        taps[i].locate(params, phase, work.m + BLOCK * i);
-    }
-    for (int step = work.first_step; step < work.end_step; step++, state.next()) {
-        const Corner corner(params, Index(step) * TILE_K);
-        Barrier& full = acquire_stage(shared, state, blocks * BLOCK_BYTES);
-        u8* const a = shared.a[state.a_slot()][0];
-        u8* const b = shared.b[state.stage.slot][0];
-        UNROLL
-        for (int box = 0; box < M_BLOCKS * BOXES_IN_BLOCK; box++) {
-            const int block = box / BOXES_IN_BLOCK;
-            if (block < blocks) {
-                u8* const to = a + box * (BLOCK_BYTES / BOXES_IN_BLOCK);
-                load_a(params, to, full, work, corner, taps[block], box % BOXES_IN_BLOCK * ROW_ELEMENTS);
-            }
-        }
-        UNROLL
-        for (int i = 0; i < N_BLOCKS; i++) {
-            u8* const to = b + i * BLOCK_BYTES;
-            const int n = first_n + BLOCK * i;
-            if constexpr (B_N_MAJOR) {
-                load_b(params, to, full, n, corner.pixel);
-            } else if constexpr (LOAD_MODE == PLANES) {
-                load_b(params, to, full, corner.at[2], n, corner.n);
-            } else {
-                // The host has repacked dy as a single plane.
-                load_b(params, to, full, corner.pixel, n, 0);
-            }
-        }
-    }
-}
-
-// In the other passes, the tile's pixels stay the same, and the steps run over the window.
-FN void produce_tile(const Params& params, Shared& shared, PipelineState& state, const WorkTile& work) {
-    const Phase& phase = params.gemm.phase[work.phase];
-    const Corner corner(params, work.m);
-    const int pitch = channel_pitch(phase);
-    Index element = Index(work.first_step) * TILE_K;
-    for (int step = work.first_step; step < work.end_step; step++, state.next()) {
-        Tap tap;
-        tap.locate(params, phase, element + state.tap * pitch);
-        Barrier& full = acquire_stage(shared, state, state.tap == 0 ? A_BYTES : 0);
-        u8* const a = shared.a[state.a_slot()][0];
-        u8* const b = shared.b[state.stage.slot][0];
-        if (state.tap == 0) {
-            load_a(params, a, full, work, corner, tap);
-        }
-        if constexpr (LOAD_MODE == PLANES) {
-            // A box is one square, and the next may be in another image.
-            UNROLL
-            for (int i = 1; i < TILE_M / ROW_ELEMENTS; i++) {
-                load_a(params, a + i * SQUARE_BYTES, full, work, Corner(params, work.m + ROW_ELEMENTS * i), tap);
-            }
-        }
-        load_filter(params, b, full, work, tap);
-        if (state.at_last_tap()) {
-            element = next_a_load(phase, element, tap.channel, state.taps);
-        }
-    }
-}
-
 // Fills the stages, running ahead of the consumers into the next tiles.
 FN void produce_by_tma(const Params& params, Shared& shared) {
     const Gemm& gemm = params.gemm;
     PipelineState state(gemm);
+    // Waits until the consumers have released the next stage, and tells its barrier how many bytes will land.
+    const auto acquire_stage = [&](int a_bytes) -> Barrier& {
+        shared.empty[state.stage.slot].wait(state.stage.parity ^ 1);
+        shared.full[state.stage.slot].expect(PARTS * (B_BYTES + (TMA_LOADS_A ? a_bytes : 0)));
+        return shared.full[state.stage.slot];
+    };
+
     WorkTile work;
     for (TileScheduler scheduler(gemm); scheduler.next(gemm, work);) {
+        const Phase& phase = gemm.phase[work.phase];
         if constexpr (KIND == WEIGHTS) {
-            produce_weights_tile(params, shared, state, work);
+            // Each block of M has a tap of its own, and the steps run over the pixels.
+            constexpr int BOXES_IN_BLOCK = A_M_MAJOR ? BLOCK / ROW_ELEMENTS : 1;
+            const int first_n = work.group * gemm.n + work.n;
+            const int blocks = int(smaller<Index>(M_BLOCKS, (Index(gemm.m) - work.m) / BLOCK));
+            Tap taps[M_BLOCKS];
+            UNROLL
+            for (int i = 0; i < M_BLOCKS; i++) {
+                taps[i].locate(params, phase, work.m + BLOCK * i);
+            }
+            for (int step = work.first_step; step < work.end_step; step++, state.next()) {
+                const Corner corner(params, Index(step) * TILE_K);
+                Barrier& full = acquire_stage(blocks * BLOCK_BYTES);
+                u8* const a = shared.a[state.a_slot()][0];
+                u8* const b = shared.b[state.stage.slot][0];
+                UNROLL
+                for (int box = 0; box < M_BLOCKS * BOXES_IN_BLOCK; box++) {
+                    const int block = box / BOXES_IN_BLOCK;
+                    if (block < blocks) {
+                        u8* const to = a + box * (BLOCK_BYTES / BOXES_IN_BLOCK);
+                        load_a(params, to, full, work, corner, taps[block], box % BOXES_IN_BLOCK * ROW_ELEMENTS);
+                    }
+                }
+                UNROLL
+                for (int i = 0; i < N_BLOCKS; i++) {
+                    u8* const to = b + i * BLOCK_BYTES;
+                    const int n = first_n + BLOCK * i;
+                    if constexpr (B_N_MAJOR) {
+                        load_b(params, to, full, n, corner.pixel);
+                    } else if constexpr (LOAD_MODE == PLANES) {
+                        load_b(params, to, full, corner.at[2], n, corner.n);
+                    } else {
+                        // The host has repacked dy as a single plane.
+                        load_b(params, to, full, corner.pixel, n, 0);
+                    }
+                }
+            }
         } else {
-            produce_tile(params, shared, state, work);
+            // The tile's pixels stay the same, and the steps run over the window.
+            const Corner corner(params, work.m);
+            const int pitch = channel_pitch(phase);
+            Index element = Index(work.first_step) * TILE_K;
+            for (int step = work.first_step; step < work.end_step; step++, state.next()) {
+                Tap tap;
+                tap.locate(params, phase, element + state.tap * pitch);
+                Barrier& full = acquire_stage(state.tap == 0 ? A_BYTES : 0);
+                u8* const a = shared.a[state.a_slot()][0];
+                u8* const b = shared.b[state.stage.slot][0];
+                if (state.tap == 0) {
+                    load_a(params, a, full, work, corner, tap);
+                }
+                if constexpr (LOAD_MODE == PLANES) {
+                    // A box is one square, and the next may be in another image.
+                    UNROLL
+                    for (int i = 1; i < TILE_M / ROW_ELEMENTS; i++) {
+                        load_a(params, a + i * SQUARE_BYTES, full, work, Corner(params, work.m + ROW_ELEMENTS * i),
+                               tap);
+                    }
+                }
+                load_filter(params, b, full, work, tap);
+                if (state.at_last_tap()) {
+                    element = next_a_load(phase, element, tap.channel, state.taps);
+                }
+            }
         }
     }
 }

@@ -11,9 +11,17 @@ use crate::conv::correlation::{Axis, View};
 static SOURCE: SourceFile = source_file!("repack.cu");
 
 const THREADS: usize = 256;
-/// The pixels and the vectors of a tile that turns in shared memory.
-const TILE: [usize; 2] = [64, 8];
+/// The size of a tile that is transposed in shared memory.
+const TILE_PIXELS: usize = 64;
+const TILE_VECTORS: usize = 8;
+/// A block can transpose whole pixels while its threads' shares, padding and parts included, are fewer vectors than this.
+const MOST_VECTORS_IN_THREAD: usize = 12;
+/// A folded channels-last tensor with fewer channels and vectors than this is too ragged to copy by vectors.
+const FEWEST_FOLDED_BY_VECTORS: usize = 16;
+/// TMA needs each part to start on this many bytes.
+const PART_ALIGNMENT: usize = 128;
 
+/// Mirrors `Copy` in `repack.cu`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct CopyParams {
@@ -22,10 +30,10 @@ struct CopyParams {
     flag: Address,
     strides: [usize; 5],
     pixels: usize,
-    part: usize,
+    part_stride: usize,
     places: [Divisor; 3],
     vectors: Divisor,
-    tiles_across: Divisor,
+    tiles_in_pixel: Divisor,
     channels: Divisor,
     taps: i32,
     height: i32,
@@ -49,7 +57,9 @@ struct Params {
 struct Method {
     work: &'static str,
     fold: bool,
-    few: [usize; 2],
+    /// These two are 1 unless the kernel needs them compiled in.
+    channels: usize,
+    vectors: usize,
 }
 
 /// The columns that a copy takes.
@@ -60,7 +70,7 @@ struct Columns {
 }
 
 pub struct Staging {
-    /// The first part as channels-last, its channels not counting the padding.
+    /// The first part, which is channels-last. Its channels do not count the padding.
     pub to: View,
     pub part_bytes: usize,
     pub bytes: usize,
@@ -85,18 +95,18 @@ impl Staging {
         let strides = [places[0] * pitch, 1, places[1] * pitch, places[2] * pitch, pitch];
         let to = View { dtype, alignment: VECTOR_BYTES, shape: [n, rows.taps * channels, d, h, w], strides, ..*from };
         let pixels = n * places[0];
-        let part_bytes = (pixels * vectors * VECTOR_BYTES).next_multiple_of(128);
-        let tiles_across = vectors.div_ceil(TILE[1]);
+        let part_bytes = (pixels * vectors * VECTOR_BYTES).next_multiple_of(PART_ALIGNMENT);
+        let tiles_in_pixel = vectors.div_ceil(TILE_VECTORS);
         let params = CopyParams {
             from: Address::NULL,
             to: Address::NULL,
             flag: Address::NULL,
             strides: from.strides,
             pixels,
-            part: part_bytes / dtype.size(),
+            part_stride: part_bytes / dtype.size(),
             places: places.map(Divisor::from),
             vectors: vectors.into(),
-            tiles_across: tiles_across.into(),
+            tiles_in_pixel: tiles_in_pixel.into(),
             channels: channels.into(),
             taps: rows.taps as i32,
             height: height as i32,
@@ -107,18 +117,19 @@ impl Staging {
             first_y: rows.reach().0 as i32,
             first_x: columns.first as i32,
         };
-        let (work, blocks, [few_channels, few_vectors]) = match from.is_fastest(1) {
-            true if rows.taps == 1 || channels.max(vectors) >= 16 => {
-                ("BY_VECTORS", (pixels * vectors).div_ceil(THREADS), [1, 1])
-            }
-            _ if vectors < TILE[1] && (vectors | 1) * precision.parts() < 12 => {
-                ("BY_PIXELS", pixels.div_ceil(THREADS), [channels, vectors])
-            }
-            _ => ("BY_TILES", pixels.div_ceil(TILE[0]) * tiles_across, [1, 1]),
+        let takes_every_row = rows.taps == 1 && rows.stride == 1 && rows.reach().0 == 0 && h == height;
+        let takes_every_column = columns.first == 0 && columns.stride == 1 && w == width;
+        let fold = !(takes_every_row && takes_every_column);
+        let has_long_runs = rows.taps == 1 || channels.max(vectors) >= FEWEST_FOLDED_BY_VECTORS;
+        let has_small_pixels = vectors < TILE_VECTORS && (vectors | 1) * precision.parts() < MOST_VECTORS_IN_THREAD;
+        let (method, blocks) = if from.is_fastest(1) && has_long_runs {
+            (Method { work: "BY_VECTORS", fold, channels: 1, vectors: 1 }, (pixels * vectors).div_ceil(THREADS))
+        } else if has_small_pixels {
+            let channels = if fold { channels } else { 1 };
+            (Method { work: "BY_PIXELS", fold, channels, vectors }, pixels.div_ceil(THREADS))
+        } else {
+            (Method { work: "BY_TILES", fold, channels: 1, vectors: 1 }, pixels.div_ceil(TILE_PIXELS) * tiles_in_pixel)
         };
-        let is_plain = (rows.taps, rows.stride, rows.reach().0, h, columns.first, columns.stride, w)
-            == (1, 1, 0, height, 0, 1, width);
-        let method = Method { work, fold: !is_plain, few: [if is_plain { 1 } else { few_channels }, few_vectors] };
         let wide = from.span().max((pixels + THREADS) * (pitch + 128)) >= 1 << 31;
         let bytes = precision.parts() * part_bytes;
         let traffic = from.bytes() / height * height.min(h * rows.taps) + bytes;
@@ -144,8 +155,9 @@ impl Staging {
         let count = width.span(width.output);
         let mut copy = Self::new(from, precision, height, Columns { first: width.reach().0, stride: 1, count });
         let pitch = copy.to.strides[4];
-        (copy.to.shape[1], copy.to.shape[4], copy.to.strides[4]) =
-            (width.taps * pitch, width.output, width.stride * pitch);
+        copy.to.shape[1] = width.taps * pitch;
+        copy.to.shape[4] = width.output;
+        copy.to.strides[4] = width.stride * pitch;
         copy
     }
 
@@ -156,7 +168,8 @@ impl Staging {
         // The pixels stand in for channels, and the images fold into them.
         let transposed = View { shape: [1, plane, 1, n, channels], strides: [0, pixel, 0, image, channel], ..*from };
         let mut copy = Self::sampled(&transposed, Precision::AsStored, &Axis::covered(n), &Axis::pointwise(channels));
-        (copy.to.shape, copy.to.strides) = ([1, channels, 1, 1, n * plane], [0, copy.to.strides[4], 0, 0, 1]);
+        copy.to.shape = [1, channels, 1, 1, n * plane];
+        copy.to.strides = [0, copy.to.strides[4], 0, 0, 1];
         Some(copy)
     }
 
@@ -176,13 +189,17 @@ impl Staging {
 /// The kernel that makes one or two copies, in this order.
 pub fn kernel<'a>(precision: Precision, copies: impl Iterator<Item = &'a Staging>) -> Option<Kernel> {
     let copies: Vec<_> = copies.collect();
-    let method = |index: usize| {
-        let Some(Method { work, fold, few: [channels, vectors] }) = copies.get(index).map(|copy| copy.method) else {
-            return "Absent".into();
-        };
-        format!("Method<{work}, {fold}, {channels}, {vectors}>")
+    let method = |index: usize| match copies.get(index) {
+        Some(Staging { method: Method { work, fold, channels, vectors }, .. }) => {
+            format!("Method<{work}, {fold}, {channels}, {vectors}>")
+        }
+        None => "Absent".into(),
     };
-    let bits = ["u8", "u16", "u32"][copies.first()?.to.dtype.size().ilog2() as usize];
+    let bits = match copies.first()?.to.dtype.size() {
+        1 => "u8",
+        2 => "u16",
+        _ => "u32",
+    };
     let kernel = Kernel::new::<Params>(&SOURCE, "repack", THREADS)
         .flag("WIDE", copies.iter().any(|copy| copy.wide))
         .text("First", method(0))
@@ -195,7 +212,7 @@ pub fn kernel<'a>(precision: Precision, copies: impl Iterator<Item = &'a Staging
 /// Queues each copy, from one address to another.
 ///
 /// # Safety
-/// `kernel` must be that of these copies, each must read its tensor and have room to write, and thirds need an `alarm`.
+/// `kernel` must be that of these copies, each must read its tensor and have room to write, and bf16x3 needs a `flag`.
 pub unsafe fn launch<'a>(
     kernel: &Kernel,
     stream: &Stream,

@@ -8,7 +8,7 @@ use super::warpgroups::Schedule;
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::igemm::{self, Tiling};
 
-pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", igemm::FRAGMENTS);
+pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", igemm::FRAGMENTS, super::UNITS);
 
 /// The rows of a tile that one warp stores at a time.
 pub const STRIP_M: usize = 16;
