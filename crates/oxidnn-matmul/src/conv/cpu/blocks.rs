@@ -18,7 +18,7 @@ const PATCH: [usize; 2] = [64, 16];
 pub struct Matrix {
     pub data: Floats,
     pub offset: usize,
-    /// From row to row, and from column to column.
+    /// The strides from row to row, and from column to column.
     pub strides: [usize; 2],
     pub rows: usize,
     pub columns: usize,
@@ -56,8 +56,12 @@ impl Matrix {
                         for row in (0..rows).step_by(PATCH[0]) {
                             let height = PATCH[0].min(rows - row);
                             let width = PATCH[1].min(columns - column);
-                            for (index, line) in patch[..width].iter_mut().enumerate() {
-                                data.read(offset + row * down + (column + index) * across, down, &mut line[..height]);
+                            for (index, patch_row) in patch[..width].iter_mut().enumerate() {
+                                data.read(
+                                    offset + row * down + (column + index) * across,
+                                    down,
+                                    &mut patch_row[..height],
+                                );
                             }
                             let to = (to.add(row * pitch + column), pitch);
                             transpose(isa, (patch.as_ptr().cast(), PATCH[0]), to, width, height);
@@ -126,14 +130,18 @@ pub fn table_floats(entries: usize) -> usize {
 /// Lists the offset of each point of a box, in scratch memory. Negative strides and offsets wrap.
 pub fn table(memory: &mut [f32], lengths: [usize; 4], strides: [usize; 4]) -> &[usize] {
     let entries: &mut [usize] = pulp::bytemuck::cast_slice_mut(&mut memory[..table_floats(lengths.iter().product())]);
-    entries.iter_mut().take(1).for_each(|first| *first = 0);
+    if let Some(first) = entries.first_mut() {
+        *first = 0;
+    }
     // Each axis repeats what the axes inside it have listed.
     let mut inner = 1;
     for axis in (0..4).rev().filter(|&axis| lengths[axis] > 1) {
         let Some((known, repeats)) = entries.split_at_mut_checked(inner) else { break };
         for (repeat, index) in repeats.chunks_exact_mut(inner).zip(1..lengths[axis]) {
             let shift = index.wrapping_mul(strides[axis]);
-            repeat.iter_mut().zip(&*known).for_each(|(entry, known)| *entry = known.wrapping_add(shift));
+            for (entry, known) in repeat.iter_mut().zip(&*known) {
+                *entry = known.wrapping_add(shift);
+            }
         }
         inner *= lengths[axis];
     }

@@ -1,4 +1,4 @@
-//! The epilogue: from sums in f32 to the output, while they are still in cache.
+//! The epilogue: from f32 accumulators to the output, while they are still in cache.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use super::split::Region;
 use crate::conv::correlation::{Correlation, Phase, View};
 use oxidnn_ops::engines::activation::{Function, Mode};
 
-/// Values that are finished together, on the stack.
+/// Values that are processed together, on the stack.
 const STRIP: usize = 128;
 /// The columns that are transposed together.
 const BAND: usize = 8;
@@ -51,22 +51,23 @@ pub struct Epilogue<'a> {
     isa: Isa,
     out: Floats,
     scale: Option<(&'a View, Floats)>,
-    /// The bias, the residual and the old output, each with its factor.
+    /// The bias, the residual and the old output, each with its scale.
     addends: [Option<(&'a View, Floats, f32)>; 3],
     alpha: f32,
     activation: Function,
+    /// Whether the accumulators are the result.
     plain: bool,
 }
 
 impl<'a> Epilogue<'a> {
-    /// An int32 output takes the bits of the sums.
+    /// An int32 output takes the bits of the accumulators.
     pub fn new(problem: &'a Correlation, isa: Isa, call: &Call) -> Self {
         let [scale, bias, residual] = problem.epilogue.each_ref().map(Option::as_ref);
         let alpha = call.scalars.float_or("alpha", 1.0) as f32;
         let beta = call.scalars.float_or("beta", 0.0) as f32;
         let old = Some(&problem.out).filter(|_| beta != 0.0);
         let addends = [(bias, 1.0), (residual, call.scalars.float_or("residual_scale", 0.0) as f32), (old, beta)];
-        let addends = addends.map(|(view, factor)| view.map(|view| (view, floats(call, view), factor)));
+        let addends = addends.map(|(view, scale)| view.map(|view| (view, floats(call, view), scale)));
         let dtype = if problem.out.dtype == DType::I32 { DType::F32 } else { problem.out.dtype };
         Self {
             problem,
@@ -80,7 +81,7 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// About what finishing one sum costs, in rows of this many.
+    /// About what the epilogue costs for one output, in rows of this many.
     pub fn cycles(problem: &Correlation, columns: usize, unit: usize) -> f64 {
         let passes = problem.epilogue.iter().flatten().count() + usize::from(problem.activation != Mode::Identity);
         match problem.out.strides[1] {
@@ -95,7 +96,7 @@ impl<'a> Epilogue<'a> {
         [positions[0], column, z, y, x]
     }
 
-    /// A region's first element and its strides, if the sums themselves are the result and a kernel can store them there.
+    /// A region's first element and its strides, if the accumulators themselves are the result and a kernel can store them there.
     pub fn in_place(&self, phase: &Phase, region: &Region, column: usize) -> Option<(*mut f32, [usize; 4])> {
         let Correlation { out, axes, .. } = self.problem;
         (self.plain && out.dtype == DType::F32 && out.strides[1] == 1).then(|| {
@@ -108,13 +109,13 @@ impl<'a> Epilogue<'a> {
     /// What to prefetch before storing a region. Interleaved phases get nothing.
     pub fn fetch(&self, region: &Region, columns: Range<usize>) -> PrefetchRegion {
         let [images, depth, rows, row] = region.clone();
-        match self.problem.is_phased() {
-            true => PrefetchRegion::NOTHING,
-            false => fetch(&self.problem.out, self.out, [images.start, depth.start], [columns, rows, row]),
+        if self.problem.is_phased() {
+            return PrefetchRegion::NOTHING;
         }
+        fetch(&self.problem.out, self.out, [images.start, depth.start], [columns, rows, row])
     }
 
-    /// Stores `columns` of a region, whose positions lie `strides` apart in `sums`.
+    /// Stores `columns` of a region, whose positions are `strides` apart in `accumulators`.
     ///
     /// # Safety
     /// As for [`store`](Self::store).
@@ -133,15 +134,15 @@ impl<'a> Epilogue<'a> {
             for (j, z) in region[1].clone().enumerate() {
                 for (k, y) in region[2].clone().enumerate() {
                     let patch = Patch { at: self.corner(phase, [image, z, y, region[3].start], first), rows, columns };
-                    let line = &mut accumulators[i * strides[0] + j * strides[1] + k * strides[2]..];
+                    let values = &mut accumulators[i * strides[0] + j * strides[1] + k * strides[2]..];
                     // SAFETY: the caller's promise.
-                    unsafe { self.store(patch, line, strides[3]) };
+                    unsafe { self.store(patch, values, strides[3]) };
                 }
             }
         }
     }
 
-    /// Stores a patch whose rows lie `pitch` apart in `sums`, along whichever side is the closer in the output.
+    /// Stores a patch whose rows are `pitch` apart in `accumulators`, along whichever side is the closer in the output.
     ///
     /// # Safety
     /// Those elements must exist and be this thread's alone, and the call's tensors must be valid.
@@ -157,7 +158,7 @@ impl<'a> Epilogue<'a> {
             return dispatch!(self.isa, |_simd| for column in (0..columns).step_by(BAND) {
                 let from = accumulators[column..].as_ptr();
                 let to = self.out.data.cast::<f32>().wrapping_add(offset + column * across);
-                // SAFETY: these columns of the patch, in `sums` and in the output.
+                // SAFETY: these columns of the patch, in `accumulators` and in the output.
                 unsafe { transpose(self.isa, (from, pitch), (to, across), rows, BAND.min(columns - column)) };
             });
         }
@@ -181,7 +182,7 @@ impl<'a> Epilogue<'a> {
                 at[patch.columns.axis] += column * patch.columns.step;
                 let part =
                     Patch { at, rows: Side { length: band, ..patch.columns }, columns: Side { length, ..patch.rows } };
-                // SAFETY: a part of the patch, which fits in `turned`.
+                // SAFETY: a part of the patch, which fits in `transposed`.
                 unsafe {
                     transpose(
                         self.isa,
@@ -218,27 +219,27 @@ impl<'a> Epilogue<'a> {
                     None => (0..rows)
                         .for_each(|row| accumulators[row * pitch..][..columns].iter_mut().for_each(|it| *it *= alpha)),
                 }
-                for &(view, data, factor) in self.addends.iter().flatten() {
-                    merge(accumulators, pitch, patch.in_tensor(view, data), |sum, value| sum + factor * value);
+                for &(view, data, scale) in self.addends.iter().flatten() {
+                    merge(accumulators, pitch, patch.in_tensor(view, data), |sum, value| sum + scale * value);
                 }
             }
             for row in 0..rows {
-                let line = &mut accumulators[row * pitch..][..columns];
+                let values = &mut accumulators[row * pitch..][..columns];
                 let offset = offset + row * down;
                 if !self.plain {
-                    self.activation.apply(line);
+                    self.activation.apply(values);
                 }
                 if self.out.dtype == DType::F32 && across == 1 && columns >= S::F32_LANES {
-                    copy_vectors::<S>(line.as_ptr(), self.out.data.cast::<f32>().add(offset), columns);
+                    copy_vectors::<S>(values.as_ptr(), self.out.data.cast::<f32>().add(offset), columns);
                 } else {
-                    self.out.write(offset, across, line);
+                    self.out.write(offset, across, values);
                 }
             }
         }
     }
 }
 
-/// Combines each sum with its element of `other`, which must be readable.
+/// Combines each accumulator with its element of `other`, which must be readable.
 #[inline(always)]
 unsafe fn merge(accumulators: &mut [f32], pitch: usize, other: Matrix, combine: impl Fn(f32, f32) -> f32) {
     let Matrix { data, offset, strides: [down, across], rows, columns } = other;

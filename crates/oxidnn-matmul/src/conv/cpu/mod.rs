@@ -1,8 +1,8 @@
 //! Convolution on the CPU.
 //!
-//! A task takes a box of pixels. It stages the source under that box as f32, channels last and with its padding, unless
-//! it already lies that way. Kernels then reach pixels and taps through tables of offsets, so one kernel serves every
-//! type, layout, stride and dilation, and no matrix of patches is built.
+//! A task takes a box of pixels. It stages the input under that box as f32, channels-last and with its padding, unless
+//! the input has that layout already. Microkernels then reach pixels and taps through tables of offsets (an indirect
+//! GEMM), so one kernel serves every type, layout, stride and dilation, and no im2col matrix is built.
 
 mod blocks;
 pub mod depthwise;
@@ -24,6 +24,10 @@ use super::correlation::{Axis, Correlation, Kind, View};
 
 /// What a solution may keep in the workspace, beyond the size of the problem's tensors.
 const SPARE_BYTES: usize = 2 << 20;
+/// The floats in a cache line.
+const LINE_FLOATS: usize = 16;
+/// A task takes enough small groups to have this many channels, so that it uses whole cache lines of both tensors.
+const FEWEST_STAGED_CHANNELS: usize = 64;
 
 fn floats(call: &Call, view: &View) -> Floats {
     Floats { data: call.tensor(view.name), dtype: view.dtype }
@@ -35,16 +39,13 @@ fn fits_workspace(problem: &Correlation, bytes: usize) -> bool {
 
 /// A row pitch of at least `length` floats. Long ones are an odd number of cache lines, so that rows use all cache sets.
 fn odd_pitch(length: usize) -> usize {
-    if length <= 48 { length } else { (length.div_ceil(16) | 1) * 16 }
+    if length <= 3 * LINE_FLOATS { length } else { (length.div_ceil(LINE_FLOATS) | 1) * LINE_FLOATS }
 }
 
 /// The problem, with a pointwise layer's pixels in as long rows as the strides allow. That makes it a plain GEMM.
 fn correlation(conv: &ConvProblem) -> Correlation {
     let mut problem = Correlation::new(conv);
-    let is_pointwise = |axis: &Axis| {
-        (axis.taps, axis.stride, axis.phases, axis.reach().0) == (1, 1, 1, 0) && axis.input == axis.output
-    };
-    if !problem.axes.iter().all(is_pointwise) || problem.batch() == 0 {
+    if !problem.is_pointwise() || problem.batch() == 0 {
         return problem;
     }
     let Correlation { kind, a, b, out, epilogue, .. } = &mut problem;
@@ -54,12 +55,19 @@ fn correlation(conv: &ConvProblem) -> Correlation {
     for axis in [3, 2, 0] {
         let length = shape[axis];
         let row = shape[4];
-        if length > 1 && (row == 1 || views.iter().all(|view| view.strides[axis] == view.strides[4] * row)) {
-            (shape[axis], shape[4]) = (1, length * row);
-            for view in &mut views {
-                view.strides[4] = view.strides[if row == 1 { axis } else { 4 }];
-                (view.strides[axis], view.shape[axis], view.shape[4]) = (0, 1, length * row);
+        let follows_row = row == 1 || views.iter().all(|view| view.strides[axis] == view.strides[4] * row);
+        if length <= 1 || !follows_row {
+            continue;
+        }
+        shape[axis] = 1;
+        shape[4] = length * row;
+        for view in &mut views {
+            if row == 1 {
+                view.strides[4] = view.strides[axis];
             }
+            view.strides[axis] = 0;
+            view.shape[axis] = 1;
+            view.shape[4] = length * row;
         }
     }
     problem.axes = [2, 3, 4].map(|axis| Axis::pointwise(shape[axis]));

@@ -1,4 +1,4 @@
-//! The filter as the matrix kernel reads it, in f32: `[group][panel][chunk of channels][tap][channel][column]`.
+//! The filter as the microkernel reads it (the GEMM's B), in f32: `[group][panel][chunk of channels][tap][channel][column]`.
 //!
 //! Taps are sorted by the phase that uses them, so that each phase reads one run of each chunk.
 
@@ -125,15 +125,20 @@ impl Panels<'_> {
     /// Whether the filter is read along its taps, because they are neighbours and its channels are not.
     fn by_channel(&self) -> bool {
         let Correlation { b, axes, .. } = self.problem;
-        let mut inner_first = [4, 3, 2].into_iter().filter(|&axis| b.shape[axis] > 1);
-        let adjoin = inner_first.try_fold(1, |next, axis| (b.strides[axis] == next).then(|| next * b.shape[axis]));
-        adjoin.is_some_and(|taps| taps >= 8) && axes.iter().all(|axis| axis.tap_step == 1)
+        let mut taps = 1;
+        for axis in [4, 3, 2] {
+            if b.shape[axis] > 1 && b.strides[axis] != taps {
+                return false;
+            }
+            taps *= b.shape[axis];
+        }
+        taps >= 8 && axes.iter().all(|axis| axis.tap_step == 1)
     }
 
-    /// Packs a piece into panels that lie `pitch` apart. The last is padded with zeros.
+    /// Packs a piece into panels that are `pitch` apart. The last is padded with zeros.
     ///
     /// # Safety
-    /// `filter` must be the correlation's factor and readable, and `to` writable for those panels.
+    /// `data` must be the problem's filter and readable, and `to` writable for those panels.
     pub unsafe fn pack(&self, data: Floats, piece: &Piece, to: *mut f32, pitch: usize) {
         let Piece { group, phase, taps, channels, columns } = piece;
         let width = self.width();

@@ -1,14 +1,16 @@
-//! Cutting work into tasks, and choosing among the cuts.
+//! Cutting work into tasks, and choosing among the ways to do it.
 
 use std::array;
 use std::ops::Range;
 
 use oxidnn_cpu::CpuInfo;
 
-use crate::conv::correlation::{Correlation, digits};
+use crate::conv::correlation::{Correlation, Phase, digits};
 
 /// What it costs to hand tasks to other threads and to wait for them.
 const HANDOVER_CYCLES: f64 = 5000.0;
+/// Cores never run at quite one speed, so the last task ends late by this share of a task. That favours small tasks.
+const STRAGGLER: f64 = 0.03;
 
 /// `0..length` cut into nearly equal parts whose starts are multiples of a unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,9 +31,9 @@ impl Partition {
         Self::in_parts(length, unit, length.div_ceil(unit).div_ceil((most / unit).max(1)))
     }
 
-    /// Ever finer cuts, starting with parts of `most`.
+    /// Ever finer partitions, starting with parts of `most`.
     pub fn choices(length: usize, unit: usize, most: usize) -> impl Iterator<Item = Self> {
-        // 1, 2, 3, 4, 6, 8, 12 and so on: the counts that common numbers of cores divide.
+        // The counts are 1, 2, 3, 4, 6, 8, 12 and so on, which common numbers of cores divide.
         let finer = move |cut: &Self| {
             let power = (cut.parts + 1).next_power_of_two();
             let parts = if power / 4 * 3 > cut.parts { power / 4 * 3 } else { power };
@@ -70,6 +72,14 @@ pub fn lengths(region: &Region) -> [usize; 4] {
     region.each_ref().map(Range::len)
 }
 
+/// The part of a region of the largest phase that another phase has too, if any.
+pub fn within(mut region: Region, phase: &Phase) -> Option<Region> {
+    for (range, axis) in region[1..].iter_mut().zip(phase) {
+        range.end = range.end.min(axis.positions);
+    }
+    if region.iter().any(Range::is_empty) { None } else { Some(region) }
+}
+
 /// The strides of a packed box.
 pub fn packed_strides([_, depth, height, width]: [usize; 4], pitch: usize) -> [usize; 4] {
     [depth * height * width * pitch, height * width * pitch, width * pitch, pitch]
@@ -83,7 +93,7 @@ impl Regions {
     /// Regions of at most `most` positions of the largest phase.
     pub fn of(problem: &Correlation, most: usize) -> Self {
         let [depth, height, width] = problem.axes.map(|axis| axis.grid());
-        // Where rows share their source, a region of one long row would stage each of them several times.
+        // Where rows share their input, a region of one long row would stage each of them several times.
         let widest = if problem.axes[1].taps > 1 && height > 1 { (most / 4).max(16) } else { most };
         Self::new([problem.batch(), depth, height, width], most, widest)
     }
@@ -132,7 +142,7 @@ impl Regions {
     }
 }
 
-/// One parallel job.
+/// The tasks of one parallel loop.
 #[derive(Clone, Copy, Debug)]
 pub struct Load {
     pub tasks: usize,
@@ -146,11 +156,9 @@ impl Load {
     /// Threads claim tasks one by one, so the busiest gets one of the largest and then average ones.
     pub fn elapsed_cycles(&self, cpu: &CpuInfo) -> f64 {
         let rounds = self.tasks.div_ceil(cpu.threads) as f64;
-        let (handover, straggler) = match self.tasks.min(cpu.threads) {
-            0 | 1 => (0.0, 0.0),
-            // Cores never run at quite one speed, and smaller tasks let the faster ones make up for that.
-            _ => (HANDOVER_CYCLES, 0.03),
-        };
+        let is_parallel = self.tasks.min(cpu.threads) > 1;
+        let handover = if is_parallel { HANDOVER_CYCLES } else { 0.0 };
+        let straggler = if is_parallel { STRAGGLER } else { 0.0 };
         handover + self.cycles * (1.0 + straggler + (rounds - 1.0) * self.evenness)
     }
 }

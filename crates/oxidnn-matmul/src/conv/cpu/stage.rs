@@ -15,14 +15,14 @@ use crate::conv::correlation::{Axis, AxisPhase, Phase, View};
 /// tap. So neither a large stride nor a large dilation stages what no tap reads.
 #[derive(Clone, Copy)]
 struct Span {
-    /// In the source: where the first segment starts, and the steps between segments and within one.
+    /// These three are in the input: where the first segment starts, and the steps between segments and within one.
     first: isize,
     segment_step: isize,
     step: usize,
     segments: usize,
-    /// Of one segment.
+    /// The length of one segment.
     length: usize,
-    /// In the stage: the first position's first tap, and the steps between positions and between taps.
+    /// These three are in the stage: the first position's first tap, and the steps between positions and between taps.
     origin: usize,
     position_step: usize,
     tap_step: isize,
@@ -62,7 +62,7 @@ impl Span {
         (0..self.segments as isize).map(move |segment| self.first + segment * self.segment_step)
     }
 
-    /// Each staged place's index in a source of this length, or `None` in the padding.
+    /// Each staged place's index in an input of this length, or `None` in the padding.
     fn inputs(self, input: usize) -> impl Iterator<Item = Option<usize>> {
         let places =
             move |start: isize| (0..self.length).map(move |index| (start + (index * self.step) as isize) as usize);
@@ -81,9 +81,9 @@ impl Span {
 pub struct Placed {
     /// The first channel of the first position's first tap.
     pub data: *const f32,
-    /// Between positions along the batch, the depth, the height and the width.
+    /// The strides between positions along the batch, the depth, the height and the width.
     pub positions: [usize; 4],
-    /// Between taps along the depth, the height and the width, and between channels.
+    /// The strides between taps along the depth, the height and the width, and between channels.
     pub taps: [usize; 4],
 }
 
@@ -146,7 +146,7 @@ impl<'a> Window<'a> {
         let place =
             |axis: usize, index: usize| (self.spans[axis].first + (index * self.spans[axis].step) as isize) as usize;
         let offset = view.offset([self.images.start, 0, place(0, z.start), place(1, y.start), place(2, x.start)]);
-        // Skipped pixels are skipped here too, unless they share lines with those that are read.
+        // Skipped pixels are skipped here too, unless they share cache lines with those that are read.
         let step = self.spans[2].step;
         let mut width = x.len();
         if view.strides[4] == 1 {
@@ -163,7 +163,7 @@ impl<'a> Window<'a> {
         )
     }
 
-    /// The window where it lies, if that is the staged form and it meets no padding.
+    /// The window in the input itself, if that has the staged layout and it meets no padding.
     pub fn in_place(&self, data: Floats, first_channel: usize) -> Option<Placed> {
         let View { shape, strides, dtype, .. } = self.view;
         let is_inside =
@@ -182,7 +182,7 @@ impl<'a> Window<'a> {
         })
     }
 
-    /// Where the elements lie once they are staged at `data`, with pixels `pitch` apart.
+    /// Where the elements are once they are staged at `data`, with pixels `pitch` apart.
     pub fn placed(&self, data: *const f32, pitch: usize) -> Placed {
         let strides = packed_strides(self.lengths(), pitch);
         let steps = |step: fn(&Span) -> usize| [0, 1, 2].map(|i| step(&self.spans[i]).wrapping_mul(strides[i + 1]));
@@ -223,9 +223,9 @@ impl<'a> Window<'a> {
                         segment[inside.end * pitch..].fill(0.0);
                         let x = (start + (inside.start * width.step) as isize) as usize;
                         let offset = self.view.offset([image, channels.start, z, y, x]);
-                        let line = Matrix { data, offset, strides, rows: inside.len(), columns };
-                        // SAFETY: these pixels lie inside the source, and the segment has a row for each.
-                        unsafe { line.read(isa, segment[inside.start * pitch..].as_mut_ptr(), pitch) };
+                        let pixels = Matrix { data, offset, strides, rows: inside.len(), columns };
+                        // SAFETY: these pixels are inside the input, and the segment has a row for each.
+                        unsafe { pixels.read(isa, segment[inside.start * pitch..].as_mut_ptr(), pitch) };
                     }
                 }
             }

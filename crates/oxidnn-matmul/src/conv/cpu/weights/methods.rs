@@ -22,11 +22,11 @@ const TILES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
-    /// An indirect GEMM: rows = taps x channels, columns = filters, depth = a region's pixels.
+    /// An indirect GEMM: M counts taps times channels, N filters, and K a region's pixels.
     Igemm,
     /// The same sums with vectors across the groups.
     Depthwise,
-    /// F(3x3, 4x4): a GEMM for each point, with rows = channels, columns = filters and depth = a region's tiles.
+    /// F(3x3, 4x4): a GEMM for each point, with M counting channels, N filters, and K a region's tiles.
     Winograd,
 }
 
@@ -36,13 +36,13 @@ impl Method {
         if self == Self::Depthwise { isa.lanes() } else { gemm::column_unit(isa) }
     }
 
-    /// From one group's columns in a block to the next group's.
+    /// The floats from one group's columns in a block to the next group's.
     pub(super) fn group_pitch(self, isa: Isa, columns: usize) -> usize {
         if self == Self::Depthwise { columns } else { columns.next_multiple_of(self.unit(isa)) }
     }
 
     /// A region's pixels each take a cache line of both operands. Those fill a third of L1, so that they stay
-    /// there while the sums and the prefetched lines pass through.
+    /// there while the accumulators and the prefetched lines pass through.
     pub(super) fn regions(self, problem: &Correlation, cpu: &CpuInfo) -> Regions {
         if self == Self::Winograd { tiles::regions(problem, TILES) } else { Regions::of(problem, cpu.caches.l1 / 384) }
     }
@@ -60,33 +60,32 @@ impl Method {
         let region = regions.region(0);
         let l2 = cpu.caches.l2 / size_of::<f32>();
         let channels = part.channels.len();
-        let columns = part.filters(problem).len();
-        let depth = regions.largest();
-        let rows = problem.taps() * channels;
+        let n = part.filters(problem).len();
+        let k = regions.largest();
+        let m = problem.taps() * channels;
         let count = count as f64 * regions.evenness();
         if self == Self::Winograd {
             let tiles = Tiles::new(problem, isa, region);
             let lanes = isa.lanes() as f64;
-            let staging = tiles.input_window().cycles(channels) + tiles.pointwise_window(&problem.b).cycles(columns);
-            let transforms = (depth * (channels + columns)) as f64 * (90.0 / lanes + 8.0);
-            let held = POINTS * (channels * columns + depth * (channels + columns));
-            let multiply = POINTS as f64 * gemm::cycles(isa, channels, columns, depth + 8);
-            let spill = (held as f64 / (1 << 20) as f64).max(1.0);
-            return count * (staging + transforms + multiply * spill)
-                + (channels * columns) as f64 * (60.0 / lanes + 10.0);
+            let staging = tiles.input_window().cycles(channels) + tiles.pointwise_window(&problem.b).cycles(n);
+            let transforms = (k * (channels + n)) as f64 * (90.0 / lanes + 8.0);
+            let working_set = POINTS * (channels * n + k * (channels + n));
+            let multiply = POINTS as f64 * gemm::cycles(isa, channels, n, k + 8);
+            let spill = (working_set as f64 / (1 << 20) as f64).max(1.0);
+            return count * (staging + transforms + multiply * spill) + (channels * n) as f64 * (60.0 / lanes + 10.0);
         }
         let window = Window::largest(&problem.a, &problem.axes, regions.longest());
-        let own = Window::pointwise(&problem.b, &region);
-        let (held, input, multiply) = if self == Self::Depthwise {
+        let gradient_window = Window::pointwise(&problem.b, &region);
+        let (working_set, input, multiply) = if self == Self::Depthwise {
             let replicated = Replicated { problem, isa, window, groups: part.groups.clone() };
-            (replicated.floats().iter().sum(), replicated.cycles(), Microkernel::cycles(isa, rows, columns, depth))
+            (replicated.floats().iter().sum(), replicated.cycles(), Microkernel::cycles(isa, m, n, k))
         } else {
             let groups = part.groups.len();
-            let each = gemm::cycles(isa, rows.max(4), part.columns.len(), depth + 4);
+            let each = gemm::cycles(isa, m.max(4), part.columns.len(), k + 4);
             (window.floats(groups * channels, 1), window.cycles(groups * channels), groups as f64 * each)
         };
-        let overflow = ((held + (rows + depth) * columns) as f64 / l2 as f64 - 0.75).max(0.0);
-        count * (1.5 * (input + own.cycles(columns)) + multiply * (1.0 + 0.1 * overflow) + 500.0)
+        let overflow = ((working_set + (m + k) * n) as f64 / l2 as f64 - 0.75).max(0.0);
+        count * (1.5 * (input + gradient_window.cycles(n)) + multiply * (1.0 + 0.1 * overflow) + 500.0)
     }
 }
 
@@ -101,15 +100,15 @@ pub(super) struct Task<'a> {
     pub part: &'a Part,
     /// The lengths of the largest region.
     pub longest: [usize; 4],
-    /// From one row of the sums to the next.
+    /// The floats from one row of the accumulators to the next.
     pub pitch: usize,
 }
 
 impl Task<'_> {
-    /// Replaces `sums` with the sums over `regions`, of which there must be one.
+    /// Replaces `accumulators` with the sums over `regions`, of which there must be one.
     ///
     /// # Safety
-    /// The call's inputs must be valid, and `sums` must hold the block.
+    /// The call's inputs must be valid, and `accumulators` must hold the block.
     pub unsafe fn sum(
         &self,
         method: Method,
@@ -156,8 +155,8 @@ impl Task<'_> {
         let unit = method.unit(isa);
         let phase = problem.phase(0);
         let shape = [phase[0].taps, phase[1].taps, phase[2].taps, part.channels.len()];
-        let rows = shape.iter().product();
-        let columns = filters.len();
+        let m = shape.iter().product();
+        let n = filters.len();
         let replicate = |window| Replicated { problem, isa, window, groups: part.groups.clone() };
 
         let largest = Window::largest(&problem.a, &problem.axes, longest);
@@ -167,9 +166,9 @@ impl Task<'_> {
             [largest.floats(self.input_channels().len(), 1), 0]
         };
         // The last group's vectors may reach past the last pixel.
-        let gradient = Window::pointwise(&problem.b, &longest.map(|length| 0..length)).floats(columns, unit) + unit;
+        let gradient = Window::pointwise(&problem.b, &longest.map(|length| 0..length)).floats(n, unit) + unit;
         let sizes =
-            [staged, planes, gradient, table_floats(rows), table_floats(longest.iter().product()), table_floats(rows)];
+            [staged, planes, gradient, table_floats(m), table_floats(longest.iter().product()), table_floats(m)];
         // SAFETY: the scratch was sized for the largest region, and the tables list what is staged and the block's rows.
         try_with_scratch(sizes, |[staged, planes, gradient, a_rows, a_steps, c_rows]| unsafe {
             let c = accumulators.as_mut_ptr();
@@ -180,8 +179,8 @@ impl Task<'_> {
                     Method::Depthwise => replicate(window).place(input, staged, planes),
                     _ => window.stage(isa, input, self.input_channels(), 1, staged),
                 };
-                let own = Window::pointwise(&problem.b, &region);
-                let feature = own.stage(isa, floats(call, &problem.b), filters.clone(), unit, gradient);
+                let gradient_window = Window::pointwise(&problem.b, &region);
+                let feature = gradient_window.stage(isa, floats(call, &problem.b), filters.clone(), unit, gradient);
                 let a_steps = table(a_steps, lengths(&region), image.positions);
                 let tables = OffsetTables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows };
                 let a = image.data;
@@ -189,23 +188,19 @@ impl Task<'_> {
                 let b_step = feature.positions[3];
                 let accumulate = index > 0;
                 if method == Method::Depthwise {
-                    Microkernel { a, b, b_step, c, tables, lanes: columns, accumulate }.sum(isa);
+                    Microkernel { a, b, b_step, c, tables, lanes: n, accumulate }.sum(isa);
                 } else {
                     let b_panel = gemm::panel_width(isa);
-                    let depth = a_steps.len();
-                    let columns = part.columns.len();
-                    let block = Block { b_panel, b_step, m: rows, n: columns, k: depth, accumulate, ..Block::EMPTY };
+                    let k = a_steps.len();
+                    let n = part.columns.len();
+                    let block = Block { b_panel, b_step, m, n, k, accumulate, ..Block::EMPTY };
                     let mut next = next;
                     for nth in 0..part.groups.len() {
                         let a = a.wrapping_add(nth * problem.channels);
-                        let b = b.add(nth * columns);
-                        let c = c.add(nth * method.group_pitch(isa, columns));
-                        gemm::multiply_indirect(
-                            isa,
-                            &Block { a, b, c, ..block },
-                            tables,
-                            self.schedule(b, next.take()),
-                        );
+                        let b = b.add(nth * n);
+                        let c = c.add(nth * method.group_pitch(isa, n));
+                        let schedule = self.schedule(b, next.take());
+                        gemm::multiply_indirect(isa, &Block { a, b, c, ..block }, tables, schedule);
                     }
                 }
             }
@@ -214,19 +209,17 @@ impl Task<'_> {
 
     unsafe fn by_points(&self, regions: impl Iterator<Item = Step>, accumulators: &mut [f32]) -> Result<()> {
         let &Self { problem, isa, call, part, longest, pitch } = self;
-        let rows = part.channels.len();
+        let m = part.channels.len();
         let filters = part.filters(problem);
         let unit = gemm::column_unit(isa);
         let largest = Tiles::new(problem, isa, longest.map(|length| 0..length));
-        let columns = filters.len();
-        let a_step = odd_pitch(rows.next_multiple_of(isa.lanes()));
-        let depth = largest.count();
+        let n = filters.len();
+        let a_step = odd_pitch(m.next_multiple_of(isa.lanes()));
+        let k = largest.count();
         let strides @ [a_pitch, b_pitch, c_pitch] =
-            [point_pitch(depth, a_step), point_pitch(depth, pitch), point_pitch(rows, pitch)];
-        let staged = largest
-            .input_window()
-            .floats(rows, isa.lanes())
-            .max(largest.pointwise_window(&problem.b).floats(columns, unit));
+            [point_pitch(k, a_step), point_pitch(k, pitch), point_pitch(m, pitch)];
+        let staged =
+            largest.input_window().floats(m, isa.lanes()).max(largest.pointwise_window(&problem.b).floats(n, unit));
         // SAFETY: the scratch was sized for the largest region, and the caller vouches for the rest.
         try_with_scratch([staged, POINTS * a_pitch, POINTS * b_pitch, POINTS * c_pitch], |[staged, a, b, c]| unsafe {
             let a = a.as_mut_ptr();
@@ -244,26 +237,13 @@ impl Task<'_> {
                 let feature = (&tiles.pointwise_window(&problem.b), floats(call, &problem.b));
                 let to = Squares::by_point(b, b_pitch, b_step);
                 tiles.transform_window::<TILE>(feature, filters.clone(), unit, staged, to);
-                let depth = tiles.count();
+                let k = tiles.count();
                 let accumulate = index > 0;
-                let block = Block {
-                    a,
-                    a_row: 1,
-                    a_step,
-                    b,
-                    b_panel,
-                    b_step,
-                    c,
-                    c_row,
-                    m: rows,
-                    n: columns,
-                    k: depth,
-                    accumulate,
-                };
+                let block = Block { a, a_row: 1, a_step, b, b_panel, b_step, c, c_row, m, n, k, accumulate };
                 gemm::multiply_batch(isa, &block, Batch { count: POINTS, strides }, self.schedule(b, next));
             }
-            let to = Squares { data: accumulators.as_mut_ptr(), strides: [pitch, 3 * rows * pitch, rows * pitch] };
-            transform::<SIDE, 3>(isa, Squares::by_point(c, c_pitch, c_row), to, rows, columns);
+            let to = Squares { data: accumulators.as_mut_ptr(), strides: [pitch, 3 * m * pitch, m * pitch] };
+            transform::<SIDE, 3>(isa, Squares::by_point(c, c_pitch, c_row), to, m, n);
         })
     }
 }

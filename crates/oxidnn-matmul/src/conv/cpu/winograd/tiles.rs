@@ -19,14 +19,19 @@ pub const OPTION: &str = "--winograd 1 or allow_winograd";
 const FEWEST_CHANNELS: usize = 8;
 
 pub fn accepts(problem: &Correlation) -> Result<(), Decline> {
-    let fits = |axis: &Axis| (axis.taps, axis.stride, axis.phases, axis.input_step.abs()) == (3, 1, 1, 1);
+    let fits = |axis: &Axis| axis.taps == 3 && axis.stride == 1 && axis.phases == 1 && axis.input_step.abs() == 1;
     let [depth, height, width] = &problem.axes;
-    let flat = depth.taps == 1 && depth.phases == 1;
-    Decline::unless(flat && fits(height) && fits(width), "a 3x3 filter with no stride or dilation")?;
-    Decline::unless(problem.a.dtype.is_float(), "floating-point inputs")?;
-    Decline::unless(
+    let is_flat = depth.taps == 1 && depth.phases == 1;
+    Decline::require(
+        is_flat && fits(height) && fits(width),
+        "a 3x3 filter with no stride or dilation",
+        problem.filter_settings(),
+    )?;
+    Decline::require(problem.a.dtype.is_float(), "floating-point inputs", problem.a.dtype)?;
+    Decline::require(
         problem.channels.min(problem.gemm_n) >= FEWEST_CHANNELS,
         "at least 8 input and output channels in a group",
+        format_args!("{} and {}", problem.channels, problem.gemm_n),
     )
 }
 
@@ -53,7 +58,9 @@ pub struct Tiles<'a> {
 impl<'a> Tiles<'a> {
     pub fn new(problem: &'a Correlation, isa: Isa, mut region: Region) -> Self {
         let shape = lengths(&region);
-        region[2..].iter_mut().for_each(|range| *range = range.start * TILE..range.end * TILE);
+        for range in &mut region[2..] {
+            *range = range.start * TILE..range.end * TILE;
+        }
         Self { problem, isa, shape, positions: region }
     }
 
@@ -106,7 +113,7 @@ impl<'a> Tiles<'a> {
         }
     }
 
-    /// Transforms sums back into a packed box of the positions, and returns that box's strides.
+    /// Transforms accumulators back into a packed box of the positions, and returns that box's strides.
     ///
     /// # Safety
     /// `from` must hold every tile, with `columns` in whole vectors.

@@ -42,7 +42,7 @@ impl Squares {
 ///
 /// | From | To | What |
 /// | --- | --- | --- |
-/// | 6 | 6 | A window of the source |
+/// | 6 | 6 | A window of the input |
 /// | 3, 4 | 6 | A filter, or a tile of the output's gradient: the polynomial's value at each point |
 /// | 6 | 4, 3 | Sums of products, back to a tile of the output or to a filter's gradient |
 ///
@@ -80,7 +80,7 @@ unsafe fn squares<S: Simd, const FROM: usize, const TO: usize>(
                     *value = unsafe { at.cast::<S::f32s>().read_unaligned() };
                     at = at.wrapping_add(from.strides[1]);
                 }
-                for (row, value) in half.iter_mut().zip(line::<S, FROM, TO>(simd, &values)) {
+                for (row, value) in half.iter_mut().zip(transform_row::<S, FROM, TO>(simd, &values)) {
                     row[column] = value;
                 }
                 top = top.wrapping_add(from.strides[2]);
@@ -88,7 +88,7 @@ unsafe fn squares<S: Simd, const FROM: usize, const TO: usize>(
             let mut left = to.data.wrapping_add(square * to.strides[0] + lane);
             for row in &half {
                 let mut at = left;
-                for value in line::<S, FROM, TO>(simd, row) {
+                for value in transform_row::<S, FROM, TO>(simd, row) {
                     // SAFETY: an element of this square.
                     unsafe { at.cast::<S::f32s>().write_unaligned(value) };
                     at = at.wrapping_add(to.strides[2]);
@@ -106,7 +106,7 @@ fn axpy<S: Simd>(simd: S, by: f32, x: S::f32s, y: S::f32s) -> S::f32s {
 }
 
 #[inline(always)]
-fn line<S: Simd, const FROM: usize, const TO: usize>(simd: S, x: &[S::f32s]) -> [S::f32s; TO] {
+fn transform_row<S: Simd, const FROM: usize, const TO: usize>(simd: S, x: &[S::f32s]) -> [S::f32s; TO] {
     let mut y = [x[0]; TO];
     let results = &mut y[..];
     if TO == SIDE {

@@ -1,0 +1,215 @@
+//! Depthwise layers and very small groups, whose vectors run across the groups.
+//!
+//! Tile     9 pixels by 1 vector of output channels. A step loads one vector of weights, and one of the input for each
+//!          pixel. That is 10 loads for 9 FMAs, so the load ports are the limit.
+//! Task     One region by some groups, whose window stays in L2.
+//! Order    Each output is summed over taps and channels in order, so results repeat bit for bit at any thread count.
+
+mod microkernel;
+mod replicated;
+
+use std::ops::Range;
+use std::slice;
+
+use oxidnn_core::Result;
+use oxidnn_core::cost::{CPU_CYCLE, Cost};
+use oxidnn_core::device::Address;
+use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
+use oxidnn_core::tensor::DType;
+use oxidnn_cpu::gemm::OffsetTables;
+use oxidnn_cpu::sums::LONGEST_CHAIN;
+use oxidnn_cpu::{CpuInfo, Isa, try_with_scratch};
+
+pub(super) use self::microkernel::Microkernel;
+pub(super) use self::replicated::Replicated;
+use super::blocks::{table, table_floats};
+use super::epilogue::Epilogue;
+use super::split::{Load, Partition, Regions, best_of_each, lengths, packed_strides, within};
+use super::stage::Window;
+use super::{LINE_FLOATS, correlation, floats, odd_pitch, panels};
+use crate::conv::ConvProblem;
+use crate::conv::correlation::{Correlation, Kind, Phase, digits};
+
+/// The most output channels of a task.
+pub(super) const MOST_LANES: usize = 256;
+/// Chains are added without compensation, so there must be few of them.
+const LONGEST_SUM: usize = 4 * LONGEST_CHAIN * LONGEST_CHAIN;
+/// A sum of this many int8 products is exact in f32.
+const LONGEST_INT8_SUM: usize = 1024;
+// These are the fixed costs, in cycles, of a task and of each row of its output.
+const TASK_CYCLES: f64 = 1000.0;
+const ROW_CYCLES: f64 = 4.0;
+
+struct Depthwise {
+    problem: Correlation,
+    isa: Isa,
+    regions: Regions,
+    groups: Partition,
+    elapsed_cycles: f64,
+}
+
+pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
+    let problem = &correlation(conv);
+    let isa = cpu.isa;
+    Decline::require(problem.kind != Kind::Weights, "a forward pass or a data gradient", problem.kind)?;
+    Replicated::accepts(problem)?;
+    Decline::unless_at_most("the terms of a sum", problem.terms(), LONGEST_SUM)?;
+    if problem.a.dtype == DType::I8 {
+        Decline::unless_at_most("the terms of an int8 sum", problem.terms(), LONGEST_INT8_SUM)?;
+    }
+
+    let l2 = cpu.caches.l2 / size_of::<f32>();
+    let k = problem.terms().div_ceil(problem.phase_count());
+    let each_weight = if problem.packed_weights { 0.1 } else { 1.5 };
+    let mut choices = Vec::new();
+    for regions in Regions::choices(l2 / 32, |most| Regions::of(problem, most)) {
+        for groups in Partition::choices(problem.groups, isa.lanes().max(LINE_FLOATS), MOST_LANES / problem.gemm_n) {
+            let m = regions.largest();
+            let lanes = groups.longest() * problem.gemm_n;
+            let window = Window::largest(&problem.a, &problem.axes, regions.longest());
+            let input = Replicated { problem, isa, window, groups: groups.part(0) };
+            let working_set = input.floats().iter().sum::<usize>() + m * lanes;
+            if working_set > l2 / 2 && m > 1 {
+                continue;
+            }
+            let weights = each_weight * (k * lanes) as f64;
+            let epilogue = (m * lanes) as f64 * Epilogue::cycles(problem, lanes, isa.lanes()) + ROW_CYCLES * m as f64;
+            let cycles = Microkernel::cycles(isa, m, lanes, k) + input.cycles() + weights + epilogue + TASK_CYCLES;
+            let tasks = regions.count() * problem.phase_count() * groups.parts;
+            let load = Load { tasks, cycles, evenness: regions.evenness() * groups.evenness() };
+            let is_small = working_set <= l2 / 8;
+            choices.push((is_small, load.elapsed_cycles(cpu), (regions, groups)));
+        }
+    }
+    let mut solutions = Vec::new();
+    for (elapsed_cycles, (regions, groups)) in best_of_each(choices) {
+        solutions.push(Depthwise { problem: problem.clone(), isa, regions, groups, elapsed_cycles });
+    }
+    boxed(solutions)
+}
+
+impl Depthwise {
+    /// The packed filter has a row of this many floats for each tap and channel.
+    fn packed_pitch(&self) -> usize {
+        odd_pitch((self.problem.groups * self.problem.gemm_n).next_multiple_of(self.isa.lanes()))
+    }
+
+    /// Packs the taps of one phase.
+    ///
+    /// # Safety
+    /// The call must hold the filter.
+    unsafe fn pack_phase(&self, call: &Call, phase: &Phase, groups: Range<usize>, to: &mut [f32], pitch: usize) {
+        let problem = &self.problem;
+        let [group_stride, column_stride, channel_stride] = self.problem.b_strides();
+        let filter = floats(call, &problem.b);
+        for (index, row) in to.chunks_exact_mut(pitch).take(panels::taps(phase) * problem.channels).enumerate() {
+            let tap = index / problem.channels;
+            let channel = index % problem.channels;
+            let first =
+                groups.start * group_stride + panels::tap_offset(problem, phase, tap) + channel * channel_stride;
+            let (used, padding) = row.split_at_mut(groups.len() * problem.gemm_n);
+            padding.fill(0.0);
+            let (run, stride) =
+                if problem.gemm_n == 1 { (groups.len(), group_stride) } else { (problem.gemm_n, column_stride) };
+            for (group, to) in used.chunks_exact_mut(run).enumerate() {
+                // SAFETY: one tap and channel of these groups' columns.
+                unsafe { filter.read(first + group * group_stride, stride, to) };
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for `run`.
+    unsafe fn run_task(&self, call: &Call, epilogue: &Epilogue, task: usize) -> Result<()> {
+        let problem = &self.problem;
+        let isa = self.isa;
+        let [_, region, phase, groups] = digits(task, [self.regions.count(), problem.phase_count(), self.groups.parts]);
+        let phase = &problem.phase(phase);
+        let groups = self.groups.part(groups);
+        let Some(region) = &within(self.regions.region(region), phase) else { return Ok(()) };
+        let shape = lengths(region);
+        let k = panels::taps(phase) * problem.channels;
+        let m = shape.iter().product::<usize>();
+        let columns = groups.start * problem.gemm_n..groups.end * problem.gemm_n;
+        let pitch = odd_pitch(columns.len().next_multiple_of(isa.lanes()));
+        let out = epilogue.in_place(phase, region, columns.start);
+        let out = out.filter(|_| columns.len().is_multiple_of(isa.lanes()) && k > 0);
+
+        let window = Window::new(&problem.a, &problem.axes, phase, region);
+        let replicated = Replicated { problem, isa, window, groups: groups.clone() };
+        let [staged, planes] = replicated.floats();
+        let accumulators = if out.is_none() { m * pitch } else { 0 };
+        let weights = k * pitch;
+        let sizes = [staged, planes, accumulators, weights, table_floats(m), table_floats(k), table_floats(m)];
+        // SAFETY: the tables list this window and this block's accumulators, which are this task's alone, in whole vectors.
+        try_with_scratch(sizes, |[staged, planes, accumulators, weights, a_rows, a_steps, c_rows]| unsafe {
+            let (c, c_strides) = out.unwrap_or((accumulators.as_mut_ptr(), packed_strides(shape, pitch)));
+            if k == 0 {
+                accumulators.fill(0.0);
+            } else {
+                let (b, b_step) = if problem.packed_weights {
+                    let row = panels::taps_before(problem, phase) * problem.channels * self.packed_pitch();
+                    (call.tensor(problem.b.name).cast::<f32>().add(row + columns.start), self.packed_pitch())
+                } else {
+                    self.pack_phase(call, phase, groups, weights, pitch);
+                    (weights.as_mut_ptr(), pitch)
+                };
+                let placed = replicated.place(floats(call, &problem.a), staged, planes);
+                let k_shape = [phase[0].taps, phase[1].taps, phase[2].taps, problem.channels];
+                let tables = OffsetTables {
+                    a_rows: table(a_rows, shape, placed.positions),
+                    a_steps: table(a_steps, k_shape, placed.taps),
+                    c_rows: table(c_rows, shape, c_strides),
+                };
+                Microkernel { a: placed.data, b, b_step, c, tables, lanes: columns.len(), accumulate: false }.sum(isa);
+            }
+            if problem.out.dtype == DType::I32 {
+                // The epilogue stores the bits as they are.
+                for accumulator in accumulators.iter_mut() {
+                    *accumulator = f32::from_bits(*accumulator as i32 as u32);
+                }
+            }
+            if out.is_none() {
+                epilogue.store_region(phase, region, columns, accumulators, c_strides);
+            }
+        })
+    }
+}
+
+impl Solution for Depthwise {
+    fn config(&self) -> String {
+        format!("{}x{}", self.regions.largest(), self.groups.longest())
+    }
+
+    fn cost(&self) -> Cost {
+        CPU_CYCLE.times(self.elapsed_cycles)
+    }
+
+    fn packing(&self) -> Option<Packing> {
+        let problem = &self.problem;
+        let pitch = self.packed_pitch();
+        let bytes = problem.taps() * problem.channels * pitch * size_of::<f32>();
+        Some(Packing { format: format!("rows of {pitch} {}", panels::describe(problem)), bytes })
+    }
+
+    unsafe fn pack(&self, call: &Call, to: Address) -> Result<()> {
+        let problem = &self.problem;
+        let pitch = self.packed_pitch();
+        // SAFETY: the caller's promise.
+        unsafe {
+            let to = slice::from_raw_parts_mut(to.cast::<f32>(), problem.taps() * problem.channels * pitch);
+            for phase in panels::tap_sets(problem) {
+                let first = panels::taps_before(problem, &phase) * problem.channels * pitch;
+                self.pack_phase(call, &phase, 0..problem.groups, &mut to[first..], pitch);
+            }
+        }
+        Ok(())
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<()> {
+        let epilogue = Epilogue::new(&self.problem, self.isa, call);
+        let tasks = self.regions.count() * self.problem.phase_count() * self.groups.parts;
+        // SAFETY: the caller's promise.
+        call.pool().try_for_each(tasks, |task| unsafe { self.run_task(call, &epilogue, task) })
+    }
+}

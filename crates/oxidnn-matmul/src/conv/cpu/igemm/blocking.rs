@@ -1,0 +1,141 @@
+//! Cache blocking for the indirect GEMM: how the work is cut into tasks, and what each way is estimated to take.
+
+use oxidnn_core::tensor::DType;
+use oxidnn_cpu::CpuInfo;
+use oxidnn_cpu::gemm::{self, TILE_ROWS};
+
+use super::LONGEST_K;
+use crate::conv::correlation::Correlation;
+use crate::conv::cpu::epilogue::Epilogue;
+use crate::conv::cpu::panels::{Filter, Panels};
+use crate::conv::cpu::split::{Load, Partition, Regions, best_of_each};
+use crate::conv::cpu::stage::Window;
+use crate::conv::cpu::{FEWEST_STAGED_CHANNELS, LINE_FLOATS, fits_workspace};
+
+/// A panel's K is at least that of 32 channels of a 3x3 filter, even if that overflows L1.
+const SHORTEST_PANEL_K: usize = 288;
+const LARGEST_TASK_N: usize = 1024;
+
+// These are the fixed costs, in cycles, of a task, of each of its groups, of each chunk, and of each row of its output.
+const TASK_CYCLES: f64 = 300.0;
+const GROUP_CYCLES: f64 = 300.0;
+const CHUNK_CYCLES: f64 = 400.0;
+const ROW_CYCLES: f64 = 4.0;
+
+/// How the work is cut.
+#[derive(Clone, Copy)]
+pub struct Blocking {
+    /// The channels, in the chunks that a task takes one after the other.
+    pub chunks: Partition,
+    pub groups: Partition,
+    /// The regions cut M, and the columns cut N.
+    pub regions: Regions,
+    pub columns: Partition,
+    pub filter: Filter,
+    /// Whether a task's panels stay in L2, so that the input and the output are each passed over once.
+    pub resident: bool,
+}
+
+/// The K of a panel that fills most of L1. The wide panels of AVX-512 stream from L2 instead.
+fn panel_k(cpu: &CpuInfo) -> usize {
+    let floats = cpu.caches.l1 * 5 / 8 / size_of::<f32>();
+    (floats / gemm::panel_width(cpu.isa)).clamp(SHORTEST_PANEL_K, LONGEST_K)
+}
+
+impl Blocking {
+    /// The best blocking of each kind, with its elapsed cycles.
+    pub fn best(problem: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
+        let l2 = cpu.caches.l2 / size_of::<f32>();
+        let taps = problem.most_taps_in_phase();
+        let most_in_chunk = panel_k(cpu) / taps;
+        let chunk_unit = if most_in_chunk >= LINE_FLOATS { LINE_FLOATS } else { LINE_FLOATS / 2 };
+        let chunks = Partition::at_most(problem.channels, chunk_unit, most_in_chunk);
+
+        // Groups share the padding of their accumulators, so each must be summed in one go.
+        let in_one_go = problem.channels <= most_in_chunk && chunks.parts == 1 && problem.a.dtype != DType::I8;
+        let most_groups = if in_one_go { FEWEST_STAGED_CHANNELS / problem.channels.max(problem.gemm_n) } else { 1 };
+        let groups = Partition::at_most(problem.groups, 1, most_groups);
+        let task_groups = groups.longest();
+        // A task with several groups has all of their columns.
+        let column_choices = if task_groups > 1 { 1 } else { usize::MAX };
+
+        let filters: &[Filter] = if problem.packed_weights {
+            &[Filter::Packed]
+        } else if fits_workspace(problem, Panels { problem, isa: cpu.isa, chunks }.bytes()) {
+            &[Filter::PerTask, Filter::Workspace]
+        } else {
+            &[Filter::PerTask]
+        };
+        // Wide tiles ask twice the bandwidth of L2, and get it only from a small part of it.
+        let most_resident = if cpu.isa.lanes() > 8 { l2 / 16 } else { l2 / 2 };
+
+        let mut choices = Vec::new();
+        for regions in Regions::choices(l2 / 64, |most| Regions::of(problem, most)) {
+            let window = Window::largest(&problem.a, &problem.axes, regions.longest());
+            let partitions = Partition::choices(problem.gemm_n, gemm::panel_width(cpu.isa), LARGEST_TASK_N);
+            for columns in partitions.take(column_choices) {
+                let m = regions.largest();
+                let n = columns.longest();
+                let working_set = window.floats(task_groups * chunks.longest(), 1) + m * task_groups * n;
+                if working_set > l2 * 3 / 4 && m > 1 {
+                    continue;
+                }
+                let may_be_resident = n * taps * chunks.longest() <= most_resident && m > 4 * TILE_ROWS;
+                let residencies: &[bool] = if may_be_resident { &[false, true] } else { &[false] };
+                for &resident in residencies {
+                    for &filter in filters {
+                        let blocking = Self { chunks, groups, regions, columns, filter, resident };
+                        choices.push(((filter, resident), blocking.elapsed_cycles(problem, cpu, &window), blocking));
+                    }
+                }
+            }
+        }
+        best_of_each(choices)
+    }
+
+    pub fn tasks(&self, problem: &Correlation) -> usize {
+        self.regions.count() * self.groups.parts * problem.phase_count() * self.columns.parts
+    }
+
+    /// The outputs of each task.
+    #[cfg(test)]
+    pub fn task_sizes(&self, problem: &Correlation) -> Vec<usize> {
+        crate::conv::cpu::tests::task_sizes(&self.regions, self.groups.parts * problem.phase_count(), self.columns)
+    }
+
+    fn elapsed_cycles(&self, problem: &Correlation, cpu: &CpuInfo, window: &Window) -> f64 {
+        let m = self.regions.largest();
+        let n = self.columns.longest();
+        let k = (problem.taps() * problem.channels).div_ceil(problem.phase_count());
+        let groups = self.groups.longest();
+        let panels = Panels { problem, isa: cpu.isa, chunks: self.chunks };
+
+        // Each chunk ends with a pass over the accumulators, and fewer than four rows leave the FMA pipes idle.
+        let multiply = gemm::cycles(cpu.isa, m.max(4), n, k + 4 * self.chunks.parts);
+        let each_weight = match self.filter {
+            Filter::PerTask => panels.cycles(),
+            _ if panels.bytes() <= cpu.caches.l2 / 2 => 0.01,
+            _ if self.resident => 0.15,
+            _ => 0.08,
+        };
+        // Strided walks over the input and the output defeat the hardware's prefetchers.
+        let strided = if self.resident { 0.0 } else { 0.05 * (m * (n + problem.channels)) as f64 };
+        let each_group = multiply + (n * k) as f64 * each_weight + strided + GROUP_CYCLES;
+
+        let chunk_channels = groups * self.chunks.longest();
+        let in_place = problem.taps() == 1 && problem.a.dtype == DType::F32 && problem.a.strides[1] == 1;
+        let input = if in_place { 0.1 * (m * chunk_channels) as f64 } else { window.cycles(chunk_channels) };
+        let each_output = Epilogue::cycles(problem, groups * n, gemm::column_unit(cpu.isa));
+        let cycles = groups as f64 * each_group
+            + self.chunks.parts as f64 * (input + CHUNK_CYCLES)
+            + (m * groups * n) as f64 * each_output
+            + ROW_CYCLES * m as f64
+            + TASK_CYCLES;
+
+        let evenness = self.regions.evenness() * self.columns.evenness() * self.groups.evenness();
+        let load = Load { tasks: self.tasks(problem), cycles, evenness };
+        let packed_floats = if self.filter == Filter::Workspace { panels.bytes() / size_of::<f32>() } else { 0 };
+        let packing = packed_floats as f64 * (panels.cycles() + 0.2);
+        load.elapsed_cycles(cpu) + packing / cpu.threads as f64
+    }
+}
