@@ -61,8 +61,7 @@ FN const In* stepped(const In* from, Offset stride, u32 count) {
     if constexpr (WIDE) {
         return from + stride * count;
     } else {
-        asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(from) : "r"(u32(stride)), "r"(count * u32(sizeof(In))));
-        return from;
+        return advance_bytes(from, u32(stride), count * u32(sizeof(In)));
     }
 }
 

@@ -64,9 +64,7 @@ struct Transposer {
                 // A halo may have more lanes than chunks to fill.
                 if (CHUNK_STRIDE <= CHUNKS_IN_ROW || first_chunk < CHUNKS_IN_ROW) {
                     const u32 to = first ^ (i * CHUNK_STRIDE * CHUNK_BYTES);
-                    asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(to), "r"(chunk[0]), "r"(chunk[1]),
-                                 "r"(chunk[2]), "r"(chunk[3])
-                                 : "memory");
+                    store_shared(to, chunk[0], chunk[1], chunk[2], chunk[3]);
                 }
             }
         }
