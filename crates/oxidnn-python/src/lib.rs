@@ -3,6 +3,7 @@
 //! **Internal.** Only the Python package is stable.
 
 mod array;
+mod cache;
 mod ops;
 mod plan;
 mod request;
@@ -55,13 +56,12 @@ mod _native {
     #[pymodule_export]
     use crate::array::Array;
     #[pymodule_export]
+    use crate::cache::PlanCache;
+    #[pymodule_export]
     use crate::plan::{Device, Plan};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
-
-    #[pymodule_export]
-    const PLAN_CACHE_BYTES: usize = oxidnn::front_end::PLAN_CACHE_BYTES;
 
     /// Runs the `oxidnn` command, and returns its exit status.
     #[pyfunction]

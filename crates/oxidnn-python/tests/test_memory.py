@@ -31,7 +31,17 @@ def test_under_a_cap_a_moving_average_runs_and_a_large_result_raises():
 
 
 def test_the_plan_cache_is_bounded_in_bytes(monkeypatch):
-    monkeypatch.setattr(_native, "PLAN_CACHE_BYTES", 200_000)
+    monkeypatch.setattr(_plans, "CACHE", _native.PlanCache(200_000))
     for length in range(3, 100):
         oxidnn.max_pool(np.zeros((1, 1, length), np.float32), 3)
-    assert 0 < _plans.plan_for.cache_info().currsize < 25
+    assert 150_000 < _plans.CACHE.size <= 200_000
+
+
+def test_the_plan_cache_keeps_keys_apart_that_hash_alike():
+    keys = [("axis", -1), ("axis", -2)]
+    assert hash(keys[0]) == hash(keys[1])
+    cache = _native.PlanCache()
+    for key in keys:
+        assert cache.get(key) is None
+        cache.insert(key, key[1], 0)
+    assert [cache.get(key) for key in keys] == [-1, -2]

@@ -1,8 +1,7 @@
 //! The arguments of one run.
 
-use oxidnn_core::plan::{Scalar, Scalars};
+use oxidnn_core::plan::{Argument, Binder, Binding, Scalar, Scalars, TensorRef};
 
-use crate::view::Raw;
 use crate::{Device, PackedWeights, Result, Stream, View, ViewMut};
 
 /// What one run of a [`Plan`](crate::Plan) reads and writes, by name. Each operation's documentation lists its names.
@@ -19,15 +18,8 @@ use crate::{Device, PackedWeights, Result, Stream, View, ViewMut};
 pub struct Args<'a> {
     pub(crate) tensors: Vec<(&'a str, Argument<'a>)>,
     pub(crate) scalars: Vec<(&'a str, Scalar)>,
-    pub(crate) workspace: Option<Raw<'a>>,
+    pub(crate) workspace: Option<TensorRef<'a>>,
     pub(crate) stream: Option<&'a Stream>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Argument<'a> {
-    Input(Raw<'a>),
-    Output(Raw<'a>),
-    Packed(&'a PackedWeights),
 }
 
 impl<'a> Args<'a> {
@@ -38,19 +30,19 @@ impl<'a> Args<'a> {
 
     /// A tensor to read.
     pub fn input(mut self, name: &'a str, tensor: impl Into<View<'a>>) -> Self {
-        self.tensors.push((name, Argument::Input(tensor.into().0)));
+        self.tensors.push((name, Argument::Input(tensor.into().0.into())));
         self
     }
 
     /// A tensor to write, or to update. It must not overlap any other argument.
     pub fn output(mut self, name: &'a str, tensor: impl Into<ViewMut<'a>>) -> Self {
-        self.tensors.push((name, Argument::Output(tensor.into().0)));
+        self.tensors.push((name, Argument::Output(tensor.into().0.into())));
         self
     }
 
     /// Weights from [`Plan::pack`](crate::Plan::pack), for an operation whose weights are constant.
     pub fn packed(mut self, name: &'a str, weights: &'a PackedWeights) -> Self {
-        self.tensors.push((name, Argument::Packed(weights)));
+        self.tensors.push((name, Argument::Packed(&weights.0)));
         self
     }
 
@@ -72,7 +64,7 @@ impl<'a> Args<'a> {
     ///
     /// [`Plan::workspace_bytes`]: crate::Plan::workspace_bytes
     pub fn workspace(self, memory: impl Into<ViewMut<'a>>) -> Self {
-        Self { workspace: Some(memory.into().0), ..self }
+        Self { workspace: Some(memory.into().0.into()), ..self }
     }
 
     /// The stream to run on, in place of the device's default.
@@ -85,10 +77,14 @@ impl<'a> Args<'a> {
         tensor.into_iter().fold(self, |args, tensor| args.input(name, tensor))
     }
 
-    /// The stream to run on, which must be one of `device`.
-    pub(crate) fn stream_on(&self, device: &'a Device) -> Result<&'a oxidnn_core::device::Stream> {
-        let stream = &self.stream.unwrap_or(device.stream()).0;
-        device.check_owns("the stream", stream.device()).map(|()| stream)
+    /// The stream that was given, or else the default one of `device`.
+    pub(crate) fn stream_on(&self, device: &'a Device) -> &'a oxidnn_core::device::Stream {
+        &self.stream.unwrap_or(device.stream()).0
+    }
+
+    /// Checks the tensors, the workspace and the stream.
+    pub(crate) fn bind(&self, device: &'a Device, binder: &Binder) -> Result<Binding<'a>> {
+        binder.bind(self.stream_on(device), &self.tensors, self.workspace.as_ref())
     }
 
     /// `defaults` with the scalars that were given.

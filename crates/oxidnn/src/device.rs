@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use oxidnn_core::device::{self as core, DeviceName};
 use oxidnn_core::gpu::Handle;
-use oxidnn_core::require;
 
 use crate::Result;
 use crate::operation::PlanCache;
@@ -131,13 +130,6 @@ impl Device {
 
     pub(crate) fn plans(&self) -> &PlanCache {
         &self.0.plans
-    }
-
-    /// Fails unless `what`, which is on `other`, can be used here.
-    pub(crate) fn check_owns(&self, what: &str, other: &core::Device) -> Result<()> {
-        let ours = self.core().name();
-        let theirs = other.name();
-        require(ours == theirs, format_args!("the device of {what}"), ours, theirs)
     }
 }
 

@@ -6,11 +6,12 @@ use std::ffi::c_void;
 
 pub use oxidnn_backends::current_gpu;
 pub use oxidnn_core::cpu::pages::prefer_large_pages;
-use oxidnn_core::device::{self as core, Address};
+use oxidnn_core::device as core;
+pub use oxidnn_core::device::Address;
 pub use oxidnn_core::gpu::Memory;
 pub use oxidnn_core::memory;
-use oxidnn_core::plan::{Call, Op, Operand};
-pub use oxidnn_core::plan::{Family, PLAN_CACHE_BYTES};
+use oxidnn_core::plan::{Binder, Binding, Op};
+pub use oxidnn_core::plan::{Family, PLAN_CACHE_BYTES, PlanCache, Span};
 use oxidnn_core::require;
 use oxidnn_matmul::conv::ConvProblem;
 
@@ -75,50 +76,38 @@ impl HostBytes for Plan {
     }
 }
 
-/// A plan that runs for a caller which has checked the tensors itself.
+/// A plan that runs for a caller which has compared the descriptions of its tensors itself.
 pub trait RunRaw {
     /// Runs on bare addresses. `args` gives only the scalars and the stream.
     ///
     /// # Safety
     /// `tensors` must hold the plan's inputs and then its outputs, each as [`View::from_raw`](crate::View::from_raw) or
     /// [`ViewMut::from_raw`](crate::ViewMut::from_raw) requires for its description. `workspace` must likewise have the
-    /// plan's workspace bytes. Nothing that is written may overlap anything else.
+    /// plan's workspace bytes. Alignment and overlap are checked.
     unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()>;
 }
 
 #[doc(hidden)]
 impl RunRaw for Plan {
     unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
-        let stream = args.raw_stream(self.device())?;
-        let operands = self.core.operands();
-        require(self.core.packing().is_none(), "a plan that runs on addresses", "without constant weights", self)?;
-        let mut addresses = Addresses::new(tensors, operands.iter())?;
-        let tensors = Vec::from_iter(operands.iter().map(|operand| (operand.name, addresses.next(operand))));
         let scalars = args.scalars_over(&self.scalars)?;
-        // SAFETY: the caller's promise.
-        unsafe { self.core.run(&Call { stream, tensors: &tensors, scalars: &scalars, workspace: workspace.into() }) }
-    }
-}
-
-/// The addresses of a raw run, handed out in the order of its operands.
-pub(crate) struct Addresses<'a>([std::slice::Iter<'a, *mut c_void>; 2]);
-
-impl<'a> Addresses<'a> {
-    pub fn new<'b>(tensors: &'a [*mut c_void], operands: impl Iterator<Item = &'b Operand>) -> Result<Self> {
-        let (all, inputs) = operands.fold((0, 0), |(all, inputs), it| (all + 1, inputs + usize::from(!it.is_output())));
-        require(tensors.len() == all, "the number of addresses", all, tensors.len())?;
-        Ok(Self([tensors[..inputs].iter(), tensors[inputs..].iter()]))
-    }
-
-    pub fn next(&mut self, operand: &Operand) -> Address {
-        self.0[usize::from(operand.is_output())].next().map_or(Address::NULL, |&address| address.into())
+        let binding = args.bind_addresses(self.device(), self.core.binder(), tensors, workspace)?;
+        // SAFETY: the caller's promise, and the binder's checks.
+        unsafe { self.core.run(&binding.call(&scalars)) }
     }
 }
 
 impl<'a> Args<'a> {
-    /// The stream of a raw run.
-    pub(crate) fn raw_stream(&self, device: &'a Device) -> Result<&'a oxidnn_core::device::Stream> {
-        require(self.tensors.is_empty() && self.workspace.is_none(), "a raw run's tensors", "addresses", "a view")?;
-        self.stream_on(device)
+    /// Checks the addresses and the stream of a raw run.
+    pub(crate) fn bind_addresses(
+        &self,
+        device: &'a Device,
+        binder: &Binder,
+        tensors: &[*mut c_void],
+        workspace: *mut c_void,
+    ) -> Result<Binding<'a>> {
+        let views = self.tensors.len() + usize::from(self.workspace.is_some());
+        require(views == 0, "the number of views in a raw run", "0, since it takes addresses", views)?;
+        binder.bind_addresses(self.stream_on(device), tensors.iter().map(|&tensor| tensor.into()), workspace.into())
     }
 }

@@ -1,10 +1,9 @@
 //! Validated problems, and the plans that the one-call functions keep for them.
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use oxidnn_core::plan::{self as core, Op, Operand, Problem, Scalars};
 
@@ -69,6 +68,16 @@ impl Operation {
             .collect()
     }
 
+    /// Its plan in the device's cache, which is made if it is not there.
+    fn cached_plan(&self, device: &Device) -> Result<Arc<core::Plan>> {
+        if let Some(plan) = device.plans().get(&self.key) {
+            return Ok(plan);
+        }
+        let plan = Arc::new(core::Plan::new(&self.key.problem, device.core(), &Default::default())?);
+        device.plans().insert(self.key.clone(), plan.clone(), plan.host_bytes());
+        Ok(plan)
+    }
+
     /// Runs it with the device's cached plan, into a new tensor for each of the outputs `names`.
     pub(crate) fn evaluate<const N: usize>(
         &self,
@@ -76,7 +85,7 @@ impl Operation {
         args: Args,
         names: [&'static str; N],
     ) -> Result<[Tensor; N]> {
-        let plan = device.plans().get(device, &self.key)?;
+        let plan = self.cached_plan(device)?;
         let mut results = Vec::with_capacity(N);
         for name in names {
             let operands = plan.operands().iter().filter(|operand| operand.name == name);
@@ -111,60 +120,19 @@ impl fmt::Debug for Operation {
     }
 }
 
-/// Recent plans and older ones. When the recent fill their half of the bytes they become the older, so memory stays
-/// bounded and a plan in use is never lost.
-#[derive(Default)]
-pub(crate) struct PlanCache(Mutex<[Generation; 2]>);
-
-#[derive(Default)]
-struct Generation {
-    plans: HashMap<Key, Arc<core::Plan>>,
-    /// Of all plans that were put in.
-    bytes: usize,
-}
-
-impl PlanCache {
-    const GENERATION_BYTES: usize = core::PLAN_CACHE_BYTES / 2;
-
-    fn get(&self, device: &Device, key: &Key) -> Result<Arc<core::Plan>> {
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(plan) = lock()[0].plans.get(key) {
-            return Ok(plan.clone());
-        }
-        let older = lock()[1].plans.remove(key);
-        // Planned without the lock, since it may compile.
-        let plan = older
-            .map_or_else(|| core::Plan::new(&key.problem, device.core(), &Default::default()).map(Arc::new), Ok)?;
-        let bytes = plan.host_bytes();
-        if bytes <= Self::GENERATION_BYTES {
-            let [recent, older] = &mut *lock();
-            if recent.bytes + bytes > Self::GENERATION_BYTES {
-                *older = std::mem::take(recent);
-            }
-            recent.bytes += bytes;
-            recent.plans.insert(key.clone(), plan.clone());
-        }
-        Ok(plan)
-    }
-}
+/// The plans of a device's one-call functions.
+pub(crate) type PlanCache = core::PlanCache<Key, Arc<core::Plan>>;
 
 #[test]
-fn the_cache_is_bounded_in_bytes_and_keeps_what_is_in_use() -> Result<()> {
-    use crate::{DType, Pool, PoolMode, PoolOptions};
-
+fn one_call_functions_plan_once() -> Result<()> {
     let device = Device::open("cpu", &Default::default())?;
-    let cache = PlanCache::default();
-    let get = |length| {
-        let x = TensorDesc::new(DType::F32, &[1, 1, length])?;
-        cache.get(&device, &Pool::new(&x, &PoolOptions::new(PoolMode::Max, 3))?.forward()?.key)
+    let plan = |length| {
+        let x = TensorDesc::new(crate::DType::F32, &[length])?;
+        crate::Activation::Relu.forward(&x, &x)?.cached_plan(&device)
     };
-    let in_use = get(3)?;
-    for length in 4..core::PLAN_CACHE_BYTES / in_use.host_bytes() + 100 {
-        get(length)?;
-        assert!(Arc::ptr_eq(&get(3)?, &in_use));
-    }
-    let generations = cache.0.lock().unwrap();
-    let held: usize = generations.iter().flat_map(|it| it.plans.values()).map(|plan| plan.host_bytes()).sum();
-    assert!((PlanCache::GENERATION_BYTES / 2..=core::PLAN_CACHE_BYTES).contains(&held), "{held}");
+    let first = plan(3)?;
+    assert!(!Arc::ptr_eq(&plan(4)?, &first));
+    assert!(Arc::ptr_eq(&plan(3)?, &first));
+    assert!(device.plans().bytes() >= 2 * first.host_bytes());
     Ok(())
 }

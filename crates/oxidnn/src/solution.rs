@@ -51,7 +51,11 @@ impl fmt::Debug for Solution {
 impl Operation {
     /// Every way to run it on `device`, best estimate first. Nothing is compiled or run.
     pub fn solutions(&self, device: &Device) -> Vec<Solution> {
-        core::Candidates::of(&*self.key.problem, device.core().target()).offered.into_iter().map(Solution).collect()
+        let mut candidates = core::Candidates::of(&*self.key.problem, device.core().target()).offered;
+        // So that each has the workspace that its plan would. Making that plan reports any failure.
+        let _ = core::recall_children(device.core(), &mut candidates);
+        candidates.sort_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us));
+        candidates.into_iter().map(Solution).collect()
     }
 
     /// What [`Plan::new`](crate::Plan::new) would take if it did not tune. Nothing is compiled or run.

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::fmt;
 
 use oxidnn_core::device::{Address, Buffer};
-use oxidnn_core::plan::HostCopy;
+use oxidnn_core::plan::{HostCopy, TensorRef};
 use oxidnn_core::require;
 use oxidnn_core::tensor::Walk;
 
@@ -40,6 +40,12 @@ impl<'a> Raw<'a> {
         require(end <= length, "the view's end", format_args!("within the {length} elements that it looks into"), end)?;
         let address = self.address.plus(offset * size);
         Ok(Self { desc: desc.aligned_to(address.0), address, ..self })
+    }
+}
+
+impl<'a> From<Raw<'a>> for TensorRef<'a> {
+    fn from(Raw { device, desc, address, owner }: Raw<'a>) -> Self {
+        Self { device: device.core().name(), desc, address, owner }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::failure::Result;
 
 pub type Name = Cow<'static, str>;
 
-/// What C says of a tensor. `None` means that it lies as the plan expects.
+/// What C says of a tensor. `None` means that it has the layout that the plan expects.
 pub trait Described: Into<Option<TensorDesc>> {}
 impl<T: Into<Option<TensorDesc>>> Described for T {}
 

@@ -70,7 +70,7 @@ impl Handle {
         let stream = borrow(&device, queue);
         let scratch = Scratch::new(&device);
         let state = State { stream, scratch, profiling: false, last_time: Duration::ZERO, tuning: TuningPolicy::None };
-        Ok(Self { device, gpu, cache: Cache::new(), state: Mutex::new(state) })
+        Ok(Self { device, gpu, cache: Cache::default(), state: Mutex::new(state) })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {

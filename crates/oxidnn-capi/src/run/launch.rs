@@ -1,15 +1,16 @@
-//! Checking a call's pointers against its plan's operands, and running it.
+//! Running a call: deciding which of its tensors need a staging copy, and handing the rest to the plan's binder as they are.
 
 use std::sync::Arc;
 
 use oxidnn::Args;
+use oxidnn::front_end::{Address, Span};
 
 use super::call::{Argument, Number, Place};
 use super::plan::Operand;
 use super::staging::Staging;
 use super::{Call, Prepared};
 use crate::abi::{Data, DataMut};
-use crate::failure::{Result, bad, require, require_room};
+use crate::failure::{Result, bad, require_room};
 
 /// A call that has its plan.
 pub type Ready<'a> = Call<'a, Arc<Prepared>>;
@@ -24,9 +25,8 @@ struct Extent {
 }
 
 impl Extent {
-    fn overlaps(self, other: Self) -> bool {
-        let end = |it: Self| it.data.address().saturating_add(it.bytes);
-        self.data.address().max(other.data.address()) < end(self).min(end(other))
+    fn span(self) -> Span {
+        Span { address: Address(self.data.address()), bytes: self.bytes }
     }
 }
 
@@ -70,12 +70,12 @@ impl Ready<'_> {
         self.launch_with(workspace, bytes)
     }
 
-    /// Runs in the caller's workspace if that will do, and otherwise in the handle's scratch.
+    /// Runs in the caller's workspace if that is large enough and aligned, and otherwise in the handle's scratch.
     pub fn launch_with(&self, mut workspace: DataMut, bytes: usize) -> Result {
         let handle = self.handle;
         let needed = self.workspace_bytes();
-        let will_do = bytes >= needed && !workspace.is_null() && workspace.address().is_multiple_of(ALIGNMENT);
-        let (theirs, ours) = if will_do { (needed, 0) } else { (0, needed) };
+        let is_usable = bytes >= needed && !workspace.is_null() && workspace.address().is_multiple_of(ALIGNMENT);
+        let (theirs, ours) = if is_usable { (needed, 0) } else { (0, needed) };
         let bindings = self.bind(Extent { data: workspace.read_only(), bytes: theirs })?;
         let mut addresses = Vec::from_iter(bindings.iter().map(|binding| binding.extent.data.pointer()));
 
@@ -90,7 +90,7 @@ impl Ready<'_> {
                 *address = next.pointer();
                 next = next.plus(Staging::room(binding.operand));
             }
-            workspace = if will_do { workspace } else { next };
+            workspace = if is_usable { workspace } else { next };
         }
 
         let stream = &state.stream;
@@ -100,8 +100,8 @@ impl Ready<'_> {
         });
         let queue = || {
             staging.before.iter().try_for_each(|transfer| transfer.queue(stream))?;
-            // SAFETY: each address is a stage with room for its operand, or an argument that `bind` found to lie as the
-            // operand does and apart from all that is written. C orders its own uses of that through the stream.
+            // SAFETY: each address is a stage with room for its operand, or an argument that `bind` found to have the
+            // operand's layout, and to be apart from all that is written. C orders its own uses of that through the stream.
             unsafe { self.plan.run(&args, &addresses, workspace.pointer()) }?;
             staging.after.iter().try_for_each(|transfer| transfer.queue(stream))
         };
@@ -112,6 +112,7 @@ impl Ready<'_> {
         released
     }
 
+    /// Overlap is checked on the caller's own memory, since staging would hide it from the plan's binder.
     fn bind(&self, workspace: Extent) -> Result<Vec<Binding<'_>>> {
         if workspace.bytes > 0 {
             self.handle.check_memory("the workspace", workspace.data)?;
@@ -119,13 +120,15 @@ impl Ready<'_> {
         let mut bindings: Vec<Binding> = Vec::with_capacity(self.plan.operands.len());
         for operand in &self.plan.operands {
             let binding = self.bind_one(operand)?;
-            require(!binding.extent.overlaps(workspace), &operand.name, "apart from the workspace", "an overlap")?;
+            let span = binding.extent.span();
+            span.require_apart(&operand.name, workspace.span(), "the workspace")?;
             // The inputs come first, so every output meets them all.
-            for earlier in bindings.iter_mut().filter(|it| operand.is_output && it.extent.overlaps(binding.extent)) {
+            for earlier in bindings.iter_mut().filter(|_| operand.is_output) {
                 if earlier.operand.is_output {
-                    return Err(bad(&operand.name, format_args!("apart from {}", earlier.operand.name), "an overlap"));
+                    span.require_apart(&operand.name, earlier.extent.span(), &earlier.operand.name)?;
+                } else if !binding.is_staged && span.overlap(earlier.extent.span()) > 0 {
+                    earlier.is_staged = true;
                 }
-                earlier.is_staged |= !binding.is_staged;
             }
             bindings.push(binding);
         }
@@ -149,6 +152,6 @@ impl Ready<'_> {
             Place::Host(..) | Place::Discarded => (Extent { data: Data::NULL, bytes: 0 }, false),
         };
         let is_aligned = extent.data.address() & (operand.desc.alignment() - 1) == 0;
-        Ok(Binding { operand, argument, extent, is_staged: !(is_direct && found.lies_alike && is_aligned) })
+        Ok(Binding { operand, argument, extent, is_staged: !(is_direct && found.has_same_layout && is_aligned) })
     }
 }

@@ -58,7 +58,7 @@ pub struct Operand {
 pub struct Match {
     /// Among the call's tensors.
     pub position: usize,
-    pub lies_alike: bool,
+    pub has_same_layout: bool,
     pub span_bytes: usize,
 }
 
@@ -76,11 +76,11 @@ impl Operand {
         }
         let Some(position) = tensors.0.iter().position(|it| it.name == self.name) else { return Ok(None) };
         let Some(given) = &tensors.0[position].desc else {
-            return Ok(Some(Match { position, lies_alike: true, span_bytes: self.span_bytes }));
+            return Ok(Some(Match { position, has_same_layout: true, span_bytes: self.span_bytes }));
         };
-        let lies_alike =
+        let has_same_layout =
             given.lies_like(&self.desc) || given.reshaped(&self.name, self.desc.shape())?.lies_like(&self.desc);
-        Ok(Some(Match { position, lies_alike, span_bytes: given.span_bytes() }))
+        Ok(Some(Match { position, has_same_layout, span_bytes: given.span_bytes() }))
     }
 }
 

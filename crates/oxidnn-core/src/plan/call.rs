@@ -53,7 +53,7 @@ impl Scalars {
     }
 
     /// Each name and value.
-    pub fn iter(&self) -> impl Iterator<Item = (&'static str, Scalar)> + '_ {
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, Scalar)> + Clone + '_ {
         self.0.iter().map_while(|slot| *slot)
     }
 

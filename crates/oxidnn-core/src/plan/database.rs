@@ -142,9 +142,11 @@ impl Database {
     /// The entries of an export, if its whole text is sound.
     pub fn parse_export(text: &str) -> Result<Vec<Entry>> {
         let mut lines = (1..).zip(text.lines()).filter(|(_, line)| !line.trim().is_empty());
-        let header = lines.next().and_then(|(_, line)| Header::parse(line));
+        let (_, first) = lines.next().unwrap_or_default();
+        let expected = "the header of a tuning export, as `oxidnn cache export` writes it";
+        let start = || String::from_iter(first.chars().take(40));
         let header =
-            header.ok_or_else(|| invalid("the first line", "the header of a tuning export", "something else"))?;
+            Header::parse(first).ok_or_else(|| invalid("the first line", expected, format_args!("{:?}", start())))?;
         require(header.version == VERSION, "the export's version", VERSION, header.version)?;
         let parse = |(number, line)| {
             serde_json::from_str(line).map_err(|why| invalid(format_args!("line {number}"), "an entry", why))

@@ -60,8 +60,7 @@ impl Candidates {
         let unlimited = all.offered.len() + all.withheld.len();
         all.keep_within(options.workspace_limit.unwrap_or(usize::MAX));
         if all.offered.is_empty() {
-            let reasons = all.declines.iter().map(|(name, _, why)| format!("{name}: {why}")).collect();
-            return Err(Error::NoSolver { reasons });
+            return Err(all.no_solver());
         }
         let is_limited = all.offered.len() + all.withheld.len() < unlimited;
         Ok((all, is_limited))
@@ -88,6 +87,15 @@ impl Candidates {
         if self.offered.len() == earlier {
             self.declines.push((solver, id, decline));
         }
+    }
+
+    /// The solution with the lowest estimate, or else an error with each solver's reason.
+    pub fn into_best(self) -> Result<Candidate> {
+        self.offered.first().cloned().ok_or_else(|| self.no_solver())
+    }
+
+    fn no_solver(&self) -> Error {
+        Error::NoSolver { reasons: self.declines.iter().map(|(name, _, why)| format!("{name}: {why}")).collect() }
     }
 
     /// The first solution of each solver.

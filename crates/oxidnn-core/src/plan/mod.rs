@@ -2,12 +2,19 @@
 //!
 //! An op's problem implements [`Op`]. Each of its [`Solver`]s answers with [`Solution`]s or a [`Decline`]. A [`Plan`] is
 //! the chosen solution with its kernels loaded, and a [`Call`] brings what changes between runs.
+//!
+//! A [`Binder`] checks a caller's arguments and makes the call, a [`PlanCache`] keeps plans, and a [`Program`] is a
+//! solution that is made of other solutions.
 
+mod binder;
+mod cache;
 mod call;
 mod candidate;
+mod children;
 pub mod database;
 mod find;
 mod op;
+mod program;
 mod ready;
 mod reference;
 mod sample;
@@ -15,11 +22,15 @@ mod solver;
 mod timing;
 mod tune;
 
+pub use binder::{Argument, Binder, Binding, Parameter, Span, TensorRef};
+pub use cache::{PLAN_CACHE_BYTES, PlanCache};
 pub use call::{Call, Scalar, Scalars, unknown_name};
 pub use candidate::Candidate;
+pub use children::recall_children;
 pub use find::{Candidates, PlanOptions};
 pub use op::{Access, NanPolicy, Op, Operand, Problem, Work};
-pub use ready::{PLAN_CACHE_BYTES, Packed, Plan};
+pub use program::{Place, Program, Step};
+pub use ready::{Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};
 pub use sample::{Case, Guarded, POISON, Sample};
 pub use solver::{Decline, Family, Packing, Solution, Solutions, Solver, boxed};

@@ -1,12 +1,15 @@
 //! A plan: one solution, ready to run.
 
+use std::fmt;
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
-use super::{Access, Call, Candidate, Choice, Effort, Operand, Packing, PlanOptions, Problem, Sample, Scalars};
-use crate::device::{Address, Buffer, Device, Stream};
+use super::{
+    Access, Argument, Binder, Call, Candidate, Choice, Effort, Operand, Packing, Parameter, PlanOptions, Problem,
+    Sample, Scalars, TensorRef,
+};
+use crate::device::{Buffer, Device, Stream};
 use crate::gpu::load_kernels;
-use crate::tensor::VECTOR_BYTES;
 use crate::{Result, invalid, require};
 
 static LOG_COMMANDS: LazyLock<bool> = LazyLock::new(|| {
@@ -15,9 +18,6 @@ static LOG_COMMANDS: LazyLock<bool> = LazyLock::new(|| {
     ["OXIDNN_LOG_CMD", "MIOPEN_ENABLE_LOGGING_CMD"].iter().any(|name| std::env::var(name).is_ok_and(is_on))
 });
 
-/// The most host memory that a cache of plans may hold, by [`Plan::host_bytes`].
-pub const PLAN_CACHE_BYTES: usize = 64 << 20;
-
 /// A problem, the solution chosen for it, and its loaded kernels. It is immutable, so threads may share it.
 #[derive(Clone)]
 pub struct Plan {
@@ -25,8 +25,11 @@ pub struct Plan {
     device: Device,
     candidate: Candidate,
     workspace: usize,
-    /// The packed operand's name and form.
-    packing: Option<(&'static str, Packing)>,
+    /// The packed operand and its form.
+    packing: Option<(Operand, Packing)>,
+    binder: Binder,
+    /// Whether every output is empty.
+    is_idle: bool,
 }
 
 /// Constant weights in the form that some plans read.
@@ -35,6 +38,12 @@ pub struct Packed {
     pub packing: Packing,
     /// The data.
     pub buffer: Buffer,
+}
+
+impl fmt::Debug for Packed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} on {}", self.packing.format, self.buffer.device().name())
+    }
 }
 
 impl Plan {
@@ -50,19 +59,22 @@ impl Plan {
         let solution = candidate.solution();
         operands.iter().try_for_each(Operand::validate)?;
         let folds = operands.iter().any(|operand| operand.access == Access::Folded);
-        require(!folds || solution.packing().is_some(), "the solver", "one that folds constants", candidate.solver)?;
+        require(
+            !folds || solution.packing().is_some(),
+            "the solver",
+            "one that can fold constant tensors into packed weights (or pass them in each run)",
+            candidate.solver,
+        )?;
         load_kernels(device, solution.kernels())?;
-        let packing =
-            operands.iter().find(|operand| operand.access == Access::Packed).map(|Operand { name, desc, .. }| {
-                (
-                    *name,
-                    solution
-                        .packing()
-                        .unwrap_or_else(|| Packing { format: desc.to_string(), bytes: desc.span_bytes() }),
-                )
-            });
+        let packing = operands.iter().find(|operand| operand.access == Access::Packed).map(|operand| {
+            let as_it_is = || Packing { format: operand.desc.to_string(), bytes: operand.desc.span_bytes() };
+            (*operand, solution.packing().unwrap_or_else(as_it_is))
+        });
         let workspace = solution.workspace();
-        Ok(Self { operands, device: device.clone(), candidate, workspace, packing })
+        let parameters = Parameter::of_operands(&operands, packing.as_ref().map(|(_, packing)| packing));
+        let binder = Binder::new(device, parameters, workspace);
+        let is_idle = operands.iter().all(|operand| !operand.is_output() || operand.desc.is_empty());
+        Ok(Self { operands, device: device.clone(), candidate, workspace, packing, binder, is_idle })
     }
 
     /// The problem.
@@ -73,6 +85,11 @@ impl Plan {
     /// The problem's tensors.
     pub fn operands(&self) -> &[Operand] {
         &self.operands
+    }
+
+    /// What checks the arguments of its runs.
+    pub fn binder(&self) -> &Binder {
+        &self.binder
     }
 
     /// Where it runs.
@@ -102,50 +119,52 @@ impl Plan {
         FIXED_BYTES + problem.operands().len() * OPERAND_BYTES + problem.list_bytes()
     }
 
-    /// The packed operand's name and form, if the problem has one.
-    pub fn packing(&self) -> Option<&(&'static str, Packing)> {
-        self.packing.as_ref()
+    /// The form of the packed operand, if the problem has one.
+    pub fn packing(&self) -> Option<&Packing> {
+        self.packing.as_ref().map(|(_, packing)| packing)
     }
 
-    /// Packs the problem's constant operand.
+    fn packed_operand(&self) -> Result<&(Operand, Packing)> {
+        let expected = "made with `constant_weights(true)` before it can pack weights";
+        self.packing
+            .as_ref()
+            .ok_or_else(|| invalid("the operation", expected, "one that takes its tensors as they are"))
+    }
+
+    /// Checks `weights` against the problem's constant operand, and packs them.
     ///
     /// # Safety
-    /// `from` must be that operand as described, on this device, until the work is done.
-    pub unsafe fn pack(&self, stream: &Stream, from: Address) -> Result<Packed> {
-        let name = self.packing.as_ref().map_or("", |(name, _)| name);
-        // SAFETY: the caller's promise.
-        unsafe { self.pack_folding(stream, &[(name, from)], &Scalars::default()) }
+    /// `weights` must be what it says until the work is done, and no other operand may fold into the constant one.
+    pub unsafe fn pack(&self, stream: &Stream, weights: TensorRef) -> Result<Packed> {
+        let (Operand { name, desc, .. }, _) = *self.packed_operand()?;
+        let binder = Binder::new(&self.device, vec![Parameter::new(name, desc, false)], 0);
+        let binding = binder.bind(stream, &[(name, Argument::Input(weights))], None)?;
+        // SAFETY: the caller's promise, and the binder's checks.
+        unsafe { self.pack_folding(&binding.call(&Scalars::default())) }
     }
 
     /// Packs the problem's constant operand, and folds those that fold into it.
     ///
     /// # Safety
-    /// `tensors` must hold all of them as described, on this device, until the work is done.
-    pub unsafe fn pack_folding(
-        &self,
-        stream: &Stream,
-        tensors: &[(&'static str, Address)],
-        scalars: &Scalars,
-    ) -> Result<Packed> {
-        let (name, packing) =
-            self.packing.clone().ok_or_else(|| invalid("the plan", "for constant weights", "another"))?;
-        let buffer = Buffer::uninitialized(stream, packing.bytes)?;
-        let call = Call { stream, tensors, scalars, workspace: Address::NULL };
-        self.check_alignment(&call)?;
+    /// The call must hold all of them as described, on this device, until the work is done.
+    pub unsafe fn pack_folding(&self, call: &Call) -> Result<Packed> {
+        let (operand, packing) = self.packed_operand()?;
+        let buffer = Buffer::uninitialized(call.stream, packing.bytes)?;
+        let solution = self.candidate.solution();
         // SAFETY: the caller vouches for the tensors, and the new buffer has the packing's size.
         unsafe {
-            match self.candidate.solution().packing() {
-                Some(_) => self.candidate.solution().pack(&call, buffer.address())?,
-                None => stream.copy(buffer.address(), call.tensor(name), packing.bytes)?,
+            match solution.packing() {
+                Some(_) => solution.pack(call, buffer.address())?,
+                None => call.stream.copy(buffer.address(), call.tensor(operand.name), packing.bytes)?,
             }
         }
-        Ok(Packed { packing, buffer })
+        Ok(Packed { packing: packing.clone(), buffer })
     }
 
     /// Runs on behalf of a user, and logs the command if the environment asks for that.
     ///
     /// # Safety
-    /// As for [`Solution::run`](super::Solution::run), but alignment is checked here.
+    /// As for [`Solution::run`](super::Solution::run). The plan's [`binder`](Self::binder) checks all that can be checked.
     pub unsafe fn run(&self, call: &Call) -> Result<()> {
         if *LOG_COMMANDS {
             // One write, so that the lines of several threads and processes stay whole.
@@ -161,41 +180,25 @@ impl Plan {
     /// # Safety
     /// As for [`run`](Self::run).
     pub unsafe fn run_unlogged(&self, call: &Call) -> Result<()> {
-        self.check_alignment(call)?;
-        let aligned = self.workspace == 0 || call.workspace.0.is_multiple_of(VECTOR_BYTES);
-        require(aligned, "the workspace", "aligned to 16 bytes", format_args!("the address {:#x}", call.workspace.0))?;
-        if self.operands.iter().all(|operand| !operand.is_output() || operand.desc.is_empty()) {
+        if self.is_idle {
             return Ok(());
         }
-        // SAFETY: the caller's promise, and the checks above.
+        // SAFETY: the caller's promise.
         unsafe { self.candidate.solution().run(call) }
-    }
-
-    fn check_alignment(&self, call: &Call) -> Result<()> {
-        self.operands.iter().filter(|operand| !operand.desc.is_empty()).try_for_each(
-            |Operand { name, desc, .. }| {
-                let needed = if self.device.is_gpu() { desc.alignment() } else { desc.dtype().size() };
-                let Address(address) = call.tensor_or_null(name);
-                let expected = format_args!("aligned to {needed} bytes, as it was described to the plan");
-                require(address.is_multiple_of(needed), name, expected, format_args!("the address {address:#x}"))
-            },
-        )
     }
 
     /// One run's microseconds, rotating through `samples`, which were made for this problem on one stream.
     pub fn time_us(&self, samples: &[&Sample], effort: Effort) -> Result<f64> {
-        let stream = samples[0].stream();
-        let workspace = Buffer::uninitialized(stream, self.workspace)?;
+        let stream = samples.first().ok_or_else(|| invalid("the number of samples", "at least 1", 0))?.stream();
+        let strays = samples.iter().filter(|sample| sample.stream().handle() != stream.handle()).count();
+        require(strays == 0, "the samples", "on one stream", format_args!("{strays} on other streams than the first"))?;
         let bound = samples.iter().map(|sample| sample.bind(self)).collect::<Result<Vec<_>>>()?;
-        let mut turn = 0;
+        let workspace = Buffer::uninitialized(stream, self.workspace)?;
+        let mut next = 0;
         let mut run = || {
-            turn = (turn + 1) % samples.len();
-            let call = Call {
-                stream,
-                tensors: &bound[turn].0,
-                scalars: &samples[turn].scalars,
-                workspace: workspace.address(),
-            };
+            next = (next + 1) % samples.len();
+            let (tensors, _packed) = &bound[next];
+            let call = Call { stream, tensors, scalars: &samples[next].scalars, workspace: workspace.address() };
             // SAFETY: `bind` checked each sample against this plan, and every buffer is freed in this stream's order.
             unsafe { self.run_unlogged(&call) }
         };

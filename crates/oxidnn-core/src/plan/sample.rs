@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Operand, Packed, Plan, Problem, Scalars};
+use super::{Access, Call, Operand, Packed, Plan, Problem, Scalars};
 use crate::device::{Address, Buffer, Device, Stream};
 use crate::tensor::{Fill, Filler, VECTOR_BYTES};
 use crate::{Result, require};
@@ -104,20 +104,31 @@ impl Sample {
 
     /// The addresses for a run of `plan`, with the weights packed if it wants them so.
     pub fn bind(&self, plan: &Plan) -> Result<Bound> {
-        let ours = self.tensors.iter().map(|(operand, _)| (operand.name, operand.desc));
-        let fits = ours.eq(plan.operands().iter().map(|operand| (operand.name, operand.desc)));
-        let same_device = self.stream.device().name() == plan.device().name();
-        require(fits && same_device, "the sample", "for the plan's problem and device", "another")?;
+        let device = plan.device().name();
+        let stream_device = self.stream.device().name();
+        require(stream_device == device, "the sample's device", format_args!("the plan's, {device}"), stream_device)?;
+        let count = plan.operands().len();
+        require(self.tensors.len() == count, "the number of the sample's tensors", count, self.tensors.len())?;
+        for ((ours, memory), wanted) in self.tensors.iter().zip(plan.operands()) {
+            let is_same = (ours.name, ours.desc) == (wanted.name, wanted.desc);
+            let expected = format_args!("{} as {}", wanted.name, wanted.desc);
+            require(is_same, "the sample's tensor", expected, format_args!("{} as {}", ours.name, ours.desc))?;
+            // The fields are public, so that checks can look at the guard bands.
+            let room = memory.whole.bytes().saturating_sub(memory.inside.start);
+            let holds = room >= wanted.desc.span_bytes() && memory.whole.device().name() == device;
+            let is_aligned = memory.address().0.is_multiple_of(wanted.desc.alignment());
+            let given = format_args!("{room} bytes at {:#x} on {}", memory.address().0, memory.whole.device().name());
+            require(holds && is_aligned, "the sample's memory", format_args!("able to hold {expected}"), given)?;
+        }
 
         let mut tensors = self.addresses();
-        let mut packed = None;
-        for (_, address) in tensors.iter_mut().filter(|(name, _)| plan.packing().is_some_and(|it| it.0 == *name)) {
-            // SAFETY: our own memory for those operands, which is freed in this stream's order.
-            *address = packed
-                .insert(unsafe { plan.pack_folding(&self.stream, &self.addresses(), &self.scalars)? })
-                .buffer
-                .address();
-        }
-        Ok((tensors, packed))
+        let Some(index) = plan.operands().iter().position(|operand| operand.access == Access::Packed) else {
+            return Ok((tensors, None));
+        };
+        let call = Call { stream: &self.stream, tensors: &tensors, scalars: &self.scalars, workspace: Address::NULL };
+        // SAFETY: our own memory for those operands, which is freed in this stream's order.
+        let packed = unsafe { plan.pack_folding(&call)? };
+        tensors[index].1 = packed.buffer.address();
+        Ok((tensors, Some(packed)))
     }
 }

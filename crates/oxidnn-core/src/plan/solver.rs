@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::Call;
+use super::{Call, Program};
 use crate::Result;
 use crate::cost::Cost;
 use crate::cpu::CpuInfo;
@@ -233,6 +233,11 @@ pub trait Solution: Send + Sync {
     /// Every GPU kernel that a run may launch.
     fn kernels(&self) -> Vec<&Kernel> {
         Vec::new()
+    }
+
+    /// Itself, if it is a [`Program`]. That is how tuning reaches its children.
+    fn as_program(&self) -> Option<&Program> {
+        None
     }
 
     /// How the packed operand is laid out, or `None` to take it as it is.

@@ -24,7 +24,7 @@ impl Effort {
     /// The method behind every published figure.
     pub const STANDARD: Self = Self { calls: 10, rounds: 5, least_us: 5e4, most_us: 1e6, wall: false };
     /// Enough to sort the good from the bad.
-    pub const GLANCE: Self = Self { calls: 4, rounds: 3, least_us: 5e3, most_us: 2e4, wall: false };
+    pub const QUICK: Self = Self { calls: 4, rounds: 3, least_us: 5e3, most_us: 2e4, wall: false };
 }
 
 /// The microseconds of one call. GPU: the median over replays of a graph of calls. CPU: the median wall time.

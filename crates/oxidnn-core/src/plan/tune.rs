@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::children::choose_children;
 use super::database::{Database, Entry, Key};
 use super::{Candidate, Candidates, Effort, Plan, PlanOptions, Problem, Sample};
 use crate::device::{Device, Stream};
@@ -9,65 +10,101 @@ use crate::gpu::load_kernels;
 use crate::{Error, Result};
 
 /// Tuning skips what is estimated to be this many times slower than the best.
-const PLAUSIBLE: f64 = 1.8;
+const MAX_SLOWDOWN: f64 = 1.8;
 /// Tuning times at most this many solutions.
-const MOST_TIMED: usize = 16;
+const MAX_TIMED: usize = 16;
 /// The fastest few of the quick timings are timed again with care.
 const FINALISTS: usize = 3;
 
-/// The solutions still in the running for a plan. Making one compiles and runs nothing.
+/// Where a choice comes from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Mode {
+    /// From the tuning database, or else from the estimates.
+    Recall,
+    /// From the tuning database if its entry is current, or else from timings.
+    Tune,
+    /// From timings.
+    Retune,
+}
+
+/// The candidates that a plan may still take. Making one compiles and runs nothing.
 pub struct Choice<'a> {
-    problem: &'a Arc<dyn Problem>,
     device: &'a Device,
     /// One, or several to be timed. Never none.
     pub candidates: Vec<Candidate>,
     /// What to store their ranking as.
     entry: Option<Entry>,
+    mode: Mode,
+    workspace_limit: Option<usize>,
 }
 
 impl<'a> Choice<'a> {
     /// The database's answer if it has one, else the best estimate, or the likely solutions if the options ask to tune.
-    pub fn new(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions) -> Result<Self> {
-        Self::make(problem, device, options, true)
+    pub fn new(problem: &Arc<dyn Problem>, device: &'a Device, options: &PlanOptions) -> Result<Self> {
+        Self::make(problem, device, options, if options.tune { Mode::Tune } else { Mode::Recall })
     }
 
     /// The likely solutions, whatever the database says.
-    pub fn afresh(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions) -> Result<Self> {
-        Self::make(problem, device, &PlanOptions { tune: true, ..options.clone() }, false)
+    pub fn afresh(problem: &Arc<dyn Problem>, device: &'a Device, options: &PlanOptions) -> Result<Self> {
+        Self::make(problem, device, options, Mode::Retune)
     }
 
-    fn make(problem: &'a Arc<dyn Problem>, device: &'a Device, options: &PlanOptions, recall: bool) -> Result<Self> {
-        let (survey, limited) = Candidates::allowed(problem, device.target(), options)?;
-        let key = Key::new(&**problem, device, options.workspace_limit.filter(|_| limited));
-        let database = Database::of(device).filter(|_| recall && survey.offered.len() > 1);
-        let alias = || (device.notation().tuning_alias)(&**problem);
-        let stored = database.and_then(|database| stored_choice(&database, &key, alias(), &survey, options.tune));
-        if let Some(fastest) = stored {
-            return Ok(Self { problem, device, candidates: vec![fastest], entry: None });
+    fn make(problem: &Arc<dyn Problem>, device: &'a Device, options: &PlanOptions, mode: Mode) -> Result<Self> {
+        let workspace_limit = options.workspace_limit;
+        let (allowed, is_limited) = Candidates::allowed(problem, device.target(), options)?;
+        let key = Key::new(&**problem, device, workspace_limit.filter(|_| is_limited));
+        let mut stored = None;
+        if mode != Mode::Retune && allowed.offered.len() > 1 {
+            stored = stored_choice(stored_entries(device, &key, &**problem), &key, &allowed, mode == Mode::Tune);
         }
 
-        let mut candidates = survey.offered;
-        let choices = options.tune.then(|| Entry::choices_of(&candidates));
-        candidates.truncate(if options.tune { MOST_TIMED } else { 1 });
-        let limit = PLAUSIBLE * candidates[0].estimate_us;
-        candidates.truncate(1 + candidates[1..].partition_point(|candidate| candidate.estimate_us <= limit));
-        // One solver's best says nothing about the problem's.
-        let entry =
-            choices.filter(|_| options.solver.is_none()).map(|choices| Entry { key, choices, ranking: Vec::new() });
-        Ok(Self { problem, device, candidates, entry })
+        let mut candidates = allowed.offered;
+        let mut entry = None;
+        if let Some(fastest) = stored {
+            candidates = vec![fastest];
+        } else if mode == Mode::Recall {
+            candidates.truncate(1);
+        } else {
+            // One solver's best says nothing about the problem's.
+            if options.solver.is_none() {
+                entry = Some(Entry { key, choices: Entry::choices_of(&candidates), ranking: Vec::new() });
+            }
+            candidates.truncate(MAX_TIMED);
+            let slowest = MAX_SLOWDOWN * candidates[0].estimate_us;
+            candidates.truncate(1 + candidates[1..].partition_point(|candidate| candidate.estimate_us <= slowest));
+        }
+        if mode == Mode::Recall {
+            choose_children(device, &mut candidates, mode, workspace_limit)?;
+        }
+        Ok(Self { device, candidates, entry, mode, workspace_limit })
+    }
+
+    /// Whether the database has any entry that a choice for `problem` would consider.
+    pub(super) fn is_stored(problem: &dyn Problem, device: &Device, workspace_limit: Option<usize>) -> bool {
+        !stored_entries(device, &Key::new(problem, device, workspace_limit), problem).is_empty()
     }
 
     /// Loads the only candidate, or the fastest.
     pub fn plan(mut self) -> Result<Plan> {
-        match self.candidates.len() {
-            1 => Plan::load(self.device, self.candidates.swap_remove(0)),
-            _ => Ok(self.rank()?.swap_remove(0).0),
+        if self.candidates.len() > 1 {
+            return Ok(self.rank()?.swap_remove(0).0);
+        }
+        self.tune_children()?;
+        Plan::load(self.device, self.candidates.swap_remove(0))
+    }
+
+    /// Children are tuned first, so that a program is timed as it will run.
+    fn tune_children(&mut self) -> Result<()> {
+        match self.mode {
+            Mode::Recall => Ok(()),
+            mode => choose_children(self.device, &mut self.candidates, mode, self.workspace_limit),
         }
     }
 
     /// Times each candidate, and stores the result. Returns their plans and microseconds, fastest first.
-    pub fn rank(self) -> Result<Vec<(Plan, f64)>> {
-        let timed = race(self.problem, self.device, self.candidates)?;
+    pub fn rank(mut self) -> Result<Vec<(Plan, f64)>> {
+        self.tune_children()?;
+        let timed = time_candidates(self.device, self.candidates)?;
         if let Some((database, entry)) = Database::of(self.device).zip(self.entry) {
             let ranking =
                 timed.iter().map(|(plan, time)| (plan.candidate().label(), (time * 100.0).round() / 100.0)).collect();
@@ -77,28 +114,27 @@ impl<'a> Choice<'a> {
     }
 }
 
-/// The fastest solution on offer that the database knows of.
-///
-/// An entry is current if it was tuned among today's solutions, with or without those that are withheld. Current entries
-/// come first, and with `current_only` no other counts.
-fn stored_choice(
-    database: &Database,
-    key: &Key,
-    alias: Option<String>,
-    survey: &Candidates,
-    current_only: bool,
-) -> Option<Candidate> {
+/// The entries for `key` and for the problem's alias, and then for both without a workspace limit.
+fn stored_entries(device: &Device, key: &Key, problem: &dyn Problem) -> Vec<Entry> {
+    let Some(database) = Database::of(device) else { return Vec::new() };
     let mut keys = vec![key.clone()];
+    let alias = (device.notation().tuning_alias)(problem);
     keys.extend(alias.map(|problem| Key { problem, ..key.clone() }));
     if key.workspace_limit.is_some() {
         keys.extend(keys.clone().into_iter().map(|key| Key { workspace_limit: None, ..key }));
     }
-    let mut entries: Vec<_> = keys.iter().filter_map(|key| database.get(key)).collect();
+    keys.iter().filter_map(|key| database.get(key)).collect()
+}
+
+/// The fastest solution on offer that `entries` know of.
+///
+/// An entry is current if it was tuned among today's solutions, with or without those that are withheld. Current entries
+/// come first, and with `current_only` no other counts.
+fn stored_choice(mut entries: Vec<Entry>, key: &Key, allowed: &Candidates, current_only: bool) -> Option<Candidate> {
     if entries.is_empty() {
         return None;
     }
-
-    let Candidates { offered: candidates, withheld, .. } = survey;
+    let Candidates { offered: candidates, withheld, .. } = allowed;
     let digests = [Entry::choices_of(candidates), Entry::choices_of(candidates.iter().chain(withheld))];
     let staleness = |entry: &Entry| digests.iter().position(|digest| *digest == entry.choices).unwrap_or(digests.len());
     // The alias may have been tuned without the opt-in solutions. Its choice would then undo the user's opting in.
@@ -111,16 +147,17 @@ fn stored_choice(
 }
 
 /// Times `candidates` on random data, and returns their plans with their times, fastest first.
-fn race(problem: &Arc<dyn Problem>, device: &Device, candidates: Vec<Candidate>) -> Result<Vec<(Plan, f64)>> {
+fn time_candidates(device: &Device, candidates: Vec<Candidate>) -> Result<Vec<(Plan, f64)>> {
     load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution().kernels()))?;
+    let problem = candidates[0].problem();
     let sample = Sample::new(&Stream::new(device)?, problem.operands(), problem.scalars(), 0)?;
     let mut timed = Vec::new();
-    let mut shortage = None;
+    let mut out_of_memory = None;
     for candidate in candidates {
         let plan = Plan::load(device, candidate)?;
-        match plan.time_us(&[&sample], Effort::GLANCE) {
+        match plan.time_us(&[&sample], Effort::QUICK) {
             Ok(time) => timed.push((plan, time)),
-            Err(error @ Error::OutOfMemory { .. }) => shortage = Some(error),
+            Err(error @ Error::OutOfMemory { .. }) => out_of_memory = Some(error),
             Err(error) => return Err(error),
         }
     }
@@ -130,6 +167,11 @@ fn race(problem: &Arc<dyn Problem>, device: &Device, candidates: Vec<Candidate>)
         *time = plan.time_us(&[&sample], Effort { most_us: 1e5, ..Effort::STANDARD })?;
     }
     timed[..finalists].sort_by(|a, b| a.1.total_cmp(&b.1));
-    timed.iter().for_each(|(plan, time_us)| tracing::debug!(solution = plan.candidate().label(), time_us, "timed"));
-    shortage.filter(|_| timed.is_empty()).map_or(Ok(timed), Err)
+    for (plan, time_us) in &timed {
+        tracing::debug!(solution = plan.candidate().label(), time_us, "timed");
+    }
+    match out_of_memory {
+        Some(error) if timed.is_empty() => Err(error),
+        _ => Ok(timed),
+    }
 }

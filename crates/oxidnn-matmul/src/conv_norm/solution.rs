@@ -1,103 +1,102 @@
 //! Each of the convolution's solutions, with the fold before it.
+//!
+//! The fold turns the norm into a scale and a bias for the convolution's epilogue. It runs in each call and writes them to
+//! the workspace, or runs once when constant weights are packed and writes them after the weights.
+
+use std::sync::Arc;
 
 use oxidnn_core::Result;
 use oxidnn_core::cost::{CPU_FORK, Cost, EARLY_LAUNCH};
 use oxidnn_core::device::{Address, Target};
 use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::{Call, Candidate, Candidates, Packing, Problem, Solution, Solutions, boxed};
-
-use super::{ConvNorm, fold};
+use oxidnn_core::plan::{
+    Call, Candidate, Candidates, Packing, Place, Problem, Program, Solution, Solutions, Step, boxed,
+};
 use oxidnn_ops::engines::activation::PARAMETERS;
 
-/// Keeps every part of a buffer as aligned as its start.
-const ALIGNMENT: usize = 256;
+use super::{ConvNorm, fold};
 
-struct Folded {
-    problem: ConvNorm,
-    conv: Candidate,
-    kernel: Option<Kernel>,
-    /// Where the multipliers and the offsets start: after the packed weights, or else after the convolution's workspace.
-    starts: [usize; 2],
-}
+/// What the fold calls the scale and the bias that it writes.
+const FOLDED: [&str; 2] = ["folded_scale", "folded_bias"];
 
 pub fn solve(problem: &ConvNorm, target: &Target) -> Solutions {
     let Candidates { offered, withheld, .. } = Candidates::of(&problem.fused, target);
-    boxed(offered.into_iter().chain(withheld).map(|conv| {
-        let weights =
-            || conv.solution().packing().map_or(problem.fused.layer().w().span_bytes(), |packing| packing.bytes);
-        let first = if problem.constant { weights() } else { conv.solution().workspace() }.next_multiple_of(ALIGNMENT);
-        let starts = [first, first + problem.folded.bytes().next_multiple_of(ALIGNMENT)];
-        let kernel = matches!(target, Target::Gpu(_)).then(|| fold::kernel(problem));
-        Folded { problem: problem.clone(), conv, kernel, starts }
-    }))
+    boxed(offered.iter().chain(&withheld).map(|conv| program(problem, conv, target)))
 }
 
-impl Folded {
-    fn end(&self) -> usize {
-        self.starts[1] + self.problem.folded.bytes()
+fn program(problem: &ConvNorm, conv: &Candidate, target: &Target) -> Program {
+    let kernel = matches!(target, Target::Gpu(_)).then(|| fold::kernel(problem));
+    let fold = Arc::new(Fold { problem: problem.clone(), conv: conv.solution().clone(), kernel });
+    let mut program = Program::new(conv.label());
+    let [scale, bias];
+    if problem.constant {
+        [scale, bias] = fold.packed_offsets().map(|offset| Place::operand("w").plus(offset));
+        program = program.packed_by(fold);
+    } else {
+        [scale, bias] = FOLDED.map(|_| program.allocate(problem.folded.bytes()));
+        program.push(Step::new(fold).tensor(FOLDED[0], scale).tensor(FOLDED[1], bias).inherit_operands());
+    }
+
+    let step = Step::new(conv.solution().clone()).tensor("scale", scale).tensor("bias", bias).inherit_operands();
+    let step = step.scalars(problem.fused.scalars());
+    program.push(PARAMETERS.into_iter().fold(step, |step, name| step.forward_scalar(name, name)));
+    program
+}
+
+struct Fold {
+    problem: ConvNorm,
+    /// What packs the weights themselves.
+    conv: Arc<dyn Solution>,
+    /// `None` on a CPU.
+    kernel: Option<Kernel>,
+}
+
+impl Fold {
+    /// The convolution's own form of the weights.
+    fn weights_packing(&self) -> Packing {
+        let w = self.problem.fused.layer().w();
+        self.conv.packing().unwrap_or_else(|| Packing { format: w.to_string(), bytes: w.span_bytes() })
+    }
+
+    /// Where the scale and the bias start in the packed weights.
+    fn packed_offsets(&self) -> [usize; 2] {
+        let scale = self.weights_packing().bytes.next_multiple_of(Program::ALIGNMENT);
+        [scale, scale + self.problem.folded.bytes().next_multiple_of(Program::ALIGNMENT)]
     }
 }
 
-impl Solution for Folded {
+impl Solution for Fold {
     fn config(&self) -> String {
-        self.conv.label()
+        "fold".into()
     }
 
     fn cost(&self) -> Cost {
-        let folding = if self.kernel.is_some() { &EARLY_LAUNCH } else { &CPU_FORK };
-        self.conv.solution().cost() + folding.times(!self.problem.constant)
-    }
-
-    fn workspace(&self) -> usize {
-        if self.problem.constant { self.conv.solution().workspace() } else { self.end() }
-    }
-
-    fn method_error(&self) -> f64 {
-        self.conv.solution().method_error()
-    }
-
-    fn opt_in(&self) -> Option<&'static str> {
-        self.conv.solution().opt_in()
+        if self.kernel.is_some() { EARLY_LAUNCH.once() } else { CPU_FORK.once() }
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        self.conv.solution().kernels().into_iter().chain(&self.kernel).collect()
+        self.kernel.iter().collect()
     }
 
     fn packing(&self) -> Option<Packing> {
-        let ConvNorm { constant, fused, folded, .. } = &self.problem;
-        let weights =
-            self.conv.solution().packing().map_or_else(|| fused.layer().w().to_string(), |packing| packing.format);
-        constant.then(|| Packing { format: format!("{weights}, and a norm folded into {folded}"), bytes: self.end() })
+        let folded = &self.problem.folded;
+        let format = format!("{}, and a norm folded into {folded}", self.weights_packing().format);
+        Some(Packing { format, bytes: self.packed_offsets()[1] + folded.bytes() })
     }
 
     unsafe fn pack(&self, call: &Call, to: Address) -> Result<()> {
         // SAFETY: the caller's promise; the packing has room for the weights and then for both folded tensors.
         unsafe {
-            match self.conv.solution().packing() {
-                Some(_) => self.conv.solution().pack(call, to)?,
-                None => call.stream.copy(to, call.tensor("w"), self.problem.fused.layer().w().span_bytes())?,
+            match self.conv.packing() {
+                Some(_) => self.conv.pack(call, to)?,
+                None => call.stream.copy(to, call.tensor("w"), self.weights_packing().bytes)?,
             }
-            fold::fold(&self.problem, self.kernel.as_ref(), call, self.starts.map(|start| to.plus(start)))
+            fold::fold(&self.problem, self.kernel.as_ref(), call, self.packed_offsets().map(|offset| to.plus(offset)))
         }
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
-        let ConvNorm { constant, fused, .. } = &self.problem;
-        let folded = self.starts.map(|start| if *constant { call.tensor("w") } else { call.workspace }.plus(start));
-        let [x, w, y] = ["x", "w", "y"].map(|name| (name, call.tensor(name)));
-        let residual = ("residual", call.tensor_or_null("residual"));
-        let tensors = [x, w, y, residual, ("scale", folded[0]), ("bias", folded[1])];
-        let mut scalars = fused.scalars();
-        for (name, value) in call.scalars.iter().filter(|(name, _)| PARAMETERS.contains(name)) {
-            scalars.set(name, value)?;
-        }
-        // SAFETY: the caller's promise; the folded tensors are in the packed weights, or in the workspace.
-        unsafe {
-            if !constant {
-                fold::fold(&self.problem, self.kernel.as_ref(), call, folded)?;
-            }
-            self.conv.solution().run(&Call { tensors: &tensors, scalars: &scalars, ..*call })
-        }
+        // SAFETY: the caller's promise.
+        unsafe { fold::fold(&self.problem, self.kernel.as_ref(), call, FOLDED.map(|name| call.tensor(name))) }
     }
 }

@@ -12,11 +12,9 @@
 use std::sync::Arc;
 
 use oxidnn_core::Result;
-use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Target;
-use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::{Call, Candidates, Decline, Solution, Solutions, boxed};
-use oxidnn_core::tensor::{DType, TensorDesc};
+use oxidnn_core::plan::{Candidates, Decline, Place, Program, Solution, Solutions, Step, boxed};
+use oxidnn_core::tensor::{DType, Dims, TensorDesc};
 
 use super::{Gemm, Matrices, batch};
 use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass, subnormal_safe_candidates};
@@ -88,14 +86,19 @@ impl Form {
         let layer = Layer::new(&pixels(x)?, &filter, &ConvOptions::new().groups(groups).allow_tf32(allow_tf32))?;
         ConvProblem::new(layer.with_output(&pixels(y)?)?, self.pass, Epilogue::NONE, false)
     }
-}
 
-struct Product {
-    form: Form,
-    batching: Batching,
-    runs: usize,
-    solver: &'static str,
-    conv: Arc<dyn Solution>,
+    /// Runs a solution of [`problem`](Self::problem) on the product's operands. The scalars have the same names.
+    fn program(&self, batching: Batching, count: usize, solver: &str, solution: Arc<dyn Solution>) -> Program {
+        let config = format!("{batching:?}/{}/{solver}/{}", self.pass, solution.config());
+        let mut step = Step::new(solution).repeat(if batching == Batching::Loop { count } else { 1 });
+        for (name, matrices) in self.pass.names().into_iter().zip(self.roles) {
+            let stride = matrices.batch_stride * matrices.desc.dtype().size();
+            step = step.strided_tensor(name, Place::operand(matrices.name), stride);
+        }
+        let mut program = Program::new(config.to_lowercase());
+        program.push(step);
+        program
+    }
 }
 
 pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
@@ -121,40 +124,15 @@ pub fn solve(problem: &Gemm, target: &Target) -> Solutions {
             _ => Candidates::of(&conv, target).offered.iter().map(|it| (it.solver, it.solution().clone())).collect(),
         };
         candidates.sort_by_cached_key(|(_, it)| target.costs().microseconds(&it.cost()).to_bits());
-        let frugal = candidates.iter().position(|(_, it)| it.workspace() == 0);
-        let kept = candidates.into_iter().enumerate().filter(|&(rank, _)| rank < SHORTLIST || Some(rank) == frugal);
-        let runs = if batching == Batching::Loop { count } else { 1 };
-        products.extend(kept.map(|(_, (solver, conv))| Product { form, batching, runs, solver, conv }));
+        let without_workspace = candidates.iter().position(|(_, it)| it.workspace() == 0);
+        for (rank, (solver, solution)) in candidates.into_iter().enumerate() {
+            if rank < SHORTLIST || Some(rank) == without_workspace {
+                products.push(form.program(batching, count, solver, solution));
+            }
+        }
     }
-    Decline::unless(!products.is_empty(), "a size that convolution takes")?;
+    let shapes = problem.tensors.each_ref().map(|desc| Dims(desc.shape()));
+    let given = format_args!("{} times {}", shapes[0], shapes[1]);
+    Decline::require(!products.is_empty(), "sizes that a convolution solver takes", given)?;
     boxed(products)
-}
-
-impl Solution for Product {
-    fn config(&self) -> String {
-        format!("{:?}/{}/{}/{}", self.batching, self.form.pass, self.solver, self.conv.config()).to_lowercase()
-    }
-
-    fn cost(&self) -> Cost {
-        self.conv.cost() * self.runs
-    }
-
-    fn workspace(&self) -> usize {
-        self.conv.workspace()
-    }
-
-    fn kernels(&self) -> Vec<&Kernel> {
-        self.conv.kernels()
-    }
-
-    unsafe fn run(&self, call: &Call) -> Result<()> {
-        (0..self.runs).try_for_each(|run| {
-            let tensors = [0, 1, 2].map(|role| {
-                let Matrices { name, desc, batch_stride, .. } = self.form.roles[role];
-                (self.form.pass.names()[role], call.tensor(name).plus(run * batch_stride * desc.dtype().size()))
-            });
-            // SAFETY: the convolution's tensors are views of the caller's, and its scalars have the same names.
-            unsafe { self.conv.run(&Call { tensors: &tensors, ..*call }) }
-        })
-    }
 }

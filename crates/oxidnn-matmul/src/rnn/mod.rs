@@ -18,6 +18,7 @@ mod schedule;
 mod sequences;
 mod sweep;
 mod tape;
+mod task;
 #[cfg(test)]
 mod tests;
 mod weights;

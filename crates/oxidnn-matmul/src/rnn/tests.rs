@@ -1,9 +1,10 @@
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use oxidnn_check::Selftest;
-use oxidnn_core::device::{Device, DeviceOptions};
-use oxidnn_core::plan::Case;
+use oxidnn_check::{Reference, Selftest, Trial};
+use oxidnn_core::device::{Device, DeviceOptions, Stream};
+use oxidnn_core::plan::database::{Database, Key};
+use oxidnn_core::plan::{Candidate, Candidates, Case, Choice, Plan, PlanOptions};
 
 use super::random::{Chooser, Sizes, case};
 use super::{RnnCell, RnnOptions, RnnPass, RnnProblem, SequenceLayout, Sequences};
@@ -75,4 +76,61 @@ fn more_than_65536_steps() {
         .run(&cpu())
         .unwrap()
         .assert_passed();
+}
+
+fn children(plan: &Plan) -> Vec<&Candidate> {
+    plan.candidate().solution().as_program().unwrap().children().collect()
+}
+
+#[test]
+fn tuning_stores_each_product_under_its_own_key_and_later_plans_use_it() -> oxidnn_core::Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let options = DeviceOptions { threads: Some(2), cache_dir: Some(folder.path().into()), ..Default::default() };
+    let device = Device::cpu(&options)?;
+    let database = Database::at(folder.path());
+    let mut cases = covering_every_pair(RnnCell::Gru);
+    cases.retain(|case| (1e6..2e7).contains(&case.problem.work().flops));
+    let plan_of = |case: &Case, options: &PlanOptions| Plan::new(&case.problem, &device, options).unwrap();
+    let has_a_choice = |child: &&Candidate| Candidates::of(&**child.problem(), device.target()).offered.len() > 1;
+    let untuned = PlanOptions::default();
+    let case = cases.iter().find(|case| children(&plan_of(case, &untuned)).iter().any(has_a_choice)).unwrap();
+    let by_estimate = plan_of(case, &untuned);
+
+    let tuned = &Choice::afresh(&case.problem, &device, &untuned)?.rank()?[0].0;
+    let (mut entries, _) = database.entries()?;
+    let key_of = |child: &Candidate| Key::new(&**child.problem(), &device, None);
+    for child in children(tuned) {
+        let entry = entries.iter().find(|entry| entry.key == key_of(child)).expect("a child was not stored");
+        assert_eq!(entry.ranking[0].0, child.label());
+    }
+
+    // Timings would mostly agree with the estimates, so pretend that each child's worst estimate was the fastest.
+    let worst = |child: &Candidate| Candidates::of(&**child.problem(), device.target()).offered.pop().unwrap().label();
+    for child in children(tuned) {
+        entries.iter_mut().find(|entry| entry.key == key_of(child)).unwrap().ranking = vec![(worst(child), 1.0)];
+    }
+    database.import(&entries)?;
+    let named = PlanOptions { solver: Some(by_estimate.candidate().label()), ..Default::default() };
+    let labels = |plan: &Plan| Vec::from_iter(children(plan).into_iter().map(Candidate::label));
+    for options in [&untuned, &named, &PlanOptions { tune: true, ..Default::default() }] {
+        let plan = plan_of(case, options);
+        assert_eq!(labels(&plan), Vec::from_iter(children(&plan).into_iter().map(worst)));
+        assert_ne!(labels(&plan), labels(&by_estimate));
+        let trial = Trial::new(case, &Stream::new(&device)?, 0)?;
+        let answers = trial.answers(Reference::Gpu)?;
+        assert_eq!(trial.fault_of(&plan, &answers)?, None);
+    }
+
+    let limit = by_estimate.workspace();
+    assert!(plan_of(case, &PlanOptions { workspace_limit: Some(limit), ..named }).workspace() <= limit);
+    Ok(())
+}
+
+#[test]
+fn a_candidate_does_not_load_on_another_kind_of_device() {
+    let case = covering_every_pair(RnnCell::Gru).swap_remove(0);
+    let candidate = Candidates::of(&*case.problem, cpu().target()).into_best().unwrap();
+    let one_thread = Device::cpu(&DeviceOptions { threads: Some(1), ..Default::default() }).unwrap();
+    let error = Plan::load(&one_thread, candidate).err().unwrap().to_string();
+    assert!(error.contains("the kind that it was solved for") && error.ends_with("x1"), "{error}");
 }

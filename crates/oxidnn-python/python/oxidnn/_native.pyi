@@ -1,13 +1,12 @@
-from collections.abc import Sequence
-from typing import final
+from collections.abc import Hashable, Sequence
+from typing import Any, final
 
-__all__ = ["VERSION", "Array", "Device", "Plan", "command"]
+__all__ = ["VERSION", "Array", "Device", "Plan", "PlanCache", "command"]
 
 _Described = tuple[str, str, Sequence[int], Sequence[int], int]
 _Scalars = Sequence[tuple[str, float]]
 
 VERSION: str
-PLAN_CACHE_BYTES: int
 
 def command(arguments: Sequence[str]) -> int: ...
 
@@ -32,6 +31,14 @@ class Array:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object: ...
+
+@final
+class PlanCache:
+    def __new__(cls, capacity: int = ...) -> PlanCache: ...
+    def get(self, key: Hashable, /) -> Any: ...
+    def insert(self, key: Hashable, value: object, size: int) -> None: ...
+    @property
+    def size(self) -> int: ...
 
 @final
 class Plan:

@@ -16,8 +16,9 @@ Scalars = tuple[tuple[str, float], ...]
 
 # An integer and its slot in a tuple.
 _ITEM_BYTES = 40
-# What the plans in the cache of `plan_for` hold, with their keys.
-_cached_bytes = 0
+
+# The process's one cache. It holds the plans, and whatever else holds a plan and is found by a call's arguments.
+CACHE = _native.PlanCache()
 
 
 @functools.cache
@@ -40,7 +41,6 @@ def _device(name: str, threads: int | None) -> _native.Device:
     return _native.Device(name, None if os.environ.get("OXIDNN_NUM_THREADS") else threads)
 
 
-@functools.cache
 def plan_for(
     op: str,
     device: str,
@@ -50,16 +50,12 @@ def plan_for(
     /,
     **settings: Hashable,
 ) -> _native.Plan:
-    """The plan for an op of `ops.rs`. `tune` is only asked if the plan is new.
-
-    The cache starts afresh when it is full. That costs little, since kernels and tuning results are kept elsewhere.
-    """
-    global _cached_bytes
-    plan = _native.Plan(_device(device, threads), op, tensors, dict(settings), tune is not None and tune())
-    # A recurrent layer's key holds the batch size of every step.
-    size = plan.host_bytes + _ITEM_BYTES * sum(len(value) for value in settings.values() if isinstance(value, tuple))
-    _cached_bytes += size
-    if _cached_bytes > _native.PLAN_CACHE_BYTES:
-        plan_for.cache_clear()
-        _cached_bytes = size
+    """The plan for an op of `ops.rs`. `tune` is only asked if the plan is new."""
+    key = (op, device, threads, tune, tensors, *settings.items())
+    plan: _native.Plan | None = CACHE.get(key)
+    if plan is None:
+        plan = _native.Plan(_device(device, threads), op, tensors, dict(settings), tune is not None and tune())
+        # A recurrent layer's key holds the batch size of every step.
+        items = sum(len(value) for value in settings.values() if isinstance(value, tuple))
+        CACHE.insert(key, plan, plan.host_bytes + _ITEM_BYTES * items)
     return plan

@@ -1,8 +1,8 @@
 //! Chains of ops that run as few kernels.
 
+mod lower;
 mod plan;
 mod stage;
-mod step;
 
 use oxidnn_core::{invalid, require};
 use oxidnn_matmul::conv::Layer;
@@ -185,5 +185,5 @@ impl Fusion {
 }
 
 fn empty_chain() -> crate::Error {
-    invalid("the chain", "at least one op long", "an empty one")
+    invalid("the chain", "at least one op long (append one first)", "0 ops")
 }

@@ -210,7 +210,7 @@ fn host_slices_and_raw_views_need_no_copy_and_may_not_overlap() {
         )
     };
     let refused = plan.run(Args::new().input("x", x).input("w", &w).output("y", y));
-    assert_eq!(message(refused), "y must be apart from every other argument, got an overlap with x");
+    assert_eq!(message(refused), "y must be apart from x, got an overlap of 4 bytes");
     assert_eq!(memory, [1.0, 2.0, 3.0, 6.0]);
     assert!(message(View::from_slice(&cpu, &desc, &memory[..1])).contains("within the 1 elements"));
 }
@@ -266,7 +266,7 @@ fn bad_arguments_are_refused_before_anything_is_written() {
         "w must be fp32 1x1x2 with strides 2x2x1, got fp32 1x1x4 with strides 4x4x1"
     );
     assert_eq!(refusal(with_x().input("w", &w).input("bias", &w)), "a tensor's name must be one of x, w, y, got bias");
-    assert!(refusal(with_x().input("w", &w).scalar("gamma", 1.0)).ends_with("(alpha, beta), got gamma"));
+    assert!(refusal(with_x().input("w", &w).scalar("gamma", 1.0)).ends_with("one of alpha, beta, got gamma"));
     assert_eq!(values(Ok(y)), [7.0; 3]);
     assert!(message(Plan::new(&device(), &operation, &PlanOptions::new().solver("fastest"))).contains("igemm_sm90"));
 }

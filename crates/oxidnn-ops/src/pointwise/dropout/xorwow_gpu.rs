@@ -1,9 +1,11 @@
 //! One kernel that draws and applies the mask, or one that only draws it and a map that applies it.
 
+use std::sync::Arc;
+
 use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
-use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::plan::{Call, Place, Problem, Program, Solution, Solutions, Step, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::{Layout, TensorDesc, VECTOR_BYTES, Walk};
 use oxidnn_core::{Result, source_file};
@@ -39,70 +41,66 @@ struct Params {
     advance: u64,
 }
 
-struct Rows {
+/// The kernel that draws the mask, and may apply it too.
+struct Draw {
     problem: Dropout,
     deal: Deal,
     kernel: Kernel,
-    /// What applies the mask, if `kernel` does not.
-    then: Option<Box<dyn Solution>>,
     cost: Cost,
 }
 
 pub fn solve(problem: &Dropout, gpu: &GpuInfo) -> Solutions {
-    let dtype = problem.from.dtype();
+    let deal = Deal::new(problem)?;
     let is_plain = |desc: &TensorDesc| desc.is_packed(Layout::ChannelsFirst) && desc.alignment() == VECTOR_BYTES;
     let plain = !problem.broadcasts() && is_plain(&problem.from) && is_plain(problem.result());
-    let solution = |then: Option<Box<dyn Solution>>| {
-        let deal = Deal::new(problem)?;
-        let vectors = plain || then.is_some();
+    let draw = |applies: bool, cost: Cost| {
         let kernel = Kernel::new::<Params>(&SOURCE, "deal_rows", STATES + CONSUMERS)
-            .dtype("T", then.is_none().then_some(dtype))
+            .dtype("T", applies.then_some(problem.from.dtype()))
             .number("STATES", STATES)
-            .flag("VECTORS", vectors)
+            .flag("VECTORS", plain || !applies)
             .starts_early();
-        // Strided elements are read and written one by one, and touch a sector each.
-        let waste = if plain { 1.0 } else { 6.0 * (deal.states as f64 / deal.draws as f64).max(1.0) };
-        let cost = match &then {
-            Some(then) => LAUNCH.once() + DRAW.times(deal.draws) + then.cost(),
-            None => LAUNCH.once() + DRAM_BYTE.times(problem.work().bytes * waste),
-        };
-        Ok(Rows { problem: problem.clone(), deal, kernel, then, cost })
+        Draw { problem: problem.clone(), deal, kernel, cost: LAUNCH.once() + cost }
     };
-    let apart = if plain { Vec::new() } else { map::solve_gpu(&problem.with_given_mask(), gpu)? };
-    boxed(std::iter::once(None).chain(apart.into_iter().map(Some)).map(solution).collect::<Result<Vec<_>, _>>()?)
+
+    // Strided elements are read and written one by one, and touch a sector each.
+    let waste = if plain { 1.0 } else { 6.0 * (deal.states as f64 / deal.draws as f64).max(1.0) };
+    let mut solutions = boxed([draw(true, DRAM_BYTE.times(problem.work().bytes * waste))])?;
+    if plain {
+        return Ok(solutions);
+    }
+    for apply in map::solve_gpu(&problem.with_given_mask(), gpu)? {
+        let mut program = Program::new("apart");
+        let mask = if problem.mask == Mask::Absent { program.allocate(deal.draws) } else { Place::operand("mask") };
+        for solution in [Arc::new(draw(false, DRAW.times(deal.draws))), Arc::<dyn Solution>::from(apply)] {
+            program.push(Step::new(solution).tensor("mask", mask).inherit_operands());
+        }
+        solutions.push(Box::new(program));
+    }
+    Ok(solutions)
 }
 
-impl Solution for Rows {
+impl Solution for Draw {
     fn config(&self) -> String {
-        if self.then.is_some() { "apart" } else { "fused" }.into()
+        "fused".into()
     }
 
     fn cost(&self) -> Cost {
         self.cost.clone()
     }
 
-    fn workspace(&self) -> usize {
-        if self.then.is_some() && self.problem.mask == Mask::Absent { self.deal.draws } else { 0 }
-    }
-
     fn kernels(&self) -> Vec<&Kernel> {
-        std::iter::once(&self.kernel).chain(self.then.iter().flat_map(|then| then.kernels())).collect()
+        vec![&self.kernel]
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Deal { states: state_count, advance, draws, repeats, walks } = self.deal;
-        let names = self.problem.names();
-        let [from, to] = names.map(|name| call.tensor(name));
-        let mask = if self.workspace() > 0 { call.workspace } else { call.tensor_or_null("mask") };
+        let [from, to] = self.problem.names().map(|name| call.tensor(name));
+        let mask = call.tensor_or_null("mask");
         let states = call.tensor("states");
         let rate = Dropout::rate(call.scalars)?;
         let advance = advance.into();
         let params = Params { from, to, mask, states, walks, state_count, draws, repeats, rate, advance };
-        let applying = Call { tensors: &[(names[0], from), (names[1], to), ("mask", mask)], ..*call };
-        // SAFETY: the caller's promise; the workspace has a byte for each draw.
-        unsafe {
-            self.kernel.launch(call.stream, state_count.min(draws).div_ceil(STATES), &params)?;
-            self.then.iter().try_for_each(|then| then.run(&applying))
-        }
+        // SAFETY: the caller's promise; a mask has a byte for each draw.
+        unsafe { self.kernel.launch(call.stream, state_count.min(draws).div_ceil(STATES), &params) }
     }
 }

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._native import Plan
-from .._plans import Scalars, plan_for
+from .._plans import CACHE, Scalars, plan_for
 from ._tensors import FLOATS, check_devices, device_obstacle, is_misaligned, warn_if_untuned
 
 _TYPES = FLOATS | {torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
 _TUNED_OPS = ("conv.", "batch_norm.")
-_MOST_RECIPES = 4096
 _CONV_BACKEND: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 _winograd_allowed = False
@@ -72,10 +71,9 @@ class Kernel:
 
     def __init__(self, function: Callable[..., Any], tensors: int) -> None:
         self.function, self.tensors = function, tensors
-        self.recipes: dict[Hashable, _Recipe] = {}
 
     def __call__(self, *arguments: Any) -> Any:
-        traits: list[Hashable] = [arguments[self.tensors :], switches(arguments[0])]
+        traits: list[Hashable] = [self, arguments[self.tensors :], switches(arguments[0])]
         addresses = []
         for tensor in arguments[: self.tensors]:
             address = 0 if tensor is None else tensor.data_ptr()
@@ -84,7 +82,7 @@ class Kernel:
                 None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15)
             )
         key = tuple(traits)
-        recipe = self.recipes.get(key)
+        recipe: _Recipe | None = CACHE.get(key)
         if recipe is None:
             return self._run_and_learn(key, arguments)
 
@@ -103,11 +101,9 @@ class Kernel:
         results = [job.results] if is_single else job.results
         known = [id(tensor) for tensor in (*arguments[: self.tensors], *results)]
         if all(known.count(id(tensor)) == 1 for tensor in taken):
-            if len(self.recipes) >= _MOST_RECIPES:
-                self.recipes.clear()
             wanted = [None if result is None else (result.shape, result.stride(), result.dtype) for result in results]
             places = [known.index(id(tensor)) for tensor in taken]
-            self.recipes[key] = _Recipe(plan, job.scalars, taken[0].device, wanted, is_single, places)
+            CACHE.insert(key, _Recipe(plan, job.scalars, taken[0].device, wanted, is_single, places), plan.host_bytes)
         return job.results
 
 
