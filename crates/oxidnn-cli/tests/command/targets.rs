@@ -86,3 +86,39 @@ fn calibrate_fits_the_timings_of_any_model_of_the_targets_size() {
     assert_eq!(status, 1);
     assert!(err.contains("no timings for NVIDIA A100") && err.contains("Some other H100"), "{err}");
 }
+
+/// The estimate for a ReLU that streams 200 MB on an H100.
+fn estimate_us(folder: &Path, environment: &[(&str, &str)]) -> f64 {
+    let line = "explain --target h100 activfp16 --shape 50000000 -m relu -F 1";
+    let out = run_without_device(folder, line, environment).out;
+    let row = out.lines().find(|line| line.starts_with("map_gpu:")).unwrap();
+    row.split_whitespace().nth(2).unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_stored_cost_table_of_format_1_is_used() {
+    let folder = tempfile::tempdir().unwrap();
+    // It was fitted to ten times the real timings.
+    let stored = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/calibrated-1");
+    let shipped = estimate_us(folder.path(), &[]);
+    assert!(estimate_us(folder.path(), &[("OXIDNN_CACHE_DIR", stored)]) > 8.0 * shipped);
+}
+
+#[test]
+fn a_calibration_lasts_until_the_cache_is_cleared() {
+    let folder = tempfile::tempdir().unwrap();
+    let shipped = estimate_us(folder.path(), &[]);
+    let entry = serde_json::json!({
+        "device": "NVIDIA H100 80GB HBM3, sm_90 x132",
+        "problem": "activfp16 --shape 50000000 -m 3 -F 1",
+        "workspace_limit": null,
+        "choices": "",
+        "ranking": [["map_gpu:lanes8", 3.0 * shipped]],
+    });
+    let header = r#"{"format":"oxidnn tuning","version":1,"entries":1}"#;
+    std::fs::write(folder.path().join("timings"), format!("{header}\n{entry}\n")).unwrap();
+    assert_eq!(run_without_device(folder.path(), "calibrate --from timings --target h100", &[]).status, 0);
+    assert!(estimate_us(folder.path(), &[]) > 2.0 * shipped);
+    assert_eq!(run_without_device(folder.path(), "cache clear", &[]).status, 0);
+    assert_eq!(estimate_us(folder.path(), &[]), shipped);
+}
