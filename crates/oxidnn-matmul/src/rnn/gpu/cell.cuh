@@ -53,9 +53,12 @@ struct Fetched {
 // What a step writes. It is all zeros if the sample does not have the step.
 struct Results {
     f32 gates[GATES];
-    f32 extra;  // An LSTM's c before the step, or the recurrent term of a GRU's candidate; backward, that term's gradient.
-    f32 previous;  // h before the step.
-    f32 value;     // h after it; backward, its gradient.
+    // An LSTM's c before the step, or the recurrent term of a GRU's candidate. Going backward, that term's gradient.
+    f32 extra;
+    // h before the step.
+    f32 previous;
+    // h after the step. Going backward, its gradient.
+    f32 value;
 };
 
 // Going backward, h and c are their gradients.

@@ -19,7 +19,7 @@ constexpr int VECTOR_ELEMENTS = 16 / sizeof(T);
 #define WITHIN_CLUSTER 1
 #define THROUGH_L2 2
 
-// The 32 bits that start with an even lane's element. Lanes have neighbouring elements, and the whole warp must call it.
+// The 32 bits that start with an even lane's element. Lanes have neighbouring elements. The whole warp must call it.
 template <class Element>
 FN u32 word_of(f32 value) {
     if constexpr (is_half<Element>) {
@@ -116,8 +116,8 @@ struct Exchange {
 };
 
 #elif EXCHANGE == THROUGH_L2
-// The data is its own flag. A ring of SLOTS messages in global memory starts as EMPTY words, and a reader loads a vector
-// until none of it is, so a step costs one trip to L2 and back where a counter would cost three. The launch is
+// The data is its own flag. A ring of SLOTS messages in global memory starts as EMPTY words, and a reader loads a
+// vector until none of it is, so a step costs one trip to L2 and back where a counter would cost three. The launch is
 // cooperative, so the blocks run together or the launch fails.
 //
 // Whoever sends n + 1 knows that everyone has read n - 1, and empties its own words of that slot. It fences at least

@@ -3,14 +3,15 @@
 // GEMM     A is R (its transpose, going backward) and B is the message, so M counts the units' sums and N the samples.
 // Group    A group of BLOCKS blocks serves SAMPLES samples in one direction, and each block owns UNITS units. Groups
 //          never wait for each other.
-// Weights  A block reads its rows of A once. Each warp keeps TILES_M tiles of 16 rows, and every WARPS_K-th 64-byte chunk
-//          of K: HELD fragments in registers, and the rest in shared memory. K is permuted so that a lane's 16 bytes of
-//          the message are its B fragment, with no shuffle.
+// Weights  A block reads its rows of A once. Each warp keeps TILES_M tiles of 16 rows, and every WARPS_K-th 64-byte
+//          chunk of K: HELD fragments in registers, and the rest in shared memory. K is permuted so that a lane's 16
+//          bytes of the message are its B fragment, with no shuffle.
 // Step     A block waits for the message and multiplies: by tensor cores for 16 bits, and by FMA for fp32. It adds up
 //          the warps' partial sums in shared memory, and runs the cells, whose h and c stay in registers. It sends the
 //          next message, and only then stores what the step produced.
 // Traffic  In each step, a block reads the group's message once for each of WARPS_M, from shared memory or L2.
-// Bound    Latency: the exchange, one barrier and the cell's chain of operations. With many samples, the message's size.
+// Bound    Latency: the exchange, one barrier and the cell's chain of operations. With many samples, the size
+//          of the message.
 // Order    The configuration fixes the order of every sum, so results repeat bit for bit.
 //
 // Settings, from persistent.rs, besides those of cell.cuh:
@@ -62,7 +63,8 @@ struct Params {
     int first_group;
 };
 
-// Where a gate starts, given its place in PyTorch's order. MIOpen swaps an LSTM's last two gates, and a GRU's first two.
+// Where a gate starts, given its place in PyTorch's order. MIOpen swaps the last two gates of an LSTM, and the
+// first two of a GRU.
 FN constexpr u32 gate_at(u32 gate) {
     const bool is_swapped = SWAPS_GATES && (CELL == LSTM) == (gate >= 2);
     return (is_swapped ? gate ^ 1 : gate) * HIDDEN;

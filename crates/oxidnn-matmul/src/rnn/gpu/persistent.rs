@@ -10,7 +10,7 @@ use oxidnn_core::{Result, source_file};
 use super::placement::{Exchange, Placement, SLOTS, Shape, THREADS, placements};
 use super::{CELL, Sweeper, for_stage, solutions};
 use crate::rnn::sweep::{Stage, Sweep};
-use crate::rnn::{RnnPass, RnnProblem};
+use crate::rnn::{RnnOptions, RnnPass, RnnProblem};
 
 static EXCHANGE: SourceFile = source_file!("exchange.cuh");
 static SOURCE: SourceFile = source_file!("persistent.cu", CELL, EXCHANGE);
@@ -34,11 +34,16 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     Decline::unless_features(gpu, &[Feature::CooperativeLaunch])?;
     // Its tiles are this instruction's fragments, in fp32 too.
     Decline::unless_instruction(gpu, MatrixShape::M16N8K16, DType::F16)?;
-    Decline::unless(problem.pass != RnnPass::BackwardWeights, "a pass that runs through time")?;
-    Decline::unless(problem.options.projection == 0, "a layer without a projection")?;
+    Decline::require(problem.pass != RnnPass::BackwardWeights, "a pass that runs through time", "the weight gradient")?;
+    let RnnOptions { hidden, projection, .. } = problem.options;
+    Decline::require(projection == 0, "a layer without a projection", format_args!("a projection to {projection}"))?;
     let mut placements = placements(problem, gpu);
+    Decline::require(
+        !placements.is_empty(),
+        "recurrent weights that fit in the GPU's registers and shared memory",
+        format_args!("a hidden size of {hidden} in {}", problem.dtype),
+    )?;
     let mut offered = [0; 3];
-    Decline::unless(!placements.is_empty(), "recurrent weights that fit in the GPU's registers and shared memory")?;
     placements.retain(|placement| {
         offered[placement.shape.exchange as usize] += 1;
         offered[placement.shape.exchange as usize] <= OFFERED

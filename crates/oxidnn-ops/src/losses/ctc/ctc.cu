@@ -68,7 +68,8 @@ struct Params {
     int is_logits;
     f32 infeasible_loss;
     int infeasible_fault;
-    ThreadGroup row_group, state_group;
+    ThreadGroup row_group;    // The threads that share a row of x.
+    ThreadGroup state_group;  // The threads that share its states.
 
     FN int* path(int sample) const { return paths + i64(sample) * longest; }
 };

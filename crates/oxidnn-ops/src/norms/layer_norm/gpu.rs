@@ -21,8 +21,10 @@ pub fn clustered(problem: &NormProblem, info: &GpuInfo) -> Solutions {
 
 /// All of layer norm's gradients from one reading of x and dy.
 pub fn one_pass(problem: &NormProblem, info: &GpuInfo) -> Solutions {
-    let columns = problem.parameter_rows.as_ref().filter(|_| !matches!(problem.layer.kind, Kind::Group(_)));
-    let columns = columns.ok_or(Decline::Needs("the gradient of a weight or a bias for each normalised element"))?;
+    if let Kind::Group(groups) = problem.layer.kind {
+        return Err(Decline::needs("a layer or RMS norm", format_args!("a group norm with {groups} groups")));
+    }
+    let columns = problem.parameter_rows.as_ref().ok_or(Decline::Needs("the gradient of a weight or a bias"))?;
     let [mapped, summed] = ["InputGradient", "ParameterGradients"].map(|name| formula(problem, name));
     gpu::both_ways([&problem.rows, columns], [&mapped, &summed], info)
 }

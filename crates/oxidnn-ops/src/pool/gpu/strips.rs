@@ -39,13 +39,24 @@ struct Strips {
 
 pub fn solve(problem: &PoolProblem, _: &GpuInfo) -> Solutions {
     let &PoolProblem { ref pooling, backward } = problem;
-    let [_, height, width] = &problem.pooling.axes;
+    let [_, height, width] = &pooling.axes;
     Decline::unless_at_most("the number of spatial axes", pooling.x.rank() - 2, 2)?;
     for axis @ Axis { window, .. } in [height, width] {
-        Decline::unless(!axis.uneven && window.dilation == 1, "evenly spaced windows without dilation")?;
+        Decline::require(
+            !axis.uneven,
+            "evenly spaced windows",
+            format_args!("{} adaptive windows over {} elements", axis.output, axis.input),
+        )?;
+        Decline::unless_at_most("the dilation", window.dilation, 1)?;
         Decline::unless_at_most("the window", window.size, 5)?;
         Decline::unless_at_most("the stride", window.stride, 3)?;
-        Decline::unless([0, axis.output - 1].iter().all(|&at| !axis.taps(at).is_empty()), "no empty window")?;
+        for at in [0, axis.output - 1] {
+            Decline::require(
+                !axis.taps(at).is_empty(),
+                "an element in every window",
+                format_args!("only padding in window {at}"),
+            )?;
+        }
     }
     for operand in problem.operands() {
         let elements = operand.desc.len().max(operand.desc.span_bytes() / operand.desc.dtype().size());

@@ -189,7 +189,7 @@ struct alignas(16) Radix {
         return prefix;
     }
 
-    // The index of the first element that has the k-th key. It can be called only once, since it leaves `firsts` in use.
+    // The index of the first element that has the k-th key. Call it only once, since it leaves `firsts` in use.
     template <class Keys>
     FN u32 index_of_kth(const Keys& keys, u32 k) {
         const u32 wanted = select(keys, k);

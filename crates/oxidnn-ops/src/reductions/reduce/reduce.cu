@@ -18,7 +18,7 @@
 // These mirror `Combine`, `DType` and the constants of gpu.rs.
 enum Combine { ADD, MULTIPLY, LARGEST, ADD_AND_COUNT };
 enum Type { F32, F16, BF16, F64 };
-// The flags in `steps`: four for what is done to each term, one for the result, and one for the launch that joins parts.
+// The flags in `steps`: the first four act on each term, ROOT on the result, and JOIN says that the terms are parts.
 enum Step { MAGNITUDE = 1, NEGATE = 2, SQUARE = 4, IGNORE_NAN = 8, ROOT = 16, JOIN = 32 };
 
 static_assert(same<Real, f32> || same<Real, f64>, "accumulators are fp32 or f64");

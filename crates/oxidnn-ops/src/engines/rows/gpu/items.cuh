@@ -10,7 +10,7 @@ constexpr int OUTPUT = INPUTS;
 constexpr int SUMMARIES = OUTPUT + 1;
 constexpr int SLOTS = SUMMARIES + 2;
 
-// These two mirror launch.rs. The axis along which items lie counts whole items.
+// These two mirror launch.rs. The axis along which items run counts whole items.
 struct Axis {
     Divisor length;
     i64 strides[SLOTS];

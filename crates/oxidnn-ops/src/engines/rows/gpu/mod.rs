@@ -72,7 +72,11 @@ pub fn clustered(rows: &Rows, formula: &Formula, gpu: &GpuInfo) -> Solutions {
     let vectors = Vectors::new(rows, usize::MAX);
     let tilings = [2, 4, 8].into_iter().flat_map(|cluster| Tiling::held(&vectors, cluster));
     let tilings: Vec<_> = tilings.filter(|tiling| tiling.items > 1).collect();
-    Decline::unless(!tilings.is_empty(), "rows of about the size of a cluster's registers")?;
+    Decline::require(
+        !tilings.is_empty(),
+        "rows of about the size of a cluster's registers",
+        format_args!("rows of {} elements", rows.length()),
+    )?;
     boxed(tilings.iter().map(|tiling| Launches::new(rows, formula, &vectors, tiling, gpu)))
 }
 
@@ -82,7 +86,12 @@ pub fn both_ways([rows, columns]: [&Rows; 2], [mapped, summed]: [&Formula; 2], g
     let vectors = Vectors::new(rows, usize::MAX);
     let scalars = Vectors::new(columns, 1);
     let tilings = Tiling::persistent(&vectors);
-    Decline::unless(!tilings.is_empty(), "rows that fit in a block's registers")?;
+    let layout = if rows.are_contiguous() { "contiguous" } else { "interleaved" };
+    Decline::require(
+        !tilings.is_empty(),
+        "contiguous rows that fit in a block's registers",
+        format_args!("{} {layout} rows of {} elements", rows.count(), rows.length()),
+    )?;
     boxed(tilings.into_iter().map(|(tiling, resident)| {
         let formula = Formula { entry: "both_ways", ..mapped.clone() };
         let formula = formula.with("COLUMN_SUMS", "1").with("BLOCKS_PER_SM", resident.to_string());

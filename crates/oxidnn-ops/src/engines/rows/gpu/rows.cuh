@@ -23,7 +23,7 @@
 //   Out                 The output's type, or Absent for a plain reduction.
 //   Summary0, Summary1  The types in which the two halves of a summary are saved, or Absent.
 //   WIDTH               The elements in an item, which is what one load brings.
-//   ACROSS              Whether an item lies across WIDTH rows, rather than along one.
+//   ACROSS              Whether an item runs across WIDTH rows, rather than along one.
 //   RANK                The number of reduced axes, where 3 stands for any more.
 //   ITEMS               The items that a thread loads at a time.
 //   GROUP_THREADS       The threads of a block that share a row.

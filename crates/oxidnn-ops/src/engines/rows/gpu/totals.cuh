@@ -35,8 +35,8 @@ struct SumsIn {
 
 using Sums = SumsIn<f32>;
 
-// The sums of the terms' distances from the row's origin, and of their squares. The origin is the first term if CENTRED,
-// and else zero. In f64 no square leaves the range, and the variance survives an origin that is an outlier.
+// The sums of the terms' distances from the row's origin, and of their squares. The origin is the first term if
+// CENTRED, and else zero. In f64 no square leaves the range, and the variance survives an origin that is an outlier.
 template <bool CENTRED>
 struct Moments {
     using Wide = Moments;

@@ -7,7 +7,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
 use oxidnn_core::prices;
-use oxidnn_core::tensor::{DType, VECTOR_BYTES, Walk};
+use oxidnn_core::tensor::{DType, Dims, VECTOR_BYTES, Walk};
 use oxidnn_core::{Result, source_file};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 
@@ -187,15 +187,36 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
     Decline::unless_features(gpu, &[Feature::AsyncCopy, Feature::CachePolicy, Feature::CooperativeLaunch])?;
     let layer = &problem.layer;
     let reductions = problem.reductions();
-    Decline::unless(reductions > 0, "a pass that reads its inputs more than once")?;
-    Decline::unless(!problem.is_backward() || layer.y.dtype() == layer.x.dtype(), "dy of the type of x")?;
+    Decline::require(
+        reductions > 0,
+        "a pass that reads its inputs more than once",
+        "a forward pass with given statistics",
+    )?;
+    Decline::require(
+        !problem.is_backward() || layer.y.dtype() == layer.x.dtype(),
+        "dy of the type of x",
+        format_args!("dy of {} and x of {}", layer.y.dtype(), layer.x.dtype()),
+    )?;
     let tilings = Tiling::all(problem, RESIDENT_THREADS);
-    Decline::unless(tilings[0].vector > 1, "tensors of one layout, in aligned runs of 16 bytes")?;
+    Decline::require(
+        tilings[0].vector > 1,
+        "tensors that all have one layout, in aligned runs of 16 bytes",
+        format_args!(
+            "x of shape {} with strides {}, and y with strides {}",
+            Dims(layer.x.shape()),
+            Dims(layer.x.strides()),
+            Dims(layer.y.strides())
+        ),
+    )?;
 
     let slot_bytes = problem.tensors()[..3].iter().flatten().count() * RESIDENT_THREADS * VECTOR_BYTES;
     let scratch_bytes = (RESIDENT_THREADS + 2) * tilings[0].vector * SUMS_BYTES;
     let slots = (gpu.shared_bytes.saturating_sub(scratch_bytes) / slot_bytes).min(32);
-    Decline::unless(slots >= 2, "more shared memory")?;
+    Decline::require(
+        slots >= 2,
+        "shared memory for two steps of its inputs",
+        format_args!("{} bytes", gpu.shared_bytes),
+    )?;
 
     let grids = tilings.into_iter().flat_map(|tiling| {
         let whole = Grid::new(problem, tiling, RESIDENT_THREADS);

@@ -315,7 +315,7 @@ template <class Loader>
 FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, int part) {
     const Share share(p, tile, part);
 
-    // Thread f owns feature f: it works out the coefficients, and in the first part's last launch writes the statistics.
+    // Thread f owns feature f, and works out its coefficients. The first part's last launch writes the statistics.
     const i64 feature = tile * p.width + threadIdx.x;
     const bool is_owner = threadIdx.x < p.width && feature < p.features;
     const bool is_writer =
