@@ -13,7 +13,17 @@ pub fn check_bytes(case: &Case, inputs: &[(&str, Vec<u8>)], output: &str, judge:
     let emulator = oxidnn_emulator::open(32, env!("CARGO_TARGET_TMPDIR").as_ref());
     let emulator = emulator.inspect_err(|why| skip("hard data on the emulator", why)).ok();
     let cpu = Device::cpu(&DeviceOptions::default()).unwrap();
-    for device in [cpu].into_iter().chain(gpu_or_skip("hard data on a GPU")).chain(emulator) {
+    check_on([cpu].into_iter().chain(gpu_or_skip("hard data on a GPU")).chain(emulator), case, inputs, output, judge);
+}
+
+pub fn check_on(
+    devices: impl IntoIterator<Item = Device>,
+    case: &Case,
+    inputs: &[(&str, Vec<u8>)],
+    output: &str,
+    judge: impl Fn(&[f32]),
+) {
+    for device in devices {
         for candidate in Candidates::of(&*case.problem, device.target()).offered {
             let mut trial = Trial::new(case, &Stream::new(&device).unwrap(), 0).unwrap();
             let label = candidate.label();

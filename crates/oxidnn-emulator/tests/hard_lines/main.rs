@@ -1,8 +1,9 @@
-//! Ops along lines on data that breaks careless formulas and shortcuts: every solution, on the CPU and on the emulator.
+//! Ops on data that breaks careless formulas and shortcuts: every solution, on the CPU and on the emulator.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 mod every_solution;
 mod extreme_values;
+mod wide_layers;
 
 use every_solution::{check, check_bytes};
 use oxidnn_core::plan::Case;

@@ -21,6 +21,7 @@ mod solvers;
 mod tests;
 mod view;
 
+pub(crate) use gpu::LONGEST_TENSOR_CORE_SUM;
 pub(crate) use gpu::subnormals::candidates as subnormal_safe_candidates;
 pub use layer::{AxisGeometry, Layer};
 pub use options::ConvOptions;

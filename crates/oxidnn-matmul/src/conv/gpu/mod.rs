@@ -10,4 +10,5 @@ mod reference;
 pub mod sm90;
 pub mod subnormals;
 
+pub use self::igemm::LONGEST_TENSOR_CORE_SUM;
 pub use reference::Reference;

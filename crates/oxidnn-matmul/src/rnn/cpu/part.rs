@@ -5,6 +5,7 @@ use std::ops::Range;
 use oxidnn_core::device::Address;
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::DType;
+use oxidnn_cpu::sums::{LONGEST_CHAIN, carry};
 use oxidnn_cpu::{Floats, Isa, gemm, transpose};
 use pulp::Simd;
 
@@ -14,6 +15,8 @@ use crate::rnn::{RnnCell, RnnPass, RnnProblem};
 
 /// The rows of a panel that are multiplied at a time, so that they stay in L1.
 const K_BLOCK: usize = 256;
+/// Each block is summed apart, and the blocks' sums form a chain. It is carried into totals after this much of K.
+const K_CHAIN: usize = K_BLOCK * LONGEST_CHAIN;
 /// The vector accumulators of a product with one sample. This many hide the latency of two FMA units.
 const ACCUMULATORS: usize = 8;
 
@@ -48,6 +51,8 @@ pub struct StagePartition {
 struct Memory<'a> {
     weights: &'a mut [f32],
     sums: &'a mut [f32],
+    /// What has been carried out of the sums. It is empty unless K is above [`K_CHAIN`].
+    totals: &'a mut [f32],
     states: [&'a mut [f32]; 2],
     biases: [&'a mut [f32]; 2],
 }
@@ -58,10 +63,12 @@ impl StagePartition {
         Self { stage, units, columns: stage.sums * units, samples }
     }
 
-    fn lengths(&self) -> [usize; 6] {
+    fn lengths(&self) -> [usize; 7] {
         let columns = self.columns;
         let states = self.samples * self.units;
-        [columns * self.stage.depth, columns * self.samples, states, states, columns, columns]
+        let sums = columns * self.samples;
+        let totals = if self.stage.depth > K_CHAIN { sums } else { 0 };
+        [columns * self.stage.depth, sums, totals, states, states, columns, columns]
     }
 
     pub fn floats(&self) -> usize {
@@ -84,9 +91,9 @@ impl StagePartition {
         let units = (part * self.units).min(self.stage.units)..((part + 1) * self.units).min(self.stage.units);
         // SAFETY: the caller's promise.
         let mut rest = unsafe { std::slice::from_raw_parts_mut(own, self.floats()) };
-        let [weights, sums, h, c, input_bias, hidden_bias] =
+        let [weights, sums, totals, h, c, input_bias, hidden_bias] =
             self.lengths().map(|length| rest.split_off_mut(..length).unwrap_or_default());
-        let memory = Memory { weights, sums, states: [h, c], biases: [input_bias, hidden_bias] };
+        let memory = Memory { weights, sums, totals, states: [h, c], biases: [input_bias, hidden_bias] };
         let tensors = &recurrence.sweep.directions[recurrence.direction];
         let is_forward = recurrence.problem.pass != RnnPass::BackwardData;
         let mut part = Part { partition: self, recurrence, tensors, is_forward, units, memory, messages };
@@ -214,6 +221,7 @@ impl Part<'_> {
         let a_row = self.recurrence.problem.options.gate_width();
         let panels = if samples == 1 { ACCUMULATORS * isa.lanes() / width } else { 1 };
         let groups = columns.div_ceil(panels * width);
+        self.memory.totals.fill(0.0);
         for group in 0..groups {
             let column = if is_reversed { groups - 1 - group } else { group } * panels * width;
             let count = (panels * width).min(columns - column);
@@ -240,7 +248,16 @@ impl Part<'_> {
                         gemm::multiply(isa, &block);
                     }
                 }
+                let done = k + K_BLOCK;
+                if done < depth && done.is_multiple_of(K_CHAIN) {
+                    for first in (0..samples).map(|sample| sample * columns + column) {
+                        carry(&mut self.memory.totals[first..][..count], &mut self.memory.sums[first..][..count]);
+                    }
+                }
             }
+        }
+        if depth > K_CHAIN {
+            cell::add(&mut self.memory.sums[..samples * columns], self.memory.totals);
         }
     }
 

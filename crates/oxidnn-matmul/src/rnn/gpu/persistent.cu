@@ -55,6 +55,8 @@ static_assert(THREADS / WARP % WARPS_M == 0, "WARPS_M must divide the warps of a
 static_assert(PART >= HIDDEN, "a group's blocks must cover every unit");
 static_assert(PART % CHUNK == 0, "each part of the message must be whole chunks");
 static_assert(UNITS % VECTOR_ELEMENTS == 0, "a block must send whole vectors");
+// In fp32 a lane adds four terms of each chunk. No matrix that fits on the chip comes near this limit.
+static_assert(is_half<T> || 4 * OWN_CHUNKS <= 2 * LONGEST_CHAIN, "a longer chain of additions would lose accuracy");
 static_assert(HELD >= 1 && HELD <= FRAGMENTS, "a thread holds from one to all of its fragments in registers");
 
 struct Params {

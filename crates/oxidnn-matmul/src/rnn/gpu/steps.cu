@@ -9,6 +9,8 @@
 //
 // Settings, from steps.rs, besides those of cell.cuh:
 //   TILE_M, TILE_N, TILE_K  The tile's sizes.
+//   CHAIN_K                 The terms after which accumulators are carried into totals, or 0 if K is too short for
+//                           them to lose accuracy.
 //   TENSOR_CORES            Whether to multiply by mma.sync, rather than by FMA.
 //   VECTOR                  The elements in one load: 16 bytes of them if the rows' alignment allows, and else 1.
 #include "cell.cuh"
@@ -17,6 +19,7 @@
 #endif
 
 static_assert(VECTOR == 1 || VECTOR * sizeof(T) == 16, "a load takes one element or 16 bytes");
+static_assert(CHAIN_K % TILE_K == 0, "a chain of additions must end with a tile");
 static_assert(TILE_M * TILE_N % THREADS == 0, "the threads must share a tile's accumulators evenly");
 
 // A unit with several sums takes four rows of the tile, of which a GRU leaves one empty.
@@ -135,6 +138,9 @@ FN void multiply(f32 (&accumulators)[ACCUMULATORS], const SharedTiles& tiles) {
 
 #endif
 
+// Whether the accumulators are carried once they have this many terms.
+FN bool ends_chain(u32 terms) { return CHAIN_K > 0 && terms % larger(CHAIN_K, 1) == 0; }
+
 KERNEL(rnn_step, Params, p) {
     __shared__ SharedTiles tiles;
     __shared__ f32 products[TILE_N][TILE_M + 1];
@@ -154,6 +160,7 @@ KERNEL(rnn_step, Params, p) {
 
     // The main loop. Going backward it runs once more after the last step, which completes dhx.
     f32 accumulators[ACCUMULATORS] = {};
+    f32 totals[ACCUMULATORS] = {};
     TileA a;
     TileB b;
     const auto load = [&](int first_k) {
@@ -188,7 +195,19 @@ KERNEL(rnn_step, Params, p) {
                 load(k + TILE_K);
             }
             multiply(accumulators, tiles);
+            if (ends_chain(k + TILE_K)) {
+                UNROLL
+                for (int i = 0; i < ACCUMULATORS; i++) {
+                    carry(totals[i], accumulators[i]);
+                }
+            }
             __syncthreads();
+        }
+        if constexpr (CHAIN_K > 0) {
+            UNROLL
+            for (int i = 0; i < ACCUMULATORS; i++) {
+                accumulators[i] += totals[i];
+            }
         }
     }
 

@@ -7,8 +7,10 @@ use oxidnn_core::plan::{Call, Solutions};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
+use oxidnn_cpu::sums::LONGEST_CHAIN;
 
 use super::{CELL, Sweeper, for_stage, solutions};
+use crate::conv::LONGEST_TENSOR_CORE_SUM;
 use crate::rnn::sweep::{Stage, Sweep};
 use crate::rnn::{RnnPass, RnnProblem};
 
@@ -61,6 +63,7 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     let vector = if is_aligned { wide } else { 1 };
     let tile_n = if uses_mma { 32 } else { 16 };
     let tile_k = if uses_mma && vector > 1 { 256 } else { 64 };
+    let chain = if uses_mma { LONGEST_TENSOR_CORE_SUM } else { LONGEST_CHAIN };
 
     let batch = problem.sequences.batch();
     let mut step = Cost::ZERO;
@@ -70,6 +73,7 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
             .number("TILE_M", TILE_M)
             .number("TILE_N", tile_n)
             .number("TILE_K", tile_k)
+            .number("CHAIN_K", if stage.depth > chain { chain } else { 0 })
             .number("VECTOR", vector);
         let units = if stage.sums == 1 { TILE_M } else { TILE_M / 4 };
         let blocks = options.directions * stage.units.div_ceil(units) * batch.div_ceil(tile_n);
