@@ -82,7 +82,10 @@ impl RnnProblem {
             let operand = Operand::new(name, &TensorDesc::new(self.dtype, shape)?, access).filled(fill);
             // Weights of one sign would amplify the rounding errors of earlier steps.
             let is_weight = name.starts_with('w');
-            operands.push(if is_weight { operand.with_fixed_fill() } else { operand });
+            // A ReLU's gradient reads only the signs of its records. If none were negative the recurrence would be
+            // linear, and a constant dy would settle it where every step repeats one rounding error, which then adds up.
+            let is_relu_mask = name == "reserve" && *pass == BackwardData && options.cell == RnnCell::Relu;
+            operands.push(if is_weight || is_relu_mask { operand.with_fixed_fill() } else { operand });
             Result::<()>::Ok(())
         };
 
