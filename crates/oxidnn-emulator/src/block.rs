@@ -21,16 +21,9 @@ pub struct Module {
     blocks: u32,
 }
 
-struct Thread {
-    fiber: Fiber,
-    stop: Stop,
-    /// The result of the shuffle that it is in.
-    reply: u64,
-}
-
 struct Block {
     module: *mut Module,
-    threads: Vec<Thread>,
+    threads: Vec<Fiber>,
 }
 
 /// Runs all blocks of a launch in warps of `warp` threads, or until one faults.
@@ -40,11 +33,8 @@ struct Block {
 /// that. `stacks` must be 16-byte aligned, with `STACK_BYTES` for each thread.
 pub unsafe fn run_grid(launch: &Launch, warp: usize, stacks: Address) -> Result<(), String> {
     let module: *mut Module = Address(launch.function.0).cast();
-    let new_thread = |index| {
-        // SAFETY: the caller's promise.
-        let fiber = unsafe { Fiber::new(stacks.plus(index * STACK_BYTES), (*module).run, launch.params) };
-        Thread { fiber, stop: Stop::plain(Request::Exit), reply: 0 }
-    };
+    // SAFETY: the caller's promise.
+    let new_thread = |index| unsafe { Fiber::new(stacks.plus(index * STACK_BYTES), (*module).run, launch.params) };
     let mut block = Block { module, threads: (0..launch.kernel.threads()).map(new_thread).collect() };
     for index in 0..launch.blocks {
         // SAFETY: the caller's promise.
@@ -64,10 +54,8 @@ impl Block {
     fn run(&mut self, warp: usize, backwards: bool) -> Result<(), String> {
         let threads = self.threads.len();
         let warps = threads.div_ceil(warp);
-        for thread in &mut self.threads {
-            thread.stop.request = Request::Start;
-        }
-        while self.threads.iter().any(|thread| thread.stop.request != Request::Exit) {
+        self.threads.iter_mut().for_each(Fiber::restart);
+        while self.threads.iter().any(|thread| thread.stop().request != Request::Exit) {
             for step in 0..warps {
                 let first = warp * if backwards { warps - 1 - step } else { step };
                 self.run_to_barrier(first..threads.min(first + warp))?;
@@ -80,7 +68,7 @@ impl Block {
         loop {
             warp.clone().try_for_each(|thread| self.resume(thread))?;
             let lanes = &mut self.threads[warp.clone()];
-            let any = |request| lanes.iter().any(|lane| lane.stop.request == request);
+            let any = |request| lanes.iter().any(|lane| lane.stop().request == request);
             if !any(Request::Shuffle) {
                 return Ok(());
             }
@@ -88,21 +76,22 @@ impl Block {
                 return Err(format!("some of threads {warp:?} are in a shuffle, and some at a barrier"));
             }
             for lane in 0..lanes.len() {
-                let source = lanes.get(lanes[lane].stop.index as usize).map(|source| source.stop);
+                let source = lanes.get(lanes[lane].stop().index as usize).map(Fiber::stop);
                 // Reading a lane that is not in the shuffle gives poison.
-                lanes[lane].reply = source.filter(|it| it.request == Request::Shuffle).map_or(u64::MAX, |it| it.value);
+                let value = source.filter(|it| it.request == Request::Shuffle).map_or(u64::MAX, |it| it.value);
+                lanes[lane].reply(value);
             }
         }
     }
 
     fn resume(&mut self, index: usize) -> Result<(), String> {
         let thread = &mut self.threads[index];
-        if thread.stop.request != Request::Exit {
+        if thread.stop().request != Request::Exit {
             // SAFETY: `run_grid`'s caller vouches for the module.
             unsafe { (*self.module).thread = index as u32 };
-            thread.stop = thread.fiber.resume(thread.reply);
+            thread.resume();
         }
-        let Stop { request: Request::Fault, value, index: line } = thread.stop else { return Ok(()) };
+        let Stop { request: Request::Fault, value, index: line } = *thread.stop() else { return Ok(()) };
         // SAFETY: with a fault, builtins.h passes a string constant.
         let fault = unsafe { CStr::from_ptr(Address(value as usize).cast::<c_char>()) };
         Err(format!("thread {index}: {}, line {line}", fault.to_string_lossy()))

@@ -32,63 +32,92 @@ pub struct Stop {
     pub index: u32,
 }
 
-impl Stop {
-    pub const fn plain(request: Request) -> Self {
-        Self { request, value: 0, index: 0 }
-    }
-}
-
 /// `STACK_BYTES` from this address on.
 struct BorrowedStack(StackPointer);
 
 // SAFETY: `Fiber::new`'s caller vouches for the memory. In place of a guard page, the compiler bounds the frames of a
 // kernel, which cannot recurse.
 unsafe impl Stack for BorrowedStack {
+    #[inline]
     fn base(&self) -> StackPointer {
         self.0.saturating_add(STACK_BYTES)
     }
 
+    #[inline]
     fn limit(&self) -> StackPointer {
         self.0
     }
 }
 
+/// What passes between a fiber and the scheduler. Both use it in place, since switching is most of the emulator's work.
+struct Channel {
+    stop: Stop,
+    reply: u64,
+    /// How the fiber gets back to the scheduler, once it has started.
+    yielder: *const Yielder<(), ()>,
+}
+
 thread_local! {
-    /// How the fiber that is running gets back to the scheduler.
-    static YIELDER: Cell<*const Yielder<u64, Stop>> = const { Cell::new(std::ptr::null()) };
+    /// The channel of the fiber that is running.
+    static RUNNING: Cell<*mut Channel> = const { Cell::new(std::ptr::null_mut()) };
 }
 
 /// One thread of a block. Once it has exited, resuming it runs the kernel again, for the next block.
-pub struct Fiber(Coroutine<u64, Stop, (), BorrowedStack>);
+pub struct Fiber {
+    coroutine: Coroutine<(), (), (), BorrowedStack>,
+    channel: Channel,
+}
 
 impl Fiber {
     /// # Safety
     /// `stack` must be the 16-byte aligned start of `STACK_BYTES` that are this fiber's alone while it lives, and
     /// `kernel(params)` must be safe to call whenever it is resumed.
+    #[inline]
     pub unsafe fn new(stack: Address, kernel: unsafe extern "C" fn(Address), params: Address) -> Self {
         let stack = BorrowedStack(StackPointer::new(stack.0).expect("a stack is not at address zero"));
-        Self(Coroutine::with_stack(stack, move |yielder, _| {
-            YIELDER.set(yielder);
+        // SAFETY: this runs within `resume`, which has set `RUNNING`, and the caller vouches for the kernel.
+        let coroutine = Coroutine::with_stack(stack, move |yielder, ()| unsafe {
+            (*RUNNING.get()).yielder = yielder;
             loop {
-                // SAFETY: the caller vouches for the kernel, and this is a running fiber.
-                unsafe {
-                    kernel(params);
-                    suspend(Request::Exit, 0, 0);
-                }
+                kernel(params);
+                suspend(Request::Exit, 0, 0);
             }
-        }))
+        });
+        let stop = Stop { request: Request::Start, value: 0, index: 0 };
+        Self { coroutine, channel: Channel { stop, reply: 0, yielder: std::ptr::null() } }
     }
 
-    /// Runs until the next stop. `reply` is the result of the shuffle that it stopped at, if any.
-    pub fn resume(&mut self, reply: u64) -> Stop {
-        self.0.resume(reply).as_yield().expect("a fiber never returns")
+    /// Why it last stopped.
+    #[inline]
+    pub fn stop(&self) -> &Stop {
+        &self.channel.stop
+    }
+
+    /// Readies a fiber that has exited for the next block.
+    #[inline]
+    pub fn restart(&mut self) {
+        self.channel.stop.request = Request::Start;
+    }
+
+    /// Sets the result of the shuffle that it stopped at.
+    #[inline]
+    pub fn reply(&mut self, value: u64) {
+        self.channel.reply = value;
+    }
+
+    /// Runs until the next stop.
+    #[inline]
+    pub fn resume(&mut self) {
+        RUNNING.set(&mut self.channel);
+        self.coroutine.resume(());
     }
 }
 
 impl Drop for Fiber {
+    #[inline]
     fn drop(&mut self) {
         // SAFETY: nothing on its stack has a destructor, or is referred to from outside.
-        unsafe { self.0.force_reset() }
+        unsafe { self.coroutine.force_reset() }
     }
 }
 
@@ -97,9 +126,11 @@ impl Drop for Fiber {
 /// # Safety
 /// Only a running fiber may call it.
 pub unsafe extern "C" fn suspend(request: Request, value: u64, index: u32) -> u64 {
-    let yielder = YIELDER.get();
-    // SAFETY: each fiber sets it to its own whenever it starts to run.
-    let reply = unsafe { &*yielder }.suspend(Stop { request, value, index });
-    YIELDER.set(yielder);
-    reply
+    // SAFETY: `resume` points `RUNNING` at this fiber's channel whenever it runs, and the yielder is on its own stack.
+    unsafe {
+        let channel = RUNNING.get();
+        (*channel).stop = Stop { request, value, index };
+        (*(*channel).yielder).suspend(());
+        (*RUNNING.get()).reply
+    }
 }
