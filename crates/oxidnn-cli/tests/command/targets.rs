@@ -42,6 +42,14 @@ fn a_cpu_refuses_a_target_and_ignores_the_variable() {
 }
 
 #[test]
+fn a_base_command_keeps_its_own_flag_of_that_name() {
+    for prefix in ["", "explain "] {
+        let Outcome { status, err, .. } = run(&format!("{prefix}softmarginloss -D 4x6 --target 4x6"));
+        assert_eq!(status, 0, "{err}");
+    }
+}
+
+#[test]
 fn warm_fills_a_targets_cache_with_only_a_compiler() {
     if let Err(why) = oxidnn_backends::compiler() {
         return oxidnn_check::skip("warming the cache for a target", &why);

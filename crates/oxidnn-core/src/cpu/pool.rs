@@ -22,24 +22,24 @@ const SPIN: Duration = Duration::from_micros(200);
 pub struct Pool {
     threads: usize,
     /// Locked for the length of a job.
-    team: Mutex<Option<Team>>,
+    workers: Mutex<Option<Workers>>,
 }
 
-struct Team {
+struct Workers {
     /// Threads do not survive `fork`; a child sees another id here and starts its own.
     process: u32,
-    board: Arc<Board>,
-    workers: Vec<Thread>,
+    shared: Arc<Shared>,
+    threads: Vec<Thread>,
 }
 
 #[derive(Default)]
-struct Board {
+struct Shared {
     job: AtomicPtr<Job<'static>>,
-    /// Counts the jobs posted.
-    posted: AtomicUsize,
+    /// Counts the jobs that have been published.
+    generation: AtomicUsize,
     /// Workers that may hold a pointer to the job.
-    inside: AtomicUsize,
-    dismissed: AtomicBool,
+    active: AtomicUsize,
+    shut_down: AtomicBool,
 }
 
 struct Job<'a> {
@@ -59,12 +59,12 @@ impl Job<'_> {
     }
 }
 
-impl Board {
-    fn serve(&self) {
+impl Shared {
+    fn work(&self) {
         let mut seen = 0;
-        while !self.dismissed.load(Relaxed) {
+        while !self.shut_down.load(Relaxed) {
             let idle_since = Instant::now();
-            while self.posted.load(SeqCst) == seen {
+            while self.generation.load(SeqCst) == seen {
                 match idle_since.elapsed() {
                     idle if idle < SPIN / 8 => std::hint::spin_loop(),
                     // If there are more threads than cores, the one that has work to do gets this core.
@@ -72,39 +72,39 @@ impl Board {
                     _ => thread::park(),
                 }
             }
-            seen = self.posted.load(SeqCst);
-            self.inside.fetch_add(1, SeqCst);
-            // SAFETY: a job lives until its owner has withdrawn it and then seen `inside` at zero. We counted ourselves
+            seen = self.generation.load(SeqCst);
+            self.active.fetch_add(1, SeqCst);
+            // SAFETY: a job lives until its owner has withdrawn it and then seen `active` at zero. We counted ourselves
             // in before this load, so either the owner waits for us or we see null.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 job.drain();
             }
-            self.inside.fetch_sub(1, SeqCst);
+            self.active.fetch_sub(1, SeqCst);
         }
     }
 }
 
-impl Team {
-    fn start(workers: usize) -> Self {
-        let board = Arc::<Board>::default();
+impl Workers {
+    fn start(count: usize) -> Self {
+        let shared = Arc::<Shared>::default();
         let spawn = |index| {
-            let board = Arc::clone(&board);
-            let spawned = thread::Builder::new().name(format!("oxidnn-{index}")).spawn(move || board.serve());
+            let shared = Arc::clone(&shared);
+            let spawned = thread::Builder::new().name(format!("oxidnn-{index}")).spawn(move || shared.work());
             // With fewer threads than asked for, the work is only slower.
             spawned.ok().map(|handle| handle.thread().clone())
         };
-        Self { process: std::process::id(), workers: (0..workers).map_while(spawn).collect(), board }
+        Self { process: std::process::id(), threads: (0..count).map_while(spawn).collect(), shared }
     }
 
     fn run(&self, job: &Job) {
-        let board = &self.board;
-        board.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
-        board.posted.fetch_add(1, SeqCst);
-        self.workers.iter().take(job.count - 1).for_each(Thread::unpark);
+        let shared = &self.shared;
+        shared.job.store(ptr::from_ref(job).cast_mut().cast(), SeqCst);
+        shared.generation.fetch_add(1, SeqCst);
+        self.threads.iter().take(job.count - 1).for_each(Thread::unpark);
         job.drain();
-        board.job.store(ptr::null_mut(), SeqCst);
+        shared.job.store(ptr::null_mut(), SeqCst);
         let done_since = Instant::now();
-        while board.inside.load(SeqCst) != 0 {
+        while shared.active.load(SeqCst) != 0 {
             match done_since.elapsed() {
                 waited if waited < SPIN / 8 => std::hint::spin_loop(),
                 waited if waited < 100 * SPIN => thread::yield_now(),
@@ -114,12 +114,12 @@ impl Team {
     }
 }
 
-impl Drop for Team {
+impl Drop for Workers {
     fn drop(&mut self) {
         if self.process == std::process::id() {
-            self.board.dismissed.store(true, SeqCst);
-            self.board.posted.fetch_add(1, SeqCst);
-            self.workers.iter().for_each(Thread::unpark);
+            self.shared.shut_down.store(true, SeqCst);
+            self.shared.generation.fetch_add(1, SeqCst);
+            self.threads.iter().for_each(Thread::unpark);
         }
     }
 }
@@ -127,7 +127,7 @@ impl Drop for Team {
 impl Pool {
     /// A pool of `threads`, the caller's included. A pool of one never starts a thread.
     pub fn new(threads: usize) -> Self {
-        Self { threads, team: Mutex::new(None) }
+        Self { threads, workers: Mutex::new(None) }
     }
 
     /// The threads that a job may use.
@@ -141,7 +141,7 @@ impl Pool {
         self.run(count, &task);
     }
 
-    /// Calls `task` on `0..length`, cut into ranges of `chunk`.
+    /// Calls `task` on `0..length`, split into ranges of `chunk`.
     pub fn for_each_range(&self, length: usize, chunk: usize, task: impl Fn(Range<usize>) + Sync) {
         let chunk = chunk.max(1);
         self.for_each(length.div_ceil(chunk), |index| task(index * chunk..length.min((index + 1) * chunk)));
@@ -196,7 +196,7 @@ impl Pool {
         results.into_iter().filter_map(OnceLock::into_inner).collect()
     }
 
-    /// The results of `task` for `0..length` cut into ranges of `chunk`, in order.
+    /// The results of `task` for `0..length` split into ranges of `chunk`, in order.
     pub fn map_ranges<T: Send + Sync>(
         &self,
         length: usize,
@@ -208,15 +208,15 @@ impl Pool {
     }
 
     fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        let mut team = match (count > 1 && self.threads > 1).then(|| self.team.try_lock()) {
-            Some(Ok(team)) => team,
-            Some(Err(TryLockError::Poisoned(team))) => team.into_inner(),
+        let mut workers = match (count > 1 && self.threads > 1).then(|| self.workers.try_lock()) {
+            Some(Ok(workers)) => workers,
+            Some(Err(TryLockError::Poisoned(workers))) => workers.into_inner(),
             Some(Err(TryLockError::WouldBlock)) | None => return (0..count).for_each(task),
         };
-        team.take_if(|team| team.process != std::process::id());
+        workers.take_if(|workers| workers.process != std::process::id());
         let job = Job { task, count, next: AtomicUsize::new(0), panic: Mutex::new(None) };
-        team.get_or_insert_with(|| Team::start(self.threads - 1)).run(&job);
-        drop(team);
+        workers.get_or_insert_with(|| Workers::start(self.threads - 1)).run(&job);
+        drop(workers);
         if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
             panic::resume_unwind(payload);
         }
@@ -265,7 +265,7 @@ mod tests {
     fn one_thread_starts_none() {
         let pool = Pool::new(1);
         assert_eq!(pool.map(3, |_| thread::current().id()), [thread::current().id(); 3]);
-        assert!(pool.team.lock().unwrap().is_none());
+        assert!(pool.workers.lock().unwrap().is_none());
     }
 
     #[test]
