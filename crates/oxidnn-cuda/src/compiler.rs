@@ -22,8 +22,6 @@ static HEADERS: &[SourceFile] = headers![
     "grid.cuh",
     "memory.cuh",
     "mma.cuh",
-    "sm80.cuh",
-    "sm90.cuh",
     "tma.cuh",
     "wgmma.cuh"
 ];

@@ -9,9 +9,10 @@
 // Order    Each output is summed in the order of K, so results repeat bit for bit.
 //
 // Its settings are those of gather.cuh.
+#include "async_copy.cuh"
 #include "fragments.cuh"
 #include "gather.cuh"
-#include "sm80.cuh"
+#include "mma.cuh"
 
 // One ldmatrix loads a square of this side. It is the M and the K of an mma.sync, and twice its N.
 constexpr int SQUARE = 16;

@@ -11,7 +11,7 @@
 //   CHANNELS         The channels of a block.
 //   REGION_TILES_X   The tiles in a row of a region.
 #include "depthwise_tile.cuh"
-#include "sm90.cuh"
+#include "tma.cuh"
 
 static_assert(!PLANAR, "this kernel is for channels-last tensors");
 static_assert(CHANNELS * sizeof(In) % 16 == 0, "TMA moves whole 16 bytes");

@@ -28,8 +28,8 @@ FN void store_strip(const Gemm& gemm, const Epilogue& epilogue, const WorkTile& 
             const int c = pair / 2 * FRAGMENT_N + lane % 4 * 2;
             store(&staged.values[r][c], Vector<Accumulator, 2>{{accumulators[2 * pair], accumulators[2 * pair + 1]}});
         }
-        __syncwarp();
+        sync_warp();
         staged.template store<FRAGMENT_LANES>(gemm, epilogue, work, row, column, lane);
-        __syncwarp();
+        sync_warp();
     }
 }

@@ -223,18 +223,18 @@ struct TileStorer {
                 if (lane == 0) {
                     wait_for_store_reads<1>();
                 }
-                __syncwarp();
+                sync_warp();
             }
             round_strip<Half>(strip, accumulators, column, first, first + columns_left - 1, residuals);
 
             if constexpr (STORE_MODE == BY_TMA) {
                 fence_async_proxy();
-                __syncwarp();
+                sync_warp();
                 if (lane == 0) {
                     map.store(shared_address(strip), first, int(work.m) + row);
                 }
             } else if constexpr (STORE_MODE == BY_ROWS) {
-                __syncwarp();
+                sync_warp();
                 copy_rows(strip, starts[0], first, columns_left);
             } else {
                 sync_threads(STRIP_BARRIERS + warp / WARPGROUP_WARPS, WARPGROUP_THREADS);
@@ -297,7 +297,7 @@ struct TileStorer {
         for (int i = 0; i < FRAGMENT_M / 4; i++) {
             const int r = 4 * i + lane / 8;
             const int c = lane % 8 * CHUNK_ELEMENTS;
-            const Offset start = __shfl_sync(~0u, my_start, r);
+            const Offset start = shuffle(my_start, r);
             if (start != NO_ROW && c < columns_left) {
                 copy<CHUNK_ELEMENTS>(epilogue.out.at(start, first + c), strip + swizzled(r, lane % 8));
             }

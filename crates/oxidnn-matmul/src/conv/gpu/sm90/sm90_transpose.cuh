@@ -59,7 +59,7 @@ struct Transposer {
                 u32 chunk[4];
                 UNROLL
                 for (int j = 0; j < 4; j++) {
-                    chunk[j] = __byte_perm(words[i][2 * j], words[i][2 * j + 1], pixel ? HIGH_HALVES : LOW_HALVES);
+                    chunk[j] = pack_halves(words[i][2 * j], words[i][2 * j + 1], pixel);
                 }
                 // A halo may have more lanes than chunks to fill.
                 if (CHUNK_STRIDE <= CHUNKS_IN_ROW || first_chunk < CHUNKS_IN_ROW) {
@@ -123,7 +123,7 @@ FN void produce_by_transposing(const Params& params, Shared& shared, int warp, i
                 }
             }
             fence_async_proxy();
-            __syncwarp();
+            sync_warp();
             if (lane == 0) {
                 shared.a_full[ring.slot].arrive();
             }

@@ -20,9 +20,5 @@ constexpr int SWIZZLE_BYTES = SWIZZLE_ROWS * ROW_BYTES;
 constexpr int K_MAJOR_SLICE = SLICE_BYTES / CHUNK_BYTES;
 constexpr int MN_MAJOR_SLICE = 16 * ROW_BYTES / CHUNK_BYTES;
 
-// These selectors make __byte_perm pack the low, or the high, 16 bits of two words into one.
-constexpr u32 LOW_HALVES = 0x5410;
-constexpr u32 HIGH_HALVES = 0x7632;
-
 // The warp's index in its block. The shuffle tells the compiler that all lanes have the same value.
-FN int uniform_warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+FN int uniform_warp_index() { return shuffle(threadIdx.x / WARP, 0); }

@@ -70,8 +70,7 @@ FN void multiply(Accumulators& accumulators, Shared& shared, int stage, int pari
         const Cell second = shared.patch.at(corners[1] + offset);
         UNROLL
         for (int c = 0; c < 2 * CHANNEL_PAIRS; c++) {
-            const u32 selector = c % 2 == 1 ? HIGH_HALVES : LOW_HALVES;
-            fragments[half / 2][c / 2][half % 2 * 2 + c % 2] = __byte_perm(first[c / 2], second[c / 2], selector);
+            fragments[half / 2][c / 2][half % 2 * 2 + c % 2] = pack_halves(first[c / 2], second[c / 2], c % 2);
         }
     }
     const u64 gradient = matrix_descriptor(shared_address(shared.gradient[stage]));
