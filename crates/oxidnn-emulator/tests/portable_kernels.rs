@@ -94,7 +94,7 @@ fn damaged_kernels_in_the_cache_are_compiled_again() {
     let test = Selftest::draw(generator, 1, 1).unwrap();
     test.run(&device).unwrap().assert_passed();
 
-    let kernels = device.cache_dir().unwrap().join("kernels/sm_0").read_dir().unwrap();
+    let kernels = device.cache_dir().unwrap().join("kernels/emulator").read_dir().unwrap();
     let paths = Vec::from_iter(kernels.map(|entry| entry.unwrap().path()));
     let contents = || Vec::from_iter(paths.iter().map(|path| fs::read(path).unwrap()));
     let sound = contents();
