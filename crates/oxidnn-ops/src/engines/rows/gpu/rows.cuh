@@ -49,6 +49,13 @@ static_assert(ITEMS * WIDTH <= LONGEST_CHAIN, "one batch must fit in a chain of 
 // Whether this launch ends with the totals of whole rows.
 constexpr bool FINISHES = PHASE != PARTIAL && PHASE != JOIN;
 constexpr int ROWS_PER_THREAD = ACROSS ? WIDTH : 1;
+// Whether each item is mapped just before its store, rather than all of them before the first. With two blocks on an SM,
+// a cluster's threads have too few registers for eight results beside their addresses.
+#ifdef CLUSTER_BLOCKS
+constexpr bool MAPS_ITEM_BY_ITEM = BLOCKS_PER_SM > 1 && ITEMS == 8;
+#else
+constexpr bool MAPS_ITEM_BY_ITEM = false;
+#endif
 
 FN Pair saved(Pair summary) { return summary; }
 
@@ -207,17 +214,25 @@ struct Batch {
     FN void map(const Params& p, const Place& row, const Summary (&summaries)[ROWS_PER_THREAD]) {
         fetch<CACHED>(p, row);
         Vector<f32, WIDTH> results[ITEMS];
-        UNROLL
-        for (int k = 0; k < ITEMS; k++) {
+        const auto compute = [&](int k) {
             UNROLL
             for (int i = 0; i < WIDTH; i++) {
                 results[k][i] = Formula::map(p, items[k][i], summaries[i % ROWS_PER_THREAD]);
+            }
+        };
+        if constexpr (!MAPS_ITEM_BY_ITEM) {
+            UNROLL
+            for (int k = 0; k < ITEMS; k++) {
+                compute(k);
             }
         }
         UNROLL
         for (int k = 0; k < ITEMS; k++) {
             if (!exists(k)) {
                 break;
+            }
+            if constexpr (MAPS_ITEM_BY_ITEM) {
+                compute(k);
             }
             To* const to = place(p, row, k).template in<To>(p, OUTPUT);
             if (Formula::BLENDS && (p.alpha != 1 || p.beta != 0)) {
