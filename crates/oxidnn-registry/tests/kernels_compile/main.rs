@@ -1,20 +1,28 @@
-//! Compiles the GPU kernels with NVRTC, which needs no GPU.
+//! Compiles the GPU kernels with NVRTC, which needs no GPU. None may draw a warning, and tuned ones must not spill.
 //!
-//! Variants come from each op's random problems, and the fewest are compiled that give each setting of each kernel every
-//! kind of value that it takes. Portable kernels differ little between architectures, so sm_80 takes one variant of
-//! each, and every variant only of those written for it. `OXIDNN_OPS=a,b` limits this to some ops, and `--nocapture` shows
-//! each kernel's registers and spills.
+//! It compiles every tuned kernel that default plans choose for the GPU gate's workload, since spills come with real
+//! sizes. To those it adds the fewest variants from each op's random problems that give each setting of each kernel every
+//! kind of value that it takes. Portable kernels differ little between architectures, so sm_80 takes one variant of each.
+//!
+//! `OXIDNN_OPS=a,b` limits this to some ops, among which `workload` and `huge` count. `OXIDNN_WORKLOAD=FILE` names another
+//! workload, and `--nocapture` shows each kernel's registers and spills.
 
-use std::collections::BTreeMap;
+mod spills;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use oxidnn_check::{Selftest, kernels_for_checking, skip};
 use oxidnn_core::cpu::Pool;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel};
+use oxidnn_core::plan::{Candidate, Candidates};
 use oxidnn_cuda::{CudaCompiler, Nvrtc};
+use oxidnn_miopen::{bases, log};
 use oxidnn_registry::OPS;
 
-/// What compiling a kernel would exercise.
+const GATE_WORKLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../bench/gate/workload.txt");
+
+/// Lists what compiling a kernel would exercise.
 fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
     let entry = kernel.entry();
     if !gpu.has(Feature::Wgmma) && !CudaCompiler::is_tuned(kernel) {
@@ -29,17 +37,48 @@ fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
     kernel.settings().map(feature).collect()
 }
 
-/// Greedily, the kernel with the most features that are still unseen.
-fn covering<'a>(kernels: impl Iterator<Item = &'a Kernel>, gpu: &GpuInfo) -> Vec<&'a Kernel> {
+/// Adds to `chosen` until every feature of `kernels` is covered, each time the kernel with the most that are not.
+fn cover<'a>(chosen: &mut Vec<&'a Kernel>, kernels: impl Iterator<Item = &'a Kernel>, gpu: &GpuInfo) {
     let distinct: BTreeMap<_, _> = kernels.map(|kernel| (features(kernel, gpu), kernel)).collect();
     let mut left = Vec::from_iter(distinct);
-    let mut chosen = Vec::new();
-    while let Some((seen, kernel)) = left.iter().max_by_key(|(features, _)| features.len()).cloned() {
-        left.iter_mut().for_each(|(features, _)| features.retain(|feature| !seen.contains(feature)));
+    let mut covered = BTreeSet::from_iter(chosen.iter().flat_map(|kernel| features(kernel, gpu)));
+    loop {
+        for (features, _) in &mut left {
+            features.retain(|feature| !covered.contains(feature));
+        }
         left.retain(|(features, _)| !features.is_empty());
+        let Some((features, kernel)) = left.iter().max_by_key(|(features, _)| features.len()) else { return };
+        covered = features.iter().cloned().collect();
         chosen.push(kernel);
     }
-    chosen
+}
+
+/// Returns the solution that an untuned plan chooses for each pass of the workload.
+fn default_choices(target: &Target) -> Vec<Candidate> {
+    let path = std::env::var("OXIDNN_WORKLOAD").unwrap_or(GATE_WORKLOAD.into());
+    let workload = std::fs::File::open(&path).and_then(log::read).unwrap_or_else(|why| panic!("{path}: {why}"));
+    let mut choices = Vec::new();
+    for entry in workload.entries {
+        let job = bases::parse(&entry.words.unwrap(), Default::default());
+        let job = job.unwrap_or_else(|why| panic!("{path}:{}: {}", entry.line, why.message()));
+        for step in job.steps {
+            let best = Candidates::of(&*step.case.problem, target).offered.into_iter().next();
+            choices.push(best.unwrap_or_else(|| panic!("{path}:{}: no solver takes this line", entry.line)));
+        }
+    }
+    choices
+}
+
+/// Compiles a kernel, and says what is wrong with it.
+fn compile(compiler: &CudaCompiler, kernel: &Kernel) -> Result<(), String> {
+    let log = compiler.compile_with_log(kernel).map_err(|error| error.to_string())?.log;
+    // The assembler says "Potential Performance Loss" when it has to serialise wgmma or ignore setmaxnreg.
+    if log.contains("warning") || log.contains("Performance Loss") {
+        return Err(format!("{kernel}\n{log}"));
+    }
+    let usage = log.lines().filter(|line| line.contains("spill") || line.contains("Used")).map(str::trim);
+    println!("{kernel}\n    {}", Vec::from_iter(usage).join("; "));
+    spills::check(kernel, &log)
 }
 
 fn compile_for(gpu: GpuInfo) {
@@ -53,36 +92,25 @@ fn compile_for(gpu: GpuInfo) {
     let mut tests: Vec<_> = ops.map(|&(_, generator)| Selftest::draw(generator, 1, 400).unwrap()).collect();
     tests.extend(wanted("huge").then(|| Selftest::of(oxidnn_registry::huge_cases().unwrap())));
     let problems = || tests.iter().flat_map(Selftest::cases).map(|case| &*case.problem);
-    let candidates: Vec<_> =
-        tests.iter().flat_map(|test| test.candidates(&Target::Gpu(gpu.clone()))).flatten().collect();
+    let target = Target::Gpu(gpu.clone());
+    let defaults = if wanted("workload") { default_choices(&target) } else { Vec::new() };
+    let candidates: Vec<_> = tests.iter().flat_map(|test| test.candidates(&target)).flatten().collect();
     let references: Vec<_> = problems().filter_map(|problem| problem.gpu_reference()).collect();
     let helpers: Vec<_> = problems().flat_map(kernels_for_checking).collect();
 
     let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
     let all = own.chain(references.iter().flat_map(|reference| reference.kernels())).chain(&helpers);
-    let kernels = covering(all, &gpu);
+    let tuned_defaults = defaults.iter().flat_map(|it| it.solution().kernels()).filter(|it| spills::is_tuned(it));
+    let distinct = BTreeMap::from_iter(tuned_defaults.map(|kernel| (kernel.to_string(), kernel)));
+    let mut kernels = Vec::from_iter(distinct.into_values());
+    cover(&mut kernels, all, &gpu);
 
     let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
-    let complaints = pool.map(kernels.len(), |i| match compiler.compile_with_log(kernels[i]) {
-        // The assembler says "Potential Performance Loss" when it has to serialise wgmma or ignore setmaxnreg.
-        Ok(compiled) if compiled.log.contains("warning") || compiled.log.contains("Performance Loss") => {
-            Some(format!("{}\n{}", kernels[i], compiled.log))
-        }
-        Ok(compiled) => {
-            let usage: Vec<_> = compiled
-                .log
-                .lines()
-                .filter(|line| line.contains("spill") || line.contains("Used"))
-                .map(str::trim)
-                .collect();
-            println!("{}\n    {}", kernels[i], usage.join("; "));
-            None
-        }
-        Err(error) => Some(error.to_string()),
-    });
-    let complaints: Vec<_> = complaints.into_iter().flatten().collect();
+    let outcomes = pool.map(kernels.len(), |index| compile(&compiler, kernels[index]));
+    let faults: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
     assert!(!kernels.is_empty());
-    assert!(complaints.is_empty(), "{} of {} kernels; the first:\n{}", complaints.len(), kernels.len(), complaints[0]);
+    let first = faults[..faults.len().min(8)].join("\n");
+    assert!(faults.is_empty(), "{} of {} kernels have faults; the first are:\n{first}", faults.len(), kernels.len());
 }
 
 #[test]

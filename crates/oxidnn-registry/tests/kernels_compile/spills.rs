@@ -1,0 +1,82 @@
+//! Tuned kernels must not spill registers, but for those that are listed here.
+
+use oxidnn_core::gpu::Kernel;
+use oxidnn_cuda::CudaCompiler;
+
+/// Variants of a kernel that spill, because every known remedy would cost more than the spill does.
+struct KnownSpill {
+    entry: &'static str,
+    /// The settings that all of these variants have.
+    settings: &'static [(&'static str, &'static str)],
+    /// The most bytes of spill stores that NVRTC 13.0 reports for any of them.
+    bytes: usize,
+    reason: &'static str,
+}
+
+const KNOWN_SPILLS: &[KnownSpill] = &[
+    KnownSpill {
+        entry: "igemm_sm80",
+        settings: &[("TILE_M", "128"), ("TILE_N", "128")],
+        bytes: 8,
+        reason: "two blocks on an SM leave a thread 128 registers, half of them accumulators, and one block could not \
+            hide its loads",
+    },
+    KnownSpill {
+        entry: "igemm_sm80",
+        settings: &[("TILE_M", "128"), ("TILE_N", "128"), ("A_VECTOR", "1")],
+        bytes: 88,
+        reason: SCALAR_GATHER,
+    },
+    KnownSpill {
+        entry: "igemm_sm80",
+        settings: &[("TILE_M", "128"), ("TILE_N", "128"), ("B_VECTOR", "1")],
+        bytes: 88,
+        reason: SCALAR_GATHER,
+    },
+];
+
+const SCALAR_GATHER: &str = "an operand that cp.async cannot copy is staged in registers, 16 elements a thread, beside 64 \
+    accumulators; a smaller tile would gather more often, which is what bounds this kernel";
+
+impl KnownSpill {
+    fn covers(&self, kernel: &Kernel) -> bool {
+        let has = |&(name, value): &(&str, &str)| kernel.settings().any(|(own, text)| own == name && text == value);
+        kernel.entry() == self.entry && self.settings.iter().all(has)
+    }
+}
+
+/// Whether a kernel needs an architecture's own instructions.
+pub fn is_tuned(kernel: &Kernel) -> bool {
+    CudaCompiler::is_tuned(kernel) || kernel.cluster_blocks() > 1
+}
+
+/// Adds up the spill stores in the assembler's report, which has a figure for each function. It is `None` without any.
+fn spilled_bytes(log: &str) -> Option<usize> {
+    let figures = log.split([',', '\n']).filter_map(|clause| clause.trim().strip_suffix(" bytes spill stores"));
+    figures.map(|bytes| bytes.parse::<usize>().unwrap()).reduce(|sum, bytes| sum + bytes)
+}
+
+/// Fails if a tuned kernel spills more than it is known to, given the compiler's log.
+pub fn check(kernel: &Kernel, log: &str) -> Result<(), String> {
+    if !is_tuned(kernel) {
+        return Ok(());
+    }
+    let bytes =
+        spilled_bytes(log).ok_or_else(|| format!("{kernel}\n    has no figure for spills in its log:\n{log}"))?;
+    match KNOWN_SPILLS.iter().filter(|known| known.covers(kernel)).max_by_key(|known| known.bytes) {
+        None if bytes > 0 => Err(format!("{kernel}\n    spills {bytes} bytes, and tuned kernels must not spill")),
+        Some(known) if bytes > known.bytes => {
+            Err(format!("{kernel}\n    spills {bytes} bytes, and may spill only {}: {}", known.bytes, known.reason))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[test]
+fn spills_are_read_from_the_assemblers_report() {
+    let log = "ptxas info    : Function properties for rows\n\
+        ptxas         .     24 bytes stack frame, 16 bytes spill stores, 20 bytes spill loads\n\
+        ptxas info    : Used 64 registers, used 1 barriers";
+    assert_eq!(spilled_bytes(log), Some(16));
+    assert_eq!(spilled_bytes("ptxas info    : Used 64 registers"), None);
+}
