@@ -93,21 +93,23 @@ fn every_portable_gpu_solver_takes_empty_tensors() {
     }
 }
 
-/// Each copy of a case gets its special values in other places.
-fn check_corners(device: &Device) {
-    let corners = Vec::from_iter(OPS.iter().flat_map(|(name, _)| listed(CORNERS, name).ok().unwrap()));
-    let mut test = Selftest::of((0..8).flat_map(|_| corners.clone()).collect());
-    test.solutions_per_solver = 1;
-    test.run(device).unwrap().assert_passed();
-    test.run_on_special_values(device).unwrap().assert_passed();
-    let mut test = Selftest::of(corners);
-    test.solutions_per_solver = 2;
-    test.run_on_skewed_data(device, &[Skew::Constant]).unwrap().assert_passed();
+/// Each copy of a case runs another of each solver's solutions, and gets its special values in other places.
+fn check_corners(device: &Device, copies: usize) {
+    let corners = Vec::from_iter(OPS.iter().flat_map(|(name, _)| listed(CORNERS, name).unwrap()));
+    let repeated = |copies| {
+        let mut test = Selftest::of((0..copies).flat_map(|_| corners.clone()).collect());
+        test.solutions_per_solver = 1;
+        test
+    };
+    repeated(copies).run(device).unwrap().assert_passed();
+    repeated(copies).run_on_special_values(device).unwrap().assert_passed();
+    // The first copies run the same solutions as above, so this compiles no further kernel.
+    repeated(2).run_on_skewed_data(device, &[Skew::Constant]).unwrap().assert_passed();
 }
 
 #[test]
 fn corner_cases_are_right_on_the_cpu() {
-    check_corners(&cpu());
+    check_corners(&cpu(), 8);
 }
 
 #[test]
@@ -115,7 +117,8 @@ fn corner_cases_are_right_on_the_cpu() {
 fn corner_cases_are_right_on_the_portable_gpu_solvers() {
     let folder = tempfile::tempdir().unwrap();
     match oxidnn_emulator::open(32, folder.path()) {
-        Ok(emulator) => check_corners(&emulator),
+        // Nearly every solution is a kernel of its own, and compiling those takes most of the time.
+        Ok(emulator) => check_corners(&emulator, 2),
         Err(why) => oxidnn_check::skip("corner cases on the emulator", &why),
     }
 }
