@@ -106,19 +106,19 @@ fn continued(line: &str) -> Option<usize> {
     ["\\", " ^", " `"].iter().find_map(|mark| line.trim_end().strip_suffix(mark)).map(str::len)
 }
 
-/// Drops colour codes and invisible marks, and undoes what word processors do to dashes and quotes.
+/// Drops terminal escapes and invisible marks, and undoes what word processors do to dashes and quotes.
 fn clean(text: &str) -> String {
     if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return text.to_owned();
     }
     // Bytes that do not decode are harmless at the ends of a line, where a writer was cut off.
     let text = text.trim_matches(char::REPLACEMENT_CHARACTER);
+    // Stripping drops control characters too, but NUL bytes must stay: they show that a line is in UTF-16.
+    let pieces = Vec::from_iter(text.split('\0').map(|piece| anstream::adapter::strip_str(piece).to_string()));
     let mut cleaned = String::with_capacity(text.len());
-    let mut chars = text.chars().peekable();
-    while let Some(next) = chars.next() {
+    for next in pieces.join("\0").chars() {
         match next {
-            '\x1b' if chars.next_if_eq(&'[').is_some() => drop(chars.find(|c| ('@'..='~').contains(c))),
-            '\x1a' | '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' => {}
+            '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' => {}
             '\u{2010}'..='\u{2013}' | '\u{2212}' => cleaned.push('-'),
             '\u{2014}' => cleaned.push_str("--"),
             '\u{2018}' | '\u{2019}' => cleaned.push('\''),
