@@ -33,6 +33,13 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
         bytes: 88,
         reason: SCALAR_GATHER,
     },
+    KnownSpill {
+        entry: "rnn_persistent",
+        settings: &[("HIDDEN", "1760"), ("HELD", "36")],
+        bytes: 8,
+        reason: "the weights fill all 255 registers by design, and holding a fragment fewer would read 16 bytes from \
+            shared memory in each step",
+    },
 ];
 
 const SCALAR_GATHER: &str = "an operand that cp.async cannot copy is staged in registers, 16 elements a thread, beside 64 \
