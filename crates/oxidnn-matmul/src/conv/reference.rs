@@ -106,13 +106,19 @@ pub(super) fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle
     let beta = scalar("beta", 0.0);
     let residual_scale = scalar("residual_scale", 1.0);
     let activation = roles.activation.with(&inputs.scalars);
+    // An empty operand may have other axes of any length, which the loops would walk in vain.
+    let has_no_terms = roles.a.shape.contains(&0) || roles.b.shape.contains(&0);
     let sums = Sums { roles, axes: problem.layer.axes, source, factor };
     let leniency = leniency(problem);
 
     Box::new(move |_, coordinates| {
         let mut at = [coordinates[0], coordinates[1], 0, 0, 0];
         at[7 - coordinates.len()..].copy_from_slice(&coordinates[2..]);
-        let sum = if sums.roles.kind == Kind::Weights { sums.over_pixels(at) } else { sums.over_window(at) };
+        let sum = match sums.roles.kind {
+            _ if has_no_terms => Expected::exactly(0.0),
+            Kind::Weights => sums.over_pixels(at),
+            _ => sums.over_window(at),
+        };
         if sums.roles.out.dtype == DType::I32 {
             return Expected::exactly(sum.value);
         }
