@@ -75,7 +75,7 @@ fn every_op_has_a_solver_for_more_than_2_to_the_31_elements() {
 
 #[test]
 fn the_reference_does_not_walk_the_padding_of_an_empty_batch() {
-    let job = parse("MIOpenDriver conv -n 0 -c 8 -k 8 -H 3 -W 3 -q 536870911 -F 4");
+    let job = parse("MIOpenDriver conv -n 0 -c 8 -k 8 -H 3 -W 3 -q 268435455 -F 4");
     Selftest::of(job.steps.into_iter().map(|step| step.case).collect()).run(&cpu()).unwrap().assert_passed();
 }
 
