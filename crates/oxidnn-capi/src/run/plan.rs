@@ -86,7 +86,7 @@ impl Operand {
 
 enum Runner {
     Operation(Box<(Operation, Plan)>),
-    Chain(FusionPlan),
+    Chain(Box<FusionPlan>),
 }
 
 /// A plan, with what binding arguments to it takes.
@@ -115,7 +115,7 @@ impl Prepared {
             Task::Chain(chain) => {
                 let plan = FusionPlan::new(device, &chain, &PlanOptions::new())?;
                 let operands = Self::operands([plan.inputs(), plan.outputs()], tensors)?;
-                (Runner::Chain(plan), operands)
+                (Runner::Chain(Box::new(plan)), operands)
             }
             Task::Operation(operation) => {
                 let plan = Plan::new(device, &operation, &choice.options(device, &operation))?;

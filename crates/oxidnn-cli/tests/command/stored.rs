@@ -61,5 +61,10 @@ fn problems_are_spelled_as_they_were() {
         let outcome = run_in(place.path(), command, &[]);
         assert_eq!(outcome.status, 0, "{}", outcome.err);
     }
-    assert_eq!(lines(place.path().join("all")), old);
+    // Tuning the recurrent layer also stores its product of the input and the weights.
+    let product = "MIOpenDriver conv -n 1 -c 4 -W 4 -k 16 -x 1 -q 0 -v 1 -j 1 --spatial_dim 1 \
+        --in_layout NWC --fil_layout NWC --out_layout NWC -m conv -g 1 -F 1\n";
+    let mut expected = old;
+    expected.insert(product.into());
+    assert_eq!(lines(place.path().join("all")), expected);
 }
