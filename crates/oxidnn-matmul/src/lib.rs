@@ -2,8 +2,14 @@
 //!
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
+// What only some families, the references or the generators use is not worth a `cfg` each.
+#![cfg_attr(not(feature = "all"), allow(dead_code, unused_imports, unused_macros))]
+
 pub mod bias_gradient;
 pub mod conv;
+#[cfg(feature = "fusion")]
 pub mod conv_norm;
+#[cfg(feature = "gemm")]
 pub mod gemm;
+#[cfg(feature = "rnn")]
 pub mod rnn;

@@ -4,9 +4,7 @@
 
 mod array;
 mod cache;
-mod ops;
 mod plan;
-mod request;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;

@@ -3,14 +3,12 @@
 use std::ffi::c_void;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
-use oxidnn::{Args, DType, DeviceOptions, PlanOptions, Stream, Tensor, TensorDesc, View, ViewMut};
+use oxidnn::{Args, DType, DeviceOptions, Operation, PlanOptions, Stream, Tensor, TensorDesc, View, ViewMut};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use pyo3::types::PyDict;
 
 use crate::array::Array;
-use crate::request::{Described, Request};
-use crate::{Failure, Result, ops};
+use crate::{Failure, Result};
 
 /// A CPU or a GPU.
 #[pyclass(frozen, module = "oxidnn._native")]
@@ -48,6 +46,34 @@ fn with_scalars<'a>(args: Args<'a>, scalars: &'a Scalars) -> Args<'a> {
     })
 }
 
+/// A tensor without its data, as Python writes it: name, type, shape, strides in elements, and address modulo 16.
+type Described = (String, String, Vec<usize>, Vec<usize>, usize);
+
+/// What Python asks for: a registered op, its tensors, its settings as JSON, and the defaults of its scalars.
+#[derive(FromPyObject)]
+struct Request(String, Vec<Described>, String, Scalars);
+
+impl Request {
+    fn tensors(&self) -> Result<Vec<(&str, TensorDesc)>> {
+        let mut tensors = Vec::new();
+        for (name, dtype, shape, strides, address) in &self.1 {
+            tensors.push((name.as_str(), TensorDesc::strided(dtype.parse()?, shape, strides)?.aligned_to(*address)));
+        }
+        Ok(tensors)
+    }
+
+    fn operation(&self) -> Result<Operation> {
+        let Self(op, _, settings, defaults) = self;
+        let settings = serde_json::from_str(settings).map_err(Failure::argument)?;
+        let defaults = Vec::from_iter(defaults.iter().map(|(name, value)| match *value {
+            Scalar::Integer(value) => (&**name, value.into()),
+            Scalar::Float(value) => (&**name, value.into()),
+        }));
+        let case = oxidnn_registry::find(op)?.build(&settings, &self.tensors()?.into_iter().collect(), &defaults)?;
+        Ok(oxidnn::front_end::operation(case))
+    }
+}
+
 fn pointer(address: usize) -> *mut c_void {
     with_exposed_provenance_mut(address)
 }
@@ -65,14 +91,12 @@ pub struct Plan {
 #[pymethods]
 impl Plan {
     #[new]
-    fn new(device: &Device, op: &str, tensors: Vec<Described>, settings: Bound<PyDict>, tune: bool) -> Result<Self> {
-        let py = settings.py();
-        let request = Request::new(tensors, settings)?;
-        let operation = ops::operation(op, &request)?;
+    fn new(py: Python, device: &Device, request: Request, tune: bool) -> Result<Self> {
+        let operation = request.operation()?;
         let inputs = operation.inputs();
         let outputs = operation.outputs();
         // Each run compares these with what the operation expects.
-        let operand = |(given, desc): &(String, TensorDesc)| {
+        let operand = |(given, desc): &(&str, TensorDesc)| {
             let find = |among: &[(&'static str, TensorDesc)], written| {
                 among.iter().find(|(name, _)| name == given).map(|&(name, _)| Operand { name, desc: *desc, written })
             };
@@ -80,15 +104,15 @@ impl Plan {
         };
         let plan = py.detach(|| oxidnn::Plan::new(&device.0, &operation, &PlanOptions::new().tune(tune)))?;
         let scratch = TensorDesc::new(DType::U8, &[plan.workspace_bytes()])?;
-        Ok(Self { plan, given: request.tensors.iter().map(operand).collect(), outputs, scratch })
+        Ok(Self { plan, given: request.tensors()?.iter().map(operand).collect(), outputs, scratch })
     }
 
     /// The shape of one output of an op. Nothing is planned.
     #[staticmethod]
-    fn output_shape(op: &str, name: &str, tensors: Vec<Described>, settings: Bound<PyDict>) -> Result<Vec<usize>> {
-        let outputs = ops::operation(op, &Request::new(tensors, settings)?)?.outputs();
+    fn output_shape(request: Request, name: &str) -> Result<Vec<usize>> {
+        let outputs = request.operation()?.outputs();
         let shape = outputs.iter().find(|(known, _)| *known == name).map(|(_, desc)| desc.shape().to_vec());
-        shape.ok_or_else(|| Failure::argument(format_args!("{op} does not write {name}")))
+        shape.ok_or_else(|| Failure::argument(format_args!("{} does not write {name}", request.0)))
     }
 
     /// The scratch bytes that `run` needs.

@@ -13,7 +13,6 @@ pub use oxidnn_core::memory;
 use oxidnn_core::plan::{Binder, Binding, Op};
 pub use oxidnn_core::plan::{Family, PLAN_CACHE_BYTES, PlanCache, Span};
 use oxidnn_core::require;
-use oxidnn_matmul::conv::ConvProblem;
 
 use crate::{Args, Device, Plan, Result, Stream};
 
@@ -23,8 +22,14 @@ pub fn locate(device: &Device, address: usize) -> Option<Memory> {
 }
 
 /// The family of the convolution solver with this number, if there is one.
+#[cfg(feature = "conv")]
 pub fn conv_family(solver_id: u64) -> Option<Family> {
-    ConvProblem::SOLVERS.iter().find(|solver| u64::from(solver.id()) == solver_id)?.family()
+    oxidnn_matmul::conv::ConvProblem::SOLVERS.iter().find(|solver| u64::from(solver.id()) == solver_id)?.family()
+}
+
+/// An operation from what an op's registration has built.
+pub fn operation(case: oxidnn_core::plan::Case) -> crate::Operation {
+    crate::Operation::from_case(case)
 }
 
 /// Queues a copy of `bytes` bytes. Either side may be host memory.

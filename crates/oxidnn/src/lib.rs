@@ -47,10 +47,28 @@
 //! - The gradient of the tensor `NAME` is `dNAME`. If the backward pass does not read `x`, then `x` describes `dx`.
 //!   Otherwise `dx` is packed, with the layout of `x`, and `input_gradient` changes that.
 //!
+//! # Features
+//!
+//! All are on by default. With `default-features = false`, only the families that you name are compiled.
+//!
+//! | Feature | Gives |
+//! | --- | --- |
+//! | `conv` | Convolution and its gradients |
+//! | `gemm`, `rnn` | Matrix products; recurrent layers. Each includes `conv` |
+//! | `fusion` | Fused chains. It includes `conv`, `norms` and `pointwise` |
+//! | `pool` | Pooling |
+//! | `norms` | Batch, layer, RMS and group norm, softmax and LRN |
+//! | `pointwise` | Activations, GLU, PReLU, RoPE, dropout, Adam, and arithmetic and copies on whole tensors |
+//! | `reductions`, `losses`, `indexing` | Reductions and k-th values; the margin and CTC losses; concatenation and indexing |
+//! | `reference` | The solver of that name |
+//!
 //! # Stability
 //!
 //! What this documentation shows keeps working in later releases, with the names of tensors, scalars and solvers. Items
 //! that it hides are for oxidnn's own crates. The text of messages may change, and so may the solver that a plan chooses.
+
+// Each family of ops uses its own part of what they share.
+#![cfg_attr(not(feature = "default"), allow(dead_code, unused_imports, unused_macros))]
 
 mod activation;
 mod args;
@@ -81,26 +99,46 @@ pub use status::check_status;
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 
+#[cfg(feature = "conv")]
 mod conv;
+#[cfg(feature = "fusion")]
 mod fusion;
+#[cfg(feature = "gemm")]
 mod gemm;
+#[cfg(feature = "indexing")]
 mod indexing;
+#[cfg(feature = "losses")]
 mod losses;
+#[cfg(feature = "norms")]
 mod norms;
+#[cfg(feature = "pointwise")]
 mod pointwise;
+#[cfg(feature = "pool")]
 mod pool;
+#[cfg(feature = "reductions")]
 mod reduce;
+#[cfg(feature = "rnn")]
 mod rnn;
 
+#[cfg(feature = "conv")]
 pub use conv::*;
+#[cfg(feature = "fusion")]
 pub use fusion::{Fusion, FusionPlan};
+#[cfg(feature = "gemm")]
 pub use gemm::*;
+#[cfg(feature = "indexing")]
 pub use indexing::*;
+#[cfg(feature = "losses")]
 pub use losses::*;
+#[cfg(feature = "norms")]
 pub use norms::*;
+#[cfg(feature = "pointwise")]
 pub use pointwise::*;
+#[cfg(feature = "pool")]
 pub use pool::*;
+#[cfg(feature = "reductions")]
 pub use reduce::*;
+#[cfg(feature = "rnn")]
 pub use rnn::*;
 
 /// Runs the README's example as a test.

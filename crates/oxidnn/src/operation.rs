@@ -1,6 +1,5 @@
 //! Validated problems, and the plans that the one-call functions keep for them.
 
-use std::any::Any;
 use std::fmt;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -24,12 +23,11 @@ pub struct Operation {
 pub(crate) struct Key {
     pub problem: Arc<dyn Problem>,
     hash: u64,
-    equal: fn(&dyn Any, &dyn Any) -> bool,
 }
 
 impl PartialEq for Key {
     fn eq(&self, other: &Self) -> bool {
-        (self.equal)(&*self.problem, &*other.problem)
+        *self.problem == *other.problem
     }
 }
 
@@ -43,10 +41,13 @@ impl Hash for Key {
 
 impl Operation {
     pub(crate) fn new<P: Op>(problem: P) -> Self {
-        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&problem);
-        let scalars = problem.scalars();
-        let equal = |ours: &dyn Any, theirs: &dyn Any| ours.downcast_ref::<P>() == theirs.downcast_ref::<P>();
-        Self { key: Key { problem: Arc::new(problem), hash, equal }, scalars }
+        Self::from_case(core::Case::new(problem))
+    }
+
+    /// The case's scalars are the defaults for runs.
+    pub(crate) fn from_case(core::Case { problem, scalars, .. }: core::Case) -> Self {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&*problem);
+        Self { key: Key { problem, hash }, scalars }
     }
 
     /// The name and the description of each tensor that a run only reads.

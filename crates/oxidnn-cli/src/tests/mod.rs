@@ -3,7 +3,6 @@
 mod fuzz;
 mod memory;
 mod pytorch;
-mod registration;
 
 use oxidnn_check::{Selftest, Skew};
 use oxidnn_core::device::{Device, Target};

@@ -51,7 +51,13 @@ impl Candidates {
     /// Keeps the solutions that `options` allow, which are never none, and says whether the workspace limit ruled any out.
     pub(super) fn allowed(problem: &Arc<dyn Problem>, target: &Target, options: &PlanOptions) -> Result<(Self, bool)> {
         if options.solver.as_deref() == Some(reference::NAME) {
-            return Ok((Self { offered: vec![reference::candidate(problem, target)], ..Self::default() }, false));
+            #[cfg(feature = "reference")]
+            return Ok((
+                Self { offered: vec![super::reference_solver::candidate(problem, target)], ..Self::default() },
+                false,
+            ));
+            #[cfg(not(feature = "reference"))]
+            return Err(crate::unavailable("the solver reference", "turn on the Cargo feature `reference` of oxidnn"));
         }
         let mut all = Self::of(&**problem, target);
         if let Some(wanted) = &options.solver {

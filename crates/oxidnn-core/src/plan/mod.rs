@@ -17,6 +17,8 @@ mod op;
 mod program;
 mod ready;
 mod reference;
+#[cfg(feature = "reference")]
+mod reference_solver;
 mod sample;
 mod solver;
 mod timing;
@@ -28,7 +30,7 @@ pub use call::{Call, Scalar, Scalars, unknown_name};
 pub use candidate::Candidate;
 pub use children::recall_children;
 pub use find::{Candidates, PlanOptions};
-pub use op::{Access, NanPolicy, Op, Operand, Problem, Work};
+pub use op::{Access, HasReference, NanPolicy, Op, Operand, Problem, Work};
 pub use program::{Place, Program, Step};
 pub use ready::{Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};

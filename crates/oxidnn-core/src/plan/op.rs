@@ -2,9 +2,9 @@
 
 use std::any::Any;
 use std::fmt::Debug;
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 
-use super::{Candidates, GpuReference, Inputs, Oracle, Scalars, Solver};
+use super::{Candidates, Scalars, Solver};
 use crate::device::Target;
 use crate::tensor::{Fill, TensorDesc};
 use crate::{Result, require};
@@ -101,7 +101,7 @@ pub enum NanPolicy {
 
 /// A validated problem, which holds only what selects a kernel. Planning, filling, verifying, timing and the bindings
 /// are all written against this.
-pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
+pub trait Problem: Any + Debug + Send + Sync + HasReference + private::Solvable {
     /// The tensors.
     fn operands(&self) -> Vec<Operand>;
 
@@ -117,9 +117,6 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
     fn opts_in(&self) -> bool {
         false
     }
-
-    /// The definition of "correct", in f64. It may prepare whatever its outputs share.
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a>;
 
     /// What solvers may make of NaN and infinities in the operand `input`. docs/numerics.md lists each exception.
     fn nan_policy(&self, _input: &str) -> NanPolicy {
@@ -142,12 +139,26 @@ pub trait Problem: Any + Debug + Send + Sync + private::Solvable {
     fn list_bytes(&self) -> usize {
         0
     }
+}
+
+/// A problem's reference, which its op implements in a module of its own.
+#[cfg(feature = "reference")]
+pub trait HasReference {
+    /// The definition of "correct", in f64. It may prepare whatever its outputs share.
+    fn reference<'a>(&'a self, inputs: &'a super::Inputs) -> super::Oracle<'a>;
 
     /// The reference on a GPU, for ops whose large problems would take the host too long.
-    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
+    fn gpu_reference(&self) -> Option<Box<dyn super::GpuReference>> {
         None
     }
 }
+
+/// Without the feature `reference`, no op compiles one.
+#[cfg(not(feature = "reference"))]
+pub trait HasReference {}
+
+#[cfg(not(feature = "reference"))]
+impl<P: Op> HasReference for P {}
 
 /// A problem type and its solvers.
 pub trait Op: Problem + Clone + Eq + Hash {
@@ -155,16 +166,44 @@ pub trait Op: Problem + Clone + Eq + Hash {
     const SOLVERS: &'static [Solver<Self>];
 }
 
+impl PartialEq for dyn Problem {
+    fn eq(&self, other: &Self) -> bool {
+        self.equals(other)
+    }
+}
+
+impl Eq for dyn Problem {}
+
+impl Hash for dyn Problem {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.hash_into(state);
+    }
+}
+
 pub(super) mod private {
     use super::*;
 
-    /// Lets a `dyn Problem` reach its typed solvers.
+    /// Lets a `dyn Problem` reach its typed solvers, and be a key.
     pub trait Solvable {
+        /// Whether `other` is the same problem, of the same op.
+        fn equals(&self, other: &dyn Any) -> bool;
+
+        /// As [`Hash::hash`].
+        fn hash_into(&self, state: &mut dyn Hasher);
+
         /// Asks every solver.
         fn candidates(&self, target: &Target) -> Candidates;
     }
 
     impl<P: Op> Solvable for P {
+        fn equals(&self, other: &dyn Any) -> bool {
+            other.downcast_ref() == Some(self)
+        }
+
+        fn hash_into(&self, mut state: &mut dyn Hasher) {
+            self.hash(&mut state);
+        }
+
         fn candidates(&self, target: &Target) -> Candidates {
             Candidates::from_solvers(self, P::SOLVERS, target)
         }

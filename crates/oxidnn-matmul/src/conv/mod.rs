@@ -13,7 +13,9 @@ mod gpu;
 mod layer;
 mod options;
 mod problem;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod registration;
 mod solvers;
@@ -26,5 +28,6 @@ pub(crate) use gpu::subnormals::candidates as subnormal_safe_candidates;
 pub use layer::{AxisGeometry, Layer};
 pub use options::ConvOptions;
 pub use problem::{ConvProblem, Epilogue, Pass};
-pub use random::{huge_cases, random};
+#[cfg(feature = "generators")]
+pub use random::huge_cases;
 pub use registration::{OP, Settings};

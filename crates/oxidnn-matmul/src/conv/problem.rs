@@ -1,11 +1,11 @@
 //! One pass of a layer.
 
-use oxidnn_core::plan::{Access, GpuReference, Inputs, NanPolicy, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, NanPolicy, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
+use super::Layer;
 use super::correlation::{Correlation, Kind};
-use super::{Layer, gpu, reference};
 use oxidnn_ops::engines::activation::Mode;
 
 /// The longest sum of int8 products that cannot overflow int32.
@@ -213,13 +213,5 @@ impl Problem for ConvProblem {
     /// Solvers multiply padding by B, and the reference skips it.
     fn nan_policy(&self, input: &str) -> NanPolicy {
         if input == Correlation::new(self).b.name { NanPolicy::Padding } else { NanPolicy::None }
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self, inputs)
-    }
-
-    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
-        Some(Box::new(gpu::Reference::new(self)))
     }
 }

@@ -1,10 +1,20 @@
 //! The definition of a correct convolution: plain sums in f64, written from the layer's own settings.
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, GpuReference, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::{DType, HostView};
 
 use super::correlation::{Correlation, Kind, digits};
 use super::{AxisGeometry, ConvProblem};
+
+impl HasReference for ConvProblem {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+
+    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
+        Some(Box::new(super::gpu::Reference::new(self)))
+    }
+}
 
 /// How much more than an fp32 sum's slack the inputs' type allows.
 pub(super) fn leniency(problem: &ConvProblem) -> f64 {
@@ -95,7 +105,7 @@ impl Sums<'_> {
     }
 }
 
-pub(super) fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
+fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let roles = Correlation::new(problem);
     let source = inputs.tensor(roles.a.name);
     let factor = inputs.tensor(roles.b.name);

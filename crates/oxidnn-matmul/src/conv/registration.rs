@@ -7,7 +7,7 @@ use oxidnn_ops::{register, settings};
 
 use super::{AxisGeometry, ConvOptions, ConvProblem, Epilogue, Layer, Pass};
 
-register!("conv", ConvProblem, super::random);
+register!("conv", ConvProblem, super::random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors. A list has one value for all spatial axes, or one for each.

@@ -8,16 +8,17 @@
 //! epilogue applies. Constant parameters are folded once, when the weights are packed. Others are folded on each run.
 
 mod fold;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod solution;
 
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, GpuReference, Inputs, NanPolicy, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
-pub use self::random::random;
 use crate::conv::{self, ConvProblem, Epilogue};
 use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::norms::batch_norm::{self, BatchNorm, Statistics};
@@ -96,7 +97,7 @@ impl ConvNorm {
     }
 }
 
-register!("conv_norm", ConvNorm, random);
+register!("conv_norm", ConvNorm, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -172,13 +173,5 @@ impl Problem for ConvNorm {
 
     fn nan_policy(&self, input: &str) -> NanPolicy {
         if ["x", "w", "residual"].contains(&input) { self.fused.nan_policy(input) } else { NanPolicy::Infinities }
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self, inputs)
-    }
-
-    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
-        Some(Box::new(reference::OnGpu::new(self)?))
     }
 }

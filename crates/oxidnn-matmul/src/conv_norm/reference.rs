@@ -4,16 +4,26 @@ use std::ops::Range;
 
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Call, Expected, GpuReference, Inputs, Oracle, Problem};
+use oxidnn_core::plan::{Call, Expected, GpuReference, HasReference, Inputs, Oracle, Problem};
 use oxidnn_core::tensor::{HostView, TensorDesc, Walk};
 use oxidnn_core::{Result, source_file};
 
 use super::ConvNorm;
 use oxidnn_ops::engines::activation;
 
+impl HasReference for ConvNorm {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+
+    fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
+        Some(Box::new(OnGpu::new(self)?))
+    }
+}
+
 static SOURCE: SourceFile = source_file!("reference.cu", activation::SOURCE);
 
-pub fn oracle<'a>(problem: &'a ConvNorm, inputs: &'a Inputs) -> Oracle<'a> {
+fn oracle<'a>(problem: &'a ConvNorm, inputs: &'a Inputs) -> Oracle<'a> {
     let sums = problem.plain.reference(inputs);
     let activation = problem.norm.activation.with(&inputs.scalars);
     let parameters = problem.folding().map(|operand| operand.map(|(name, _)| inputs.tensor(name)));

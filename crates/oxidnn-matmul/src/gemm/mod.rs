@@ -4,14 +4,16 @@
 //! pointwise convolution, and runs as one.
 
 mod as_conv;
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
 
-use fastrand::Rng;
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use oxidnn_ops::random::{FLOATS, one_in, pick, view};
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
@@ -89,7 +91,7 @@ impl Gemm {
     }
 }
 
-register!("gemm", Gemm, random);
+register!("gemm", Gemm, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -137,55 +139,4 @@ impl Problem for Gemm {
         let bytes = self.tensors.iter().map(|desc| desc.bytes() as f64).sum();
         Work { flops: 2.0 * self.tensors[2].len() as f64 * self.depth() as f64, bytes }
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let [left, right] = ["a", "b"].map(|it| inputs.tensor(it));
-        let old = inputs.get("c");
-        let [a, b, _] = self.matrices();
-        let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
-        Box::new(move |_, at| {
-            let matrix = if at.len() == 3 { at[0] } else { 0 };
-            let row = at[at.len() - 2];
-            let column = at[at.len() - 1];
-            let row = (matrix * a.batch_stride + row * a.rows.1, a.columns.1);
-            let (sum, squares) =
-                left.dot(row, &right, (matrix * b.batch_stride + column * b.columns.1, b.rows.1), b.rows.0);
-            let old = old.map_or(0.0, |old| beta * old.at(at));
-            let squares = alpha * alpha * squares;
-            let Expected { value, slack } = Expected::sum(alpha * sum + old, squares + old * old, b.rows.0 + 1);
-            // TF32 keeps 10 bits of each factor, and may cut the rest off rather than round it.
-            let tf32 = if self.allow_tf32 { (8.0 * squares.sqrt() + value.abs()) / 512.0 } else { 0.0 };
-            // Tensor cores truncate as they accumulate. That only adds up where the terms share a sign, so it is allowed
-            // for in the part of the sum that lies beyond the reach of a random walk.
-            let drift = if a.desc.dtype().size() == 2 { (alpha * sum).abs() - 4.0 * squares.sqrt() } else { 0.0 };
-            let truncation = 7.0 * Expected::sum(drift.max(0.0), 0.0, b.rows.0).slack;
-            Expected { value, slack: slack + tf32 + truncation }
-        })
-    }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let [m, n, k] = [(); 3].map(|()| if one_in(rng, 20) { 0 } else { pick(rng, &[1, 5, 8, 33, 64, 72]) });
-    let count = pick(rng, &[None, Some(1), Some(3), Some(3)]);
-    let dtype = pick(rng, &FLOATS);
-    let packed = rng.bool();
-    let mut matrices = |dtype, count: Option<usize>, shape: [usize; 2], is_input| {
-        let shape = Vec::from_iter(count.into_iter().chain(shape));
-        let mut order = Vec::from_iter(0..shape.len());
-        rng.shuffle(&mut order[shape.len() - 2..]);
-        if packed { TensorDesc::ordered(dtype, &shape, &order) } else { view(rng, dtype, &shape, is_input) }
-    };
-    let a = matrices(dtype, count, [m, k], true)?;
-    let b = matrices(dtype, count.filter(|_| m != 8), [k, n], true)?;
-    let c = matrices(if n == 8 { DType::F32 } else { dtype }, count, [m, n], false)?;
-    let mut case = Case { exact: rng.bool(), ..Case::new(Gemm::new(&a, &b, &c, false)?) };
-    case.scalars.set("alpha", pick(rng, &[1.0, -0.5]))?;
-    case.scalars.set("beta", pick(rng, &[0.0, 2.0]))?;
-    Ok(case)
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 150);
 }

@@ -11,7 +11,9 @@ mod cpu;
 mod gpu;
 mod options;
 mod problem;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod registration;
 mod schedule;
@@ -27,7 +29,6 @@ use oxidnn_core::plan::{Op, Solver};
 
 pub use options::{RnnCell, RnnOptions, RnnStates, RnnWeightLayout};
 pub use problem::{RnnPass, RnnProblem};
-pub use random::random;
 pub use registration::{OP, Settings};
 pub use sequences::{SequenceLayout, Sequences};
 pub use weights::{RnnParameter, Weights};

@@ -1,11 +1,11 @@
 //! One pass of a network over a batch.
 
-use oxidnn_core::plan::{Access, Inputs, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
 use super::tape::Tape;
-use super::{RnnCell, RnnOptions, RnnStates, RnnWeightLayout, Sequences, Weights, reference};
+use super::{RnnCell, RnnOptions, RnnStates, RnnWeightLayout, Sequences, Weights};
 
 /// The limit of the matrix products that a pass is built from.
 const MOST_PRODUCTS: f64 = (1u64 << 50) as f64;
@@ -151,10 +151,6 @@ impl Problem for RnnProblem {
         let steps: usize = self.sequences.lengths().iter().sum();
         let bytes = self.operands().iter().map(|operand| operand.desc.bytes() as f64).sum();
         Work { flops: 2.0 * matrices as f64 * steps as f64, bytes }
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self, inputs)
     }
 
     fn list_bytes(&self) -> usize {

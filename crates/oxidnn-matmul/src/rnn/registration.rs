@@ -6,7 +6,7 @@ use oxidnn_ops::{register, settings};
 
 use super::{RnnCell, RnnOptions, RnnPass, RnnProblem, RnnStates, RnnWeightLayout, SequenceLayout, Sequences};
 
-register!("rnn", RnnProblem, super::random);
+register!("rnn", RnnProblem, super::random::random);
 
 settings! {
     /// What selects a kernel. Every tensor's shape follows from this, so tensors give only their type and their presence.

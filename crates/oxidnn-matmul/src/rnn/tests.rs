@@ -49,7 +49,7 @@ fn cpu() -> Device {
 
 #[test]
 fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(super::random, 100);
+    oxidnn_check::check_every_cpu_solution(super::random::random, 100);
 }
 
 #[test]

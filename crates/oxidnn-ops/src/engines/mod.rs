@@ -1,8 +1,11 @@
 //! What the ops share: activation functions, random numbers, and ways to walk tensors on both kinds of device.
 
 pub mod activation;
+#[cfg(feature = "pointwise")]
 pub mod formula;
 pub(crate) mod joint_walk;
+#[cfg(feature = "map")]
 pub(crate) mod map;
 pub mod philox;
+#[cfg(feature = "norms")]
 pub(crate) mod rows;

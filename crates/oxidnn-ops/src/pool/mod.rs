@@ -9,12 +9,13 @@ mod cpu;
 mod gpu;
 mod options;
 mod problem;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod registration;
 
 pub use axis::Window;
 pub use options::{IndexMode, PoolMode, PoolOptions};
 pub use problem::{PoolProblem, Pooling};
-pub use random::random;
 pub use registration::{OP, Settings};

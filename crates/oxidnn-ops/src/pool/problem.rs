@@ -1,11 +1,11 @@
 //! The shapes of a pooling, checked once, and its two passes.
 
-use oxidnn_core::plan::{Access, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, invalid, require};
 
 use super::axis::Axis;
-use super::{IndexMode, PoolMode, Window, cpu, gpu, reference};
+use super::{IndexMode, PoolMode, Window, cpu, gpu};
 
 /// Kernels count taps and name elements in an `i32`.
 const MOST_NAMES: usize = i32::MAX as usize;
@@ -159,13 +159,5 @@ impl Problem for PoolProblem {
     fn work(&self) -> Work {
         let bytes: usize = self.operands().iter().map(|operand| operand.desc.bytes()).sum();
         Work { flops: self.pooling.y.len() as f64 * self.pooling.taps() as f64, bytes: bytes as f64 }
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        if self.backward {
-            reference::backward(&self.pooling, inputs)
-        } else {
-            reference::forward(&self.pooling, inputs)
-        }
     }
 }

@@ -1,9 +1,16 @@
 //! Pooling in plain f64 loops.
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::DType;
 
+use super::PoolProblem;
 use super::{PoolMode, Pooling};
+
+impl HasReference for PoolProblem {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        if self.backward { backward(&self.pooling, inputs) } else { forward(&self.pooling, inputs) }
+    }
+}
 
 /// The depth, height and width of an element's coordinates.
 fn spatial(at: &[usize]) -> [usize; 3] {
@@ -27,7 +34,7 @@ fn divisor(pooling: &Pooling, output: [usize; 3]) -> f64 {
     pooling.axes.iter().zip(output).map(|(axis, at)| axis.divisor(at, counts_padding) as f64).product()
 }
 
-pub fn forward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
+fn forward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
     let x = inputs.tensor("x");
     let [strides, ..] = pooling.strides();
     let [depth, height, width] = &pooling.axes;
@@ -65,7 +72,7 @@ pub fn forward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
     })
 }
 
-pub fn backward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
+fn backward<'a>(pooling: &'a Pooling, inputs: &'a Inputs) -> Oracle<'a> {
     let dy = inputs.tensor("dy");
     let indices = inputs.get("indices");
     let [_, dy_strides, index_strides] = pooling.strides();

@@ -6,7 +6,7 @@ use super::{IndexMode, PoolMode, PoolOptions, PoolProblem, Window};
 use crate::registration::{Direction, Registered, Tensors};
 use crate::{register, settings};
 
-register!("pool", PoolProblem, super::random);
+register!("pool", PoolProblem, super::random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors. A list has one value for all spatial axes, or one for each.

@@ -130,8 +130,12 @@ impl Registration {
 }
 
 fn deserialize<S: DeserializeOwned>(settings: &Value) -> Result<S> {
-    serde_path_to_error::deserialize(settings).map_err(|error| match error.path().iter().next() {
-        Some(name) => invalid(format_args!("the setting {name}"), "valid", error.inner()),
-        None => invalid("the settings", "complete", error.inner()),
+    serde_path_to_error::deserialize(settings).map_err(|error| {
+        let name = error.path().iter().next().map(ToString::to_string);
+        let why = error.inner();
+        match name {
+            Some(name) => invalid(&name, format_args!("a setting that the op takes ({why})"), &settings[&name]),
+            None => invalid("the settings", format_args!("complete ({why})"), settings),
+        }
     })
 }

@@ -6,7 +6,8 @@ from typing import Any, Protocol, TypeVar
 
 from ._errors import ArgumentError
 from ._native import Array
-from ._plans import Described, Scalars, plan_for
+from ._plans import plan_for
+from ._request import Described, Scalars
 
 _CUDA = 2
 _DEFAULT_STREAM = 1

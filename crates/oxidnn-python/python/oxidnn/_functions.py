@@ -1,6 +1,6 @@
 """One call on arrays.
 
-Each function reads float32, float16 or bfloat16 arrays where they lie, on the CPU or a GPU, and returns a new array of
+Each function reads float32, float16 or bfloat16 arrays in place, on the CPU or a GPU, and returns a new array of
 the first one's library. It releases the GIL, and returns when the work is done. Shapes are `[batch, channels,
 spatial...]` with one to three spatial axes, whatever the strides.
 """
@@ -10,12 +10,26 @@ from typing import Any, Literal
 
 from ._dlpack import ArrayT, Inputs, SupportsDLPack, evaluate, packed, shape_of
 from ._errors import ArgumentError, checked_axis
+from ._request import Activation, activation_settings
+
+__all__ = [
+    "avg_pool",
+    "batch_norm_inference",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "dropout",
+    "glu",
+    "group_norm",
+    "layer_norm",
+    "log_softmax",
+    "max_pool",
+    "rms_norm",
+    "softmax",
+]
 
 PerAxis = int | Sequence[int]
 Padding = PerAxis | Literal["same", "valid"]
-Activation = Literal[
-    "relu", "relu6", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu", "mish", "hardswish", "sigmoid", "tanh"
-]
 
 
 def _per_axis(value: PerAxis) -> tuple[int, ...]:
@@ -47,10 +61,6 @@ def _convolution(
     }
 
 
-def _activation(name: Activation | None, alpha: float | None) -> dict[str, Any]:
-    return {"activation": name, "alpha": (0.01 if name == "leaky_relu" else 1.0) if alpha is None else alpha}
-
-
 def conv(
     x: ArrayT,
     w: SupportsDLPack,
@@ -77,7 +87,7 @@ def conv(
     """
     inputs: Inputs = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual}
     settings = _convolution(stride, padding, dilation, groups, transposed, output_padding, allow_winograd)
-    return evaluate("conv.forward", x, inputs, **settings, **_activation(activation, activation_alpha))
+    return evaluate("conv.forward", x, inputs, **settings, **activation_settings(activation, activation_alpha))
 
 
 def conv_backward_data(
@@ -127,7 +137,7 @@ def batch_norm_inference(
 ) -> ArrayT:
     """`scale (x - mean) / sqrt(variance + eps) + bias`, where each of the four is a packed vector of the channels."""
     inputs: Inputs = {"x": x, "scale": scale, "bias": bias, "running_mean": mean, "running_variance": variance}
-    return evaluate("batch_norm.inference", x, inputs, eps=eps)
+    return evaluate("batch_norm.inference", x, inputs, defaults=(("epsilon", eps),))
 
 
 def layer_norm(
@@ -140,13 +150,22 @@ def layer_norm(
 ) -> ArrayT:
     """Normalises over `axis` and all later axes, whose shape the weight and the bias have."""
     first = checked_axis(axis, len(shape_of("x", x)))
-    return evaluate("norm.forward", x, {"x": x, "weight": weight, "bias": bias}, kind="layer", extent=first, eps=eps)
+    return evaluate(
+        "layer_norm.forward",
+        x,
+        {"x": x, "weight": weight, "bias": bias},
+        kind="layer",
+        extent=first,
+        defaults=(("eps", eps),),
+    )
 
 
 def rms_norm(x: ArrayT, weight: SupportsDLPack | None = None, *, axis: int = -1, eps: float = 1e-5) -> ArrayT:
     """`layer_norm` with the mean taken to be zero."""
     first = checked_axis(axis, len(shape_of("x", x)))
-    return evaluate("norm.forward", x, {"x": x, "weight": weight}, kind="rms", extent=first, eps=eps)
+    return evaluate(
+        "layer_norm.forward", x, {"x": x, "weight": weight}, kind="rms", extent=first, defaults=(("eps", eps),)
+    )
 
 
 def group_norm(
@@ -158,17 +177,29 @@ def group_norm(
     eps: float = 1e-5,
 ) -> ArrayT:
     """Normalises each group of each sample's channels. The weight and the bias have a value for each channel."""
-    return evaluate("norm.forward", x, {"x": x, "weight": weight, "bias": bias}, kind="group", extent=groups, eps=eps)
+    return evaluate(
+        "layer_norm.forward",
+        x,
+        {"x": x, "weight": weight, "bias": bias},
+        kind="group",
+        extent=groups,
+        defaults=(("eps", eps),),
+    )
 
 
 def softmax(x: ArrayT, axis: int = -1) -> ArrayT:
     """`exp(x) / sum(exp(x))` along an axis."""
-    return evaluate("softmax.forward", x, {"x": x}, axis=checked_axis(axis, len(shape_of("x", x))))
+    return _softmax(x, axis, log=False)
 
 
 def log_softmax(x: ArrayT, axis: int = -1) -> ArrayT:
     """The logarithm of `softmax`, accurate where that would round to zero."""
-    return evaluate("softmax.forward", x, {"x": x}, axis=checked_axis(axis, len(shape_of("x", x))), log=True)
+    return _softmax(x, axis, log=True)
+
+
+def _softmax(x: ArrayT, axis: int, log: bool) -> ArrayT:
+    first = checked_axis(axis, len(shape_of("x", x)))
+    return evaluate("softmax.forward", x, {"x": x}, axes=(first, first + 1), log=log)
 
 
 def _window(window: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis) -> dict[str, Any]:
@@ -207,7 +238,7 @@ def avg_pool(
 def glu(x: ArrayT, axis: int = -1, *, gate: Activation = "sigmoid", activation_alpha: float | None = None) -> ArrayT:
     """The first half of an axis times the gate of its second half. `silu` gives SwiGLU, and `gelu` GeGLU."""
     split = checked_axis(axis, len(shape_of("x", x)))
-    return evaluate("glu.forward", x, {"x": x}, axis=split, **_activation(gate, activation_alpha))
+    return evaluate("glu.forward", x, {"x": x}, axis=split, **activation_settings(gate, activation_alpha, "gate"))
 
 
 def dropout(x: ArrayT, rate: float, *, seed: int, offset: int = 0) -> ArrayT:
@@ -217,4 +248,5 @@ def dropout(x: ArrayT, rate: float, *, seed: int, offset: int = 0) -> ArrayT:
     """
     if not (0 <= seed < 2**64 and 0 <= offset < 2**64):
         raise ArgumentError(f"the seed and the offset must be from 0 to 2^64 - 1, got {seed} and {offset}")
-    return evaluate("dropout.forward", x, {"x": x}, scalars=(("seed", seed), ("offset", offset)), rate=rate)
+    scalars = (("seed", seed), ("offset", offset))
+    return evaluate("dropout.forward", x, {"x": x}, scalars=scalars, mask="none", defaults=(("rate", rate),))

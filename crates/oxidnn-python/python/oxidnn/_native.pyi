@@ -5,6 +5,7 @@ __all__ = ["VERSION", "Array", "Device", "Plan", "PlanCache", "command"]
 
 _Described = tuple[str, str, Sequence[int], Sequence[int], int]
 _Scalars = Sequence[tuple[str, float]]
+_Request = tuple[str, Sequence[_Described], str, _Scalars]
 
 VERSION: str
 
@@ -42,11 +43,9 @@ class PlanCache:
 
 @final
 class Plan:
-    def __new__(
-        cls, device: Device, op: str, tensors: Sequence[_Described], settings: dict[str, object], tune: bool
-    ) -> Plan: ...
+    def __new__(cls, device: Device, request: _Request, tune: bool) -> Plan: ...
     @staticmethod
-    def output_shape(op: str, name: str, tensors: Sequence[_Described], settings: dict[str, object]) -> list[int]: ...
+    def output_shape(request: _Request, name: str) -> list[int]: ...
     @property
     def workspace(self) -> int: ...
     @property

@@ -9,10 +9,7 @@ import sys
 from collections.abc import Callable, Hashable
 
 from . import _native
-
-# A tensor without its data: name, type, shape, strides in elements, and its address modulo 16.
-Described = tuple[str, str, tuple[int, ...], tuple[int, ...], int]
-Scalars = tuple[tuple[str, float], ...]
+from ._request import Described, request
 
 # An integer and its slot in a tuple.
 _ITEM_BYTES = 40
@@ -50,11 +47,11 @@ def plan_for(
     /,
     **settings: Hashable,
 ) -> _native.Plan:
-    """The plan for an op of `ops.rs`. `tune` is only asked if the plan is new."""
+    """The plan for a `request`. `tune` is only asked if the plan is new."""
     key = (op, device, threads, tune, tensors, *settings.items())
     plan: _native.Plan | None = CACHE.get(key)
     if plan is None:
-        plan = _native.Plan(_device(device, threads), op, tensors, dict(settings), tune is not None and tune())
+        plan = _native.Plan(_device(device, threads), request(op, tensors, settings), tune is not None and tune())
         # A recurrent layer's key holds the batch size of every step.
         items = sum(len(value) for value in settings.values() if isinstance(value, tuple))
         CACHE.insert(key, plan, plan.host_bytes + _ITEM_BYTES * items)

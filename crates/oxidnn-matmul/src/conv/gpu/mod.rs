@@ -6,9 +6,11 @@ mod epilogue;
 mod fallback;
 mod igemm;
 pub mod igemm_gather;
+#[cfg(feature = "reference")]
 mod reference;
 pub mod sm90;
 pub mod subnormals;
 
 pub use self::igemm::LONGEST_TENSOR_CORE_SUM;
+#[cfg(feature = "reference")]
 pub use reference::Reference;

@@ -13,13 +13,19 @@ mod matrix;
 mod weights;
 
 use oxidnn_core::cpu::Pool;
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::DType;
 
 use super::sweep::Dropout;
 use super::{RnnParameter, RnnPass, RnnProblem};
 use matrix::Matrix;
 use oxidnn_ops::engines::philox::Rate;
+
+impl HasReference for RnnProblem {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+}
 
 /// Part of an output, with the size of the sums behind it.
 struct Piece {

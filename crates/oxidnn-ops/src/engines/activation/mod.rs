@@ -3,6 +3,8 @@
 //! A problem holds the [`Mode`]. Its parameters a, b and g are the run arguments named in [`PARAMETERS`].
 
 mod function;
+#[cfg(feature = "reference")]
+mod reference;
 
 use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::plan::Scalars;

@@ -5,6 +5,8 @@
 
 #[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
+mod reference;
 mod slice;
 
 use std::fmt::Debug;
@@ -12,9 +14,9 @@ use std::hash::Hash;
 
 use oxidnn_core::Result;
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Access, Call, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 #[cfg(feature = "reference")]
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::Expected;
+use oxidnn_core::plan::{Access, Call, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::Fill;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -141,23 +143,6 @@ impl<F: Formula> Problem for Elementwise<F> {
     fn nan_policy(&self, input: &str) -> NanPolicy {
         let is_gradient = self.signature.inputs.iter().any(|slice| slice.name == "dy");
         if input == "x" && is_gradient { NanPolicy::Infinities } else { NanPolicy::None }
-    }
-
-    #[cfg(feature = "reference")]
-    fn reference<'a>(&'a self, given: &'a Inputs) -> Oracle<'a> {
-        let Signature { inputs, outputs } = &self.signature;
-        let activation = self.formula.activation().with(&given.scalars);
-        let views = Vec::from_iter(inputs.iter().map(|slice| given.tensor(slice.name)));
-        Box::new(move |name, at| {
-            let mut outputs = outputs.iter().enumerate();
-            let found = outputs.find_map(|(index, slice)| Some((index, slice.locate(name, at)?)));
-            let (output, at) = found.unwrap_or_else(|| unreachable!("no output covers {name}{at:?}"));
-            let mut values = [0.0; map::MAX_INPUTS];
-            for ((value, slice), view) in values.iter_mut().zip(inputs).zip(&views) {
-                *value = view.get(slice.offset(&at));
-            }
-            self.formula.reference(activation, &values[..inputs.len()], output)
-        })
     }
 }
 

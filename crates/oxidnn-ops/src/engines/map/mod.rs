@@ -6,6 +6,7 @@
 
 mod cpu;
 mod gpu;
+#[cfg(feature = "generators")]
 pub mod random;
 
 use oxidnn_core::device::Address;

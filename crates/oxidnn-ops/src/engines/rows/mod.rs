@@ -9,7 +9,9 @@
 
 pub mod cpu;
 pub mod gpu;
+#[cfg(feature = "generators")]
 pub mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod stages;
 
@@ -18,6 +20,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::Call;
 use oxidnn_core::tensor::{MAX_RANK, TensorDesc};
 
+#[cfg(feature = "reference")]
 pub use reference::{PerRow, sums_of};
 pub use stages::in_sequence;
 

@@ -1,17 +1,19 @@
 //! Concatenation along one axis, and its gradient, which splits. Each part is one copy.
 
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
+
 use std::sync::LazyLock;
 
-use fastrand::Rng;
 use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
-use oxidnn_core::tensor::{DType, MAX_RANK, TensorDesc};
+use oxidnn_core::plan::{Access, Call, Op, Operand, Problem, Solver, Work};
+use oxidnn_core::tensor::TensorDesc;
 use oxidnn_core::{Result, require};
 
-use crate::engines::map::random::{RandomLayouts, shape};
 use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_like};
 use crate::pointwise::tensor_op::{self, Kind, operand, require_copyable};
-use crate::random::pick;
 use crate::registration::{Direction, Registered, Tensors};
 use crate::{register, settings};
 
@@ -76,7 +78,7 @@ impl Cat {
     }
 }
 
-register!("cat", Cat, random);
+register!("cat", Cat, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -117,20 +119,6 @@ impl Problem for Cat {
     fn work(&self) -> Work {
         map::work(&self.operands(), self.whole.len())
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let places = Vec::from_iter(self.places());
-        Box::new(move |name, given| {
-            let mut at = [0; MAX_RANK];
-            at[..given.len()].copy_from_slice(given);
-            let along = given[self.axis];
-            let own =
-                places.iter().rfind(|&&(part, _, start)| if self.backward { part == name } else { start <= along });
-            let &(part, _, start) = own.unwrap_or(&places[0]);
-            at[self.axis] = if self.backward { along + start } else { along - start };
-            Expected::exactly(inputs.tensor(if self.backward { "dy" } else { part }).at(&at))
-        })
-    }
 }
 
 impl Pointwise for Cat {
@@ -156,26 +144,4 @@ impl Pointwise for Cat {
     }
 
     fn compute(&self, _: usize, _: &[f32; 3], _: &mut Tile) {}
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let mut shape = shape(rng, 1);
-    let layouts = RandomLayouts::new(rng);
-    let backward = rng.bool();
-    let axis = rng.usize(..shape.len());
-    let dtype = pick(rng, &[DType::F32, DType::F16, DType::BF16, DType::U8]);
-    let usual = shape[axis];
-    let mut parts = Vec::new();
-    for _ in 0..pick(rng, &[1, 2, 2, 3, 3, 10]) {
-        shape[axis] = pick(rng, &[usual, usual, usual, 0, 1, 5]);
-        parts.push(layouts.tensor(rng, dtype, &shape, !backward)?);
-    }
-    let whole = layouts.tensor(rng, dtype, &Cat::output_shape(&parts, axis)?, backward)?;
-    Ok(Case::new(Cat::new(backward, axis, &parts, &whole)?))
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
 }

@@ -6,13 +6,14 @@
 
 mod cpu;
 mod gpu;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 
-use oxidnn_core::plan::{Access, Call, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
+use oxidnn_core::plan::{Access, Call, Op, Operand, Problem, Solver, Work};
 use oxidnn_core::tensor::{Dims, Fill, Filler, TensorDesc};
 use oxidnn_core::{Result, require};
-pub use random::random;
 
 use crate::engines::joint_walk::JointWalk;
 use crate::engines::map::check_like;
@@ -224,7 +225,7 @@ impl GetItem {
     }
 }
 
-register!("getitem", GetItem, random);
+register!("getitem", GetItem, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -299,9 +300,5 @@ impl Problem for GetItem {
         let x = if self.backward { self.selection.x.bytes() } else { self.selection.x.bytes().min(self.y.bytes()) };
         let indices: usize = self.selection.indices().map(|(_, desc)| desc.bytes()).sum();
         Work { flops: self.y.len() as f64, bytes: (x + self.y.bytes() + indices) as f64 }
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self, inputs)
     }
 }

@@ -2,12 +2,18 @@
 
 use std::collections::HashMap;
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 
 use super::{GetItem, INDEX_NAMES};
 use crate::status;
 
-pub fn oracle<'a>(problem: &'a GetItem, inputs: &'a Inputs) -> Oracle<'a> {
+impl HasReference for GetItem {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+}
+
+fn oracle<'a>(problem: &'a GetItem, inputs: &'a Inputs) -> Oracle<'a> {
     let selection = &problem.selection;
     let index_axes = problem.selection.index_axes();
     let source = inputs.tensor(if problem.backward { "dy" } else { "x" });

@@ -2,11 +2,18 @@
 
 use std::collections::HashMap;
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::HostView;
 
+use super::Ctc;
 use super::{CtcInput, Setup};
 use crate::status;
+
+impl HasReference for Ctc {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(&self.0, inputs)
+    }
+}
 
 /// The largest term, and the logarithm of the sum of exp(term - largest). That is accurate even if it is tiny.
 fn split_log_sum_exp(terms: impl Iterator<Item = f64> + Clone) -> [f64; 2] {
@@ -92,7 +99,7 @@ impl Sample {
     }
 }
 
-pub fn oracle<'a>(setup: &'a Setup, inputs: &'a Inputs) -> Oracle<'a> {
+fn oracle<'a>(setup: &'a Setup, inputs: &'a Inputs) -> Oracle<'a> {
     let x = inputs.tensor("x");
     let integers = setup.integers().map(|(name, _)| inputs.tensor(name));
     let sample = |(sample, sequence): (usize, Result<(usize, Vec<usize>), i32>)| match sequence {

@@ -2,16 +2,18 @@
 
 mod cpu;
 mod gpu;
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
 
-use fastrand::Rng;
 use oxidnn_core::Result;
-use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Solver, Work};
 use oxidnn_core::tensor::{Fill, TensorDesc};
 
 use crate::engines::joint_walk::JointWalk;
 use crate::engines::map::check_like;
 use crate::losses::LossReduction;
-use crate::random::{FLOATS, one_in, pick, view};
 use crate::registration::{Direction, Registered, Tensors};
 use crate::{register, settings};
 
@@ -62,7 +64,7 @@ impl SoftMargin {
     }
 }
 
-register!("soft_margin", SoftMargin, random);
+register!("soft_margin", SoftMargin, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -111,58 +113,4 @@ impl Problem for SoftMargin {
     fn takes_any_magnitude(&self, input: &str) -> bool {
         input == "x"
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let [x, target] = ["x", "target"].map(|name| inputs.tensor(name));
-        let dy = inputs.get("dy");
-        let walk = self.walk();
-        let factor = self.reduction.factor(self.x.len());
-        // A rounding of the margin moves its exponential by that much times the margin. That shows only where the
-        // exponential is most of the result.
-        let near = |value: f64, margin: f64| Expected {
-            value,
-            slack: Expected::ROUNDOFF * (16.0 + 4.0 * margin.clamp(0.0, 1e3)) * value.abs(),
-        };
-        let loss = move |margin: f64| near((-margin).max(0.0) + (-margin.abs()).exp().ln_1p(), margin);
-        Box::new(move |_, at| {
-            if self.is_total() {
-                let losses =
-                    (0..walk.len()).map(|index| walk.offsets(index)).map(|at| loss(x.get(at[0]) * target.get(at[1])));
-                let [sum, squares, slack] =
-                    losses.fold([0.0; 3], |[a, b, c], it| [a + it.value, b + it.value * it.value, c + it.slack]);
-                return Expected {
-                    value: factor * sum,
-                    slack: factor * (slack + Expected::sum(sum, squares, walk.len()).slack),
-                };
-            }
-            let margin = x.at(at) * target.at(at);
-            dy.map_or_else(
-                || loss(margin),
-                |dy| near(-target.at(at) * factor * dy.at(at) / (1.0 + margin.exp()), margin),
-            )
-        })
-    }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let mut shape = Vec::from_iter((0..rng.usize(1..=3)).map(|_| pick(rng, &[1, 3, 8, 40])));
-    shape[0] *= if one_in(rng, 15) { 0 } else { pick(rng, &[1, 5]) };
-    let dtype = pick(rng, &FLOATS);
-    let reduction = pick(rng, LossReduction::ALL);
-    let packed = rng.bool();
-    let backward = rng.bool();
-    let y_shape = if backward && one_in(rng, 4) { &shape } else { reduction.shape(&shape) };
-    let mut tensor =
-        |shape, is_input| if packed { TensorDesc::new(dtype, shape) } else { view(rng, dtype, shape, is_input) };
-    let x = tensor(&shape, true)?;
-    let target = tensor(&shape, true)?;
-    let y = tensor(y_shape, backward)?;
-    let dx = tensor(&shape, false)?;
-    Ok(Case::new(SoftMargin::new(&x, &target, &y, backward.then_some(&dx), reduction)?))
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
 }

@@ -14,7 +14,9 @@
 mod cpu;
 mod gpu;
 mod problem;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod registration;
 #[cfg(test)]
@@ -23,7 +25,6 @@ mod tests;
 use oxidnn_core::plan::{Op, Solver};
 
 pub use problem::{BatchNorm, Layer, Pass, Running, Statistics};
-pub use random::random;
 pub use registration::{OP, PassName, Settings};
 
 impl Op for BatchNorm {

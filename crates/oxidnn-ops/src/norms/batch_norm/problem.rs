@@ -1,6 +1,6 @@
 //! A layer, and one pass of it.
 
-use oxidnn_core::plan::{Access, Inputs, NanPolicy, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, NanPolicy, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, Layout, TensorDesc, Walk};
 use oxidnn_core::{Result, require};
 
@@ -296,9 +296,5 @@ impl Problem for BatchNorm {
     /// The other passes do too, but only with statistics that belong to x, which random ones do not.
     fn takes_any_magnitude(&self, input: &str) -> bool {
         input == "x" && self.measures()
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        super::reference::oracle(self, inputs)
     }
 }

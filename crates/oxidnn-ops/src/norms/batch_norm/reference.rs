@@ -2,11 +2,17 @@
 
 use std::ops::Range;
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::{HostView, Walk};
 
 use super::BatchNorm;
 use crate::engines::activation::Function;
+
+impl HasReference for BatchNorm {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+}
 
 const ROUNDOFF: f64 = Expected::ROUNDOFF;
 /// Neighbouring features that are summed together, since they may share cache lines.
@@ -198,7 +204,7 @@ impl Definition<'_> {
     }
 }
 
-pub(super) fn oracle<'a>(problem: &'a BatchNorm, inputs: &'a Inputs) -> Oracle<'a> {
+fn oracle<'a>(problem: &'a BatchNorm, inputs: &'a Inputs) -> Oracle<'a> {
     let read = ["x", "residual", "dy"].map(|name| inputs.get(name).map(|view| (view, problem.walks(view.desc()))));
     let activation = problem.layer.activation.with(&inputs.scalars);
     let count = problem.values() as f64;

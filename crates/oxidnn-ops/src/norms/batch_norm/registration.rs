@@ -9,7 +9,7 @@ use crate::engines::activation::Mode;
 use crate::registration::{Registered, Tensors};
 use crate::{register, settings};
 
-register!("batch_norm", BatchNorm, super::random);
+register!("batch_norm", BatchNorm, super::random::random);
 
 named_enum! {
     /// The name of a [`Pass`]. Which statistics it reads and writes follows from the tensors that are given.

@@ -9,7 +9,7 @@ const TRAINING: Pass = Pass::Training { saves: true, running: Some(Running::InPl
 
 #[test]
 fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(super::random, 200);
+    oxidnn_check::check_every_cpu_solution(super::random::random, 200);
 }
 
 /// The reference's slack is in deviations, so it leaves no room for a variance that cancels against the mean.

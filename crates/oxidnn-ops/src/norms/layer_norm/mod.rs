@@ -10,7 +10,9 @@ mod cpu_rows_backward;
 mod gpu;
 mod layer;
 mod problem;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod registration;
 mod statistics;
@@ -19,7 +21,8 @@ mod tests;
 
 pub use layer::{Kind, NormLayer};
 pub use problem::{NormProblem, Pass};
-pub use random::{group_norm, huge_cases, layer_norm};
+#[cfg(feature = "generators")]
+pub use random::huge_cases;
 pub use registration::{GROUP_NORM, LAYER_NORM, NormKind, NormPass, Settings};
 
 use crate::engines::rows::INPUTS;

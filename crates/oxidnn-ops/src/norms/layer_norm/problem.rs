@@ -3,10 +3,10 @@
 use std::hash::{Hash, Hasher};
 
 use oxidnn_core::Result;
-use oxidnn_core::plan::{Access, Inputs, NanPolicy, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{Fill, TensorDesc};
 
-use super::{NormLayer, cpu, cpu_planes, cpu_rows, gpu, reference, slot};
+use super::{NormLayer, cpu, cpu_planes, cpu_rows, gpu, slot};
 use crate::engines::activation::Mode;
 use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 
@@ -158,9 +158,5 @@ impl Problem for NormProblem {
     /// Going backward the same holds, but only with statistics that belong to x, which random ones do not.
     fn takes_any_magnitude(&self, input: &str) -> bool {
         input == "x" && matches!(self.pass, Pass::Forward { .. })
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self, inputs)
     }
 }

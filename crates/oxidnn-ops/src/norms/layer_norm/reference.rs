@@ -1,18 +1,24 @@
 //! The definition, in f64.
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::MAX_RANK;
 
 use super::{ABSENT, Kind, NormLayer, NormProblem, Pass};
 use crate::engines::activation::Function;
 use crate::engines::rows::{INPUTS, PerRow, sums_of};
 
+impl HasReference for NormProblem {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+}
+
 const U: f64 = Expected::ROUNDOFF;
 
 type Element = [f64; INPUTS];
 type Totals<'a> = PerRow<'a, [Expected; 2]>;
 
-pub fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
+fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let layer = &problem.layer;
     let activation = problem.layer.activation.with(&inputs.scalars);
     let rows = Totals::new(problem.rows.clone(), inputs, ABSENT);

@@ -9,8 +9,8 @@ use crate::registration::{Registered, Tensors};
 use crate::{register, settings};
 
 // One problem type, which is checked under two names, each with its own generator.
-register!(LAYER_NORM = "layer_norm", NormProblem, super::layer_norm);
-register!(GROUP_NORM = "group_norm", NormProblem, super::group_norm);
+register!(LAYER_NORM = "layer_norm", NormProblem, super::random::layer_norm);
+register!(GROUP_NORM = "group_norm", NormProblem, super::random::group_norm);
 
 named_enum! {
     /// What is computed.

@@ -1,5 +1,5 @@
 #[test]
 fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(super::layer_norm, 60);
-    oxidnn_check::check_every_cpu_solution(super::group_norm, 60);
+    oxidnn_check::check_every_cpu_solution(super::random::layer_norm, 60);
+    oxidnn_check::check_every_cpu_solution(super::random::group_norm, 60);
 }

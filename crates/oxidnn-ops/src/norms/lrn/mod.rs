@@ -10,16 +10,18 @@
 
 mod cpu;
 mod gpu;
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
 
 use std::ops::Range;
 
-use fastrand::Rng;
-use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{DType, Fill, Layout, TensorDesc};
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
 use crate::engines::map::check_like;
-use crate::random::{FLOATS, pick, view};
 use crate::registration::{Direction, Registered, Tensors};
 use crate::{register, settings};
 
@@ -110,7 +112,7 @@ impl Lrn {
     }
 }
 
-register!("lrn", Lrn, random);
+register!("lrn", Lrn, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -171,56 +173,4 @@ impl Problem for Lrn {
     fn takes_any_magnitude(&self, input: &str) -> bool {
         input == "x"
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let [k, alpha, beta] = ["k", "alpha", "beta"].map(|name| DType::F32.round(inputs.scalars.float(name)));
-        let x = inputs.tensor("x");
-        let dy = inputs.get("dy");
-        let rate = alpha / self.area() as f64;
-        let value = move |at: &[usize]| x.get(self.x.offset(at));
-        // `factor s^-power`. The power magnifies the roundings of s and of its logarithm.
-        let scaled = move |at: &[usize], factor: f64, power: f64| {
-            let mut scale = k;
-            self.for_each_near(at, (self.size - 1) / 2, &mut |near| scale += rate * value(near).powi(2));
-            let value = factor * scale.powf(-power);
-            let roundings = 8.0 + 2.0 * (self.area().min(1 << 14) as f64).sqrt() + 4.0 * scale.ln().abs();
-            Expected { value, slack: Expected::ROUNDOFF * roundings * (1.0 + power.abs()) * value.abs() }
-        };
-        Box::new(move |_, at| {
-            let Some(dy) = dy else { return scaled(at, value(at), beta) };
-            let mut total = scaled(at, dy.at(at), beta);
-            self.for_each_near(at, self.size / 2, &mut |near| {
-                let term = scaled(near, -2.0 * rate * beta * value(at) * dy.at(near) * value(near), beta + 1.0);
-                total = Expected { value: total.value + term.value, slack: total.slack + term.slack };
-            });
-            total
-        })
-    }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let shape =
-        [pick(rng, &[0, 1, 1, 1, 2, 2]), pick(rng, &[1, 3, 8, 24]), pick(rng, &[1, 4, 11]), pick(rng, &[1, 3, 7])];
-    let dtype = pick(rng, &FLOATS);
-    let layout = pick(rng, &[None, Some(Layout::ChannelsFirst), Some(Layout::ChannelsLast)]);
-    let mode = pick(rng, LrnMode::ALL);
-    let size = pick(rng, &[1, 4, 5, 5, 10]);
-    let backward = rng.bool();
-    let mut tensor = |is_input| {
-        layout.map_or_else(|| view(rng, dtype, &shape, is_input), |it| TensorDesc::packed(dtype, &shape, it))
-    };
-    let x = tensor(true)?;
-    let dy = tensor(true)?;
-    let result = tensor(false)?;
-    let mut case = Case::new(Lrn::new(&x, backward.then_some(&dy), &result, mode, size)?);
-    for (name, choices) in [("alpha", [0.5, 3.0]), ("beta", [0.75, 1.5]), ("k", [1.0, 0.25])] {
-        case.scalars.set(name, pick(rng, &choices))?;
-    }
-    Ok(case)
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
 }

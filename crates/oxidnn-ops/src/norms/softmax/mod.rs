@@ -1,5 +1,8 @@
 //! Softmax and log-softmax over one axis or several neighbouring ones, and their gradients.
 
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod solvers;
 #[cfg(test)]
@@ -7,13 +10,11 @@ mod tests;
 
 use std::ops::Range;
 
-use fastrand::Rng;
-use oxidnn_core::plan::{Access, Case, Inputs, Operand, Oracle, Problem, Scalars, Work};
+use oxidnn_core::plan::{Access, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use crate::engines::rows::{self, OUTPUT, Rows};
-use crate::random::{FLOATS, pick};
+use crate::engines::rows::{OUTPUT, Rows};
 use crate::registration::{Direction, Registered, Tensors};
 use crate::{register, settings};
 
@@ -66,7 +67,7 @@ impl SoftmaxProblem {
     }
 }
 
-register!("softmax", SoftmaxProblem, random);
+register!("softmax", SoftmaxProblem, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -124,21 +125,4 @@ impl Problem for SoftmaxProblem {
     fn takes_any_magnitude(&self, input: &str) -> bool {
         input == "x"
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self, inputs)
-    }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let (shape, axis) = rows::random::shape(rng);
-    let axes = axis..pick(rng, &[axis + 1, axis + 1, shape.len()]);
-    let dtype = pick(rng, &FLOATS);
-    let [input, y, output] = rows::random::tensors(rng, dtype, &shape)?;
-    let problem = SoftmaxProblem { input, y: rng.bool().then_some(y), output, axes, log: rng.bool() };
-    let mut case = Case::new(problem.validated()?);
-    case.scalars.set("alpha", pick(rng, &[1.0, 1.0, -0.5]))?;
-    case.scalars.set("beta", pick(rng, &[0.0, 0.0, 2.0]))?;
-    Ok(case)
 }

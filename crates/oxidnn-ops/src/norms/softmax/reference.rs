@@ -1,13 +1,19 @@
 //! The definition, in f64.
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 
 use super::SoftmaxProblem;
 use crate::engines::rows::{INPUTS, PerRow, sums_of};
 
+impl HasReference for SoftmaxProblem {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+}
+
 const U: f64 = Expected::ROUNDOFF;
 
-pub fn oracle<'a>(problem: &'a SoftmaxProblem, inputs: &'a Inputs) -> Oracle<'a> {
+fn oracle<'a>(problem: &'a SoftmaxProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let rows = PerRow::new(problem.rows(), inputs, [0.0; INPUTS]);
     let old = inputs.get(problem.names()[1]);
     let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));

@@ -1,18 +1,18 @@
 //! One step of Adam, in its three forms.
 
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 mod update;
 
-use oxidnn_core::plan::{Access, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, invalid, named_enum, require};
 
 use crate::engines::map::{self, require_float, require_like};
 use crate::registration::{Registered, Tensors};
 use crate::{register, settings};
-
-pub use random::random;
 
 named_enum! {
     /// Each is named after its base command.
@@ -73,7 +73,7 @@ impl Adam {
     }
 }
 
-register!("adam", Adam, random);
+register!("adam", Adam, random::random);
 
 impl Registered for Adam {
     type Settings = Rule;
@@ -128,9 +128,5 @@ impl Problem for Adam {
 
     fn work(&self) -> Work {
         map::work(&self.operands(), 12 * self.param.len())
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self.rule, inputs)
     }
 }

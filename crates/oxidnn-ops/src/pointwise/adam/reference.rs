@@ -1,8 +1,15 @@
 //! The definition.
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 
+use super::Adam;
 use super::{Form, NUMBERS, Rule, TENSORS};
+
+impl HasReference for Adam {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self.rule, inputs)
+    }
+}
 
 const ROUNDOFF: f64 = Expected::ROUNDOFF;
 
@@ -11,7 +18,7 @@ fn in_range(value: f64) -> f64 {
     if (value as f32).is_infinite() { value * f64::INFINITY } else { value }
 }
 
-pub fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> Oracle<'_> {
+fn oracle(Rule { form, maximize, correct_bias }: Rule, inputs: &Inputs) -> Oracle<'_> {
     let [lr, beta1, beta2, eps, decay] =
         ["lr", "beta1", "beta2", "eps", "weight_decay"].map(|it| inputs.scalars.float(it));
     let [scale, found_inf, done] = NUMBERS.map(|name| inputs.get(name).map(|number| number.get(0)));

@@ -2,17 +2,18 @@
 
 mod backward_cpu;
 mod backward_gpu;
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
 
-use fastrand::Rng;
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Access, Call, Case, Decline, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, TensorDesc, Walk};
+use oxidnn_core::plan::{Access, Call, Decline, Op, Operand, Problem, Solver, Work};
+use oxidnn_core::tensor::{Dims, TensorDesc};
 use oxidnn_core::{Result, dispatch, require, source_file};
 use oxidnn_cpu::math::select;
 
-use crate::engines::map::random::{RandomLayouts, shape};
 use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_float, require_like};
-use crate::random::{FLOATS, one_in, pick};
 use crate::registration::{Direction, Registered, Tensors};
 use crate::{register, settings};
 
@@ -67,7 +68,7 @@ impl Prelu {
     }
 }
 
-register!("prelu", Prelu, random);
+register!("prelu", Prelu, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -124,31 +125,6 @@ impl Problem for Prelu {
     fn work(&self) -> Work {
         map::work(&self.operands(), self.x.len() * if self.gradients.is_some() { 3 } else { 1 })
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let x = inputs.tensor("x");
-        let weight = inputs.tensor("weight");
-        let dy = inputs.get("dy");
-        // The elements of one weight, in the same order for x and dy.
-        let mut order = self.x.memory_order()[..self.x.rank()].to_vec();
-        order.retain(|&axis| axis != 1 || self.weight.len() == 1);
-        let walks = [&self.x, &self.y].map(|it| Walk::in_order(it, &order));
-        let terms = self.x.len() / self.weight.len().max(1);
-        Box::new(move |name, at| {
-            let Some(dy) = dy.filter(|_| name == "dweight") else {
-                let slope = if x.at(at) > 0.0 { 1.0 } else { weight.at(at.get(1..2).unwrap_or(&[0])) };
-                let value = slope * dy.unwrap_or(x).at(at);
-                return Expected { value, slack: Expected::ROUNDOFF * value.abs() };
-            };
-            let starts = [&self.x, &self.y].map(|desc| at[0] * desc.strides().get(1).unwrap_or(&0));
-            let (sum, squares) = (0..terms).fold((0.0, 0.0), |(sum, squares), i| {
-                let x = x.get(starts[0] + walks[0].offset(i));
-                let term = if x > 0.0 { 0.0 } else { x * dy.get(starts[1] + walks[1].offset(i)) };
-                (sum + term, squares + term * term)
-            });
-            Expected::sum(sum, squares, terms)
-        })
-    }
 }
 
 impl Pointwise for Prelu {
@@ -172,21 +148,4 @@ impl Pointwise for Prelu {
             *x = select(*x > 0.0, *x, *x * weight);
         })
     }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    // The long ones are split between blocks.
-    let shape = if one_in(rng, 5) { vec![3, pick(rng, &[3, 16]), pick(rng, &[1001, 2400])] } else { shape(rng, 0) };
-    let dtype = pick(rng, &FLOATS);
-    let layouts = RandomLayouts::new(rng);
-    let backward = !one_in(rng, 3);
-    let x = layouts.tensor(rng, dtype, &shape, true)?;
-    let y = layouts.tensor(rng, dtype, &shape, backward)?;
-    let weights = [shape.get(1).copied().filter(|_| !one_in(rng, 4)).unwrap_or(1)];
-    let weight_type = pick(rng, &[dtype, dtype, DType::F32]);
-    let weight = layouts.tensor(rng, weight_type, &weights, true)?;
-    let dweight = layouts.tensor(rng, weight_type, &weights, false)?;
-    let dx = layouts.tensor(rng, dtype, &shape, false)?;
-    Ok(Case::new(Prelu::new(&x, &weight, &y, backward.then_some([&dx, &dweight]))?))
 }

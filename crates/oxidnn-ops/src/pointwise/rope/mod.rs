@@ -1,17 +1,17 @@
 //! Rotary position embedding, on neighbouring pairs of the last axis:
 //! `y[2i] = x[2i] cos[2i] - x[2i+1] sin[2i]` and `y[2i+1] = x[2i+1] cos[2i+1] + x[2i] sin[2i+1]`.
 
-use fastrand::Rng;
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
+
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, MAX_RANK, TensorDesc};
+use oxidnn_core::plan::{Access, Call, Op, Operand, Problem, Solver, Work};
+use oxidnn_core::tensor::{Dims, TensorDesc};
 use oxidnn_core::{Result, dispatch, require, source_file};
 
-use crate::engines::map::random::{RandomLayouts, broadcasting, shape};
-use crate::engines::map::{
-    self, Launcher, Map, Pointwise, Port, Tile, broadcast, require_broadcast, require_float, require_like,
-};
-use crate::random::{FLOATS, pick};
+use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_broadcast, require_float, require_like};
 use crate::registration::{Direction, Registered, Tensors};
 use crate::{register, settings};
 
@@ -31,7 +31,7 @@ impl Rope {
     }
 }
 
-register!("rope", Rope, random);
+register!("rope", Rope, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -81,23 +81,6 @@ impl Problem for Rope {
     fn work(&self) -> Work {
         map::work(&self.operands(), 3 * self.tensors[0].len())
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let [from, cos, sin] = [0, 1, 2].map(|i| inputs.tensor(self.names()[i]));
-        Box::new(move |_, at| {
-            let mut other = [0; MAX_RANK];
-            let last = at.len() - 1;
-            let other = &mut other[..at.len()];
-            other.copy_from_slice(at);
-            other[last] ^= 1;
-            // The place in y whose sine joins the pair.
-            let joint = if self.backward { &*other } else { at };
-            let sign = if joint[last].is_multiple_of(2) { -1.0 } else { 1.0 };
-            let own = from.at(at) * broadcast(&cos, at);
-            let turned = sign * from.at(other) * broadcast(&sin, joint);
-            Expected { value: own + turned, slack: 2.0 * Expected::ROUNDOFF * (own.abs() + turned.abs()) }
-        })
-    }
 }
 
 impl Pointwise for Rope {
@@ -125,19 +108,4 @@ impl Pointwise for Rope {
             (*even, *odd) = (*even * cos[0] + *odd * turn[0], *odd * cos[1] + *even * turn[1]);
         })
     }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let mut shape = shape(rng, 1);
-    let dtype = pick(rng, &FLOATS);
-    let layouts = RandomLayouts::new(rng);
-    shape.iter_mut().rev().take(1).for_each(|last| *last *= 2);
-    let table = broadcasting(rng, &shape);
-    let table_type = pick(rng, &[dtype, dtype, DType::F32]);
-    let cos = layouts.tensor(rng, table_type, &table, true)?;
-    let sin = layouts.tensor(rng, table_type, &table, true)?;
-    let from = layouts.tensor(rng, dtype, &shape, true)?;
-    let to = layouts.tensor(rng, dtype, &shape, false)?;
-    Ok(Case::new(Rope { backward: rng.bool(), tensors: [from, cos, sin, to] }))
 }

@@ -1,15 +1,17 @@
 //! MIOpen's tensor ops: `c = op(alpha1 a, alpha2 b) + beta c`, filling, scaling, and copying between layouts and types.
 
-use fastrand::Rng;
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
+
 use oxidnn_core::gpu::{Kernel, SourceFile};
-use oxidnn_core::plan::{Access, Call, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Call, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, dispatch, named_enum, require, source_file};
 use oxidnn_cpu::math::clamp;
 
-use crate::engines::map::random::{RandomLayouts, broadcasting, shape};
-use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, broadcast, require_broadcast, require_float};
-use crate::random::{FLOATS, one_in, pick};
+use crate::engines::map::{self, Launcher, Map, Pointwise, Port, Tile, require_broadcast, require_float};
 use crate::registration::{Registered, Tensors};
 use crate::{register, settings};
 
@@ -95,7 +97,7 @@ impl TensorOp {
     }
 }
 
-register!("tensor_op", TensorOp, random);
+register!("tensor_op", TensorOp, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -145,32 +147,6 @@ impl Problem for TensorOp {
 
     fn work(&self) -> Work {
         map::work(&self.operands(), self.c.len())
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let [a, old] = self.kind.names().map(|name| inputs.get(name));
-        let b = inputs.get("b");
-        let [alpha1, alpha2, beta] = Self::factors(&inputs.scalars).map(f64::from);
-        Box::new(move |_, at| {
-            let term = |factor: f64, view: Option<_>| view.map_or(factor, |view| factor * broadcast(&view, at));
-            let a = term(alpha1, a.or(old));
-            let b = term(alpha2, b);
-            let old = term(beta, old.filter(|_| beta != 0.0));
-            let (value, size) = match self.kind {
-                Kind::Add => (a + b, a.abs() + b.abs()),
-                Kind::Mul => (a * b, (a * b).abs()),
-                Kind::Min if b < a || b.is_nan() => (b, b.abs()),
-                Kind::Max if b > a || b.is_nan() => (b, b.abs()),
-                _ => (a, a.abs()),
-            };
-            let copies = self.b.is_none() && alpha1 == 1.0 && beta == 0.0;
-            let value = value + old;
-            let slack = if copies { 0.0 } else { 4.0 * Expected::ROUNDOFF * (size + old.abs()) };
-            let Some((low, high)) = byte_range(self.c.dtype()) else { return Expected { value, slack } };
-            let byte =
-                |value: f64| if value.is_nan() { 0.0 } else { clamp(value, low.into(), high.into()).round_ties_even() };
-            Expected { value: byte(value), slack: byte(value + slack) - byte(value - slack) }
-        })
     }
 }
 
@@ -228,29 +204,4 @@ impl Pointwise for TensorOp {
 /// The kernel for a map from a, b and the old c to c, whose values are alpha1, alpha2 and beta.
 pub(crate) fn kernel(kind: Kind, launcher: &Launcher) -> Kernel {
     launcher.kernel::<[f32; 3]>(&SOURCE, "combine_elements").number("OPERATION", kind as usize)
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let shape = shape(rng, 0);
-    let usual = pick(rng, &FLOATS);
-    let layouts = RandomLayouts::new(rng);
-    let kind = if one_in(rng, 3) { Kind::Transform } else { pick(rng, Kind::ALL) };
-    let binary = ![Kind::Set, Kind::Scale, Kind::Transform].contains(&kind);
-    let has_a = kind == Kind::Transform || (binary && !one_in(rng, 4));
-    let mut tensor = |is_input: bool| {
-        let others = if binary { [usual, usual, DType::F32] } else { [DType::F32, DType::I8, DType::U8] };
-        let dtype = if one_in(rng, 3) { pick(rng, &others) } else { usual };
-        let shape = if is_input && one_in(rng, 3) { broadcasting(rng, &shape) } else { shape.clone() };
-        if kind == Kind::Transform { RandomLayouts::new(rng) } else { layouts }.tensor(rng, dtype, &shape, is_input)
-    };
-    let a = has_a.then(|| tensor(true)).transpose()?;
-    let b = binary.then(|| tensor(true)).transpose()?;
-    let mut case = Case::new(TensorOp::new(kind, a.as_ref(), b.as_ref(), &tensor(false)?)?);
-    for (name, _) in case.problem.scalars().iter() {
-        if rng.bool() {
-            case.scalars.set(name, pick(rng, &[-0.5, 3.25, 100.0]))?;
-        }
-    }
-    Ok(case)
 }

@@ -2,14 +2,16 @@
 
 mod cpu;
 mod gpu;
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
 
-use fastrand::Rng;
-use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Solver, Work};
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, TensorDesc};
 use oxidnn_core::{Result, require};
 
 use crate::engines::joint_walk::JointWalk;
-use crate::random::{FLOATS, pick, view};
 use crate::reductions::reduce::{check_indices, reduced_shape};
 use crate::registration::{Registered, Tensors};
 use crate::{register, settings};
@@ -49,7 +51,7 @@ impl KthValue {
     }
 }
 
-register!("kthvalue", KthValue, random);
+register!("kthvalue", KthValue, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -91,36 +93,4 @@ impl Problem for KthValue {
     fn work(&self) -> Work {
         Work { flops: self.x.len() as f64, bytes: (self.x.bytes() + self.y.bytes() + self.indices.bytes()) as f64 }
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let x = inputs.tensor("x");
-        let (length, stride) = self.row();
-        let order = |a: &f64, b: &f64| a.partial_cmp(b).unwrap_or(a.is_nan().cmp(&b.is_nan()));
-        Box::new(move |name, at| {
-            let first = self.x.offset(at);
-            let row = Vec::from_iter((0..length).map(|i| x.get(first + i * stride)));
-            let value = *row.clone().select_nth_unstable_by(self.k - 1, order).1;
-            let index = row.iter().take_while(|element| order(element, &value).is_ne()).count();
-            Expected::exactly(if name == "y" { value } else { index as f64 })
-        })
-    }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let mut shape = Vec::from_iter((0..rng.usize(1..=3)).map(|_| pick(rng, &[1, 2, 3, 5])));
-    let axis = rng.usize(..shape.len());
-    let dtype = pick(rng, &FLOATS);
-    shape[axis] = pick(rng, &[1, 2, 13, 100, 1000, 4096]);
-    let x = if rng.bool() { TensorDesc::new(dtype, &shape)? } else { view(rng, dtype, &shape, true)? };
-    let reduced = reduced_shape(&x, &[axis])?;
-    let index_type = pick(rng, &[DType::I32, DType::I64]);
-    let y = view(rng, dtype, &reduced, false)?;
-    let indices = view(rng, index_type, &reduced, false)?;
-    Ok(Case { exact: rng.bool(), ..Case::new(KthValue::new(&x, &y, &indices, axis, rng.usize(1..=shape[axis]))?) })
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
 }

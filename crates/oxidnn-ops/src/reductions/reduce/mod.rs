@@ -4,13 +4,14 @@
 
 mod cpu;
 mod gpu;
+#[cfg(feature = "generators")]
 mod random;
+#[cfg(feature = "reference")]
 mod reference;
 
-use oxidnn_core::plan::{Access, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, invalid, named_enum, require};
-pub use random::random;
 
 use crate::engines::joint_walk::JointWalk;
 use crate::registration::{Registered, Tensors};
@@ -198,7 +199,7 @@ impl Reduce {
 pub use cpu::solve as solve_on_cpu;
 pub use gpu::solve as solve_on_gpu;
 
-register!("reduce", Reduce, random);
+register!("reduce", Reduce, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -255,9 +256,5 @@ impl Problem for Reduce {
 
     fn work(&self) -> Work {
         Work { flops: self.x.len() as f64, bytes: self.operands().iter().map(|it| it.desc.bytes() as f64).sum() }
-    }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        reference::oracle(self, inputs)
     }
 }

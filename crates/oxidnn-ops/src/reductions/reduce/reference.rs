@@ -1,12 +1,18 @@
 //! Reductions in plain f64 loops.
 
-use oxidnn_core::plan::{Expected, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::{DType, Walk};
 
 use super::cpu::carry;
 use super::{NanMode, Reduce, ReduceOp};
 
-pub fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
+impl HasReference for Reduce {
+    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
+        oracle(self, inputs)
+    }
+}
+
+fn oracle<'a>(problem: &'a Reduce, inputs: &'a Inputs) -> Oracle<'a> {
     let (&Reduce { x: desc, op, nans, .. }, x, old) = (problem, inputs.tensor("x"), inputs.get("y"));
     let reduced = Vec::from_iter((0..desc.rank()).filter(|&axis| problem.result().shape()[axis] == 1));
     let walk = Walk::in_order(&desc, &reduced);

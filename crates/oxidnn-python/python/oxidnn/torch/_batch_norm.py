@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
+from .._request import activation_settings
 from ._launch import Job, Kernel
 from ._op import autograd_function, is_observed, needs_gradient, op
 from ._tensors import empty_like, in_format, is_channels_last, is_misaligned
@@ -46,8 +47,8 @@ def _train(
     return Job(results, "batch_norm.training", tensors, _named(*settings), () if mean is None else scalars)
 
 
-def _named(eps: float, activation: str | None, alpha: float) -> dict[str, Any]:
-    return {"eps": eps, "activation": activation, "alpha": alpha}
+def _named(eps: float | None, activation: str | None, alpha: float) -> dict[str, Any]:
+    return activation_settings(activation, alpha, defaults=() if eps is None else (("epsilon", eps),))
 
 
 @op(
@@ -91,6 +92,8 @@ def batch_norm_backward(
     tensors |= {"dx": dx, "dscale": dscale, "dbias": dbias, "dresidual": dresidual}
     if training:
         name, statistics = "batch_norm.backward", {"saved_mean": mean, "saved_inv_std": spread}
+        # The saved deviation includes epsilon.
+        settings = (None, *settings[1:])
     else:
         name, statistics = "batch_norm.inference_backward", {"running_mean": mean, "running_variance": spread}
     return Job((dx, dscale, dbias, dresidual), name, tensors | statistics, _named(*settings))

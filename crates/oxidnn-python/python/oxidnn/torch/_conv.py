@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
+from .._request import activation_settings
 from ._launch import Job
 from ._op import PerAxis, autocast_type, cast, is_batched, op, per_axis
 from ._tensors import empty, is_channels_last
@@ -116,7 +117,7 @@ def conv_fused(
     *geometry: Any,
 ) -> Job:
     epilogue = {"scale": scale, "bias": bias, "residual": residual}
-    return _forward(x, w, geometry, epilogue, activation=activation, alpha=alpha)
+    return _forward(x, w, geometry, epilogue, **activation_settings(activation, alpha))
 
 
 @op(f"(Tensor dy, Tensor w, SymInt[] shape, bool channels_last, {_GEOMETRY}) -> Tensor")
@@ -151,7 +152,7 @@ def weights_gradient(
 @op("(Tensor dy) -> Tensor")
 def _conv_backward_bias(dy: Tensor) -> Job:
     db = empty(dy, (dy.shape[1],))
-    return Job(db, "conv.backward_bias", {"dy": dy, "db": db}, {})
+    return Job(db, "bias_gradient", {"dy": dy, "db": db}, {})
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._errors import ArgumentError
+from ._activations import softmax_backward
 from ._launch import Job, is_capturing
 from ._op import op
-from ._pointwise import softmax_backward
 from ._tensors import empty, is_fake
 
 # Batches whose longest labels are alike share a plan.
@@ -37,7 +37,8 @@ def ctc_loss(
     status = x.new_zeros(1, dtype=torch.int32)
     tensors = {"x": x, "labels": labels, "input_lengths": steps, "label_lengths": counts, "y": y, "dx": dx}
     settings = {"blank": blank, "infeasible": "zero" if zero_infinity else "infinite", "longest": longest}
-    Job(None, "ctc.training" if gradient else "ctc.forward", tensors | {"status": status}, settings).run()
+    settings |= {"gradient": gradient, "input": "log_probabilities"}
+    Job(None, "ctc", tensors | {"status": status}, settings).run()
     if may_wait and status.item():
         limits = (
             f"input_lengths from 0 to {x.shape[0]}, target_lengths within the targets, and classes below {x.shape[2]}"

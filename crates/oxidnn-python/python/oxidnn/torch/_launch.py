@@ -9,18 +9,19 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._native import Plan
-from .._plans import CACHE, Scalars, plan_for
+from .._plans import CACHE, plan_for
+from .._request import Scalars
 from ._tensors import FLOATS, check_devices, device_obstacle, is_misaligned, warn_if_untuned
 
 _TYPES = FLOATS | {torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
-_TUNED_OPS = ("conv.", "batch_norm.")
+_TUNED_OPS = ("conv.", "bias_gradient", "batch_norm.")
 _CONV_BACKEND: Any = torch.backends.cudnn.conv  # type: ignore[attr-defined]
 _uses_cuda: Callable[[], bool] = torch.cuda.is_initialized
 _winograd_allowed = False
 
 
 class Job(NamedTuple):
-    """An op of `ops.rs` on its inputs and outputs, of which the first decides the device, and what to return after."""
+    """A registered op on its inputs and outputs, of which the first decides the device, and what to return after."""
 
     results: Any
     op: str
@@ -47,7 +48,8 @@ class Job(NamedTuple):
 
         benchmark, threads, tf32, winograd = switches(first)
         tune = _ready_to_tune if benchmark and self.op.startswith(_TUNED_OPS) else None
-        settings = self.settings | {"allow_tf32": tf32, "allow_winograd": winograd}
+        numerics = {"allow_tf32": tf32, "allow_winograd": winograd} if self.op.startswith("conv.") else {}
+        settings = self.settings | numerics
         plan = plan_for(self.op, _name(first.device), threads, tune, tuple(described), **settings)
         return plan, list(present.values())
 

@@ -19,7 +19,9 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, kind: str, exten
     rstd = empty(x, (x.shape[0], extent) if kind == "group" else x.shape[:extent], dtype=torch.float32)
     mean = None if kind == "rms" else torch.empty_like(rstd)
     tensors = {"x": x, "weight": weight, "bias": bias, "y": y, "mean": mean, "rstd": rstd}
-    return Job((y, mean, rstd), "norm.training", tensors, {"kind": kind, "extent": extent, "eps": eps})
+    return Job(
+        (y, mean, rstd), "layer_norm.training", tensors, {"kind": kind, "extent": extent, "defaults": (("eps", eps),)}
+    )
 
 
 @op(
@@ -42,7 +44,7 @@ def _norm_backward(
     dweight, dbias = (None if like is None else empty(like, like.shape) for like in (weight, bias))
     inputs = {"x": x, "dy": dy, "weight": weight, "bias": bias, "mean": mean, "rstd": rstd}
     tensors = inputs | {"dx": dx, "dweight": dweight, "dbias": dbias}
-    return Job((dx, dweight, dbias), "norm.backward", tensors, {"kind": kind, "extent": extent})
+    return Job((dx, dweight, dbias), "layer_norm.backward", tensors, {"kind": kind, "extent": extent})
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None, Tensor]) -> None:

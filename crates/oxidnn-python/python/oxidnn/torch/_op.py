@@ -88,6 +88,20 @@ class Op:
         self.backward = padded
         self.tracked = autograd_function(self.name, self.kernel, save, padded)
 
+    def gradient(self, schema: str) -> Callable[[Function], "Op"]:
+        """Registers the op that gives the gradient of this op's first argument, from `dy` and all its arguments."""
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            ctx.save_for_backward(*inputs[: self.tensors])
+            ctx.settings = inputs[self.tensors :]
+
+        def register(function: Function) -> Op:
+            backward = op(schema, differentiable=False)(function)
+            self.differentiate(save, lambda ctx, dy: (backward(dy, *ctx.saved_tensors, *ctx.settings),))
+            return backward
+
+        return register
+
     def refuse_gradient(self) -> None:
         def backward(*_: object) -> NoReturn:
             raise NotImplementedError(f"oxidnn::{self.name} has no gradient: only linear ops have a double backward")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._native import Plan
+from .._request import request
 from ._launch import Job
 from ._op import op
 from ._tensors import FLOATS, empty, is_fake
@@ -57,7 +58,10 @@ class Network(NamedTuple):
             return
         steps, batch = self.steps_and_batch(x)
         dense = {name: _dense(tensor) for name, tensor in tensors.items() if tensor is not None}
-        Job(None, op, {**dense}, self._asdict() | {"input": x.shape[-1], "steps": steps, "batch": batch}).run()
+        Job(None, op, {**dense}, self.settings(x.shape[-1], steps, batch)).run()
+
+    def settings(self, width: int, steps: int, batch: int) -> dict[str, Any]:
+        return self._asdict() | {"weight_layout": "pytorch", "input": width, "steps": steps, "batch": batch}
 
 
 _NETWORK = "str cell, int hidden, int projection, int layers, bool bidirectional, bool bias, str layout, int[]? sizes"
@@ -65,8 +69,7 @@ _NETWORK = "str cell, int hidden, int projection, int layers, bool bidirectional
 
 @functools.cache
 def _tape_row(network: Network, width: int, op: str, name: str) -> int:
-    settings: dict[str, object] = {"input": width, "steps": 1, "batch": 1, **network._asdict()}
-    return Plan.output_shape(op, name, [("x", "fp32", (), (), 0)], settings)[0]
+    return Plan.output_shape(request(op, [("x", "fp32", (), (), 0)], network.settings(width, 1, 1)), name)[0]
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from ..nn._layer import Layer
+from .._layer import Layer
 from .chain import Chain
 from .guards import is_unwatched
 from .program import Program, is_fusing, programs_of

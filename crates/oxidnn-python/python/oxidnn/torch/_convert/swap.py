@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import nn as ours
+from .._layer import Layer
 from .._tensors import FLOATS, device_obstacle, is_fake, is_misaligned, warn_if_untuned
-from ..nn._layer import Layer
 from .program import Program, fusing, is_fusing, programs_of
 from .trace import has_chain_heads
 

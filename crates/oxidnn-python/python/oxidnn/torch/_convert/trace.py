@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx, nn
 
+from .._layer import Layer
 from ..nn._convolutions import Convolution
-from ..nn._layer import Layer
 from ..nn._norms import BatchNorm
 from .guards import Guards, is_unwatched
 

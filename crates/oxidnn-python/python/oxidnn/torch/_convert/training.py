@@ -98,7 +98,7 @@ class _Tape:
 
 def _converted(x: Tensor, dtype: torch.dtype, channels_last: bool) -> Job:
     y = empty(x, x.shape, channels_last, dtype)
-    return Job(y, "transform.forward", {"x": x, "y": y}, {})
+    return Job(y, "tensor_op", {"x": x, "y": y}, {"kind": "transform"})
 
 
 class Training:

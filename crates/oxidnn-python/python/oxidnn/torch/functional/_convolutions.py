@@ -5,6 +5,8 @@ from torch import Tensor
 from .._conv import convolve, geometry
 from .._op import PerAxis, check_tensors
 
+__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+
 
 class Convolution:
     """`torch.nn.functional.conv1d`, `conv2d` or `conv3d`."""

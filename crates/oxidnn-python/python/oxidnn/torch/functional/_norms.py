@@ -12,6 +12,8 @@ from .._norm import norm
 from .._op import check_tensors, full_precision_on
 from .._tensors import in_format, is_channels_last
 
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
 
 def batch_norm(
     input: Tensor,

@@ -1,45 +1,15 @@
-"""Softmax, gated linear units, dropout and the CTC loss."""
+"""Dropout and the CTC loss."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..._errors import ArgumentError, checked_axis
-from .. import _ctc, _pointwise
-from .._op import autocast_type, cast, check_tensors, full_precision_on, needs_gradient
+from ..._errors import ArgumentError
+from .. import _ctc, _dropout
+from .._op import autocast_type, cast, check_tensors, needs_gradient
 
-
-def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
-    """`torch.nn.functional.softmax`."""
-    return _softmax(input, dim, _stacklevel, dtype, False)
-
-
-def log_softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
-) -> Tensor:
-    """`torch.nn.functional.log_softmax`."""
-    return _softmax(input, dim, _stacklevel, dtype, True)
-
-
-def _softmax(input: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None, log: bool) -> Tensor:
-    check_tensors((input,))
-    if dim is None:
-        warnings.warn("Implicit dimension choice for softmax has been deprecated: pass dim", stacklevel=stacklevel)
-        dim = 0 if input.dim() in (0, 1, 3) else 1
-    x = full_precision_on("cuda", input)[0] if dtype is None else input.to(dtype)
-    y: Tensor = _pointwise.softmax(x if x.dim() else x.unsqueeze(0), checked_axis(dim, max(x.dim(), 1)), log)
-    return y if x.dim() else y.squeeze(0)
-
-
-def glu(input: Tensor, dim: int = -1) -> Tensor:
-    """`torch.nn.functional.glu`."""
-    check_tensors((input,))
-    if input.dim() == 0:
-        raise ArgumentError("glu does not support scalars because halving size must be even")
-    y: Tensor = _pointwise.glu(input, checked_axis(dim, input.dim()))
-    return y
+__all__ = ["ctc_loss", "dropout"]
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -50,7 +20,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not training or p == 0:
         return input
     # Drawn on the device, so that a replayed graph gets a new mask.
-    y: Tensor = _pointwise.dropout(input, torch.randint(2**62, (2,), device=input.device), p)
+    y: Tensor = _dropout.dropout(input, torch.randint(2**62, (2,), device=input.device), p)
     return input.copy_(y) if inplace else y
 
 

@@ -10,6 +10,21 @@ from ..._errors import ArgumentError
 from .._op import PerAxis, check_tensors, is_batched, per_axis
 from .._pool import Window, pool
 
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+]
+
 OutputSize = int | Sequence[int | None] | None
 
 

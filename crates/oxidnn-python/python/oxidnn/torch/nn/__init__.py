@@ -1,68 +1,17 @@
 """The modules of `torch.nn` that oxidnn runs. Each is a subclass of PyTorch's, with its arguments and its state."""
 
-from ._convolutions import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from ._norms import (
-    BatchNorm1d,
-    BatchNorm2d,
-    BatchNorm3d,
-    GroupNorm,
-    InstanceNorm1d,
-    InstanceNorm2d,
-    InstanceNorm3d,
-    LayerNorm,
-    RMSNorm,
-)
-from ._others import GLU, CTCLoss, Dropout, LogSoftmax, Softmax
-from ._pools import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AdaptiveAvgPool3d,
-    AdaptiveMaxPool1d,
-    AdaptiveMaxPool2d,
-    AdaptiveMaxPool3d,
-    AvgPool1d,
-    AvgPool2d,
-    AvgPool3d,
-    MaxPool1d,
-    MaxPool2d,
-    MaxPool3d,
-)
-from ._recurrent import GRU, LSTM, RNN
+import typing
 
-__all__ = [
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveAvgPool3d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AdaptiveMaxPool3d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "AvgPool3d",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "BatchNorm3d",
-    "CTCLoss",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "Dropout",
-    "GLU",
-    "GRU",
-    "GroupNorm",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "InstanceNorm3d",
-    "LSTM",
-    "LayerNorm",
-    "LogSoftmax",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MaxPool3d",
-    "RMSNorm",
-    "RNN",
-    "Softmax",
-]
+from .. import _activations
+from .._activations import *
+from . import _convolutions, _norms, _others, _pools, _recurrent
+from ._convolutions import *
+from ._norms import *
+from ._others import *
+from ._pools import *
+from ._recurrent import *
+
+# Type checkers take the public names from the imports.
+if not typing.TYPE_CHECKING:
+    _SOURCES = (_activations, _convolutions, _norms, _others, _pools, _recurrent)
+    __all__ = sorted(name for source in _SOURCES for name in source.__all__ if not name.islower())

@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from .._conv import Geometry, convolve, geometry
+from .._layer import Layer
 from .._op import check_tensors
-from ._layer import Layer
+
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d"]
 
 
 class Convolution(Layer, nn.modules.conv._ConvNd):

@@ -4,7 +4,19 @@ from torch import Tensor, nn
 
 from .. import functional
 from .._batch_norm import normalise
-from ._layer import Layer
+from .._layer import Layer
+
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+]
 
 
 class BatchNorm(Layer, nn.modules.batchnorm._BatchNorm):

@@ -1,30 +1,12 @@
-"""Softmax, gated linear units, dropout and the CTC loss."""
+"""Dropout and the CTC loss."""
 
 from torch import Tensor, nn
 
 from .. import functional
-from ._layer import Layer
+from .._activations import *  # noqa: F403 (stored pickles of converted models name these classes here)
+from .._layer import Layer
 
-
-class Softmax(Layer, nn.Softmax):
-    """`torch.nn.Softmax`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.softmax(input, self.dim, _stacklevel=5)
-
-
-class LogSoftmax(Layer, nn.LogSoftmax):
-    """`torch.nn.LogSoftmax`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.log_softmax(input, self.dim, _stacklevel=5)
-
-
-class GLU(Layer, nn.GLU):
-    """`torch.nn.GLU`."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        return functional.glu(input, self.dim)
+__all__ = ["CTCLoss", "Dropout"]
 
 
 class Dropout(Layer, nn.Dropout):

@@ -9,9 +9,11 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..._errors import ArgumentError
 from .. import functional
+from .._layer import Layer
 from .._op import autocast_type, cast, check_tensors, needs_gradient
 from .._rnn import Network, rnn
-from ._layer import Layer
+
+__all__ = ["GRU", "LSTM", "RNN"]
 
 _CELLS = {"RNN_TANH": "tanh", "RNN_RELU": "relu", "LSTM": "lstm", "GRU": "gru"}
 

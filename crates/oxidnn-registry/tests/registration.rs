@@ -23,8 +23,8 @@ fn for_each_case(count: usize, check: impl Fn(&Registration, &Case, Value)) {
 fn settings_and_operands_build_the_problem_again() {
     for_each_case(200, |op, case, settings| {
         let again = op.build(&settings, &Tensors::from_iter(described(case)), &[]);
-        let again = again.unwrap_or_else(|why| panic!("{}: {why}", super::command_of(case)));
-        assert_eq!(described(&again), described(case), "{}", super::command_of(case));
+        let again = again.unwrap_or_else(|why| panic!("{case:?}: {why}"));
+        assert_eq!(described(&again), described(case), "{case:?}");
         assert_eq!(again.problem.scalars(), case.problem.scalars());
     });
 }

@@ -1,11 +1,14 @@
 //! The gradient of a bias: `db[k] = alpha (the sum of dy over every axis but the second) + beta db[k]`.
 
-use fastrand::Rng;
-use oxidnn_core::plan::{Access, Case, Expected, Inputs, Op, Operand, Oracle, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, TensorDesc, Walk};
+#[cfg(feature = "generators")]
+mod random;
+#[cfg(feature = "reference")]
+mod reference;
+
+use oxidnn_core::plan::{Access, Op, Operand, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use oxidnn_ops::random::{FLOATS, pick, view};
 use oxidnn_ops::reductions::reduce::{self, Reduce};
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
@@ -42,7 +45,7 @@ impl BiasGradient {
     }
 }
 
-register!("bias_gradient", BiasGradient, random);
+register!("bias_gradient", BiasGradient, random::random);
 
 settings! {
     /// What selects a kernel, besides the tensors.
@@ -81,40 +84,4 @@ impl Problem for BiasGradient {
     fn work(&self) -> Work {
         Work { flops: self.dy.len() as f64, bytes: (self.dy.bytes() + self.db.bytes()) as f64 }
     }
-
-    fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        let dy = inputs.tensor("dy");
-        let old = inputs.get("db");
-        let walk = Walk::new(&self.plane);
-        let [alpha, beta] = ["alpha", "beta"].map(|name| f64::from(inputs.scalars.float(name) as f32));
-        Box::new(move |_, at| {
-            let mut sum = 0.0;
-            let mut squares = 0.0;
-            walk.for_each(0..self.plane.len(), |offset| {
-                let term = alpha * dy.get(offset + at[0] * self.dy.strides()[1]);
-                sum += term;
-                squares += term * term;
-            });
-            let old = old.map_or(0.0, |old| beta * old.at(at));
-            Expected::sum(sum + old, squares + old * old, self.plane.len() + 1)
-        })
-    }
-}
-
-/// Draws a random problem.
-pub fn random(rng: &mut Rng) -> Result<Case> {
-    let mut shape = vec![pick(rng, &[0, 1, 2, 2, 5, 5]), pick(rng, &[1, 3, 32, 70])];
-    let rank = rng.usize(1..=3);
-    shape.extend((0..rank).map(|_| rng.usize(1..=[2000, 50, 12][rank - 1])));
-    let dtype = pick(rng, &FLOATS);
-    let db = TensorDesc::new(pick(rng, &[dtype, DType::F32]), &shape[1..2])?;
-    let mut case = Case { exact: rng.bool(), ..Case::new(BiasGradient::new(&view(rng, dtype, &shape, true)?, &db)?) };
-    case.scalars.set("alpha", pick(rng, &[1.0, -0.5]))?;
-    case.scalars.set("beta", pick(rng, &[0.0, 2.0]))?;
-    Ok(case)
-}
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
 }

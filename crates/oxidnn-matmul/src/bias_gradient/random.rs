@@ -1,0 +1,27 @@
+//! Random problems.
+
+use fastrand::Rng;
+use oxidnn_core::Result;
+use oxidnn_core::plan::{Case, Problem};
+use oxidnn_core::tensor::{DType, TensorDesc};
+use oxidnn_ops::random::{FLOATS, pick, view};
+
+use super::*;
+
+/// Draws a random problem.
+pub fn random(rng: &mut Rng) -> Result<Case> {
+    let mut shape = vec![pick(rng, &[0, 1, 2, 2, 5, 5]), pick(rng, &[1, 3, 32, 70])];
+    let rank = rng.usize(1..=3);
+    shape.extend((0..rank).map(|_| rng.usize(1..=[2000, 50, 12][rank - 1])));
+    let dtype = pick(rng, &FLOATS);
+    let db = TensorDesc::new(pick(rng, &[dtype, DType::F32]), &shape[1..2])?;
+    let mut case = Case { exact: rng.bool(), ..Case::new(BiasGradient::new(&view(rng, dtype, &shape, true)?, &db)?) };
+    case.scalars.set("alpha", pick(rng, &[1.0, -0.5]))?;
+    case.scalars.set("beta", pick(rng, &[0.0, 2.0]))?;
+    Ok(case)
+}
+
+#[test]
+fn every_cpu_solution_matches_the_reference() {
+    oxidnn_check::check_every_cpu_solution(random, 100);
+}
