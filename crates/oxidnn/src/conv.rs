@@ -103,8 +103,10 @@ impl Conv {
 
     /// A bias or a residual leaves the gradients as they are, but a scale or an activation would not.
     fn check_linear(&self) -> Result<()> {
-        let linear = self.epilogue.scale.is_none() && self.epilogue.activation == Mode::Identity;
-        require(linear, "a layer whose gradient is taken", "without a scale or an activation", "one with")
+        const LAYER: &str = "a layer whose gradient is taken";
+        const EXPECTED: &str = "without a scale or an activation (apply their gradients to dy first)";
+        require(self.epilogue.scale.is_none(), LAYER, EXPECTED, "a scale")?;
+        require(self.epilogue.activation == Mode::Identity, LAYER, EXPECTED, self.epilogue.activation)
     }
 }
 

@@ -26,7 +26,7 @@ impl Tensor {
         Self::from_memory(device, &TensorDesc::new(T::DTYPE, shape)?, data)
     }
 
-    /// A copy of `data`, which lies as `desc` says: channels-last, for example.
+    /// A copy of `data`, which has the layout of `desc`: channels-last, for example.
     pub fn from_memory<T: Element>(device: &Device, desc: &TensorDesc, data: &[T]) -> Result<Self> {
         require(T::DTYPE == desc.dtype(), "the data's type", desc.dtype(), T::DTYPE)?;
         require(
@@ -63,7 +63,7 @@ impl Tensor {
         self.desc.shape()
     }
 
-    /// Where it lies.
+    /// The device that holds it.
     pub fn device(&self) -> &Device {
         &self.device
     }

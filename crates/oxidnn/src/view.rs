@@ -89,7 +89,7 @@ impl<'a> View<'a> {
         &self.0.desc
     }
 
-    /// Where it lies.
+    /// The device that holds it.
     pub fn device(&self) -> &'a Device {
         self.0.device
     }
@@ -148,7 +148,7 @@ impl<'a> ViewMut<'a> {
         &self.0.desc
     }
 
-    /// Where it lies.
+    /// The device that holds it.
     pub fn device(&self) -> &'a Device {
         self.0.device
     }

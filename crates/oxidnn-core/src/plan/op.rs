@@ -95,7 +95,7 @@ pub enum NanPolicy {
     None,
     /// An infinity cancels, or meets a zero, in some orders of evaluation. So NaN may stand for a number, or the reverse.
     Infinities,
-    /// Likewise, and a NaN may spread too, since the input meets the zeros of padding.
+    /// As for `Infinities`, and a NaN may spread too, since the input meets the zeros of padding.
     Padding,
 }
 

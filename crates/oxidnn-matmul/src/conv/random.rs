@@ -126,7 +126,7 @@ fn with_scalars(rng: &mut Rng, problem: ConvProblem) -> Result<Case> {
     Ok(case)
 }
 
-/// Each pass of a dense and of a depthwise layer whose two images lie 2^31 elements apart, in the input or in the output.
+/// Each pass of a dense and of a depthwise layer whose two images are 2^31 elements apart, in the input or in the output.
 pub fn huge_cases() -> Result<Vec<Case>> {
     let far_apart =
         |desc: TensorDesc| TensorDesc::strided(DType::F16, desc.shape(), &[&[1 << 31], &desc.strides()[1..]].concat());

@@ -22,16 +22,18 @@ pub(super) fn leniency(problem: &ConvProblem) -> f64 {
     const TENSOR_CORES: f64 = 8.0;
     // Of the terms' root sum of squares. Rounding both factors to 11 bits gives a deviation a twelfth of this.
     const TF32: f64 = 1.0 / 256.0;
-    let of = Correlation::new(problem);
-    match of.a.dtype {
+    let correlation = Correlation::new(problem);
+    match correlation.a.dtype {
         DType::I8 => 0.0,
         DType::F16 | DType::BF16 => TENSOR_CORES,
-        _ if problem.layer.allow_tf32 => TENSOR_CORES + TF32 / Expected::sum(0.0, 1.0, of.terms().max(1)).slack,
+        _ if problem.layer.allow_tf32 => {
+            TENSOR_CORES + TF32 / Expected::sum(0.0, 1.0, correlation.terms().max(1)).slack
+        }
         _ => 1.0,
     }
 }
 
-/// Where in the image a tap of the filter at `position` lies, if not in the padding.
+/// The position in the image of a tap of the filter at `position`, unless it is in the padding.
 fn image_position(axis: &AxisGeometry, position: usize, tap: usize, length: usize) -> Option<usize> {
     (position * axis.stride + tap * axis.dilation).checked_sub(axis.pad_before).filter(|&at| at < length)
 }

@@ -21,7 +21,7 @@ named_enum! {
 }
 
 named_enum! {
-    /// Where the parameters lie, and the order of their gates.
+    /// How the parameters are stored, and the order of their gates.
     #[non_exhaustive]
     pub enum RnnWeightLayout as "the weight layout" {
         /// One flat tensor, `w`. An LSTM's gates are input, forget, output, new; a GRU's are update, reset, new.
@@ -88,7 +88,7 @@ impl RnnOptions {
         Self { projection: width, ..self }
     }
 
-    /// Where the parameters lie.
+    /// How the parameters are stored.
     pub fn weight_layout(self, layout: RnnWeightLayout) -> Self {
         Self { layout, ..self }
     }
@@ -120,7 +120,7 @@ impl RnnOptions {
         self.gates() * self.hidden
     }
 
-    /// Where each gate lies, listed in PyTorch's order.
+    /// The position of each gate, listed in PyTorch's order.
     pub(super) fn gate_order(&self) -> [usize; 4] {
         match (self.layout, self.cell) {
             (RnnWeightLayout::Miopen, RnnCell::Lstm) => [0, 1, 3, 2],

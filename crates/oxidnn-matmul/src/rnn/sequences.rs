@@ -8,7 +8,7 @@ use oxidnn_core::{Result, memory, named_enum, require};
 const MOST_ROWS: usize = 1 << 30;
 
 named_enum! {
-    /// How the steps of a batch lie in `x` and `y`.
+    /// The layout of the steps of a batch in `x` and `y`.
     #[non_exhaustive]
     pub enum SequenceLayout as "the sequence layout" {
         /// `[rows, width]`: step after step, each with only the samples that reach it. The longest sample comes first.
@@ -157,7 +157,7 @@ impl Sequences {
         self.table.get(sample).map_or(self.steps, |&length| length as usize)
     }
 
-    /// Where a step lies, or its padding.
+    /// The row of a step, or of its padding.
     pub(super) fn place(&self, step: usize, sample: usize) -> usize {
         let [step_stride, sample_stride] = self.strides();
         self.table.get(self.batch + step).map_or(step * step_stride, |&first| first as usize) + sample * sample_stride

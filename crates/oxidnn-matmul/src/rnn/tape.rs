@@ -1,7 +1,7 @@
 //! What training's passes hand to each other. Both tensors have the type of `x`, and zeros in rows of padding.
 //!
 //! `reserve` is a matrix of *records* for each layer and direction, and then the input of each layer but the first.
-//! `deltas` is one matrix for each layer and direction. Every matrix has the rows of `x`, and gates lie in the order of
+//! `deltas` is one matrix for each layer and direction. Every matrix has the rows of `x`, and gates are in the order of
 //! the weights, so the weight gradient is plain products of their columns.
 //!
 //! ```text

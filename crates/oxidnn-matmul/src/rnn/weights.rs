@@ -1,4 +1,4 @@
-//! Where each matrix and bias lies.
+//! The offset and the shape of each matrix and bias.
 
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};

@@ -26,7 +26,7 @@ const COMMAND_HEADINGS: [&str; 6] = ["command", "commands", "cmd", "config", "ar
 /// Longer text is a sentence, and no heading.
 const LONGEST_HEADING: usize = 40;
 
-/// Where each cell of a row lies. A delimiter between double quotes belongs to its cell.
+/// The range of each cell of a row. A delimiter between double quotes belongs to its cell.
 pub fn cells(row: &str, delimiter: char) -> Vec<Range<usize>> {
     let mut cells = Vec::new();
     let mut start = 0;
@@ -67,7 +67,7 @@ impl Header {
         (count_column.is_some() || has_commands).then_some(Self { delimiter, columns: headings.len(), count_column })
     }
 
-    /// A row's count and its command, as their cells spell them.
+    /// A row's count and its command, as their cells give them.
     pub fn split<'a>(&self, row: &'a str) -> Option<(&'a str, &'a str)> {
         let count_column = self.count_column?;
         let cells = cells(row, self.delimiter);

@@ -1,4 +1,4 @@
-//! Where the windows lie on one spatial axis.
+//! The positions of the windows on one spatial axis.
 
 use std::ops::Range;
 
@@ -97,7 +97,7 @@ impl Axis {
         Ok(Self { input, output, window, uneven: false })
     }
 
-    /// Where the first tap of the output `at` lies.
+    /// The position of the first tap of the output `at`.
     #[inline(always)]
     pub fn start(&self, at: usize) -> isize {
         match self.uneven {
@@ -106,19 +106,19 @@ impl Axis {
         }
     }
 
-    /// How many taps of the output `at` lie before `limit`.
+    /// How many taps of the output `at` come before `limit`.
     #[inline(always)]
     fn taps_before(&self, at: usize, limit: usize) -> usize {
         let end = if self.uneven { ((at + 1) * self.input).div_ceil(self.output).min(limit) } else { limit };
         divide_up((end as isize - self.start(at)).max(0) as usize, self.window.dilation).min(self.window.size)
     }
 
-    /// The taps of the output `at` that lie in the input.
+    /// The taps of the output `at` that are in the input.
     pub fn taps(&self, at: usize) -> Range<usize> {
         self.taps_before(at, 0)..self.taps_before(at, self.input)
     }
 
-    /// Where one of those lies.
+    /// The position of one of those.
     #[inline(always)]
     pub fn position(&self, at: usize, tap: usize) -> usize {
         (self.start(at) + (tap * self.window.dilation) as isize) as usize
@@ -130,7 +130,7 @@ impl Axis {
             .max(1)
     }
 
-    /// Outputs whose windows lie wholly in the input and have every tap.
+    /// Outputs whose windows are wholly in the input and have every tap.
     pub fn interior(&self) -> Range<usize> {
         if self.uneven {
             return 0..0;

@@ -103,6 +103,19 @@ impl PoolOptions {
         Self { output_size: Some(size.into()), ..self }
     }
 
+    fn require_adaptive_only(&self) -> Result<()> {
+        let plain = Self::global(self.mode);
+        let settings = [
+            ("a stride", self.stride != plain.stride),
+            ("a dilation", self.dilation != plain.dilation),
+            ("padding", self.padding != plain.padding),
+            ("ceil mode", self.ceil_mode),
+            ("a second output size", self.output_size.is_some()),
+        ];
+        let Some((setting, _)) = settings.into_iter().find(|&(_, is_set)| is_set) else { return Ok(()) };
+        Err(oxidnn_core::invalid("an adaptive pooling", "given only its output's size", setting))
+    }
+
     /// The pooling of `x`, into a packed tensor of its layout.
     #[doc(hidden)]
     pub fn resolve(&self, x: &TensorDesc) -> Result<Pooling> {
@@ -135,9 +148,7 @@ impl PoolOptions {
             };
         }
         if windows.is_empty() {
-            let plain = Self { size: self.size.clone(), ..Self::global(self.mode) };
-            let expected = "without a stride, a dilation, padding, ceil mode or a second output size";
-            oxidnn_core::require(*self == plain, "an adaptive pooling", expected, "one with")?;
+            self.require_adaptive_only()?;
         }
         Pooling::new(x, &TensorDesc::packed(x.dtype(), &shape, x.layout())?, self.mode, &windows)
     }

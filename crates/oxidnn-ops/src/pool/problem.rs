@@ -103,7 +103,7 @@ impl Pooling {
         })
     }
 
-    /// Whether neighbouring channels of x lie closer together than the elements of a row.
+    /// Whether neighbouring channels of x are closer together than the elements of a row.
     pub(super) fn channels_are_fastest(&self) -> bool {
         let [[_, channel, .., column], ..] = self.strides();
         self.x.shape()[1] > 1 && channel < column
@@ -126,7 +126,7 @@ impl PoolProblem {
     /// `dx` from `dy`, and for a maximum from `indices`.
     pub fn backward(pooling: Pooling) -> Result<Self> {
         let known = pooling.mode != PoolMode::Max || pooling.indices.is_some();
-        require(known, "a maximum whose gradient is taken", "one with indices", "one without")?;
+        require(known, "the indices", "given for the gradient of a maximum, as the forward pass wrote them", "none")?;
         Ok(Self { pooling, backward: true })
     }
 

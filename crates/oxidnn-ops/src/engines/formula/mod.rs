@@ -43,17 +43,18 @@ pub(crate) mod prelude {
     pub use {super::random_case, crate::random::pick, fastrand::Rng, oxidnn_core::plan::Case};
 }
 
-/// The inputs and the outputs of a formula, in the order in which it takes them. All have one shape.
+/// A formula's activation, whose parameters are the op's scalars, and its inputs and outputs, which have one shape.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Signature {
+    activation: Mode,
     inputs: Vec<Slice>,
     outputs: Vec<Slice>,
 }
 
 impl Signature {
     /// A tensor that is both an input and an output is updated in place.
-    pub fn new(inputs: &[Slice], outputs: &[Slice]) -> Self {
-        Self { inputs: inputs.to_vec(), outputs: outputs.to_vec() }
+    pub fn new(activation: Mode, inputs: &[Slice], outputs: &[Slice]) -> Self {
+        Self { activation, inputs: inputs.to_vec(), outputs: outputs.to_vec() }
     }
 }
 
@@ -65,9 +66,6 @@ pub trait Formula: Clone + Debug + Eq + Hash + Send + Sync + Serialize + Deseria
     /// Every solver.
     const SOLVERS: &'static [Solver<Elementwise<Self>>] =
         &[Solver::gpu(1001, "map_gpu", map::solve_gpu), Solver::cpu(1002, "map_cpu", map::solve_cpu)];
-
-    /// The activation, whose parameters are the op's scalars.
-    fn activation(&self) -> Mode;
 
     /// Names and checks the tensors, and infers those that are not given.
     fn signature(&self, tensors: &Tensors) -> Result<Signature>;
@@ -112,7 +110,7 @@ impl<F: Formula> Op for Elementwise<F> {
 
 impl<F: Formula> Problem for Elementwise<F> {
     fn operands(&self) -> Vec<Operand> {
-        let Signature { inputs, outputs } = &self.signature;
+        let Signature { inputs, outputs, .. } = &self.signature;
         let mut operands: Vec<Operand> = Vec::new();
         for slice in inputs.iter().chain(outputs) {
             if operands.iter().any(|operand| operand.name == slice.name) {
@@ -132,7 +130,7 @@ impl<F: Formula> Problem for Elementwise<F> {
     }
 
     fn scalars(&self) -> Scalars {
-        self.formula.activation().declare(Scalars::default())
+        self.signature.activation.declare(Scalars::default())
     }
 
     fn work(&self) -> Work {
@@ -150,21 +148,21 @@ impl<F: Formula> Pointwise for Elementwise<F> {
     type Values = [f32; 3];
 
     fn maps(&self) -> Vec<Map> {
-        let Signature { inputs, outputs } = &self.signature;
+        let Signature { inputs, outputs, .. } = &self.signature;
         let ports = |slices: &[Slice]| Vec::from_iter(slices.iter().map(Slice::port));
         vec![Map::new(&outputs[0].shape(), &ports(inputs), &ports(outputs))]
     }
 
     fn values(&self, call: &Call) -> Result<[f32; 3]> {
-        Ok(self.formula.activation().with(call.scalars).parameters)
+        Ok(self.signature.activation.with(call.scalars).parameters)
     }
 
     fn kernel(&self, _: usize, launcher: &Launcher) -> Kernel {
         let (source, entry) = F::KERNEL;
-        launcher.kernel::<Self::Values>(source, entry).number("ACTIVATION", self.formula.activation() as usize)
+        launcher.kernel::<Self::Values>(source, entry).number("ACTIVATION", self.signature.activation as usize)
     }
 
     fn compute(&self, _: usize, &parameters: &[f32; 3], tile: &mut Tile) {
-        self.formula.compute(Function { mode: self.formula.activation(), parameters }, tile);
+        self.formula.compute(Function { mode: self.signature.activation, parameters }, tile);
     }
 }

@@ -7,8 +7,8 @@ use crate::engines::map;
 
 impl<F: Formula> HasReference for Elementwise<F> {
     fn reference<'a>(&'a self, given: &'a Inputs) -> Oracle<'a> {
-        let Signature { inputs, outputs } = &self.signature;
-        let activation = self.formula.activation().with(&given.scalars);
+        let Signature { inputs, outputs, .. } = &self.signature;
+        let activation = self.signature.activation.with(&given.scalars);
         let views = Vec::from_iter(inputs.iter().map(|slice| given.tensor(slice.name)));
         Box::new(move |name, at| {
             let mut outputs = outputs.iter().enumerate();

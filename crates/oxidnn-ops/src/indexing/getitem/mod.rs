@@ -32,7 +32,7 @@ pub enum Selector {
     Slice {
         /// The first.
         start: usize,
-        /// All lie before this.
+        /// All come before this.
         end: usize,
         /// The distance between them.
         step: usize,

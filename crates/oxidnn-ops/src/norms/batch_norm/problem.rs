@@ -151,9 +151,9 @@ pub struct BatchNorm {
     pub(super) pass: Pass,
     /// Like the scale, and like the mean.
     parameters: [TensorDesc; 2],
-    /// The axes that tell features apart, slowest first as they lie in a parameter.
+    /// The axes that tell features apart, in a parameter's memory order.
     pub(super) feature_axes: Vec<usize>,
-    /// The other axes, slowest first as they lie in x.
+    /// The other axes, in the memory order of x.
     pub(super) value_axes: Vec<usize>,
 }
 
@@ -240,7 +240,7 @@ impl BatchNorm {
         ]
     }
 
-    /// How a tensor's features lie, and how the values of one do.
+    /// The layout of a tensor's features, and that of the values of one.
     pub(super) fn walks(&self, desc: &TensorDesc) -> [Walk; 2] {
         [&self.feature_axes, &self.value_axes].map(|axes| Walk::in_order(desc, axes))
     }

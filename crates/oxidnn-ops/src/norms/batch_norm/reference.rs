@@ -58,7 +58,7 @@ impl Feature {
 struct Definition<'a> {
     problem: &'a BatchNorm,
     inputs: &'a Inputs,
-    /// x, residual and dy, each with how its features and its values lie.
+    /// x, residual and dy, each with the layout of its features and of its values.
     read: [Option<(HostView<'a>, [Walk; 2])>; 3],
     activation: Function,
     count: f64,

@@ -55,7 +55,7 @@ fn case(rng: &mut Rng, kind: Kind, shape: &[usize]) -> Result<Case> {
     Ok(case)
 }
 
-/// Both directions over rows that lie 2^31 elements apart.
+/// Both directions over rows that are 2^31 elements apart.
 pub fn huge_cases() -> Result<Vec<Case>> {
     let x = TensorDesc::strided(DType::F16, &[2, 3, 512], &[1 << 31, 512, 1])?;
     let y = TensorDesc::new(DType::F16, &[2, 3, 512])?;

@@ -107,7 +107,7 @@ struct Backward {
 }
 
 impl Backward {
-    fn of(element @ [_, _, weight, _, mean, rstd, dy]: Element, activation: Function) -> Self {
+    fn new(element @ [_, _, weight, _, mean, rstd, dy]: Element, activation: Function) -> Self {
         let normalised = normalised(element, Expected::exactly(mean), Expected::exactly(rstd));
         // A subnormal argument may be flushed to zero, which can put it on the other side of a kink.
         let mut argument = affine(element, normalised);
@@ -120,7 +120,7 @@ impl Backward {
 }
 
 fn sums(rows: &Totals, at: &[usize], activation: Function, terms: fn(Backward) -> [Expected; 2]) -> [Expected; 2] {
-    sums_of(rows.row(at).map(|element| terms(Backward::of(element, activation))))
+    sums_of(rows.row(at).map(|element| terms(Backward::new(element, activation))))
 }
 
 /// `dx = rstd (g - mean(g) - n mean(g n))`, where n is the normalised value and g its gradient.
@@ -129,7 +129,7 @@ fn input_gradient(rows: &Totals, at: &[usize], is_centred: bool, activation: Fun
     let share = Expected { value: 1.0 / rows.length() as f64, slack: 2.0 * U / rows.length() as f64 };
     let [slope, offset] = rows.total(at, |at| sums(rows, at, activation, terms)).map(|sum| times(sum, share));
     let element @ [.., rstd, _] = rows.element(at);
-    let Backward { normalised, gradient, .. } = Backward::of(element, activation);
+    let Backward { normalised, gradient, .. } = Backward::new(element, activation);
     let centred = if is_centred { minus(gradient, offset) } else { gradient };
     times(minus(centred, times(normalised, slope)), Expected::exactly(rstd))
 }

@@ -7,8 +7,6 @@ use oxidnn_core::plan::Solver;
 
 use crate::engines::formula::prelude::*;
 
-static SOURCE: SourceFile = source_file!("activate.cu", activation::SOURCE, map::SOURCE);
-
 register!("activation", Elementwise<Activate>, random);
 
 settings! {
@@ -25,7 +23,8 @@ settings! {
 }
 
 impl Formula for Activate {
-    const KERNEL: (&SourceFile, &str) = (&SOURCE, "activate_elements");
+    const KERNEL: (&SourceFile, &str) =
+        (&source_file!("activate.cu", activation::SOURCE, map::SOURCE), "activate_elements");
 
     const SOLVERS: &[Solver<Elementwise<Self>>] = &[
         Solver::gpu(1001, "map_gpu", map::solve_gpu),
@@ -34,10 +33,6 @@ impl Formula for Activate {
         Solver::cpu(1003, "dense_avx2", dense::solve),
     ];
 
-    fn activation(&self) -> Mode {
-        self.mode
-    }
-
     fn signature(&self, tensors: &Tensors) -> Result<Signature> {
         let x = Slice::required(tensors, "x")?;
         let (inputs, result) = match self.pass {
@@ -45,7 +40,7 @@ impl Formula for Activate {
             Direction::Backward => (vec![x.alike(tensors, "dy")?, x], "dx"),
         };
         let result = if self.in_place { inputs[0] } else { x.alike(tensors, result)? };
-        Ok(Signature::new(&inputs, &[result]))
+        Ok(Signature::new(self.mode, &inputs, &[result]))
     }
 
     fn compute(&self, function: Function, Tile { isa, values: [first, x, ..], .. }: &mut Tile) {

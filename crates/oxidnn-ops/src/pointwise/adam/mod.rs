@@ -57,7 +57,8 @@ impl Adam {
     /// The tensors are in the order of [`TENSORS`] and [`NUMBERS`].
     pub fn new(rule: Rule, tensors: [Option<TensorDesc>; 6], numbers: [Option<TensorDesc>; 3]) -> Result<Self> {
         let [Some(param), Some(_), Some(_), Some(_), ..] = tensors else {
-            return Err(invalid("param, grad and both moments", "given", "fewer"));
+            let missing = TENSORS[tensors.iter().take_while(|desc| desc.is_some()).count()];
+            return Err(invalid(format_args!("the tensor {missing}"), "given", "nothing"));
         };
         for (name, desc) in TENSORS.into_iter().zip(tensors).filter_map(|(name, desc)| Some((name, desc?))) {
             require_float(name, &desc)?;

@@ -2,8 +2,6 @@
 
 use crate::engines::formula::prelude::*;
 
-static SOURCE: SourceFile = source_file!("gate.cu", activation::SOURCE, map::SOURCE);
-
 register!("glu", Elementwise<Glu>, random);
 
 settings! {
@@ -19,19 +17,15 @@ settings! {
 }
 
 impl Formula for Glu {
-    const KERNEL: (&SourceFile, &str) = (&SOURCE, "gate_elements");
-
-    fn activation(&self) -> Mode {
-        self.gate
-    }
+    const KERNEL: (&SourceFile, &str) = (&source_file!("gate.cu", activation::SOURCE, map::SOURCE), "gate_elements");
 
     fn signature(&self, tensors: &Tensors) -> Result<Signature> {
         let x = Slice::required(tensors, "x")?;
         let [a, b] = x.halves(self.axis)?;
         if self.pass == Direction::Forward {
-            return Ok(Signature::new(&[a, b], &[a.alike(tensors, "y")?]));
+            return Ok(Signature::new(self.gate, &[a, b], &[a.alike(tensors, "y")?]));
         }
-        Ok(Signature::new(&[a, b, a.alike(tensors, "dy")?], &x.alike(tensors, "dx")?.halves(self.axis)?))
+        Ok(Signature::new(self.gate, &[a, b, a.alike(tensors, "dy")?], &x.alike(tensors, "dx")?.halves(self.axis)?))
     }
 
     fn compute(&self, gate: Function, Tile { isa, values: [a, b, dy, spare, ..], .. }: &mut Tile) {

@@ -1,4 +1,4 @@
-//! The k-th smallest element along an axis, and where the first element of that value lies. NaN counts as the largest.
+//! The k-th smallest element along an axis, and the index of the first element of that value. NaN counts as the largest.
 
 mod cpu;
 mod gpu;

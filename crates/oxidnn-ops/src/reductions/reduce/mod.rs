@@ -1,4 +1,4 @@
-//! Reductions over any axes: `y = alpha reduce(x) + beta y`, and for the extremes where they lie.
+//! Reductions over any axes: `y = alpha reduce(x) + beta y`, and for the extremes their indices.
 //!
 //! `y` has the rank of `x`, and the length 1 on each reduced axis. An index is a row-major place among the reduced axes.
 
