@@ -1,5 +1,7 @@
 """Bad input raises what PyTorch would, and names the cause."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 import oxidnn
 import oxidnn.torch
+from oxidnn._plans import plan_for
 
 # A call on a library's functions, its modules and a maker of tensors, then words that our message must have.
 BAD_CALLS = {
@@ -119,3 +122,22 @@ def test_bad_arrays(case):
     call, kind, words = BAD_ARRAYS[case]
     with pytest.raises(kind, match=words):
         call()
+
+
+@pytest.mark.parametrize(
+    ("op", "tensor", "settings", "message"),
+    [
+        ("gul.forward", "x", {"axis": 0, "gate": "silu"}, "glu.*got gul"),
+        ("glu.forward", "x", {"axsi": 0, "gate": "silu"}, "axsi.*axis"),
+        ("glu.forward", "x", {"gate": "silu"}, "missing field `axis`"),
+        ("glu.forward", "z", {"axis": 0, "gate": "silu"}, "the tensor x must be given"),
+    ],
+)
+def test_a_misspelt_name_never_becomes_a_default(op, tensor, settings, message):
+    with pytest.raises(oxidnn.ArgumentError, match=message):
+        plan_for(op, "cpu", None, None, ((tensor, "fp32", (4,), (1,), 0),), **settings)
+
+
+def test_stored_pickles_find_the_activation_modules():
+    for name in ("GLU", "LogSoftmax", "Softmax"):
+        assert pickle.loads(f"coxidnn.torch.nn._others\n{name}\n.".encode()) is getattr(oxidnn.torch.nn, name)

@@ -63,8 +63,11 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
+/// Gives the cases of an op.
+type List = fn(&str) -> crate::Result<Vec<Case>>;
+
 /// Calls `check` on each pass of these lists, in a child process that runs only the calling test.
-fn in_a_child(lists: &[fn(&str) -> crate::Result<Vec<Case>>], check: impl Fn(&Case)) {
+fn in_a_child(lists: &[List], check: impl Fn(&Case)) {
     const IS_CHILD: &str = "OXIDNN_MEMORY_TEST";
     if std::env::var_os(IS_CHILD).is_none() {
         let mut child = Command::new(std::env::current_exe().unwrap());

@@ -30,12 +30,12 @@ struct Recording {
     tensors: HashMap<String, Vec<Value>>,
 }
 
-/// With `nan_policy`, NaN on either side agrees with anything.
-fn agree(ours: f64, theirs: f64, nan_policy: bool) -> bool {
+/// With `tolerates_nan`, NaN on either side agrees with anything.
+fn agree(ours: f64, theirs: f64, tolerates_nan: bool) -> bool {
     let close = theirs.is_finite() && (ours - theirs).abs() <= 1e-6 * (1.0 + theirs.abs());
     close
         || ours == theirs
-        || if nan_policy { ours.is_nan() || theirs.is_nan() } else { ours.is_nan() && theirs.is_nan() }
+        || if tolerates_nan { ours.is_nan() || theirs.is_nan() } else { ours.is_nan() && theirs.is_nan() }
 }
 
 impl Recording {
@@ -57,8 +57,8 @@ impl Recording {
         trial.write(name, &bytes).unwrap();
     }
 
-    /// Whether some input has a value for which the problem claims nan_policy.
-    fn has_leeway(&self, problem: &dyn Problem) -> bool {
+    /// Whether some input has a value for which the problem tolerates a stray NaN.
+    fn tolerates_nan(&self, problem: &dyn Problem) -> bool {
         problem.operands().iter().filter(|operand| !operand.is_output()).any(|Operand { name, .. }| {
             self.tensors[*name].iter().any(|Value(value)| match problem.nan_policy(name) {
                 NanPolicy::None => false,
@@ -77,7 +77,7 @@ impl Recording {
             let operands = step.case.problem.operands();
             operands.iter().filter(|it| it.is_read(&step.case.scalars)).for_each(|input| self.write(&mut trial, input));
             let answers = trial.answers(Reference::Cpu).unwrap();
-            let nan_policy = self.has_leeway(&*step.case.problem);
+            let tolerates_nan = self.tolerates_nan(&*step.case.problem);
             for output @ Operand { name, .. } in operands.iter().filter(|operand| operand.is_output()) {
                 let ours = answers.values(stream, name).unwrap().unwrap();
                 let Some(mut theirs) = self.elements(name, output) else {
@@ -87,7 +87,7 @@ impl Recording {
                 };
                 theirs.sort_by_key(|&(offset, _)| offset);
                 let different =
-                    ours.into_iter().zip(theirs).find(|&(ours, (_, theirs))| !agree(ours, theirs, nan_policy));
+                    ours.into_iter().zip(theirs).find(|&(ours, (_, theirs))| !agree(ours, theirs, tolerates_nan));
                 differences.extend(different.map(|(ours, (offset, theirs))| {
                     format!("{}: {name} at {offset} is {ours}, not {theirs}", self.command)
                 }));

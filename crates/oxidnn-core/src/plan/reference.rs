@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Call, Operand, Problem, Scalars};
+use super::{Call, Operand, Scalars};
 use crate::Result;
 use crate::cpu::pages::prefer_large_pages;
 use crate::device::{Address, Stream};

@@ -32,11 +32,7 @@ pub const TABLES: &[Table] = &[
         rows: &[
             Row::Shape(text("dim_lengths", 'D', "256x512", "The input's lengths, joined by x")),
             Row::Axis(integer("dim_to_split", 'R', "0", "The axis to halve; negative counts from the end"), "axis"),
-            Row::Choice(
-                text("gate", ' ', "sigmoid", "silu for SwiGLU, gelu for GeGLU, and so on"),
-                "gate",
-                Mode::NAMES,
-            ),
+            Row::Choice(text("gate", ' ', "sigmoid", "Any activation: silu gives SwiGLU"), "gate", Mode::NAMES),
             Row::Scalars(ACTIVATION_PARAMETERS),
             IN,
             OUT,

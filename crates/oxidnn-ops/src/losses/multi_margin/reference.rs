@@ -1,6 +1,6 @@
 //! The definition of "correct", in f64.
 
-use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle, Problem};
+use oxidnn_core::plan::{Expected, HasReference, Inputs, Oracle};
 use oxidnn_core::tensor::DType;
 use std::sync::OnceLock;
 

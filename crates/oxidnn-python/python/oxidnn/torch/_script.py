@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._errors import ArgumentError
 from .._native import Plan
-from .._plans import Scalars
+from .._request import Scalars
 from ._launch import Job, raw_stream
 
 # Whole lines of a GPU's cache.
