@@ -100,7 +100,7 @@ BAD_ARRAYS = {
     "float64": (lambda: oxidnn.softmax(np.ones(3)), ValueError, "got float64"),
     "list": (lambda: oxidnn.softmax([1.0]), TypeError, "x must be a NumPy array"),
     "none": (lambda: oxidnn.conv(None, X), TypeError, "x must be a NumPy array"),
-    "no filter": (lambda: oxidnn.conv(X, None), ValueError, "w is missing"),
+    "no filter": (lambda: oxidnn.conv(X, None), ValueError, "the tensor w must be given"),
     "axis": (lambda: oxidnn.softmax(X, 3), IndexError, "got 3"),
     "rank": (lambda: oxidnn.conv(X[0], X[0]), ValueError, "rank"),
     "stride": (lambda: oxidnn.conv(X, X, stride=-1), ValueError, "stride"),

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use oxidnn_core::Result;
-use oxidnn_core::plan::{Case};
+use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_ops::random::{FLOATS, one_in, pick, view};
 

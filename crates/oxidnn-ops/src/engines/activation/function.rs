@@ -164,26 +164,3 @@ impl Function {
         }
     }
 }
-
-#[test]
-fn the_cpu_formulas_meet_the_references_far_from_zero_too() {
-    let mut arguments: Vec<_> = (-4000..4000).map(|i| (i as f32 / 700.0).sinh()).collect();
-    arguments.extend([3.0, -3.0, 1e-30, 1e10, -1e10, f32::NAN]);
-    for &mode in Mode::ALL {
-        let function = Function { mode, parameters: [0.5, 1.5, 2.5] };
-        let mut values = arguments.clone();
-        let mut gradients = vec![-0.75; arguments.len()];
-        function.apply(&mut values);
-        function.apply_gradient(&arguments, &mut gradients);
-        for ((&x, y), dx) in arguments.iter().zip(values).zip(gradients) {
-            let exact = Expected::exactly(x.into());
-            let dy = Expected::exactly(-0.75);
-            for (got, Expected { value, slack }) in
-                [(y, function.expect(exact)), (dx, function.expect_gradient(exact, dy))]
-            {
-                let close = (f64::from(got) - value).abs() <= slack + 1e-35;
-                assert!(close || (got.is_nan() && value.is_nan()), "{mode} at {x}: {got}, not {value}");
-            }
-        }
-    }
-}

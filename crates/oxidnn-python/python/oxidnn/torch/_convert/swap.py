@@ -17,7 +17,8 @@ from .trace import has_chain_heads
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
-_REPLACEMENTS: dict[type, type[Layer]] = {getattr(nn, name): getattr(ours, name) for name in ours.__all__}
+_NAMES: list[str] = vars(ours)["__all__"]
+_REPLACEMENTS: dict[type, type[Layer]] = {getattr(nn, name): getattr(ours, name) for name in _NAMES}
 _HANDED_ON = {"super", "_conv_forward"}
 
 
