@@ -7,5 +7,5 @@ pub(crate) mod joint_walk;
 #[cfg(feature = "map")]
 pub(crate) mod map;
 pub mod philox;
-#[cfg(feature = "norms")]
+#[cfg(feature = "rows")]
 pub(crate) mod rows;
