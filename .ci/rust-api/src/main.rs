@@ -8,7 +8,7 @@ use std::error::Error;
 use std::path::{Path, PathBuf};
 
 use public_api::PublicItem;
-use rustdoc_types::{Crate, Id, ItemEnum};
+use rustdoc_types::{Crate, Id, Item, ItemEnum};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -69,15 +69,28 @@ fn render(item: &PublicItem) -> String {
     text.trim_end_matches("(_)").to_owned()
 }
 
+/// The public items of a module, with each glob replaced by what it re-exports.
+fn exports(docs: &Crate, module: Id) -> Result<Vec<&Item>> {
+    let Some(ItemEnum::Module(module)) = docs.index.get(&module).map(|item| &item.inner) else {
+        return Err("a glob must re-export a module of the crate itself".into());
+    };
+    let mut items = Vec::new();
+    for item in module.items.iter().map(|id| &docs.index[id]) {
+        match &item.inner {
+            ItemEnum::Use(glob) if glob.is_glob => items.extend(exports(docs, glob.id.ok_or("a glob of nothing")?)?),
+            _ => items.push(item),
+        }
+    }
+    Ok(items)
+}
+
 fn main() -> Result<()> {
     let folder = PathBuf::from(std::env::args_os().nth(1).ok_or("usage: rust-api FOLDER")?);
     let top = Listing::read(&folder, "oxidnn")?;
     let mut inner_crates = HashMap::new();
     let mut entries = BTreeSet::new();
-    let ItemEnum::Module(root) = &top.docs.index[&top.docs.root].inner else { return Err("no root module".into()) };
-    for item in root.items.iter().map(|id| &top.docs.index[id]) {
+    for item in exports(&top.docs, top.docs.root)? {
         let (name, id) = match &item.inner {
-            ItemEnum::Use(export) if export.is_glob => return Err(format!("{}::* hides names", export.source).into()),
             ItemEnum::Use(export) => (export.name.as_str(), export.id.ok_or("a re-export of a primitive")?),
             _ => (item.name.as_deref().unwrap_or_default(), item.id),
         };
