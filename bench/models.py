@@ -1,138 +1,153 @@
 #!/usr/bin/env python3
-"""Time torchvision's ResNet-50 on PyTorch and after `oxidnn.torch.convert`, side by side.
+"""Time whole models on eager PyTorch and under `oxidnn.torch.enable()`, side by side.
 
     bench/models.py --device cuda
-    bench/models.py --device cpu --no-compile
+    bench/models.py --device cpu resnet50-nhwc call
 
-On a GPU it is fp16, and every side tunes. Cases under a CUDA graph are timed by `gpu_timer`. The others are timed by
-the clock, with the sides taking turns, and so include the host's work. "call" is that work alone, for one tiny
-convolution. This Python needs oxidnn, PyTorch and torchvision.
+Both sides have default settings. On a GPU, inference is in bf16, and training is a forward and a backward pass under
+autocast. Each model is first checked against float32. It is then timed by the clock, with the sides taking turns, and
+on a GPU also under a CUDA graph. "call" is the host's time for one tiny convolution.
+
+This Python needs oxidnn, PyTorch, torchvision and transformers, and for a GPU's models timm and diffusers.
 """
 
 import argparse
 import copy
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import NamedTuple
 
 import torch
-import torch._inductor.config
-import torchvision
 from gpu_timer import time_us
+from networks import CPU_CASES, GPU_CASES, Case
+from torch import Tensor, nn
 
 import oxidnn.torch
 
 Call = Callable[[], object]
+Side = Callable[[], AbstractContextManager[object]]
+
+# Our error against float32 may be this many times PyTorch's in the same type, plus a few roundings of float32.
+ERROR_RATIO = 2
+LEAST_ERROR = 1e-4
 
 
-class Case(NamedTuple):
-    training: bool
-    batch: int
-    channels_last: bool
-    graph: bool
+@contextmanager
+def converted(model: nn.Module) -> Iterator[None]:
+    oxidnn.torch.convert(model)
+    yield
+    oxidnn.torch.revert(model)
 
 
-CASES = {
-    "cuda": {
-        "train-128-graph": Case(training=True, batch=128, channels_last=True, graph=True),
-        "infer-128-graph": Case(training=False, batch=128, channels_last=True, graph=True),
-        "infer-1-graph": Case(training=False, batch=1, channels_last=True, graph=True),
-        "train-128-nhwc": Case(training=True, batch=128, channels_last=True, graph=False),
-        "train-128-nchw": Case(training=True, batch=128, channels_last=False, graph=False),
-    },
-    "cpu": {
-        "infer-1-nhwc": Case(training=False, batch=1, channels_last=True, graph=False),
-        "infer-1-nchw": Case(training=False, batch=1, channels_last=False, graph=False),
-        "train-8-nhwc": Case(training=True, batch=8, channels_last=True, graph=False),
-        "train-8-nchw": Case(training=True, batch=8, channels_last=False, graph=False),
-    },
-}
+def step(model: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
+    """The output, and in training the gradients."""
+    is_mixed = model.training and inputs[0].dtype is torch.bfloat16
+    with torch.set_grad_enabled(model.training):
+        with torch.autocast("cuda", torch.bfloat16, enabled=is_mixed, cache_enabled=False):
+            y = model(*inputs)
+        y = y if isinstance(y, Tensor) else y[0]
+        return [
+            y,
+            *(torch.autograd.grad(y.float().square().mean(), list(model.parameters())) if model.training else ()),
+        ]
 
 
-def step(model: torch.nn.Module, x: torch.Tensor) -> None:
-    with torch.autocast("cuda", torch.float16, enabled=x.is_cuda, cache_enabled=False):
-        loss = model(x).float().sum()
-    torch.autograd.grad(loss, list(model.parameters()))
-
-
-def infer(model: torch.nn.Module, x: torch.Tensor) -> None:
-    with torch.no_grad():
-        model(x)
-
-
-def model_calls(case: Case, device: str, sides: list[str]) -> list[Call]:
+def prepare(case: Case, device: str) -> tuple[nn.Module, list[Tensor], list[Tensor]]:
+    """The model, its inputs, and what a step gives in float32."""
+    torch.manual_seed(0)
     layout = torch.channels_last if case.channels_last else torch.contiguous_format
-    dtype = torch.float16 if device == "cuda" else torch.float32
-    x = torch.randn(case.batch, 3, 224, 224).to(device, dtype, memory_format=layout)
-    model = torchvision.models.resnet50().train(case.training)
-    model.to(device, torch.float32 if case.training else dtype, memory_format=layout)
-    torch.compiler.reset()
-    torch._inductor.config.freezing = not case.training
-    prepare = {
-        "pytorch": lambda it: it,
-        "compiled": partial(torch.compile, dynamic=False),
-        "oxidnn": oxidnn.torch.convert,
-    }
-    return [partial(step if case.training else infer, prepare[side](copy.deepcopy(model)), x) for side in sides]
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    with torch.device(device):
+        model = case.build().train(case.training)
+        inputs = [torch.randn(shape, dtype=dtype) for shape in case.inputs]
+    model.to(dtype=torch.float32 if case.training else dtype, memory_format=layout)
+    inputs = [x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return model, inputs, step(copy.deepcopy(model).float(), [x.float() for x in inputs])
 
 
-def clock_us(calls: list[Call], device: str, rounds: int, repeats: int) -> list[float]:
-    """Each call's median, over rounds in which every side runs a few times in turn."""
+def errors(found: list[Tensor], exact: list[Tensor]) -> list[float]:
+    """The relative error of the output, and that of all gradients together."""
+
+    def error(part: slice) -> float:
+        ours, wanted = (torch.cat([it.detach().float().flatten() for it in side[part]]) for side in (found, exact))
+        return float((ours - wanted).norm() / wanted.norm())
+
+    return [error(part) for part in (slice(1), slice(1, None)) if exact[part]]
+
+
+def clock_us(call: Call, sides: list[Side], device: str, rounds: int, repeats: int) -> list[float]:
+    """Each side's median, over rounds in which every side runs a few times in turn."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times: list[list[float]] = [[] for _ in calls]
+    times: list[list[float]] = [[] for _ in sides]
     for _ in range(rounds):
-        for call, found in zip(calls, times, strict=True):
-            call()
-            wait()
-            start = time.perf_counter()
-            for _ in range(repeats):
+        for side, found in zip(sides, times, strict=True):
+            with side():
                 call()
-            wait()
-            found.append((time.perf_counter() - start) * 1e6 / repeats)
+                wait()
+                start = time.perf_counter()
+                for _ in range(repeats):
+                    call()
+                wait()
+                found.append((time.perf_counter() - start) * 1e6 / repeats)
     return [statistics.median(found) for found in times]
 
 
-def show(name: str, sides: list[str], times: list[float]) -> None:
-    ours = dict(zip(sides, times, strict=True)).get("oxidnn")
-    cells = [
-        f"{side} {us:.1f} us" + (f" ({us / ours:.2f}x ours)" if ours and side != "oxidnn" else "")
-        for side, us in zip(sides, times, strict=True)
-    ]
-    print(f"{name:16}", ", ".join(cells), flush=True)
+def time_model(name: str, case: Case, args: argparse.Namespace) -> dict[str, float]:
+    """Prints a row, and returns the ratio for each method of timing."""
+    model, inputs, exact = prepare(case, args.device)
+    call = partial(step, model, inputs)
+    sides: list[Side] = [nullcontext, partial(converted, model) if args.convert else oxidnn.torch.enable]
+    theirs = errors(call(), exact)
+    with sides[1]():
+        ours = errors(call(), exact)
+        report = oxidnn.torch.report(model)
+    if not all(it <= ERROR_RATIO * limit + LEAST_ERROR for it, limit in zip(ours, theirs, strict=True)):
+        sys.exit(f"{name}: oxidnn's errors are {ours}, but PyTorch's are {theirs}")
+
+    times = {"clock": clock_us(call, sides, args.device, args.rounds, 5 if args.device == "cuda" else 2)}
+    if args.device == "cuda":
+        times["graph"] = []
+        for side in sides:
+            with side():
+                times["graph"].append(time_us(call, calls=1))
+    cells = [f"{how} {a / 1e3:7.2f} {b / 1e3:7.2f} ms {a / b:5.2f}x" for how, (a, b) in times.items()]
+    print(f"{name:24}", *cells, f"{report.taken} of {report.taken + report.declined} calls", sep="   ", flush=True)
+    return {how: a / b for how, (a, b) in times.items()}
+
+
+def time_call(device: str, rounds: int) -> None:
+    x = torch.randn(1, 8, 2, 2).to(device, torch.float16 if device == "cuda" else torch.float32)
+    for taps in (1, 3):
+        call = partial(nn.functional.conv2d, x, x.new_ones(8, 8, taps, taps), None, 1, taps // 2)
+        theirs, ours = clock_us(call, [nullcontext, oxidnn.torch.enable], device, rounds, 1000)
+        print(f"{f'call, {taps}x{taps}':24}   clock {theirs:7.2f} {ours:7.2f} us {theirs / ours:5.2f}x", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help="default: call, and all of the device's")
-    parser.add_argument("--device", choices=list(CASES), default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
-    parser.add_argument("--untuned", action="store_true", help="let no side tune, as is always so on the CPU")
+    parser.add_argument("cases", nargs="*", help="default: call, and all of the device's models")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--convert", action="store_true", help="use convert(model) in place of enable()")
     parser.add_argument("--winograd", action="store_true", help="allow oxidnn Winograd's method, on the CPU")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    cases, device = CASES[args.device], args.device
+    cases = GPU_CASES if args.device == "cuda" else CPU_CASES
     if unknown := set(args.cases) - {"call", *cases}:
         parser.error(f"{', '.join(sorted(unknown))}: the cases are call, {', '.join(cases)}")
-    torch.backends.cudnn.benchmark = device == "cuda" and not args.untuned
     oxidnn.torch.allow_winograd(args.winograd)
-    print(torch.cuda.get_device_name() if device == "cuda" else f"CPU, {torch.get_num_threads()} threads")
+    where = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(f"{where}; PyTorch {torch.__version__}; each pair of times is PyTorch's and then oxidnn's")
 
-    for name in args.cases or ["call", *cases]:
-        sides = ["pytorch", "oxidnn"] if args.no_compile or name == "call" else ["pytorch", "compiled", "oxidnn"]
-        if name == "call":
-            x = torch.randn(1, 8, 2, 2).to(device, torch.float16 if device == "cuda" else torch.float32)
-            w = x.new_ones(8, 8, 1, 1)
-            calls: list[Call] = [partial(it.conv2d, x, w) for it in (torch.nn.functional, oxidnn.torch.functional)]
-            show(name, sides, clock_us(calls, device, args.rounds, 1000))
-            continue
-        case = cases[name]
-        calls = model_calls(case, device, sides)
-        if case.graph:
-            show(name, sides, [time_us(call, 1 if case.training else 2) for call in calls])
-        else:
-            show(name, sides, clock_us(calls, device, args.rounds, 1 if case.training and device == "cpu" else 5))
+    names = args.cases or ["call", *cases]
+    if "call" in names:
+        time_call(args.device, args.rounds)
+    ratios = [time_model(name, cases[name], args) for name in names if name != "call"]
+    for how in ratios[0] if ratios else ():
+        print(f"geometric mean, {how}: {statistics.geometric_mean(it[how] for it in ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -51,10 +51,12 @@ impl CudaCompiler {
         Ok(Self { info, target, newest_nvrtc })
     }
 
-    /// Whether `kernel` includes the header of some feature, and so is not portable.
+    /// Whether `kernel` always includes the header of some feature, and so is not portable.
     pub fn is_tuned(kernel: &Kernel) -> bool {
-        let includes =
-            |file: &SourceFile, header: &SourceFile| file.text.contains(&format!("#include \"{}\"", header.name));
+        let includes = |file: &SourceFile, header: &SourceFile| {
+            let mut unconditional = file.text.lines().take_while(|line| !line.starts_with("#if"));
+            unconditional.any(|line| line == format!("#include \"{}\"", header.name))
+        };
         let mut own_files = kernel.files().into_iter().filter(|file| file.name != PRELUDE.name);
         own_files.any(|file| HEADERS.iter().any(|header| includes(file, header)))
     }

@@ -5,6 +5,8 @@
 mod array;
 mod cache;
 mod plan;
+mod threads;
+mod torch;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
@@ -57,6 +59,8 @@ mod _native {
     use crate::cache::PlanCache;
     #[pymodule_export]
     use crate::plan::{Device, Plan};
+    #[pymodule_export]
+    use crate::torch::{Kernel, Recipe, Scope, Untraced, attach};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

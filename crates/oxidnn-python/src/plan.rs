@@ -1,13 +1,13 @@
-//! Plans, and the two ways to run one: on addresses, and on arrays.
+//! Devices and plans.
 
-use std::ffi::c_void;
-use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::ptr::null_mut;
 
-use oxidnn::{Args, DType, DeviceOptions, Operation, PlanOptions, Stream, Tensor, TensorDesc, View, ViewMut};
+use oxidnn::{Args, DeviceOptions, Operation, PlanOptions, Stream, Tensor, TensorDesc};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
 use crate::array::Array;
+use crate::threads::ParallelFor;
 use crate::{Failure, Result};
 
 /// A CPU or a GPU.
@@ -16,30 +16,27 @@ pub struct Device(oxidnn::Device);
 
 #[pymethods]
 impl Device {
+    /// `threads` lends PyTorch's: their number, and the address of its `torch_parallel_for`.
     #[new]
-    fn new(py: Python, name: &str, threads: Option<usize>) -> Result<Self> {
-        let options = threads.into_iter().fold(DeviceOptions::new(), DeviceOptions::threads);
+    fn new(py: Python, name: &str, threads: Option<(usize, usize)>) -> Result<Self> {
+        let mut options = DeviceOptions::new();
+        if let Some((count, address)) = threads {
+            // SAFETY: the caller vouches for the address, and Python never unloads PyTorch.
+            options = options.threads(count).executor(unsafe { ParallelFor::at(address) });
+        }
         Ok(Self(py.detach(|| oxidnn::Device::open(name, &options))?))
     }
 }
 
-/// One of an operation's tensors.
-#[derive(Clone, Copy)]
-struct Operand {
-    name: &'static str,
-    desc: TensorDesc,
-    written: bool,
-}
-
 #[derive(FromPyObject)]
-enum Scalar {
+pub enum Scalar {
     Integer(u64),
     Float(f64),
 }
 
-type Scalars = Vec<(PyBackedStr, Scalar)>;
+pub type Scalars = Vec<(PyBackedStr, Scalar)>;
 
-fn with_scalars<'a>(args: Args<'a>, scalars: &'a Scalars) -> Args<'a> {
+pub fn with_scalars<'a>(args: Args<'a>, scalars: &'a Scalars) -> Args<'a> {
     scalars.iter().fold(args, |args, (name, value)| match *value {
         Scalar::Integer(value) => args.integer(name, value),
         Scalar::Float(value) => args.scalar(name, value),
@@ -74,18 +71,14 @@ impl Request {
     }
 }
 
-fn pointer(address: usize) -> *mut c_void {
-    with_exposed_provenance_mut(address)
-}
-
 /// One pass of an op, ready to run on tensors like those that it was asked for with.
 #[pyclass(frozen, module = "oxidnn._native")]
 pub struct Plan {
-    plan: oxidnn::Plan,
-    /// For each tensor of the request. `None` only described the layer, as a bias does for its gradient.
-    given: Vec<Option<Operand>>,
+    pub plan: oxidnn::Plan,
+    /// The names of the request's tensors. Some only describe the layer, as a bias does for its gradient.
+    given: Vec<String>,
+    inputs: Vec<&'static str>,
     outputs: Vec<(&'static str, TensorDesc)>,
-    scratch: TensorDesc,
 }
 
 #[pymethods]
@@ -95,16 +88,16 @@ impl Plan {
         let operation = request.operation()?;
         let inputs = operation.inputs();
         let outputs = operation.outputs();
-        // Each run compares these with what the operation expects.
-        let operand = |(given, desc): &(&str, TensorDesc)| {
-            let find = |among: &[(&'static str, TensorDesc)], written| {
-                among.iter().find(|(name, _)| name == given).map(|&(name, _)| Operand { name, desc: *desc, written })
-            };
-            find(&inputs, false).or_else(|| find(&outputs, true))
-        };
+        // Runs on bare addresses compare no descriptions, so an op must not have inferred another than it was given.
+        for (name, desc) in request.tensors()? {
+            let operand = inputs.iter().chain(&outputs).find(|(known, _)| *known == name);
+            if let Some((_, expected)) = operand.filter(|(_, expected)| !expected.same_elements(&desc)) {
+                return Err(Failure::argument(format_args!("{name} must be {expected}, got {desc}")));
+            }
+        }
         let plan = py.detach(|| oxidnn::Plan::new(&device.0, &operation, &PlanOptions::new().tune(tune)))?;
-        let scratch = TensorDesc::new(DType::U8, &[plan.workspace_bytes()])?;
-        Ok(Self { plan, given: request.tensors()?.iter().map(operand).collect(), outputs, scratch })
+        let given = request.1.into_iter().map(|(name, ..)| name).collect();
+        Ok(Self { plan, given, inputs: inputs.into_iter().map(|(name, _)| name).collect(), outputs })
     }
 
     /// The shape of one output of an op. Nothing is planned.
@@ -115,7 +108,7 @@ impl Plan {
         shape.ok_or_else(|| Failure::argument(format_args!("{} does not write {name}", request.0)))
     }
 
-    /// The scratch bytes that `run` needs.
+    /// The scratch bytes that a run needs.
     #[getter]
     fn workspace(&self) -> usize {
         self.plan.workspace_bytes()
@@ -127,41 +120,14 @@ impl Plan {
         oxidnn::front_end::HostBytes::host_bytes(&self.plan)
     }
 
-    /// Queues a run. It neither allocates on the device nor waits for it.
-    ///
-    /// The caller vouches for the memory: an address for each tensor of the request, in order and as described, and a
-    /// workspace, all valid in the order of `stream`, which belongs to the device's primary context.
-    fn run(&self, py: Python, addresses: Vec<usize>, stream: usize, workspace: usize, scalars: Scalars) -> Result<()> {
-        let device = self.plan.device();
-        // SAFETY: the caller vouches for the stream, and no tensor of ours is used on it.
-        let stream = unsafe { Stream::from_raw(device, pointer(stream)) };
-        // SAFETY: the caller vouches for the workspace, which has this size.
-        let scratch = unsafe { ViewMut::from_raw(device, &self.scratch, pointer(workspace))? };
-        let mut args = with_scalars(Args::new().stream(&stream).workspace(scratch), &scalars);
-        for (Operand { name, desc, written }, at) in self.operands(addresses) {
-            // A large result is often fresh from the system, and its small pages would take longer to fault in than to fill.
-            if written && !device.is_gpu() {
-                oxidnn::front_end::prefer_large_pages(pointer(at).cast(), desc.span_bytes());
-            }
-            args = if written {
-                // SAFETY: the caller vouches for the address; the run refuses an output that overlaps another tensor.
-                args.output(name, unsafe { ViewMut::from_raw(device, &desc, pointer(at))? })
-            } else {
-                // SAFETY: the caller vouches for the address.
-                args.input(name, unsafe { View::from_raw(device, &desc, pointer(at))? })
-            };
-        }
-        Ok(py.detach(|| self.plan.run(args))?)
-    }
-
     /// Runs on the request's first tensors, waits, and returns the outputs in new arrays.
     fn evaluate(&self, py: Python, arrays: Vec<PyRef<Array>>, scalars: Scalars) -> Result<Vec<Array>> {
         let device = self.plan.device();
         // SAFETY: CUDA's default stream lasts for ever. It is the one that the inputs' producers were asked to order.
         let stream = unsafe { Stream::from_raw(device, null_mut()) };
         let mut args = with_scalars(Args::new().stream(&stream), &scalars);
-        for (operand, array) in self.operands(&arrays) {
-            args = args.input(operand.name, array.view(device)?);
+        for (name, array) in self.given.iter().zip(&arrays).filter(|(name, _)| self.inputs.contains(&name.as_str())) {
+            args = args.input(name, array.view(device)?);
         }
         let results = py.detach(|| {
             let zeros = self.outputs.iter().map(|(_, desc)| Tensor::zeros(device, desc));
@@ -180,8 +146,12 @@ impl Plan {
 }
 
 impl Plan {
-    /// Pairs values that follow the request's order with their operands.
-    fn operands<T>(&self, values: impl IntoIterator<Item = T>) -> impl Iterator<Item = (Operand, T)> {
-        self.given.iter().zip(values).filter_map(|(operand, value)| Some(((*operand)?, value)))
+    /// Takes a value for each tensor of the request, and returns those of the inputs and then those of the outputs.
+    pub(crate) fn in_order_of_run<T: Copy>(&self, values: &[T]) -> Result<Vec<T>> {
+        let value = |name: &&str| {
+            let found = self.given.iter().zip(values).find(|(given, _)| given == name);
+            found.map(|(_, value)| *value).ok_or_else(|| Failure::argument(format_args!("{name} must be given")))
+        };
+        self.inputs.iter().chain(self.outputs.iter().map(|(name, _)| name)).map(value).collect()
     }
 }

@@ -25,6 +25,16 @@ def assert_close(ours, exact, tolerance=None, what="the result"):
     )
 
 
+def assert_same_layout(ours, theirs):
+    """The stride of an axis of length 1 says nothing."""
+
+    def layout(tensor):
+        strides = [stride for stride, length in zip(tensor.stride(), tensor.shape, strict=True) if length > 1]
+        return tensor.dtype, tensor.shape, strides if tensor.numel() else None
+
+    assert layout(ours) == layout(theirs)
+
+
 def random(device, *shape, layout="contiguous", dtype=torch.float32):
     def draw(*lengths):
         return torch.randn(lengths).to(device, dtype)
@@ -93,8 +103,9 @@ def agree_in_both_modes(ours, theirs, *inputs):
         assert_modules_agree(ours.train(training), theirs.train(training), *inputs, tolerance=DEEP)
 
 
-def placements(model):
-    return {placement.name: placement for placement in oxidnn.torch.report(model)}
+def ops_taken(model=None):
+    """The calls of each op that have run on oxidnn."""
+    return {it.op: it.count for it in oxidnn.torch.report(model).calls if it.reason is None}
 
 
 def converted_pair(model, device, dtype=torch.float32):

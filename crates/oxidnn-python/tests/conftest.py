@@ -6,6 +6,7 @@ import torch
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where oxidnn runs: cpu, cuda or cuda:N")
+    parser.addoption("--families", type=int, default=8, help="how many of timm's families to try; 0 for all")
 
 
 @pytest.fixture
@@ -23,6 +24,7 @@ def gpu(device):
 
 
 @pytest.fixture(autouse=True)
-def repeatable(monkeypatch):
+def repeatable():
     torch.manual_seed(0)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

@@ -19,7 +19,8 @@ network(torch.randn(2, 3, 9, 9)).sum().backward()
 with torch.no_grad():
     network.eval()(torch.randn(1, 3, 9, 9).to(memory_format=torch.channels_last))
 
-layers = [nn.ConvTranspose1d(3, 4, 2), nn.Conv1d(4, 4, 2, padding="same"), nn.GroupNorm(2, 4), nn.Dropout(), nn.GLU(1)]
+layers = [nn.ConvTranspose1d(3, 4, 2), nn.Conv1d(4, 4, 2, padding="same"), nn.GroupNorm(2, 4), nn.GLU(1)]
+layers += [oxidnn.torch.nn.Dropout()]
 layers += [nn.AvgPool1d(2, 1), nn.LayerNorm(6), nn.RMSNorm(6), nn.LSTM(6, 5, bidirectional=True), nn.LogSoftmax(2)]
 *front, lstm, softmax, loss = oxidnn.torch.convert(nn.ModuleList([*layers, nn.CTCLoss()]))
 y = softmax(lstm(nn.Sequential(*front)(torch.randn(4, 3, 6, requires_grad=True)))[0])

@@ -1,9 +1,12 @@
-"""All that must keep working after `convert`."""
+"""What `convert` takes, and that the model stays what it was."""
 
 import copy
 import gc
 import io
+import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,27 +17,108 @@ from compare import (
     assert_modules_agree,
     converted_pair,
     exact_copy,
-    placements,
+    ops_taken,
     random,
 )
 from networks import Block, residual_network
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
 
-import oxidnn.torch
-from oxidnn.torch import convert, report
+from oxidnn.torch import Calls, convert, report, revert
+
+STORED = Path(__file__).with_name("stored")
+FORWARD = {"convolution": 6, "batch_norm": 6, "max_pool": 1}
+BOTH_WAYS = FORWARD | {f"{op}_backward": count for op, count in FORWARD.items()}
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit")
-def test_models_that_other_tools_made(device):
+def test_both_passes_of_one_model_and_of_no_other(device):
+    ours, other = convert(residual_network().to(device)), residual_network().to(device)
+    x = random(device, 2, 3, 8, 8)
+    before = report().taken
+    (other(x) + ours(x) + other(x)).sum().backward()
+    assert ops_taken(ours) == BOTH_WAYS
+    assert report().taken - before == sum(BOTH_WAYS.values())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_within_the_model_runs_again_on_oxidnn(device, reentrant):
+    class Recomputing(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(
+                lambda it: functional.conv2d(self[0](it), self[1].weight).square(), x, use_reentrant=reentrant
+            )
+
+    model = convert(Recomputing(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1)).to(device))
+    model(random(device, 2, 3, 4, 4).requires_grad_()).sum().backward()
+    assert ops_taken(model) == {"convolution": 4, "convolution_backward": 2}
+
+
+def test_a_method_other_than_forward(device):
+    model = convert(residual_network().to(device))
+    model.forward(random(device, 2, 3, 8, 8))
+    assert ops_taken(model) == FORWARD
+
+
+def test_the_way_back(device):
     model, x = residual_network().to(device).eval(), random(device, 2, 3, 8, 8)
-    traced, scripted = torch.fx.symbolic_trace(copy.deepcopy(model)), torch.jit.trace(model, x)
-    both = convert(nn.ModuleList([traced, scripted]))
-    with torch.inference_mode():
-        assert_close(traced(x), scripted(x))
-    assert_close(traced(x), scripted(x))
-    assert placements(both)["0.1.conv2"].fused and not placements(both)["1.1.conv2"].on_oxidnn
+    before, attributes = model(x), [pickle.dumps(sorted(vars(module))) for module in model.modules()]
+    convert(model)(x)
+    taken = report().taken
+    assert torch.equal(revert(copy.deepcopy(model))(x), before) and torch.equal(revert(model)(x), before)
+    assert report().taken == taken and b"oxidnn" not in pickle.dumps(model)
+    assert [pickle.dumps(sorted(vars(module))) for module in model.modules()] == attributes
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_failure_closes_the_scope(device, error):
+    class Failing(nn.Conv1d):
+        def forward(self, x, fails):
+            if fails:
+                raise error
+            return super().forward(x)
+
+    model, x = convert(Failing(2, 2, 1, device=device)), random(device, 1, 2, 3)
+    with pytest.raises(error):
+        model(x, True)
+    if error is KeyboardInterrupt:
+        # PyTorch calls no hook then, so the next call mends it.
+        model(x, False)
+    taken = report().taken
+    x.softmax(1)
+    assert report().taken == taken
+
+
+def test_another_thread_is_outside_the_scope(device):
+    class Waiting(nn.Module):
+        def forward(self, x):
+            with ThreadPoolExecutor() as pool:
+                return pool.submit(x.softmax, 0).result().log_softmax(0)
+
+    model = convert(Waiting())
+    model(random(device, 3))
+    assert ops_taken(model) == {"log_softmax": 1}
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(3, 4, 3)
+
+    def forward(self, x):
+        return self.head(self.conv((x - 0.45) / 0.22 if x.size(1) in {1, 3} else x))
+
+    def head(self, x):
+        return x.relu()
+
+
+def test_the_models_own_code_runs_as_written(device):
+    ours, theirs = converted_pair(Branching(), device)
+    x = random(device, 1, 3, 8, 8)
+    assert_modules_agree(ours, theirs, x)
+    ours.head = lambda y: y.mean((2, 3))
+    assert ours(x).shape == (1, 4)
 
 
 def test_state_is_shared():
@@ -96,10 +180,8 @@ def _step_one_filter(weight):
 
 
 @pytest.mark.parametrize("edit", [lambda weight: weight.data[1, 2, 0, 1].add_(1), _step_one_filter])
-@pytest.mark.parametrize("fused", [False, True])
-def test_edits_that_pytorch_does_not_count_are_seen(device, edit, fused):
-    layers = [nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)]
-    ours, theirs = converted_pair(nn.Sequential(*layers[: 1 + fused]).eval(), device)
+def test_edits_that_pytorch_does_not_count_are_seen(device, edit):
+    ours, theirs = converted_pair(nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)).eval(), device)
     x = random(device, 1, 32, 8, 8)
     with torch.no_grad():
         ours(x)
@@ -162,12 +244,11 @@ def with_subclasses():
 def test_subclasses(device):
     ours, theirs = converted_pair(with_subclasses(), device)
     agree_in_both_modes(ours, theirs, random(device, 2, 3, 8, 8))
-    assert isinstance(ours[0], Doubling) and isinstance(ours[0], oxidnn.torch.nn.Conv2d)
-    assert [(it.on_oxidnn, it.fused, it.reason) for it in report(ours)] == [
-        (True, None, None),
-        (True, "batch norm + relu", None),
-        (True, "batch norm + relu", None),
-        (False, None, "its class has a forward of its own"),
+    assert [(it.kind, it.on_oxidnn, it.observed) for it in report(ours)] == [
+        ("Doubling", True, True),
+        ("Renamed", True, True),
+        ("ReLU", False, False),
+        ("Standardised", True, True),
     ]
 
 
@@ -180,11 +261,10 @@ def test_parametrisations(device, norm, when):
     theirs.load_state_dict(ours.state_dict())
     convert(ours.to(device).eval()), theirs.double().eval()
     x = random(device, 2, 3, 8, 8)
-    assert isinstance(ours[0], oxidnn.torch.nn.Conv2d)
     assert_modules_agree(ours, theirs, x)
     if parametrize.is_parametrized(ours[0]):
         parametrize.remove_parametrizations(ours[0], "weight")
-        assert type(ours[0]) is oxidnn.torch.nn.Conv2d
+        assert type(ours[0]) is nn.Conv2d
         assert_close(ours(x), theirs(exact_copy(x)))
 
 
@@ -204,6 +284,18 @@ def test_copies_and_saved_models(device, build):
         next(model.parameters()).zero_()
         for other in copies:
             assert torch.equal(other(x), y) and report(other) == report(model)
+            assert report(other).calls == report(model).calls
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_models(version):
+    """Each file holds a converted model, an input and the output that it gave."""
+    model, x, y = torch.load(STORED / f"converted-model-{version}.pt", weights_only=False)
+    for loaded in (model, pickle.loads(pickle.dumps(model))):
+        taken = report().taken
+        assert_close(loaded(x), y)
+        assert report().taken - taken >= 2
+        assert all(it.on_oxidnn for it in report(loaded) if it.kind == "Conv2d")
 
 
 @pytest.mark.parametrize("when", ["before", "after"])
@@ -216,7 +308,7 @@ def test_weights_mapped_at_odd_addresses(when):
     theirs = residual_network()
     ours.load_state_dict({name: misaligned(tensor) for name, tensor in theirs.state_dict().items()}, assign=True)
     agree_in_both_modes(convert(ours), theirs.double(), random("cpu", 4, 3, 8, 8))
-    assert ours[1].conv1.weight.data_ptr() % 4 == (0 if when == "before" else 2)
+    assert ours[1].conv1.weight.data_ptr() % 4 == 2 and ops_taken(ours)["convolution"] == 24
 
 
 def test_dropping_a_model_frees_it_at_once(device):
@@ -229,28 +321,14 @@ def test_dropping_a_model_frees_it_at_once(device):
     assert weight() is None
 
 
-def test_what_is_unsupported_stays_on_pytorch():
-    wide = convert(nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2)).double())
-    assert wide(torch.randn(1, 3, 8, 8, dtype=torch.float64)).shape == (1, 4, 3, 3)
-    assert [it.reason for it in report(wide)] == ["oxidnn does not compute in torch.float64"] * 2
-
-    layers = (nn.LazyConv2d(4, 3), nn.AvgPool2d(2, ceil_mode=True, divisor_override=3), nn.Linear(3, 2))
-    mixed = convert(nn.Sequential(*layers))
-    assert not any(it.on_oxidnn for it in report(mixed))
-    mixed(torch.randn(1, 3, 8, 8))
-    assert [line.split(None, 3) for line in str(report(convert(mixed))).splitlines()[1:]] == [
-        ["0", "Conv2d", "oxidnn"],
-        ["1", "AvgPool2d", "PyTorch", "oxidnn cannot pool with both divisor_override and ceil_mode"],
-        ["2", "Linear", "PyTorch", "oxidnn has no such layer"],
-    ]
-
-
-@pytest.mark.parametrize("capability", [(9, 0), (8, 6)])
-def test_warning_on_an_untuned_gpu(monkeypatch, recwarn, capability):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A40")
-    with torch._subclasses.FakeTensorMode():
-        model = nn.Conv2d(3, 4, 3, device="meta")
-        model.weight = nn.Parameter(torch.empty(4, 3, 3, 3, device="cuda"))
-    convert(model)
-    assert any("may be slower than PyTorch on the A40" in str(it.message) for it in recwarn) == (capability != (9, 0))
+def test_the_report_follows_the_calls(device):
+    model = convert(nn.Sequential(nn.LazyConv2d(4, 3), nn.MaxPool2d(2), nn.Linear(3, 2)).to(device))
+    assert [(it.on_oxidnn, it.observed) for it in report(model)] == [(True, False), (True, False), (False, False)]
+    x = random(device, 1, 3, 8, 8)
+    model(x)
+    assert [(it.on_oxidnn, it.observed) for it in report(model)] == [(True, True), (True, True), (False, False)]
+    assert model.double()(x.double()).dtype == torch.float64
+    reason = "oxidnn computes in float32, float16 and bfloat16, got torch.float64"
+    assert [it.reason for it in report(model)][:2] == [reason] * 2
+    assert str(report(model)).startswith("oxidnn took 2 of 4 calls")
+    assert Calls(op="convolution", count=1, reason=reason) in report(model).calls

@@ -14,31 +14,31 @@ from oxidnn._plans import plan_for
 # A call on a library's functions, its modules and a maker of tensors, then words that our message must have.
 BAD_CALLS = {
     "rank": (lambda f, m, t: f.conv2d(t(4, 4), t(2, 4, 3, 3)), r"3D \(unbatched\) or 4D"),
-    "weight rank": (lambda f, m, t: f.conv2d(t(1, 4, 5, 5), t(2, 4, 3)), "weight must have 4 dimensions"),
-    "channels": (lambda f, m, t: f.conv2d(t(1, 3, 5, 5), t(2, 4, 3, 3)), "channels in one group, got 4"),
-    "groups": (lambda f, m, t: f.conv2d(t(1, 4, 5, 5), t(3, 2, 3, 3), groups=2), "divisor of the 3 output"),
-    "no groups": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), groups=0), "groups must be at least 1"),
-    "large filter": (lambda f, m, t: f.conv1d(t(1, 4, 2), t(2, 4, 3)), "too small"),
-    "stride": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), stride=0), "stride must be at least 1"),
-    "strides": (lambda f, m, t: f.conv2d(t(1, 4, 5, 5), t(2, 4, 3, 3), stride=(1, 1, 1)), "each of the 2"),
+    "weight rank": (lambda f, m, t: f.conv2d(t(1, 4, 5, 5), t(2, 4, 3)), "convolution dimensions"),
+    "channels": (lambda f, m, t: f.conv2d(t(1, 3, 5, 5), t(2, 4, 3, 3)), "to have 4 channels"),
+    "groups": (lambda f, m, t: f.conv2d(t(1, 4, 5, 5), t(3, 2, 3, 3), groups=2), "divisible by 2"),
+    "no groups": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), groups=0), "groups"),
+    "large filter": (lambda f, m, t: f.conv1d(t(1, 4, 2), t(2, 4, 3)), "Kernel size"),
+    "stride": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), stride=0), "stride"),
+    "strides": (lambda f, m, t: f.conv2d(t(1, 4, 5, 5), t(2, 4, 3, 3), stride=(1, 1, 1)), "list of 2 values"),
     "float stride": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), stride=1.5), "float"),
     "float groups": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), groups=1.0), "float"),
-    "padding": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), padding=-1), "padding must be at least 0"),
+    "padding": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), padding=-1), "negative padding"),
     "padding name": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), padding="full"), "'full'"),
     "strided same": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), None, 2, "same"), "strided"),
     "output padding": (lambda f, m, t: f.conv_transpose1d(t(1, 4, 5), t(4, 2, 3), None, 2, 0, 2), "output padding"),
     "bias": (lambda f, m, t: f.conv1d(t(1, 4, 5), t(2, 4, 3), t(1)), r"of size \[2\]"),
-    "mixed types": (lambda f, m, t: f.conv1d(t(1, 4, 5).half(), t(2, 4, 3)), "fp16, got fp32"),
-    "not a tensor": (lambda f, m, t: f.conv1d([1.0], t(2, 4, 3)), "Tensor, got list"),
+    "mixed types": (lambda f, m, t: f.conv1d(t(1, 4, 5).half(), t(2, 4, 3)), "float16, got torch.float32"),
+    "not a tensor": (lambda f, m, t: f.conv1d([1.0], t(2, 4, 3)), "got .list"),
     "sparse": (lambda f, m, t: f.glu(t(2, 4).to_sparse()), "(?i)sparse|storage"),
     "one value": (lambda f, m, t: f.batch_norm(t(1, 3), None, None, training=True), "more than 1 value"),
     "no statistics": (lambda f, m, t: f.batch_norm(t(2, 3), None, None), "must be defined"),
-    "statistics": (lambda f, m, t: f.batch_norm(t(2, 3), t(4), t(4)), "running_mean must be fp32 3"),
+    "statistics": (lambda f, m, t: f.batch_norm(t(2, 3), t(4), t(4)), "running_mean should contain 3"),
     "norm rank": (lambda f, m, t: m.BatchNorm2d(3)(t(2, 3)), "expected 4D"),
     "one pixel": (lambda f, m, t: f.instance_norm(t(2, 3, 1)), "more than 1 spatial"),
     "normalized shape": (lambda f, m, t: f.layer_norm(t(2, 3), (4,)), "normalized_shape"),
     "norm weight": (lambda f, m, t: f.rms_norm(t(2, 3), (3,), t(4)), "shape of weight"),
-    "norm groups": (lambda f, m, t: f.group_norm(t(2, 4, 3), 3), "divisor of the 4 channels"),
+    "norm groups": (lambda f, m, t: f.group_norm(t(2, 4, 3), 3), "num_groups"),
     "axis": (lambda f, m, t: f.softmax(t(2, 3), 2), "from -2 to 1, got 2"),
     "integers": (lambda f, m, t: f.softmax(t(2, 3).long(), 1), "int64"),
     "odd halves": (lambda f, m, t: f.glu(t(2, 3)), "even"),
@@ -52,10 +52,10 @@ BAD_CALLS = {
     "ctc blank": (lambda f, m, t: f.ctc_loss(t(4, 1, 3), t(1, 2).long(), [4], [2], blank=3), "blank"),
     "ctc batch": (lambda f, m, t: f.ctc_loss(t(4, 1, 3), t(1, 2).long(), [4, 4], [2]), "input_lengths"),
     "reduction": (lambda f, m, t: f.ctc_loss(t(4, 1, 3), t(1, 2).long(), [4], [2], reduction="max"), "reduction"),
-    "rnn width": (lambda f, m, t: m.GRU(3, 4).to(t())(t(5, 2, 4)), "input_size 3"),
+    "rnn width": (lambda f, m, t: m.GRU(3, 4).to(t())(t(5, 2, 4)), "input_size"),
     "rnn rank": (lambda f, m, t: m.GRU(3, 4).to(t())(t(5, 2, 1, 3)), "2D or 3D"),
     "rnn state": (lambda f, m, t: m.GRU(3, 4).to(t())(t(5, 2, 3), t(1, 3, 4)), r"\(1, 2, 4\)"),
-    "rnn type": (lambda f, m, t: m.GRU(3, 4).to(t())(t(5, 2, 3).half()), "must be fp16"),
+    "rnn type": (lambda f, m, t: m.GRU(3, 4).to(t())(t(5, 2, 3).half()), "float16"),
     "rnn steps": (lambda f, m, t: m.GRU(3, 4).to(t())(t(0, 2, 3)), "sequence length"),
 }
 
@@ -65,26 +65,39 @@ def test_bad_call(device, case):
     call, words = BAD_CALLS[case]
     with pytest.raises(Exception) as theirs:
         call(nn.functional, nn, lambda *shape: torch.ones(shape))
-    with pytest.raises(RuntimeError if theirs.type is NotImplementedError else theirs.type, match=words):
+    with pytest.raises(RuntimeError if theirs.type is NotImplementedError else theirs.type, match=words) as ours:
         call(oxidnn.torch.functional, oxidnn.torch.nn, lambda *shape: torch.ones(shape, device=device))
+    assert isinstance(ours.value, oxidnn.ArgumentError) or theirs.type not in (RuntimeError, ValueError)
+
+
+@pytest.mark.parametrize("case", BAD_CALLS)
+def test_bad_call_is_pytorchs_own_error_when_enabled(case):
+    def error():
+        with pytest.raises(Exception) as caught:
+            BAD_CALLS[case][0](nn.functional, nn, lambda *shape: torch.ones(shape))
+        return caught.type, str(caught.value).splitlines()[0][:100]
+
+    theirs = error()
+    with oxidnn.torch.enable():
+        assert error() == theirs
+
+
+def test_running_out_of_memory_is_pytorchs_own_error(gpu):
+    with oxidnn.torch.enable(), pytest.raises(torch.OutOfMemoryError):
+        torch.ones(1, 1 << 20, device=gpu).expand(1 << 20, -1).softmax(1)
 
 
 def test_nothing_falls_back(device):
     x = torch.ones(1, 2, 3, device=device)
-    with pytest.raises(RuntimeError, match=r"x is torch\.float64"):
+    with pytest.raises(RuntimeError, match=r"got torch\.float64"):
         oxidnn.torch.functional.conv1d(x.double(), x.double())
-    with pytest.raises(RuntimeError, match="same device"):
-        oxidnn.torch.functional.conv1d(x, x.to("meta"))
-    (dx,) = torch.autograd.grad(oxidnn.torch.functional.glu(x.requires_grad_(), 1).sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        dx.sum().backward()
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        oxidnn.torch.functional.glu(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), 1)
+    with pytest.raises(oxidnn.ArgumentError, match=r"got torch\.float64"):
+        oxidnn.torch.nn.GRU(3, 4).to(x.double())(x.double())
 
 
 def test_a_refused_call_writes_nothing(device):
     mean, variance = torch.zeros(3, device=device), torch.ones(4, device=device)
-    with pytest.raises(RuntimeError, match="running_variance"):
+    with pytest.raises(RuntimeError, match="running_var"):
         oxidnn.torch.functional.batch_norm(torch.ones(2, 3, device=device), mean, variance, training=True)
     assert not mean.any()
 

@@ -4,7 +4,17 @@ import inspect
 
 import pytest
 import torch
-from compare import LAYOUTS, TOLERANCE, assert_agree, assert_close, assert_same_function, exact_copy, random
+from compare import (
+    DEEP,
+    LAYOUTS,
+    TOLERANCE,
+    assert_agree,
+    assert_close,
+    assert_same_function,
+    assert_same_layout,
+    exact_copy,
+    random,
+)
 from torch.nn import functional as theirs
 
 from oxidnn.torch import functional as ours
@@ -82,9 +92,9 @@ def sample_call(name, device, **like):
     }[name]()
 
 
-KEEP_FORMAT = ["conv2d", "batch_norm", "instance_norm", "group_norm", "glu"]
-KEEP_FORMAT += ["max_pool2d", "avg_pool2d", "adaptive_max_pool2d", "adaptive_avg_pool2d"]
-every_function = pytest.mark.parametrize("name", [*KEEP_FORMAT, "layer_norm", "rms_norm", "softmax", "log_softmax"])
+FUNCTIONS = ["conv2d", "batch_norm", "instance_norm", "group_norm", "layer_norm", "rms_norm", "softmax", "log_softmax"]
+FUNCTIONS += ["glu", "max_pool2d", "avg_pool2d", "adaptive_max_pool2d", "adaptive_avg_pool2d"]
+every_function = pytest.mark.parametrize("name", FUNCTIONS)
 
 
 @every_function
@@ -92,18 +102,37 @@ every_function = pytest.mark.parametrize("name", [*KEEP_FORMAT, "layer_norm", "r
 def test_layouts(device, name, layout):
     arguments = sample_call(name, device, layout=layout)
     if layout == "empty" and name == "instance_norm":
-        # PyTorch fails on it.
-        assert ours.instance_norm(*arguments).shape == arguments[0].shape
-        return
+        pytest.skip("PyTorch's own instance norm fails on an empty batch")
     y = assert_same_function(name, *arguments)
-    keeps = layout == "channels_last" and name in KEEP_FORMAT
-    assert y.is_contiguous(memory_format=torch.channels_last if keeps else torch.contiguous_format)
+    assert_same_layout(y, getattr(theirs, name)(*arguments))
 
 
 @every_function
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def test_16_bit_types(device, name, dtype):
     assert assert_same_function(name, *sample_call(name, device, layout="channels_last", dtype=dtype)).dtype == dtype
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm", "group_norm", "layer_norm"])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+def test_16_bit_norms_far_from_zero(device, name, layout):
+    x, *rest = sample_call(name, device, layout=layout, dtype=torch.bfloat16)
+    assert_same_function(name, x + 30, *rest)
+
+
+@every_function
+def test_forward_mode_and_double_backward(device, name):
+    def derivatives(library):
+        def run(x):
+            function = getattr(library, name)
+            rest_like_x = [it.to(x) if torch.is_tensor(it) else it for it in rest]
+            (slope,) = torch.autograd.grad(function(x, *rest_like_x).sin().sum(), x, create_graph=True)
+            return slope, torch.func.jvp(lambda it: function(it, *rest_like_x), (x,), (x.cos(),))[1].detach()
+
+        return run
+
+    x, *rest = sample_call(name, device)
+    assert_agree(derivatives(ours), derivatives(theirs), x, tolerance=DEEP)
 
 
 @every_function
@@ -169,6 +198,8 @@ def test_adaptive_pools(device, axes):
 
 def test_unusual_settings(device):
     assert_same_function("avg_pool2d", random(device, 2, 3, 8, 8), 3, padding=1, divisor_override=4)
+    assert_same_function("avg_pool2d", random(device, 2, 3, 8, 9), 3, 2, ceil_mode=True, divisor_override=4)
+    assert_same_function("avg_pool3d", random(device, 2, 4, 6, 7), 3, 2, 1, ceil_mode=True, divisor_override=-2)
     assert_same_function("max_pool2d", random(device, 1, 2, 20, 20), 17, 1)
     assert_same_function("layer_norm", random(device, 4, 5), (4, 5))
     assert_same_function("softmax", random(device), 0)
@@ -225,6 +256,15 @@ def test_dropout(device, layout):
     assert y.stride() == torch.empty_like(x).stride()
     torch.manual_seed(1)
     assert torch.equal(ours.dropout(x, 0.25), y)
+
+
+def test_derivatives_of_dropout(device):
+    x = random(device, 1000).requires_grad_()
+    y = torch.utils.checkpoint.checkpoint(lambda it: ours.dropout(it).square(), x, use_reentrant=False)
+    (slope,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    assert_close(slope, 8 * x * (y != 0))
+    assert_close(torch.autograd.grad(slope.sum(), x)[0], 8.0 * (y != 0))
+    assert torch.equal(*torch.func.jvp(ours.dropout, (x,), (x,)))
 
 
 def test_dropout_extremes(device):

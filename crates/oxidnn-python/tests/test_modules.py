@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from compare import assert_close, assert_modules_agree, converted_pair, random
+from compare import assert_close, assert_modules_agree, converted_pair, ops_taken, random
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
@@ -34,11 +34,14 @@ MODULES = [(f"{name}{axes}d", axes, arguments) for name, arguments in FAMILIES.i
 
 @pytest.mark.parametrize(("name", "axes", "arguments"), MODULES)
 def test_module(device, name, axes, arguments):
-    ours, theirs = converted_pair(getattr(nn, name)(*arguments), device)
-    assert type(ours) is getattr(oxidnn.torch.nn, name)
-    assert repr(type(ours)(*arguments)) == repr(theirs)
+    ours, theirs = getattr(oxidnn.torch.nn, name)(*arguments).to(device), getattr(nn, name)(*arguments).double()
+    theirs.load_state_dict(ours.state_dict())
+    assert repr(ours) == repr(theirs)
+    taken = oxidnn.torch.report().taken
     for training in (True, False):
         assert_modules_agree(ours.train(training), theirs.train(training), random(device, 3, 4, *IMAGES[axes]))
+    # In each mode there is a forward pass, a backward pass, and another forward pass.
+    assert oxidnn.torch.report().taken - taken == 6
 
 
 @pytest.mark.parametrize("axes", IMAGES)
@@ -124,8 +127,8 @@ def test_gradient_of_one_output_with_frozen_weights(device, used):
             return (y, *state)[used]
 
     ours, theirs = converted_pair(Picking(5, 7).requires_grad_(used == 1), device)
-    assert isinstance(ours, oxidnn.torch.nn.LSTM)
     assert_modules_agree(ours, theirs, random(device, 4, 3, 5))
+    assert ops_taken(ours) == {"rnn": 2, "rnn_backward": 1}
 
 
 def test_dropout_between_layers(device):
@@ -140,7 +143,8 @@ def test_dropout_between_layers(device):
 
 
 def test_recurrent_autocast(device):
-    ours, theirs = converted_pair(nn.LSTM(16, 32), device)
+    ours, theirs = oxidnn.torch.nn.LSTM(16, 32, device=device), nn.LSTM(16, 32).double()
+    theirs.load_state_dict(ours.state_dict())
     x = random(device, 6, 4, 16)
     with torch.autocast(device.type, torch.float16):
         y = ours(x)[0]

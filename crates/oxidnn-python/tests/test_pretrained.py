@@ -17,8 +17,7 @@ def test_resnet_50(device):
         logits = convert(model)(images).logits
     assert_close(logits, wanted, 1e-4)
     assert torch.equal(logits.topk(5).indices, wanted.topk(5).indices)
-    fused = [it.fused for it in report(model) if it.kind == "Conv2d"]
-    assert len(fused) == 53 and all(fused) and sum("residual" in chain for chain in fused) == 16
+    assert [it.on_oxidnn and it.observed for it in report(model) if it.kind == "Conv2d"] == [True] * 53
 
 
 def test_whisper_tiny(device):
@@ -34,7 +33,8 @@ def test_whisper_tiny(device):
             return tokens, model(features, decoder_input_ids=tokens).logits
 
     wanted_tokens, wanted = predict()
-    convert(model)
+    # Generating calls the encoder by itself.
+    convert(model), convert(model.get_encoder())
     tokens, logits = predict()
     assert torch.equal(tokens, wanted_tokens)
     assert_close(logits, wanted, 1e-4)

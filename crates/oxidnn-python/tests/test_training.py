@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from compare import assert_close, converted_pair, exact_copy, random
+from compare import assert_close, converted_pair, exact_copy, ops_taken, random
 from networks import residual_network
 from torch import distributed, nn
 
@@ -45,8 +45,12 @@ def train_half(rank, folder, model, x, labels, device):
     # A new process has PyTorch's default, which allows TF32.
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     distributed.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    parallel = nn.parallel.DistributedDataParallel(oxidnn.torch.convert(copy.deepcopy(model).to(device)))
+    model = copy.deepcopy(model).to(device)
+    parallel = nn.parallel.DistributedDataParallel(model)
+    # One process goes each way in.
+    oxidnn.torch.convert(model) if rank else oxidnn.torch.enable()
     train(parallel, x.chunk(2)[rank].to(device), labels.chunk(2)[rank], 3, 0.05)
+    assert ops_taken(model)["convolution_backward"] == 9
     torch.save(parallel.module.state_dict(), folder / f"{rank}.pt")
     distributed.destroy_process_group()
 
@@ -59,7 +63,7 @@ def test_two_processes_share_a_cache_and_match_one(device, tmp_path, monkeypatch
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(train_half, (tmp_path, model, x, labels, device), nprocs=2)
 
-    train(oxidnn.torch.convert(model.to(device)), x.to(device), labels, 3, 0.05)
+    train(model.to(device), x.to(device), labels, 3, 0.05)
     for rank in range(2):
         for name, tensor in torch.load(tmp_path / f"{rank}.pt").items():
             assert_close(tensor, model.state_dict()[name], what=name)

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use oxidnn_core::cpu::Executor;
 use oxidnn_core::device::{self as core, DeviceName};
 use oxidnn_core::gpu::Handle;
 
@@ -28,6 +29,13 @@ impl DeviceOptions {
     /// The default is `OXIDNN_NUM_THREADS`, or else every core that the process may use.
     pub fn threads(mut self, threads: usize) -> Self {
         self.0.threads = Some(threads);
+        self
+    }
+
+    /// Runs CPU kernels on the host program's threads, so that the device starts none. Set [`threads`](Self::threads) to
+    /// their number.
+    pub fn executor(mut self, executor: impl Executor + 'static) -> Self {
+        self.0.executor = Some(Arc::new(executor));
         self
     }
 

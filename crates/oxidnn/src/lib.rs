@@ -86,6 +86,7 @@ mod tensor;
 mod view;
 
 pub use half::{bf16, f16};
+pub use oxidnn_core::cpu::Executor;
 pub use oxidnn_core::tensor::{DType, Element, Layout, PerAxis, TensorDesc};
 pub use oxidnn_core::{Error, Result};
 

@@ -9,7 +9,7 @@ use std::fmt;
 
 pub use caches::Caches;
 pub use isa::{Isa, enter, multiply_add, prefetch};
-pub use pool::Pool;
+pub use pool::{Executor, Pool};
 
 use crate::cost::{CPU_CYCLE, CPU_FORK, Cost};
 

@@ -4,6 +4,7 @@
 //! jobs. The caller takes tasks too and waits only for workers that are inside one, so a worker that is asleep or has
 //! lost its core delays nobody.
 
+use std::fmt;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr;
@@ -18,9 +19,27 @@ use crate::{Result, memory};
 /// How long a worker waits for the next job before it parks.
 const SPIN: Duration = Duration::from_micros(200);
 
-/// The threads of one device. They start with the first parallel job.
+/// The threads of a host program, such as rayon's or OpenMP's, for CPU kernels to run on.
+///
+/// Two pools that both spin between jobs take each other's cores, so a program that has one should lend it.
+pub trait Executor: Send + Sync {
+    /// Calls `work` at least once and on up to `threads` threads at a time, and returns when every call has returned.
+    ///
+    /// The calls share one queue of tasks, so they may also follow each other. `work` never panics, and may call this
+    /// function again.
+    fn broadcast(&self, threads: usize, work: &(dyn Fn() + Sync));
+}
+
+impl fmt::Debug for dyn Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Executor")
+    }
+}
+
+/// The threads of one device. They are the host's, or else they start with the first parallel job.
 pub struct Pool {
     threads: usize,
+    executor: Option<Arc<dyn Executor>>,
     /// Locked for the length of a job.
     workers: Mutex<Option<Workers>>,
 }
@@ -127,7 +146,12 @@ impl Drop for Workers {
 impl Pool {
     /// A pool of `threads`, the caller's included. A pool of one never starts a thread.
     pub fn new(threads: usize) -> Self {
-        Self { threads, workers: Mutex::new(None) }
+        Self::with_executor(threads, None)
+    }
+
+    /// A pool that takes its `threads` from the executor, if there is one.
+    pub fn with_executor(threads: usize, executor: Option<Arc<dyn Executor>>) -> Self {
+        Self { threads, executor, workers: Mutex::new(None) }
     }
 
     /// The threads that a job may use.
@@ -208,18 +232,30 @@ impl Pool {
     }
 
     fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        let mut workers = match (count > 1 && self.threads > 1).then(|| self.workers.try_lock()) {
-            Some(Ok(workers)) => workers,
-            Some(Err(TryLockError::Poisoned(workers))) => workers.into_inner(),
-            Some(Err(TryLockError::WouldBlock)) | None => return (0..count).for_each(task),
-        };
-        workers.take_if(|workers| workers.process != std::process::id());
+        if count <= 1 || self.threads == 1 {
+            return (0..count).for_each(task);
+        }
         let job = Job { task, count, next: AtomicUsize::new(0), panic: Mutex::new(None) };
-        workers.get_or_insert_with(|| Workers::start(self.threads - 1)).run(&job);
-        drop(workers);
+        match &self.executor {
+            Some(executor) => executor.broadcast(self.threads.min(count), &|| job.drain()),
+            None => self.share_with_workers(&job),
+        }
+        // Callers rely on every task having run, also if the workers were busy or an executor did nothing.
+        job.drain();
         if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
             panic::resume_unwind(payload);
         }
+    }
+
+    /// Does nothing while the workers have another job.
+    fn share_with_workers(&self, job: &Job) {
+        let mut workers = match self.workers.try_lock() {
+            Ok(workers) => workers,
+            Err(TryLockError::Poisoned(workers)) => workers.into_inner(),
+            Err(TryLockError::WouldBlock) => return,
+        };
+        workers.take_if(|workers| workers.process != std::process::id());
+        workers.get_or_insert_with(|| Workers::start(self.threads - 1)).run(job);
     }
 }
 
@@ -265,6 +301,20 @@ mod tests {
     fn one_thread_starts_none() {
         let pool = Pool::new(1);
         assert_eq!(pool.map(3, |_| thread::current().id()), [thread::current().id(); 3]);
+        assert!(pool.workers.lock().unwrap().is_none());
+    }
+
+    #[test]
+    fn an_executor_replaces_the_workers() {
+        struct Scoped;
+        impl Executor for Scoped {
+            fn broadcast(&self, threads: usize, work: &(dyn Fn() + Sync)) {
+                let lent = || thread::Builder::new().name("lent".into());
+                thread::scope(|scope| (0..threads).for_each(|_| drop(lent().spawn_scoped(scope, work))));
+            }
+        }
+        let pool = Pool::with_executor(3, Some(Arc::new(Scoped)));
+        assert_eq!(pool.map(20, |_| thread::current().name() == Some("lent")), [true; 20]);
         assert!(pool.workers.lock().unwrap().is_none());
     }
 

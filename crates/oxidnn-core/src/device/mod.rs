@@ -15,7 +15,7 @@ pub use slots::StreamSlots;
 pub use stream::{Graph, Stream};
 
 use crate::cost::{self, CostTable};
-use crate::cpu::{CpuInfo, Isa, Pool};
+use crate::cpu::{CpuInfo, Executor, Isa, Pool};
 use crate::gpu::{Backend, Gpu, GpuInfo, Memory};
 use crate::{Error, Notation, Result, invalid, require};
 
@@ -67,6 +67,8 @@ impl fmt::Display for DeviceName {
 pub struct DeviceOptions {
     /// CPU threads, the caller's included.
     pub threads: Option<usize>,
+    /// Where those come from, if not from a pool of the device's own.
+    pub executor: Option<Arc<dyn Executor>>,
     /// The folder for compiled kernels and the tuning database.
     pub cache_dir: Option<PathBuf>,
     /// The instruction set; the widest by default.
@@ -150,7 +152,7 @@ impl Device {
     pub fn cpu(options: &DeviceOptions) -> Result<Self> {
         let threads = options.threads()?;
         let target = Target::Cpu(CpuInfo::new(options.isa.unwrap_or_else(Isa::widest), threads));
-        let pool = Pool::new(threads);
+        let pool = Pool::with_executor(threads, options.executor.clone());
         Ok(Self(Arc::new(Inner {
             name: DeviceName::Cpu,
             target,

@@ -1,7 +1,19 @@
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, final
 
-__all__ = ["VERSION", "Array", "Device", "Plan", "PlanCache", "command"]
+__all__ = [
+    "VERSION",
+    "Array",
+    "Device",
+    "Kernel",
+    "Plan",
+    "PlanCache",
+    "Recipe",
+    "Scope",
+    "Untraced",
+    "attach",
+    "command",
+]
 
 _Described = tuple[str, str, Sequence[int], Sequence[int], int]
 _Scalars = Sequence[tuple[str, float]]
@@ -10,10 +22,11 @@ _Request = tuple[str, Sequence[_Described], str, _Scalars]
 VERSION: str
 
 def command(arguments: Sequence[str]) -> int: ...
+def attach(host: object) -> None: ...
 
 @final
 class Device:
-    def __new__(cls, name: str, threads: int | None) -> Device: ...
+    def __new__(cls, name: str, threads: tuple[int, int] | None) -> Device: ...
 
 @final
 class Array:
@@ -50,5 +63,43 @@ class Plan:
     def workspace(self) -> int: ...
     @property
     def host_bytes(self) -> int: ...
-    def run(self, addresses: Sequence[int], stream: int, workspace: int, scalars: _Scalars) -> None: ...
     def evaluate(self, arrays: Sequence[Array], scalars: _Scalars) -> list[Array]: ...
+
+@final
+class Recipe:
+    def __new__(
+        cls, outcome: int, guards: Sequence[tuple[Callable[[], object], object]], work: object | None
+    ) -> Recipe: ...
+
+@final
+class Kernel:
+    def __new__(
+        cls, label: str, describe: Callable[[int, tuple[Any, ...]], Recipe], original: Callable[..., Any] | None
+    ) -> Kernel: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+@final
+class Untraced:
+    def __new__(cls, function: Callable[..., Any]) -> Untraced: ...
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+@final
+class Scope:
+    def __new__(cls, *, strict: bool = False) -> Scope: ...
+    @staticmethod
+    def process() -> Scope: ...
+    @staticmethod
+    def enable_process(is_enabled: bool) -> bool: ...
+    @staticmethod
+    def is_process_enabled() -> bool: ...
+    @staticmethod
+    def policy() -> int | None: ...
+    @staticmethod
+    def count(outcome: int) -> None: ...
+    @property
+    def counts(self) -> list[int]: ...
+    def reset(self) -> None: ...
+    def enter(self, owner: object, watches_layers: bool) -> None: ...
+    @staticmethod
+    def leave(owner: object) -> None: ...
+    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any: ...

@@ -14,7 +14,6 @@ from ._request import Described, request
 # An integer and its slot in a tuple.
 _ITEM_BYTES = 40
 
-# The process's one cache. It holds the plans, and whatever else holds a plan and is found by a call's arguments.
 CACHE = _native.PlanCache()
 
 
@@ -32,22 +31,22 @@ def load_nvrtc() -> None:
 
 
 @functools.cache
-def _device(name: str, threads: int | None) -> _native.Device:
+def _device(name: str, threads: tuple[int, int] | None) -> _native.Device:
     if name != "cpu":
         load_nvrtc()
-    return _native.Device(name, None if os.environ.get("OXIDNN_NUM_THREADS") else threads)
+    return _native.Device(name, threads)
 
 
 def plan_for(
     op: str,
     device: str,
-    threads: int | None,
+    threads: tuple[int, int] | None,
     tune: Callable[[], bool] | None,
     tensors: tuple[Described, ...],
     /,
     **settings: Hashable,
 ) -> _native.Plan:
-    """The plan for a `request`. `tune` is only asked if the plan is new."""
+    """The plan for a `request`. `threads` is as in `_native.Device`, and `tune` is only asked if the plan is new."""
     key = (op, device, threads, tune, tensors, *settings.items())
     plan: _native.Plan | None = CACHE.get(key)
     if plan is None:

@@ -25,7 +25,7 @@ const GATE_WORKLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../bench/ga
 /// Lists what compiling a kernel would exercise.
 fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
     let entry = kernel.entry();
-    if !gpu.has(Feature::Wgmma) && !CudaCompiler::is_tuned(kernel) {
+    if !gpu.has(Feature::Wgmma) && !spills::is_tuned(kernel) {
         return vec![entry.into()];
     }
     let feature = |(name, value): (&str, String)| match value.parse::<i64>() {

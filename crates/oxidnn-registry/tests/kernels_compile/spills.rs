@@ -79,7 +79,9 @@ impl KnownSpill {
 
 /// Whether a kernel needs an architecture's own instructions.
 pub fn is_tuned(kernel: &Kernel) -> bool {
-    CudaCompiler::is_tuned(kernel) || kernel.cluster_blocks() > 1
+    // These two include their headers only if a setting asks for them.
+    let uses_tensor_cores = kernel.settings().any(|(name, value)| name == "TENSOR_CORES" && value == "1");
+    CudaCompiler::is_tuned(kernel) || kernel.cluster_blocks() > 1 || uses_tensor_cores
 }
 
 /// Adds up the spill stores in the assembler's report, which has a figure for each function. It is `None` without any.

@@ -123,9 +123,7 @@ fn bad_chains_and_arguments_are_refused_before_anything_is_written() -> Result<(
     let x = tensor(&[3, 2, 4], -1.0);
     let vector = tensor(&[2], 0.5);
     let start = || Fusion::new(x.desc());
-    assert!(
-        FusionPlan::new(&device(), &start(), &PlanOptions::new()).unwrap_err().to_string().contains("an empty one")
-    );
+    assert!(FusionPlan::new(&device(), &start(), &PlanOptions::new()).unwrap_err().to_string().contains("got 0 ops"));
     assert!(start().bias(tensor(&[4], 0.0).desc()).unwrap_err().to_string().starts_with("the shape of bias"));
 
     let chain = start()

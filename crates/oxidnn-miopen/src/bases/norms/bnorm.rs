@@ -42,6 +42,9 @@ pub fn print(problem: &BatchNorm, tensors: &Tensors, scalars: &Scalars) -> Strin
     line.unless_default("--out_type", y.dtype(), x.dtype());
     line.unless_default("--scale_type", *scale_type, DType::F32);
     line.unless_default("--statistics_type", *statistics_type, DType::F32);
+    if let Some(dtype) = problem.saved_type().filter(|dtype| !saved || dtype != statistics_type) {
+        line.flag("--saved_type", dtype);
+    }
     line.unless_default("--activation", *activation, Mode::Identity).scalars(scalars, &problem.scalars()).finish()
 }
 
@@ -112,6 +115,7 @@ pub mod parse {
         text("out_type", ' ', "", "The type of y, dy and dx: fp32 for 16-bit x"),
         text("scale_type", ' ', "", "The type of the scale and the bias: fp32 or that of x"),
         text("statistics_type", ' ', "fp32", "The type of the statistics: fp32 or that of x"),
+        text("saved_type", ' ', "", "Any forward pass then saves its statistics, in this type: fp32 or that of x"),
     ];
 
     /// What [`activation`] reads, besides MIOpen's flags.
@@ -257,11 +261,11 @@ pub mod parse {
         }
         let pass = pass(flags)?;
         let backward = matches!(pass, Pass::Backward(_));
-        let step = if backward { BACKWARD } else { FORWARD }.step(
-            flags,
-            !backward,
-            BatchNorm::new(layer(flags, backward)?, pass)?,
-        )?;
+        let mut problem = BatchNorm::new(layer(flags, backward)?, pass)?;
+        if let Some(dtype) = flags.named("saved_type")? {
+            problem = problem.saving(dtype)?;
+        }
+        let step = if backward { BACKWARD } else { FORWARD }.step(flags, !backward, problem)?;
         Ok(Job::from_steps(vec![with_parameters(step, flags, ["activ_alpha", "activ_beta", "activ_gamma"])?]))
     }
 }

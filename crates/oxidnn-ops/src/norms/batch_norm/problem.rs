@@ -151,6 +151,8 @@ pub struct BatchNorm {
     pub(super) pass: Pass,
     /// Like the scale, and like the mean.
     parameters: [TensorDesc; 2],
+    /// Like the saved statistics, if the pass writes them.
+    saved: Option<TensorDesc>,
     /// The axes that tell features apart, in a parameter's memory order.
     pub(super) feature_axes: Vec<usize>,
     /// The other axes, in the memory order of x.
@@ -168,7 +170,25 @@ impl BatchNorm {
             feature_axes.rotate_left(1);
         }
         let value_axes = x.memory_order().into_iter().take(x.rank()).filter(|it| !feature_axes.contains(it)).collect();
-        Ok(Self { layer, pass, parameters, feature_axes, value_axes })
+        let saved = matches!(pass, Pass::Training { saves: true, .. }).then_some(parameters[1]);
+        Ok(Self { layer, pass, parameters, saved, feature_axes, value_axes })
+    }
+
+    /// Makes a forward pass save the statistics that it used, in a type that may differ from the running ones'. PyTorch's
+    /// GPU kernels return them in fp32, in inference too.
+    pub fn saving(mut self, dtype: DType) -> Result<Self> {
+        require(!self.is_backward(), "the pass that saves statistics", "a forward one", "a backward one")?;
+        let fits = [self.layer.x.dtype(), DType::F32].contains(&dtype);
+        require(fits, "the type of the saved statistics", "that of x, or fp32", dtype)?;
+        if let Pass::Training { saves, .. } = &mut self.pass {
+            *saves = true;
+        }
+        Ok(Self { saved: Some(self.layer.parameter(dtype)?), ..self })
+    }
+
+    /// The type of the statistics that it saves, if it saves any.
+    pub fn saved_type(&self) -> Option<DType> {
+        self.saved.map(|desc| desc.dtype())
     }
 
     /// The layer.
@@ -208,14 +228,15 @@ impl BatchNorm {
         !self.is_backward() || self.layer.activation != Mode::Identity
     }
 
-    /// The names of the mean and the spread that are read, the saved pair that is written, and the new running pair.
-    pub(super) fn statistics_names(&self) -> [Option<[&'static str; 2]>; 3] {
-        match self.pass {
-            Pass::Training { saves, running } => {
-                [running.map(|_| RUNNING), saves.then_some(SAVED), running.map(Running::written)]
-            }
-            _ => [self.statistics().names(), None, None],
-        }
+    /// The mean and the spread that are read, the saved pair that is written, and the new running pair: the names of
+    /// each, and their description.
+    pub(super) fn statistics_pairs(&self) -> [Option<([&'static str; 2], &TensorDesc)>; 3] {
+        let (read, written) = match self.pass {
+            Pass::Training { running, .. } => (running.map(|_| RUNNING), running.map(Running::written)),
+            _ => (self.statistics().names(), None),
+        };
+        let like_the_mean = Some(&self.parameters[1]);
+        [read.zip(like_the_mean), Some(SAVED).zip(self.saved.as_ref()), written.zip(like_the_mean)]
     }
 
     pub(super) fn features(&self) -> usize {
@@ -249,7 +270,7 @@ impl BatchNorm {
 impl Problem for BatchNorm {
     fn operands(&self) -> Vec<Operand> {
         const POSITIVE: Fill = Fill::between(0.25, 2.0);
-        let [scale, statistic] = &self.parameters;
+        let scale = &self.parameters[0];
         let large = |(index, tensor): (usize, Option<(_, TensorDesc)>)| {
             tensor.map(|(name, desc)| Operand::new(name, &desc, if index < 3 { Access::Read } else { Access::Write }))
         };
@@ -261,11 +282,13 @@ impl Problem for BatchNorm {
         if self.is_backward() {
             operands.extend(["dscale", "dbias"].map(|name| Operand::new(name, scale, Access::Write)));
         }
-        let pairs = match self.statistics_names() {
+        let pairs = match self.statistics_pairs() {
             [read, saved, written] if read == written => [(read, Access::Update), (saved, Access::Write)].to_vec(),
             [read, saved, written] => [(read, Access::Read), (saved, Access::Write), (written, Access::Write)].to_vec(),
         };
-        for ([mean, spread], access) in pairs.into_iter().filter_map(|(names, access)| Some((names?, access))) {
+        for (([mean, spread], statistic), access) in
+            pairs.into_iter().filter_map(|(pair, access)| Some((pair?, access)))
+        {
             operands.push(Operand::new(mean, statistic, access));
             operands.push(Operand::new(spread, statistic, access).filled(POSITIVE));
         }

@@ -55,7 +55,11 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     } else {
         Pass::Training { saves: rng.bool(), running: pick(rng, &[None, Some(Running::InPlace), Some(Running::Apart)]) }
     };
-    let mut case = Case::new(BatchNorm::new(layer, pass)?);
+    let mut problem = BatchNorm::new(layer, pass)?;
+    if !backward && one_in(rng, 4) {
+        problem = problem.saving(DType::F32)?;
+    }
+    let mut case = Case::new(problem);
     for (name, values) in
         [("epsilon", [1e-5, 0.125, 1e-36]), ("momentum", [0.1, 1.0, 0.5]), ("activation_alpha", [1.0, 0.5, 2.0])]
     {

@@ -72,7 +72,11 @@ impl Registered for BatchNorm {
             PassName::InferenceBackward if inverse => Pass::Backward(Statistics::RunningInverse),
             PassName::InferenceBackward => Pass::Backward(Statistics::Running),
         };
-        Self::new(layer, pass)
+        let problem = Self::new(layer, pass)?;
+        match tensors.exactly("saved_mean") {
+            Some(saved) if !problem.is_backward() => problem.saving(saved.dtype()),
+            _ => Ok(problem),
+        }
     }
 
     fn settings(&self) -> Settings {

@@ -1,8 +1,21 @@
-"""oxidnn for PyTorch: `convert(model)`, and the layers that it is built from, in `nn` and `functional`."""
+"""oxidnn for PyTorch: `enable()` for a whole program, `convert(model)` for one model, and `nn` and `functional`."""
 
 from . import functional, nn
-from ._convert.report import Placement, Report, report
-from ._convert.swap import convert
-from ._launch import allow_winograd
+from ._convert import convert, revert
+from ._dispatch import disable, enable
+from ._report import Calls, Placement, Report, report
+from ._settings import allow_winograd
 
-__all__ = ["Placement", "Report", "allow_winograd", "convert", "functional", "nn", "report"]
+__all__ = [
+    "Calls",
+    "Placement",
+    "Report",
+    "allow_winograd",
+    "convert",
+    "disable",
+    "enable",
+    "functional",
+    "nn",
+    "report",
+    "revert",
+]

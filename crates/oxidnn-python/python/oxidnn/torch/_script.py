@@ -1,95 +1,174 @@
-"""Several jobs, planned once and then run on bare addresses.
+"""Writing the recipe that the native module replays for every call with the same shapes, types and settings."""
 
-What only they see lies in arenas and never becomes a tensor, since making one costs the host as much as a launch.
-"""
-
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import enum
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._errors import ArgumentError
-from .._native import Plan
+from .._plans import plan_for
 from .._request import Scalars
-from ._launch import Job, raw_stream
+from . import _private, _settings
+from ._operand import Operand, Order, packed_strides, row_major
 
+T = TypeVar("T")
+Results = Operand | tuple[Operand | None, ...]
+
+FLOATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_TYPES = FLOATS | {torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
+_TUNED_OPS = ("conv.", "bias_gradient", "batch_norm.")
 # Whole lines of a GPU's cache.
-_ALIGNMENT = 256
+_SCRATCH_ALIGNMENT = 256
 
 
-class _Step(NamedTuple):
-    plan: Plan
-    tensors: list[Tensor]
-    scalars: Scalars
+class Policy(enum.IntEnum):
+    """What becomes of a call that oxidnn cannot run, or would run slower. This mirrors `scope.rs`."""
+
+    DECLINE = 0
+    INSIST = 1
+    RAISE = 2
 
 
-class Rehearsal:
-    """Plans jobs without running them. Their tensors only stand for those of later runs."""
-
-    def __init__(self) -> None:
-        self.steps: list[_Step] = []
-
-    def __call__(self, function: Callable[..., Job], *arguments: Any) -> Any:
-        job = function(*arguments)
-        plan, tensors = job.plan()
-        if without(tensors, [*arguments, *([job.results] if isinstance(job.results, Tensor) else job.results)]):
-            raise ArgumentError(f"{job.op} would have to copy an argument")
-        self.steps.append(_Step(plan, tensors, job.scalars))
-        return job.results
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for step in self.steps for tensor in step.tensors]
+class LeftToPyTorch(Exception):  # noqa: N818 (it is no error)
+    """oxidnn could take the call, but has nothing to gain."""
 
 
-def without(tensors: Iterable[Tensor], others: Iterable[object]) -> list[Tensor]:
-    """Each of the tensors that is not among the others, once."""
-    known = set(map(id, others))
-    return list({id(tensor): tensor for tensor in tensors if id(tensor) not in known}.values())
-
-
-def _arena(sizes: Iterable[int]) -> tuple[list[int], int]:
-    """Each part's offset, and the size of the whole."""
-    offsets, end = [], 0
-    for size in sizes:
-        offsets.append(end)
-        end += -(-size // _ALIGNMENT) * _ALIGNMENT
-    return offsets, end
+def refuse(reason: str) -> NoReturn:
+    raise ArgumentError(reason)
 
 
 class Script:
-    """A rehearsal's jobs.
+    """Collects the allocations and the steps of one call. It plans them, but neither allocates nor runs anything."""
 
-    Each run is told where the `given` tensors and an arena of the `kept` ones lie, and returns new `results`.
-    """
+    def __init__(self, policy: Policy, arguments: Sequence[Any]) -> None:
+        self.device: torch.device = arguments[0].device
+        self.is_on_gpu = self.device.type == "cuda"
+        self._policy = policy
+        self._arguments = arguments
+        # The scratch memory has the first slot after the arguments, and the results follow it.
+        self._scratch_slot = len(arguments)
+        self._scratch_bytes = 0
+        self._results: list[Operand] = []
+        self._steps: list[tuple[_native.Plan, list[Operand], Scalars]] = []
+        self.guards: list[tuple[Callable[[], object], object]] = []
 
-    def __init__(self, rehearsal: Rehearsal, given: list[Tensor], kept: list[Tensor], results: list[Tensor]) -> None:
-        passing = without(rehearsal.tensors(), [*given, *kept, *results])
-        workspace = max((step.plan.workspace for step in rehearsal.steps), default=0)
-        self.device = given[0].device
-        self.results = [(result.shape, result.stride(), result.dtype) for result in results]
-        self.kept_offsets, self.kept_bytes = _arena(tensor.nbytes for tensor in kept)
-        (_, *self.passing_offsets), self.scratch_bytes = _arena([workspace, *(tensor.nbytes for tensor in passing)])
-        places = {id(tensor): place for place, tensor in enumerate([*given, *kept, *passing, *results])}
-        self.steps = [
-            (plan.run, operator.itemgetter(*[places[id(tensor)] for tensor in tensors]), scalars)
-            for plan, tensors, scalars in rehearsal.steps
-        ]
+    def operands(self) -> list[Any]:
+        """The arguments, with an operand for each tensor."""
+        return [self._operand(*it) if isinstance(it[1], Tensor) else it[1] for it in enumerate(self._arguments)]
 
-    def allocate(self, size: int) -> Tensor:
-        return torch.empty_strided((size,), (1,), dtype=torch.uint8, device=self.device)
+    def _operand(self, slot: int, tensor: Tensor) -> Operand:
+        if tensor.device != self.device:
+            refuse(f"all tensors must be on the same device, got {self.device} and {tensor.device}")
+        if tensor.layout is not torch.strided:
+            refuse(f"oxidnn takes dense tensors, got {tensor.layout}")
+        if tensor.dtype not in _TYPES or (slot == 0 and tensor.dtype not in FLOATS):
+            refuse(f"oxidnn computes in float32, float16 and bfloat16, got {tensor.dtype}")
+        if slot == 0 and tensor.numel() == 0:
+            raise LeftToPyTorch("the input is empty")
+        return Operand(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, 0, tensor.data_ptr() % 16, tensor)
 
-    def run(self, given: Sequence[int], kept: Tensor) -> list[Tensor]:
-        device, scratch = self.device, self.allocate(self.scratch_bytes)
-        results = [torch.empty_strided(shape, at, dtype=dtype, device=device) for shape, at, dtype in self.results]
-        workspace, stream = scratch.data_ptr(), raw_stream(device)
-        addresses = [
-            *given,
-            *map(kept.data_ptr().__add__, self.kept_offsets),
-            *map(workspace.__add__, self.passing_offsets),
-            *map(Tensor.data_ptr, results),
-        ]
-        for run, pick, scalars in self.steps:
-            run(pick(addresses), stream, workspace, scalars)
-        return results
+    def setting(self, read: Callable[[], T]) -> T:
+        """A global setting. The recipe is written anew when it has changed."""
+        value = read()
+        if (read, value) not in self.guards:
+            self.guards.append((read, value))
+        return value
+
+    def leave_if(self, is_slower: bool, reason: str) -> None:
+        """Declines a call that PyTorch runs faster, unless the user has asked for oxidnn by name."""
+        if is_slower and self._policy is Policy.DECLINE:
+            raise LeftToPyTorch(reason)
+
+    def result(self, shape: Sequence[int], dtype: torch.dtype, order: Order | None = None) -> Operand:
+        """A new packed tensor that the call may return. It is row-major by default."""
+        strides = packed_strides(shape, order or row_major(len(shape)))
+        self._results.append(Operand(self._scratch_slot + 1 + len(self._results), tuple(shape), strides, dtype))
+        return self._results[-1]
+
+    def temporary(self, shape: Sequence[int], dtype: torch.dtype, order: Order | None = None) -> Operand:
+        """The same in scratch memory, which costs the host no allocation of its own."""
+        strides = packed_strides(shape, order or row_major(len(shape)))
+        offset = self._reserve(math.prod(shape) * dtype.itemsize)
+        return Operand(self._scratch_slot, tuple(shape), strides, dtype, offset)
+
+    def result_if(
+        self, is_wanted: bool, shape: Sequence[int], dtype: torch.dtype, order: Order | None = None
+    ) -> Operand:
+        """For a tensor that a kernel writes in any case. The call returns `None` for it unless it is wanted."""
+        return (self.result if is_wanted else self.temporary)(shape, dtype, order)
+
+    def _reserve(self, size: int) -> int:
+        offset = self._scratch_bytes
+        self._scratch_bytes += -(-size // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+        return offset
+
+    def run(self, op: str, tensors: dict[str, Operand | None], scalars: Scalars = (), /, **settings: Hashable) -> None:
+        """Adds a step. `op` and `settings` are as in `request`."""
+        present = {name: self._aligned(operand) for name, operand in tensors.items() if operand is not None}
+        described = tuple(
+            (name, _TYPES[it.dtype], it.shape, it.strides, it.misalignment) for name, it in present.items()
+        )
+        threads = None if self.is_on_gpu else _settings.lent_threads(self.setting(torch.get_num_threads))
+        tune = _settings.tuner(self.device) if op.startswith(_TUNED_OPS) and _settings.is_benchmarking() else None
+        plan = plan_for(op, _settings.device_name(self.device), threads, tune, described, **settings)
+        self._steps.append((plan, list(present.values()), scalars))
+
+    def _aligned(self, x: Operand) -> Operand:
+        """A copy if its elements straddle their boundaries, as weights that are mapped from a file may."""
+        if _is_aligned(x):
+            return x
+        span = 1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.strides, strict=True))
+        copy = self.temporary((span * x.dtype.itemsize,), torch.uint8)
+        self.copy(replace(copy, slot=x.slot, offset=x.offset, misalignment=x.misalignment), copy)
+        return replace(copy, shape=x.shape, strides=x.strides, dtype=x.dtype)
+
+    def copy(self, source: Operand, target: Operand) -> Operand:
+        if not _is_aligned(target):
+            refuse("a tensor that is updated must be aligned for its type")
+        self.run("tensor_op", {"x": source, "y": target}, kind="transform")
+        return target
+
+    def packed(self, x: Operand, order: Order | None = None, dtype: torch.dtype | None = None) -> Operand:
+        """`x` packed in this order of axes and in this type. It is copied only if it is not."""
+        order = order or row_major(x.rank)
+        if x.is_packed(order) and dtype in (None, x.dtype) and _is_aligned(x):
+            return replace(x, strides=packed_strides(x.shape, order))
+        return self.copy(x, self.temporary(x.shape, dtype or x.dtype, order))
+
+    def filled(self, shape: Sequence[int], dtype: torch.dtype, value: float) -> Operand:
+        constant = self.temporary(shape, dtype)
+        self.run("tensor_op", {"c": constant}, (("value", value),), kind="set")
+        return constant
+
+    def recipe(self, outcome: int, results: Results) -> _native.Recipe:
+        def number(result: Operand | None) -> int | None:
+            return result.slot - self._scratch_slot - 1 if result and result.slot > self._scratch_slot else None
+
+        workspace = self._reserve(max((plan.workspace for plan, _, _ in self._steps), default=0))
+        scratch = Operand(self._scratch_slot, (self._scratch_bytes,), (1,), torch.uint8)
+        work = SimpleNamespace(
+            scratch=self._allocation(scratch) if self._scratch_bytes else None,
+            workspace=workspace,
+            results=[self._allocation(result) for result in self._results],
+            steps=[(plan, [(it.slot, it.offset) for it in tensors], scalars) for plan, tensors, scalars in self._steps],
+            returned=number(results) if isinstance(results, Operand) else [number(result) for result in results],
+        )
+        return _native.Recipe(outcome, self.guards, work)
+
+    def _allocation(self, x: Operand) -> tuple[Callable[..., Tensor], tuple[Any, ...], int]:
+        size = x.numel * x.dtype.itemsize
+        if self.is_on_gpu and self.setting(_private.current_gpu) != self.device.index:
+            return functools.partial(torch.empty_strided, dtype=x.dtype, device=self.device), (x.shape, x.strides), size
+        make = _private.empty_on_current_gpu if self.is_on_gpu else _private.empty_on_cpu
+        return make, (x.shape, x.strides, x.dtype), size
+
+
+def _is_aligned(x: Operand) -> bool:
+    return x.misalignment % x.dtype.itemsize == 0

@@ -12,7 +12,7 @@ use std::ops::Range;
 use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
-use oxidnn_core::tensor::{TensorDesc, Walk};
+use oxidnn_core::tensor::{DType, TensorDesc, Walk};
 use oxidnn_cpu::{CpuInfo, Floats, with_scratch};
 
 use self::chunks::{CHUNK, Part, Sweep, Tile};
@@ -154,9 +154,12 @@ impl Run<'_> {
             |name, dtype| Some(Floats { data: self.call.tensor_or_null(name), dtype }).filter(|it| it.data.0 != 0);
         let [scale, bias, dscale, dbias] =
             ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type));
-        let pair = |names: Option<[_; 2]>| names.unwrap_or_default().map(|name| parameter(name, layer.statistics_type));
+        let pair = |pair: Option<([_; 2], &TensorDesc)>| {
+            let (names, dtype) = pair.map_or(([""; 2], DType::F32), |(names, desc)| (names, desc.dtype()));
+            names.map(|name| parameter(name, dtype))
+        };
         let [[mean, given_variance], [saved_mean, saved_inv_std], [next_mean, next_variance]] =
-            problem.statistics_names().map(pair);
+            problem.statistics_pairs().map(pair);
         let get = |parameter: Option<Floats>, index| {
             let mut value = [0.0];
             // SAFETY: a parameter has a value for each feature.

@@ -7,7 +7,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
 use oxidnn_core::prices;
-use oxidnn_core::tensor::{DType, Dims, VECTOR_BYTES, Walk};
+use oxidnn_core::tensor::{DType, Dims, TensorDesc, VECTOR_BYTES, Walk};
 use oxidnn_core::{Result, source_file};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 
@@ -252,11 +252,14 @@ impl Sweeps {
         let values = problem.values() as f32;
         let parameter =
             |name, dtype| Parameter { data: call.tensor_or_null(name), is_f32: (dtype == DType::F32).into() };
-        let pair = |names: Option<[_; 2]>| names.unwrap_or_default().map(|name| parameter(name, layer.statistics_type));
+        let pair = |pair: Option<([_; 2], &TensorDesc)>| {
+            let (names, dtype) = pair.map_or(([""; 2], DType::F32), |(names, desc)| (names, desc.dtype()));
+            names.map(|name| parameter(name, dtype))
+        };
         Params {
             tensors: tensors.map(|tensor| tensor.map_or(Address::NULL, |(name, _)| call.tensor(name))),
             affine: ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type)),
-            statistics: problem.statistics_names().map(pair),
+            statistics: problem.statistics_pairs().map(pair),
             partials: call.workspace,
             wide_per_value: 1.0 / problem.values().max(1) as f64,
             span: tiling.span.into(),

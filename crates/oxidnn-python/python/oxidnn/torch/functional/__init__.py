@@ -1,19 +1,41 @@
 """The functions of `torch.nn.functional` that oxidnn runs, with PyTorch's signatures, results and gradients.
 
-They take float32, float16 and bfloat16 on the CPU and on NVIDIA GPUs. Anything else is an error, never a fallback.
+They take float32, float16 and bfloat16. Anything else is an error, never a fallback.
 """
 
-import typing
+from torch.nn import functional as _theirs
 
-from .. import _activations
-from .._activations import *
-from . import _convolutions, _norms, _others, _pools
-from ._convolutions import *
-from ._norms import *
-from ._others import *
-from ._pools import *
+from .._strict import strict as _strict
+from ._convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from ._dropout import dropout
+from ._pools import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
 
-# Type checkers take the public names from the imports.
-if not typing.TYPE_CHECKING:
-    _SOURCES = (_activations, _convolutions, _norms, _others, _pools)
-    __all__ = sorted(name for source in _SOURCES for name in source.__all__ if name.islower())
+batch_norm = _strict(_theirs.batch_norm)
+ctc_loss = _strict(_theirs.ctc_loss)
+glu = _strict(_theirs.glu)
+group_norm = _strict(_theirs.group_norm)
+instance_norm = _strict(_theirs.instance_norm)
+layer_norm = _strict(_theirs.layer_norm)
+log_softmax = _strict(_theirs.log_softmax)
+rms_norm = _strict(_theirs.rms_norm)
+softmax = _strict(_theirs.softmax)
+
+__all__ = [
+    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
+    "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "ctc_loss", "dropout", "glu", "group_norm",
+    "instance_norm", "layer_norm", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d", "rms_norm", "softmax",
+]  # fmt: skip

@@ -1,18 +1,25 @@
-"""Convolutions over one, two and three axes."""
+"""Convolutions over one, two and three axes. PyTorch's own are built in, and so have no signatures to borrow."""
+
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
+from torch.nn import functional
 
-from .._conv import convolve, geometry
-from .._op import PerAxis, check_tensors
+from .._strict import call_strictly
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
+PerAxis = int | Sequence[int]
 
 
-class Convolution:
+class Function:
+    """Stands for one of PyTorch's functions."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+        self._theirs: Callable[..., Tensor] = getattr(functional, name)
+
+
+class Convolution(Function):
     """`torch.nn.functional.conv1d`, `conv2d` or `conv3d`."""
-
-    def __init__(self, axes: int) -> None:
-        self._axes, self.__name__ = axes, f"conv{axes}d"
 
     def __call__(
         self,
@@ -24,15 +31,11 @@ class Convolution:
         dilation: PerAxis = 1,
         groups: int = 1,
     ) -> Tensor:
-        check_tensors((input, weight), (bias,))
-        return convolve(input, weight, bias, geometry(self._axes, weight.shape, stride, padding, dilation, groups))
+        return call_strictly(self._theirs, input, weight, bias, stride, padding, dilation, groups)
 
 
-class TransposedConvolution:
+class TransposedConvolution(Function):
     """`torch.nn.functional.conv_transpose1d`, `conv_transpose2d` or `conv_transpose3d`."""
-
-    def __init__(self, axes: int) -> None:
-        self._axes, self.__name__ = axes, f"conv_transpose{axes}d"
 
     def __call__(
         self,
@@ -45,10 +48,10 @@ class TransposedConvolution:
         groups: int = 1,
         dilation: PerAxis = 1,
     ) -> Tensor:
-        check_tensors((input, weight), (bias,))
-        settings = geometry(self._axes, weight.shape, stride, padding, dilation, groups, output_padding)
-        return convolve(input, weight, bias, settings)
+        return call_strictly(self._theirs, input, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
-conv1d, conv2d, conv3d = map(Convolution, (1, 2, 3))
-conv_transpose1d, conv_transpose2d, conv_transpose3d = map(TransposedConvolution, (1, 2, 3))
+conv1d, conv2d, conv3d = (Convolution(f"conv{axes}d") for axes in (1, 2, 3))
+conv_transpose1d, conv_transpose2d, conv_transpose3d = (
+    TransposedConvolution(f"conv_transpose{axes}d") for axes in (1, 2, 3)
+)

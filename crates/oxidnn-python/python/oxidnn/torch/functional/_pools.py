@@ -1,62 +1,18 @@
 """Pooling over one, two and three axes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ..._errors import ArgumentError
-from .._op import PerAxis, check_tensors, is_batched, per_axis
-from .._pool import Window, pool
-
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_avg_pool3d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-    "adaptive_max_pool3d",
-    "avg_pool1d",
-    "avg_pool2d",
-    "avg_pool3d",
-    "max_pool1d",
-    "max_pool2d",
-    "max_pool3d",
-]
+from .._strict import call_strictly
+from ._convolutions import Function, PerAxis
 
 OutputSize = int | Sequence[int | None] | None
 
 
-class _Pool:
-    _name: str
-
-    def __init__(self, axes: int) -> None:
-        self._axes, self.__name__ = axes, f"{self._name}{axes}d"
-
-    def _sliding(
-        self, mode: str, size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis, ceil_mode: bool
-    ) -> Window:
-        axes = self._axes
-        sizes, paddings = per_axis("kernel_size", size, axes, 1), per_axis("padding", padding, axes, 0)
-        strides = sizes if stride is None or stride in ((), []) else per_axis("stride", stride, axes, 1)
-        if any(2 * zeros > taps for zeros, taps in zip(paddings, sizes, strict=True)):
-            raise ArgumentError(f"padding must be at most half of kernel_size, got {padding} and {size}")
-        return Window(mode, False, sizes, strides, paddings, per_axis("dilation", dilation, axes, 1), ceil_mode)
-
-    def _adaptive(self, mode: str, input: Tensor, size: OutputSize) -> Window:
-        is_batched(input, self._axes)
-        wanted: Any = size if isinstance(size, (tuple, list)) else (size,) * self._axes
-        if len(wanted) != self._axes or any(length is not None and length < 0 for length in wanted):
-            raise ArgumentError(f"output_size must be one length, or one for each of {self._axes} axes, got {size}")
-        pairs = zip(wanted, input.shape[-self._axes :], strict=True)
-        return Window(mode, True, tuple(kept if length is None else length for length, kept in pairs))
-
-
-class MaxPool(_Pool):
+class MaxPool(Function):
     """`torch.nn.functional.max_pool1d`, `max_pool2d` or `max_pool3d`."""
-
-    _name = "max_pool"
 
     def __call__(
         self,
@@ -68,14 +24,13 @@ class MaxPool(_Pool):
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        check_tensors((input,))
-        return pool(input, self._sliding("max", kernel_size, stride, padding, dilation, ceil_mode), return_indices)
+        # Without indices, PyTorch's pooling over one axis has a kernel that bypasses the dispatcher.
+        results = call_strictly(self._theirs, input, kernel_size, stride, padding, dilation, ceil_mode, True)
+        return results if return_indices else results[0]
 
 
-class AvgPool(_Pool):
+class AvgPool(Function):
     """`torch.nn.functional.avg_pool1d`, `avg_pool2d` or `avg_pool3d`."""
-
-    _name = "avg_pool"
 
     def __call__(
         self,
@@ -87,39 +42,41 @@ class AvgPool(_Pool):
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        check_tensors((input,))
-        if divisor_override == 0:
-            raise ArgumentError("divisor_override must not be zero")
-        if divisor_override and ceil_mode:
-            raise NotImplementedError("oxidnn cannot pool with both divisor_override and ceil_mode")
-        mode = "avg_in" if count_include_pad or divisor_override else "avg"
-        window = self._sliding(mode, kernel_size, stride, padding, 1, ceil_mode)
-        y: Tensor = pool(input, window)
-        return y * (math.prod(window.size) / divisor_override) if divisor_override else y
+        stride = kernel_size if stride is None else stride
+        settings = (ceil_mode, count_include_pad)
+        if divisor_override is None:
+            return call_strictly(self._theirs, input, kernel_size, stride, padding, *settings)
+        if self is not avg_pool1d:
+            return call_strictly(self._theirs, input, kernel_size, stride, padding, *settings, divisor_override)
+        # PyTorch takes no divisor over one axis.
+        window = (_in_one_row(kernel_size, 1), _in_one_row(stride, 1), _in_one_row(padding, 0))
+        return avg_pool2d(input.unsqueeze(-2), *window, *settings, divisor_override).squeeze(-2)
 
 
-class AdaptiveMaxPool(_Pool):
+def _in_one_row(setting: PerAxis, across: int) -> list[int]:
+    return [across, setting] if isinstance(setting, int) else [across, *setting]
+
+
+class AdaptiveMaxPool(Function):
     """`torch.nn.functional.adaptive_max_pool1d`, `adaptive_max_pool2d` or `adaptive_max_pool3d`."""
 
-    _name = "adaptive_max_pool"
-
     def __call__(self, input: Tensor, output_size: OutputSize, return_indices: bool = False) -> Any:
-        check_tensors((input,))
-        return pool(input, self._adaptive("max", input, output_size), return_indices)
+        return call_strictly(self._theirs, input, output_size, return_indices)
 
 
-class AdaptiveAvgPool(_Pool):
+class AdaptiveAvgPool(Function):
     """`torch.nn.functional.adaptive_avg_pool1d`, `adaptive_avg_pool2d` or `adaptive_avg_pool3d`."""
 
-    _name = "adaptive_avg_pool"
-
     def __call__(self, input: Tensor, output_size: OutputSize) -> Tensor:
-        check_tensors((input,))
-        y: Tensor = pool(input, self._adaptive("avg", input, output_size))
-        return y
+        return call_strictly(self._theirs, input, output_size)
 
 
-max_pool1d, max_pool2d, max_pool3d = map(MaxPool, (1, 2, 3))
-avg_pool1d, avg_pool2d, avg_pool3d = map(AvgPool, (1, 2, 3))
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = map(AdaptiveMaxPool, (1, 2, 3))
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(AdaptiveAvgPool, (1, 2, 3))
+_AXES = (1, 2, 3)
+max_pool1d, max_pool2d, max_pool3d = (MaxPool(f"max_pool{axes}d") for axes in _AXES)
+avg_pool1d, avg_pool2d, avg_pool3d = (AvgPool(f"avg_pool{axes}d") for axes in _AXES)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = (
+    AdaptiveMaxPool(f"adaptive_max_pool{axes}d") for axes in _AXES
+)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = (
+    AdaptiveAvgPool(f"adaptive_avg_pool{axes}d") for axes in _AXES
+)

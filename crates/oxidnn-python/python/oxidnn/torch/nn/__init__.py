@@ -2,8 +2,7 @@
 
 import typing
 
-from .. import _activations
-from .._activations import *
+# Saved models name each class by its file, so a class stays where it is.
 from . import _convolutions, _norms, _others, _pools, _recurrent
 from ._convolutions import *
 from ._norms import *
@@ -13,5 +12,4 @@ from ._recurrent import *
 
 # Type checkers take the public names from the imports.
 if not typing.TYPE_CHECKING:
-    _SOURCES = (_activations, _convolutions, _norms, _others, _pools, _recurrent)
-    __all__ = sorted(name for source in _SOURCES for name in source.__all__ if not name.islower())
+    __all__ = sorted(name for source in (_convolutions, _norms, _others, _pools, _recurrent) for name in source.__all__)

@@ -1,12 +1,27 @@
-"""Dropout and the CTC loss."""
+"""Softmax, gated linear units, dropout and the CTC loss."""
 
 from torch import Tensor, nn
 
 from .. import functional
-from .._activations import *  # noqa: F403 (stored pickles of converted models name these classes here)
-from .._layer import Layer
+from .._strict import Layer
 
-__all__ = ["CTCLoss", "Dropout"]
+__all__ = ["CTCLoss", "Dropout", "GLU", "LogSoftmax", "Softmax"]
+
+
+class Softmax(Layer, nn.Softmax):
+    """`torch.nn.Softmax`."""
+
+
+class LogSoftmax(Layer, nn.LogSoftmax):
+    """`torch.nn.LogSoftmax`."""
+
+
+class GLU(Layer, nn.GLU):
+    """`torch.nn.GLU`."""
+
+
+class CTCLoss(Layer, nn.CTCLoss):
+    """`torch.nn.CTCLoss`."""
 
 
 class Dropout(Layer, nn.Dropout):
@@ -14,11 +29,3 @@ class Dropout(Layer, nn.Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.dropout(input, self.p, self.training, self.inplace)
-
-
-class CTCLoss(Layer, nn.CTCLoss):
-    """`torch.nn.CTCLoss`."""
-
-    def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Tensor, target_lengths: Tensor) -> Tensor:
-        settings = (self.blank, self.reduction, self.zero_infinity)
-        return functional.ctc_loss(log_probs, targets, input_lengths, target_lengths, *settings)

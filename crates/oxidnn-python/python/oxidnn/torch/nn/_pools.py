@@ -1,11 +1,11 @@
 """Pooling."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from .. import functional
-from .._layer import Layer
+from .._strict import Layer
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -23,99 +23,53 @@ __all__ = [
 ]
 
 
-class Pool(Layer):
-    _pool: ClassVar[Any]
-
-
-class _MaxPool(Pool):
-    def forward(self, input: Tensor) -> Any:
-        window = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
-        return self._pool(input, *window, self.return_indices)
-
-
-class _AvgPool(Pool):
-    def forward(self, input: Tensor) -> Any:
-        window = (self.kernel_size, self.stride, self.padding, self.ceil_mode)
-        return self._pool(input, *window, self.count_include_pad, getattr(self, "divisor_override", None))
-
-
-class _AdaptiveMaxPool(Pool):
-    def forward(self, input: Tensor) -> Any:
-        return self._pool(input, self.output_size, self.return_indices)
-
-
-class _AdaptiveAvgPool(Pool):
-    def forward(self, input: Tensor) -> Any:
-        return self._pool(input, self.output_size)
-
-
-class MaxPool1d(_MaxPool, nn.MaxPool1d):
+class MaxPool1d(Layer, nn.MaxPool1d):
     """`torch.nn.MaxPool1d`."""
 
-    _pool = functional.max_pool1d
+    def forward(self, input: Tensor) -> Any:
+        window = (self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+        return functional.max_pool1d(input, *window, self.return_indices)
 
 
-class MaxPool2d(_MaxPool, nn.MaxPool2d):
+class MaxPool2d(Layer, nn.MaxPool2d):
     """`torch.nn.MaxPool2d`."""
 
-    _pool = functional.max_pool2d
 
-
-class MaxPool3d(_MaxPool, nn.MaxPool3d):
+class MaxPool3d(Layer, nn.MaxPool3d):
     """`torch.nn.MaxPool3d`."""
 
-    _pool = functional.max_pool3d
 
-
-class AvgPool1d(_AvgPool, nn.AvgPool1d):
+class AvgPool1d(Layer, nn.AvgPool1d):
     """`torch.nn.AvgPool1d`."""
 
-    _pool = functional.avg_pool1d
 
-
-class AvgPool2d(_AvgPool, nn.AvgPool2d):
+class AvgPool2d(Layer, nn.AvgPool2d):
     """`torch.nn.AvgPool2d`."""
 
-    _pool = functional.avg_pool2d
 
-
-class AvgPool3d(_AvgPool, nn.AvgPool3d):
+class AvgPool3d(Layer, nn.AvgPool3d):
     """`torch.nn.AvgPool3d`."""
 
-    _pool = functional.avg_pool3d
 
-
-class AdaptiveMaxPool1d(_AdaptiveMaxPool, nn.AdaptiveMaxPool1d):
+class AdaptiveMaxPool1d(Layer, nn.AdaptiveMaxPool1d):
     """`torch.nn.AdaptiveMaxPool1d`."""
 
-    _pool = functional.adaptive_max_pool1d
 
-
-class AdaptiveMaxPool2d(_AdaptiveMaxPool, nn.AdaptiveMaxPool2d):
+class AdaptiveMaxPool2d(Layer, nn.AdaptiveMaxPool2d):
     """`torch.nn.AdaptiveMaxPool2d`."""
 
-    _pool = functional.adaptive_max_pool2d
 
-
-class AdaptiveMaxPool3d(_AdaptiveMaxPool, nn.AdaptiveMaxPool3d):
+class AdaptiveMaxPool3d(Layer, nn.AdaptiveMaxPool3d):
     """`torch.nn.AdaptiveMaxPool3d`."""
 
-    _pool = functional.adaptive_max_pool3d
 
-
-class AdaptiveAvgPool1d(_AdaptiveAvgPool, nn.AdaptiveAvgPool1d):
+class AdaptiveAvgPool1d(Layer, nn.AdaptiveAvgPool1d):
     """`torch.nn.AdaptiveAvgPool1d`."""
 
-    _pool = functional.adaptive_avg_pool1d
 
-
-class AdaptiveAvgPool2d(_AdaptiveAvgPool, nn.AdaptiveAvgPool2d):
+class AdaptiveAvgPool2d(Layer, nn.AdaptiveAvgPool2d):
     """`torch.nn.AdaptiveAvgPool2d`."""
 
-    _pool = functional.adaptive_avg_pool2d
 
-
-class AdaptiveAvgPool3d(_AdaptiveAvgPool, nn.AdaptiveAvgPool3d):
+class AdaptiveAvgPool3d(Layer, nn.AdaptiveAvgPool3d):
     """`torch.nn.AdaptiveAvgPool3d`."""
-
-    _pool = functional.adaptive_avg_pool3d

@@ -1,0 +1,158 @@
+"""Pooling over two and three axes. PyTorch builds pooling over one axis on the first."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._kernels import leaf
+from .._operand import Operand, Order, row_major
+from .._script import LeftToPyTorch, Results, Script, refuse
+
+
+class _Pooling(NamedTuple):
+    """What both passes share."""
+
+    axes: int
+    output_shape: tuple[int, ...]
+    # The layout of y and dx.
+    order: Order
+    settings: dict[str, Hashable]
+    # What a mean must be multiplied by to have another divisor.
+    factor: float = 1.0
+
+    def forward(self, script: Script, x: Operand) -> Results:
+        y = script.result(self.output_shape, x.dtype, self.order)
+        indices = script.result(y.shape, torch.int64, self.order) if self.settings["mode"] == "max" else None
+        self._run(script, "pool.forward", y, x=script.packed(x, self.order), y=y, indices=indices)
+        return (y, indices) if indices else y
+
+    def backward(self, script: Script, dy: Operand, x: Operand, indices: Operand | None = None) -> Results:
+        if dy.shape != self.output_shape or dy.dtype != x.dtype:
+            expected = f"{x.dtype} of size {list(self.output_shape)}"
+            refuse(f"the gradient must be {expected}, got {dy.dtype} of size {list(dy.shape)}")
+        dx = script.result(x.shape, x.dtype, self.order)
+        self._run(script, "pool.backward", dx, dy=script.packed(dy, self.order), dx=dx, indices=indices)
+        return dx
+
+    def _run(self, script: Script, op: str, result: Operand, **tensors: Operand | None) -> None:
+        if result.rank == self.axes + 1:
+            tensors = {name: it and it.unsqueezed() for name, it in tensors.items()}
+        script.run(op, tensors, (), index_mode="image" if tensors["indices"] else None, **self.settings)
+        if self.factor != 1:
+            script.run("tensor_op", {"c": result}, (("value", self.factor),), kind="scale")
+
+
+def _image_shape(axes: int, x: Operand) -> tuple[int, ...]:
+    if x.rank not in (axes + 1, axes + 2):
+        refuse(f"the input must be {axes + 1}D (unbatched) or {axes + 2}D (batched), got the size {list(x.shape)}")
+    return x.shape[-axes:]
+
+
+def _order(axes: int, x: Operand, keeps_layout: bool) -> Order:
+    return x.suggested_order if keeps_layout and x.rank == axes + 2 else row_major(x.rank)
+
+
+def _per_axis(name: str, values: Sequence[int], axes: int, least: int) -> tuple[int, ...]:
+    if len(values) not in (1, axes):
+        refuse(f"{name} must be one number, or one for each of the {axes} spatial axes, got {list(values)}")
+    if min(values) < least:
+        refuse(f"{name} must be at least {least}, got {list(values)}")
+    return tuple(values) * (axes // len(values))
+
+
+def _sliding(
+    axes: int,
+    x: Operand,
+    mode: str,
+    size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    ceil_mode: bool,
+) -> _Pooling:
+    window = {
+        "size": _per_axis("kernel_size", size, axes, 1),
+        "stride": _per_axis("stride", stride or size, axes, 1),
+        "padding": _per_axis("padding", padding, axes, 0),
+        "dilation": _per_axis("dilation", dilation, axes, 1),
+    }
+    lengths = []
+    for length, taps, step, zeros, gap in zip(_image_shape(axes, x), *window.values(), strict=True):
+        if 2 * zeros > taps:
+            refuse(f"padding must be at most half of kernel_size, got {zeros} and {taps}")
+        room = length + 2 * zeros - gap * (taps - 1) - 1
+        count = (room + (step - 1 if ceil_mode else 0)) // step + 1
+        # A last window must not start in the padding.
+        lengths.append(count - 1 if ceil_mode and (count - 1) * step >= length + zeros else count)
+    if min(lengths) < 1:
+        refuse(f"the output is too small: a window of {list(size)} over {list(x.shape[-axes:])}")
+    order = _order(axes, x, keeps_layout=axes == 2 or mode == "max")
+    return _Pooling(axes, (*x.shape[:-axes], *lengths), order, {"mode": mode, "ceil_mode": ceil_mode, **window})
+
+
+def _maximum(
+    axes: int,
+    x: Operand,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> _Pooling:
+    return _sliding(axes, x, "max", size, stride, padding, dilation, ceil_mode)
+
+
+def _average(
+    axes: int,
+    x: Operand,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> _Pooling:
+    if divisor == 0:
+        refuse("divisor_override must not be zero")
+    pooling = _sliding(
+        axes, x, "avg_in" if counts_padding or divisor else "avg", size, stride, padding, (1,), ceil_mode
+    )
+    if divisor is None:
+        return pooling
+    # Given its output's size, the op pads the far end so that every mean divides by the whole window.
+    settings = pooling.settings | {"ceil_mode": False, "output_size": pooling.output_shape[-axes:]}
+    return pooling._replace(settings=settings, factor=math.prod(_per_axis("kernel_size", size, axes, 1)) / divisor)
+
+
+def _adaptive(mode: str, axes: int, x: Operand, size: Sequence[int]) -> _Pooling:
+    if len(size) != len(_image_shape(axes, x)) or min(size) < 0:
+        refuse(f"output_size must have a length for each of {axes} axes, got {list(size)}")
+    if min(size) == 0:
+        raise LeftToPyTorch("the output is empty")
+    settings = {"mode": mode, "adaptive": True, "size": tuple(size), "stride": (), "padding": (), "dilation": ()}
+    return _Pooling(axes, (*x.shape[:-axes], *size), _order(axes, x, keeps_layout=axes == 2), {**settings})
+
+
+def _register(op: str, name: str, axes: int, pooling: Callable[..., _Pooling]) -> None:
+    """`pooling` takes the number of axes and then the forward pass's arguments."""
+
+    @leaf(op.format(axes), name=name)
+    def forward(script: Script, x: Operand, *settings: Any) -> Results:
+        return pooling(axes, x, *settings).forward(script, x)
+
+    @leaf(f"{op.format(axes)}_backward", name=f"{name}_backward")
+    def backward(script: Script, dy: Operand, x: Operand, *rest: Any) -> Results:
+        indices = [it for it in rest if isinstance(it, Operand)]
+        # An adaptive pooling's gradient has no settings, since dy tells the output's size.
+        settings = rest[: len(rest) - len(indices)] or [dy.shape[-axes:]]
+        return pooling(axes, x, *settings).backward(script, dy, x, *indices)
+
+
+for _axes in (2, 3):
+    _register("max_pool{}d_with_indices", "max_pool", _axes, _maximum)
+    _register("avg_pool{}d", "avg_pool", _axes, _average)
+    _register("adaptive_max_pool{}d", "adaptive_max_pool", _axes, functools.partial(_adaptive, "max"))
+    _register("_adaptive_avg_pool{}d", "adaptive_avg_pool", _axes, functools.partial(_adaptive, "avg"))

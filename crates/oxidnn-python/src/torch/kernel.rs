@@ -1,0 +1,81 @@
+//! The callable that PyTorch's dispatcher holds.
+
+use std::sync::{Arc, LazyLock};
+
+use oxidnn::front_end::PlanCache;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::host::Host;
+use super::recipe::Recipe;
+use super::scope::{self, Policy};
+use super::signature::Call;
+use crate::{Failure, Result};
+
+/// The recipes of all kernels, by signature.
+static RECIPES: LazyLock<PlanCache<Box<[i64]>, Arc<Py<Recipe>>>> = LazyLock::new(PlanCache::default);
+
+/// Runs an op on oxidnn, or hands it on to PyTorch.
+#[pyclass(frozen, module = "oxidnn._native")]
+pub struct Kernel {
+    label: Py<PyAny>,
+    describe: Py<PyAny>,
+    original: Option<Py<PyAny>>,
+}
+
+#[pymethods]
+impl Kernel {
+    /// `describe(policy, arguments)` returns a `Recipe`. It stands for the op in the cache, and so must live for ever.
+    /// `label` names the op in the profiler. Without PyTorch's `original` kernel, it takes calls in no scope too.
+    #[new]
+    fn new(label: Py<PyAny>, describe: Py<PyAny>, original: Option<Py<PyAny>>) -> Self {
+        Self { label, describe, original }
+    }
+
+    #[pyo3(signature = (*arguments))]
+    fn __call__(&self, arguments: &Bound<PyTuple>) -> Result<Py<PyAny>> {
+        let py = arguments.py();
+        let host = Host::get(py)?;
+        let active = scope::active(py, host)?;
+        let policy = match (&active, &self.original) {
+            (None, Some(original)) => return Ok(original.call1(py, arguments)?),
+            (Some(active), Some(_)) => active.policy,
+            (_, None) => Policy::Raise,
+        };
+
+        let call = Call::read(host, &[self.describe.as_ptr().addr() as i64, policy as i64], arguments)?;
+        let recipe = self.recipe(host, policy, &call.signature, arguments)?;
+        let recipe = recipe.get();
+        if let Some(active) = active {
+            active.count(py, host, recipe.outcome)?;
+        }
+        match (&recipe.work, &self.original) {
+            (Some(work), _) => host.profiled(self.label.bind(py), || work.run(py, host, call))?,
+            (None, Some(original)) => Ok(original.call1(py, arguments)?),
+            (None, None) => Err(Failure::argument("the input must not be empty")),
+        }
+    }
+}
+
+impl Kernel {
+    fn recipe(
+        &self,
+        host: &Host,
+        policy: Policy,
+        signature: &[i64],
+        arguments: &Bound<PyTuple>,
+    ) -> PyResult<Arc<Py<Recipe>>> {
+        let py = arguments.py();
+        if let Some(known) = RECIPES.get(signature)
+            && known.get().is_current(py)?
+        {
+            return Ok(known);
+        }
+        let recipe = host.untraced(py, || self.describe.call1(py, (policy as u8, arguments)))?;
+        let recipe = Arc::new(recipe.extract::<Py<Recipe>>(py)?);
+        RECIPES.insert(signature.into(), recipe.clone(), size_of_val(signature) + recipe.get().host_bytes());
+        // Something is new, so the layers may now run elsewhere than they did.
+        scope::watch_layers();
+        Ok(recipe)
+    }
+}

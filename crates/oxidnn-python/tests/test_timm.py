@@ -1,0 +1,67 @@
+"""One small model of each of timm's families, under `enable()`. A run tries a few families, and each day others."""
+
+import datetime
+import re
+
+import pytest
+import torch
+from compare import assert_close
+
+import oxidnn.torch
+
+timm = pytest.importorskip("timm")
+
+# These words mark a family's small members.
+SIZES = [
+    "test",
+    "zepto",
+    "atto",
+    "femto",
+    "pico",
+    "nano",
+    "xxs",
+    "xxt",
+    "tiny",
+    "mini",
+    "xs",
+    "small",
+    "lite",
+    "b0",
+    "_s",
+]
+
+
+def small_model(family):
+    def size(name):
+        rank = next((rank for rank, word in enumerate(SIZES) if word in name), len(SIZES))
+        return rank, re.search("large|huge|giant|xl", name) is not None, [int(it) for it in re.findall(r"\d+", name)]
+
+    return min(timm.list_models(module=family), key=size)
+
+
+def pytest_generate_tests(metafunc):
+    families = [family for family in sorted(timm.list_modules()) if timm.list_models(module=family)]
+    count = metafunc.config.getoption("--families") or len(families)
+    first = datetime.date.today().toordinal() * count
+    metafunc.parametrize("family", [families[(first + index) % len(families)] for index in range(count)])
+
+
+def test_family(device, family):
+    model = timm.create_model(small_model(family)).to(device).eval()
+    config = model.pretrained_cfg
+    smallest = config["input_size"] if config.get("fixed_input_size") else config.get("min_input_size", (3, 224, 224))
+    x = torch.randn(1, *smallest, device=device, requires_grad=True)
+
+    def run():
+        y = model(x)
+        return y, torch.autograd.grad(y.square().sum(), x)[0]
+
+    wanted = run()
+    with oxidnn.torch.enable():
+        y, slope = run()
+    assert_close(y, wanted[0], 1e-3)
+    # Where rounding moves a ReLU across its corner, single gradients differ by much.
+    assert (slope - wanted[1]).norm() <= 0.03 * wanted[1].norm()
+
+    calls = [it for it in oxidnn.torch.report().calls if re.search("convolution|norm", it.op)]
+    assert sum(it.count for it in calls if it.reason is None) >= 0.95 * sum(it.count for it in calls) > 0
