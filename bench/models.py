@@ -74,9 +74,13 @@ def errors(found: list[Tensor], exact: list[Tensor]) -> list[float]:
 
     def error(part: slice) -> float:
         ours, wanted = (torch.cat([it.detach().float().flatten() for it in side[part]]) for side in (found, exact))
-        return float((ours - wanted).norm() / wanted.norm())
+        return float((ours - wanted).norm() / wanted.norm().clamp(min=1e-30))
 
     return [error(part) for part in (slice(1), slice(1, None)) if exact[part]]
+
+
+def is_accurate(ours: list[float], theirs: list[float]) -> bool:
+    return all(it <= ERROR_RATIO * limit + LEAST_ERROR for it, limit in zip(ours, theirs, strict=True))
 
 
 def clock_us(call: Call, sides: list[Side], device: str, rounds: int, repeats: int) -> list[float]:
@@ -105,7 +109,7 @@ def time_model(name: str, case: Case, args: argparse.Namespace) -> dict[str, flo
     with sides[1]():
         ours = errors(call(), exact)
         report = oxidnn.torch.report(model)
-    if not all(it <= ERROR_RATIO * limit + LEAST_ERROR for it, limit in zip(ours, theirs, strict=True)):
+    if not is_accurate(ours, theirs):
         sys.exit(f"{name}: oxidnn's errors are {ours}, but PyTorch's are {theirs}")
 
     times = {"clock": clock_us(call, sides, args.device, args.rounds, 5 if args.device == "cuda" else 2)}

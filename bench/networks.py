@@ -34,7 +34,7 @@ def whisper_encoder(width: int, layers: int) -> Any:
     return WhisperEncoder._from_config(WhisperConfig(d_model=width, **sizes))
 
 
-class Denoiser(nn.Module):
+class Denoiser(nn.Module):  # type: ignore[misc]
     """One step of Stable Diffusion 1.5's UNet."""
 
     def __init__(self) -> None:
