@@ -84,7 +84,7 @@ pub struct Plan {
 #[pymethods]
 impl Plan {
     #[new]
-    fn new(py: Python, device: &Device, request: Request, tune: bool) -> Result<Self> {
+    fn new(py: Python, device: &Device, request: Request, tune: bool, workspace_limit: usize) -> Result<Self> {
         let operation = request.operation()?;
         let inputs = operation.inputs();
         let outputs = operation.outputs();
@@ -95,7 +95,8 @@ impl Plan {
                 return Err(Failure::argument(format_args!("{name} must be {expected}, got {desc}")));
             }
         }
-        let plan = py.detach(|| oxidnn::Plan::new(&device.0, &operation, &PlanOptions::new().tune(tune)))?;
+        let options = PlanOptions::new().tune(tune).workspace_limit(workspace_limit);
+        let plan = py.detach(|| oxidnn::Plan::new(&device.0, &operation, &options))?;
         let given = request.1.into_iter().map(|(name, ..)| name).collect();
         Ok(Self { plan, given, inputs: inputs.into_iter().map(|(name, _)| name).collect(), outputs })
     }

@@ -43,14 +43,16 @@ def plan_for(
     threads: tuple[int, int] | None,
     tune: Callable[[], bool] | None,
     tensors: tuple[Described, ...],
+    avoids_workspace: bool = False,
     /,
     **settings: Hashable,
 ) -> _native.Plan:
     """The plan for a `request`. `threads` is as in `_native.Device`, and `tune` is only asked if the plan is new."""
-    key = (op, device, threads, tune, tensors, *settings.items())
+    key = (op, device, threads, tune, tensors, avoids_workspace, *settings.items())
     plan: _native.Plan | None = CACHE.get(key)
     if plan is None:
-        plan = _native.Plan(_device(device, threads), request(op, tensors, settings), tune is not None and tune())
+        options = (tune is not None and tune(), 0 if avoids_workspace else sys.maxsize)
+        plan = _native.Plan(_device(device, threads), request(op, tensors, settings), *options)
         # A recurrent layer's key holds the batch size of every step.
         items = sum(len(value) for value in settings.values() if isinstance(value, tuple))
         CACHE.insert(key, plan, plan.host_bytes + _ITEM_BYTES * items)

@@ -12,8 +12,10 @@ use super::scope::{self, Policy};
 use super::signature::Call;
 use crate::{Failure, Result};
 
+type Recipes = PlanCache<Box<[i64]>, Arc<Py<Recipe>>>;
+
 /// The recipes of all kernels, by signature.
-static RECIPES: LazyLock<PlanCache<Box<[i64]>, Arc<Py<Recipe>>>> = LazyLock::new(PlanCache::default);
+static RECIPES: LazyLock<Recipes> = LazyLock::new(PlanCache::default);
 
 /// Runs an op on oxidnn, or hands it on to PyTorch.
 #[pyclass(frozen, module = "oxidnn._native")]

@@ -50,6 +50,8 @@ class Script:
     def __init__(self, policy: Policy, arguments: Sequence[Any]) -> None:
         self.device: torch.device = arguments[0].device
         self.is_on_gpu = self.device.type == "cuda"
+        # The GPU would wait for the host, so allocating a workspace and launching more kernels would not pay.
+        self.is_host_bound = False
         self._policy = policy
         self._arguments = arguments
         # The scratch memory has the first slot after the arguments, and the results follow it.
@@ -117,7 +119,8 @@ class Script:
         )
         threads = None if self.is_on_gpu else _settings.lent_threads(self.setting(torch.get_num_threads))
         tune = _settings.tuner(self.device) if op.startswith(_TUNED_OPS) and _settings.is_benchmarking() else None
-        plan = plan_for(op, _settings.device_name(self.device), threads, tune, described, **settings)
+        device = _settings.device_name(self.device)
+        plan = plan_for(op, device, threads, tune, described, self.is_host_bound, **settings)
         self._steps.append((plan, list(present.values()), scalars))
 
     def _aligned(self, x: Operand) -> Operand:

@@ -13,6 +13,8 @@ from .._script import Results, Script, refuse
 
 # Up to this many products, PyTorch's cost for a call outweighs a slower kernel.
 _FEW_PRODUCTS = 1 << 27
+# Any kernel gets through a layer whose three passes all have sums this short in the time of a launch or two.
+_SHORT_SUM = 256
 _CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
 
 
@@ -47,6 +49,11 @@ class _Layer:
         if not geometry.transposed:
             self.settings["output_padding"] = (0,) * (x.rank - 2)
         self.output_shape = _output_shape(x, w, **self.settings)
+        positions = x.shape if geometry.transposed else self.output_shape
+        self.pixels = positions[0] * math.prod(positions[2:])
+        self.products = w.numel * self.pixels
+        longest_sum = max(self.pixels, w.numel // min(w.shape[:2]))
+        script.is_host_bound = script.is_on_gpu and longest_sum <= _SHORT_SUM
         _leave_if_slower(script, x, w, self, geometry)
         if not script.is_on_gpu:
             self.settings["allow_winograd"] = script.setting(_settings.is_winograd_allowed)
@@ -67,8 +74,7 @@ def _output_shape(x: Operand, w: Operand, **settings: Any) -> list[int]:
 
 
 def _leave_if_slower(script: Script, x: Operand, w: Operand, layer: _Layer, geometry: _Geometry) -> None:
-    positions = x.shape if geometry.transposed else layer.output_shape
-    if w.numel * positions[0] * math.prod(positions[2:]) <= _FEW_PRODUCTS or w.shape[1] == 1:
+    if layer.products <= _FEW_PRODUCTS or w.shape[1] == 1:
         return
     if not script.is_on_gpu:
         capabilities = torch.cpu.get_capabilities()
