@@ -5,7 +5,7 @@
     .ci/gpu.py --package DIR [--command FILE]     checks what is already built; this needs no Rust and no network
     .ci/gpu.py --record                           stores this GPU's times as the figures for its model
 
-This Python needs PyTorch, NumPy, pytest and pytest-xdist. Nothing else may use the GPU meanwhile. The gate starts from
+This Python needs the packages in .ci/requirements.txt. Nothing else may use the GPU meanwhile. The gate starts from
 an empty kernel cache, and ignores your tuning database and your OXIDNN_* and MIOPEN_* settings. It keeps OXIDNN_NVRTC,
 and OXIDNN_TARGET, which checks a GPU as the older one that it names.
 """
@@ -49,8 +49,8 @@ SELFTESTS = {
     "selftest-others": f"{ALL_INPUTS} --cases 25 --configs 2 --skip-op {MATMUL_OPS},{RECURRENT_OPS}",
     "selftest-long": "--check long,empty --configs 3",
 }
-# The first file downloads models, and the others take no device.
-IGNORED_TESTS = ["test_pretrained.py", "test_manual.py", "test_gate.py"]
+# The first two files download models or compile too many kernels, and the others take no device.
+IGNORED_TESTS = ["test_pretrained.py", "test_timm.py", "test_manual.py", "test_gate.py"]
 
 Command = list[str | Path]
 
