@@ -9,9 +9,10 @@ use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 use oxidnn_core::gpu::{GpuInfo, Offline};
 use oxidnn_core::{Result, invalid, unavailable};
 use oxidnn_cuda::{Cuda, CudaCompiler, Nvrtc};
+use oxidnn_hip::HipCompiler;
 
 /// What the names of the back ends' folders in the kernel cache start with.
-pub const KERNEL_FOLDER_PREFIXES: &[&str] = &[oxidnn_cuda::KERNEL_FOLDER_PREFIX];
+pub const KERNEL_FOLDER_PREFIXES: &[&str] = &[oxidnn_cuda::KERNEL_FOLDER_PREFIX, oxidnn_hip::KERNEL_FOLDER_PREFIX];
 
 /// Narrows every GPU whose options name no target.
 const TARGET_VARIABLE: &str = "OXIDNN_TARGET";
@@ -29,24 +30,28 @@ pub fn open(name: DeviceName, options: &DeviceOptions) -> Result<Device> {
             let gpu = Cuda::open(ordinal, narrowing(options)?.as_ref())?;
             Device::with_backend(Box::new(gpu), options)
         }
+        (DeviceName::Hip(_), _) => Err(unavailable(name, "this build can only plan and compile for AMD GPUs")),
         (DeviceName::Virtual(name), _) => Err(unavailable(format_args!("the device {name}"), "no driver provides it")),
     }
 }
 
 /// A device that plans and compiles for the named target with no GPU, and runs nothing.
 pub fn open_offline(target_name: &str, options: &DeviceOptions) -> Result<Device> {
-    let compiler = CudaCompiler::new(target(target_name)?)?;
-    Device::with_backend(Box::new(Offline(compiler)), options)
+    let gpu = target(target_name)?;
+    match gpu.architecture.vendor {
+        oxidnn_hip::VENDOR => Device::with_backend(Box::new(Offline(HipCompiler::new(gpu)?)), options),
+        _ => Device::with_backend(Box::new(Offline(CudaCompiler::new(gpu)?)), options),
+    }
 }
 
-/// The target with the name of an architecture, such as `sm_89`, or of a card, such as `a100`.
+/// The target with the name of an architecture, such as `sm_89` or `gfx1100`, or of a card, such as `a100`.
 pub fn target(name: &str) -> Result<GpuInfo> {
     find_target("the target", name)
 }
 
 fn find_target(what: &str, name: &str) -> Result<GpuInfo> {
-    oxidnn_cuda::target(name).ok_or_else(|| {
-        let names = Vec::from_iter(oxidnn_cuda::target_names());
+    oxidnn_cuda::target(name).or_else(|| oxidnn_hip::target(name)).ok_or_else(|| {
+        let names = Vec::from_iter(oxidnn_cuda::target_names().chain(oxidnn_hip::target_names()));
         invalid(what, format_args!("one of {}", names.join(", ")), name)
     })
 }

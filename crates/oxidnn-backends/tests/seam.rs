@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// The crates that supply `backend.cuh`.
-const BACK_ENDS: [&str; 2] = ["oxidnn-cuda", "oxidnn-emulator"];
+const BACK_ENDS: [&str; 3] = ["oxidnn-cuda", "oxidnn-hip", "oxidnn-emulator"];
 
 /// The reserved names that mean the same in CUDA and in HIP, at any warp width. The emulator has them all.
 const PORTABLE: &[&str] = &[

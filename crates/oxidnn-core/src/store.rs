@@ -1,4 +1,4 @@
-//! A folder of checksummed files, each written by rename: the kernel cache, the tuning database and cost tables.
+//! A folder of checksummed files, each written by rename: kernels, tuning entries, cost tables and verdicts.
 //!
 //! A file is a magic line that ends in its format's version, the XXH3-128 of its contents (little-endian), then the
 //! contents. A reader sees a whole file or none, whoever else writes or is killed, so there are no locks.
@@ -36,8 +36,8 @@ pub fn kernel_usage(cache_dir: &Path, prefixes: &[&str]) -> io::Result<(usize, u
     Ok((files, bytes))
 }
 
-/// Deletes the kernels, tuning entries and cost tables in a cache folder, and nothing else: users point the cache at folders
-/// that hold their own files, and `kernels` and `tuning` are common names. `prefixes` is as for [`kernel_usage`].
+/// Deletes the kernels, tuning entries, cost tables and verdicts in a cache folder, and nothing else: users point the cache
+/// at folders that hold their own files, and `kernels` and `tuning` are common names. `prefixes` is as for [`kernel_usage`].
 pub fn clear(cache_dir: &Path, prefixes: &[&str]) -> io::Result<()> {
     let mut had_kernels = false;
     for store in Store::all_kernels(cache_dir, prefixes)? {
@@ -47,6 +47,7 @@ pub fn clear(cache_dir: &Path, prefixes: &[&str]) -> io::Result<()> {
         remove_if_empty(&cache_dir.join("kernels"));
     }
     Store::costs(cache_dir).clear()?;
+    Store::verdicts(cache_dir).clear()?;
     Store::tuning(cache_dir).clear().map(drop)
 }
 
@@ -100,6 +101,11 @@ impl Store {
     /// The calibrated cost tables.
     pub fn costs(cache_dir: &Path) -> Self {
         Self { folder: cache_dir.join("costs"), magic: "oxidnn costs 1\n" }
+    }
+
+    /// The verdicts of self-checks.
+    pub fn verdicts(cache_dir: &Path) -> Self {
+        Self { folder: cache_dir.join("verdicts"), magic: "oxidnn verdict 1\n" }
     }
 
     /// Whatever goes wrong is a miss.

@@ -4,15 +4,10 @@ use std::ffi::c_int;
 
 use oxidnn_core::gpu::{Compiler, GpuInfo, Kernel, PRELUDE, SourceFile};
 use oxidnn_core::{Result, invalid};
+use oxidnn_vendor::{Compiled, headers};
 
+use crate::Nvrtc;
 use crate::architecture::Capability;
-use crate::{Compiled, Nvrtc};
-
-macro_rules! headers {
-    ($($name:literal),+ $(,)?) => {
-        &[$(SourceFile { name: $name, text: include_str!(concat!("headers/", $name)), includes: &[] }),+]
-    };
-}
 
 static HEADERS: &[SourceFile] = headers![
     "async_copy.cuh",
@@ -66,7 +61,7 @@ impl CudaCompiler {
         let instruction_set = format!("--gpu-architecture={}", self.info.hardware().instruction_set);
         let target = format!("-DTARGET_ARCH={}", 10 * self.target.0);
         let options = [&instruction_set, &target, "--std=c++17", "-default-device", "--ptxas-options=-v"];
-        Nvrtc::find(self.newest_nvrtc)?.compile(kernel, HEADERS, &options)
+        Nvrtc::find(self.newest_nvrtc)?.rtc.compile(kernel, HEADERS, &options)
     }
 }
 

@@ -10,37 +10,25 @@ use oxidnn_core::gpu::{
     TensorMapSpec,
 };
 use oxidnn_core::{Error, Result, backend_error, unavailable};
+use oxidnn_vendor::{call, fetch};
 
 use crate::CudaCompiler;
 use crate::architecture::{Capability, Card, Limits};
 use crate::sys::{self, DriverApi};
 
-/// Calls a driver function, and turns its status into a `Result`.
-macro_rules! call {
-    ($api:expr, $function:ident($($argument:expr),* $(,)?)) => {
-        check($api, stringify!($function), ($api.$function)($($argument),*))
-    };
-}
-
-/// Calls a driver function whose first argument receives the result.
-macro_rules! fetch {
-    ($api:expr, $function:ident($($argument:expr),*)) => {{
-        let mut result = std::mem::zeroed();
-        call!($api, $function(&mut result $(, $argument)*)).map(|()| result)
-    }};
-}
-
-fn check(api: &DriverApi, function: &str, status: c_int) -> Result<()> {
-    if status == 0 {
-        return Ok(());
+impl DriverApi {
+    fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        let mut text = ptr::null();
+        // SAFETY: the driver sets `text` to a static string, or to null for a status that it does not know.
+        let words = unsafe {
+            (self.cuGetErrorString)(status, &mut text);
+            if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
+        };
+        Err(backend_error(function, format_args!("{words} (CUDA error {status})")))
     }
-    let mut text = ptr::null();
-    // SAFETY: the driver sets `text` to a static string, or to null for a status that it does not know.
-    let words = unsafe {
-        (api.cuGetErrorString)(status, &mut text);
-        if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
-    };
-    Err(backend_error(function, format_args!("{words} (CUDA error {status})")))
 }
 
 fn api() -> Result<&'static DriverApi> {
@@ -51,7 +39,7 @@ fn api() -> Result<&'static DriverApi> {
             unavailable("CUDA", format_args!("no NVIDIA driver for CUDA 12 or later was found ({why})"))
         })?;
         // SAFETY: it takes no pointer.
-        unsafe { call!(&api, cuInit(0)) }.map_err(|error| unavailable("CUDA", error))?;
+        unsafe { call!(api, cuInit(0)) }.map_err(|error| unavailable("CUDA", error))?;
         Ok(api)
     };
     API.get_or_init(open).as_ref().map_err(Error::clone)
@@ -258,7 +246,7 @@ unsafe impl Backend for Cuda {
         // SAFETY: a live stream; it writes one address.
         match unsafe { (self.api.cuMemAllocFromPoolAsync)(&mut address, bytes, self.pool, stream) } {
             sys::ERROR_OUT_OF_MEMORY => Ok(None),
-            status => check(self.api, "cuMemAllocFromPoolAsync", status).map(|()| Some(address)),
+            status => self.api.check("cuMemAllocFromPoolAsync", status).map(|()| Some(address)),
         }
     }
 

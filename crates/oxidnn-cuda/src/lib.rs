@@ -15,7 +15,8 @@ mod sys;
 pub use cards::{target, target_names};
 pub use compiler::CudaCompiler;
 pub use driver::Cuda;
-pub use nvrtc::{Compiled, Nvrtc};
+pub use nvrtc::Nvrtc;
+pub use oxidnn_vendor::Compiled;
 
 /// What the names of this back end's folders in the kernel cache start with.
 pub const KERNEL_FOLDER_PREFIX: &str = "sm_";

@@ -1,36 +1,10 @@
-//! The raw C functions and types of the CUDA driver and of NVRTC.
+//! The raw C functions and types of the CUDA driver.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use libloading::Library;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Handle, TensorMap};
-
-/// Declares a table of C functions that return a status, and a loader that finds them all.
-macro_rules! c_library {
-    ($table:ident { $($function:ident($($argument:ty),*);)+ }) => {
-        #[allow(non_snake_case, clippy::type_complexity)]
-        pub struct $table {
-            $(pub $function: unsafe extern "C" fn($($argument),*) -> c_int,)+
-            _library: Library,
-        }
-
-        impl $table {
-            pub fn open(path: &std::ffi::OsStr) -> Result<Self, String> {
-                let describe = |error: libloading::Error| match std::error::Error::source(&error) {
-                    Some(cause) => cause.to_string(),
-                    None => error.to_string(),
-                };
-                // SAFETY: NVIDIA's libraries may be loaded at any time. Each type here is the one in their headers, and
-                // the table keeps the library loaded for as long as its pointers exist.
-                unsafe {
-                    let library = Library::new(path).map_err(describe)?;
-                    Ok(Self { $($function: *library.get(stringify!($function)).map_err(describe)?,)+ _library: library })
-                }
-            }
-        }
-    };
-}
+use oxidnn_vendor::c_library;
 
 c_library!(DriverApi {
     cuInit(c_uint);
@@ -84,17 +58,6 @@ c_library!(DriverApi {
         *mut TensorMap, c_int, u32, Address, *const u64, *const u64, *const c_int, *const c_int, u32, u32, *const u32,
         c_int, c_int, c_int, c_int
     );
-});
-
-c_library!(NvrtcApi {
-    nvrtcVersion(*mut c_int, *mut c_int);
-    nvrtcCreateProgram(*mut Handle, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
-    nvrtcCompileProgram(Handle, c_int, *const *const c_char);
-    nvrtcGetProgramLogSize(Handle, *mut usize);
-    nvrtcGetProgramLog(Handle, *mut u8);
-    nvrtcGetCUBINSize(Handle, *mut usize);
-    nvrtcGetCUBIN(Handle, *mut u8);
-    nvrtcDestroyProgram(*mut Handle);
 });
 
 /// `CUmemPoolProps`.

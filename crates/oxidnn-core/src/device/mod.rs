@@ -31,22 +31,35 @@ pub enum DeviceName {
     Auto,
     /// The CPU.
     Cpu,
-    /// The GPU `cuda:N`.
+    /// The NVIDIA GPU `cuda:N`.
     Cuda(usize),
+    /// The AMD GPU `hip:N`.
+    Hip(usize),
     /// A GPU with no hardware behind it, such as the emulator.
     Virtual(&'static str),
+}
+
+impl DeviceName {
+    /// A real GPU's number among those of its vendor.
+    pub fn ordinal(self) -> Option<usize> {
+        match self {
+            Self::Cuda(ordinal) | Self::Hip(ordinal) => Some(ordinal),
+            Self::Auto | Self::Cpu | Self::Virtual(_) => None,
+        }
+    }
 }
 
 impl std::str::FromStr for DeviceName {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        match text {
-            "auto" => Ok(Self::Auto),
-            "cpu" => Ok(Self::Cpu),
-            "cuda" => Ok(Self::Cuda(0)),
-            _ => (text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda))
-                .ok_or_else(|| invalid("the device", "auto, cpu, cuda or cuda:N", text)),
+        let (kind, ordinal) = text.split_once(':').unwrap_or((text, "0"));
+        match (kind, ordinal.parse()) {
+            _ if text == "auto" => Ok(Self::Auto),
+            _ if text == "cpu" => Ok(Self::Cpu),
+            ("cuda", Ok(ordinal)) => Ok(Self::Cuda(ordinal)),
+            ("hip", Ok(ordinal)) => Ok(Self::Hip(ordinal)),
+            _ => Err(invalid("the device", "auto, cpu, cuda[:N] or hip[:N]", text)),
         }
     }
 }
@@ -57,6 +70,7 @@ impl fmt::Display for DeviceName {
             Self::Auto => f.write_str("auto"),
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Hip(ordinal) => write!(f, "hip:{ordinal}"),
             Self::Virtual(name) => f.write_str(name),
         }
     }
@@ -173,7 +187,7 @@ impl Device {
         Ok(Self(Arc::new(Inner { name, target, pool, gpu, cache_dir, notation: options.notation })))
     }
 
-    /// `cpu` or `cuda:N`. Devices with one name share an address space.
+    /// `cpu`, `cuda:N` or `hip:N`. Devices with one name share an address space.
     pub fn name(&self) -> DeviceName {
         self.0.name
     }

@@ -67,6 +67,10 @@ pub trait Compiler: Send + Sync {
 pub unsafe trait Backend: Compiler {
     /// The device's name. Back ends of one name share their addresses and their handles.
     fn name(&self) -> DeviceName;
+    /// Whether our matrix kernels have never run on this architecture. Each family then checks itself at its first use.
+    fn is_untried(&self) -> bool {
+        false
+    }
 
     /// The bytes that can still be allocated.
     fn free_memory(&self) -> Result<usize>;

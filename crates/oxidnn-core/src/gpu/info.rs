@@ -99,6 +99,12 @@ impl GpuInfo {
         })
     }
 
+    /// This GPU, with no matrix instruction for solvers to use. Solutions for it run on this one.
+    pub fn without_matrix_instructions(&self) -> Self {
+        let architecture = Architecture { matrix_instructions: Vec::new(), ..Architecture::clone(&self.architecture) };
+        Self { architecture: architecture.into(), ..self.clone() }
+    }
+
     /// What kernels for `target` may need, and this GPU does not have.
     fn shortfalls(&self, target: &Self) -> Vec<String> {
         let ours = &self.architecture;

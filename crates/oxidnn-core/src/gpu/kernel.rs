@@ -197,6 +197,19 @@ impl Kernel {
         })
     }
 
+    /// What it has in common with the variants that differ only in sizes: its entry, its types and its switches.
+    pub(crate) fn family(&self) -> String {
+        let mut family = self.entry().to_owned();
+        for (name, value) in &self.identity.settings {
+            let _ = match value {
+                Setting::Number(number @ (0 | 1)) => write!(family, " {name}={number}"),
+                Setting::Number(_) => Ok(()),
+                Setting::Text(text) => write!(family, " {name}={text}"),
+            };
+        }
+        family
+    }
+
     /// The translation unit: the settings as macros, then the file.
     pub fn source(&self) -> String {
         let mut source = String::new();

@@ -25,6 +25,8 @@ pub(crate) struct Gpu {
     disk: Option<Store>,
     /// A cell for each kernel, so that threads which want the same one compile it once and others do not wait.
     functions: Mutex<HashMap<Identity, Arc<OnceLock<Result<Handle>>>>>,
+    /// Whether each family of matrix kernels that has been used passed its self-check.
+    pub verdicts: Mutex<HashMap<String, bool>>,
 }
 
 impl Gpu {
@@ -32,7 +34,7 @@ impl Gpu {
         static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let disk = cache_dir.map(|root| Store::kernels(root, &backend.info().kernel_folder()));
-        Self { backend, id, disk, functions: Mutex::default() }
+        Self { backend, id, disk, functions: Mutex::default(), verdicts: Mutex::default() }
     }
 
     pub fn function(&self, kernel: &Kernel) -> Result<Handle> {

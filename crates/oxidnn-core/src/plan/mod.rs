@@ -20,6 +20,7 @@ mod reference;
 #[cfg(feature = "reference")]
 mod reference_solver;
 mod sample;
+mod self_check;
 mod solver;
 mod timing;
 mod tune;
@@ -35,6 +36,7 @@ pub use program::{Place, Program, Step};
 pub use ready::{Packed, Plan};
 pub use reference::{Expected, GpuReference, HostCopy, Inputs, Oracle};
 pub use sample::{Case, Guarded, POISON, Sample};
+pub use self_check::stored_verdicts;
 pub use solver::{Decline, Family, Packing, Solution, Solutions, Solver, boxed};
 pub use timing::{Effort, time_us};
 pub use tune::Choice;

@@ -129,6 +129,12 @@ pub trait Problem: Any + Debug + Send + Sync + HasReference + private::Solvable 
         false
     }
 
+    /// A much smaller problem that takes the same kernels, for the self-check of an untried GPU. Without one, the check
+    /// runs on copies of this problem's tensors.
+    fn miniature(&self) -> Option<std::sync::Arc<dyn Problem>> {
+        None
+    }
+
     /// Whether the op has intermediate tensors, so that no solver can do without a workspace.
     fn always_needs_workspace(&self) -> bool {
         false

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::children::choose_children;
 use super::database::{Database, Entry, Key};
-use super::{Candidate, Candidates, Effort, Plan, PlanOptions, Problem, Sample};
+use super::{Candidate, Candidates, Effort, Plan, PlanOptions, Problem, Sample, self_check};
 use crate::device::{Device, Stream};
 use crate::gpu::load_kernels;
 use crate::{Error, Result};
@@ -90,6 +90,7 @@ impl<'a> Choice<'a> {
             return Ok(self.rank()?.swap_remove(0).0);
         }
         self.tune_children()?;
+        self_check::keep_trusted(self.device, &mut self.candidates, self.workspace_limit)?;
         Plan::load(self.device, self.candidates.swap_remove(0))
     }
 
@@ -104,6 +105,7 @@ impl<'a> Choice<'a> {
     /// Times each candidate, and stores the result. Returns their plans and microseconds, fastest first.
     pub fn rank(mut self) -> Result<Vec<(Plan, f64)>> {
         self.tune_children()?;
+        self_check::keep_trusted(self.device, &mut self.candidates, self.workspace_limit)?;
         let timed = time_candidates(self.device, self.candidates)?;
         if let Some((database, entry)) = Database::of(self.device).zip(self.entry) {
             let ranking =
