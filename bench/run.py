@@ -47,7 +47,7 @@ def medians(rows: list[Row]) -> list[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cpu for files in a folder named so")
+    parser.add_argument("--device", choices=["cpu", "cuda", "hip"], help="default: cpu in a folder so named, else cuda")
     parser.add_argument("--binary", type=Path, help="the oxidnn command to measure")
     parser.add_argument("--tf32", action="store_true", help="allow TF32 on both sides")
     parser.add_argument("--winograd", action="store_true", help="allow oxidnn Winograd's method, on the CPU")

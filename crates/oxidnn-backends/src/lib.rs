@@ -4,12 +4,13 @@
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 use oxidnn_core::gpu::{GpuInfo, Offline};
 use oxidnn_core::{Result, invalid, unavailable};
 use oxidnn_cuda::{Cuda, CudaCompiler, Nvrtc};
-use oxidnn_hip::HipCompiler;
+use oxidnn_hip::{Hip, HipCompiler, Hiprtc};
 
 /// What the names of the back ends' folders in the kernel cache start with.
 pub const KERNEL_FOLDER_PREFIXES: &[&str] = &[oxidnn_cuda::KERNEL_FOLDER_PREFIX, oxidnn_hip::KERNEL_FOLDER_PREFIX];
@@ -20,8 +21,11 @@ const TARGET_VARIABLE: &str = "OXIDNN_TARGET";
 /// Opens a device. A GPU is narrowed to the target that the options name, or else to the one that the environment names.
 pub fn open(name: DeviceName, options: &DeviceOptions) -> Result<Device> {
     match (name, &options.target) {
-        (DeviceName::Auto, None) if !gpu_count().is_ok_and(|count| count > 0) => Device::cpu(options),
-        (DeviceName::Auto, _) => open(DeviceName::Cuda(0), options),
+        (DeviceName::Auto, None) => open(first_gpu().unwrap_or(DeviceName::Cpu), options),
+        (DeviceName::Auto, Some(name)) => {
+            let for_target = if oxidnn_hip::target(name).is_some() { DeviceName::Hip(0) } else { DeviceName::Cuda(0) };
+            open(for_target, options)
+        }
         (DeviceName::Cpu, None) => Device::cpu(options),
         (DeviceName::Cpu, Some(target)) => {
             Err(invalid(format_args!("the device for the target {target}"), "a GPU", name))
@@ -30,7 +34,10 @@ pub fn open(name: DeviceName, options: &DeviceOptions) -> Result<Device> {
             let gpu = Cuda::open(ordinal, narrowing(options)?.as_ref())?;
             Device::with_backend(Box::new(gpu), options)
         }
-        (DeviceName::Hip(_), _) => Err(unavailable(name, "this build can only plan and compile for AMD GPUs")),
+        (DeviceName::Hip(ordinal), _) => {
+            let gpu = Hip::open(ordinal, narrowing(options)?.as_ref())?;
+            Device::with_backend(Box::new(gpu), options)
+        }
         (DeviceName::Virtual(name), _) => Err(unavailable(format_args!("the device {name}"), "no driver provides it")),
     }
 }
@@ -64,34 +71,88 @@ fn narrowing(options: &DeviceOptions) -> Result<Option<GpuInfo>> {
     name.map(|name| find_target(TARGET_VARIABLE, name.to_string_lossy().trim())).transpose()
 }
 
-/// The number of GPUs, or why there is no telling.
-pub fn gpu_count() -> Result<usize> {
-    Cuda::count()
+/// A kind of GPU, with the runtime and the compiler that go with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Platform {
+    /// NVIDIA's.
+    Cuda,
+    /// AMD's.
+    Hip,
 }
 
-/// The name of every GPU, or why there is no telling.
-pub fn gpus() -> Result<Vec<DeviceName>> {
-    Ok((0..gpu_count()?).map(DeviceName::Cuda).collect())
+impl Platform {
+    /// Every one.
+    pub const ALL: [Self; 2] = [Self::Cuda, Self::Hip];
+
+    /// That of a real GPU.
+    pub fn of(device: DeviceName) -> Option<Self> {
+        Self::ALL.into_iter().find(|platform| device.ordinal().is_some_and(|ordinal| platform.gpu(ordinal) == device))
+    }
+
+    /// The one that `auto` takes: the first that can be used. A program that has loaded HIP holds pointers of that.
+    pub fn preferred() -> Option<Self> {
+        // It is asked before the search below can load HIP itself.
+        static HOST_USES_HIP: OnceLock<bool> = OnceLock::new();
+        if *HOST_USES_HIP.get_or_init(Hip::is_loaded) && Hip::count().is_ok_and(|count| count > 0) {
+            return Some(Self::Hip);
+        }
+        Self::ALL.into_iter().find(|platform| platform.check().is_ok())
+    }
+
+    /// Fails unless `auto` may take its first GPU.
+    fn check(self) -> Result<()> {
+        if self.gpu_count()? == 0 {
+            return Err(unavailable(self.gpu(0), "the driver sees no GPU"));
+        }
+        // Windows' display driver brings HIP's runtime without its compiler, even for a GPU within the CPU.
+        if self == Self::Hip { Hiprtc::find().map(drop) } else { Ok(()) }
+    }
+
+    /// The number of its GPUs, or why there is no telling.
+    pub fn gpu_count(self) -> Result<usize> {
+        match self {
+            Self::Cuda => Cuda::count(),
+            Self::Hip => Hip::count(),
+        }
+    }
+
+    /// The name of one of its GPUs.
+    pub fn gpu(self, ordinal: usize) -> DeviceName {
+        match self {
+            Self::Cuda => DeviceName::Cuda(ordinal),
+            Self::Hip => DeviceName::Hip(ordinal),
+        }
+    }
+
+    /// The GPU that the host program has made current on this thread, or else the first.
+    pub fn current_gpu(self) -> DeviceName {
+        let current = match self {
+            Self::Cuda => Cuda::current(),
+            Self::Hip => Hip::current(),
+        };
+        self.gpu(current.unwrap_or(0))
+    }
+
+    /// The name, version and path of its compiler, or why there is none.
+    pub fn compiler(self) -> Result<String> {
+        match self {
+            Self::Cuda => Nvrtc::find(None).map(Nvrtc::to_string),
+            Self::Hip => Hiprtc::find().map(Hiprtc::to_string),
+        }
+    }
+
+    /// Says why its GPU cannot be used, if the operating system shows one.
+    pub fn unusable_gpu(self) -> Option<String> {
+        let (vendor, driver_file) = match self {
+            Self::Cuda => ("NVIDIA", "/dev/nvidiactl"),
+            Self::Hip => ("AMD", "/dev/kfd"),
+        };
+        let why = Path::new(driver_file).exists().then(|| self.check())?.err()?;
+        Some(format!("this machine has an {vendor} GPU, but {why}"))
+    }
 }
 
-/// The ordinal of the GPU that the host program has made current on this thread, if any.
-pub fn current_gpu() -> Option<usize> {
-    Cuda::current()
-}
-
-/// The name, version and path of the compiler for GPU kernels, or why there is none.
-pub fn compiler() -> Result<String> {
-    Nvrtc::find(None).map(Nvrtc::to_string)
-}
-
-/// Says why an NVIDIA GPU cannot be opened, if the operating system shows one and the driver does not.
-pub fn unusable_gpu() -> Option<String> {
-    let why = Path::new("/dev/nvidiactl").exists().then(gpu_count)?.err()?;
-    Some(format!("this machine has an NVIDIA GPU, but {why}"))
-}
-
-/// Says so, if the operating system shows a GPU for which there is no back end.
-pub fn unsupported_gpu() -> Option<&'static str> {
-    // The kernel's compute driver for AMD GPUs.
-    Path::new("/dev/kfd").exists().then_some("this machine has an AMD GPU, which oxidnn does not support yet")
+/// The GPU that `auto` names, if there is one.
+pub fn first_gpu() -> Option<DeviceName> {
+    Platform::preferred().map(|platform| platform.gpu(0))
 }

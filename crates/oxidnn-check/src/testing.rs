@@ -38,7 +38,7 @@ pub fn skip_without_gpu(what: &str, why: &dyn Display) {
 
 /// Opens the first GPU for the test `what`. Without one it calls [`skip_without_gpu`].
 pub fn gpu_or_skip(what: &str) -> Option<Device> {
-    oxidnn_backends::open(DeviceName::Cuda(0), &DeviceOptions::default())
+    oxidnn_backends::open(oxidnn_backends::first_gpu().unwrap_or(DeviceName::Cuda(0)), &DeviceOptions::default())
         .inspect_err(|why| skip_without_gpu(what, why))
         .ok()
 }

@@ -1,6 +1,7 @@
 //! Opening and listing devices.
 
 use clap::Args;
+use oxidnn_backends::Platform;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 
 use crate::Result;
@@ -8,10 +9,10 @@ use crate::Result;
 /// The flags that choose a device.
 #[derive(Args, Clone, Default)]
 pub struct DeviceFlags {
-    /// auto, cpu or cuda[:N] [default: auto]
+    /// auto, cpu, cuda[:N] or hip[:N] [default: auto]
     #[arg(long, global = true)]
     pub device: Option<DeviceName>,
-    /// Plan as this architecture (sm_89) or card (a100) would; explain, warm and calibrate --from then need no GPU
+    /// Plan as this architecture (sm_89, gfx1100) or card (a100) would; explain, warm and calibrate --from then need no GPU
     #[arg(long, global = true)]
     pub target: Option<String>,
 }
@@ -33,11 +34,10 @@ pub fn open(flags: DeviceFlags) -> Result<Device> {
     let name = flags.device.unwrap_or(DeviceName::Auto);
     let device = oxidnn_backends::open(name, &DeviceOptions { target: flags.target, ..options() })?;
     tell!("device: {device}");
-    mention_unsupported_gpu();
-    if name == DeviceName::Auto
-        && let Some(why) = oxidnn_backends::unusable_gpu()
-    {
-        tell!("note: {why}");
+    if name == DeviceName::Auto && !device.is_gpu() {
+        for why in Platform::ALL.into_iter().filter_map(Platform::unusable_gpu) {
+            tell!("note: {why}");
+        }
     }
     Ok(device)
 }
@@ -59,20 +59,15 @@ pub fn list(flags: DeviceFlags) -> Result<()> {
     let options = DeviceOptions { target: flags.target, ..options() };
     let cpu = Device::cpu(&options)?;
     describe(&cpu)?;
-    match oxidnn_backends::gpus() {
-        Ok(names) => names.into_iter().try_for_each(|name| describe(&oxidnn_backends::open(name, &options)?))?,
-        Err(why) => say!("{why}"),
+    for platform in Platform::ALL {
+        match platform.gpu_count() {
+            Ok(count) => (0..count).try_for_each(|it| describe(&oxidnn_backends::open(platform.gpu(it), &options)?))?,
+            Err(why) => say!("{why}"),
+        }
+        say!("{}", platform.compiler().unwrap_or_else(|why| why.to_string()));
     }
-    say!("{}", oxidnn_backends::compiler().unwrap_or_else(|why| why.to_string()));
     say!("cache: {}", cpu.cache_dir().map_or("none".into(), |dir| dir.display().to_string()));
-    mention_unsupported_gpu();
     Ok(())
-}
-
-fn mention_unsupported_gpu() {
-    if let Some(note) = oxidnn_backends::unsupported_gpu() {
-        tell!("note: {note}");
-    }
 }
 
 /// What every device of the command is opened with.

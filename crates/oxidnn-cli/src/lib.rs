@@ -27,7 +27,7 @@ use oxidnn_miopen::{Failure, Result, bases, log, text};
 
 use crate::driver::{Job, Switches};
 
-/// Deep-learning primitives: verify and time MIOpenDriver command lines on an NVIDIA GPU or the CPU.
+/// Deep-learning primitives: verify and time MIOpenDriver command lines on a GPU or the CPU.
 #[derive(Parser)]
 #[command(name = "oxidnn", version, arg_required_else_help = true, subcommand_value_name = "COMMAND | BASE")]
 struct Cli {

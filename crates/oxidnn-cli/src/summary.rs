@@ -1,6 +1,6 @@
 //! A replay's results, as JSON rows and as a table.
 
-use oxidnn_core::device::Device;
+use oxidnn_core::device::{Device, DeviceName};
 use serde::Serialize;
 
 use crate::driver::{Measurement, Step};
@@ -47,7 +47,11 @@ impl<'a> Row<'a> {
             file: &line.file,
             line: line.number,
             count: line.count,
-            device: if device.is_gpu() { "cuda" } else { "cpu" },
+            device: match device.name() {
+                DeviceName::Cpu => "cpu",
+                DeviceName::Hip(_) => "hip",
+                _ => "cuda",
+            },
             command: job.map_or(&line.written, |job| &job.command),
             pass: step.map(|step| step.pass),
             solver: timing.map(|timing| timing.candidate.solver),

@@ -43,7 +43,9 @@ impl HipCompiler {
             ));
         }
         let instruction_set = format!("--offload-arch={gfx}");
-        let options = [&instruction_set, "-O3", "-std=c++17", "-Rpass-analysis=kernel-resource-usage"];
+        // Settings are macros, so a test of one may compare a name with itself.
+        let quiet = "-Wno-tautological-compare";
+        let options = [&instruction_set, "-O3", "-std=c++17", quiet, "-Rpass-analysis=kernel-resource-usage"];
         hiprtc.rtc.compile(kernel, HEADERS, &options)
     }
 }

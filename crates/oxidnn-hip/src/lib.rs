@@ -5,17 +5,22 @@
 //!
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
+mod api;
 mod architecture;
 mod cards;
 mod compiler;
 mod hiprtc;
 mod matrix_instructions;
+mod pool;
 mod rocm;
+mod runtime;
+mod sys;
 
 pub use cards::{target, target_names};
 pub use compiler::HipCompiler;
 pub use hiprtc::Hiprtc;
 pub use oxidnn_vendor::Compiled;
+pub use runtime::Hip;
 
 /// What the names of this back end's folders in the kernel cache start with.
 pub const KERNEL_FOLDER_PREFIX: &str = "gfx";

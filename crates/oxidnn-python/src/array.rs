@@ -19,6 +19,9 @@ const TYPES: [(DType, DLDataType); 3] = [
     (DType::BF16, DLDataType::scalar(DLDataTypeCode::BFLOAT, 16)),
 ];
 
+/// Each kind of GPU, and how its devices' names start.
+const GPUS: [(DLDeviceType, &str); 2] = [(DLDeviceType::CUDA, "cuda:"), (DLDeviceType::ROCM, "hip:")];
+
 /// What keeps an array's memory alive.
 enum Owner {
     Library(Box<Tensor>),
@@ -68,9 +71,11 @@ impl Array {
             return Err(Failure::argument(format_args!("an array must be float32, float16 or bfloat16, got {got}")));
         };
         let device = tensor.device();
-        if ![DLDeviceType::CPU, DLDeviceType::CUDA].contains(&device.device_type) {
+        if ![DLDeviceType::CPU, DLDeviceType::CUDA, DLDeviceType::ROCM].contains(&device.device_type) {
             let got = device.device_type;
-            return Err(Failure::argument(format_args!("an array must be on the CPU or a CUDA device, got {got:?}")));
+            return Err(Failure::argument(format_args!(
+                "an array must be on the CPU or a CUDA or ROCm device, got {got:?}"
+            )));
         }
         let unsigned = |values: &[i64]| values.iter().map(|&it| usize::try_from(it).ok()).collect::<Option<Vec<_>>>();
         let strides = tensor.strides_or_compact().map_err(bad_buffer)?;
@@ -95,13 +100,11 @@ impl Array {
         ))
     }
 
-    /// `cpu` or `cuda:N`.
+    /// `cpu`, `cuda:N` or `hip:N`.
     #[getter]
     fn device(&self) -> String {
-        match self.device.device_type {
-            DLDeviceType::CUDA => format!("cuda:{}", self.device.device_id),
-            _ => "cpu".into(),
-        }
+        let gpu = GPUS.iter().find(|(device_type, _)| *device_type == self.device.device_type);
+        gpu.map_or("cpu".into(), |(_, prefix)| format!("{prefix}{}", self.device.device_id))
     }
 
     fn __dlpack_device__(&self) -> (u32, i32) {
@@ -148,10 +151,13 @@ impl Array {
 
 impl From<Tensor> for Array {
     fn from(tensor: Tensor) -> Self {
-        let ordinal = tensor.device().name().strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+        let name = tensor.device().name();
+        let gpu = GPUS.iter().find_map(|&(device_type, prefix)| {
+            Some(DLDevice { device_type, device_id: name.strip_prefix(prefix)?.parse().ok()? })
+        });
         let desc = *tensor.desc();
         let address = View::from(&tensor).as_raw().expose_provenance();
         let owner = Arc::new(Owner::Library(Box::new(tensor)));
-        Self { desc, address, device: ordinal.map_or(DLDevice::CPU, DLDevice::cuda), owner }
+        Self { desc, address, device: gpu.unwrap_or(DLDevice::CPU), owner }
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use oxidnn_backends::Platform;
 use oxidnn_core::cpu::Executor;
 use oxidnn_core::device::{self as core, DeviceName};
 use oxidnn_core::gpu::Handle;
@@ -68,9 +69,9 @@ struct Shared {
 }
 
 impl Device {
-    /// The first NVIDIA GPU if there is one, else the CPU.
+    /// The first GPU if there is one, else the CPU. NVIDIA's come before AMD's, unless the program has loaded HIP.
     pub fn auto() -> Result<Self> {
-        if Self::gpu_count() > 0 { Self::cuda(0) } else { Self::cpu() }
+        Self::shared(oxidnn_backends::first_gpu().unwrap_or(DeviceName::Cpu))
     }
 
     /// The CPU. Every call returns the same device.
@@ -83,17 +84,27 @@ impl Device {
         Self::shared(DeviceName::Cuda(ordinal))
     }
 
-    /// A device of your own, named `auto`, `cpu`, `cuda` or `cuda:N`. Tensors work on every device of the same name.
+    /// An AMD GPU by its HIP ordinal. Every call returns the same device.
+    pub fn hip(ordinal: usize) -> Result<Self> {
+        Self::shared(DeviceName::Hip(ordinal))
+    }
+
+    /// A device of your own, named `auto`, `cpu`, `cuda[:N]` or `hip[:N]`. Tensors work on every device of the same name.
     pub fn open(name: &str, options: &DeviceOptions) -> Result<Self> {
         Self::new(name.parse()?, options)
     }
 
     /// The number of NVIDIA GPUs; 0 if there is no driver.
     pub fn gpu_count() -> usize {
-        oxidnn_backends::gpu_count().unwrap_or(0)
+        Platform::Cuda.gpu_count().unwrap_or(0)
     }
 
-    /// `cpu` or `cuda:N`.
+    /// The number of AMD GPUs; 0 if there is no HIP runtime.
+    pub fn hip_count() -> usize {
+        Platform::Hip.gpu_count().unwrap_or(0)
+    }
+
+    /// `cpu`, `cuda:N` or `hip:N`.
     pub fn name(&self) -> String {
         self.core().name().to_string()
     }
@@ -123,7 +134,7 @@ impl Device {
         Ok(Self(Arc::new(Shared { stream, plans: PlanCache::default() })))
     }
 
-    fn shared(name: DeviceName) -> Result<Self> {
+    pub(crate) fn shared(name: DeviceName) -> Result<Self> {
         static OPEN: Mutex<Vec<Device>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(device) = open.iter().find(|device| device.core().name() == name) {
@@ -163,8 +174,8 @@ impl Stream {
         core::Stream::new(device.core()).map(Self)
     }
 
-    /// Borrows a `CUstream`; null is CUDA's default stream, and `CU_STREAM_PER_THREAD` that of whichever thread runs a
-    /// plan on it. On a CPU the handle is ignored. Borrowing is cheap enough to do for each call.
+    /// Borrows a `CUstream` or a `hipStream_t`. Null is the default stream, and the per-thread stream is that of whichever
+    /// thread runs a plan on it. On a CPU the handle is ignored. Borrowing is cheap enough to do for each call.
     ///
     /// # Safety
     /// It must belong to the device's primary context, and outlive the result, its clones, and every [`Tensor`],
@@ -178,7 +189,7 @@ impl Stream {
         Self(unsafe { core::Stream::borrowed(device.core(), Handle(stream.expose_provenance())) })
     }
 
-    /// The `CUstream`, or null on a CPU.
+    /// The `CUstream` or the `hipStream_t`, or null on a CPU.
     pub fn as_raw(&self) -> *mut c_void {
         std::ptr::with_exposed_provenance_mut(self.0.handle().0)
     }

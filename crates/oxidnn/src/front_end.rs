@@ -4,10 +4,10 @@
 
 use std::ffi::c_void;
 
-pub use oxidnn_backends::current_gpu;
+pub use oxidnn_backends::Platform;
 pub use oxidnn_core::cpu::pages::prefer_large_pages;
 use oxidnn_core::device as core;
-pub use oxidnn_core::device::Address;
+pub use oxidnn_core::device::{Address, DeviceName};
 pub use oxidnn_core::gpu::Memory;
 pub use oxidnn_core::memory;
 use oxidnn_core::plan::{Binder, Binding, Op};
@@ -15,6 +15,11 @@ pub use oxidnn_core::plan::{Family, PLAN_CACHE_BYTES, PlanCache, Span};
 use oxidnn_core::require;
 
 use crate::{Args, Device, Plan, Result, Stream};
+
+/// The device of this name that the whole process shares.
+pub fn shared_device(name: DeviceName) -> Result<Device> {
+    Device::shared(name)
+}
 
 /// Where an address lies, if the device's driver can tell.
 pub fn locate(device: &Device, address: usize) -> Option<Memory> {

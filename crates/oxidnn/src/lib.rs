@@ -1,4 +1,4 @@
-//! Deep-learning primitives for NVIDIA GPUs and CPUs.
+//! Deep-learning primitives for NVIDIA and AMD GPUs and for CPUs.
 //!
 //! There are three levels, each thin over the next.
 //!

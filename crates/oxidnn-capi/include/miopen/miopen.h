@@ -1,6 +1,6 @@
 /* MIOpen's C interface, as oxidnn provides it. Generated from the library's source: do not edit.
  *
- * Data pointers are device memory on a CUDA handle, and host memory on a CPU handle. Alpha and beta point to floats on
+ * Data pointers are device memory on a GPU handle, and host memory on a CPU handle. Alpha and beta point to floats on
  * the host. Sizes are in bytes, and strides and offsets in elements. A call that refuses its arguments writes nothing,
  * and says why on standard error. */
 #ifndef OXIDNN_MIOPEN_H
@@ -12,6 +12,15 @@
 
 #include "config.h"
 #include "export.h"
+
+/* A program for AMD's GPUs gets HIP's declarations from this header, as it does from MIOpen's. */
+#if defined(__HIP_PLATFORM_AMD__) || defined(__HIP__)
+#include <hip/hip_runtime_api.h>
+typedef hipStream_t miopenAcceleratorQueue_t;
+#else
+/* The same type as cudaStream_t and CUstream. */
+typedef struct CUstream_st* miopenAcceleratorQueue_t;
+#endif
 
 #define MIOPEN_API_VERSION_REDUCE_TENSOR 1
 
@@ -27,9 +36,6 @@ extern "C" {
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wpedantic"
 #endif
-
-/* The same type as cudaStream_t and CUstream. */
-typedef struct CUstream_st* miopenAcceleratorQueue_t;
 
 typedef struct miopenActivationDescriptor* miopenActivationDescriptor_t;
 typedef struct miopenCTCLossDescriptor* miopenCTCLossDescriptor_t;

@@ -56,17 +56,17 @@ exported! {
         handle.create(Handle::new(None, Queue::DEFAULT)?)
     }
 
-    /// Likewise, with a stream other than CUDA's default one.
+    /// Likewise, with a stream other than the default one.
     fn miopenCreateWithStream(handle: Out<Ptr<Handle>>, stream: Queue) {
         handle.create(Handle::new(None, stream)?)
     }
 
-    /// Makes a handle on "cpu", "cuda", "cuda:N" or "auto".
+    /// Makes a handle on "cpu", "cuda", "cuda:N", "hip", "hip:N" or "auto".
     fn oxidnnCreateOnDevice(handle: Out<Ptr<Handle>>, device: Text) {
         handle.create(Handle::new(Some(&device), Queue::DEFAULT)?)
     }
 
-    /// The CUDA ordinal of the handle's GPU, or -1 for the CPU.
+    /// The CUDA or HIP ordinal of the handle's GPU, or -1 for the CPU.
     fn oxidnnGetDevice(handle: &Handle, ordinal: Out<i32>) {
         ordinal.set(handle.gpu().map_or(Ok(-1), int)?)
     }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use oxidnn::front_end::{self, Memory};
+use oxidnn::front_end::{self, DeviceName, Memory, Platform};
 use oxidnn::{Device, Stream};
 
 use super::cache::Cache;
@@ -14,7 +14,7 @@ use crate::abi::{Data, DataMut};
 use crate::enums::TuningPolicy;
 use crate::failure::{Result, bad, require};
 
-/// `CUstream`.
+/// `hipStream_t` or `CUstream`.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 pub struct Queue(pub *mut c_void);
@@ -43,14 +43,13 @@ pub struct State {
     pub tuning: TuningPolicy,
 }
 
-fn gpu_named(what: &str, name: &str) -> Result<Option<usize>> {
-    let current = || front_end::current_gpu().unwrap_or(0);
+/// A GPU without a number is the thread's current one.
+fn device_named(what: &str, name: &str) -> Result<DeviceName> {
     match name {
-        "auto" | "" => Ok((Device::gpu_count() > 0).then(current)),
-        "cpu" => Ok(None),
-        "cuda" => Ok(Some(current())),
-        _ => (name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Some))
-            .ok_or_else(|| bad(what, "auto, cpu, cuda or cuda:N", name)),
+        "auto" | "" => Ok(Platform::preferred().map_or(DeviceName::Cpu, Platform::current_gpu)),
+        "cuda" => Ok(Platform::Cuda.current_gpu()),
+        "hip" => Ok(Platform::Hip.current_gpu()),
+        _ => name.parse().map_err(|_| bad(what, "auto, cpu, cuda[:N] or hip[:N]", name)),
     }
 }
 
@@ -62,15 +61,15 @@ fn borrow(device: &Device, Queue(stream): Queue) -> Stream {
 impl Handle {
     /// On the device with this name, or else on the one that the environment names.
     pub fn new(name: Option<&str>, queue: Queue) -> Result<Self> {
-        let gpu = match name {
-            Some(name) => gpu_named("the device", name)?,
-            None => gpu_named("OXIDNN_DEVICE", &std::env::var("OXIDNN_DEVICE").unwrap_or_default())?,
+        let name = match name {
+            Some(name) => device_named("the device", name)?,
+            None => device_named("OXIDNN_DEVICE", &std::env::var("OXIDNN_DEVICE").unwrap_or_default())?,
         };
-        let device = gpu.map_or_else(Device::cpu, Device::cuda)?;
+        let device = front_end::shared_device(name)?;
         let stream = borrow(&device, queue);
         let scratch = Scratch::new(&device);
         let state = State { stream, scratch, profiling: false, last_time: Duration::ZERO, tuning: TuningPolicy::None };
-        Ok(Self { device, gpu, cache: Cache::default(), state: Mutex::new(state) })
+        Ok(Self { device, gpu: name.ordinal(), cache: Cache::default(), state: Mutex::new(state) })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -103,10 +102,10 @@ impl Handle {
     fn check_gpu_memory(&self, ours: usize, name: &str, data: Data) -> Result {
         let theirs = match front_end::locate(&self.device, data.address()) {
             Some(Memory::Host) => "host memory (OXIDNN_DEVICE=cpu runs on that)".into(),
-            Some(Memory::Gpu(other)) if other != ours => format!("memory of cuda:{other}"),
+            Some(Memory::Gpu(other)) if other != ours => format!("memory of GPU {other}"),
             _ => return Ok(()),
         };
-        Err(bad(name, format_args!("memory of the handle's device, cuda:{ours}"), theirs))
+        Err(bad(name, format_args!("memory of the handle's device, {}", self.device.name()), theirs))
     }
 
     /// Queues a copy of `bytes` that C has said are there, both on the device and apart.

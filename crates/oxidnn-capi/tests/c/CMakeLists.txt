@@ -1,4 +1,4 @@
-# The test programs, built as a user's project would be. OXIDNN_DEVICE=cuda runs them on a GPU.
+# The test programs, built as a user's project would be. OXIDNN_DEVICE=cuda or hip runs them on a GPU.
 cmake_minimum_required(VERSION 3.16)
 project(miopen_tests C)
 find_package(miopen 3 REQUIRED)

@@ -70,6 +70,24 @@ static void by_find(void) { find_and_run(false); }
 
 static void by_timed_find(void) { find_and_run(true); }
 
+#if OUR_HEADER
+#define RANGE_HOLDS_THE_QUERY(pass, a, b, result)                                                                     \
+    do {                                                                                                              \
+        size_t least = 1, most, bytes;                                                                                \
+        OK(miopenConvolution##pass##GetWorkSpaceSizeRange(handle, a.desc, b.desc, conv, result.desc, &least, &most)); \
+        OK(miopenConvolution##pass##GetWorkSpaceSize(handle, a.desc, b.desc, conv, result.desc, &bytes));             \
+        CHECK(least == 0 && bytes <= most);                                                                           \
+    } while (0)
+
+static void workspace_ranges(void) {
+    begin();
+    RANGE_HOLDS_THE_QUERY(Forward, w, x, y);
+    RANGE_HOLDS_THE_QUERY(BackwardData, dy, w, dx);
+    RANGE_HOLDS_THE_QUERY(BackwardWeights, dy, x, dw);
+    OK(miopenDestroyConvolutionDescriptor(conv));
+}
+#endif
+
 static void without_find_or_workspace(void) {
     begin();
     /* Half now, and half added to it. */
@@ -367,5 +385,8 @@ const Case CASES[] = {
     CASE(solvers_declare_their_family),
     CASE(winograd_is_opt_in),
     CASE(bad_arguments),
+#if OUR_HEADER
+    CASE(workspace_ranges),
+#endif
     {NULL, NULL},
 };

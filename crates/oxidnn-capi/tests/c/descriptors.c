@@ -83,6 +83,10 @@ static void convolution(void) {
     OK(miopenGetConvolutionFindMode(desc, &find_mode));
     OK(miopenGetConvolutionAttribute(desc, MIOPEN_CONVOLUTION_ATTRIB_MATH_TYPE, &value));
     CHECK(find_mode == miopenConvolutionFindModeNormal && value == miopenMathPedantic);
+    OK(miopenHiddenSetConvolutionFindMode(desc, miopenConvolutionFindModeFast));
+    REFUSED(BadParm, "mode must be a find mode, got 4", miopenHiddenSetConvolutionFindMode(desc, 4));
+    OK(miopenHiddenGetConvolutionFindMode(desc, &value));
+    CHECK(value == miopenConvolutionFindModeFast);
 #endif
     OK(miopenDestroyConvolutionDescriptor(desc));
 }

@@ -44,16 +44,39 @@ void untouched(Tensor tensor, int line) {
     FOR (i, tensor.count) check(isnan(values[i]), "nothing is written", line);
 }
 
-/* ---- The device. CUDA's driver is loaded at run time, so that one build serves both. ---- */
+/* ---- The device. The GPU's library is loaded at run time, so that one build serves all. ---- */
+
+static bool on_hip(void) { return !strncmp(getenv("OXIDNN_DEVICE"), "hip", 3); }
+
+static const char* hip_name(const char* name) {
+    static const char* const NAMES[][2] = {
+        {"cuCtxSynchronize", "hipDeviceSynchronize"},
+        {"cuGraphDestroy", "hipGraphDestroy"},
+        {"cuGraphExecDestroy", "hipGraphExecDestroy"},
+        {"cuGraphInstantiateWithFlags", "hipGraphInstantiateWithFlags"},
+        {"cuGraphLaunch", "hipGraphLaunch"},
+        {"cuMemAlloc_v2", "hipMalloc"},
+        {"cuMemFree_v2", "hipFree"},
+        {"cuMemcpy", "hipMemcpyAsync"},
+        {"cuStreamBeginCapture_v2", "hipStreamBeginCapture"},
+        {"cuStreamCreate", "hipStreamCreateWithFlags"},
+        {"cuStreamEndCapture", "hipStreamEndCapture"},
+    };
+    FOR (i, sizeof NAMES / sizeof *NAMES) {
+        if (!strcmp(NAMES[i][0], name)) return NAMES[i][1];
+    }
+    return name;
+}
 
 void cuda(const char* name, size_t first, size_t second, size_t third) {
     static void* driver;
-    int (*function)(size_t, size_t, size_t);
-    if (!driver) driver = dlopen("libcuda.so.1", RTLD_NOW);
-    void* symbol = driver ? dlsym(driver, name) : NULL;
-    check(symbol != NULL, "there is a CUDA driver", __LINE__);
+    int (*function)(size_t, size_t, size_t, int, void*);
+    if (!driver) driver = dlopen(on_hip() ? "libamdhip64.so" : "libcuda.so.1", RTLD_NOW);
+    void* symbol = driver ? dlsym(driver, on_hip() ? hip_name(name) : name) : NULL;
+    check(symbol != NULL, "there is a GPU driver", __LINE__);
     memcpy(&function, &symbol, sizeof function);
-    check(function(first, second, third) == 0, name, __LINE__);
+    /* Only HIP's copy reads the last two: hipMemcpyDefault, and the default stream. */
+    check(function(first, second, third, 4, NULL) == 0, name, __LINE__);
 }
 
 bool lacks_gpu(void) { return skipped = !on_gpu; }
@@ -213,7 +236,7 @@ static void run(const Case* test) {
     test->run();
     OK(miopenDestroy(handle));
     for (; owned_count > 0; owned_count--) owned[owned_count - 1].destroy(owned[owned_count - 1].pointer);
-    printf("%s %s on %s\n", skipped ? "skipped" : "ok", test->name, on_gpu ? "cuda" : "cpu");
+    printf("%s %s on %s\n", skipped ? "skipped" : "ok", test->name, getenv("OXIDNN_DEVICE"));
 }
 
 int main(int argc, char** argv) {
@@ -223,7 +246,7 @@ int main(int argc, char** argv) {
     setenv("OXIDNN_DEVICE", "cpu", 0);
     setenv("MIOPEN_LOG_LEVEL", "1", 0);
     on_gpu = strcmp(getenv("OXIDNN_DEVICE"), "cpu") != 0;
-    if (on_gpu && !lists) open_gpu();
+    if (on_gpu && !on_hip() && !lists) open_gpu();
     for (const Case* test = CASES; test->name; test++) {
         if (lists) puts(test->name);
         if (wanted && strcmp(wanted, test->name)) continue;

@@ -1,7 +1,7 @@
 /* What the test programs share. They are both C and C++, so that they also compile against MIOpen's own header.
  *
  * A program runs all its cases, or the one that its argument names; `--list` prints the names. It runs on the CPU
- * unless OXIDNN_DEVICE is `cuda`. Expected values come from plain loops in double, and gradients from their
+ * unless OXIDNN_DEVICE is `cuda` or `hip`. Expected values come from plain loops in double, and gradients from their
  * differences. */
 #pragma once
 
@@ -72,7 +72,7 @@ void download(void* to, const void* from, size_t bytes);
 void* allocate(size_t bytes);
 void release(void* memory);
 miopenAcceleratorQueue_t new_stream(void);
-/* Calls a function of the CUDA driver that takes up to three integers or pointers. */
+/* Calls a function of the CUDA driver that takes up to three integers or pointers, or else HIP's twin of it. */
 void cuda(const char* name, size_t first, size_t second, size_t third);
 /* Says so, if the case has to be skipped. */
 bool lacks_gpu(void);

@@ -1,5 +1,9 @@
 //! `oxidnn selftest`: checks every solver on this device against the reference.
 
+mod report;
+
+use std::path::PathBuf;
+
 use clap::{Args, ValueEnum};
 use oxidnn_check::{Selftest, Skew, Summary};
 use oxidnn_core::device::Device;
@@ -7,6 +11,7 @@ use oxidnn_core::plan::Case;
 use oxidnn_core::{invalid, require};
 use oxidnn_registry::OPS;
 
+use self::report::Report;
 use crate::driver::Switches;
 use crate::{Failure, Result, bases, devices};
 
@@ -40,6 +45,9 @@ pub struct Settings {
     /// Check only this many of each solver's configurations for a problem [default: all]
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
     configs: Option<u32>,
+    /// Also write the results to this file, with the versions and the self-checks' verdicts, for a bug report
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -83,17 +91,18 @@ impl Suite {
         }
     }
 
-    fn print(&self, Summary { checked, failures }: &Summary) {
+    fn print(&self, Summary { checked, failures }: &Summary, report: &mut Report) -> Result<()> {
         for failure in failures {
-            say!("FAILED {failure}");
+            report.say(format!("FAILED {failure}"))?;
         }
         if checked.is_empty() {
-            return;
+            return Ok(());
         }
         let check = format!("{:?}", self.check).to_lowercase();
         let problems = self.test.cases().len();
         let counts = Vec::from_iter(checked.iter().map(|(solver, count)| format!("{solver} {count}"))).join(", ");
-        say!("{check}, {}: {problems} problems; solutions checked: {counts}; {} failed", self.op, failures.len());
+        let failed = failures.len();
+        report.say(format!("{check}, {}: {problems} problems; solutions checked: {counts}; {failed} failed", self.op))
     }
 }
 
@@ -144,6 +153,12 @@ impl Settings {
         }
         let has_ops = names.iter().any(|name| self.includes(name));
         require(has_ops, "--skip-op", "a list that leaves an op to test", self.skip_op.join(","))?;
+        let mut report = Report::new(self.report.as_deref())?;
+        let outcome = self.run_suites(device, &mut report);
+        report.finish(&outcome).and(outcome)
+    }
+
+    fn run_suites(&self, device: devices::DeviceFlags, report: &mut Report) -> Result<()> {
         let device = devices::open(device)?;
         let may_fill = device.is_gpu() || !self.check.contains(&Check::Memory);
         require(may_fill, "the device for --check memory", "a GPU", device.name())?;
@@ -156,15 +171,16 @@ impl Settings {
         if let Some(unused) = self.solver.iter().find(|&name| chosen.iter().all(|it| it.solver != name)) {
             return Err(invalid("--solver", "one that takes some of these problems on this device", unused).into());
         }
+        report.describe(&device)?;
         Selftest::load(suites.iter().map(|suite| &suite.test), &device)?;
 
         let mut failures = 0;
         for suite in &suites {
             let summary = suite.run(&device)?;
-            suite.print(&summary);
+            suite.print(&summary, report)?;
             failures += summary.failures.len();
         }
-        say!("selftest {}", if failures == 0 { "passed" } else { "FAILED" });
+        report.say(format!("selftest {}", if failures == 0 { "passed" } else { "FAILED" }))?;
         Failure::unless(failures == 0)
     }
 }

@@ -140,3 +140,24 @@ fn an_interrupted_replay_hands_over_its_finished_rows() {
     let page = String::from_utf8(read(&place, "out.html")).unwrap();
     assert!(page.contains("was interrupted") && page.contains("1 of 2 passes verified"));
 }
+
+#[test]
+fn the_selftests_report_replaces_only_an_earlier_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let selftest = |flags: &str| run_in(folder.path(), &format!("selftest --op glu --check results {flags}"), &[]);
+    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    for cases in [1, 2] {
+        let outcome = selftest(&format!("--cases {cases} --report report.txt"));
+        assert_eq!(outcome.status, 0, "{}", outcome.err);
+        let report = read("report.txt");
+        assert!(report.contains(&format!("--cases {cases}")) && report.contains("\ndevice: cpu ("), "{report}");
+        assert!(report.ends_with(&outcome.out), "{report}");
+    }
+    let earlier = read("report.txt");
+    assert_eq!(selftest("--solver none --report report.txt").status, 2);
+    assert_eq!(read("report.txt"), earlier);
+
+    fs::write(folder.path().join("notes.txt"), "mine").unwrap();
+    assert!(selftest("--report notes.txt").err.contains("is not a report of oxidnn's selftest"));
+    assert_eq!(read("notes.txt"), "mine");
+}

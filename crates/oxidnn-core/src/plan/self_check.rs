@@ -199,3 +199,23 @@ fn first_difference(ours: HostView, theirs: HostView, tolerance: f64) -> Option<
         |got: f64, wanted: f64| got == wanted || (got - wanted).abs() <= bound || got.is_nan() && wanted.is_nan();
     offsets.map(|offset| (offset, ours.get(offset), theirs.get(offset))).find(|&(_, got, wanted)| !agree(got, wanted))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::TensorDesc;
+
+    #[test]
+    fn rounding_passes_and_a_misplaced_or_missing_element_does_not() {
+        let desc = TensorDesc::new(DType::F32, &[4]).unwrap();
+        let theirs = [8.0f32, -2.0, 0.5, f32::NAN];
+        let first_wrong = |ours: [f32; 4]| {
+            let [ours, theirs] = [&ours, &theirs].map(|values| HostView::new(desc, bytemuck::cast_slice(values)));
+            first_difference(ours, theirs, rounding(DType::BF16)).map(|(offset, ..)| offset)
+        };
+        assert_eq!(first_wrong([8.0625, -2.0, 0.45, f32::NAN]), None);
+        assert_eq!(first_wrong([8.0, 0.5, -2.0, f32::NAN]), Some(1));
+        assert_eq!(first_wrong([8.0, -2.0, f32::NAN, f32::NAN]), Some(2));
+        assert_eq!(first_wrong([8.0, -2.0, 0.5, 0.0]), Some(3), "a gap between rows was written");
+    }
+}

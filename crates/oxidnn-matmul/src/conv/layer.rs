@@ -85,6 +85,23 @@ impl Layer {
         Ok(Self { y: *y, ..self })
     }
 
+    /// The same filter on at most two small images. Each length keeps its remainder modulo 8, which selects kernels.
+    pub(super) fn miniature(&self) -> Option<Self> {
+        let mut x_shape = self.x.shape().to_vec();
+        let mut y_shape = self.y.shape().to_vec();
+        x_shape[0] = x_shape[0].min(2);
+        y_shape[0] = x_shape[0];
+        // The strided side loses a whole stride for each element that the other loses.
+        let (image, feature) =
+            if self.transposed { (&mut y_shape, &mut x_shape) } else { (&mut x_shape, &mut y_shape) };
+        for (axis, geometry) in (2..).zip(self.axes()) {
+            let cut = feature[axis].min(image[axis] / geometry.stride).saturating_sub(16) / 8 * 8;
+            feature[axis] -= cut;
+            image[axis] -= cut * geometry.stride;
+        }
+        Some(Self { x: reshaped(&self.x, &x_shape)?, y: reshaped(&self.y, &y_shape)?, ..*self })
+    }
+
     /// The input, or its gradient.
     pub fn x(&self) -> &TensorDesc {
         &self.x
@@ -104,6 +121,11 @@ impl Layer {
     pub fn axes(&self) -> &[AxisGeometry] {
         &self.axes[5 - self.x.rank()..]
     }
+}
+
+/// A packed tensor of another shape, with the type, the layout and the alignment of `desc`.
+pub(super) fn reshaped(desc: &TensorDesc, shape: &[usize]) -> Option<TensorDesc> {
+    Some(TensorDesc::packed(desc.dtype(), shape, desc.layout()).ok()?.aligned_to(desc.alignment()))
 }
 
 fn output_channels(x: &TensorDesc, w: &TensorDesc, options: &ConvOptions) -> Result<usize> {

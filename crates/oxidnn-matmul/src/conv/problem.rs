@@ -1,11 +1,14 @@
 //! One pass of a layer.
 
+use std::sync::Arc;
+
 use oxidnn_core::plan::{Access, NanPolicy, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 
 use super::Layer;
 use super::correlation::{Correlation, Kind};
+use super::layer::reshaped;
 use oxidnn_ops::engines::activation::Mode;
 
 /// The longest sum of int8 products that cannot overflow int32.
@@ -208,6 +211,16 @@ impl Problem for ConvProblem {
 
     fn opts_in(&self) -> bool {
         self.layer.allow_winograd
+    }
+
+    fn miniature(&self) -> Option<Arc<dyn Problem>> {
+        let layer = self.layer.miniature()?;
+        let mut epilogue = self.epilogue;
+        for desc in [&mut epilogue.scale, &mut epilogue.bias, &mut epilogue.residual].into_iter().flatten() {
+            let shape = Vec::from_iter(desc.shape().iter().zip(layer.y.shape()).map(|(&ours, &full)| ours.min(full)));
+            *desc = reshaped(desc, &shape)?;
+        }
+        Some(Arc::new(Self::new(layer, self.pass, epilogue, self.packed_weights).ok()?))
     }
 
     /// Solvers multiply padding by B, and the reference skips it.

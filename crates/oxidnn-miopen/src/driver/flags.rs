@@ -108,7 +108,7 @@ impl Flags {
     pub(super) fn parse(words: &[String], dtype: DType, table: Vec<Flag>, outer: Switches) -> Result<Self> {
         let device = Arg::new("device")
             .long("device")
-            .help("auto, cpu or cuda[:N]")
+            .help("auto, cpu, cuda[:N] or hip[:N]")
             .value_parser(|name: &str| name.parse::<DeviceName>());
         let command = clap::Command::new(format!("oxidnn {}", words[0])).args(table.iter().map(Flag::arg)).arg(device);
         let command = Switches::augment_args(command).about(None).args_override_self(true).no_binary_name(true);

@@ -9,8 +9,8 @@ from ._native import Array
 from ._plans import plan_for
 from ._request import Described, Scalars
 
-_CUDA = 2
-_DEFAULT_STREAM = 1
+# DLPack's number for the default stream, by its number for the device: CUDA is 2, and ROCm is 10.
+_DEFAULT_STREAMS = {2: 1, 10: 0}
 
 
 class SupportsDLPack(Protocol):
@@ -31,7 +31,7 @@ def adopt(name: str, array: Any) -> Array:
     if numpy and isinstance(array, numpy.ndarray) and not (array.dtype.isnative and array.flags.aligned):
         # DLPack has no byte order, and counts strides in whole elements.
         array = array.astype(array.dtype.newbyteorder("="))
-    stream = _DEFAULT_STREAM if array.__dlpack_device__()[0] == _CUDA else None
+    stream = _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:

@@ -32,7 +32,7 @@ def load_nvrtc() -> None:
 
 @functools.cache
 def _device(name: str, threads: tuple[int, int] | None) -> _native.Device:
-    if name != "cpu":
+    if name != "cpu" and not name.startswith("hip"):
         load_nvrtc()
     return _native.Device(name, threads)
 

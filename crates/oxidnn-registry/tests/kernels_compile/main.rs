@@ -7,6 +7,7 @@
 //! `OXIDNN_OPS=a,b` limits this to some ops, among which `workload` and `huge` count. `OXIDNN_WORKLOAD=FILE` names another
 //! workload, and `--nocapture` shows each kernel's registers and spills.
 
+mod amd;
 mod spills;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,9 +24,9 @@ use oxidnn_registry::OPS;
 const GATE_WORKLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../bench/gate/workload.txt");
 
 /// Lists what compiling a kernel would exercise.
-fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
+fn features(kernel: &Kernel, is_thorough: bool) -> Vec<String> {
     let entry = kernel.entry();
-    if !gpu.has(Feature::Wgmma) && !spills::is_tuned(kernel) {
+    if !is_thorough && !spills::is_tuned(kernel) {
         return vec![entry.into()];
     }
     let feature = |(name, value): (&str, String)| match value.parse::<i64>() {
@@ -38,10 +39,10 @@ fn features(kernel: &Kernel, gpu: &GpuInfo) -> Vec<String> {
 }
 
 /// Adds to `chosen` until every feature of `kernels` is covered, each time the kernel with the most that are not.
-fn cover<'a>(chosen: &mut Vec<&'a Kernel>, kernels: impl Iterator<Item = &'a Kernel>, gpu: &GpuInfo) {
-    let distinct: BTreeMap<_, _> = kernels.map(|kernel| (features(kernel, gpu), kernel)).collect();
+fn cover<'a>(chosen: &mut Vec<&'a Kernel>, kernels: impl Iterator<Item = &'a Kernel>, is_thorough: bool) {
+    let distinct: BTreeMap<_, _> = kernels.map(|kernel| (features(kernel, is_thorough), kernel)).collect();
     let mut left = Vec::from_iter(distinct);
-    let mut covered = BTreeSet::from_iter(chosen.iter().flat_map(|kernel| features(kernel, gpu)));
+    let mut covered = BTreeSet::from_iter(chosen.iter().flat_map(|kernel| features(kernel, is_thorough)));
     loop {
         for (features, _) in &mut left {
             features.retain(|feature| !covered.contains(feature));
@@ -81,32 +82,48 @@ fn compile(compiler: &CudaCompiler, kernel: &Kernel) -> Result<(), String> {
     spills::check(kernel, &log)
 }
 
+fn is_wanted(op: &str) -> bool {
+    std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op))
+}
+
+/// Draws `count` problems for each op, and adds the huge ones.
+fn random_problems(count: usize) -> Vec<Selftest> {
+    let ops = OPS.iter().filter(|(name, _)| is_wanted(name));
+    let mut tests: Vec<_> = ops.map(|&(_, generator)| Selftest::draw(generator, 1, count).unwrap()).collect();
+    tests.extend(is_wanted("huge").then(|| Selftest::of(oxidnn_registry::huge_cases().unwrap())));
+    tests
+}
+
+/// Gives `take` the kernels of every solution of these problems, and those that check them.
+fn with_kernels(tests: &[Selftest], target: &Target, take: impl FnOnce(Vec<&Kernel>)) {
+    let problems = || tests.iter().flat_map(Selftest::cases).map(|case| &*case.problem);
+    let candidates: Vec<_> = tests.iter().flat_map(|test| test.candidates(target)).flatten().collect();
+    let references: Vec<_> = problems().filter_map(|problem| problem.gpu_reference()).collect();
+    let helpers: Vec<_> = problems().flat_map(kernels_for_checking).collect();
+    let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
+    take(own.chain(references.iter().flat_map(|reference| reference.kernels())).chain(&helpers).collect());
+}
+
 fn compile_for(gpu: GpuInfo) {
     let compiler = match Nvrtc::find(None) {
         Ok(_) => CudaCompiler::new(gpu.clone()).unwrap(),
         Err(why) if std::env::var_os("OXIDNN_NVRTC").is_none() => return skip("compiling the GPU kernels", &why),
         Err(why) => panic!("{why}"),
     };
-    let wanted = |op: &str| std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op));
-    let ops = OPS.iter().filter(|(name, _)| wanted(name));
-    let mut tests: Vec<_> = ops.map(|&(_, generator)| Selftest::draw(generator, 1, 400).unwrap()).collect();
-    tests.extend(wanted("huge").then(|| Selftest::of(oxidnn_registry::huge_cases().unwrap())));
-    let problems = || tests.iter().flat_map(Selftest::cases).map(|case| &*case.problem);
     let target = Target::Gpu(gpu.clone());
-    let defaults = if wanted("workload") { default_choices(&target) } else { Vec::new() };
-    let candidates: Vec<_> = tests.iter().flat_map(|test| test.candidates(&target)).flatten().collect();
-    let references: Vec<_> = problems().filter_map(|problem| problem.gpu_reference()).collect();
-    let helpers: Vec<_> = problems().flat_map(kernels_for_checking).collect();
-
-    let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
-    let all = own.chain(references.iter().flat_map(|reference| reference.kernels())).chain(&helpers);
+    let defaults = if is_wanted("workload") { default_choices(&target) } else { Vec::new() };
     let tuned_defaults = defaults.iter().flat_map(|it| it.solution().kernels()).filter(|it| spills::is_tuned(it));
     let distinct = BTreeMap::from_iter(tuned_defaults.map(|kernel| (kernel.to_string(), kernel)));
-    let mut kernels = Vec::from_iter(distinct.into_values());
-    cover(&mut kernels, all, &gpu);
+    with_kernels(&random_problems(400), &target, |all| {
+        let mut kernels = Vec::from_iter(distinct.into_values());
+        cover(&mut kernels, all.into_iter(), gpu.has(Feature::Wgmma));
+        compile_all(&compiler, &kernels);
+    });
+}
 
+fn compile_all(compiler: &CudaCompiler, kernels: &[&Kernel]) {
     let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
-    let outcomes = pool.map(kernels.len(), |index| compile(&compiler, kernels[index]));
+    let outcomes = pool.map(kernels.len(), |index| compile(compiler, kernels[index]));
     let faults: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
     assert!(!kernels.is_empty());
     let first = faults[..faults.len().min(8)].join("\n");

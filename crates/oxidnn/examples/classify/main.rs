@@ -25,7 +25,7 @@ struct Options {
     weights: PathBuf,
     /// A JPEG, PNG or PPM file
     image: PathBuf,
-    /// auto, cpu or cuda[:N]
+    /// auto, cpu, cuda[:N] or hip[:N]
     #[arg(long, default_value = "auto")]
     device: String,
     /// Compute in fp16

@@ -50,6 +50,12 @@ fn run(conv: &Convolution, algorithm: u32, operands: Operands, blend: [Factor; 2
     conv.run(&choice, operands, blend.map(Factor::get), room)
 }
 
+fn report_range(conv: &Convolution, least: Out<usize>, most: Out<usize>) -> Result {
+    let [least_bytes, most_bytes] = conv.workspace_range()?;
+    least.set(least_bytes)?;
+    most.set(most_bytes)
+}
+
 exported! {
     /// A workspace size that is enough for whatever Find or a run may choose.
     fn miopenConvolutionForwardGetWorkSpaceSize(
@@ -135,5 +141,29 @@ exported! {
     ) {
         let conv = Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]);
         run(&conv, algorithm as u32, ([dy, x], dw), [alpha, beta], (workspace, workspace_bytes))
+    }
+
+    /// The least and the most workspace that any solution needs. MIOpen exports this for hipDNN.
+    fn miopenConvolutionForwardGetWorkSpaceSizeRange(
+        handle: &Handle, w_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, y_desc: Tensor,
+        least: Out<usize>, most: Out<usize>,
+    ) {
+        report_range(&Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]), least, most)
+    }
+
+    /// Likewise for the data gradient.
+    fn miopenConvolutionBackwardDataGetWorkSpaceSizeRange(
+        handle: &Handle, dy_desc: Tensor, w_desc: Tensor, conv: &ConvolutionDescriptor, dx_desc: Tensor,
+        least: Out<usize>, most: Out<usize>,
+    ) {
+        report_range(&Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]), least, most)
+    }
+
+    /// Likewise for the weight gradient.
+    fn miopenConvolutionBackwardWeightsGetWorkSpaceSizeRange(
+        handle: &Handle, dy_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, dw_desc: Tensor,
+        least: Out<usize>, most: Out<usize>,
+    ) {
+        report_range(&Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]), least, most)
     }
 }

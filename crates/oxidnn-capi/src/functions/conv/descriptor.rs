@@ -211,4 +211,15 @@ exported! {
     fn miopenGetConvolutionFindMode(desc: &ConvolutionDescriptor, mode: Out<ConvolutionFindMode>) {
         mode.set(desc.find_mode)
     }
+
+    /// miopenSetConvolutionFindMode, under the name that MIGraphX calls.
+    fn miopenHiddenSetConvolutionFindMode(desc: &mut ConvolutionDescriptor, mode: i32) {
+        desc.find_mode = ConvolutionFindMode::try_from(mode as u32).map_err(|_| bad("mode", "a find mode", mode))?;
+        Ok(())
+    }
+
+    /// Likewise for miopenGetConvolutionFindMode.
+    fn miopenHiddenGetConvolutionFindMode(desc: &ConvolutionDescriptor, mode: Out<i32>) {
+        mode.set(desc.find_mode as i32)
+    }
 }

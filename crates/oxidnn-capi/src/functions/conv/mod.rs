@@ -88,6 +88,13 @@ impl<'a> Convolution<'a> {
         Ok(likely.map(|it| it.workspace_bytes()).fold(chosen.workspace_bytes(), usize::max))
     }
 
+    /// The least and the most that any solution needs.
+    pub fn workspace_range(&self) -> Result<[usize; 2]> {
+        let all = self.operation()?.solutions(&self.handle.device);
+        let sizes = || all.iter().map(|it| it.workspace_bytes());
+        Ok([sizes().min(), sizes().max()].map(Option::unwrap_or_default))
+    }
+
     pub fn solutions(&self, limit: usize, timed: bool) -> Result<Vec<Found>> {
         rank_solutions(&self.handle.device, &self.operation()?, limit, timed)
     }
