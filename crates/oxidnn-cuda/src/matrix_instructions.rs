@@ -28,6 +28,7 @@ const fn mma_sync<const PACKED: usize, const STEPS: usize>(inputs: &'static [DTy
         max_n: 8,
         inputs,
         is_tf32: matches!(inputs, [DType::F32]),
+        flushes_subnormals: false,
         accumulator: if inputs[0].is_float() { DType::F32 } else { DType::I32 },
         a: Some(a),
         b: Some(b),

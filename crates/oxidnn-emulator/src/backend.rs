@@ -51,6 +51,16 @@ impl Emulator {
         let stacks = Mutex::new(vec![0; MAX_THREADS * STACK_BYTES / size_of::<u128>()]);
         Self { info, compiler, allocations: Mutex::default(), stacks }
     }
+
+    /// Gives it the matrix instructions, the shared memory and the prices of `target`.
+    pub fn take_matrix_cores_of(&mut self, target: &GpuInfo) {
+        let info = &mut self.info;
+        let matrix_instructions = target.architecture.matrix_instructions.clone();
+        info.model = format!("emulator of {}", target.architecture.name);
+        info.architecture = Architecture { matrix_instructions, ..Architecture::portable("emulator") }.into();
+        info.shared_bytes = target.shared_bytes;
+        info.costs = CostTable::shipped(&target.architecture.name, info.clock_mhz, info.bytes_per_us).into();
+    }
 }
 
 impl Compiler for Emulator {

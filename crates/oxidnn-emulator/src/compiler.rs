@@ -13,9 +13,12 @@ use crate::fiber::STACK_BYTES;
 
 const BUILTINS: &str = include_str!("builtins.h");
 
-/// Its file has another name than the one that kernels include, since that is a real back end's too.
-pub static HEADERS: &[SourceFile] =
-    &[SourceFile { name: "backend.cuh", text: include_str!("backend.h"), includes: &[] }];
+/// The files have other names than those that kernels include, since those are a real back end's too.
+pub static HEADERS: &[SourceFile] = &[
+    SourceFile { name: "backend.cuh", text: include_str!("backend.h"), includes: &[] },
+    SourceFile { name: "matrix.cuh", text: include_str!("matrix.h"), includes: &[] },
+    SourceFile { name: "prefetch.cuh", text: include_str!("prefetch.h"), includes: &[] },
+];
 
 /// No system header and no run-time library but libc and libm: a kernel then takes a fraction of a second.
 const FLAGS: &str = "-std=c++20 -Og -pipe -shared -fPIC -nostdinc -nostdlib -fvisibility=hidden -fno-exceptions \
@@ -29,11 +32,13 @@ pub struct HostCompiler {
 }
 
 impl HostCompiler {
-    pub fn find(warp: usize, root: &Path) -> Result<Self> {
+    /// Kernels see the macro `EMULATED_` + `architecture`.
+    pub fn find(warp: usize, architecture: &str, root: &Path) -> Result<Self> {
         let program = std::env::var_os("CXX").unwrap_or_else(|| "c++".into());
         let version = Command::new(&program).arg("--version").output();
         let version = version.map_err(|why| unavailable(format_args!("the C++ compiler {program:?}"), why))?.stdout;
-        let flags = format!("-DEMULATED_WARP={warp} -Werror=frame-larger-than={} {FLAGS}", STACK_BYTES / 2);
+        let macros = format!("-DEMULATED_WARP={warp} -DEMULATED_{architecture}");
+        let flags = format!("{macros} -Werror=frame-larger-than={} {FLAGS}", STACK_BYTES / 2);
         // The kernel cache knows only a kernel's own text, so the folder's name stands for all the rest.
         let digest = xxhash_rust::xxh3::xxh3_64(&[&version, flags.as_bytes(), BUILTINS.as_bytes()].concat());
         let folder = root.join(format!("emulator-{digest:016x}"));

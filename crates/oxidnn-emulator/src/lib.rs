@@ -15,12 +15,27 @@ use std::path::Path;
 
 use oxidnn_core::Result;
 use oxidnn_core::device::{Device, DeviceOptions};
+use oxidnn_core::gpu::GpuInfo;
 
 /// A device with warps of `warp` threads, which keeps its compiled kernels under `folder`.
 ///
 /// It fails with `Error::Unavailable` if there is no C++ compiler: `$CXX`, or else `c++`.
 pub fn open(warp: usize, folder: &Path) -> Result<Device> {
-    let compiler = compiler::HostCompiler::find(warp, folder)?;
+    open_with(warp, None, folder)
+}
+
+/// Like [`open`], with the wave width and the matrix instructions of `target`. `matrix.h` has their models.
+pub fn open_as(target: &GpuInfo, folder: &Path) -> Result<Device> {
+    open_with(target.warp, Some(target), folder)
+}
+
+fn open_with(warp: usize, target: Option<&GpuInfo>, folder: &Path) -> Result<Device> {
+    let architecture = target.map_or("portable", |target| &target.architecture.name);
+    let compiler = compiler::HostCompiler::find(warp, architecture, folder)?;
     let options = DeviceOptions { cache_dir: Some(compiler.folder().into()), ..Default::default() };
-    Device::with_backend(Box::new(backend::Emulator::new(warp, compiler)), &options)
+    let mut emulator = backend::Emulator::new(warp, compiler);
+    if let Some(target) = target {
+        emulator.take_matrix_cores_of(target);
+    }
+    Device::with_backend(Box::new(emulator), &options)
 }

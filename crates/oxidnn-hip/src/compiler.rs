@@ -8,7 +8,7 @@ use crate::Hiprtc;
 use crate::architecture::NAMED;
 use crate::rocm::{COMPILER, Release};
 
-static HEADERS: &[SourceFile] = headers!["backend.cuh"];
+static HEADERS: &[SourceFile] = headers!["backend.cuh", "matrix.cuh", "prefetch.cuh"];
 
 /// Compiles for one target. It needs no GPU, and looks for hiprtc only when a kernel is not in the cache.
 pub struct HipCompiler {
@@ -34,8 +34,8 @@ impl HipCompiler {
     pub fn compile_with_log(&self, kernel: &Kernel) -> Result<Compiled> {
         let hiprtc = Hiprtc::find()?;
         let gfx = &self.info.hardware().instruction_set;
-        // An instruction set that hiprtc does not know ends the process.
-        if hiprtc.release()? < self.known_since {
+        // An instruction set that hiprtc does not know ends the process. One that hides its release is taken for a new one.
+        if hiprtc.release().is_some_and(|release| release < self.known_since) {
             let advice = format_args!("set {} to one from {} or later", COMPILER.variable, self.known_since);
             return Err(unavailable(
                 format_args!("a compiler for {gfx}"),

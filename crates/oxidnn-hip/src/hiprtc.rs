@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use oxidnn_core::{Error, Result, backend_error, unavailable};
+use oxidnn_core::{Result, unavailable};
 use oxidnn_vendor::{Library, Rtc};
 
 use crate::rocm::{COMPILER, Release};
@@ -21,7 +21,7 @@ const RELEASE_PROBE: &str = "\
 pub struct Hiprtc {
     pub(crate) rtc: Rtc,
     path: PathBuf,
-    release: OnceLock<Result<Release>>,
+    release: OnceLock<Option<Release>>,
 }
 
 impl Hiprtc {
@@ -42,26 +42,22 @@ impl Hiprtc {
         Ok(Self { rtc, path: path.into(), release: OnceLock::new() })
     }
 
-    /// The release of HIP that it belongs to. The first call takes as long as compiling an empty kernel.
-    pub(crate) fn release(&self) -> Result<Release> {
-        let ask = || {
+    /// The release of HIP that it belongs to, if it tells. The first call takes as long as compiling an empty kernel.
+    pub(crate) fn release(&self) -> Option<Release> {
+        *self.release.get_or_init(|| {
             let log = self.rtc.compile_source(RELEASE_PROBE, &[], &["--offload-arch=gfx90a"]).err().unwrap_or_default();
             let parse = |text: &str| {
                 let (major, minor) = text.split_once(';')?.0.split_once('.')?;
                 Some(Release(major.parse().ok()?, minor.parse().ok()?))
             };
-            let release = log.split("release=").find_map(parse);
-            release.ok_or_else(|| backend_error(format_args!("asking {} for its release", self.path.display()), log))
-        };
-        self.release.get_or_init(ask).as_ref().copied().map_err(Error::clone)
+            log.split("release=").find_map(parse)
+        })
     }
 }
 
 impl fmt::Display for Hiprtc {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.release() {
-            Ok(release) => write!(f, "hiprtc {release} ({})", self.path.display()),
-            Err(why) => why.fmt(f),
-        }
+        let release = self.release().map_or("of an unknown release".into(), |release| release.to_string());
+        write!(f, "hiprtc {release} ({})", self.path.display())
     }
 }

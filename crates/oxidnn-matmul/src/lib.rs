@@ -13,3 +13,4 @@ pub mod conv_norm;
 pub mod gemm;
 #[cfg(feature = "rnn")]
 pub mod rnn;
+mod wave_mma;

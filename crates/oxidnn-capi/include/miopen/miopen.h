@@ -209,13 +209,13 @@ miopenStatus_t miopenGetVersion(size_t* major, size_t* minor, size_t* patch);
 /* Makes a handle on the device that OXIDNN_DEVICE names, or else on the current GPU, or else on the CPU. */
 miopenStatus_t miopenCreate(miopenHandle_t* handle);
 
-/* Likewise, with a stream other than CUDA's default one. */
+/* Likewise, with a stream other than the default one. */
 miopenStatus_t miopenCreateWithStream(miopenHandle_t* handle, miopenAcceleratorQueue_t stream);
 
-/* Makes a handle on "cpu", "cuda", "cuda:N" or "auto". */
+/* Makes a handle on "cpu", "cuda", "cuda:N", "hip", "hip:N" or "auto". */
 miopenStatus_t oxidnnCreateOnDevice(miopenHandle_t* handle, const char* device);
 
-/* The CUDA ordinal of the handle's GPU, or -1 for the CPU. */
+/* The CUDA or HIP ordinal of the handle's GPU, or -1 for the CPU. */
 miopenStatus_t oxidnnGetDevice(miopenHandle_t handle, int* ordinal);
 
 /* Frees the handle. If it has scratch memory on a GPU, it waits for that GPU first. */
@@ -377,6 +377,12 @@ miopenStatus_t miopenSetConvolutionFindMode(miopenConvolutionDescriptor_t desc, 
 /* That mode, which starts as MIOPEN_FIND_MODE says. */
 miopenStatus_t miopenGetConvolutionFindMode(miopenConvolutionDescriptor_t desc, miopenConvolutionFindMode_t* mode);
 
+/* miopenSetConvolutionFindMode, under the name that MIGraphX calls. */
+miopenStatus_t miopenHiddenSetConvolutionFindMode(miopenConvolutionDescriptor_t desc, int mode);
+
+/* Likewise for miopenGetConvolutionFindMode. */
+miopenStatus_t miopenHiddenGetConvolutionFindMode(miopenConvolutionDescriptor_t desc, int* mode);
+
 /* ---- Convolution by Find ---- */
 
 /* A workspace size that is enough for whatever Find or a run may choose. */
@@ -431,6 +437,21 @@ miopenStatus_t miopenConvolutionBackwardWeights(miopenHandle_t handle, const voi
     miopenTensorDescriptor_t dy_desc, const void* dy, miopenTensorDescriptor_t x_desc, const void* x,
     miopenConvolutionDescriptor_t conv, miopenConvBwdWeightsAlgorithm_t algorithm, const void* beta,
     miopenTensorDescriptor_t dw_desc, void* dw, void* workspace, size_t workspace_bytes);
+
+/* The least and the most workspace that any solution needs. MIOpen exports this for hipDNN. */
+miopenStatus_t miopenConvolutionForwardGetWorkSpaceSizeRange(miopenHandle_t handle, miopenTensorDescriptor_t w_desc,
+    miopenTensorDescriptor_t x_desc, miopenConvolutionDescriptor_t conv, miopenTensorDescriptor_t y_desc, size_t* least,
+    size_t* most);
+
+/* Likewise for the data gradient. */
+miopenStatus_t miopenConvolutionBackwardDataGetWorkSpaceSizeRange(miopenHandle_t handle,
+    miopenTensorDescriptor_t dy_desc, miopenTensorDescriptor_t w_desc, miopenConvolutionDescriptor_t conv,
+    miopenTensorDescriptor_t dx_desc, size_t* least, size_t* most);
+
+/* Likewise for the weight gradient. */
+miopenStatus_t miopenConvolutionBackwardWeightsGetWorkSpaceSizeRange(miopenHandle_t handle,
+    miopenTensorDescriptor_t dy_desc, miopenTensorDescriptor_t x_desc, miopenConvolutionDescriptor_t conv,
+    miopenTensorDescriptor_t dw_desc, size_t* least, size_t* most);
 
 /* ---- Convolution in immediate mode ---- */
 

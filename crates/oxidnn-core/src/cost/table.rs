@@ -9,9 +9,21 @@ use std::sync::LazyLock;
 use super::{Cost, Price, key_of};
 use crate::{Result, invalid, named_enum};
 
-/// Each architecture's table. The first also serves GPUs that have none.
-const SHIPPED: [(&str, &str); 2] =
-    [("sm_90", include_str!("tables/sm_90.txt")), ("cpu", include_str!("tables/cpu.txt"))];
+const H100: &str = include_str!("tables/sm_90.txt");
+const AMD: &str = include_str!("tables/amd.txt");
+
+/// How an architecture's name starts, and the texts of its table. A later text's price replaces an earlier one's. The
+/// first table also serves GPUs that have none.
+const SHIPPED: [(&str, &[&str]); 8] = [
+    ("sm_90", &[H100]),
+    ("cpu", &[include_str!("tables/cpu.txt")]),
+    ("gfx90a", &[H100, AMD, include_str!("tables/gfx90a.txt")]),
+    ("gfx942", &[H100, AMD, include_str!("tables/gfx942.txt")]),
+    ("gfx950", &[H100, AMD, include_str!("tables/gfx950.txt")]),
+    ("gfx11", &[H100, AMD, include_str!("tables/gfx11.txt")]),
+    ("gfx12", &[H100, AMD, include_str!("tables/gfx12.txt")]),
+    ("gfx", &[H100, AMD]),
+];
 
 named_enum! {
     /// What a price's value counts.
@@ -45,9 +57,11 @@ pub struct CostTable {
 impl CostTable {
     /// The table that ships for `architecture`, on a device with this clock and this peak bandwidth.
     pub fn shipped(architecture: &str, cycles_per_us: f64, bytes_per_us: f64) -> Self {
-        let (_, text) = SHIPPED.iter().find(|(name, _)| *name == architecture).unwrap_or(&SHIPPED[0]);
-        let mut entries = parse(text).unwrap_or_else(|why| unreachable!("a test reads each shipped table: {why}"));
+        let (_, texts) = SHIPPED.iter().find(|(name, _)| architecture.starts_with(name)).unwrap_or(&SHIPPED[0]);
+        let read = |text| parse(text).unwrap_or_else(|why| unreachable!("a test reads each shipped table: {why}"));
+        let mut entries = Vec::from_iter(texts.iter().rev().copied().flat_map(read));
         entries.sort_by_key(|entry| entry.key);
+        entries.dedup_by_key(|entry| entry.key);
         Self { entries, scales: [1.0, 1.0 / cycles_per_us, 1.0 / bytes_per_us, 1.0] }
     }
 
@@ -106,15 +120,21 @@ impl fmt::Display for CostTable {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::HashSet;
+
     use super::*;
     use crate::cost::{DRAM_BYTE, LAUNCH};
 
     #[test]
     fn every_shipped_table_reads_back_from_its_own_text() {
-        for (name, text) in SHIPPED {
+        for (name, texts) in SHIPPED {
+            for text in texts {
+                let entries = parse(text).unwrap();
+                let keys = HashSet::<_>::from_iter(entries.iter().map(|entry| entry.key));
+                assert_eq!(keys.len(), entries.len(), "{name} repeats a price");
+            }
             let table = CostTable::shipped(name, 1000.0, 1e6);
-            assert_eq!(table.entries.len(), parse(text).unwrap().len());
-            assert!(table.entries.windows(2).all(|pair| pair[0].key != pair[1].key), "{name} repeats a price");
+            assert_eq!(table.clone().updated(texts.last().unwrap()).unwrap(), table, "{name} keeps an earlier price");
             assert_eq!(table.clone().updated(&table.to_string()).unwrap(), table);
         }
     }

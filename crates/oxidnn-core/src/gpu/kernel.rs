@@ -197,15 +197,13 @@ impl Kernel {
         })
     }
 
-    /// What it has in common with the variants that differ only in sizes: its entry, its types and its switches.
+    /// What it has in common with the variants that differ only in numbers: its entry, and its types and modes.
     pub(crate) fn family(&self) -> String {
         let mut family = self.entry().to_owned();
         for (name, value) in &self.identity.settings {
-            let _ = match value {
-                Setting::Number(number @ (0 | 1)) => write!(family, " {name}={number}"),
-                Setting::Number(_) => Ok(()),
-                Setting::Text(text) => write!(family, " {name}={text}"),
-            };
+            if let Setting::Text(text) = value {
+                let _ = write!(family, " {name}={text}");
+            }
         }
         family
     }

@@ -39,6 +39,8 @@ pub struct MatrixInstruction {
     pub inputs: &'static [DType],
     /// Whether it keeps only 10 bits of an fp32 input's mantissa.
     pub is_tf32: bool,
+    /// Whether it takes subnormal inputs for zeros.
+    pub flushes_subnormals: bool,
     /// The type of C.
     pub accumulator: DType,
     /// The layout of A, if it can be in registers.

@@ -23,7 +23,7 @@ fn emulator(gfx: &'static str) -> Result<Stream> {
     if !open.contains_key(gfx) {
         let target = oxidnn_hip::target(gfx).ok_or_else(|| invalid("the stand-in's GPU", "a named target", gfx))?;
         let folder = std::env::var("STAND_IN_FOLDER").expect("STAND_IN_FOLDER names a folder for compiled kernels");
-        open.insert(gfx, Stream::new(&oxidnn_emulator::open(target.warp, Path::new(&folder))?)?);
+        open.insert(gfx, Stream::new(&oxidnn_emulator::open_as(&target, Path::new(&folder))?)?);
     }
     Ok(open[gfx].clone())
 }

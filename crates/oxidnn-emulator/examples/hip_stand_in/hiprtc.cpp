@@ -1,9 +1,8 @@
 // A stand-in for hiprtc. Its "code object" is the program itself, which runtime.cpp hands to the emulator: the
 // instruction set, the source, each header's name and text, and an empty string, each ending in a zero.
 //
-// STAND_IN_CLANG   A command that must also compile each program, with hiprtc's options. It is for instruction sets
-// that
-//                  are newer than the real hiprtc at hand.
+// STAND_IN_CLANG   A command that compiles each program instead, with hiprtc's options. Its output is then the code.
+//                  It is for instruction sets that are newer than the real hiprtc at hand.
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
@@ -27,7 +26,12 @@ static int size_of(const std::string& bytes, size_t* size) {
     return 0;
 }
 
-// Runs a compiler on the program's files, and keeps its log.
+static std::string contents(const std::string& path) {
+    std::ifstream file(path);
+    return {std::istreambuf_iterator<char>(file), {}};
+}
+
+// Runs a compiler on the program's files, and keeps its output and its log.
 static bool compiles(Program& program, const std::string& command) {
     std::string folder = std::filesystem::temp_directory_path() / "stand-in-XXXXXX";
     if (!mkdtemp(folder.data())) return false;
@@ -38,9 +42,9 @@ static bool compiles(Program& program, const std::string& command) {
         std::filesystem::create_directories(path.parent_path());
         std::ofstream(path) << next(name);
     }
-    const int status = std::system(("cd " + folder + " && " + command + " -I. kernel 2> log").c_str());
-    std::ifstream log(folder + "/log");
-    program.log.assign(std::istreambuf_iterator<char>(log), {});
+    const int status = std::system(("cd " + folder + " && " + command + " -I. kernel -o code 2> log").c_str());
+    program.code = contents(folder + "/code");
+    program.log = contents(folder + "/log");
     std::filesystem::remove_all(folder);
     return status == 0;
 }

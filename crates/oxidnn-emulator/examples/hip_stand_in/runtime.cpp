@@ -5,7 +5,7 @@
 // error stays until it is read, and a call that a capture forbids ends that capture.
 //
 // STAND_IN_GPUS     The GPUs' architectures as the runtime spells them, with spaces between.
-// STAND_IN_BROKEN   A kernel whose name has this text runs with its last block missing.
+// STAND_IN_BROKEN   A kernel whose settings have this text does nothing.
 #include <hip/hip_runtime_api.h>
 
 #include <algorithm>
@@ -421,7 +421,7 @@ hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned blocks, unsign
     REQUIRE(threads == module.setting("THREADS") && shared_bytes == module.setting("SHARED_BYTES"),
             hipErrorInvalidConfiguration);
     const char* broken = std::getenv("STAND_IN_BROKEN");
-    if (broken && function->entry.find(broken) != std::string::npos) blocks--;
+    if (broken && std::strstr(module.program[1], broken)) return hipSuccess;
     const std::string argument(static_cast<const char*>(params[0]), module.setting("PARAMS_BYTES"));
     resolve(stream)->push(
         [=] { runtime.has_faulted |= !emulator_launch(function->function, blocks, argument.data()); });

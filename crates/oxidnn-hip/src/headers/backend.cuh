@@ -18,10 +18,15 @@ constexpr int WARP = 32;
 constexpr int SIMDS_PER_SM = 4;
 #define WAVES_PER_SIMD (BLOCKS_PER_SM ? (BLOCKS_PER_SM * THREADS - 1) / (SIMDS_PER_SM * WARP) + 1 : 1)
 
+// The body reads its parameters in place. The compiler would copy them to scratch memory if an index into them varied.
 #define KERNEL_SIGNATURE(name, Type, params)                                                                 \
+    __device__ inline __attribute__((always_inline)) void name##_body(const Type&);                          \
     extern "C" __global__                                                                                    \
     __attribute__((amdgpu_flat_work_group_size(THREADS, THREADS), amdgpu_waves_per_eu(WAVES_PER_SIMD))) void \
-    name(const Type params)
+    name(Type) {                                                                                             \
+        name##_body(*(const Type*)__builtin_amdgcn_kernarg_segment_ptr());                                   \
+    }                                                                                                        \
+    __device__ inline void name##_body(const Type& params)
 
 FN void wait_for_previous_kernel() {}
 

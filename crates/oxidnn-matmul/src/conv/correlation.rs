@@ -126,7 +126,8 @@ impl Axis {
         }
     }
 
-    fn is_pointwise(&self) -> bool {
+    /// Whether each position reads only its own element.
+    pub fn is_pointwise(&self) -> bool {
         self.taps == 1 && self.stride == 1 && self.phases == 1 && self.shift == 0 && self.input == self.output
     }
 

@@ -166,6 +166,17 @@ impl ConvProblem {
     fn fan_in(&self) -> usize {
         self.layer.w.len() / self.layer.y.shape()[1]
     }
+
+    /// The same pass and epilogue on the layer's [miniature](Layer::miniature).
+    pub(crate) fn shrunk(&self) -> Option<Self> {
+        let layer = self.layer.miniature()?;
+        let mut epilogue = self.epilogue;
+        for desc in [&mut epilogue.scale, &mut epilogue.bias, &mut epilogue.residual].into_iter().flatten() {
+            let shape = Vec::from_iter(desc.shape().iter().zip(layer.y.shape()).map(|(&ours, &full)| ours.min(full)));
+            *desc = reshaped(desc, &shape)?;
+        }
+        Self::new(layer, self.pass, epilogue, self.packed_weights).ok()
+    }
 }
 
 impl Problem for ConvProblem {
@@ -214,13 +225,7 @@ impl Problem for ConvProblem {
     }
 
     fn miniature(&self) -> Option<Arc<dyn Problem>> {
-        let layer = self.layer.miniature()?;
-        let mut epilogue = self.epilogue;
-        for desc in [&mut epilogue.scale, &mut epilogue.bias, &mut epilogue.residual].into_iter().flatten() {
-            let shape = Vec::from_iter(desc.shape().iter().zip(layer.y.shape()).map(|(&ours, &full)| ours.min(full)));
-            *desc = reshaped(desc, &shape)?;
-        }
-        Some(Arc::new(Self::new(layer, self.pass, epilogue, self.packed_weights).ok()?))
+        Some(Arc::new(self.shrunk()?))
     }
 
     /// Solvers multiply padding by B, and the reference skips it.

@@ -3,6 +3,9 @@
 use oxidnn_core::plan::Family::{Direct, ImplicitGemm, Winograd};
 use oxidnn_core::plan::{Op, Solver};
 
+use super::gpu::rewrites::{bf16x3, merge};
+use super::gpu::sm90::Sm90;
+use super::gpu::wave::WaveGemm;
 use super::{ConvProblem, cpu, gpu};
 
 impl Op for ConvProblem {
@@ -12,11 +15,14 @@ impl Op for ConvProblem {
         Solver::gpu(1003, "igemm_portable", gpu::igemm_gather::solve_portable).in_family(ImplicitGemm),
         Solver::gpu(1010, "depthwise", gpu::depthwise::direct::solve).in_family(Direct),
         Solver::gpu(1011, "depthwise_sm90", gpu::depthwise::staged::solve).in_family(Direct),
-        Solver::gpu(1012, "merged_groups_sm90", gpu::sm90::merge::solve).in_family(ImplicitGemm),
-        Solver::gpu(1013, "thirds_sm90", gpu::sm90::bf16x3::solve).in_family(ImplicitGemm),
+        Solver::gpu(1012, "merged_groups_sm90", merge::solve::<Sm90>).in_family(ImplicitGemm),
+        Solver::gpu(1013, "thirds_sm90", bf16x3::solve::<Sm90>).in_family(ImplicitGemm),
         Solver::gpu(1014, "patches_sm90", gpu::sm90::patch::solve).in_family(ImplicitGemm),
         Solver::gpu(1015, "nine_taps_sm90", gpu::sm90::nine_taps::solve).in_family(ImplicitGemm),
         Solver::gpu(1016, "depthwise_planes", gpu::depthwise::planar::solve).in_family(Direct),
+        Solver::gpu(1017, "igemm_wave", gpu::wave::solve).in_family(ImplicitGemm),
+        Solver::gpu(1018, "merged_groups_wave", merge::solve::<WaveGemm>).in_family(ImplicitGemm),
+        Solver::gpu(1019, "bf16x3_wave", bf16x3::solve::<WaveGemm>).in_family(ImplicitGemm),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve).in_family(ImplicitGemm),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm).in_family(ImplicitGemm),
         Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve).in_family(Direct),

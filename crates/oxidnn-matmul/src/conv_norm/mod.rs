@@ -14,6 +14,8 @@ mod random;
 mod reference;
 mod solution;
 
+use std::sync::Arc;
+
 use oxidnn_core::device::Target;
 use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
@@ -155,6 +157,12 @@ impl Problem for ConvNorm {
     fn scalars(&self) -> Scalars {
         let scalars = if self.norm.inverse { Scalars::default() } else { Scalars::default().with("epsilon", 1e-6) };
         self.norm.activation.declare(scalars)
+    }
+
+    fn miniature(&self) -> Option<Arc<dyn Problem>> {
+        let fused = self.fused.shrunk()?;
+        let norm = Norm { residual: fused.epilogue().residual, ..self.norm };
+        Some(Arc::new(Self::new(*fused.layer(), norm, self.constant).ok()?))
     }
 
     fn work(&self) -> Work {

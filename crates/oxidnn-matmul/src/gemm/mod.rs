@@ -9,6 +9,8 @@ mod random;
 #[cfg(feature = "reference")]
 mod reference;
 
+use std::sync::Arc;
+
 use oxidnn_core::device::Target;
 use oxidnn_core::plan::{Access, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
@@ -138,5 +140,18 @@ impl Problem for Gemm {
     fn work(&self) -> Work {
         let bytes = self.tensors.iter().map(|desc| desc.bytes() as f64).sum();
         Work { flops: 2.0 * self.tensors[2].len() as f64 * self.depth() as f64, bytes }
+    }
+
+    /// A corner of each matrix. Each length keeps its remainder modulo 8, which selects kernels.
+    fn miniature(&self) -> Option<Arc<dyn Problem>> {
+        let [a, b, c] = self.tensors.map(|desc| {
+            let cut = |(axis, &length): (usize, &usize)| match desc.rank() - axis {
+                3 => length.min(2),
+                _ => length.min(256 + length % 8),
+            };
+            let shape = Vec::from_iter(desc.shape().iter().enumerate().map(cut));
+            TensorDesc::strided(desc.dtype(), &shape, desc.strides()).ok().map(|it| it.aligned_to(desc.alignment()))
+        });
+        Some(Arc::new(Self::new(&a?, &b?, &c?, self.allow_tf32).ok()?))
     }
 }

@@ -1,5 +1,7 @@
 //! One pass of a network over a batch.
 
+use std::sync::Arc;
+
 use oxidnn_core::plan::{Access, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
@@ -160,6 +162,13 @@ impl Problem for RnnProblem {
         const LAYER_BYTES: usize = 8 << 10;
         let layers = self.options.layers * self.options.directions;
         PRODUCTS_BYTES + layers * LAYER_BYTES + size_of_val(self.sequences.table())
+    }
+
+    /// With few steps, rounding errors have no time to grow.
+    fn miniature(&self) -> Option<Arc<dyn Problem>> {
+        let sequences = Sequences::uniform(self.sequences.layout(), 3, self.sequences.batch().min(32)).ok()?;
+        let problem = Self::new(&self.options.layers(1), &sequences, self.dtype, self.states, false, self.pass);
+        Some(Arc::new(problem.ok()?))
     }
 
     fn always_needs_workspace(&self) -> bool {

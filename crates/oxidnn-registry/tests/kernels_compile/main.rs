@@ -54,10 +54,13 @@ fn cover<'a>(chosen: &mut Vec<&'a Kernel>, kernels: impl Iterator<Item = &'a Ker
     }
 }
 
-/// Returns the solution that an untuned plan chooses for each pass of the workload.
-fn default_choices(target: &Target) -> Vec<Candidate> {
-    let path = std::env::var("OXIDNN_WORKLOAD").unwrap_or(GATE_WORKLOAD.into());
-    let workload = std::fs::File::open(&path).and_then(log::read).unwrap_or_else(|why| panic!("{path}: {why}"));
+fn workload_or(default: &str) -> String {
+    std::env::var("OXIDNN_WORKLOAD").unwrap_or(default.into())
+}
+
+/// Returns the solution that an untuned plan chooses for each pass of a workload.
+fn default_choices(path: &str, target: &Target) -> Vec<Candidate> {
+    let workload = std::fs::File::open(path).and_then(log::read).unwrap_or_else(|why| panic!("{path}: {why}"));
     let mut choices = Vec::new();
     for entry in workload.entries {
         let job = bases::parse(&entry.words.unwrap(), Default::default());
@@ -111,7 +114,8 @@ fn compile_for(gpu: GpuInfo) {
         Err(why) => panic!("{why}"),
     };
     let target = Target::Gpu(gpu.clone());
-    let defaults = if is_wanted("workload") { default_choices(&target) } else { Vec::new() };
+    let defaults =
+        if is_wanted("workload") { default_choices(&workload_or(GATE_WORKLOAD), &target) } else { Vec::new() };
     let tuned_defaults = defaults.iter().flat_map(|it| it.solution().kernels()).filter(|it| spills::is_tuned(it));
     let distinct = BTreeMap::from_iter(tuned_defaults.map(|kernel| (kernel.to_string(), kernel)));
     with_kernels(&random_problems(400), &target, |all| {

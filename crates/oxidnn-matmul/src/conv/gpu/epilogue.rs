@@ -87,6 +87,11 @@ pub fn n_axis(problem: &Correlation) -> usize {
     if problem.kind == Kind::Weights { 0 } else { 1 }
 }
 
+/// Whether the output's neighbours along M are closer in memory than those along N.
+pub fn is_m_major(problem: &Correlation) -> bool {
+    !problem.out.is_fastest(n_axis(problem))
+}
+
 /// Whether the epilogue can store `vector` columns at once, when they come in runs of `run`.
 pub fn takes_vectors(problem: &Correlation, run: usize, vector: usize) -> bool {
     let has_vectors = |view: View| view.has_vectors_of(n_axis(problem), run, vector);

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
+use oxidnn_core::device::Address;
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::prices;
 
 use super::igemm::{FallbackFlag, Predicate};
 use super::igemm_gather::Gathering;
-use super::subnormals::Scan;
 
 prices! {
     /// Clearing the flag, and the launches that return at once.
@@ -27,9 +27,23 @@ pub trait Predicated: Solution {
     unsafe fn run_with(&self, call: &Call, flag: FallbackFlag) -> Result<()>;
 }
 
+/// A kernel that reads the inputs, and sets the flag if the fast product cannot take them.
+pub trait Scan: Send + Sync {
+    fn kernel(&self) -> &Kernel;
+
+    /// What it reads, if that is more than a sample.
+    fn cost(&self) -> Cost {
+        Cost::ZERO
+    }
+
+    /// # Safety
+    /// The call must hold both inputs, and `flag` must be a writable int32.
+    unsafe fn launch(&self, call: &Call, flag: Address) -> Result<()>;
+}
+
 pub struct WithFallback {
     /// Sets the flag, unless the fast product does that itself while it repacks its inputs.
-    pub scan: Option<Arc<Scan>>,
+    pub scan: Option<Arc<dyn Scan>>,
     pub fast: Box<dyn Predicated>,
     pub fallback: Arc<Gathering>,
 }
@@ -40,7 +54,7 @@ impl Solution for WithFallback {
     }
 
     fn cost(&self) -> Cost {
-        self.fast.cost() + IDLE_LAUNCHES.once()
+        self.fast.cost() + IDLE_LAUNCHES.once() + self.scan.iter().map(|scan| scan.cost()).sum()
     }
 
     fn workspace(&self) -> usize {
@@ -48,7 +62,7 @@ impl Solution for WithFallback {
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        let scan = Vec::from_iter(self.scan.iter().map(|scan| &scan.kernel));
+        let scan = Vec::from_iter(self.scan.iter().map(|scan| scan.kernel()));
         [scan, self.fast.kernels(), self.fallback.kernels()].concat()
     }
 

@@ -100,7 +100,8 @@ pub fn solve_portable(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 
 /// The best solution that needs no workspace, for another solver to fall back on.
 pub fn without_workspace(problem: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(on_mma_sync(problem, gpu)?.into_iter().filter(|solution| solution.workspace() == 0), problem, gpu)
+    let solutions = on_mma_sync(problem, gpu).unwrap_or_else(|_| configurations(&SIMT, problem, gpu));
+    fastest(solutions.into_iter().filter(|solution| solution.workspace() == 0), problem, gpu)
 }
 
 /// The best solution that uses no tensor cores, for another solver to fall back on.

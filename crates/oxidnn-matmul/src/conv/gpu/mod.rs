@@ -1,5 +1,5 @@
 //! Convolution on the GPU. All solvers share one epilogue. The implicit GEMMs also share a description of the product
-//! and its schedule (`igemm`), and differ in how tiles reach the multiplier.
+//! and its schedule (`igemm`), and differ in how tiles reach the multiplier. `rewrites` stand above them.
 
 pub mod depthwise;
 mod epilogue;
@@ -8,8 +8,10 @@ mod igemm;
 pub mod igemm_gather;
 #[cfg(feature = "reference")]
 mod reference;
+pub mod rewrites;
 pub mod sm90;
 pub mod subnormals;
+pub mod wave;
 
 pub use self::igemm::LONGEST_TENSOR_CORE_SUM;
 #[cfg(feature = "reference")]

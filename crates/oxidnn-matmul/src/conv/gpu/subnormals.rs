@@ -11,8 +11,11 @@ use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::{Result, source_file};
 
-use super::fallback::{Predicated, WithFallback};
-use super::{igemm_gather, sm90};
+use super::fallback::{Predicated, Scan, WithFallback};
+use super::igemm_gather;
+use super::rewrites::{MainLoop, Precision};
+use super::sm90::Sm90;
+use super::wave::WaveGemm;
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
@@ -43,14 +46,14 @@ struct Params {
     flag: Address,
 }
 
-pub struct Scan {
-    pub kernel: Kernel,
+struct VectorScan {
+    kernel: Kernel,
     names: [&'static str; 2],
     operands: [Vectors; 2],
     warp: usize,
 }
 
-impl Scan {
+impl VectorScan {
     /// `problem` is pointwise, with its pixels along the last axis.
     fn new(problem: &Correlation, gpu: &GpuInfo) -> Self {
         const UNUSED: [usize; 2] = [1, 0];
@@ -72,15 +75,24 @@ impl Scan {
         let kernel = Kernel::new::<Params>(&SOURCE, "find_subnormal_vectors", THREADS);
         Self { kernel, names: [a.name, b.name], operands, warp: gpu.warp }
     }
+}
 
-    /// # Safety
-    /// The call must hold both inputs, and `flag` must be a writable int32.
-    pub unsafe fn launch(&self, call: &Call, flag: Address) -> Result<()> {
+impl Scan for VectorScan {
+    fn kernel(&self) -> &Kernel {
+        &self.kernel
+    }
+
+    unsafe fn launch(&self, call: &Call, flag: Address) -> Result<()> {
         let operands = [0, 1].map(|i| Vectors { data: call.tensor(self.names[i]), ..self.operands[i] });
         let threads = (operands[0].count() + operands[1].count()) * self.warp;
         // SAFETY: the caller's promise; the vectors are within the inputs.
         unsafe { self.kernel.launch_over(call.stream, threads, &Params { operands, flag }) }
     }
+}
+
+fn configurations<Loop: MainLoop>(problem: &Correlation, gpu: &GpuInfo) -> Vec<Loop> {
+    let accepted = Loop::check_halves(problem, gpu);
+    accepted.and_then(|()| Loop::configurations(problem, Precision::AsStored, gpu)).unwrap_or_default()
 }
 
 /// The implicit GEMMs for a pointwise problem that stands for a matrix product: those on tensor cores behind the scan,
@@ -90,13 +102,16 @@ pub fn candidates(problem: &ConvProblem, gpu: &GpuInfo) -> Vec<(&'static str, Bo
     let portable = igemm_gather::solve_portable(problem, gpu).unwrap_or_default();
     let mut candidates = Vec::from_iter(portable.into_iter().map(|solution| ("igemm_portable", solution)));
     let Ok(fallback) = igemm_gather::on_fma_units(&correlation, gpu).map(Arc::new) else { return candidates };
-    let scan = Arc::new(Scan::new(&correlation, gpu));
+    let scan: Arc<dyn Scan> = Arc::new(VectorScan::new(&correlation, gpu));
     let mut add = |solver, fast: Box<dyn Predicated>| {
         let solution = WithFallback { scan: Some(scan.clone()), fast, fallback: fallback.clone() };
         candidates.push((solver, Box::new(solution)));
     };
-    for product in sm90::products(&correlation, gpu).unwrap_or_default() {
+    for product in configurations::<Sm90>(&correlation, gpu) {
         add("igemm_sm90", Box::new(product));
+    }
+    for product in configurations::<WaveGemm>(&correlation, gpu) {
+        add("igemm_wave", Box::new(product));
     }
     for product in igemm_gather::on_mma_sync(&correlation, gpu).unwrap_or_default() {
         add("igemm_sm80", Box::new(product));

@@ -12,10 +12,13 @@
 //   CHAIN_K                 The terms after which accumulators are carried into totals, or 0 if K is too short for
 //                           them to lose accuracy.
 //   TENSOR_CORES            Whether to multiply by mma.sync, rather than by FMA.
+//   WAVE_MMA                Likewise for WMMA or MFMA, with the settings of fragment.cuh.
 //   VECTOR                  The elements in one load: 16 bytes of them if the rows' alignment allows, and else 1.
 #include "cell.cuh"
 #if TENSOR_CORES
 #include "mma.cuh"
+#elif WAVE_MMA
+#include "fragment.cuh"
 #endif
 
 static_assert(VECTOR == 1 || VECTOR * sizeof(T) == 16, "a load takes one element or 16 bytes");
@@ -36,6 +39,12 @@ struct Params {
     int message_pitch;
 };
 
+#if WAVE_MMA
+using Words = Registers<u32, 4>;  // AMD's compiler keeps a struct that is only ever copied in scratch memory.
+#else
+using Words = Vector<u32, 4>;
+#endif
+
 // A tile whose rows are contiguous in memory, held in registers on its way to shared memory.
 template <int ROWS, int COLUMNS>
 struct Tile {
@@ -43,9 +52,9 @@ struct Tile {
     static constexpr int LOADS = ROWS * VECTORS_PER_ROW / THREADS;
     static_assert(ROWS * VECTORS_PER_ROW % THREADS == 0, "the threads must share a tile's loads evenly");
     // The padding spreads the rows over the banks.
-    using Shared = T[ROWS][COLUMNS + (TENSOR_CORES ? 8 : VECTOR)];
+    using Shared = T[ROWS][COLUMNS + (TENSOR_CORES || WAVE_MMA ? 16 / sizeof(T) : VECTOR)];
     // A vector is held as words, or the compiler would take its 16-bit elements apart.
-    using Loaded = Either<VECTOR == 1, T, Vector<u32, 4>>;
+    using Loaded = Either<VECTOR == 1, T, Words>;
     Loaded loaded[LOADS];
 
     // `locate(row, column)` gives an element's address, or null outside the matrix.
@@ -116,6 +125,40 @@ FN void multiply(f32 (&accumulators)[ACCUMULATORS], const SharedTiles& tiles) {
             mma<T>(accumulators + i, a[0], b[0], b[1]);
             mma<T>(accumulators + i, a[1], b[2], b[3]);
         }
+    }
+}
+
+#elif WAVE_MMA
+
+static_assert(ACCUMULATORS == CFragment::VALUES, "each wave must have one fragment of the tile");
+
+// These give the corner of a wave's fragment, and the place of a thread's `i`-th accumulator in the tile.
+constexpr int WAVES_M = TILE_M / CFragment::ROWS;
+FN u32 wave_m() { return threadIdx.x / WARP % WAVES_M * CFragment::ROWS; }
+FN u32 wave_n() { return threadIdx.x / WARP / WAVES_M * CFragment::COLUMNS; }
+FN int own_m(int i) { return wave_m() + CFragment::row(threadIdx.x % WARP, i); }
+FN int own_n(int i) { return wave_n() + CFragment::column(threadIdx.x % WARP, i); }
+
+FN void multiply(f32 (&accumulators)[ACCUMULATORS], const SharedTiles& tiles) {
+    const u32 lane = threadIdx.x % WARP;
+    CFragment c;
+    UNROLL
+    for (int i = 0; i < ACCUMULATORS; i++) {
+        c.registers[i] = accumulators[i];
+    }
+#pragma unroll 4
+    for (u32 first_k = 0; first_k < TILE_K; first_k += AFragment::COLUMNS) {
+        AFragment a;
+        BFragment b;
+        a.gather<!BACKWARD>(lane, [&](u32 m, u32 k) {
+            return BACKWARD ? &tiles.a[first_k + k][wave_m() + m] : &tiles.a[wave_m() + m][first_k + k];
+        });
+        b.gather<true>(lane, [&](u32 n, u32 k) { return &tiles.b[wave_n() + n][first_k + k]; });
+        multiply_accumulate(c, a, b);
+    }
+    UNROLL
+    for (int i = 0; i < ACCUMULATORS; i++) {
+        accumulators[i] = c.registers[i];
     }
 }
 

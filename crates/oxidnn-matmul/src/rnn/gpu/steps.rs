@@ -5,7 +5,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
 use oxidnn_core::plan::{Call, Solutions};
 use oxidnn_core::prices;
-use oxidnn_core::tensor::VECTOR_BYTES;
+use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 
@@ -13,6 +13,7 @@ use super::{CELL, Sweeper, for_stage, solutions};
 use crate::conv::LONGEST_TENSOR_CORE_SUM;
 use crate::rnn::sweep::{Stage, Sweep};
 use crate::rnn::{RnnPass, RnnProblem};
+use crate::wave_mma::{self, FRAGMENT, Instruction};
 
 prices! {
     STEP_LAUNCH = "rnn.steps.launch";
@@ -20,7 +21,7 @@ prices! {
     SLICE = "rnn.steps.slice";
 }
 
-static SOURCE: SourceFile = source_file!("steps.cu", CELL);
+static SOURCE: SourceFile = source_file!("steps.cu", CELL, FRAGMENT);
 
 const THREADS: usize = 128;
 const TILE_M: usize = 32;
@@ -45,7 +46,7 @@ struct Launch {
 /// The scratch holds two messages, and then each stage's states.
 struct Steps {
     launches: Vec<Launch>,
-    uses_mma: bool,
+    config: &'static str,
     message_pitch: usize,
     message_bytes: usize,
     state_bytes: usize,
@@ -57,19 +58,28 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     let size = problem.dtype.size();
     let uses_mma =
         gpu.has(Feature::LoadMatrix) && gpu.matrix_instruction(MatrixShape::M16N8K16, problem.dtype).is_some();
+    let wave_mma = Instruction::exact(problem.dtype, gpu).ok();
+    let multiplies_halves = uses_mma || wave_mma.is_some_and(|instruction| instruction.input != DType::F32);
     // Wide loads need rows, and so matrices, that start on whole vectors.
     let wide = VECTOR_BYTES / size;
     let is_aligned = options.hidden.is_multiple_of(wide) && options.state_width().is_multiple_of(wide);
     let vector = if is_aligned { wide } else { 1 };
-    let tile_n = if uses_mma { 32 } else { 16 };
-    let tile_k = if uses_mma && vector > 1 { 256 } else { 64 };
-    let chain = if uses_mma { LONGEST_TENSOR_CORE_SUM } else { LONGEST_CHAIN };
+    let tile_n = if uses_mma || wave_mma.is_some() { 32 } else { 16 };
+    let tile_k = if multiplies_halves && vector > 1 { 256 } else { 64 };
+    let chain = if multiplies_halves { LONGEST_TENSOR_CORE_SUM } else { LONGEST_CHAIN };
+    let (config, threads) = match wave_mma {
+        Some(_) => ("wave", TILE_M * tile_n / wave_mma::SIDE.pow(2) * gpu.warp),
+        None => (if uses_mma { "mma" } else { "portable" }, THREADS),
+    };
 
     let batch = problem.sequences.batch();
     let mut step = Cost::ZERO;
     let launch = |stage: Stage| {
-        let kernel = for_stage(Kernel::new::<Params>(&SOURCE, "rnn_step", THREADS), problem, &stage)
+        let kernel = Kernel::new::<Params>(&SOURCE, "rnn_step", threads);
+        let kernel = wave_mma.iter().fold(kernel, |kernel, instruction| instruction.configure(kernel));
+        let kernel = for_stage(kernel, problem, &stage)
             .flag("TENSOR_CORES", uses_mma)
+            .flag("WAVE_MMA", wave_mma.is_some())
             .number("TILE_M", TILE_M)
             .number("TILE_N", tile_n)
             .number("TILE_K", tile_k)
@@ -88,12 +98,12 @@ pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     let message_bytes = bytes(message_pitch * size);
     let state_bytes = bytes(options.hidden * size_of::<[f32; 2]>());
     let sweep_cost = step * (problem.sequences.steps() + 2);
-    solutions(problem, gpu, [Steps { launches, uses_mma, message_pitch, message_bytes, state_bytes, sweep_cost }])
+    solutions(problem, gpu, [Steps { launches, config, message_pitch, message_bytes, state_bytes, sweep_cost }])
 }
 
 impl Sweeper for Steps {
     fn config(&self) -> String {
-        if self.uses_mma { "mma" } else { "portable" }.into()
+        self.config.into()
     }
 
     fn sweep_cost(&self) -> Cost {

@@ -43,7 +43,7 @@ impl Reduction {
 fn configure(kernel: Kernel, tiling: &Tiling, runs_epilogue: bool) -> Kernel {
     let problem = &tiling.problem;
     let all_steps = tiling.tiles() * tiling.split.map_or(1, |split| split.steps_per_tile);
-    let largest_index = problem.pixels().max(tiling.window()).max(all_steps);
+    let largest_index = tiling.summed_pixels.max(problem.pixels()).max(tiling.window()).max(all_steps);
     let vector = VECTOR_BYTES / problem.out.dtype.size();
     let stores_vectors =
         runs_epilogue && !tiling.is_out_m_major() && epilogue::takes_vectors(problem, problem.gemm_n, vector);

@@ -12,7 +12,7 @@ use oxidnn_core::source_file;
 pub use self::launch::Igemm;
 pub use self::params::{GemmParams, Scratch};
 pub use self::predicate::{FallbackFlag, Predicate};
-pub use self::tiling::{LONGEST_TENSOR_CORE_SUM, RowDigits, SplitK, Tile, Tiling};
+pub use self::tiling::{LONGEST_TENSOR_CORE_SUM, RowDigits, SplitK, Tile, Tiling, places};
 use super::epilogue;
 
 pub static SOURCE: SourceFile = source_file!("igemm.cuh", epilogue::SOURCE);

@@ -47,7 +47,8 @@ impl Phase {
         let problem = &tiling.problem;
         let phase = problem.phase(index);
         let [d, h, w] = phase.map(|axis| axis.taps);
-        let gemm_k = if problem.kind == Kind::Weights { problem.pixels() } else { d * h * w * tiling.channel_pitch };
+        let gemm_k =
+            if problem.kind == Kind::Weights { tiling.summed_pixels } else { d * h * w * tiling.channel_pitch };
         let origin = if problem.phases_apart {
             [0, index * problem.axes[0].grid(), 0, 0]
         } else {

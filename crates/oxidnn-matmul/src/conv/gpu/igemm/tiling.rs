@@ -64,9 +64,13 @@ pub struct Tiling {
     pub tile: Tile,
     /// The distance from one tap to the next in the window. The elements past the last channel are zeros.
     pub channel_pitch: usize,
+    /// The K of a weight gradient. A main loop that pads the pixels raises it.
+    pub summed_pixels: usize,
     pub row_digits: RowDigits,
     /// How many tiles the GPU can work on at once.
     pub resident: usize,
+    /// Whether the grid has only that many blocks, rather than one for each tile.
+    pub is_persistent: bool,
     pub(super) l2_bytes: usize,
     /// A block may take the same steps of several tiles together.
     pub tiles_in_block: usize,
@@ -74,7 +78,7 @@ pub struct Tiling {
 }
 
 /// The place values of the first three of four digits, given the lengths of the last three.
-pub(super) fn places([second, third, fourth]: [usize; 3]) -> [usize; 3] {
+pub fn places([second, third, fourth]: [usize; 3]) -> [usize; 3] {
     [second * third * fourth, third * fourth, fourth]
 }
 
@@ -89,8 +93,10 @@ impl Tiling {
             problem: problem.clone(),
             tile,
             channel_pitch,
+            summed_pixels: problem.pixels(),
             row_digits,
             resident,
+            is_persistent: true,
             l2_bytes: gpu.l2_bytes,
             tiles_in_block: 1,
             split: None,
@@ -153,7 +159,7 @@ impl Tiling {
 
     /// K, added up over the phases.
     fn gemm_k(&self) -> usize {
-        if self.problem.kind == Kind::Weights { self.problem.pixels() } else { self.window() }
+        if self.problem.kind == Kind::Weights { self.summed_pixels } else { self.window() }
     }
 
     pub(super) fn m_tiles(&self) -> usize {
@@ -186,12 +192,12 @@ impl Tiling {
     }
 
     /// The grid of a launch that covers this many phases.
-    pub(super) fn blocks(&self, phases: usize) -> usize {
+    pub fn blocks(&self, phases: usize) -> usize {
         if let Some(split) = self.split {
             return (self.tiles() * split.steps_per_tile).div_ceil(split.steps_per_block);
         }
         // The scheduler needs a grid that is a multiple of the number of phases.
-        let blocks_in_phase = (self.resident / phases).max(1);
+        let blocks_in_phase = if self.is_persistent { (self.resident / phases).max(1) } else { usize::MAX };
         self.tiles_in_phase().min(blocks_in_phase) * phases
     }
 
@@ -216,6 +222,6 @@ impl Tiling {
 
     /// Whether the output's neighbours along M are closer in memory than those along N.
     pub fn is_out_m_major(&self) -> bool {
-        !self.problem.out.is_fastest(epilogue::n_axis(&self.problem))
+        epilogue::is_m_major(&self.problem)
     }
 }

@@ -3,34 +3,30 @@
 //! TMA wants one axis contiguous and strides of whole 16 bytes. An input with any other layout is loaded by producer
 //! warps, or is first repacked into the workspace.
 
-pub mod bf16x3;
 mod cost;
-mod interleave;
+mod inputs;
 mod load;
 pub mod maps;
-pub mod merge;
 pub mod nine_taps;
 pub mod patch;
 mod product;
-mod repack;
 pub mod shared_memory;
 mod stages;
-mod staging;
 mod store;
 mod warpgroups;
 
 use std::sync::Arc;
 
 use oxidnn_core::gpu::{Feature, GpuInfo, SourceFile};
-use oxidnn_core::plan::{Decline, Solutions, boxed};
+use oxidnn_core::plan::{Decline, Solution, Solutions, boxed};
 use oxidnn_core::source_file;
 use oxidnn_core::tensor::DType;
 
 use self::load::LoadMode;
-use self::product::Sm90;
-use self::repack::{Precision, Repacked};
+pub use self::product::Sm90;
 use self::warpgroups::Schedule::{self, Cooperative, PingPong};
 use super::igemm::{LONGEST_TENSOR_CORE_SUM, Tile, Tiling};
+use super::rewrites::{MainLoop, Precision, Repacked, interleave};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
@@ -67,32 +63,28 @@ const TILES: &[(usize, usize, Schedule)] = &[
 
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);
-    check(&problem, gpu)?;
+    Sm90::check(&problem, Precision::AsStored, gpu)?;
     let may_round = problem.a.dtype != DType::F32 || conv.layer.allow_tf32;
     Decline::require(may_round, "permission to round fp32 to TF32", "fp32 without allow_tf32")?;
-    let direct = solutions(&problem, Precision::AsStored, gpu)?;
-    let interleaved = interleave::solutions(&problem, &direct, gpu).unwrap_or_default();
-    Ok(boxed(direct)?.into_iter().chain(boxed(interleaved)?).collect())
+    interleave::with_and_without::<Sm90>(&problem, gpu)
 }
 
-/// The GEMMs that write the output themselves, for 16-bit inputs.
-pub fn products(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Sm90>, Decline> {
-    check_halves(problem, gpu)?;
-    solutions(problem, Precision::AsStored, gpu)
-}
+impl MainLoop for Sm90 {
+    const GROUP_UNIT: usize = BLOCK;
 
-fn check(problem: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
-    Decline::unless_features(gpu, &[Feature::Wgmma, Feature::Tma, Feature::StoreMatrix])?;
-    Decline::require(problem.batch() > 0, "a batch that is not empty", "0 images")?;
-    Decline::unless_at_most("the number of pixels", problem.pixels(), MOST_PIXELS)
-}
-
-fn check_halves(problem: &Correlation, gpu: &GpuInfo) -> Result<(), Decline> {
-    check(problem, gpu)?;
-    if problem.a.dtype.size() != 2 {
-        return Err(Decline::DType { need: "fp16 or bf16", have: problem.a.dtype });
+    fn check(problem: &Correlation, _: Precision, gpu: &GpuInfo) -> Result<(), Decline> {
+        Decline::unless_features(gpu, &[Feature::Wgmma, Feature::Tma, Feature::StoreMatrix])?;
+        Decline::require(problem.batch() > 0, "a batch that is not empty", "0 images")?;
+        Decline::unless_at_most("the number of pixels", problem.pixels(), MOST_PIXELS)
     }
-    Ok(())
+
+    fn configurations(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Result<Vec<Self>, Decline> {
+        solutions(problem, precision, gpu)
+    }
+
+    fn special_weight_gradients(problem: &Correlation, gpu: &GpuInfo) -> Vec<Box<dyn Solution>> {
+        nine_taps::solutions(problem, gpu).and_then(boxed).unwrap_or_default()
+    }
 }
 
 /// A partial block would reach into the next group, and zero times its infinities is not zero.
@@ -109,8 +101,7 @@ fn solutions(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Resu
         loaders.extend(channels_first(problem));
     }
     let mut decline = None;
-    for inputs in
-        [Repacked::channels_last(problem, precision), Repacked::folded(problem, precision)].into_iter().flatten()
+    for inputs in [inputs::channels_last(problem, precision), inputs::folded(problem, precision)].into_iter().flatten()
     {
         if let Err(reason) = maps::check_geometry(&inputs.problem) {
             decline = Some(reason);
@@ -133,10 +124,10 @@ fn solutions(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Resu
 
 /// The way to load a channels-first input without repacking it, if there is one.
 fn channels_first(problem: &Correlation) -> Option<(Repacked, LoadMode)> {
-    if let Some(planes) = Repacked::planes(problem) {
+    if let Some(planes) = inputs::planes(problem) {
         return Some(planes);
     }
-    let (inputs, mode) = Repacked::transposed(problem)?;
+    let (inputs, mode) = inputs::transposed(problem)?;
     // Without a halo, each tap along x would load and transpose the input again.
     if problem.axes[2].taps > 1 { with_halo(&inputs, mode) } else { Some((inputs, mode)) }
 }

@@ -7,12 +7,12 @@ use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::{Result, source_file};
 
-use super::repack::{Precision, Repacked};
 use super::warpgroups::WARPGROUP_THREADS;
-use super::{BLOCK, ROW_BYTES, maps};
+use super::{BLOCK, ROW_BYTES, Sm90, inputs, maps};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, SplitK, Tile, Tiling};
+use crate::conv::gpu::rewrites::{MainLoop, Precision, Repacked};
 
 static SOURCE: SourceFile = source_file!("nine_taps.cu", igemm::FRAGMENTS, super::UNITS);
 
@@ -67,7 +67,7 @@ pub struct NineTaps {
 
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);
-    super::check_halves(&problem, gpu)?;
+    Sm90::check_halves(&problem, gpu)?;
     boxed(solutions(&problem, gpu)?)
 }
 
@@ -77,7 +77,7 @@ pub(super) fn solutions(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Nine
     Decline::require(height.taps == 3 && width.taps == 3, "a 3x3 filter", problem.filter_settings())?;
     super::check_groups(problem)?;
     let mut solutions = Vec::new();
-    if let Some(inputs) = Repacked::channels_last(problem, Precision::AsStored) {
+    if let Some(inputs) = inputs::channels_last(problem, Precision::AsStored) {
         for stages in [4, 3] {
             solutions.extend(NineTaps::new(&inputs, stages, gpu));
         }

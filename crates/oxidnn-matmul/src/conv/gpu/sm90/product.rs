@@ -10,7 +10,6 @@ use oxidnn_core::{Result, source_file};
 use super::cost;
 use super::load::LoadMode;
 use super::maps;
-use super::repack::Repacked;
 use super::stages::Stages;
 use super::store::{self, StoreMode};
 use super::warpgroups::{Schedule, WARPGROUP_THREADS};
@@ -18,6 +17,7 @@ use crate::conv::correlation::Correlation;
 use crate::conv::gpu::epilogue::Operand;
 use crate::conv::gpu::fallback::Predicated;
 use crate::conv::gpu::igemm::{FallbackFlag, GemmParams, Igemm, Scratch, Tiling};
+use crate::conv::gpu::rewrites::Repacked;
 
 static STAGES: SourceFile = source_file!("sm90_stages.cuh", store::SOURCE);
 static TRANSPOSE: SourceFile = source_file!("sm90_transpose.cuh", STAGES);
@@ -37,6 +37,7 @@ struct Params {
     lower: [i32; 3],
 }
 
+#[derive(Clone)]
 pub struct Sm90 {
     inputs: Arc<Repacked>,
     tiling: Tiling,
@@ -46,11 +47,11 @@ pub struct Sm90 {
     maps: [Option<TensorMapSpec>; 2],
     out: StoreMode,
     /// The kernels are described on first use, since most configurations are only ever estimated.
-    igemm: OnceLock<Box<Igemm>>,
+    igemm: OnceLock<Arc<Igemm>>,
 }
 
 impl Sm90 {
-    pub fn new(
+    pub(super) fn new(
         inputs: &Arc<Repacked>,
         mode: LoadMode,
         tiling: Tiling,
@@ -67,11 +68,7 @@ impl Sm90 {
         Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, igemm: OnceLock::new() })
     }
 
-    pub fn duplicate(&self, gpu: &GpuInfo) -> Option<Self> {
-        Self::new(&self.inputs, self.mode, self.tiling.clone(), self.stages.schedule, gpu)
-    }
-
-    pub fn problem(&self) -> &Correlation {
+    fn problem(&self) -> &Correlation {
         &self.tiling.problem
     }
 
@@ -87,7 +84,7 @@ impl Sm90 {
                 .flag("RAGGED_K", mode.is_transposed() && !problem.channels.is_multiple_of(tiling.tile.k))
                 .flag("VOLUME", !mode.is_transposed() && maps::is_volume(problem));
             let kernel = out.configure(stages.configure(kernel), stages.mma_n, stages.schedule);
-            Box::new(Igemm::new(tiling.clone(), kernel))
+            Arc::new(Igemm::new(tiling.clone(), kernel))
         })
     }
 }

@@ -18,6 +18,7 @@ const PRODUCER_L1_BYTES: usize = 32 << 10;
 const NARROW_MMA_N: [usize; 3] = [16, 32, 96];
 
 /// One configuration's use of an SM.
+#[derive(Clone)]
 pub struct Stages {
     pub warpgroups: usize,
     pub schedule: Schedule,

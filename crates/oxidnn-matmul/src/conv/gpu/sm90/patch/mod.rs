@@ -13,11 +13,12 @@ use super::cost;
 use super::shared_memory::epilogue_bytes;
 use super::store::{self, StoreMode};
 use super::warpgroups::{Schedule, WARPGROUP_THREADS};
-use super::{BLOCK, ROW_BYTES, maps};
+use super::{BLOCK, ROW_BYTES, Sm90, maps};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 use crate::conv::gpu::epilogue::{Operand, WINDOW_AXES};
 use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tile, Tiling};
+use crate::conv::gpu::rewrites::MainLoop;
 
 static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE, super::UNITS);
 static FORWARD: SourceFile = source_file!("patch_forward.cu", PATCH, store::SOURCE);
@@ -69,7 +70,7 @@ struct Patches {
 
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);
-    super::check_halves(&problem, gpu)?;
+    Sm90::check_halves(&problem, gpu)?;
     Decline::require(problem.kind != Kind::Data, "a pass that reads the image", problem.kind)?;
     Decline::require(problem.groups == 1, "one group", problem.groups)?;
     Decline::unless_at_most("the image's channels", problem.channels, CELL_CHANNELS)?;

@@ -1,11 +1,10 @@
-//! Copies of the inputs, in the workspace, in a form that TMA can read.
+//! Copies of the inputs, in the workspace, in a form that a main loop can read in whole vectors.
 //!
-//! A layer with very few channels would waste most of each step of 64 along K, so it can also be *folded*. Each pixel of the
+//! A layer with very few channels would waste most of each step along K, so it can also be *folded*. Each pixel of the
 //! copy then holds all the rows under one column of the filter, and the filter's whole window becomes one run of
-//! neighbouring pixels. Seen through a map whose pixels overlap, that is a pointwise layer with many channels. The copy
+//! neighbouring pixels. Seen through a view whose pixels overlap, that is a pointwise layer with many channels. The copy
 //! is `filter height / stride` times the image, and every padding element in it is zero, so no NaN leaks.
 
-use std::mem;
 use std::sync::{Arc, OnceLock};
 
 use oxidnn_core::Result;
@@ -14,10 +13,8 @@ use oxidnn_core::device::Address;
 use oxidnn_core::gpu::Kernel;
 use oxidnn_core::plan::Call;
 use oxidnn_core::prices;
+use oxidnn_core::tensor::DType;
 
-use super::BLOCK;
-use super::load::{LoadMode, wgmma_can_transpose};
-use super::maps::matrix_map;
 use super::staging::{self, Staging};
 use crate::conv::correlation::{Axis, Correlation, Kind};
 use crate::conv::gpu::igemm::RowDigits;
@@ -33,7 +30,7 @@ const MOST_FOLDED_CHANNELS: usize = 32;
 /// What the tensor cores are given.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Precision {
-    /// The inputs keep their own type, and fp32 counts as TF32.
+    /// The inputs keep their own type. For `wgmma`, fp32 then counts as TF32.
     AsStored,
     /// Each input is the sum of three bf16 tensors; see `bf16x3.rs`.
     Bf16x3,
@@ -42,6 +39,11 @@ pub enum Precision {
 impl Precision {
     pub fn parts(self) -> usize {
         if self == Self::Bf16x3 { 3 } else { 1 }
+    }
+
+    /// The type in which a main loop loads inputs that are stored as `dtype`.
+    pub fn loaded(self, dtype: DType) -> DType {
+        if self == Self::Bf16x3 { DType::BF16 } else { dtype }
     }
 }
 
@@ -62,7 +64,8 @@ pub struct Repacked {
 }
 
 impl Repacked {
-    fn new(problem: &Correlation, precision: Precision, copies: [Option<Staging>; 2]) -> Self {
+    /// Takes these copies of A and of B.
+    pub fn new(problem: &Correlation, precision: Precision, copies: [Option<Staging>; 2]) -> Self {
         let view = |copy: &Option<Staging>, original| copy.as_ref().map_or(original, |copy| copy.to);
         let problem = Correlation { a: view(&copies[0], problem.a), b: view(&copies[1], problem.b), ..problem.clone() };
         Self {
@@ -73,79 +76,22 @@ impl Repacked {
         }
     }
 
-    /// Takes this copy of A, and makes one of B unless `mode` can read B in its own layout.
-    fn with_a(problem: &Correlation, precision: Precision, mode: LoadMode, a: Option<Staging>) -> Option<Self> {
-        // Only 16-bit operands can be transposed, so any other B must be K-major.
-        let b = match problem.kind {
-            _ if precision == Precision::Bf16x3 => Some(Staging::plain(&problem.b, precision)),
-            Kind::Data if !wgmma_can_transpose(problem) => {
-                Some(Staging::plain(&problem.b.with_first_axes_swapped(), precision))
-            }
-            Kind::Weights if mode == LoadMode::Planes || mode.is_copied() => None,
-            Kind::Weights if !wgmma_can_transpose(problem) => Some(Staging::as_one_plane(&problem.b)?),
-            Kind::Weights => matrix_map(&problem.b, BLOCK).is_none().then(|| Staging::plain(&problem.b, precision)),
-            _ => mode.b_map(problem, BLOCK).is_none().then(|| Staging::plain(&problem.b, precision)),
-        };
-        Some(Self::new(problem, precision, [a, b]))
-    }
-
-    /// For a pointwise layer whose A is channels-first, which is read in place. A strided weight gradient copies the pixels of
-    /// A that it needs, so that it can read B in place.
-    pub fn planes(problem: &Correlation) -> Option<(Self, LoadMode)> {
-        let mut problem = problem.clone();
-        let mut copy = None;
-        let only_skips = |axis: &Axis| axis.reach() == (0, 0) && axis.span(axis.output) <= axis.input;
-        let is_planar = problem.a.shape[2] == 1 && problem.a.is_fastest(4);
-        if problem.kind == Kind::Weights && is_planar && !problem.is_pointwise() && problem.axes.iter().all(only_skips)
-        {
-            for (i, axis) in problem.axes.iter_mut().enumerate() {
-                problem.a.shape[2 + i] = axis.output;
-                problem.a.strides[2 + i] *= axis.stride;
-                *axis = Axis::pointwise(axis.output);
-            }
-            let planes = Staging::as_planes(&problem.a);
-            problem.a = planes.to;
-            copy = Some(planes);
-        }
-        let (planar, mode) = LoadMode::as_planes(&problem)?;
-        Some((Self::with_a(&planar, Precision::AsStored, mode, copy)?, mode))
-    }
-
-    /// For producer warps to transpose A as they load it. A pointwise weight gradient is symmetric, so there they take the
-    /// larger input, and the copy is of the smaller.
-    pub fn transposed(problem: &Correlation) -> Option<(Self, LoadMode)> {
-        let mut problem = problem.clone();
-        if problem.kind == Kind::Weights
-            && problem.is_pointwise()
-            && problem.groups == 1
-            && problem.gemm_n > problem.channels
-        {
-            mem::swap(&mut problem.a, &mut problem.b);
-            mem::swap(&mut problem.channels, &mut problem.gemm_n);
-            problem.out = problem.out.with_first_axes_swapped();
-        }
-        let mode = LoadMode::transposed(&problem)?;
-        Some((Self::with_a(&problem, Precision::AsStored, mode, None)?, mode))
-    }
-
-    /// Makes A channels-last. A copy for a strided pointwise filter holds only the pixels that are read.
-    pub fn channels_last(problem: &Correlation, precision: Precision) -> Option<Self> {
-        let mode = LoadMode::Im2col { halo: 0 };
+    /// Copies A to channels-last, and takes this copy of B. The copy for a strided pointwise filter holds only the pixels
+    /// that are read.
+    pub fn channels_last(problem: &Correlation, precision: Precision, b: Option<Staging>) -> Self {
         let [depth, height, width] = problem.axes;
-        if precision == Precision::AsStored && mode.a_map(problem, BLOCK).is_some() {
-            return Self::with_a(problem, precision, mode, None);
-        }
         if problem.kind == Kind::Data || height.taps * width.taps > 1 {
-            return Self::with_a(problem, precision, mode, Some(Staging::plain(&problem.a, precision)));
+            return Self::new(problem, precision, [Some(Staging::plain(&problem.a, precision)), b]);
         }
-        let mut sampled =
-            Self::with_a(problem, precision, mode, Some(Staging::sampled(&problem.a, precision, &height, &width)))?;
+        let a = Staging::sampled(&problem.a, precision, &height, &width);
+        let mut sampled = Self::new(problem, precision, [Some(a), b]);
         sampled.problem.axes = [depth, Axis::pointwise(height.output), Axis::pointwise(width.output)];
-        Some(sampled)
+        sampled
     }
 
-    /// Folds the filter's height and width into the channels, if that is possible and could pay.
-    pub fn folded(problem: &Correlation, precision: Precision) -> Option<Self> {
+    /// Folds the filter's height and width into the channels, if that is possible and could pay. A weight gradient
+    /// takes `gradient` as its copy of B.
+    pub fn folded(problem: &Correlation, precision: Precision, gradient: Option<Staging>) -> Option<Self> {
         let [depth, height, width] = problem.axes;
         let possible = problem.kind != Kind::Data && problem.groups == 1 && width.input_step == 1;
         if !possible || problem.channels > MOST_FOLDED_CHANNELS || height.taps * width.taps == 1 {
@@ -154,7 +100,7 @@ impl Repacked {
         let a = Staging::folded(&problem.a, precision, &height, &width);
         let channels = a.to.shape[1];
         let mut folded = match problem.kind {
-            Kind::Weights => Self::with_a(problem, precision, LoadMode::Matrix, Some(a))?,
+            Kind::Weights => Self::new(problem, precision, [Some(a), gradient]),
             // The filter folds like an image that it fits exactly once.
             _ => {
                 let filter =
@@ -169,6 +115,11 @@ impl Repacked {
 
     pub fn with_grid_of(&self, widened: Correlation) -> Self {
         Self { problem: widened, ..self.clone() }
+    }
+
+    /// Whether each of A and B is a copy, whose pixels are padded with zeros to whole vectors.
+    pub fn are_copies(&self) -> [bool; 2] {
+        self.copies.operands.each_ref().map(Option::is_some)
     }
 
     pub fn is_folded(&self) -> bool {

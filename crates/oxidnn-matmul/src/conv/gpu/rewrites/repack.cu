@@ -19,10 +19,10 @@ enum Work { BY_VECTORS, BY_TILES, BY_PIXELS };
 
 constexpr int TILE_PIXELS = 64;
 constexpr int TILE_VECTORS = 8;
+constexpr int HALF_TILE = TILE_PIXELS / 2;
 
 static_assert(PARTS == 1 || (PARTS == 3 && same<In, f32>), "only fp32 is split, and into three parts");
-static_assert(THREADS == TILE_VECTORS * WARP && TILE_PIXELS == 2 * WARP,
-              "a warp loads one vector of a tile, in two halves");
+static_assert(THREADS == TILE_VECTORS * HALF_TILE, "a block loads a tile in two halves");
 
 using Index = Either<WIDE, i64, int>;
 using Out = Either<PARTS == 3, bf16, In>;
@@ -173,21 +173,21 @@ struct Method {
         } else {
             Index tile = block;
             const Index first_pixel = p.tiles_in_pixel.take(tile) * TILE_PIXELS;
-            const int lane = threadIdx.x % WARP;
-            const int warp = threadIdx.x / WARP;
+            const int own_pixel = threadIdx.x % HALF_TILE;
+            const int own_vector = threadIdx.x / HALF_TILE;
             const Vector<In, VECTOR> values[2] = {
-                gather(p, first_pixel + lane, tile * TILE_VECTORS + warp),
-                gather(p, first_pixel + WARP + lane, tile * TILE_VECTORS + warp),
+                gather(p, first_pixel + own_pixel, tile * TILE_VECTORS + own_vector),
+                gather(p, first_pixel + HALF_TILE + own_pixel, tile * TILE_VECTORS + own_vector),
             };
             UNROLL
             for (int half = 0; half < 2; half++) {
                 split(p, values[half], parts);
-                put(shared, WARP * half + lane, warp, parts);
+                put(shared, HALF_TILE * half + own_pixel, own_vector, parts);
             }
             __syncthreads();
             UNROLL
             for (int half = 0; half < 2; half++) {
-                const int pixel = WARP * half + threadIdx.x / TILE_VECTORS;
+                const int pixel = HALF_TILE * half + threadIdx.x / TILE_VECTORS;
                 const int vector = threadIdx.x % TILE_VECTORS;
                 get(shared, pixel, vector, parts);
                 store_parts(p, first_pixel + pixel, tile * TILE_VECTORS + vector, parts);

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel, SourceFile};
-use oxidnn_core::plan::{Call, Solution};
+use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
-use super::Sm90;
-use super::repack::Precision;
+use super::{MainLoop, Precision};
 use crate::conv::correlation::{Axis, Correlation, View};
 use oxidnn_ops::engines::activation::Mode;
 
@@ -44,19 +43,27 @@ struct Params {
 }
 
 /// What all configurations share.
-struct Interleave {
+struct Interleave<Loop> {
     kernel: Kernel,
     params: Params,
+    out: &'static str,
     bytes: usize,
     cost: Cost,
     /// For a run that adds to the old output.
-    direct: Sm90,
+    direct: Loop,
 }
 
-pub struct Interleaved(Arc<Interleave>, Sm90);
+struct Interleaved<Loop>(Arc<Interleave<Loop>>, Loop);
+
+/// The configurations of a main loop that write the output themselves, and then those that leave the phases apart.
+pub fn with_and_without<Loop: MainLoop>(problem: &Correlation, gpu: &GpuInfo) -> Solutions {
+    let direct = Loop::configurations(problem, Precision::AsStored, gpu)?;
+    let interleaved = solutions(problem, &direct, gpu).unwrap_or_default();
+    Ok(boxed(direct)?.into_iter().chain(boxed(interleaved)?).collect())
+}
 
 /// `direct` are the solutions that write the output themselves.
-pub(super) fn solutions(problem: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -> Option<Vec<Interleaved>> {
+fn solutions<Loop: MainLoop>(problem: &Correlation, direct: &[Loop], gpu: &GpuInfo) -> Option<Vec<Interleaved<Loop>>> {
     let out = problem.out;
     if problem.axes[2].phases == 1
         || !out.is_fastest(4)
@@ -103,15 +110,16 @@ pub(super) fn solutions(problem: &Correlation, direct: &[Sm90], gpu: &GpuInfo) -
     let shared = Arc::new(Interleave {
         kernel,
         params,
+        out: out.name,
         bytes: inner.out.bytes().next_multiple_of(128),
         cost: LAUNCH.once() + BYTE.times(inner.out.bytes() + out.bytes()),
-        direct: best.duplicate(gpu)?,
+        direct: best.clone(),
     });
-    let products = super::solutions(&inner, Precision::AsStored, gpu).ok()?;
+    let products = Loop::configurations(&inner, Precision::AsStored, gpu).ok()?;
     Some(products.into_iter().map(|product| Interleaved(shared.clone(), product)).collect())
 }
 
-impl Solution for Interleaved {
+impl<Loop: MainLoop> Solution for Interleaved<Loop> {
     fn config(&self) -> String {
         self.1.config() + "-apart"
     }
@@ -131,7 +139,7 @@ impl Solution for Interleaved {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let Self(shared, product) = self;
         let tensors = [call.tensors, &[(APART, call.workspace)]].concat();
-        let to = call.tensor(shared.direct.problem().out.name);
+        let to = call.tensor(shared.out);
         let params = Params { from: call.workspace, to, ..shared.params };
         // SAFETY: the caller's promise; the workspace holds the phases, and then what the product needs.
         unsafe {

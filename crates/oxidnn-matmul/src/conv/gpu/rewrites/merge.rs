@@ -1,4 +1,4 @@
-//! Narrow groups on the `wgmma` kernel, which needs 64 channels: neighbouring groups are merged into one with a
+//! Narrow groups on a main loop that wants wide ones: neighbouring groups are merged into one with a
 //! block-diagonal filter. Such layers are bound by memory, so multiplying the zeros costs little.
 //!
 //! A weight gradient just drops what is off the diagonal. In the other passes an infinity in one group, times those
@@ -15,8 +15,7 @@ use oxidnn_core::prices;
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
-use super::repack::Precision;
-use super::{BLOCK, Sm90, nine_taps};
+use super::{MainLoop, Precision};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::epilogue::{self, Epilogue, Operand};
@@ -64,22 +63,25 @@ struct Merged(Arc<Merge>, Product);
 enum Product {
     Weights(Box<dyn Solution>),
     /// With what redoes it group by group.
-    Checked(Box<Sm90>, Arc<Gathering>),
+    Checked(Box<dyn Predicated>, Arc<Gathering>),
 }
 
-pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+pub fn solve<Loop: MainLoop>(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);
-    super::check_halves(&problem, gpu)?;
-    let fills_blocks = |count: usize| {
-        (count * problem.channels).is_multiple_of(BLOCK) && (count * problem.gemm_n).is_multiple_of(BLOCK)
-    };
-    let together = (1..=problem.groups.min(BLOCK))
+    Loop::check_halves(&problem, gpu)?;
+    let unit = Loop::GROUP_UNIT;
+    let fills_blocks =
+        |count: usize| (count * problem.channels).is_multiple_of(unit) && (count * problem.gemm_n).is_multiple_of(unit);
+    let together = (1..=problem.groups.min(unit))
         .find(|&count| problem.groups.is_multiple_of(count) && fills_blocks(count))
         .unwrap_or(problem.groups);
     Decline::require(
         together > 1,
-        "several groups that are not multiples of 64 channels",
-        format_args!("{} of {} input and {} output channels", problem.groups, problem.channels, problem.gemm_n),
+        "several groups that do not fill whole blocks of channels",
+        format_args!(
+            "{} of {} input and {} output channels, for blocks of {unit}",
+            problem.groups, problem.channels, problem.gemm_n
+        ),
     )?;
     Decline::unless_at_most("the number of groups to merge", together, MOST_MERGED_GROUPS)?;
 
@@ -98,10 +100,10 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let channels = problem.channels * together;
     let gemm_n = problem.gemm_n * together;
     let merged_problem = Correlation { b, out, groups, channels, gemm_n, ..problem.clone() };
-    let solutions = super::solutions(&merged_problem, Precision::AsStored, gpu)?;
+    let solutions = Loop::configurations(&merged_problem, Precision::AsStored, gpu)?;
     let products: Vec<_> = if weights {
-        let nine_taps = nine_taps::solutions(&merged_problem, gpu).unwrap_or_default();
-        boxed(solutions)?.into_iter().chain(boxed(nine_taps)?).map(Product::Weights).collect()
+        let special = Loop::special_weight_gradients(&merged_problem, gpu);
+        boxed(solutions)?.into_iter().chain(special).map(Product::Weights).collect()
     } else {
         let by_group = Arc::new(igemm_gather::without_workspace(&problem, gpu)?);
         solutions.into_iter().map(|solution| Product::Checked(Box::new(solution), by_group.clone())).collect()

@@ -2,7 +2,7 @@
 
 use oxidnn_core::device::{Address, Stream};
 use oxidnn_core::gpu::{Divisor, Kernel, SourceFile};
-use oxidnn_core::tensor::{DType, VECTOR_BYTES};
+use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
 use super::repack::Precision;
@@ -88,7 +88,7 @@ impl Staging {
         let [n, channels, d, height, width] = from.shape;
         let h = rows.output;
         let w = columns.count;
-        let dtype = if precision == Precision::Bf16x3 { DType::BF16 } else { from.dtype };
+        let dtype = precision.loaded(from.dtype);
         let vectors = (rows.taps * channels * dtype.size()).div_ceil(VECTOR_BYTES);
         let pitch = vectors * VECTOR_BYTES / dtype.size();
         let places = [d * h * w, h * w, w];
