@@ -97,7 +97,7 @@ impl Answers {
         // SAFETY: the sample holds the problem's tensors, and nothing writes them before this function returns.
         let inputs = unsafe { Inputs::gather(&operands, &call)? };
         let oracle = problem.reference(&inputs);
-        let affordable_share = FLOPS_PER_THREAD * call.pool().threads() as f64 / problem.work().flops;
+        let affordable_share = FLOPS_PER_THREAD * call.pool().threads() as f64 / problem.reference_flops();
         for output in outputs {
             let Operand { name, desc, .. } = output;
             let affordable = (desc.len() as f64 * affordable_share) as usize;

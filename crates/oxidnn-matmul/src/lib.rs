@@ -1,10 +1,13 @@
-//! Matrix products, and the ops that are built on them: convolution, its fusion with a norm, and recurrent layers.
+//! Matrix products, and the ops that are built on them: convolution, its fusion with a norm, recurrent layers and
+//! attention.
 //!
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
 // What only some families, the references or the generators use is not worth a `cfg` each.
 #![cfg_attr(not(feature = "all"), allow(dead_code, unused_imports, unused_macros))]
 
+#[cfg(feature = "attention")]
+pub mod attention;
 pub mod bias_gradient;
 pub mod conv;
 #[cfg(feature = "fusion")]

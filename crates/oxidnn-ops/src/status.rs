@@ -36,12 +36,13 @@ pub fn check(status: i32) -> Result<()> {
         .map_or(Ok(()), |(_, name, expected, got)| Err(invalid(name, expected, got)))
 }
 
-pub(crate) fn operand() -> Operand {
+/// The operand `status`.
+pub fn operand() -> Operand {
     Operand::new("status", &desc(), Access::Update).filled(Fill::integers(0, 0))
 }
 
 /// The status after a run that met `faults`.
-pub(crate) fn expect(inputs: &Inputs, faults: i32) -> Expected {
+pub fn expect(inputs: &Inputs, faults: i32) -> Expected {
     Expected::exactly((inputs.tensor("status").get(0) as i32 | faults).into())
 }
 
@@ -49,7 +50,7 @@ pub(crate) fn expect(inputs: &Inputs, faults: i32) -> Expected {
 ///
 /// # Safety
 /// `status` must be a run's status tensor.
-pub(crate) unsafe fn report(status: Address, faults: i32) {
+pub unsafe fn report(status: Address, faults: i32) {
     // SAFETY: an aligned int32, which a run only touches through here.
     unsafe { AtomicI32::from_ptr(status.cast()) }.fetch_or(faults, Ordering::Relaxed);
 }

@@ -54,7 +54,7 @@
 //! | Feature | Gives |
 //! | --- | --- |
 //! | `conv` | Convolution and its gradients |
-//! | `gemm`, `rnn` | Matrix products; recurrent layers. Each includes `conv` |
+//! | `gemm`, `rnn`, `attention` | Matrix products; recurrent layers; attention. Each includes `conv` |
 //! | `fusion` | Fused chains. It includes `conv`, `norms` and `pointwise` |
 //! | `pool` | Pooling |
 //! | `norms` | Batch, layer, RMS and group norm, softmax and LRN |
@@ -100,6 +100,8 @@ pub use status::check_status;
 pub use tensor::Tensor;
 pub use view::{View, ViewMut};
 
+#[cfg(feature = "attention")]
+mod attention;
 #[cfg(feature = "conv")]
 mod conv;
 #[cfg(feature = "fusion")]
@@ -121,6 +123,8 @@ mod reduce;
 #[cfg(feature = "rnn")]
 mod rnn;
 
+#[cfg(feature = "attention")]
+pub use attention::*;
 #[cfg(feature = "conv")]
 pub use conv::*;
 #[cfg(feature = "fusion")]

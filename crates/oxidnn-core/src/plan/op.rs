@@ -113,6 +113,11 @@ pub trait Problem: Any + Debug + Send + Sync + HasReference + private::Solvable 
     /// The arithmetic and the traffic.
     fn work(&self) -> Work;
 
+    /// What the reference would take for all outputs if its elements shared no work. Checks size their samples by it.
+    fn reference_flops(&self) -> f64 {
+        self.work().flops
+    }
+
     /// Whether the user has allowed the solutions that are [opt-in](super::Solution::opt_in).
     fn opts_in(&self) -> bool {
         false

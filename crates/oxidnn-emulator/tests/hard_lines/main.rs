@@ -1,6 +1,7 @@
 //! Ops on data that breaks careless formulas and shortcuts: every solution, on the CPU and on the emulator.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
+mod attention;
 mod every_solution;
 mod extreme_values;
 mod wide_layers;

@@ -1,5 +1,7 @@
 //! The base commands, by family. Each prints a problem as its line, and beside that parses the line again.
 
+#[cfg(feature = "attention")]
+mod attention;
 #[cfg(feature = "conv")]
 mod conv;
 #[cfg(feature = "fusion")]
@@ -36,6 +38,8 @@ pub(crate) const PRINTERS: &[&[Printer]] = &[
     &[|run| run.print(gemm::print)],
     #[cfg(feature = "rnn")]
     &[|run| run.print(rnn::print)],
+    #[cfg(feature = "attention")]
+    &[|run| run.print(attention::print)],
     #[cfg(feature = "pool")]
     &[|run| run.print(pool::print)],
     #[cfg(feature = "norms")]

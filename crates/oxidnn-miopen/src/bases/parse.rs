@@ -10,7 +10,7 @@ use super::losses::{ctc, multi_margin, soft_margin};
 use super::norms::{bnorm, lrn, norm, softmax};
 use super::pointwise::{adam, dropout, tables, tensorop};
 use super::reductions::{kthvalue, reduce};
-use super::{conv, fusion, gemm, pool, rnn};
+use super::{attention, conv, fusion, gemm, pool, rnn};
 use crate::driver::{Base, Job, Switches, is_mixed, releases};
 use crate::table::Table;
 use crate::{Failure, Result};
@@ -54,6 +54,7 @@ const CODED: &[Base] = &[
     multi_margin::parse::BASE,
     ctc::parse::BASE,
     getitem::parse::BASE,
+    attention::parse::BASE,
 ];
 
 /// `None` for the types that MIOpen can name and we cannot compute in.

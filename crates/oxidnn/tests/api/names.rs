@@ -48,6 +48,20 @@ fn of_products() -> Result<()> {
     check(fused.forward(), "bias residual scale w x -> y; alpha beta residual_scale activation_alpha");
     check(Gemm::new(matrix, matrix)?.forward(), "a b -> c; alpha beta");
 
+    let tokens = &floats(&[2, 1, 4, 4]);
+    let attention = Attention::new(tokens, tokens, tokens)?;
+    check(attention.forward(), "k q v -> y; scale");
+    let with_extras = attention.clone().max_score(true).dropout(0.1)?.device_counter()?;
+    check(with_extras.forward(), "counter k q v -> max_score y; scale rate seed offset");
+    let lengths = &TensorDesc::new(DType::I32, &[2])?;
+    let attention = attention.query_lengths(lengths).key_lengths(lengths).mask(&matrix.with_dtype(DType::U8)?);
+    let attention = attention.bias(matrix).bias_gradient(matrix).dropout(0.1)?;
+    check(attention.training(), "bias k key_lengths mask q query_lengths v -> lse status y; scale rate seed offset");
+    check(
+        attention.backward(),
+        "bias dy k key_lengths lse mask q query_lengths v y -> dbias dk dq dv status; scale rate seed offset",
+    );
+
     let sequences = Sequences::uniform(SequenceLayout::TimeMajor, 2, 2)?;
     let rnn = Rnn::new(DType::F32, &sequences, &RnnOptions::new(RnnCell::Lstm, 2, 2).layers(2))?;
     let rnn = rnn.initial_state(true, true).final_state(true, true).dropout(0.5)?;
