@@ -15,6 +15,7 @@ static HEADERS: &[SourceFile] = headers![
     "barrier.cuh",
     "cluster.cuh",
     "grid.cuh",
+    "matrix.cuh",
     "memory.cuh",
     "mma.cuh",
     "tma.cuh",

@@ -1,6 +1,12 @@
 // The part of the prelude that each back end supplies, here for the emulator. The prelude includes it as "backend.cuh".
-// It has no features, so the prelude takes the paths of the oldest GPUs.
+// The prelude takes the paths of the oldest GPUs.
 #pragma once
+
+// The only features that have models. This mirrors `take_matrix_cores_of` in backend.rs.
+#ifdef EMULATED_sm_80
+#define HAS_ASYNC_COPY 1
+#define HAS_LOAD_MATRIX 1
+#endif
 
 #define FN inline
 #define KERNEL_SIGNATURE(name, Type, params) extern "C" void name(const Type params)

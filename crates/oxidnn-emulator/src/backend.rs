@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use oxidnn_core::cost::CostTable;
 use oxidnn_core::device::{Address, DeviceName};
-use oxidnn_core::gpu::{Architecture, Backend, Compiler, GpuInfo, Handle, Kernel, Launch, SourceFile};
+use oxidnn_core::gpu::{Architecture, Backend, Compiler, Feature, GpuInfo, Handle, Kernel, Launch, SourceFile};
 use oxidnn_core::plan::POISON;
 use oxidnn_core::{Result, backend_error, require};
 
@@ -56,8 +56,10 @@ impl Emulator {
     pub fn take_matrix_cores_of(&mut self, target: &GpuInfo) {
         let info = &mut self.info;
         let matrix_instructions = target.architecture.matrix_instructions.clone();
+        let modelled = [Feature::AsyncCopy, Feature::LoadMatrix];
+        let features = modelled.into_iter().filter(|_| target.architecture.name == "sm_80").collect();
         info.model = format!("emulator of {}", target.architecture.name);
-        info.architecture = Architecture { matrix_instructions, ..Architecture::portable("emulator") }.into();
+        info.architecture = Architecture { matrix_instructions, features, ..Architecture::portable("emulator") }.into();
         info.shared_bytes = target.shared_bytes;
         info.costs = CostTable::shipped(&target.architecture.name, info.clock_mhz, info.bytes_per_us).into();
     }

@@ -17,6 +17,8 @@ const BUILTINS: &str = include_str!("builtins.h");
 pub static HEADERS: &[SourceFile] = &[
     SourceFile { name: "backend.cuh", text: include_str!("backend.h"), includes: &[] },
     SourceFile { name: "matrix.cuh", text: include_str!("matrix.h"), includes: &[] },
+    SourceFile { name: "mma.cuh", text: include_str!("mma.h"), includes: &[] },
+    SourceFile { name: "async_copy.cuh", text: include_str!("async_copy.h"), includes: &[] },
     SourceFile { name: "prefetch.cuh", text: include_str!("prefetch.h"), includes: &[] },
 ];
 

@@ -24,7 +24,8 @@ pub fn open(warp: usize, folder: &Path) -> Result<Device> {
     open_with(warp, None, folder)
 }
 
-/// Like [`open`], with the wave width and the matrix instructions of `target`. `matrix.h` has their models.
+/// Like [`open`], with the wave width and the matrix instructions of `target`. `matrix.h` has the models of AMD's, and
+/// `mma.h` those of sm_80.
 pub fn open_as(target: &GpuInfo, folder: &Path) -> Result<Device> {
     open_with(target.warp, Some(target), folder)
 }

@@ -4,6 +4,9 @@
 // kernel that misplaces an element gives wrong sums here, as it would on the hardware.
 #pragma once
 #include "prelude.cuh"
+#if HAS_LOAD_MATRIX
+#include "mma.cuh"
+#endif
 
 template <class Word, int N>
 using Registers = Vector<Word, N>;

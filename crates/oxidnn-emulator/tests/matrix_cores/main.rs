@@ -1,7 +1,9 @@
-//! Runs the kernels for AMD's matrix cores against the references, with the emulator's models for the instructions.
+//! Runs the kernels for matrix cores against the references, with the emulator's models for the instructions.
 //!
 //! `OXIDNN_MATRIX_CASES=n` takes more random cases, `OXIDNN_MATRIX_SEED=n` other ones, and `--nocapture` shows what ran.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+
+mod attention;
 
 use std::sync::Arc;
 

@@ -31,5 +31,6 @@ impl Op for Attention {
     const SOLVERS: &'static [Solver<Self>] = &[
         Solver::cpu(1001, "attention_cpu", cpu::solve),
         Solver::gpu(1002, "attention_portable", gpu::portable::solve),
+        Solver::gpu(1003, "attention_wave", gpu::wave::solve),
     ];
 }

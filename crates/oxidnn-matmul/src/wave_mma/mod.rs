@@ -42,6 +42,23 @@ impl Instruction {
         Self::deepest(loaded, loaded, true, gpu)
     }
 
+    /// The instruction from which products of 16 x 16 x 16 are made: mma.sync too, which takes two for each.
+    ///
+    /// It may flush bf16's subnormal numbers, but not fp16's, which are as large as many of a softmax's weights.
+    #[cfg(feature = "attention")]
+    pub fn for_tiles_of_16(input: DType, gpu: &GpuInfo) -> Result<Self, Decline> {
+        let shape = MatrixShape { m: SIDE, n: SIDE, k: SIDE };
+        let instruction = [shape, MatrixShape::M16N8K16].into_iter().find_map(|it| gpu.matrix_instruction(it, input));
+        let Some(&MatrixInstruction { a: Some(a), b: Some(b), c, flushes_subnormals, .. }) = instruction else {
+            return Err(Decline::MatrixInstruction { shape, input, architecture: gpu.architecture.name.clone() });
+        };
+        Decline::unless(
+            !flushes_subnormals || input == DType::BF16,
+            "matrix cores that keep fp16's subnormal numbers",
+        )?;
+        Ok(Self { loaded: input, input, layouts: [a, b, c] })
+    }
+
     fn deepest(loaded: DType, input: DType, flushes_subnormals: bool, gpu: &GpuInfo) -> Option<Self> {
         let suits = |it: &&MatrixInstruction| {
             let is_square = it.shape.m == SIDE && it.shape.n == SIDE;

@@ -2,6 +2,7 @@
 
 mod launch;
 pub mod portable;
+pub mod wave;
 
 use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::source_file;

@@ -1,0 +1,223 @@
+//! The solver for matrix cores: mma.sync, WMMA and MFMA.
+
+use oxidnn_core::cost::Cost;
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
+use oxidnn_core::plan::{Decline, Solutions, boxed};
+use oxidnn_core::tensor::{DType, VECTOR_BYTES};
+use oxidnn_core::{prices, source_file};
+
+use super::launch::{Params, Stage, Step, Steps};
+use super::{FMA_TILES, portable};
+use crate::attention::{Attention, Sizes};
+use crate::wave_mma::{FRAGMENT, Instruction, SIDE};
+
+prices! {
+    /// A multiplication and an addition on the matrix cores of one multiprocessor.
+    PRODUCT = "attention.wave_product";
+    /// The same for the loads of operands, which a wave's own tiles share.
+    OPERAND = "attention.wave_operand";
+}
+
+static WAVE_TILES: SourceFile = source_file!("wave_tiles.cuh", FRAGMENT);
+static BLOCK: SourceFile = source_file!("wave_block.cuh", FMA_TILES, WAVE_TILES);
+static SCORES: SourceFile = source_file!("wave_scores.cuh", BLOCK);
+static SOURCE: SourceFile = source_file!("attention_wave.cu", SCORES);
+
+/// Until the form with mma.sync has passed the selftest on a GPU, it ranks after the portable solver.
+const MMA_SYNC_IS_DEFAULT: bool = false;
+
+/// The waves that own different tokens.
+const WAVES: usize = 4;
+/// The 16-bit elements in one access to global memory.
+const VECTOR: usize = VECTOR_BYTES / 2;
+/// A thread's part of a tile of the fallback, which must take few registers.
+const FALLBACK_TILE: [usize; 2] = [1, 2];
+/// A block that has fewer keys than this spends more on its partial sums than on them.
+const FEWEST_KEYS_OF_SPLIT: usize = 128;
+const MOST_SPLITS: usize = 64;
+
+/// A wave's tile, in units of 16 tokens, and the waves that share it.
+#[derive(Clone, Copy)]
+struct Tiling {
+    own: usize,
+    others: usize,
+    slices: usize,
+}
+
+/// The best first.
+const TILINGS: [Tiling; 7] = {
+    const fn tiling(own: usize, others: usize, slices: usize) -> Tiling {
+        Tiling { own, others, slices }
+    }
+    [
+        tiling(2, 4, 1),
+        tiling(2, 2, 1),
+        tiling(1, 4, 1),
+        tiling(1, 2, 1),
+        tiling(1, 4, 2),
+        tiling(1, 2, 2),
+        tiling(1, 1, 2),
+    ]
+};
+
+impl Tiling {
+    fn tile(self) -> [usize; 2] {
+        [WAVES * SIDE * self.own, SIDE * self.others]
+    }
+
+    /// The tiles across a head of q, and across one of v.
+    fn head_tiles(self, sizes: &Sizes) -> [usize; 2] {
+        [sizes.head_size, sizes.value_size].map(|size| size.div_ceil(SIDE).next_multiple_of(self.slices))
+    }
+
+    /// The registers that a lane's sums and scores take.
+    fn registers(self, sizes: &Sizes, stage: Stage, gpu: &GpuInfo) -> usize {
+        let [head, value] = self.head_tiles(sizes).map(|tiles| tiles / self.slices);
+        let tiles = match stage {
+            Stage::Forward => value + self.others,
+            Stage::KeyGradients => head + value + 2 * self.others,
+            _ => head + 2 * self.others,
+        };
+        self.own * tiles * SIDE * SIDE / gpu.warp
+    }
+
+    /// Mirrors `Inputs` and `Outputs` in wave_block.cuh.
+    fn shared_bytes(self, sizes: &Sizes, stage: Stage, stages: usize) -> usize {
+        let [head, value] = self.head_tiles(sizes).map(|tiles| 2 * (tiles * SIDE + VECTOR));
+        let [own, others] = self.tile();
+        let second = if stage == Stage::Forward { 1 } else { own };
+        let inputs = own * head + second * value + stages * others * (head + value + 8);
+        inputs.max(own * value + second * head)
+    }
+}
+
+struct Planner<'a> {
+    problem: &'a Attention,
+    gpu: &'a GpuInfo,
+    instruction: Instruction,
+}
+
+pub fn solve(problem: &Attention, gpu: &GpuInfo) -> Solutions {
+    let sizes = &problem.sizes;
+    let dtype = problem.dtype();
+    if dtype == DType::F32 {
+        return Err(Decline::DType { need: "fp16 or bf16", have: dtype });
+    }
+    let instruction = Instruction::for_tiles_of_16(dtype, gpu)?;
+    Decline::unless_multiple("the head size of q", sizes.head_size, VECTOR)?;
+    Decline::unless_multiple("the head size of v", sizes.value_size, VECTOR)?;
+    for desc in ["q", "k", "v", "y", "dy", "dq", "dk", "dv"].into_iter().filter_map(|name| problem.tensor(name)) {
+        let [batch, head, token, element, ..] = desc.broadcast_strides();
+        let has_vectors = desc.alignment() == VECTOR_BYTES && element == 1 && (batch | head | token) % VECTOR == 0;
+        Decline::require(has_vectors, "heads that are contiguous and aligned to 16 bytes", format_args!("{desc:?}"))?;
+    }
+
+    let planner = Planner { problem, gpu, instruction };
+    let mut solutions: Vec<Steps> = Vec::new();
+    for (most_own, splits) in [(2, 1), (1, 1), (1, planner.splits())] {
+        let solution = planner.solution(most_own, splits)?;
+        if solutions.iter().all(|known| known.config != solution.config) {
+            solutions.push(solution);
+        }
+    }
+    boxed(solutions)
+}
+
+impl Planner<'_> {
+    /// How many blocks should share a unit's keys, so that every multiprocessor gets two.
+    fn splits(&self) -> usize {
+        let blocks = Stage::Forward.blocks(self.problem, [WAVES * SIDE, SIDE]).max(1);
+        let wanted = (2 * self.gpu.sms / blocks).min(self.problem.sizes.keys / FEWEST_KEYS_OF_SPLIT);
+        if self.problem.is_backward() { 1 } else { wanted.clamp(1, MOST_SPLITS) }
+    }
+
+    /// The best tiling that neither spills nor overflows shared memory, and its stages.
+    fn tiling(&self, stage: Stage, most_own: usize) -> Result<(Tiling, usize), Decline> {
+        let Self { problem, gpu, .. } = *self;
+        let is_plain =
+            problem.tensor("mask").is_none() && problem.tensor("bias").is_none() && !problem.settings.dropout;
+        // Operands, addresses and masks take the rest of a lane's 256 registers. Without ldmatrix, loads take more.
+        let most_registers = match (gpu.has(Feature::LoadMatrix), is_plain) {
+            (true, true) => 160,
+            (true, false) => 144,
+            (false, _) => 128,
+        };
+        let most_stages = if gpu.has(Feature::AsyncCopy) { 2 } else { 1 };
+        let fits = |&(tiling, stages): &(Tiling, usize)| {
+            tiling.own <= if is_plain { most_own } else { 1 }
+                && tiling.registers(&problem.sizes, stage, gpu) <= most_registers
+                && tiling.shared_bytes(&problem.sizes, stage, stages) <= gpu.shared_bytes
+        };
+        let mut all = (1..=most_stages).rev().flat_map(|stages| TILINGS.map(|tiling| (tiling, stages)));
+        let largest = problem.sizes.head_size.max(problem.sizes.value_size);
+        all.find(fits).ok_or_else(|| Decline::needs("heads that fit the registers and shared memory", largest))
+    }
+
+    fn solution(&self, most_own: usize, splits: usize) -> Result<Steps, Decline> {
+        let Self { problem, gpu, .. } = *self;
+        let sizes = &problem.sizes;
+        let mut steps = Vec::new();
+        let mut names = Vec::new();
+        for &stage in Stage::all(problem) {
+            if stage == Stage::BiasGradient {
+                steps.push(portable::step(problem, gpu, stage));
+                continue;
+            }
+            let (tiling, stages) = self.tiling(stage, most_own)?;
+            let tile = tiling.tile();
+            let products = stage.products(problem, tile, splits, gpu.sms) * tiling.slices as f64;
+            let arithmetic = PRODUCT.times(products) + OPERAND.times(products / tiling.own as f64);
+            let kernel = |combines| self.kernel(stage, (tiling, stages), splits > 1, combines);
+            steps.push(Step { stage, kernel: kernel(false), tile, splits, arithmetic });
+            names.push(format!("{}x{}", tile[0], tile[1]));
+            if splits > 1 {
+                let kernel = kernel(true);
+                let (_, tile) = portable::fma_tiles(kernel.threads(), FALLBACK_TILE);
+                steps.push(Step { stage, kernel, tile, splits: 1, arithmetic: Cost::ZERO });
+                names.push(format!("split{splits}"));
+            }
+        }
+        if !MMA_SYNC_IS_DEFAULT && gpu.matrix_instruction(MatrixShape::M16N8K16, problem.dtype()).is_some() {
+            let portable = Stage::all(problem).iter().map(|&stage| portable::step(problem, gpu, stage).arithmetic);
+            steps[0].arithmetic = portable.fold(steps[0].arithmetic.clone(), |sum, cost| sum + cost);
+        }
+
+        // Mirrors `Statistics` in wave_block.cuh, and `Partial` in attention_wave.cu.
+        let rows = sizes.queries * sizes.group();
+        let floats = match (problem.is_backward(), splits) {
+            (true, _) => 2 * rows.next_multiple_of(2),
+            (false, 1) => 0,
+            (false, _) => rows * splits * (2 + sizes.value_size),
+        };
+        let workspace = sizes.batch * sizes.key_heads * floats * size_of::<f32>();
+        Ok(Steps { problem: problem.clone(), config: names.join("-"), steps, workspace })
+    }
+
+    fn kernel(&self, stage: Stage, (tiling, stages): (Tiling, usize), splits: bool, combines: bool) -> Kernel {
+        let Self { problem, gpu, instruction } = *self;
+        let entry = match stage {
+            _ if combines => "attention_wave_combine",
+            Stage::Forward => "attention_wave_forward",
+            Stage::KeyGradients => "attention_wave_key_gradients",
+            _ => "attention_wave_query_gradient",
+        };
+        let threads = WAVES * tiling.slices * gpu.warp;
+        let (fallback_bytes, _) = portable::fma_tiles(threads, FALLBACK_TILE);
+        let own_bytes = if combines { 0 } else { tiling.shared_bytes(&problem.sizes, stage, stages) };
+        let kernel = Kernel::new::<Params>(&SOURCE, entry, threads)
+            .text("ENTRY", entry)
+            .shared_memory(own_bytes.max(fallback_bytes))
+            .number("HEAD_SIZE", problem.sizes.head_size)
+            .number("VALUE_SIZE", problem.sizes.value_size)
+            .number("OWN_TILES", tiling.own)
+            .number("OTHER_TILES", tiling.others)
+            .number("SLICES", tiling.slices)
+            .number("STAGES", stages)
+            .dtype("Bias", problem.tensor("bias").map(|bias| bias.dtype()))
+            .flag("HAS_MASK", problem.tensor("mask").is_some())
+            .flag("HAS_DROPOUT", problem.settings.dropout)
+            .flag("SPLITS", splits)
+            .flag("COMBINES", combines);
+        instruction.configure(portable::with_fma_tiles(kernel, problem, stage, FALLBACK_TILE))
+    }
+}
