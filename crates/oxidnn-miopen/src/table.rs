@@ -62,6 +62,8 @@ pub enum Row {
     Axis(Flag, &'static str),
     /// A setting that is at least 1.
     Count(Flag, &'static str),
+    /// A setting that is a list of numbers, joined by x.
+    List(Flag, &'static str),
     /// A setting that is on or off, and is left out if it is off.
     Switch(Flag, &'static str),
     /// A setting that has one of these names, and is left out if it has the flag's default.
@@ -118,6 +120,10 @@ impl Table {
                     line.tensor(flag.printed_name(), &tensors[name], x.dtype())
                 }
                 Row::Axis(flag, name) | Row::Count(flag, name) => line.flag(flag.printed_name(), &settings[name]),
+                Row::List(flag, name) => {
+                    let numbers: Vec<usize> = serde_json::from_value(settings[name].clone()).ok()?;
+                    line.flag(flag.printed_name(), Dims(&numbers))
+                }
                 Row::Switch(flag, name) => line.switch(flag.printed_name(), settings[name] == Value::Bool(true)),
                 Row::Choice(flag, name, _) => line.unless_default(flag.printed_name(), name_of(name), flag.default),
                 Row::NameOrNumber(flag, name, _) => line.flag(flag.printed_name(), name_of(name)),

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::DType;
 
-use super::indexing::{cat, getitem};
+use super::indexing::{self, cat, getitem};
 use super::losses::{ctc, multi_margin, soft_margin};
 use super::norms::{bnorm, lrn, norm, softmax};
 use super::pointwise::{adam, dropout, tables, tensorop};
@@ -19,7 +19,7 @@ use crate::{Failure, Result};
 pub static BASES: LazyLock<Vec<Base>> =
     LazyLock::new(|| CODED.iter().copied().chain(TABLES.iter().copied().flatten().map(Base::from_table)).collect());
 
-const TABLES: &[&[Table]] = &[tables::TABLES, &[lrn::TABLE]];
+const TABLES: &[&[Table]] = &[tables::TABLES, &[lrn::TABLE], indexing::tables::TABLES];
 
 const CODED: &[Base] = &[
     conv::parse::BASE,

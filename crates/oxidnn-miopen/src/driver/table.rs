@@ -23,6 +23,7 @@ impl Table {
                 | Row::TensorOr(flag, ..)
                 | Row::Axis(flag, _)
                 | Row::Count(flag, _)
+                | Row::List(flag, _)
                 | Row::Switch(flag, _)
                 | Row::Choice(flag, ..)
                 | Row::NameOrNumber(flag, ..)
@@ -55,6 +56,7 @@ impl Table {
                 }
                 Row::Axis(flag, name) => settings[name] = flags.axis(flag.long, x.rank())?.into(),
                 Row::Count(flag, name) => settings[name] = flags.at_least(flag.long, 1)?.into(),
+                Row::List(flag, name) => settings[name] = flags.lengths(flag.long, flags.text(flag.long))?.into(),
                 Row::Switch(flag, name) => settings[name] = flags.is_on(flag.long).into(),
                 Row::Choice(flag, name, choices) => settings[name] = by_name(flags, &flag, choices)?.into(),
                 Row::NameOrNumber(flag, name, choices) | Row::NumberOrName(flag, name, choices) => {

@@ -7,5 +7,7 @@ pub(crate) mod joint_walk;
 #[cfg(feature = "map")]
 pub(crate) mod map;
 pub mod philox;
+#[cfg(feature = "indexing")]
+pub(crate) mod resample;
 #[cfg(feature = "rows")]
 pub(crate) mod rows;

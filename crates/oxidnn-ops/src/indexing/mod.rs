@@ -1,9 +1,11 @@
-//! Ops that select and join elements.
+//! Ops that select, join and resample elements.
 
 pub mod cat;
 pub mod getitem;
+pub mod pad;
+pub mod resize;
 
 use crate::registration::Registration;
 
 /// The ops of this family.
-pub const OPS: &[Registration] = &[cat::OP, getitem::OP];
+pub const OPS: &[Registration] = &[cat::OP, getitem::OP, pad::OP, resize::OP];

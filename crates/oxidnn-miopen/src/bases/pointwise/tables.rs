@@ -78,7 +78,8 @@ pub const TABLES: &[Table] = &[
     },
 ];
 
-const MODE_HELP: &str = "MIOpen's 0 to 10, then gelu, gelu_tanh, silu, mish, hardswish: a number or a name";
+const MODE_HELP: &str =
+    "MIOpen's 0 to 10, then gelu, gelu_tanh, silu, mish, hardswish, hardsigmoid: a number or a name";
 const IN_PLACE_HELP: &str = "1: overwrite x going forward, and dy going backward";
 const COSINES_HELP: &str =
     "The cosines, as LENGTHS[,STRIDES][,TYPE][,alignN] [default: the input's last three lengths]";

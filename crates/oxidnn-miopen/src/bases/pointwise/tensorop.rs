@@ -52,7 +52,7 @@ pub mod parse {
     const FLAGS: &[Flag] = &[
         integer("batchsize", 'n', "64", "Batch size"),
         integer("forw", 'F', "1", "there is only one pass").ignored(),
-        integer("tensor_op", 'o', "0", "0 set, 1 scale, 2 add, 3 mul, 4 min, 5 max, 6 transform"),
+        integer("tensor_op", 'o', "0", "0 set, 1 scale, 2 add, 3 mul, 4 min, 5 max, 6 transform, 7 sub, 8 div"),
         float("tensor_val", 'v', "1", "What to set or to scale by"),
         float("alpha1", 'A', "1", "Multiplies a"),
         float("alpha2", 'B', "1", "Multiplies b"),

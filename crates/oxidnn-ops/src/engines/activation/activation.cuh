@@ -19,6 +19,7 @@ enum class Mode {
     silu,
     mish,
     hardswish,
+    hardsigmoid,
 };
 
 // These compare, because fmin and fmax would drop a NaN.
@@ -126,6 +127,8 @@ FN Real activate(Mode mode, Real x, const f32 (&parameters)[3]) {
             return x * tanh_softplus(x);
         case Mode::hardswish:
             return x * at_least<Real>(at_most<Real>(x + 3, 6), 0) * Real(1.0 / 6);
+        case Mode::hardsigmoid:
+            return at_least<Real>(at_most<Real>(x + 3, 6), 0) * Real(1.0 / 6);
         default:
             return x;
     }
@@ -176,6 +179,8 @@ FN f32 activation_gradient(Mode mode, f32 x, f32 dy, const f32 (&parameters)[3])
         }
         case Mode::hardswish:
             return x <= -3 ? 0 : (x >= 3 ? dy : dy * (x * (1.0f / 3) + 0.5f));
+        case Mode::hardsigmoid:
+            return x > -3 && x < 3 ? dy * (1.0f / 6) : 0;
         default:
             return dy;
     }

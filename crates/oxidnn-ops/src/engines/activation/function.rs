@@ -69,7 +69,10 @@ impl Function {
 
     #[inline(always)]
     pub(crate) fn is_cheap(self) -> bool {
-        matches!(self.mode, Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish)
+        matches!(
+            self.mode,
+            Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish | Mode::HardSigmoid
+        )
     }
 
     #[inline(always)]
@@ -80,6 +83,7 @@ impl Function {
             Mode::Clamp => each!(x in values => select(x > b, clamp(b, a, b), select(x < a, a, x))),
             Mode::LeakyRelu => each!(x in values => select(x > 0.0, x, a * x)),
             Mode::HardSwish => each!(x in values => x * clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
+            Mode::HardSigmoid => each!(x in values => clamp(x + 3.0, 0.0, 6.0) * (1.0 / 6.0)),
             _ => {}
         }
     }
@@ -95,7 +99,7 @@ impl Function {
         let scale = GELU_SCALE as f32;
         let cube = GELU_CUBE as f32;
         match self.mode {
-            Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish => {}
+            Mode::Identity | Mode::Relu | Mode::Clamp | Mode::LeakyRelu | Mode::HardSwish | Mode::HardSigmoid => {}
             Mode::Sigmoid => each!(x in values => math::sigmoid(x)),
             Mode::Tanh => each!(x in values => b * math::tanh(a * x)),
             Mode::Softplus => each!(x in values => math::softplus(x)),
@@ -161,6 +165,7 @@ impl Function {
                 let dx = dy * select(x >= 3.0, 1.0, x * (1.0 / 3.0) + 0.5);
                 select(x <= -3.0, 0.0, dx)
             }),
+            Mode::HardSigmoid => each!((x, dy) in elements => select(x.abs() < 3.0, dy * (1.0 / 6.0), 0.0)),
         }
     }
 }

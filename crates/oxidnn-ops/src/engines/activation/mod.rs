@@ -55,6 +55,8 @@ named_enum! {
         Mish = "mish",
         /// x min(6, max(0, x + 3)) / 6
         HardSwish = "hardswish",
+        /// min(6, max(0, x + 3)) / 6
+        HardSigmoid = "hardsigmoid",
     }
 }
 

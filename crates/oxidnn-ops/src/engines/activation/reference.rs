@@ -49,6 +49,7 @@ impl Function {
             Mode::Silu => x * sigmoid(x),
             Mode::Mish => x * softplus(x).tanh(),
             Mode::HardSwish => x * clamp(x + 3.0, 0.0, 6.0) / 6.0,
+            Mode::HardSigmoid => clamp(x + 3.0, 0.0, 6.0) / 6.0,
         }
     }
 
@@ -80,6 +81,8 @@ impl Function {
             Mode::Mish => softplus(x).tanh() + x * sigmoid(x) / softplus(x).cosh().powi(2),
             Mode::HardSwish if x >= 3.0 => 1.0,
             Mode::HardSwish => x / 3.0 + 0.5,
+            Mode::HardSigmoid if x.abs() < 3.0 => 1.0 / 6.0,
+            Mode::HardSigmoid => return 0.0,
         };
         dy * slope
     }
@@ -99,7 +102,8 @@ impl Function {
     /// The right gradient likewise. If a corner is within the slack of `x`, the slope on either side is right.
     pub fn expect_gradient(self, x: Expected, dy: Expected) -> Expected {
         let slope = |x| self.exact_gradient(x, 1.0);
-        let has_corners = self.selects() || matches!(self.mode, Mode::LeakyRelu | Mode::Elu | Mode::HardSwish);
+        let has_corners =
+            self.selects() || matches!(self.mode, Mode::LeakyRelu | Mode::Elu | Mode::HardSwish | Mode::HardSigmoid);
         let reach = x.slack + if has_corners { 0.0 } else { blur(x.value) };
         let at_x = slope(x.value);
         let roundings = match self.mode {

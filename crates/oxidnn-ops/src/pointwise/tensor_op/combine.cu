@@ -3,7 +3,7 @@
 // Settings  OPERATION is the number of a `Kind`.
 #include "map.cuh"
 
-enum class Kind { set, scale, add, mul, min, max, transform };
+enum class Kind { set, scale, add, mul, min, max, transform, sub, div };
 
 struct Params {
     Map map;
@@ -27,6 +27,12 @@ KERNEL(combine_elements, Params, p) {
                 break;
             case Kind::mul:
                 c = a * b;
+                break;
+            case Kind::sub:
+                c = a - b;
+                break;
+            case Kind::div:
+                c = a / b;
                 break;
             case Kind::min:
                 c = a < b || a != a ? a : b;

@@ -34,6 +34,10 @@ named_enum! {
         Max = "max",
         /// y = alpha x + beta y
         Transform = "transform",
+        /// The difference.
+        Sub = "sub",
+        /// The quotient.
+        Div = "div",
     }
 }
 
@@ -59,6 +63,18 @@ pub struct TensorOp {
 pub(crate) fn require_copyable(name: &str, desc: &TensorDesc) -> Result<()> {
     let fits = desc.dtype().is_common_float() || desc.dtype().size() == 1;
     require(fits, format_args!("the type of {name}"), "fp32, fp16, bf16, int8 or uint8", desc.dtype())
+}
+
+/// The shape that `a` and `b` broadcast to, if they do.
+pub fn broadcast_shape(a: &TensorDesc, b: &TensorDesc) -> Vec<usize> {
+    let [longer, shorter] = if a.rank() < b.rank() { [b, a] } else { [a, b] };
+    let mut shape = longer.shape().to_vec();
+    for (length, &other) in shape.iter_mut().rev().zip(shorter.shape().iter().rev()) {
+        if *length == 1 {
+            *length = other;
+        }
+    }
+    shape
 }
 
 /// The values that a byte holds, if `dtype` is one.
@@ -112,7 +128,12 @@ impl Registered for TensorOp {
 
     fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
         let [a, c] = settings.kind.names();
-        Self::new(settings.kind, tensors.exactly(a).as_ref(), tensors.exactly("b").as_ref(), &tensors.required(c)?)
+        let [a, b] = [a, "b"].map(|name| tensors.exactly(name));
+        let c = match a.zip(b) {
+            Some((a, b)) => tensors.or_packed(c, &a, &broadcast_shape(&a, &b))?,
+            None => tensors.required(c)?,
+        };
+        Self::new(settings.kind, a.as_ref(), b.as_ref(), &c)
     }
 
     fn settings(&self) -> Settings {
@@ -186,6 +207,8 @@ impl Pointwise for TensorOp {
                 Kind::Set => a.fill(alpha1),
                 Kind::Add => pairs.for_each(|(a, b, c)| *c = a + b),
                 Kind::Mul => pairs.for_each(|(a, b, c)| *c = a * b),
+                Kind::Sub => pairs.for_each(|(a, b, c)| *c = a - b),
+                Kind::Div => pairs.for_each(|(a, b, c)| *c = a / b),
                 Kind::Min => pairs.for_each(|(a, b, c)| *c = if (a < b) | a.is_nan() { a } else { b }),
                 Kind::Max => pairs.for_each(|(a, b, c)| *c = if (a > b) | a.is_nan() { a } else { b }),
                 _ if alpha1 == 1.0 => {}

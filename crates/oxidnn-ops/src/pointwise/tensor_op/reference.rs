@@ -19,6 +19,8 @@ impl HasReference for TensorOp {
             let (value, size) = match self.kind {
                 Kind::Add => (a + b, a.abs() + b.abs()),
                 Kind::Mul => (a * b, (a * b).abs()),
+                Kind::Sub => (a - b, a.abs() + b.abs()),
+                Kind::Div => (a / b, (a / b).abs()),
                 Kind::Min if b < a || b.is_nan() => (b, b.abs()),
                 Kind::Max if b > a || b.is_nan() => (b, b.abs()),
                 _ => (a, a.abs()),
