@@ -47,6 +47,8 @@ pub enum Activation {
     Mish,
     /// x min(6, max(0, x + 3)) / 6
     HardSwish,
+    /// min(6, max(0, x + 3)) / 6
+    HardSigmoid,
 }
 
 impl Activation {
@@ -69,6 +71,7 @@ impl Activation {
             Self::Silu => (Mode::Silu, [0.0; 3]),
             Self::Mish => (Mode::Mish, [0.0; 3]),
             Self::HardSwish => (Mode::HardSwish, [0.0; 3]),
+            Self::HardSigmoid => (Mode::HardSigmoid, [0.0; 3]),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Devices, streams and graphs.
+//! Devices, streams, events and graphs.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -199,6 +199,19 @@ impl Stream {
         self.0.synchronize()
     }
 
+    /// An event that follows all the work that is queued now.
+    ///
+    /// Work on [`Tensor`](crate::Tensor)s is ordered without events. They are for raw views, for other libraries' work,
+    /// and for waiting for a part of a stream.
+    pub fn record(&self) -> Result<Event> {
+        core::Event::record(&self.0).map(Event)
+    }
+
+    /// Makes later work on this stream wait for an event of the same device. The host does not wait.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        event.0.precede(&self.0)
+    }
+
     /// Waits for the work that `queue` puts on this stream, and returns the time that the device spent on it.
     pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
         Ok(microseconds(self.0.time_each(1, &mut once(queue))?[0]))
@@ -228,6 +241,24 @@ pub(crate) fn microseconds(count: f64) -> Duration {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "stream {:p} of {}", self.as_raw(), self.0.device().name())
+    }
+}
+
+/// A point in the work of a stream, from [`Stream::record`]. It may outlive that stream.
+pub struct Event(core::Event);
+
+impl Event {
+    /// Blocks until the work before the event is done, whatever was queued after it.
+    pub fn synchronize(&self) -> Result<()> {
+        let waiting = core::Stream::new(self.0.device())?;
+        self.0.precede(&waiting)?;
+        waiting.synchronize()
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "an event of {}", self.0.device().name())
     }
 }
 

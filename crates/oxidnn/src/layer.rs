@@ -49,7 +49,12 @@ impl<P: Registered> Layer<P> {
     /// The pass that these settings choose.
     pub fn operation(&self, settings: &P::Settings) -> Result<Operation> {
         let mut operation = Operation::new(P::build(settings, &Tensors::from_iter(self.tensors.iter().copied()))?);
-        operation.scalars = self.scalars;
+        // A pass need not take every scalar of the layer.
+        for (name, _) in operation.key.problem.scalars().iter() {
+            if let Some((_, value)) = self.scalars.iter().find(|&(known, _)| known == name) {
+                operation.scalars.set(name, value)?;
+            }
+        }
         Ok(operation)
     }
 }

@@ -35,8 +35,17 @@
 //! ```
 //!
 //! **Your own memory and stream**, for frameworks: [`View::from_raw`], [`ViewMut::from_raw`], [`Stream::from_raw`] and
-//! [`Stream::capture`]. These are `unsafe`. Everything else is sound although a GPU runs ahead of the host: a tensor
-//! stays alive until the work that uses it is done, and work on different streams is ordered by the tensors it shares.
+//! [`Stream::capture`]. These are `unsafe`. Everything else is sound although a GPU runs
+//! ahead of the host: a tensor stays alive until the work that uses it is done, and work on different streams is ordered
+//! by the tensors it shares.
+//!
+//! # Tensors
+//!
+//! A [`Tensor`] owns its memory, and a [`View`] or a [`ViewMut`] borrows some. [`reshape`](Tensor::reshape),
+//! [`permute`](Tensor::permute), [`narrow`](Tensor::narrow), [`broadcast_to`](Tensor::broadcast_to) and their kin make
+//! views, of tensors or of other views, and move no data. Ops take views with any strides. [`contiguous`](Tensor::contiguous),
+//! [`cast`](Tensor::cast), [`try_clone`](Tensor::try_clone), [`to_device`](Tensor::to_device) and
+//! [`copy_from`](Tensor::copy_from) copy.
 //!
 //! # Conventions
 //!
@@ -49,7 +58,7 @@
 //!
 //! # Features
 //!
-//! All are on by default. With `default-features = false`, only the families that you name are compiled.
+//! All but the last two are on by default. With `default-features = false`, only the families that you name are compiled.
 //!
 //! | Feature | Gives |
 //! | --- | --- |
@@ -59,8 +68,10 @@
 //! | `pool` | Pooling |
 //! | `norms` | Batch, layer, RMS and group norm, softmax and LRN |
 //! | `pointwise` | Activations, GLU, PReLU, RoPE, dropout, Adam, and arithmetic and copies on whole tensors |
-//! | `reductions`, `losses`, `indexing` | Reductions and k-th values; the margin and CTC losses; concatenation and indexing |
+//! | `reductions`, `losses`, `indexing` | Reductions and k-th values; the margin and CTC losses; concatenation, indexing, padding and resizing |
 //! | `reference` | The solver of that name |
+//! | `safetensors` | `Safetensors`, which reads and writes files of that format |
+//! | `ndarray` | Copies and views of the arrays of `ndarray` 0.17 |
 //!
 //! # Stability
 //!
@@ -72,6 +83,7 @@
 
 mod activation;
 mod args;
+mod axes;
 mod device;
 #[doc(hidden)]
 pub mod front_end;
@@ -92,7 +104,7 @@ pub use oxidnn_core::{Error, Result};
 
 pub use activation::Activation;
 pub use args::Args;
-pub use device::{Device, DeviceOptions, Graph, Stream};
+pub use device::{Device, DeviceOptions, Event, Graph, Stream};
 pub use operation::Operation;
 pub use plan::{PackedWeights, Plan, PlanOptions};
 pub use solution::Solution;
@@ -112,6 +124,8 @@ mod gemm;
 mod indexing;
 #[cfg(feature = "losses")]
 mod losses;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 #[cfg(feature = "norms")]
 mod norms;
 #[cfg(feature = "pointwise")]
@@ -122,7 +136,11 @@ mod pool;
 mod reduce;
 #[cfg(feature = "rnn")]
 mod rnn;
+#[cfg(feature = "safetensors")]
+mod safetensors;
 
+#[cfg(feature = "safetensors")]
+pub use crate::safetensors::Safetensors;
 #[cfg(feature = "attention")]
 pub use attention::*;
 #[cfg(feature = "conv")]

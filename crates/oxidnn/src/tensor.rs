@@ -6,7 +6,7 @@ use oxidnn_core::device::Buffer;
 use oxidnn_core::require;
 
 use crate::view::Raw;
-use crate::{Device, Element, Result, TensorDesc, View, ViewMut};
+use crate::{DType, Device, Element, Result, TensorDesc, View, ViewMut};
 
 /// An array on a device. Dropping it is safe at any time: its memory is freed after the work that uses it.
 pub struct Tensor {
@@ -35,10 +35,33 @@ impl Tensor {
             desc.span_bytes() / size_of::<T>(),
             data.len(),
         )?;
-        let buffer = Buffer::uninitialized(&device.stream().0, desc.span_bytes())?;
+        Self::from_bytes(device, desc, bytemuck::cast_slice(data))
+    }
+
+    /// A copy of `bytes`, which have the type and the layout of `desc`, in the host's byte order and at any alignment.
+    pub fn from_bytes(device: &Device, desc: &TensorDesc, bytes: &[u8]) -> Result<Self> {
+        let expected = format_args!("{}, for {desc}", desc.span_bytes());
+        require(bytes.len() == desc.span_bytes(), "the number of bytes", expected, bytes.len())?;
+        let buffer = Buffer::uninitialized(&device.stream().0, bytes.len())?;
         // SAFETY: exactly the new buffer.
-        unsafe { device.stream().0.upload(buffer.address(), bytemuck::cast_slice(data))? };
+        unsafe { device.stream().0.upload(buffer.address(), bytes)? };
         Ok(Self::over(device, desc, buffer))
+    }
+
+    /// A copy with the same strides. A tensor is not `Clone`, because a copy can run out of memory.
+    pub fn try_clone(&self) -> Result<Self> {
+        self.to_device(&self.device)
+    }
+
+    /// A copy with the same strides on any device. One between two devices goes through the host, and waits.
+    pub fn to_device(&self, device: &Device) -> Result<Self> {
+        if device.core().name() != self.device.core().name() {
+            return self.as_view().with_host_span(|bytes| Self::from_bytes(device, &self.desc, bytes))?;
+        }
+        let mut copy =
+            Self::over(device, &self.desc, Buffer::uninitialized(&device.stream().0, self.desc.span_bytes())?);
+        copy.as_view_mut().copy_span(self.as_view())?;
+        Ok(copy)
     }
 
     /// For a result that one run is about to write in full. It must not be returned unless that run succeeds.
@@ -63,6 +86,11 @@ impl Tensor {
         self.desc.shape()
     }
 
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.desc.dtype()
+    }
+
     /// The device that holds it.
     pub fn device(&self) -> &Device {
         &self.device
@@ -73,7 +101,32 @@ impl Tensor {
         View::from(self).to_vec()
     }
 
-    /// Another tensor in this one's memory, starting `offset` elements in: a slice, a reshape or a transpose.
+    /// The bytes of those elements, in the host's byte order.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.as_view().to_bytes()
+    }
+
+    /// The whole tensor, to read.
+    pub fn as_view(&self) -> View<'_> {
+        self.into()
+    }
+
+    /// The whole tensor, to write. [`ViewMut::narrow`] and its kin choose a part of that.
+    pub fn as_view_mut(&mut self) -> ViewMut<'_> {
+        self.into()
+    }
+
+    /// As [`reshape`](Self::reshape), and the result owns the memory.
+    pub fn into_reshaped(self, shape: &[usize]) -> Result<Self> {
+        Ok(Self { desc: self.raw().reshape(shape)?.desc, ..self })
+    }
+
+    /// As [`permute`](Self::permute), and the result owns the memory.
+    pub fn into_permuted(self, order: &[usize]) -> Result<Self> {
+        Ok(Self { desc: self.raw().permute(order)?.desc, ..self })
+    }
+
+    /// Another tensor in this one's memory, with any strides, starting `offset` elements in.
     pub fn view(&self, desc: &TensorDesc, offset: usize) -> Result<View<'_>> {
         self.raw().part(desc, offset).map(View)
     }

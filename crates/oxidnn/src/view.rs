@@ -5,10 +5,10 @@ use std::fmt;
 
 use oxidnn_core::device::{Address, Buffer};
 use oxidnn_core::plan::{HostCopy, TensorRef};
-use oxidnn_core::require;
 use oxidnn_core::tensor::Walk;
+use oxidnn_core::{memory, require};
 
-use crate::{Device, Element, Result, Tensor, TensorDesc};
+use crate::{DType, Device, Element, Layout, Result, Tensor, TensorDesc};
 
 /// What both kinds of view hold.
 #[derive(Clone, Copy)]
@@ -89,6 +89,16 @@ impl<'a> View<'a> {
         &self.0.desc
     }
 
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.0.desc.shape()
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.0.desc.dtype()
+    }
+
     /// The device that holds it.
     pub fn device(&self) -> &'a Device {
         self.0.device
@@ -104,17 +114,42 @@ impl<'a> View<'a> {
 
     /// The elements in row-major order, whatever the strides. It waits for the work that writes them.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        require(T::DTYPE == self.dtype(), "the type asked for", self.dtype(), T::DTYPE)?;
+        let mut elements = memory::zeroed(self.desc().len())?;
+        self.read_row_major(bytemuck::cast_slice_mut(&mut elements))?;
+        Ok(elements)
+    }
+
+    /// The bytes of those elements, in the host's byte order.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = memory::zeroed(self.desc().bytes())?;
+        self.read_row_major(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Fills `to`, which has the size of the elements.
+    pub(crate) fn read_row_major(&self, to: &mut [u8]) -> Result<()> {
+        let desc = self.desc();
+        let size = desc.dtype().size();
+        self.with_host_span(|span| {
+            if desc.is_packed(Layout::ChannelsFirst) {
+                return to.copy_from_slice(span);
+            }
+            let mut next = 0;
+            Walk::in_order(desc, &Vec::from_iter(0..desc.rank())).for_each(0..desc.len(), |offset| {
+                to[next..][..size].copy_from_slice(&span[offset * size..][..size]);
+                next += size;
+            });
+        })
+    }
+
+    /// Waits for the work that writes it, and calls `read` with its span in host memory.
+    pub(crate) fn with_host_span<T>(&self, read: impl FnOnce(&[u8]) -> T) -> Result<T> {
         let Raw { device, desc, address, owner } = &self.0;
-        require(T::DTYPE == desc.dtype(), "the type asked for", desc.dtype(), T::DTYPE)?;
-        let mut elements = oxidnn_core::memory::with_capacity(desc.len())?;
         owner.iter().try_for_each(|buffer| buffer.before_read(&device.stream().0))?;
         // SAFETY: a view's span is initialised, and nothing writes it while the view is borrowed.
         let copy = unsafe { HostCopy::new(&device.stream().0, desc, *address)? };
-        let row_major = Vec::from_iter(0..desc.rank());
-        Walk::in_order(desc, &row_major).for_each(0..desc.len(), |offset| {
-            elements.push(bytemuck::pod_read_unaligned(&copy.bytes()[offset * size_of::<T>()..][..size_of::<T>()]));
-        });
-        Ok(elements)
+        Ok(read(copy.bytes()))
     }
 }
 
@@ -148,6 +183,16 @@ impl<'a> ViewMut<'a> {
         &self.0.desc
     }
 
+    /// The length of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.0.desc.shape()
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.0.desc.dtype()
+    }
+
     /// The device that holds it.
     pub fn device(&self) -> &'a Device {
         self.0.device
@@ -156,6 +201,23 @@ impl<'a> ViewMut<'a> {
     /// The address of its first element, for another library to write, with the same care as for [`View::as_raw`].
     pub fn as_raw(&self) -> *mut c_void {
         self.0.address.cast()
+    }
+
+    /// The same view for a shorter time, after which this one can be used again.
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut(self.0)
+    }
+
+    /// Queues a copy of the whole span of `source`, gaps included, so this view must own its gaps too.
+    pub(crate) fn copy_span(&mut self, source: View) -> Result<()> {
+        let stream = &self.device().stream().0;
+        let bytes = self.desc().span_bytes();
+        debug_assert!(source.desc().span_bytes() == bytes && source.device().name() == self.device().name());
+        source.0.owner.iter().try_for_each(|buffer| buffer.before_read(stream))?;
+        self.0.owner.iter().try_for_each(|buffer| buffer.before_write(stream))?;
+        // SAFETY: both spans have this size on the stream's device, and nothing else looks into the one that is written.
+        // Our own buffers now outlive this stream's work, and a copy of a host slice is done before this returns.
+        unsafe { stream.copy(self.0.address, source.0.address, bytes) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Devices, their streams and their memory.
 
 mod buffer;
+mod event;
 pub(crate) mod host_memory;
 mod slots;
 mod stream;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, LazyLock};
 
 pub use buffer::{Address, Buffer};
+pub use event::Event;
 pub use slots::StreamSlots;
 pub use stream::{Graph, Stream};
 

@@ -3,9 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use super::stream_id::StreamId;
-use super::{Device, Stream};
+use super::{Event, Stream};
 use crate::Result;
-use crate::gpu::Handle;
 
 /// A program that keeps making streams must not keep gaining memory. Further streams take turns with these slots.
 const MAX_STREAMS: usize = 64;
@@ -27,20 +26,6 @@ struct Slot<T> {
     graph: Option<(u64, Weak<()>)>,
     /// Follows the last use, if the slot is a GPU stream's.
     last_use: Option<Event>,
-}
-
-struct Event {
-    device: Device,
-    handle: Handle,
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        if let Some(backend) = self.device.backend() {
-            // SAFETY: our own event, which nothing can name after this.
-            unsafe { backend.destroy_event(self.handle) };
-        }
-    }
 }
 
 impl<T> Default for StreamSlots<T> {
@@ -73,10 +58,8 @@ impl<T: Default> StreamSlots<T> {
         }
         let index = own.or_else(|| self.spare(capture.is_some()));
         // A stream waits for its own slot too: a new stream may have the handle of one that was destroyed while at work.
-        if let Some((backend, event)) = backend.zip(index.and_then(|index| self.slots[index].last_use.as_ref())) {
-            event.device.require_own(stream)?;
-            // SAFETY: the stream and the event are live, and are both this device's.
-            unsafe { backend.wait_for_event(stream.handle(), event.handle)? };
+        if let Some(event) = index.and_then(|index| self.slots[index].last_use.as_ref()) {
+            event.precede(stream)?;
         }
 
         let slot = match index.map(|index| self.slots.remove(index)) {
@@ -92,10 +75,8 @@ impl<T: Default> StreamSlots<T> {
     /// Marks the end of the work that uses what was acquired last.
     pub fn release(&mut self, stream: &Stream) -> Result<()> {
         let slot = self.slots.last_mut().filter(|slot| slot.graph.is_none());
-        if let Some((slot, backend)) = slot.zip(stream.device().backend()) {
-            // SAFETY: the stream is live, and is this back end's.
-            let handle = unsafe { backend.record_event(stream.handle())? };
-            slot.last_use = Some(Event { device: stream.device().clone(), handle });
+        if let Some(slot) = slot.filter(|_| stream.device().is_gpu()) {
+            slot.last_use = Some(Event::record(stream)?);
         }
         Ok(())
     }

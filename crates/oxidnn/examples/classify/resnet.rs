@@ -1,38 +1,17 @@
 //! A ResNet of any depth, with one fused plan for each convolution and all that follows it.
 
-use oxidnn::{
-    Activation, Args, ConvOptions, Device, Fusion, FusionPlan, Layout, PlanOptions, Pool, PoolMode, PoolOptions,
-    Tensor, TensorDesc,
-};
-use safetensors::{Dtype, SafeTensors};
-
-use crate::Result;
+use oxidnn::{Activation, Args, ConvOptions, Fusion, FusionPlan, Layout, PlanOptions, Result};
+use oxidnn::{Pool, PoolMode, PoolOptions, Tensor, TensorDesc};
 
 /// Turns the weights in a file into plans.
-pub struct Loader<'a> {
-    pub device: &'a Device,
-    pub file: SafeTensors<'a>,
+pub struct Planner<'a> {
+    pub loader: crate::common::Loader<'a>,
     pub options: PlanOptions,
 }
 
-impl Loader<'_> {
+impl Planner<'_> {
     fn has(&self, layer: &str) -> bool {
-        self.file.tensor(&format!("{layer}.weight")).is_ok()
-    }
-
-    /// A tensor of the file, with axes of length 1 added up to `rank`.
-    fn tensor(&self, layer: &str, name: &str, rank: usize) -> Result<Tensor> {
-        let stored = self.file.tensor(&format!("{layer}.{name}"))?;
-        if stored.dtype() != Dtype::F32 {
-            return Err(format!("{layer}.{name} must be F32, got {}", stored.dtype()).into());
-        }
-        let shape: Vec<_> = stored.shape().iter().copied().chain(std::iter::repeat(1)).take(rank).collect();
-        let values: Vec<_> = stored.data().as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
-        Ok(Tensor::from_slice(self.device, &shape, &values)?)
-    }
-
-    fn filter(&self, layer: &str, x: &TensorDesc) -> Result<Tensor> {
-        Ok(self.tensor(layer, "weight", 4)?.convert(x.dtype(), Layout::ChannelsLast)?)
+        self.loader.file.contains(&format!("{layer}.weight"))
     }
 
     /// A convolution, its batch norm, and whatever `tail` appends. The plan packs the filter and folds the norm.
@@ -41,13 +20,13 @@ impl Loader<'_> {
         [conv, norm]: [&str; 2],
         x: &TensorDesc,
         stride: usize,
-        tail: impl FnOnce(Fusion) -> oxidnn::Result<Fusion>,
+        tail: impl FnOnce(Fusion) -> Result<Fusion>,
     ) -> Result<FusionPlan> {
-        let w = self.filter(conv, x)?;
+        let w = self.loader.tensor(conv, "weight")?.convert(x.dtype(), Layout::ChannelsLast)?;
         let options = ConvOptions::new().stride(stride).padding(w.shape()[2] / 2);
         let chain = tail(Fusion::new(x).conv(w.desc(), &options)?.batch_norm_inference(|norm| norm.epsilon(1e-5))?)?;
 
-        let vector = |name| self.tensor(norm, name, 1);
+        let vector = |name| self.loader.tensor(norm, name);
         let scale = vector("weight")?;
         let bias = vector("bias")?;
         let mean = vector("running_mean")?;
@@ -58,24 +37,24 @@ impl Loader<'_> {
             .input("norm_bias", &bias)
             .input("running_mean", &mean)
             .input("running_variance", &variance);
-        Ok(FusionPlan::with_constants(self.device, &chain, constants, &self.options)?)
+        FusionPlan::with_constants(&self.loader.device, &chain, constants, &self.options)
     }
 
     /// A linear layer is a convolution of one pixel.
     fn linear(&self, layer: &str, x: &TensorDesc) -> Result<FusionPlan> {
-        let w = self.filter(layer, x)?;
-        let bias = self.tensor(layer, "bias", 1)?;
+        let w = self.loader.tensor(layer, "weight")?.unsqueeze(2)?.unsqueeze(3)?.cast(x.dtype())?;
+        let bias = self.loader.tensor(layer, "bias")?;
         let chain = Fusion::new(x).conv(w.desc(), &ConvOptions::new())?.bias(bias.desc())?;
         let constants = Args::new().input("w", &w).input("bias", &bias);
-        Ok(FusionPlan::with_constants(self.device, &chain, constants, &self.options)?)
+        FusionPlan::with_constants(&self.loader.device, &chain, constants, &self.options)
     }
 }
 
-fn relu(chain: Fusion) -> oxidnn::Result<Fusion> {
+fn relu(chain: Fusion) -> Result<Fusion> {
     chain.activation(Activation::Relu)
 }
 
-fn apply(plan: &FusionPlan, x: &Tensor) -> oxidnn::Result<Tensor> {
+fn apply(plan: &FusionPlan, x: &Tensor) -> Result<Tensor> {
     plan.evaluate(Args::new().input("x", x))
 }
 
@@ -89,16 +68,16 @@ struct Block {
 }
 
 impl Block {
-    fn load(loader: &Loader, name: &str, x: &TensorDesc, stride: usize) -> Result<Self> {
+    fn plan(planner: &Planner, name: &str, x: &TensorDesc, stride: usize) -> Result<Self> {
         let layer = |number, x: &_, stride, tail: &dyn Fn(Fusion) -> _| {
-            loader.conv_norm([&format!("{name}.conv{number}"), &format!("{name}.bn{number}")], x, stride, tail)
+            planner.conv_norm([&format!("{name}.conv{number}"), &format!("{name}.bn{number}")], x, stride, tail)
         };
         let [conv, norm] = [0, 1].map(|index| format!("{name}.downsample.{index}"));
-        let shortcut = loader.has(&conv).then(|| loader.conv_norm([&conv, &norm], x, stride, Ok)).transpose()?;
+        let shortcut = planner.has(&conv).then(|| planner.conv_norm([&conv, &norm], x, stride, Ok)).transpose()?;
         let residual = shortcut.as_ref().map_or(x, FusionPlan::output_desc);
 
         // The stride belongs to the block's first 3 x 3 filter.
-        let is_bottleneck = loader.has(&format!("{name}.conv3"));
+        let is_bottleneck = planner.has(&format!("{name}.conv3"));
         let first = layer(1, x, if is_bottleneck { 1 } else { stride }, &relu)?;
         let middle = is_bottleneck.then(|| layer(2, first.output_desc(), stride, &relu)).transpose()?;
         let inner = middle.as_ref().unwrap_or(&first).output_desc();
@@ -106,7 +85,7 @@ impl Block {
         Ok(Self { first, middle, last, shortcut })
     }
 
-    fn run(&self, x: &Tensor) -> oxidnn::Result<Tensor> {
+    fn run(&self, x: &Tensor) -> Result<Tensor> {
         let mut inner = apply(&self.first, x)?;
         if let Some(middle) = &self.middle {
             inner = apply(middle, &inner)?;
@@ -126,25 +105,25 @@ pub struct ResNet {
 
 impl ResNet {
     /// Plans the network for images like `x`.
-    pub fn load(loader: &Loader, x: &TensorDesc) -> Result<Self> {
-        let stem = loader.conv_norm(["conv1", "bn1"], x, 2, relu)?;
+    pub fn plan(planner: &Planner, x: &TensorDesc) -> Result<Self> {
+        let stem = planner.conv_norm(["conv1", "bn1"], x, 2, relu)?;
         let pools = [PoolOptions::new(PoolMode::Max, 3).stride(2).padding(1), PoolOptions::global(PoolMode::Average)];
         let mut x = *Pool::new(stem.output_desc(), &pools[0])?.output_desc();
         let mut blocks = Vec::new();
         for stage in 1..=4 {
             let names = (0..).map(|index| format!("layer{stage}.{index}"));
-            for (index, name) in names.take_while(|name| loader.has(&format!("{name}.conv1"))).enumerate() {
-                let block = Block::load(loader, &name, &x, if stage > 1 && index == 0 { 2 } else { 1 })?;
+            for (index, name) in names.take_while(|name| planner.has(&format!("{name}.conv1"))).enumerate() {
+                let block = Block::plan(planner, &name, &x, if stage > 1 && index == 0 { 2 } else { 1 })?;
                 x = *block.last.output_desc();
                 blocks.push(block);
             }
         }
-        let head = loader.linear("fc", Pool::new(&x, &pools[1])?.output_desc())?;
+        let head = planner.linear("fc", Pool::new(&x, &pools[1])?.output_desc())?;
         Ok(Self { stem, pools, blocks, head })
     }
 
     /// The logits.
-    pub fn run(&self, x: &Tensor) -> oxidnn::Result<Tensor> {
+    pub fn run(&self, x: &Tensor) -> Result<Tensor> {
         let x = oxidnn::pool(&apply(&self.stem, x)?, &self.pools[0])?;
         let x = self.blocks.iter().try_fold(x, |x, block| block.run(&x))?;
         apply(&self.head, &oxidnn::pool(&x, &self.pools[1])?)

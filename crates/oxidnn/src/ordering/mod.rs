@@ -122,3 +122,46 @@ fn a_tensor_does_not_collect_its_readers() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn copies_follow_the_uses_of_both_tensors() -> Result<()> {
+    let (gpu, device, _cache) = Recorder::open()?;
+    let [mut x, mut y, mut z] = [vector(&device)?, vector(&device)?, vector(&device)?];
+    let plan = Plan::new(&device, &Activation::Relu.forward(x.desc(), y.desc())?, &PlanOptions::new())?;
+    let run = |from: &Tensor, to: &mut Tensor| {
+        let stream = Stream::new(&device)?;
+        plan.run(Args::new().input("x", from).output("y", to).stream(&stream)).map(|()| gpu.last(Kind::Launch))
+    };
+
+    let write = run(&vector(&device)?, &mut x)?;
+    let read = run(&y, &mut z)?;
+    y.copy_from(&x)?;
+    assert!(gpu.last(Kind::Copy).follows(&write) && gpu.last(Kind::Copy).follows(&read));
+
+    let write = run(&z, &mut x)?;
+    let clone = x.try_clone()?;
+    let copy = gpu.last(Kind::Copy);
+    assert!(copy.follows(&write) && run(&clone, &mut z)?.follows(&copy));
+
+    let error = y.copy_from(&vector(&Device::cpu()?)?).unwrap_err().to_string();
+    assert!(error.starts_with("the source's device must be that of the destination, recorder"), "{error}");
+    Ok(())
+}
+
+#[test]
+fn an_event_orders_only_the_work_before_it() -> Result<()> {
+    let (gpu, device, _cache) = Recorder::open()?;
+    let launch = |stream: &Stream| gpu.queue(Kind::Launch, stream.0.handle()).map(|()| gpu.last(Kind::Launch));
+    let [first, second] = [Stream::new(&device)?, Stream::new(&device)?];
+    let before = launch(&first)?;
+    let event = first.record()?;
+    let after = launch(&first)?;
+    drop(first);
+
+    assert!(!launch(&second)?.follows(&before));
+    second.wait(&event)?;
+    let waiting = launch(&second)?;
+    assert!(waiting.follows(&before) && !waiting.follows(&after));
+    assert!(Device::cpu()?.stream().wait(&event).is_err());
+    event.synchronize()
+}

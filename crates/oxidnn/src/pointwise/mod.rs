@@ -2,6 +2,7 @@
 
 mod activations;
 mod adam;
+mod copy;
 mod dropout;
 mod rope;
 mod tensor_op;

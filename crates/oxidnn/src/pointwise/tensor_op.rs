@@ -1,8 +1,8 @@
 //! Arithmetic on whole tensors, and copies between layouts and types.
 
-use oxidnn_ops::pointwise::tensor_op::{Kind, TensorOp};
+use oxidnn_ops::pointwise::tensor_op::{Kind, TensorOp, broadcast_shape};
 
-use crate::{Args, DType, Layout, Operation, Result, Tensor, TensorDesc, View, ViewMut};
+use crate::{Args, Operation, Result, Tensor, TensorDesc, View, ViewMut};
 
 /// A function of two tensors, element by element.
 ///
@@ -18,6 +18,10 @@ pub enum Binary {
     Min,
     /// The larger, or NaN if either is.
     Max,
+    /// The difference.
+    Sub,
+    /// The quotient.
+    Div,
 }
 
 impl Binary {
@@ -39,6 +43,8 @@ impl Binary {
             Self::Mul => Kind::Mul,
             Self::Min => Kind::Min,
             Self::Max => Kind::Max,
+            Self::Sub => Kind::Sub,
+            Self::Div => Kind::Div,
         }
     }
 }
@@ -65,25 +71,6 @@ impl Operation {
 }
 
 impl Tensor {
-    /// A packed copy with another type and layout, as by [`Operation::transform`].
-    ///
-    /// ```
-    /// use oxidnn::{DType, Device, Layout, Tensor, f16};
-    ///
-    /// let x = Tensor::from_slice(&Device::auto()?, &[1, 2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
-    /// let mut y = x.convert(DType::F16, Layout::ChannelsLast)?;
-    /// assert_eq!(y.desc().strides(), [4, 1, 2]);
-    /// y.scale(0.5)?;
-    /// assert_eq!(y.to_vec::<f16>()?, [0.5, 1.0, 1.5, 2.0].map(f16::from_f32));
-    /// y.fill(7.0)?;
-    /// assert_eq!(y.convert(DType::U8, Layout::ChannelsFirst)?.to_vec::<u8>()?, [7; 4]);
-    /// # Ok::<(), oxidnn::Error>(())
-    /// ```
-    pub fn convert(&self, dtype: DType, layout: Layout) -> Result<Self> {
-        let operation = Operation::transform(self.desc(), &TensorDesc::packed(dtype, self.shape(), layout)?)?;
-        operation.evaluate(self.device(), Args::new().input("x", self), ["y"]).map(|[y]| y)
-    }
-
     /// Sets every element, as by [`Operation::fill`].
     pub fn fill(&mut self, value: f64) -> Result<()> {
         update(&Operation::fill(self.desc())?, self.into(), value)
@@ -121,13 +108,7 @@ pub fn transform<'a>(x: impl Into<View<'a>>, y: impl Into<ViewMut<'a>>) -> Resul
 pub fn binary<'a>(a: impl Into<View<'a>>, b: impl Into<View<'a>>, op: Binary) -> Result<Tensor> {
     let a = a.into();
     let b = b.into();
-    let [mut shape, mut shorter] = [a, b].map(|view| view.desc().shape().to_vec());
-    if shape.len() < shorter.len() {
-        std::mem::swap(&mut shape, &mut shorter);
-    }
-    for (length, &other) in shape.iter_mut().rev().zip(shorter.iter().rev()).filter(|(length, _)| **length == 1) {
-        *length = other;
-    }
+    let shape = broadcast_shape(a.desc(), b.desc());
     let operation =
         op.forward(a.desc(), b.desc(), &TensorDesc::packed(a.desc().dtype(), &shape, a.desc().layout())?)?;
     operation.evaluate(a.device(), Args::new().input("a", a).input("b", b), ["c"]).map(|[c]| c)

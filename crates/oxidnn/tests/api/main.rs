@@ -8,3 +8,4 @@ mod pool;
 mod rare_values;
 mod raw;
 mod rnn;
+mod tensors;

@@ -126,6 +126,10 @@ fn of_selections_and_losses() -> Result<()> {
     check(Reduce::new(x, &[1], ReduceOp::Sum)?.forward(), "x -> y; alpha beta");
     check(KthValue::new(x, 1, 2)?.forward(), "x -> indices y");
     check(Cat::new(&[*x, *x], 0)?.backward(), "dy -> dx0 dx1");
+    let pad = Pad::new(x, &[[1, 2]], PadMode::Constant(1.0))?;
+    check(pad.forward(), "x -> y; value");
+    check(pad.backward(), "dy -> dx");
+    check(Resize::new(x, 9, ResizeMode::Linear)?.backward(), "dy -> dx");
     let indexing = GetItem::new(x, &Selection::new().slice(0, 0..2, 2).index(2, each))?;
     assert_eq!(indexing.output_desc().shape(), [1, 4, 4]);
     check(indexing.backward(), "dy index0 -> dx status");
