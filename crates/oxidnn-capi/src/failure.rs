@@ -59,6 +59,16 @@ pub fn require_room(name: &str, bytes: usize, needed: usize) -> Result {
     require(bytes >= needed, name, format_args!("at least {needed} bytes"), bytes)
 }
 
+/// `values`, with `padding` up to `length`. A plain `resize` would abort the process if memory ran out.
+pub fn padded<T: Clone>(mut values: Vec<T>, length: usize, padding: T) -> Result<Vec<T>> {
+    if values.try_reserve_exact(length.saturating_sub(values.len())).is_err() {
+        let bytes = length.saturating_mul(size_of::<T>());
+        return Err(Failure::new(Status::AllocFailed, format_args!("out of memory on cpu: {bytes} bytes are needed")));
+    }
+    values.resize(length, padding);
+    Ok(values)
+}
+
 pub fn not_implemented(what: impl Display) -> Failure {
     Failure::new(Status::NotImplemented, format_args!("{what} is not supported"))
 }

@@ -68,6 +68,11 @@ pub fn require(holds: bool, name: impl Display, expected: impl Display, value: i
     if holds { Ok(()) } else { Err(invalid(name, expected, value)) }
 }
 
+/// An [`Error::OutOfMemory`].
+pub fn out_of_memory(device: impl Display, bytes: usize, available: usize) -> Error {
+    Error::OutOfMemory { device: device.to_string(), bytes, available }
+}
+
 /// An [`Error::Unavailable`].
 pub fn unavailable(what: impl Display, reason: impl Display) -> Error {
     Error::Unavailable { what: what.to_string(), reason: reason.to_string() }

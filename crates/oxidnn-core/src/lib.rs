@@ -15,7 +15,7 @@ pub mod staged_file;
 pub mod store;
 pub mod tensor;
 
-pub use error::{Error, Result, backend as backend_error, invalid, require, unavailable};
+pub use error::{Error, Result, backend as backend_error, invalid, out_of_memory, require, unavailable};
 pub use notation::Notation;
 #[doc(hidden)]
 pub use serde;

@@ -1,5 +1,6 @@
 //! Convolution.
 
+pub use oxidnn_core::plan::Family as SolverFamily;
 use oxidnn_core::require;
 use oxidnn_matmul::bias_gradient::BiasGradient;
 pub use oxidnn_matmul::conv::ConvOptions;
@@ -195,4 +196,9 @@ one_call! {
         let db = TensorDesc::new(dy.desc().dtype(), dy.desc().shape().get(1..2).unwrap_or_default())?;
         BiasGradient::new(dy.desc(), &db).map(Operation::new)
     }
+}
+
+/// The kind of algorithm that a convolution solver is, by its [number](crate::Solution::solver_id), if there is one.
+pub fn conv_solver_family(solver_id: u32) -> Option<SolverFamily> {
+    <ConvProblem as oxidnn_core::plan::Op>::SOLVERS.iter().find(|solver| solver.id() == solver_id)?.family()
 }

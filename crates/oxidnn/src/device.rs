@@ -109,6 +109,11 @@ impl Device {
         self.core().name().to_string()
     }
 
+    /// A GPU's number among those of its vendor.
+    pub fn ordinal(&self) -> Option<usize> {
+        self.core().name().ordinal()
+    }
+
     /// Whether this is a GPU, on which runs are queued rather than done at once.
     pub fn is_gpu(&self) -> bool {
         self.core().is_gpu()

@@ -35,7 +35,7 @@
 //! ```
 //!
 //! **Your own memory and stream**, for frameworks: [`View::from_raw`], [`ViewMut::from_raw`], [`Stream::from_raw`] and
-//! [`Stream::capture`]. These are `unsafe`. Everything else is sound although a GPU runs
+//! [`Stream::capture`]. These are `unsafe`, and [`embed`] builds on them. Everything else is sound although a GPU runs
 //! ahead of the host: a tensor stays alive until the work that uses it is done, and work on different streams is ordered
 //! by the tensors it shares.
 //!
@@ -85,6 +85,7 @@ mod activation;
 mod args;
 mod axes;
 mod device;
+pub mod embed;
 #[doc(hidden)]
 pub mod front_end;
 mod layer;

@@ -71,11 +71,21 @@ impl Operation {
 
     /// Its plan in the device's cache, which is made if it is not there.
     fn cached_plan(&self, device: &Device) -> Result<Arc<core::Plan>> {
-        if let Some(plan) = device.plans().get(&self.key) {
+        self.plan_from(device.plans(), device, &Default::default())
+    }
+
+    /// The same for any cache that is only ever used with this device and these options.
+    pub(crate) fn plan_from(
+        &self,
+        plans: &PlanCache,
+        device: &Device,
+        options: &core::PlanOptions,
+    ) -> Result<Arc<core::Plan>> {
+        if let Some(plan) = plans.get(&self.key) {
             return Ok(plan);
         }
-        let plan = Arc::new(core::Plan::new(&self.key.problem, device.core(), &Default::default())?);
-        device.plans().insert(self.key.clone(), plan.clone(), plan.host_bytes());
+        let plan = Arc::new(core::Plan::new(&self.key.problem, device.core(), options)?);
+        plans.insert(self.key.clone(), plan.clone(), plan.host_bytes());
         Ok(plan)
     }
 
@@ -121,7 +131,7 @@ impl fmt::Debug for Operation {
     }
 }
 
-/// The plans of a device's one-call functions.
+/// The plans of a device's one-call functions, or of a context.
 pub(crate) type PlanCache = core::PlanCache<Key, Arc<core::Plan>>;
 
 #[test]

@@ -46,8 +46,7 @@ impl Transcripts {
         }
 
         let longest = label_lengths.iter().fold(1, |longest, &length| longest.max(length as usize)).next_multiple_of(8);
-        let padded = labels.into_iter().chain(std::iter::repeat(0)).take(samples * longest);
-        let labels = oxidnn::front_end::memory::collect(padded)?;
+        let labels = crate::failure::padded(labels, samples * longest, 0)?;
         Ok(Self { labels, longest, label_lengths, input_lengths })
     }
 

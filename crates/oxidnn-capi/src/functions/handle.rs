@@ -1,6 +1,7 @@
 //! Handles, streams, allocators, timing and errors.
 
 use std::ffi::{CStr, c_char};
+use std::sync::Arc;
 
 use super::prelude::*;
 use crate::failure::last_message;
@@ -92,8 +93,8 @@ exported! {
         handle: &Handle, allocate: AllocatorFunction, deallocate: DeallocatorFunction, context: DataMut,
     ) {
         require(allocate.is_some() == deallocate.is_some(), "the two functions", "both given or both null", "one")?;
-        let allocator = |(allocate, deallocate)| Allocator { allocate, deallocate, context };
-        handle.state().scratch.allocator = allocate.zip(deallocate).map(allocator);
+        let allocator = |(allocate, deallocate)| Arc::new(Allocator { allocate, deallocate, context }) as _;
+        handle.state().scratch.set_allocator(allocate.zip(deallocate).map(allocator));
         Ok(())
     }
 

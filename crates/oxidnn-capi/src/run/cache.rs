@@ -4,7 +4,7 @@ use std::any::Any;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use oxidnn::front_end::PlanCache;
+use oxidnn::embed::PlanCache;
 
 use crate::failure::Result;
 
@@ -16,7 +16,7 @@ pub trait Cached: Any + Send + Sync {
     }
 }
 
-/// The core's plan cache, for values of any type under keys of any type.
+/// A plan cache, for values of any type under keys of any type.
 #[derive(Default)]
 pub struct Cache(PlanCache<Box<[u8]>, Arc<dyn Any + Send + Sync>>);
 

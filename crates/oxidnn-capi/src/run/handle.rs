@@ -4,15 +4,14 @@ use std::ffi::c_void;
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
-use oxidnn::front_end::{self, DeviceName, Memory, Platform};
-use oxidnn::{Device, Stream};
+use oxidnn::embed::{self, Memory, Scratch};
+use oxidnn::{Device, Error, Stream};
 
 use super::cache::Cache;
 use super::lock;
-use super::scratch::Scratch;
 use crate::abi::{Data, DataMut};
 use crate::enums::TuningPolicy;
-use crate::failure::{Result, bad, require};
+use crate::failure::{Result, bad, padded, require};
 
 /// `hipStream_t` or `CUstream`.
 #[derive(Clone, Copy)]
@@ -43,14 +42,12 @@ pub struct State {
     pub tuning: TuningPolicy,
 }
 
-/// A GPU without a number is the thread's current one.
-fn device_named(what: &str, name: &str) -> Result<DeviceName> {
-    match name {
-        "auto" | "" => Ok(Platform::preferred().map_or(DeviceName::Cpu, Platform::current_gpu)),
-        "cuda" => Ok(Platform::Cuda.current_gpu()),
-        "hip" => Ok(Platform::Hip.current_gpu()),
-        _ => name.parse().map_err(|_| bad(what, "auto, cpu, cuda[:N] or hip[:N]", name)),
-    }
+/// `what` is where the name comes from.
+fn device_named(what: &str, name: &str) -> Result<Device> {
+    embed::current_device(if name.is_empty() { "auto" } else { name }).map_err(|error| match error {
+        Error::InvalidArgument { expected, value, .. } if value == name => bad(what, expected, value),
+        other => other.into(),
+    })
 }
 
 fn borrow(device: &Device, Queue(stream): Queue) -> Stream {
@@ -61,15 +58,14 @@ fn borrow(device: &Device, Queue(stream): Queue) -> Stream {
 impl Handle {
     /// On the device with this name, or else on the one that the environment names.
     pub fn new(name: Option<&str>, queue: Queue) -> Result<Self> {
-        let name = match name {
+        let device = match name {
             Some(name) => device_named("the device", name)?,
             None => device_named("OXIDNN_DEVICE", &std::env::var("OXIDNN_DEVICE").unwrap_or_default())?,
         };
-        let device = front_end::shared_device(name)?;
         let stream = borrow(&device, queue);
         let scratch = Scratch::new(&device);
         let state = State { stream, scratch, profiling: false, last_time: Duration::ZERO, tuning: TuningPolicy::None };
-        Ok(Self { device, gpu: name.ordinal(), cache: Cache::default(), state: Mutex::new(state) })
+        Ok(Self { gpu: device.ordinal(), device, cache: Cache::default(), state: Mutex::new(state) })
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -100,7 +96,7 @@ impl Handle {
     }
 
     fn check_gpu_memory(&self, ours: usize, name: &str, data: Data) -> Result {
-        let theirs = match front_end::locate(&self.device, data.address()) {
+        let theirs = match embed::locate(&self.device, data.pointer()) {
             Some(Memory::Host) => "host memory (OXIDNN_DEVICE=cpu runs on that)".into(),
             Some(Memory::Gpu(other)) if other != ours => format!("memory of GPU {other}"),
             _ => return Ok(()),
@@ -115,26 +111,26 @@ impl Handle {
         let distance = to.address().abs_diff(from.address());
         require(distance >= bytes, to_name, format_args!("apart from {from_name}"), "an overlap")?;
         // SAFETY: C's promise, and the checks above.
-        Ok(unsafe { front_end::copy(&self.state().stream, to.pointer(), from.pointer(), bytes) }?)
+        Ok(unsafe { embed::copy(&self.state().stream, to.pointer(), from.pointer(), bytes) }?)
     }
 
     /// Queues a copy from the host. The driver takes its own copy of pageable memory before it returns.
     pub fn upload<T: Copy>(&self, name: &str, to: DataMut, from: &[T]) -> Result {
         self.check_memory(name, to.read_only())?;
         // SAFETY: C has said that `to` has the room.
-        Ok(unsafe { front_end::copy(&self.state().stream, to.pointer(), from.as_ptr().cast(), size_of_val(from)) }?)
+        Ok(unsafe { embed::copy(&self.state().stream, to.pointer(), from.as_ptr().cast(), size_of_val(from)) }?)
     }
 
     /// `count` integers from the device, once the stream has written them, or at once from the host.
     pub fn download<T: Copy + From<u8>>(&self, name: &str, from: Data, count: usize) -> Result<Vec<T>> {
         require(count == 0 || !from.is_null(), name, "a pointer", "null")?;
-        let mut values = front_end::memory::filled(T::from(0), count)?;
+        let mut values = padded(Vec::new(), count, T::from(0))?;
         let to = values.as_mut_ptr().cast::<c_void>();
         let bytes = size_of_val(&*values);
-        if self.gpu.is_some() && count > 0 && front_end::locate(&self.device, from.address()) != Some(Memory::Host) {
+        if self.gpu.is_some() && count > 0 && embed::locate(&self.device, from.pointer()) != Some(Memory::Host) {
             let stream = &self.state().stream;
             // SAFETY: C has said that `from` holds that many, and `values` outlives the copy since we wait for it.
-            unsafe { front_end::copy(stream, to, from.pointer(), bytes) }.and_then(|()| stream.synchronize())?;
+            unsafe { embed::copy(stream, to, from.pointer(), bytes) }.and_then(|()| stream.synchronize())?;
         } else if count > 0 {
             // SAFETY: C has said that `from` holds that many, and it is host memory.
             unsafe { to.copy_from_nonoverlapping(from.pointer(), bytes) };

@@ -1,16 +1,17 @@
 //! Running a call: deciding which of its tensors need a staging copy, and handing the rest to the plan's binder as they are.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use oxidnn::Args;
-use oxidnn::front_end::{Address, Span};
+use oxidnn::{Args, Stream};
 
 use super::call::{Argument, Number, Place};
+use super::handle::State;
 use super::plan::Operand;
 use super::staging::Staging;
 use super::{Call, Prepared};
 use crate::abi::{Data, DataMut};
-use crate::failure::{Result, bad, require_room};
+use crate::failure::{Result, bad, require, require_room};
 
 /// A call that has its plan.
 pub type Ready<'a> = Call<'a, Arc<Prepared>>;
@@ -25,8 +26,16 @@ struct Extent {
 }
 
 impl Extent {
-    fn span(self) -> Span {
-        Span { address: Address(self.data.address()), bytes: self.bytes }
+    /// The number of bytes that are in both.
+    fn overlap(self, other: Self) -> usize {
+        let end = |extent: Self| extent.data.address().saturating_add(extent.bytes);
+        end(self).min(end(other)).saturating_sub(self.data.address().max(other.data.address()))
+    }
+
+    #[inline]
+    fn require_apart(self, name: &str, other: Self, other_name: &str) -> Result {
+        let bytes = self.overlap(other);
+        require(bytes == 0, name, format_args!("apart from {other_name}"), format_args!("an overlap of {bytes} bytes"))
     }
 }
 
@@ -71,29 +80,42 @@ impl Ready<'_> {
     }
 
     /// Runs in the caller's workspace if that is large enough and aligned, and otherwise in the handle's scratch.
-    pub fn launch_with(&self, mut workspace: DataMut, bytes: usize) -> Result {
-        let handle = self.handle;
+    pub fn launch_with(&self, workspace: DataMut, bytes: usize) -> Result {
         let needed = self.workspace_bytes();
         let is_usable = bytes >= needed && !workspace.is_null() && workspace.address().is_multiple_of(ALIGNMENT);
         let (theirs, ours) = if is_usable { (needed, 0) } else { (0, needed) };
         let bindings = self.bind(Extent { data: workspace.read_only(), bytes: theirs })?;
-        let mut addresses = Vec::from_iter(bindings.iter().map(|binding| binding.extent.data.pointer()));
-
         let stages: usize = bindings.iter().filter(|it| it.is_staged).map(|it| Staging::room(it.operand)).sum();
-        let state = &mut *handle.state();
+
+        let State { stream, scratch, profiling, last_time, .. } = &mut *self.handle.state();
+        let timer = profiling.then_some(last_time);
+        if stages + ours == 0 {
+            return self.queue(stream, &bindings, DataMut::NULL, workspace, timer);
+        }
+        scratch.with(stream, stages + ours, |memory| {
+            // SAFETY: the block lives until all work that is given it is done.
+            let memory = unsafe { DataMut::new(memory) };
+            self.queue(stream, &bindings, memory, if is_usable { workspace } else { memory.plus(stages) }, timer)
+        })
+    }
+
+    /// Queues the run, and the transfers to and from `stages`. With a timer, it waits and records their time.
+    fn queue(
+        &self,
+        stream: &Stream,
+        bindings: &[Binding],
+        mut stages: DataMut,
+        workspace: DataMut,
+        timer: Option<&mut Duration>,
+    ) -> Result {
+        let mut addresses = Vec::from_iter(bindings.iter().map(|binding| binding.extent.data.pointer()));
         let mut staging = Staging::default();
-        let uses_scratch = stages + ours > 0;
-        if uses_scratch {
-            let mut next = state.scratch.acquire(&state.stream, stages + ours)?;
-            for (binding, address) in bindings.iter().zip(&mut addresses).filter(|it| it.0.is_staged) {
-                staging.add(handle, binding.operand, binding.argument, next)?;
-                *address = next.pointer();
-                next = next.plus(Staging::room(binding.operand));
-            }
-            workspace = if is_usable { workspace } else { next };
+        for (binding, address) in bindings.iter().zip(&mut addresses).filter(|it| it.0.is_staged) {
+            staging.add(self.handle, binding.operand, binding.argument, stages)?;
+            *address = stages.pointer();
+            stages = stages.plus(Staging::room(binding.operand));
         }
 
-        let stream = &state.stream;
         let args = self.scalars.iter().fold(Args::new().stream(stream), |args, (name, number)| match *number {
             Number::Float(value) => args.scalar(name, value),
             Number::Integer(value) => args.integer(name, value),
@@ -105,11 +127,11 @@ impl Ready<'_> {
             unsafe { self.plan.run(&args, &addresses, workspace.pointer()) }?;
             staging.after.iter().try_for_each(|transfer| transfer.queue(stream))
         };
-        let queued = if state.profiling { stream.time(queue).map(|time| state.last_time = time) } else { queue() };
-        // Also after a failure, since part of the work may have been queued.
-        let released = if uses_scratch { state.scratch.release(stream) } else { Ok(()) };
-        queued?;
-        released
+        match timer {
+            Some(time) => *time = stream.time(queue)?,
+            None => queue()?,
+        }
+        Ok(())
     }
 
     /// Overlap is checked on the caller's own memory, since staging would hide it from the plan's binder.
@@ -120,13 +142,13 @@ impl Ready<'_> {
         let mut bindings: Vec<Binding> = Vec::with_capacity(self.plan.operands.len());
         for operand in &self.plan.operands {
             let binding = self.bind_one(operand)?;
-            let span = binding.extent.span();
-            span.require_apart(&operand.name, workspace.span(), "the workspace")?;
+            let extent = binding.extent;
+            extent.require_apart(&operand.name, workspace, "the workspace")?;
             // The inputs come first, so every output meets them all.
             for earlier in bindings.iter_mut().filter(|_| operand.is_output) {
                 if earlier.operand.is_output {
-                    span.require_apart(&operand.name, earlier.extent.span(), &earlier.operand.name)?;
-                } else if !binding.is_staged && span.overlap(earlier.extent.span()) > 0 {
+                    extent.require_apart(&operand.name, earlier.extent, &earlier.operand.name)?;
+                } else if !binding.is_staged && extent.overlap(earlier.extent) > 0 {
                     earlier.is_staged = true;
                 }
             }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use oxidnn::front_end::{HostBytes, RunRaw};
+use oxidnn::embed::{HostBytes, RunRaw};
 use oxidnn::{Args, Device, Fusion, FusionPlan, Operation, Plan, PlanOptions, Solution, TensorDesc};
 
 use super::{Cached, Tensors};

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use oxidnn::{Args, Operation, Stream, TensorDesc, front_end};
+use oxidnn::{Args, Operation, Stream, TensorDesc, embed};
 
 use super::call::{Argument, Place};
 use super::plan::Operand;
@@ -46,7 +46,7 @@ impl Transfer {
         // no workspace.
         unsafe {
             match &self.how {
-                Move::Bytes(bytes) => front_end::copy(stream, to, from, *bytes),
+                Move::Bytes(bytes) => embed::copy(stream, to, from, *bytes),
                 Move::Conversion(plan) => plan.run(&Args::new().stream(stream), &[from, to], std::ptr::null_mut()),
             }
         }

@@ -23,6 +23,7 @@ impl Handle {
 
 /// The memory that an address points into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Memory {
     /// The host's.
     Host,

@@ -50,7 +50,7 @@ impl<K: Hash + Eq, V: Clone> PlanCache<K, V> {
         self.lock().lru.get(key).map(|(value, _)| value.clone())
     }
 
-    /// Sets the value of `key`. `bytes` bounds the memory that both hold; see [`Plan::host_bytes`](super::Plan::host_bytes).
+    /// Sets the value of `key`. `bytes` bounds the memory that both hold; see a plan's `host_bytes`.
     ///
     /// A value that is larger than the whole cache is not kept, and evicts no other.
     pub fn insert(&self, key: K, value: V, bytes: usize) {

@@ -138,6 +138,7 @@ pub fn boxed<S: Solution + 'static>(solutions: impl IntoIterator<Item = S>) -> S
 
 /// The kind of algorithm that a solver is, as MIOpen and cuDNN sort them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Family {
     /// Loops over each output's window.
     Direct,

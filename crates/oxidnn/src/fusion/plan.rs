@@ -8,7 +8,7 @@ use oxidnn_core::require;
 
 use super::Fusion;
 use super::lower::{Lowered, check_names, lower};
-use crate::front_end::RunRaw;
+use crate::embed::{HostBytes, RunRaw};
 use crate::{Args, Device, PlanOptions, Result, Tensor, TensorDesc, plan};
 
 /// A [`Fusion`] that is ready to run on one device, with any arguments. Any number of threads may run it at once.
@@ -19,8 +19,7 @@ pub struct FusionPlan {
     binder: Binder,
 }
 
-#[doc(hidden)]
-impl crate::front_end::HostBytes for FusionPlan {
+impl HostBytes for FusionPlan {
     fn host_bytes(&self) -> usize {
         self.chain.stages.iter().map(|(plan, _)| plan.host_bytes()).sum()
     }
@@ -110,7 +109,6 @@ impl FusionPlan {
     }
 }
 
-#[doc(hidden)]
 impl RunRaw for FusionPlan {
     unsafe fn run_raw(&self, args: &Args, tensors: &[*mut c_void], workspace: *mut c_void) -> Result<()> {
         let binding = args.bind_addresses(&self.device, &self.binder, tensors, workspace)?;

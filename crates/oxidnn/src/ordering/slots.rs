@@ -1,35 +1,37 @@
-//! Tests that the C library's scratch is never given to two pieces of work that may overlap.
+//! Tests that a host's scratch is never given to two pieces of work that may overlap.
+
+use std::ffi::c_void;
 
 use oxidnn_core::gpu::Handle;
 
 use super::recorder::{Kind, Recorder, Work};
 use super::{borrow, on_new_thread};
-use crate::Device;
-use crate::front_end::StreamSlots;
+use crate::{Device, embed};
 
 /// Blocks of scratch, each known by a number.
 struct Scratch {
     gpu: Recorder,
     device: Device,
-    slots: StreamSlots<Option<usize>>,
-    blocks: usize,
+    scratch: embed::Scratch,
+    /// The address of each block, in the order of their first use.
+    blocks: Vec<usize>,
     _cache: tempfile::TempDir,
 }
 
 impl Scratch {
     fn new() -> Self {
         let (gpu, device, _cache) = Recorder::open().unwrap();
-        Self { gpu, device, slots: StreamSlots::default(), blocks: 0, _cache }
+        Self { gpu, scratch: embed::Scratch::new(&device), device, blocks: Vec::new(), _cache }
     }
 
     /// Launches a kernel with scratch, and returns the block and the launch.
     fn launch(&mut self, handle: Handle) -> (usize, Work) {
-        let stream = borrow(&self.device, handle);
-        let block = *self.slots.acquire(&stream).unwrap().get_or_insert(self.blocks);
-        self.blocks = self.blocks.max(block + 1);
-        self.gpu.queue(Kind::Launch, handle).unwrap();
-        self.slots.release(&stream).unwrap();
-        (block, self.gpu.last(Kind::Launch))
+        let launch = |memory: *mut c_void| self.gpu.queue(Kind::Launch, handle).map(|()| memory.addr());
+        let address = self.scratch.with(&borrow(&self.device, handle), 16, launch).unwrap();
+        if !self.blocks.contains(&address) {
+            self.blocks.push(address);
+        }
+        (self.blocks.iter().position(|&known| known == address).unwrap(), self.gpu.last(Kind::Launch))
     }
 
     fn capture(&mut self, capture: u64, handle: Handle) -> usize {
@@ -64,7 +66,7 @@ fn many_streams_take_turns_and_leave_a_graphs_block_alone() {
     let mut scratch = Scratch::new();
     let of_graph = scratch.capture(1, STREAM);
     let launches: Vec<_> = (0..200).map(|index| scratch.launch(Handle(STREAM.0 + index))).collect();
-    assert_eq!(scratch.blocks, 1 + 64);
+    assert_eq!(scratch.blocks.len(), 1 + 64);
     for (index, (block, launch)) in launches.iter().enumerate() {
         assert_ne!(*block, of_graph);
         assert!(launches[..index].iter().all(|(other, earlier)| other != block || launch.follows(earlier)));

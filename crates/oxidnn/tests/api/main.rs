@@ -1,6 +1,7 @@
 //! The public API, on the GPU if there is one.
 
 mod conv;
+mod embed;
 mod fp32_accuracy;
 mod fusion;
 mod names;

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use oxidnn::front_end::{self, RunRaw};
+use oxidnn::embed::{self, RunRaw};
 use oxidnn::{
     Activation, Args, Conv, ConvOptions, Device, Fusion, FusionPlan, Plan, PlanOptions, Result, Tensor, View,
 };
@@ -53,7 +53,7 @@ fn a_chain_with_constants_runs_on_addresses() -> Result<()> {
     // SAFETY: the plan's input, output and workspace; and `result` has the size of `y`, and outlives the wait.
     unsafe {
         plan.run_raw(&args, &[&x, &y].map(address), address(&workspace))?;
-        front_end::copy(device.stream(), result.as_mut_ptr().cast(), address(&y), size_of_val(&result))?;
+        embed::copy(device.stream(), result.as_mut_ptr().cast(), address(&y), size_of_val(&result))?;
         device.synchronize()?;
     }
     assert_eq!(result, [-9.0, 29.0]);

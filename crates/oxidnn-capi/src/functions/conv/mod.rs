@@ -5,7 +5,7 @@ pub mod by_algorithm;
 pub mod descriptor;
 pub mod immediate;
 
-use oxidnn::front_end::{self, Family};
+use oxidnn::SolverFamily;
 use oxidnn::{Conv, Operation};
 
 pub use self::descriptor::ConvolutionDescriptor;
@@ -39,10 +39,10 @@ const UNBOUND: Operands = ([Data::UNBOUND; 2], DataMut::UNBOUND);
 
 /// The family that a solver declares. With a number that is not ours the library chooses, usually an implicit GEMM.
 pub fn algorithm_of(solver_id: u64) -> ConvAlgorithm {
-    match front_end::conv_family(solver_id) {
-        Some(Family::Direct) => ConvAlgorithm::Direct,
-        Some(Family::Winograd) => ConvAlgorithm::Winograd,
-        Some(Family::ImplicitGemm) | None => ConvAlgorithm::ImplicitGEMM,
+    match u32::try_from(solver_id).ok().and_then(oxidnn::conv_solver_family) {
+        Some(SolverFamily::Direct) => ConvAlgorithm::Direct,
+        Some(SolverFamily::Winograd) => ConvAlgorithm::Winograd,
+        _ => ConvAlgorithm::ImplicitGEMM,
     }
 }
 
