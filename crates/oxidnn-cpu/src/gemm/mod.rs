@@ -6,6 +6,9 @@
 //!          [`LoopOrder::RowsOuter`] a tile of A stays, and B streams past at 11. Every step prefetches.
 //! Order    Each element is summed from zero in the order of K, then added to C, whatever the tile that it falls in.
 
+#[cfg(all(any(unoptimized, test), any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod assembly;
+
 use pulp::Simd;
 
 use crate::{Isa, PrefetchRegion, multiply_add, prefetch};
@@ -212,6 +215,16 @@ unsafe fn dispatch_isa(isa: Isa, block: &Block, addressing: impl Addressing, bat
     if block.m == 0 || block.n == 0 {
         return;
     }
+    #[cfg(all(unoptimized, any(target_arch = "x86_64", target_arch = "aarch64")))]
+    if assembly::takes(isa, block) {
+        // SAFETY: the caller's promise, and the kernel takes the block.
+        return unsafe { assembly::multiply(isa, block, addressing, batch) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { dispatch_generic(isa, block, addressing, batch, schedule) }
+}
+
+unsafe fn dispatch_generic(isa: Isa, block: &Block, addressing: impl Addressing, batch: Batch, schedule: Schedule) {
     // SAFETY: the caller's promise.
     oxidnn_core::dispatch!(isa, |simd| unsafe { dispatch_width(simd, *block, addressing, batch, schedule) });
 }
