@@ -6,17 +6,26 @@ use dlpark::ffi::{DLDataType, DLDataTypeCode, DLDevice, DLDeviceType};
 use dlpark::metadata::Dynamic;
 use dlpark::python::{ExportRequest, from_dlpack};
 use dlpark::{AllocationDeleter, DlpackFlags, Managed, ManagedTensorBase};
-use oxidnn::{DType, Tensor, TensorDesc, View};
+use oxidnn::{Args, DType, Plan, Stream, Tensor, TensorDesc, View};
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
 use pyo3::types::PyTuple;
 
 use crate::{Failure, Result};
 
-const TYPES: [(DType, DLDataType); 3] = [
+const TYPES: [(DType, DLDataType); 11] = [
     (DType::F32, DLDataType::scalar(DLDataTypeCode::FLOAT, 32)),
     (DType::F16, DLDataType::scalar(DLDataTypeCode::FLOAT, 16)),
     (DType::BF16, DLDataType::scalar(DLDataTypeCode::BFLOAT, 16)),
+    (DType::F64, DLDataType::scalar(DLDataTypeCode::FLOAT, 64)),
+    (DType::I8, DLDataType::scalar(DLDataTypeCode::INT, 8)),
+    (DType::I32, DLDataType::scalar(DLDataTypeCode::INT, 32)),
+    (DType::I64, DLDataType::scalar(DLDataTypeCode::INT, 64)),
+    (DType::U8, DLDataType::scalar(DLDataTypeCode::UINT, 8)),
+    (DType::U16, DLDataType::scalar(DLDataTypeCode::UINT, 16)),
+    (DType::U32, DLDataType::scalar(DLDataTypeCode::UINT, 32)),
+    (DType::U64, DLDataType::scalar(DLDataTypeCode::UINT, 64)),
 ];
 
 /// Each kind of GPU, and how its devices' names start.
@@ -68,7 +77,8 @@ impl Array {
         let tensor = imported.validate().map_err(bad_buffer)?;
         let Some(&(dtype, _)) = TYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype()) else {
             let got = type_name(tensor.dtype());
-            return Err(Failure::argument(format_args!("an array must be float32, float16 or bfloat16, got {got}")));
+            let known = TYPES.map(|(_, theirs)| type_name(theirs)).join(", ");
+            return Err(Failure::argument(format_args!("an array's type must be one of {known}, got {got}")));
         };
         let device = tensor.device();
         if ![DLDeviceType::CPU, DLDeviceType::CUDA, DLDeviceType::ROCM].contains(&device.device_type) {
@@ -107,6 +117,15 @@ impl Array {
         gpu.map_or("cpu".into(), |(_, prefix)| format!("{prefix}{}", self.device.device_id))
     }
 
+    /// The same elements without those of `axes` that have the length 1.
+    fn squeeze(&self, axes: Vec<usize>) -> Result<Self> {
+        let all = self.desc.shape().iter().zip(self.desc.strides()).enumerate();
+        let kept = all.filter(|&(axis, (&length, _))| length != 1 || !axes.contains(&axis));
+        let (shape, strides): (Vec<usize>, Vec<usize>) = kept.map(|(_, axis)| axis).unzip();
+        let desc = TensorDesc::strided(self.desc.dtype(), &shape, &strides)?.aligned_to(self.address);
+        Ok(Self { desc, owner: self.owner.clone(), ..*self })
+    }
+
     fn __dlpack_device__(&self) -> (u32, i32) {
         (self.device.device_type.0, self.device.device_id)
     }
@@ -127,7 +146,7 @@ impl Array {
 }
 
 impl Array {
-    pub(crate) fn view<'a>(&'a self, device: &'a oxidnn::Device) -> Result<View<'a>> {
+    fn view<'a>(&'a self, device: &'a oxidnn::Device) -> Result<View<'a>> {
         if self.device() != device.name() {
             let expected = device.name();
             let got = self.device();
@@ -160,4 +179,39 @@ impl From<Tensor> for Array {
         let owner = Arc::new(Owner::Library(Box::new(tensor)));
         Self { desc, address, device: gpu.unwrap_or(DLDevice::CPU), owner }
     }
+}
+
+pub type NamedArrays<'py> = Vec<(PyBackedStr, PyRef<'py, Array>)>;
+
+/// Runs `plan` with the scalars in `args`, waits, and returns its outputs in new arrays.
+///
+/// An output starts as a copy of the array of its name, or else as zeros. An array that the plan does not take only
+/// described the layer, as a bias does for its gradient.
+pub fn evaluate(py: Python, plan: &Plan, arrays: &NamedArrays, args: Args) -> Result<Vec<(&'static str, Array)>> {
+    let device = plan.device();
+    let views = arrays.iter().map(|(name, array)| Ok((&**name, array.view(device)?))).collect::<Result<Vec<_>>>()?;
+    let find = |name: &str| views.iter().find(|(given, _)| *given == name).map(|&(_, view)| view);
+    // SAFETY: CUDA's default stream lasts for ever. It is the one that the inputs' producers were asked to order.
+    let stream = unsafe { Stream::from_raw(device, std::ptr::null_mut()) };
+    let results = py.detach(|| -> oxidnn::Result<_> {
+        let mut results = Vec::new();
+        for (name, desc) in plan.outputs() {
+            let mut result = Tensor::zeros(device, &desc)?;
+            if let Some(initial) = find(name) {
+                device.stream().wait(&stream.record()?)?;
+                result.copy_from(initial).and(device.stream().synchronize())?;
+            }
+            results.push((name, result));
+        }
+        let inputs = plan.inputs().into_iter().filter_map(|(name, _)| Some((name, find(name)?)));
+        let args = inputs.fold(args.stream(&stream), |args, (name, view)| args.input(name, view));
+        let queued = plan.run(results.iter_mut().fold(args, |args, (name, result)| args.output(name, result)));
+        // Even after a failure: the inputs' owners may free them once this returns.
+        queued.and(stream.synchronize())?;
+        for (_, status) in results.extract_if(.., |(name, _)| *name == "status") {
+            oxidnn::check_status(&status)?;
+        }
+        Ok(results)
+    })?;
+    Ok(results.into_iter().map(|(name, result)| (name, result.into())).collect())
 }

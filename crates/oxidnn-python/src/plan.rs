@@ -1,12 +1,10 @@
 //! Devices and plans.
 
-use std::ptr::null_mut;
-
-use oxidnn::{Args, DeviceOptions, Operation, PlanOptions, Stream, Tensor, TensorDesc};
+use oxidnn::{Args, DeviceOptions, Operation, PlanOptions, TensorDesc};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 
-use crate::array::Array;
+use crate::array::{Array, NamedArrays};
 use crate::threads::ParallelFor;
 use crate::{Failure, Result};
 
@@ -101,6 +99,12 @@ impl Plan {
         Ok(Self { plan, given, inputs: inputs.into_iter().map(|(name, _)| name).collect(), outputs })
     }
 
+    /// The name of every op, and the names of its settings.
+    #[staticmethod]
+    fn registered() -> Vec<(&'static str, &'static [&'static str])> {
+        oxidnn_registry::ops().map(|op| (op.name, op.setting_names())).collect()
+    }
+
     /// The shape of one output of an op. Nothing is planned.
     #[staticmethod]
     fn output_shape(request: Request, name: &str) -> Result<Vec<usize>> {
@@ -121,24 +125,9 @@ impl Plan {
         oxidnn::front_end::HostBytes::host_bytes(&self.plan)
     }
 
-    /// Runs on the request's first tensors, waits, and returns the outputs in new arrays.
-    fn evaluate(&self, py: Python, arrays: Vec<PyRef<Array>>, scalars: Scalars) -> Result<Vec<Array>> {
-        let device = self.plan.device();
-        // SAFETY: CUDA's default stream lasts for ever. It is the one that the inputs' producers were asked to order.
-        let stream = unsafe { Stream::from_raw(device, null_mut()) };
-        let mut args = with_scalars(Args::new().stream(&stream), &scalars);
-        for (name, array) in self.given.iter().zip(&arrays).filter(|(name, _)| self.inputs.contains(&name.as_str())) {
-            args = args.input(name, array.view(device)?);
-        }
-        let results = py.detach(|| {
-            let zeros = self.outputs.iter().map(|(_, desc)| Tensor::zeros(device, desc));
-            let mut results = zeros.collect::<oxidnn::Result<Vec<_>>>()?;
-            let outputs = self.outputs.iter().zip(&mut results);
-            let queued = self.plan.run(outputs.fold(args, |args, ((name, _), result)| args.output(name, result)));
-            // Even after a failure: the inputs' owners may free them once this returns.
-            queued.and(stream.synchronize()).map(|()| results)
-        })?;
-        Ok(results.into_iter().map(Array::from).collect())
+    /// Runs on named arrays, waits, and returns the outputs in new arrays.
+    fn evaluate(&self, py: Python, arrays: NamedArrays, scalars: Scalars) -> Result<Vec<(&'static str, Array)>> {
+        crate::array::evaluate(py, &self.plan, &arrays, with_scalars(Args::new(), &scalars))
     }
 
     fn __repr__(&self) -> String {

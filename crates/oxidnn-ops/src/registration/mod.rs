@@ -5,6 +5,7 @@
 //! cases, and the result goes into the `OPS` of the op's family. That puts the op under every check, and within reach
 //! of Python.
 
+mod field_names;
 mod tensors;
 
 use std::any::Any;
@@ -96,6 +97,7 @@ pub struct Registration {
     pub generator: Generator,
     build: fn(&Value, &Tensors) -> Result<Case>,
     settings: fn(&dyn Problem) -> Option<Value>,
+    setting_names: fn() -> &'static [&'static str],
     check_scalars: fn(&Scalars) -> Result<()>,
 }
 
@@ -108,6 +110,7 @@ impl Registration {
             generator,
             build: |settings, tensors| P::build(&deserialize(settings)?, tensors).map(Case::new),
             settings: |problem| serde_json::to_value((problem as &dyn Any).downcast_ref::<P>()?.settings()).ok(),
+            setting_names: field_names::of::<P::Settings>,
             check_scalars: P::check_scalars,
         }
     }
@@ -121,6 +124,11 @@ impl Registration {
         }
         (self.check_scalars)(&case.scalars)?;
         Ok(case)
+    }
+
+    /// The names of its settings.
+    pub fn setting_names(&self) -> &'static [&'static str] {
+        (self.setting_names)()
     }
 
     /// The settings of `problem`, if it is one of this op.

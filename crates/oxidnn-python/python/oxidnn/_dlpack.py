@@ -1,13 +1,10 @@
-"""Running an op on other libraries' arrays."""
+"""Taking arrays from other libraries, and giving them results."""
 
 import sys
-from collections.abc import Hashable, Mapping
 from typing import Any, Protocol, TypeVar
 
 from ._errors import ArgumentError
 from ._native import Array
-from ._plans import plan_for
-from ._request import Described, Scalars
 
 # DLPack's number for the default stream, by its number for the device: CUDA is 2, and ROCm is 10.
 _DEFAULT_STREAMS = {2: 1, 10: 0}
@@ -18,7 +15,6 @@ class SupportsDLPack(Protocol):
 
 
 ArrayT = TypeVar("ArrayT", bound=SupportsDLPack)
-Inputs = Mapping[str, SupportsDLPack | None]
 
 
 def adopt(name: str, array: Any) -> Array:
@@ -49,34 +45,9 @@ def shape_of(name: str, array: SupportsDLPack) -> tuple[int, ...]:
     return adopt(name, array).description[1]
 
 
-def packed(name: str, like: SupportsDLPack, shape: tuple[int, ...]) -> Described:
-    """Describes a result of the type of `like`, which is channels-last if that is."""
-    dtype, _, model, _ = adopt(name, like).description
-    if any(length < 0 for length in shape):
-        raise ArgumentError(f"the shape of {name} must not be negative, got {shape}")
-    order = list(range(len(shape)))
-    if len(model) > 2 and 0 < model[1] < model[2]:
-        order = [*order[:1], *order[2:], *order[1:2]]
-    strides, stride = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], stride = stride, stride * max(shape[axis], 1)
-    return name, dtype, shape, tuple(strides), 0
-
-
-def evaluate(
-    op: str,
-    first: ArrayT,
-    inputs: Inputs,
-    result: Described | None = None,
-    scalars: Scalars = (),
-    **settings: Hashable,
-) -> ArrayT:
-    """Runs an op with one output, and returns that as an array of the library that `first` is from."""
-    arrays = {name: adopt(name, array) for name, array in inputs.items() if array is not None or array is first}
-    tensors = [(name, *array.description) for name, array in arrays.items()] + ([result] if result else [])
-    views = list(arrays.values())
-    (output,) = plan_for(op, views[0].device, None, None, tuple(tensors), **settings).evaluate(views, scalars)
-    converted: ArrayT = _importer(first)(output)
+def imported(result: Array, first: ArrayT) -> ArrayT:
+    """The result as an array of the library that `first` is from."""
+    converted: ArrayT = _importer(first)(result)
     return converted
 
 

@@ -11,7 +11,18 @@ from ._errors import ArgumentError
 Described = tuple[str, str, tuple[int, ...], tuple[int, ...], int]
 Scalars = tuple[tuple[str, float], ...]
 Activation = Literal[
-    "relu", "relu6", "leaky_relu", "elu", "gelu", "gelu_tanh", "silu", "mish", "hardswish", "sigmoid", "tanh"
+    "relu",
+    "relu6",
+    "leaky_relu",
+    "elu",
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "mish",
+    "hardswish",
+    "hardsigmoid",
+    "sigmoid",
+    "tanh",
 ]
 
 
