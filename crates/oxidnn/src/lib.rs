@@ -169,3 +169,8 @@ pub use rnn::*;
 #[cfg(doctest)]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
+
+/// Likewise for the manual's page on Rust.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;
