@@ -1,8 +1,8 @@
-//! The core's plan cache, under Python's keys.
+//! The library's plan cache, under Python's keys.
 
 use std::sync::Arc;
 
-use oxidnn::front_end::{self, PLAN_CACHE_BYTES};
+use oxidnn::embed;
 use pyo3::prelude::*;
 
 /// A key's hash, and its place among the keys that have that hash.
@@ -18,14 +18,14 @@ struct Entry {
 
 /// Plans, and values that hold plans, in a bounded number of bytes. The least recently used go first.
 #[pyclass(frozen, module = "oxidnn._native")]
-pub struct PlanCache(front_end::PlanCache<Slot, Arc<Entry>>);
+pub struct PlanCache(embed::PlanCache<Slot, Arc<Entry>>);
 
 #[pymethods]
 impl PlanCache {
     #[new]
-    #[pyo3(signature = (capacity = PLAN_CACHE_BYTES))]
-    fn new(capacity: usize) -> Self {
-        Self(front_end::PlanCache::with_capacity(capacity))
+    #[pyo3(signature = (capacity = None))]
+    fn new(capacity: Option<usize>) -> Self {
+        Self(capacity.map_or_else(Default::default, embed::PlanCache::with_capacity))
     }
 
     /// The value of `key`, or `None`.

@@ -1,5 +1,6 @@
 //! Devices and plans.
 
+use oxidnn::embed::{self, HostBytes};
 use oxidnn::{Args, DeviceOptions, Operation, PlanOptions, TensorDesc};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -59,13 +60,7 @@ impl Request {
 
     fn operation(&self) -> Result<Operation> {
         let Self(op, _, settings, defaults) = self;
-        let settings = serde_json::from_str(settings).map_err(Failure::argument)?;
-        let defaults = Vec::from_iter(defaults.iter().map(|(name, value)| match *value {
-            Scalar::Integer(value) => (&**name, value.into()),
-            Scalar::Float(value) => (&**name, value.into()),
-        }));
-        let case = oxidnn_registry::find(op)?.build(&settings, &self.tensors()?.into_iter().collect(), &defaults)?;
-        Ok(oxidnn::front_end::operation(case))
+        Ok(embed::operation(op, settings, &self.tensors()?, &with_scalars(Args::new(), defaults))?)
     }
 }
 
@@ -102,7 +97,7 @@ impl Plan {
     /// The name of every op, and the names of its settings.
     #[staticmethod]
     fn registered() -> Vec<(&'static str, &'static [&'static str])> {
-        oxidnn_registry::ops().map(|op| (op.name, op.setting_names())).collect()
+        embed::ops().collect()
     }
 
     /// The shape of one output of an op. Nothing is planned.
@@ -122,7 +117,7 @@ impl Plan {
     /// A bound on the host memory that the plan holds.
     #[getter]
     fn host_bytes(&self) -> usize {
-        oxidnn::front_end::HostBytes::host_bytes(&self.plan)
+        self.plan.host_bytes()
     }
 
     /// Runs on named arrays, waits, and returns the outputs in new arrays.

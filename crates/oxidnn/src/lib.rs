@@ -58,7 +58,7 @@
 //!
 //! # Features
 //!
-//! All but the last two are on by default. With `default-features = false`, only the families that you name are compiled.
+//! All but the last three are on by default. With `default-features = false`, only the families that you name are compiled.
 //!
 //! | Feature | Gives |
 //! | --- | --- |
@@ -70,6 +70,7 @@
 //! | `pointwise` | Activations, GLU, PReLU, RoPE, dropout, Adam, and arithmetic and copies on whole tensors |
 //! | `reductions`, `losses`, `indexing` | Reductions and k-th values; the margin and CTC losses; concatenation, indexing, padding and resizing |
 //! | `reference` | The solver of that name |
+//! | `registry` | `embed::operation`, which takes any op by its name. It includes all of the above |
 //! | `safetensors` | `Safetensors`, which reads and writes files of that format |
 //! | `ndarray` | Copies and views of the arrays of `ndarray` 0.17 |
 //!
@@ -86,8 +87,6 @@ mod args;
 mod axes;
 mod device;
 pub mod embed;
-#[doc(hidden)]
-pub mod front_end;
 mod layer;
 mod operation;
 #[cfg(test)]

@@ -127,6 +127,12 @@ impl TensorDesc {
         }
         (1 + self.axes().map(|(length, stride)| (length - 1) * stride).sum::<usize>()) * self.dtype.size()
     }
+
+    /// Whether both describe the same elements at the same offsets. The stride of an axis of length 1 says nothing.
+    pub fn same_elements(&self, other: &Self) -> bool {
+        let same_strides = || self.axes().zip(other.strides()).all(|((length, a), &b)| length == 1 || a == b);
+        self.dtype == other.dtype && self.shape() == other.shape() && (self.is_empty() || same_strides())
+    }
 }
 
 /// For the inner crates only.
@@ -172,12 +178,6 @@ impl TensorDesc {
     /// The element offset of `coordinates`.
     pub fn offset(&self, coordinates: &[usize]) -> usize {
         coordinates.iter().zip(self.strides()).map(|(at, stride)| at * stride).sum()
-    }
-
-    /// Whether both describe the same elements at the same offsets. The stride of an axis of length 1 says nothing.
-    pub fn same_elements(&self, other: &Self) -> bool {
-        let same_strides = || self.axes().zip(other.strides()).all(|((length, a), &b)| length == 1 || a == b);
-        self.dtype == other.dtype && self.shape() == other.shape() && (self.is_empty() || same_strides())
     }
 
     /// Whether this is a packed tensor in `layout`.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use oxidnn::front_end::PlanCache;
+use oxidnn::embed::PlanCache;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
 
-use oxidnn::front_end::{HostBytes, RunRaw, prefer_large_pages};
+use oxidnn::embed::{HostBytes, RunRaw, prefer_large_pages};
 use oxidnn::{Args, Stream};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;

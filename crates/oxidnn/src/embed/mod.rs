@@ -28,7 +28,7 @@
 //! # Ok::<(), oxidnn::Error>(())
 //! ```
 //!
-//! A host that counts its microseconds, as oxidnn's C library does, puts the parts together itself:
+//! A host that counts its microseconds, as oxidnn's C library and Python package do, puts the parts together itself:
 //!
 //! | Part | Gives |
 //! | --- | --- |
@@ -36,14 +36,21 @@
 //! | [`RunRaw`] | Runs on bare addresses, which compare no names or descriptions |
 //! | [`Scratch`], [`Allocator`] | Workspaces that no two streams or graphs share |
 //! | [`current_device`], [`locate`], [`copy`] | The host's GPU, the device of an address, and copies on a stream |
+//! | [`prefer_large_pages`] | Fewer page faults in a large result on the CPU |
+//! | `operation`, `ops` | Any op by its name, for bindings to other languages. They need the feature `registry` |
 
 mod context;
 mod raw;
+#[cfg(feature = "registry")]
+mod registry;
 mod scratch;
 
+pub use oxidnn_core::cpu::pages::prefer_large_pages;
 pub use oxidnn_core::gpu::Memory;
 pub use oxidnn_core::plan::PlanCache;
 
 pub use self::context::Context;
 pub use self::raw::{HostBytes, RunRaw, copy, current_device, locate};
+#[cfg(feature = "registry")]
+pub use self::registry::{operation, ops};
 pub use self::scratch::{Allocator, Scratch};
