@@ -11,6 +11,7 @@ from oxidnn import Like, _run
 
 X, C = (2, 4, 7, 6), (4,)
 CLASSES = torch.tensor([2, 0, 1, 3, 3])
+SEEN = torch.arange(49).view(7, 7) % 4 != 1
 LABELS, STEPS, COUNTS = torch.tensor([[1, 2, 2], [3, 1, 0]]), torch.tensor([7, 5]), torch.tensor([3, 2])
 
 
@@ -101,6 +102,21 @@ CASES = {
         [X, X, X],
         lambda p, g, m: oxidnn.adam_step(p, g, m, abs(m), step=3, lr=0.1, weight_decay=0.5, form="adamw"),
         adam,
+    ),
+    "attention": (
+        [X, (2, 2, 5, 6), (2, 2, 5, 3)],
+        lambda q, k, v: oxidnn.attention(q, k, v, causal=True, scale=0.3),
+        lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3, enable_gqa=True),
+    ),
+    "masked attention": (
+        [X, X, (4, 7, 7)],
+        lambda q, k, bias: oxidnn.attention(q, k, k, mask=beside(q, SEEN), bias=bias, window=(2, None)),
+        lambda q, k, bias: functional.scaled_dot_product_attention(q, k, k, bias.where(SEEN.triu(-2), -torch.inf)),
+    ),
+    "attention to lengths": (
+        [X, X],
+        lambda q, k: oxidnn.attention(q, k, k, key_lengths=beside(q, STEPS), dropout=1e-12, seed=3),
+        lambda q, k: functional.scaled_dot_product_attention(q, k, k, torch.arange(7) < STEPS.view(2, 1, 1, 1)),
     ),
     "sum": ([X], lambda x: oxidnn.reduce(x, "sum"), torch.sum),
     "norm": ([X], lambda x: oxidnn.reduce(x, "norm2", (-1, 1), keepdims=True), lambda x: x.norm(2, (1, 3), True)),
@@ -241,7 +257,7 @@ REFUSALS = {
     "broadcast": (lambda: oxidnn.add(ONES, ONES[..., :2]), "broadcasts to 1x2x3"),
     "axis twice": (lambda: oxidnn.reduce(ONES, "sum", (2, -1)), "given once"),
     "integers": (lambda: oxidnn.activate(np.ones(2, np.int32), "relu"), "float32, float16 or bfloat16, got int32"),
-    "booleans": (lambda: oxidnn.cast(np.ones(2, bool), "float32"), "got bool8"),
+    "complex": (lambda: oxidnn.cast(np.ones(2, np.complex64), "float32"), "got complex64"),
     "setting": (lambda: oxidnn.run("prelu.forward", {"x": ONES, "weight": ONES[0, 0, :1]}, slope=2), "slope"),
     "tensor": (lambda: oxidnn.run("softmax.forward", {"x": ONES, "z": ONES}, axes=[0, 1]), "got z"),
     "no data": (lambda: oxidnn.run("gemm", {"a": ONES[0], "b": Like((3, 2))}), "b must be given once"),

@@ -31,9 +31,9 @@ impl Affine {
     }
 }
 
-/// From `[tokens, width]` to `[heads, tokens, HEAD_WIDTH]`.
+/// From `[tokens, width]` to `[1, heads, tokens, HEAD_WIDTH]`.
 fn heads(x: &Tensor) -> Result<View<'_>> {
-    x.reshape(&[x.shape()[0], x.shape()[1] / HEAD_WIDTH, HEAD_WIDTH])?.transpose(0, 1)
+    x.reshape(&[1, x.shape()[0], x.shape()[1] / HEAD_WIDTH, HEAD_WIDTH])?.transpose(1, 2)
 }
 
 struct Block {
@@ -68,11 +68,10 @@ impl Block {
     }
 
     fn attention(&self, x: &Tensor) -> Result<Tensor> {
-        let mut query = self.query.linear(x)?;
-        query.scale((HEAD_WIDTH as f64).powf(-0.5))?;
-        let scores = gemm(heads(&query)?, heads(&self.key.linear(x)?)?.transpose(1, 2)?)?;
-        let mixed = gemm(&oxidnn::softmax(&scores, 2)?, heads(&self.value.linear(x)?)?)?;
-        self.output.linear(&mixed.transpose(0, 1)?.contiguous()?.into_reshaped(x.shape())?)
+        let [query, key, value] = [self.query.linear(x)?, self.key.linear(x)?, self.value.linear(x)?];
+        let mixed = oxidnn::attention(heads(&query)?, heads(&key)?, heads(&value)?, false)?;
+        // Its heads lie inside its tokens, as the query's do, so joining them moves nothing.
+        self.output.linear(&mixed.into_permuted(&[0, 2, 1, 3])?.into_reshaped(x.shape())?)
     }
 
     fn mlp(&self, x: &Tensor) -> Result<Tensor> {

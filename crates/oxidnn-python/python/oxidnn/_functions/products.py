@@ -1,4 +1,4 @@
-"""Convolutions and matrix products."""
+"""Convolutions, matrix products and attention."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -8,7 +8,15 @@ from .._errors import ArgumentError
 from .._request import Activation, activation_settings
 from .._run import Like, PerAxis, Tensors, evaluate, per_axis
 
-__all__ = ["conv", "conv_backward_bias", "conv_backward_data", "conv_backward_weights", "conv_batch_norm", "matmul"]
+__all__ = [
+    "attention",
+    "conv",
+    "conv_backward_bias",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_batch_norm",
+    "matmul",
+]
 
 Padding = PerAxis | Literal["same", "valid"]
 
@@ -171,3 +179,35 @@ def matmul(
         result = Like((*(rows[:-2] or columns[:-2]), *rows[-2:-1], *columns[-1:]), dtype, channels_last=False)
     defaults = (("alpha", alpha), ("beta", 0.0 if c is None else beta))
     return evaluate("gemm", a, {"a": a, "b": b, "c": result}, allow_tf32=allow_tf32, defaults=defaults)
+
+
+def attention(
+    q: ArrayT,
+    k: SupportsDLPack,
+    v: SupportsDLPack,
+    *,
+    mask: SupportsDLPack | None = None,
+    bias: SupportsDLPack | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] = (None, None),
+    diagonal: Literal["top_left", "bottom_right"] = "top_left",
+    query_lengths: SupportsDLPack | None = None,
+    key_lengths: SupportsDLPack | None = None,
+    dropout: float = 0.0,
+    seed: int = 0,
+    offset: int = 0,
+) -> ArrayT:
+    """`dropout(softmax(scale q k^T + bias)) v`, for arrays of `[batch, heads, tokens, size]`.
+
+    `k` and `v` may have fewer heads. A query sees the keys where `mask` is true, within `window` before and after its
+    diagonal, and if it is `causal` none after. By default `scale` is `1 / sqrt(size)`.
+    """
+    lengths = {"query_lengths": query_lengths, "key_lengths": key_lengths}
+    tensors: Tensors = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias, **lengths}
+    scalars: dict[str, float] = {} if scale is None else {"scale": scale}
+    if dropout:
+        scalars |= {"rate": dropout, "seed": seed, "offset": offset}
+    left, right = window
+    settings = {"left": left, "right": 0 if causal else right, "diagonal": diagonal, "dropout": bool(dropout)}
+    return evaluate("attention.forward", q, tensors, defaults=scalars.items(), **settings)
