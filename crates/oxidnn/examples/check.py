@@ -1,7 +1,7 @@
 """Checks the examples with pretrained networks against PyTorch's results, on a generated image.
 
-    check.py FOLDER [OPTIONS...]    runs the examples that were built into the folder, and needs huggingface_hub
-    check.py --record               rewrites the recordings, and needs PyTorch, timm and transformers too
+    check.py PROGRAM [OPTIONS...]    runs a program that has the name of an example, and needs huggingface_hub
+    check.py --record                rewrites the recordings, and needs PyTorch, timm and transformers too
 
 PyTorch's results are committed, so that CI can do without it.
 """
@@ -63,19 +63,20 @@ def record(example: str) -> None:
     recording(example).write_text(json.dumps(results, separators=(",", ":")) + "\n")
 
 
-def check(folder: str, *options: str) -> bool:
+def check(program: str, *options: str) -> bool:
+    example = Path(program).name
+    what, _ = EXAMPLES[example]
     limit, passed = 0.05 if "--half" in options else 2e-4, True
     with tempfile.TemporaryDirectory() as temporary:
         image = Path(temporary, "image.ppm")
         image.write_bytes(f"P6 {WIDTH} {HEIGHT} 255\n".encode() + pixels())
-        for example, (what, _) in EXAMPLES.items():
-            for model, expected in json.loads(recording(example).read_text()).items():
-                weights = hf_hub_download(model, "model.safetensors")
-                printed = subprocess.check_output([Path(folder, example), *options, weights, image, f"--{what}"])
-                errors = [abs(float(ours) - theirs) for ours, theirs in zip(printed.split(), expected, strict=True)]
-                worst = math.inf if any(map(math.isnan, errors)) else max(errors)
-                print(f"{model}: the {what} differ from PyTorch's by at most {worst:.1e} (limit {limit:.0e})")
-                passed &= worst <= limit
+        for model, expected in json.loads(recording(example).read_text()).items():
+            weights = hf_hub_download(model, "model.safetensors")
+            printed = subprocess.check_output([program, *options, weights, image, f"--{what}"])
+            errors = [abs(float(ours) - theirs) for ours, theirs in zip(printed.split(), expected, strict=True)]
+            worst = math.inf if any(map(math.isnan, errors)) else max(errors)
+            print(f"{model}: the {what} differ from PyTorch's by at most {worst:.1e} (limit {limit:.0e})")
+            passed &= worst <= limit
     return passed
 
 
