@@ -33,6 +33,7 @@ BATCHES = (1, 2, 8, 32, 128)
 CHANNELS = (1, 3, 16, 24, 32, 58, 64, 96, 116, 128, 256, 320, 512, 1024, 2048)
 PLANES = ((7, 7), (14, 14), (17, 17), (28, 28), (35, 35), (56, 56), (60, 60), (128, 128), (224, 224), (1080, 1920))
 ROWS = (10, 49, 77, 128, 197, 384, 768, 1000, 1500, 4096, 32000, 50257)
+FEATURES = (96, 320, 384, 768, 1024, 1280, 3072, 4096, 11008)
 # Smaller inputs would time only the launch.
 ELEMENTS = {"cuda": range(1 << 17, 1 << 26), "cpu": range(1 << 14, 1 << 21)}
 MOST_PRODUCTS = {"cuda": 1 << 37, "cpu": 1 << 29}
@@ -58,6 +59,20 @@ def convolution(rng: random.Random) -> Draw:
     kinds = (nn.Conv1d, nn.Conv2d) if rng.random() < 0.9 else (nn.ConvTranspose1d, nn.ConvTranspose2d)
     layer = kinds[len(shape) - 3](shape[1], filters, taps, stride, taps // 2, groups=groups, bias=rng.random() < 0.5)
     return layer, shape
+
+
+class Gram(nn.Module):  # type: ignore[misc]
+    """A batch of products, as in attention that is written out."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ x.mT
+
+
+def product(rng: random.Random) -> Draw:
+    if rng.random() < 0.2:
+        return Gram(), (rng.choice(BATCHES) * 12, rng.choice((49, 64, 197, 512)), rng.choice((32, 40, 64, 128)))
+    inputs, outputs = rng.choice(FEATURES), rng.choice((*FEATURES, 1000, 32000, 50257))
+    return nn.Linear(inputs, outputs, bias=rng.random() < 0.7), (*tokens(rng)[:2], inputs)
 
 
 def channel_norm(rng: random.Random) -> Draw:
@@ -90,7 +105,7 @@ def adaptive_pooling(rng: random.Random) -> Draw:
     return rng.choice((nn.AdaptiveAvgPool2d, nn.AdaptiveMaxPool2d))(rng.choice((1, 2, 3, 6, 7))), image(rng)
 
 
-KINDS = (convolution,) * 4 + (channel_norm, row_op, pooling) * 2 + (channel_softmax, adaptive_pooling)
+KINDS = (convolution,) * 4 + (product, channel_norm, row_op, pooling) * 2 + (channel_softmax, adaptive_pooling)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -119,6 +134,12 @@ class Call(NamedTuple):
 
 
 def is_plausible(layer: nn.Module, shape: Shape, device: str) -> bool:
+    if isinstance(layer, nn.Linear):
+        rows = math.prod(shape[:-1])
+        largest = max(layer.weight.numel(), rows * max(layer.weight.shape))
+        return largest in ELEMENTS[device] and rows * layer.weight.numel() <= MOST_PRODUCTS[device]
+    if isinstance(layer, Gram):
+        return shape[0] * shape[1] * max(shape[1:]) in ELEMENTS[device]
     if not isinstance(layer, nn.modules.conv._ConvNd):
         return math.prod(shape) in ELEMENTS[device]
     positions = math.prod(shape) // shape[1]
@@ -154,7 +175,8 @@ def measure(call: Call, device: str) -> Iterator[dict[str, Any]]:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     x = LAYOUTS[call.layout](torch.randn(call.shape, device=device, dtype=dtype))
     dy = torch.randn_like(forward(layer.to(dtype), x)[0])
-    exact = both_ways(layer.float(), x.float(), dy)
+    # Some releases of PyTorch get the gradient of a padded, channels-last mean wrong.
+    exact = both_ways(layer.float(), x.float().contiguous(), dy.contiguous())
     if not isinstance(layer, nn.BatchNorm2d):
         layer.to(dtype)
     if call.layout == "channels last" and x.dim() == 4:

@@ -256,6 +256,7 @@ fn compare_on_host(
     }
     // Of the elements outside the sample, we can at least see that they were written.
     let unwritten = pool.map_ranges(desc.len(), 1 << 18, |indices| match desc.dtype().size() {
+        1 => None,
         2 => find(view.elements(), u16::from_ne_bytes([POISON; 2]), &walk, indices),
         4 => find(view.elements(), u32::from_ne_bytes([POISON; 4]), &walk, indices),
         _ => find(view.elements(), u64::from_ne_bytes([POISON; 8]), &walk, indices),

@@ -67,8 +67,12 @@ impl Skew {
             }
             Self::Positive if is_signed => Some(Fill::between(0.0, high)),
             Self::LargeMean if is_signed && is_data => {
-                // A 16-bit type has too few bits to hold both a larger mean and the deviations.
-                let mean = if dtype.size() == 2 { 50.0 } else { 1000.0 };
+                // A narrow type has too few bits to hold both a larger mean and the deviations.
+                let mean = match dtype.size() {
+                    1 => 3.0,
+                    2 => 50.0,
+                    _ => 1000.0,
+                };
                 Some(Fill::between(mean + low, mean + high))
             }
             Self::MostlyZero if low <= 0.0 && high > 0.0 => Some(operand.fill.with_zeros(ZEROS)),

@@ -86,6 +86,8 @@ fn smallest(dtype: DType) -> f64 {
     match dtype {
         DType::F16 => 2f64.powi(-24),
         DType::BF16 => 2f64.powi(-133),
+        DType::F8E4M3 => 2f64.powi(-9),
+        DType::F8E5M2 => 2f64.powi(-16),
         DType::F32 => f32::from_bits(1).into(),
         _ => f64::from_bits(1),
     }

@@ -23,6 +23,8 @@ impl Rounding {
         let (relative, absolute) = match dtype {
             DType::F16 => (-11, -25),
             DType::BF16 => (-8, -126),
+            DType::F8E4M3 => (-4, -10),
+            DType::F8E5M2 => (-3, -17),
             DType::F32 => (-24, -126),
             DType::F64 => (-53, -1022),
             _ => (i32::MIN, i32::MIN),

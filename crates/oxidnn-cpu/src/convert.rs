@@ -1,8 +1,10 @@
 //! Moving runs of elements between a tensor and f32, in which every CPU kernel computes.
 
 use std::mem::MaybeUninit;
-use std::slice;
+use std::sync::LazyLock;
+use std::{array, slice};
 
+use float8::{F8E4M3, F8E5M2};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use oxidnn_core::device::Address;
@@ -10,7 +12,7 @@ use oxidnn_core::tensor::DType;
 
 use crate::Isa;
 
-/// A tensor's elements, read and written as f32. Types other than the three floats and int8 are not supported.
+/// A tensor's elements, read and written as f32. The type is fp32, fp16, bf16, an 8-bit float or int8.
 #[derive(Clone, Copy, Debug)]
 pub struct Floats {
     /// The first element.
@@ -35,12 +37,13 @@ impl Floats {
                 DType::F16 => self.read_as(offset, stride, to, f16::to_f32),
                 DType::BF16 => self.read_as(offset, stride, to, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
                 DType::I8 => self.read_as::<i8>(offset, stride, to, f32::from),
+                DType::F8E4M3 | DType::F8E5M2 => self.read_fp8(offset, stride, to),
                 _ => self.read_as(offset, stride, to, |value: f32| value),
             }
         }
     }
 
-    /// Rounds `from` into the elements at `offset`, `offset + stride` and so on. The type must be a float.
+    /// Rounds `from` into the elements at `offset`, `offset + stride` and so on. An 8-bit type saturates.
     ///
     /// # Safety
     /// Those elements must be writable, and no other thread may be using them.
@@ -54,7 +57,32 @@ impl Floats {
                 }
                 DType::F16 => self.write_as(offset, stride, from, f16::from_f32),
                 DType::BF16 => self.write_as(offset, stride, from, round_to_bf16),
+                DType::I8 => self.write_as(offset, stride, from, round_to_int8),
+                DType::F8E4M3 | DType::F8E5M2 => self.write_fp8(offset, stride, from),
                 _ => self.write_as(offset, stride, from, |value| value),
+            }
+        }
+    }
+
+    /// This and the next do not vectorise, so they stay out of the kernels that call them.
+    #[inline(never)]
+    unsafe fn read_fp8(self, offset: usize, stride: usize, to: &mut [f32]) {
+        static VALUES: LazyLock<[[f32; 256]; 2]> = LazyLock::new(|| {
+            let e4m3 = array::from_fn(|bits| F8E4M3::from_bits(bits as u8).to_f32());
+            [e4m3, array::from_fn(|bits| F8E5M2::from_bits(bits as u8).to_f32())]
+        });
+        let values = &VALUES[usize::from(self.dtype == DType::F8E5M2)];
+        // SAFETY: as for `read`.
+        unsafe { self.read_as(offset, stride, to, |bits: u8| values[usize::from(bits)]) }
+    }
+
+    #[inline(never)]
+    unsafe fn write_fp8(self, offset: usize, stride: usize, from: &[f32]) {
+        // SAFETY: as for `write`.
+        unsafe {
+            match self.dtype {
+                DType::F8E4M3 => self.write_as(offset, stride, from, F8E4M3::from_f32),
+                _ => self.write_as(offset, stride, from, F8E5M2::from_f32),
             }
         }
     }
@@ -153,6 +181,15 @@ fn round_to_bf16(value: f32) -> u16 {
     let quiet_nan = bits | 1 << 22;
     let result = if value.is_nan() { quiet_nan } else { rounded };
     (result >> 16) as u16
+}
+
+/// Rounds to the nearest, with ties to even, and saturates. NaN gives zero. Unlike a cast it vectorises.
+#[inline(always)]
+fn round_to_int8(value: f32) -> i8 {
+    /// Adding this to a small number leaves the nearest integer in the low bits of the sum.
+    const ROUNDING_OFFSET: f32 = (3 << 22) as f32;
+    let number = if value.is_nan() { 0.0 } else { value };
+    (number.clamp(-128.0, 127.0) + ROUNDING_OFFSET).to_bits() as i8
 }
 
 /// `to[column * to_pitch + row] = from[row * from_pitch + column]` for a block of `rows` x `columns`.

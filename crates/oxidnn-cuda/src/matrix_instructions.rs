@@ -60,8 +60,12 @@ pub const AMPERE: &[MatrixInstruction] =
     &[mma_sync::<2, 2>(HALVES), mma_sync::<1, 2>(&[DType::F32]), mma_sync::<4, 2>(&[DType::I8])];
 
 /// On sm_90a alone.
-pub const HOPPER: &[MatrixInstruction] =
-    &[wgmma::<2>(HALVES, 8), wgmma::<1>(&[DType::F32], 8), wgmma::<4>(&[DType::I8], 16)];
+pub const HOPPER: &[MatrixInstruction] = &[
+    wgmma::<2>(HALVES, 8),
+    wgmma::<1>(&[DType::F32], 8),
+    wgmma::<4>(&[DType::I8], 16),
+    wgmma::<4>(&[DType::F8E4M3, DType::F8E5M2], 8),
+];
 
 #[cfg(test)]
 mod tests {
@@ -93,7 +97,7 @@ mod tests {
                 },
                 |group, thread, i| (if i == 0 { thread } else { thread + 4 }, group),
             ),
-            (DType::I8, 32) => (
+            (DType::I8 | DType::F8E4M3, 32) => (
                 |group, thread, i| {
                     let row = if matches!(i, 0..4 | 8..12) { group } else { group + 8 };
                     (row, thread * 4 + (i & 3) + if i < 8 { 0 } else { 16 })

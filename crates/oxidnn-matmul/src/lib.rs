@@ -14,6 +14,11 @@ pub mod conv;
 pub mod conv_norm;
 #[cfg(feature = "gemm")]
 pub mod gemm;
+#[cfg(feature = "gemm")]
+pub mod linear;
+pub mod post_ops;
+#[cfg(feature = "gemm")]
+mod product;
 #[cfg(feature = "rnn")]
 pub mod rnn;
 mod wave_mma;

@@ -14,7 +14,7 @@ use pyo3::types::PyTuple;
 
 use crate::{Failure, Result};
 
-const TYPES: [(DType, DLDataType); 12] = [
+const TYPES: [(DType, DLDataType); 14] = [
     (DType::F32, DLDataType::scalar(DLDataTypeCode::FLOAT, 32)),
     (DType::F16, DLDataType::scalar(DLDataTypeCode::FLOAT, 16)),
     (DType::BF16, DLDataType::scalar(DLDataTypeCode::BFLOAT, 16)),
@@ -26,6 +26,8 @@ const TYPES: [(DType, DLDataType); 12] = [
     (DType::U16, DLDataType::scalar(DLDataTypeCode::UINT, 16)),
     (DType::U32, DLDataType::scalar(DLDataTypeCode::UINT, 32)),
     (DType::U64, DLDataType::scalar(DLDataTypeCode::UINT, 64)),
+    (DType::F8E4M3, DLDataType::scalar(DLDataTypeCode::FLOAT8_E4M3FN, 8)),
+    (DType::F8E5M2, DLDataType::scalar(DLDataTypeCode::FLOAT8_E5M2, 8)),
     // Masks. It comes after uint8, so no result has this type.
     (DType::U8, DLDataType::scalar(DLDataTypeCode::BOOL, 8)),
 ];

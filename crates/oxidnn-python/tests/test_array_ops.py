@@ -53,6 +53,12 @@ CASES = {
         ),
     ),
     "matmul": ([(3, 4, 5), (5, 2)], oxidnn.matmul, torch.matmul),
+    "broadcast matmul": ([(2, 1, 4, 5), (3, 5, 2)], oxidnn.matmul, torch.matmul),
+    "linear": (
+        [(2, 4, 5), (3, 5), (3,)],
+        lambda x, w, b: oxidnn.linear(x, w, b, activation="gelu"),
+        lambda x, w, b: functional.gelu(functional.linear(x, w, b)),
+    ),
     "matmul with c": (
         [(4, 5), (5, 2), (4, 2)],
         lambda a, b, c: oxidnn.matmul(a, b, c, alpha=2, beta=-1),

@@ -30,7 +30,7 @@ from oxidnn.torch import Calls, convert, report, revert
 
 STORED = Path(__file__).with_name("stored")
 FORWARD = {"convolution": 6, "batch_norm": 6, "max_pool": 1}
-BOTH_WAYS = FORWARD | {f"{op}_backward": count for op, count in FORWARD.items()}
+BOTH_WAYS = FORWARD | {f"{op}_backward": count for op, count in FORWARD.items()} | {"matmul": 3}
 
 
 def test_both_passes_of_one_model_and_of_no_other(device):
@@ -58,7 +58,7 @@ def test_a_checkpoint_within_the_model_runs_again_on_oxidnn(device, reentrant):
 def test_a_method_other_than_forward(device):
     model = convert(residual_network().to(device))
     model.forward(random(device, 2, 3, 8, 8))
-    assert ops_taken(model) == FORWARD
+    assert ops_taken(model) == FORWARD | {"matmul": 1}
 
 
 def test_the_way_back(device):
@@ -322,7 +322,7 @@ def test_dropping_a_model_frees_it_at_once(device):
 
 
 def test_the_report_follows_the_calls(device):
-    model = convert(nn.Sequential(nn.LazyConv2d(4, 3), nn.MaxPool2d(2), nn.Linear(3, 2)).to(device))
+    model = convert(nn.Sequential(nn.LazyConv2d(4, 3), nn.MaxPool2d(2), nn.PReLU()).to(device))
     assert [(it.on_oxidnn, it.observed) for it in report(model)] == [(True, False), (True, False), (False, False)]
     x = random(device, 1, 3, 8, 8)
     model(x)

@@ -97,6 +97,15 @@ def test_a_slower_call_is_left_to_pytorch_unless_oxidnn_is_named(monkeypatch):
     ]
 
 
+@pytest.mark.parametrize(("rows", "inputs", "is_taken"), [(1, 8, True), (1, 512, False), (64, 512, True)])
+def test_only_large_thin_products_are_left_to_pytorch(rows, inputs, is_taken):
+    x, w = random("cpu", rows, inputs), random("cpu", 512, inputs)
+    with enable():
+        y = functional.linear(x, w)
+    assert ("matmul" in ops_taken()) == is_taken
+    assert_close(y, x.double() @ w.double().T)
+
+
 def test_cpu_kernels_run_on_pytorchs_threads():
     program = """
 import os, torch, oxidnn.torch

@@ -37,7 +37,7 @@ BAD_CALLS = {
     "norm rank": (lambda f, m, t: m.BatchNorm2d(3)(t(2, 3)), "expected 4D"),
     "one pixel": (lambda f, m, t: f.instance_norm(t(2, 3, 1)), "more than 1 spatial"),
     "normalized shape": (lambda f, m, t: f.layer_norm(t(2, 3), (4,)), "normalized_shape"),
-    "norm weight": (lambda f, m, t: f.rms_norm(t(2, 3), (3,), t(4)), "shape of weight"),
+    "norm weight": (lambda f, m, t: f.rms_norm(t(2, 3), (3,), t(4)), "shape of weight|weight of shape"),
     "norm groups": (lambda f, m, t: f.group_norm(t(2, 4, 3), 3), "num_groups"),
     "axis": (lambda f, m, t: f.softmax(t(2, 3), 2), "from -2 to 1, got 2"),
     "integers": (lambda f, m, t: f.softmax(t(2, 3).long(), 1), "int64"),

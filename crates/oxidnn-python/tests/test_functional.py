@@ -275,7 +275,7 @@ def test_dropout_extremes(device):
     assert ours.dropout(x[:0]).shape == (0,)
 
 
-@pytest.mark.parametrize("name", [name for name in ours.__all__ if inspect.isfunction(getattr(theirs, name))])
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if inspect.isfunction(vars(theirs).get(name))])
 def test_signatures(name):
     def parameters(function):
         return [(it.name, it.default) for it in inspect.signature(function).parameters.values()]

@@ -22,6 +22,7 @@ OPS = {
         for axes in (1, 2, 3)
     },
     **{f"nn.functional.{name}": name for name in ("batch_norm", "layer_norm", "group_norm", "rms_norm", "glu")},
+    **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.linear"), "matmul"),
     "nn.functional.instance_norm": "batch_norm",
     "nn.functional.ctc_loss": "ctc_loss",
     "nn.functional.softmin": "softmax",
@@ -122,8 +123,12 @@ def test_results_and_gradients(device, entry):
     for sample in samples(entry, device, torch.float32):
         taken = assert_as_exact(first_order, entry, sample)
         reasons = {it.reason for it in oxidnn.torch.report().calls if it.reason}
-        assert not [reason for reason in reasons if not re.search("is empty|not contiguous|eps must be", reason)]
-        count += op in taken and (f"{op}_backward" in taken or op == "ctc_loss")
+        assert not [
+            reason
+            for reason in reasons
+            if not re.search("is empty|not contiguous|eps must be|keyword|at least 1 term", reason)
+        ]
+        count += op in taken and (f"{op}_backward" in taken or op in ("ctc_loss", "matmul"))
     assert count > 0
 
 

@@ -22,7 +22,7 @@ class Mixed(nn.Module):
     def __init__(self, recurrent=False):
         super().__init__()
         self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.LeakyReLU(0.2), nn.MaxPool2d(2))
-        self.norms = nn.Sequential(nn.GroupNorm(2, 8), nn.Flatten(2), nn.LayerNorm(9), nn.RMSNorm(9))
+        self.norms = nn.Sequential(nn.GroupNorm(2, 8), nn.Tanh(), nn.Flatten(2), nn.LayerNorm(9), nn.RMSNorm(9))
         self.lstm = nn.LSTM(9, 9, batch_first=True) if recurrent else None
 
     def forward(self, x):
@@ -152,6 +152,9 @@ def test_other_tools(device, way_in, use):
         pytest.skip("this PyTorch has no TorchScript")
     # The compiler steps around a recurrent layer, and runs it eagerly.
     model = Mixed(recurrent=device.type == "cpu").to(device).eval()
+    if use is onnx and device.type != "cpu":
+        # With or without oxidnn, PyTorch 2.11 cannot export an RMS norm from a GPU.
+        del model.norms[-1]
     assert_same(use, way_in, model, random(device, 2, 3, 8, 8))
 
 

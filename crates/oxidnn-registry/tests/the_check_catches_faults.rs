@@ -8,7 +8,8 @@ use oxidnn_core::cost::Cost;
 use oxidnn_core::device::{Address, Device, DeviceOptions, Stream};
 use oxidnn_core::plan::{Call, Case, Plan, PlanOptions, Solution};
 use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_matmul::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+use oxidnn_matmul::conv::{ConvOptions, ConvProblem, Layer, Pass};
+use oxidnn_matmul::post_ops::PostOps;
 
 /// Runs the real solution through `sabotage`.
 struct Sabotaged {
@@ -74,7 +75,7 @@ fn small_layer() -> Case {
     let desc = |shape: &[usize]| TensorDesc::new(DType::F32, shape).unwrap();
     let layer = Layer::new(&desc(&[2, 16, 22, 22]), &desc(&[8, 16, 3, 3]), &ConvOptions::new()).unwrap();
     let y = TensorDesc::strided(DType::F32, &[2, 8, 20, 20], &[3360, 420, 21, 1]).unwrap();
-    Case::new(ConvProblem::new(layer.with_output(&y).unwrap(), Pass::Forward, Epilogue::NONE, false).unwrap())
+    Case::new(ConvProblem::new(layer.with_output(&y).unwrap(), Pass::Forward, PostOps::NONE, false).unwrap())
 }
 
 /// The byte offset of y[1, 2, 3, 4].
@@ -121,7 +122,7 @@ fn one_tile_left_out_of_a_million_term_sum() {
         let x = TensorDesc::new(dtype, &[1, 32, 1 << 20]).unwrap();
         let dw = TensorDesc::new(dtype, &[1, 32, 1]).unwrap();
         let layer = Layer::new(&x, &dw, &ConvOptions::new()).unwrap();
-        let case = Case::new(ConvProblem::new(layer, Pass::BackwardWeights, Epilogue::NONE, false).unwrap());
+        let case = Case::new(ConvProblem::new(layer, Pass::BackwardWeights, PostOps::NONE, false).unwrap());
         // 128 bytes of dy are 32 or 64 of the terms.
         assert_caught(&case, "elements are wrong: dw[0, ", |call, run| {
             let tile = call.tensor("dy").plus(128 * 1000);

@@ -1,27 +1,30 @@
 //! Convolution.
 
 pub use oxidnn_core::plan::Family as SolverFamily;
-use oxidnn_core::require;
 use oxidnn_matmul::bias_gradient::BiasGradient;
 pub use oxidnn_matmul::conv::ConvOptions;
-use oxidnn_matmul::conv::{self as ops, ConvProblem, Layer, Pass};
-use oxidnn_ops::engines::activation::Mode;
+use oxidnn_matmul::conv::{ConvProblem, Layer, Pass};
+use oxidnn_matmul::post_ops::{PostOps, default_output_type};
 
 use crate::layer::one_call;
+use crate::post_op::{List, usual};
 use crate::tensor::packed_like;
-use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};
+use crate::{Activation, Args, Epilogue, Operation, PostOp, Result, Tensor, TensorDesc, View};
 
 /// A convolution layer over one to three spatial axes, from which each pass is an [`Operation`].
 ///
 /// `x` is `[batch, channels, spatial...]` and `w` is `[filters, channels / groups, taps...]`, each with any strides. As
 /// in every framework, the filter is not flipped. A pass's two inputs share a type, fp32, fp16 or bf16, and it writes
-/// that type or fp32. int8 goes forward only, into int32 or fp32.
+/// that type or fp32. int8 goes forward only, into int32, int8 or a float. So do e4m3 and e5m2, into any float.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Conv {
     layer: Layer,
-    epilogue: ops::Epilogue,
+    /// The scale, the bias and the residual.
+    terms: [Option<TensorDesc>; 3],
     activation: Activation,
+    /// What follows those four.
+    further: Vec<PostOp>,
     constant_weights: bool,
 }
 
@@ -29,10 +32,16 @@ impl Conv {
     /// Checks the shapes. For a gradient, `x` or `w` describes the gradient to be written.
     pub fn new(x: &TensorDesc, w: &TensorDesc, options: &ConvOptions) -> Result<Self> {
         let layer = Layer::new(x, w, options)?;
-        Ok(Self { layer, epilogue: ops::Epilogue::NONE, activation: Activation::Identity, constant_weights: false })
+        Ok(Self {
+            layer,
+            terms: [None; 3],
+            activation: Activation::Identity,
+            further: Vec::new(),
+            constant_weights: false,
+        })
     }
 
-    /// What `y` and `dy` are. By default they are packed, with the layout and the type of `x`, or int32 for int8.
+    /// What `y` and `dy` are. By default they are packed, with the layout and the type of `x`, or int32 for int8 and bf16 for fp8.
     pub fn output_desc(&self) -> &TensorDesc {
         self.layer.y()
     }
@@ -44,26 +53,37 @@ impl Conv {
 
     /// Multiplies the forward sums by a tensor: a vector with a value for each channel, or one that broadcasts to `y`.
     pub fn scale(mut self, scale: &TensorDesc) -> Self {
-        self.epilogue.scale = Some(*scale);
+        self.terms[0] = Some(*scale);
         self
     }
 
     /// Adds a tensor to the forward sums, shaped like [`scale`](Self::scale).
     pub fn bias(mut self, bias: &TensorDesc) -> Self {
-        self.epilogue.bias = Some(*bias);
+        self.terms[1] = Some(*bias);
         self
     }
 
     /// Adds one more, usually of the whole shape of `y`.
     pub fn residual(mut self, residual: &TensorDesc) -> Self {
-        self.epilogue.residual = Some(*residual);
+        self.terms[2] = Some(*residual);
         self
     }
 
-    /// Ends the forward pass with an activation.
-    pub fn activation(mut self, activation: Activation) -> Self {
-        self.epilogue.activation = activation.mode();
+    /// Applies an activation after those three.
+    pub fn activation(self, activation: Activation) -> Self {
         Self { activation, ..self }
+    }
+
+    /// Appends a post-op to the forward pass, after all that the four methods above declare.
+    pub fn then(mut self, post_op: PostOp) -> Result<Self> {
+        self.further.push(post_op);
+        self.post_ops().checked().map(|_| self)
+    }
+
+    fn post_ops(&self) -> List {
+        let mut list = usual(self.terms, self.activation);
+        list.0.extend(&self.further);
+        list
     }
 
     /// Declares that `w` does not change between runs, which then take it from [`Plan::pack`](crate::Plan::pack).
@@ -76,77 +96,30 @@ impl Conv {
     /// Inputs: `x`, `w`, and `scale`, `bias` and `residual` if declared. Output: `y`. Scalars: `alpha` (1), `beta` (0,
     /// and then `y` is not read) and `residual_scale` (1). An int32 `y` is the plain sum, and takes none of these.
     pub fn forward(&self) -> Result<Operation> {
-        let mut operation =
-            Operation::new(ConvProblem::new(self.layer, Pass::Forward, self.epilogue, self.constant_weights)?);
-        self.activation.set_defaults(&mut operation.scalars).map(|()| operation)
+        let post_ops = self.post_ops();
+        let problem = ConvProblem::new(self.layer, Pass::Forward, post_ops.checked()?, self.constant_weights)?;
+        post_ops.set_defaults(Operation::new(problem))
     }
 
     /// `dx = alpha gradient + beta dx`. Inputs: `dy`, `w`. Output: `dx`.
     pub fn backward_data(&self) -> Result<Operation> {
-        self.check_linear()?;
-        ConvProblem::new(self.layer, Pass::BackwardData, ops::Epilogue::NONE, self.constant_weights).map(Operation::new)
+        self.post_ops().check_linear()?;
+        ConvProblem::new(self.layer, Pass::BackwardData, PostOps::NONE, self.constant_weights).map(Operation::new)
     }
 
     /// `dw = alpha gradient + beta dw`. Inputs: `x`, `dy`. Output: `dw`.
     pub fn backward_weights(&self) -> Result<Operation> {
-        self.check_linear()?;
-        ConvProblem::new(self.layer, Pass::BackwardWeights, ops::Epilogue::NONE, false).map(Operation::new)
+        self.post_ops().check_linear()?;
+        ConvProblem::new(self.layer, Pass::BackwardWeights, PostOps::NONE, false).map(Operation::new)
     }
 
     /// `db = alpha gradient + beta db`, for a bias with a value for each channel. Input: `dy`. Output: `db`, which is
     /// like the declared bias, or else a vector of the type of `dy`.
     pub fn backward_bias(&self) -> Result<Operation> {
-        self.check_linear()?;
+        self.post_ops().check_linear()?;
         let dy = self.layer.y();
-        let db = self.epilogue.bias.map_or_else(|| TensorDesc::new(dy.dtype(), &dy.shape()[1..2]), Ok)?;
+        let db = self.post_ops().bias().map_or_else(|| TensorDesc::new(dy.dtype(), &dy.shape()[1..2]), Ok)?;
         BiasGradient::new(dy, &db).map(Operation::new)
-    }
-
-    /// A bias or a residual leaves the gradients as they are, but a scale or an activation would not.
-    fn check_linear(&self) -> Result<()> {
-        const LAYER: &str = "a layer whose gradient is taken";
-        const EXPECTED: &str = "without a scale or an activation (apply their gradients to dy first)";
-        require(self.epilogue.scale.is_none(), LAYER, EXPECTED, "a scale")?;
-        require(self.epilogue.activation == Mode::Identity, LAYER, EXPECTED, self.epilogue.activation)
-    }
-}
-
-/// What [`conv_fused`] does to each sum before it stores it: `activation(scale sum + bias + residual)`.
-///
-/// Each tensor is a vector with a value for each channel, or broadcasts to the result.
-#[derive(Clone, Copy, Debug, Default)]
-#[must_use]
-pub struct Epilogue<'a> {
-    scale: Option<View<'a>>,
-    bias: Option<View<'a>>,
-    residual: Option<View<'a>>,
-    activation: Activation,
-}
-
-impl<'a> Epilogue<'a> {
-    /// One that does nothing.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Multiplies by a tensor.
-    pub fn scale(self, scale: impl Into<View<'a>>) -> Self {
-        Self { scale: Some(scale.into()), ..self }
-    }
-
-    /// Adds a tensor.
-    pub fn bias(self, bias: impl Into<View<'a>>) -> Self {
-        Self { bias: Some(bias.into()), ..self }
-    }
-
-    /// Adds one more.
-    pub fn residual(self, residual: impl Into<View<'a>>) -> Self {
-        Self { residual: Some(residual.into()), ..self }
-    }
-
-    /// Ends with an activation.
-    pub fn activation(self, activation: Activation) -> Self {
-        Self { activation, ..self }
     }
 }
 
@@ -164,19 +137,10 @@ pub fn conv_fused<'a>(
 ) -> Result<Tensor> {
     let x = x.into();
     let w = w.into();
-    let Epilogue { scale, bias, residual, activation } = epilogue;
-    let mut layer = Conv::new(x.desc(), w.desc(), options)?.activation(activation);
-    [layer.epilogue.scale, layer.epilogue.bias, layer.epilogue.residual] =
-        [scale, bias, residual].map(|view| view.map(|view| *view.desc()));
-    if !x.desc().dtype().is_float() && layer.epilogue != ops::Epilogue::NONE {
-        layer.layer = layer.layer.with_output(&layer.output_desc().with_dtype(crate::DType::F32)?)?;
-    }
-    let args = Args::new()
-        .input("x", x)
-        .input("w", w)
-        .optional("scale", scale)
-        .optional("bias", bias)
-        .optional("residual", residual);
+    let layer = Conv { further: epilogue.list().0, ..Conv::new(x.desc(), w.desc(), options)? };
+    let y = layer.output_desc().with_dtype(default_output_type(x.desc().dtype(), !layer.further.is_empty()))?;
+    let layer = layer.output(&y)?;
+    let args = epilogue.bind(Args::new().input("x", x).input("w", w));
     layer.forward()?.evaluate(x.device(), args, ["y"]).map(|[y]| y)
 }
 

@@ -63,7 +63,7 @@
 //! | Feature | Gives |
 //! | --- | --- |
 //! | `conv` | Convolution and its gradients |
-//! | `gemm`, `rnn`, `attention` | Matrix products; recurrent layers; attention. Each includes `conv` |
+//! | `gemm`, `rnn`, `attention` | Matrix products and linear layers; recurrent layers; attention. Each includes `conv` |
 //! | `fusion` | Fused chains. It includes `conv`, `norms` and `pointwise` |
 //! | `pool` | Pooling |
 //! | `norms` | Batch, layer, RMS and group norm, softmax and LRN |
@@ -97,6 +97,7 @@ mod status;
 mod tensor;
 mod view;
 
+pub use float8::{F8E4M3, F8E5M2};
 pub use half::{bf16, f16};
 pub use oxidnn_core::cpu::Executor;
 pub use oxidnn_core::tensor::{DType, Element, Layout, PerAxis, TensorDesc};
@@ -122,6 +123,8 @@ mod fusion;
 mod gemm;
 #[cfg(feature = "indexing")]
 mod indexing;
+#[cfg(feature = "gemm")]
+mod linear;
 #[cfg(feature = "losses")]
 mod losses;
 #[cfg(feature = "ndarray")]
@@ -132,6 +135,8 @@ mod norms;
 mod pointwise;
 #[cfg(feature = "pool")]
 mod pool;
+#[cfg(feature = "conv")]
+mod post_op;
 #[cfg(feature = "reductions")]
 mod reduce;
 #[cfg(feature = "rnn")]
@@ -151,6 +156,8 @@ pub use fusion::{Fusion, FusionPlan};
 pub use gemm::*;
 #[cfg(feature = "indexing")]
 pub use indexing::*;
+#[cfg(feature = "gemm")]
+pub use linear::*;
 #[cfg(feature = "losses")]
 pub use losses::*;
 #[cfg(feature = "norms")]
@@ -159,6 +166,8 @@ pub use norms::*;
 pub use pointwise::*;
 #[cfg(feature = "pool")]
 pub use pool::*;
+#[cfg(feature = "conv")]
+pub use post_op::{Epilogue, PostOp};
 #[cfg(feature = "reductions")]
 pub use reduce::*;
 #[cfg(feature = "rnn")]

@@ -8,7 +8,7 @@ use safetensors::{Dtype, SafeTensors};
 
 use crate::{DType, Device, Result, Tensor, TensorDesc, View};
 
-const TYPES: [(Dtype, DType); 11] = [
+const TYPES: [(Dtype, DType); 13] = [
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::BF16),
@@ -20,6 +20,8 @@ const TYPES: [(Dtype, DType); 11] = [
     (Dtype::U16, DType::U16),
     (Dtype::U32, DType::U32),
     (Dtype::U64, DType::U64),
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::F8_E5M2, DType::F8E5M2),
 ];
 
 /// The named tensors in the bytes of a safetensors file, which may be read or mapped. It needs the feature `safetensors`.

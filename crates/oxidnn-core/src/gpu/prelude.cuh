@@ -19,6 +19,14 @@ struct bf16 {
     u16 bits;
 };
 
+struct e4m3 {
+    u8 bits;
+};
+
+struct e5m2 {
+    u8 bits;
+};
+
 // The element type of an operand that a problem does not have.
 struct Absent {};
 
@@ -70,7 +78,8 @@ using Either = typename Choose<FIRST, A, B>::Type;
 // shuffle_xor(value, mask)     The value that the lane `lane ^ mask` passed.
 // any_lane(predicate)          Whether it holds in any lane.
 // sync_warp()                  A barrier for the warp, which orders its accesses to memory.
-// widen(f16), round_to_f16     Conversions. With HAS_PACKED_CONVERSION, also round_to_bf16 and round_pair.
+// widen(f16), round_to_f16     Conversions. With HAS_PACKED_CONVERSION, also round_to_bf16 and round_pair. With
+//                              HAS_FP8_CONVERSION, also round_fp8_pair.
 // fast_exp2, fast_log2,        Good to two units in the last place, and the logarithm near 1 to 2^-22 absolute.
 // fast_reciprocal              Subnormal arguments and results may count as zero.
 #include "backend.cuh"
@@ -114,17 +123,69 @@ FN u32 round_pair(f32 low, f32 high) {
 template <class A>
 constexpr bool is_half = same<A, f16> || same<A, bf16>;
 
-// Between any two element types, rounding to nearest even where the target is a float.
+template <class A>
+constexpr bool is_fp8 = same<A, e4m3> || same<A, e5m2>;
+
+FN f32 widen(e5m2 value) { return widen(f16{u16(value.bits << 8)}); }
+
+// Its fields fit within those of fp16, whose exponent is biased by 8 more.
+FN f32 widen(e4m3 value) {
+    constexpr u16 NAN_BITS = 0x7e00;
+    const u32 magnitude = value.bits & 0x7f;
+    const u16 bits = magnitude == 0x7f ? NAN_BITS : (value.bits & 0x80) << 8 | magnitude << 7;
+    return 256 * widen(f16{bits});
+}
+
+// Adding this to a small number leaves the nearest integer in the low bits of the sum.
+constexpr f32 ROUNDING_OFFSET = 3 << 22;
+
+// The bits of the nearest finite value of an 8-bit type. NaN stays NaN in a float, and is zero in int8.
+template <class To>
+FN u8 round_to_byte(f32 value) {
+    if constexpr (same<To, i8>) {
+        return value != value ? 0 : __float_as_uint(fminf(fmaxf(value, -128), 127) + ROUNDING_OFFSET);
+    } else {
+        constexpr int MANTISSA_BITS = same<To, e4m3> ? 3 : 2;
+        constexpr int DROPPED_BITS = 23 - MANTISSA_BITS;
+        constexpr int BIAS = same<To, e4m3> ? 7 : 15;
+        constexpr f32 LARGEST = same<To, e4m3> ? 448 : 57344;
+        constexpr f32 SUBNORMALS_IN_ONE = 1 << (BIAS - 1 + MANTISSA_BITS);
+        const f32 magnitude = fminf(fabsf(value), LARGEST);
+        const u32 bits = __float_as_uint(magnitude);
+        const u32 rounded = (bits + (1 << (DROPPED_BITS - 1)) - 1 + (bits >> DROPPED_BITS & 1)) >> DROPPED_BITS;
+        const u8 normal = rounded - ((127 - BIAS) << MANTISSA_BITS);
+        const u8 subnormal = __float_as_uint(magnitude * SUBNORMALS_IN_ONE + ROUNDING_OFFSET);
+        const bool is_normal = magnitude * SUBNORMALS_IN_ONE >= 1 << MANTISSA_BITS;
+        return value != value ? 0x7f : (__float_as_uint(value) >> 24 & 0x80) | (is_normal ? normal : subnormal);
+    }
+}
+
+// Rounds two values to an 8-bit type, `low` in the low byte.
+template <class To>
+FN u32 round_byte_pair(f32 low, f32 high) {
+#if HAS_FP8_CONVERSION
+    if constexpr (is_fp8<To>) {
+        return round_fp8_pair<To>(low, high);
+    }
+#endif
+    return round_to_byte<To>(low) | u32(round_to_byte<To>(high)) << 8;
+}
+
+// Between any two element types. A float is rounded to nearest even, unless the target is an integer other than int8.
 template <class To, class From>
 FN To convert(From value) {
     if constexpr (same<To, From>) {
         return value;
-    } else if constexpr (is_half<From>) {
+    } else if constexpr (is_half<From> || is_fp8<From>) {
         return convert<To>(widen(value));
     } else if constexpr (same<To, f16>) {
         return round_to_f16(f32(value));
     } else if constexpr (same<To, bf16>) {
         return round_to_bf16(f32(value));
+    } else if constexpr (is_fp8<To>) {
+        return To{round_to_byte<To>(f32(value))};
+    } else if constexpr (same<To, i8> && (same<From, f32> || same<From, f64>)) {
+        return i8(round_to_byte<i8>(f32(value)));
     } else {
         return To(value);
     }

@@ -182,6 +182,7 @@ fn outputs(candidate: &Candidate, stream: &Stream) -> Result<Vec<(Operand, HostC
 /// a few roundings, and for fp32 those of a long sum. A misplaced element errs by as much as the results themselves.
 fn rounding(dtype: DType) -> f64 {
     match dtype {
+        _ if dtype.is_fp8() => 1.0 / 4.0,
         DType::BF16 => 1.0 / 64.0,
         DType::F16 => 1.0 / 256.0,
         _ => 1.0 / 1024.0,

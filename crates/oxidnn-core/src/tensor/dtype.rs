@@ -1,5 +1,6 @@
 //! Element types.
 
+use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
 crate::named_enum! {
@@ -28,6 +29,10 @@ crate::named_enum! {
         U32 = "uint32",
         /// Unsigned 64-bit integer.
         U64 = "uint64",
+        /// OCP's 8-bit float with 4 bits of exponent, which has no infinities. Rounding to it saturates at 448.
+        F8E4M3 = "e4m3",
+        /// OCP's 8-bit float with 5 bits of exponent. Rounding to it saturates at 57,344.
+        F8E5M2 = "e5m2",
     }
 }
 
@@ -35,7 +40,7 @@ crate::named_enum! {
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         with_element!(@arms $dtype, $T, $body, F32 f32, F16 half::f16, BF16 half::bf16, F64 f64,
-            I8 i8, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64)
+            I8 i8, I32 i32, I64 i64, U8 u8, U16 u16, U32 u32, U64 u64, F8E4M3 float8::F8E4M3, F8E5M2 float8::F8E5M2)
     };
     (@arms $dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),+) => {
         match $dtype {
@@ -56,7 +61,13 @@ impl DType {
 
     /// Whether this is a floating-point type.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::F64)
+        matches!(self, Self::F32 | Self::F16 | Self::BF16 | Self::F64) || self.is_fp8()
+    }
+
+    /// Whether this is one of the 8-bit floats.
+    #[doc(hidden)]
+    pub const fn is_fp8(self) -> bool {
+        matches!(self, Self::F8E4M3 | Self::F8E5M2)
     }
 
     /// Whether this is one of the three types that every op computes in.
@@ -80,6 +91,8 @@ impl DType {
             Self::U16 => "u16",
             Self::U32 => "u32",
             Self::U64 => "u64",
+            Self::F8E4M3 => "e4m3",
+            Self::F8E5M2 => "e5m2",
         }
     }
 
@@ -135,11 +148,13 @@ elements! {
     F16 f16: f16::to_f64, |v| f16::from_f32(v as f32);
     BF16 bf16: |v: bf16| v.to_f32().into(), |v| bf16::from_f32(v as f32);
     F64 f64: f64::from, f64::from;
-    I8 i8: f64::from, |v| v as i8;
+    I8 i8: f64::from, |v: f64| v.round_ties_even() as i8;
     I32 i32: f64::from, |v| v as i32;
     I64 i64: |v| v as f64, |v| v as i64;
     U8 u8: f64::from, |v| v as u8;
     U16 u16: f64::from, |v| v as u16;
     U32 u32: f64::from, |v| v as u32;
     U64 u64: |v| v as f64, |v| v as u64;
+    F8E4M3 F8E4M3: |v: F8E4M3| v.to_f64(), |v| F8E4M3::from_f32(v as f32);
+    F8E5M2 F8E5M2: |v: F8E5M2| v.to_f64(), |v| F8E5M2::from_f32(v as f32);
 }

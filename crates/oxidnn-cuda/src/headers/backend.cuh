@@ -15,6 +15,7 @@
 #define HAS_CACHE_POLICY (TARGET_ARCH >= 800)
 #define HAS_MMA_M16N8K16 (TARGET_ARCH >= 800)
 #define HAS_PACKED_CONVERSION (TARGET_ARCH >= 800)
+#define HAS_FP8_CONVERSION (TARGET_ARCH >= 900)
 #define HAS_CLUSTERS (TARGET_ARCH >= 900)
 #define HAS_EARLY_START (TARGET_ARCH >= 900)
 #define HAS_STORE_MATRIX (TARGET_ARCH >= 900)
@@ -97,6 +98,19 @@ FN u32 round_pair(f32 low, f32 high) {
         asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
     } else {
         asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+    }
+    return pair;
+}
+#endif
+
+#if HAS_FP8_CONVERSION
+template <class To>
+FN u32 round_fp8_pair(f32 low, f32 high) {
+    u16 pair;
+    if constexpr (same<To, e4m3>) {
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+    } else {
+        asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
     }
     return pair;
 }

@@ -16,6 +16,18 @@ FN void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 // Releases only this thread's calls of Barrier::init to the cluster, so that a relaxed arrival is enough for them.
 FN void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
+// Arrives at the copy of `barrier` in the block of the cluster with this `rank`. It orders none of this thread's writes.
+FN void arrive_in_block(int rank, Barrier& barrier) {
+    asm volatile(
+        "{"
+        ".reg .u32 barrier;"
+        "mapa.shared::cluster.u32 barrier, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [barrier];"
+        "}" ::"r"(shared_address(&barrier)),
+        "r"(rank)
+        : "memory");
+}
+
 // Starts storing a word in the block of the cluster with this `rank`, whose barrier counts the bytes. `to` and `full` are
 // this block's own copies of the destination and the barrier.
 FN void store_to_block(int rank, u32 to, Barrier& full, u32 word) {

@@ -14,42 +14,49 @@ struct alignas(64) TensorMap {
 
     FN void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-#define TMA_LOAD(rank, mode) \
-    "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes "
+#define TMA_LOAD(rank, mode) "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
 #define TMA_OPERANDS "r"(to), "l"(this), "r"(shared_address(&full))
 
     // Starts loading the tile at these coordinates. `full` counts its bytes.
     FN void load(u32 to, Barrier& full, int i0, int i1) const {
-        asm volatile(TMA_LOAD("2d", "") "[%0], [%1, {%3,%4}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1) : "memory");
+        asm volatile(TMA_LOAD("2d", "") " [%0], [%1, {%3,%4}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1) : "memory");
     }
 
     FN void load(u32 to, Barrier& full, int i0, int i1, int i2) const {
-        asm volatile(TMA_LOAD("3d", "") "[%0], [%1, {%3,%4,%5}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1), "r"(i2)
+        asm volatile(TMA_LOAD("3d", "") " [%0], [%1, {%3,%4,%5}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1), "r"(i2)
                      : "memory");
     }
 
     FN void load(u32 to, Barrier& full, int i0, int i1, int i2, int i3) const {
-        asm volatile(TMA_LOAD("4d", "") "[%0], [%1, {%3,%4,%5,%6}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1), "r"(i2),
+        asm volatile(TMA_LOAD("4d", "") " [%0], [%1, {%3,%4,%5,%6}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1), "r"(i2),
                      "r"(i3)
                      : "memory");
     }
 
     FN void load(u32 to, Barrier& full, int i0, int i1, int i2, int i3, int i4) const {
-        asm volatile(TMA_LOAD("5d", "") "[%0], [%1, {%3,%4,%5,%6,%7}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1), "r"(i2),
-                     "r"(i3), "r"(i4)
+        asm volatile(TMA_LOAD("5d", "") " [%0], [%1, {%3,%4,%5,%6,%7}], [%2];" ::TMA_OPERANDS, "r"(i0), "r"(i1),
+                     "r"(i2), "r"(i3), "r"(i4)
                      : "memory");
     }
 
     // Starts loading channels from c on, at consecutive filter positions from (x, y, n) on, each shifted by (dx, dy).
     FN void load_im2col(u32 to, Barrier& full, int c, int x, int y, int n, u16 dx, u16 dy) const {
-        asm volatile(TMA_LOAD("4d", ".im2col") "[%0], [%1, {%3,%4,%5,%6}], [%2], {%7,%8};" ::TMA_OPERANDS, "r"(c),
+        asm volatile(TMA_LOAD("4d", ".im2col") " [%0], [%1, {%3,%4,%5,%6}], [%2], {%7,%8};" ::TMA_OPERANDS, "r"(c),
                      "r"(x), "r"(y), "r"(n), "h"(dx), "h"(dy)
                      : "memory");
     }
 
     FN void load_im2col(u32 to, Barrier& full, int c, int x, int y, int z, int n, u16 dx, u16 dy, u16 dz) const {
-        asm volatile(TMA_LOAD("5d", ".im2col") "[%0], [%1, {%3,%4,%5,%6,%7}], [%2], {%8,%9,%10};" ::TMA_OPERANDS,
+        asm volatile(TMA_LOAD("5d", ".im2col") " [%0], [%1, {%3,%4,%5,%6,%7}], [%2], {%8,%9,%10};" ::TMA_OPERANDS,
                      "r"(c), "r"(x), "r"(y), "r"(z), "r"(n), "h"(dx), "h"(dy), "h"(dz)
+                     : "memory");
+    }
+
+    // Starts loading one tile into the same place in each of the cluster's blocks that has a bit in `ranks`. Each block's
+    // own `full` counts the bytes.
+    FN void multicast(u32 to, Barrier& full, u16 ranks, int i0, int i1, int i2, int i3, int i4) const {
+        asm volatile(TMA_LOAD("5d", "") ".multicast::cluster [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;" ::TMA_OPERANDS,
+                     "r"(i0), "r"(i1), "r"(i2), "r"(i3), "r"(i4), "h"(ranks)
                      : "memory");
     }
 

@@ -113,7 +113,12 @@ FN void pin(i32 (&registers)[N]) {
             WGMMA_SS_HALF(n, "bf16", o0, o1, o2, o3);                                                               \
         } else if constexpr (same<Element, f32>) {                                                                  \
             WGMMA_ASM(n, "k8.f32.tf32.tf32", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));                         \
+        } else if constexpr (same<Element, e4m3>) {                                                                 \
+            WGMMA_ASM(n, "k32.f32.e4m3.e4m3", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));                        \
+        } else if constexpr (same<Element, e5m2>) {                                                                 \
+            WGMMA_ASM(n, "k32.f32.e5m2.e5m2", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));                        \
         } else {                                                                                                    \
+            static_assert(same<Element, i8>, "wgmma has no instruction for this type");                             \
             WGMMA_ASM(n, "k32.s32.s8.s8", "+r", o0 ", " o1 ", 1", "l"(a), "l"(b));                                  \
         }                                                                                                           \
     }                                                                                                               \

@@ -15,7 +15,8 @@ impl HasReference for BiasGradient {
             let mut sum = 0.0;
             let mut squares = 0.0;
             walk.for_each(0..self.plane.len(), |offset| {
-                let term = alpha * dy.get(offset + at[0] * self.dy.strides()[1]);
+                let term = alpha
+                    * dy.get(offset + at[0] * self.dy.strides()[if self.is_linear { self.dy.rank() - 1 } else { 1 }]);
                 sum += term;
                 squares += term * term;
             });

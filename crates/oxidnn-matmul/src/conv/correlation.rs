@@ -15,9 +15,9 @@
 
 use std::{array, fmt};
 
+use super::epilogue::Epilogue;
 pub use super::view::View;
 use super::{AxisGeometry, ConvProblem, Pass};
-use oxidnn_ops::engines::activation::Mode;
 
 /// Which of the three GEMMs a pass is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -192,12 +192,12 @@ pub struct Correlation {
     pub channels: usize,
     /// The GEMM's N, which is that of one group.
     pub gemm_n: usize,
-    /// The epilogue's scale, bias and residual.
-    pub epilogue: [Option<View>; 3],
-    pub activation: Mode,
+    pub epilogue: Epilogue,
     pub packed_weights: bool,
     /// Whether each phase is a dense part of the output, one after the other along its depth.
     pub phases_apart: bool,
+    /// Whether this is a batch of plain GEMMs along the depth and the height, each of which has its own B there.
+    pub is_batched: bool,
 }
 
 impl Correlation {
@@ -224,10 +224,10 @@ impl Correlation {
             groups: layer.groups,
             channels,
             gemm_n,
-            epilogue: conv.epilogue.tensors().map(|(name, desc)| Some(View::new(name, &desc?))),
-            activation: conv.epilogue.activation,
+            epilogue: Epilogue::new(&conv.post_ops, &layer.y),
             packed_weights: conv.packed_weights,
             phases_apart: false,
+            is_batched: false,
         }
     }
 
@@ -273,22 +273,6 @@ impl Correlation {
     /// Whether each pixel reads only the input's pixel in the same place, which makes the problem a plain GEMM.
     pub fn is_pointwise(&self) -> bool {
         self.axes.iter().all(Axis::is_pointwise)
-    }
-
-    pub fn residual(&self) -> Option<View> {
-        self.epilogue[2]
-    }
-
-    /// Whether the epilogue does more than apply alpha and beta.
-    pub fn has_fused_epilogue(&self) -> bool {
-        self.epilogue.iter().any(Option::is_some) || self.activation != Mode::Identity
-    }
-
-    /// Whether the scale and the bias, if any, are the same for all pixels.
-    pub fn has_coefficients_by_channel(&self) -> bool {
-        let [scale, bias, _] = self.epilogue;
-        let is_by_channel = |view: View| [0, 2, 3, 4].iter().all(|&axis| view.strides[axis] == 0);
-        scale.is_none_or(is_by_channel) && bias.is_none_or(is_by_channel)
     }
 
     /// Whether there are several phases.

@@ -1,10 +1,11 @@
 //! The shapes of a convolution, checked once.
 
-use oxidnn_core::tensor::{DType, Dims, Layout, TensorDesc};
+use oxidnn_core::tensor::{Dims, Layout, TensorDesc};
 use oxidnn_core::{Result, require};
 
 use super::ConvOptions;
 use super::options::Padding;
+use crate::post_ops::default_output_type;
 
 /// Every length and setting is below this, padding included, so that kernels keep coordinates in 32 bits.
 const LONGEST: usize = 1 << 30;
@@ -46,7 +47,7 @@ fn in_range(name: impl std::fmt::Display, value: usize, least: usize) -> Result<
 }
 
 impl Layer {
-    /// Checks the shapes. The output is packed, in the layout and the type of `x`, or int32 for int8.
+    /// Checks the shapes. The output is packed, in the layout and the type of `x`, or int32 for int8 and bf16 for fp8.
     pub fn new(x: &TensorDesc, w: &TensorDesc, options: &ConvOptions) -> Result<Self> {
         let rank = x.rank();
         require((3..=5).contains(&rank), "the input's rank", "3, 4 or 5 (batch, channels, spatial axes)", rank)?;
@@ -66,8 +67,7 @@ impl Layer {
             && x.layout() == Layout::ChannelsFirst
             && x.is_packed(Layout::ChannelsLast);
         let layout = if ambiguous { w.layout() } else { x.layout() };
-        let dtype = if x.dtype() == DType::I8 { DType::I32 } else { x.dtype() };
-        let y = TensorDesc::packed(dtype, &y_shape, layout)?;
+        let y = TensorDesc::packed(default_output_type(x.dtype(), false), &y_shape, layout)?;
         let products = (x.len() / x.shape()[1]).max(y.len() / y_shape[1]).max(1) as f64 * w.len() as f64;
         require(
             products < MOST_PRODUCTS,

@@ -9,6 +9,7 @@
 
 mod correlation;
 mod cpu;
+mod epilogue;
 mod gpu;
 mod layer;
 mod options;
@@ -24,10 +25,12 @@ mod tests;
 mod view;
 
 pub(crate) use gpu::LONGEST_TENSOR_CORE_SUM;
-pub(crate) use gpu::subnormals::candidates as subnormal_safe_candidates;
+pub(crate) use gpu::products::{batched_candidates, subnormal_safe_candidates};
 pub use layer::{AxisGeometry, Layer};
 pub use options::ConvOptions;
-pub use problem::{ConvProblem, Epilogue, Pass};
+pub use problem::{ConvProblem, Pass};
 #[cfg(feature = "generators")]
 pub use random::huge_cases;
+#[cfg(feature = "reference")]
+pub(crate) use reference::FP8_TRUNCATION;
 pub use registration::{OP, Settings};

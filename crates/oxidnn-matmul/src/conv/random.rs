@@ -5,9 +5,9 @@ use oxidnn_core::Result;
 use oxidnn_core::plan::{Case, Problem};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
-use super::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
-use oxidnn_ops::engines::activation::Mode;
-use oxidnn_ops::random::{FLOATS, one_in, pick, view};
+use super::{ConvOptions, ConvProblem, Layer, Pass};
+use crate::post_ops::{PostOps, random as post_ops};
+use oxidnn_ops::random::{one_in, pick, view};
 
 /// Keeps the host reference to a few milliseconds.
 const MOST_FLOPS: f64 = 4e7;
@@ -30,7 +30,7 @@ pub(super) fn random_among(rng: &mut Rng, shapes: fn(&mut Rng) -> Shapes) -> Res
         };
         let problem = place(rng, &options, [&x, &w, layer.y.shape()])?;
         if problem.work().flops <= MOST_FLOPS && problem.work().bytes <= MOST_FLOPS / 8.0 {
-            return with_scalars(rng, problem);
+            return post_ops::case(rng, problem.clone(), problem.post_ops());
         }
     }
 }
@@ -80,9 +80,7 @@ fn shapes(rng: &mut Rng) -> Shapes {
 /// Chooses the pass, the types, the strides and the epilogue.
 fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<ConvProblem> {
     let pass = pick(rng, Pass::ALL);
-    let input = if pass == Pass::Forward && one_in(rng, 8) { DType::I8 } else { pick(rng, &FLOATS) };
-    let usual = if input == DType::I8 { DType::I32 } else { input };
-    let output = pick(rng, &[usual, usual, usual, DType::F32]);
+    let (input, output) = post_ops::types(rng, pass == Pass::Forward);
 
     let layout =
         pick(rng, &[Some(Layout::ChannelsLast), Some(Layout::ChannelsLast), Some(Layout::ChannelsFirst), None]);
@@ -95,35 +93,9 @@ fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<
     let options = options.clone().allow_tf32(input == DType::F32 && one_in(rng, 3)).allow_winograd(true);
     let layer = Layer::new(&x?, &w?, &options)?.with_output(&y?)?;
 
-    let mut epilogue = Epilogue::NONE;
-    if pass == Pass::Forward && output != DType::I32 && rng.bool() {
-        let extra = |rng: &mut Rng, full: bool| {
-            let dtype = pick(rng, &[output, DType::F32]);
-            let full_shape = shapes[2];
-            let shape = match rng.usize(..5) {
-                0 | 1 => return Ok(None),
-                2 | 3 if full => full_shape.to_vec(),
-                2 | 3 => vec![full_shape[1]],
-                _ => full_shape.iter().map(|&length| pick(rng, &[1, length, length])).collect(),
-            };
-            tensor(rng, dtype, &shape, true).map(Some)
-        };
-        let activation = if rng.bool() { pick(rng, &[Mode::Identity, Mode::Relu]) } else { pick(rng, Mode::ALL) };
-        epilogue =
-            Epilogue { scale: extra(rng, false)?, bias: extra(rng, false)?, residual: extra(rng, true)?, activation };
-    }
-    ConvProblem::new(layer, pass, epilogue, pass != Pass::BackwardWeights && one_in(rng, 4))
-}
-
-fn with_scalars(rng: &mut Rng, problem: ConvProblem) -> Result<Case> {
-    let exact = matches!(problem.epilogue.activation, Mode::Identity | Mode::Relu) && rng.bool();
-    let mut case = Case { exact, ..Case::new(problem) };
-    if one_in(rng, 3) {
-        for (name, _) in case.problem.scalars().iter() {
-            case.scalars.set(name, pick(rng, &[0.5, 1.0, 2.0, -1.0]))?;
-        }
-    }
-    Ok(case)
+    let list =
+        if pass == Pass::Forward { post_ops::post_ops(rng, output, (shapes[2], 1), tensor)? } else { PostOps::NONE };
+    ConvProblem::new(layer, pass, list, pass != Pass::BackwardWeights && one_in(rng, 4))
 }
 
 /// Each pass of a dense and of a depthwise layer whose two images are 2^31 elements apart, in the input or in the output.
@@ -140,7 +112,7 @@ pub fn huge_cases() -> Result<Vec<Case>> {
         for (x, y, gradient) in [(far_apart(x)?, y, Pass::BackwardData), (x, far_apart(y)?, Pass::BackwardWeights)] {
             let layer = Layer::new(&x, &w, &options)?.with_output(&y)?;
             for pass in [Pass::Forward, gradient] {
-                cases.push(Case::new(ConvProblem::new(layer, pass, Epilogue::NONE, false)?));
+                cases.push(Case::new(ConvProblem::new(layer, pass, PostOps::NONE, false)?));
             }
         }
     }

@@ -12,9 +12,14 @@ impl HasReference for ConvProblem {
     }
 
     fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
-        Some(Box::new(super::gpu::Reference::new(self)))
+        let is_plain = self.post_ops.is_usual() && self.tensors()[self.pass.written()].1.dtype().size() > 1;
+        is_plain.then(|| Box::new(super::gpu::Reference::new(self)) as _)
     }
 }
+
+/// Hopper's fp8 instructions keep 13 bits of a partial sum, and take 128 terms before those are carried into fp32. This
+/// is what they may lose, as a share of a sum and of its terms' norm. One rounding to e4m3 loses eight times as much.
+pub(crate) const FP8_TRUNCATION: f64 = 1.0 / 128.0;
 
 /// How much more than an fp32 sum's slack the inputs' type allows.
 pub(super) fn leniency(problem: &ConvProblem) -> f64 {
@@ -26,6 +31,7 @@ pub(super) fn leniency(problem: &ConvProblem) -> f64 {
     match correlation.a.dtype {
         DType::I8 => 0.0,
         DType::F16 | DType::BF16 => TENSOR_CORES,
+        dtype if dtype.is_fp8() => FP8_TRUNCATION / Expected::sum(0.0, 1.0, correlation.terms().max(1)).slack,
         _ if problem.layer.allow_tf32 => {
             TENSOR_CORES + TF32 / Expected::sum(0.0, 1.0, correlation.terms().max(1)).slack
         }
@@ -111,19 +117,13 @@ fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let roles = Correlation::new(problem);
     let source = inputs.tensor(roles.a.name);
     let factor = inputs.tensor(roles.b.name);
-    let extras = [roles.epilogue[0], roles.epilogue[1], roles.epilogue[2], Some(roles.out)];
-    let extras = extras.map(|view| view.and_then(|view| Some((view, inputs.get(view.name)?))));
-    let scalar = |name, default| f64::from(inputs.scalars.get(name).unwrap_or(default) as f32);
-    let alpha = scalar("alpha", 1.0);
-    let beta = scalar("beta", 0.0);
-    let residual_scale = scalar("residual_scale", 1.0);
-    let activation = roles.activation.with(&inputs.scalars);
+    let out = problem.tensors()[problem.pass.written()];
     // An empty operand may have other axes of any length, which the loops would walk in vain.
     let has_no_terms = roles.a.shape.contains(&0) || roles.b.shape.contains(&0);
     let sums = Sums { roles, axes: problem.layer.axes, source, factor };
     let leniency = leniency(problem);
 
-    Box::new(move |_, coordinates| {
+    problem.post_ops.oracle(inputs, (out.0, *out.1), move |coordinates| {
         let mut at = [coordinates[0], coordinates[1], 0, 0, 0];
         at[7 - coordinates.len()..].copy_from_slice(&coordinates[2..]);
         let sum = match sums.roles.kind {
@@ -131,20 +131,6 @@ fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
             Kind::Weights => sums.over_pixels(at),
             _ => sums.over_window(at),
         };
-        if sums.roles.out.dtype == DType::I32 {
-            return Expected::exactly(sum.value);
-        }
-        let [scale, bias, residual, old] =
-            extras.each_ref().map(|it| it.as_ref().map(|(view, data)| data.get(view.offset(at))));
-        let factor = alpha * scale.unwrap_or(1.0);
-        let terms = [
-            factor * sum.value,
-            bias.unwrap_or(0.0),
-            residual_scale * residual.unwrap_or(0.0),
-            beta * old.unwrap_or(0.0),
-        ];
-        let rounding = 4.0 * Expected::ROUNDOFF * terms.iter().map(|term| term.abs()).sum::<f64>();
-        let slack = factor.abs() * sum.slack * leniency + rounding;
-        activation.expect(Expected { value: terms.iter().sum(), slack })
+        Expected { slack: sum.slack * leniency, ..sum }
     })
 }

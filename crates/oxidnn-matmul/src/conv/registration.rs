@@ -5,7 +5,8 @@ use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
-use super::{AxisGeometry, ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+use super::{AxisGeometry, ConvOptions, ConvProblem, Layer, Pass};
+use crate::post_ops::{PostOp, PostOps};
 
 register!("conv", ConvProblem, super::random::random);
 
@@ -40,6 +41,9 @@ settings! {
         /// Ends the forward pass.
         #[serde(default = "Mode::none")]
         pub activation: Mode,
+        /// The forward pass's post-ops, if they are other than a scale, a bias, a residual and that activation.
+        #[serde(default)]
+        pub post_ops: Vec<PostOp>,
         /// Whether runs take w from `Plan::pack`.
         #[serde(default)]
         pub packed_weights: bool,
@@ -68,14 +72,14 @@ impl Registered for ConvProblem {
     type Settings = Settings;
 
     fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
-        let [scale, bias, residual] = ["scale", "bias", "residual"].map(|name| tensors.exactly(name));
-        let epilogue = Epilogue { scale, bias, residual, activation: settings.activation };
-        Self::new(settings.layer(tensors)?, settings.pass, epilogue, settings.packed_weights)
+        let post_ops = PostOps::from_settings(settings.activation, &settings.post_ops, tensors)?;
+        Self::new(settings.layer(tensors)?, settings.pass, post_ops, settings.packed_weights)
     }
 
     fn settings(&self) -> Settings {
         let Layer { groups, transposed, allow_tf32, allow_winograd, .. } = self.layer;
         let each = |value: fn(&AxisGeometry) -> usize| self.layer.axes().iter().map(value).collect();
+        let (activation, post_ops) = self.post_ops.settings();
         Settings {
             pass: self.pass,
             stride: each(|axis| axis.stride),
@@ -88,7 +92,8 @@ impl Registered for ConvProblem {
             transposed,
             allow_tf32,
             allow_winograd,
-            activation: self.epilogue.activation,
+            activation,
+            post_ops,
             packed_weights: self.packed_weights,
         }
     }

@@ -66,6 +66,11 @@ impl View {
         Some(Self { shape: [n, c, 1, 1, d * h * w], strides: [n_stride, c_stride, 0, 0, stride], ..*self })
     }
 
+    /// Whether it is the same for all pixels.
+    pub fn is_by_channel(&self) -> bool {
+        [0, 2, 3, 4].iter().all(|&axis| self.strides[axis] == 0)
+    }
+
     pub fn with_first_axes_swapped(mut self) -> Self {
         self.shape.swap(0, 1);
         self.strides.swap(0, 1);

@@ -21,7 +21,8 @@ use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver
 use oxidnn_core::tensor::{DType, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use crate::conv::{self, ConvProblem, Epilogue};
+use crate::conv::{self, ConvProblem};
+use crate::post_ops::PostOps;
 use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::norms::batch_norm::{self, BatchNorm, Statistics};
 use oxidnn_ops::registration::{Registered, Tensors};
@@ -74,8 +75,8 @@ impl ConvNorm {
         });
         let parameters = (bias.transpose()?, alone.parameter(scale_type)?, alone.parameter(statistics_type)?);
         let folded = alone.parameter(DType::F32)?.aligned_to(0);
-        let epilogue = Epilogue { scale: Some(folded), bias: Some(folded), residual, activation };
-        let plain = ConvProblem::new(layer, conv::Pass::Forward, Epilogue::NONE, false)?;
+        let epilogue = PostOps::usual([Some(folded), Some(folded), residual], activation);
+        let plain = ConvProblem::new(layer, conv::Pass::Forward, PostOps::NONE, false)?;
         let fused = ConvProblem::new(layer, conv::Pass::Forward, epilogue, constant)?;
         Ok(Self { norm, constant, plain, fused, folded, parameters })
     }
@@ -161,7 +162,7 @@ impl Problem for ConvNorm {
 
     fn miniature(&self) -> Option<Arc<dyn Problem>> {
         let fused = self.fused.shrunk()?;
-        let norm = Norm { residual: fused.epilogue().residual, ..self.norm };
+        let norm = Norm { residual: fused.post_ops().tensor("residual"), ..self.norm };
         Some(Arc::new(Self::new(*fused.layer(), norm, self.constant).ok()?))
     }
 

@@ -1,95 +1,93 @@
-//! Matrix products: `c = alpha a b + beta c`, for one matrix or a batch of them.
-//!
-//! Transposes, leading dimensions and batch strides are all just strides. There are no kernels here: a product is a
-//! pointwise convolution, and runs as one.
+//! Matrix products, `c = post_ops(alpha a b)`, with any batch axes, and their gradients.
 
-mod as_conv;
 #[cfg(feature = "generators")]
 mod random;
-#[cfg(feature = "reference")]
-mod reference;
-
-use std::sync::Arc;
 
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, Op, Operand, Problem, Scalars, Solver, Work};
+use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
-use oxidnn_core::{Result, require};
-
+use oxidnn_core::{Result, named_enum, require};
+use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
-const NAMES: [&str; 3] = ["a", "b", "c"];
+use crate::post_ops::{PostOp, PostOps, default_output_type, output_operand};
+use crate::product::{Product, output_shape, product_shape, transposed};
+
+named_enum! {
+    /// What is computed. A gradient is summed over the batch axes along which its tensor was broadcast.
+    pub enum Pass as "the pass" {
+        /// c from a and b.
+        Forward = "forward",
+        /// da from dc and b.
+        BackwardA = "backward_a",
+        /// db from a and dc.
+        BackwardB = "backward_b",
+    }
+}
+
+impl Pass {
+    /// What the pass calls a, b and c.
+    pub fn names(self) -> [&'static str; 3] {
+        match self {
+            Self::Forward => ["a", "b", "c"],
+            Self::BackwardA => ["da", "b", "dc"],
+            Self::BackwardB => ["a", "db", "dc"],
+        }
+    }
+
+    /// Which of the three it writes.
+    pub fn written(self) -> usize {
+        (self as usize + 2) % 3
+    }
+
+    fn forward() -> Self {
+        Self::Forward
+    }
+}
 
 /// The problem.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Gemm {
-    /// a, b and c.
+    pass: Pass,
+    /// a, b and c, or their gradients.
     tensors: [TensorDesc; 3],
-    allow_tf32: bool,
-}
-
-/// A batch of matrices. A single one has a batch stride of 0.
-#[derive(Clone, Copy)]
-struct Matrices {
-    name: &'static str,
-    desc: TensorDesc,
-    batch_stride: usize,
-    /// Each as (length, stride).
-    rows: (usize, usize),
-    columns: (usize, usize),
-}
-
-impl Matrices {
-    fn new(name: &'static str, desc: TensorDesc) -> Self {
-        let axis = |back: usize| (desc.shape()[desc.rank() - back], desc.strides()[desc.rank() - back]);
-        let batch_stride = if desc.rank() == 3 { desc.broadcast_strides()[0] } else { 0 };
-        Self { name, desc, batch_stride, rows: axis(2), columns: axis(1) }
-    }
-}
-
-fn batch(desc: &TensorDesc) -> usize {
-    if desc.rank() == 3 { desc.shape()[0] } else { 1 }
+    post_ops: PostOps,
+    product: Product,
 }
 
 impl Gemm {
-    /// The shape of the product of `a` and `b`. A single matrix multiplies each of a batch.
-    pub fn product_shape(a: &TensorDesc, b: &TensorDesc) -> Result<Vec<usize>> {
-        for (name, desc) in [("a", a), ("b", b)] {
-            require(
-                (2..=3).contains(&desc.rank()),
-                format_args!("the rank of {name}"),
-                "2, or 3 for a batch",
-                desc.rank(),
-            )?;
-        }
-        let ([.., m, k], [.., depth, n]) = (a.shape(), b.shape()) else { unreachable!("the ranks were checked") };
-        require(k == depth, "the rows of b", format_args!("the {k} columns of a"), depth)?;
-        let count = if batch(a) == 1 { batch(b) } else { batch(a) };
-        require([1, count].contains(&batch(b)), "the batch of b", format_args!("1 or that of a, {count}"), batch(b))?;
-        Ok([count, *m, *n][3 - a.rank().max(b.rank())..].to_vec())
+    /// A packed c for the forward pass.
+    pub fn default_output(a: &TensorDesc, b: &TensorDesc, post_ops: &PostOps) -> Result<TensorDesc> {
+        let shape = output_shape(product_shape(("a", *a), ("b", *b))?, post_ops)?;
+        TensorDesc::new(default_output_type(a.dtype(), !post_ops.is_empty()), &shape)
     }
 
     /// Checks the shapes and the types.
-    pub fn new(a: &TensorDesc, b: &TensorDesc, c: &TensorDesc, allow_tf32: bool) -> Result<Self> {
-        let shape = Self::product_shape(a, b)?;
-        let dtype = a.dtype();
-        require(c.shape() == shape, "the shape of c", Dims(&shape), Dims(c.shape()))?;
-        require(dtype.is_common_float(), "the type of a", "fp32, fp16 or bf16", dtype)?;
-        require(b.dtype() == dtype, "the type of b", format_args!("that of a, {dtype}"), b.dtype())?;
-        require([dtype, DType::F32].contains(&c.dtype()), "the type of c", "that of a, or fp32", c.dtype())?;
-        let longest = a.shape().iter().chain(b.shape()).copied().max().unwrap_or(0);
-        require(longest < 1 << 30, "each length of a matrix product", "below 2^30", longest)?;
-        Ok(Self { tensors: [*a, *b, *c], allow_tf32: allow_tf32 && dtype == DType::F32 })
+    pub fn new(pass: Pass, tensors: [TensorDesc; 3], post_ops: PostOps, allow_tf32: bool) -> Result<Self> {
+        let [a, b, c] = tensors;
+        let [a_name, b_name, c_name] = pass.names();
+        require(pass == Pass::Forward || post_ops.is_empty(), "the pass with post-ops", Pass::Forward, pass)?;
+        let expected = Self::default_output(&a, &b, &post_ops)?;
+        require(
+            c.shape() == expected.shape(),
+            format_args!("the shape of {c_name}"),
+            Dims(expected.shape()),
+            Dims(c.shape()),
+        )?;
+        let factors = match pass {
+            Pass::Forward => [(a_name, a), (b_name, b), (c_name, c)],
+            Pass::BackwardA => [(c_name, c), (b_name, transposed(&b)?), (a_name, a)],
+            Pass::BackwardB => [(a_name, transposed(&a)?), (c_name, c), (b_name, b)],
+        };
+        let mut product = Product::new(factors, &post_ops, pass == Pass::Forward)?;
+        product.allow_tf32 = allow_tf32 && factors[0].1.dtype() == DType::F32;
+        Ok(Self { pass, tensors, post_ops, product })
     }
 
-    fn matrices(&self) -> [Matrices; 3] {
-        [0, 1, 2].map(|index| Matrices::new(NAMES[index], self.tensors[index]))
-    }
-
-    /// The terms of each sum.
-    fn depth(&self) -> usize {
-        self.matrices()[0].columns.0
+    /// The post-ops, with their tensors as they were given.
+    pub fn post_ops(&self) -> &PostOps {
+        &self.post_ops
     }
 }
 
@@ -98,9 +96,18 @@ register!("gemm", Gemm, random::random);
 settings! {
     /// What selects a kernel, besides the tensors.
     pub struct Settings {
+        /// What is computed.
+        #[serde(default = "Pass::forward")]
+        pub pass: Pass,
         /// Whether fp32 inputs may be rounded to TF32.
         #[serde(default)]
         pub allow_tf32: bool,
+        /// Ends the forward pass.
+        #[serde(default = "Mode::none")]
+        pub activation: Mode,
+        /// The post-ops, if they are other than a scale, a bias, a residual and that activation.
+        #[serde(default)]
+        pub post_ops: Vec<PostOp>,
     }
 }
 
@@ -110,48 +117,59 @@ impl Registered for Gemm {
     fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
         let a = tensors.required("a")?;
         let b = tensors.required("b")?;
-        let c = tensors.exactly("c").map_or_else(|| TensorDesc::new(a.dtype(), &Self::product_shape(&a, &b)?), Ok)?;
-        Self::new(&a, &b, &c, settings.allow_tf32)
+        let post_ops = PostOps::from_settings(settings.activation, &settings.post_ops, tensors)?;
+        let c = tensors.optional("c").map_or_else(|| Self::default_output(&a, &b, &post_ops), Ok)?;
+        Self::new(settings.pass, [a, b, c], post_ops, settings.allow_tf32)
     }
 
     fn settings(&self) -> Settings {
-        Settings { allow_tf32: self.allow_tf32 }
+        let (activation, post_ops) = self.post_ops.settings();
+        Settings { pass: self.pass, allow_tf32: self.product.allow_tf32, activation, post_ops }
     }
 }
 
 impl Op for Gemm {
     const SOLVERS: &'static [Solver<Self>] = &[
-        Solver::gpu(1001, "gemm_gpu", |problem, gpu| as_conv::solve(problem, &Target::Gpu(gpu.clone()))),
-        Solver::cpu(1002, "gemm_cpu", |problem, cpu| as_conv::solve(problem, &Target::Cpu(*cpu))),
+        Solver::gpu(1001, "gemm_gpu", |problem, gpu| problem.product.solve(&Target::Gpu(gpu.clone()))),
+        Solver::cpu(1002, "gemm_cpu", |problem, cpu| problem.product.solve(&Target::Cpu(*cpu))),
     ];
 }
 
 impl Problem for Gemm {
     fn operands(&self) -> Vec<Operand> {
-        let [a, b, c] = &self.tensors;
-        let b = Operand::new("b", b, Access::Read).filled(Fill::weights(self.depth()));
-        vec![Operand::new("a", a, Access::Read), b, Operand::new("c", c, Access::Blend)]
+        let operand = |(index, (name, desc)): (usize, (_, &TensorDesc))| match index {
+            _ if index == self.pass.written() => output_operand(name, desc, &self.post_ops),
+            1 if desc.dtype().is_float() => {
+                Operand::new(name, desc, Access::Read).filled(Fill::weights(self.product.terms()))
+            }
+            _ => Operand::new(name, desc, Access::Read),
+        };
+        self.pass
+            .names()
+            .into_iter()
+            .zip(&self.tensors)
+            .enumerate()
+            .map(operand)
+            .chain(self.post_ops.operands())
+            .collect()
     }
 
     fn scalars(&self) -> Scalars {
-        Scalars::default().with("alpha", 1.0).with("beta", 0.0)
+        self.product.scalars()
+    }
+
+    fn nan_policy(&self, input: &str) -> NanPolicy {
+        PostOps::nan_policy(input)
     }
 
     fn work(&self) -> Work {
-        let bytes = self.tensors.iter().map(|desc| desc.bytes() as f64).sum();
-        Work { flops: 2.0 * self.tensors[2].len() as f64 * self.depth() as f64, bytes }
+        self.product.work()
     }
+}
 
-    /// A corner of each matrix. Each length keeps its remainder modulo 8, which selects kernels.
-    fn miniature(&self) -> Option<Arc<dyn Problem>> {
-        let [a, b, c] = self.tensors.map(|desc| {
-            let cut = |(axis, &length): (usize, &usize)| match desc.rank() - axis {
-                3 => length.min(2),
-                _ => length.min(256 + length % 8),
-            };
-            let shape = Vec::from_iter(desc.shape().iter().enumerate().map(cut));
-            TensorDesc::strided(desc.dtype(), &shape, desc.strides()).ok().map(|it| it.aligned_to(desc.alignment()))
-        });
-        Some(Arc::new(Self::new(&a?, &b?, &c?, self.allow_tf32).ok()?))
+#[cfg(feature = "reference")]
+impl oxidnn_core::plan::HasReference for Gemm {
+    fn reference<'a>(&'a self, inputs: &'a oxidnn_core::plan::Inputs) -> oxidnn_core::plan::Oracle<'a> {
+        self.product.oracle(inputs)
     }
 }

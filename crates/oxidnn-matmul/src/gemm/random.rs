@@ -1,35 +1,40 @@
 //! Random problems.
 
 use fastrand::Rng;
-use oxidnn_core::Result;
 use oxidnn_core::plan::Case;
-use oxidnn_core::tensor::{DType, TensorDesc};
-use oxidnn_ops::random::{FLOATS, one_in, pick, view};
+use oxidnn_ops::random::{one_in, pick};
 
 use super::*;
+use crate::post_ops::random as post_ops;
+use crate::product::random::{length, placer, post_ops_of};
 
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
-    let [m, n, k] = [(); 3].map(|()| if one_in(rng, 20) { 0 } else { pick(rng, &[1, 5, 8, 33, 64, 72]) });
-    let count = pick(rng, &[None, Some(1), Some(3), Some(3)]);
-    let dtype = pick(rng, &FLOATS);
-    let packed = rng.bool();
-    let mut matrices = |dtype, count: Option<usize>, shape: [usize; 2], is_input| {
-        let shape = Vec::from_iter(count.into_iter().chain(shape));
-        let mut order = Vec::from_iter(0..shape.len());
-        rng.shuffle(&mut order[shape.len() - 2..]);
-        if packed { TensorDesc::ordered(dtype, &shape, &order) } else { view(rng, dtype, &shape, is_input) }
+    let pass = pick(rng, &[Pass::Forward, Pass::Forward, Pass::Forward, Pass::BackwardA, Pass::BackwardB]);
+    let (input, output) = post_ops::types(rng, pass == Pass::Forward);
+    let [m, n, k] = [(); 3].map(|()| length(rng, input.is_common_float()));
+    let batch_rank = pick(rng, &[0, 1, 1, 1, 2, 2, 3]);
+    let batch = Vec::from_iter((0..batch_rank).map(|_| if one_in(rng, 30) { 0 } else { rng.usize(1..=3) }));
+    let mut broadcast = |matrix: [usize; 2]| {
+        let skipped = if one_in(rng, 4) { rng.usize(..=batch_rank) } else { 0 };
+        let kept = batch[skipped..].iter().map(|&length| if one_in(rng, 5) { 1 } else { length });
+        Vec::from_iter(kept.chain(matrix))
     };
-    let a = matrices(dtype, count, [m, k], true)?;
-    let b = matrices(dtype, count.filter(|_| m != 8), [k, n], true)?;
-    let c = matrices(if n == 8 { DType::F32 } else { dtype }, count, [m, n], false)?;
-    let mut case = Case { exact: rng.bool(), ..Case::new(Gemm::new(&a, &b, &c, false)?) };
-    case.scalars.set("alpha", pick(rng, &[1.0, -0.5]))?;
-    case.scalars.set("beta", pick(rng, &[0.0, 2.0]))?;
-    Ok(case)
+    let shapes = [broadcast([m, k]), broadcast([k, n])];
+
+    let place = placer(rng);
+    let tensor = |rng: &mut Rng, index: usize, shape: &[usize]| {
+        place(rng, if index == pass.written() { output } else { input }, shape, index != pass.written())
+    };
+    let [a, b] = [tensor(rng, 0, &shapes[0])?, tensor(rng, 1, &shapes[1])?];
+    let sums = product_shape(("a", a), ("b", b))?;
+    let list = if pass == Pass::Forward && k > 0 { post_ops_of(rng, output, &sums, &place)? } else { PostOps::NONE };
+    let c = tensor(rng, 2, &output_shape(sums, &list)?)?;
+    let problem = Gemm::new(pass, [a, b, c], list.clone(), one_in(rng, 3))?;
+    post_ops::case(rng, problem, &list)
 }
 
 #[test]
 fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 150);
+    oxidnn_check::check_every_cpu_solution(random, 300);
 }

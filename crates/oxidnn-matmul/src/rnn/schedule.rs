@@ -14,7 +14,8 @@ use super::tape::Tape;
 use super::task::{self, Task, TaskStep};
 use super::{RnnParameter, RnnPass, RnnProblem};
 use crate::bias_gradient::BiasGradient;
-use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+use crate::conv::{ConvOptions, ConvProblem, Layer, Pass};
+use crate::post_ops::PostOps;
 
 /// A matrix with contiguous rows, inside an operand or the workspace.
 #[derive(Clone, Copy)]
@@ -228,7 +229,7 @@ impl Schedule<'_> {
     /// A pass of `y = x w'`.
     fn multiply(&mut self, pass: Pass, [x, w, y]: [Matrix; 3], adds: bool) -> Result<()> {
         let layer = Layer::new(&x.image()?, &w.filter()?, &ConvOptions::new())?.with_output(&y.image()?)?;
-        let problem = ConvProblem::new(layer, pass, Epilogue::NONE, false)?;
+        let problem = ConvProblem::new(layer, pass, PostOps::NONE, false)?;
         let mut scalars = problem.scalars();
         scalars.set("beta", f64::from(adds))?;
         let mut step = Step::child(best(&mut self.products, problem, &self.target)?).scalars(scalars);

@@ -29,7 +29,7 @@ impl Instruction {
     /// typical gradient. There the elements are widened for the fp32 instruction instead.
     pub fn exact(loaded: DType, gpu: &GpuInfo) -> Result<Self, Decline> {
         let deepest = |input| Self::deepest(loaded, input, false, gpu);
-        let widened = || deepest(DType::F32).filter(|_| loaded.is_float());
+        let widened = || deepest(DType::F32).filter(|_| loaded.is_common_float());
         deepest(loaded).or_else(widened).ok_or_else(|| Decline::MatrixInstruction {
             shape: MatrixShape { m: SIDE, n: SIDE, k: if loaded == DType::F32 { 4 } else { 16 } },
             input: loaded,

@@ -33,8 +33,9 @@ fn line(problem: &ConvNorm, scalars: &Scalars, winograd: Winograd) -> String {
 #[cfg(feature = "parser")]
 pub mod parse {
     use oxidnn_core::tensor::{DType, TensorDesc};
-    use oxidnn_matmul::conv::{ConvProblem, Epilogue, Pass};
+    use oxidnn_matmul::conv::{ConvProblem, Pass};
     use oxidnn_matmul::conv_norm::{ConvNorm, Norm};
+    use oxidnn_matmul::post_ops::PostOps;
     use oxidnn_ops::engines::activation::Mode;
     use oxidnn_ops::norms::batch_norm::{self, BatchNorm};
 
@@ -172,7 +173,7 @@ pub mod parse {
         }
         let bias = bias.map(|dtype| TensorDesc::new(dtype, &layer.y().shape()[1..2])).transpose()?;
         let problem =
-            ConvProblem::new(layer, Pass::Forward, Epilogue { scale: None, bias, residual, activation }, constant)?;
+            ConvProblem::new(layer, Pass::Forward, PostOps::usual([None, bias, residual], activation), constant)?;
         // -A and -B belong to the activation, and not to the convolution's scalars of the same names.
         let mut step = WORDING.step(flags, true, problem)?;
         step.case.scalars.set("alpha", 1.0)?;

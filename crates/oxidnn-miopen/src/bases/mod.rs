@@ -10,6 +10,8 @@ mod fusion;
 mod gemm;
 #[cfg(feature = "indexing")]
 mod indexing;
+#[cfg(feature = "gemm")]
+mod linear;
 #[cfg(feature = "losses")]
 mod losses;
 #[cfg(feature = "norms")]
@@ -20,6 +22,8 @@ mod parse;
 mod pointwise;
 #[cfg(feature = "pool")]
 mod pool;
+#[cfg(feature = "conv")]
+mod post_ops;
 #[cfg(feature = "reductions")]
 mod reductions;
 #[cfg(feature = "rnn")]
@@ -35,7 +39,7 @@ pub(crate) const PRINTERS: &[&[Printer]] = &[
     #[cfg(feature = "fusion")]
     &[|run| run.print(fusion::print)],
     #[cfg(feature = "gemm")]
-    &[|run| run.print(gemm::print)],
+    &[|run| run.print(gemm::print), |run| run.print(linear::print)],
     #[cfg(feature = "rnn")]
     &[|run| run.print(rnn::print)],
     #[cfg(feature = "attention")]

@@ -10,7 +10,7 @@ use super::losses::{ctc, multi_margin, soft_margin};
 use super::norms::{bnorm, lrn, norm, softmax};
 use super::pointwise::{adam, dropout, tables, tensorop};
 use super::reductions::{kthvalue, reduce};
-use super::{attention, conv, fusion, gemm, pool, rnn};
+use super::{attention, conv, fusion, gemm, linear, pool, rnn};
 use crate::driver::{Base, Job, Switches, is_mixed, releases};
 use crate::table::Table;
 use crate::{Failure, Result};
@@ -28,6 +28,7 @@ const CODED: &[Base] = &[
     bnorm::parse::BASE,
     pool::parse::BASE,
     gemm::parse::BASE,
+    linear::parse::BASE,
     softmax::parse::BASE,
     norm::parse::LAYER,
     norm::parse::ADD_LAYER,
@@ -58,13 +59,16 @@ const CODED: &[Base] = &[
 ];
 
 /// `None` for the types that MIOpen can name and we cannot compute in.
-const SUFFIXES: [(&str, Option<DType>); 12] = [
+const SUFFIXES: [(&str, Option<DType>); 14] = [
     ("", Some(DType::F32)),
     ("fp32", Some(DType::F32)),
     ("fp16", Some(DType::F16)),
     ("bfp16", Some(DType::BF16)),
     ("int8", Some(DType::I8)),
     ("fp64", Some(DType::F64)),
+    // MIOpen's own `fp8` and `bfp8` are the FNUZ formats, whose bits mean other numbers.
+    ("e4m3", Some(DType::F8E4M3)),
+    ("e5m2", Some(DType::F8E5M2)),
     // Only the logger writes these two.
     ("fp", Some(DType::F32)),
     ("f16", Some(DType::BF16)),
@@ -116,7 +120,7 @@ pub fn parse(words: &[String], switches: Switches) -> Result<Job> {
 pub fn overview() -> String {
     let lines: String = BASES.iter().map(|base| format!("\n  {:<20}  {}", base.name, base.about)).collect();
     format!(
-        "Base commands take MIOpenDriver's flags (see `oxidnn BASE --help`), and a suffix for the type: fp32, fp16, bfp16 or int8.{lines}"
+        "Base commands take MIOpenDriver's flags (see `oxidnn BASE --help`), and a suffix for the type: fp32, fp16, bfp16, int8, e4m3 or e5m2.{lines}"
     )
 }
 

@@ -15,12 +15,22 @@ impl Wording {
 
     /// As [`step`](Self::step), for a problem of any type.
     pub fn step_for_case(self, flags: &Flags, forward: bool, case: Case) -> Result<Step> {
+        self.step_of_pass(flags, if forward { "forward" } else { "backward" }, case)
+    }
+
+    /// As [`step`](Self::step), for an op with several backward passes.
+    pub fn named_step(self, flags: &Flags, pass: &'static str, problem: impl Problem) -> Result<Step> {
+        self.step_of_pass(flags, pass, Case::new(problem))
+    }
+
+    fn step_of_pass(self, flags: &Flags, pass: &'static str, case: Case) -> Result<Step> {
+        let forward = pass == "forward";
         let problem = &case.problem;
         let outputs = problem.operands().into_iter().filter(|operand| operand.is_output());
         let written = outputs.map(|output| output.desc.bytes() as f64).sum();
         let iterations = flags.integer("iter").saturating_sub(1);
         let lines = Filled { wording: self, forward, iterations, bytes: problem.work().bytes, written };
-        Step::new(if forward { "forward" } else { "backward" }, case, lines).with_scalars(flags)
+        Step::new(pass, case, lines).with_scalars(flags)
     }
 }
 

@@ -77,7 +77,7 @@ class Recipe:
 @final
 class Kernel:
     def __new__(
-        cls, label: str, describe: Callable[[int, tuple[Any, ...]], Recipe], original: Callable[..., Any] | None
+        cls, label: str, describe: Callable[[int, tuple[Any, ...], bool], Recipe], original: Callable[..., Any] | None
     ) -> Kernel: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
 

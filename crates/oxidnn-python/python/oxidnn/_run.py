@@ -14,6 +14,7 @@ from ._request import Described
 PerAxis = int | Sequence[int]
 
 _NUMPY_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+_NUMPY_NAMES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _OWN_NAMES = {theirs: ours for ours, theirs in _NUMPY_NAMES.items()}
 # These change from call to call, so they are no part of a plan.
 _COUNTERS = ("seed", "offset", "step")

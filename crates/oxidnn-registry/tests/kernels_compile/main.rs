@@ -35,7 +35,12 @@ fn features(kernel: &Kernel, is_thorough: bool) -> Vec<String> {
         Err(_) if name == "ACTIVATION" => format!("{name} {value}"),
         Err(_) => format!("{entry} {name} {value}"),
     };
-    kernel.settings().map(feature).collect()
+    // A list of post-ops selects code by each word in it, and not by their combination.
+    let words = |(name, value): (&'static str, String)| match name {
+        "POST_OPS" => Vec::from_iter(value.split(['<', '>', ',']).map(|word| (name, word.trim().to_owned()))),
+        _ => vec![(name, value)],
+    };
+    kernel.settings().flat_map(words).map(feature).collect()
 }
 
 /// Adds to `chosen` until every feature of `kernels` is covered, each time the kernel with the most that are not.

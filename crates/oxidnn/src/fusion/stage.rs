@@ -2,8 +2,9 @@
 
 use oxidnn_core::tensor::{Dims, Layout};
 use oxidnn_core::{Result, require};
-use oxidnn_matmul::conv::{ConvProblem, Epilogue, Layer, Pass};
+use oxidnn_matmul::conv::{ConvProblem, Layer, Pass};
 use oxidnn_matmul::conv_norm::{ConvNorm, Norm};
+use oxidnn_matmul::post_ops::PostOps;
 
 use crate::{Activation, BatchNorm, Binary, Operation, TensorDesc};
 
@@ -59,7 +60,7 @@ impl ConvStage {
         let activation = self.activation.mode();
         let mut operation = match &self.norm {
             None => {
-                let epilogue = Epilogue { scale: None, bias, residual, activation };
+                let epilogue = PostOps::usual([None, bias, residual], activation);
                 Operation::new(ConvProblem::new(layer, Pass::Forward, epilogue, constant)?)
             }
             Some(BatchNorm { layer: it, inverse, epsilon, .. }) => {

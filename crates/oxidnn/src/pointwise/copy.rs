@@ -92,9 +92,11 @@ impl ViewMut<'_> {
         let source = source.broadcast_to(self.shape())?;
 
         let has_kernel = |dtype: DType| dtype.is_common_float() || dtype.size() == 1;
+        // A copy must keep the infinities of e5m2, which rounding to that type does not.
+        let would_saturate = source.dtype() == DType::F8E5M2 && self.dtype() == DType::F8E5M2;
         if source.desc().same_elements(self.desc()) && self.desc().span_bytes() == self.desc().bytes() {
             self.copy_span(source)
-        } else if has_kernel(source.dtype()) && has_kernel(self.dtype()) {
+        } else if has_kernel(source.dtype()) && has_kernel(self.dtype()) && !would_saturate {
             transform(source, self.reborrow())
         } else if source.dtype() != self.dtype() {
             self.copy_from(&convert_on_host(source, self.dtype())?)

@@ -6,6 +6,7 @@ mod fp32_accuracy;
 mod fusion;
 mod names;
 mod pool;
+mod products;
 mod rare_values;
 mod raw;
 mod rnn;

@@ -47,6 +47,17 @@ fn of_products() -> Result<()> {
     let fused = conv.scale(channels).bias(channels).residual(x).activation(Activation::Elu(1.0));
     check(fused.forward(), "bias residual scale w x -> y; alpha beta residual_scale activation_alpha");
     check(Gemm::new(matrix, matrix)?.forward(), "a b -> c; alpha beta");
+    check(Gemm::new(matrix, matrix)?.backward_a(), "b dc -> da; alpha beta");
+    check(Gemm::new(matrix, matrix)?.backward_b(), "a dc -> db; alpha beta");
+
+    let linear = Linear::new(matrix, matrix)?;
+    let slope = PostOp::ActivationGradient(Activation::Gelu, *matrix);
+    check(linear.backward_data_then(&[slope]), "activation_x dy w -> dx; alpha beta");
+    check(linear.backward_weights(), "dy x -> dw; alpha beta");
+    check(linear.backward_bias(), "dy -> db; alpha beta");
+    let post_ops = [PostOp::Bias(*channels), PostOp::Save(*matrix), PostOp::Amax, PostOp::Bias(*channels)];
+    let fused = post_ops.into_iter().try_fold(linear, Linear::then)?;
+    check(fused.forward(), "bias bias.2 w x -> amax saved y; alpha beta");
 
     let tokens = &floats(&[2, 1, 4, 4]);
     let attention = Attention::new(tokens, tokens, tokens)?;

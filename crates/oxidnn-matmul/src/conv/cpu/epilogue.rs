@@ -1,6 +1,7 @@
 //! The epilogue: from f32 accumulators to the output, while they are still in cache.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicI32, Ordering};
 
 use oxidnn_core::dispatch;
 use oxidnn_core::plan::Call;
@@ -12,7 +13,8 @@ use super::blocks::{Matrix, copy_vectors, fetch};
 use super::floats;
 use super::split::Region;
 use crate::conv::correlation::{Correlation, Phase, View};
-use oxidnn_ops::engines::activation::{Function, Mode};
+use crate::post_ops::{Entry, PostOp, blend_position};
+use oxidnn_ops::engines::activation::Function;
 
 /// Values that are processed together, on the stack.
 const STRIP: usize = 128;
@@ -50,10 +52,11 @@ pub struct Epilogue<'a> {
     problem: &'a Correlation,
     isa: Isa,
     out: Floats,
-    scale: Option<(&'a View, Floats)>,
-    /// The bias, the residual and the old output, each with its scale.
-    addends: [Option<(&'a View, Floats, f32)>; 3],
+    /// The post-ops. A bias of the old output is among them if beta is not zero, and has the index `blend`.
+    post_ops: Vec<Entry<(&'a View, Floats)>>,
+    blend: Option<(usize, f32)>,
     alpha: f32,
+    residual_scale: f32,
     activation: Function,
     /// Whether the accumulators are the result.
     plain: bool,
@@ -62,28 +65,33 @@ pub struct Epilogue<'a> {
 impl<'a> Epilogue<'a> {
     /// An int32 output takes the bits of the accumulators.
     pub fn new(problem: &'a Correlation, isa: Isa, call: &Call) -> Self {
-        let [scale, bias, residual] = problem.epilogue.each_ref().map(Option::as_ref);
         let alpha = call.scalars.float_or("alpha", 1.0) as f32;
         let beta = call.scalars.float_or("beta", 0.0) as f32;
-        let old = Some(&problem.out).filter(|_| beta != 0.0);
-        let addends = [(bias, 1.0), (residual, call.scalars.float_or("residual_scale", 0.0) as f32), (old, beta)];
-        let addends = addends.map(|(view, scale)| view.map(|view| (view, floats(call, view), scale)));
+        let with_data = |view: &'a View| (view, floats(call, view));
+        let entries = problem.epilogue.entries().iter();
+        let mut post_ops =
+            Vec::from_iter(entries.map(|(op, tensor)| (*op, tensor.as_ref().map(|it| with_data(&it.view)))));
+        let blend = (beta != 0.0).then(|| (blend_position(&post_ops), beta));
+        if let Some((index, _)) = blend {
+            post_ops.insert(index, (PostOp::Bias, Some(with_data(&problem.out))));
+        }
         let dtype = if problem.out.dtype == DType::I32 { DType::F32 } else { problem.out.dtype };
         Self {
             problem,
             isa,
             out: Floats { dtype, ..floats(call, &problem.out) },
-            scale: scale.map(|view| (view, floats(call, view))),
-            plain: alpha == 1.0 && beta == 0.0 && !problem.has_fused_epilogue(),
-            addends,
+            plain: alpha == 1.0 && post_ops.is_empty(),
+            post_ops,
+            blend,
             alpha,
-            activation: problem.activation.with(call.scalars),
+            residual_scale: call.scalars.float_or("residual_scale", 0.0) as f32,
+            activation: problem.epilogue.mode().with(call.scalars),
         }
     }
 
     /// About what the epilogue costs for one output, in rows of this many.
     pub fn cycles(problem: &Correlation, columns: usize, unit: usize) -> f64 {
-        let passes = problem.epilogue.iter().flatten().count() + usize::from(problem.activation != Mode::Identity);
+        let passes = problem.epilogue.entries().len();
         match problem.out.strides[1] {
             1 if problem.out.dtype == DType::F32 && passes == 0 && columns.is_multiple_of(unit) => 0.1,
             1 => (1 + passes) as f64 * (0.2 + 10.0 / columns as f64),
@@ -191,7 +199,7 @@ impl<'a> Epilogue<'a> {
                         length,
                         band,
                     );
-                    self.store_rows(part, transposed, STRIP);
+                    self.store_rows(part, &mut transposed[..(band - 1) * STRIP + length], STRIP);
                 }
             }
         });
@@ -210,25 +218,11 @@ impl<'a> Epilogue<'a> {
         // SAFETY: the caller's promise. The other tensors broadcast to the output, so the patch is valid in them too.
         unsafe {
             if !self.plain {
-                let alpha = self.alpha;
-                match self.scale {
-                    Some((view, data)) => {
-                        merge(accumulators, pitch, patch.in_tensor(view, data), |sum, by| sum * (alpha * by))
-                    }
-                    None if alpha == 1.0 => {}
-                    None => (0..rows)
-                        .for_each(|row| accumulators[row * pitch..][..columns].iter_mut().for_each(|it| *it *= alpha)),
-                }
-                for &(view, data, scale) in self.addends.iter().flatten() {
-                    merge(accumulators, pitch, patch.in_tensor(view, data), |sum, value| sum + scale * value);
-                }
+                self.apply_post_ops(patch, accumulators, pitch);
             }
             for row in 0..rows {
-                let values = &mut accumulators[row * pitch..][..columns];
+                let values = &accumulators[row * pitch..][..columns];
                 let offset = offset + row * down;
-                if !self.plain {
-                    self.activation.apply(values);
-                }
                 if self.out.dtype == DType::F32 && across == 1 && columns >= S::F32_LANES {
                     copy_vectors::<S>(values.as_ptr(), self.out.data.cast::<f32>().add(offset), columns);
                 } else {
@@ -237,24 +231,98 @@ impl<'a> Epilogue<'a> {
             }
         }
     }
+
+    /// Takes the patch through one post-op after the other.
+    ///
+    /// # Safety
+    /// As for [`store`](Self::store).
+    #[inline(always)]
+    unsafe fn apply_post_ops(&self, patch: Patch, values: &mut [f32], pitch: usize) {
+        let columns = patch.columns.length;
+        // A leading scale takes alpha along.
+        let mut alpha = self.alpha;
+        if alpha != 1.0 && !matches!(self.post_ops.first(), Some((PostOp::Scale, _))) {
+            rows_of(values, pitch, columns).for_each(|row| row.iter_mut().for_each(|value| *value *= self.alpha));
+            alpha = 1.0;
+        }
+        for (index, &(op, tensor)) in self.post_ops.iter().enumerate() {
+            let Some(other) = tensor.map(|(view, data)| patch.in_tensor(view, data)) else {
+                rows_of(values, pitch, columns).for_each(|row| self.activation.apply(row));
+                continue;
+            };
+            // SAFETY: the caller's promise. Only `amax` is shared between threads, and it is a float that they all raise.
+            unsafe {
+                match op {
+                    PostOp::Scale => {
+                        merge(values, pitch, other, |value, scale| value * (alpha * scale));
+                        alpha = 1.0;
+                    }
+                    PostOp::Save => {
+                        for (row, values) in rows_of(values, pitch, columns).enumerate() {
+                            other.data.write(other.offset + row * other.strides[0], other.strides[1], values);
+                        }
+                    }
+                    PostOp::Amax => {
+                        // Magnitudes are ordered as their bits are, with NaN on top.
+                        let magnitudes =
+                            rows_of(values, pitch, columns).flatten().map(|value| value.abs().to_bits() as i32);
+                        let amax = AtomicI32::from_ptr(other.data.data.cast());
+                        amax.fetch_max(magnitudes.max().unwrap_or(0), Ordering::Relaxed);
+                    }
+                    PostOp::ActivationGradient(_) => {
+                        for_each_strip(values, pitch, other, |values, arguments| {
+                            self.activation.apply_gradient(arguments, values)
+                        });
+                    }
+                    _ => {
+                        let factor = match self.blend {
+                            Some((position, beta)) if position == index => beta,
+                            _ if op == PostOp::Residual => self.residual_scale,
+                            _ => 1.0,
+                        };
+                        merge(values, pitch, other, |value, term| value + factor * term);
+                    }
+                }
+            }
+        }
+    }
 }
 
-/// Combines each accumulator with its element of `other`, which must be readable.
+/// The rows of a patch whose last row ends with `values`.
 #[inline(always)]
-unsafe fn merge(accumulators: &mut [f32], pitch: usize, other: Matrix, combine: impl Fn(f32, f32) -> f32) {
+fn rows_of(values: &mut [f32], pitch: usize, columns: usize) -> impl Iterator<Item = &mut [f32]> {
+    values.chunks_mut(pitch.max(columns)).map(move |row| &mut row[..columns])
+}
+
+/// Combines each value with its element of `other`, which must be readable.
+#[inline(always)]
+unsafe fn merge(values: &mut [f32], pitch: usize, other: Matrix, combine: impl Fn(f32, f32) -> f32) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        for_each_strip(
+            values,
+            pitch,
+            other,
+            #[inline(always)]
+            |values, others| values.iter_mut().zip(others).for_each(|(value, &other)| *value = combine(*value, other)),
+        );
+    }
+}
+
+/// Visits each strip of a row of values, with the same strip of `other`, which must be readable.
+#[inline(always)]
+unsafe fn for_each_strip(values: &mut [f32], pitch: usize, other: Matrix, visit: impl Fn(&mut [f32], &[f32])) {
     let Matrix { data, offset, strides: [down, across], rows, columns } = other;
-    let mut values = [0.0; STRIP];
+    let mut strip = [0.0; STRIP];
     for column in (0..columns).step_by(STRIP) {
-        let values = &mut values[..STRIP.min(columns - column)];
+        let strip = &mut strip[..STRIP.min(columns - column)];
         for row in 0..rows {
             // A value for each channel is read once for all rows.
             if row == 0 || down != 0 {
                 // SAFETY: the caller's promise.
-                unsafe { data.read(offset + row * down + column * across, across, values) };
+                unsafe { data.read(offset + row * down + column * across, across, strip) };
             }
-            for (sum, &value) in accumulators[row * pitch + column..].iter_mut().zip(&*values) {
-                *sum = combine(*sum, value);
-            }
+            visit(&mut values[row * pitch + column..][..strip.len()], strip);
         }
     }
 }

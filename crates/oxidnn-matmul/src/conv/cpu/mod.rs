@@ -51,7 +51,7 @@ fn correlation(conv: &ConvProblem) -> Correlation {
     let Correlation { kind, a, b, out, epilogue, .. } = &mut problem;
     let mut shape = a.shape;
     let mut views = vec![a, if *kind == Kind::Weights { b } else { out }];
-    views.extend(epilogue.iter_mut().flatten());
+    views.extend(epilogue.views_mut());
     for axis in [3, 2, 0] {
         let length = shape[axis];
         let row = shape[4];

@@ -8,7 +8,8 @@ use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 use super::split::{Partition, Regions};
 use super::{correlation, fits_workspace, igemm, weights, winograd};
 use crate::conv::random::{Shapes, random_among};
-use crate::conv::{ConvOptions, ConvProblem, Epilogue, Layer, Pass};
+use crate::conv::{ConvOptions, ConvProblem, Layer, Pass};
+use crate::post_ops::PostOps;
 use oxidnn_check::check_every_cpu_solution;
 use oxidnn_ops::random::{one_in, pick};
 
@@ -33,7 +34,7 @@ fn problem(
     let x = tensor(&[batch, channels, side, side]);
     let w = tensor(&[filters, channels / options.groups, taps, taps]);
     let layer = Layer::new(&x, &w, &options.stride(stride).padding(taps / 2)).unwrap();
-    ConvProblem::new(layer, pass, Epilogue::NONE, false).unwrap()
+    ConvProblem::new(layer, pass, PostOps::NONE, false).unwrap()
 }
 
 fn cpu(threads: usize) -> CpuInfo {

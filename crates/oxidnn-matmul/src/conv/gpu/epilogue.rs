@@ -7,6 +7,8 @@ use oxidnn_core::source_file;
 use oxidnn_ops::engines::activation;
 
 use crate::conv::correlation::{Correlation, Kind, View};
+use crate::conv::epilogue::PostTensor;
+use crate::post_ops::{Entry, MOST_TENSORS, PostOp, blend_position};
 
 static INDICES: SourceFile = source_file!("indices.cuh");
 pub static SOURCE: SourceFile = source_file!("epilogue.cuh", INDICES, activation::SOURCE);
@@ -52,8 +54,8 @@ impl Operand {
 #[repr(C)]
 pub struct Epilogue {
     out: Operand,
-    /// The scale, the bias and the residual.
-    inputs: [Operand; 3],
+    /// The post-ops' tensors, in their order.
+    slots: [Operand; MOST_TENSORS],
     limit: [i32; 4],
     alpha: f32,
     beta: f32,
@@ -70,14 +72,15 @@ impl Epilogue {
     /// Like `new`, but the columns run along `column_axis` rather than along N.
     pub fn with_columns(problem: &Correlation, call: &Call, digit_axes: [usize; 4], column_axis: usize) -> Self {
         let operand = |view: View| Operand::new(call, &view, digit_axes, column_axis);
+        let mut tensors = problem.epilogue.views().map(operand);
         Self {
             out: operand(problem.out),
-            inputs: problem.epilogue.map(|view| view.map(operand).unwrap_or_default()),
+            slots: std::array::from_fn(|_| tensors.next().unwrap_or_default()),
             limit: digit_axes.map(|axis| problem.out.shape[axis] as i32),
             alpha: call.scalars.float_or("alpha", 1.0) as f32,
             beta: call.scalars.float_or("beta", 0.0) as f32,
             residual_scale: call.scalars.float_or("residual_scale", 0.0) as f32,
-            activation: problem.activation.with(call.scalars).parameters,
+            activation: problem.epilogue.mode().with(call.scalars).parameters,
         }
     }
 }
@@ -95,26 +98,45 @@ pub fn is_m_major(problem: &Correlation) -> bool {
 /// Whether the epilogue can store `vector` columns at once, when they come in runs of `run`.
 pub fn takes_vectors(problem: &Correlation, run: usize, vector: usize) -> bool {
     let has_vectors = |view: View| view.has_vectors_of(n_axis(problem), run, vector);
-    has_vectors(problem.out) && problem.residual().is_none_or(has_vectors)
+    has_vectors(problem.out) && problem.epilogue.streamed().all(has_vectors)
 }
 
 /// Adds the settings of both headers. `largest_index` is the kernel's largest count besides the tensors' spans. A
 /// kernel that does not run the epilogue gets an empty one, so that it is compiled once for all epilogues.
 pub fn configure(kernel: Kernel, problem: &Correlation, largest_index: usize, runs_epilogue: bool) -> Kernel {
     let mut largest = largest_index;
-    for view in [problem.a, problem.b, problem.out].iter().chain(problem.epilogue.iter().flatten()) {
+    for view in [problem.a, problem.b, problem.out].into_iter().chain(problem.epilogue.views()) {
         largest = largest.max(view.span());
     }
-    let inputs = if runs_epilogue { problem.epilogue } else { [None; 3] };
-    let [scale, bias, residual] = inputs.map(|view| view.map(|view| view.dtype));
+    let (coefficients, others) = if runs_epilogue { problem.epilogue.split_coefficients() } else { Default::default() };
+    let coefficient_type = |op| Some(coefficients.iter().find(|entry| entry.0 == op)?.1?.view.dtype);
     kernel
         .number("KIND", problem.kind as usize)
         .flag("WIDE", largest >= WIDE_FROM)
         .dtype("In", problem.a.dtype)
         .dtype("Out", if runs_epilogue { problem.out.dtype } else { problem.a.dtype })
-        .dtype("Scale", scale)
-        .dtype("Bias", bias)
-        .dtype("Residual", residual)
-        .text("ACTIVATION", if runs_epilogue { problem.activation.name() } else { "identity" })
+        .dtype("Scale", coefficient_type(PostOp::Scale))
+        .dtype("Bias", coefficient_type(PostOp::Bias))
+        .text("POST_OPS", post_op_types(others, coefficients.len()))
+        .text("ACTIVATION", if runs_epilogue { problem.epilogue.mode().name() } else { "identity" })
         .starts_early()
+}
+
+/// The value of `POST_OPS`, for post-ops whose tensors start at `first_slot`.
+fn post_op_types(entries: &[Entry<PostTensor>], first_slot: usize) -> String {
+    let mut slots = first_slot..;
+    let as_type = |(op, tensor): &Entry<PostTensor>| {
+        let Some((PostTensor { view, is_streamed }, slot)) = tensor.iter().zip(&mut slots).next() else {
+            return format!("PostOp<Post::{}>", op.kind());
+        };
+        let extent = match view.strides[1] {
+            _ if *is_streamed => "streamed",
+            0 => "by_row",
+            _ => "broadcast",
+        };
+        format!("PostOp<Post::{}, {slot}, {}, Extent::{extent}>", op.kind(), view.dtype.gpu_name())
+    };
+    let mut types = Vec::from_iter(entries.iter().map(as_type));
+    types.insert(blend_position(entries), "PostOp<Post::blend>".into());
+    types.join(", ")
 }

@@ -153,7 +153,8 @@ FN void gathering_gemm(const Params& params) {
         Loader<AStage, TILE_M, A_K_MAJOR, A_VECTOR> a;
         Loader<BStage, TILE_N, B_K_MAJOR, B_VECTOR> b;
         const Offset n_stride = params.b.strides.column;
-        const Offset b_corner = work.group * Offset(params.b.strides.group) + work.n * n_stride;
+        const Offset b_corner = work.group * Offset(params.b.strides.group) + work.n * n_stride +
+                                work.offset_of_b<Offset>(gemm, params.b.strides);
 
         const auto locate_step = [&](int step, int slot) {
             if (threadIdx.x >= TILE_K) {

@@ -95,7 +95,11 @@ pub fn on_mma_sync(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Gathering
 }
 
 pub fn solve_portable(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    boxed(configurations(&SIMT, &Correlation::new(conv), gpu))
+    boxed(portable(&Correlation::new(conv), gpu))
+}
+
+pub fn portable(problem: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
+    configurations(&SIMT, problem, gpu)
 }
 
 /// The best solution that needs no workspace, for another solver to fall back on.

@@ -6,11 +6,12 @@ mod epilogue;
 mod fallback;
 mod igemm;
 pub mod igemm_gather;
+pub mod products;
 #[cfg(feature = "reference")]
 mod reference;
 pub mod rewrites;
 pub mod sm90;
-pub mod subnormals;
+mod subnormals;
 pub mod wave;
 
 pub use self::igemm::LONGEST_TENSOR_CORE_SUM;

@@ -10,6 +10,7 @@ use oxidnn_core::{Result, source_file};
 use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::reference::leniency;
 use crate::conv::{AxisGeometry, ConvProblem};
+use crate::post_ops::PostOp;
 use oxidnn_ops::engines::activation;
 
 static SOURCE: SourceFile = source_file!("reference.cu", activation::SOURCE);
@@ -53,10 +54,15 @@ pub struct Reference {
     kernel: Kernel,
 }
 
+fn usual_tensors(problem: &Correlation) -> [Option<View>; 3] {
+    [PostOp::Scale, PostOp::Bias, PostOp::Residual].map(|op| problem.epilogue.first(op))
+}
+
 impl Reference {
+    /// The problem must have the usual post-ops.
     pub fn new(conv: &ConvProblem) -> Self {
         let problem = Correlation::new(conv);
-        let [scale, bias, residual] = problem.epilogue.map(|view| view.map(|view| view.dtype));
+        let [scale, bias, residual] = usual_tensors(&problem).map(|view| view.map(|view| view.dtype));
         let kernel = Kernel::new::<Params>(&SOURCE, "conv_reference", THREADS)
             .number("KIND", problem.kind as usize)
             .dtype("In", problem.a.dtype)
@@ -89,14 +95,8 @@ impl GpuReference for Reference {
     unsafe fn expect(&self, call: &Call, _output: &str, indices: Range<usize>, to: Address) -> Result<()> {
         let problem = &self.problem;
         let (inner_threads, outer_threads) = self.lanes();
-        let views = [
-            Some(problem.a),
-            Some(problem.b),
-            Some(problem.out),
-            problem.epilogue[0],
-            problem.epilogue[1],
-            problem.epilogue[2],
-        ];
+        let [scale, bias, residual] = usual_tensors(problem);
+        let views = [Some(problem.a), Some(problem.b), Some(problem.out), scale, bias, residual];
         let tensor = |View { name, shape, strides, .. }| Tensor { data: call.tensor(name), shape, strides };
         let faster_than =
             |axis: usize| (0..5).filter(move |&other| problem.out.strides[other] < problem.out.strides[axis]);
@@ -114,9 +114,9 @@ impl GpuReference for Reference {
             gemm_n: problem.gemm_n as i32,
             inner_threads: inner_threads as i32,
             outer_threads: outer_threads as i32,
-            mode: problem.activation as i32,
+            mode: problem.epilogue.mode() as i32,
             scalars: ["alpha", "beta", "residual_scale"].map(|name| call.scalars.float_or(name, 0.0) as f32),
-            activation: problem.activation.with(call.scalars).parameters,
+            activation: problem.epilogue.mode().with(call.scalars).parameters,
         };
         // SAFETY: the caller's promise; the kernel reads those tensors by their own strides.
         unsafe {

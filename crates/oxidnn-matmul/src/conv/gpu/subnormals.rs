@@ -4,19 +4,12 @@
 //! nothing, but a sum of subnormal terms alone keeps up to ten bits fewer. A 16-bit result hides that loss and an fp32
 //! one shows it, so a scan looks for such rows, and the FMA units take over if there is one.
 
-use std::sync::Arc;
-
 use oxidnn_core::device::Address;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
-use oxidnn_core::plan::{Call, Solution};
+use oxidnn_core::plan::Call;
 use oxidnn_core::{Result, source_file};
 
-use super::fallback::{Predicated, Scan, WithFallback};
-use super::igemm_gather;
-use super::rewrites::{MainLoop, Precision};
-use super::sm90::Sm90;
-use super::wave::WaveGemm;
-use crate::conv::ConvProblem;
+use super::fallback::Scan;
 use crate::conv::correlation::{Correlation, Kind};
 
 static SOURCE: SourceFile = source_file!("subnormals.cu");
@@ -46,7 +39,7 @@ struct Params {
     flag: Address,
 }
 
-struct VectorScan {
+pub struct VectorScan {
     kernel: Kernel,
     names: [&'static str; 2],
     operands: [Vectors; 2],
@@ -54,10 +47,13 @@ struct VectorScan {
 }
 
 impl VectorScan {
-    /// `problem` is pointwise, with its pixels along the last axis.
-    fn new(problem: &Correlation, gpu: &GpuInfo) -> Self {
+    /// `problem` is pointwise. Returns `None` if its pixels take more axes than the scan has.
+    pub fn new(problem: &Correlation, gpu: &GpuInfo) -> Option<Self> {
         const UNUSED: [usize; 2] = [1, 0];
         let Correlation { a, b, groups, channels, gemm_n, .. } = *problem;
+        if a.shape[2] * a.shape[3] > 1 || (problem.kind == Kind::Weights && problem.batch() > 1) {
+            return None;
+        }
         let vectors = |axes, along_k| Vectors { data: Address::NULL, axes, along_k };
         let operands = if problem.kind == Kind::Weights {
             [a, b].map(|view| {
@@ -73,7 +69,7 @@ impl VectorScan {
             ]
         };
         let kernel = Kernel::new::<Params>(&SOURCE, "find_subnormal_vectors", THREADS);
-        Self { kernel, names: [a.name, b.name], operands, warp: gpu.warp }
+        Some(Self { kernel, names: [a.name, b.name], operands, warp: gpu.warp })
     }
 }
 
@@ -88,33 +84,4 @@ impl Scan for VectorScan {
         // SAFETY: the caller's promise; the vectors are within the inputs.
         unsafe { self.kernel.launch_over(call.stream, threads, &Params { operands, flag }) }
     }
-}
-
-fn configurations<Loop: MainLoop>(problem: &Correlation, gpu: &GpuInfo) -> Vec<Loop> {
-    let accepted = Loop::check_halves(problem, gpu);
-    accepted.and_then(|()| Loop::configurations(problem, Precision::AsStored, gpu)).unwrap_or_default()
-}
-
-/// The implicit GEMMs for a pointwise problem that stands for a matrix product: those on tensor cores behind the scan,
-/// and the portable one.
-pub fn candidates(problem: &ConvProblem, gpu: &GpuInfo) -> Vec<(&'static str, Box<dyn Solution>)> {
-    let correlation = Correlation::new(problem);
-    let portable = igemm_gather::solve_portable(problem, gpu).unwrap_or_default();
-    let mut candidates = Vec::from_iter(portable.into_iter().map(|solution| ("igemm_portable", solution)));
-    let Ok(fallback) = igemm_gather::on_fma_units(&correlation, gpu).map(Arc::new) else { return candidates };
-    let scan: Arc<dyn Scan> = Arc::new(VectorScan::new(&correlation, gpu));
-    let mut add = |solver, fast: Box<dyn Predicated>| {
-        let solution = WithFallback { scan: Some(scan.clone()), fast, fallback: fallback.clone() };
-        candidates.push((solver, Box::new(solution)));
-    };
-    for product in configurations::<Sm90>(&correlation, gpu) {
-        add("igemm_sm90", Box::new(product));
-    }
-    for product in configurations::<WaveGemm>(&correlation, gpu) {
-        add("igemm_wave", Box::new(product));
-    }
-    for product in igemm_gather::on_mma_sync(&correlation, gpu).unwrap_or_default() {
-        add("igemm_sm80", Box::new(product));
-    }
-    candidates
 }

@@ -4,9 +4,10 @@ use oxidnn_core::plan::{Problem, Scalars};
 use oxidnn_core::tensor::{DType, Dims, TensorDesc, VECTOR_BYTES};
 use oxidnn_matmul::bias_gradient::BiasGradient;
 use oxidnn_matmul::conv::{ConvProblem, Pass};
-use oxidnn_ops::engines::activation::Mode;
+use oxidnn_matmul::post_ops::default_output_type;
 use oxidnn_ops::registration::{Registered, Tensors};
 
+use crate::bases::post_ops;
 use crate::line::Line;
 
 /// What a base that takes a convolution's flags calls itself, and those flags whose letters it may need for others.
@@ -70,28 +71,24 @@ pub fn layer_line(problem: &ConvProblem, scalars: &Scalars, dialect: &Dialect, w
 
     line.unless_default("--spatial_dim", axes.len(), 2).placement("in", x).placement("fil", w).placement("out", y);
     line.flag(dialect.mode, if settings.transposed { "trans" } else { "conv" }).flag("-g", settings.groups);
-    line.unless_default("--out_type", output, if input == DType::I8 { DType::I32 } else { input });
+    line.unless_default("--out_type", output, default_output_type(input, false));
     line.unless_default(dialect.math_type, u8::from(!settings.allow_tf32), 1);
     line.switch("--packed_weights", settings.packed_weights);
     line.unless_default("--winograd", u8::from(settings.allow_winograd), winograd as u8);
-    for (name, desc) in problem.epilogue().tensors() {
-        if let Some(desc) = desc {
-            line.flag(format_args!("--epilogue_{name}"), epilogue_tensor(&desc, y));
-        }
-    }
-    line.unless_default("--activation", settings.activation, Mode::Identity).scalars(scalars, &problem.scalars());
+    post_ops::print_with(&mut line, problem.post_ops(), y.dtype(), |desc, usual| epilogue_tensor(desc, usual, y));
+    line.scalars(scalars, &problem.scalars());
     line
 }
 
 /// `channel`, `full` or `LENGTHS,STRIDES`, then the type and the alignment where they are not the defaults.
-fn epilogue_tensor(desc: &TensorDesc, y: &TensorDesc) -> String {
+fn epilogue_tensor(desc: &TensorDesc, usual: DType, y: &TensorDesc) -> String {
     let channels = y.shape()[1];
     let mut text = match desc.broadcast_strides()[1] {
         1 if desc.shape()[1] == channels && desc.len() == channels => "channel".into(),
         _ if desc.shape() == y.shape() && desc.strides() == y.strides() => "full".into(),
         _ => format!("{},{}", Dims(desc.shape()), Dims(desc.strides())),
     };
-    if desc.dtype() != y.dtype() {
+    if desc.dtype() != usual {
         text += &format!(",{}", desc.dtype());
     }
     if desc.alignment() != VECTOR_BYTES {
@@ -102,6 +99,10 @@ fn epilogue_tensor(desc: &TensorDesc, y: &TensorDesc) -> String {
 
 /// The driver only has a bias gradient as part of a convolution, so this is a pointwise one whose output is dy.
 pub fn print_bias_gradient(problem: &BiasGradient, tensors: &Tensors, scalars: &Scalars) -> String {
+    #[cfg(feature = "gemm")]
+    if problem.settings().is_linear {
+        return crate::bases::linear::print_bias_gradient(problem, tensors, scalars);
+    }
     let dy = &tensors["dy"];
     let shape = dy.shape();
     let mut line = Line::new("conv", dy.dtype());

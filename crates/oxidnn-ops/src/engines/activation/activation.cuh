@@ -91,6 +91,46 @@ constexpr f64 INVERSE_SQRT_2_PI = 0.3989422804014327;
 constexpr f64 GELU_SCALE = 1.5957691216057308;
 constexpr f64 GELU_CUBIC = 0.044715;
 
+// The normal distribution beyond |x|. Its mass there over its density at x is a polynomial in 1 / (1 + k |x|), fitted to
+// within two roundoffs, which takes less than half the instructions of erfcf.
+struct NormalTail {
+    // The tail is below fp32's range from here on.
+    static constexpr f32 FARTHEST = 14.5f;
+    // fast_exp2 flushes subnormal results, so it works this many binades higher.
+    static constexpr int HEADROOM = 4;
+    f32 distance;
+    f32 exponential;  // exp(-x^2 / 2), times 2^HEADROOM.
+    f32 ratio;        // The mass over that.
+
+    FN explicit NormalTail(f32 x) : distance(fminf(fabsf(x), FARTHEST)) {
+        constexpr f32 COEFFICIENTS[] = {0.001838507f, -0.01030095f,  0.017893335f, -0.00805913f,
+                                        0.010552989f, 0.0051273103f, 0.007195676f, 0.007002258f};
+        const f32 t = fast_reciprocal(1 + 0.28125f * distance);
+        ratio = COEFFICIENTS[0];
+        UNROLL
+        for (int i = 1; i < 8; i++) {
+            ratio = ratio * t + COEFFICIENTS[i];
+        }
+        ratio *= t;
+        exponential = fast_exp2(distance * distance * (-0.5f * LOG2_E) + HEADROOM);
+    }
+};
+
+FN f64 gelu(f64 x) { return x / 2 * erfc(x * -SQRT_HALF); }
+
+FN f32 gelu(f32 x) {
+    const NormalTail tail(x);
+    return x * f32(x > 0) - tail.ratio * tail.distance * tail.exponential;
+}
+
+// The slopes at x and at -x add up to 1.
+FN f32 gelu_slope(f32 x) {
+    constexpr f32 DENSITY = INVERSE_SQRT_2_PI / (1 << NormalTail::HEADROOM);
+    const NormalTail tail(x);
+    const f32 on_the_left = (tail.ratio - DENSITY * fabsf(x)) * tail.exponential;
+    return x > 0 ? 1 - on_the_left : on_the_left;
+}
+
 template <class Real>
 FN Real activate(Mode mode, Real x, const f32 (&parameters)[3]) {
     const Real a = parameters[0];
@@ -118,7 +158,7 @@ FN Real activate(Mode mode, Real x, const f32 (&parameters)[3]) {
         case Mode::clamp:
             return at_least(at_most(x, b), a);
         case Mode::gelu:
-            return x / 2 * erfc(x * Real(-SQRT_HALF));
+            return gelu(x);
         case Mode::gelu_tanh:
             return x * sigmoid(Real(GELU_SCALE) * (x + Real(GELU_CUBIC) * x * x * x));
         case Mode::silu:
@@ -161,7 +201,7 @@ FN f32 activation_gradient(Mode mode, f32 x, f32 dy, const f32 (&parameters)[3])
         case Mode::clamp:
             return x <= a || x > b ? 0 : dy;
         case Mode::gelu:
-            return dy * (0.5f * erfcf(x * f32(-SQRT_HALF)) + f32(INVERSE_SQRT_2_PI) * x * quick_exp(-0.5f * x * x));
+            return dy * gelu_slope(x);
         case Mode::gelu_tanh: {
             const f32 clamped = at_least<f32>(at_most<f32>(x, 20), -20);
             const f32 square = f32(GELU_CUBIC) * clamped * clamped;

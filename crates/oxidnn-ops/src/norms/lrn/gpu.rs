@@ -79,6 +79,8 @@ pub fn solve_in_strips(problem: &Lrn, _: &GpuInfo) -> Solutions {
     let solution = |&most: &usize| {
         let rows = if is_square { length.div_ceil(length.div_ceil(most).max(1)).max(2) } else { most };
         let kernel = Kernel::new::<Params>(&SOURCE, "lrn_strips", THREADS)
+            // Left to itself, the compiler would sooner spill a strip than have fewer blocks on an SM.
+            .number("BLOCKS_PER_SM", 4)
             .number("VECTOR", if has_vectors { 4 } else { 1 })
             .number("WINDOW_H", height)
             .number("WINDOW_W", width);

@@ -46,10 +46,9 @@ KERNEL(combine_elements, Params, p) {
         if (p.beta != 0) {
             c += p.beta * v[2];
         }
-        if constexpr (sizeof(PortType<3>) == 1) {
-            // An 8-bit result saturates.
-            constexpr f32 LOW = same<PortType<3>, i8> ? -128 : 0;
-            c = c != c ? 0 : rintf(fminf(fmaxf(c, LOW), LOW + 255));
+        if constexpr (same<PortType<3>, u8>) {
+            // It saturates, as the other 8-bit types do when they are stored.
+            c = c != c ? 0 : rintf(fminf(fmaxf(c, 0), 255));
         }
         v[0] = c;
     });

@@ -62,7 +62,7 @@ pub struct TensorOp {
 /// Requires a type that a copy can carry through f32.
 pub(crate) fn require_copyable(name: &str, desc: &TensorDesc) -> Result<()> {
     let fits = desc.dtype().is_common_float() || desc.dtype().size() == 1;
-    require(fits, format_args!("the type of {name}"), "fp32, fp16, bf16, int8 or uint8", desc.dtype())
+    require(fits, format_args!("the type of {name}"), "fp32, fp16, bf16, e4m3, e5m2, int8 or uint8", desc.dtype())
 }
 
 /// The shape that `a` and `b` broadcast to, if they do.

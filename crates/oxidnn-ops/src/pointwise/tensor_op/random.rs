@@ -18,8 +18,12 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let binary = ![Kind::Set, Kind::Scale, Kind::Transform].contains(&kind);
     let has_a = kind == Kind::Transform || (binary && !one_in(rng, 4));
     let mut tensor = |is_input: bool| {
-        let others = if binary { [usual, usual, DType::F32] } else { [DType::F32, DType::I8, DType::U8] };
-        let dtype = if one_in(rng, 3) { pick(rng, &others) } else { usual };
+        let others: &[DType] = if binary {
+            &[usual, usual, DType::F32]
+        } else {
+            &[DType::F32, DType::I8, DType::U8, DType::F8E4M3, DType::F8E5M2]
+        };
+        let dtype = if one_in(rng, 3) { pick(rng, others) } else { usual };
         let shape = if is_input && one_in(rng, 3) { broadcasting(rng, &shape) } else { shape.clone() };
         if kind == Kind::Transform { RandomLayouts::new(rng) } else { layouts }.tensor(rng, dtype, &shape, is_input)
     };

@@ -33,6 +33,7 @@ struct Params {
 struct Strips {
     problem: PoolProblem,
     rows: usize,
+    vector: usize,
     kernel: Kernel,
     cost: Cost,
 }
@@ -63,7 +64,10 @@ pub fn solve(problem: &PoolProblem, _: &GpuInfo) -> Solutions {
         Decline::unless_at_most("a tensor's span", elements, i32::MAX as usize)?;
     }
 
-    let vector = channels_per_thread(pooling);
+    // A gradient holds the indices of every window over its cell, and many wide ones would not fit in registers.
+    let overlap: usize = [height, width].map(|axis| axis.window.size.div_ceil(axis.window.stride)).iter().product();
+    let is_crowded = backward && overlap > 9 && pooling.indices.is_some_and(|(desc, _)| desc.dtype().size() >= 4);
+    let vector = channels_per_thread(pooling).min(if is_crowded { 2 } else { usize::MAX });
     let paired = vector == 1 && width.window.stride == 2 && has_vectors(&pooling.x, pooling.x.rank() - 1, 2);
     let choices: &[usize] = match (height.input, vector) {
         (1, _) => &[1],
@@ -93,7 +97,7 @@ pub fn solve(problem: &PoolProblem, _: &GpuInfo) -> Solutions {
                 .number("PAD_W", width.window.pad_before)
                 .starts_early();
         let cost = EARLY_LAUNCH.once() + DRAM_BYTE.times(problem.work().bytes) * (1.0 + 0.1 * rank as f64);
-        Strips { problem: problem.clone(), rows, kernel, cost }
+        Strips { problem: problem.clone(), rows, vector, kernel, cost }
     }))
 }
 
@@ -114,7 +118,7 @@ impl Solution for Strips {
         let PoolProblem { pooling, backward } = &self.problem;
         let [_, height, width] = self.problem.pooling.axes;
         let cells = |axis: Axis| if *backward { axis.input.div_ceil(axis.window.stride) } else { axis.output };
-        let channels = pooling.x.shape()[1] / channels_per_thread(pooling);
+        let channels = pooling.x.shape()[1] / self.vector;
         let (inner, outer) = if pooling.channels_are_fastest() { (channels, 1) } else { (1, channels) };
         let grid = [inner, cells(width), cells(height).div_ceil(self.rows), outer];
         let count = pooling.x.shape()[0] * grid.iter().product::<usize>();

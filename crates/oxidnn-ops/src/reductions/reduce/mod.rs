@@ -122,7 +122,7 @@ impl Reduce {
         op: ReduceOp,
         nans: NanMode,
     ) -> Result<Self> {
-        require(x.dtype().is_float(), "the type of x", "fp32, fp16, bf16 or fp64", x.dtype())?;
+        require(x.dtype().is_float() && !x.dtype().is_fp8(), "the type of x", "fp32, fp16, bf16 or fp64", x.dtype())?;
         let shape =
             y.or(indices).ok_or_else(|| invalid("a reduction's outputs", "y, indices or both", "neither"))?.shape();
         let fits =

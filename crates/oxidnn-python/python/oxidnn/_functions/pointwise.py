@@ -119,7 +119,8 @@ def adam_step(
     correct_bias: bool = True,
 ) -> tuple[ArrayT, ...]:
     """The parameter and its moments after the step with this number, from 1. `max_exp_avg_sq` makes it AMSGrad."""
-    state = {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "max_exp_avg_sq": max_exp_avg_sq}
+    moments = {"exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq, "max_exp_avg_sq": max_exp_avg_sq}
+    state: dict[str, SupportsDLPack | None] = {"param": param, **moments}
     beta1, beta2 = betas
     scalars = {"step": step, "lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": weight_decay}
     rule = {"form": form, "maximize": maximize, "correct_bias": correct_bias}

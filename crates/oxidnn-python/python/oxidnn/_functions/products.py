@@ -1,5 +1,6 @@
 """Convolutions, matrix products and attention."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ __all__ = [
     "conv_backward_data",
     "conv_backward_weights",
     "conv_batch_norm",
+    "linear",
     "matmul",
 ]
 
@@ -157,6 +159,23 @@ def conv_batch_norm(
     return evaluate("conv_norm", x, tensors, conv=layer, defaults=defaults)
 
 
+def linear(
+    x: ArrayT,
+    w: SupportsDLPack,
+    bias: SupportsDLPack | None = None,
+    *,
+    scale: SupportsDLPack | None = None,
+    residual: SupportsDLPack | None = None,
+    activation: Activation | None = None,
+    activation_alpha: float | None = None,
+    allow_tf32: bool = False,
+) -> ArrayT:
+    """`activation(scale (x @ w.T) + bias + residual)`, in one kernel. `run` takes any other post-ops."""
+    tensors: Tensors = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual}
+    settings = activation_settings(activation, activation_alpha)
+    return evaluate("linear.forward", x, tensors, allow_tf32=allow_tf32, **settings)
+
+
 def matmul(
     a: ArrayT,
     b: SupportsDLPack,
@@ -167,7 +186,7 @@ def matmul(
     dtype: Any = None,
     allow_tf32: bool = False,
 ) -> ArrayT:
-    """`alpha a @ b + beta c`, for matrices or batches of them. A single matrix multiplies each of a batch.
+    """`alpha a @ b + beta c`, for matrices with any batch axes, which broadcast.
 
     `c` has the result's shape. The result has the type of `c`, or else `dtype`, which is that of `a` or float32.
     """
@@ -176,7 +195,9 @@ def matmul(
         if c is not None:
             raise ArgumentError(f"dtype must be left out if c is given, whose type the result has, got {dtype}")
         rows, columns = shape_of("a", a), shape_of("b", b)
-        result = Like((*(rows[:-2] or columns[:-2]), *rows[-2:-1], *columns[-1:]), dtype, channels_last=False)
+        pairs = itertools.zip_longest(reversed(rows[:-2]), reversed(columns[:-2]), fillvalue=1)
+        batch = [second if first == 1 else first for first, second in pairs]
+        result = Like((*reversed(batch), *rows[-2:-1], *columns[-1:]), dtype, channels_last=False)
     defaults = (("alpha", alpha), ("beta", 0.0 if c is None else beta))
     return evaluate("gemm", a, {"a": a, "b": b, "c": result}, allow_tf32=allow_tf32, defaults=defaults)
 

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _native
 from . import _private
 from ._outcomes import attribute_to_layer, outcome_number
-from ._script import LeftToPyTorch, Policy, Results, Script
+from ._script import FLOATS, LeftToPyTorch, Policy, Results, Script
 
 Function = Callable[..., Any]
 # It takes a `Script`, and then the op's arguments with an `Operand` for each tensor.
@@ -56,11 +56,13 @@ _native.attach(
 )
 
 
-def leaf(*ops: str, name: str | None = None, devices: Sequence[str] = DEVICES) -> Callable[[DescribeT], DescribeT]:
+def leaf(
+    *ops: str, name: str | None = None, devices: Sequence[str] = DEVICES, types: Collection[torch.dtype] = FLOATS
+) -> Callable[[DescribeT], DescribeT]:
     """Runs ATen's `ops` as the function describes them. Reports call them `name`, or else by the function's name."""
 
     def register(describe: DescribeT) -> DescribeT:
-        make_kernel = _kernel_maker(name or describe.__name__, describe)
+        make_kernel = _kernel_maker(name or describe.__name__, describe, types)
         OVERRIDES.extend(Override(op, devices, False, make_kernel) for op in ops)
         return describe
 
@@ -69,17 +71,28 @@ def leaf(*ops: str, name: str | None = None, devices: Sequence[str] = DEVICES) -
 
 def standalone(name: str, describe: Describe) -> Function:
     """A function on tensors that runs what is described, with no gradient. It raises rather than declines."""
-    return _kernel_maker(name, describe)(None)
+    return _kernel_maker(name, describe, FLOATS)(None)
 
 
-def _kernel_maker(name: str, describe: Describe) -> Callable[[Function | None], Function]:
-    return functools.partial(_native.Kernel, f"oxidnn::{name}", functools.partial(_write_recipe, name, describe))
+def _kernel_maker(
+    name: str, describe: Describe, types: Collection[torch.dtype]
+) -> Callable[[Function | None], Function]:
+    return functools.partial(_native.Kernel, f"oxidnn::{name}", functools.partial(_write_recipe, name, describe, types))
 
 
-def _write_recipe(name: str, describe: Describe, policy: int, arguments: Sequence[Any]) -> _native.Recipe:
+def _write_recipe(
+    name: str,
+    describe: Describe,
+    types: Collection[torch.dtype],
+    policy: int,
+    arguments: Sequence[Any],
+    has_keywords: bool,
+) -> _native.Recipe:
     script = Script(Policy(policy), arguments)
     try:
-        return script.recipe(outcome_number(name), describe(script, *script.operands()))
+        if has_keywords:
+            raise LeftToPyTorch("oxidnn takes it only with the defaults of its keyword arguments")
+        return script.recipe(outcome_number(name), describe(script, *script.operands(types)))
     except (LeftToPyTorch, RuntimeError, IndexError) as error:
         return _native.Recipe(_decline(name, error, policy), script.guards, None)
 

@@ -23,6 +23,8 @@ empty_on_current_gpu: Callable[..., Tensor] = _C._dynamo.guards._empty_strided_c
 current_gpu: Callable[[], int] = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 # Sets the function through which `torch.compile` sees Python's frames, and returns the earlier one.
 set_frame_evaluator: Callable[[object], object] = _C._dynamo.eval_frame.set_eval_frame
+int_mm: Callable[..., Tensor] = torch._int_mm
+scaled_mm: Callable[..., Tensor] = torch._scaled_mm
 # A frame that runs this code has the module in `self`.
 MODULE_CALL: CodeType = nn.Module._call_impl.__code__
 # The attributes of a module that map a hook's handle to the hook, or to a flag of it.

@@ -3,7 +3,7 @@
 import enum
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -22,8 +22,15 @@ T = TypeVar("T")
 Results = Operand | tuple[Operand | None, ...]
 
 FLOATS = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
-_TYPES = FLOATS | {torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
-_TUNED_OPS = ("conv.", "bias_gradient", "batch_norm.")
+FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_TYPES = (
+    FLOATS
+    | FP8
+    | {torch.int8: "int8", torch.int32: "int32", torch.int64: "int64", torch.uint8: "uint8", torch.uint64: "uint64"}
+)
+_TUNED_OPS = ("conv.", "linear.", "gemm", "bias_gradient", "batch_norm.")
+# A call on smaller tensors takes less time than handing it back would add.
+_FEW_ELEMENTS = 1 << 15
 # Whole lines of a GPU's cache.
 _SCRATCH_ALIGNMENT = 256
 
@@ -61,8 +68,12 @@ class Script:
         self._steps: list[tuple[_native.Plan, list[Operand], Scalars]] = []
         self.guards: list[tuple[Callable[[], object], object]] = []
 
-    def operands(self) -> list[Any]:
-        """The arguments, with an operand for each tensor."""
+    def operands(self, types: Collection[torch.dtype]) -> list[Any]:
+        """The arguments, with an operand for each tensor. The first must have one of these types."""
+        first = self._arguments[0].dtype
+        if first not in types:
+            *others, last = (str(it).removeprefix("torch.") for it in types)
+            refuse(f"oxidnn computes in {' and '.join(filter(None, [', '.join(others), last]))}, got {first}")
         return [self._operand(*it) if isinstance(it[1], Tensor) else it[1] for it in enumerate(self._arguments)]
 
     def _operand(self, slot: int, tensor: Tensor) -> Operand:
@@ -70,8 +81,8 @@ class Script:
             refuse(f"all tensors must be on the same device, got {self.device} and {tensor.device}")
         if tensor.layout is not torch.strided:
             refuse(f"oxidnn takes dense tensors, got {tensor.layout}")
-        if tensor.dtype not in _TYPES or (slot == 0 and tensor.dtype not in FLOATS):
-            refuse(f"oxidnn computes in float32, float16 and bfloat16, got {tensor.dtype}")
+        if tensor.dtype not in _TYPES:
+            refuse(f"oxidnn takes no tensor of {tensor.dtype}")
         if slot == 0 and tensor.numel() == 0:
             raise LeftToPyTorch("the input is empty")
         return Operand(slot, tuple(tensor.shape), tensor.stride(), tensor.dtype, 0, tensor.data_ptr() % 16, tensor)
@@ -83,9 +94,14 @@ class Script:
             self.guards.append((read, value))
         return value
 
+    @property
+    def is_on_hopper(self) -> bool:
+        return self.is_on_gpu and not torch.version.hip and torch.cuda.get_device_capability(self.device) == (9, 0)
+
     def leave_if(self, is_slower: bool, reason: str) -> None:
         """Declines a call that PyTorch runs faster, unless the user has asked for oxidnn by name."""
-        if is_slower and self._policy is Policy.DECLINE:
+        is_large = any(isinstance(it, Tensor) and it.numel() > _FEW_ELEMENTS for it in self._arguments)
+        if is_slower and is_large and self._policy is Policy.DECLINE:
             raise LeftToPyTorch(reason)
 
     def result(self, shape: Sequence[int], dtype: torch.dtype, order: Order | None = None) -> Operand:

@@ -30,6 +30,10 @@ def is_tf32_allowed() -> bool:
     return bool(_CUDNN.conv.fp32_precision == "tf32")
 
 
+def is_tf32_allowed_in_products() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
 def is_benchmarking() -> bool:
     return bool(_CUDNN.benchmark)
 

@@ -220,7 +220,7 @@ impl Igemm {
             }
             if is_int8 {
                 // An int32 output takes the bits as they are.
-                let is_float = problem.out.dtype == DType::F32;
+                let is_float = problem.out.dtype != DType::I32;
                 for (accumulator, &total) in accumulators.iter_mut().zip(&*totals) {
                     *accumulator = if is_float { total.to_bits() as i32 as f32 } else { total };
                 }

@@ -83,8 +83,8 @@ impl Layer {
             "one input and one output channel in each group",
             format_args!("{} and {}", problem.channels, problem.gemm_n),
         )?;
-        if !problem.a.dtype.is_float() {
-            return Err(Decline::DType { need: "a float", have: problem.a.dtype });
+        if !problem.a.dtype.is_common_float() {
+            return Err(Decline::DType { need: "fp32, fp16 or bf16", have: problem.a.dtype });
         }
         let taps = problem.axes.map(|axis| axis.taps);
         let extent = |axis: usize| (taps[axis] - 1) * axes[axis].dilation + 1;

@@ -78,10 +78,8 @@ impl<'a> Runs<'a> {
         let lead = first.rem_euclid(input_run as isize) as usize;
 
         let tile_tensor = if layer.is_weights() { problem.b } else { problem.out };
-        let mut output_run = tile_tensor.longest_run(4, tile.width);
-        if let Some(residual) = problem.residual() {
-            output_run = residual.longest_run(4, output_run);
-        }
+        let tensors = std::iter::once(tile_tensor).chain(problem.epilogue.streamed());
+        let output_run = tensors.fold(tile.width, |run, view| view.longest_run(4, run));
         Self { layer, tile: Tile { run: Some(output_run), ..tile }, input_run, output_run, lead }
     }
 

@@ -2,7 +2,10 @@
 //
 // Indices  A pixel is (n, z, y, x), and an element of the window is (tap z, tap y, tap x, channel). For WEIGHTS, M counts
 //          the window and K the pixels. In the other passes it is the other way round.
-// Tiles    Blocks are persistent, and take whole tiles round robin.
+// Tiles    Blocks are persistent, and take whole tiles round robin. Tiles are numbered along N first. With PANELS, N is cut into
+//          panels that are finished one after the other, so that the tiles in flight form a square and share more of L2.
+//          The blocks of a cluster take neighbours along M.
+// Batches  With BATCHED, each (z, y) has a B of its own. The host pads x to whole tiles, so that no tile has two.
 // Split-K  With SPLIT_K, the steps of all tiles are numbered in one sequence, and each block takes an equal range of it.
 //          That is stream-K if a range may cross into the next tile. Partial sums go to the workspace, and
 //          split_k_reduce.cu adds them in a fixed order.
@@ -11,9 +14,11 @@
 //   TILE_M, TILE_N   The outputs of a tile.
 //   TILE_K           How far one step of the main loop advances along K.
 //   PHASED           Whether this is a strided data gradient, with a GEMM for each phase.
+//   BATCHED, PANELS  See above.
+//   CLUSTER_M        The blocks in a cluster.
 //   SPLIT_K          Whether blocks share the steps of a tile.
 //   OUT_M_MAJOR      Whether the output's neighbours along M are closer in memory than those along N.
-//   OUT_VECTOR       How many columns of the output, and of the residual, move in one access.
+//   OUT_VECTOR       How many columns of the output, and of the streamed tensors, move in one access.
 #pragma once
 #include "epilogue.cuh"
 
@@ -28,6 +33,9 @@ using LaneFragment = Vector<Accumulator, 4>;
 static_assert(TILE_M % FRAGMENT_M == 0 && TILE_N % FRAGMENT_N == 0, "a tile must be whole fragments");
 static_assert(!(PHASED && SPLIT_K), "phases differ in K, so their steps cannot be shared out evenly");
 static_assert(!PHASED || KIND == DATA, "only a data gradient has phases");
+static_assert(!BATCHED || (KIND != WEIGHTS && !PHASED), "a batch of GEMMs has its pixels along M");
+static_assert(CLUSTER_M == 1 || (!SPLIT_K && !PHASED && !BATCHED),
+              "the blocks of a cluster must take the same steps of one B");
 static_assert(!OUT_M_MAJOR || OUT_VECTOR == 1, "an M-major output has no vectors along N");
 
 constexpr int PHASES_IN_LAUNCH = 8;
@@ -49,8 +57,11 @@ struct Gemm {
     Digits pixels;
     Digits out_rows;
     Divisor phases;
-    Divisor n_tiles;
-    Divisor m_tiles;
+    Divisor n_tiles;  // With PANELS, those of one panel.
+    Divisor m_tiles;  // This counts a cluster's tiles as one.
+    // These two are for PANELS.
+    Divisor tiles_in_panel;
+    Divisor n_tiles_of_last_panel;
     // These three are for SPLIT_K.
     Divisor steps_per_tile;
     Divisor steps_per_block;
@@ -68,6 +79,7 @@ struct Gemm {
     int batch;
     int channels;
     int n;
+    i64 last_panel;
 
     FN bool is_predicated_off() const {
         return predicate >= RUN_IF_SET && (*fallback_flag != 0) == (predicate == RUN_UNLESS_SET);
@@ -102,12 +114,35 @@ struct WorkTile {
             phase = int(rotated);
             tile = gemm.phases.divide(tile);
         }
-        Index m_tile = gemm.n_tiles.take(tile);
-        group = int(gemm.m_tiles.take(m_tile));
-        m = m_tile * TILE_M;
+        const int rank = int(Offset(tile) % CLUSTER_M);
+        tile = Index(Offset(tile) / CLUSTER_M);
+        Index m_tile;
+        if constexpr (PANELS) {
+            const Index panel = gemm.tiles_in_panel.take(tile);
+            const Divisor n_tiles = panel == Index(gemm.last_panel) ? gemm.n_tiles_of_last_panel : gemm.n_tiles;
+            m_tile = n_tiles.take(tile);
+            tile += panel * Index(gemm.n_tiles.value);
+            group = 0;
+        } else {
+            m_tile = gemm.n_tiles.take(tile);
+            group = int(gemm.m_tiles.take(m_tile));
+        }
+        m = (m_tile * CLUSTER_M + rank) * TILE_M;
         n = int(tile) * TILE_N;
         first_step = 0;
         end_step = gemm.phase[phase].steps;
+    }
+
+    // Where this tile's B starts within a batch of them. The digits of `b` are a filter's taps.
+    template <class Sum>
+    FN Sum offset_of_b(const Gemm& gemm, const Strides& b) const {
+        if constexpr (BATCHED) {
+            int pixel[4];
+            gemm.pixels.split(m, pixel);
+            return pixel[1] * Sum(b.digit[0]) + pixel[2] * Sum(b.digit[1]);
+        } else {
+            return 0;
+        }
     }
 
     // Where a row of this tile goes in the output.

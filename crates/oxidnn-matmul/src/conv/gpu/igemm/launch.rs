@@ -49,6 +49,9 @@ fn configure(kernel: Kernel, tiling: &Tiling, runs_epilogue: bool) -> Kernel {
         runs_epilogue && !tiling.is_out_m_major() && epilogue::takes_vectors(problem, problem.gemm_n, vector);
     epilogue::configure(kernel, problem, largest_index, runs_epilogue)
         .flag("PHASED", problem.is_phased())
+        .flag("BATCHED", problem.is_batched)
+        .flag("PANELS", tiling.panel().is_some())
+        .number("CLUSTER_M", tiling.cluster_m)
         .flag("SPLIT_K", tiling.split.is_some())
         .number("TILE_M", tiling.tile.m)
         .number("TILE_N", tiling.tile.n)

@@ -74,6 +74,8 @@ pub(super) struct Gemm {
     phases: Divisor,
     n_tiles: Divisor,
     m_tiles: Divisor,
+    tiles_in_panel: Divisor,
+    n_tiles_of_last_panel: Divisor,
     steps_per_tile: Divisor,
     steps_per_block: Divisor,
     interleaved_tiles: Divisor,
@@ -88,6 +90,7 @@ pub(super) struct Gemm {
     batch: i32,
     channels: i32,
     n: i32,
+    last_panel: usize,
 }
 
 impl Gemm {
@@ -102,13 +105,18 @@ impl Gemm {
         let split = tiling.split.unwrap_or(SplitK { steps_per_tile: 1, steps_per_block: 1 });
         let interleaved_tiles = if split.is_stream_k() { 1 } else { tiling.tiles() };
         let out_step = if problem.phases_apart { [1; 4] } else { [1, d.phases, h.phases, w.phases] };
+        let m_tiles = tiling.m_tiles() / tiling.cluster_m;
+        let panel = tiling.panel().unwrap_or(tiling.n_tiles());
+        let last_panel = (tiling.n_tiles() - 1) / panel;
         Self {
             phase,
             pixels: places([d.grid(), h.grid(), w.grid()]).map(Divisor::from),
             out_rows: tiling.row_digits.places.map(Divisor::from),
             phases: count.into(),
-            n_tiles: tiling.n_tiles().into(),
-            m_tiles: tiling.m_tiles().into(),
+            n_tiles: panel.into(),
+            m_tiles: m_tiles.into(),
+            tiles_in_panel: (m_tiles * panel).into(),
+            n_tiles_of_last_panel: (tiling.n_tiles() - last_panel * panel).into(),
             steps_per_tile: split.steps_per_tile.into(),
             steps_per_block: split.steps_per_block.into(),
             interleaved_tiles: interleaved_tiles.into(),
@@ -123,6 +131,7 @@ impl Gemm {
             batch: problem.batch() as i32,
             channels: problem.channels as i32,
             n: problem.gemm_n as i32,
+            last_panel,
         }
     }
 }

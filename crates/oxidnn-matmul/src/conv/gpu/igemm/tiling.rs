@@ -74,6 +74,8 @@ pub struct Tiling {
     pub(super) l2_bytes: usize,
     /// A block may take the same steps of several tiles together.
     pub tiles_in_block: usize,
+    /// The blocks of a cluster, which take neighbouring tiles along M. `resident` is a multiple of it.
+    pub cluster_m: usize,
     pub split: Option<SplitK>,
 }
 
@@ -84,21 +86,26 @@ pub fn places([second, third, fourth]: [usize; 3]) -> [usize; 3] {
 
 impl Tiling {
     pub fn new(problem: &Correlation, tile: Tile, channel_pitch: usize, resident: usize, gpu: &GpuInfo) -> Self {
+        let mut problem = problem.clone();
+        if problem.is_batched {
+            problem.axes[2].output = problem.axes[2].output.next_multiple_of(tile.m);
+        }
         let [d, h, w] = problem.axes;
         let row_digits = match problem.kind {
             Kind::Weights => RowDigits { places: places([h.taps, w.taps, channel_pitch]), axes: WINDOW_AXES },
             _ => RowDigits { places: places([d.grid(), h.grid(), w.grid()]), axes: PIXEL_AXES },
         };
         Self {
-            problem: problem.clone(),
+            summed_pixels: problem.pixels(),
+            problem,
             tile,
             channel_pitch,
-            summed_pixels: problem.pixels(),
             row_digits,
             resident,
             is_persistent: true,
             l2_bytes: gpu.l2_bytes,
             tiles_in_block: 1,
+            cluster_m: 1,
             split: None,
         }
     }
@@ -163,11 +170,22 @@ impl Tiling {
     }
 
     pub(super) fn m_tiles(&self) -> usize {
-        self.gemm_m().div_ceil(self.tile.m)
+        self.gemm_m().div_ceil(self.tile.m).next_multiple_of(self.cluster_m)
     }
 
     pub fn n_tiles(&self) -> usize {
         self.problem.gemm_n.div_ceil(self.tile.n)
+    }
+
+    /// The tiles along N in a panel, if B is too large for L2 to keep from one wave to the next. A wave then covers a
+    /// square of the output, which reads the fewest bytes.
+    pub(super) fn panel(&self) -> Option<usize> {
+        let problem = &self.problem;
+        let is_one_gemm =
+            problem.groups == 1 && !problem.is_phased() && !problem.is_batched && self.tiles_in_block == 1;
+        let is_large = problem.b.bytes() > self.l2_bytes / 4 && self.tiles() > 2 * self.resident;
+        let width = (self.resident * self.tile.m / self.tile.n).isqrt().max(1);
+        (is_one_gemm && is_large && self.n_tiles() > width).then_some(width)
     }
 
     pub(super) fn tiles_in_phase(&self) -> usize {

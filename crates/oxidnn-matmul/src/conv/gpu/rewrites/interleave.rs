@@ -13,7 +13,7 @@ use oxidnn_core::{Result, source_file};
 
 use super::{MainLoop, Precision};
 use crate::conv::correlation::{Axis, Correlation, View};
-use oxidnn_ops::engines::activation::Mode;
+use crate::post_ops::PostOp;
 
 prices! {
     LAUNCH = "interleave.launch";
@@ -67,15 +67,18 @@ fn solutions<Loop: MainLoop>(problem: &Correlation, direct: &[Loop], gpu: &GpuIn
     let out = problem.out;
     if problem.axes[2].phases == 1
         || !out.is_fastest(4)
-        || problem.epilogue[2].is_some()
-        || !problem.has_coefficients_by_channel()
+        || out.dtype.size() == 1
+        || problem.epilogue.streamed().next().is_some()
+        || !problem.epilogue.broadcasts_by_channel()
+        || problem.epilogue.has(PostOp::Amax)
     {
         return None;
     }
     // A pointwise filter reaches only the first phase, which is then a plain product.
     let mut inner = problem.clone();
-    let is_bare = problem.epilogue.iter().all(Option::is_none) && problem.activation == Mode::Identity;
-    if is_bare && problem.axes.iter().all(|axis| axis.taps == 1 && axis.phase(0).taps == 1 && axis.reach() == (0, 0)) {
+    if problem.epilogue.is_empty()
+        && problem.axes.iter().all(|axis| axis.taps == 1 && axis.phase(0).taps == 1 && axis.reach() == (0, 0))
+    {
         inner.axes = problem.axes.map(|axis| Axis::pointwise(axis.input));
     }
     let kept_phases = inner.axes.map(|it| it.phase_count());

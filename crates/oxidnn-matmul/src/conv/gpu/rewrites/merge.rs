@@ -22,6 +22,7 @@ use crate::conv::gpu::epilogue::{self, Epilogue, Operand};
 use crate::conv::gpu::fallback::Predicated;
 use crate::conv::gpu::igemm::{FallbackFlag, Predicate};
 use crate::conv::gpu::igemm_gather::{self, Gathering};
+use crate::post_ops::PostOp;
 
 static SOURCE: SourceFile = source_file!("merge.cu", epilogue::SOURCE);
 
@@ -69,6 +70,8 @@ enum Product {
 pub fn solve<Loop: MainLoop>(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);
     Loop::check_halves(&problem, gpu)?;
+    // A run that meets an infinity is redone group by group, and its NaNs must leave no trace.
+    Decline::require(!problem.epilogue.has(PostOp::Amax), "post-ops that can be repeated", PostOp::Amax)?;
     let unit = Loop::GROUP_UNIT;
     let fills_blocks =
         |count: usize| (count * problem.channels).is_multiple_of(unit) && (count * problem.gemm_n).is_multiple_of(unit);

@@ -2,6 +2,7 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::prices;
+use oxidnn_ops::engines::activation::Mode;
 
 use super::BLOCK;
 use super::load::LoadMode;
@@ -9,6 +10,7 @@ use super::stages::Stages;
 use super::store::{StoreMode, is_scattered};
 use super::warpgroups::{Schedule, stages_being_transposed};
 use crate::conv::gpu::igemm::{Tile, Tiling};
+use crate::post_ops::PostOp;
 
 prices! {
     /// One multiply-add of 16-bit values on the tensor cores.
@@ -41,6 +43,9 @@ prices! {
     /// The least that a tile costs beyond its steps when the other consumer hides its epilogue.
     PING_PONG_TILE = "wgmma.ping_pong_tile";
 
+    /// One instruction for one output, in post-ops that the prices of stores do not cover.
+    POST_OP_INSTRUCTION = "wgmma.post_op_instruction";
+
     // One output, stored by eight warps in each of the store modes.
     STORE_PARTIAL = "wgmma.store.partial";
     STORE_GENERAL_ALONG_M = "wgmma.store.general_along_m";
@@ -58,7 +63,8 @@ prices! {
 /// The whole GEMM.
 pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
-    let epilogue = TILE.once() + store(out, tiling) * (tiling.tile.m * stages.mma_n);
+    let output = store(out, tiling) + POST_OP_INSTRUCTION.times(post_op_instructions(tiling));
+    let epilogue = TILE.once() + output * (tiling.tile.m * stages.mma_n);
     let overlaps_epilogue = stages.schedule == Schedule::PingPong && tiling.tiles() > tiling.resident;
     tiling.cost(|steps| {
         if overlaps_epilogue {
@@ -67,6 +73,19 @@ pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode)
             epilogue * stages.schedule.tiles_in_flight() + step * steps
         }
     })
+}
+
+/// About what an output takes beyond a scale, a bias, a residual and a ReLU. Only ping-pong hides that.
+fn post_op_instructions(tiling: &Tiling) -> usize {
+    let instructions = |op: PostOp| match (op, op.mode()) {
+        (PostOp::Residual | PostOp::Activation(Mode::Relu), _) => 0,
+        (PostOp::Save | PostOp::ActivationGradient(Mode::Relu), _) => 4,
+        (_, None | Some(Mode::Abs | Mode::ClippedRelu | Mode::LeakyRelu | Mode::Clamp | Mode::HardSwish)) => 3,
+        (PostOp::Activation(Mode::Sigmoid | Mode::Silu | Mode::GeluTanh), _) => 10,
+        _ => 20,
+    };
+    let (_, others) = tiling.problem.epilogue.split_coefficients();
+    if tiling.split.is_some() { 0 } else { others.iter().map(|&(op, _)| instructions(op)).sum() }
 }
 
 /// One step along K.
@@ -82,7 +101,7 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
     let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.gemm_n.div_ceil(n) } else { 1 };
     let outside = if loads_whole_b { 0 } else { problem.gemm_n.next_multiple_of(mma_n) - problem.gemm_n };
     let mut loading = A_ROW.times(a_rows as f64 / steps_per_a_load as f64)
-        + B_ROW.times(b_rows)
+        + B_ROW.times(b_rows / tiling.cluster_m)
         + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles);
 
     let mut latency = LOAD_LATENCY.times(1.0 / (stages.count - 1) as f64);
@@ -115,7 +134,7 @@ pub fn store(mode: StoreMode, tiling: &Tiling) -> Cost {
         StoreMode::Direct if along_m => STORE_DIRECT_ALONG_M.once(),
         StoreMode::Direct => STORE_DIRECT.once(),
         StoreMode::Tma(_) => STORE_TMA.once(),
-        StoreMode::Rows => STORE_ROWS.once(),
+        StoreMode::Rows | StoreMode::Quads => STORE_ROWS.once(),
         // Each element lies alone between those of the other phases.
         StoreMode::Columns(_) if scattered => STORE_SCATTERED.times(tiling.problem.axes[2].phases.min(8)),
         StoreMode::Columns(run) => STORE_COLUMNS.once() + STORE_COLUMN_ACCESS.times(1.0 / run as f64),

@@ -1,4 +1,5 @@
-// Convolution as a warp-specialised implicit GEMM on TMA and wgmma: sm_90a. All three passes, in 16 bits, TF32 or int8.
+// Convolution as a warp-specialised implicit GEMM on TMA and wgmma: sm_90a. All three passes, in 16 bits or TF32, and
+// the forward pass in int8 or fp8.
 //
 // Tile     Up to 192 x 256 or 256 x 128 outputs, and up to 128 bytes along K a step. Persistent: one block an SM.
 // Roles    Warpgroup 0 is the producer, in which one thread issues the TMA loads. Two consumer warpgroups follow, or three
@@ -12,6 +13,8 @@
 //            TRANSPOSED   A last warpgroup transposes any other channels-first input as it loads it (sm90_transpose.cuh).
 // Halo     With HALO more rows, one load of A serves all taps along x, each through a descriptor that starts some rows
 //          further on. The host widens the grid so that no row of the image runs into the next.
+// Cluster  With CLUSTER_M, neighbouring blocks share B: each loads a part of a stage for all, which takes a third off the
+//          traffic from L2. A stage is then empty once the consumers of every block have released it.
 // Shared   Up to 8 stages of (TILE_M + TILE_N) x 128 B, and 17 KiB for each consumer warpgroup's epilogue.
 // Sync     full[s]: producer -> consumers. empty[s]: consumers -> producer, once the wgmma that reads s is done.
 //          ping_pong[c]: the other consumer -> consumer c. A transposed A has a_full and a_empty for its own stages. A halo
@@ -29,6 +32,7 @@
 //   PARTS                  3 for bf16x3, in which each operand is the sum of three tensors (bf16x3.rs), and else 1.
 //   STAGES, A_STAGES       The stages of B and of A. They differ only with a halo or a transposed A.
 //   TRANSPOSER_REGISTERS   The registers of a transposing thread, or 0.
+#include "cluster.cuh"
 #include "sm90_copy.cuh"
 #include "sm90_mma.cuh"
 #include "sm90_transpose.cuh"
@@ -42,6 +46,8 @@ static_assert(TILE_K * sizeof(In) % SLICE_BYTES == 0 && TILE_K <= ROW_ELEMENTS,
               "a step must be whole instructions, within one row of shared memory");
 static_assert(PARTS == 1 || (PARTS == MOST_PARTS && same<In, bf16> && TMA_LOADS_A),
               "bf16x3 has three bf16 parts, by TMA");
+static_assert(CLUSTER_M == 1 || (LOAD_MODE == MATRIX && KIND != WEIGHTS && PARTS == 1),
+              "only a plain GEMM multicasts its B");
 static_assert(STAGES >= 2, "a stage is released one step late, so one alone would deadlock");
 static_assert(PipelineState::A_HAS_OWN_RING || A_STAGES == STAGES, "A and B must have the same stages to share a ring");
 static_assert(HALO % SWIZZLE_ROWS == 0, "a halo must be whole periods of the swizzle");
@@ -96,7 +102,7 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
         storer.load_coefficients(work);
         UNROLL
         for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
-            storer.prefetch_residual(work, first_row(i));
+            storer.prefetch_streamed(work, first_row(i));
         }
         if constexpr (PING_PONG) {
             // A parity only tells two phases apart, so a consumer must not wait for its stages before the other has had
@@ -110,8 +116,12 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
         int finished_slot = NONE;
         int finished_a_slot = NONE;
         const auto release_stages = [&] {
-            if (finished_slot >= 0 && lane == 0) {
-                shared.empty[finished_slot].arrive();
+            if (finished_slot >= 0 && lane < CLUSTER_M) {
+                if constexpr (CLUSTER_M > 1) {
+                    arrive_in_block(lane, shared.empty[finished_slot]);
+                } else {
+                    shared.empty[finished_slot].arrive();
+                }
             }
             if (finished_a_slot >= 0 && lane == 0) {
                 shared.a_empty[finished_a_slot].arrive();
@@ -186,7 +196,7 @@ FN void init_barriers(Shared& shared) {
     constexpr int PRODUCER_ARRIVALS = (TMA_LOADS_B ? 1 : 0) + (LOAD_MODE == COPIED ? WARPGROUP_THREADS : 0);
     for (int s = 0; s < STAGES; s++) {
         shared.full[s].init(PRODUCER_ARRIVALS);
-        shared.empty[s].init(WARPS_IN_TILE);
+        shared.empty[s].init(WARPS_IN_TILE * CLUSTER_M);
     }
     if constexpr (LOAD_MODE == TRANSPOSED) {
         for (int s = 0; s < A_STAGES; s++) {
@@ -206,6 +216,11 @@ KERNEL(igemm_sm90, Params, params) {
     if (threadIdx.x == 0) {
         prefetch_tensor_maps(params);
         init_barriers(shared);
+    }
+    if constexpr (CLUSTER_M > 1) {
+        fence_barrier_init();
+        cluster_arrive_relaxed();
+        cluster_wait();
     }
     __syncthreads();
     wait_for_previous_kernel();

@@ -50,6 +50,13 @@ pub fn planes(problem: &Correlation) -> Option<(Repacked, LoadMode)> {
     with_a(&planar, mode, copy)
 }
 
+/// For a batch of GEMMs whose A is M-major, and is read in place.
+pub fn batched_planes(problem: &Correlation) -> Option<(Repacked, LoadMode)> {
+    let mode = LoadMode::Planes;
+    let suits_tma = problem.a.is_fastest(4) && problem.a.dtype.size() > 1 && mode.a_map(problem, BLOCK).is_some();
+    with_a(problem, mode, None).filter(|_| suits_tma)
+}
+
 /// For producer warps to transpose A as they load it. A pointwise weight gradient is symmetric, so there they take the
 /// larger input, and the copy is of the smaller.
 pub fn transposed(problem: &Correlation) -> Option<(Repacked, LoadMode)> {

@@ -1,7 +1,6 @@
 //! The load modes of the `wgmma` kernel: how A reaches shared memory, and what that asks of B.
 
 use oxidnn_core::gpu::{TensorAccess, TensorMapSpec};
-use oxidnn_core::tensor::DType;
 
 use super::maps::{self, matrix_map, planes_map, row_elements};
 use super::{BLOCK, MOST_PIXELS};
@@ -38,7 +37,7 @@ pub fn wgmma_can_transpose(problem: &Correlation) -> bool {
 impl LoadMode {
     /// The plainest mode for a channels-last input.
     pub fn channels_last(problem: &Correlation) -> Self {
-        if problem.is_pointwise() && matrix_map(&problem.a, BLOCK).is_some() {
+        if problem.is_batched || (problem.is_pointwise() && matrix_map(&problem.a, BLOCK).is_some()) {
             Self::Matrix
         } else {
             Self::Im2col { halo: 0 }
@@ -102,13 +101,13 @@ impl LoadMode {
         }
         let other = if is_weights { &mut planar.b } else { &mut planar.out };
         *other = other.flattened()?;
-        for view in planar.epilogue.iter_mut().flatten() {
+        for view in planar.epilogue.views_mut() {
             *view = View { shape: problem.out.shape, ..*view }.flattened()?;
         }
 
         let operands: &[View] = if is_weights { &[planar.a, planar.b] } else { &[planar.a] };
         let plane = planar.a.shape[4];
-        let suits_tma = problem.a.dtype != DType::I8 && operands.iter().all(|view| planes_map(view, BLOCK).is_some());
+        let suits_tma = problem.a.dtype.size() > 1 && operands.iter().all(|view| planes_map(view, BLOCK).is_some());
         let (mode, row) = if suits_tma {
             // A box of TMA's stays inside one image, so each image is padded to whole boxes.
             (Self::Planes, plane.next_multiple_of(row_elements(&problem.a)))
@@ -168,7 +167,10 @@ impl LoadMode {
         let row = row_elements(&problem.a);
         // A weight gradient's pixels run along K, and its channels along M.
         let (pixels, channels) = if problem.kind == Kind::Weights { (row, BLOCK) } else { (tile_m, row) };
+        let batched = |order: &[usize], rows| maps::map(&problem.a, order, TensorAccess::Tile([row, rows, 1, 1, 1]));
         match self {
+            Self::Matrix if problem.is_batched => batched(&[1, 4, 3, 2, 0], pixels),
+            Self::Planes if problem.is_batched => batched(&[4, 1, 3, 2, 0], channels),
             Self::Im2col { halo } => maps::im2col_map(problem, pixels + halo),
             Self::Matrix => matrix_map(&problem.a, pixels),
             Self::Planes => planes_map(&problem.a, channels),
@@ -176,12 +178,13 @@ impl LoadMode {
         }
     }
 
-    pub fn b_map(self, problem: &Correlation, mma_n: usize) -> Option<TensorMapSpec> {
+    /// A K-major B is loaded in boxes of `rows`.
+    pub fn b_map(self, problem: &Correlation, rows: usize) -> Option<TensorMapSpec> {
         let b = &problem.b;
         let filter = |filters| maps::map(b, &[1, 4, 3, 2, 0], TensorAccess::Tile([row_elements(b), 1, 1, 1, filters]));
         match problem.kind {
             Kind::Data if wgmma_can_transpose(problem) => filter(BLOCK),
-            Kind::Forward | Kind::Data => filter(mma_n),
+            Kind::Forward | Kind::Data => filter(rows),
             Kind::Weights if self == Self::Planes || !wgmma_can_transpose(problem) => planes_map(b, BLOCK),
             Kind::Weights => matrix_map(b, BLOCK),
         }

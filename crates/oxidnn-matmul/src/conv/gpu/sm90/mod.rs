@@ -38,8 +38,13 @@ const BLOCK: usize = 64;
 const ROW_BYTES: usize = 128;
 /// TMA's coordinates have 32 bits, and this leaves room for a grid that is widened.
 pub const MOST_PIXELS: usize = 1 << 30;
-/// bf16x3 keeps two sets of accumulators, so its tiles in flight have at most this many outputs.
+/// bf16x3 and fp8 keep two sets of accumulators, so their tiles in flight have at most this many outputs.
 const MOST_BF16X3_OUTPUTS: usize = 128 * 128;
+const MOST_FP8_OUTPUTS: usize = 128 * 192;
+/// A GEMM with this many multiply-adds runs for long enough to be held back by power, which multicast saves.
+const FEWEST_MULTICAST_PRODUCTS: usize = 1 << 34;
+/// The blocks that share each load of B.
+const MULTICAST_BLOCKS: usize = 2;
 
 /// Each tile's M and N, and its schedule.
 const TILES: &[(usize, usize, Schedule)] = &[
@@ -124,6 +129,9 @@ fn solutions(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Resu
 
 /// The way to load a channels-first input without repacking it, if there is one.
 fn channels_first(problem: &Correlation) -> Option<(Repacked, LoadMode)> {
+    if problem.is_batched {
+        return inputs::batched_planes(problem);
+    }
     if let Some(planes) = inputs::planes(problem) {
         return Some(planes);
     }
@@ -155,7 +163,13 @@ fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<
     let (k, pitch) = step_and_pitch(problem);
     let mut solutions = Vec::new();
     for &(m, n, schedule) in TILES {
-        if inputs.precision == Precision::Bf16x3 && m * n * schedule.tiles_in_flight() > MOST_BF16X3_OUTPUTS {
+        let outputs = m * n * schedule.tiles_in_flight();
+        let has_registers = match inputs.precision {
+            Precision::Bf16x3 => outputs <= MOST_BF16X3_OUTPUTS,
+            // Three consumer warpgroups have too few.
+            Precision::AsStored => !problem.a.dtype.is_fp8() || (outputs <= MOST_FP8_OUTPUTS && m != 3 * BLOCK),
+        };
+        if !has_registers {
             continue;
         }
         let mut tiling = Tiling::new(problem, Tile { m, n, k }, pitch, gpu.sms, gpu);
@@ -169,10 +183,29 @@ fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<
         }
         let may_split = schedule == Cooperative && mode.halo() == 0;
         for tiling in tiling.schedules(LONGEST_TENSOR_CORE_SUM) {
+            if let Some(clustered) = with_multicast(&tiling, inputs.precision, mode, gpu) {
+                solutions.extend(Sm90::new(inputs, mode, clustered, schedule, gpu));
+            }
             if may_split || tiling.split.is_none() {
                 solutions.extend(Sm90::new(inputs, mode, tiling, schedule, gpu));
             }
         }
     }
     solutions
+}
+
+/// The same tiling in clusters whose blocks each load a share of B for all, if the problem is a large, plain GEMM.
+fn with_multicast(tiling: &Tiling, precision: Precision, mode: LoadMode, gpu: &GpuInfo) -> Option<Tiling> {
+    let problem = &tiling.problem;
+    let is_plain =
+        mode == LoadMode::Matrix && problem.kind != Kind::Weights && problem.groups == 1 && !problem.is_batched;
+    let is_large = problem.pixels().saturating_mul(problem.gemm_n * problem.channels) >= FEWEST_MULTICAST_PRODUCTS;
+    let fills_tiles = tiling.tile.n >= 2 * BLOCK && problem.gemm_n >= tiling.tile.n && problem.pixels() > tiling.tile.m;
+    let is_whole = precision == Precision::AsStored && tiling.split.is_none();
+    (is_plain && is_large && fills_tiles && is_whole && gpu.cluster_blocks >= MULTICAST_BLOCKS).then(|| {
+        let mut clustered = tiling.clone();
+        clustered.cluster_m = MULTICAST_BLOCKS;
+        clustered.resident -= clustered.resident % MULTICAST_BLOCKS;
+        clustered
+    })
 }

@@ -62,7 +62,8 @@ impl Sm90 {
         let stages = Stages::new(&tiling, mode, schedule, inputs.precision.parts(), gpu)?;
 
         let a = if mode.tma_loads_a() { Some(mode.a_map(problem, tiling.tile.m)?) } else { None };
-        let b = if mode.tma_loads_b(problem) { Some(mode.b_map(problem, stages.mma_n)?) } else { None };
+        let b =
+            if mode.tma_loads_b(problem) { Some(mode.b_map(problem, stages.mma_n / tiling.cluster_m)?) } else { None };
         let maps = [a, b].map(|map| map.map(TensorMapSpec::rounding_to_tf32));
         let out = StoreMode::choose(&tiling, inputs.is_folded());
         Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, igemm: OnceLock::new() })
@@ -83,6 +84,7 @@ impl Sm90 {
                 .number("LOAD_RUN", mode.run())
                 .flag("RAGGED_K", mode.is_transposed() && !problem.channels.is_multiple_of(tiling.tile.k))
                 .flag("VOLUME", !mode.is_transposed() && maps::is_volume(problem));
+            let kernel = if tiling.cluster_m > 1 { kernel.cluster(tiling.cluster_m) } else { kernel };
             let kernel = out.configure(stages.configure(kernel), stages.mma_n, stages.schedule);
             Arc::new(Igemm::new(tiling.clone(), kernel))
         })
@@ -125,6 +127,7 @@ impl Solution for Sm90 {
             (self.mode.is_copied(), "-copied"),
             (self.mode.is_transposed(), "-fetched"),
             (self.inputs.is_folded(), "-folded"),
+            (self.tiling.cluster_m > 1, "-multicast"),
         ];
         let mut label = self.tiling.label();
         for (applies, suffix) in suffixes {

@@ -22,9 +22,9 @@ pub fn epilogue_bytes(tiling: &Tiling, schedule: Schedule) -> usize {
         return STAGED_STRIP_BYTES;
     }
     let warps = WARPGROUP_WARPS * consumer_warpgroups(tiling.tile);
-    let [scale, bias, _] = tiling.problem.epilogue;
+    let (coefficients, _) = tiling.problem.epilogue.split_coefficients();
     // An array cannot be empty, so without coefficients each of up to two tiles keeps one pair of columns.
-    let columns = if scale.is_some() || bias.is_some() { schedule.tiles_in_flight() * tiling.tile.n } else { 4 };
+    let columns = if coefficients.is_empty() { 4 } else { schedule.tiles_in_flight() * tiling.tile.n };
     let double_buffered = 2 * warps * ROUNDED_STRIP_BYTES + columns * COEFFICIENT_BYTES;
     (warps * STAGED_STRIP_BYTES).max(double_buffered)
 }

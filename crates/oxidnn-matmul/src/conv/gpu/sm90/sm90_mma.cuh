@@ -4,8 +4,11 @@
 
 using Accumulators = Accumulator[BLOCKS_IN_WARPGROUP][MMA_N / 2];
 
+// Tensor cores truncate as they add, and for fp8 keep only 13 bits. Where that would show, each step has accumulators of its
+// own, which join the totals by ordinary additions.
+constexpr bool PROMOTES_EACH_STEP = PARTS > 1 || is_fp8<In>;
 // Whether a step's instructions are still running when multiply() returns.
-constexpr bool MMA_STAYS_IN_FLIGHT = PARTS == 1 && !A_IN_REGISTERS;
+constexpr bool MMA_STAYS_IN_FLIGHT = !PROMOTES_EACH_STEP && !A_IN_REGISTERS;
 
 FN void pin_all(Accumulators& accumulators) {
     UNROLL
@@ -48,9 +51,8 @@ FN void issue_product(Accumulators& accumulators, u64 a, u64 b) {
     }
 }
 
-// bf16x3 takes the six largest of the nine products of parts. Tensor cores truncate as they add, so the smallest products
-// go first, and each step has accumulators of its own that join the totals by ordinary additions.
-FN void multiply_parts(Accumulators& totals, u64 a, u64 b) {
+// bf16x3 takes the six largest of the nine products of parts, the smallest first.
+FN void multiply_and_promote(Accumulators& totals, u64 a, u64 b) {
     Accumulators step = {};
     run_group<0>(step, [&] {
         UNROLL
@@ -120,8 +122,8 @@ FN void multiply(AnyAccumulators& accumulators, const u8* a_stage, const u8* b_s
     const u64 b = matrix_descriptor(shared_address(b_stage));
     if constexpr (MMA_STAYS_IN_FLIGHT) {
         run_group<1>(accumulators, [&] { issue_product(accumulators, a, b); });
-    } else if constexpr (PARTS > 1) {
-        multiply_parts(accumulators, a, b);
+    } else if constexpr (PROMOTES_EACH_STEP) {
+        multiply_and_promote(accumulators, a, b);
     } else {
         multiply_from_registers(accumulators, a_stage, b, warp, lane);
     }

@@ -9,23 +9,24 @@
 //   BY_COLUMNS   transposed (channels-first outputs, and weight gradients). The warpgroup pools its strips for this, so
 //                that here too 128 bytes go out together.
 //
+// 8-bit outputs are stored BY_QUADS, as sm90_strip.cuh describes.
+//
 // Settings, besides those of igemm.cuh
 //   STORE_MODE   One of those, or GENERAL. A run whose beta is not zero takes the general path in every mode.
 //   STORE_RUN    For BY_COLUMNS, the neighbours along M that are stored in one access.
 //   MMA_N        The columns of a tile that are computed.
 //   PING_PONG    Whether two consumer warpgroups take alternate tiles, rather than all cooperating on each.
 #pragma once
-#include "fragments.cuh"
-#include "sm90_units.cuh"
+#include "sm90_strip.cuh"
 
-enum StoreMode { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
+enum StoreMode { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS, BY_QUADS };
 constexpr bool STORES_ROUNDED = STORE_MODE != GENERAL && STORE_MODE != DIRECT;
 
 static_assert(TILE_M % BLOCK == 0 && TILE_N % BLOCK == 0, "a tile must be whole blocks of 64 x 64");
 static_assert(MMA_N <= TILE_N && MMA_N % 16 == 0, "the computed columns must be whole pairs of fragments in the tile");
 static_assert(!SPLIT_K || STORE_MODE == GENERAL, "only the general path stores partial sums");
 static_assert(STORE_MODE != DIRECT || sizeof(Out) == 4, "only 32-bit fragments fill whole sectors");
-static_assert(!STORES_ROUNDED || is_half<Out>, "stmatrix moves 16-bit elements");
+static_assert(!STORES_ROUNDED || is_half<Out> || STORE_MODE == BY_QUADS, "stmatrix moves 16-bit elements");
 static_assert(STORE_MODE == BY_COLUMNS || STORE_RUN == 1, "only BY_COLUMNS stores runs along M");
 
 // Each consumer warpgroup takes whole blocks of 64 rows.
@@ -35,7 +36,6 @@ constexpr int WARPS_IN_TILE = CONSUMER_WARPS / TILES_IN_FLIGHT;
 constexpr int THREADS_IN_TILE = WARPS_IN_TILE * WARP;
 static_assert(!PING_PONG || WARPS_IN_TILE == WARPGROUP_WARPS, "ping-pong takes exactly two consumer warpgroups");
 
-constexpr int STRIP_N = 64;
 constexpr bool HAS_COEFFICIENTS = STORE_MODE != GENERAL && (present<Scale> || present<Bias>);
 
 // The first ids of the named barriers: one for each warpgroup's pooled strips, and one for each tile's coefficients.
@@ -94,18 +94,21 @@ struct TileStorer {
         }
     }
 
-    // Brings the residual of the 16 rows from `row` on into L2 while the main loop runs.
-    FN void prefetch_residual(const WorkTile& work, int row) const {
-        if constexpr (present<Residual> && STORE_MODE != GENERAL) {
-            // Each half of the warp takes every other strip.
-            const Row mine = work.out_row(gemm, epilogue, row + lane % FRAGMENT_M);
-            UNROLL
-            for (int n = work.n + lane / FRAGMENT_M * STRIP_N; n < work.n + TILE_N; n += 2 * STRIP_N) {
-                if (mine.valid && n < gemm.n) {
-                    prefetch_to_l2(epilogue.residual.at(mine.residual, work.group * gemm.n + n));
+    // Brings the 16 rows from `row` on of each streamed input into L2 while the main loop runs.
+    FN void prefetch_streamed(const WorkTile& work, int row) const {
+        PostOps::for_each([&](auto op) {
+            using Op = decltype(op);
+            if constexpr (Op::EXTENT == Extent::streamed && Op::OP != Post::save && STORE_MODE != GENERAL) {
+                // Each half of the warp takes every other strip.
+                const Row mine = work.out_row(gemm, epilogue, row + lane % FRAGMENT_M);
+                UNROLL
+                for (int n = work.n + lane / FRAGMENT_M * STRIP_N; n < work.n + TILE_N; n += 2 * STRIP_N) {
+                    if (mine.valid && n < gemm.n) {
+                        prefetch_to_l2(epilogue.element(op, mine, work.group * gemm.n + n));
+                    }
                 }
             }
-        }
+        });
     }
 
     // Stores the 16 rows from `row` on.
@@ -148,6 +151,16 @@ struct TileStorer {
         }
     }
 
+    // The Place of the DIRECT mode, whose post-ops have no tensors.
+    struct WithoutTensors {
+        template <class Values>
+        FN void blend(Values&) const {}
+        template <class Op>
+        void read(Op) const = delete;
+        template <class Op, class Values>
+        void write(Op, const Values&) const = delete;
+    };
+
     // This and the next two are templates so that they are compiled only for the types that they suit.
     template <class Word = Out>
     FN void store_direct(const WorkTile& work, const Accumulators& accumulators, int row) const {
@@ -161,14 +174,17 @@ struct TileStorer {
         const int end = (work.group + 1) * gemm.n;
         UNROLL
         for (int n = 0; n < MMA_N; n += BATCH_N) {
-            Word values[BATCH];
+            Vector<Word, BATCH> values;
             UNROLL
             for (int i = 0; i < BATCH; i++) {
                 if constexpr (same<Word, i32>) {
                     values[i] = accumulators[n / 2 + i];
                 } else {
-                    values[i] = convert<Word>(epilogue.activated(affine(accumulators, n / 2 + i)));
+                    values[i] = affine(accumulators, n / 2 + i);
                 }
+            }
+            if constexpr (!same<Word, i32>) {
+                epilogue.apply_post_ops(values, WithoutTensors{});
             }
             UNROLL
             for (int i = 0; i < smaller(BATCH, (MMA_N - n) / 2); i += RUN) {
@@ -198,14 +214,12 @@ struct TileStorer {
                 starts[round] = row_start(work, row / BLOCK * BLOCK + round * WARP + lane % COLUMN_LANES * STORE_RUN);
             }
         }
-        Offset residuals[2] = {};
-        if constexpr (present<Residual>) {
-            UNROLL
-            for (int half = 0; half < 2; half++) {
-                // A row past the end reads the first row's residual, so that no load needs a predicate.
-                const Row mine = work.out_row(gemm, epilogue, row + lane / 4 + 8 * half);
-                residuals[half] = mine.valid ? mine.residual : 0;
-            }
+        // A row past the end reads the first row of each tensor, so that no load needs a predicate.
+        Row rows[2];
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            const Row mine = work.out_row(gemm, epilogue, row + lane / 4 + 8 * half);
+            rows[half] = mine.valid ? mine : Row{};
         }
 
         UNROLL
@@ -215,18 +229,22 @@ struct TileStorer {
             if (columns_left <= 0) {
                 continue;
             }
+            const LaneStrip place{epilogue, rows, first, first + columns_left, lane};
+            LaneStrip::Values values;
+            UNROLL
+            for (int i = 0; i < LaneStrip::COUNT; i++) {
+                values[i] = affine(accumulators, column / 2 + i);
+            }
+            epilogue.apply_post_ops(values, place);
+            if constexpr (STORE_MODE == BY_QUADS) {
+                place.store_by_quads<Half>(values, [&](const Row& at, int n) { return epilogue.out.at(at.out, n); });
+                continue;
+            }
+
             buffer ^= 1;
             const int owner = STORE_MODE == BY_COLUMNS ? warp / WARPGROUP_WARPS * WARPGROUP_WARPS : warp;
             u8* const strip = storage.rounded[buffer][owner];
-            if constexpr (STORE_MODE == BY_TMA) {
-                // TMA must be done with the strip that was in this buffer.
-                if (lane == 0) {
-                    wait_for_store_reads<1>();
-                }
-                sync_warp();
-            }
-            round_strip<Half>(strip, accumulators, column, first, first + columns_left - 1, residuals);
-
+            round_strip<Half>(strip, values, smaller(STRIP_N, MMA_N - column));
             if constexpr (STORE_MODE == BY_TMA) {
                 fence_async_proxy();
                 sync_warp();
@@ -236,42 +254,34 @@ struct TileStorer {
             } else if constexpr (STORE_MODE == BY_ROWS) {
                 sync_warp();
                 copy_rows(strip, starts[0], first, columns_left);
-            } else {
+            } else if constexpr (STORE_MODE == BY_COLUMNS) {
                 sync_threads(STRIP_BARRIERS + warp / WARPGROUP_WARPS, WARPGROUP_THREADS);
                 copy_columns(strip, starts, first, columns_left);
             }
         }
     }
 
-    // Applies the epilogue to the strip that starts at the tile's `column`, and writes it to shared memory. In the output,
-    // that column is `first`, and the group's last one is `last`.
-    template <class Half, class Term = Residual>
-    FN void round_strip(u8* strip, const Accumulator* accumulators, int column, int first, int last,
-                        const Offset (&residuals)[2]) const {
-        constexpr int PAIRS = STRIP_N / 4;
-        [[maybe_unused]] Vector<Term, 2> terms[PAIRS];
-        if constexpr (present<Term>) {
-            UNROLL
-            for (int i = 0; i < PAIRS; i++) {
-                const int n = smaller(first + i / 2 * FRAGMENT_N + lane % 4 * 2, last - 1);
-                terms[i] = load<Term, 2>(epilogue.residual.at(residuals[i % 2], n));
-            }
-        }
-        // All loads come before the first store, which the compiler could not move them past.
-        u32 pairs[PAIRS];
+    // Rounds the first `columns` of a strip into shared memory.
+    template <class Half>
+    FN void round_strip(u8* strip, const LaneStrip::Values& values, int columns) const {
+        u32 pairs[LaneStrip::COUNT / 2];
         UNROLL
-        for (int i = 0; i < smaller(PAIRS, (MMA_N - column) / 4); i++) {
-            f32 low = affine(accumulators, column / 2 + 2 * i);
-            f32 high = affine(accumulators, column / 2 + 2 * i + 1);
-            if constexpr (present<Term>) {
-                low += epilogue.residual_scale * convert<f32>(terms[i][0]);
-                high += epilogue.residual_scale * convert<f32>(terms[i][1]);
+        for (int i = 0; i < LaneStrip::COUNT / 2; i++) {
+            pairs[i] = round_pair<Half>(values[2 * i], values[2 * i + 1]);
+        }
+        if constexpr (STORE_MODE == BY_TMA) {
+            // TMA must be done with the strip that was in this buffer.
+            if (lane == 0) {
+                wait_for_store_reads<1>();
             }
-            pairs[i] = round_pair<Half>(epilogue.activated(low), epilogue.activated(high));
+            sync_warp();
         }
         // One stmatrix takes four pairs, which are 16 columns.
         UNROLL
-        for (int j = 0; j < smaller(PAIRS / 4, (MMA_N - column) / 16); j++) {
+        for (int j = 0; j < STRIP_N / 16; j++) {
+            if (16 * j >= columns) {
+                break;
+            }
             int at;
             if constexpr (STORE_MODE == BY_COLUMNS) {
                 at = swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % WARPGROUP_WARPS * 2 + lane / 8 % 2);

@@ -14,7 +14,11 @@ FN void load_a(const Params& params, u8* first_part, Barrier& full, const WorkTi
         for (int part = 0; part < PARTS; part++) {
             const TensorMap& map = params.a[part];
             const u32 to = shared_address(first_part) + part * A_BYTES;
-            if constexpr (LOAD_MODE == MATRIX) {
+            if constexpr (BATCHED && LOAD_MODE == MATRIX) {
+                map.load(to, full, c, x, y, z, corner.n);
+            } else if constexpr (BATCHED) {
+                map.load(to, full, x, c, y, z, corner.n);
+            } else if constexpr (LOAD_MODE == MATRIX) {
                 map.load(to, full, c, corner.pixel);
             } else if constexpr (LOAD_MODE == PLANES) {
                 map.load(to, full, x, c, corner.n);
@@ -36,20 +40,29 @@ FN void load_b(const Params& params, u8* first_part, Barrier& full, Coordinates.
     }
 }
 
-// Loads a whole stage of B in the passes where it is the filter.
+// Loads the boxes of a stage of the filter that fall to this block. In a cluster, each goes to all of its blocks.
 FN void load_filter(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Tap& tap) {
-    const auto& [z, y, x] = tap.in_filter;
-    if constexpr (KIND == FORWARD) {
-        load_b(params, first_part, full, tap.channel, x, y, z, work.group * params.gemm.n + work.n);
-    } else {
-        const int channel = work.group * params.gemm.channels + tap.channel;
-        if constexpr (B_N_MAJOR) {
-            UNROLL
-            for (int i = 0; i < N_BLOCKS; i++) {
-                load_b(params, first_part + i * BLOCK_BYTES, full, work.n + BLOCK * i, x, y, z, channel);
-            }
-        } else {
-            load_b(params, first_part, full, channel, x, y, z, work.n);
+    constexpr int BOX_ROWS = B_N_MAJOR ? BLOCK : MMA_N / CLUSTER_M;
+    constexpr int BOXES = B_N_MAJOR ? N_BLOCKS : CLUSTER_M;
+    static_assert(BOX_ROWS % SWIZZLE_ROWS == 0, "a box must be whole periods of the swizzle");
+    const int z = tap.in_filter[0];
+    const int y = tap.in_filter[1];
+    const int x = tap.in_filter[2];
+    const int rank = blockIdx.x % CLUSTER_M;
+    // A filter has its groups along its slowest axis.
+    const int first_n = KIND == FORWARD ? work.group * params.gemm.n + work.n : work.n;
+    const int channel = KIND == FORWARD ? tap.channel : work.group * params.gemm.channels + tap.channel;
+    UNROLL
+    for (int first = 0; first < BOXES; first += CLUSTER_M) {
+        const int box = first + rank;
+        u8* const to = first_part + box * BOX_ROWS * ROW_BYTES;
+        const int n = first_n + box * BOX_ROWS;
+        const int fastest = B_N_MAJOR ? n : channel;
+        const int slowest = B_N_MAJOR ? channel : n;
+        if constexpr (CLUSTER_M == 1) {
+            load_b(params, to, full, fastest, x, y, z, slowest);
+        } else if (box < BOXES) {
+            params.b[0].multicast(shared_address(to), full, (1 << CLUSTER_M) - 1, fastest, x, y, z, slowest);
         }
     }
 }
@@ -113,6 +126,10 @@ FN void produce_by_tma(const Params& params, Shared& shared) {
             for (int step = work.first_step; step < work.end_step; step++, state.next()) {
                 Tap tap;
                 tap.locate(params, phase, element + state.tap * pitch);
+                if constexpr (BATCHED) {
+                    tap.in_filter[0] = corner.at[0];
+                    tap.in_filter[1] = corner.at[1];
+                }
                 Barrier& full = acquire_stage(state.tap == 0 ? A_BYTES : 0);
                 u8* const a = shared.a[state.a_slot()][0];
                 u8* const b = shared.b[state.stage.slot][0];
@@ -132,6 +149,12 @@ FN void produce_by_tma(const Params& params, Shared& shared) {
                     element = next_a_load(phase, element, tap.channel, state.taps);
                 }
             }
+        }
+    }
+    if constexpr (CLUSTER_M > 1) {
+        // The other blocks arrive at this one's barriers, so it must outlive their last step.
+        for (int stage = 0; stage < STAGES; stage++, state.next()) {
+            shared.empty[state.stage.slot].wait(state.stage.parity ^ 1);
         }
     }
 }

@@ -5,10 +5,13 @@ use oxidnn_core::source_file;
 
 use super::maps::matrix_map;
 use super::warpgroups::Schedule;
-use crate::conv::correlation::{Correlation, Kind, View};
+use crate::conv::correlation::{Correlation, Kind};
+use crate::conv::epilogue::PostTensor;
 use crate::conv::gpu::igemm::{self, Tiling};
+use crate::post_ops::{Entry, PostOp};
 
-pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", igemm::FRAGMENTS, super::UNITS);
+static STRIP: SourceFile = source_file!("sm90_strip.cuh", igemm::FRAGMENTS, super::UNITS);
+pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", STRIP);
 
 /// The rows of a tile that one warp stores at a time.
 pub const STRIP_M: usize = 16;
@@ -28,6 +31,8 @@ pub enum StoreMode {
     Rows,
     /// Threads store an M-major output, in runs of this many elements.
     Columns(usize),
+    /// Each four lanes trade their 8-bit outputs, and store them from registers.
+    Quads,
 }
 
 /// Whether a row of the output holds several phases, so that one phase's elements have no neighbours.
@@ -37,10 +42,18 @@ pub fn is_scattered(problem: &Correlation) -> bool {
 
 /// Whether the epilogue can be applied in registers, where a lane holds pairs of neighbouring columns.
 fn fits_registers(problem: &Correlation) -> bool {
-    let reads_pairs = |residual: View| {
-        residual.dtype.size() == 2 && residual.has_vectors_of(1, problem.gemm_n, 2) && problem.out.dtype.size() == 2
+    let (coefficients, others) = problem.epilogue.split_coefficients();
+    let fits = |(op, tensor): &Entry<PostTensor>| match *tensor {
+        None => true,
+        Some(_) if problem.out.dtype.size() > 2 => false,
+        Some(PostTensor { view, .. }) if *op == PostOp::Save => {
+            view.dtype.size() == 2 && view.has_vectors(1, problem.gemm_n)
+        }
+        Some(PostTensor { view, is_streamed }) => {
+            !is_streamed || (view.dtype.size() <= 2 && view.has_vectors_of(1, problem.gemm_n, 2))
+        }
     };
-    problem.has_coefficients_by_channel() && problem.residual().is_none_or(reads_pairs)
+    coefficients.iter().filter_map(|(_, tensor)| *tensor).all(|it| it.view.is_by_channel()) && others.iter().all(fits)
 }
 
 impl StoreMode {
@@ -51,8 +64,11 @@ impl StoreMode {
         if tiling.split.is_some() || !fits_registers(problem) {
             return Self::General;
         }
-        if out.dtype.size() != 2 {
-            return Self::Direct;
+        match out.dtype.size() {
+            1 if out.has_vectors(1, problem.gemm_n) => return Self::Quads,
+            1 => return Self::General,
+            2 => {}
+            _ => return Self::Direct,
         }
         if problem.kind == Kind::Weights {
             return Self::Columns(out.longest_run(1, if folded { 1 } else { LONGEST_RUN }));
@@ -90,6 +106,7 @@ impl StoreMode {
             Self::Direct => ("DIRECT", 1),
             Self::Tma(_) => ("BY_TMA", 1),
             Self::Rows => ("BY_ROWS", 1),
+            Self::Quads => ("BY_QUADS", 1),
             Self::Columns(run) => ("BY_COLUMNS", run),
         };
         kernel

@@ -147,7 +147,8 @@ impl Loader {
         let b_channels = readable(b_channels, b_is_copy && (problem.groups == 1 || !is_weights));
 
         // Channels run along K in A unless this is a weight gradient, and in B only going forward.
-        let by_planes = problem.is_pointwise() && (!is_weights || order.lengths[1] * order.lengths[2] == 1);
+        let by_planes =
+            problem.is_pointwise() && !problem.is_batched && (!is_weights || order.lengths[1] * order.lengths[2] == 1);
         let access = |view: &View, is_copy, channels, channels_are_k, has_pixel_vectors| {
             if is_copy || view.is_fastest(1) {
                 let vector = longest_vector(view, 1, channels);

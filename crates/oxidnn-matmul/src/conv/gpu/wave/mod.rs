@@ -134,10 +134,10 @@ impl WaveGemm {
         solutions
     }
 
-    /// How many neighbouring rows of an M-major output, and of its residual, always make one aligned access.
+    /// How many neighbouring rows of an M-major output, and of the streamed tensors, always make one aligned access.
     fn rows_in_store(&self) -> usize {
         let problem = &self.tiling.problem;
-        let shares_coefficients = problem.has_coefficients_by_channel();
+        let shares_coefficients = problem.epilogue.broadcasts_by_channel();
         if self.tiling.split.is_some() || !self.tiling.is_out_m_major() || !shares_coefficients {
             return 1;
         }
@@ -150,9 +150,12 @@ impl WaveGemm {
                 view.flattened().map_or(1, |view| longest_vector(&view, 4, plane))
             }
             _ if problem.axes[2].phases > 1 => 1,
-            _ => longest_pixel_vector(&View { shape: problem.out.shape, ..view }, !problem.is_phased()),
+            _ => longest_pixel_vector(
+                &View { shape: problem.out.shape, ..view },
+                !problem.is_phased() && !problem.is_batched,
+            ),
         };
-        longest(problem.out).min(problem.residual().map_or(usize::MAX, longest))
+        problem.epilogue.streamed().map(longest).fold(longest(problem.out), usize::min)
     }
 
     /// The outputs, or the partial sums, that one store moves.

@@ -63,6 +63,9 @@ FN Site a_row_site(const Gemm& gemm, const Input& a, const WorkTile& work, int r
     const Index m = work.m + row < Index(gemm.m) ? work.m + row : 0;
     int digit[4];
     (KIND == WEIGHTS ? phase.window : gemm.pixels).split(m, digit);
+    if (BATCHED && digit[3] >= gemm.input_length[2]) {
+        digit[3] = 0;
+    }
     int at[4] = {KIND == WEIGHTS ? 0 : digit[0]};
     UNROLL
     for (int i = 0; i < 3; i++) {
@@ -78,6 +81,7 @@ FN Site b_row_site(const Gemm& gemm, const Input& b, const WorkTile& work, int r
     const Phase& phase = gemm.phase[work.phase];
     const ByteOffset n = work.n + row < gemm.n ? work.n + row : 0;
     ByteOffset offset = n * ByteOffset(b.strides.column) + work.group * ByteOffset(b.strides.group);
+    offset += work.offset_of_b<ByteOffset>(gemm, b.strides);
     if constexpr (PHASED) {
         offset += offset_of({phase.first_tap[0], phase.first_tap[1], phase.first_tap[2], 0}, b.strides.digit);
     }

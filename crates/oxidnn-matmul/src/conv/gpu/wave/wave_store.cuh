@@ -5,7 +5,7 @@
 //          channels-last output, and M for a channels-first one or for a filter's gradient.
 //
 // Settings, besides those of wave_main_loop.cuh
-//   OUT_VECTOR_M   How many rows of an M-major output, and of the residual, move in one access.
+//   OUT_VECTOR_M   How many rows of an M-major output, and of the streamed tensors, move in one access.
 #pragma once
 #include "wave_main_loop.cuh"
 
@@ -13,19 +13,6 @@ constexpr int STRIP_LINES = 16;
 constexpr int LINE_LENGTH = OUT_M_MAJOR ? WAVE_M : WAVE_N;
 constexpr int STRIPS = (OUT_M_MAJOR ? WAVE_N : WAVE_M) / STRIP_LINES;
 static_assert(STRIP_LINES == FRAGMENT_M, "a strip of partial sums must be one row of their fragments");
-
-// The epilogue's own vectors run along N. The elements of one along M share their scale and their bias, so for those
-// the column becomes part of the row.
-template <int N>
-FN void apply_along_line(Epilogue epilogue, const Vector<Accumulator, N>& accumulators, Row row, int column) {
-    if constexpr (OUT_M_MAJOR) {
-        row.scale += column * Offset(epilogue.scale.strides.column);
-        row.bias += column * Offset(epilogue.bias.strides.column);
-        epilogue.scale.strides.column = 0;
-        epilogue.bias.strides.column = 0;
-    }
-    epilogue.apply(accumulators, row, column);
-}
 
 struct alignas(16) Strip {
     Accumulator values[STRIP_LINES][LINE_LENGTH + 4];  // The padding keeps the lines in different banks.
@@ -66,7 +53,7 @@ struct alignas(16) Strip {
                 const int n = work.n + first_column + (OUT_M_MAJOR ? line : at);
                 if (row.valid && n < gemm.n) {
                     const auto accumulators = load<Accumulator, VECTOR>(&values[line][at]);
-                    apply_along_line(epilogue, accumulators, row, work.group * gemm.n + n);
+                    epilogue.apply<true, OUT_M_MAJOR>(accumulators, row, work.group * gemm.n + n);
                 }
             }
         }

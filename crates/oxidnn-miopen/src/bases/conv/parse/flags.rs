@@ -38,22 +38,8 @@ pub const MIOPEN: &[Flag] = &[
 ];
 
 pub const OURS: &[Flag] = &[
-    text("out_type", ' ', "", "The type of the tensor that a pass writes: fp32 for 16-bit or int8 inputs"),
     float("alpha", ' ', "1", "Multiplies the result"),
     float("beta", ' ', "0", "Adds this multiple of the old output"),
-    text(
-        "epilogue_scale",
-        ' ',
-        "",
-        "Multiplies forward sums: channel, position, full or LENGTHS,STRIDES; then ,TYPE and ,alignN if need be",
-    ),
-    text("epilogue_bias", ' ', "", "Is added to forward sums; likewise"),
-    text("epilogue_residual", ' ', "", "Is added times --residual_scale; likewise"),
-    float("residual_scale", ' ', "1", "Multiplies the residual"),
-    text("activation", ' ', "identity", "Ends the forward pass: relu, gelu, silu and so on"),
-    float("activation_alpha", ' ', "", "The activation's first parameter"),
-    float("activation_beta", ' ', "", "Its second"),
-    float("activation_gamma", ' ', "", "Its third"),
     integer("packed_weights", ' ', "0", "1: as --prepack, for the data gradient too"),
     integer("only_bias_gradient", ' ', "0", "1: compute the bias gradient and no other pass"),
 ];

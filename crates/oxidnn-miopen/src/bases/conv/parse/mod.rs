@@ -1,6 +1,5 @@
 //! From the flags of `conv` to a job.
 
-mod epilogue;
 mod flags;
 pub mod layer;
 mod logger;
@@ -9,21 +8,22 @@ mod output;
 use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_matmul::bias_gradient::BiasGradient;
-use oxidnn_matmul::conv::{ConvProblem, Epilogue, Pass};
+use oxidnn_matmul::conv::{ConvProblem, Pass};
+use oxidnn_matmul::post_ops::PostOps;
 
-use self::epilogue::{epilogue, written_type};
 use self::flags::{FILES, MIOPEN, OURS, refuse_unsupported};
 use self::layer::{SHAPE, geometry, layer};
 use self::logger::from_logger;
 use self::output::{BiasLines, ConvLines, label};
 use super::print::{CONV, Winograd, layer_line, pass_bit};
 use crate::Result;
+use crate::bases::post_ops::parse::{self as post_ops, post_ops, written_type};
 use crate::driver::{Base, EdgeCases, Flags, Job, Step, Syntax};
 
 pub const BASE: Base = Base {
     name: "conv",
     about: "Convolution and its gradients",
-    syntax: Syntax::Coded(&[SHAPE, MIOPEN, OURS], build),
+    syntax: Syntax::Coded(&[SHAPE, MIOPEN, OURS, post_ops::FLAGS], build),
     edge_cases: &[
         EdgeCases {
             op: "conv",
@@ -56,7 +56,8 @@ fn build(flags: &Flags) -> Result<Job> {
     let asked = flags.within("forw", 0..=7)? as u32;
     let only_bias = flags.is_on("only_bias_gradient");
     let int8 = flags.dtype == DType::I8;
-    let mask = if only_bias { 0 } else { (if asked == 0 { 7 } else { asked }) & if int8 { 1 } else { 7 } };
+    let all = if flags.dtype.is_fp8() { 1 } else { 7 };
+    let mask = if only_bias { 0 } else { (if asked == 0 { all } else { asked }) & if int8 { 1 } else { 7 } };
     let mut job = Job {
         closing_line: (int8 && asked != 1).then_some("Int8 Backward Convolution is not supported"),
         ..Default::default()
@@ -70,7 +71,7 @@ fn build(flags: &Flags) -> Result<Job> {
         Ok(ConvProblem::new(
             layer,
             pass,
-            if pass == Pass::Forward { epilogue(flags, layer.y())? } else { Epilogue::NONE },
+            if pass == Pass::Forward { post_ops(flags, layer.y(), 1)? } else { PostOps::NONE },
             packed,
         )?)
     };

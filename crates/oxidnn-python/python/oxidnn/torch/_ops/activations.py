@@ -10,6 +10,8 @@ from .._kernels import leaf
 from .._operand import Operand
 from .._script import Results, Script, refuse
 
+_LONGEST_SHORT_ROW = 128
+
 
 def _rows(script: Script, x: Operand, dim: int) -> Operand:
     """`x` packed, with the axis `dim` between all earlier ones and all later ones."""
@@ -22,8 +24,12 @@ def _rows(script: Script, x: Operand, dim: int) -> Operand:
 def _softmax(log: bool, script: Script, x: Operand, dim: int, half_to_float: bool) -> Results:
     if half_to_float and not (script.is_on_gpu and x.dtype is torch.float16):
         refuse("only float16 on a GPU may give a float32 result")
+    rows = _rows(script, x, dim)
+    _, length, inner = rows.shape
+    is_unaligned = inner == 1 and length > _LONGEST_SHORT_ROW and length % 2 == 1
+    script.leave_if(script.is_on_gpu and is_unaligned, "long rows of an odd length have no wide loads")
     y = script.result(x.shape, torch.float32 if half_to_float else x.dtype)
-    script.run("softmax.forward", {"x": _rows(script, x, dim), "y": _rows(script, y, dim)}, axes=(1, 2), log=log)
+    script.run("softmax.forward", {"x": rows, "y": _rows(script, y, dim)}, axes=(1, 2), log=log)
     return y
 
 

@@ -16,6 +16,7 @@ from .._operand import Operand, Order, row_major
 from .._script import Results, Script, refuse
 
 _MOST_AXES = 5
+_LONGEST_SHORT_PLANE = 4096
 
 
 def _image(script: Script, x: Operand, order: Order) -> Operand:
@@ -44,6 +45,21 @@ def _native_order(script: Script, x: Operand) -> Order:
     return x.order if script.is_on_gpu else x.suggested_order
 
 
+def _leave_if_slower(script: Script, result: Operand) -> None:
+    is_unaligned = not result.is_packed(row_major(result.rank)) and result.shape[1] * result.dtype.itemsize % 16 != 0
+    script.leave_if(script.is_on_gpu and is_unaligned, "the channels are last, and not a multiple of 16 bytes")
+
+
+def _is_group_norm(script: Script, result: Operand) -> bool:
+    """Instance norm arrives as a batch of one. With short planes, the GPU's kernels for groups are far quicker."""
+    is_one_image = result.shape[0] == 1 and result.rank > 2 and result.is_packed(row_major(result.rank))
+    return script.is_on_gpu and is_one_image and result.numel <= result.shape[1] * _LONGEST_SHORT_PLANE
+
+
+def _as_groups(x: Operand, mean: Operand, inv_std: Operand) -> dict[str, Operand | None]:
+    return {"mean": mean.viewed(x.shape[:2]), "rstd": inv_std.viewed(x.shape[:2])}
+
+
 def _forward(
     script: Script,
     y: Operand,
@@ -64,6 +80,12 @@ def _forward(
         refuse(f"training needs more than 1 value per channel, got an input of size {list(x.shape)}")
     if eps < 0:
         refuse(f"eps must be at least 0, got {eps}")
+    _leave_if_slower(script, y)
+    if saved and mean is None and saved[0].dtype is torch.float32 and _is_group_norm(script, y):
+        planes = {"x": _image(script, x, y.order), "weight": weight, "bias": bias, "y": _image(script, y, y.order)}
+        planes |= _as_groups(x, *saved)
+        script.run("layer_norm.training", planes, (("eps", eps),), kind="group", extent=x.shape[1])
+        return
     given = {"running_mean": mean, "running_variance": variance}
     running = {name: script.packed(it) for name, it in given.items() if it}
     tensors = {
@@ -152,12 +174,18 @@ def batch_norm_backward(
         refuse("the gradient must be like the input, and the statistics must be given")
     order = _native_order(script, x)
     dx = script.result_if(wanted[0], x.shape, x.dtype, order)
+    _leave_if_slower(script, dx)
     dweight, dbias = (script.result_if(is_wanted, x.shape[1:2], dtype) for is_wanted in wanted[1:])
+    images = {name: _image(script, it, order) for name, it in {"x": x, "dy": dy, "dx": dx}.items()}
+    is_plain = "saved_mean" in statistics and bool(weight or not wanted[1])
+    if is_plain and saved_mean and saved_inv_std and _is_group_norm(script, dx):
+        parameters = {"weight": weight, "dweight": dweight if weight else None, "dbias": dbias if wanted[2] else None}
+        planes = {**images, **parameters, **_as_groups(x, script.packed(saved_mean), script.packed(saved_inv_std))}
+        script.run("layer_norm.backward", planes, kind="group", extent=x.shape[1])
+        return dx, dweight, dbias
     tensors = {
-        "x": _image(script, x, order),
-        "dy": _image(script, dy, order),
+        **images,
         "scale": script.packed(weight) if weight else script.filled(x.shape[1:2], dtype, 1.0),
-        "dx": _image(script, dx, order),
         "dscale": dweight,
         "dbias": dbias,
         **{name: script.packed(it) for name, it in statistics.items() if it},

@@ -81,8 +81,7 @@ def _leave_if_slower(script: Script, x: Operand, w: Operand, layer: _Layer, geom
         has_instructions = any(capabilities.get(name) for name in _CPU_FEATURES.get(x.dtype, ()))
         script.leave_if(has_instructions, f"oxidnn does not use this CPU's instructions for {x.dtype}")
     elif not torch.version.hip:
-        is_hopper = torch.cuda.get_device_capability(script.device) == (9, 0)
-        script.leave_if(not is_hopper, "among NVIDIA's GPUs, oxidnn's dense convolutions are tuned only for Hopper")
+        script.leave_if(not script.is_on_hopper, "among NVIDIA's GPUs, dense convolutions are tuned only for Hopper")
         is_plain_product = geometry.groups == 1 and w.numel == w.shape[0] * w.shape[1]
         is_unaligned = layer.order == channels_last(x.rank) and any(n * x.dtype.itemsize % 16 for n in w.shape[:2])
         script.leave_if(is_plain_product and is_unaligned, "a 1x1 layer's channels are not multiples of 16 bytes")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,11 @@ import torch
 from .._kernels import leaf
 from .._operand import Operand, Order, row_major
 from .._script import LeftToPyTorch, Results, Script, refuse
+
+# The limits of the GPU's kernel for small windows.
+_WIDEST_FAST_WINDOW = 5
+_LONGEST_FAST_STRIDE = 3
+_FEW_WINDOWS = 16
 
 
 class _Pooling(NamedTuple):
@@ -19,11 +24,12 @@ class _Pooling(NamedTuple):
     output_shape: tuple[int, ...]
     # The layout of y and dx.
     order: Order
-    settings: dict[str, Hashable]
+    settings: dict[str, Any]
     # What a mean must be multiplied by to have another divisor.
     factor: float = 1.0
 
     def forward(self, script: Script, x: Operand) -> Results:
+        self._leave_if_slower(script, x, is_backward=False)
         y = script.result(self.output_shape, x.dtype, self.order)
         indices = script.result(y.shape, torch.int64, self.order) if self.settings["mode"] == "max" else None
         self._run(script, "pool.forward", y, x=script.packed(x, self.order), y=y, indices=indices)
@@ -33,9 +39,26 @@ class _Pooling(NamedTuple):
         if dy.shape != self.output_shape or dy.dtype != x.dtype:
             expected = f"{x.dtype} of size {list(self.output_shape)}"
             refuse(f"the gradient must be {expected}, got {dy.dtype} of size {list(dy.shape)}")
+        self._leave_if_slower(script, x, is_backward=True)
         dx = script.result(x.shape, x.dtype, self.order)
         self._run(script, "pool.backward", dx, dy=script.packed(dy, self.order), dx=dx, indices=indices)
         return dx
+
+    def _leave_if_slower(self, script: Script, x: Operand, is_backward: bool) -> None:
+        is_channels_last = self.order != row_major(x.rank)
+        is_max = self.settings["mode"] == "max"
+        # Some releases of PyTorch give a wrong gradient for a padded, channels-last mean on a GPU.
+        if not script.is_on_gpu or (is_backward and is_channels_last and not is_max):
+            return
+        if is_channels_last and x.shape[1] * x.dtype.itemsize % 16 == 0:
+            return
+        windows = math.prod(self.output_shape[-self.axes :])
+        if self.settings.get("adaptive"):
+            is_slower = is_max if is_backward else not is_max and not is_channels_last and windows > _FEW_WINDOWS
+        else:
+            is_wide = max(self.settings["size"]) > _WIDEST_FAST_WINDOW
+            is_slower = windows > 1 and (is_wide or max(self.settings["stride"]) > _LONGEST_FAST_STRIDE)
+        script.leave_if(is_slower, "such windows are fast only in channels-last tensors with multiples of 16 bytes")
 
     def _run(self, script: Script, op: str, result: Operand, **tensors: Operand | None) -> None:
         if result.rank == self.axes + 1:

@@ -8,6 +8,7 @@ from torch.nn import functional as _theirs
 from .._strict import strict as _strict
 from ._convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from ._dropout import dropout
+from ._linear import fused_linear, int_mm, linear, matmul, scaled_matmul
 from ._pools import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -36,6 +37,7 @@ softmax = _strict(_theirs.softmax)
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
     "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "ctc_loss", "dropout", "glu", "group_norm",
-    "instance_norm", "layer_norm", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d", "rms_norm", "softmax",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "ctc_loss", "dropout", "fused_linear", "glu",
+    "group_norm", "instance_norm", "int_mm", "layer_norm", "linear", "log_softmax", "matmul", "max_pool1d",
+    "max_pool2d", "max_pool3d", "rms_norm", "scaled_matmul", "softmax",
 ]  # fmt: skip

@@ -1,11 +1,15 @@
-"""Softmax, gated linear units, dropout and the CTC loss."""
+"""Linear layers, softmax, gated linear units, dropout and the CTC loss."""
 
 from torch import Tensor, nn
 
 from .. import functional
 from .._strict import Layer
 
-__all__ = ["CTCLoss", "Dropout", "GLU", "LogSoftmax", "Softmax"]
+__all__ = ["CTCLoss", "Dropout", "GLU", "Linear", "LogSoftmax", "Softmax"]
+
+
+class Linear(Layer, nn.Linear):
+    """`torch.nn.Linear`."""
 
 
 class Softmax(Layer, nn.Softmax):

@@ -69,7 +69,7 @@ impl Banded {
             let feature = if is_weights { &mut sheeted.b } else { &mut sheeted.out };
             let shape = feature.shape;
             *feature = as_sheets(feature, shape)?;
-            for view in sheeted.epilogue.iter_mut().flatten() {
+            for view in sheeted.epilogue.views_mut() {
                 *view = as_sheets(view, shape)?;
             }
             sheet_pixels = height.output * width.output;

@@ -145,7 +145,7 @@ KERNEL(patch_forward, Params, params) {
         ROLLED
         for (int row = FRAGMENT_M * warp; row / BLOCK * BLOCK < band.pixels; row += FRAGMENT_M * CONSUMER_WARPS) {
             f32 accumulators[MMA_N / 2] = {};
-            storer.prefetch_residual(work, row);
+            storer.prefetch_streamed(work, row);
             multiply(accumulators, shared, row, lane);
             storer.store(work, accumulators, row);
         }
