@@ -25,6 +25,7 @@ OPS = {
     **dict.fromkeys(("mm", "bmm", "addmm", "baddbmm", "matmul", "nn.functional.linear"), "matmul"),
     "nn.functional.instance_norm": "batch_norm",
     "nn.functional.ctc_loss": "ctc_loss",
+    "nn.functional.scaled_dot_product_attention": "attention",
     "nn.functional.softmin": "softmax",
     "native_batch_norm": "batch_norm",
     "native_layer_norm": "layer_norm",
@@ -122,7 +123,9 @@ def test_results_and_gradients(device, entry):
     op, count = OPS[entry.name], 0
     for sample in samples(entry, device, torch.float32):
         taken = assert_as_exact(first_order, entry, sample)
-        reasons = {it.reason for it in oxidnn.torch.report().calls if it.reason}
+        # Where PyTorch builds attention from other ops, those may be handed back.
+        calls = [it for it in oxidnn.torch.report().calls if op != "attention" or it.op.startswith(op)]
+        reasons = {it.reason for it in calls if it.reason}
         assert not [
             reason
             for reason in reasons
@@ -161,7 +164,8 @@ def test_types_and_strides(device, entry, dtype):
 @every_entry
 @pytest.mark.parametrize("derive", [second_order, forward_mode])
 def test_other_derivatives(device, entry, derive):
-    has_second_order = entry.supports_gradgrad and entry.name not in ("nn.functional.ctc_loss", "native_layer_norm")
+    lacking = ("nn.functional.ctc_loss", "native_layer_norm", "nn.functional.scaled_dot_product_attention")
+    has_second_order = entry.supports_gradgrad and entry.name not in lacking
     if not (has_second_order if derive is second_order else entry.supports_forward_ad):
         pytest.skip("PyTorch has no such derivative")
     taken = [assert_as_exact(derive, entry, sample) for sample in samples(entry, device, torch.float32)[::3]]

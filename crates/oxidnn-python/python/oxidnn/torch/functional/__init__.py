@@ -6,6 +6,7 @@ They take float32, float16 and bfloat16. Anything else is an error, never a fall
 from torch.nn import functional as _theirs
 
 from .._strict import strict as _strict
+from ._attention import scaled_dot_product_attention
 from ._convolutions import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from ._dropout import dropout
 from ._linear import fused_linear, int_mm, linear, matmul, scaled_matmul
@@ -39,5 +40,5 @@ __all__ = [
     "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "ctc_loss", "dropout", "fused_linear", "glu",
     "group_norm", "instance_norm", "int_mm", "layer_norm", "linear", "log_softmax", "matmul", "max_pool1d",
-    "max_pool2d", "max_pool3d", "rms_norm", "scaled_matmul", "softmax",
+    "max_pool2d", "max_pool3d", "rms_norm", "scaled_dot_product_attention", "scaled_matmul", "softmax",
 ]  # fmt: skip

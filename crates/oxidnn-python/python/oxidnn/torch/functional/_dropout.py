@@ -37,13 +37,21 @@ class _Dropout(torch.autograd.Function):
         return dy * _run_masked(ones, *ctx.saved_tensors, ctx.rate), None, None
 
 
+def draw_counter(device: torch.device) -> Tensor:
+    """A seed and an offset. They are drawn on the device, so that a replayed graph gets a new mask."""
+    return torch.randint(2**62, (2,), device=device).view(torch.uint64)
+
+
+def drop(x: Tensor, counter: Tensor, rate: float) -> Tensor:
+    y: Tensor = _Dropout.apply(x, counter, float(rate))  # type: ignore[no-untyped-call]
+    return y
+
+
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """`torch.nn.functional.dropout`. The mask is oxidnn's own, seeded from PyTorch's generator for the device."""
     if not 0 <= p <= 1:
         refuse(f"dropout probability has to be between 0 and 1, but got {p}")
     if not training or p == 0 or _private.is_transformed([input]) or input.is_meta or input.numel() == 0:
         return torch.nn.functional.dropout(input, p, training, inplace)
-    # It is drawn on the device, so that a replayed graph gets a new mask.
-    counter = torch.randint(2**62, (2,), device=input.device).view(torch.uint64)
-    y: Tensor = _Dropout.apply(input, counter, float(p))  # type: ignore[no-untyped-call]
+    y = drop(input, draw_counter(input.device), p)
     return input.copy_(y) if inplace else y
