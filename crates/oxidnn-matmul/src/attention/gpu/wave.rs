@@ -35,6 +35,8 @@ const FALLBACK_TILE: [usize; 2] = [1, 2];
 /// A block that has fewer keys than this spends more on its partial sums than on them.
 const FEWEST_KEYS_OF_SPLIT: usize = 128;
 const MOST_SPLITS: usize = 64;
+/// The static shared memory that HIP's `__syncthreads_or` takes.
+const VOTE_BYTES: usize = 256;
 
 /// A wave's tile, in units of 16 tokens, and the waves that share it.
 #[derive(Clone, Copy)]
@@ -139,14 +141,14 @@ impl Planner<'_> {
         // Operands, addresses and masks take the rest of a lane's 256 registers. Without ldmatrix, loads take more.
         let most_registers = match (gpu.has(Feature::LoadMatrix), is_plain) {
             (true, true) => 160,
-            (true, false) => 144,
+            (true, false) => 136,
             (false, _) => 128,
         };
         let most_stages = if gpu.has(Feature::AsyncCopy) { 2 } else { 1 };
         let fits = |&(tiling, stages): &(Tiling, usize)| {
             tiling.own <= if is_plain { most_own } else { 1 }
                 && tiling.registers(&problem.sizes, stage, gpu) <= most_registers
-                && tiling.shared_bytes(&problem.sizes, stage, stages) <= gpu.shared_bytes
+                && tiling.shared_bytes(&problem.sizes, stage, stages) + VOTE_BYTES <= gpu.shared_bytes
         };
         let mut all = (1..=most_stages).rev().flat_map(|stages| TILINGS.map(|tiling| (tiling, stages)));
         let largest = problem.sizes.head_size.max(problem.sizes.value_size);
@@ -207,6 +209,8 @@ impl Planner<'_> {
         let kernel = Kernel::new::<Params>(&SOURCE, entry, threads)
             .text("ENTRY", entry)
             .shared_memory(own_bytes.max(fallback_bytes))
+            // Left to choose, the compiler may spill a few registers to fit one more block.
+            .number("BLOCKS_PER_SM", 1)
             .number("HEAD_SIZE", problem.sizes.head_size)
             .number("VALUE_SIZE", problem.sizes.value_size)
             .number("OWN_TILES", tiling.own)

@@ -33,7 +33,8 @@ struct alignas(16) Tokens {
     // Calls `visit(token, offset in the tensor, element)` for each of the thread's vectors.
     template <bool KEYS, class Visit>
     static FN void for_each_vector(const Unit& unit, const Strided& tensor, int first, Visit visit) {
-        UNROLL
+        // Unrolled, each round would keep addresses of its own in registers.
+        ROLLED
         for (int round = 0; round < ceil_div(COUNT, THREADS / TEAM); round++) {
             const int token = round * (THREADS / TEAM) + threadIdx.x / TEAM;
             const i64 offset = unit.offset<KEYS>(tensor, first + token);
