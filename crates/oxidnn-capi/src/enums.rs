@@ -85,6 +85,7 @@ c_enums! {
         TensorArgumentIsScalar = 0x80000000, TensorMhaMask = 0x80000001, ScalarBatchnormExpAvgFactor = 0x80000002,
         ScalarBatchnormEpsilon = 0x80000003,
     }
+    MhaMask "miopenMhaMask" { None = 0, Causal = 1 }
     FindResultsOrder "miopenFindResultsOrderBy" { Time = 0, WorkspaceSize = 1 }
     ReduceCalculationNanPropagation "MIOPEN_REDUCE_CALCULATION_" { NOT_PROPAGATE_NAN = 0, PROPAGATE_NAN = 1 }
     ReduceCalculationOp "MIOPEN_REDUCE_CALCULATION_" { PROD = 1, SUM = 2 }

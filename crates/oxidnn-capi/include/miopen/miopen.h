@@ -46,6 +46,7 @@ typedef struct miopenFusionOpDescriptor* miopenFusionOpDescriptor_t;
 typedef struct miopenFusionPlanDescriptor* miopenFusionPlanDescriptor_t;
 typedef struct miopenHandle* miopenHandle_t;
 typedef struct miopenLRNDescriptor* miopenLRNDescriptor_t;
+typedef struct miopenMhaDescriptor* miopenMhaDescriptor_t;
 typedef struct miopenOperatorArgs* miopenOperatorArgs_t;
 typedef struct miopenPoolingDescriptor* miopenPoolingDescriptor_t;
 typedef struct miopenProblem* miopenProblem_t;
@@ -143,6 +144,7 @@ typedef enum { miopenTensorArgumentIdInvalid = 0, miopenTensorConvolutionX = 1, 
     miopenTensorBatchnormDY = 61, miopenTensorArgumentIsScalar = 2147483648, miopenTensorMhaMask = 2147483649,
     miopenScalarBatchnormExpAvgFactor = 2147483650,
     miopenScalarBatchnormEpsilon = 2147483651 } miopenTensorArgumentId_t;
+typedef enum { miopenMhaMaskNone = 0, miopenMhaMaskCausal = 1 } miopenMhaMask_t;
 typedef enum { miopenFindResultsOrderByTime = 0, miopenFindResultsOrderByWorkspaceSize = 1 } miopenFindResultsOrder_t;
 typedef enum { MIOPEN_REDUCE_CALCULATION_NOT_PROPAGATE_NAN = 0,
     MIOPEN_REDUCE_CALCULATION_PROPAGATE_NAN = 1 } miopenReduceCalculationNanPropagation_t;
@@ -563,6 +565,10 @@ miopenStatus_t miopenCreateActivationProblem(miopenProblem_t* problem, miopenAct
 miopenStatus_t miopenCreateSoftmaxProblem(miopenProblem_t* problem, miopenSoftmaxDescriptor_t desc,
     miopenProblemDirection_t direction);
 
+/* That of attention. Its scales and its dropout's values are tensors of one element, which a run may leave out. */
+miopenStatus_t miopenCreateMhaProblem(miopenProblem_t* problem, miopenMhaDescriptor_t desc,
+    miopenProblemDirection_t direction);
+
 /* That of adding a bias. */
 miopenStatus_t miopenCreateBiasProblem(miopenProblem_t* problem, miopenProblemDirection_t direction);
 
@@ -638,6 +644,20 @@ miopenStatus_t miopenGetSolutionSolverId(miopenSolution_t solution, uint64_t* so
 
 /* The family of a convolution's solver. */
 miopenStatus_t miopenGetSolverIdConvAlgorithm(uint64_t solver_id, miopenConvAlgorithm_t* algorithm);
+
+/* ---- Attention ---- */
+
+/* Makes a descriptor for a Find 2.0 problem, with a scale of 1. */
+miopenStatus_t miopenCreateMhaDescriptor(miopenMhaDescriptor_t* desc);
+
+/* Frees it, which MIOpen has no function for. */
+miopenStatus_t oxidnnDestroyMhaDescriptor(miopenMhaDescriptor_t desc);
+
+/* Sets what the products of Q and K are multiplied by. */
+miopenStatus_t miopenSetMhaDescriptor(miopenMhaDescriptor_t desc, float scale);
+
+/* What was set. */
+miopenStatus_t miopenGetMhaDescriptor(miopenMhaDescriptor_t desc, float* scale);
 
 /* ---- Fusion plans ---- */
 

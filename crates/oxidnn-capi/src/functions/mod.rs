@@ -48,6 +48,7 @@ pub fn families() -> Vec<(&'static str, Vec<crate::abi::Declaration>)> {
         ("Convolution's bias", conv::bias::declarations()),
         ("Find 2.0 problems", find::problem::declarations()),
         ("Find 2.0 solutions", find::solution::declarations()),
+        ("Attention", find::mha::declarations()),
         ("Fusion plans", fusion::plan::declarations()),
         ("Fusion arguments", fusion::arguments::declarations()),
         ("Batch norm", batch_norm::declarations()),

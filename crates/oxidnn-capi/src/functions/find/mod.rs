@@ -1,11 +1,13 @@
 //! Find 2.0: a problem is described, solved, and run with tensors that are named by id.
 
+pub mod mha;
 pub mod problem;
 mod saved;
 pub mod solution;
 
 use serde::{Deserialize, Serialize};
 
+use self::mha::{Mha, MhaDescriptor};
 use super::activation::ActivationDescriptor;
 use super::conv::{Convolution, ConvolutionDescriptor, Pass};
 use super::fusion::{Arguments, Chain, Kind, Op};
@@ -19,6 +21,7 @@ enum Operator {
     Softmax(SoftmaxDescriptor),
     Bias,
     BatchNorm { mode: BatchNormMode, running: bool },
+    Mha(MhaDescriptor),
 }
 
 /// One op of a problem.
@@ -122,6 +125,7 @@ impl Bound<'_> {
                 let inputs = [self.input(TensorSoftmaxY)?, self.input(TensorSoftmaxDY)?];
                 it.backward(handle, inputs, self.output(TensorSoftmaxDX)?)
             }
+            (&Operator::Mha(desc), _) => Mha { handle, bound: *self, desc }.plan(),
             _ => return Ok(None),
         };
         ready.map(Some)
@@ -198,6 +202,12 @@ impl Problem {
         let (ops, arguments): (_, Vec<_>) = links.into_iter().map(|(op, arguments, _)| (op, Some(arguments))).unzip();
         let chain = Chain { x: x.0, ops };
         chain.bind(chain.plan(handle)?, x, (last.desc(y), last.data(y)), &arguments)
+    }
+
+    /// A run of attention, if that is all that it is. It takes several launches.
+    fn attention<'a, 'b>(&'b self, handle: &'a Handle, given: &'b [Given]) -> Option<Mha<'a, 'b>> {
+        let [part @ Part { operator: Operator::Mha(desc), .. }] = &self.0[..] else { return None };
+        Some(Mha { handle, bound: Bound(part, Some(given)), desc: *desc })
     }
 
     /// The convolution, if that is all that it is.

@@ -1,5 +1,6 @@
 //! Describing problems, and how to solve them.
 
+use super::mha::MhaDescriptor;
 use super::{Operator, Part, Problem};
 use crate::functions::activation::ActivationDescriptor;
 use crate::functions::conv::ConvolutionDescriptor;
@@ -52,6 +53,11 @@ exported! {
     /// That of a softmax.
     fn miopenCreateSoftmaxProblem(problem: NewProblem, desc: &SoftmaxDescriptor, direction: ProblemDirection) {
         create(problem, Operator::Softmax(*desc), direction)
+    }
+
+    /// That of attention. Its scales and its dropout's values are tensors of one element, which a run may leave out.
+    fn miopenCreateMhaProblem(problem: NewProblem, desc: &MhaDescriptor, direction: ProblemDirection) {
+        create(problem, Operator::Mha(*desc), direction)
     }
 
     /// That of adding a bias.

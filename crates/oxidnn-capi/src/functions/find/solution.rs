@@ -107,8 +107,12 @@ exported! {
     ) {
         let bytes = if workspace.is_null() { 0 } else { workspace_bytes };
         require_room("the workspace", bytes, solution.workspace_bytes)?;
+        let given = tensors.read(count)?;
+        if let Some(attention) = solution.problem.attention(handle, &given) {
+            return attention.run(workspace, bytes);
+        }
         let choice = Choice::Within { solution: Arc::from(&*solution.label), bytes: solution.workspace_bytes };
-        solution.problem.plan(handle, &choice, Some(&tensors.read(count)?))?.launch_with(workspace, bytes)
+        solution.problem.plan(handle, &choice, Some(&given))?.launch_with(workspace, bytes)
     }
 
     /// Frees it.
