@@ -6,8 +6,16 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
+use pulp::Simd;
+
+use crate::vector::Vector;
+
 /// ln 2 in two parts. The first has so few bits that its product with any exponent is exact.
 const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+/// Adding this leaves the nearest integer in the low bits.
+const ROUNDER: f32 = 12_582_912.0;
+/// A fit of (e^r - 1 - r) / r^2, for |r| up to ln(2) / 2.
+const EXP_TAIL: [f32; 5] = [0.5, 0.166_665_78, 0.041_666_944, 0.008_363_147, 0.001_389_383_5];
 
 /// `coefficients[0] + coefficients[1] x + ...`
 #[inline(always)]
@@ -45,12 +53,10 @@ fn power_of_two(exponent: i32) -> f32 {
 /// (n, p) such that e^x = 2^n (1 + p), for |x| under 128.
 #[inline(always)]
 fn split_exp(x: f32) -> (i32, f32) {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 12_582_912.0;
     let shifted = x.mul_add(LOG2_E, ROUNDER);
     let n = shifted - ROUNDER;
     let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
-    let tail = polynomial(r, [0.5, 0.166_665_78, 0.041_666_944, 0.008_363_147, 0.001_389_383_5]);
+    let tail = polynomial(r, EXP_TAIL);
     (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, (r * r).mul_add(tail, r))
 }
 
@@ -61,6 +67,22 @@ pub fn exp(x: f32) -> f32 {
     // Two factors reach both infinity and the subnormals.
     let half = power_of_two(n >> 1);
     half.mul_add(p, half) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
+/// e^x for a vector. Results within a factor of 2 of f32's range may be lost to zero or infinity.
+#[inline(always)]
+pub fn exp_of_vector<S: Simd>(x: Vector<S>) -> Vector<S> {
+    let simd = x.simd;
+    let x = x.if_less(-88.0, -88.0, x);
+    let x = Vector::splat(simd, 89.0).if_less(x, 89.0, x);
+    // The exponent's bias is added too, so the low bits become those of 2^n.
+    let shifted = x.mul_add(LOG2_E, ROUNDER + 127.0);
+    let n = shifted - (ROUNDER + 127.0);
+    let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], x));
+    let [a, b, c, d, e] = EXP_TAIL;
+    let tail = r.mul_add(e, d).mul_add(r, c).mul_add(r, b).mul_add(r, a);
+    let power = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(shifted.lanes), simd.splat_u32s(23));
+    tail.mul_add(r, 1.0).mul_add(r, 1.0) * x.with(simd.transmute_f32s_u32s(power))
 }
 
 /// (a, b) such that e^x = a b, for a caller that goes on to add. Results within a factor of 2 of f32's range may be

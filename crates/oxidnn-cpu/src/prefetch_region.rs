@@ -17,6 +17,9 @@ impl PrefetchRegion {
 
     /// A run of bytes at each point of a grid, whose strides are in bytes too. Runs that adjoin become one.
     pub fn new(first: *const u8, mut run: usize, mut counts: [usize; 2], strides: [usize; 2]) -> Self {
+        if run == 0 || counts.contains(&0) {
+            return Self::NOTHING;
+        }
         for axis in [1, 0] {
             if strides[axis] == run {
                 run *= counts[axis];
@@ -28,6 +31,21 @@ impl PrefetchRegion {
 
     pub(super) fn bytes(&self) -> usize {
         self.counts[0] * self.counts[1] * self.run
+    }
+
+    /// Asks for the next `bytes` at once.
+    #[inline(always)]
+    pub(super) fn prefetch(&mut self, mut bytes: usize) {
+        while bytes > 0
+            && let Some((first, length)) = self.take(bytes)
+        {
+            // A run need not start a cache line, so its end may lie in one more.
+            for offset in (0..length).step_by(64) {
+                crate::prefetch(first.wrapping_add(offset));
+            }
+            crate::prefetch(first.wrapping_add(length).wrapping_sub(1));
+            bytes -= length;
+        }
     }
 
     /// The next piece of at most `most` bytes, and its length.

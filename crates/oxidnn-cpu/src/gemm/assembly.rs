@@ -22,10 +22,11 @@ struct Rows {
     c: [*mut f32; TILE_ROWS],
 }
 
-/// Whether [`multiply`] can do a block with this many columns.
+/// Whether [`multiply`] can do a block.
 pub fn takes(isa: Isa, block: &Block) -> bool {
     let columns = block.n.next_multiple_of(column_unit(isa));
-    !matches!(isa, Isa::Portable(_)) && block.k > 0 && columns.is_multiple_of(COLUMNS)
+    let is_plain = block.bias.is_null() && (columns == block.n || !block.is_trimmed);
+    !matches!(isa, Isa::Portable(_)) && is_plain && block.k > 0 && columns.is_multiple_of(COLUMNS)
 }
 
 /// # Safety

@@ -1,4 +1,4 @@
-//! The matrix kernel: one cache-sized block of C (+)= A B in f32, on one thread.
+//! The matrix kernel: one cache-sized block of C (+)= A B, on one thread, in f32 or in the words of a [`Product`].
 //!
 //! Tile     6 rows x 2 vectors with 16 registers, 6 x 4 with 32: 12 or 24 accumulators hide two FMA units' latency.
 //! Step     Loads one row of B's panel and broadcasts one element of each row of A: 8 loads for 12 FMAs.
@@ -9,12 +9,19 @@
 #[cfg(all(any(unoptimized, test), any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod assembly;
 
+use std::mem::MaybeUninit;
+
 use pulp::Simd;
 
-use crate::{Isa, PrefetchRegion, multiply_add, prefetch};
+use crate::product::{Float, Instruction, Kernel, Product};
+use crate::vector::{Mask, Vector};
+use crate::{Isa, PrefetchRegion, prefetch};
 
 /// The rows of a full tile.
 pub const TILE_ROWS: usize = 6;
+
+/// The most columns of a block of integer words.
+pub const MOST_INTEGER_COLUMNS: usize = 1024;
 
 /// The bytes of a cache line: the most that one step can prefetch.
 const CACHE_LINE: usize = 64;
@@ -61,6 +68,10 @@ pub struct Block {
     pub k: usize,
     /// Whether to add to C rather than replace it.
     pub accumulate: bool,
+    /// Null, or a value to add to each column at the end. Integer words take none.
+    pub bias: *const f32,
+    /// Whether C ends with its `n` columns, so that only B and the bias are rounded up.
+    pub is_trimmed: bool,
 }
 
 impl Block {
@@ -78,6 +89,8 @@ impl Block {
         n: 0,
         k: 0,
         accumulate: false,
+        bias: std::ptr::null(),
+        is_trimmed: false,
     };
 }
 
@@ -99,11 +112,13 @@ pub struct Schedule {
     pub order: LoopOrder,
     /// What the caller needs afterwards, which every other tile prefetches.
     pub later: [PrefetchRegion; 2],
+    /// More of that, in runs that are too short for a tile each. Every tile asks for its share before it starts.
+    pub scattered: PrefetchRegion,
 }
 
 impl From<LoopOrder> for Schedule {
     fn from(order: LoopOrder) -> Self {
-        Self { order, later: [PrefetchRegion::NOTHING; 2] }
+        Self { order, later: [PrefetchRegion::NOTHING; 2], scattered: PrefetchRegion::NOTHING }
     }
 }
 
@@ -149,14 +164,36 @@ pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, schedule: Sc
     unsafe { dispatch_isa(isa, block, *block, batch, schedule) }
 }
 
-/// Multiplies a block whose `a_row`, `a_step` and `c_row` are replaced by tables.
+/// Multiplies a block whose `a_row`, `a_step` and `c_row` are replaced by tables. Its elements are the product's words.
 ///
 /// # Safety
-/// As for [`multiply`].
-pub unsafe fn multiply_indirect(isa: Isa, block: &Block, tables: OffsetTables, schedule: Schedule) {
+/// As for [`multiply`]. With integer words, B's columns are rounded up to whole panels.
+pub unsafe fn multiply_indirect(product: Product, block: &Block, tables: OffsetTables, schedule: Schedule) {
     assert!(tables.a_rows.len().min(tables.c_rows.len()) >= block.m && tables.a_steps.len() >= block.k);
-    // SAFETY: the caller's promise, and the tables are long enough.
-    unsafe { dispatch_isa(isa, block, tables, Batch::ONE, schedule) }
+    assert!(!product.word().is_integer() || (block.n <= MOST_INTEGER_COLUMNS && block.bias.is_null()));
+    if block.m > 0 && block.n > 0 {
+        // SAFETY: the caller's promise, and the tables are long enough.
+        unsafe { product.run(Indirect { block, tables, schedule }) }
+    }
+}
+
+struct Indirect<'a> {
+    block: &'a Block,
+    tables: OffsetTables<'a>,
+    schedule: Schedule,
+}
+
+impl Kernel for Indirect<'_> {
+    #[inline(always)]
+    unsafe fn run<S: Simd, I: Instruction<S>>(self, simd: S) {
+        // SAFETY: the promise of `multiply_indirect`'s caller.
+        unsafe { dispatch_width::<S, I>(simd, *self.block, self.tables, Batch::ONE, self.schedule) }
+    }
+
+    unsafe fn run_in_f32(self, isa: Isa) {
+        // SAFETY: likewise.
+        unsafe { dispatch_isa(isa, self.block, self.tables, Batch::ONE, self.schedule) }
+    }
 }
 
 /// Gives the offsets of A's and C's elements, by strides or by tables. Each index must be inside the block.
@@ -226,12 +263,14 @@ unsafe fn dispatch_isa(isa: Isa, block: &Block, addressing: impl Addressing, bat
 
 unsafe fn dispatch_generic(isa: Isa, block: &Block, addressing: impl Addressing, batch: Batch, schedule: Schedule) {
     // SAFETY: the caller's promise.
-    oxidnn_core::dispatch!(isa, |simd| unsafe { dispatch_width(simd, *block, addressing, batch, schedule) });
+    oxidnn_core::dispatch!(isa, |simd| unsafe {
+        dispatch_width::<_, Float>(simd, *block, addressing, batch, schedule)
+    });
 }
 
 /// The test is a constant, so each instruction set compiles one width: the one that [`panel_width`] gives.
 #[inline(always)]
-unsafe fn dispatch_width<S: Simd>(
+unsafe fn dispatch_width<S: Simd, I: Instruction<S>>(
     simd: S,
     block: Block,
     addressing: impl Addressing,
@@ -241,9 +280,9 @@ unsafe fn dispatch_width<S: Simd>(
     // SAFETY: the caller's promise.
     unsafe {
         if const { S::F32_LANES == 16 || S::REGISTER_COUNT == 32 } {
-            loop_over_tiles::<S, 4>(simd, block, addressing, batch, schedule)
+            loop_over_tiles::<S, I, 4>(simd, block, addressing, batch, schedule)
         } else {
-            loop_over_tiles::<S, 2>(simd, block, addressing, batch, schedule)
+            loop_over_tiles::<S, I, 2>(simd, block, addressing, batch, schedule)
         }
     }
 }
@@ -257,7 +296,7 @@ struct PrefetchStream {
 
 /// Cuts each block into tiles, whose full width is `NR_VECTORS`, and tells each one what to prefetch.
 #[inline(always)]
-unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
+unsafe fn loop_over_tiles<S: Simd, I: Instruction<S>, const NR_VECTORS: usize>(
     simd: S,
     block: Block,
     addressing: impl Addressing,
@@ -265,7 +304,7 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
     schedule: Schedule,
 ) {
     let width = NR_VECTORS * S::F32_LANES;
-    let Schedule { order, later: mut regions } = schedule;
+    let Schedule { order, later: mut regions, mut scattered } = schedule;
     // The rows are spread evenly over the tiles, since a last tile of one or two would not fill the FMA pipes.
     let row_tiles = block.m.div_ceil(TILE_ROWS);
     let panels = block.n.div_ceil(width);
@@ -289,8 +328,10 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
     let piece_bytes = (3 * later_bytes / all_tiles).clamp(16 * CACHE_LINE, block.k.max(16) * CACHE_LINE);
     let steps = if prefetches_later { tiles.div_ceil(2) } else { tiles } * block.k;
     let step_bytes = (floats * size_of::<f32>()).div_ceil(steps.max(1)).min(CACHE_LINE);
+    let scattered_share = scattered.bytes().div_ceil(all_tiles);
     let mut own_stream = PrefetchStream { next: next.cast(), step_bytes };
 
+    let mut corrections = [MaybeUninit::<f32>::uninit(); MOST_INTEGER_COLUMNS];
     let Block { mut a, mut b, mut c, .. } = block;
     for blocks_left in (0..batch.count).rev() {
         for outer in 0..outer_count {
@@ -312,7 +353,18 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
                 let (row_tile, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
                 let b = b.wrapping_add(panel * block.b_panel);
                 let c = c.wrapping_add(panel * width);
-                let tile = Block { a, b, c, m: fewest_rows + usize::from(row_tile < taller_tiles), ..block };
+                let mut bias = if block.bias.is_null() { block.bias } else { block.bias.wrapping_add(panel * width) };
+                if I::IS_A_UNSIGNED {
+                    let correction = corrections[panel * width..][..width].as_mut_ptr().cast::<f32>();
+                    if row_tile == 0 {
+                        // SAFETY: a whole panel of the block, and as many corrections.
+                        unsafe { correct::<S, I, NR_VECTORS>(simd, &Block { b, ..block }, correction) };
+                    }
+                    bias = correction;
+                }
+                let m = fewest_rows + usize::from(row_tile < taller_tiles);
+                let tile = Block { a, b, c, bias, m, n: width.min(block.n - panel * width), ..block };
+                scattered.prefetch(scattered_share);
                 let mut later_stream = None;
                 let mut stream = &mut own_stream;
                 if prefetches_later && inner % 2 == 1 {
@@ -326,11 +378,15 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
                 // SAFETY: this tile lies inside the block.
                 unsafe {
                     let row = first_row(row_tile);
-                    match (block.n - panel * width).div_ceil(S::F32_LANES) {
-                        1 => dispatch_rows::<S, 1>(simd, &tile, &addressing, row, stream),
-                        2 if const { NR_VECTORS > 2 } => dispatch_rows::<S, 2>(simd, &tile, &addressing, row, stream),
-                        3 if const { NR_VECTORS > 3 } => dispatch_rows::<S, 3>(simd, &tile, &addressing, row, stream),
-                        _ => dispatch_rows::<S, NR_VECTORS>(simd, &tile, &addressing, row, stream),
+                    match tile.n.div_ceil(S::F32_LANES) {
+                        1 => dispatch_rows::<S, I, 1>(simd, &tile, &addressing, row, stream),
+                        2 if const { NR_VECTORS > 2 } => {
+                            dispatch_rows::<S, I, 2>(simd, &tile, &addressing, row, stream)
+                        }
+                        3 if const { NR_VECTORS > 3 } => {
+                            dispatch_rows::<S, I, 3>(simd, &tile, &addressing, row, stream)
+                        }
+                        _ => dispatch_rows::<S, I, NR_VECTORS>(simd, &tile, &addressing, row, stream),
                     }
                 }
             }
@@ -342,9 +398,28 @@ unsafe fn loop_over_tiles<S: Simd, const NR_VECTORS: usize>(
     }
 }
 
+/// Writes what makes up for raising A's bytes: minus the product of a panel with a row of zeros that was raised.
+#[inline(always)]
+unsafe fn correct<S: Simd, I: Instruction<S>, const VECTORS: usize>(simd: S, panel: &Block, to: *mut f32) {
+    let mut sums = [simd.splat_f32s(0.0); VECTORS];
+    // SAFETY: the caller vouches for the panel, the instruction, and VECTORS vectors at `to`.
+    unsafe {
+        for k in 0..panel.k {
+            let b_row = panel.b.add(k * panel.b_step).cast::<[S::f32s; VECTORS]>().read_unaligned();
+            for (sum, b_vector) in sums.iter_mut().zip(b_row) {
+                *sum = I::multiply_add(simd, I::broadcast(simd, 0.0), b_vector, *sum);
+            }
+        }
+        for (vector, sum) in sums.into_iter().enumerate() {
+            let negated = simd.sub_u32s(simd.splat_u32s(0), simd.transmute_u32s_f32s(sum));
+            to.cast::<S::u32s>().add(vector).write_unaligned(negated);
+        }
+    }
+}
+
 /// Turns the tile's number of rows into a constant.
 #[inline(always)]
-unsafe fn dispatch_rows<S: Simd, const VECTORS: usize>(
+unsafe fn dispatch_rows<S: Simd, I: Instruction<S>, const VECTORS: usize>(
     simd: S,
     tile: &Block,
     addressing: &impl Addressing,
@@ -354,19 +429,19 @@ unsafe fn dispatch_rows<S: Simd, const VECTORS: usize>(
     // SAFETY: the caller's promise.
     unsafe {
         match tile.m {
-            6 => microkernel::<S, 6, VECTORS>(simd, tile, addressing, row, stream),
-            5 => microkernel::<S, 5, VECTORS>(simd, tile, addressing, row, stream),
-            4 => microkernel::<S, 4, VECTORS>(simd, tile, addressing, row, stream),
-            3 => microkernel::<S, 3, VECTORS>(simd, tile, addressing, row, stream),
-            2 => microkernel::<S, 2, VECTORS>(simd, tile, addressing, row, stream),
-            _ => microkernel::<S, 1, VECTORS>(simd, tile, addressing, row, stream),
+            6 => microkernel::<S, I, 6, VECTORS>(simd, tile, addressing, row, stream),
+            5 => microkernel::<S, I, 5, VECTORS>(simd, tile, addressing, row, stream),
+            4 => microkernel::<S, I, 4, VECTORS>(simd, tile, addressing, row, stream),
+            3 => microkernel::<S, I, 3, VECTORS>(simd, tile, addressing, row, stream),
+            2 => microkernel::<S, I, 2, VECTORS>(simd, tile, addressing, row, stream),
+            _ => microkernel::<S, I, 1, VECTORS>(simd, tile, addressing, row, stream),
         }
     }
 }
 
 /// Computes one tile of `MR` rows and `VECTORS` vectors of columns, which stays in registers through all of K.
 #[inline(always)]
-unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(
+unsafe fn microkernel<S: Simd, I: Instruction<S>, const MR: usize, const VECTORS: usize>(
     simd: S,
     tile: &Block,
     addressing: &impl Addressing,
@@ -381,7 +456,10 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(
     unsafe {
         for (row, a) in a_rows.iter_mut().enumerate() {
             *a = a.wrapping_add(addressing.a_row(first_row + row));
-            prefetch(tile.c.wrapping_add(addressing.c_row(first_row + row)));
+            let c = tile.c.wrapping_add(addressing.c_row(first_row + row));
+            for column in (0..VECTORS * S::F32_LANES).step_by(CACHE_LINE / size_of::<f32>()) {
+                prefetch(c.wrapping_add(column));
+            }
         }
         // Not unrolled: given two steps, the compiler loads for both first, and spills.
         for k in 0..tile.k {
@@ -389,24 +467,29 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(
             let b_row = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
             let offset = addressing.a_step(k);
             for (accumulators, a) in accumulators.iter_mut().zip(&a_rows) {
-                let a_value = simd.splat_f32s(*a.wrapping_add(offset));
+                let a_value = I::broadcast(simd, *a.wrapping_add(offset));
                 for (accumulator, &b_vector) in accumulators.iter_mut().zip(&b_row) {
-                    *accumulator = multiply_add(simd, a_value, b_vector, *accumulator);
+                    *accumulator = I::multiply_add(simd, a_value, b_vector, *accumulator);
                 }
             }
             b = b.wrapping_add(tile.b_step);
             next = next.wrapping_add(step_bytes);
         }
         stream.next = next;
-        for (row, accumulators) in accumulators.iter().enumerate() {
-            let to = tile.c.wrapping_add(addressing.c_row(first_row + row)).cast::<S::f32s>();
-            for (vector, &accumulator) in accumulators.iter().enumerate() {
-                let to = to.add(vector);
-                to.write_unaligned(if tile.accumulate {
-                    simd.add_f32s(to.read_unaligned(), accumulator)
-                } else {
-                    accumulator
-                });
+        let is_ragged = tile.is_trimmed && tile.n < VECTORS * S::F32_LANES;
+        let mask = Mask::first(simd, tile.n - (VECTORS - 1) * S::F32_LANES);
+        for (row, accumulators) in accumulators.into_iter().enumerate() {
+            let to = tile.c.wrapping_add(addressing.c_row(first_row + row));
+            for (vector, mut sum) in accumulators.into_iter().enumerate() {
+                let column = vector * S::F32_LANES;
+                let mask = (vector + 1 == VECTORS && is_ragged).then_some(mask);
+                if tile.accumulate {
+                    sum = I::add(simd, Vector::load_if(simd, mask, to.add(column)).lanes, sum);
+                }
+                if !tile.bias.is_null() {
+                    sum = I::add(simd, sum, Vector::load(simd, tile.bias.add(column)).lanes);
+                }
+                Vector { simd, lanes: sum }.store_if(mask, to.add(column));
             }
         }
     }

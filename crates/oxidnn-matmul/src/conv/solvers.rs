@@ -29,6 +29,8 @@ impl Op for ConvProblem {
         Solver::cpu(1021, "depthwise_cpu_weights", cpu::weights::solve_depthwise).in_family(Direct),
         Solver::cpu(1022, "winograd_cpu", cpu::winograd::solve).in_family(Winograd),
         Solver::cpu(1023, "winograd_cpu_weights", cpu::weights::solve_winograd).in_family(Winograd),
+        Solver::cpu(1024, "planar_cpu", cpu::planar::solve).in_family(ImplicitGemm),
+        Solver::cpu(1025, "dot_cpu", cpu::dot::solve).in_family(ImplicitGemm),
     ];
 }
 

@@ -142,6 +142,8 @@ impl Op for PoolProblem {
         Solver::gpu(1002, "pool_windows", gpu::windows::solve),
         Solver::cpu(1003, "pool_cpu_rows", cpu::rows::solve),
         Solver::cpu(1004, "pool_cpu_channels", cpu::channels::solve),
+        Solver::cpu(1005, "pool_cpu_means", cpu::means::solve),
+        Solver::cpu(1006, "pool_cpu_maxima", cpu::maxima::solve),
     ];
 }
 

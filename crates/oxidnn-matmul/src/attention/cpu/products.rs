@@ -58,6 +58,7 @@ pub fn dot_products(isa: Isa, keys: &[f32], panel: &[Line], rows: usize, to: &mu
         n: rows,
         k: size,
         accumulate: false,
+        ..Block::EMPTY
     };
     // SAFETY: the block is within the slices, as was just checked, and a line is whole vectors.
     unsafe { multiply(isa, &block) }

@@ -4,6 +4,7 @@ use std::{ptr, slice};
 
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::DType;
+use oxidnn_cpu::vector::Mask;
 use oxidnn_cpu::{Floats, Isa, PrefetchRegion, transpose};
 use pulp::Simd;
 use std::ops::Range;
@@ -35,7 +36,7 @@ impl Matrix {
     }
 
     #[inline(always)]
-    unsafe fn read_with<S: Simd>(self, _simd: S, isa: Isa, to: *mut f32, pitch: usize) {
+    unsafe fn read_with<S: Simd>(self, simd: S, isa: Isa, to: *mut f32, pitch: usize) {
         let Self { data, offset, strides: [down, across], rows, columns } = self;
         let first = (data.dtype == DType::F32).then(|| data.data.cast::<f32>().wrapping_add(offset));
         // SAFETY: each arm moves exactly the caller's elements; a patch holds the part that passes through it.
@@ -44,9 +45,9 @@ impl Matrix {
                 Some(from) if across == 1 && down == columns && pitch == columns => {
                     ptr::copy_nonoverlapping(from, to, rows * columns);
                 }
-                Some(from) if across == 1 && columns >= S::F32_LANES => {
+                Some(from) if across == 1 => {
                     for row in 0..rows {
-                        copy_vectors::<S>(from.add(row * down), to.add(row * pitch), columns);
+                        copy_vectors(simd, from.add(row * down), to.add(row * pitch), columns);
                     }
                 }
                 Some(from) if down == 1 => transpose(isa, (from, across), (to, pitch), columns, rows),
@@ -89,12 +90,17 @@ impl Matrix {
     }
 }
 
-/// Copies at least one vector of floats. The last vector overlaps the one before it.
+/// Copies floats, of which there are often few. The last vector overlaps the one before it, or else is masked.
 ///
 /// # Safety
 /// As for `ptr::copy_nonoverlapping`.
 #[inline(always)]
-pub unsafe fn copy_vectors<S: Simd>(from: *const f32, to: *mut f32, count: usize) {
+pub unsafe fn copy_vectors<S: Simd>(simd: S, from: *const f32, to: *mut f32, count: usize) {
+    if count < S::F32_LANES {
+        let mask = Mask::first(simd, count);
+        // SAFETY: the mask has `count` lanes.
+        return unsafe { mask.store(to, mask.load(from)) };
+    }
     let last = count - S::F32_LANES;
     for at in (0..count.div_ceil(S::F32_LANES)).map(|vector| last.min(vector * S::F32_LANES)) {
         // SAFETY: this vector ends within `count`.
@@ -136,6 +142,14 @@ pub fn table(memory: &mut [f32], lengths: [usize; 4], strides: [usize; 4]) -> &[
     // Each axis repeats what the axes inside it have listed.
     let mut inner = 1;
     for axis in (0..4).rev().filter(|&axis| lengths[axis] > 1) {
+        if inner == 1 {
+            entries.iter_mut().take(lengths[axis]).fold(0, |offset: usize, entry| {
+                *entry = offset;
+                offset.wrapping_add(strides[axis])
+            });
+            inner = lengths[axis];
+            continue;
+        }
         let Some((known, repeats)) = entries.split_at_mut_checked(inner) else { break };
         for (repeat, index) in repeats.chunks_exact_mut(inner).zip(1..lengths[axis]) {
             let shift = index.wrapping_mul(strides[axis]);

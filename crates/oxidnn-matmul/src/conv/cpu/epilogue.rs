@@ -12,9 +12,9 @@ use pulp::Simd;
 use super::blocks::{Matrix, copy_vectors, fetch};
 use super::floats;
 use super::split::Region;
-use crate::conv::correlation::{Correlation, Phase, View};
+use crate::conv::correlation::{Correlation, Phase, View, digits};
 use crate::post_ops::{Entry, PostOp, blend_position};
-use oxidnn_ops::engines::activation::Function;
+use oxidnn_ops::engines::activation::{Function, Mode};
 
 /// Values that are processed together, on the stack.
 const STRIP: usize = 128;
@@ -47,6 +47,16 @@ impl Patch {
     }
 }
 
+/// A region of the output, in which a kernel stores its accumulators.
+#[derive(Clone, Copy)]
+pub struct Direct {
+    /// Its first position's first channel.
+    pub first: *mut f32,
+    pub channel_stride: usize,
+    /// The strides between positions along the batch, the depth, the height and the width.
+    pub strides: [usize; 4],
+}
+
 /// The epilogue of one run.
 pub struct Epilogue<'a> {
     problem: &'a Correlation,
@@ -60,6 +70,7 @@ pub struct Epilogue<'a> {
     activation: Function,
     /// Whether the accumulators are the result.
     plain: bool,
+    is_direct: bool,
 }
 
 impl<'a> Epilogue<'a> {
@@ -80,6 +91,7 @@ impl<'a> Epilogue<'a> {
             problem,
             isa,
             out: Floats { dtype, ..floats(call, &problem.out) },
+            is_direct: alpha == 1.0 && beta == 0.0 && Self::can_be_direct(problem),
             plain: alpha == 1.0 && post_ops.is_empty(),
             post_ops,
             blend,
@@ -89,29 +101,86 @@ impl<'a> Epilogue<'a> {
         }
     }
 
+    /// The passes over the accumulators that the epilogue takes, storing them included.
+    pub fn passes(problem: &Correlation) -> f64 {
+        (1 + problem.epilogue.entries().len()) as f64
+    }
+
     /// About what the epilogue costs for one output, in rows of this many.
-    pub fn cycles(problem: &Correlation, columns: usize, unit: usize) -> f64 {
-        let passes = problem.epilogue.entries().len();
+    pub fn cycles(problem: &Correlation, columns: usize) -> f64 {
         match problem.out.strides[1] {
-            1 if problem.out.dtype == DType::F32 && passes == 0 && columns.is_multiple_of(unit) => 0.1,
-            1 => (1 + passes) as f64 * (0.2 + 10.0 / columns as f64),
-            _ => 0.6 + 0.3 * passes as f64,
+            1 => Self::passes(problem) * (0.2 + 10.0 / columns as f64),
+            _ => 0.3 + 0.3 * Self::passes(problem),
         }
     }
 
-    fn corner(&self, phase: &Phase, positions: [usize; 4], column: usize) -> [usize; 5] {
+    /// The same for a kernel whose vectors run along the channels, and which stores [directly](Self::direct) if it can.
+    pub fn cycles_unless_direct(problem: &Correlation, columns: usize) -> f64 {
+        if Self::can_be_direct(problem) && problem.out.strides[1] == 1 { 0.1 } else { Self::cycles(problem, columns) }
+    }
+
+    /// Whether the output has the accumulators' type, and all that happens to them is a bias for each channel and then an
+    /// activation, or less.
+    pub fn can_be_direct(problem: &Correlation) -> bool {
+        let after_bias = match problem.epilogue.entries() {
+            [(PostOp::Bias, Some(bias)), rest @ ..] if bias.view.is_by_channel() => rest,
+            all => all,
+        };
+        let dtype = if problem.a.dtype == DType::I8 { DType::I32 } else { DType::F32 };
+        problem.out.dtype == dtype && matches!(after_bias, [] | [(PostOp::Activation(_), _)])
+    }
+
+    /// The element of the output at these positions of a phase.
+    pub fn corner(&self, phase: &Phase, positions: [usize; 4], column: usize) -> [usize; 5] {
         let [z, y, x] = [0, 1, 2].map(|i| positions[i + 1] * self.problem.axes[i].phases + phase[i].origin);
         [positions[0], column, z, y, x]
     }
 
-    /// A region's first element and its strides, if the accumulators themselves are the result and a kernel can store them there.
-    pub fn in_place(&self, phase: &Phase, region: &Region, column: usize) -> Option<(*mut f32, [usize; 4])> {
+    /// Where a kernel whose vectors run along `axis` can store a region itself. It must then add the [`bias`](Self::bias),
+    /// and [`activate`](Self::activate) what it has stored.
+    pub fn direct(&self, phase: &Phase, region: &Region, axis: usize) -> Option<Direct> {
         let Correlation { out, axes, .. } = self.problem;
-        (self.plain && out.dtype == DType::F32 && out.strides[1] == 1).then(|| {
-            let first = out.offset(self.corner(phase, region.each_ref().map(|range| range.start), column));
-            let [z, y, x] = [0, 1, 2].map(|i| out.strides[i + 2].wrapping_mul(axes[i].phases));
-            (self.out.data.cast::<f32>().wrapping_add(first), [out.strides[0], z, y, x])
+        let [z, y, x] = [0, 1, 2].map(|i| out.strides[i + 2].wrapping_mul(axes[i].phases));
+        let has_vectors = out.shape[axis] == 1 || [0, out.strides[1], z, y, x][axis] == 1;
+        (self.is_direct && has_vectors).then(|| {
+            let first = out.offset(self.corner(phase, region.each_ref().map(|range| range.start), 0));
+            let first = self.out.data.cast::<f32>().wrapping_add(first);
+            Direct { first, channel_stride: out.strides[1], strides: [out.strides[0], z, y, x] }
         })
+    }
+
+    /// Fills `to` with the bias from a channel on, and returns its address. If there is no bias, that is null.
+    ///
+    /// # Safety
+    /// The epilogue must be [direct](Self::direct), and those channels must exist.
+    pub unsafe fn bias(&self, first: usize, to: &mut [f32]) -> *const f32 {
+        let Some(&(PostOp::Bias, Some((view, data)))) = self.post_ops.first() else { return std::ptr::null() };
+        // SAFETY: the caller's promise.
+        unsafe { data.read(first * view.strides[1], view.strides[1], to) };
+        to.as_ptr()
+    }
+
+    /// Applies the activation to a run of `length` at each point of a box.
+    ///
+    /// # Safety
+    /// Those elements must be this thread's alone.
+    pub unsafe fn activate(&self, first: *mut f32, mut shape: [usize; 4], strides: [usize; 4], mut length: usize) {
+        if self.activation.mode == Mode::Identity {
+            return;
+        }
+        for axis in (0..4).rev() {
+            if strides[axis] == length {
+                length *= std::mem::replace(&mut shape[axis], 1);
+            }
+        }
+        dispatch!(self.isa, |_simd| for row in 0..shape[0] * shape[1] * shape[2] {
+            let [_, i, j, k] = digits(row, [shape[0], shape[1], shape[2]]);
+            for index in 0..shape[3] {
+                let offset = i * strides[0] + j * strides[1] + k * strides[2] + index * strides[3];
+                // SAFETY: the caller's promise.
+                self.activation.apply(unsafe { std::slice::from_raw_parts_mut(first.add(offset), length) });
+            }
+        });
     }
 
     /// What to prefetch before storing a region. Interleaved phases get nothing.
@@ -212,7 +281,7 @@ impl<'a> Epilogue<'a> {
     }
 
     #[inline(always)]
-    unsafe fn store_rows_with<S: Simd>(&self, _simd: S, patch: Patch, accumulators: &mut [f32], pitch: usize) {
+    unsafe fn store_rows_with<S: Simd>(&self, simd: S, patch: Patch, accumulators: &mut [f32], pitch: usize) {
         let Matrix { offset, strides: [down, across], rows, columns, .. } =
             patch.in_tensor(&self.problem.out, self.out);
         // SAFETY: the caller's promise. The other tensors broadcast to the output, so the patch is valid in them too.
@@ -223,8 +292,8 @@ impl<'a> Epilogue<'a> {
             for row in 0..rows {
                 let values = &accumulators[row * pitch..][..columns];
                 let offset = offset + row * down;
-                if self.out.dtype == DType::F32 && across == 1 && columns >= S::F32_LANES {
-                    copy_vectors::<S>(values.as_ptr(), self.out.data.cast::<f32>().add(offset), columns);
+                if self.out.dtype == DType::F32 && across == 1 {
+                    copy_vectors(simd, values.as_ptr(), self.out.data.cast::<f32>().add(offset), columns);
                 } else {
                     self.out.write(offset, across, values);
                 }

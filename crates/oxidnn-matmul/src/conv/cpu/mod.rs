@@ -6,18 +6,22 @@
 
 mod blocks;
 pub mod depthwise;
+pub mod dot;
 mod epilogue;
 pub mod igemm;
 mod panels;
+pub mod planar;
 mod split;
 mod stage;
 #[cfg(test)]
 mod tests;
 pub mod weights;
 pub mod winograd;
+mod words;
 
-use oxidnn_core::plan::Call;
-use oxidnn_cpu::Floats;
+use oxidnn_core::plan::{Call, Decline};
+use oxidnn_core::tensor::DType;
+use oxidnn_cpu::{Floats, IS_OPTIMISED};
 
 use super::ConvProblem;
 use super::correlation::{Axis, Correlation, Kind, View};
@@ -33,8 +37,29 @@ fn floats(call: &Call, view: &View) -> Floats {
     Floats { data: call.tensor(view.name), dtype: view.dtype }
 }
 
+/// What the solvers ask that read the filter where it lies.
+fn accepts_unpacked(problem: &Correlation) -> Result<(), Decline> {
+    Decline::require(problem.kind != Kind::Weights, "a forward pass or a data gradient", problem.kind)?;
+    // Packed weights must serve plans of other sizes too, for which the indirect GEMM may be the better.
+    Decline::unless(!problem.packed_weights, "weights that are not packed")?;
+    Decline::unless(problem.a.dtype != DType::I8, "floating-point inputs")?;
+    Decline::unless(
+        [problem.a, problem.b, problem.out].iter().all(|view| view.bytes() > 0),
+        "tensors that have elements",
+    )?;
+    Decline::unless(IS_OPTIMISED, "an optimised build")
+}
+
 fn fits_workspace(problem: &Correlation, bytes: usize) -> bool {
     bytes <= problem.a.bytes() + problem.b.bytes() + problem.out.bytes() + SPARE_BYTES
+}
+
+/// An exact sum of int8 products as an integer. Unlike a cast it vectorises. Padding, which may hold anything, gives zero.
+#[inline(always)]
+fn whole_number(sum: f32) -> i32 {
+    let sum = if sum.abs() <= (1 << 24) as f32 { sum } else { 0.0 };
+    // SAFETY: it is finite, and well within the range of i32.
+    unsafe { sum.to_int_unchecked() }
 }
 
 /// A row pitch of at least `length` floats. Long ones are an odd number of cache lines, so that rows use all cache sets.

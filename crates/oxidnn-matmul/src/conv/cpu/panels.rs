@@ -1,4 +1,4 @@
-//! The filter as the microkernel reads it (the GEMM's B), in f32: `[group][panel][chunk of channels][tap][channel][column]`.
+//! The filter as the microkernel reads it (the GEMM's B), in words: `[group][panel][chunk of channels][tap][word][column]`.
 //!
 //! Taps are sorted by the phase that uses them, so that each phase reads one run of each chunk.
 
@@ -6,13 +6,18 @@ use std::ops::Range;
 use std::slice;
 
 use oxidnn_core::device::Address;
+use oxidnn_core::dispatch;
 use oxidnn_core::plan::{Call, Packing};
-use oxidnn_cpu::{Floats, Isa, gemm};
+use oxidnn_cpu::product::Word;
+use oxidnn_cpu::{Floats, Isa, PrefetchRegion, gemm, transpose, with_scratch};
 
 use super::blocks::Matrix;
-use super::floats;
 use super::split::Partition;
+use super::{floats, odd_pitch};
 use crate::conv::correlation::{AxisPhase, Correlation, Phase, digits};
+
+/// It bounds the scratch memory of [`Panels::pack_by_words`].
+const MOST_TAPS_BY_WORDS: usize = 64;
 
 /// Where a solution's filter comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +88,9 @@ pub struct Piece<'a> {
 pub struct Panels<'a> {
     pub problem: &'a Correlation,
     pub isa: Isa,
+    /// Each chunk but the last is whole words.
     pub chunks: Partition,
+    pub word: Word,
 }
 
 impl Panels<'_> {
@@ -92,7 +99,7 @@ impl Panels<'_> {
     }
 
     pub fn panel_floats(&self) -> usize {
-        self.problem.taps() * self.problem.channels * self.width()
+        self.problem.taps() * self.word.count(self.problem.channels) * self.width()
     }
 
     fn panels_in_group(&self) -> usize {
@@ -106,11 +113,23 @@ impl Panels<'_> {
     /// About what packing one element costs.
     pub fn cycles(&self) -> f64 {
         let [_, column, channel] = self.problem.b_strides();
+        if self.word != Word::F32 {
+            let each_word = if channel == 1 || column == 1 {
+                0.7
+            } else if self.by_channel() {
+                1.3
+            } else {
+                2.5
+            };
+            return each_word / self.word.elements() as f64;
+        }
         0.15 + Matrix::cycles(self.problem.b.dtype, [if self.by_channel() { 1 } else { channel }, column], self.width())
     }
 
     pub fn packing(&self) -> Packing {
-        let format = format!("panels of {} in {} chunks {}", self.width(), self.chunks.parts, describe(self.problem));
+        let words = if self.word == Word::F32 { String::new() } else { format!("of {:?} ", self.word) };
+        let format =
+            format!("panels of {} in {} chunks {words}{}", self.width(), self.chunks.parts, describe(self.problem));
         Packing { format, bytes: self.bytes() }
     }
 
@@ -118,8 +137,8 @@ impl Panels<'_> {
     pub fn offset(&self, piece: &Piece) -> usize {
         let panel = piece.group * self.panels_in_group() + piece.columns.start / self.width();
         let tap = taps_before(self.problem, piece.phase) + piece.taps.start;
-        panel * self.panel_floats()
-            + (piece.channels.start * self.problem.taps() + tap * piece.channels.len()) * self.width()
+        let [before, words] = [piece.channels.start, piece.channels.len()].map(|channels| self.word.count(channels));
+        panel * self.panel_floats() + (before * self.problem.taps() + tap * words) * self.width()
     }
 
     /// Whether the filter is read along its taps, because they are neighbours and its channels are not.
@@ -144,7 +163,7 @@ impl Panels<'_> {
         let width = self.width();
         let [group_stride, column_stride, channel_stride] = self.problem.b_strides();
         let by_channel = self.by_channel();
-        let tap_floats = channels.len() * width;
+        let tap_floats = self.word.count(channels.len()) * width;
         for (panel, column) in columns.clone().step_by(width).enumerate() {
             let first = group * group_stride + column * column_stride + channels.start * channel_stride;
             let columns = width.min(columns.end - column);
@@ -154,21 +173,80 @@ impl Panels<'_> {
                 if columns < width {
                     slice::from_raw_parts_mut(to, taps.len() * tap_floats).fill(0.0);
                 }
-                if by_channel {
+                let filters =
+                    Matrix { data, offset: first + taps.start, strides: [1, column_stride], rows: taps.len(), columns };
+                let mut done = 0;
+                if by_channel && self.word == Word::F32 {
                     for channel in 0..channels.len() {
-                        let offset = first + channel * channel_stride + taps.start;
-                        let rows = Matrix { data, offset, strides: [1, column_stride], rows: taps.len(), columns };
+                        let rows = Matrix { offset: filters.offset + channel * channel_stride, ..filters };
                         rows.read(self.isa, to.add(channel * width), tap_floats);
                     }
                     continue;
+                } else if by_channel && channel_stride == taps.len() && taps.len() <= MOST_TAPS_BY_WORDS {
+                    done = channels.len() / self.word.elements();
+                    self.pack_by_words(filters, done, to, tap_floats);
+                }
+                let rest = done * self.word.elements();
+                if rest == channels.len() {
+                    continue;
                 }
                 for (index, tap) in taps.clone().enumerate() {
-                    let offset = first + tap_offset(self.problem, phase, tap);
-                    let strides = [channel_stride, column_stride];
-                    let rows = Matrix { data, offset, strides, rows: channels.len(), columns };
-                    rows.read(self.isa, to.add(index * tap_floats), width);
+                    let offset = first + rest * channel_stride + tap_offset(self.problem, phase, tap);
+                    let strides = [column_stride, channel_stride];
+                    let filters = Matrix { data, offset, strides, rows: columns, columns: channels.len() - rest };
+                    filters.read_words(self.isa, self.word, to.add(index * tap_floats + done * width), [1, width]);
                 }
             }
+        }
+    }
+
+    /// Packs whole words of a filter whose channels follow each other as runs of taps. `filters` has the first channel, with
+    /// a row for each tap.
+    ///
+    /// Each element starts a word, with those that are one and more runs on. That vectorises, and the words that start in a
+    /// word's first channel are the ones to keep.
+    ///
+    /// # Safety
+    /// As for [`pack`](Self::pack), for that many words from `to` on.
+    unsafe fn pack_by_words(&self, filters: Matrix, words: usize, to: *mut f32, tap_floats: usize) {
+        const TOGETHER: usize = 8;
+        let Matrix { data, offset, strides: [_, column_stride], rows: taps, columns } = filters;
+        let elements = self.word.elements();
+        let Some(later_words) = words.checked_sub(1) else { return };
+        let starts = (later_words * elements + 1) * taps;
+        let pitch = odd_pitch(starts);
+        // SAFETY: the last start's word ends with the last word's channels, and the caller vouches for the rest.
+        with_scratch([TOGETHER * pitch], |[lines]| unsafe {
+            for first in (0..columns).step_by(TOGETHER) {
+                let count = TOGETHER.min(columns - first);
+                for (line, column) in lines.chunks_mut(pitch).zip(first..first + count) {
+                    let offset = offset + column * column_stride;
+                    let runs = Matrix { data, offset, strides: [1, taps], rows: starts, columns: elements };
+                    runs.read_words(self.isa, self.word, line.as_mut_ptr(), [1, starts]);
+                }
+                dispatch!(self.isa, |_simd| for word in 0..words {
+                    let from = lines[word * elements * taps..].as_ptr();
+                    transpose(self.isa, (from, pitch), (to.add(word * self.width() + first), tap_floats), count, taps);
+                });
+            }
+        });
+    }
+
+    /// The memory of a piece's weights, if it makes runs.
+    pub fn fetch(&self, data: Floats, piece: &Piece) -> PrefetchRegion {
+        let size = data.dtype.size();
+        let [group, column, channel] = self.problem.b_strides().map(|stride| stride.wrapping_mul(size));
+        let offset = piece.group * group + piece.columns.start * column + piece.channels.start * channel;
+        let first = data.data.cast::<u8>().wrapping_add(offset);
+        let taps = self.problem.taps();
+        let tap = self.problem.b.strides[4].wrapping_mul(size);
+        let [columns, channels] = [piece.columns.len(), piece.channels.len()];
+        match size {
+            _ if channel == size => PrefetchRegion::new(first, channels * size, [columns, taps], [column, tap]),
+            _ if column == size => PrefetchRegion::new(first, columns * size, [channels, taps], [channel, tap]),
+            _ if channel == taps * size => PrefetchRegion::new(first, channels * channel, [1, columns], [0, column]),
+            _ if column == taps * size => PrefetchRegion::new(first, columns * column, [1, channels], [0, channel]),
+            _ => PrefetchRegion::NOTHING,
         }
     }
 

@@ -4,12 +4,14 @@ use std::array;
 use std::ops::Range;
 
 use oxidnn_core::tensor::DType;
+use oxidnn_cpu::product::Word;
 use oxidnn_cpu::{Floats, Isa, PrefetchRegion};
 
 use super::blocks::{Matrix, fetch};
 use super::odd_pitch;
 use super::split::{Region, packed_strides};
-use crate::conv::correlation::{Axis, AxisPhase, Phase, View};
+use super::words::as_words;
+use crate::conv::correlation::{Axis, AxisPhase, Correlation, Phase, View};
 
 /// What is staged along one axis: everything from the first read to the last, or, if that is more, a segment for each
 /// tap. So neither a large stride nor a large dilation stages what no tap reads.
@@ -132,6 +134,12 @@ impl<'a> Window<'a> {
         (self.pixels() * channels) as f64 * each + 80.0 * (images * depth * height * self.spans[2].segments) as f64
     }
 
+    /// The same for a kernel that reads the input [in place](Self::in_place) if it can, as a pointwise layer's always can.
+    pub fn cycles_unless_in_place(&self, problem: &Correlation, channels: usize) -> f64 {
+        let is_in_place = problem.taps() == 1 && self.view.dtype == DType::F32 && self.view.strides[1] == 1;
+        if is_in_place { 0.1 * (self.pixels() * channels) as f64 } else { self.cycles(channels) }
+    }
+
     fn row_strides(&self) -> [usize; 2] {
         [self.view.strides[4].wrapping_mul(self.spans[2].step), self.view.strides[1]]
     }
@@ -165,18 +173,31 @@ impl<'a> Window<'a> {
 
     /// The window in the input itself, if that has the staged layout and it meets no padding.
     pub fn in_place(&self, data: Floats, first_channel: usize) -> Option<Placed> {
-        let View { shape, strides, dtype, .. } = self.view;
+        self.words_in_place(data, Word::F32, first_channel)
+    }
+
+    /// The same in words, for channels that make whole ones.
+    pub fn words_in_place(&self, data: Floats, word: Word, first_channel: usize) -> Option<Placed> {
+        let View { shape, mut strides, .. } = *self.view;
+        let data = as_words(data, word)?;
+        let elements = word.elements();
+        let channel_stride = std::mem::replace(&mut strides[1], 0);
+        if !strides.iter().all(|stride| stride.is_multiple_of(elements)) {
+            return None;
+        }
+        let strides = strides.map(|stride| stride / elements);
         let is_inside =
             |(span, &input): (&Span, &usize)| span.starts().all(|start| span.inside(start, input).len() == span.length);
-        if *dtype != DType::F32 || strides[1] != 1 || !self.spans.iter().zip(&shape[2..]).all(is_inside) {
+        if channel_stride != 1 || !self.spans.iter().zip(&shape[2..]).all(is_inside) {
             return None;
         }
         let [z, y, x] = self.spans.map(|span| span.first as usize + span.origin);
         let steps = |step: fn(&Span) -> usize| [0, 1, 2].map(|i| step(&self.spans[i]).wrapping_mul(strides[i + 2]));
         let positions = steps(|span| span.position_step * span.step);
         let taps = steps(|span| span.segment_step as usize);
+        let first = self.view.offset([self.images.start, first_channel, z, y, x]) / elements;
         Some(Placed {
-            data: data.data.cast::<f32>().wrapping_add(self.view.offset([self.images.start, first_channel, z, y, x])),
+            data: data.data.cast::<f32>().wrapping_add(first),
             positions: [strides[0], positions[0], positions[1], positions[2]],
             taps: [taps[0], taps[1], taps[2], 1],
         })
@@ -200,13 +221,29 @@ impl<'a> Window<'a> {
     /// # Safety
     /// `data` must be a readable tensor as in the view, with those channels and the region's images.
     pub unsafe fn stage(&self, isa: Isa, data: Floats, channels: Range<usize>, unit: usize, to: &mut [f32]) -> Placed {
+        let pitch = odd_pitch(channels.len().next_multiple_of(unit));
+        if !channels.len().is_multiple_of(unit) {
+            to[..self.pixels() * pitch].fill(0.0); // What was left there could be denormal, and slow.
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.stage_words(isa, (data, Word::F32), channels, pitch, to) }
+    }
+
+    /// Stages `channels` as words, with the pixels `pitch` apart.
+    ///
+    /// # Safety
+    /// As for [`stage`](Self::stage), and the pitch must hold the words.
+    pub unsafe fn stage_words(
+        &self,
+        isa: Isa,
+        (data, word): (Floats, Word),
+        channels: Range<usize>,
+        pitch: usize,
+        to: &mut [f32],
+    ) -> Placed {
         let columns = channels.len();
         let [depth, height, width] = self.spans;
-        let pitch = odd_pitch(columns.next_multiple_of(unit));
         let to = &mut to[..self.pixels() * pitch];
-        if !columns.is_multiple_of(unit) {
-            to.fill(0.0); // What was left there could be denormal, and slow.
-        }
         let shape = self.view.shape;
         let strides = self.row_strides();
         let mut segments = to.chunks_exact_mut(width.length * pitch);
@@ -225,7 +262,9 @@ impl<'a> Window<'a> {
                         let offset = self.view.offset([image, channels.start, z, y, x]);
                         let pixels = Matrix { data, offset, strides, rows: inside.len(), columns };
                         // SAFETY: these pixels are inside the input, and the segment has a row for each.
-                        unsafe { pixels.read(isa, segment[inside.start * pitch..].as_mut_ptr(), pitch) };
+                        unsafe {
+                            pixels.read_words(isa, word, segment[inside.start * pitch..].as_mut_ptr(), [pitch, 1])
+                        };
                     }
                 }
             }

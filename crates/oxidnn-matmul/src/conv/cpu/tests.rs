@@ -4,6 +4,7 @@ use oxidnn_core::cpu::{Caches, CpuInfo, Isa};
 use oxidnn_core::device::{Device, DeviceOptions, Stream, Target};
 use oxidnn_core::plan::{Candidates, Case, Plan, PlanOptions};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
+use oxidnn_cpu::product::Word;
 
 use super::split::{Partition, Regions};
 use super::{correlation, fits_workspace, igemm, weights, winograd};
@@ -131,6 +132,8 @@ fn results_have_the_same_bits_at_any_thread_count() {
         (problem(Pass::Forward, 1, [80, 20, 72, 3, 2], plain()), Some("igemm_cpu")),
         (problem(Pass::Forward, 1, [80, 20, 72, 3, 1], plain()), Some("winograd_cpu")),
         (problem(Pass::BackwardData, 2, [48, 30, 48, 3, 2], grouped()), Some("depthwise_cpu")),
+        (problem(Pass::Forward, 1, [80, 20, 72, 3, 2], plain()), Some("planar_cpu")),
+        (problem(Pass::Forward, 3, [4500, 3, 200, 1, 1], plain()), Some("dot_cpu")),
     ];
     for (problem, solver) in cases {
         let name = problem.pass.names()[problem.pass.written()];
@@ -166,7 +169,7 @@ fn work_is_split_evenly_for_few_cores_and_for_many() {
             let forward = of(Pass::Forward);
             let gradient = of(Pass::BackwardWeights);
             let by_weights = |method| best(weights::Blocking::best(&gradient, &cpu, method)).task_sizes(&gradient);
-            let mut splits = vec![best(igemm::Blocking::best(&forward, &cpu)).task_sizes(&forward)];
+            let mut splits = vec![best(igemm::Blocking::best(&forward, &cpu, Word::F32)).task_sizes(&forward)];
             splits.extend((batch > 1).then(|| by_weights(weights::Method::Igemm)));
             if layer[3..] == [3, 1] && batch > 1 {
                 splits.push(best(winograd::Blocking::best(&forward, &cpu)).task_sizes(&forward));
@@ -184,7 +187,7 @@ fn work_is_split_evenly_for_few_cores_and_for_many() {
 #[test]
 fn a_small_problem_stays_on_one_thread() {
     let of = correlation(&problem(Pass::Forward, 1, [72, 1, 96, 1, 1], ConvOptions::new()));
-    assert_eq!(best(igemm::Blocking::best(&of, &cpu(64))).task_sizes(&of).len(), 1);
+    assert_eq!(best(igemm::Blocking::best(&of, &cpu(64), Word::F32)).task_sizes(&of).len(), 1);
 }
 
 #[test]

@@ -239,6 +239,7 @@ impl Part<'_> {
                     n: count,
                     k: K_BLOCK.min(depth - k),
                     accumulate: k > 0,
+                    ..gemm::Block::EMPTY
                 };
                 // SAFETY: whole panels of this part's weights and sums, and rows of the message.
                 unsafe {

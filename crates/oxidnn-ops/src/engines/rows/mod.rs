@@ -126,7 +126,7 @@ impl Rows {
 }
 
 /// The scalars `alpha` and `beta` of `output = alpha result + beta output`, for the problems that take them.
-fn blend(call: &Call) -> [f32; 2] {
+pub fn blend(call: &Call) -> [f32; 2] {
     [call.scalars.float_or("alpha", 1.0) as f32, call.scalars.float_or("beta", 0.0) as f32]
 }
 

@@ -32,5 +32,6 @@ impl Op for BatchNorm {
         Solver::gpu(1001, "resident_sm80", gpu::solve_resident),
         Solver::gpu(1002, "streamed_portable", gpu::solve_portable),
         Solver::cpu(1003, "sweeps_cpu", cpu::solve),
+        Solver::cpu(1004, "inference_cpu", cpu::inference::solve),
     ];
 }

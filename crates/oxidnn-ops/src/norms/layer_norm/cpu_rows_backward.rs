@@ -9,18 +9,19 @@ use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch, memory};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
-use oxidnn_cpu::{CpuInfo, try_with_scratch};
+use oxidnn_cpu::{CpuInfo, for_each_vector, sum_vectors, try_with_scratch};
 use pulp::Simd;
 
-use super::statistics::{half_distance, normalised};
+use super::cpu_rows::parameter;
+use super::statistics::Saved;
 use super::{NormProblem, slot};
-use crate::engines::rows::cpu::{Matrix, Reader};
+use crate::engines::rows::cpu::{Matrix, Reader, Writer};
 use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 
-const FEWEST_TASK_ELEMENTS: usize = 1 << 16;
+const FEWEST_TASK_ELEMENTS: usize = 1 << 15;
 /// A task has enough rows to outweigh its own sums.
 const FEWEST_ROWS: usize = 16;
-const ENOUGH_TASKS: usize = 64;
+const ENOUGH_TASKS: usize = 32;
 
 struct OnePass {
     cpu: CpuInfo,
@@ -79,19 +80,15 @@ impl OnePass {
         try_with_scratch([length; 4], |[x_buffer, dy_buffer, weights, buffer]| unsafe {
             let mut x = Reader::new(x, call.tensor("x"), x_buffer);
             let mut dy = Reader::new(dy, call.tensor("dy"), dy_buffer);
-            weights.fill(1.0);
-            weight.iter().for_each(|weight| weight.read(isa, call.tensor("weight"), 0, all.clone(), weights));
+            let mut dx = Writer::new(dx, dx_data, buffer);
+            let weights = parameter(&self.cpu, call, ("weight", weight, 1.0), weights);
             let (dweight, dbias) = sums.split_at_mut(length);
             dispatch!(isa, |simd| for index in range {
                 let centre = mean.as_ref().map(|mean| *mean.first(mean_data, index));
                 let rstd = *rstd.first(rstd_data, index);
                 let inputs = [x.block(isa, index, all), dy.block(isa, index, all), weights];
-                let in_place = dx.in_place(dx_data, index, all);
-                let is_buffered = in_place.is_none();
-                row_gradients(simd, inputs, centre, rstd, dweight, dbias, in_place.unwrap_or(buffer));
-                if is_buffered {
-                    dx.write(isa, dx_data, index, all.clone(), buffer);
-                }
+                row_gradients(simd, inputs, centre, rstd, dweight, dbias, dx.block(index, all));
+                dx.flush(isa);
             });
         })?;
         Ok(sums)
@@ -109,49 +106,18 @@ fn row_gradients<S: Simd>(
     dbias: &mut [f32],
     dx: &mut [f32],
 ) {
-    let centre = mean.unwrap_or(0.0);
-    let whole = x.len() / S::F32_LANES * S::F32_LANES;
-    let rest = [&x[whole..], &dy[whole..], &weight[whole..]];
-    let tail = accumulate(pulp::Scalar, rest, (centre, rstd), &mut dweight[whole..], &mut dbias[whole..]);
-    let mut slope = f64::from(tail.0);
-    let mut offset = f64::from(tail.1);
-    for first in (0..whole).step_by(LONGEST_CHAIN * S::F32_LANES) {
-        let part = first..whole.min(first + LONGEST_CHAIN * S::F32_LANES);
-        let inputs = [&x[part.clone()], &dy[part.clone()], &weight[part.clone()]];
-        let sums = accumulate(simd, inputs, (centre, rstd), &mut dweight[part.clone()], &mut dbias[part]);
-        slope += f64::from(sums.0);
-        offset += f64::from(sums.1);
-    }
-    // The second factor of rstd comes last, since its square may leave the range of f32.
-    let per_element = 1.0 / x.len() as f64;
-    let slope = (2.0 * slope * per_element) as f32 * rstd;
-    let offset = if mean.is_some() { (offset * per_element) as f32 } else { 0.0 };
-    for (((dx, &x), dy), weight) in dx.iter_mut().zip(x).zip(dy).zip(weight) {
-        *dx = (dy * weight - offset - half_distance(x, centre) * slope) * rstd;
-    }
-}
-
-/// Adds to the parameters' gradients, and returns the row's sums of `dy weight normalised` and of `dy weight`.
-#[inline(always)]
-fn accumulate<S: Simd>(
-    simd: S,
-    [x, dy, weight]: [&[f32]; 3],
-    (mean, rstd): (f32, f32),
-    dweight: &mut [f32],
-    dbias: &mut [f32],
-) -> (f32, f32) {
-    let mut slope = simd.splat_f32s(0.0);
-    let mut offset = simd.splat_f32s(0.0);
-    let inputs = S::as_simd_f32s(x).0.iter().zip(S::as_simd_f32s(dy).0).zip(S::as_simd_f32s(weight).0);
-    let outputs = S::as_mut_simd_f32s(dweight).0.iter_mut().zip(S::as_mut_simd_f32s(dbias).0);
-    for (((&x, &dy), &weight), (dweight, dbias)) in inputs.zip(outputs) {
-        let term = simd.mul_f32s(dy, normalised(simd, x, mean, rstd));
-        *dweight = simd.add_f32s(*dweight, term);
-        *dbias = simd.add_f32s(*dbias, dy);
-        slope = simd.mul_add_e_f32s(term, weight, slope);
-        offset = simd.mul_add_e_f32s(dy, weight, offset);
-    }
-    (simd.reduce_sum_f32s(slope), simd.reduce_sum_f32s(offset))
+    let saved = Saved::new(mean.unwrap_or(0.0), rstd);
+    let [weighted, plain] = sum_vectors!(simd, dx.len(), |at| {
+        let term = at.load(dy) * saved.normalised(at.load(x));
+        let terms = [term * at.load(weight), at.load(dy) * at.load(weight)];
+        at.add_to(dbias, at.load(dy));
+        at.add_to(dweight, term);
+        terms
+    });
+    let coefficients = saved.coefficients([weighted, if mean.is_some() { plain } else { 0.0 }], dx.len());
+    for_each_vector!(simd, dx.len(), |at| {
+        at.store(dx, saved.input_gradient(at.load(x), at.load(dy) * at.load(weight), coefficients))
+    });
 }
 
 impl Solution for OnePass {
@@ -160,10 +126,7 @@ impl Solution for OnePass {
     }
 
     fn cost(&self) -> Cost {
-        self.cpu.parallel(
-            (self.rows.count() * self.rows.length()).div_ceil(FEWEST_TASK_ELEMENTS),
-            FEWEST_TASK_ELEMENTS as f64,
-        )
+        self.rows.cost_in_one_pass(&self.cpu)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

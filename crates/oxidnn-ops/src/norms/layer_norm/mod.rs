@@ -4,7 +4,7 @@
 //! a view of the tensors. Group norm's view splits the channels into groups and the channels of each.
 
 mod cpu;
-mod cpu_planes;
+mod cpu_groups;
 mod cpu_rows;
 mod cpu_rows_backward;
 mod gpu;

@@ -6,7 +6,7 @@ use oxidnn_core::Result;
 use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{Fill, TensorDesc};
 
-use super::{NormLayer, cpu, cpu_planes, cpu_rows, gpu, slot};
+use super::{NormLayer, cpu, cpu_groups, cpu_rows, gpu, slot};
 use crate::engines::activation::Mode;
 use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
 
@@ -127,7 +127,8 @@ impl Op for NormProblem {
         Solver::gpu(1004, "one_pass_gpu", gpu::one_pass),
         Solver::cpu(1003, "lines_cpu", cpu::solve),
         Solver::cpu(1005, "one_pass_cpu", cpu_rows::solve),
-        Solver::cpu(1006, "planes_cpu", cpu_planes::solve),
+        Solver::cpu(1006, "planes_cpu", cpu_groups::planes::solve),
+        Solver::cpu(1007, "pixels_cpu", cpu_groups::pixels::solve),
     ];
 }
 

@@ -24,6 +24,10 @@ pub fn group_norm(rng: &mut Rng) -> Result<Case> {
     let mut shape = vec![pick(rng, &[1, 1, 2, 3]), groups * pick(rng, &[1, 2, 4, 5, 8, 10])];
     let images: [&[usize]; 7] = [&[], &[7], &[4, 6], &[16, 16], &[9, 11], &[3, 4, 8], &[48, 64]];
     shape.extend(pick(rng, &images[..if groups < 8 { 7 } else { 6 }]));
+    if one_in(rng, 12) {
+        // Large enough to be cut into parts.
+        shape = vec![shape[0].min(2), 9usize.next_multiple_of(groups), 90, 83];
+    }
     if one_in(rng, 25) {
         let axis = rng.usize(..shape.len());
         shape[axis] = 0;

@@ -1,5 +1,6 @@
 //! Softmax and log-softmax over one axis or several neighbouring ones, and their gradients.
 
+mod cpu;
 #[cfg(feature = "generators")]
 mod random;
 #[cfg(feature = "reference")]

@@ -12,11 +12,16 @@ use crate::engines::rows::{INPUTS, cpu, gpu};
 
 static SOURCE: SourceFile = source_file!("softmax.cu", gpu::SOURCE);
 
+/// A logarithm of less than this magnitude is that of a probability of nearly 1.
+pub(super) const NEARLY_CERTAIN: f32 = 1.0 / 32.0;
+
 impl Op for SoftmaxProblem {
     const SOLVERS: &'static [Solver<Self>] = &[
         Solver::gpu(1001, "lines_gpu", |it, info| gpu::portable(&it.rows(), &it.gpu_formula(), info)),
         Solver::gpu(1002, "lines_sm90", |it, info| gpu::clustered(&it.rows(), &it.gpu_formula(), info)),
         Solver::cpu(1003, "lines_cpu", Self::on_cpu),
+        Solver::cpu(1004, "one_pass_cpu", super::cpu::rows::solve),
+        Solver::cpu(1005, "columns_cpu", super::cpu::columns::solve),
     ];
 }
 
@@ -27,7 +32,7 @@ impl SoftmaxProblem {
         gpu::Formula::new(&SOURCE, &format!("{log}Softmax{gradient}"))
     }
 
-    fn on_cpu(&self, info: &CpuInfo) -> Solutions {
+    pub(super) fn on_cpu(&self, info: &CpuInfo) -> Solutions {
         Ok(match (self.y, self.log) {
             (None, false) => cpu::solution(self.rows(), info, |_| Forward::<false>),
             (None, true) => cpu::solution(self.rows(), info, |_| Forward::<true>),
@@ -71,7 +76,7 @@ impl<const LOG: bool> Formula for Gradient<LOG> {
     /// The sum, and the |y| below which `map` takes its second form. That form would turn an infinite sum into NaN.
     #[inline(always)]
     fn summary(&self, [sum, ..]: State, _: f64) -> Summary {
-        (sum as f32, if (sum as f32).is_finite() { 1.0 / 32.0 } else { 0.0 }, 0.0, 0.0)
+        (sum as f32, if (sum as f32).is_finite() { NEARLY_CERTAIN } else { 0.0 }, 0.0, 0.0)
     }
 
     #[inline(always)]

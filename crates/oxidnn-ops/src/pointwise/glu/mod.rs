@@ -1,5 +1,9 @@
 //! Gated linear units.
 
+mod cpu_rows;
+
+use oxidnn_core::plan::Solver;
+
 use crate::engines::formula::prelude::*;
 
 register!("glu", Elementwise<Glu>, random);
@@ -18,6 +22,12 @@ settings! {
 
 impl Formula for Glu {
     const KERNEL: (&SourceFile, &str) = (&source_file!("gate.cu", activation::SOURCE, map::SOURCE), "gate_elements");
+
+    const SOLVERS: &'static [Solver<Elementwise<Self>>] = &[
+        Solver::gpu(1001, "map_gpu", map::solve_gpu),
+        Solver::cpu(1002, "map_cpu", map::solve_cpu),
+        Solver::cpu(1003, "rows_cpu", cpu_rows::solve),
+    ];
 
     fn signature(&self, tensors: &Tensors) -> Result<Signature> {
         let x = Slice::required(tensors, "x")?;

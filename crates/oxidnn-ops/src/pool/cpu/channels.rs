@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use bytemuck::{Zeroable, cast_slice, cast_slice_mut};
 use oxidnn_core::cost::Cost;
-use oxidnn_core::plan::{Call, Problem, Solution, Solutions, boxed};
+use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, dispatch, memory};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
@@ -16,7 +16,7 @@ use pulp::Simd;
 
 use super::taps::{AxisTaps, Tap};
 use super::totals::CompensatedSums;
-use super::{NO_ELEMENT, Row, Tensors, blocks, written_lengths};
+use super::{NO_ELEMENT, Row, Tensors, blocks, gathered_terms, written_lengths};
 use crate::pool::{PoolMode, PoolProblem};
 
 const VECTORS: usize = 4;
@@ -257,7 +257,7 @@ impl Solution for ChannelsSolution {
         let channels = self.problem.pooling.x.shape()[1].max(1);
         let cycles = if self.problem.pooling.channels_are_fastest() { 0.3 } else { 1.5 };
         let padding = channels.next_multiple_of(VECTORS * self.cpu.isa.lanes()) as f64 / channels as f64;
-        self.cpu.parallel(1, self.problem.work().flops * cycles * padding / self.cpu.threads as f64)
+        self.cpu.parallel(1, gathered_terms(&self.problem) * cycles * padding / self.cpu.threads as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

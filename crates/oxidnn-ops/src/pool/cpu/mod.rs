@@ -1,6 +1,8 @@
 //! Pooling on a CPU, with vectors that hold either neighbouring channels or a chunk of a row.
 
 pub mod channels;
+pub mod maxima;
+pub mod means;
 pub mod rows;
 mod taps;
 mod totals;
@@ -9,10 +11,12 @@ use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use oxidnn_core::device::Address;
-use oxidnn_core::plan::Call;
+use oxidnn_core::plan::{Call, Decline, Problem};
+use oxidnn_core::tensor::DType;
 use oxidnn_cpu::Floats;
 
-use super::{PoolProblem, Pooling};
+use super::axis::Axis;
+use super::{PoolMode, PoolProblem, Pooling};
 
 /// The index of a window that has met no element yet. It is stored as all ones.
 const NO_ELEMENT: i32 = -1;
@@ -25,6 +29,20 @@ fn blocks(mut range: Range<usize>, length: usize) -> impl Iterator<Item = Range<
         range.start = block.end;
         (!block.is_empty()).then_some(block)
     })
+}
+
+/// What the solvers ask that take each window as a box of f32.
+fn accepts_boxes(PoolProblem { pooling, .. }: &PoolProblem) -> Result<(), Decline> {
+    Decline::require(pooling.x.dtype() == DType::F32, "fp32", pooling.x.dtype())?;
+    Decline::unless(pooling.axes[0] == Axis::IDLE, "one or two spatial axes")?;
+    Decline::unless(pooling.axes.iter().all(|axis| axis.window.dilation == 1), "no dilation")?;
+    Decline::unless(!pooling.x.is_empty(), "an x that has elements")
+}
+
+/// The elements of the input in an output's window, which must not be dilated.
+fn window(axis: &Axis, output: usize) -> Range<usize> {
+    let taps = axis.taps(output);
+    if taps.is_empty() { 0..0 } else { axis.position(output, taps.start)..axis.position(output, taps.end) }
 }
 
 /// A tensor of indices, read and written as `i32`.
@@ -122,6 +140,13 @@ impl Tensors {
 /// The depth, height and width of the tensor that a pass writes.
 fn written_lengths(problem: &PoolProblem) -> [usize; 3] {
     problem.pooling.axes.map(|axis| if problem.backward { axis.input } else { axis.output })
+}
+
+/// The terms that a solver which gathers takes, weighted by their cost. Going backward, a maximum compares an index for
+/// each, and with channels last each pixel looks for its windows.
+fn gathered_terms(problem @ PoolProblem { pooling, backward }: &PoolProblem) -> f64 {
+    let is_costly = *backward && (pooling.mode == PoolMode::Max || pooling.channels_are_fastest());
+    problem.work().flops * if is_costly { 4.0 } else { 1.0 }
 }
 
 /// Keeps the first of equal maxima and the last NaN, as PyTorch does.

@@ -11,14 +11,14 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use oxidnn_core::cost::Cost;
-use oxidnn_core::plan::{Call, Decline, Problem, Solution, Solutions, boxed};
+use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, with_scratch};
 
 use super::taps::AxisTaps;
 use super::totals::CompensatedSums;
-use super::{NO_ELEMENT, Row, Tensors, blocks, update_maximum, written_lengths};
+use super::{NO_ELEMENT, Row, Tensors, blocks, gathered_terms, update_maximum, written_lengths};
 use crate::pool::axis::{Axis, divide, divide_up};
 use crate::pool::{PoolMode, PoolProblem, Window};
 
@@ -321,7 +321,7 @@ impl Solution for RowsSolution {
         let Axis { output, window, .. } = pooling.axes[2];
         let loop_cycles = if self.by_window { 40.0 / window.size as f64 } else { 8.0 / output as f64 };
         let cycles = if pooling.channels_are_fastest() { 2.0 } else { 0.4 } + loop_cycles;
-        self.cpu.parallel(1, self.problem.work().flops * cycles / self.cpu.threads as f64)
+        self.cpu.parallel(1, gathered_terms(&self.problem) * cycles / self.cpu.threads as f64)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {

@@ -1,42 +1,57 @@
 //! The depthwise microkernel, in which each lane of a vector has a GEMM of its own.
 
 use oxidnn_core::dispatch;
+use oxidnn_cpu::Isa;
 use oxidnn_cpu::gemm::OffsetTables;
 use oxidnn_cpu::sums::LONGEST_CHAIN;
-use oxidnn_cpu::{Isa, multiply_add};
+use oxidnn_cpu::vector::Vector;
 use pulp::Simd;
 
 /// The rows of a tile, which cover a 3x3 filter's gradient exactly.
 const ROWS: usize = 9;
+const FEW_ROWS: usize = 4;
 // These are the cycles of one step of a tile, and of starting and storing the tile.
 const STEP_CYCLES: f64 = 6.0;
 const TILE_CYCLES: f64 = 20.0;
 
 /// `C[row, lane] (+)= sum over k of A[row, k, lane] B[k, lane]`, with the rows and steps in tables.
+#[derive(Clone, Copy)]
 pub struct Microkernel<'a> {
     pub a: *const f32,
     pub b: *const f32,
-    pub b_step: usize,
+    pub b_steps: &'a [usize],
     pub c: *mut f32,
     pub tables: OffsetTables<'a>,
-    /// The channels, which are rounded up to whole vectors.
+    /// The channels: at least a vector. Unless they are whole vectors, the last overlaps the one before it, and then
+    /// there must be no more steps than make one chain, and nothing to accumulate.
     pub lanes: usize,
     pub accumulate: bool,
+    /// Null, or a value to add to each lane at the end.
+    pub bias: *const f32,
 }
 
 impl Microkernel<'_> {
     pub fn cycles(isa: Isa, m: usize, lanes: usize, k: usize) -> f64 {
-        (m.div_ceil(ROWS) * lanes.div_ceil(isa.lanes())) as f64 * (STEP_CYCLES * k as f64 + TILE_CYCLES)
+        let last = match m % ROWS {
+            0 => 0.0,
+            1 => 0.3,
+            2..=FEW_ROWS => 0.55,
+            _ => 1.0,
+        };
+        ((m / ROWS) as f64 + last) * lanes.div_ceil(isa.lanes()) as f64 * (STEP_CYCLES * k as f64 + TILE_CYCLES)
     }
 
     /// # Safety
     /// Every element that this names must be valid, and C must be this thread's alone.
     pub unsafe fn sum(&self, isa: Isa) {
-        for (index, a_steps) in self.tables.a_steps.chunks(LONGEST_CHAIN).enumerate() {
+        let k = self.tables.a_steps.len();
+        for first in (0..k.max(1)).step_by(LONGEST_CHAIN) {
+            let steps = first..k.min(first + LONGEST_CHAIN);
             let chain = Self {
-                b: self.b.wrapping_add(index * LONGEST_CHAIN * self.b_step),
-                tables: OffsetTables { a_steps, ..self.tables },
-                accumulate: self.accumulate || index > 0,
+                bias: if steps.end == k { self.bias } else { std::ptr::null() },
+                b_steps: &self.b_steps[steps.clone()],
+                tables: OffsetTables { a_steps: &self.tables.a_steps[steps], ..self.tables },
+                accumulate: self.accumulate || first > 0,
                 ..*self
             };
             // SAFETY: some of the steps that the caller vouches for.
@@ -45,38 +60,56 @@ impl Microkernel<'_> {
     }
 
     #[inline(always)]
-    unsafe fn sum_with<S: Simd>(&self, simd: S) {
-        let &Self { a, b, b_step, c, tables: OffsetTables { a_rows, a_steps, c_rows }, lanes, accumulate } = self;
-        for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
-            // A short tile repeats its last row, and stores the same results there again.
-            let mut from = [a; ROWS];
-            let mut to = [c; ROWS];
-            for row in 0..ROWS {
-                let at = row.min(a_rows.len() - 1);
-                from[row] = a.wrapping_add(a_rows[at]);
-                to[row] = c.wrapping_add(c_rows[at]);
+    unsafe fn sum_with<S: Simd>(self, simd: S) {
+        for (a_rows, c_rows) in self.tables.a_rows.chunks(ROWS).zip(self.tables.c_rows.chunks(ROWS)) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                match a_rows.len() {
+                    1 => self.tiles::<S, 1>(simd, a_rows, c_rows),
+                    2..=FEW_ROWS => self.tiles::<S, FEW_ROWS>(simd, a_rows, c_rows),
+                    _ => self.tiles::<S, ROWS>(simd, a_rows, c_rows),
+                }
             }
-            for lane in (0..lanes).step_by(S::F32_LANES) {
-                let mut accumulators = [simd.splat_f32s(0.0); ROWS];
-                // SAFETY: the caller's promise.
-                unsafe {
-                    let mut b = b.add(lane);
-                    for step in a_steps {
-                        let weights = b.cast::<S::f32s>().read_unaligned();
-                        let offset = step.wrapping_add(lane);
-                        for row in 0..ROWS {
-                            let values = from[row].wrapping_add(offset).cast::<S::f32s>().read_unaligned();
-                            accumulators[row] = multiply_add(simd, values, weights, accumulators[row]);
-                        }
-                        b = b.wrapping_add(b_step);
+        }
+    }
+
+    /// Computes all lanes of some rows. If those are fewer than `MR`, it repeats the last, and stores the same results again.
+    #[inline(always)]
+    unsafe fn tiles<S: Simd, const MR: usize>(self, simd: S, a_rows: &[usize], c_rows: &[usize]) {
+        let Self { a, b, b_steps, c, tables: OffsetTables { a_steps, .. }, lanes, accumulate, bias } = self;
+        let mut from = [a; MR];
+        let mut to = [c; MR];
+        for row in 0..MR {
+            let at = row.min(a_rows.len() - 1);
+            from[row] = a.wrapping_add(a_rows[at]);
+            to[row] = c.wrapping_add(c_rows[at]);
+        }
+        for vector in 0..lanes.div_ceil(S::F32_LANES) {
+            let lane = (vector * S::F32_LANES).min(lanes - S::F32_LANES);
+            let mut accumulators = [Vector::splat(simd, 0.0); MR];
+            // SAFETY: the caller's promise.
+            unsafe {
+                for (a_step, b_step) in a_steps.iter().zip(b_steps) {
+                    let weights = Vector::load(simd, b.add(b_step.wrapping_add(lane)));
+                    let offset = a_step.wrapping_add(lane);
+                    for row in 0..MR {
+                        let values = Vector::load(simd, from[row].wrapping_add(offset));
+                        accumulators[row] = values.mul_add(weights, accumulators[row]);
                     }
-                    for row in (0..ROWS).filter(|_| accumulate) {
-                        accumulators[row] =
-                            simd.add_f32s(accumulators[row], to[row].add(lane).cast::<S::f32s>().read_unaligned());
+                }
+                if accumulate {
+                    for row in 0..MR {
+                        accumulators[row] = accumulators[row] + Vector::load(simd, to[row].add(lane));
                     }
-                    for row in 0..ROWS {
-                        to[row].add(lane).cast::<S::f32s>().write_unaligned(accumulators[row]);
+                }
+                if !bias.is_null() {
+                    let bias = Vector::load(simd, bias.add(lane));
+                    for accumulator in &mut accumulators {
+                        *accumulator = *accumulator + bias;
                     }
+                }
+                for row in 0..MR {
+                    accumulators[row].store(to[row].add(lane));
                 }
             }
         }

@@ -2,31 +2,33 @@
 //!
 //! Tile     9 pixels by 1 vector of output channels. A step loads one vector of weights, and one of the input for each
 //!          pixel. That is 10 loads for 9 FMAs, so the load ports are the limit.
-//! Task     One region by some groups, whose window stays in L2.
+//! Task     One region by some groups, whose window stays in L2. It is staged, or cut into [boxes] that are read in place.
 //! Order    Each output is summed over taps and channels in order, so results repeat bit for bit at any thread count.
 
+mod boxes;
 mod microkernel;
 mod replicated;
 
 use std::ops::Range;
 use std::slice;
 
-use oxidnn_core::Result;
 use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
+use oxidnn_core::{Result, dispatch};
 use oxidnn_cpu::gemm::OffsetTables;
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, Isa, try_with_scratch};
 
+use self::boxes::{TapBox, boxes};
 pub(super) use self::microkernel::Microkernel;
 pub(super) use self::replicated::Replicated;
-use super::blocks::{table, table_floats};
+use super::blocks::{Matrix, table, table_floats};
 use super::epilogue::Epilogue;
-use super::split::{Load, Partition, Regions, best_of_each, lengths, packed_strides, within};
-use super::stage::Window;
-use super::{LINE_FLOATS, correlation, floats, odd_pitch, panels};
+use super::split::{Load, Partition, Region, Regions, best_of_each, lengths, packed_strides, within};
+use super::stage::{Placed, Window};
+use super::{LINE_FLOATS, correlation, floats, odd_pitch, panels, whole_number};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, Phase, digits};
 
@@ -36,8 +38,11 @@ pub(super) const MOST_LANES: usize = 256;
 const LONGEST_SUM: usize = 4 * LONGEST_CHAIN * LONGEST_CHAIN;
 /// A sum of this many int8 products is exact in f32.
 const LONGEST_INT8_SUM: usize = 1024;
-// These are the fixed costs, in cycles, of a task and of each row of its output.
+/// A larger filter has too many boxes.
+const MOST_BOXED_TAPS: usize = 128;
+// These are the fixed costs, in cycles, of a task, of each of its boxes, and of each row of its output.
 const TASK_CYCLES: f64 = 1000.0;
+const BOX_CYCLES: f64 = 350.0;
 const ROW_CYCLES: f64 = 4.0;
 
 struct Depthwise {
@@ -45,6 +50,8 @@ struct Depthwise {
     isa: Isa,
     regions: Regions,
     groups: Partition,
+    /// Whether the input is read in place, a box at a time.
+    is_boxed: bool,
     elapsed_cycles: f64,
 }
 
@@ -60,9 +67,19 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
 
     let l2 = cpu.caches.l2 / size_of::<f32>();
     let k = problem.terms().div_ceil(problem.phase_count());
-    let each_weight = if problem.packed_weights { 0.1 } else { 1.5 };
+    let each_weight = if problem.packed_weights { 0.1 } else { 1.0 };
+    let can_be_boxed = problem.channels * problem.gemm_n == 1
+        && problem.a.dtype == DType::F32
+        && problem.a.strides[1] == 1
+        && problem.groups >= isa.lanes()
+        && problem.taps() <= MOST_BOXED_TAPS
+        && problem.pixels() > 0
+        && panels::taps(&problem.phase(0)) > 0;
+    // Pixels that are a multiple of this apart fall into the same few cache sets.
+    let conflicts = if problem.a.strides[4].is_multiple_of(512) { 1.8 } else { 1.0 };
     let mut choices = Vec::new();
     for regions in Regions::choices(l2 / 32, |most| Regions::of(problem, most)) {
+        let boxes = if can_be_boxed { boxes(problem, &problem.phase(0), &regions.region(0)) } else { Vec::new() };
         for groups in Partition::choices(problem.groups, isa.lanes().max(LINE_FLOATS), MOST_LANES / problem.gemm_n) {
             let m = regions.largest();
             let lanes = groups.longest() * problem.gemm_n;
@@ -73,17 +90,32 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
                 continue;
             }
             let weights = each_weight * (k * lanes) as f64;
-            let epilogue = (m * lanes) as f64 * Epilogue::cycles(problem, lanes, isa.lanes()) + ROW_CYCLES * m as f64;
-            let cycles = Microkernel::cycles(isa, m, lanes, k) + input.cycles() + weights + epilogue + TASK_CYCLES;
+            let epilogue = (m * lanes) as f64 * Epilogue::cycles_unless_direct(problem, lanes) + ROW_CYCLES * m as f64;
             let tasks = regions.count() * problem.phase_count() * groups.parts;
-            let load = Load { tasks, cycles, evenness: regions.evenness() * groups.evenness() };
-            let is_small = working_set <= l2 / 8;
-            choices.push((is_small, load.elapsed_cycles(cpu), (regions, groups)));
+            let mut offer = |is_boxed, cycles: f64| {
+                let cycles = cycles + weights + epilogue + TASK_CYCLES;
+                let load = Load { tasks, cycles, evenness: regions.evenness() * groups.evenness() };
+                let is_small = working_set <= l2 / 8;
+                choices.push(((is_small, is_boxed), load.elapsed_cycles(cpu), (regions, groups, is_boxed)));
+            };
+            offer(false, Microkernel::cycles(isa, m, lanes, k) + input.cycles());
+            if can_be_boxed && groups.part(groups.parts - 1).len() >= isa.lanes() {
+                let each_box = |it: &TapBox| {
+                    let m = lengths(&it.region).iter().product();
+                    conflicts * Microkernel::cycles(isa, m, lanes, panels::taps(&it.phase)) + BOX_CYCLES
+                };
+                // Parts of pixels defeat the hardware's prefetchers.
+                let each_input = if groups.parts == 1 { 0.05 } else { 0.05 + 8.0 / lanes as f64 };
+                offer(
+                    true,
+                    boxes.iter().map(each_box).sum::<f64>() + each_input * (input.window.pixels() * lanes) as f64,
+                );
+            }
         }
     }
     let mut solutions = Vec::new();
-    for (elapsed_cycles, (regions, groups)) in best_of_each(choices) {
-        solutions.push(Depthwise { problem: problem.clone(), isa, regions, groups, elapsed_cycles });
+    for (elapsed_cycles, (regions, groups, is_boxed)) in best_of_each(choices) {
+        solutions.push(Depthwise { problem: problem.clone(), isa, regions, groups, is_boxed, elapsed_cycles });
     }
     boxed(solutions)
 }
@@ -102,6 +134,15 @@ impl Depthwise {
         let problem = &self.problem;
         let [group_stride, column_stride, channel_stride] = self.problem.b_strides();
         let filter = floats(call, &problem.b);
+        let taps = panels::taps(phase);
+        if problem.channels * problem.gemm_n == 1 && (0..taps).all(|tap| panels::tap_offset(problem, phase, tap) == tap)
+        {
+            let offset = groups.start * group_stride;
+            let rows = Matrix { data: filter, offset, strides: [1, group_stride], rows: taps, columns: groups.len() };
+            to[..taps * pitch].fill(0.0);
+            // SAFETY: these taps of these groups, and `to` has a row for each tap.
+            return unsafe { rows.read(self.isa, to.as_mut_ptr(), pitch) };
+        }
         for (index, row) in to.chunks_exact_mut(pitch).take(panels::taps(phase) * problem.channels).enumerate() {
             let tap = index / problem.channels;
             let channel = index % problem.channels;
@@ -132,53 +173,85 @@ impl Depthwise {
         let m = shape.iter().product::<usize>();
         let columns = groups.start * problem.gemm_n..groups.end * problem.gemm_n;
         let pitch = odd_pitch(columns.len().next_multiple_of(isa.lanes()));
-        let out = epilogue.in_place(phase, region, columns.start);
-        let out = out.filter(|_| columns.len().is_multiple_of(isa.lanes()) && k > 0);
+        // A staged task computes whole vectors, unless it can let the last one overlap.
+        let can_overlap = columns.len() >= isa.lanes() && k <= LONGEST_CHAIN;
+        let is_whole = can_overlap || columns.len().is_multiple_of(isa.lanes());
+        let out = epilogue.direct(phase, region, 1).filter(|_| is_whole && problem.a.dtype != DType::I8);
+        let lanes =
+            if out.is_some() || self.is_boxed { columns.len() } else { columns.len().next_multiple_of(isa.lanes()) };
 
         let window = Window::new(&problem.a, &problem.axes, phase, region);
         let replicated = Replicated { problem, isa, window, groups: groups.clone() };
-        let [staged, planes] = replicated.floats();
+        let [staged, planes] = if self.is_boxed { [0; 2] } else { replicated.floats() };
         let accumulators = if out.is_none() { m * pitch } else { 0 };
-        let weights = k * pitch;
-        let sizes = [staged, planes, accumulators, weights, table_floats(m), table_floats(k), table_floats(m)];
-        // SAFETY: the tables list this window and this block's accumulators, which are this task's alone, in whole vectors.
-        try_with_scratch(sizes, |[staged, planes, accumulators, weights, a_rows, a_steps, c_rows]| unsafe {
-            let (c, c_strides) = out.unwrap_or((accumulators.as_mut_ptr(), packed_strides(shape, pitch)));
-            if k == 0 {
-                accumulators.fill(0.0);
-            } else {
+        let [rows, steps] = [m, k].map(table_floats);
+        let sizes = [staged, planes, accumulators, k * pitch, columns.len(), rows, steps, steps, rows];
+        // SAFETY: the tables list this window and this block's accumulators, which are this task's alone, for these lanes.
+        try_with_scratch(
+            sizes,
+            |[staged, planes, accumulators, weights, biases, a_rows, a_steps, b_steps, c_rows]| unsafe {
+                let (c, c_strides, bias) = match out {
+                    Some(out) => (out.first.add(columns.start), out.strides, epilogue.bias(columns.start, biases)),
+                    None => (accumulators.as_mut_ptr(), packed_strides(shape, pitch), std::ptr::null()),
+                };
                 let (b, b_step) = if problem.packed_weights {
-                    let row = panels::taps_before(problem, phase) * problem.channels * self.packed_pitch();
-                    (call.tensor(problem.b.name).cast::<f32>().add(row + columns.start), self.packed_pitch())
+                    let row = if k > 0 { panels::taps_before(problem, phase) * problem.channels } else { 0 };
+                    (
+                        call.tensor(problem.b.name).cast::<f32>().add(row * self.packed_pitch() + columns.start),
+                        self.packed_pitch(),
+                    )
                 } else {
                     self.pack_phase(call, phase, groups, weights, pitch);
                     (weights.as_mut_ptr(), pitch)
                 };
-                let placed = replicated.place(floats(call, &problem.a), staged, planes);
-                let k_shape = [phase[0].taps, phase[1].taps, phase[2].taps, problem.channels];
-                let tables = OffsetTables {
-                    a_rows: table(a_rows, shape, placed.positions),
-                    a_steps: table(a_steps, k_shape, placed.taps),
-                    c_rows: table(c_rows, shape, c_strides),
+                let b_strides = packed_strides([1, phase[1].taps, phase[2].taps, problem.channels], b_step);
+                // Without taps there is no window, and only the bias to store.
+                let mut sum = |part: &Region, taps: &Phase, first_taps: [usize; 3], placed: Option<Placed>| {
+                    let placed = placed.unwrap_or(Placed { data: std::ptr::null(), positions: [0; 4], taps: [0; 4] });
+                    let k_shape = [taps[0].taps, taps[1].taps, taps[2].taps, problem.channels];
+                    let tables = OffsetTables {
+                        a_rows: table(a_rows, lengths(part), placed.positions),
+                        a_steps: table(a_steps, k_shape, placed.taps),
+                        c_rows: table(c_rows, lengths(part), c_strides),
+                    };
+                    let b = b.wrapping_add((0..3).map(|axis| first_taps[axis] * b_strides[axis]).sum());
+                    let c = c.add((0..4).map(|axis| (part[axis].start - region[axis].start) * c_strides[axis]).sum());
+                    let b_steps = table(b_steps, k_shape, b_strides);
+                    Microkernel { a: placed.data, b, b_steps, c, tables, lanes, accumulate: false, bias }.sum(isa);
                 };
-                Microkernel { a: placed.data, b, b_step, c, tables, lanes: columns.len(), accumulate: false }.sum(isa);
-            }
-            if problem.out.dtype == DType::I32 {
-                // The epilogue stores the bits as they are.
-                for accumulator in accumulators.iter_mut() {
-                    *accumulator = f32::from_bits(*accumulator as i32 as u32);
+                let input = floats(call, &problem.a);
+                if self.is_boxed && k > 0 {
+                    for TapBox { region, phase, first_taps } in &boxes(problem, phase, region) {
+                        let window =
+                            (panels::taps(phase) > 0).then(|| Window::new(&problem.a, &problem.axes, phase, region));
+                        sum(
+                            region,
+                            phase,
+                            *first_taps,
+                            window.and_then(|window| window.in_place(input, columns.start)),
+                        );
+                    }
+                } else {
+                    sum(region, phase, [0; 3], (k > 0).then(|| replicated.place(input, staged, planes)));
                 }
-            }
-            if out.is_none() {
+                if out.is_some() {
+                    return epilogue.activate(c, shape, c_strides, columns.len());
+                }
+                if problem.out.dtype == DType::I32 {
+                    // The epilogue stores the bits as they are.
+                    dispatch!(isa, |_simd| accumulators
+                        .iter_mut()
+                        .for_each(|sum| *sum = f32::from_bits(whole_number(*sum) as u32)));
+                }
                 epilogue.store_region(phase, region, columns, accumulators, c_strides);
-            }
-        })
+            },
+        )
     }
 }
 
 impl Solution for Depthwise {
     fn config(&self) -> String {
-        format!("{}x{}", self.regions.largest(), self.groups.longest())
+        format!("{}x{}{}", self.regions.largest(), self.groups.longest(), if self.is_boxed { "-boxes" } else { "" })
     }
 
     fn cost(&self) -> Cost {

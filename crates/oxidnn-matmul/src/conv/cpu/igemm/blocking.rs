@@ -1,10 +1,10 @@
 //! Cache blocking for the indirect GEMM: how the work is cut into tasks, and what each way is estimated to take.
 
-use oxidnn_core::tensor::DType;
 use oxidnn_cpu::CpuInfo;
-use oxidnn_cpu::gemm::{self, TILE_ROWS};
+use oxidnn_cpu::gemm::{self, MOST_INTEGER_COLUMNS, TILE_ROWS};
+use oxidnn_cpu::product::Word;
 
-use super::LONGEST_K;
+use super::{longest_k, sums_int8_in_f32};
 use crate::conv::correlation::Correlation;
 use crate::conv::cpu::epilogue::Epilogue;
 use crate::conv::cpu::panels::{Filter, Panels};
@@ -14,7 +14,7 @@ use crate::conv::cpu::{FEWEST_STAGED_CHANNELS, LINE_FLOATS, fits_workspace};
 
 /// A panel's K is at least that of 32 channels of a 3x3 filter, even if that overflows L1.
 const SHORTEST_PANEL_K: usize = 288;
-const LARGEST_TASK_N: usize = 1024;
+const LARGEST_TASK_N: usize = MOST_INTEGER_COLUMNS;
 
 // These are the fixed costs, in cycles, of a task, of each of its groups, of each chunk, and of each row of its output.
 const TASK_CYCLES: f64 = 300.0;
@@ -25,6 +25,7 @@ const ROW_CYCLES: f64 = 4.0;
 /// How the work is cut.
 #[derive(Clone, Copy)]
 pub struct Blocking {
+    pub word: Word,
     /// The channels, in the chunks that a task takes one after the other.
     pub chunks: Partition,
     pub groups: Partition,
@@ -39,20 +40,25 @@ pub struct Blocking {
 /// The K of a panel that fills most of L1. The wide panels of AVX-512 stream from L2 instead.
 fn panel_k(cpu: &CpuInfo) -> usize {
     let floats = cpu.caches.l1 * 5 / 8 / size_of::<f32>();
-    (floats / gemm::panel_width(cpu.isa)).clamp(SHORTEST_PANEL_K, LONGEST_K)
+    (floats / gemm::panel_width(cpu.isa)).max(SHORTEST_PANEL_K)
 }
 
 impl Blocking {
     /// The best blocking of each kind, with its elapsed cycles.
-    pub fn best(problem: &Correlation, cpu: &CpuInfo) -> Vec<(f64, Self)> {
+    pub fn best(problem: &Correlation, cpu: &CpuInfo, word: Word) -> Vec<(f64, Self)> {
         let l2 = cpu.caches.l2 / size_of::<f32>();
         let taps = problem.most_taps_in_phase();
-        let most_in_chunk = panel_k(cpu) / taps;
-        let chunk_unit = if most_in_chunk >= LINE_FLOATS { LINE_FLOATS } else { LINE_FLOATS / 2 };
-        let chunks = Partition::at_most(problem.channels, chunk_unit, most_in_chunk);
+        let most_words = panel_k(cpu).min(longest_k(word)) / taps;
+        let chunk_unit = if most_words >= LINE_FLOATS { LINE_FLOATS } else { LINE_FLOATS / 2 };
+        let most_in_chunk = most_words * word.elements();
+        let chunks = Partition::at_most(problem.channels, chunk_unit * word.elements(), most_in_chunk);
+        let chunk_words = word.count(chunks.longest());
 
-        // Groups share the padding of their accumulators, so each must be summed in one go.
-        let in_one_go = problem.channels <= most_in_chunk && chunks.parts == 1 && problem.a.dtype != DType::I8;
+        // Groups share the padding of their accumulators, so each must be summed in one go. Each must also start a word.
+        let in_one_go = problem.channels <= most_in_chunk
+            && chunks.parts == 1
+            && !sums_int8_in_f32(problem, word)
+            && problem.channels.is_multiple_of(word.elements());
         let most_groups = if in_one_go { FEWEST_STAGED_CHANNELS / problem.channels.max(problem.gemm_n) } else { 1 };
         let groups = Partition::at_most(problem.groups, 1, most_groups);
         let task_groups = groups.longest();
@@ -61,7 +67,7 @@ impl Blocking {
 
         let filters: &[Filter] = if problem.packed_weights {
             &[Filter::Packed]
-        } else if fits_workspace(problem, Panels { problem, isa: cpu.isa, chunks }.bytes()) {
+        } else if fits_workspace(problem, Panels { problem, isa: cpu.isa, chunks, word }.bytes()) {
             &[Filter::PerTask, Filter::Workspace]
         } else {
             &[Filter::PerTask]
@@ -76,15 +82,15 @@ impl Blocking {
             for columns in partitions.take(column_choices) {
                 let m = regions.largest();
                 let n = columns.longest();
-                let working_set = window.floats(task_groups * chunks.longest(), 1) + m * task_groups * n;
+                let working_set = window.floats(task_groups * chunk_words, 1) + m * task_groups * n;
                 if working_set > l2 * 3 / 4 && m > 1 {
                     continue;
                 }
-                let may_be_resident = n * taps * chunks.longest() <= most_resident && m > 4 * TILE_ROWS;
+                let may_be_resident = n * taps * chunk_words <= most_resident && m > 4 * TILE_ROWS;
                 let residencies: &[bool] = if may_be_resident { &[false, true] } else { &[false] };
                 for &resident in residencies {
                     for &filter in filters {
-                        let blocking = Self { chunks, groups, regions, columns, filter, resident };
+                        let blocking = Self { word, chunks, groups, regions, columns, filter, resident };
                         choices.push(((filter, resident), blocking.elapsed_cycles(problem, cpu, &window), blocking));
                     }
                 }
@@ -106,26 +112,39 @@ impl Blocking {
     fn elapsed_cycles(&self, problem: &Correlation, cpu: &CpuInfo, window: &Window) -> f64 {
         let m = self.regions.largest();
         let n = self.columns.longest();
-        let k = (problem.taps() * problem.channels).div_ceil(problem.phase_count());
+        let word = self.word;
+        let words = word.count(problem.channels);
+        let k = (problem.taps() * words).div_ceil(problem.phase_count());
         let groups = self.groups.longest();
-        let panels = Panels { problem, isa: cpu.isa, chunks: self.chunks };
+        let panels = Panels { problem, isa: cpu.isa, chunks: self.chunks, word };
+        let packing = panels.cycles() * word.elements() as f64;
 
-        // Each chunk ends with a pass over the accumulators, and fewer than four rows leave the FMA pipes idle.
-        let multiply = gemm::cycles(cpu.isa, m.max(4), n, k + 4 * self.chunks.parts);
+        // Each chunk ends with a pass over the accumulators, and fewer than four rows leave the FMA pipes idle. So does a
+        // tile of one vector. Bytes take a row of their own, for the correction.
+        let rows = m.max(4) + if word == Word::I8Quad { 2 } else { 0 };
+        let narrowness = if n <= cpu.isa.lanes() { 1.5 } else { 1.0 };
+        // The accumulators share L2 with the panels, the input and what is prefetched.
+        let crowding = 1.0 + 0.03 * (m * groups * n * size_of::<f32>()) as f64 / cpu.caches.l2 as f64;
+        let multiply = narrowness * crowding * gemm::cycles(cpu.isa, rows, n, k + 4 * self.chunks.parts);
         let each_weight = match self.filter {
-            Filter::PerTask => panels.cycles(),
+            Filter::PerTask if problem.b.bytes() > cpu.caches.l2 => packing + if self.resident { 0.5 } else { 0.15 },
+            Filter::PerTask => packing,
             _ if panels.bytes() <= cpu.caches.l2 / 2 => 0.01,
             _ if self.resident => 0.15,
             _ => 0.08,
         };
         // Strided walks over the input and the output defeat the hardware's prefetchers.
-        let strided = if self.resident { 0.0 } else { 0.05 * (m * (n + problem.channels)) as f64 };
+        let strided = if self.resident { 0.0 } else { 0.05 * (m * (n + words)) as f64 };
         let each_group = multiply + (n * k) as f64 * each_weight + strided + GROUP_CYCLES;
 
         let chunk_channels = groups * self.chunks.longest();
-        let in_place = problem.taps() == 1 && problem.a.dtype == DType::F32 && problem.a.strides[1] == 1;
-        let input = if in_place { 0.1 * (m * chunk_channels) as f64 } else { window.cycles(chunk_channels) };
-        let each_output = Epilogue::cycles(problem, groups * n, gemm::column_unit(cpu.isa));
+        let input = match word {
+            Word::F32 => window.cycles_unless_in_place(problem, chunk_channels),
+            _ if problem.a.strides[1] != 1 => 0.4 * window.cycles(chunk_channels),
+            _ if problem.taps() == 1 => 0.1 * (m * word.count(chunk_channels)) as f64,
+            _ => 0.7 * window.cycles(word.count(chunk_channels)),
+        };
+        let each_output = Epilogue::cycles_unless_direct(problem, groups * n);
         let cycles = groups as f64 * each_group
             + self.chunks.parts as f64 * (input + CHUNK_CYCLES)
             + (m * groups * n) as f64 * each_output
@@ -135,7 +154,9 @@ impl Blocking {
         let evenness = self.regions.evenness() * self.columns.evenness() * self.groups.evenness();
         let load = Load { tasks: self.tasks(problem), cycles, evenness };
         let packed_floats = if self.filter == Filter::Workspace { panels.bytes() / size_of::<f32>() } else { 0 };
-        let packing = packed_floats as f64 * (panels.cycles() + 0.2);
-        load.elapsed_cycles(cpu) + packing / cpu.threads as f64
+        load.elapsed_cycles(cpu)
+            + packed_floats as f64
+                * (packing + if packed_floats * size_of::<f32>() > cpu.caches.l2 { 0.7 } else { 0.2 })
+                / cpu.threads as f64
     }
 }

@@ -7,7 +7,9 @@
 //! Groups   A task stages and stores several small groups together. Each overwrites the padding of the one before.
 //! Order    The chunks do not depend on the tasks, so results repeat bit for bit at any thread count. Where K is very
 //!          long, the accumulators are carried into totals now and then, so the error does not grow with K.
-//! int8     A chunk's sum is at most 2^24 and so exact in f32. Chunks are added as integers.
+//! Words    bf16 and int8 stay as they are if the CPU has a dot product for them, whose words hold neighbouring channels.
+//!          That for bf16 ignores subnormal inputs, so each run looks for those first, and takes a slower one if it must.
+//! int8     Otherwise, a chunk's sum is at most 2^24 and so exact in f32. Chunks are added as integers.
 
 mod blocking;
 
@@ -16,11 +18,12 @@ use std::ops::Range;
 use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
-use oxidnn_core::tensor::DType;
+use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_core::{Result, dispatch};
 use oxidnn_cpu::gemm::{self, Block, LoopOrder, OffsetTables, Schedule};
+use oxidnn_cpu::product::{Product, Word};
 use oxidnn_cpu::sums::{self, LONGEST_CHAIN};
-use oxidnn_cpu::{CpuInfo, PrefetchRegion, try_with_scratch};
+use oxidnn_cpu::{CpuInfo, IS_OPTIMISED, PrefetchRegion, try_with_scratch};
 
 pub(super) use self::blocking::Blocking;
 use super::blocks::{table, table_floats};
@@ -28,16 +31,25 @@ use super::epilogue::Epilogue;
 use super::panels::{self, Filter, Panels, Piece};
 use super::split::{Partition, Region, lengths, packed_strides, within};
 use super::stage::Window;
-use super::{correlation, floats, odd_pitch};
+use super::words::has_subnormals;
+use super::{correlation, floats, odd_pitch, whole_number};
 use crate::conv::ConvProblem;
-use crate::conv::correlation::{Correlation, Kind, Phase, digits};
+use crate::conv::correlation::{Correlation, Kind, Phase, View, digits};
 
-/// The most terms that the microkernel adds in one chain. A sum of this many int8 products is exact in f32.
-const LONGEST_K: usize = 2 * LONGEST_CHAIN;
+/// The most words that the microkernel adds in one chain. A sum of this many int8 products is exact in f32.
+fn longest_k(word: Word) -> usize {
+    // A word of bf16 is two terms. This many are those of 64 channels of a 3x3 filter.
+    if word == Word::Bf16Pair { 288 } else { 2 * LONGEST_CHAIN }
+}
+
+fn sums_int8_in_f32(problem: &Correlation, word: Word) -> bool {
+    problem.a.dtype == DType::I8 && !word.is_integer()
+}
 
 struct Igemm {
     problem: Correlation,
     cpu: CpuInfo,
+    product: Product,
     blocking: Blocking,
     elapsed_cycles: f64,
 }
@@ -45,8 +57,13 @@ struct Igemm {
 pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
     let problem = correlation(conv);
     Decline::require(problem.kind != Kind::Weights, "a forward pass or a data gradient", problem.kind)?;
-    let solution = |(elapsed_cycles, blocking)| Igemm { problem: problem.clone(), cpu: *cpu, blocking, elapsed_cycles };
-    boxed(Blocking::best(&problem, cpu).into_iter().map(solution))
+    let mut solutions = Vec::new();
+    for product in Product::all(cpu.isa, problem.a.dtype) {
+        for (elapsed_cycles, blocking) in Blocking::best(&problem, cpu, product.word()) {
+            solutions.push(Igemm { problem: problem.clone(), cpu: *cpu, product, blocking, elapsed_cycles });
+        }
+    }
+    boxed(solutions)
 }
 
 /// What the tasks of one run share.
@@ -54,6 +71,7 @@ struct Run<'a> {
     call: &'a Call<'a>,
     epilogue: Epilogue<'a>,
     packed: Address,
+    product: Product,
 }
 
 /// One task's part of the output. With more than one group, it has all of their columns.
@@ -89,7 +107,7 @@ impl Task {
 
 impl Igemm {
     fn panels(&self) -> Panels<'_> {
-        Panels { problem: &self.problem, isa: self.cpu.isa, chunks: self.blocking.chunks }
+        Panels { problem: &self.problem, isa: self.cpu.isa, chunks: self.blocking.chunks, word: self.blocking.word }
     }
 
     fn task(&self, index: usize) -> Option<Task> {
@@ -109,6 +127,13 @@ impl Igemm {
         window.fetch(floats(run.call, &self.problem.a), task.in_groups(&channels, self.problem.channels))
     }
 
+    /// What to prefetch of the filter for a piece like this one that has the first panel of `columns`.
+    fn fetch_filter(&self, run: &Run, columns: Range<usize>, piece: Piece) -> PrefetchRegion {
+        let panels = self.panels();
+        let columns = columns.start..columns.end.min(columns.start + panels.width());
+        panels.fetch(floats(run.call, &self.problem.b), &Piece { columns, ..piece })
+    }
+
     /// A block with only B set, and the order in which to read it.
     ///
     /// # Safety
@@ -116,17 +141,18 @@ impl Igemm {
     unsafe fn filter(&self, run: &Run, piece: &Piece, task_panels: &mut [f32]) -> (Block, LoopOrder) {
         let panels = self.panels();
         let b_step = panels.width();
+        let words = panels.word.count(piece.channels.len());
         let (b, b_panel, next) = if self.blocking.filter == Filter::PerTask {
-            let pitch = piece.taps.len() * piece.channels.len() * b_step;
+            let pitch = piece.taps.len() * words * b_step;
             // SAFETY: the caller's promise.
             unsafe { panels.pack(floats(run.call, &self.problem.b), piece, task_panels.as_mut_ptr(), pitch) };
             (task_panels.as_ptr(), pitch, task_panels.as_ptr())
         } else {
             let b = run.packed.cast::<f32>().cast_const().wrapping_add(panels.offset(piece));
-            (b, panels.panel_floats(), b.wrapping_add(self.problem.taps() * piece.channels.len() * b_step))
+            (b, panels.panel_floats(), b.wrapping_add(self.problem.taps() * words * b_step))
         };
         let n = piece.columns.len();
-        let k = piece.taps.len() * piece.channels.len();
+        let k = piece.taps.len() * words;
         let order = if self.blocking.resident { LoopOrder::RowsOuter } else { LoopOrder::PanelsOuter(next) };
         (Block { b, b_panel, b_step, n, k, ..Block::EMPTY }, order)
     }
@@ -137,42 +163,58 @@ impl Igemm {
         let Some(task @ Task { phase, region, groups, columns }) = &self.task(index) else { return Ok(()) };
         let problem = &self.problem;
         let isa = self.cpu.isa;
-        let Blocking { chunks, filter, resident, .. } = self.blocking;
+        let Blocking { word, chunks, filter, resident, .. } = self.blocking;
         let input = floats(run.call, &problem.a);
         let window = Window::new(&problem.a, &problem.axes, phase, region);
         let shape = lengths(region);
         let live = task.live_taps(problem);
-        let is_int8 = problem.a.dtype == DType::I8;
+        let is_in_f32 = sums_int8_in_f32(problem, word);
         let m = shape.iter().product::<usize>();
         let out_columns = task.in_groups(columns, problem.gemm_n);
-        let tap_runs = Partition::at_most(panels::taps(phase), 1, LONGEST_K / chunks.longest());
-        let is_long = !is_int8 && chunks.parts * tap_runs.parts > LONGEST_CHAIN;
+        let chunk_words = word.count(chunks.longest());
+        let tap_runs = Partition::at_most(panels::taps(phase), 1, longest_k(word) / chunk_words);
+        let is_long = problem.a.dtype != DType::I8 && chunks.parts * tap_runs.parts > LONGEST_CHAIN;
 
         let padding = columns.len().next_multiple_of(gemm::column_unit(isa)) - columns.len();
-        let can_store_directly = padding == 0 && !is_int8 && !is_long && !live.is_empty();
-        let out = run.epilogue.in_place(phase, region, out_columns.start).filter(|_| can_store_directly);
+        let has_kernel = IS_OPTIMISED || (padding == 0 && Epilogue::passes(problem) == 1.0);
+        let out =
+            run.epilogue.direct(phase, region, 1).filter(|_| has_kernel && !is_in_f32 && !is_long && !live.is_empty());
         let pitch = odd_pitch(out_columns.len() + padding);
-        let task_panels =
-            tap_runs.longest() * chunks.longest() * columns.len().next_multiple_of(gemm::panel_width(isa));
+        // A panel that is used as soon as it is packed is still in cache, and meanwhile the next one's weights can come.
+        let is_by_panels = filter == Filter::PerTask && !resident;
+        let width = gemm::panel_width(isa);
+        let together = if is_by_panels { width } else { columns.len().next_multiple_of(width) };
+        let blocks_of_columns =
+            || columns.clone().step_by(together).map(move |first| first..columns.end.min(first + together));
+        let task_panels = tap_runs.longest() * chunk_words * together;
         let sizes = [
-            window.floats(groups.len() * chunks.longest(), 1),
+            window.floats(groups.len() * chunk_words, 1),
             if filter == Filter::PerTask { task_panels } else { 0 },
             if out.is_none() { m * pitch } else { 0 },
-            if is_int8 || is_long { m * pitch } else { 0 },
+            if is_in_f32 || is_long { m * pitch } else { 0 },
+            out_columns.len() + padding,
             table_floats(m),
-            table_floats(tap_runs.length * chunks.longest()),
+            table_floats(tap_runs.length * chunk_words),
             table_floats(m),
         ];
         // SAFETY: each scratch slice was sized above, and the tables list this window and this task's own accumulators.
-        try_with_scratch(sizes, |[staged, task_panels, accumulators, totals, a_rows, a_steps, c_rows]| unsafe {
-            let (c, c_strides) = out.unwrap_or((accumulators.as_mut_ptr(), packed_strides(shape, pitch)));
+        try_with_scratch(sizes, |[staged, task_panels, accumulators, totals, biases, a_rows, a_steps, c_rows]| unsafe {
+            biases.fill(0.0);
+            let has_bias =
+                out.is_some() && !run.epilogue.bias(out_columns.start, &mut biases[..out_columns.len()]).is_null();
+            let (c, c_strides) = match out {
+                Some(out) => (out.first.add(out_columns.start), out.strides),
+                None => (accumulators.as_mut_ptr(), packed_strides(shape, pitch)),
+            };
             let c_rows = table(c_rows, shape, c_strides);
             let mut accumulate = false;
             let mut blocks = 0;
             totals.fill(0.0);
             for (chunk, channels) in chunks.iter().enumerate().filter(|_| !live.is_empty()) {
                 let input_channels = task.in_groups(&channels, problem.channels);
-                let in_place = window.in_place(input, input_channels.start);
+                let words = word.count(channels.len());
+                let is_whole = problem.channels.is_multiple_of(word.elements());
+                let in_place = window.words_in_place(input, word, input_channels.start).filter(|_| is_whole);
                 let is_last = chunk + 1 == chunks.parts;
                 let next_input = if resident && in_place.is_some() {
                     // The microkernel itself prefetches the rows ahead of it.
@@ -186,71 +228,102 @@ impl Igemm {
                 let output = (is_last && out.is_none()).then(|| run.epilogue.fetch(region, out_columns.clone()));
                 let mut later = [next_input, output];
 
-                let placed = in_place.unwrap_or_else(|| window.stage(isa, input, input_channels, 1, staged));
+                let staged_pitch = odd_pitch(word.count(input_channels.len()));
+                let placed = in_place
+                    .unwrap_or_else(|| window.stage_words(isa, (input, word), input_channels, staged_pitch, staged));
                 let a_rows = table(a_rows, shape, placed.positions);
-                let a_steps =
-                    table(a_steps, [phase[0].taps, phase[1].taps, phase[2].taps, channels.len()], placed.taps);
+                let a_steps = table(a_steps, [phase[0].taps, phase[1].taps, phase[2].taps, words], placed.taps);
                 let live_runs = tap_runs.iter().map(|taps| taps.start.max(live.start)..taps.end.min(live.end));
                 for taps in live_runs.filter(|taps| !taps.is_empty()) {
-                    let tables = OffsetTables { a_rows, a_steps: &a_steps[taps.start * channels.len()..], c_rows };
-                    for (nth, group) in groups.clone().enumerate() {
+                    let tables = OffsetTables { a_rows, a_steps: &a_steps[taps.start * words..], c_rows };
+                    let parts =
+                        groups.clone().enumerate().flat_map(|group| blocks_of_columns().map(move |it| (group, it)));
+                    for ((nth, group), part) in parts {
                         let piece = Piece {
                             group,
                             phase,
                             taps: taps.clone(),
                             channels: channels.clone(),
-                            columns: columns.clone(),
+                            columns: part.clone(),
                         };
                         let (block, order) = self.filter(run, &piece, task_panels);
-                        let a = placed.data.wrapping_add(nth * problem.channels);
-                        let c = c.add(nth * problem.gemm_n);
+                        let scattered = match (is_by_panels, part.end < columns.end, is_last) {
+                            (true, true, _) => self.fetch_filter(run, part.end..columns.end, piece),
+                            (true, false, false) => self.fetch_filter(
+                                run,
+                                columns.clone(),
+                                Piece { channels: chunks.part(chunk + 1), ..piece },
+                            ),
+                            _ => PrefetchRegion::NOTHING,
+                        };
+                        let column = nth * problem.gemm_n + part.start - columns.start;
+                        let a = placed.data.wrapping_add(nth * words);
                         // Only the first block of a chunk prefetches.
                         let later = later.each_mut().map(|region| region.take().unwrap_or(PrefetchRegion::NOTHING));
-                        let schedule = Schedule { order, later };
-                        gemm::multiply_indirect(isa, &Block { a, c, m, accumulate, ..block }, tables, schedule);
+                        let adds_bias = has_bias && is_last && taps.end == live.end;
+                        let bias = if adds_bias { biases[column..].as_ptr() } else { std::ptr::null() };
+                        let block =
+                            Block { a, c: c.add(column), m, accumulate, bias, is_trimmed: out.is_some(), ..block };
+                        gemm::multiply_indirect(run.product, &block, tables, Schedule { order, later, scattered });
                     }
-                    accumulate = !is_int8;
+                    accumulate = !is_in_f32;
                     blocks += 1;
-                    if is_int8 {
+                    if is_in_f32 {
                         self.add_as_integers(totals, accumulators);
                     } else if is_long && blocks % LONGEST_CHAIN == 0 {
                         sums::carry(totals, accumulators);
                     }
                 }
             }
-            if is_int8 {
-                // An int32 output takes the bits as they are.
-                let is_float = problem.out.dtype != DType::I32;
-                for (accumulator, &total) in accumulators.iter_mut().zip(&*totals) {
-                    *accumulator = if is_float { total.to_bits() as i32 as f32 } else { total };
-                }
+            if out.is_some() {
+                return run.epilogue.activate(c, shape, c_strides, out_columns.len());
+            }
+            if is_in_f32 {
+                accumulators.copy_from_slice(totals);
             } else if live.is_empty() {
                 accumulators.fill(0.0);
             } else if is_long {
                 sums::add(accumulators, totals);
             }
-            if out.is_none() {
-                run.epilogue.store_region(phase, region, out_columns, accumulators, c_strides);
+            // An int32 output takes the bits as they are.
+            if problem.a.dtype == DType::I8 && problem.out.dtype != DType::I32 {
+                dispatch!(isa, |_simd| accumulators.iter_mut().for_each(|sum| *sum = sum.to_bits() as i32 as f32));
             }
+            run.epilogue.store_region(phase, region, out_columns, accumulators, c_strides);
         })
+    }
+
+    /// The product that is right for this run's inputs.
+    ///
+    /// # Safety
+    /// As for `run`.
+    unsafe fn product(&self, call: &Call) -> Result<Product> {
+        let Some(careful) = self.product.for_subnormals() else { return Ok(self.product) };
+        let Correlation { a, b, .. } = &self.problem;
+        let desc = |view: &View| TensorDesc::strided(view.dtype, &view.shape, &view.strides);
+        let filter = match self.blocking.filter {
+            Filter::Packed => TensorDesc::new(b.dtype, &[self.panels().bytes() / b.dtype.size()])?,
+            _ => desc(b)?,
+        };
+        let tensors = [(desc(a)?, call.tensor(a.name)), (filter, call.tensor(b.name))];
+        // SAFETY: the caller's promise.
+        Ok(if unsafe { has_subnormals(&self.cpu, call, &tensors) } { careful } else { self.product })
     }
 
     /// `totals` hold the bits of int32 values.
     fn add_as_integers(&self, totals: &mut [f32], accumulators: &[f32]) {
         dispatch!(self.cpu.isa, |_simd| for (total, &sum) in totals.iter_mut().zip(accumulators) {
-            // The padding between rows may hold anything.
-            let sum = if sum.abs() <= (1 << 24) as f32 { sum } else { 0.0 };
-            // SAFETY: it is finite, and well within the range of i32.
-            *total = f32::from_bits(total.to_bits().wrapping_add_signed(unsafe { sum.to_int_unchecked() }));
+            *total = f32::from_bits(total.to_bits().wrapping_add_signed(whole_number(sum)));
         });
     }
 }
 
 impl Solution for Igemm {
     fn config(&self) -> String {
-        let Blocking { regions, columns, filter, resident, .. } = self.blocking;
+        let Blocking { word, regions, columns, filter, resident, .. } = self.blocking;
+        let words = if word == Word::F32 { String::new() } else { format!("-{word:?}") };
         let residency = if resident { "resident" } else { "streamed" };
-        format!("{}x{}-{filter:?}-{residency}", regions.largest(), columns.longest()).to_lowercase()
+        format!("{}x{}-{filter:?}-{residency}{words}", regions.largest(), columns.longest()).to_lowercase()
     }
 
     fn cost(&self) -> Cost {
@@ -274,9 +347,10 @@ impl Solution for Igemm {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let filter = self.blocking.filter;
         let packed = if filter == Filter::Packed { call.tensor(self.problem.b.name) } else { call.workspace };
-        let run = Run { call, epilogue: Epilogue::new(&self.problem, self.cpu.isa, call), packed };
+        let epilogue = Epilogue::new(&self.problem, self.cpu.isa, call);
         // SAFETY: the caller's promise; the workspace has room for all panels, and is full before any task starts.
         unsafe {
+            let run = Run { call, epilogue, packed, product: self.product(call)? };
             if filter == Filter::Workspace {
                 self.panels().pack_all(call, packed);
             }

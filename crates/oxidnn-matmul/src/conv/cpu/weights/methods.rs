@@ -5,6 +5,7 @@ use std::ops::Range;
 use oxidnn_core::Result;
 use oxidnn_core::plan::Call;
 use oxidnn_cpu::gemm::{self, Batch, Block, LoopOrder, OffsetTables, Schedule};
+use oxidnn_cpu::product::Product;
 use oxidnn_cpu::{CpuInfo, Isa, PrefetchRegion, try_with_scratch};
 
 use super::Part;
@@ -140,7 +141,7 @@ impl Task<'_> {
                 feature.fetch(floats(call, &problem.b), part.filters(problem)),
             ]
         });
-        Schedule { order: LoopOrder::Prefetching(b, 0), later }
+        Schedule { later, ..LoopOrder::Prefetching(b, 0).into() }
     }
 
     unsafe fn by_taps(
@@ -167,10 +168,10 @@ impl Task<'_> {
         };
         // The last group's vectors may reach past the last pixel.
         let gradient = Window::pointwise(&problem.b, &longest.map(|length| 0..length)).floats(n, unit) + unit;
-        let sizes =
-            [staged, planes, gradient, table_floats(m), table_floats(longest.iter().product()), table_floats(m)];
+        let steps = table_floats(longest.iter().product());
+        let sizes = [staged, planes, gradient, table_floats(m), steps, steps, table_floats(m)];
         // SAFETY: the scratch was sized for the largest region, and the tables list what is staged and the block's rows.
-        try_with_scratch(sizes, |[staged, planes, gradient, a_rows, a_steps, c_rows]| unsafe {
+        try_with_scratch(sizes, |[staged, planes, gradient, a_rows, a_steps, b_steps, c_rows]| unsafe {
             let c = accumulators.as_mut_ptr();
             let c_rows = table(c_rows, shape, packed_strides(shape, pitch));
             for (index, (region, next)) in regions.enumerate() {
@@ -188,7 +189,9 @@ impl Task<'_> {
                 let b_step = feature.positions[3];
                 let accumulate = index > 0;
                 if method == Method::Depthwise {
-                    Microkernel { a, b, b_step, c, tables, lanes: n, accumulate }.sum(isa);
+                    let b_steps = table(b_steps, [1, 1, 1, a_steps.len()], [0, 0, 0, b_step]);
+                    let lanes = n.next_multiple_of(unit);
+                    Microkernel { a, b, b_steps, c, tables, lanes, accumulate, bias: std::ptr::null() }.sum(isa);
                 } else {
                     let b_panel = gemm::panel_width(isa);
                     let k = a_steps.len();
@@ -200,7 +203,7 @@ impl Task<'_> {
                         let b = b.add(nth * n);
                         let c = c.add(nth * method.group_pitch(isa, n));
                         let schedule = self.schedule(b, next.take());
-                        gemm::multiply_indirect(isa, &Block { a, b, c, ..block }, tables, schedule);
+                        gemm::multiply_indirect(Product::float(isa), &Block { a, b, c, ..block }, tables, schedule);
                     }
                 }
             }
@@ -239,7 +242,8 @@ impl Task<'_> {
                 tiles.transform_window::<TILE>(feature, filters.clone(), unit, staged, to);
                 let k = tiles.count();
                 let accumulate = index > 0;
-                let block = Block { a, a_row: 1, a_step, b, b_panel, b_step, c, c_row, m, n, k, accumulate };
+                let block =
+                    Block { a, a_row: 1, a_step, b, b_panel, b_step, c, c_row, m, n, k, accumulate, ..Block::EMPTY };
                 gemm::multiply_batch(isa, &block, Batch { count: POINTS, strides }, self.schedule(b, next));
             }
             let to = Squares { data: accumulators.as_mut_ptr(), strides: [pitch, 3 * m * pitch, m * pitch] };

@@ -1,5 +1,6 @@
 //! Cache blocking for Winograd's method: how the work is cut into tasks, and what each way is estimated to take.
 
+use oxidnn_cpu::product::Word;
 use oxidnn_cpu::{CpuInfo, gemm};
 
 use super::TAPS;
@@ -109,9 +110,9 @@ impl Blocking {
         let input = window.cycles(problem.channels)
             + tiles as f64 * channels * (100.0 / lanes + if spills { 8.0 } else { 0.0 });
         let accumulators = (tiles * columns) as f64
-            * (70.0 / lanes + (TILE * TILE) as f64 * (0.2 + Epilogue::cycles(problem, self.strip, 1)));
+            * (70.0 / lanes + (TILE * TILE) as f64 * (0.2 + Epilogue::cycles_unless_direct(problem, self.strip)));
 
-        let packing = TAPS as f64 * Panels { problem, isa, chunks: self.chunks }.cycles();
+        let packing = TAPS as f64 * Panels { problem, isa, chunks: self.chunks, word: Word::F32 }.cycles();
         let filter = match self.filter {
             _ if self.stored => 2.5,
             Filter::PerTask => 60.0 / lanes + packing,

@@ -18,6 +18,7 @@ use oxidnn_core::cost::{CPU_CYCLE, Cost};
 use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_cpu::gemm::{self, Batch, Block, LoopOrder, Schedule};
+use oxidnn_cpu::product::Word;
 use oxidnn_cpu::{CpuInfo, PrefetchRegion, try_with_scratch};
 
 pub(super) use self::blocking::Blocking;
@@ -50,7 +51,7 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
 
 impl Winograd {
     fn panels(&self) -> Panels<'_> {
-        Panels { problem: &self.problem, isa: self.cpu.isa, chunks: self.blocking.chunks }
+        Panels { problem: &self.problem, isa: self.cpu.isa, chunks: self.blocking.chunks, word: Word::F32 }
     }
 
     fn width(&self) -> usize {
@@ -184,7 +185,7 @@ impl Winograd {
                             let b_panel = self.blocking.stored_panel(width);
                             let b = stored.cast::<f32>().add(panel * b_panel + chunk * POINTS * b_pitch);
                             let schedule =
-                                Schedule { order: LoopOrder::PanelsOuter(b.wrapping_add(POINTS * b_pitch)), later };
+                                Schedule { later, ..LoopOrder::PanelsOuter(b.wrapping_add(POINTS * b_pitch)).into() };
                             gemm::multiply_batch(isa, &Block { b, b_panel, ..block }, batch, schedule);
                         } else {
                             let piece = Piece { group, phase, taps: 0..TAPS, channels, columns: columns.clone() };
@@ -195,13 +196,8 @@ impl Winograd {
                                 task_panel,
                                 transformed.as_mut_ptr(),
                             );
-                            let schedule = Schedule {
-                                order: LoopOrder::Prefetching(
-                                    next,
-                                    if problem.packed_weights { task_panel.len() } else { 0 },
-                                ),
-                                later,
-                            };
+                            let ahead = if problem.packed_weights { task_panel.len() } else { 0 };
+                            let schedule = Schedule { later, ..LoopOrder::Prefetching(next, ahead).into() };
                             gemm::multiply_batch(isa, &Block { b: transformed.as_ptr(), ..block }, batch, schedule);
                         }
                     }

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::slice;
 
 use oxidnn_core::device::Address;
-use oxidnn_core::dispatch;
 use oxidnn_core::tensor::{DType, TensorDesc, Walk};
+use oxidnn_core::{Result, dispatch, memory};
 use oxidnn_cpu::{Floats, Isa};
 
 use crate::engines::rows::Rows;
@@ -43,6 +43,17 @@ impl Matrix {
         rows.desc(slot).map(|desc| Self::new(desc, &rows.order(false), &rows.order(true)))
     }
 
+    /// The whole of a vector, as f32.
+    ///
+    /// # Safety
+    /// `data` must be the tensor that `desc` describes.
+    pub unsafe fn read_vector(isa: Isa, desc: &TensorDesc, data: Address) -> Result<Vec<f32>> {
+        let mut values = memory::zeroed(desc.len())?;
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(desc, &[], &[0]).read(isa, data, 0, 0..desc.len(), &mut values) };
+        Ok(values)
+    }
+
     /// A summary, as one row.
     pub fn of_summary(rows: &Rows, slot: usize) -> Option<Self> {
         rows.desc(slot).map(|desc| Self::new(desc, &[], &rows.order(false)))
@@ -77,11 +88,27 @@ impl Matrix {
     ///
     /// # Safety
     /// `data` must be this tensor, and the block inside it and in no other use while the result lives.
+    #[inline(always)]
     pub unsafe fn in_place<'a>(&self, data: Address, row: usize, columns: &Range<usize>) -> Option<&'a mut [f32]> {
         let (first, even) = self.locate(row, columns);
         // SAFETY: the caller's promise.
         (even && self.is_plain())
             .then(|| unsafe { slice::from_raw_parts_mut(data.cast::<f32>().add(first), columns.len()) })
+    }
+
+    /// A row that is as long as `buffer`: in place if it can be, and else in the buffer.
+    ///
+    /// # Safety
+    /// `data` must be this tensor, and stay unchanged while the result lives.
+    pub unsafe fn row<'a>(&self, isa: Isa, data: Address, row: usize, buffer: &'a mut [f32]) -> &'a [f32] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_even && self.is_plain() {
+                return slice::from_raw_parts(self.first(data, row), buffer.len());
+            }
+            self.read(isa, data, row, 0..buffer.len(), buffer);
+        }
+        buffer
     }
 
     /// # Safety
@@ -143,5 +170,42 @@ impl<'a> Reader<'a> {
             unsafe { self.matrix.read(isa, self.data, row, columns.clone(), self.buffer) };
         }
         &self.buffer[..columns.len()]
+    }
+}
+
+/// Writes blocks of an output for one thread.
+pub struct Writer<'a> {
+    matrix: &'a Matrix,
+    data: Address,
+    buffer: &'a mut [f32],
+    /// The row and the columns that the buffer stands for.
+    buffered: Option<(usize, Range<usize>)>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(matrix: &'a Matrix, data: Address, buffer: &'a mut [f32]) -> Self {
+        Self { matrix, data, buffer, buffered: None }
+    }
+
+    /// Memory for the caller to fill with a block, before it calls [`flush`](Self::flush).
+    ///
+    /// # Safety
+    /// The address must be this tensor, and the block inside it and in no other use until it is flushed.
+    #[inline(always)]
+    pub unsafe fn block(&mut self, row: usize, columns: &Range<usize>) -> &mut [f32] {
+        // SAFETY: the caller's promise.
+        if let Some(block) = unsafe { self.matrix.in_place(self.data, row, columns) } {
+            return block;
+        }
+        self.buffered = Some((row, columns.clone()));
+        &mut self.buffer[..columns.len()]
+    }
+
+    #[inline(always)]
+    pub fn flush(&mut self, isa: Isa) {
+        if let Some((row, columns)) = self.buffered.take() {
+            // SAFETY: `block`'s caller vouched for these elements.
+            unsafe { self.matrix.write(isa, self.data, row, columns, self.buffer) };
+        }
     }
 }

@@ -16,7 +16,7 @@ use oxidnn_core::plan::{Call, Scalars, Solution};
 use oxidnn_core::{Result, memory};
 use oxidnn_cpu::CpuInfo;
 
-pub use self::blocks::{BLOCK, Matrix, Reader};
+pub use self::blocks::{BLOCK, Matrix, Reader, Writer};
 pub use self::formula::{Block, Formula, Spare, Summary, for_each_element};
 use self::formula::{Lanes, Loops};
 pub use self::totals::{Exponentials, Moments, Pair, State, Sums, Total};
@@ -52,6 +52,13 @@ pub fn solution<F: Formula + 'static>(
     make: impl Fn(&Scalars) -> F + Send + Sync + 'static,
 ) -> Vec<Box<dyn Solution>> {
     vec![Box::new(SweepSolution { sweep: Sweep::new(rows, cpu), make_formula: make })]
+}
+
+impl Rows {
+    /// What a solver costs that has loops of its own for these rows. It is half of what the general sweep costs.
+    pub fn cost_in_one_pass(&self, cpu: &CpuInfo) -> Cost {
+        cpu.parallel((self.count() * self.length()).div_ceil(TASK_ELEMENTS), 0.75 * TASK_ELEMENTS as f64)
+    }
 }
 
 impl Sweep {

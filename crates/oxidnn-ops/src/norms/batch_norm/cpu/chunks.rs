@@ -97,7 +97,7 @@ impl Part<'_> {
         let lanes = match self.span {
             LONG_RUN.. if period > CHUNK => period.div_ceil(period.div_ceil(CHUNK)).next_multiple_of(16),
             LONG_RUN.. => period,
-            _ => (CHUNK / 4 / period).max(1) * period,
+            _ => (CHUNK / 2 / period).min(self.problem.values() / (8 * self.span)).max(1) * period,
         };
         // SAFETY: the caller's promise.
         with_scratch([lanes; 12], |arrays| dispatch!(isa, |_simd| unsafe { self.run_chunks(arrays, &mut totals) }));

@@ -5,6 +5,7 @@
 
 mod chunks;
 mod coefficients;
+pub mod inference;
 mod statistics;
 
 use std::ops::Range;
@@ -12,8 +13,8 @@ use std::ops::Range;
 use oxidnn_core::Result;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
-use oxidnn_core::tensor::{DType, TensorDesc, Walk};
-use oxidnn_cpu::{CpuInfo, Floats, with_scratch};
+use oxidnn_core::tensor::{TensorDesc, Walk};
+use oxidnn_cpu::{CpuInfo, Floats, items_per_task, with_scratch};
 
 use self::chunks::{CHUNK, Part, Sweep, Tile};
 use self::coefficients::{Feature, LONG_RUN};
@@ -72,6 +73,12 @@ struct Run<'a> {
     call: &'a Call<'a>,
     tensors: [Option<Floats>; 5],
     activation: Function,
+    /// The scale, the bias, and their gradients.
+    parameters: [Option<Floats>; 4],
+    /// As [`BatchNorm::statistics_pairs`] lists them.
+    statistics: [[Option<Floats>; 2]; 3],
+    epsilon: f64,
+    momentum: f64,
 }
 
 impl Run<'_> {
@@ -148,18 +155,9 @@ impl Run<'_> {
     fn normalise(&self, range: Range<usize>) {
         let problem = &self.solution.problem;
         let width = range.len();
-        let layer = &problem.layer;
         let count = problem.values() as f64;
-        let parameter =
-            |name, dtype| Some(Floats { data: self.call.tensor_or_null(name), dtype }).filter(|it| it.data.0 != 0);
-        let [scale, bias, dscale, dbias] =
-            ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type));
-        let pair = |pair: Option<([_; 2], &TensorDesc)>| {
-            let (names, dtype) = pair.map_or(([""; 2], DType::F32), |(names, desc)| (names, desc.dtype()));
-            names.map(|name| parameter(name, dtype))
-        };
-        let [[mean, given_variance], [saved_mean, saved_inv_std], [next_mean, next_variance]] =
-            problem.statistics_pairs().map(pair);
+        let &Self { parameters: [scale, bias, dscale, dbias], epsilon, momentum, .. } = self;
+        let [[mean, given_variance], [saved_mean, saved_inv_std], [next_mean, next_variance]] = self.statistics;
         let get = |parameter: Option<Floats>, index| {
             let mut value = [0.0];
             // SAFETY: a parameter has a value for each feature.
@@ -170,8 +168,6 @@ impl Run<'_> {
             // SAFETY: a parameter has a value for each feature, and these features are this task's own.
             parameter.inspect(|it| unsafe { it.write(range.start + index, 1, &[value as f32]) });
         };
-        let [epsilon, momentum] =
-            ["epsilon", "momentum"].map(|name| f64::from(self.call.scalars.float_or(name, 0.0) as f32));
         let (momentum, per_value) = if count == 0.0 { (0.0, 0.0) } else { (momentum, 1.0 / count) };
 
         let mut features = vec![Feature { unit: 1.0, ..Feature::default() }; width];
@@ -242,14 +238,29 @@ impl Solution for TiledSolution {
         let features = self.problem.features();
         let tensors =
             problem.tensors().map(|it| it.map(|(name, desc)| Floats { data: call.tensor(name), dtype: desc.dtype() }));
-        let run = Run { solution: self, call, tensors, activation: problem.layer.activation.with(call.scalars) };
+        let parameter =
+            |name, dtype| Some(Floats { data: call.tensor_or_null(name), dtype }).filter(|it| it.data.0 != 0);
+        let pair = |pair: Option<([_; 2], &TensorDesc)>| {
+            pair.map_or([None; 2], |(names, desc)| names.map(|name| parameter(name, desc.dtype())))
+        };
+        let scalar = |name| f64::from(call.scalars.float_or(name, 0.0) as f32);
+        let run = Run {
+            solution: self,
+            call,
+            tensors,
+            activation: problem.layer.activation.with(call.scalars),
+            parameters: ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, problem.layer.scale_type)),
+            statistics: problem.statistics_pairs().map(pair),
+            epsilon: scalar("epsilon"),
+            momentum: scalar("momentum"),
+        };
         let tiles = |range: Range<usize>| {
             range.step_by(self.width).for_each(|first| run.normalise(first..features.min(first + self.width)));
         };
         if self.parts == 1 {
-            let features_per_task =
-                (FEWEST_TASK_ELEMENTS / problem.values().max(1)).max(1).next_multiple_of(self.width);
-            call.pool().for_each_range(features, features_per_task, tiles);
+            let tiles_per_task =
+                items_per_task(&self.cpu, features.div_ceil(self.width), self.width * problem.values());
+            call.pool().for_each_range(features, tiles_per_task * self.width, tiles);
         } else {
             tiles(0..features);
         }

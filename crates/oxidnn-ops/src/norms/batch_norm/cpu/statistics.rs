@@ -26,6 +26,7 @@ impl Moments {
 
 /// Returns 1 unless `inv_std` is extreme, and then a power of two that brings it into the ordinary range. A large one
 /// stays at the top of that range, where its product with any scale is a normal number.
+#[inline(always)]
 pub fn unit_for(inv_std: f32, centre: f32) -> f32 {
     const EXPONENT_BITS: u32 = 0x7f80_0000;
     const ORDINARY: f32 = (1 << 24) as f32;
