@@ -1,7 +1,7 @@
 //! candle-nn's layers, on oxidnn's kernels.
 //!
-//! This crate has all of candle-nn's names. Convolutions, norms, softmax, attention and recurrent layers run on oxidnn, with their
-//! gradients, and everything else is candle-nn's own. So a model changes by one import:
+//! This crate has all of candle-nn's names. Convolutions, norms, softmax, attention, and linear and recurrent layers run
+//! on oxidnn, with their gradients. Everything else is candle-nn's own. So a model changes by one import:
 //!
 //! ```
 //! use candle::{DType, Device, Tensor};
@@ -29,6 +29,7 @@ mod bridge;
 pub mod conv;
 pub mod group_norm;
 pub mod layer_norm;
+pub mod linear;
 pub mod ops;
 pub mod rnn;
 
@@ -44,6 +45,7 @@ pub use crate::conv::{
 };
 pub use crate::group_norm::{GroupNorm, group_norm};
 pub use crate::layer_norm::{LayerNorm, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm};
+pub use crate::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use crate::rnn::{GRU, LSTM, gru, lstm};
 
 /// Runs the manual's example as a test.

@@ -1,4 +1,4 @@
-//! Convolutions and pooling.
+//! Convolutions, linear layers and pooling.
 
 use candle::{Result, Tensor};
 use candle_nn::{Conv1dConfig, Conv2dConfig, ConvTranspose1dConfig, ConvTranspose2dConfig};
@@ -80,6 +80,14 @@ fn three_axes() -> Result<()> {
             y.broadcast_add(&vb.get(3, "bias")?.reshape((3, 1, 1, 1))?)
         },
     )
+}
+
+#[test]
+fn linear() -> Result<()> {
+    for x in [&[3, 4][..], &[2, 3, 4], &[2, 1, 2, 4]] {
+        same!(&[("x", x), ("weight", &[5, 4]), ("bias", &[5])], |x, vb| x.apply(&nn::linear(4, 5, vb)?))?;
+    }
+    same!(&[("x", &[1, 4]), ("weight", &[5, 4])], |x, vb| x.apply(&nn::linear_no_bias(4, 5, vb)?))
 }
 
 #[test]
