@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from gpu_timer import time_us
@@ -133,7 +133,7 @@ def main() -> None:
     torch.set_num_threads(options.threads or torch.get_num_threads())
     warnings.simplefilter("ignore")
 
-    rows = []
+    rows: list[dict[str, Any]] = []
     print(f"{'case':<18}{'pass':<10}{'oxidnn us':>12}{'PyTorch us':>12}{'speed-up':>10}  route")
     for name in options.cases or CASES:
         case = CASES[name]

@@ -124,5 +124,5 @@ def adam_step(
     beta1, beta2 = betas
     scalars = {"step": step, "lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": weight_decay}
     rule = {"form": form, "maximize": maximize, "correct_bias": correct_bias}
-    results = launch("adam", state | {"grad": grad}, scalars.items(), **rule)
+    results = launch("adam", {**state, "grad": grad}, scalars.items(), **rule)
     return tuple(imported(results[name], param) for name in state if name in results)
