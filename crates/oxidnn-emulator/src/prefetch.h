@@ -30,6 +30,12 @@ private:
     const u8* data;
 };
 
+FN u32 pair_halves(u32 first, u32 second, bool upper) {
+    return upper ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+}
+
+constexpr bool BARRIER_AWAITS_LOADS = WARP == 32;
+
 FN void sync_shared_memory() { __syncthreads(); }
 FN void keep_order() {}
 

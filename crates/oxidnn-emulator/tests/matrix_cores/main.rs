@@ -60,7 +60,10 @@ fn random_convolutions_match_the_reference() {
         let summary = test.run(&device).unwrap();
         println!("{name}: {:?}", summary.checked);
         summary.assert_passed();
-        test.run_on_special_values(&device).unwrap().assert_passed();
+        // These take several runs each, and test what all generations share. This one has every solver.
+        if name == "gfx1201" || count != CASES {
+            test.run_on_special_values(&device).unwrap().assert_passed();
+        }
     }
 }
 

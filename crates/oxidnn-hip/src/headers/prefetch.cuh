@@ -57,7 +57,15 @@ private:
 };
 #endif
 
-// A barrier for the block that orders only shared memory. On RDNA, __syncthreads() also waits for every global load.
+// The lower or the upper halves of two words, in one instruction.
+FN u32 pair_halves(u32 first, u32 second, bool upper) {
+    return __builtin_amdgcn_perm(second, first, upper ? 0x07060302 : 0x05040100);
+}
+
+// Whether sync_shared_memory() waits for global loads all the same. On RDNA, Clang 19 does that before any barrier.
+constexpr bool BARRIER_AWAITS_LOADS = WARP == 32;
+
+// A barrier for the block that orders only shared memory. On RDNA, __syncthreads() also invalidates a cache.
 FN void sync_shared_memory() {
 #if __clang_major__ >= 19
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");

@@ -35,6 +35,15 @@ fn kind(instruction: &Instruction) -> &'static str {
     }
 }
 
+/// The matrix instructions between a loop's last load and its next wait for all loads.
+fn hiding_products(body: &[Instruction]) -> Option<usize> {
+    let waits_for_all =
+        |it: &Instruction| it.text.contains("vmcnt(0)") || it.text.contains("loadcnt") && it.text.ends_with(" 0x0");
+    let last_load = body.iter().rposition(|it| it.text.starts_with("buffer_load"))?;
+    let following = body.iter().cycle().skip(last_load).take(body.len());
+    Some(following.take_while(|it| !waits_for_all(it)).filter(|it| it.is_matrix()).count())
+}
+
 /// Compiles a kernel, and says what is wrong with it.
 fn faults_of(compiler: &HipCompiler, kernel: &Kernel, is_hot: bool) -> Vec<String> {
     let gpu = compiler.info();
@@ -55,12 +64,14 @@ fn faults_of(compiler: &HipCompiler, kernel: &Kernel, is_hot: bool) -> Vec<Strin
 
     let branches = body.iter().filter(|instruction| instruction.text.contains("branch")).count();
     let is_crowded = count("vector") > MOST_VECTOR_BY_MATRIX * count("matrix");
+    let stalls = hiding_products(body).is_some_and(|products| 2 * products < count("matrix"));
     let checks = [
         (body.is_empty(), "has no loop with a matrix instruction".into()),
         (scratch_bytes > 0, format!("uses {scratch_bytes} bytes of scratch memory")),
         (waves < planned_waves, format!("has room for {waves} waves, and not {planned_waves}")),
         (body.iter().any(|it| it.text.starts_with("flat_")), "has lost an address space".into()),
         (is_hot && branches > 1, "branches in its main loop".into()),
+        (is_hot && stalls, "waits for its loads within half a step".into()),
         (is_hot && is_crowded, format!("has a main loop of {mix}")),
     ];
     let faults = checks.into_iter().filter(|(is_at_fault, _)| *is_at_fault);

@@ -7,7 +7,7 @@
 // Roles    None: every wave loads and multiplies, since these instructions are not asynchronous.
 // Shared   One stage, (128 + 128) x 128 B = 32 KiB for the usual tile, so that two blocks fit in 64 KiB. The next step waits
 //          in registers. The epilogue's strips reuse the stage.
-// Sync     Two barriers a step, around the writes to the stage. Neither waits for the loads that are in flight.
+// Sync     Two barriers a step, around the writes to the stage. Loads stay in flight for most of a step.
 // Traffic  L2 -> registers -> shared: 64 FLOP a byte for that tile in 16 bits. Shared -> registers: 32 FLOP a byte for a wave
 //          of 64 x 64.
 // Bound    The matrix cores when K is long and both inputs have vectors; DRAM for 1x1 filters with few channels.

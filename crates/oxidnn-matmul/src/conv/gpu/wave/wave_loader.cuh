@@ -202,10 +202,17 @@ struct Loader {
         constexpr int IN_WORD = CHUNK_K / CHUNK_WORDS;
         constexpr int PIECE = smaller(VECTOR_K, IN_WORD);
         Chunk words = {};
-        UNROLL
-        for (int k = 0; k < CHUNK_K; k += PIECE) {
-            const u32 piece = extract_elements<PIECE>(loads[k / VECTOR_K], K_MAJOR ? k % VECTOR_K : row);
-            words[k / IN_WORD] |= piece << k % IN_WORD * 8 * sizeof(In);
+        if constexpr (is_half<In> && VECTOR_MN > 1) {
+            UNROLL
+            for (int word = 0; word < CHUNK_WORDS; word++) {
+                words[word] = pair_halves(loads[2 * word][row / 2], loads[2 * word + 1][row / 2], row % 2);
+            }
+        } else {
+            UNROLL
+            for (int k = 0; k < CHUNK_K; k += PIECE) {
+                const u32 piece = extract_elements<PIECE>(loads[k / VECTOR_K], K_MAJOR ? k % VECTOR_K : row);
+                words[k / IN_WORD] |= piece << k % IN_WORD * 8 * sizeof(In);
+            }
         }
         return words;
     }

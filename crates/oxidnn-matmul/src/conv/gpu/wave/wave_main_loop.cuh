@@ -144,14 +144,21 @@ FN void add_accumulators(WaveTile& to, const WaveTile& from) {
 // `stages`. The loop has no branch, so it loads two steps past the last, and never uses them.
 template <class Stages, class Fetch, class Commit>
 FN void main_loop(WaveTile& totals, Stages& stages, int first_step, int end_step, Fetch fetch, Commit commit) {
-    // These products run while the loader works, which takes about ten instructions for each chunk of a thread.
+    // Half a slice's products run while the loader works, which takes about ten instructions for each chunk of a thread.
     constexpr int HIDING_PRODUCTS = PARTS * (PARTS + 1) / 2 * INSTRUCTIONS_IN_SLICE * (FRAGMENTS_M / 2) * FRAGMENTS_N;
     constexpr int LOADER_INSTRUCTIONS = 10 * sizeof(Stages) / sizeof(Chunk) / THREADS;
+    // A step's loads start as soon as its registers are free, unless the barrier that follows would wait for them.
+    const auto fetch_if = [&](bool is_wanted, int step) {
+        if (is_wanted) {
+            fetch(step);
+        }
+    };
     Slice slice;
     fetch(first_step);
     commit();
-    fetch(first_step + 1);
+    fetch_if(!BARRIER_AWAITS_LOADS, first_step + 1);
     sync_shared_memory();
+    fetch_if(BARRIER_AWAITS_LOADS, first_step + 1);
     slice.read(stages, 0, totals);
 
     const auto run_steps = [&](WaveTile& tile, int first, int end) {
@@ -169,12 +176,13 @@ FN void main_loop(WaveTile& totals, Stages& stages, int first_step, int end_step
             sync_shared_memory();
             keep_order();
             commit();
-            fetch(step + 2);
+            fetch_if(!BARRIER_AWAITS_LOADS, step + 2);
             slice.multiply(tile, 0, FRAGMENTS_M / 2);
             interleave_products<HIDING_PRODUCTS, ceil_div(LOADER_INSTRUCTIONS, HIDING_PRODUCTS)>();
             keep_order();
             sync_shared_memory();
             next.read(stages, 0, tile);
+            fetch_if(BARRIER_AWAITS_LOADS, step + 2);
             keep_order();
             slice.multiply(tile, FRAGMENTS_M / 2, FRAGMENTS_M);
             keep_order();
