@@ -32,6 +32,9 @@ FN void wait_for_previous_kernel() {}
 
 // ---- Memory
 
+// For a pointer whose origin the compiler has lost. It would use flat loads, which every read of shared memory waits for.
+#define ASSUME_GLOBAL(pointer) pointer = (decltype(pointer))(__attribute__((address_space(1))) void*)u64(pointer)
+
 extern __shared__ __attribute__((aligned(16))) u8 dynamic_shared_memory[];
 
 template <class Layout>

@@ -110,6 +110,9 @@ struct Loader {
     // Starts the loads. `find(mn, k, offset)` says whether an element exists, and where it is.
     template <class Find>
     FN void fetch(Stage& stage, const In* data, Find find) {
+#ifdef ASSUME_GLOBAL
+        ASSUME_GLOBAL(data);
+#endif
         for_each_vector([&](int i, int mn, int k) {
             Offset offset;
             const bool exists = find(mn, k, offset);
