@@ -1,4 +1,4 @@
-"""Deep-learning primitives for NVIDIA GPUs and CPUs.
+"""Deep-learning primitives for NVIDIA and AMD GPUs and for CPUs.
 
 The functions here take NumPy arrays or any DLPack tensors. `oxidnn.torch` has the PyTorch layers, and `convert`.
 """
