@@ -1,5 +1,7 @@
 //! The problem: its settings, its tensors and their checks.
 
+use std::sync::Arc;
+
 use oxidnn_core::plan::{Access, NanPolicy, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, invalid, require};
@@ -297,6 +299,23 @@ impl Problem for Attention {
         let depth = if self.is_backward() { 3 * head_size + 2 * value_size } else { head_size + value_size };
         let bytes = self.tensors.iter().map(|(_, desc)| desc.bytes() as f64).sum();
         Work { flops: 2.0 * depth as f64 * self.positions(), bytes }
+    }
+
+    /// The first samples and tokens of each tensor. The tokens keep their remainder modulo 8, which selects kernels.
+    fn miniature(&self) -> Option<Arc<dyn Problem>> {
+        let cut = |&(name, desc): &(&'static str, TensorDesc)| {
+            let is_like_scores = ["mask", "bias", "dbias"].contains(&name);
+            let first_axis = if is_like_scores { 4 - desc.rank() } else { 0 };
+            let length = |(axis, &length): (usize, &usize)| match axis {
+                0 => length.min(2),
+                2 | 3 if axis == 2 || is_like_scores => length.min(128 + length % 8),
+                _ => length,
+            };
+            let shape = Vec::from_iter((first_axis..).zip(desc.shape()).map(length));
+            Some((name, TensorDesc::strided(desc.dtype(), &shape, desc.strides()).ok()?.aligned_to(desc.alignment())))
+        };
+        let tensors = self.tensors.iter().map(cut).collect::<Option<Tensors>>()?;
+        Some(Arc::new(Self::build(&self.settings, &tensors).ok()?))
     }
 
     fn reference_flops(&self) -> f64 {
