@@ -2,6 +2,8 @@
 #pragma once
 #include "matrix.cuh"
 
+#define INLINED
+
 template <int BYTES>
 using Bits = Either<BYTES == 1, u8, Either<BYTES == 2, u16, Registers<u32, ceil_div(BYTES, 4)>>>;
 

@@ -2,6 +2,9 @@
 #pragma once
 #include "matrix.cuh"
 
+// For a pipeline's lambdas. The compiler may call a large one, and then keeps all that it captures in scratch memory.
+#define INLINED __attribute__((always_inline))
+
 // What a load of this size gives. A narrow one is not widened, since that would have to wait for it.
 template <int BYTES>
 using Bits = Either<BYTES == 1, u8, Either<BYTES == 2, u16, Registers<u32, ceil_div(BYTES, 4)>>>;

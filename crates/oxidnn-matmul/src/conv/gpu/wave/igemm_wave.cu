@@ -49,11 +49,11 @@ KERNEL(igemm_wave, Params, params) {
         const KAxis axis(gemm, inputs, work);
         ALoader a(gemm, inputs.a, work);
         BLoader b(gemm, inputs.b, work);
-        const auto fetch = [&](int step) {
+        const auto fetch = [&](int step) INLINED {
             a.fetch(gemm, inputs.a, axis, step);
             b.fetch(gemm, inputs.b, axis, step);
         };
-        const auto commit = [&] {
+        const auto commit = [&]() INLINED {
             a.commit(shared.stages.a);
             b.commit(shared.stages.b);
         };

@@ -148,7 +148,7 @@ FN void main_loop(WaveTile& totals, Stages& stages, int first_step, int end_step
     constexpr int HIDING_PRODUCTS = PARTS * (PARTS + 1) / 2 * INSTRUCTIONS_IN_SLICE * (FRAGMENTS_M / 2) * FRAGMENTS_N;
     constexpr int LOADER_INSTRUCTIONS = 10 * sizeof(Stages) / sizeof(Chunk) / THREADS;
     // A step's loads start as soon as its registers are free, unless the barrier that follows would wait for them.
-    const auto fetch_if = [&](bool is_wanted, int step) {
+    const auto fetch_if = [&](bool is_wanted, int step) INLINED {
         if (is_wanted) {
             fetch(step);
         }
@@ -161,7 +161,7 @@ FN void main_loop(WaveTile& totals, Stages& stages, int first_step, int end_step
     fetch_if(BARRIER_AWAITS_LOADS, first_step + 1);
     slice.read(stages, 0, totals);
 
-    const auto run_steps = [&](WaveTile& tile, int first, int end) {
+    const auto run_steps = [&](WaveTile& tile, int first, int end) INLINED {
         ROLLED
         for (int step = first; step < end; step++) {
             Slice next;
