@@ -3,6 +3,8 @@
 #[cfg(feature = "generators")]
 mod random;
 
+use std::sync::Arc;
+
 use oxidnn_core::device::Target;
 use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
@@ -164,6 +166,20 @@ impl Problem for Gemm {
 
     fn work(&self) -> Work {
         self.product.work()
+    }
+
+    /// A corner of each matrix, unless the post-ops no longer fit that. Each length keeps its remainder modulo 8, which
+    /// selects kernels.
+    fn miniature(&self) -> Option<Arc<dyn Problem>> {
+        let [a, b, c] = self.tensors.map(|desc| {
+            let cut = |(axis, &length): (usize, &usize)| match desc.rank() - axis {
+                1 | 2 => length.min(256 + length % 8),
+                _ => length.min(2),
+            };
+            let shape = Vec::from_iter(desc.shape().iter().enumerate().map(cut));
+            TensorDesc::strided(desc.dtype(), &shape, desc.strides()).ok().map(|it| it.aligned_to(desc.alignment()))
+        });
+        Some(Arc::new(Self::new(self.pass, [a?, b?, c?], self.post_ops.clone(), self.product.allow_tf32).ok()?))
     }
 }
 

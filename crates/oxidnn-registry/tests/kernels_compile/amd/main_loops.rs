@@ -10,7 +10,7 @@ use oxidnn_core::gpu::{Compiler, Kernel};
 use oxidnn_hip::HipCompiler;
 
 use super::disassembly::{Instruction, disassemble, main_loop};
-use super::{compile, compilers, figure, scratch_bytes, setting, uses_matrix_cores};
+use super::{compile, compilers, figure, scratch_bytes, setting};
 use crate::{default_choices, workload_or};
 
 const WORKLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kernels_compile/amd/workload.txt");
@@ -20,6 +20,10 @@ const SIMDS_PER_SM: usize = 4;
 /// A hot main loop has at most this many vector instructions for each matrix instruction. Those compete with the products
 /// for the same SIMD, while scalar instructions and waits do not.
 const MOST_VECTOR_BY_MATRIX: usize = 5;
+
+fn uses_matrix_cores(kernel: &Kernel) -> bool {
+    setting(kernel, "MmaIn").is_some()
+}
 
 fn kind(instruction: &Instruction) -> &'static str {
     match instruction.text.split('_').next() {

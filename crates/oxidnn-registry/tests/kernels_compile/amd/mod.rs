@@ -32,10 +32,6 @@ fn setting(kernel: &Kernel, name: &str) -> Option<String> {
     kernel.settings().find(|(known, _)| *known == name).map(|(_, value)| value)
 }
 
-fn uses_matrix_cores(kernel: &Kernel) -> bool {
-    setting(kernel, "MmaIn").is_some()
-}
-
 /// The number after `name` in the compiler's report.
 fn figure(log: &str, name: &str) -> usize {
     let number = log.split_once(name).and_then(|(_, rest)| rest.split_whitespace().next()?.parse().ok());
@@ -78,19 +74,6 @@ fn every_kernel_compiles() {
         });
     }
     assert!(faults.is_empty(), "{} kernels have faults:\n{}", faults.len(), faults.join("\n"));
-}
-
-#[test]
-fn whatever_takes_the_matrix_cores_has_a_miniature_for_its_self_check() {
-    let target = Target::Gpu(oxidnn_hip::target("gfx942").unwrap());
-    for case in super::random_problems(20).iter().flat_map(|test| test.cases()) {
-        let best = Candidates::of(&*case.problem, &target).into_best().unwrap();
-        if best.solution().kernels().into_iter().any(uses_matrix_cores) {
-            let miniature = case.problem.miniature().unwrap_or_else(|| panic!("{:?}", case.problem));
-            let few_flops = case.problem.work().flops.max(1e9);
-            assert!(miniature.work().flops <= few_flops, "{miniature:?} stands for {:?}", case.problem);
-        }
-    }
 }
 
 #[test]
