@@ -106,6 +106,16 @@ def test_only_large_thin_products_are_left_to_pytorch(rows, inputs, is_taken):
     assert_close(y, x.double() @ w.double().T)
 
 
+def test_with_avx512_bf16_only_a_convolutions_gradients_are_left_to_pytorch(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    x, w = (random("cpu", *shape, dtype=torch.bfloat16) for shape in ((1, 130, 32, 32), (128, 130, 3, 3)))
+    with enable():
+        y = functional.conv2d(x.requires_grad_(), w, padding=1)
+        assert [it.reason for it in report().calls] == [None]
+        y.backward(torch.ones_like(y))
+    assert "oxidnn does not use this CPU's instructions for torch.bfloat16" in {it.reason for it in report().calls}
+
+
 def test_cpu_kernels_run_on_pytorchs_threads():
     program = """
 import os, torch, oxidnn.torch

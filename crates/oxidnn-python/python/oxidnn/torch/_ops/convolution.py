@@ -16,6 +16,8 @@ _FEW_PRODUCTS = 1 << 27
 # Any kernel gets through a layer whose three passes all have sums this short in the time of a launch or two.
 _SHORT_SUM = 256
 _CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
+# oxidnn uses this one too, but not for the gradient of the weight.
+_USED_GOING_FORWARD = "avx512_bf16"
 
 
 class _Geometry(NamedTuple):
@@ -32,7 +34,8 @@ class _Geometry(NamedTuple):
 class _Layer:
     """What the three passes share."""
 
-    def __init__(self, script: Script, x: Operand, w: Operand, geometry: _Geometry) -> None:
+    def __init__(self, script: Script, x: Operand, w: Operand, geometry: _Geometry, is_forward: bool) -> None:
+        self.is_forward = is_forward
         assert x.tensor is not None and w.tensor is not None
         try:
             memory_format = _private.conv_memory_format(x.tensor, w.tensor, *geometry)
@@ -78,7 +81,8 @@ def _leave_if_slower(script: Script, x: Operand, w: Operand, layer: _Layer, geom
         return
     if not script.is_on_gpu:
         capabilities = torch.cpu.get_capabilities()
-        has_instructions = any(capabilities.get(name) for name in _CPU_FEATURES.get(x.dtype, ()))
+        features = set(_CPU_FEATURES.get(x.dtype, ())) - ({_USED_GOING_FORWARD} if layer.is_forward else set())
+        has_instructions = any(capabilities.get(name) for name in features)
         script.leave_if(has_instructions, f"oxidnn does not use this CPU's instructions for {x.dtype}")
     elif not torch.version.hip:
         script.leave_if(not script.is_on_hopper, "among NVIDIA's GPUs, dense convolutions are tuned only for Hopper")
@@ -97,7 +101,7 @@ def _readable(script: Script, x: Operand, order: Order) -> Operand:
 @leaf("_convolution")
 def convolution(script: Script, x: Operand, w: Operand, bias: Operand | None, *arguments: Any) -> Results:
     *geometry, _benchmark, _deterministic, _cudnn_enabled, allow_tf32 = arguments
-    layer = _Layer(script, x, w, _Geometry(*geometry))
+    layer = _Layer(script, x, w, _Geometry(*geometry), is_forward=True)
     channels = layer.output_shape[1]
     if bias and (bias.shape != (channels,) or bias.dtype != x.dtype):
         refuse(f"the bias must be {x.dtype} of size [{channels}], got {bias.dtype} of size {list(bias.shape)}")
@@ -113,7 +117,7 @@ def convolution_backward(
     script: Script, dy: Operand, x: Operand, w: Operand, _bias_shape: object, *arguments: Any
 ) -> Results:
     *geometry, (wants_dx, wants_dw, wants_db) = arguments
-    layer = _Layer(script, x, w, _Geometry(*geometry))
+    layer = _Layer(script, x, w, _Geometry(*geometry), is_forward=False)
     if dy.shape != tuple(layer.output_shape) or dy.dtype != x.dtype:
         refuse(f"the gradient must be {x.dtype} of size {layer.output_shape}, got {dy.dtype} of size {list(dy.shape)}")
     uses_tf32 = script.is_on_gpu and x.dtype is torch.float32 and script.setting(_settings.is_tf32_allowed)
