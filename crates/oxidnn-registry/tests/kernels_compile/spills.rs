@@ -15,6 +15,12 @@ struct KnownSpill {
 
 const KNOWN_SPILLS: &[KnownSpill] = &[
     KnownSpill {
+        entry: "attention_wave_key_gradients",
+        settings: &[("VALUE_SIZE", "512"), ("OTHER_TILES", "1")],
+        bytes: 4,
+        reason: "the sums of dv alone take half of a lane's registers, and this is the smallest tile",
+    },
+    KnownSpill {
         entry: "igemm_sm80",
         settings: &[("TILE_M", "128"), ("TILE_N", "128")],
         bytes: 8,
