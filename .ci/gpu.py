@@ -51,6 +51,7 @@ SELFTESTS = {
 }
 # The first two files download models or compile too many kernels, and the others take no device.
 IGNORED_TESTS = ["test_pretrained.py", "test_timm.py", "test_manual.py", "test_gate.py"]
+PYTEST_WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 Command = list[str | Path]
 
@@ -109,7 +110,7 @@ def selftest_jobs(setup: Setup) -> dict[str, Command]:
 def python_job(setup: Setup) -> Command:
     tests = ROOT / "crates" / "oxidnn-python" / "tests"
     ignored = [f"--ignore={tests / name}" for name in IGNORED_TESTS]
-    pytest = [sys.executable, "-m", "pytest", "--quiet", "--numprocesses=4", f"--device={setup.device}"]
+    pytest = [sys.executable, "-m", "pytest", "--quiet", *PYTEST_WORKERS, f"--device={setup.device}"]
     return [*pytest, *ignored, tests]
 
 
