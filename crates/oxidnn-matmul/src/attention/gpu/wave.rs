@@ -1,7 +1,7 @@
 //! The solver for matrix cores: mma.sync, WMMA and MFMA.
 
 use oxidnn_core::cost::Cost;
-use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{prices, source_file};
@@ -22,9 +22,6 @@ static WAVE_TILES: SourceFile = source_file!("wave_tiles.cuh", FRAGMENT);
 static BLOCK: SourceFile = source_file!("wave_block.cuh", FMA_TILES, WAVE_TILES);
 static SCORES: SourceFile = source_file!("wave_scores.cuh", BLOCK);
 static SOURCE: SourceFile = source_file!("attention_wave.cu", SCORES);
-
-/// Until the form with mma.sync has passed the selftest on a GPU, it ranks after the portable solver.
-const MMA_SYNC_IS_DEFAULT: bool = false;
 
 /// The waves that own different tokens.
 const WAVES: usize = 4;
@@ -178,10 +175,6 @@ impl Planner<'_> {
                 steps.push(Step { stage, kernel, tile, splits: 1, arithmetic: Cost::ZERO });
                 names.push(format!("split{splits}"));
             }
-        }
-        if !MMA_SYNC_IS_DEFAULT && gpu.matrix_instruction(MatrixShape::M16N8K16, problem.dtype()).is_some() {
-            let portable = Stage::all(problem).iter().map(|&stage| portable::step(problem, gpu, stage).arithmetic);
-            steps[0].arithmetic = portable.fold(steps[0].arithmetic.clone(), |sum, cost| sum + cost);
         }
 
         // Mirrors `Statistics` in wave_block.cuh, and `Partial` in attention_wave.cu.
