@@ -121,6 +121,8 @@ def assert_as_exact(derive, function, sample):
 @every_entry
 def test_results_and_gradients(device, entry):
     op, count = OPS[entry.name], 0
+    if op == "attention" and device.type != "cpu":
+        pytest.skip("on a GPU, PyTorch keeps its attention")
     for sample in samples(entry, device, torch.float32):
         taken = assert_as_exact(first_order, entry, sample)
         # Where PyTorch builds attention from other ops, those may be handed back.

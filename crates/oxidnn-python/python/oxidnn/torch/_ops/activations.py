@@ -58,6 +58,7 @@ def _halved_axis(x: Operand, dim: int) -> int:
 @leaf("glu")
 def glu(script: Script, x: Operand, dim: int = -1) -> Results:
     axis = _halved_axis(x, dim)
+    script.leave_if(not script.is_on_gpu and x.strides[-1] != 1, "the input's last axis is not contiguous")
     y = script.result((*x.shape[:axis], x.shape[axis] // 2, *x.shape[axis + 1 :]), x.dtype, x.order)
     script.run("glu.forward", {"x": x, "y": y}, axis=axis, gate="sigmoid")
     return y

@@ -15,6 +15,7 @@ from .._script import LeftToPyTorch, Results, Script, refuse
 _WIDEST_FAST_WINDOW = 5
 _LONGEST_FAST_STRIDE = 3
 _FEW_WINDOWS = 16
+_LONGEST_CPU_MAXIMUM = 1024
 
 
 class _Pooling(NamedTuple):
@@ -47,12 +48,16 @@ class _Pooling(NamedTuple):
     def _leave_if_slower(self, script: Script, x: Operand, is_backward: bool) -> None:
         is_channels_last = self.order != row_major(x.rank)
         is_max = self.settings["mode"] == "max"
+        windows = math.prod(self.output_shape[-self.axes :])
+        if not script.is_on_gpu:
+            is_long = math.prod(x.shape[-self.axes :]) > windows * _LONGEST_CPU_MAXIMUM
+            script.leave_if(is_max and is_long and not is_backward, "maxima over large windows gain nothing")
+            return
         # Some releases of PyTorch give a wrong gradient for a padded, channels-last mean on a GPU.
-        if not script.is_on_gpu or (is_backward and is_channels_last and not is_max):
+        if is_backward and is_channels_last and not is_max:
             return
         if is_channels_last and x.shape[1] * x.dtype.itemsize % 16 == 0:
             return
-        windows = math.prod(self.output_shape[-self.axes :])
         if self.settings.get("adaptive"):
             is_slower = is_max if is_backward else not is_max and not is_channels_last and windows > _FEW_WINDOWS
         else:
