@@ -59,6 +59,6 @@ def test_recording_keeps_a_file_that_is_not_figures(gate, tmp_path):
 
 
 def test_with_the_switch_a_test_without_its_gpu_fails():
-    command = [sys.executable, "-m", "pytest", "--device=cpu", f"{TESTS / 'test_dispatch.py'}::test_current_stream"]
+    command = [sys.executable, "-m", "pytest", "--device=cpu", f"{TESTS / 'test_streams.py'}::test_current_stream"]
     ran = subprocess.run(command, env=os.environ | {"OXIDNN_REQUIRE_GPU": "1"}, capture_output=True, text=True)
     assert ran.returncode == 1 and "OXIDNN_REQUIRE_GPU is set" in ran.stdout, ran.stdout
