@@ -169,8 +169,10 @@ impl Gathering {
         let step = Cost::longest([busy * blocks_on_sm, STEP_LATENCY.once()]);
         let cost = tiling.cost(|steps| step * steps + TILE.once() + OUTPUT.times(m * n));
 
+        // CDNA's LDS does not hold two blocks of the tallest tile, so the compiler is promised only one.
+        let promised_blocks = if gpu.warp == 64 { 1 } else { BLOCKS_PER_SM };
         let kernel = Kernel::new::<Params>(&mma.file, mma.entry, THREADS)
-            .number("BLOCKS_PER_SM", BLOCKS_PER_SM)
+            .number("BLOCKS_PER_SM", promised_blocks)
             .flag("A_K_MAJOR", a.k_major)
             .number("A_VECTOR", a.vector)
             .flag("B_K_MAJOR", b.k_major)

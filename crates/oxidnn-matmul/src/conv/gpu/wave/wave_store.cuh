@@ -42,7 +42,6 @@ struct alignas(16) Strip {
         constexpr int VECTOR = OUT_M_MAJOR ? OUT_VECTOR_M : OUT_VECTOR;
         constexpr int LANES_IN_LINE = smaller(LINE_LENGTH / VECTOR, WARP);
         constexpr int LINES_AT_ONCE = WARP / LANES_IN_LINE;
-        static_assert(LINES_AT_ONCE <= STRIP_LINES, "every lane must have a line");
         ROLLED
         for (int along = 0; along < LINE_LENGTH; along += LANES_IN_LINE * VECTOR) {
 #pragma unroll 2
@@ -51,7 +50,9 @@ struct alignas(16) Strip {
                 const int line = across + lane / LANES_IN_LINE;
                 const Row row = work.out_row(gemm, epilogue, first_row + (OUT_M_MAJOR ? at : line));
                 const int n = work.n + first_column + (OUT_M_MAJOR ? line : at);
-                if (row.valid && n < gemm.n) {
+                // A wave of 64 has more lanes than a narrow strip of 8-bit outputs has vectors.
+                const bool has_line = LINES_AT_ONCE <= STRIP_LINES || line < STRIP_LINES;
+                if (has_line && row.valid && n < gemm.n) {
                     const auto accumulators = load<Accumulator, VECTOR>(&values[line][at]);
                     epilogue.apply<true, OUT_M_MAJOR>(accumulators, row, work.group * gemm.n + n);
                 }
