@@ -18,6 +18,7 @@ static HEADERS: &[SourceFile] = headers![
     "matrix.cuh",
     "memory.cuh",
     "mma.cuh",
+    "pipeline.cuh",
     "tma.cuh",
     "wgmma.cuh"
 ];

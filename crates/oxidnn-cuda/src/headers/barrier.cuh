@@ -1,4 +1,4 @@
-// Barriers in shared memory (mbarrier) that count arrivals and bytes, and the state of a pipeline that uses them.
+// Barriers in shared memory (mbarrier) that count arrivals and bytes.
 #pragma once
 #include "memory.cuh"
 
@@ -38,25 +38,5 @@ struct Barrier {
             "}" ::"r"(shared_address(this)),
             "r"(parity)
             : "memory");
-    }
-};
-
-// A producer's or a consumer's position in a ring of N pipeline stages: the stage, and the phase of its barrier.
-template <int N>
-struct Ring {
-    int slot = 0;
-    int parity = 0;
-
-    FN void next() {
-        if (++slot == N) {
-            slot = 0;
-            parity ^= 1;
-        }
-    }
-
-    FN void skip(int count) {
-        const u32 ahead = slot + count;
-        slot = ahead % N;
-        parity ^= ahead / N & 1;
     }
 };

@@ -1,7 +1,7 @@
 // The tensor memory accelerator (TMA), which copies tiles between global and shared memory.
 // Unless a map says otherwise, tiles in shared memory have 128-byte rows in the 128-byte swizzle.
 #pragma once
-#include "barrier.cuh"
+#include "pipeline.cuh"
 
 static_assert(HAS_TMA, "the target has no TMA");
 

@@ -88,57 +88,65 @@ FN void pin(i32 (&registers)[N]) {
 #define BIND_192(as) BIND_128(as), BIND_RUN(as, 64), BIND_RUN(as, 80)
 #define BIND_256(as) BIND_192(as), BIND_RUN(as, 96), BIND_RUN(as, 112)
 
-// One instruction. `rest` is the text of the operands that follow the accumulators.
-#define WGMMA_ASM(n, types, as, rest, ...) \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" C_##n "}, " rest ";" : BIND_##n(as) : __VA_ARGS__)
+// One instruction. `rest` is the text of the operands that follow the accumulators, and `flag` names `accumulates`.
+#define WGMMA_ASM(n, types, as, flag, rest, ...)                                          \
+    asm volatile("{ .reg .pred keep; setp.ne.b32 keep, " flag                             \
+                 ", 0;"                                                                   \
+                 "wgmma.mma_async.sync.aligned.m64n" #n types " {" C_##n "}, " rest "; }" \
+                 : BIND_##n(as)                                                           \
+                 : "r"(int(accumulates)), __VA_ARGS__)
 
-// Both operands in shared memory, with 16-bit elements. The ones keep C, and negate neither A nor B.
-#define WGMMA_SS_HALF(n, type, o0, o1, o2, o3)                                                        \
-    WGMMA_ASM(n, "k16.f32." type "." type, "+f", o0 ", " o1 ", 1, 1, 1, " o2 ", " o3, "l"(a), "l"(b), \
+// Both operands in shared memory, with 16-bit elements. The ones negate neither A nor B.
+#define WGMMA_SS_HALF(n, type, o0, o1, o2, o3, o4)                                                           \
+    WGMMA_ASM(n, "k16.f32." type "." type, "+f", o0, o1 ", " o2 ", keep, 1, 1, " o3 ", " o4, "l"(a), "l"(b), \
               "n"(int(TRANSPOSE_A)), "n"(int(TRANSPOSE_B)))
 
-// A in registers.
-#define WGMMA_RS(n, types, o0, o1, o2, o3, o4, transpose_b)                                                       \
-    WGMMA_ASM(n, types, "+f", "{" o0 "," o1 "," o2 "," o3 "}, " o4 ", 1, 1, 1" transpose_b, "r"(a[0]), "r"(a[1]), \
-              "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B)))
+// The same with other floats.
+#define WGMMA_SS(n, types, o0, o1, o2) WGMMA_ASM(n, types, "+f", o0, o1 ", " o2 ", keep, 1, 1", "l"(a), "l"(b))
 
-// Defines both forms of wgmma() for one N. o0 to o5 name the operands that follow the accumulators.
-#define WGMMA(n, o0, o1, o2, o3, o4, o5)                                                                            \
+// A in registers.
+#define WGMMA_RS(n, types, o0, o1, o2, o3, o4, o5, transpose_b)                                               \
+    WGMMA_ASM(n, types, "+f", o0, "{" o1 "," o2 "," o3 "," o4 "}, " o5 ", keep, 1, 1" transpose_b, "r"(a[0]), \
+              "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(TRANSPOSE_B)))
+
+// Defines both forms of wgmma() for one N. o0 to o6 name the operands that follow the accumulators.
+#define WGMMA(n, o0, o1, o2, o3, o4, o5, o6)                                                                        \
     template <class Element, bool TRANSPOSE_A, bool TRANSPOSE_B, class Accumulator>                                 \
-    FN void wgmma(Accumulator(&c)[n / 2], u64 a, u64 b) {                                                           \
+    FN void wgmma(Accumulator(&c)[n / 2], u64 a, u64 b, bool accumulates = true) {                                  \
         static_assert(is_half<Element> || !(TRANSPOSE_A || TRANSPOSE_B), "only 16-bit operands can be transposed"); \
         if constexpr (same<Element, f16>) {                                                                         \
-            WGMMA_SS_HALF(n, "f16", o0, o1, o2, o3);                                                                \
+            WGMMA_SS_HALF(n, "f16", o0, o1, o2, o3, o4);                                                            \
         } else if constexpr (same<Element, bf16>) {                                                                 \
-            WGMMA_SS_HALF(n, "bf16", o0, o1, o2, o3);                                                               \
+            WGMMA_SS_HALF(n, "bf16", o0, o1, o2, o3, o4);                                                           \
         } else if constexpr (same<Element, f32>) {                                                                  \
-            WGMMA_ASM(n, "k8.f32.tf32.tf32", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));                         \
+            WGMMA_SS(n, "k8.f32.tf32.tf32", o0, o1, o2);                                                            \
         } else if constexpr (same<Element, e4m3>) {                                                                 \
-            WGMMA_ASM(n, "k32.f32.e4m3.e4m3", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));                        \
+            WGMMA_SS(n, "k32.f32.e4m3.e4m3", o0, o1, o2);                                                           \
         } else if constexpr (same<Element, e5m2>) {                                                                 \
-            WGMMA_ASM(n, "k32.f32.e5m2.e5m2", "+f", o0 ", " o1 ", 1, 1, 1", "l"(a), "l"(b));                        \
+            WGMMA_SS(n, "k32.f32.e5m2.e5m2", o0, o1, o2);                                                           \
         } else {                                                                                                    \
             static_assert(same<Element, i8>, "wgmma has no instruction for this type");                             \
-            WGMMA_ASM(n, "k32.s32.s8.s8", "+r", o0 ", " o1 ", 1", "l"(a), "l"(b));                                  \
+            WGMMA_ASM(n, "k32.s32.s8.s8", "+r", o0, o1 ", " o2 ", keep", "l"(a), "l"(b));                           \
         }                                                                                                           \
     }                                                                                                               \
     template <class Element, bool TRANSPOSE_B = false>                                                              \
-    FN void wgmma(f32(&c)[n / 2], const i32(&a)[4], u64 b) {                                                        \
+    FN void wgmma(f32(&c)[n / 2], const i32(&a)[4], u64 b, bool accumulates = true) {                               \
         if constexpr (same<Element, f16>) {                                                                         \
-            WGMMA_RS(n, "k16.f32.f16.f16", o0, o1, o2, o3, o4, ", " o5);                                            \
+            WGMMA_RS(n, "k16.f32.f16.f16", o0, o1, o2, o3, o4, o5, ", " o6);                                        \
         } else if constexpr (same<Element, bf16>) {                                                                 \
-            WGMMA_RS(n, "k16.f32.bf16.bf16", o0, o1, o2, o3, o4, ", " o5);                                          \
+            WGMMA_RS(n, "k16.f32.bf16.bf16", o0, o1, o2, o3, o4, o5, ", " o6);                                      \
         } else {                                                                                                    \
-            WGMMA_RS(n, "k8.f32.tf32.tf32", o0, o1, o2, o3, o4, "");                                                \
+            WGMMA_RS(n, "k8.f32.tf32.tf32", o0, o1, o2, o3, o4, o5, "");                                            \
         }                                                                                                           \
     }
 
 // c (64 x N) += a (64 x K) * b (K x N), where K is 32 bytes of elements and f32 counts as TF32. b is a descriptor, and a
 // is a descriptor or a fragment. Each warp holds 16 rows, laid out like those of mma.sync: see matrix_instructions.rs.
-WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13")
-WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21")
-WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
-WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53")
-WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
-WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101")
-WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")
+// Unless it `accumulates`, c is overwritten, which saves clearing it.
+WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
+WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
+WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")

@@ -16,9 +16,9 @@
 // Cluster  With CLUSTER_M, neighbouring blocks share B: each loads a part of a stage for all, which takes a third off the
 //          traffic from L2. A stage is then empty once the consumers of every block have released it.
 // Shared   Up to 8 stages of (TILE_M + TILE_N) x 128 B, and 17 KiB for each consumer warpgroup's epilogue.
-// Sync     full[s]: producer -> consumers. empty[s]: consumers -> producer, once the wgmma that reads s is done.
-//          ping_pong[c]: the other consumer -> consumer c. A transposed A has a_full and a_empty for its own stages. A halo
-//          needs no barriers: it lands with its first tap, and the ring is too short to outrun its last.
+// Sync     A stage is released once the wgmma that reads it is done. ping_pong[c] passes the tensor cores to consumer c. A
+//          transposed A has a pipeline of its own. A halo needs none: it lands with its first tap, and the ring is too
+//          short to outrun its last.
 // Traffic  DRAM: each tensor once, while the tiles in flight fit in L2. L2 -> shared: 85 FLOP a byte at 128 x 256.
 // Bound    The tensor cores when K is long, and DRAM for 1x1 filters with few channels.
 // Order    Each output is summed in the order of K, so results repeat bit for bit.
@@ -54,7 +54,6 @@ static_assert(HALO % SWIZZLE_ROWS == 0, "a halo must be whole periods of the swi
 static_assert(HALO == 0 || (KIND != WEIGHTS && !PHASED && !SPLIT_K),
               "a halo needs all taps along x in consecutive steps");
 static_assert(TMA_LOADS_A || is_half<In>, "producer warps load only 16-bit elements");
-static_assert(LOAD_MODE != TRANSPOSED || A_STAGES <= MOST_TRANSPOSED_STAGES, "each stage of A needs its barriers");
 
 // An SM has 512 registers for one thread of each warpgroup, and hands them out in eights. The consumers get what the
 // producers leave.
@@ -118,13 +117,13 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
         const auto release_stages = [&] {
             if (finished_slot >= 0 && lane < CLUSTER_M) {
                 if constexpr (CLUSTER_M > 1) {
-                    arrive_in_block(lane, shared.empty[finished_slot]);
+                    arrive_in_block(lane, shared.pipeline.empty[finished_slot]);
                 } else {
-                    shared.empty[finished_slot].arrive();
+                    shared.pipeline.release(finished_slot);
                 }
             }
             if (finished_a_slot >= 0 && lane == 0) {
-                shared.a_empty[finished_a_slot].arrive();
+                shared.transposed.release(finished_a_slot);
             }
         };
         ROLLED
@@ -132,10 +131,10 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
             const int halo_shift =
                 HALO > 0 ? gemm.phase[0].first_input[2] + state.tap * gemm.input_step[2] - params.lower[2] : 0;
             const int slot = state.stage.slot;
-            shared.full[slot].wait(state.stage.parity);
+            shared.pipeline.wait(state.stage);
             if constexpr (LOAD_MODE == TRANSPOSED) {
                 if (state.tap == 0) {
-                    shared.a_full[state.a_stage.slot].wait(state.a_stage.parity);
+                    shared.transposed.wait(state.a_stage);
                 }
             } else if constexpr (LOAD_MODE == COPIED) {
                 // cp.async writes through the generic proxy, and wgmma reads through the asynchronous one.
@@ -194,15 +193,9 @@ FN void prefetch_tensor_maps(const Params& params) {
 FN void init_barriers(Shared& shared) {
     // The thread that issues TMA's loads arrives once, and so does each thread that copies.
     constexpr int PRODUCER_ARRIVALS = (TMA_LOADS_B ? 1 : 0) + (LOAD_MODE == COPIED ? WARPGROUP_THREADS : 0);
-    for (int s = 0; s < STAGES; s++) {
-        shared.full[s].init(PRODUCER_ARRIVALS);
-        shared.empty[s].init(WARPS_IN_TILE * CLUSTER_M);
-    }
+    shared.pipeline.init(PRODUCER_ARRIVALS, WARPS_IN_TILE * CLUSTER_M);
     if constexpr (LOAD_MODE == TRANSPOSED) {
-        for (int s = 0; s < A_STAGES; s++) {
-            shared.a_full[s].init(M_BLOCKS);
-            shared.a_empty[s].init(WARPS_IN_TILE);
-        }
+        shared.transposed.init(M_BLOCKS, WARPS_IN_TILE);
     }
     for (Barrier& barrier : shared.ping_pong) {
         barrier.init(WARPS_IN_TILE);

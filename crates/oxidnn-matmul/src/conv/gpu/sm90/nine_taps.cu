@@ -44,8 +44,7 @@ struct Params {
 
 struct Shared {
     u8 stages[STAGES][STAGE_BYTES];  // Each holds the image's box, and then the gradient's.
-    Barrier full[STAGES];
-    Barrier empty[STAGES];
+    Pipeline<STAGES> pipeline;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "nine_taps.rs must reserve all the shared memory that the kernel uses");
 
@@ -83,9 +82,8 @@ FN void produce(const Params& params, Shared& shared, const BlockWork& work) {
         const int y = at[2] * params.box[0];
         const int x = at[3] * params.box[1];
         const u32 to = shared_address(shared.stages[stage.slot]);
-        Barrier& full = shared.full[stage.slot];
-        shared.empty[stage.slot].wait(stage.parity ^ 1);
-        full.expect(image_bytes(params) + params.box[0] * params.box[1] * PIXEL_BYTES);
+        const int bytes = image_bytes(params) + params.box[0] * params.box[1] * PIXEL_BYTES;
+        Barrier& full = shared.pipeline.acquire(stage, bytes);
 
         const int image_x = x * gemm.stride[2] + params.lower[2];
         const int image_y = y * gemm.stride[1] + params.lower[1];
@@ -115,7 +113,7 @@ FN void consume(const Params& params, Shared& shared, const BlockWork& work, int
         // If a slice is two pixels, the image's second one is a stride further on. Its blocks along N are the taps.
         const int period_pitch = PIXELS_IN_SLICE == 2 ? gemm.stride[2] * SWIZZLE_BYTES : SWIZZLE_BYTES;
         const u64 image = matrix_descriptor(start, period_pitch, gemm.input_step[2] * PIXEL_BYTES);
-        shared.full[stage.slot].wait(stage.parity);
+        shared.pipeline.wait(stage);
         int y = 0;
         int x = 0;
         ROLLED
@@ -130,7 +128,7 @@ FN void consume(const Params& params, Shared& shared, const BlockWork& work, int
             // The instruction before this one is then done. If it was a stage's last, that stage can be released.
             wgmma_wait<1>();
             if (finished_slot >= 0 && lane == 0) {
-                shared.empty[finished_slot].arrive();
+                shared.pipeline.release(finished_slot);
             }
             finished_slot = NONE;
             x += PIXELS_IN_SLICE;
@@ -165,10 +163,7 @@ KERNEL(nine_taps, Params, params) {
     if (threadIdx.x == 0) {
         params.image.prefetch();
         params.gradient.prefetch();
-        for (int s = 0; s < STAGES; s++) {
-            shared.full[s].init(1);
-            shared.empty[s].init(CONSUMER_WARPS);
-        }
+        shared.pipeline.init(1, CONSUMER_WARPS);
         fence_async_proxy();
     }
     __syncthreads();

@@ -6,7 +6,7 @@ use super::{BLOCK, ROW_BYTES};
 use crate::conv::gpu::igemm::Tiling;
 
 /// The room for the pipeline's barriers.
-pub const BARRIER_BYTES: usize = 256;
+pub const BARRIER_BYTES: usize = 384;
 /// What the system takes of an SM's shared memory for each block.
 pub const RESERVED_BYTES: usize = 1024;
 

@@ -51,8 +51,7 @@ FN void produce_by_copying(const Params& params, Shared& shared) {
         for (int step = work.first_step; step < work.end_step; step++, stage.next()) {
             const u32 a = shared_address(shared.a[stage.slot]);
             const u32 b = shared_address(shared.b[stage.slot]);
-            Barrier& full = shared.full[stage.slot];
-            shared.empty[stage.slot].wait(stage.parity ^ 1);
+            Barrier& full = shared.pipeline.acquire(stage);
             if constexpr (KIND == WEIGHTS) {
                 const PixelRun run(gemm, Index(step) * TILE_K);
                 ROLLED

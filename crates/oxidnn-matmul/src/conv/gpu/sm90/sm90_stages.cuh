@@ -42,17 +42,13 @@ constexpr int B_BYTES = (KIND == WEIGHTS || B_N_MAJOR ? TILE_N : MMA_N) * ROW_BY
 constexpr int ROW_ELEMENTS = ROW_BYTES / sizeof(In);
 constexpr int SQUARE_BYTES = ROW_ELEMENTS * ROW_BYTES;
 
-constexpr int MOST_TRANSPOSED_STAGES = 4;
-
 struct Shared {
     u8 a[A_STAGES][PARTS][A_BYTES];
     u8 b[STAGES][PARTS][B_BYTES];
     EpilogueStorage epilogue;
-    Barrier full[STAGES];
-    Barrier empty[STAGES];
+    Pipeline<STAGES> pipeline;
+    Pipeline<A_STAGES> transposed;  // This guards the stages of a transposed A.
     Barrier ping_pong[2];
-    Barrier a_full[MOST_TRANSPOSED_STAGES];
-    Barrier a_empty[MOST_TRANSPOSED_STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "stages.rs must reserve all the shared memory that the kernel uses");
 

@@ -71,11 +71,8 @@ FN void load_filter(const Params& params, u8* first_part, Barrier& full, const W
 FN void produce_by_tma(const Params& params, Shared& shared) {
     const Gemm& gemm = params.gemm;
     PipelineState state(gemm);
-    // Waits until the consumers have released the next stage, and tells its barrier how many bytes will land.
     const auto acquire_stage = [&](int a_bytes) -> Barrier& {
-        shared.empty[state.stage.slot].wait(state.stage.parity ^ 1);
-        shared.full[state.stage.slot].expect(PARTS * (B_BYTES + (TMA_LOADS_A ? a_bytes : 0)));
-        return shared.full[state.stage.slot];
+        return shared.pipeline.acquire(state.stage, PARTS * (B_BYTES + (TMA_LOADS_A ? a_bytes : 0)));
     };
 
     WorkTile work;
@@ -153,8 +150,6 @@ FN void produce_by_tma(const Params& params, Shared& shared) {
     }
     if constexpr (CLUSTER_M > 1) {
         // The other blocks arrive at this one's barriers, so it must outlive their last step.
-        for (int stage = 0; stage < STAGES; stage++, state.next()) {
-            shared.empty[state.stage.slot].wait(state.stage.parity ^ 1);
-        }
+        shared.pipeline.drain(state.stage);
     }
 }

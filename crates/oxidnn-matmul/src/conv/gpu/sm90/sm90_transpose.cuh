@@ -116,7 +116,7 @@ FN void produce_by_transposing(const Params& params, Shared& shared, int warp, i
                 if (HALO > 0 && round == 0) {
                     halo.load(params, work.group, first + halo_row, tap, halo_chunk);
                 }
-                shared.a_empty[ring.slot].wait(ring.parity ^ 1);
+                shared.transposed.acquire(ring);
                 body.store(stage, row, 0);
                 if (HALO > 0 && round == 0) {
                     halo.store(stage, halo_row, halo_chunk);
@@ -125,7 +125,7 @@ FN void produce_by_transposing(const Params& params, Shared& shared, int warp, i
             fence_async_proxy();
             sync_warp();
             if (lane == 0) {
-                shared.a_full[ring.slot].arrive();
+                shared.transposed.full[ring.slot].arrive();
             }
         }
     }

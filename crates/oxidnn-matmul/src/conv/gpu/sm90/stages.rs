@@ -10,7 +10,6 @@ use crate::conv::correlation::Kind;
 use crate::conv::gpu::igemm::Tiling;
 
 const MOST_STAGES: usize = 8;
-/// The kernel has barriers for this many stages of a transposed A.
 const MOST_TRANSPOSED_STAGES: usize = 4;
 /// What shared memory does not take is L1, where the cache lines that producer warps load must wait.
 const PRODUCER_L1_BYTES: usize = 32 << 10;
