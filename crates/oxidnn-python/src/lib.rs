@@ -60,7 +60,7 @@ mod _native {
     #[pymodule_export]
     use crate::plan::{Device, Plan};
     #[pymodule_export]
-    use crate::torch::{Kernel, Recipe, Scope, Untraced, attach};
+    use crate::torch::{Kernel, PackedWeights, Recipe, Scope, Untraced, attach};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

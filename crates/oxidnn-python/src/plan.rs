@@ -1,5 +1,7 @@
 //! Devices and plans.
 
+use std::sync::Arc;
+
 use oxidnn::embed::{self, HostBytes};
 use oxidnn::{Args, DeviceOptions, Operation, PlanOptions, TensorDesc};
 use pyo3::prelude::*;
@@ -7,6 +9,7 @@ use pyo3::pybacked::PyBackedStr;
 
 use crate::array::{Array, NamedArrays};
 use crate::threads::ParallelFor;
+use crate::torch::Parameter;
 use crate::{Failure, Result};
 
 /// A CPU or a GPU.
@@ -72,6 +75,8 @@ pub struct Plan {
     given: Vec<String>,
     inputs: Vec<&'static str>,
     outputs: Vec<(&'static str, TensorDesc)>,
+    /// For a run with packed weights, which takes its tensors by name.
+    pub parameters: Arc<[Parameter]>,
 }
 
 #[pymethods]
@@ -90,8 +95,9 @@ impl Plan {
         }
         let options = PlanOptions::new().tune(tune).workspace_limit(workspace_limit);
         let plan = py.detach(|| oxidnn::Plan::new(&device.0, &operation, &options))?;
+        let parameters = Parameter::all_of(&operation);
         let given = request.1.into_iter().map(|(name, ..)| name).collect();
-        Ok(Self { plan, given, inputs: inputs.into_iter().map(|(name, _)| name).collect(), outputs })
+        Ok(Self { plan, given, inputs: inputs.into_iter().map(|(name, _)| name).collect(), outputs, parameters })
     }
 
     /// The name of every op, and the names of its settings.

@@ -6,6 +6,7 @@ __all__ = [
     "Array",
     "Device",
     "Kernel",
+    "PackedWeights",
     "Plan",
     "PlanCache",
     "Recipe",
@@ -80,6 +81,10 @@ class Kernel:
         cls, label: str, describe: Callable[[int, tuple[Any, ...], bool], Recipe], original: Callable[..., Any] | None
     ) -> Kernel: ...
     def __call__(self, *arguments: Any, **keywords: Any) -> Any: ...
+
+@final
+class PackedWeights:
+    def __new__(cls) -> PackedWeights: ...
 
 @final
 class Untraced:

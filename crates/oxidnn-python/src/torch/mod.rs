@@ -6,11 +6,13 @@
 
 mod host;
 mod kernel;
+mod packed;
 mod recipe;
 mod scope;
 mod signature;
 
 pub use host::{Untraced, attach};
 pub use kernel::Kernel;
+pub use packed::{PackedWeights, Parameter};
 pub use recipe::Recipe;
 pub use scope::Scope;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
 
 use oxidnn::embed::{HostBytes, RunRaw, prefer_large_pages};
 use oxidnn::{Args, Stream};
@@ -9,6 +10,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::host::Host;
+use super::packed::{PackedWeights, Parameter};
 use super::signature::Call;
 use crate::Result;
 use crate::plan::{Plan, Scalars, with_scalars};
@@ -33,6 +35,7 @@ enum Returned {
 
 struct Step {
     plan: oxidnn::Plan,
+    parameters: Arc<[Parameter]>,
     /// The plan's inputs, and then its outputs.
     tensors: Vec<Place>,
     scalars: Scalars,
@@ -41,7 +44,8 @@ struct Step {
 /// Python gives each step as a plan, a place for each tensor of that plan's request, and scalars.
 fn read_steps(steps: &Bound<PyAny>) -> PyResult<Vec<Step>> {
     let step = |(plan, places, scalars): (PyRef<Plan>, Vec<Place>, Scalars)| {
-        Ok(Step { tensors: plan.in_order_of_run(&places)?, plan: plan.plan.clone(), scalars })
+        let tensors = plan.in_order_of_run(&places)?;
+        Ok(Step { plan: plan.plan.clone(), parameters: plan.parameters.clone(), tensors, scalars })
     };
     steps.extract::<Vec<_>>()?.into_iter().map(step).collect()
 }
@@ -99,7 +103,7 @@ impl Recipe {
 impl Work {
     /// Allocates the results and queues the steps.
     pub(crate) fn run(&self, py: Python, host: &Host, call: Call) -> Result<Py<PyAny>> {
-        let Call { mut addresses, stream, .. } = call;
+        let Call { mut addresses, stream, packed, .. } = call;
         let is_on_cpu = self.steps.iter().all(|step| !step.plan.device().is_gpu());
         let allocate = |Allocation(make, arguments, bytes): &Allocation| {
             let tensor = make.bind(py).call1(arguments.bind(py))?;
@@ -122,7 +126,8 @@ impl Work {
         }
 
         let stream = stream.expose_provenance();
-        py.detach(|| self.queue(&addresses, scratch_address + self.workspace, stream))?;
+        let packed = packed.as_ref().map(Py::get);
+        py.detach(|| self.queue(&addresses, packed, scratch_address + self.workspace, stream))?;
         Ok(match &self.returned {
             Returned::One(number) => results.swap_remove(*number).unbind(),
             Returned::Several(numbers) => {
@@ -132,16 +137,28 @@ impl Work {
         })
     }
 
-    fn queue(&self, addresses: &[usize], workspace: usize, stream: usize) -> oxidnn::Result<()> {
+    fn queue(
+        &self,
+        addresses: &[usize],
+        packed: Option<&PackedWeights>,
+        workspace: usize,
+        stream: usize,
+    ) -> oxidnn::Result<()> {
         let pointer = |&(slot, offset): &Place| with_exposed_provenance_mut::<c_void>(addresses[slot] + offset);
         let workspace = with_exposed_provenance_mut(workspace);
-        for Step { plan, tensors, scalars } in &self.steps {
+        for Step { plan, parameters, tensors, scalars } in &self.steps {
             // SAFETY: this is PyTorch's current stream on the plan's device, and no tensor of ours is used on it.
             let stream = unsafe { Stream::from_raw(plan.device(), with_exposed_provenance_mut(stream)) };
             let tensors = Vec::from_iter(tensors.iter().map(pointer));
+            let args = with_scalars(Args::new().stream(&stream), scalars);
             // SAFETY: the arguments have the signature that the recipe was made for, the allocations are its own, and
             // its maker vouched for the places. PyTorch keeps all of them valid in the order of this stream.
-            unsafe { plan.run_raw(&with_scalars(Args::new().stream(&stream), scalars), &tensors, workspace)? };
+            unsafe {
+                match packed {
+                    Some(packed) => packed.run(plan, args, parameters, &tensors, workspace)?,
+                    None => plan.run_raw(&args, &tensors, workspace)?,
+                }
+            }
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString, PyTuple, PyType};
 
 use super::host::Host;
+use super::packed::PackedWeights;
 
 /// Kernels are specialised on an address modulo this.
 const ALIGNMENT: usize = 16;
@@ -27,6 +28,7 @@ enum Tag {
     Tensor,
     /// A tensor that DLPack cannot describe, such as a quantised one.
     Opaque,
+    PackedWeights,
 }
 
 /// Reads tensors in place, without the checks and the capsule of `__dlpack__`.
@@ -61,6 +63,8 @@ pub struct Call {
     pub addresses: Vec<usize>,
     /// The current stream of the first tensor's device.
     pub stream: *mut c_void,
+    /// Where the weights are kept in packed form, if they are frozen.
+    pub packed: Option<Py<PackedWeights>>,
 }
 
 impl Call {
@@ -70,12 +74,17 @@ impl Call {
             signature: Vec::with_capacity(USUAL_WORDS),
             addresses: Vec::with_capacity(2 * arguments.len()),
             stream: std::ptr::null_mut(),
+            packed: None,
         };
         call.signature.extend_from_slice(prefix);
         let tensor_type = host.tensor_type.bind(arguments.py());
         for argument in arguments.iter_borrowed() {
             if is_instance(&argument, tensor_type) {
                 call.add_tensor(&host.exchange, &argument);
+            } else if let Ok(packed) = argument.cast_exact::<PackedWeights>() {
+                call.packed = Some(packed.to_owned().unbind());
+                call.signature.push(Tag::PackedWeights as i64);
+                call.addresses.push(0);
             } else {
                 add_setting(&mut call.signature, &argument)?;
                 call.addresses.push(0);
@@ -85,7 +94,7 @@ impl Call {
     }
 
     fn add_tensor(&mut self, exchange: &Exchange, tensor: &Bound<PyAny>) {
-        let Self { signature, addresses, stream } = self;
+        let Self { signature, addresses, stream, .. } = self;
         let address = exchange.0.with_tensor_view_no_sync(tensor.as_borrowed(), |tensor, current_stream| {
             let DLTensor { device, dtype, ndim, shape, strides, .. } = *tensor;
             let address = address_of(tensor);
