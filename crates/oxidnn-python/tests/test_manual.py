@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[3]
 # The figures on the page about performance take long to measure.
@@ -19,6 +20,7 @@ def blocks(language):
 @pytest.mark.parametrize("block", blocks("python"))
 def test_python(block, capsys):
     exec(block, {})
+    torch.compiler.reset()
     printed = capsys.readouterr().out
     assert not printed or any(f"```text\n{printed}```" in page.read_text() for page in PAGES), printed
 

@@ -3,11 +3,12 @@
 from . import functional, nn
 from ._convert import convert, revert
 from ._dispatch import disable, enable
-from ._report import Calls, Placement, Report, report
+from ._report import Calls, CompiledOp, Placement, Report, report
 from ._settings import allow_winograd
 
 __all__ = [
     "Calls",
+    "CompiledOp",
     "Placement",
     "Report",
     "allow_winograd",

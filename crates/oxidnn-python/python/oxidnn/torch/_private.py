@@ -32,6 +32,12 @@ HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_forward_hooks_always_ca
 CHILDREN = "_modules"
 
 
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` has wrapped, or else this one."""
+    inner: nn.Module = vars(model)[CHILDREN].get("_orig_mod", model)
+    return inner
+
+
 def conv_memory_format(input: Tensor, weight: Tensor, *settings: Any) -> torch.memory_format:
     """The format of a convolution's results, which depends on the library that PyTorch would choose.
 

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from torch import nn
 
 from .. import _native
+from . import _private
 from . import nn as ours
+from ._compile.notes import GRAPHS, Note
 from ._convert import conversion_of
 from ._kernels import DEVICES
 from ._outcomes import OF_LAYERS, OUTCOMES, Outcome
@@ -40,14 +42,29 @@ class Placement:
     observed: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class CompiledOp:
+    """One op of a compiled graph: what oxidnn has `fused` into it, or else the `reason` why Inductor has it."""
+
+    op: str
+    layer: str
+    backward: bool
+    fused: tuple[str, ...] = ()
+    reason: str | None = None
+
+
 class Report(tuple[Placement, ...]):
-    """The `calls` that have been made, and a placement for each layer. It prints as a summary and two tables."""
+    """The `calls` that have been made, the ops that have been `compiled`, and a placement for each layer."""
 
     calls: tuple[Calls, ...]
+    compiled: tuple[CompiledOp, ...]
 
-    def __new__(cls, placements: Iterable[Placement] = (), calls: Iterable[Calls] = ()) -> Self:
+    def __new__(
+        cls, placements: Iterable[Placement] = (), calls: Iterable[Calls] = (), compiled: Iterable[CompiledOp] = ()
+    ) -> Self:
         report = super().__new__(cls, placements)
         report.calls = tuple(calls)
+        report.compiled = tuple(compiled)
         return report
 
     @property
@@ -61,10 +78,18 @@ class Report(tuple[Placement, ...]):
         return sum(it.count for it in self.calls if it.reason is not None)
 
     def __repr__(self) -> str:
-        parts = [f"oxidnn took {self.taken} of {self.taken + self.declined} calls of its ops."]
+        parts = []
+        if self.calls or not self.compiled:
+            parts.append(f"oxidnn took {self.taken} of {self.taken + self.declined} calls of its ops.")
         if self.calls:
             rows = [(it.op, str(it.count), _runner(it.reason is None), it.reason or "") for it in self.calls]
             parts.append(_table(("op", "calls", "ran on", ""), *rows))
+        if self.compiled:
+            taken = sum(it.reason is None for it in self.compiled)
+            parts.append(f"oxidnn took {taken} of {len(self.compiled)} of its ops in compiled graphs.")
+            counts = Counter((it.reason or "", _chain(it.op, it.fused)) for it in self.compiled)
+            rows = [(op, str(n), "Inductor" if why else "oxidnn", why) for (why, op), n in sorted(counts.items())]
+            parts.append(_table(("op", "count", "runs on", ""), *rows))
         if self:
             rows = [(it.name or "(model)", it.kind, _runner(it.on_oxidnn), _remark(it)) for it in self]
             parts.append(_table(("module", "kind", "runs on", ""), *rows))
@@ -75,8 +100,12 @@ def _runner(is_ours: bool) -> str:
     return "oxidnn" if is_ours else "PyTorch"
 
 
+def _chain(op: str, fused: Iterable[str]) -> str:
+    return " + ".join((op, *fused))
+
+
 def _remark(placement: Placement) -> str:
-    return placement.reason or ("" if placement.observed else "expected; not observed")
+    return placement.reason or placement.fused or ("" if placement.observed else "expected; not observed")
 
 
 def _table(*rows: tuple[str, ...]) -> str:
@@ -87,10 +116,14 @@ def _table(*rows: tuple[str, ...]) -> str:
 def report(model: nn.Module | None = None) -> Report:
     """Says which calls have run on oxidnn, and why the others have not. Nothing is run or changed.
 
-    For a converted model it counts that model's calls. Otherwise it counts the whole process's since `enable`.
+    For a converted model it counts that model's calls. Otherwise it counts the whole process's since `enable`. It also
+    lists what the back end of `torch.compile` has made of the model, or else of every graph.
     """
     if model is None:
-        return Report((), _calls([_native.Scope.process()]))
+        compiled = [_compiled_op(note, note.layers[0]) for graph in GRAPHS for note in graph.notes]
+        return Report((), _calls([_native.Scope.process()]), compiled)
+    model = _private.uncompiled(model)
+    compiled, in_graphs = _compiled(model)
     conversions = {conversion for module in model.modules() if (conversion := conversion_of(module))}
     converted = {layer for module in model.modules() if conversion_of(module) for layer in module.modules()}
     has_run = any(it.scope.counts for it in conversions)
@@ -101,8 +134,39 @@ def report(model: nn.Module | None = None) -> Report:
             observed = module in converted and module in OF_LAYERS
             reason = _observed_reason(module) if observed else _expected_reason(module, module in converted, has_run)
             kind = type(module).__name__
-            placements.append(Placement(name=name, kind=kind, on_oxidnn=not reason, reason=reason, observed=observed))
-    return Report(placements, _calls([it.scope for it in conversions] or [_native.Scope.process()]))
+            placement = Placement(name=name, kind=kind, on_oxidnn=not reason, reason=reason, observed=observed)
+            placements.append(_as_compiled(placement, in_graphs[module]) if module in in_graphs else placement)
+    scopes = [it.scope for it in conversions]
+    if not scopes and (not in_graphs or _native.Scope.is_process_enabled()):
+        scopes = [_native.Scope.process()]
+    return Report(placements, _calls(scopes), compiled)
+
+
+def _compiled_op(note: Note, layer: str) -> CompiledOp:
+    return CompiledOp(op=note.op, layer=layer, backward=note.is_backward, fused=tuple(note.fused), reason=note.reason)
+
+
+def _compiled(model: nn.Module) -> tuple[list[CompiledOp], dict[nn.Module, list[Note]]]:
+    """The ops of the graphs that the model has a part in, and for each such module its notes in the latest of them."""
+    ops: list[CompiledOp] = []
+    in_graphs: dict[nn.Module, list[Note]] = {}
+    for graph in GRAPHS:
+        own = {module: name for name, module in model.named_modules() if module in graph.names}
+        names = {graph.names[module]: name for module, name in own.items()}
+        # An op that is in no module is in the code that was compiled.
+        notes = [it for it in graph.notes if own and (it.layers[0] in names or not it.layers[0])]
+        ops += [_compiled_op(note, names.get(note.layers[0], "")) for note in notes]
+        for module in own:
+            in_graphs[module] = [it for it in notes if graph.names[module] in it.layers and not it.is_backward]
+    return ops, in_graphs
+
+
+def _as_compiled(placement: Placement, notes: list[Note]) -> Placement:
+    taken = [it for it in notes if it.reason is None]
+    reasons = "; ".join(dict.fromkeys(it.reason for it in notes if it.reason))
+    reason = None if taken else reasons or "Inductor compiles it"
+    fused = "; ".join(dict.fromkeys(_chain(it.op, it.fused) for it in taken if it.fused)) or None
+    return replace(placement, on_oxidnn=bool(taken), fused=fused, reason=reason, observed=True)
 
 
 def _calls(scopes: Iterable[_native.Scope]) -> list[Calls]:

@@ -30,7 +30,7 @@ _TYPES = (
 )
 _TUNED_OPS = ("conv.", "linear.", "gemm", "bias_gradient", "batch_norm.")
 # A call on smaller tensors takes less time than handing it back would add.
-_FEW_ELEMENTS = 1 << 15
+FEW_ELEMENTS = 1 << 15
 # Whole lines of a GPU's cache.
 _SCRATCH_ALIGNMENT = 256
 
@@ -100,7 +100,7 @@ class Script:
 
     def leave_if(self, is_slower: bool, reason: str) -> None:
         """Declines a call that PyTorch runs faster, unless the user has asked for oxidnn by name."""
-        is_large = any(isinstance(it, Tensor) and it.numel() > _FEW_ELEMENTS for it in self._arguments)
+        is_large = any(isinstance(it, Tensor) and it.numel() > FEW_ELEMENTS for it in self._arguments)
         if is_slower and is_large and self._policy is Policy.DECLINE:
             raise LeftToPyTorch(reason)
 

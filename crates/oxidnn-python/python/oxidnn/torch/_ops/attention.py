@@ -30,7 +30,7 @@ def scale_scalars(scale: float | None) -> Scalars:
     return () if scale is None else (("scale", scale),)
 
 
-def _leave_if_slower(script: Script, q: Operand, k: Operand, dropout: float) -> None:
+def leave_if_slower(script: Script, q: Operand, k: Operand, dropout: float) -> None:
     if dropout != 0 or q.rank != 4 or k.rank != 4 or k.numel == 0:
         raise LeftToPyTorch("the input is empty, or PyTorch refuses it")
     if k.numel <= _FEW_ELEMENTS and q.numel <= _FEW_ELEMENTS:
@@ -51,7 +51,7 @@ def _forward(
     bias: Operand | None,
     scale: float | None,
 ) -> Results:
-    _leave_if_slower(script, q, k, dropout)
+    leave_if_slower(script, q, k, dropout)
     y = script.result(q.shape, q.dtype, q.order)
     lse = script.result(q.shape[:3], torch.float32, _TOKENS_FIRST[:3])
     own_lse = lse if bias is None else script.temporary(lse.shape, lse.dtype, lse.order)
@@ -66,7 +66,7 @@ def _forward(
 
 def _backward(script: Script, dy: Operand, q: Operand, k: Operand, v: Operand, *arguments: Any) -> Results:
     y, lse, dropout, causal, bias, scale = arguments
-    _leave_if_slower(script, q, k, dropout)
+    leave_if_slower(script, q, k, dropout)
     dq, dk, dv = (script.result(it.shape, it.dtype, _TOKENS_FIRST) for it in (q, k, v))
     tensors = {"q": q, "k": k, "v": v, "bias": bias, "y": y, "lse": lse, "dy": dy, "dq": dq, "dk": dk, "dv": dv}
     script.run("attention.backward", tensors, scale_scalars(scale), right=0 if causal else None)

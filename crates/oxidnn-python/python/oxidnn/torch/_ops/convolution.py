@@ -31,11 +31,19 @@ class _Geometry(NamedTuple):
     groups: int
 
 
+class Work(NamedTuple):
+    """What decides whether PyTorch is faster, besides the tensors."""
+
+    products: int
+    groups: int
+    order: Order
+    is_forward: bool
+
+
 class _Layer:
     """What the three passes share."""
 
     def __init__(self, script: Script, x: Operand, w: Operand, geometry: _Geometry, is_forward: bool) -> None:
-        self.is_forward = is_forward
         assert x.tensor is not None and w.tensor is not None
         try:
             memory_format = _private.conv_memory_format(x.tensor, w.tensor, *geometry)
@@ -53,11 +61,10 @@ class _Layer:
             self.settings["output_padding"] = (0,) * (x.rank - 2)
         self.output_shape = _output_shape(x, w, **self.settings)
         positions = x.shape if geometry.transposed else self.output_shape
-        self.pixels = positions[0] * math.prod(positions[2:])
-        self.products = w.numel * self.pixels
-        longest_sum = max(self.pixels, w.numel // min(w.shape[:2]))
+        pixels = positions[0] * math.prod(positions[2:])
+        longest_sum = max(pixels, w.numel // min(w.shape[:2]))
         script.is_host_bound = script.is_on_gpu and longest_sum <= _SHORT_SUM
-        _leave_if_slower(script, x, w, self, geometry)
+        leave_if_slower(script, x, w, Work(w.numel * pixels, geometry.groups, self.order, is_forward))
         if not script.is_on_gpu:
             self.settings["allow_winograd"] = script.setting(_settings.is_winograd_allowed)
 
@@ -76,18 +83,18 @@ def _output_shape(x: Operand, w: Operand, **settings: Any) -> list[int]:
     return shape
 
 
-def _leave_if_slower(script: Script, x: Operand, w: Operand, layer: _Layer, geometry: _Geometry) -> None:
-    if layer.products <= _FEW_PRODUCTS or w.shape[1] == 1:
+def leave_if_slower(script: Script, x: Operand, w: Operand, work: Work) -> None:
+    if work.products <= _FEW_PRODUCTS or w.shape[1] == 1:
         return
     if not script.is_on_gpu:
         capabilities = torch.cpu.get_capabilities()
-        features = set(_CPU_FEATURES.get(x.dtype, ())) - ({_USED_GOING_FORWARD} if layer.is_forward else set())
+        features = set(_CPU_FEATURES.get(x.dtype, ())) - ({_USED_GOING_FORWARD} if work.is_forward else set())
         has_instructions = any(capabilities.get(name) for name in features)
         script.leave_if(has_instructions, f"oxidnn does not use this CPU's instructions for {x.dtype}")
     elif not torch.version.hip:
         script.leave_if(not script.is_on_hopper, "among NVIDIA's GPUs, dense convolutions are tuned only for Hopper")
-        is_plain_product = geometry.groups == 1 and w.numel == w.shape[0] * w.shape[1]
-        is_unaligned = layer.order == channels_last(x.rank) and any(n * x.dtype.itemsize % 16 for n in w.shape[:2])
+        is_plain_product = work.groups == 1 and w.numel == w.shape[0] * w.shape[1]
+        is_unaligned = work.order == channels_last(x.rank) and any(n * x.dtype.itemsize % 16 for n in w.shape[:2])
         script.leave_if(is_plain_product and is_unaligned, "a 1x1 layer's channels are not multiples of 16 bytes")
 
 

@@ -19,7 +19,7 @@ def allows_tf32(script: Script, x: Operand) -> bool:
     return script.is_on_gpu and x.dtype is torch.float32 and script.setting(_settings.is_tf32_allowed_in_products)
 
 
-def _leave_if_slower(script: Script, a: Operand, b: Operand) -> None:
+def leave_if_slower(script: Script, a: Operand, b: Operand) -> None:
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     if not script.is_on_gpu:
         script.leave_if(a.dtype is not torch.float32, "on the CPU, products are tuned only for float32")
@@ -40,7 +40,7 @@ def _product(
     """The keys of `post_ops` name their tensors, in order."""
     if a.rank != rank or b.rank != rank or a.shape[:-2] != b.shape[:-2]:
         refuse(f"the factors must be {rank}D with the same batch, got the sizes {list(a.shape)} and {list(b.shape)}")
-    _leave_if_slower(script, a, b)
+    leave_if_slower(script, a, b)
     c = script.result((*a.shape[:-1], b.shape[-1]), dtype)
     listed = tuple(name.partition(".")[0] for name, tensor in post_ops.items() if tensor)
     script.run("gemm", {"a": a, "b": b, "c": c, **post_ops}, (), allow_tf32=allows_tf32(script, a), post_ops=listed)
