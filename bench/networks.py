@@ -75,3 +75,11 @@ CPU_CASES = {
     for name in ("resnet50", "efficientnet_b0", "mobilenet_v3_large", "convnext_tiny")
     for layout in ("nchw", "nhwc")
 } | {"whisper-tiny-encoder": Case(partial(whisper_encoder, 384, 4), [(1, 80, 3000)])}
+
+COMPILED_GPU_CASES = GPU_CASES | {"resnet50-train-128": GPU_CASES["resnet50-train"]._replace(inputs=images(128))}
+
+# The same eight in inference, on one sample.
+COMPILED_CPU_CASES = {
+    name.removesuffix("-train"): case._replace(inputs=[(1, *shape[1:]) for shape in case.inputs], training=False)
+    for name, case in GPU_CASES.items()
+} | {"sd-vae-decoder": Case(vae_decoder, [(1, 4, 32, 32)])}
