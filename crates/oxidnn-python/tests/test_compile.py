@@ -3,6 +3,7 @@
 import importlib.metadata
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -22,7 +23,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.utils import fresh_cache, run_and_get_code
 
 import oxidnn.torch
-from oxidnn.torch._compile import inductor
+from oxidnn import _native
+from oxidnn.torch._compile import ahead, inductor
 from oxidnn.torch._compile.backend import backend
 from oxidnn.torch._compile.notes import GRAPHS
 
@@ -128,6 +130,27 @@ def test_freezing_folds_layers_whose_input_is_constant(device):
     model = Function(lambda self, x: self.a(x) + self.b(self.step), a=nn.Linear(8, 8), b=perceptron())
     model.register_buffer("step", torch.randn(4, 8))
     assert infer(model, device, (4, 8), freezing=True)["linear+bias+residual"] == 1
+
+
+def test_plans_are_made_while_inductor_compiles(device, monkeypatch):
+    monkeypatch.setattr(ahead, "_gains", lambda _: True)
+    threads, plan = [], _native.Plan
+
+    class Plan:
+        output_shape = plan.output_shape
+
+        def __new__(cls, _device, request, *options):
+            if request[0] == "conv":
+                threads.append(threading.current_thread())
+            return plan(_device, request, *options)
+
+    monkeypatch.setattr(_native, "Plan", Plan)
+    # No other test has these sizes, so no plan is known.
+    model = nn.Sequential(nn.Conv2d(8, 24, 3), nn.ReLU(), nn.Conv2d(24, 8, 1)).to(memory_format=torch.channels_last)
+    model, reference = with_reference(model, device)
+    x = torch.randn(3, 8, 7, 13).to(device, memory_format=torch.channels_last)
+    assert_same_outputs(compiled(model), model, reference, x)
+    assert len(threads) == 2 and threading.current_thread() not in threads
 
 
 def test_modes_and_options_are_inductors(device):

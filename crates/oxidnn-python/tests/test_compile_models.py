@@ -163,5 +163,5 @@ def test_a_vae_decoder_infers(device):
 
     layers = {"norm": nn.GroupNorm(4, 16), "conv": nn.Conv2d(16, 16, 3, padding=1)}
     model = Function(forward, block=residual_block(), attention=attention(1, 16), **layers)
-    wanted = {"group_norm+silu": 2, "group_norm": 1, "attention": 1, "linear+bias+residual": 1}
+    wanted = {"group_norm+silu": 2, "convolution+upsample+bias": 1, "attention": 1, "linear+bias+residual": 1}
     assert_has(infer(model, device, (1, 16, 4, 4), freezing=True), wanted)

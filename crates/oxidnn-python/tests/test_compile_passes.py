@@ -1,9 +1,11 @@
 """What the back end of `torch.compile` fuses and what it leaves. The graphs are interpreted, not compiled."""
 
+import copy
+
 import pytest
 import torch
 from compare import TOLERANCE, assert_close, exact_copy
-from compiling import Function, compiled, infer, interpreted, left, taken, train, with_reference
+from compiling import Function, assert_same_step, compiled, infer, interpreted, left, taken, train, with_reference
 from networks import residual_network
 from torch import nn
 from torch.nn import functional
@@ -85,6 +87,8 @@ def test_a_residual_network_trains(device):
     found = train(residual_network(), device, (4, 3, 9, 9))
     assert {op: count for op, count in found.items() if not op.startswith("linear")} == {
         "convolution": 6,
+        "max_pool": 1,
+        "max_pool_backward": 1,
         "batch_norm": 1,
         "batch_norm+relu": 3,
         "batch_norm+residual+relu": 2,
@@ -242,7 +246,10 @@ def test_attention_that_is_written_out_fuses(device):
     assert found == {"linear+bias": 1, "attention+bmm+softmax+bmm": 1, "attention+bmm+bias+softmax+bmm": 1}
 
 
-def test_attention_that_is_written_out_trains(device):
+def test_attention_that_is_written_out_trains(device, monkeypatch):
+    # Inductor's pattern asks for this on a GPU. No product of the graph is left to use it.
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+
     def forward(_, q, k, v):
         return torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-1).matmul(v)
 
@@ -278,3 +285,32 @@ def test_other_types_and_sizes_from_data_are_left(device):
     with torch.no_grad(), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_close(compiled(masked)(x.float()), masked(x.float()))
     assert ("linear", "its sizes depend on data") in left(masked)
+
+
+@pytest.mark.parametrize(
+    "pool", [nn.MaxPool2d(3, 2, 1), nn.MaxPool2d((2, 3), ceil_mode=True), nn.MaxPool2d(2, 1, dilation=2)], ids=repr
+)
+def test_max_pooling_trains_with_ties(device, pool):
+    model = nn.Sequential(pool, conv())
+    x = torch.randn(2, 8, 9, 10).round().to(device)
+    assert_same_step(compiled(model.to(device)), model, copy.deepcopy(model).to("cpu", torch.float64), x)
+    assert taken(model)["max_pool"] == taken(model)["max_pool_backward"] == 1
+
+
+def test_max_pooling_whose_indices_are_read_is_left(device):
+    model = Function(lambda self, x: functional.max_pool2d(self.conv(x), 2, return_indices=True), conv=conv())
+    assert "max_pool" not in train(model, device, IMAGE)
+
+
+def test_frozen_filters_take_in_nearest_upsampling(device):
+    def forward(self, x):
+        sizes = [{"scale_factor": 2.0}, {"size": (10, 14), "mode": "nearest-exact"}, {"size": (10, 13)}]
+        doubled, *others = (functional.interpolate(x, **it) for it in sizes)
+        return self.conv(doubled).relu(), self.strided(doubled), *map(self.conv, others)
+
+    model = Function(forward, conv=nn.Conv2d(8, 16, 3, padding=1), strided=conv(2, 1))
+    assert infer(model, device, (2, 8, 5, 7), freezing=True) == {
+        "convolution+upsample+bias+relu": 1,
+        "convolution+upsample+bias": 1,
+        "convolution+bias": 2,
+    }

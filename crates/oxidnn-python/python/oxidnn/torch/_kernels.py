@@ -69,9 +69,9 @@ def leaf(
     return register
 
 
-def standalone(name: str, describe: Describe) -> Function:
+def standalone(name: str, describe: Describe, types: Collection[torch.dtype] = FLOATS) -> Function:
     """A function on tensors that runs what is described, with no gradient. It raises rather than declines."""
-    return _kernel_maker(name, describe, FLOATS)(None)
+    return _kernel_maker(name, describe, types)(None)
 
 
 def _kernel_maker(

@@ -4,9 +4,10 @@
 | --- | --- |
 | `backend` | What PyTorch calls, and the order of the passes |
 | `graph` | Reading and editing a graph |
-| `products`, `epilogue`, `norms`, `attention`, `activations` | The patterns |
+| `products`, `epilogue`, `upsampling`, `norms`, `pooling`, `attention`, `activations` | The patterns |
 | `decompose`, `layouts` | What follows them |
 | `call`, `lowering` | One plan as a node of the graph, and as a line of generated code |
+| `ahead` | Compiling the kernels before the first run |
 | `notes` | What became of each op, for `report` |
 | `inductor` | The compiler's private names |
 

@@ -16,11 +16,13 @@ from torch import Tensor, fx, nn
 from ... import _native
 from . import (
     activations,
+    ahead,
     attention,
     inductor,
     layouts,
     lowering,  # noqa: F401 (it registers our ops with Inductor)
     norms,
+    pooling,
     products,
 )
 from .decompose import decompose
@@ -28,7 +30,7 @@ from .graph import Editor, value
 from .notes import GRAPHS, CompiledGraph, Note
 
 # Inductor would take these apart before any pass sees them.
-_KEPT_WHOLE = {*activations.OPS, *norms.OPS, *attention.OPS} & set(inductor.decompositions())
+_KEPT_WHOLE = {*activations.OPS, *norms.OPS, *pooling.OPS, *attention.OPS} & set(inductor.decompositions())
 
 
 def _before_inductor(editor: Editor) -> None:
@@ -36,6 +38,7 @@ def _before_inductor(editor: Editor) -> None:
     editor.graph.eliminate_dead_code()
     attention.rewrite_by_hand(editor)
     norms.rewrite_of_images(editor)
+    pooling.rewrite(editor)
     products.rewrite(editor)
     norms.rewrite_of_tokens(editor)
     decompose(editor, _KEPT_WHOLE)
@@ -70,10 +73,11 @@ class _Pass(inductor.CustomGraphPass):  # type: ignore[misc]
         return None if None in others else repr((self._key, others))
 
 
-def _compile_graph(*arguments: Any, **named: Any) -> Any:
-    """Nothing is kept whole after our passes. Newer releases would go on using our table, and fail to hash it."""
+def _compile_graph(module: fx.GraphModule, *arguments: Any, **named: Any) -> Any:
+    # Nothing is kept whole after our passes. Newer releases would go on using our table, and fail to hash it.
     named.pop("get_decomp_fn", None)
-    return inductor.compile_graph(*arguments, **named)
+    with ahead.planning(module.graph):
+        return inductor.compile_graph(module, *arguments, **named)
 
 
 @functools.cache

@@ -19,7 +19,9 @@ from .inductor import hint
 
 # As an `output_padding`, this is whatever gives the output its shape.
 TO_FIT = "to fit"
-_TYPES = {name: dtype for dtype, name in FLOATS.items()}
+# Pooling's indices are bytes.
+TYPE_NAMES = FLOATS | {torch.uint8: "uint8"}
+_TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
 
 
 class Output(NamedTuple):
@@ -55,7 +57,7 @@ class Call(NamedTuple):
 
     def check(self, tensors: Mapping[str, Operand]) -> None:
         """Raises `ArgumentError` unless the library takes it. Nothing is planned."""
-        described = [(name, FLOATS[it.dtype], it.shape, it.strides, 0) for name, it in tensors.items()]
+        described = [(name, TYPE_NAMES[it.dtype], it.shape, it.strides, 0) for name, it in tensors.items()]
         settings = {**self._settings_for(tensors), "defaults": self.scalars}
         _native.Plan.output_shape(request(self.op, described, settings), self.outputs[0].name)
 
@@ -109,7 +111,7 @@ def _image_order(x: Tensor) -> Order:
 def kernel(text: str) -> Function:
     """What generated code calls. It is native, and runs no Python code for shapes that it has seen."""
     call = Call.parse(text)
-    return standalone(call.label, call.describe)
+    return standalone(call.label, call.describe, TYPE_NAMES)
 
 
 def _run(inputs: Sequence[Tensor], sizes: Sequence[int], text: str) -> list[Tensor]:

@@ -103,8 +103,9 @@ def _padded(shape: Sequence[Any], rank: int) -> list[Any]:
 
 
 class Step(NamedTuple):
-    """`kind` is that of an op in `_ARITHMETIC`, or activation, gradient, gate, save or cast."""
+    """One op after a product."""
 
+    # That of an op in `_ARITHMETIC`, or activation, gradient, gate, save or cast. A factor of 1 counts as a cast.
     kind: str
     # Of its result.
     position: Position
@@ -176,6 +177,8 @@ def _step(at: Position, user: Node) -> Step | None:
     first, other = user.args[:2]
     if other is at.node and kind in ("add", "mul"):
         first, other = other, first
+    if first is at.node and kind in ("mul", "div") and is_number(other) and other == 1:
+        return Step("cast", after)
     extent = _extent(at, other) if first is at.node and other is not at.node else None
     allowed = {"gradient": ["full"], "sub": ["channel"], "div": ["channel"]}.get(kind, ["channel", "full", "broadcast"])
     return Step(kind, after, other, extent, gradient and gradient.for_gradient) if extent in allowed else None

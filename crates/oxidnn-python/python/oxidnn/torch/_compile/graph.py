@@ -20,7 +20,7 @@ from .._kernels import DEVICES
 from .._operand import Operand, Order, packed_strides, row_major
 from .._script import FEW_ELEMENTS, FLOATS, LeftToPyTorch, Policy, Script
 from . import inductor
-from .call import RUN, Call, Output
+from .call import RUN, TYPE_NAMES, Call, Output
 from .inductor import aten, hint, prims
 from .notes import Note
 
@@ -120,7 +120,7 @@ class Request(NamedTuple):
     @property
     def call(self) -> Call:
         outputs = tuple(
-            Output(name, FLOATS[it.dtype], len(it.shape), None if it.order is None else tuple(it.order))
+            Output(name, TYPE_NAMES[it.dtype], len(it.shape), None if it.order is None else tuple(it.order))
             for name, it in self.outputs.items()
         )
         aligned = tuple(name for name in self.given if name in self.aligned)
@@ -130,8 +130,8 @@ class Request(NamedTuple):
         """Raises `ArgumentError` unless the library takes it."""
         tensors = {**self.given, **self.outputs}
         operands = {name: it.operand if isinstance(it, Like) else operand(value(it)) for name, it in tensors.items()}
-        for it in operands.values():
-            if it.dtype not in FLOATS:
+        for name, it in operands.items():
+            if it.dtype not in FLOATS and name != "indices":
                 raise ArgumentError(f"oxidnn computes in float32, float16 and bfloat16, got {it.dtype}")
         self.call.check(operands)
 

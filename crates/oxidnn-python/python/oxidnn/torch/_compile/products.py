@@ -7,6 +7,7 @@ from torch.fx import Node
 from .._operand import Order, channels_last, row_major
 from .._ops import convolution, products
 from .._script import LeftToPyTorch
+from . import upsampling
 from .call import IN_ORDER, TO_FIT
 from .epilogue import Fusion, Position, Product
 from .graph import Editor, Estimate, Like, Request, arguments, item, only_user, operand, order_of, value
@@ -73,15 +74,18 @@ class _Layer:
 def _convolution(editor: Editor, node: Node) -> None:
     layer = _Layer(node, node)
     x, settings = layer.input(absorbs_padding=True)
-    w = layer.w
-    y = Like(value(node).shape, value(node).dtype, layer.order)
-    if w in editor.frozen and layer.is_on_gpu and not operand(value(w)).is_packed(layer.order):
-        with editor.before(node):
+    w, absorbed = layer.w, ["pad"] if layer.added else []
+    with editor.before(node):
+        if w in editor.frozen and (source := upsampling.source_of(x, w, settings)):
+            x, w, settings = source, upsampling.transposed_filter(editor, w), settings | upsampling.TRANSPOSED
+            absorbed.append("upsample")
+        if w in editor.frozen and layer.is_on_gpu and not operand(value(w)).is_packed(layer.order):
             w = editor.add(IN_ORDER, w, list(layer.order))
+    y = Like(value(node).shape, value(node).dtype, layer.order)
     request = Request("convolution", "conv.forward", {"x": x, "w": w}, {"y": y}, settings, (), layer.aligned(x=x))
     bias = arguments(node)["bias"]
     product = Product(request, Position(node, 1), bias, has_weights_by_channel=not settings["transposed"])
-    Fusion(editor, product).apply(node, ["pad"] if layer.added else [])
+    Fusion(editor, product).apply(node, absorbed)
 
 
 def _data_gradient(editor: Editor, node: Node, layer: _Layer, dy: Node, dx: Node) -> None:

@@ -121,7 +121,7 @@ def _sliding(
     return _Pooling(axes, (*x.shape[:-axes], *lengths), order, {"mode": mode, "ceil_mode": ceil_mode, **window})
 
 
-def _maximum(
+def maximum(
     axes: int,
     x: Operand,
     size: Sequence[int],
@@ -180,7 +180,7 @@ def _register(op: str, name: str, axes: int, pooling: Callable[..., _Pooling]) -
 
 
 for _axes in (2, 3):
-    _register("max_pool{}d_with_indices", "max_pool", _axes, _maximum)
+    _register("max_pool{}d_with_indices", "max_pool", _axes, maximum)
     _register("avg_pool{}d", "avg_pool", _axes, _average)
     _register("adaptive_max_pool{}d", "adaptive_max_pool", _axes, functools.partial(_adaptive, "max"))
     _register("_adaptive_avg_pool{}d", "adaptive_avg_pool", _axes, functools.partial(_adaptive, "avg"))
