@@ -166,6 +166,17 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / a.mul_add(b, 1.0)
 }
 
+/// `factor` sigmoid(x). A factor of about 100 lifts a sigmoid that has underflowed back into range, so this works eight
+/// binades higher.
+#[inline(always)]
+pub fn times_sigmoid(factor: f32, x: f32) -> f32 {
+    const HEADROOM: i32 = 8;
+    // At the upper bound, the power of two is infinite.
+    let (n, p) = split_exp(clamp(-x, -80.0, 94.4));
+    let unit = power_of_two(-HEADROOM);
+    factor * unit * (1.0 / power_of_two(n.wrapping_sub(HEADROOM)).mul_add(1.0 + p, unit))
+}
+
 /// sigmoid(x) sigmoid(-x), which is its slope. It keeps subnormal values, since tanh's slope is four times as large.
 #[inline(always)]
 pub fn sigmoid_slope(x: f32) -> f32 {

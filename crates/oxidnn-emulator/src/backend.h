@@ -55,6 +55,9 @@ FN f16 round_to_f16(f32 value) { return {float_to_f16_bits(value)}; }
 
 // ---- Approximate functions
 
-FN f32 fast_exp2(f32 x) { return exp2f(x); }
+// The GPUs' instructions flush subnormal results to zero.
+FN f32 flushed(f32 x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; }
+
+FN f32 fast_exp2(f32 x) { return flushed(exp2f(x)); }
 FN f32 fast_log2(f32 x) { return log2f(x); }
-FN f32 fast_reciprocal(f32 x) { return 1 / x; }
+FN f32 fast_reciprocal(f32 x) { return flushed(1 / x); }

@@ -132,10 +132,9 @@ impl<Sum: Fn(&[usize]) -> Expected> Reference<'_, Sum> {
         if self.is_gated() {
             let mut in_second_half = at.to_vec();
             in_second_half[at.len() - 1] += self.out.shape()[at.len() - 1];
-            let argument = self.before(|_| false, &in_second_half);
-            let mut gate = self.function.expect(argument);
-            // A gate is its argument times an fp32 factor, which may underflow although the gated value would not.
-            gate.slack += f64::from(f32::MIN_POSITIVE) * argument.value.abs();
+            let mut gate = self.function.expect(self.before(|_| false, &in_second_half));
+            // A gate may underflow although the gated value would not.
+            gate.slack += f64::from(f32::MIN_POSITIVE);
             let Expected { value, slack } = stored(expected, dtype);
             let product = gate.times(value);
             return Expected { slack: product.slack + slack * (gate.value.abs() + gate.slack), ..product };

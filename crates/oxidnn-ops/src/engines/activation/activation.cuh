@@ -37,7 +37,8 @@ FN Real at_most(Real x, Real high) {
 FN f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
 FN f64 softplus(f64 x) { return at_least<f64>(x, 0) + log1p(exp(-fabs(x))); }
 FN f64 elu_tail(f64 x) { return expm1(x); }
-FN f64 tanh_softplus(f64 x) { return tanh(softplus(x)); }
+FN f64 times_sigmoid(f64 factor, f64 x) { return factor * sigmoid(x); }
+FN f64 mish(f64 x) { return x * tanh(softplus(x)); }
 
 // ---- The same in f32. A 16-bit tensor at full bandwidth leaves about 40 instructions an element.
 
@@ -47,6 +48,14 @@ constexpr f32 LOG2_E = 1.44269504f;
 FN f32 quick_exp(f32 x) { return fast_exp2(x * LOG2_E); }
 
 FN f32 sigmoid(f32 x) { return fast_reciprocal(1 + quick_exp(-x)); }
+
+// A factor of about 100 lifts a sigmoid that has underflowed back into range, so such products work this many binades higher.
+constexpr int TAIL_HEADROOM = 8;
+constexpr f32 TAIL_UNIT = 1.0f / (1 << TAIL_HEADROOM);
+
+FN f32 times_sigmoid(f32 factor, f32 x) {
+    return factor * TAIL_UNIT * fast_reciprocal(TAIL_UNIT + fast_exp2(x * -LOG2_E - TAIL_HEADROOM));
+}
 
 FN f32 softplus(f32 x) {
     // log(1 + e) = 2 atanh(s), with s at most 1/3.
@@ -69,11 +78,11 @@ FN f32 elu_tail(f32 x) {
     return x > -0.3467f ? near : far;
 }
 
-// With n = e^x (e^x + 2), this is n / (n + 2). Beyond 20 that is 1, and n would soon overflow.
-FN f32 tanh_softplus(f32 x) {
-    const f32 e = quick_exp(at_most<f32>(x, 20));
-    const f32 n = e * (e + 2);
-    return n * fast_reciprocal(n + 2);
+// With n = e^x (e^x + 2), tanh(softplus(x)) is n / (n + 2). Beyond 20 that is 1, and n would soon overflow.
+FN f32 mish(f32 x) {
+    const f32 raised_e = fast_exp2(at_most<f32>(x, 20) * LOG2_E + TAIL_HEADROOM);
+    const f32 raised_n = raised_e * (raised_e * TAIL_UNIT + 2);
+    return x * TAIL_UNIT * (raised_n * fast_reciprocal(raised_n * TAIL_UNIT + 2));
 }
 
 // sigmoid(x) (1 - sigmoid(x)), without the cancellation. It keeps subnormal values, since
@@ -160,11 +169,11 @@ FN Real activate(Mode mode, Real x, const f32 (&parameters)[3]) {
         case Mode::gelu:
             return gelu(x);
         case Mode::gelu_tanh:
-            return x * sigmoid(Real(GELU_SCALE) * (x + Real(GELU_CUBIC) * x * x * x));
+            return times_sigmoid(x, Real(GELU_SCALE) * (x + Real(GELU_CUBIC) * x * x * x));
         case Mode::silu:
-            return x * sigmoid(x);
+            return times_sigmoid(x, x);
         case Mode::mish:
-            return x * tanh_softplus(x);
+            return mish(x);
         case Mode::hardswish:
             return x * at_least<Real>(at_most<Real>(x + 3, 6), 0) * Real(1.0 / 6);
         case Mode::hardsigmoid:

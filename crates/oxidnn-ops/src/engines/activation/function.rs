@@ -111,8 +111,8 @@ impl Function {
             Mode::ClippedRelu => each!(x in values => select(x < 0.0, a.min(0.0), select(x > a, a, x))),
             Mode::Elu => each!(x in values => select(x > 0.0, x, a * math::exp_m1(x))),
             Mode::Gelu => each!(x in values => 0.5 * x * math::erfc(x * -FRAC_1_SQRT_2 as f32)),
-            Mode::GeluTanh => each!(x in values => x * math::sigmoid(scale * (x + cube * x * x * x))),
-            Mode::Silu => each!(x in values => x * math::sigmoid(x)),
+            Mode::GeluTanh => each!(x in values => math::times_sigmoid(x, scale * (x + cube * x * x * x))),
+            Mode::Silu => each!(x in values => math::times_sigmoid(x, x)),
             Mode::Mish => each!(x in values => {
                 let e = math::exp(clamp(x, f32::NEG_INFINITY, 20.0));
                 x * (e * (e + 2.0) / (e * (e + 2.0) + 2.0))

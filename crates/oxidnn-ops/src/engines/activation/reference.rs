@@ -122,6 +122,8 @@ impl Function {
 #[test]
 fn the_cpu_formulas_meet_the_references_far_from_zero_too() {
     let mut arguments: Vec<_> = (-4000..4000).map(|i| (i as f32 / 700.0).sinh()).collect();
+    // Here a sigmoid underflows before its product with x does.
+    arguments.extend((0..400).flat_map(|i| [-80.0 - i as f32 / 16.0, -9.5 - i as f32 / 400.0]));
     arguments.extend([3.0, -3.0, 1e-30, 1e10, -1e10, f32::NAN]);
     for &mode in Mode::ALL {
         let function = Function { mode, parameters: [0.5, 1.5, 2.5] };
@@ -135,7 +137,7 @@ fn the_cpu_formulas_meet_the_references_far_from_zero_too() {
             for (got, Expected { value, slack }) in
                 [(y, function.expect(exact)), (dx, function.expect_gradient(exact, dy))]
             {
-                let close = (f64::from(got) - value).abs() <= slack + 1e-35;
+                let close = (f64::from(got) - value).abs() <= slack + f64::from(f32::MIN_POSITIVE);
                 assert!(close || (got.is_nan() && value.is_nan()), "{mode} at {x}: {got}, not {value}");
             }
         }
