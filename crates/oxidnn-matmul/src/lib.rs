@@ -16,9 +16,10 @@ pub mod conv_norm;
 pub mod gemm;
 #[cfg(feature = "gemm")]
 pub mod linear;
-pub mod post_ops;
 #[cfg(feature = "gemm")]
 mod product;
 #[cfg(feature = "rnn")]
 pub mod rnn;
 mod wave_mma;
+
+pub use oxidnn_ops::post_ops;

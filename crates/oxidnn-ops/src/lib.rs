@@ -16,6 +16,8 @@ pub mod norms;
 pub mod pointwise;
 #[cfg(feature = "pool")]
 pub mod pool;
+#[cfg(feature = "rows")]
+pub mod post_ops;
 #[cfg(feature = "generators")]
 pub mod random;
 #[cfg(feature = "reduce")]

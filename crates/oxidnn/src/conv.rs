@@ -15,7 +15,8 @@ use crate::{Activation, Args, Epilogue, Operation, PostOp, Result, Tensor, Tenso
 ///
 /// `x` is `[batch, channels, spatial...]` and `w` is `[filters, channels / groups, taps...]`, each with any strides. As
 /// in every framework, the filter is not flipped. A pass's two inputs share a type, fp32, fp16 or bf16, and it writes
-/// that type or fp32. int8 goes forward only, into int32, int8 or a float. So do e4m3 and e5m2, into any float.
+/// that type or fp32. int8 goes forward only, into int32, int8 or a float. e4m3 and e5m2, in any pairing, go
+/// forward or into a data gradient, and write any float.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Conv {
@@ -103,8 +104,15 @@ impl Conv {
 
     /// `dx = alpha gradient + beta dx`. Inputs: `dy`, `w`. Output: `dx`.
     pub fn backward_data(&self) -> Result<Operation> {
+        self.backward_data_then(&[])
+    }
+
+    /// The same with post-ops on `dx`, such as the gradient of the activation that made `x`, and then a [`PostOp::Sum`].
+    pub fn backward_data_then(&self, post_ops: &[PostOp]) -> Result<Operation> {
         self.post_ops().check_linear()?;
-        ConvProblem::new(self.layer, Pass::BackwardData, PostOps::NONE, self.constant_weights).map(Operation::new)
+        let post_ops = List(post_ops.to_vec());
+        let problem = ConvProblem::new(self.layer, Pass::BackwardData, post_ops.checked()?, self.constant_weights)?;
+        post_ops.set_defaults(Operation::new(problem))
     }
 
     /// `dw = alpha gradient + beta dw`. Inputs: `x`, `dy`. Output: `dw`.

@@ -135,7 +135,7 @@ mod norms;
 mod pointwise;
 #[cfg(feature = "pool")]
 mod pool;
-#[cfg(feature = "conv")]
+#[cfg(any(feature = "conv", feature = "norms"))]
 mod post_op;
 #[cfg(feature = "reductions")]
 mod reduce;
@@ -167,7 +167,9 @@ pub use pointwise::*;
 #[cfg(feature = "pool")]
 pub use pool::*;
 #[cfg(feature = "conv")]
-pub use post_op::{Epilogue, PostOp};
+pub use post_op::Epilogue;
+#[cfg(any(feature = "conv", feature = "norms"))]
+pub use post_op::PostOp;
 #[cfg(feature = "reductions")]
 pub use reduce::*;
 #[cfg(feature = "rnn")]

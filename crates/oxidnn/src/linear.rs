@@ -14,7 +14,8 @@ use crate::{Args, Epilogue, Operation, PostOp, Result, Tensor, TensorDesc, View}
 /// A linear layer, from which each pass is an [`Operation`].
 ///
 /// `x` is `[..., inputs]` and `w` is `[outputs, inputs]`, each with any strides. A pass's two inputs share a type, fp32,
-/// fp16 or bf16, and it writes that type or fp32. int8, e4m3 and e5m2 go forward only.
+/// fp16 or bf16, and it writes that type or fp32. int8 goes forward only. e4m3 and e5m2, in any pairing, go forward or
+/// into a data gradient.
 ///
 /// ```
 /// use oxidnn::{Activation, Args, Device, Linear, Plan, PlanOptions, PostOp, Tensor};

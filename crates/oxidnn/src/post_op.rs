@@ -1,16 +1,17 @@
-//! What a product does to each sum before it stores it.
+//! What a product or a norm does to each value before it stores it.
 
-use oxidnn_matmul::post_ops::{self as ops, PostOps};
+use oxidnn_ops::post_ops::{self as ops, PostOps};
 
 use crate::{Activation, Args, DType, Operation, Result, TensorDesc, View};
 
-/// One step from a sum to its output element, for `then` of [`Conv`](crate::Conv), `Linear` and `Gemm`.
+/// One step from a sum to its output element, for `then` of `Conv`, `Linear`, `Gemm`, `Norm` and `Fusion`.
 ///
 /// A value v starts as `alpha` times its sum, passes through the post-ops in fp32, and is rounded once to the output's
 /// type. `beta` times the old output joins it after the scales, biases and residual with which the list starts.
 ///
 /// A tensor is a vector with a value for each channel, or broadcasts to the sums. A list may have three scales (`scale`,
 /// `scale.2` and `scale.3`), three biases, one of each other kind, one activation in any form, and seven tensors in all.
+/// [`Sum`](Self::Sum), [`Mean`](Self::Mean) and [`Variance`](Self::Variance) come last, and do not count among those.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum PostOp {
@@ -31,6 +32,13 @@ pub enum PostOp {
     Save(TensorDesc),
     /// Raises the output `amax`, one fp32 element, to the largest magnitude of any v.
     Amax,
+    /// Writes to the output `sum` the sums of the result as it is stored: for each channel if this is a vector, and else
+    /// along the axes on which it has one element. After a data gradient, that is the gradient of the bias before it.
+    Sum(TensorDesc),
+    /// Likewise writes the means to `mean`.
+    Mean(TensorDesc),
+    /// Likewise writes the biased variances to `variance`. They stay accurate however large the mean is.
+    Variance(TensorDesc),
 }
 
 impl PostOp {
@@ -41,18 +49,21 @@ impl PostOp {
         }
     }
 
-    /// Appends it to a list.
-    fn after(&self, list: PostOps) -> Result<PostOps> {
-        match *self {
-            Self::Scale(desc) => list.then(ops::PostOp::Scale, Some(desc)),
-            Self::Bias(desc) => list.then(ops::PostOp::Bias, Some(desc)),
-            Self::Residual(desc) => list.then(ops::PostOp::Residual, Some(desc)),
-            Self::Activation(it) => list.then(ops::PostOp::Activation(it.mode()), None),
-            Self::ActivationGradient(it, x) => list.then(ops::PostOp::ActivationGradient(it.mode()), Some(x)),
-            Self::Gate(it) => list.then(ops::PostOp::Gate(it.mode()), None),
-            Self::Save(desc) => list.then(ops::PostOp::Save, Some(desc)),
-            Self::Amax => list.then(ops::PostOp::Amax, Some(TensorDesc::new(DType::F32, &[1])?)),
-        }
+    /// Its kind, and its tensor if it has one.
+    pub(crate) fn parts(&self) -> Result<(ops::PostOp, Option<TensorDesc>)> {
+        Ok(match *self {
+            Self::Scale(desc) => (ops::PostOp::Scale, Some(desc)),
+            Self::Bias(desc) => (ops::PostOp::Bias, Some(desc)),
+            Self::Residual(desc) => (ops::PostOp::Residual, Some(desc)),
+            Self::Activation(it) => (ops::PostOp::Activation(it.mode()), None),
+            Self::ActivationGradient(it, x) => (ops::PostOp::ActivationGradient(it.mode()), Some(x)),
+            Self::Gate(it) => (ops::PostOp::Gate(it.mode()), None),
+            Self::Save(desc) => (ops::PostOp::Save, Some(desc)),
+            Self::Amax => (ops::PostOp::Amax, Some(TensorDesc::new(DType::F32, &[1])?)),
+            Self::Sum(desc) => (ops::PostOp::Sum, Some(desc)),
+            Self::Mean(desc) => (ops::PostOp::Mean, Some(desc)),
+            Self::Variance(desc) => (ops::PostOp::Variance, Some(desc)),
+        })
     }
 }
 
@@ -62,7 +73,12 @@ pub(crate) struct List(pub Vec<PostOp>);
 
 impl List {
     pub fn checked(&self) -> Result<PostOps> {
-        self.0.iter().try_fold(PostOps::NONE, |list, op| op.after(list))
+        self.after(PostOps::NONE)
+    }
+
+    /// Appends them to a list.
+    pub fn after(&self, list: PostOps) -> Result<PostOps> {
+        self.0.iter().try_fold(list, |list, op| op.parts().and_then(|(op, tensor)| list.then(op, tensor)))
     }
 
     /// Makes the parameters of its activation the defaults of the operation's scalars.
@@ -75,9 +91,7 @@ impl List {
 
     /// Biases and residuals leave the gradients as they are, but the other post-ops would not.
     pub fn check_linear(&self) -> Result<()> {
-        let is_neutral = |op: &ops::PostOp| {
-            matches!(op, ops::PostOp::Bias | ops::PostOp::Residual | ops::PostOp::Save | ops::PostOp::Amax)
-        };
+        let is_neutral = |op: &ops::PostOp| matches!(op, ops::PostOp::Bias | ops::PostOp::Residual) || op.writes();
         let expected = "without a scale or an activation (apply their gradients to dy first)";
         let got = match self.checked()?.ops().find(|op| !is_neutral(op)) {
             None => return Ok(()),

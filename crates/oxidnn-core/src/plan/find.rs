@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::candidate::Origin;
-use super::{Candidate, Decline, Problem, Solutions, Solver, reference};
+use super::{Candidate, Decline, Op, Problem, Solutions, Solver, reference};
 use crate::device::Target;
 use crate::{Error, Result, invalid};
 
@@ -36,11 +36,11 @@ impl Candidates {
     }
 
     /// Asks `solvers`, which need not be the op's own.
-    pub fn from_solvers<P: Problem + Clone>(problem: &P, solvers: &[Solver<P>], target: &Target) -> Self {
+    pub fn from_solvers<P: Op>(problem: &P, solvers: &[Solver<P>], target: &Target) -> Self {
         let origin = Origin::new(Arc::new(problem.clone()), target);
         let mut all = Self::default();
         for solver in solvers {
-            all.add(solver.name, solver.id, solver.solve(problem, target), &origin);
+            all.add(solver.name, solver.id, problem.solve_with(solver, target), &origin);
         }
         for solutions in [&mut all.offered, &mut all.withheld] {
             solutions.sort_by(|a, b| a.estimate_us.total_cmp(&b.estimate_us));

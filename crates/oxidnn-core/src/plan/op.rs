@@ -4,7 +4,7 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::hash::{Hash, Hasher};
 
-use super::{Candidates, Scalars, Solver};
+use super::{Candidates, Scalars, Solutions, Solver};
 use crate::device::Target;
 use crate::tensor::{Fill, TensorDesc};
 use crate::{Result, require};
@@ -175,6 +175,11 @@ impl<P: Op> HasReference for P {}
 pub trait Op: Problem + Clone + Eq + Hash {
     /// Every solver. Listing one here is what gets it chosen, explained and tested.
     const SOLVERS: &'static [Solver<Self>];
+
+    /// Asks one of them. An op overrides this to put the same steps around whatever any of its solvers offers.
+    fn solve_with(&self, solver: &Solver<Self>, target: &Target) -> Solutions {
+        solver.solve(self, target)
+    }
 }
 
 impl PartialEq for dyn Problem {

@@ -74,6 +74,11 @@ impl Inputs {
         Ok(Self { tensors: read.map(copy).collect::<Result<_>>()?, scalars: *call.scalars })
     }
 
+    /// Inputs that a reference has worked out for another one.
+    pub fn new(tensors: Vec<(&'static str, HostCopy)>, scalars: Scalars) -> Self {
+        Self { tensors, scalars }
+    }
+
     /// A tensor, if the run reads one of that name.
     pub fn get(&self, name: &str) -> Option<HostView<'_>> {
         self.tensors.iter().find(|(known, _)| *known == name).map(|(_, copy)| copy.view())
@@ -107,6 +112,18 @@ impl HostCopy {
         // SAFETY: the caller's promise.
         unsafe { stream.download(&mut bytemuck::cast_slice_mut(&mut copy)[..desc.span_bytes()], data)? };
         Ok(Self { desc: *desc, data: copy.as_ptr().into(), _copy: copy })
+    }
+
+    /// A tensor whose elements are the nearest to what `value` gives for their coordinates.
+    pub fn from_fn(desc: &TensorDesc, value: impl Fn(&[usize]) -> f64) -> Self {
+        let mut copy = vec![0u64; desc.span_bytes().div_ceil(8)];
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut copy);
+        let size = desc.dtype().size();
+        for index in 0..desc.len() {
+            let at = &desc.coordinates(index)[..desc.rank()];
+            desc.dtype().encode(value(at), &mut bytes[desc.offset(at) * size..][..size]);
+        }
+        Self { desc: *desc, data: copy.as_ptr().into(), _copy: copy }
     }
 
     /// The tensor's span.

@@ -187,7 +187,8 @@ impl<P> Solver<P> {
         self.family
     }
 
-    pub(super) fn solve(&self, problem: &P, target: &Target) -> Solutions {
+    /// Its solutions for `problem`, or its reason to decline.
+    pub fn solve(&self, problem: &P, target: &Target) -> Solutions {
         match (&self.solve, target) {
             (Solve::Cpu(solve), Target::Cpu(cpu)) => solve(problem, cpu),
             (Solve::Gpu(solve), Target::Gpu(gpu)) => solve(problem, gpu),

@@ -206,6 +206,11 @@ impl TensorDesc {
             })
     }
 
+    /// This tensor repeated along its axes of length 1 to the shape of `model`, which has its rank.
+    pub fn expanded(&self, model: &Self) -> Self {
+        Self { shape: model.shape, strides: self.broadcast_strides(), ..*self }
+    }
+
     /// The strides with which this tensor is read when broadcast: 0 on every axis of length 1.
     pub fn broadcast_strides(&self) -> [usize; MAX_RANK] {
         std::array::from_fn(|axis| if self.shape[axis] == 1 { 0 } else { self.strides[axis] })

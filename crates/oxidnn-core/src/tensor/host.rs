@@ -31,16 +31,19 @@ impl<'a> HostView<'a> {
         self.get(coordinates.iter().zip(self.desc.broadcast_strides()).map(|(at, stride)| at * stride).sum())
     }
 
-    /// The sum of `count` products with a tensor of the same type, and the sum of their squares.
-    /// Each side's run is given as (offset, stride).
+    /// The sum of `count` products with another tensor, and the sum of their squares. Each side's run is given as
+    /// (offset, stride).
     pub fn dot(&self, run: (usize, usize), other: &Self, other_run: (usize, usize), count: usize) -> (f64, f64) {
+        let add = |(sum, squares), term: f64| (sum + term, squares + term * term);
+        if other.desc.dtype() != self.desc.dtype() {
+            let term = |i| self.get(run.0 + i * run.1) * other.get(other_run.0 + i * other_run.1);
+            return (0..count).map(term).fold((0.0, 0.0), add);
+        }
         with_element!(self.desc.dtype(), T => {
             let a = self.elements::<T>();
             let b = other.elements::<T>();
-            (0..count).fold((0.0, 0.0), |(sum, squares), i| {
-                let term = a[run.0 + i * run.1].widen() * b[other_run.0 + i * other_run.1].widen();
-                (sum + term, squares + term * term)
-            })
+            let term = |i: usize| a[run.0 + i * run.1].widen() * b[other_run.0 + i * other_run.1].widen();
+            (0..count).map(term).fold((0.0, 0.0), add)
         })
     }
 

@@ -111,7 +111,7 @@ FN void pin(i32 (&registers)[N]) {
 
 // Defines both forms of wgmma() for one N. o0 to o6 name the operands that follow the accumulators.
 #define WGMMA(n, o0, o1, o2, o3, o4, o5, o6)                                                                        \
-    template <class Element, bool TRANSPOSE_A, bool TRANSPOSE_B, class Accumulator>                                 \
+    template <class Element, bool TRANSPOSE_A, bool TRANSPOSE_B, class ElementB = Element, class Accumulator>       \
     FN void wgmma(Accumulator(&c)[n / 2], u64 a, u64 b, bool accumulates = true) {                                  \
         static_assert(is_half<Element> || !(TRANSPOSE_A || TRANSPOSE_B), "only 16-bit operands can be transposed"); \
         if constexpr (same<Element, f16>) {                                                                         \
@@ -120,6 +120,10 @@ FN void pin(i32 (&registers)[N]) {
             WGMMA_SS_HALF(n, "bf16", o0, o1, o2, o3, o4);                                                           \
         } else if constexpr (same<Element, f32>) {                                                                  \
             WGMMA_SS(n, "k8.f32.tf32.tf32", o0, o1, o2);                                                            \
+        } else if constexpr (same<Element, e4m3> && same<ElementB, e5m2>) {                                         \
+            WGMMA_SS(n, "k32.f32.e4m3.e5m2", o0, o1, o2);                                                           \
+        } else if constexpr (same<Element, e5m2> && same<ElementB, e4m3>) {                                         \
+            WGMMA_SS(n, "k32.f32.e5m2.e4m3", o0, o1, o2);                                                           \
         } else if constexpr (same<Element, e4m3>) {                                                                 \
             WGMMA_SS(n, "k32.f32.e4m3.e4m3", o0, o1, o2);                                                           \
         } else if constexpr (same<Element, e5m2>) {                                                                 \

@@ -224,7 +224,7 @@ impl Correlation {
             groups: layer.groups,
             channels,
             gemm_n,
-            epilogue: Epilogue::new(&conv.post_ops, &layer.y),
+            epilogue: Epilogue::new(&conv.post_ops, &conv.output().1),
             packed_weights: conv.packed_weights,
             phases_apart: false,
             is_batched: false,

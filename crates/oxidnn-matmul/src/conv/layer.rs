@@ -117,6 +117,11 @@ impl Layer {
         &self.y
     }
 
+    /// x, w and y.
+    pub fn tensors(&self) -> [TensorDesc; 3] {
+        [self.x, self.w, self.y]
+    }
+
     /// The settings of each spatial axis, outermost first.
     pub fn axes(&self) -> &[AxisGeometry] {
         &self.axes[5 - self.x.rank()..]

@@ -9,7 +9,7 @@ use oxidnn_core::{Result, named_enum, require};
 use super::Layer;
 use super::correlation::{Correlation, Kind};
 use super::layer::reshaped;
-use crate::post_ops::{PostOps, check_types, output_operand};
+use crate::post_ops::{EightBit, PostOps, Reductions, check_types, output_operand};
 
 named_enum! {
     /// What is computed.
@@ -41,6 +41,15 @@ impl Pass {
             Self::BackwardWeights => 1,
         }
     }
+
+    /// The 8-bit inputs that it takes.
+    pub(crate) fn eight_bit(self) -> EightBit {
+        match self {
+            Self::Forward => EightBit::Any,
+            Self::BackwardData => EightBit::Fp8,
+            Self::BackwardWeights => EightBit::None,
+        }
+    }
 }
 
 /// One pass of a layer, with valid types.
@@ -57,8 +66,9 @@ pub struct ConvProblem {
 impl ConvProblem {
     /// Checks the types. With `packed_weights`, runs take w from `Plan::pack`.
     pub fn new(layer: Layer, pass: Pass, given: PostOps, packed_weights: bool) -> Result<Self> {
-        let post_ops = given.broadcast_to(layer.y.shape(), 1)?;
-        require(pass == Pass::Forward || given.is_empty(), "the pass with an epilogue", Pass::Forward, pass)?;
+        let is_taken = pass != Pass::BackwardWeights || given.is_empty();
+        require(is_taken, "the pass with an epilogue", "forward or backward_data", pass)?;
+        let post_ops = given.broadcast_to(layer.tensors()[pass.written()].shape(), 1)?;
         require(given.gate().is_none(), "a convolution's post-ops", "without a gate", &given)?;
         require(
             pass != Pass::BackwardWeights || !packed_weights,
@@ -70,7 +80,7 @@ impl ConvProblem {
         let problem = Self { layer, pass, given, post_ops, packed_weights };
         let Correlation { a, b, out, .. } = Correlation::new(&problem);
         let types = [a, b, out].map(|view| (view.name, view.dtype));
-        check_types(types, &problem.given, problem.fan_in(), pass == Pass::Forward)?;
+        check_types(types, &problem.given, problem.fan_in(), pass.eight_bit())?;
         Ok(problem)
     }
 
@@ -79,7 +89,7 @@ impl ConvProblem {
         &self.layer
     }
 
-    /// The post-ops, each of whose tensors has the rank of y.
+    /// The post-ops, each of whose tensors has the rank of the output.
     pub fn post_ops(&self) -> &PostOps {
         &self.post_ops
     }
@@ -90,6 +100,18 @@ impl ConvProblem {
         [(x, &self.layer.x), (w, &self.layer.w), (y, &self.layer.y)]
     }
 
+    /// The tensor that the pass writes.
+    pub fn output(&self) -> (&'static str, TensorDesc) {
+        let (name, desc) = self.tensors()[self.pass.written()];
+        (name, *desc)
+    }
+
+    /// The reductions with which its post-ops end, if there are any, and the problem without those.
+    pub(super) fn reductions(&self) -> Option<(Reductions, Self)> {
+        let (reductions, post_ops) = self.post_ops.reductions(self.output())?;
+        Some((reductions, Self { given: post_ops.clone(), post_ops, ..*self }))
+    }
+
     /// The most products in one element of y.
     fn fan_in(&self) -> usize {
         self.layer.w.len() / self.layer.y.shape()[1]
@@ -98,8 +120,9 @@ impl ConvProblem {
     /// The same pass and epilogue on the layer's [miniature](Layer::miniature).
     pub(crate) fn shrunk(&self) -> Option<Self> {
         let layer = self.layer.miniature()?;
+        let output = layer.tensors()[self.pass.written()];
         let post_ops = self.post_ops.map_tensors(|_, _, desc| {
-            let shape = Vec::from_iter(desc.shape().iter().zip(layer.y.shape()).map(|(&ours, &full)| ours.min(full)));
+            let shape = Vec::from_iter(desc.shape().iter().zip(output.shape()).map(|(&ours, &full)| ours.min(full)));
             Ok(reshaped(desc, &shape).unwrap_or(*desc))
         });
         Self::new(layer, self.pass, post_ops.ok()?, self.packed_weights).ok()
@@ -120,7 +143,7 @@ impl Problem for ConvProblem {
     }
 
     fn scalars(&self) -> Scalars {
-        self.given.scalars(self.tensors()[self.pass.written()].1.dtype())
+        self.given.scalars(self.output().1.dtype())
     }
 
     fn work(&self) -> Work {
@@ -148,6 +171,6 @@ impl Problem for ConvProblem {
 
     /// Solvers multiply padding by B, and the reference skips it.
     fn nan_policy(&self, input: &str) -> NanPolicy {
-        if input == Correlation::new(self).b.name { NanPolicy::Padding } else { NanPolicy::None }
+        if input == Correlation::new(self).b.name { NanPolicy::Padding } else { PostOps::nan_policy(input) }
     }
 }

@@ -80,7 +80,7 @@ fn shapes(rng: &mut Rng) -> Shapes {
 /// Chooses the pass, the types, the strides and the epilogue.
 fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<ConvProblem> {
     let pass = pick(rng, Pass::ALL);
-    let (input, output) = post_ops::types(rng, pass == Pass::Forward);
+    let [input, weights, output] = post_ops::types(rng, pass.eight_bit());
 
     let layout =
         pick(rng, &[Some(Layout::ChannelsLast), Some(Layout::ChannelsLast), Some(Layout::ChannelsFirst), None]);
@@ -88,13 +88,15 @@ fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<
         Some(layout) => TensorDesc::packed(dtype, shape, layout),
         None => view(rng, dtype, shape, is_input),
     };
-    let [x, w, y] = [0, 1, 2]
-        .map(|i| tensor(rng, if i == pass.written() { output } else { input }, shapes[i], i != pass.written()));
+    let mut types = [input, weights, input];
+    types[pass.written()] = output;
+    let [x, w, y] = [0, 1, 2].map(|i| tensor(rng, types[i], shapes[i], i != pass.written()));
     let options = options.clone().allow_tf32(input == DType::F32 && one_in(rng, 3)).allow_winograd(true);
     let layer = Layer::new(&x?, &w?, &options)?.with_output(&y?)?;
 
-    let list =
-        if pass == Pass::Forward { post_ops::post_ops(rng, output, (shapes[2], 1), tensor)? } else { PostOps::NONE };
+    let has_post_ops = pass == Pass::Forward || (pass == Pass::BackwardData && one_in(rng, 4));
+    let written = (shapes[pass.written()], 1);
+    let list = if has_post_ops { post_ops::post_ops(rng, output, written, tensor)? } else { PostOps::NONE };
     ConvProblem::new(layer, pass, list, pass != Pass::BackwardWeights && one_in(rng, 4))
 }
 

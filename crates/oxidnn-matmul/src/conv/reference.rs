@@ -12,7 +12,9 @@ impl HasReference for ConvProblem {
     }
 
     fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
-        let is_plain = self.post_ops.is_usual() && self.tensors()[self.pass.written()].1.dtype().size() > 1;
+        let Correlation { a, b, out, .. } = Correlation::new(self);
+        let is_wide = out.dtype.is_common_float() || out.dtype == DType::I32;
+        let is_plain = self.post_ops.is_usual() && a.dtype == b.dtype && is_wide;
         is_plain.then(|| Box::new(super::gpu::Reference::new(self)) as _)
     }
 }
@@ -117,13 +119,12 @@ fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
     let roles = Correlation::new(problem);
     let source = inputs.tensor(roles.a.name);
     let factor = inputs.tensor(roles.b.name);
-    let out = problem.tensors()[problem.pass.written()];
     // An empty operand may have other axes of any length, which the loops would walk in vain.
     let has_no_terms = roles.a.shape.contains(&0) || roles.b.shape.contains(&0);
     let sums = Sums { roles, axes: problem.layer.axes, source, factor };
     let leniency = leniency(problem);
 
-    problem.post_ops.oracle(inputs, (out.0, *out.1), move |coordinates| {
+    problem.post_ops.oracle(inputs, problem.output(), move |coordinates| {
         let mut at = [coordinates[0], coordinates[1], 0, 0, 0];
         at[7 - coordinates.len()..].copy_from_slice(&coordinates[2..]);
         let sum = match sums.roles.kind {

@@ -38,10 +38,10 @@ settings! {
         /// Whether Winograd's method may run.
         #[serde(default)]
         pub allow_winograd: bool,
-        /// Ends the forward pass.
+        /// Ends the pass.
         #[serde(default = "Mode::none")]
         pub activation: Mode,
-        /// The forward pass's post-ops, if they are other than a scale, a bias, a residual and that activation.
+        /// The post-ops, if they are other than a scale, a bias, a residual and that activation.
         #[serde(default)]
         pub post_ops: Vec<PostOp>,
         /// Whether runs take w from `Plan::pack`.

@@ -1,7 +1,8 @@
 //! Convolution's solvers.
 
+use oxidnn_core::device::Target;
 use oxidnn_core::plan::Family::{Direct, ImplicitGemm, Winograd};
-use oxidnn_core::plan::{Op, Solver};
+use oxidnn_core::plan::{Op, Solutions, Solver};
 
 use super::gpu::rewrites::{bf16x3, merge};
 use super::gpu::sm90::Sm90;
@@ -32,6 +33,14 @@ impl Op for ConvProblem {
         Solver::cpu(1024, "planar_cpu", cpu::planar::solve).in_family(ImplicitGemm),
         Solver::cpu(1025, "dot_cpu", cpu::dot::solve).in_family(ImplicitGemm),
     ];
+
+    /// No main loop reduces its output yet, so each solves the problem without its reductions, and those follow it.
+    fn solve_with(&self, solver: &Solver<Self>, target: &Target) -> Solutions {
+        match self.reductions() {
+            Some((reductions, plain)) => reductions.after(solver.solve(&plain, target)?, target),
+            None => solver.solve(self, target),
+        }
+    }
 }
 
 #[test]

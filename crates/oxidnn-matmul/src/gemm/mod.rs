@@ -13,7 +13,7 @@ use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
-use crate::post_ops::{PostOp, PostOps, default_output_type, output_operand};
+use crate::post_ops::{EightBit, PostOp, PostOps, default_output_type, output_operand};
 use crate::product::{Product, output_shape, product_shape, transposed};
 
 named_enum! {
@@ -41,6 +41,10 @@ impl Pass {
     /// Which of the three it writes.
     pub fn written(self) -> usize {
         (self as usize + 2) % 3
+    }
+
+    fn eight_bit(self) -> EightBit {
+        if self == Self::Forward { EightBit::Any } else { EightBit::None }
     }
 
     fn forward() -> Self {
@@ -82,7 +86,7 @@ impl Gemm {
             Pass::BackwardA => [(c_name, c), (b_name, transposed(&b)?), (a_name, a)],
             Pass::BackwardB => [(a_name, transposed(&a)?), (c_name, c), (b_name, b)],
         };
-        let mut product = Product::new(factors, &post_ops, pass == Pass::Forward)?;
+        let mut product = Product::new(factors, &post_ops, pass.eight_bit())?;
         product.allow_tf32 = allow_tf32 && factors[0].1.dtype() == DType::F32;
         Ok(Self { pass, tensors, post_ops, product })
     }

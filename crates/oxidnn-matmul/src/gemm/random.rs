@@ -11,7 +11,7 @@ use crate::product::random::{length, placer, post_ops_of};
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let pass = pick(rng, &[Pass::Forward, Pass::Forward, Pass::Forward, Pass::BackwardA, Pass::BackwardB]);
-    let (input, output) = post_ops::types(rng, pass == Pass::Forward);
+    let [input, weights, output] = post_ops::types(rng, pass.eight_bit());
     let [m, n, k] = [(); 3].map(|()| length(rng, input.is_common_float()));
     let batch_rank = pick(rng, &[0, 1, 1, 1, 2, 2, 3]);
     let batch = Vec::from_iter((0..batch_rank).map(|_| if one_in(rng, 30) { 0 } else { rng.usize(1..=3) }));
@@ -24,7 +24,12 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
 
     let place = placer(rng);
     let tensor = |rng: &mut Rng, index: usize, shape: &[usize]| {
-        place(rng, if index == pass.written() { output } else { input }, shape, index != pass.written())
+        place(
+            rng,
+            if index == pass.written() { output } else { [input, weights, input][index] },
+            shape,
+            index != pass.written(),
+        )
     };
     let [a, b] = [tensor(rng, 0, &shapes[0])?, tensor(rng, 1, &shapes[1])?];
     let sums = product_shape(("a", a), ("b", b))?;

@@ -70,7 +70,7 @@ impl Linear {
             Pass::BackwardData => [(y_name, rows_of_y), (w_name, w), (x_name, rows_of_x)],
             Pass::BackwardWeights => [(y_name, transposed(&y)?), (x_name, rows_of_x), (w_name, w)],
         };
-        let mut product = Product::new(factors, &post_ops, is_forward)?;
+        let mut product = Product::new(factors, &post_ops, pass.eight_bit())?;
         product.allow_tf32 = allow_tf32 && factors[0].1.dtype() == DType::F32;
         product.packs_b = packed_weights;
         Ok(Self { pass, tensors, post_ops, product })

@@ -11,7 +11,7 @@ use crate::product::random::{length, placer, post_ops_of};
 /// Draws a random problem.
 pub fn random(rng: &mut Rng) -> Result<Case> {
     let pass = pick(rng, &[Pass::Forward, Pass::Forward, Pass::BackwardData, Pass::BackwardWeights]);
-    let (input, output) = post_ops::types(rng, pass == Pass::Forward);
+    let [input, weights, output] = post_ops::types(rng, pass.eight_bit());
     let [outputs, inputs] = [(); 2].map(|()| length(rng, false) * pick(rng, &[1, 1, 2]));
     let mut shape = match rng.usize(..4) {
         0 => Vec::new(),
@@ -22,7 +22,12 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
 
     let place = placer(rng);
     let tensor = |rng: &mut Rng, index: usize, shape: &[usize]| {
-        place(rng, if index == pass.written() { output } else { input }, shape, index != pass.written())
+        place(
+            rng,
+            if index == pass.written() { output } else { [input, weights, input][index] },
+            shape,
+            index != pass.written(),
+        )
     };
     let [x, w] = [tensor(rng, 0, &shape)?, tensor(rng, 1, &[outputs, inputs])?];
     let sums = sums_shape(&x, &w)?;

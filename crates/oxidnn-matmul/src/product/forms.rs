@@ -155,7 +155,7 @@ impl Form<'_> {
             self.view(placement, tensor, &axes)
         })?;
 
-        // A data gradient has no epilogue, but the forward pass of a transposed layer is the same GEMM.
+        // A data gradient takes no int8, but the forward pass of a transposed layer is the same GEMM.
         let options = ConvOptions::new().groups(placement.groups).transposed(self.pass == Pass::BackwardData);
         let options = options.allow_tf32(self.product.allow_tf32);
         let layer = Layer::new(&image, &self.view(placement, w, &filter)?, &options)?.with_output(&features)?;

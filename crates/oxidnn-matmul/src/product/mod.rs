@@ -15,7 +15,7 @@ use oxidnn_core::plan::{Scalars, Work};
 use oxidnn_core::tensor::{Dims, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use crate::post_ops::{PostOps, check_types};
+use crate::post_ops::{EightBit, PostOps, check_types};
 
 /// Kernels keep coordinates in 32 bits.
 const LONGEST: usize = 1 << 30;
@@ -83,8 +83,8 @@ pub fn output_shape(mut shape: Vec<usize>, post_ops: &PostOps) -> Result<Vec<usi
 
 impl Product {
     /// Checks the types and the post-ops. The op must have checked that C has the output's shape, but for batch axes
-    /// that are to be summed. Only a forward pass takes 8 bits.
-    pub fn new([a, b, c]: [Named; 3], post_ops: &PostOps, is_forward: bool) -> Result<Self> {
+    /// that are to be summed.
+    pub fn new([a, b, c]: [Named; 3], post_ops: &PostOps, takes: EightBit) -> Result<Self> {
         let shape = product_shape(a, b)?;
         let longest = shape.iter().chain(a.1.shape()).copied().max().unwrap_or(0);
         require(longest < LONGEST, "each length of a matrix product", "below 2^30", longest)?;
@@ -92,7 +92,7 @@ impl Product {
         let tensors = [ranked(a)?, ranked(b)?, ranked(c)?];
         let post_ops = post_ops.broadcast_to(&shape, shape.len() - 1)?;
         let product = Self { tensors, post_ops, allow_tf32: false, packs_b: false };
-        check_types(tensors.map(|(name, desc)| (name, desc.dtype())), &product.post_ops, product.terms(), is_forward)?;
+        check_types(tensors.map(|(name, desc)| (name, desc.dtype())), &product.post_ops, product.terms(), takes)?;
         let is_plain = product.post_ops.is_empty() && a.1.dtype().is_common_float();
         require(is_plain || product.terms() > 0, "a sum in 8 bits or with post-ops", "at least 1 term long", 0)?;
         Ok(product)

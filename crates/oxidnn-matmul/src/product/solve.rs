@@ -18,6 +18,9 @@ const SHORT_SIDE: usize = 64;
 
 impl Product {
     pub fn solve(&self, target: &Target) -> Solutions {
+        if let Some((reductions, post_ops)) = self.post_ops.reductions(self.tensors[C]) {
+            return reductions.after(Self { post_ops, ..*self }.solve(target)?, target);
+        }
         if self.tensors[C].1.is_empty() {
             return boxed([Program::new("empty")]);
         }

@@ -13,14 +13,14 @@ pub fn print(problem: &Linear, tensors: &Tensors, scalars: &Scalars) -> String {
     let settings = problem.settings();
     let descs = ["x", "w", "y"].map(|name| tensors[name]);
     let written = settings.pass.written();
-    let input = descs[(written + 1) % 3].dtype();
+    let input = descs[if written == 0 { 2 } else { 0 }].dtype();
     let mut line = Line::new("linear", input);
     let output = descs[written].dtype();
     for (index, flag) in ["--x", "--w", "--y"].into_iter().enumerate() {
         line.tensor(flag, &descs[index], if index == written { output } else { input });
     }
     // An 8-bit layer's default type depends on its other flags.
-    if output != input || input.size() == 1 {
+    if output != input || !input.is_common_float() {
         line.flag("--out_type", output);
     }
     post_ops::print(&mut line, problem.post_ops(), output);
@@ -52,7 +52,7 @@ pub mod parse {
     pub const BASE: Base = Base {
         name: "linear",
         about: "Linear layers and their gradients",
-        syntax: Syntax::Coded(&[FLAGS, post_ops::FLAGS], build),
+        syntax: Syntax::Coded(&[FLAGS, post_ops::FLAGS, post_ops::WEIGHT_TYPE], build),
         edge_cases: &[EdgeCases {
             op: "linear",
             empty: &["linear -m 0", "linear -m 3x0 -k 5 -n 7 --beta 2", "linear -n 0"],
@@ -80,9 +80,9 @@ pub mod parse {
 
     /// x, w and y, or the gradient among them that `pass` writes. Only the forward pass may be gated.
     fn tensors(flags: &Flags, pass: Pass) -> Result<[TensorDesc; 3]> {
-        let written = post_ops::written_type(flags)?;
+        let types = post_ops::layer_types(flags, pass.written(), post_ops::written_type(flags)?)?;
         let tensor = |index: usize, shape: &[usize]| -> Result<TensorDesc> {
-            let dtype = if index == pass.written() { written } else { flags.dtype };
+            let dtype = types[index];
             flags.optional_tensor(["x", "w", "y"][index], dtype)?.map_or_else(|| Ok(TensorDesc::new(dtype, shape)?), Ok)
         };
         let inputs = flags.at_least("inputs", 0)?;

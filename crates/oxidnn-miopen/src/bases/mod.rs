@@ -22,7 +22,7 @@ mod parse;
 mod pointwise;
 #[cfg(feature = "pool")]
 mod pool;
-#[cfg(feature = "conv")]
+#[cfg(any(feature = "conv", feature = "norms"))]
 mod post_ops;
 #[cfg(feature = "reductions")]
 mod reductions;

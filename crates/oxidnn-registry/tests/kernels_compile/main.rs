@@ -37,7 +37,9 @@ fn features(kernel: &Kernel, is_thorough: bool) -> Vec<String> {
     };
     // A list of post-ops selects code by each word in it, and not by their combination.
     let words = |(name, value): (&'static str, String)| match name {
-        "POST_OPS" => Vec::from_iter(value.split(['<', '>', ',']).map(|word| (name, word.trim().to_owned()))),
+        "POST_OPS" | "BEFORE_SAVE" | "AFTER_SAVE" => {
+            Vec::from_iter(value.split(['<', '>', ',']).map(|word| (name, word.trim().to_owned())))
+        }
         _ => vec![(name, value)],
     };
     kernel.settings().flat_map(words).map(feature).collect()

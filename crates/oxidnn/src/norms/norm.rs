@@ -1,10 +1,12 @@
 //! Layer, RMS and group normalisation.
 
 use oxidnn_ops::norms::layer_norm::{Kind, NormLayer, NormProblem, Pass};
+use oxidnn_ops::post_ops::{MOST_INPUTS_AFTER_NORM, PostOps};
 use oxidnn_ops::registration::Registered;
 
+use crate::post_op::List;
 use crate::tensor::packed_like;
-use crate::{Activation, Args, Operation, Result, Tensor, TensorDesc, View};
+use crate::{Activation, Args, Operation, PostOp, Result, Tensor, TensorDesc, View};
 
 /// `y = activation((x + residual - mean) rstd weight + bias)`, where `rstd = 1 / sqrt(variance + epsilon)` and the
 /// variance is the biased one.
@@ -38,6 +40,8 @@ pub struct Norm {
     statistics: TensorDesc,
     activation: Activation,
     epsilon: f64,
+    /// There is room for those with an input, an activation and a save.
+    post_ops: [Option<PostOp>; MOST_INPUTS_AFTER_NORM + 2],
 }
 
 impl Norm {
@@ -60,7 +64,8 @@ impl Norm {
     fn new(kind: Kind, x: &TensorDesc) -> Result<Self> {
         let layer = NormLayer::new(kind, x)?;
         let y = packed_like(x)?;
-        Ok(Self { layer, y, dx: y, statistics: layer.statistics()?, activation: Activation::Identity, epsilon: 1e-5 })
+        let statistics = layer.statistics()?;
+        Ok(Self { layer, y, dx: y, statistics, activation: Activation::Identity, epsilon: 1e-5, post_ops: [None; _] })
     }
 
     /// Declares the input `weight`.
@@ -85,6 +90,24 @@ impl Norm {
     pub fn activation(mut self, activation: Activation) -> Self {
         self.layer.activation = activation.mode();
         Self { activation, ..self }
+    }
+
+    /// Appends a post-op to the forward pass, in the same kernel and after all that the methods above declare.
+    ///
+    /// A norm takes three scales, biases or residuals in all, one activation and a [`PostOp::Save`]. Since it has a bias
+    /// and a residual of its own, theirs are called `bias.2`, `bias.3` and `residual.2`. A vector has a value for each
+    /// channel of a group norm, and else for each index of the last axis.
+    pub fn then(mut self, post_op: PostOp) -> Result<Self> {
+        let mut list = self.post_ops();
+        list.0.push(post_op);
+        list.0.retain(|op| *op != PostOp::Activation(Activation::Identity));
+        list.after(PostOps::AFTER_NORM)?;
+        self.post_ops = std::array::from_fn(|index| list.0.get(index).copied());
+        self.forward().map(|_| self)
+    }
+
+    fn post_ops(&self) -> List {
+        List(self.post_ops.into_iter().flatten().collect())
     }
 
     /// Sets the default of the scalar `epsilon`, which is otherwise 1e-5.
@@ -125,13 +148,16 @@ impl Norm {
 
     /// Inputs: `dy`, `x`, the saved statistics, `residual` and `weight` if declared, and a declared `bias` if there is
     /// an activation. Outputs: `dx`, which is the residual's gradient too, and a packed `dweight` and `dbias` for
-    /// those that are declared.
+    /// those that are declared. Of the post-ops, only biases, residuals and a save may have been appended.
     pub fn backward(&self) -> Result<Operation> {
-        self.operation(Pass::Backward { dy: self.y, dx: self.dx })
+        self.post_ops().check_linear()?;
+        Self { post_ops: [None; _], ..*self }.operation(Pass::Backward { dy: self.y, dx: self.dx })
     }
 
     fn operation(&self, pass: Pass) -> Result<Operation> {
-        let mut operation = Operation::new(NormProblem::new(self.layer, pass)?);
+        let post_ops = self.post_ops();
+        let problem = NormProblem::with_post_ops(self.layer, pass, post_ops.after(PostOps::AFTER_NORM)?)?;
+        let mut operation = post_ops.set_defaults(Operation::new(problem))?;
         if let Pass::Forward { .. } = pass {
             operation.scalars.set("eps", self.epsilon)?;
         }

@@ -6,6 +6,7 @@ mod fp32_accuracy;
 mod fusion;
 mod names;
 mod pool;
+mod post_ops;
 mod products;
 mod rare_values;
 mod raw;

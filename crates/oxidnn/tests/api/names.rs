@@ -44,6 +44,8 @@ fn of_products() -> Result<()> {
     check(conv.backward_data(), "dy w -> dx; alpha beta");
     check(conv.backward_weights(), "dy x -> dw; alpha beta");
     check(conv.backward_bias(), "dy -> db; alpha beta");
+    let totals = [PostOp::Sum(*channels), PostOp::Mean(*channels), PostOp::Variance(*channels)];
+    check(conv.backward_data_then(&totals), "dy w -> dx mean sum variance; alpha beta");
     let fused = conv.scale(channels).bias(channels).residual(x).activation(Activation::Elu(1.0));
     check(fused.forward(), "bias residual scale w x -> y; alpha beta residual_scale activation_alpha");
     check(Gemm::new(matrix, matrix)?.forward(), "a b -> c; alpha beta");

@@ -114,6 +114,7 @@ pub fn configure(kernel: Kernel, problem: &Correlation, largest_index: usize, ru
         .number("KIND", problem.kind as usize)
         .flag("WIDE", largest >= WIDE_FROM)
         .dtype("In", problem.a.dtype)
+        .dtype("InB", problem.b.dtype)
         .dtype("Out", if runs_epilogue { problem.out.dtype } else { problem.a.dtype })
         .dtype("Scale", coefficient_type(PostOp::Scale))
         .dtype("Bias", coefficient_type(PostOp::Bias))

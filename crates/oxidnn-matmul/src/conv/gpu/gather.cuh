@@ -19,8 +19,8 @@ static_assert(TILE_K <= THREADS, "one thread works out each site of a step");
 struct Params {
     Gemm gemm;
     Epilogue epilogue;
-    Operand<const In> a;  // Its digits are n, z, y and x, and its columns are channels.
-    Operand<const In> b;  // Its digits are those of K.
+    Operand<const In> a;   // Its digits are n, z, y and x, and its columns are channels.
+    Operand<const InB> b;  // Its digits are those of K.
 };
 
 // A coordinate that stays out of range whatever is added to it. A pixel that does not exist has it for z, and a window
@@ -87,12 +87,12 @@ FN KSite k_site(const Params& params, const WorkTile& work, Index k) {
 }
 
 // One thread's share of an operand's tile, on its way into a Stage. `mn` is an index along M for A, and along N for B.
-template <class Stage, int TILE_MN, bool K_MAJOR, int VECTOR>
+template <class Element, class Stage, int TILE_MN, bool K_MAJOR, int VECTOR>
 struct Loader {
     static constexpr int VECTORS_IN_ROW = (K_MAJOR ? TILE_K : TILE_MN) / VECTOR;
     static constexpr int VECTORS = TILE_MN * TILE_K / VECTOR;
     static constexpr int VECTORS_IN_THREAD = ceil_div(VECTORS, THREADS);
-    Vector<In, VECTOR> registers[VECTORS_IN_THREAD];
+    Vector<Element, VECTOR> registers[VECTORS_IN_THREAD];
 
     template <class Visit>
     static FN void for_each_vector(Visit visit) {
@@ -109,7 +109,7 @@ struct Loader {
 
     // Starts the loads. `find(mn, k, offset)` says whether an element exists, and where it is.
     template <class Find>
-    FN void fetch(Stage& stage, const In* data, Find find) {
+    FN void fetch(Stage& stage, const Element* data, Find find) {
 #ifdef ASSUME_GLOBAL
         ASSUME_GLOBAL(data);
 #endif
@@ -153,8 +153,8 @@ FN void gathering_gemm(const Params& params) {
 
     WorkTile work;
     for (TileScheduler scheduler(gemm); scheduler.next(gemm, work);) {
-        Loader<AStage, TILE_M, A_K_MAJOR, A_VECTOR> a;
-        Loader<BStage, TILE_N, B_K_MAJOR, B_VECTOR> b;
+        Loader<In, AStage, TILE_M, A_K_MAJOR, A_VECTOR> a;
+        Loader<InB, BStage, TILE_N, B_K_MAJOR, B_VECTOR> b;
         const Offset n_stride = params.b.strides.column;
         const Offset b_corner = work.group * Offset(params.b.strides.group) + work.n * n_stride +
                                 work.offset_of_b<Offset>(gemm, params.b.strides);

@@ -30,13 +30,13 @@ struct SimtMma {
     struct alignas(16) Stage {
         Accumulator values[TILE_K][TILE_MN + 4];  // The padding keeps the rows in different banks.
 
-        template <int N>
-        FN void fetch(Vector<In, N>& registers, int, int, const In* from, bool exists) {
-            registers = exists ? load<In, N>(from) : Vector<In, N>{};
+        template <class Element, int N>
+        FN void fetch(Vector<Element, N>& registers, int, int, const Element* from, bool exists) {
+            registers = exists ? load<Element, N>(from) : Vector<Element, N>{};
         }
 
-        template <int N>
-        FN void commit(const Vector<In, N>& registers, int mn, int k) {
+        template <class Element, int N>
+        FN void commit(const Vector<Element, N>& registers, int mn, int k) {
             if constexpr (K_MAJOR) {
                 UNROLL
                 for (int i = 0; i < N; i++) {

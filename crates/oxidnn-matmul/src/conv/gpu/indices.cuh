@@ -4,11 +4,13 @@
 //   KIND   Which GEMM the pass is: FORWARD (fprop), DATA (dgrad) or WEIGHTS (wgrad).
 //   WIDE   Whether indices need 64 bits.
 //   In     The element type of A and B.
+//   InB    That of B, where its values matter. It differs from In only if one is e4m3 and the other e5m2.
 #pragma once
 #include "prelude.cuh"
 
 enum Kind { FORWARD, DATA, WEIGHTS };
 static_assert(KIND == FORWARD || KIND == DATA || KIND == WEIGHTS, "KIND must be one of the three passes");
+static_assert(same<InB, In> || (is_fp8<In> && is_fp8<InB>), "only the two fp8 types may be mixed");
 
 using Index = Either<WIDE, i64, int>;
 // Offsets are unsigned, so that one into the padding may wrap on its way to a valid sum.

@@ -44,9 +44,9 @@ pub fn tuning_alias(problem: &ConvProblem, _: &Tensors, scalars: &Scalars) -> St
 pub fn layer_line(problem: &ConvProblem, scalars: &Scalars, dialect: &Dialect, winograd: Winograd) -> Line {
     let settings = problem.settings();
     let layer = problem.layer();
-    let tensors @ [x, w, y] = [layer.x(), layer.w(), layer.y()];
-    let input = tensors[(settings.pass.written() + 1) % 3].dtype();
-    let output = tensors[settings.pass.written()].dtype();
+    let [x, w, y] = &layer.tensors();
+    let input = if settings.pass == Pass::BackwardData { y.dtype() } else { x.dtype() };
+    let (_, output) = problem.output();
     let axes = layer.axes();
     let per_axis = |line: &mut Line, flags: [&str; 3], values: &[usize]| {
         for (flag, value) in flags[3 - axes.len()..].iter().zip(values) {
@@ -71,11 +71,18 @@ pub fn layer_line(problem: &ConvProblem, scalars: &Scalars, dialect: &Dialect, w
 
     line.unless_default("--spatial_dim", axes.len(), 2).placement("in", x).placement("fil", w).placement("out", y);
     line.flag(dialect.mode, if settings.transposed { "trans" } else { "conv" }).flag("-g", settings.groups);
-    line.unless_default("--out_type", output, default_output_type(input, false));
+    line.unless_default("--out_type", output.dtype(), default_output_type(input, false));
+    if settings.pass != Pass::BackwardWeights {
+        line.unless_default("--weight_type", w.dtype(), input);
+    }
     line.unless_default(dialect.math_type, u8::from(!settings.allow_tf32), 1);
     line.switch("--packed_weights", settings.packed_weights);
     line.unless_default("--winograd", u8::from(settings.allow_winograd), winograd as u8);
-    post_ops::print_with(&mut line, problem.post_ops(), y.dtype(), |desc, usual| epilogue_tensor(desc, usual, y));
+    let list = problem.post_ops();
+    let spell_out = !list.is_usual() || settings.pass != Pass::Forward;
+    post_ops::print_with(&mut line, list, output.dtype(), spell_out, |desc, usual| {
+        epilogue_tensor(desc, usual, &output)
+    });
     line.scalars(scalars, &problem.scalars());
     line
 }

@@ -6,7 +6,8 @@ use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::norms::layer_norm::{Kind, NormLayer, NormPass, NormProblem};
 use oxidnn_ops::registration::{Registered, Tensors};
 
-use crate::line::Line;
+use crate::bases::post_ops;
+use crate::line::{Line, tensor_value};
 
 pub fn print(problem: &NormProblem, tensors: &Tensors, scalars: &Scalars) -> String {
     let layer @ NormLayer { kind, x, residual, weight, bias, activation } = problem.layer();
@@ -35,6 +36,7 @@ pub fn print(problem: &NormProblem, tensors: &Tensors, scalars: &Scalars) -> Str
         line.unless_like("--dy", Some(&tensors["dy"]), x).unless_like("--out", Some(&tensors["dx"]), x).flag("-F", 2);
     } else {
         line.unless_like("--out", Some(&tensors["y"]), x);
+        post_ops::print_with(&mut line, problem.post_ops(), tensors["y"].dtype(), true, tensor_value);
         line.unless_default("--save", u8::from(pass == NormPass::Training), 1).flag("-F", 1);
     }
     line.finish()
@@ -45,8 +47,10 @@ pub mod parse {
     use oxidnn_core::tensor::TensorDesc;
     use oxidnn_ops::engines::activation::Mode;
     use oxidnn_ops::norms::layer_norm::{Kind, NormLayer, NormProblem, Pass};
+    use oxidnn_ops::post_ops::PostOps;
 
     use crate::Result;
+    use crate::bases::post_ops::parse::{AFTER_NORM, after_norm};
     use crate::driver::logged::gather_shape;
     use crate::driver::{Base, EdgeCases, Flag, Flags, Job, Syntax, float, integer, placement, text};
     use crate::wording::{OK_ON_REFERENCE, PLAIN, PLAIN_GENERAL, WITH_ERROR, Wording};
@@ -54,7 +58,7 @@ pub mod parse {
     pub const LAYER: Base = Base {
         name: "layernorm",
         about: "Layer normalisation",
-        syntax: Syntax::Coded(&[TRAILING_AXES, BY_AXIS, SHARED], |flags| {
+        syntax: Syntax::Coded(&[TRAILING_AXES, BY_AXIS, SHARED, AFTER_NORM], |flags| {
             over_trailing_axes(flags, Kind::Layer, 0, "LayerNorm")
         }),
         edge_cases: &[EdgeCases {
@@ -69,7 +73,13 @@ pub mod parse {
         name: "addlayernorm",
         about: "Layer normalisation of a sum",
         syntax: Syntax::Coded(
-            &[&[integer("mode", 'm', "2", "2: no weight or bias, 3: both")], TRAILING_AXES, BY_AXIS, SHARED],
+            &[
+                &[integer("mode", 'm', "2", "2: no weight or bias, 3: both")],
+                TRAILING_AXES,
+                BY_AXIS,
+                SHARED,
+                AFTER_NORM,
+            ],
             |flags| over_trailing_axes(flags, Kind::Layer, 2, "AddLayerNorm"),
         ),
         edge_cases: &[],
@@ -79,7 +89,7 @@ pub mod parse {
     pub const T5_LAYER: Base = Base {
         name: "t5layernorm",
         about: "RMS normalisation",
-        syntax: Syntax::Coded(&[T5, TRAILING_AXES, BY_AXIS, SHARED], |flags| {
+        syntax: Syntax::Coded(&[T5, TRAILING_AXES, BY_AXIS, SHARED, AFTER_NORM], |flags| {
             over_trailing_axes(flags, Kind::Rms, 4, "T5LayerNorm")
         }),
         edge_cases: &[],
@@ -92,7 +102,7 @@ pub mod parse {
     pub const GROUP: Base = Base {
         name: "groupnorm",
         about: "Group and instance normalisation",
-        syntax: Syntax::Coded(&[IMAGE, SHARED, placement!("in")], over_groups),
+        syntax: Syntax::Coded(&[IMAGE, SHARED, AFTER_NORM, placement!("in")], over_groups),
         edge_cases: &[EdgeCases {
             op: "group_norm",
             empty: &["groupnorm --shape 0x8x3 -m 1 -F 0", "groupnorm --shape 2x8x0 -m 1 -F 0"],
@@ -206,8 +216,10 @@ pub mod parse {
         let out = flags.tensor_like("out", &x)?;
         let dy = flags.tensor_like("dy", &x)?;
         let passes = [Pass::Backward { dy, dx: out }, Pass::Forward { y: out, saves_statistics: flags.is_on("save") }];
+        let post_ops = after_norm(flags, &out, layer.channel_axis())?;
         Job::both_ways(flags, |forward| {
-            wording.step(flags, forward, NormProblem::new(layer, passes[usize::from(forward)])?)
+            let post_ops = if forward { post_ops.clone() } else { PostOps::AFTER_NORM };
+            wording.step(flags, forward, NormProblem::with_post_ops(layer, passes[usize::from(forward)], post_ops)?)
         })
     }
 

@@ -24,11 +24,12 @@ use oxidnn_core::tensor::{MAX_RANK, TensorDesc};
 pub use reference::{PerRow, sums_of};
 pub use stages::in_sequence;
 
-/// The slots for inputs. Then come the mapped output and the two numbers that are saved of a summary.
+/// The slots for inputs. Then come the mapped output, a second one, and the two numbers that are saved of a summary.
 pub const INPUTS: usize = 7;
 pub const OUTPUT: usize = INPUTS;
-pub const SUMMARIES: [usize; 2] = [OUTPUT + 1, OUTPUT + 2];
-const SLOTS: usize = INPUTS + 3;
+pub const SECOND_OUTPUT: usize = OUTPUT + 1;
+pub const SUMMARIES: [usize; 2] = [OUTPUT + 2, OUTPUT + 3];
+const SLOTS: usize = INPUTS + 4;
 
 /// Named tensors of one shape, and the axes that are reduced. Smaller operands have strides of zero.
 #[derive(Clone, Debug)]
@@ -60,7 +61,8 @@ impl Rows {
     /// Fills a slot with a tensor of the lead's shape.
     pub fn with(mut self, slot: usize, name: &'static str, desc: impl Into<Option<TensorDesc>>) -> Self {
         // An empty tensor has no element to read, not even a broadcast one.
-        self.slots[slot] = desc.into().filter(|_| slot > OUTPUT || !self.lead.is_empty()).map(|desc| (name, desc));
+        self.slots[slot] =
+            desc.into().filter(|_| SUMMARIES.contains(&slot) || !self.lead.is_empty()).map(|desc| (name, desc));
         self
     }
 

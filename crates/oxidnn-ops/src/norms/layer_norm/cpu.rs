@@ -1,5 +1,7 @@
 //! The formulas on a CPU: the twin of norm.cu.
 
+use std::sync::Arc;
+
 use oxidnn_core::cost::CostTable;
 use oxidnn_core::dispatch;
 use oxidnn_core::plan::{Scalars, Solutions};
@@ -12,6 +14,7 @@ use crate::engines::rows::cpu::{
     Block, Formula, Moments, Pair, Spare, State, Summary, Sums, for_each_element, solution,
 };
 use crate::engines::rows::{INPUTS, in_sequence};
+use crate::post_ops::PostOp;
 
 pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
     let rows = problem.rows.clone();
@@ -19,7 +22,14 @@ pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
     let is_centred = problem.layer.is_centred();
     let activation = move |scalars: &Scalars| (mode != Mode::Identity).then(|| mode.with(scalars));
     if let Pass::Forward { .. } = problem.pass {
-        let settings = move |it: &Scalars| Settings { epsilon: it.float("eps") as f32, activation: activation(it) };
+        let steps = Arc::<[_]>::from(problem.steps());
+        let mode = problem.epilogue.mode();
+        let settings = move |it: &Scalars| Settings {
+            epsilon: it.float("eps") as f32,
+            steps: steps.clone(),
+            activation: mode.with(it),
+            residual_scale: it.float_or("residual_scale", 0.0) as f32,
+        };
         return Ok(match is_centred {
             true => solution(rows, cpu, move |it| Forward::<true>(settings(it))),
             false => solution(rows, cpu, move |it| Forward::<false>(settings(it))),
@@ -57,7 +67,10 @@ fn through_activation<'a>(activation: Option<Function>, isa: Isa, mut block: Blo
 
 struct Settings {
     epsilon: f32,
-    activation: Option<Function>,
+    /// Each post-op, and the slot of its tensor.
+    steps: Arc<[(PostOp, usize)]>,
+    activation: Function,
+    residual_scale: f32,
 }
 
 struct Forward<const CENTRED: bool>(Settings);
@@ -94,9 +107,18 @@ impl<const CENTRED: bool> Formula for Forward<CENTRED> {
         Moments::<CENTRED>::of_one(self.terms(element).0)
     }
 
-    fn after(&self, isa: Isa, outputs: &mut [f32]) {
-        if let Some(activation) = self.0.activation {
-            dispatch!(isa, |_simd| activation.apply(outputs));
+    fn after(&self, isa: Isa, block: Block, outputs: &mut [f32], saved: &mut [f32]) {
+        let Settings { ref steps, activation, residual_scale, .. } = self.0;
+        for &(op, slot) in steps.iter() {
+            dispatch!(isa, |_simd| match op {
+                PostOp::Save => saved.copy_from_slice(outputs),
+                PostOp::Scale => outputs.iter_mut().zip(block[slot]).for_each(|(value, scale)| *value *= scale),
+                PostOp::Bias | PostOp::Residual => {
+                    let factor = if op == PostOp::Bias { 1.0 } else { residual_scale };
+                    outputs.iter_mut().zip(block[slot]).for_each(|(value, term)| *value += factor * term);
+                }
+                _ => activation.apply(outputs),
+            });
         }
     }
 }

@@ -29,6 +29,7 @@ pub fn solve(problem: &NormProblem, cpu: &CpuInfo) -> Solutions {
     Decline::unless(!matches!(layer.kind, Kind::Group(_)), "a layer norm or an RMS norm")?;
     Decline::unless(layer.activation == Mode::Identity, "no activation")?;
     Decline::unless(layer.residual.is_none(), "no residual")?;
+    Decline::unless(problem.post_ops().is_empty(), "no post-ops")?;
     Decline::unless(!layer.x.is_empty(), "an x that has elements")?;
     Decline::unless(rows.are_contiguous(), "normalised axes that are the fastest in memory")?;
     Decline::unless_at_most("a row's length", rows.length(), LONGEST_ROW)?;

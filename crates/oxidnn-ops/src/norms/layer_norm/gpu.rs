@@ -8,6 +8,7 @@ use super::{Kind, NormProblem, Pass};
 use crate::engines::activation;
 use crate::engines::rows::gpu::{self, Formula};
 use crate::engines::rows::{Rows, in_sequence};
+use crate::post_ops::PostOp;
 
 static SOURCE: SourceFile = source_file!("norm.cu", gpu::BOTH_WAYS, activation::SOURCE);
 
@@ -30,7 +31,16 @@ pub fn one_pass(problem: &NormProblem, info: &GpuInfo) -> Solutions {
 }
 
 fn formula(problem: &NormProblem, name: &str) -> Formula {
-    Formula::new(&SOURCE, name).with("ACTIVATION", problem.layer.activation.name())
+    let steps = problem.steps();
+    let save = steps.iter().position(|&(op, _)| op == PostOp::Save);
+    let (before, after) = save.map_or((&steps[..], &[][..]), |at| (&steps[..at], &steps[at + 1..]));
+    let types = |steps: &[(PostOp, usize)]| {
+        Vec::from_iter(steps.iter().map(|(op, slot)| format!("PostOp<Post::{}, {slot}>", op.kind()))).join(", ")
+    };
+    Formula::new(&SOURCE, name)
+        .with("ACTIVATION", problem.epilogue.mode().name())
+        .with("BEFORE_SAVE", format!("PostOps<{}>", types(before)))
+        .with("AFTER_SAVE", format!("PostOps<{}>", types(after)))
 }
 
 fn solve(problem: &NormProblem, info: &GpuInfo, solver: fn(&Rows, &Formula, &GpuInfo) -> Solutions) -> Solutions {

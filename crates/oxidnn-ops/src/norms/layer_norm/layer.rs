@@ -77,6 +77,11 @@ impl NormLayer {
         }
     }
 
+    /// The axis along which a post-op's vector lies.
+    pub fn channel_axis(&self) -> usize {
+        if let Kind::Group(_) = self.kind { 1 } else { self.x.rank() - 1 }
+    }
+
     /// Whether it takes the mean off.
     pub fn is_centred(&self) -> bool {
         !matches!(self.kind, Kind::Rms(_))

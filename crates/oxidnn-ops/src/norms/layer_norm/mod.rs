@@ -1,4 +1,5 @@
 //! Layer, RMS and group normalisation: `y = activation((x + residual - mean) rstd weight + bias)`, and the gradients.
+//! Going forward, [post-ops](crate::post_ops) may follow.
 //!
 //! They differ only in which elements share a mean and which share a weight, so each is [rows](crate::engines::rows) over
 //! a view of the tensors. Group norm's view splits the channels into groups and the channels of each.
@@ -35,6 +36,8 @@ mod slot {
     pub const MEAN: usize = 4;
     pub const RSTD: usize = 5;
     pub const DY: usize = 6;
+    /// Going forward, the inputs of the post-ops take those last three.
+    pub const FIRST_POST_OP: usize = MEAN;
 }
 
 /// What they read as when the layer has none.

@@ -2,6 +2,8 @@
 //
 // Settings, from gpu.rs, besides those of rows.cuh:
 //   ACTIVATION   The name of the `Mode` that follows the norm.
+//   BEFORE_SAVE  Going forward, the PostOps up to the second output, or all of them. The activation is among them.
+//   AFTER_SAVE   The rest of them.
 //   COLUMN_SUMS  If it is defined, the pass that writes dx also sums the gradients of the weight and the bias.
 #include "activation.cuh"
 #include "both_ways.cuh"
@@ -11,6 +13,32 @@ enum { X, RESIDUAL, WEIGHT, BIAS, MEAN, RSTD, DY };
 
 FN f32 input(const Element& e) { return e[X] + e[RESIDUAL]; }
 FN f32 weighted(const Element& e, f32 value) { return Item::has<WEIGHT> ? value * e[WEIGHT] : value; }
+
+enum class Post { scale, bias, residual, activation };
+
+// A post-op and the slot of its tensor. post_ops/op.rs has their maths.
+template <Post OP, int SLOT>
+struct PostOp {
+    static FN f32 apply(const Params& p, const Element& e, f32 value) {
+        if constexpr (OP == Post::scale) {
+            return value * e[SLOT];
+        } else if constexpr (OP == Post::bias) {
+            return value + e[SLOT];
+        } else if constexpr (OP == Post::residual) {
+            return value + p.residual_scale * e[SLOT];
+        } else {
+            return activate(Mode::ACTIVATION, value, p.parameters);
+        }
+    }
+};
+
+template <class... Ops>
+struct PostOps {
+    static FN f32 apply(const Params& p, const Element& e, f32 value) {
+        ((value = Ops::apply(p, e, value)), ...);
+        return value;
+    }
+};
 
 // Normalises a row as (x scale - centre) gain + shift. `Normaliser` in statistics.rs says why.
 struct Normaliser {
@@ -48,10 +76,13 @@ struct Forward {
         }
         return row;
     }
-    static FN f32 map(const Params& p, const Element& e, const Normaliser& row) {
+    static FN f32 second(const Params& p, const Element& e, const Normaliser& row) {
         const f32 normalised =
             CENTRED ? (input(e) * row.scale - row.centre) * row.gain + row.shift : input(e) * row.scale * row.gain;
-        return activate(Mode::ACTIVATION, weighted(e, normalised) + e[BIAS], p.parameters);
+        return BEFORE_SAVE::apply(p, e, weighted(e, normalised) + e[BIAS]);
+    }
+    static FN f32 map(const Params& p, const Element& e, const Normaliser& row) {
+        return AFTER_SAVE::apply(p, e, second(p, e, row));
     }
 };
 

@@ -2,13 +2,14 @@
 
 use std::hash::{Hash, Hasher};
 
-use oxidnn_core::Result;
 use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{Fill, TensorDesc};
+use oxidnn_core::{Result, require};
 
 use super::{NormLayer, cpu, cpu_groups, cpu_rows, gpu, slot};
 use crate::engines::activation::Mode;
-use crate::engines::rows::{OUTPUT, Rows, SUMMARIES};
+use crate::engines::rows::{OUTPUT, Rows, SECOND_OUTPUT, SUMMARIES};
+use crate::post_ops::{PostOp, PostOps};
 
 /// A direction, and the tensors that only it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,6 +36,10 @@ pub enum Pass {
 pub struct NormProblem {
     pub(super) layer: NormLayer,
     pub(super) pass: Pass,
+    /// The post-ops as the caller described them.
+    given: PostOps,
+    /// The layer's activation and then those, with tensors of the rank of x.
+    pub(super) epilogue: PostOps,
     operands: Vec<Operand>,
     /// The elements that share statistics, which give y or dx.
     pub(super) rows: Rows,
@@ -97,7 +102,38 @@ impl NormProblem {
             operands.extend(mean.map(|_| operand("mean", Fill::between(-0.25, 0.25))).transpose()?);
             operands.push(operand("rstd", Fill::between(1.0, 2.0))?);
         }
-        Ok(Self { layer, pass, operands, rows, parameter_rows })
+        let epilogue = PostOps::AFTER_NORM.then(PostOp::Activation(layer.activation), None)?;
+        Ok(Self { layer, pass, given: PostOps::AFTER_NORM, epilogue, operands, rows, parameter_rows })
+    }
+
+    /// Likewise with post-ops after the layer's activation. Their list must have started as [`PostOps::AFTER_NORM`].
+    pub fn with_post_ops(layer: NormLayer, pass: Pass, given: PostOps) -> Result<Self> {
+        let Self { mut epilogue, mut operands, mut rows, parameter_rows, .. } = Self::new(layer, pass)?;
+        let is_forward = matches!(pass, Pass::Forward { .. });
+        require(is_forward || given.is_empty(), "the pass of a norm with post-ops", "a forward one", "backward")?;
+        for &(op, tensor) in given.entries() {
+            epilogue = epilogue.then(op, tensor.map(|(_, desc)| desc))?;
+        }
+        let epilogue = epilogue.broadcast_to(layer.x.shape(), layer.channel_axis())?;
+        for (slot, (_, tensor)) in slots(&epilogue).zip(epilogue.entries()) {
+            if let Some((name, desc)) = tensor {
+                let desc = desc.expanded(&layer.x);
+                layer.check(name, &desc, layer.x.shape())?;
+                rows = rows.with(slot, name, layer.view(&desc)?);
+            }
+        }
+        operands.extend(given.operands());
+        Ok(Self { layer, pass, given, epilogue, operands, rows, parameter_rows })
+    }
+
+    /// The post-ops, with their tensors as they were given.
+    pub fn post_ops(&self) -> &PostOps {
+        &self.given
+    }
+
+    /// Each step of the epilogue, and the slot of its tensor if it has one.
+    pub(super) fn steps(&self) -> Vec<(PostOp, usize)> {
+        self.epilogue.ops().zip(slots(&self.epilogue)).collect()
     }
 
     /// The layer.
@@ -106,9 +142,17 @@ impl NormProblem {
     }
 }
 
+fn slots(epilogue: &PostOps) -> impl Iterator<Item = usize> {
+    epilogue.ops().scan(slot::FIRST_POST_OP, |next, op| {
+        let slot = if op == PostOp::Save { SECOND_OUTPUT } else { *next };
+        *next += usize::from(op.is_affine());
+        Some(slot)
+    })
+}
+
 impl PartialEq for NormProblem {
     fn eq(&self, other: &Self) -> bool {
-        (self.layer, self.pass) == (other.layer, other.pass)
+        (self.layer, self.pass, &self.given) == (other.layer, other.pass, &other.given)
     }
 }
 
@@ -116,7 +160,7 @@ impl Eq for NormProblem {}
 
 impl Hash for NormProblem {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.layer, self.pass).hash(state);
+        (self.layer, self.pass, &self.given).hash(state);
     }
 }
 
@@ -143,7 +187,7 @@ impl Problem for NormProblem {
         } else {
             Scalars::default()
         };
-        self.layer.activation.declare(own)
+        self.epilogue.declare(own)
     }
 
     fn work(&self) -> Work {

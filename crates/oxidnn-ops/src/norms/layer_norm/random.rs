@@ -8,6 +8,7 @@ use oxidnn_core::tensor::{DType, TensorDesc};
 use super::{Kind, NormLayer, NormProblem, Pass};
 use crate::engines::activation::Mode;
 use crate::engines::rows::random::{shape, tensors};
+use crate::post_ops::{PostOp, PostOps, random::with_tensors};
 use crate::random::{FLOATS, one_in, pick, view};
 
 /// Layer norm or RMS norm.
@@ -52,11 +53,26 @@ fn case(rng: &mut Rng, kind: Kind, shape: &[usize]) -> Result<Case> {
     }
     let forward = Pass::Forward { y: output, saves_statistics: !one_in(rng, 4) };
     let pass = pick(rng, &[forward, Pass::Backward { dy, dx: output }]);
-    let mut case = Case::new(NormProblem::new(layer, pass)?);
+    let has_post_ops = pass == forward && one_in(rng, 4);
+    let post_ops = if has_post_ops { post_ops(rng, &layer)? } else { PostOps::AFTER_NORM };
+    let mut case = Case::new(NormProblem::with_post_ops(layer, pass, post_ops)?);
+    if case.scalars.get("residual_scale").is_some() {
+        case.scalars.set("residual_scale", pick(rng, &[1.0, -0.5]))?;
+    }
     if pass == forward {
         case.scalars.set("eps", pick(rng, &[1e-5, 0.25, 1e-42]))?;
     }
     Ok(case)
+}
+
+fn post_ops(rng: &mut Rng, layer: &NormLayer) -> Result<PostOps> {
+    let mut ops = vec![PostOp::Scale, PostOp::Bias, PostOp::Residual, PostOp::Save];
+    ops.extend((layer.activation == Mode::Identity).then_some(PostOp::Activation(Mode::Silu)));
+    rng.shuffle(&mut ops);
+    ops.truncate(rng.usize(1..=ops.len()));
+    let x = &layer.x;
+    let place = |_: &mut Rng, dtype, shape: &[usize], _| TensorDesc::packed(dtype, shape, x.layout());
+    with_tensors(rng, PostOps::AFTER_NORM, ops, x.dtype(), (x.shape(), layer.channel_axis()), place)
 }
 
 /// Both directions over rows that are 2^31 elements apart.

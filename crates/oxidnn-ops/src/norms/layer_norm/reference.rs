@@ -9,10 +9,16 @@ use crate::engines::rows::{INPUTS, PerRow, sums_of};
 
 impl HasReference for NormProblem {
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
-        oracle(self, inputs)
+        let plain = oracle(self, inputs);
+        let (Pass::Forward { y, .. }, false) = (self.pass, self.post_ops().is_empty()) else { return plain };
+        let affine = oracle(self, inputs);
+        let outputs = self.epilogue.oracle(inputs, ("y", y), move |at| affine(BEFORE_ACTIVATION, at));
+        Box::new(move |name, at| if matches!(name, "y" | "saved") { outputs(name, at) } else { plain(name, at) })
     }
 }
 
+/// The name under which the oracle gives the values that enter the epilogue.
+const BEFORE_ACTIVATION: &str = "affine";
 const U: f64 = Expected::ROUNDOFF;
 
 type Element = [f64; INPUTS];
@@ -29,10 +35,12 @@ fn oracle<'a>(problem: &'a NormProblem, inputs: &'a Inputs) -> Oracle<'a> {
         let at = &in_view(layer, name, at)[..rank];
         if let Pass::Forward { .. } = problem.pass {
             let &[mean, rstd] = rows.total(at, |at| statistics(&rows, at, layer.is_centred(), epsilon));
+            let affine = || affine(rows.element(at), normalised(rows.element(at), mean, rstd));
             return match name {
                 "mean" => mean,
                 "rstd" => rstd,
-                _ => activation.expect(affine(rows.element(at), normalised(rows.element(at), mean, rstd))),
+                BEFORE_ACTIVATION => affine(),
+                _ => activation.expect(affine()),
             };
         }
         match &parameter_rows {

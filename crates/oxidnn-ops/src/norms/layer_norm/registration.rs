@@ -5,6 +5,7 @@ use oxidnn_core::{Result, named_enum, require};
 
 use super::{Kind, NormLayer, NormProblem, Pass};
 use crate::engines::activation::Mode;
+use crate::post_ops::{PostOp, PostOps};
 use crate::registration::{Registered, Tensors};
 use crate::{register, settings};
 
@@ -45,9 +46,12 @@ settings! {
         pub kind: NormKind,
         /// The number of groups of a group norm, and the first normalised axis of the others.
         pub extent: usize,
-        /// Comes last.
+        /// Follows the weight and the bias.
         #[serde(default = "Mode::none")]
         pub activation: Mode,
+        /// What follows that, going forward.
+        #[serde(default)]
+        pub post_ops: Vec<PostOp>,
     }
 }
 
@@ -55,7 +59,7 @@ impl Registered for NormProblem {
     type Settings = Settings;
 
     fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
-        let &Settings { pass, kind, extent, activation } = settings;
+        let &Settings { pass, kind, extent, activation, ref post_ops } = settings;
         let kind = match kind {
             NormKind::Layer => Kind::Layer(extent),
             NormKind::Rms => Kind::Rms(extent),
@@ -68,7 +72,8 @@ impl Registered for NormProblem {
             NormPass::Backward => Pass::Backward { dy: y, dx: tensors.or_like("dx", &x)? },
             _ => Pass::Forward { y, saves_statistics: pass == NormPass::Training },
         };
-        Self::new(NormLayer { kind, x, residual, weight, bias, activation }, pass)
+        let layer = NormLayer { kind, x, residual, weight, bias, activation };
+        Self::with_post_ops(layer, pass, PostOps::AFTER_NORM.then_all(post_ops, tensors)?)
     }
 
     fn settings(&self) -> Settings {
@@ -82,7 +87,7 @@ impl Registered for NormProblem {
             Kind::Rms(axis) => (NormKind::Rms, axis),
             Kind::Group(groups) => (NormKind::Group, groups),
         };
-        Settings { pass, kind, extent, activation: self.layer.activation }
+        Settings { pass, kind, extent, activation: self.layer.activation, post_ops: self.post_ops().ops().collect() }
     }
 
     fn check_scalars(scalars: &Scalars) -> Result<()> {

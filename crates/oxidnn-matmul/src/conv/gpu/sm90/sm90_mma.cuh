@@ -46,7 +46,7 @@ FN void issue_product(Accumulators& accumulators, u64 a, u64 b) {
         for (int i = 0; i < INSTRUCTIONS; i++) {
             const u64 a_slice = a + i / N_SPLITS * BLOCK_BYTES / CHUNK_BYTES + k * A_SLICE;
             const u64 b_slice = b + i % N_SPLITS * SPLIT_BYTES / CHUNK_BYTES + k * B_SLICE;
-            wgmma<Element, A_M_MAJOR && !A_IN_REGISTERS, B_N_MAJOR>(pieces[i], a_slice, b_slice);
+            wgmma<Element, A_M_MAJOR && !A_IN_REGISTERS, B_N_MAJOR, InB>(pieces[i], a_slice, b_slice);
         }
     }
 }

@@ -4,6 +4,7 @@ use oxidnn_core::tensor::DType;
 use oxidnn_matmul::conv::{ConvOptions, Layer, Pass};
 
 use crate::Result;
+use crate::bases::post_ops::parse::layer_types;
 use crate::driver::{Flag, Flags, float, integer, text};
 
 pub const SHAPE: &[Flag] = &[
@@ -114,7 +115,7 @@ pub fn layer(
     pass: Pass,
     written: DType,
 ) -> Result<Layer> {
-    let dtype = |index| if index == pass.written() { written } else { flags.dtype };
-    let layer = Layer::new(&flags.placed("in", dtype(0), x)?, &flags.placed("fil", dtype(1), w)?, options)?;
-    Ok(layer.with_output(&flags.placed("out", dtype(2), layer.y().shape())?)?)
+    let [x_type, w_type, y_type] = layer_types(flags, pass.written(), written)?;
+    let layer = Layer::new(&flags.placed("in", x_type, x)?, &flags.placed("fil", w_type, w)?, options)?;
+    Ok(layer.with_output(&flags.placed("out", y_type, layer.y().shape())?)?)
 }

@@ -23,7 +23,7 @@ use crate::driver::{Base, EdgeCases, Flags, Job, Step, Syntax};
 pub const BASE: Base = Base {
     name: "conv",
     about: "Convolution and its gradients",
-    syntax: Syntax::Coded(&[SHAPE, MIOPEN, OURS, post_ops::FLAGS], build),
+    syntax: Syntax::Coded(&[SHAPE, MIOPEN, OURS, post_ops::FLAGS, post_ops::WEIGHT_TYPE], build),
     edge_cases: &[
         EdgeCases {
             op: "conv",
@@ -68,12 +68,10 @@ fn build(flags: &Flags) -> Result<Job> {
         let layer = layer(flags, &geometry, pass, written)?;
         let packed = pass != Pass::BackwardWeights && flags.is_on("packed_weights")
             || pass == Pass::Forward && flags.switches.prepack;
-        Ok(ConvProblem::new(
-            layer,
-            pass,
-            if pass == Pass::Forward { post_ops(flags, layer.y(), 1)? } else { PostOps::NONE },
-            packed,
-        )?)
+        // The post-ops belong to the forward pass, unless they are listed for the data gradient alone.
+        let has_post_ops = pass == Pass::Forward || (mask == pass_bit(Pass::BackwardData) && flags.given("post_ops"));
+        let list = if has_post_ops { post_ops(flags, &layer.tensors()[pass.written()], 1)? } else { PostOps::NONE };
+        Ok(ConvProblem::new(layer, pass, list, packed)?)
     };
     let passes: Vec<_> = Pass::ALL.iter().copied().filter(|pass| mask & pass_bit(*pass) != 0).collect();
     for &pass in &passes {

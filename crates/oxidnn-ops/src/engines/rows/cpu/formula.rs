@@ -48,8 +48,8 @@ pub trait Formula: Sync {
     fn before<'a>(&self, _isa: Isa, block: Block<'a>, _spare: Spare<'a>) -> Block<'a> {
         block
     }
-    /// Likewise changes the outputs.
-    fn after(&self, _isa: Isa, _outputs: &mut [f32]) {}
+    /// Likewise changes the outputs, and works out the second ones if there are any.
+    fn after(&self, _isa: Isa, _block: Block, _outputs: &mut [f32], _second: &mut [f32]) {}
 }
 
 /// A formula over blocks. Only these loops are compiled for each formula and instruction set.
@@ -70,6 +70,7 @@ pub trait Loops: Sync {
     fn gather_in_f64(&self, block: Block, totals: &mut [State]);
     fn map_along(&self, isa: Isa, block: Block, spare: Spare, summary: Summary, to: &mut [f32]);
     fn map_across(&self, isa: Isa, block: Block, spare: Spare, summaries: [&[f32]; 4], to: &mut [f32]);
+    fn finish(&self, isa: Isa, block: Block, outputs: &mut [f32], second: &mut [f32]);
 }
 
 /// Calls `visit` for `0..count` in a loop that has no bounds checks.
@@ -186,7 +187,6 @@ impl<F: Formula> Loops for F {
                 |i, element| to[i] = self.map(element, summary),
             );
         });
-        self.after(isa, to);
     }
 
     fn map_across(&self, isa: Isa, block: Block, [a, b]: Spare, [p, q, r, s]: [&[f32]; 4], to: &mut [f32]) {
@@ -203,6 +203,9 @@ impl<F: Formula> Loops for F {
                 |i, element| to[i] = self.map(element, (p[i], q[i], r[i], s[i])),
             );
         });
-        self.after(isa, to);
+    }
+
+    fn finish(&self, isa: Isa, block: Block, outputs: &mut [f32], second: &mut [f32]) {
+        self.after(isa, block, outputs, second);
     }
 }

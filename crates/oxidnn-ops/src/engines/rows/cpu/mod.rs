@@ -21,7 +21,7 @@ pub use self::formula::{Block, Formula, Spare, Summary, for_each_element};
 use self::formula::{Lanes, Loops};
 pub use self::totals::{Exponentials, Moments, Pair, State, Sums, Total};
 use self::worker::Worker;
-use super::{OUTPUT, Rows, SLOTS};
+use super::{OUTPUT, Rows, SLOTS, SUMMARIES};
 
 /// Shorter runs than this are not worth a block each.
 const SHORT_RUN: usize = 64;
@@ -71,7 +71,7 @@ impl Sweep {
         let across = (if run < length { run < SHORT_RUN } else { run <= BLOCK / 4 }).then_some(run);
         let (outer, inner) = reduced.split_at(reduced.len() - rows.inner_axes().len());
         let matrices = std::array::from_fn(|slot| match across {
-            _ if slot > OUTPUT => Matrix::of_summary(&rows, slot),
+            _ if SUMMARIES.contains(&slot) => Matrix::of_summary(&rows, slot),
             None => Matrix::of_rows(&rows, slot),
             Some(_) => rows.desc(slot).map(|desc| {
                 let is_the_same_for_each_row = kept.iter().all(|&axis| desc.strides()[axis] == 0);

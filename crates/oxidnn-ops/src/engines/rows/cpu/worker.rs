@@ -9,7 +9,7 @@ use oxidnn_cpu::with_scratch;
 
 use super::blocks::{BLOCK, ONES, Reader, ZEROS};
 use super::{Block, Lanes, Loops, Spare, State, Sweep};
-use crate::engines::rows::{INPUTS, OUTPUT, SLOTS, SUMMARIES, blend};
+use crate::engines::rows::{INPUTS, OUTPUT, SECOND_OUTPUT, SLOTS, SUMMARIES, blend};
 
 pub struct Worker<'a> {
     sweep: &'a Sweep,
@@ -157,6 +157,12 @@ impl Worker<'_> {
             match sweep.across {
                 Some(_) => loops.map_across(isa, block, [a, b], [p, q, r, s], to),
                 None => loops.map_along(isa, block, [a, b], (p[0], q[0], r[0], s[0]), to),
+            }
+            let second = &mut a[..columns.len()];
+            loops.finish(isa, block, to, second);
+            if let Some(matrix) = &sweep.matrices[SECOND_OUTPUT] {
+                // SAFETY: the same block of the second output.
+                unsafe { matrix.write(isa, self.addresses[SECOND_OUTPUT], matrix_row, columns.clone(), second) };
             }
             if beta != 0.0 {
                 // SAFETY: the same block.

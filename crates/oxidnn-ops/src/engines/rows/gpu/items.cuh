@@ -4,10 +4,11 @@
 #pragma once
 #include "totals.cuh"
 
-// The slots of the tensors: seven inputs, the output, and the two halves of the summary.
+// The slots of the tensors: seven inputs, two outputs, and the two halves of the summary.
 constexpr int INPUTS = 7;
 constexpr int OUTPUT = INPUTS;
-constexpr int SUMMARIES = OUTPUT + 1;
+constexpr int SECOND_OUTPUT = OUTPUT + 1;
+constexpr int SUMMARIES = OUTPUT + 2;
 constexpr int SLOTS = SUMMARIES + 2;
 
 // These two mirror launch.rs. The axis along which items run counts whole items.
@@ -34,7 +35,7 @@ struct Params {
     f32 inverse_length;
     f32 epsilon;
     f32 parameters[3];  // The activation's parameters.
-    f32 unused;
+    f32 residual_scale;
 };
 
 // An offset into each tensor. The compiler drops those that nothing uses.

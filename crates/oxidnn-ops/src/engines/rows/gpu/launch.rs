@@ -9,7 +9,7 @@ use oxidnn_cpu::sums::LONGEST_CHAIN;
 use super::Formula;
 use super::tiling::{Phase, Role, Tiling, Vectors};
 use crate::engines::activation::PARAMETERS;
-use crate::engines::rows::{INPUTS, OUTPUT, Rows, SLOTS, SUMMARIES, blend};
+use crate::engines::rows::{INPUTS, OUTPUT, Rows, SECOND_OUTPUT, SLOTS, SUMMARIES, blend};
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -36,6 +36,7 @@ struct Params {
     inverse_length: f32,
     epsilon: f32,
     parameters: [f32; 3],
+    residual_scale: f32,
 }
 
 pub struct Launch {
@@ -74,6 +75,7 @@ impl Launch {
             .number("ADJACENT_THREADS", adjacent_threads)
             .number("ITEMS", items)
             .dtype("Out", dtype(OUTPUT))
+            .dtype("SecondOut", dtype(SECOND_OUTPUT))
             .dtype("Summary0", dtype(SUMMARIES[0]))
             .dtype("Summary1", dtype(SUMMARIES[1]))
             .starts_early();
@@ -121,6 +123,7 @@ impl Launch {
             blend: blend(call),
             epsilon: call.scalars.float_or("eps", 0.0) as f32,
             parameters: PARAMETERS.map(|name| call.scalars.float_or(name, 0.0) as f32),
+            residual_scale: call.scalars.float_or("residual_scale", 0.0) as f32,
             ..self.params
         };
         // SAFETY: the caller's promise.

@@ -13,7 +13,8 @@
 //   BLENDS                     Whether the output is `alpha result + beta output`.
 //   terms(p, element)          What one element adds to the total.
 //   summary(p, total, origin)  What the map needs to know of a row: a Pair, or a type that `saved` turns into one.
-//   map(p, element, summary)   One element of the output.
+//   map(p, element, summary)   One element of the output, if there is one.
+//   second(...)                Likewise of the second output.
 //
 // Settings, from launch.rs:
 //   FORMULA             The formula's name.
@@ -21,6 +22,7 @@
 //   Index               `int` if every offset fits in one, and else `i64`.
 //   IN0 to IN6          Each input's type, its `Role` and whether it repeats within an item; or Absent.
 //   Out                 The output's type, or Absent for a plain reduction.
+//   SecondOut           The second output's type, or Absent.
 //   Summary0, Summary1  The types in which the two halves of a summary are saved, or Absent.
 //   WIDTH               The elements in an item, which is what one load brings.
 //   ACROSS              Whether an item runs across WIDTH rows, rather than along one.
@@ -50,11 +52,11 @@ static_assert(ITEMS * WIDTH <= LONGEST_CHAIN, "one batch must fit in a chain of 
 constexpr bool FINISHES = PHASE != PARTIAL && PHASE != JOIN;
 constexpr int ROWS_PER_THREAD = ACROSS ? WIDTH : 1;
 // Whether each item is mapped just before its store, rather than all of them before the first. With two blocks on an SM,
-// a cluster's threads have too few registers for eight results beside their addresses.
+// a cluster's threads have too few registers for eight results beside their addresses. Two outputs share their work.
 #ifdef CLUSTER_BLOCKS
-constexpr bool MAPS_ITEM_BY_ITEM = BLOCKS_PER_SM > 1 && ITEMS == 8;
+constexpr bool MAPS_ITEM_BY_ITEM = present<SecondOut> || (BLOCKS_PER_SM > 1 && ITEMS == 8);
 #else
-constexpr bool MAPS_ITEM_BY_ITEM = false;
+constexpr bool MAPS_ITEM_BY_ITEM = present<SecondOut>;
 #endif
 
 FN Pair saved(Pair summary) { return summary; }
@@ -210,7 +212,7 @@ struct Batch {
     }
 
     // Computes the batch's outputs and stores them.
-    template <class Formula, class To, class Summary = Pair>
+    template <class Formula, class To, class Second = SecondOut, class Summary = Pair>
     FN void map(const Params& p, const Place& row, const Summary (&summaries)[ROWS_PER_THREAD]) {
         fetch<CACHED>(p, row);
         Vector<f32, WIDTH> results[ITEMS];
@@ -243,6 +245,14 @@ struct Batch {
                 }
             }
             store(to, results[k]);
+            if constexpr (present<Second>) {
+                Vector<f32, WIDTH> second;
+                UNROLL
+                for (int i = 0; i < WIDTH; i++) {
+                    second[i] = Formula::second(p, items[k][i], summaries[i % ROWS_PER_THREAD]);
+                }
+                store(place(p, row, k).template in<Second>(p, SECOND_OUTPUT), second);
+            }
         }
     }
 };

@@ -5,7 +5,7 @@ use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 
-use crate::engines::rows::{Axis, INPUTS, OUTPUT, Rows};
+use crate::engines::rows::{Axis, INPUTS, OUTPUT, Rows, SECOND_OUTPUT};
 
 prices! {
     START = "rows.launch";
@@ -84,7 +84,7 @@ impl Vectors {
         let fits = |&width: &usize| {
             width <= most.min(VECTOR_BYTES / lead_size)
                 && sides[side][0].length.is_multiple_of(width)
-                && (0..=OUTPUT).all(|slot| suits(width, slot))
+                && (0..=SECOND_OUTPUT).all(|slot| suits(width, slot))
         };
         let width = [8, 4, 2].into_iter().find(fits).unwrap_or(1);
         let fastest = &mut sides[side][0];
@@ -94,7 +94,7 @@ impl Vectors {
         let bytes = |slot| rows.desc(slot).map_or(0, |desc| width * desc.dtype().size());
         let run = (across || run < rows.length()).then(|| run.div_ceil(width).max(1));
         let lead_bytes = width * lead_size;
-        let written_bytes = bytes(OUTPUT);
+        let written_bytes = bytes(OUTPUT) + bytes(SECOND_OUTPUT);
         let vectors = Self { across, width, sides, rows: count, items, run, lead_bytes, read_bytes: 0, written_bytes };
         let read_bytes: usize = (0..INPUTS).filter(|&slot| vectors.role(slot) == Role::Streamed).map(bytes).sum();
         Self { read_bytes: read_bytes.max(lead_bytes), ..vectors }

@@ -33,6 +33,7 @@ impl GroupNorm {
         let Kind::Group(groups) = layer.kind else { return Err(Decline::Needs("a group norm")) };
         Decline::unless(!x.is_empty(), "an x that has elements")?;
         Decline::unless(layer.residual.is_none(), "no residual")?;
+        Decline::unless(problem.post_ops().is_empty(), "no post-ops")?;
         let (second, output) = match *pass {
             Pass::Forward { y, .. } => (x, y),
             Pass::Backward { dy, dx } => {

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::engines::activation::Mode;
 use oxidnn_core::{Error, Result, invalid};
-use oxidnn_ops::engines::activation::Mode;
 use serde::{Deserialize, Serialize};
 
 /// One step from a sum to its output element. It takes the value `v` that the step before it left.
@@ -27,11 +27,18 @@ pub enum PostOp {
     Save,
     /// Raises `amax` to the largest magnitude of any v.
     Amax,
+    /// Writes to `sum` the sums of the stored output, along the axes on which `sum` has one element.
+    Sum,
+    /// Likewise its means, to `mean`.
+    Mean,
+    /// Likewise its biased variances, to `variance`.
+    Variance,
 }
 
 impl PostOp {
     /// The post-ops that take a tensor and no function.
-    const PLAIN: [Self; 5] = [Self::Scale, Self::Bias, Self::Residual, Self::Save, Self::Amax];
+    const PLAIN: [Self; 8] =
+        [Self::Scale, Self::Bias, Self::Residual, Self::Save, Self::Amax, Self::Sum, Self::Mean, Self::Variance];
 
     /// What its tensor is called the first time that it occurs in a list, the second time, and so on.
     pub fn tensor_names(self) -> &'static [&'static str] {
@@ -42,6 +49,9 @@ impl PostOp {
             Self::ActivationGradient(_) => &["activation_x"],
             Self::Save => &["saved"],
             Self::Amax => &["amax"],
+            Self::Sum => &["sum"],
+            Self::Mean => &["mean"],
+            Self::Variance => &["variance"],
             Self::Activation(_) | Self::Gate(_) => &[],
         }
     }
@@ -57,6 +67,9 @@ impl PostOp {
             Self::Gate(_) => "gate",
             Self::Save => "save",
             Self::Amax => "amax",
+            Self::Sum => "sum",
+            Self::Mean => "mean",
+            Self::Variance => "variance",
         }
     }
 
@@ -66,6 +79,16 @@ impl PostOp {
             Self::Activation(mode) | Self::ActivationGradient(mode) | Self::Gate(mode) => Some(mode),
             _ => None,
         }
+    }
+
+    /// Whether it sums the output as it is stored, and changes no value.
+    pub fn is_reduction(self) -> bool {
+        matches!(self, Self::Sum | Self::Mean | Self::Variance)
+    }
+
+    /// Whether it writes its tensor.
+    pub fn writes(self) -> bool {
+        matches!(self, Self::Save | Self::Amax) || self.is_reduction()
     }
 
     /// Whether it only multiplies or adds a tensor.

@@ -2,11 +2,12 @@
 
 use std::sync::OnceLock;
 
+use crate::engines::activation::Function;
 use oxidnn_core::plan::{Expected, Inputs, Oracle};
 use oxidnn_core::tensor::{DType, HostView, TensorDesc};
-use oxidnn_ops::engines::activation::Function;
 
 use super::{Entry, PostOp, PostOps, blend_position};
+use crate::engines::rows::sums_of;
 
 /// A value on its way through the list.
 #[derive(Clone, Copy)]
@@ -55,7 +56,7 @@ struct Reference<'a, Sum> {
 impl PostOps {
     /// The oracle of a product whose tensor `out` gets these post-ops, all of which must have its rank. `sum` gives the
     /// sum at any coordinates.
-    pub(crate) fn oracle<'a>(
+    pub fn oracle<'a>(
         &self,
         inputs: &'a Inputs,
         (name, out): (&str, TensorDesc),
@@ -64,7 +65,7 @@ impl PostOps {
         let scalar = |name, absent| f64::from(inputs.scalars.float_or(name, absent) as f32);
         let with_data = |&(op, tensor): &Entry| (op, tensor.map(|(name, desc)| (desc, inputs.get(name))));
         let reference = Reference {
-            entries: self.0.iter().map(with_data).collect(),
+            entries: self.entries.iter().map(with_data).collect(),
             out,
             old: inputs.get(name),
             alpha: scalar("alpha", 1.0),
@@ -74,7 +75,12 @@ impl PostOps {
             sum,
         };
         let amax = OnceLock::new();
+        let entries = self.entries.clone();
         Box::new(move |name, given| {
+            let reduction = entries.iter().find(|(op, _)| op.is_reduction() && op.kind() == name);
+            if let Some(&(op, Some((_, result)))) = reduction {
+                return reference.reduced(op, &result, given);
+            }
             // The caller's tensor may lack leading axes of length 1.
             let mut at = vec![0; out.rank().saturating_sub(given.len())];
             at.extend(given);
@@ -103,10 +109,10 @@ impl<Sum: Fn(&[usize]) -> Expected> Reference<'_, Sum> {
                 PostOp::ActivationGradient(_) => {
                     Partial::new(self.function.expect_gradient(Expected::exactly(operand()), partial.rounded()))
                 }
-                PostOp::Gate(_) | PostOp::Save | PostOp::Amax => partial,
+                _ => partial,
             }
         };
-        let count = self.entries.iter().take_while(|(op, _)| !stops(*op)).count();
+        let count = self.entries.iter().take_while(|(op, _)| !stops(*op) && !op.is_reduction()).count();
         let (affine, rest) = self.entries[..count].split_at(blend_position(&self.entries));
         let partial = affine.iter().fold(Partial::new((self.sum)(at)).times(self.alpha), apply);
         let blended = partial.plus(self.old.map_or(0.0, |old| self.beta * read(&self.out, &old)));
@@ -139,7 +145,40 @@ impl<Sum: Fn(&[usize]) -> Expected> Reference<'_, Sum> {
             let product = gate.times(value);
             return Expected { slack: product.slack + slack * (gate.value.abs() + gate.slack), ..product };
         }
-        if dtype.size() == 1 { stored(expected, dtype) } else { expected }
+        if dtype.is_common_float() { expected } else { stored(expected, dtype) }
+    }
+
+    /// An element of a reduction's `result`, by its coordinates in the caller's description of that.
+    fn reduced(&self, op: PostOp, result: &TensorDesc, given: &[usize]) -> Expected {
+        let is_reduced = |axis: usize| result.shape()[axis] == 1;
+        let rank = result.rank();
+        // A vector lies along the one axis that is kept. Any other tensor may lack leading axes.
+        let kept = |axis: usize| if let [only] = given { *only } else { given[axis + given.len() - rank] };
+        let count = (0..rank).filter(|&axis| is_reduced(axis)).map(|axis| self.out.shape()[axis]).product();
+        let term = |mut index: usize| {
+            let mut at = vec![0; rank];
+            for (axis, &length) in self.out.shape().iter().enumerate() {
+                (index, at[axis]) =
+                    if is_reduced(axis) { (index / length, index % length) } else { (index, kept(axis)) };
+            }
+            let Expected { value, slack } = stored(self.output(&at), self.out.dtype());
+            Expected { value, slack: slack + f64::from(f32::MIN_POSITIVE) }
+        };
+        if op == PostOp::Sum {
+            return sums_of((0..count).map(|index| [term(index)]))[0];
+        }
+
+        let terms = Vec::from_iter((0..count).map(term));
+        let average = |of: &dyn Fn(&Expected) -> f64| terms.iter().map(of).sum::<f64>() / count.max(1) as f64;
+        let mean = average(&|term| term.value);
+        let variance = average(&|term| (term.value - mean).powi(2));
+        // The errors follow the deviation, as a norm's do: nothing is allowed for the size of the mean.
+        let walk = Expected::ROUNDOFF * (8.0 + 2.0 * (count as f64).sqrt().min(128.0));
+        if op == PostOp::Mean {
+            return Expected { value: mean, slack: average(&|term| term.slack) + walk * variance.sqrt() };
+        }
+        let moved = average(&|term| term.slack * (2.0 * (term.value - mean).abs() + term.slack));
+        Expected { value: variance, slack: moved + 4.0 * walk * variance }
     }
 
     fn amax(&self, old: f64) -> Expected {
