@@ -12,6 +12,8 @@ pub mod bias_gradient;
 pub mod conv;
 #[cfg(feature = "fusion")]
 pub mod conv_norm;
+#[cfg(feature = "fusion")]
+pub mod fusion;
 #[cfg(feature = "gemm")]
 pub mod gemm;
 #[cfg(feature = "gemm")]

@@ -64,7 +64,7 @@
 //! | --- | --- |
 //! | `conv` | Convolution and its gradients |
 //! | `gemm`, `rnn`, `attention` | Matrix products and linear layers; recurrent layers; attention. Each includes `conv` |
-//! | `fusion` | Fused chains. It includes `conv`, `norms` and `pointwise` |
+//! | `fusion` | Fused chains. It includes `gemm`, `norms` and `pointwise` |
 //! | `pool` | Pooling |
 //! | `norms` | Batch, layer, RMS and group norm, softmax and LRN |
 //! | `pointwise` | Activations, GLU, PReLU, RoPE, dropout, Adam, and arithmetic and copies on whole tensors |

@@ -33,11 +33,11 @@ fn line(problem: &ConvNorm, scalars: &Scalars, winograd: Winograd) -> String {
 #[cfg(feature = "parser")]
 pub mod parse {
     use oxidnn_core::tensor::{DType, TensorDesc};
-    use oxidnn_matmul::conv::{ConvProblem, Pass};
-    use oxidnn_matmul::conv_norm::{ConvNorm, Norm};
-    use oxidnn_matmul::post_ops::PostOps;
+    use oxidnn_matmul::conv::Pass;
+    use oxidnn_matmul::fusion::Stage;
+    use oxidnn_matmul::post_ops::{PostOp, PostOps};
     use oxidnn_ops::engines::activation::Mode;
-    use oxidnn_ops::norms::batch_norm::{self, BatchNorm};
+    use oxidnn_ops::norms::batch_norm;
 
     use crate::Result;
     use crate::bases::conv::parse::layer as conv_layer;
@@ -151,33 +151,40 @@ pub mod parse {
             "full" => Ok(Some(y.aligned_to(0))),
             _ => flags.optional_tensor("residual", y.dtype()),
         };
+        let batch_norm = |x: TensorDesc, y| {
+            let (residual, activation) = (None, Mode::Identity);
+            batch_norm::Layer { x, y, dx: y, residual, per_activation, scale_type, statistics_type, activation }
+        };
 
-        if !chain.contains("Convolution") {
+        let mut stage = if chain.contains("Convolution") {
+            let layer = conv_layer::layer(flags, &conv_layer::geometry(flags)?, Pass::Forward, written)?;
+            Stage::Conv(layer, PostOps::NONE)
+        } else {
             let axes = &["in_d", "in_h", "in_w"][3 - flags.within("spatial_dim", 1..=3)?..];
             let shape = ["batchsize", "in_channels"].iter().chain(axes).map(|flag| flags.at_least(flag, 0));
             let shape = shape.collect::<Result<Vec<_>>>()?;
-            let x = flags.placed("in", flags.dtype, &shape)?;
-            let y = flags.placed("out", written, &shape)?;
-            let residual = residual(&x)?;
-            let layer =
-                batch_norm::Layer { x, y, dx: y, residual, per_activation, scale_type, statistics_type, activation };
-            return WORDING.step(flags, true, BatchNorm::new(layer, batch_norm::Pass::Inference { inverse })?);
+            let layer = batch_norm(flags.placed("in", flags.dtype, &shape)?, flags.placed("out", written, &shape)?);
+            Stage::BatchNorm(layer, batch_norm::Pass::Inference { inverse })
+        };
+        let y = *stage.output();
+        let residual = residual(if let Stage::BatchNorm(layer, _) = &stage { &layer.x } else { &y })?;
+        if chain.contains("Bias") {
+            stage = stage.then(PostOp::Bias, Some(TensorDesc::new(dtype("bias_type", written)?, &y.shape()[1..2])?))?;
         }
-        let layer = conv_layer::layer(flags, &conv_layer::geometry(flags)?, Pass::Forward, written)?;
-        let residual = residual(layer.y())?;
-        let constant = flags.is_on("constant_weights");
-        let bias = Some(dtype("bias_type", written)?).filter(|_| chain.contains("Bias"));
-        if chain.contains("BatchNorm") {
-            let norm = Norm { bias, per_activation, scale_type, statistics_type, inverse, residual, activation };
-            return WORDING.step(flags, true, ConvNorm::new(layer, norm, constant)?);
+        if chain.contains("Convolution") && chain.contains("BatchNorm") {
+            stage = stage.then_batch_norm(&batch_norm(y, y), inverse)?;
         }
-        let bias = bias.map(|dtype| TensorDesc::new(dtype, &layer.y().shape()[1..2])).transpose()?;
-        let problem =
-            ConvProblem::new(layer, Pass::Forward, PostOps::usual([None, bias, residual], activation), constant)?;
-        // -A and -B belong to the activation, and not to the convolution's scalars of the same names.
-        let mut step = WORDING.step(flags, true, problem)?;
-        step.case.scalars.set("alpha", 1.0)?;
-        step.case.scalars.set("beta", 0.0)?;
+        if residual.is_some() {
+            stage = stage.then(PostOp::Residual, residual)?;
+        }
+        let case = stage.then(PostOp::Activation(activation), None)?.case(flags.is_on("constant_weights"))?;
+
+        // -A and -B belong to the activation, and not to the problem's scalars of the same names.
+        let defaults = case.scalars;
+        let mut step = WORDING.step_for_case(flags, true, case)?;
+        for (name, default) in defaults.iter().filter(|(name, _)| ["alpha", "beta"].contains(name)) {
+            step.case.scalars.set(name, default)?;
+        }
         Ok(step)
     }
 

@@ -171,9 +171,9 @@ impl Planned {
         }
         let plan = Arc::new(core::Plan::new(&operation.key.problem, device.core(), &options.0)?);
 
-        let is_settable = |name: &&str| PARAMETERS.contains(name) || ["epsilon", "momentum"].contains(name);
+        let is_settable = |name: &&str| PARAMETERS.contains(name) || ["epsilon", "eps", "momentum"].contains(name);
         let settable = operation.scalars.iter().map(|(name, _)| name).filter(is_settable);
-        let scalars = settable.map(|name| (name, names.next(name))).collect();
+        let scalars = settable.map(|name| (name, names.next(if name == "eps" { "epsilon" } else { name }))).collect();
         Ok(Self { plan, defaults: operation.scalars, sources, scalars })
     }
 

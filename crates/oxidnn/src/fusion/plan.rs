@@ -50,7 +50,7 @@ impl FusionPlan {
         &self.device
     }
 
-    /// Whether the whole chain is one stage, so that no result between its ops goes to memory.
+    /// Whether the whole chain is one stage, so that its ops pass no result through the workspace.
     pub fn is_fused(&self) -> bool {
         self.chain.stages.len() == 1
     }

@@ -1,100 +1,33 @@
 //! The parts of a chain that are one operation each.
 
-use oxidnn_core::tensor::{Dims, Layout};
+use oxidnn_core::plan::Scalars;
+use oxidnn_core::tensor::Dims;
 use oxidnn_core::{Result, require};
-use oxidnn_matmul::conv::{ConvProblem, Layer, Pass};
-use oxidnn_matmul::conv_norm::{ConvNorm, Norm};
-use oxidnn_matmul::post_ops::PostOps;
+use oxidnn_matmul::fusion;
+use oxidnn_ops::norms::batch_norm::Pass;
 
-use crate::{Activation, BatchNorm, Binary, Operation, TensorDesc};
+use crate::tensor::packed_like;
+use crate::{Activation, Binary, Operation, PostOp, TensorDesc};
 
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "chains are short")]
 pub enum Stage {
-    Conv(ConvStage),
-    Norm(BatchNorm, NormPass),
-    Add {
-        name: &'static str,
-        term: TensorDesc,
-        x: TensorDesc,
-        y: TensorDesc,
-    },
+    /// A product or a norm with the ops that it took, and the defaults that those gave its scalars.
+    Fused(fusion::Stage, Vec<Scalars>),
+    /// A scale, a bias or a residual by itself.
+    Binary { op: Binary, name: &'static str, term: TensorDesc, channel_axis: usize, x: TensorDesc, y: TensorDesc },
     /// With an argument, the gradient there.
-    Activation {
-        activation: Activation,
-        argument: Option<TensorDesc>,
-        x: TensorDesc,
-        y: TensorDesc,
-    },
-}
-
-#[derive(Clone, Debug)]
-pub struct ConvStage {
-    pub layer: Layer,
-    pub bias: Option<TensorDesc>,
-    pub norm: Option<BatchNorm>,
-    pub residual: Option<TensorDesc>,
-    pub activation: Activation,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum NormPass {
-    Training,
-    Inference,
-    Backward,
-}
-
-impl ConvStage {
-    /// Whether a batch norm that comes next can be folded in, along with the bias.
-    pub fn takes_norm(&self) -> bool {
-        let folds =
-            |bias: TensorDesc| bias.shape() == &self.layer.y().shape()[1..2] && bias.is_packed(Layout::ChannelsFirst);
-        self.norm.is_none()
-            && self.residual.is_none()
-            && self.activation == Activation::Identity
-            && self.bias.is_none_or(folds)
-    }
-
-    fn operation(&self, constant: bool) -> Result<Operation> {
-        let &Self { layer, bias, residual, .. } = self;
-        let activation = self.activation.mode();
-        let mut operation = match &self.norm {
-            None => {
-                let epilogue = PostOps::usual([None, bias, residual], activation);
-                Operation::new(ConvProblem::new(layer, Pass::Forward, epilogue, constant)?)
-            }
-            Some(BatchNorm { layer: it, inverse, epsilon, .. }) => {
-                let per_activation = it.per_activation;
-                let scale_type = it.scale_type;
-                let statistics_type = it.statistics_type;
-                let bias = bias.map(|bias| bias.dtype());
-                let inverse = *inverse;
-                let norm = Norm { bias, per_activation, scale_type, statistics_type, inverse, residual, activation };
-                let mut operation = Operation::new(ConvNorm::new(layer, norm, constant)?);
-                if !inverse {
-                    operation.scalars.set("epsilon", *epsilon)?;
-                }
-                operation
-            }
-        };
-        self.activation.set_defaults(&mut operation.scalars).map(|()| operation)
-    }
-}
-
-impl BatchNorm {
-    pub(super) fn takes_residual(&self, residual: &TensorDesc) -> bool {
-        let x = &self.layer.x;
-        let is_open = self.layer.residual.is_none() && self.activation == Activation::Identity;
-        is_open && residual.shape() == x.shape() && residual.dtype() == x.dtype()
-    }
+    Activation { activation: Activation, argument: Option<TensorDesc>, x: TensorDesc, y: TensorDesc },
 }
 
 /// `term` with the rank of `x`. A vector has a value for each channel.
-fn broadcast(name: &str, term: &TensorDesc, x: &TensorDesc) -> Result<TensorDesc> {
+fn broadcast(name: &str, term: &TensorDesc, x: &TensorDesc, channel_axis: usize) -> Result<TensorDesc> {
     let mut axes: Vec<_> = term.axes().collect();
     if axes.len() == 1 && x.rank() > 1 {
-        axes.insert(0, (1, 0));
+        axes.splice(..0, vec![(1, 0); channel_axis]);
         axes.resize(x.rank(), (1, 0));
+    } else if channel_axis + 1 == x.rank() {
+        axes.splice(..0, vec![(1, 0); x.rank().saturating_sub(term.rank())]);
     }
     let (shape, strides): (Vec<_>, Vec<_>) = axes.into_iter().unzip();
     let fits = shape.len() == x.rank() && shape.iter().zip(x.shape()).all(|(&ours, &full)| ours == full || ours == 1);
@@ -104,12 +37,26 @@ fn broadcast(name: &str, term: &TensorDesc, x: &TensorDesc) -> Result<TensorDesc
 }
 
 impl Stage {
+    /// A post-op on `x` as a stage of its own, if it can be one.
+    pub fn alone(post_op: PostOp, x: TensorDesc, channel_axis: usize) -> Result<Option<Self>> {
+        let y = packed_like(&x)?;
+        let binary = |op, name, term| Some(Self::Binary { op, name, term, channel_axis, x, y });
+        Ok(match post_op {
+            PostOp::Scale(term) => binary(Binary::Mul, "scale", term),
+            PostOp::Bias(term) => binary(Binary::Add, "bias", term),
+            PostOp::Residual(term) => binary(Binary::Add, "residual", term),
+            PostOp::Activation(activation) => Some(Self::Activation { activation, argument: None, x, y }),
+            PostOp::ActivationGradient(activation, at) => {
+                Some(Self::Activation { activation, argument: Some(at), x, y })
+            }
+            _ => None,
+        })
+    }
+
     pub fn output(&self) -> &TensorDesc {
         match self {
-            Self::Conv(conv) => conv.layer.y(),
-            Self::Norm(norm, NormPass::Backward) => &norm.layer.dx,
-            Self::Norm(norm, _) => &norm.layer.y,
-            Self::Add { y, .. } | Self::Activation { y, .. } => y,
+            Self::Fused(fused, _) => fused.output(),
+            Self::Binary { y, .. } | Self::Activation { y, .. } => y,
         }
     }
 
@@ -117,27 +64,27 @@ impl Stage {
         let shape = self.output().shape();
         require(output.shape() == shape, "the shape of y", Dims(shape), Dims(output.shape()))?;
         match &mut self {
-            Self::Conv(conv) => {
-                // A norm for each activation has parameters that are laid out like its input.
-                let keeps = |norm: &BatchNorm| !norm.layer.per_activation || norm.layer.x.layout() == output.layout();
-                require(conv.norm.as_ref().is_none_or(keeps), "y", "laid out like the norm's parameters", output)?;
-                conv.layer = conv.layer.with_output(output)?;
-            }
-            Self::Norm(norm, NormPass::Backward) => norm.layer.dx = *output,
-            Self::Norm(norm, _) => *norm = norm.clone().output(output)?,
-            Self::Add { y, .. } | Self::Activation { y, .. } => *y = *output,
+            Self::Fused(fused, _) => *fused = fused.clone().with_output(output)?,
+            Self::Binary { y, .. } | Self::Activation { y, .. } => *y = *output,
         }
         Ok(self)
     }
 
-    /// The operation. With `constant`, a convolution takes its weights packed.
+    /// The operation. With `constant`, a product takes its weights packed.
     pub fn lower(&self, constant: bool) -> Result<Operation> {
         match self {
-            Self::Conv(conv) => conv.operation(constant),
-            Self::Norm(norm, NormPass::Training) => norm.training(),
-            Self::Norm(norm, NormPass::Inference) => norm.inference(),
-            Self::Norm(norm, NormPass::Backward) => norm.backward(),
-            Self::Add { name, term, x, y } => Binary::Add.forward(x, &broadcast(name, term, x)?, y),
+            Self::Fused(fused, defaults) => {
+                let mut case = fused.case(constant)?;
+                for (name, value) in defaults.iter().flat_map(Scalars::iter) {
+                    if case.scalars.get(name).is_some() {
+                        case.scalars.set(name, value)?;
+                    }
+                }
+                Ok(Operation::from_case(case))
+            }
+            Self::Binary { op, name, term, channel_axis, x, y } => {
+                op.forward(x, &broadcast(name, term, x, *channel_axis)?, y)
+            }
             Self::Activation { activation, argument: None, x, y } => activation.forward(x, y),
             Self::Activation { activation, argument: Some(argument), x, y } => activation.backward(x, argument, y),
         }
@@ -145,17 +92,19 @@ impl Stage {
 
     /// What the chain calls an operand of the operation, and how its user describes it. `x` and `y` are the stage's ends.
     pub fn outside(&self, operand: &'static str, desc: TensorDesc) -> (&'static str, TensorDesc) {
+        use fusion::Stage::{BatchNorm, Norm};
         let name = match (self, operand) {
-            (Self::Add { name, term, .. }, "b") => return (name, *term),
+            (Self::Binary { name, term, .. }, "b") => return (name, *term),
             (_, "a" | "dy") => "x",
             (_, "c" | "dx") => "y",
             (Self::Activation { argument: Some(_), .. }, "x") => "activation_x",
-            (Self::Norm(_, NormPass::Backward), "x") => "norm_x",
-            (Self::Norm(..), "scale") => "norm_scale",
-            (Self::Norm(..), "bias") => "norm_bias",
+            (Self::Fused(BatchNorm(_, Pass::Backward(_)), _), "x") => "norm_x",
+            (Self::Fused(BatchNorm(..), _), "scale") | (_, "weight") => "norm_scale",
+            (Self::Fused(BatchNorm(..) | Norm { .. }, _), "bias") => "norm_bias",
             (_, "dscale") => "norm_dscale",
             (_, "dbias") => "norm_dbias",
-            _ => operand,
+            // The chain numbers its names over all stages.
+            _ => operand.split_once('.').map_or(operand, |(stem, _)| stem),
         };
         (name, desc)
     }

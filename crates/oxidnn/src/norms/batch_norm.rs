@@ -34,8 +34,8 @@ use crate::{Activation, Args, DType, Operation, Result, Tensor, TensorDesc, View
 #[must_use]
 pub struct BatchNorm {
     pub(crate) layer: Layer,
-    pub(crate) activation: Activation,
-    pub(crate) epsilon: f64,
+    activation: Activation,
+    epsilon: f64,
     momentum: f64,
     saves: bool,
     running: RunningStatistics,
@@ -138,12 +138,16 @@ impl BatchNorm {
     ///
     /// Inputs: `x`, `scale`, `bias`, and `residual` if declared. Outputs: `y`, and the saved and running statistics.
     pub fn training(&self) -> Result<Operation> {
+        self.pass(self.training_pass())
+    }
+
+    pub(crate) fn training_pass(&self) -> Pass {
         let running = match self.running {
             RunningStatistics::Ignore => None,
             RunningStatistics::Update => Some(Running::InPlace),
             RunningStatistics::WriteNext => Some(Running::Apart),
         };
-        self.pass(Pass::Training { saves: self.saves, running })
+        Pass::Training { saves: self.saves, running }
     }
 
     /// Normalises with the running statistics.
@@ -158,7 +162,11 @@ impl BatchNorm {
     /// Inputs: `dy`, `x`, `scale` and the saved statistics; with an activation, whose argument is worked out again, also
     /// `bias` and `residual`. Outputs: `dx`, `dscale`, `dbias`, and `dresidual` if there is a residual.
     pub fn backward(&self) -> Result<Operation> {
-        self.pass(Pass::Backward(if self.saves { Statistics::Saved } else { Statistics::Batch }))
+        self.pass(self.backward_pass())
+    }
+
+    pub(crate) fn backward_pass(&self) -> Pass {
+        Pass::Backward(if self.saves { Statistics::Saved } else { Statistics::Batch })
     }
 
     /// The gradients of [`inference`](Self::inference): as [`backward`](Self::backward), with the running statistics

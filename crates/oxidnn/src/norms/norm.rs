@@ -34,7 +34,7 @@ use crate::{Activation, Args, Operation, PostOp, Result, Tensor, TensorDesc, Vie
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Norm {
-    layer: NormLayer,
+    pub(crate) layer: NormLayer,
     y: TensorDesc,
     dx: TensorDesc,
     statistics: TensorDesc,
@@ -106,7 +106,7 @@ impl Norm {
         self.forward().map(|_| self)
     }
 
-    fn post_ops(&self) -> List {
+    pub(crate) fn post_ops(&self) -> List {
         List(self.post_ops.into_iter().flatten().collect())
     }
 

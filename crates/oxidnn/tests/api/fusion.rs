@@ -109,12 +109,44 @@ fn any_other_chain_runs_as_a_sequence() -> Result<()> {
     let constants = Args::new().input("w.2", &w2).input("bias", &bias);
     let plan = FusionPlan::with_constants(&device(), &chain, constants, &PlanOptions::new())?;
     assert!(!plan.is_fused());
-    assert_eq!(plan.to_string().lines().count(), 6);
+    assert_eq!(plan.to_string().lines().count(), 4);
 
     let args = || Args::new().input("x", &x).input("w", &w).input("bias.2", &bias2).input("activation_x", &slope);
     assert_close(&plan.evaluate(args())?, &expected);
     let mut workspace = Tensor::zeros(&device(), &TensorDesc::new(DType::U8, &[plan.workspace_bytes()])?)?;
     assert_close(&plan.evaluate(args().workspace(&mut workspace))?, &expected);
+    Ok(())
+}
+
+#[test]
+fn linear_layers_and_norms_take_post_ops_under_the_names_of_the_chain() -> Result<()> {
+    let x = tensor(&[2, 3, 4], -1.0);
+    let w = tensor(&[6, 4], -1.0);
+    let weight = tensor(&[4], 0.5);
+    let shift = tensor(&[4], -1.0);
+    let scale = tensor(&[2, 1, 4], -0.5);
+    let bias = tensor(&[6], -1.0);
+    let last = tensor(&[3], -1.5);
+    let normal = binary(&binary(&rms_norm(&x, &weight, 0.25)?, &scale, Binary::Mul)?, &shift, Binary::Add)?;
+    let sums = linear_fused(&normal, &w, Epilogue::new().bias(&bias))?;
+    let gates = activate(sums.as_view().narrow(2, 3..6)?, Activation::Silu)?;
+    let expected = binary(&binary(sums.as_view().narrow(2, 0..3)?, &gates, Binary::Mul)?, &last, Binary::Add)?;
+
+    let chain = Fusion::new(x.desc()).norm(|x| Ok(Norm::rms(x, 2)?.weight(weight.desc())))?;
+    let chain = chain.then(PostOp::Scale(*scale.desc()))?.bias(shift.desc())?;
+    assert!(plan(&chain).is_fused());
+    let chain = chain.linear(w.desc())?.bias(bias.desc())?.then(PostOp::Gate(Activation::Silu))?;
+    let refusal = chain.clone().then(PostOp::Amax).unwrap_err().to_string();
+    assert!(refusal.contains("nothing after a gate"), "{refusal}");
+
+    let chain = chain.bias(last.desc())?;
+    let plan = FusionPlan::with_constants(&device(), &chain, Args::new().input("w", &w), &PlanOptions::new())?;
+    assert_eq!(plan.to_string().lines().count(), 3);
+    let args = Args::new().input("x", &x).input("norm_scale", &weight).input("scale", &scale).input("bias", &shift);
+    assert_close(
+        &plan.evaluate(args.input("bias.2", &bias).input("bias.3", &last).scalar("epsilon", 0.25))?,
+        &expected,
+    );
     Ok(())
 }
 
