@@ -40,7 +40,7 @@ ROUNDS = 3
 TIMEOUT_S = 1800
 
 # One process runs its checks on one stream, so several share the ops. The first two groups have the most kernels.
-MATMUL_OPS = "conv,gemm,conv_norm"
+MATMUL_OPS = "conv,gemm,conv_norm,conv_formats"
 RECURRENT_OPS = "rnn"
 ALL_INPUTS = "--check results,skewed,special"
 SELFTESTS = {

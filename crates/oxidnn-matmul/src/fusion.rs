@@ -17,7 +17,6 @@ use crate::post_ops::{PostOp, PostOps};
 
 /// Ops that are one problem.
 #[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "chains are short")]
 pub enum Stage {
     /// A convolution and its post-ops.
     Conv(conv::Layer, PostOps),

@@ -10,6 +10,7 @@
 pub mod attention;
 pub mod bias_gradient;
 pub mod conv;
+pub mod conv_formats;
 #[cfg(feature = "fusion")]
 pub mod conv_norm;
 #[cfg(feature = "fusion")]

@@ -198,7 +198,8 @@ def test_every_registered_op_has_a_function(monkeypatch):
     for function in (oxidnn.softmax, oxidnn.layer_norm, oxidnn.glu, lambda x: oxidnn.dropout(x, 0.5, seed=1)):
         function(x)
     oxidnn.rnn(x[0, :, :, :3], LAYERS["gru"]().state_dict(), cell="gru")
-    assert {op.partition(".")[0] for op in planned} == set(oxidnn.ops())
+    # That one exists for MIOpen's descriptors, which arrays do not have.
+    assert {op.partition(".")[0] for op in planned} == set(oxidnn.ops()) - {"conv_formats"}
 
 
 RESAMPLINGS = [

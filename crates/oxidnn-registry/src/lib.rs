@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 
 use oxidnn_core::plan::Case;
 use oxidnn_core::{Result, invalid};
-use oxidnn_matmul::{attention, bias_gradient, conv, conv_norm, gemm, linear, rnn};
+use oxidnn_matmul::{attention, bias_gradient, conv, conv_formats, conv_norm, gemm, linear, rnn};
 pub use oxidnn_ops::registration::{Generator, Registration, Tensors};
 use oxidnn_ops::{indexing, losses, norms, pointwise, pool, reductions};
 
 const FAMILIES: &[&[Registration]] = &[
-    &[conv::OP, bias_gradient::OP, conv_norm::OP, gemm::OP, linear::OP, rnn::OP],
+    &[conv::OP, bias_gradient::OP, conv_formats::OP, conv_norm::OP, gemm::OP, linear::OP, rnn::OP],
     &[attention::OP],
     &[pool::OP],
     norms::OPS,

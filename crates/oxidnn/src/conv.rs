@@ -4,7 +4,10 @@ pub use oxidnn_core::plan::Family as SolverFamily;
 use oxidnn_matmul::bias_gradient::BiasGradient;
 pub use oxidnn_matmul::conv::ConvOptions;
 use oxidnn_matmul::conv::{ConvProblem, Layer, Pass};
-use oxidnn_matmul::post_ops::{PostOps, default_output_type};
+use oxidnn_matmul::conv_formats::ConvFormats;
+#[doc(hidden)]
+pub use oxidnn_matmul::conv_formats::{Cast, Format, VectorLayout};
+use oxidnn_matmul::post_ops::default_output_type;
 
 use crate::layer::one_call;
 use crate::post_op::{List, usual};
@@ -27,6 +30,7 @@ pub struct Conv {
     /// What follows those four.
     further: Vec<PostOp>,
     constant_weights: bool,
+    formats: [Format; 3],
 }
 
 impl Conv {
@@ -39,6 +43,7 @@ impl Conv {
             activation: Activation::Identity,
             further: Vec::new(),
             constant_weights: false,
+            formats: Default::default(),
         })
     }
 
@@ -92,14 +97,24 @@ impl Conv {
         Self { constant_weights, ..self }
     }
 
+    /// MIOpen's vector layouts and cast types of x, w and y, for the C interface.
+    #[doc(hidden)]
+    pub fn formats(self, formats: [Format; 3]) -> Self {
+        Self { formats, ..self }
+    }
+
+    fn pass(&self, pass: Pass, post_ops: &List) -> Result<Operation> {
+        let is_packed = self.constant_weights && pass != Pass::BackwardWeights;
+        let problem = ConvProblem::new(self.layer, pass, post_ops.checked()?, is_packed)?;
+        post_ops.set_defaults(Operation::from_case(ConvFormats::case(problem, self.formats)?))
+    }
+
     /// `y = activation(alpha scale conv(x, w) + bias + residual_scale residual + beta y)`
     ///
     /// Inputs: `x`, `w`, and `scale`, `bias` and `residual` if declared. Output: `y`. Scalars: `alpha` (1), `beta` (0,
     /// and then `y` is not read) and `residual_scale` (1). An int32 `y` is the plain sum, and takes none of these.
     pub fn forward(&self) -> Result<Operation> {
-        let post_ops = self.post_ops();
-        let problem = ConvProblem::new(self.layer, Pass::Forward, post_ops.checked()?, self.constant_weights)?;
-        post_ops.set_defaults(Operation::new(problem))
+        self.pass(Pass::Forward, &self.post_ops())
     }
 
     /// `dx = alpha gradient + beta dx`. Inputs: `dy`, `w`. Output: `dx`.
@@ -110,15 +125,13 @@ impl Conv {
     /// The same with post-ops on `dx`, such as the gradient of the activation that made `x`, and then a [`PostOp::Sum`].
     pub fn backward_data_then(&self, post_ops: &[PostOp]) -> Result<Operation> {
         self.post_ops().check_linear()?;
-        let post_ops = List(post_ops.to_vec());
-        let problem = ConvProblem::new(self.layer, Pass::BackwardData, post_ops.checked()?, self.constant_weights)?;
-        post_ops.set_defaults(Operation::new(problem))
+        self.pass(Pass::BackwardData, &List(post_ops.to_vec()))
     }
 
     /// `dw = alpha gradient + beta dw`. Inputs: `x`, `dy`. Output: `dw`.
     pub fn backward_weights(&self) -> Result<Operation> {
         self.post_ops().check_linear()?;
-        ConvProblem::new(self.layer, Pass::BackwardWeights, PostOps::NONE, false).map(Operation::new)
+        self.pass(Pass::BackwardWeights, &List::default())
     }
 
     /// `db = alpha gradient + beta db`, for a bias with a value for each channel. Input: `dy`. Output: `db`, which is

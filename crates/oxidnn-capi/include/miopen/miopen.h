@@ -261,9 +261,14 @@ miopenStatus_t miopenSet4dTensorDescriptor(miopenTensorDescriptor_t desc, miopen
 miopenStatus_t miopenSet4dTensorDescriptorEx(miopenTensorDescriptor_t desc, miopenDataType_t data_type, int n, int c,
     int h, int w, int n_stride, int c_stride, int h_stride, int w_stride);
 
-/* Describes a packed tensor. The lengths are in N, C, (D,) H, W order whatever the layout. */
+/* Describes a packed tensor. The lengths are in N, C, (D,) H, W order whatever the layout. Only convolutions take the
+ * vector layouts. */
 miopenStatus_t miopenSetNdTensorDescriptorWithLayout(miopenTensorDescriptor_t desc, miopenDataType_t data_type,
     miopenTensorLayout_t layout, const int* lengths, int rank);
+
+/* Makes a convolution round the tensor's values to this type before it multiplies them: to the nearest, whatever the
+ * rounding mode is. It has no effect on an output, or in other ops. Describing the tensor again clears it. */
+miopenStatus_t miopenSetTensorCastType(miopenTensorDescriptor_t desc, miopenDataType_t cast_type);
 
 /* Describes a tensor of rank 1 to 8. Null strides mean packed and row-major. */
 miopenStatus_t miopenSetTensorDescriptor(miopenTensorDescriptor_t desc, miopenDataType_t data_type, int rank,
@@ -280,7 +285,8 @@ miopenStatus_t miopenGet4dTensorDescriptor(miopenTensorDescriptor_t desc, miopen
 /* The rank, which is 0 until the descriptor is set. */
 miopenStatus_t miopenGetTensorDescriptorSize(miopenTensorDescriptor_t desc, int* rank);
 
-/* The type, the lengths and the strides. Any pointer may be null. */
+/* The type, the lengths and the strides. Any pointer may be null. A vector layout has the channels over the vector's
+ * length, and CHWNc has its axes in that order. */
 miopenStatus_t miopenGetTensorDescriptor(miopenTensorDescriptor_t desc, miopenDataType_t* data_type, int* lengths,
     int* strides);
 
@@ -353,7 +359,7 @@ miopenStatus_t miopenSetTransposeConvOutputPadding(miopenConvolutionDescriptor_t
 /* Likewise for any number of axes. */
 miopenStatus_t miopenSetTransposeConvNdOutputPadding(miopenConvolutionDescriptor_t desc, int axes, const int* extra);
 
-/* The lengths of y, for two spatial axes. */
+/* The lengths of y, for two spatial axes. With a filter in a vector layout, c counts vectors. */
 miopenStatus_t miopenGetConvolutionForwardOutputDim(miopenConvolutionDescriptor_t desc, miopenTensorDescriptor_t x_desc,
     miopenTensorDescriptor_t w_desc, int* n, int* c, int* h, int* w);
 

@@ -27,7 +27,7 @@ pub use handle::VERSION;
 mod prelude {
     pub use oxidnn::{DType, TensorDesc};
 
-    pub use super::tensor::{MaybeTensor, Tensor, TensorDescriptor};
+    pub use super::tensor::{AnyTensor, Formatted, MaybeTensor, Tensor, TensorDescriptor};
     pub use crate::abi::*;
     pub use crate::enums::*;
     pub use crate::failure::{Failure, Result, bad, not_implemented, require, require_room};

@@ -9,7 +9,7 @@ add_library(support STATIC support.c)
 target_include_directories(support PUBLIC $<TARGET_PROPERTY:MIOpen,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(support PUBLIC m dl pthread)
 
-foreach(program attention batch_norm conv descriptors dropout fusion handle losses norms pointwise reductions rnn)
+foreach(program attention batch_norm conv descriptors dropout formats fusion handle losses norms pointwise reductions rnn)
   add_executable(${program} ${program}.c)
   target_link_libraries(${program} support MIOpen)
   add_test(${program} ${program})

@@ -16,7 +16,7 @@ static void tensors(void) {
     REFUSED(BadParm, "desc must be set", miopenGetTensorNumBytes(desc, &bytes));
     OK(miopenSet4dTensorDescriptor(desc, miopenBFloat16, 2, 3, 4, 5));
 
-    const int negative[] = {2, -3}, many[9] = {0};
+    const int negative[] = {2, -3}, many[9] = {0}, odd[] = {1, 3, 1, 1};
     const size_t long_axis[] = {(size_t)1 << 33}, huge[] = {(size_t)1 << 40, (size_t)1 << 40};
     REFUSED(BadParm, "h must be at least 0, got -4", miopenSet4dTensorDescriptor(desc, miopenFloat, 2, 3, -4, 5));
     REFUSED(BadParm, "lengths", miopenSetTensorDescriptor(desc, miopenFloat, 2, negative, NULL));
@@ -25,8 +25,8 @@ static void tensors(void) {
     REFUSED(BadParm, "bytes", miopenSetTensorDescriptorV2(desc, miopenFloat, 2, huge, NULL));
     REFUSED(BadParm, "miopenDataType_t, got 4", miopenSet4dTensorDescriptor(desc, (miopenDataType_t)4, 1, 1, 1, 1));
     REFUSED(NotImplemented, "fp8", miopenSet4dTensorDescriptor(desc, miopenFloat8, 1, 1, 1, 1));
-    REFUSED(NotImplemented, "NCHWc4",
-            miopenSetNdTensorDescriptorWithLayout(desc, miopenHalf, miopenTensorNCHWc4, many, 4));
+    REFUSED(BadParm, "in NCHWc4 must be a multiple of 4",
+            miopenSetNdTensorDescriptorWithLayout(desc, miopenHalf, miopenTensorNCHWc4, odd, 4));
 
     OK(miopenGet4dTensorDescriptor(desc, &type, &n, &c, &h, &w, &strides[0], &strides[1], &strides[2], &strides[3]));
     OK(miopenGetTensorDescriptorSize(desc, &rank));

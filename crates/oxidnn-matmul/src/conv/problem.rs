@@ -106,6 +106,11 @@ impl ConvProblem {
         (name, *desc)
     }
 
+    /// The same pass and post-ops, on an x, a w and a y of the same shapes. Its weights are not packed.
+    pub(crate) fn on_tensors(&self, [x, w, y]: [TensorDesc; 3]) -> Result<Self> {
+        Self::new(Layer { x, w, y, ..self.layer }, self.pass, self.given.clone(), false)
+    }
+
     /// The reductions with which its post-ops end, if there are any, and the problem without those.
     pub(super) fn reductions(&self) -> Option<(Reductions, Self)> {
         let (reductions, post_ops) = self.post_ops.reductions(self.output())?;

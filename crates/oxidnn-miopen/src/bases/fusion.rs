@@ -157,7 +157,8 @@ pub mod parse {
         };
 
         let mut stage = if chain.contains("Convolution") {
-            let layer = conv_layer::layer(flags, &conv_layer::geometry(flags)?, Pass::Forward, written)?;
+            let layer =
+                conv_layer::layer(flags, &conv_layer::geometry(flags)?, Pass::Forward, written, Default::default())?;
             Stage::Conv(layer, PostOps::NONE)
         } else {
             let axes = &["in_d", "in_h", "in_w"][3 - flags.within("spatial_dim", 1..=3)?..];

@@ -35,7 +35,11 @@ use crate::printer::Printer;
 
 pub(crate) const PRINTERS: &[&[Printer]] = &[
     #[cfg(feature = "conv")]
-    &[|run| run.print(conv::print::print), |run| run.print(conv::print::print_bias_gradient)],
+    &[
+        |run| run.print(conv::print::print),
+        |run| run.print(conv::print::print_bias_gradient),
+        |run| run.print(conv::print::print_formats),
+    ],
     #[cfg(feature = "fusion")]
     &[|run| run.print(fusion::print)],
     #[cfg(feature = "gemm")]

@@ -124,20 +124,26 @@ impl Flags {
 
     /// A tensor placed by `--{tensor}_layout` or `--{tensor}_strides`, and by `--{tensor}_align`.
     pub fn placed(&self, tensor: &str, dtype: DType, shape: &[usize]) -> Result<TensorDesc> {
-        let [layout, strides, align] = ["layout", "strides", "align"].map(|what| format!("{tensor}_{what}"));
+        let [layout, strides] = ["layout", "strides"].map(|what| format!("{tensor}_{what}"));
         let desc = match (self.text(&layout), self.text(&strides)) {
             ("", "") => TensorDesc::new(dtype, shape)?,
             (name, "") => TensorDesc::ordered(dtype, shape, &self.axis_order(&layout, name, shape.len())?)?,
             ("", numbers) => TensorDesc::strided(dtype, shape, &self.lengths(&strides, numbers)?)?,
             _ => return Err(self.refuse(&strides, format_args!("left out if --{layout} is given"))),
         };
+        self.aligned(tensor, desc)
+    }
+
+    /// `desc` with the alignment of `--{tensor}_align`.
+    pub fn aligned(&self, tensor: &str, desc: TensorDesc) -> Result<TensorDesc> {
+        let align = format!("{tensor}_align");
         Ok(desc.aligned_to(if self.given(&align) { self.at_least(&align, 1)? } else { VECTOR_BYTES }))
     }
 
     /// The axes from slowest to fastest, for any order of the letters N, C, (D,) (H,) W.
     pub fn axis_order(&self, long: &str, name: &str, rank: usize) -> Result<Vec<usize>> {
         if name.ends_with(['c', '4', '8']) && name.len() > rank {
-            return Err(self.refuse(long, "a plain layout (vector layouts are not supported)"));
+            return Err(self.refuse(long, "a plain layout (only conv takes vector layouts)"));
         }
         let letters = ["NCW", "NCHW", "NCDHW"].get(rank.wrapping_sub(3)).copied();
         // MIOpen's layer norm calls a matrix NW.

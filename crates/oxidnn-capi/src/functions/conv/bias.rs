@@ -45,10 +45,12 @@ exported! {
     /// y = activation(alpha1 conv(x, w) + alpha2 z + bias), where z may be y, or null if alpha2 is 0. Without enough
     /// workspace it uses the handle's scratch.
     fn miopenConvolutionBiasActivationForward(
-        handle: &Handle, alpha1: Factor, x_desc: Tensor, x: Data, w_desc: Tensor, w: Data, conv: &ConvolutionDescriptor,
-        algorithm: ConvFwdAlgorithm, workspace: DataMut, workspace_bytes: usize, alpha2: Factor, z_desc: MaybeTensor,
-        z: Data, bias_desc: Tensor, bias: Data, activation: &ActivationDescriptor, y_desc: Tensor, y: DataMut,
+        handle: &Handle, alpha1: Factor, x_desc: AnyTensor, x: Data, w_desc: AnyTensor, w: Data,
+        conv: &ConvolutionDescriptor, algorithm: ConvFwdAlgorithm, workspace: DataMut, workspace_bytes: usize,
+        alpha2: Factor, z_desc: MaybeTensor, z: Data, bias_desc: Tensor, bias: Data, activation: &ActivationDescriptor,
+        y_desc: Tensor, y: DataMut,
     ) {
+        let [x_desc, w_desc] = [x_desc.plain("x")?, w_desc.plain("w")?];
         let call = activation.call(handle).input("x", x_desc, x).input("w", w_desc, w).input("bias", bias_desc, bias);
         let call = call.update("y", y_desc, y).scalar("alpha", alpha1.get());
         let call = match z_desc {

@@ -59,7 +59,7 @@ fn report_range(conv: &Convolution, least: Out<usize>, most: Out<usize>) -> Resu
 exported! {
     /// A workspace size that is enough for whatever Find or a run may choose.
     fn miopenConvolutionForwardGetWorkSpaceSize(
-        handle: &Handle, w_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, y_desc: Tensor,
+        handle: &Handle, w_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, y_desc: AnyTensor,
         bytes: Out<usize>,
     ) {
         bytes.set(Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]).most_workspace()?)
@@ -68,9 +68,9 @@ exported! {
     /// Lists the algorithms that fit the workspace, fastest first. It touches none of the buffers. Unless the search is
     /// exhaustive or the find mode asks for timing, the times are estimates.
     fn miopenFindConvolutionForwardAlgorithm(
-        handle: &Handle, x_desc: Tensor, x: Data, w_desc: Tensor, w: Data, conv: &ConvolutionDescriptor, y_desc: Tensor,
-        y: DataMut, most: Count, count: Out<i32>, results: Out<Performance>, workspace: DataMut, workspace_bytes: usize,
-        exhaustive: bool,
+        handle: &Handle, x_desc: AnyTensor, x: Data, w_desc: AnyTensor, w: Data, conv: &ConvolutionDescriptor,
+        y_desc: AnyTensor, y: DataMut, most: Count, count: Out<i32>, results: Out<Performance>, workspace: DataMut,
+        workspace_bytes: usize, exhaustive: bool,
     ) {
         Search { most, count, results, workspace: (workspace, workspace_bytes), exhaustive }
             .run(&Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]))
@@ -79,9 +79,9 @@ exported! {
     /// y = alpha conv(x, w) + beta y. Naming Winograd's algorithm allows it. With any other that no Find on this handle
     /// listed, the library chooses.
     fn miopenConvolutionForward(
-        handle: &Handle, alpha: Factor, x_desc: Tensor, x: Data, w_desc: Tensor, w: Data, conv: &ConvolutionDescriptor,
-        algorithm: ConvFwdAlgorithm, beta: Factor, y_desc: Tensor, y: DataMut, workspace: DataMut,
-        workspace_bytes: usize,
+        handle: &Handle, alpha: Factor, x_desc: AnyTensor, x: Data, w_desc: AnyTensor, w: Data,
+        conv: &ConvolutionDescriptor, algorithm: ConvFwdAlgorithm, beta: Factor, y_desc: AnyTensor, y: DataMut,
+        workspace: DataMut, workspace_bytes: usize,
     ) {
         let conv = Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]);
         run(&conv, algorithm as u32, ([x, w], y), [alpha, beta], (workspace, workspace_bytes))
@@ -89,7 +89,7 @@ exported! {
 
     /// The workspace size for the gradient of x.
     fn miopenConvolutionBackwardDataGetWorkSpaceSize(
-        handle: &Handle, dy_desc: Tensor, w_desc: Tensor, conv: &ConvolutionDescriptor, dx_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, w_desc: AnyTensor, conv: &ConvolutionDescriptor, dx_desc: AnyTensor,
         bytes: Out<usize>,
     ) {
         bytes.set(Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]).most_workspace()?)
@@ -97,8 +97,8 @@ exported! {
 
     /// Find, for the gradient of x.
     fn miopenFindConvolutionBackwardDataAlgorithm(
-        handle: &Handle, dy_desc: Tensor, dy: Data, w_desc: Tensor, w: Data, conv: &ConvolutionDescriptor,
-        dx_desc: Tensor, dx: DataMut, most: Count, count: Out<i32>, results: Out<Performance>, workspace: DataMut,
+        handle: &Handle, dy_desc: AnyTensor, dy: Data, w_desc: AnyTensor, w: Data, conv: &ConvolutionDescriptor,
+        dx_desc: AnyTensor, dx: DataMut, most: Count, count: Out<i32>, results: Out<Performance>, workspace: DataMut,
         workspace_bytes: usize, exhaustive: bool,
     ) {
         Search { most, count, results, workspace: (workspace, workspace_bytes), exhaustive }
@@ -107,8 +107,8 @@ exported! {
 
     /// dx = alpha gradient + beta dx
     fn miopenConvolutionBackwardData(
-        handle: &Handle, alpha: Factor, dy_desc: Tensor, dy: Data, w_desc: Tensor, w: Data,
-        conv: &ConvolutionDescriptor, algorithm: ConvBwdDataAlgorithm, beta: Factor, dx_desc: Tensor, dx: DataMut,
+        handle: &Handle, alpha: Factor, dy_desc: AnyTensor, dy: Data, w_desc: AnyTensor, w: Data,
+        conv: &ConvolutionDescriptor, algorithm: ConvBwdDataAlgorithm, beta: Factor, dx_desc: AnyTensor, dx: DataMut,
         workspace: DataMut, workspace_bytes: usize,
     ) {
         let conv = Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]);
@@ -117,7 +117,7 @@ exported! {
 
     /// The workspace size for the gradient of w.
     fn miopenConvolutionBackwardWeightsGetWorkSpaceSize(
-        handle: &Handle, dy_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, dw_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, dw_desc: AnyTensor,
         bytes: Out<usize>,
     ) {
         bytes.set(Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]).most_workspace()?)
@@ -125,8 +125,8 @@ exported! {
 
     /// Find, for the gradient of w.
     fn miopenFindConvolutionBackwardWeightsAlgorithm(
-        handle: &Handle, dy_desc: Tensor, dy: Data, x_desc: Tensor, x: Data, conv: &ConvolutionDescriptor,
-        dw_desc: Tensor, dw: DataMut, most: Count, count: Out<i32>, results: Out<Performance>, workspace: DataMut,
+        handle: &Handle, dy_desc: AnyTensor, dy: Data, x_desc: AnyTensor, x: Data, conv: &ConvolutionDescriptor,
+        dw_desc: AnyTensor, dw: DataMut, most: Count, count: Out<i32>, results: Out<Performance>, workspace: DataMut,
         workspace_bytes: usize, exhaustive: bool,
     ) {
         Search { most, count, results, workspace: (workspace, workspace_bytes), exhaustive }
@@ -135,8 +135,8 @@ exported! {
 
     /// dw = alpha gradient + beta dw
     fn miopenConvolutionBackwardWeights(
-        handle: &Handle, alpha: Factor, dy_desc: Tensor, dy: Data, x_desc: Tensor, x: Data,
-        conv: &ConvolutionDescriptor, algorithm: ConvBwdWeightsAlgorithm, beta: Factor, dw_desc: Tensor, dw: DataMut,
+        handle: &Handle, alpha: Factor, dy_desc: AnyTensor, dy: Data, x_desc: AnyTensor, x: Data,
+        conv: &ConvolutionDescriptor, algorithm: ConvBwdWeightsAlgorithm, beta: Factor, dw_desc: AnyTensor, dw: DataMut,
         workspace: DataMut, workspace_bytes: usize,
     ) {
         let conv = Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]);
@@ -145,7 +145,7 @@ exported! {
 
     /// The least and the most workspace that any solution needs. MIOpen exports this for hipDNN.
     fn miopenConvolutionForwardGetWorkSpaceSizeRange(
-        handle: &Handle, w_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, y_desc: Tensor,
+        handle: &Handle, w_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, y_desc: AnyTensor,
         least: Out<usize>, most: Out<usize>,
     ) {
         report_range(&Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]), least, most)
@@ -153,7 +153,7 @@ exported! {
 
     /// Likewise for the data gradient.
     fn miopenConvolutionBackwardDataGetWorkSpaceSizeRange(
-        handle: &Handle, dy_desc: Tensor, w_desc: Tensor, conv: &ConvolutionDescriptor, dx_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, w_desc: AnyTensor, conv: &ConvolutionDescriptor, dx_desc: AnyTensor,
         least: Out<usize>, most: Out<usize>,
     ) {
         report_range(&Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]), least, most)
@@ -161,7 +161,7 @@ exported! {
 
     /// Likewise for the weight gradient.
     fn miopenConvolutionBackwardWeightsGetWorkSpaceSizeRange(
-        handle: &Handle, dy_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, dw_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, dw_desc: AnyTensor,
         least: Out<usize>, most: Out<usize>,
     ) {
         report_range(&Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]), least, most)

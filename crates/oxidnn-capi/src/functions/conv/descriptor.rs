@@ -76,8 +76,12 @@ impl ConvolutionDescriptor {
         if self.transposed { ConvolutionMode::Transpose } else { ConvolutionMode::Convolution }
     }
 
-    fn output_shape(&self, x: &TensorDesc, w: &TensorDesc) -> Result<Vec<usize>> {
-        Ok(Conv::new(x, w, &self.options(x)?)?.output_desc().shape().to_vec())
+    /// As in MIOpen, a filter in a vector layout makes the channels count vectors.
+    fn output_shape(&self, x: Formatted, w: Formatted) -> Result<Vec<usize>> {
+        let x = x.logical("x")?;
+        let mut shape = Conv::new(&x, &w.logical("w")?, &self.options(&x)?)?.output_desc().shape().to_vec();
+        shape[1] /= w.format.layout.map_or(1, |layout| layout.length());
+        Ok(shape)
     }
 
     fn set_output_padding(&mut self, values: &[usize]) -> Result {
@@ -165,20 +169,21 @@ exported! {
         desc.set_output_padding(&extra.read(checked_axes(axes)?)?)
     }
 
-    /// The lengths of y, for two spatial axes.
+    /// The lengths of y, for two spatial axes. With a filter in a vector layout, c counts vectors.
     fn miopenGetConvolutionForwardOutputDim(
-        desc: &ConvolutionDescriptor, x_desc: Tensor, w_desc: Tensor, n: Out<i32>, c: Out<i32>, h: Out<i32>,
+        desc: &ConvolutionDescriptor, x_desc: AnyTensor, w_desc: AnyTensor, n: Out<i32>, c: Out<i32>, h: Out<i32>,
         w: Out<i32>,
     ) {
-        set_ints([n, c, h, w], &desc.output_shape(&x_desc, &w_desc)?)
+        set_ints([n, c, h, w], &desc.output_shape(x_desc, w_desc)?)
     }
 
     /// The rank and the lengths of y.
     fn miopenGetConvolutionNdForwardOutputDim(
-        desc: &ConvolutionDescriptor, x_desc: Tensor, w_desc: Tensor, rank: Out<i32>, lengths: Out<i32>,
+        desc: &ConvolutionDescriptor, x_desc: AnyTensor, w_desc: AnyTensor, rank: Out<i32>, lengths: Out<i32>,
     ) {
-        lengths.set_all(ints(&desc.output_shape(&x_desc, &w_desc)?)?)?;
-        rank.set(int(x_desc.rank())?)
+        let shape = desc.output_shape(x_desc, w_desc)?;
+        lengths.set_all(ints(&shape)?)?;
+        rank.set(int(shape.len())?)
     }
 
     /// Only the math type has an effect: every solver is deterministic.

@@ -51,7 +51,7 @@ impl Convolution<'_> {
 exported! {
     /// The number of solvers that can compute y.
     fn miopenConvolutionForwardGetSolutionCount(
-        handle: &Handle, w_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, y_desc: Tensor,
+        handle: &Handle, w_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, y_desc: AnyTensor,
         count: Out<usize>,
     ) {
         Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]).count(count)
@@ -59,31 +59,32 @@ exported! {
 
     /// Lists them, best first, with estimated times. Nothing is compiled.
     fn miopenConvolutionForwardGetSolution(
-        handle: &Handle, w_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, y_desc: Tensor, most: usize,
-        count: Out<usize>, solutions: Out<Listed>,
+        handle: &Handle, w_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, y_desc: AnyTensor,
+        most: usize, count: Out<usize>, solutions: Out<Listed>,
     ) {
         Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]).list(most, count, solutions)
     }
 
     /// The workspace size of one.
     fn miopenConvolutionForwardGetSolutionWorkspaceSize(
-        handle: &Handle, w_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, y_desc: Tensor, solver: SolverId,
-        bytes: Out<usize>,
+        handle: &Handle, w_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, y_desc: AnyTensor,
+        solver: SolverId, bytes: Out<usize>,
     ) {
         Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]).workspace_of(&solver, bytes)
     }
 
     /// Compiles its kernels ahead of the first run.
     fn miopenConvolutionForwardCompileSolution(
-        handle: &Handle, w_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, y_desc: Tensor, solver: SolverId,
+        handle: &Handle, w_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, y_desc: AnyTensor,
+        solver: SolverId,
     ) {
         Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc]).compile(&solver)
     }
 
     /// Computes y. With the number of a solver that was not listed, the library chooses.
     fn miopenConvolutionForwardImmediate(
-        handle: &Handle, w_desc: Tensor, w: Data, x_desc: Tensor, x: Data, conv: &ConvolutionDescriptor, y_desc: Tensor,
-        y: DataMut, workspace: DataMut, workspace_bytes: usize, solver: SolverId,
+        handle: &Handle, w_desc: AnyTensor, w: Data, x_desc: AnyTensor, x: Data, conv: &ConvolutionDescriptor,
+        y_desc: AnyTensor, y: DataMut, workspace: DataMut, workspace_bytes: usize, solver: SolverId,
     ) {
         Convolution::new(handle, conv, Pass::Forward, [x_desc, w_desc, y_desc])
             .run(&solver, ([x, w], y), [1.0, 0.0], (workspace, workspace_bytes))
@@ -91,7 +92,7 @@ exported! {
 
     /// The number of solvers that can compute dx.
     fn miopenConvolutionBackwardDataGetSolutionCount(
-        handle: &Handle, dy_desc: Tensor, w_desc: Tensor, conv: &ConvolutionDescriptor, dx_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, w_desc: AnyTensor, conv: &ConvolutionDescriptor, dx_desc: AnyTensor,
         count: Out<usize>,
     ) {
         Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]).count(count)
@@ -99,15 +100,15 @@ exported! {
 
     /// Lists them, best first, with estimated times. Nothing is compiled.
     fn miopenConvolutionBackwardDataGetSolution(
-        handle: &Handle, dy_desc: Tensor, w_desc: Tensor, conv: &ConvolutionDescriptor, dx_desc: Tensor, most: usize,
-        count: Out<usize>, solutions: Out<Listed>,
+        handle: &Handle, dy_desc: AnyTensor, w_desc: AnyTensor, conv: &ConvolutionDescriptor, dx_desc: AnyTensor,
+        most: usize, count: Out<usize>, solutions: Out<Listed>,
     ) {
         Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]).list(most, count, solutions)
     }
 
     /// The workspace size of one.
     fn miopenConvolutionBackwardDataGetSolutionWorkspaceSize(
-        handle: &Handle, dy_desc: Tensor, w_desc: Tensor, conv: &ConvolutionDescriptor, dx_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, w_desc: AnyTensor, conv: &ConvolutionDescriptor, dx_desc: AnyTensor,
         solver: SolverId, bytes: Out<usize>,
     ) {
         Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]).workspace_of(&solver, bytes)
@@ -115,7 +116,7 @@ exported! {
 
     /// Compiles its kernels ahead of the first run.
     fn miopenConvolutionBackwardDataCompileSolution(
-        handle: &Handle, dy_desc: Tensor, w_desc: Tensor, conv: &ConvolutionDescriptor, dx_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, w_desc: AnyTensor, conv: &ConvolutionDescriptor, dx_desc: AnyTensor,
         solver: SolverId,
     ) {
         Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc]).compile(&solver)
@@ -123,8 +124,8 @@ exported! {
 
     /// Computes dx. With the number of a solver that was not listed, the library chooses.
     fn miopenConvolutionBackwardDataImmediate(
-        handle: &Handle, dy_desc: Tensor, dy: Data, w_desc: Tensor, w: Data, conv: &ConvolutionDescriptor,
-        dx_desc: Tensor, dx: DataMut, workspace: DataMut, workspace_bytes: usize, solver: SolverId,
+        handle: &Handle, dy_desc: AnyTensor, dy: Data, w_desc: AnyTensor, w: Data, conv: &ConvolutionDescriptor,
+        dx_desc: AnyTensor, dx: DataMut, workspace: DataMut, workspace_bytes: usize, solver: SolverId,
     ) {
         Convolution::new(handle, conv, Pass::Data, [dy_desc, w_desc, dx_desc])
             .run(&solver, ([dy, w], dx), [1.0, 0.0], (workspace, workspace_bytes))
@@ -132,7 +133,7 @@ exported! {
 
     /// The number of solvers that can compute dw.
     fn miopenConvolutionBackwardWeightsGetSolutionCount(
-        handle: &Handle, dy_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, dw_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, dw_desc: AnyTensor,
         count: Out<usize>,
     ) {
         Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]).count(count)
@@ -140,15 +141,15 @@ exported! {
 
     /// Lists them, best first, with estimated times. Nothing is compiled.
     fn miopenConvolutionBackwardWeightsGetSolution(
-        handle: &Handle, dy_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, dw_desc: Tensor, most: usize,
-        count: Out<usize>, solutions: Out<Listed>,
+        handle: &Handle, dy_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, dw_desc: AnyTensor,
+        most: usize, count: Out<usize>, solutions: Out<Listed>,
     ) {
         Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]).list(most, count, solutions)
     }
 
     /// The workspace size of one.
     fn miopenConvolutionBackwardWeightsGetSolutionWorkspaceSize(
-        handle: &Handle, dy_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, dw_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, dw_desc: AnyTensor,
         solver: SolverId, bytes: Out<usize>,
     ) {
         Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]).workspace_of(&solver, bytes)
@@ -156,7 +157,7 @@ exported! {
 
     /// Compiles its kernels ahead of the first run.
     fn miopenConvolutionBackwardWeightsCompileSolution(
-        handle: &Handle, dy_desc: Tensor, x_desc: Tensor, conv: &ConvolutionDescriptor, dw_desc: Tensor,
+        handle: &Handle, dy_desc: AnyTensor, x_desc: AnyTensor, conv: &ConvolutionDescriptor, dw_desc: AnyTensor,
         solver: SolverId,
     ) {
         Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc]).compile(&solver)
@@ -164,8 +165,8 @@ exported! {
 
     /// Computes dw. With the number of a solver that was not listed, the library chooses.
     fn miopenConvolutionBackwardWeightsImmediate(
-        handle: &Handle, dy_desc: Tensor, dy: Data, x_desc: Tensor, x: Data, conv: &ConvolutionDescriptor,
-        dw_desc: Tensor, dw: DataMut, workspace: DataMut, workspace_bytes: usize, solver: SolverId,
+        handle: &Handle, dy_desc: AnyTensor, dy: Data, x_desc: AnyTensor, x: Data, conv: &ConvolutionDescriptor,
+        dw_desc: AnyTensor, dw: DataMut, workspace: DataMut, workspace_bytes: usize, solver: SolverId,
     ) {
         Convolution::new(handle, conv, Pass::Weights, [dy_desc, x_desc, dw_desc])
             .run(&solver, ([dy, x], dw), [1.0, 0.0], (workspace, workspace_bytes))

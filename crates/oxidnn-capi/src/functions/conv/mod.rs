@@ -6,7 +6,7 @@ pub mod descriptor;
 pub mod immediate;
 
 use oxidnn::SolverFamily;
-use oxidnn::{Conv, Operation};
+use oxidnn::{Conv, Format, Operation};
 
 pub use self::descriptor::ConvolutionDescriptor;
 use super::prelude::*;
@@ -46,26 +46,39 @@ pub fn algorithm_of(solver_id: u64) -> ConvAlgorithm {
     }
 }
 
-fn build(t: &Tensors, (conv, pass): &(ConvolutionDescriptor, Pass)) -> Result<Operation> {
-    let layer = |x, w, y| Ok::<_, Failure>(Conv::new(&t[x], &t[w], &conv.options(&t[x])?)?.output(&t[y])?);
+/// The formats are those of the pass's inputs and output.
+type Settings = (ConvolutionDescriptor, Pass, [Format; 3]);
+
+fn build(t: &Tensors, (conv, pass, formats): &Settings) -> Result<Operation> {
+    // Takes the places of x, w and y among the pass's tensors.
+    let layer = |places: [usize; 3]| {
+        let [x, w, y] = places.map(|place| {
+            let name = pass.names()[place];
+            formats[place].logical(name, &t[name])
+        });
+        let x = x?;
+        Ok::<_, Failure>(
+            Conv::new(&x, &w?, &conv.options(&x)?)?.output(&y?)?.formats(places.map(|place| formats[place])),
+        )
+    };
     Ok(match pass {
-        Pass::Forward => layer("x", "w", "y")?.forward(),
-        Pass::Data => layer("dx", "w", "dy")?.backward_data(),
-        Pass::Weights => layer("x", "dw", "dy")?.backward_weights(),
+        Pass::Forward => layer([0, 1, 2])?.forward(),
+        Pass::Data => layer([2, 1, 0])?.backward_data(),
+        Pass::Weights => layer([1, 2, 0])?.backward_weights(),
     }?)
 }
 
 /// One pass of one layer.
 pub struct Convolution<'a> {
     handle: &'a Handle,
-    settings: (ConvolutionDescriptor, Pass),
+    settings: Settings,
     descs: [TensorDesc; 3],
 }
 
 impl<'a> Convolution<'a> {
-    /// `descs` are those of the pass's inputs and output, in the order that [`Pass`] gives.
-    pub fn new(handle: &'a Handle, conv: &ConvolutionDescriptor, pass: Pass, descs: [TensorDesc; 3]) -> Self {
-        Self { handle, settings: (*conv, pass), descs }
+    /// `tensors` are the pass's inputs and output, in the order that [`Pass`] gives.
+    pub fn new(handle: &'a Handle, conv: &ConvolutionDescriptor, pass: Pass, tensors: [Formatted; 3]) -> Self {
+        Self { handle, settings: (*conv, pass, tensors.map(|it| it.format)), descs: tensors.map(|it| it.desc) }
     }
 
     fn call(&self, ([a, b], result): Operands) -> Call<'a> {
@@ -107,7 +120,7 @@ impl<'a> Convolution<'a> {
 
     /// What a run with `algorithm` takes, given a workspace of `room` bytes.
     pub fn choice_for(&self, algorithm: u32, room: usize) -> Choice {
-        let (conv, pass) = self.settings;
+        let (conv, pass, _) = self.settings;
         if algorithm != ConvAlgorithm::Winograd as u32 || conv.allow_winograd {
             return Choice::Algorithm(algorithm);
         }

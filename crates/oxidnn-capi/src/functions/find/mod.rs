@@ -5,6 +5,7 @@ pub mod problem;
 mod saved;
 pub mod solution;
 
+use oxidnn::Format;
 use serde::{Deserialize, Serialize};
 
 use self::mha::{Mha, MhaDescriptor};
@@ -31,6 +32,17 @@ struct Part {
     direction: ProblemDirection,
     #[serde(with = "saved::tensors")]
     tensors: Vec<(Id, TensorDesc)>,
+    /// Saved only if there are any, so the format's version stays.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    formats: Vec<(Id, Format)>,
+}
+
+/// Keeps the format of a convolution's tensor, and checks that of any other.
+fn checked_format(id: Id, tensor: Formatted) -> Result<Formatted> {
+    if matches!(id, Id::TensorConvolutionX | Id::TensorConvolutionW | Id::TensorConvolutionY) {
+        return Ok(tensor);
+    }
+    Ok(Formatted { desc: tensor.without_cast(&format!("miopen{id:?}"))?, format: Format::default() })
 }
 
 /// One op, or several that were fused.
@@ -40,7 +52,7 @@ pub struct Problem(Vec<Part>);
 /// A run's tensor, with a description if that overrides the problem's.
 pub struct Given {
     id: Id,
-    desc: Option<TensorDesc>,
+    tensor: Option<Formatted>,
     data: DataMut,
 }
 
@@ -55,7 +67,16 @@ impl Bound<'_> {
 
     fn desc(&self, id: Id) -> Option<TensorDesc> {
         let stored = || self.0.tensors.iter().find(|it| it.0 == id).map(|it| it.1);
-        self.given(id).and_then(|given| given.desc).or_else(stored)
+        self.given(id).and_then(|given| Some(given.tensor?.desc)).or_else(stored)
+    }
+
+    fn format(&self, id: Id) -> Format {
+        let stored = || self.0.formats.iter().find(|it| it.0 == id).map(|it| it.1);
+        self.given(id).and_then(|given| Some(given.tensor?.format)).or_else(stored).unwrap_or_default()
+    }
+
+    fn formatted(&self, id: Id) -> Result<Formatted> {
+        Ok(Formatted { desc: self.input(id)?.0, format: self.format(id) })
     }
 
     /// Null if the run leaves it out.
@@ -98,8 +119,8 @@ impl Bound<'_> {
             ProblemDirection::BackwardWeights => (Pass::Weights, [y, x, w]),
             _ => (Pass::Forward, [x, w, y]),
         };
-        let descs = [self.input(ids[0])?.0, self.input(ids[1])?.0, self.input(ids[2])?.0];
-        Ok((Convolution::new(handle, conv, pass, descs), ids))
+        let [a, b, result] = ids.map(|id| self.formatted(id));
+        Ok((Convolution::new(handle, conv, pass, [a?, b?, result?]), ids))
     }
 
     /// The plan of an op that has one of its own when it is not fused.
@@ -141,6 +162,9 @@ impl Bound<'_> {
         let norm_ends = [TensorBatchnormX, TensorBatchnormY];
         Ok(match (self.0.operator, self.0.direction) {
             (Operator::Convolution(conv), Forward | Inference) => {
+                for (id, name) in [(TensorConvolutionX, "x"), (TensorConvolutionW, "w"), (TensorConvolutionY, "y")] {
+                    self.desc(id).map(|desc| Formatted { desc, format: self.format(id) }.plain(name)).transpose()?;
+                }
                 let (desc, w) = self.input(TensorConvolutionW)?;
                 let op = Op { conv: Some(conv), ..Op::new(Kind::Conv, desc) };
                 (op, Arguments::conv(op.kind, w)?, [TensorConvolutionX, TensorConvolutionY])

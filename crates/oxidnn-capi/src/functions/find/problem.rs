@@ -1,7 +1,7 @@
 //! Describing problems, and how to solve them.
 
 use super::mha::MhaDescriptor;
-use super::{Operator, Part, Problem};
+use super::{Operator, Part, Problem, checked_format};
 use crate::functions::activation::ActivationDescriptor;
 use crate::functions::conv::ConvolutionDescriptor;
 use crate::functions::prelude::*;
@@ -35,7 +35,7 @@ type NewProblem = Out<Ptr<Problem>>;
 fn create(problem: NewProblem, operator: Operator, direction: ProblemDirection) -> Result {
     let fits = direction != ProblemDirection::BackwardWeights || matches!(operator, Operator::Convolution(_));
     require(fits, "direction", "one that this op has", "that of a filter's gradient")?;
-    problem.create(Problem(vec![Part { operator, direction, tensors: Vec::new() }]))
+    problem.create(Problem(vec![Part { operator, direction, tensors: Vec::new(), formats: Vec::new() }]))
 }
 
 exported! {
@@ -78,13 +78,16 @@ exported! {
     }
 
     /// Describes one of its tensors. That must be done before it is fused.
-    fn miopenSetProblemTensorDescriptor(problem: &mut Problem, id: TensorArgumentId, desc: Tensor) {
+    fn miopenSetProblemTensorDescriptor(problem: &mut Problem, id: TensorArgumentId, desc: AnyTensor) {
         require(id != TensorArgumentId::TensorArgumentIdInvalid, "id", "a tensor's", "the invalid one")?;
-        let [Part { tensors, .. }] = &mut problem.0[..] else {
+        let [Part { tensors, formats, .. }] = &mut problem.0[..] else {
             return Err(bad("the problem", "one op", "a fused one"));
         };
+        let Formatted { desc, format } = checked_format(id, desc)?;
         tensors.retain(|known| known.0 != id);
         tensors.push((id, desc));
+        formats.retain(|known| known.0 != id);
+        formats.extend((!format.is_plain()).then_some((id, format)));
         Ok(())
     }
 

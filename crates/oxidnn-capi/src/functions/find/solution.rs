@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::problem::FindOptions;
-use super::{Given, Problem, saved};
+use super::{Given, Problem, checked_format, saved};
 use crate::functions::conv::algorithm_of;
 use crate::functions::prelude::*;
 use crate::run::Found;
@@ -78,8 +78,10 @@ impl Param for TensorArgument {
     unsafe fn from_c(RawArgument { id, desc, data }: RawArgument, _: &'static str) -> Result<Given> {
         // SAFETY: the caller's promise covers the fields.
         unsafe {
-            let desc = desc.as_ref().map_or(Ok(None), |&desc| MaybeTensor::from_c(desc, "a tensor's descriptor"))?;
-            Ok(Given { id: TensorArgumentId::from_c(id, "a tensor's id")?, desc, data })
+            let read = |&desc| Option::<&TensorDescriptor>::from_c(desc, "a tensor's descriptor");
+            let tensor = desc.as_ref().map_or(Ok(None), read)?.and_then(TensorDescriptor::get);
+            let id = TensorArgumentId::from_c(id, "a tensor's id")?;
+            Ok(Given { id, tensor: tensor.map(|tensor| checked_format(id, tensor)).transpose()?, data })
         }
     }
 }

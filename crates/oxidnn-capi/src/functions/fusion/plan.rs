@@ -61,11 +61,12 @@ impl PlanDescriptor {
 
 exported! {
     /// Makes an empty chain of ops for an input like x.
-    fn miopenCreateFusionPlan(plan: Out<Ptr<PlanDescriptor>>, direction: FusionDirection, x_desc: Tensor) {
+    fn miopenCreateFusionPlan(plan: Out<Ptr<PlanDescriptor>>, direction: FusionDirection, x_desc: AnyTensor) {
         if direction != FusionDirection::VerticalFusion {
             return Err(not_implemented("horizontal fusion"));
         }
-        plan.create(PlanDescriptor { chain: Chain { x: x_desc, ops: Vec::new() }, ops: Vec::new(), compiled: None })
+        let chain = Chain { x: x_desc.plain("x")?, ops: Vec::new() };
+        plan.create(PlanDescriptor { chain, ops: Vec::new(), compiled: None })
     }
 
     /// Frees it and its ops.
@@ -74,8 +75,10 @@ exported! {
     }
 
     /// Appends a convolution.
-    fn miopenCreateOpConvForward(plan: &mut PlanDescriptor, op: NewOp, conv: &ConvolutionDescriptor, w_desc: Tensor) {
-        plan.append(op, Op { conv: Some(*conv), ..Op::new(Kind::Conv, w_desc) })
+    fn miopenCreateOpConvForward(
+        plan: &mut PlanDescriptor, op: NewOp, conv: &ConvolutionDescriptor, w_desc: AnyTensor,
+    ) {
+        plan.append(op, Op { conv: Some(*conv), ..Op::new(Kind::Conv, w_desc.plain("w")?) })
     }
 
     /// Appends a bias.

@@ -58,7 +58,7 @@ fn check_position(settings: &Settings, layer: usize, id: usize) -> Result {
 
 impl Gate {
     fn describe(self, desc: &mut TensorDescriptor, offset: Option<Out<usize>>) -> Result {
-        desc.0 = Some(self.0);
+        desc.set(Ok(self.0))?;
         offset.set(self.1)
     }
 

@@ -4,6 +4,7 @@ use oxidnn_core::plan::{Problem, Scalars};
 use oxidnn_core::tensor::{DType, Dims, TensorDesc, VECTOR_BYTES};
 use oxidnn_matmul::bias_gradient::BiasGradient;
 use oxidnn_matmul::conv::{ConvProblem, Pass};
+use oxidnn_matmul::conv_formats::{ConvFormats, Format};
 use oxidnn_matmul::post_ops::default_output_type;
 use oxidnn_ops::registration::{Registered, Tensors};
 
@@ -18,6 +19,10 @@ pub struct Dialect {
 }
 
 pub const CONV: Dialect = Dialect { base: "conv", mode: "-m", math_type: "-M" };
+
+/// The flags of the layout and of the cast type, for each of x, w and y.
+pub const FORMAT_FLAGS: [(&str, &str); 3] =
+    [("in_layout", "in_cast_type"), ("fil_layout", "wei_cast_type"), ("out_layout", "out_cast_type")];
 
 /// What a line without `--winograd` means.
 #[derive(Clone, Copy)]
@@ -38,6 +43,25 @@ pub fn print(problem: &ConvProblem, _: &Tensors, scalars: &Scalars) -> String {
 
 pub fn tuning_alias(problem: &ConvProblem, _: &Tensors, scalars: &Scalars) -> String {
     layer_line(problem, scalars, &CONV, Winograd::OnByDefault).flag("-F", pass_bit(problem.settings().pass)).finish()
+}
+
+pub fn print_formats(problem: &ConvFormats, _: &Tensors, scalars: &Scalars) -> String {
+    let settings = problem.settings();
+    let mut line = layer_line(problem.described(), scalars, &CONV, Winograd::OffByDefault);
+    add_formats(&mut line, settings.formats).flag("-F", pass_bit(settings.conv.pass)).finish()
+}
+
+/// Adds the formats of x, w and y.
+pub fn add_formats(line: &mut Line, formats: [Format; 3]) -> &mut Line {
+    for ((layout_flag, cast_flag), Format { layout, cast }) in FORMAT_FLAGS.into_iter().zip(formats) {
+        if let Some(layout) = layout {
+            line.flag(format_args!("--{layout_flag}"), layout);
+        }
+        if let Some(cast) = cast {
+            line.flag(format_args!("--{cast_flag}"), cast);
+        }
+    }
+    line
 }
 
 /// Every flag but the choice of passes. MIOpen's own come in the order of its logger.

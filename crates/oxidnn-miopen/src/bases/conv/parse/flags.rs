@@ -1,7 +1,6 @@
 //! The flags of `conv`, besides those of its layer.
 
-use crate::Result;
-use crate::driver::{Flag, Flags, float, integer, text};
+use crate::driver::{Flag, float, integer, text};
 
 pub const MIOPEN: &[Flag] = &[
     integer("forw", 'F', "0", "The passes, added up: 1 forward, 2 data gradient, 4 weight gradient; 0 is all"),
@@ -23,11 +22,11 @@ pub const MIOPEN: &[Flag] = &[
     text("in_bias", 'a', "", "A file with the bias"),
     text("dout_data", 'D', "", "A file with the output's gradient"),
     integer("dump_output", 'o', "0", "1: write the tensors to dump_*.bin"),
-    integer("tensor_vect", 'Z', "0", "Must be 0: vector layouts are not supported"),
-    integer("vector_length", 'L', "1", "Must be 1"),
-    text("in_cast_type", 'U', "-1", "Must be -1 or the data's type: casts are not supported"),
-    text("wei_cast_type", 'R', "-1", "Likewise"),
-    text("out_cast_type", 'T', "-1", "Likewise"),
+    integer("tensor_vect", 'Z', "0", "1: append c and --vector_length to all three layouts, as in NCHWc4"),
+    integer("vector_length", 'L', "1", "4 or 8 with --tensor_vect 1, and else 1"),
+    text("in_cast_type", 'U', "-1", "Rounds the input before multiplying: fp32, fp16, bf16, fp8 or bf8; -1 for none"),
+    text("wei_cast_type", 'R', "-1", "Likewise for the filter"),
+    text("out_cast_type", 'T', "-1", "Likewise for the output's gradient"),
     integer("gpualloc", 'G', "0", "inputs are always made on the device").ignored(),
     text("verification_cache", 'C', "", "reference results are not stored").ignored(),
     integer("printconv", 'P', "1", "the output is always the same").ignored(),
@@ -55,16 +54,3 @@ pub const FILES: &[(&str, &str, &str)] = &[
     ("dw", "", "bwd_dwei"),
     ("db", "", "bwd_db"),
 ];
-
-pub fn refuse_unsupported(flags: &Flags) -> Result<()> {
-    for (flag, plain) in [("tensor_vect", 0), ("vector_length", 1)] {
-        if flags.integer(flag) != plain {
-            return Err(flags.refuse(flag, format_args!("{plain} (vector layouts are not supported)")));
-        }
-    }
-    let is_cast = |flag: &&str| !["-1", flags.dtype.name()].contains(&flags.text(flag));
-    match ["in_cast_type", "wei_cast_type", "out_cast_type"].into_iter().find(is_cast) {
-        Some(flag) => Err(flags.refuse(flag, "-1 (casts to fp8 and other types are not supported)")),
-        None => Ok(()),
-    }
-}

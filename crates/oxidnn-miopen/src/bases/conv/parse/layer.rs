@@ -1,7 +1,8 @@
 //! The flags that describe a convolution's layer, for `conv` and the fusions.
 
-use oxidnn_core::tensor::DType;
+use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_matmul::conv::{ConvOptions, Layer, Pass};
+use oxidnn_matmul::conv_formats::Format;
 
 use crate::Result;
 use crate::bases::post_ops::parse::layer_types;
@@ -108,14 +109,24 @@ pub fn geometry(flags: &Flags) -> Result<(ConvOptions, Vec<usize>, Vec<usize>)> 
     Ok((options, [&[flags.at_least("batchsize", 0)?, channels], &image[..]].concat(), [&w, &filter[..]].concat()))
 }
 
-/// The layer for a pass, whose written tensor has the type `written`.
+/// The layer for a pass, whose written tensor has the type `written`. A tensor in a vector layout counts as NCHW.
 pub fn layer(
     flags: &Flags,
     (options, x, w): &(ConvOptions, Vec<usize>, Vec<usize>),
     pass: Pass,
     written: DType,
+    formats: [Format; 3],
 ) -> Result<Layer> {
-    let [x_type, w_type, y_type] = layer_types(flags, pass.written(), written)?;
-    let layer = Layer::new(&flags.placed("in", x_type, x)?, &flags.placed("fil", w_type, w)?, options)?;
-    Ok(layer.with_output(&flags.placed("out", y_type, layer.y().shape())?)?)
+    let types = layer_types(flags, pass.written(), written)?;
+    let tensor = |index: usize, shape: &[usize]| {
+        let name = ["in", "fil", "out"][index];
+        let strides = format!("{name}_strides");
+        match formats[index].layout {
+            None => flags.placed(name, types[index], shape),
+            Some(layout) if flags.given(&strides) => Err(flags.refuse(&strides, format_args!("left out for {layout}"))),
+            Some(_) => flags.aligned(name, TensorDesc::new(types[index], shape)?),
+        }
+    };
+    let layer = Layer::new(&tensor(0, x)?, &tensor(1, w)?, options)?;
+    Ok(layer.with_output(&tensor(2, layer.y().shape())?)?)
 }

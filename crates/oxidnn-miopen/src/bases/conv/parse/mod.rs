@@ -1,6 +1,7 @@
 //! From the flags of `conv` to a job.
 
 mod flags;
+mod formats;
 pub mod layer;
 mod logger;
 mod output;
@@ -9,13 +10,15 @@ use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_matmul::bias_gradient::BiasGradient;
 use oxidnn_matmul::conv::{ConvProblem, Pass};
+use oxidnn_matmul::conv_formats::ConvFormats;
 use oxidnn_matmul::post_ops::PostOps;
 
-use self::flags::{FILES, MIOPEN, OURS, refuse_unsupported};
+use self::flags::{FILES, MIOPEN, OURS};
+use self::formats::formats;
 use self::layer::{SHAPE, geometry, layer};
 use self::logger::from_logger;
 use self::output::{BiasLines, ConvLines, label};
-use super::print::{CONV, Winograd, layer_line, pass_bit};
+use super::print::{CONV, Winograd, add_formats, layer_line, pass_bit};
 use crate::Result;
 use crate::bases::post_ops::parse::{self as post_ops, post_ops, written_type};
 use crate::driver::{Base, EdgeCases, Flags, Job, Step, Syntax};
@@ -38,6 +41,11 @@ pub const BASE: Base = Base {
             ],
         },
         EdgeCases {
+            op: "conv_formats",
+            empty: &["conv -n 0 -c 8 -H 5 -W 5 -k 8 -Z 1 -L 4 -R fp8"],
+            huge: &["convbfp16 -n 129 -c 64 -H 512 -W 512 -k 8 -y 1 -x 1 -u 8 -v 8 -Z 1 -L 8 -F 1"],
+        },
+        EdgeCases {
             op: "bias_gradient",
             empty: &["conv -n 0 --only_bias_gradient 1"],
             huge: &["convbfp16 -n 129 -c 1 -H 512 -W 512 -k 64 -y 1 -x 1 --only_bias_gradient 1"],
@@ -47,7 +55,7 @@ pub const BASE: Base = Base {
 };
 
 fn build(flags: &Flags) -> Result<Job> {
-    refuse_unsupported(flags)?;
+    let formats = formats(flags)?;
     if !(-1..=1).contains(&flags.integer("math_type")) {
         return Err(flags.refuse("math_type", "-1, 0 or 1"));
     }
@@ -65,7 +73,7 @@ fn build(flags: &Flags) -> Result<Job> {
 
     // The canonical line is that of the first pass: only the forward one has settings of its own.
     let problem = |pass: Pass| -> Result<ConvProblem> {
-        let layer = layer(flags, &geometry, pass, written)?;
+        let layer = layer(flags, &geometry, pass, written, formats)?;
         let packed = pass != Pass::BackwardWeights && flags.is_on("packed_weights")
             || pass == Pass::Forward && flags.switches.prepack;
         // The post-ops belong to the forward pass, unless they are listed for the data gradient alone.
@@ -77,12 +85,15 @@ fn build(flags: &Flags) -> Result<Job> {
     for &pass in &passes {
         let problem = problem(pass)?;
         let lines = ConvLines::new(&problem, pass, flags);
-        job.steps
-            .push(Step::new(pass.name(), Case::new(problem), lines).with_scalars(flags)?.with_files(flags, FILES)?);
+        let case = ConvFormats::case(problem, formats)?;
+        job.steps.push(Step::new(pass.name(), case, lines).with_scalars(flags)?.with_files(flags, FILES)?);
     }
     let first = problem(passes.first().copied().unwrap_or(Pass::Forward))?;
     let with_bias_gradient = only_bias || (flags.is_on("bias") && mask & 6 != 0);
     if with_bias_gradient {
+        if formats[2].layout.is_some() {
+            return Err(flags.refuse("out_layout", "a plain layout if there is a bias gradient"));
+        }
         let dy = flags.placed("out", flags.dtype, first.layer().y().shape())?;
         let case = Case::new(BiasGradient::new(&dy, &TensorDesc::new(written, &dy.shape()[1..2])?)?);
         job.steps.push(Step::new("backward_bias", case, BiasLines).with_scalars(flags)?.with_files(flags, FILES)?);
@@ -93,6 +104,7 @@ fn build(flags: &Flags) -> Result<Job> {
         step => {
             let scalars = step.map(|step| step.case.scalars).unwrap_or_default();
             let mut line = layer_line(&first, &scalars, &CONV, Winograd::OffByDefault);
+            add_formats(&mut line, formats);
             line.switch("-b", with_bias_gradient).flag("-F", if mask == 0 { asked } else { mask % 7 });
             format!("MIOpenDriver {}", line.finish())
         }
