@@ -14,7 +14,6 @@ static HEADERS: &[SourceFile] = headers![
     "backend.cuh",
     "barrier.cuh",
     "cluster.cuh",
-    "grid.cuh",
     "matrix.cuh",
     "memory.cuh",
     "mma.cuh",

@@ -56,7 +56,7 @@ impl Emulator {
     pub fn take_matrix_cores_of(&mut self, target: &GpuInfo) {
         let info = &mut self.info;
         let matrix_instructions = target.architecture.matrix_instructions.clone();
-        let modelled = [Feature::AsyncCopy, Feature::LoadMatrix];
+        let modelled = [Feature::AsyncCopy, Feature::CachePolicy, Feature::LoadMatrix];
         let features = modelled.into_iter().filter(|_| target.architecture.name == "sm_80").collect();
         info.model = format!("emulator of {}", target.architecture.name);
         info.architecture = Architecture { matrix_instructions, features, ..Architecture::portable("emulator") }.into();

@@ -19,6 +19,7 @@ pub static HEADERS: &[SourceFile] = &[
     SourceFile { name: "matrix.cuh", text: include_str!("matrix.h"), includes: &[] },
     SourceFile { name: "mma.cuh", text: include_str!("mma.h"), includes: &[] },
     SourceFile { name: "async_copy.cuh", text: include_str!("async_copy.h"), includes: &[] },
+    SourceFile { name: "memory.cuh", text: include_str!("memory.h"), includes: &[] },
     SourceFile { name: "prefetch.cuh", text: include_str!("prefetch.h"), includes: &[] },
 ];
 

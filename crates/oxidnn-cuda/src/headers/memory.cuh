@@ -26,6 +26,25 @@ FN void store_relaxed(void* to, u32 word) {
     asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
 }
 
+// An atomic store that follows all the accesses which this thread has made or synchronised with.
+FN void store_release(u32* to, u32 word) {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word) : "memory");
+}
+
+// An atomic load that precedes all of this thread's later accesses.
+FN u32 load_acquire(const u32* from) {
+    u32 word;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+    return word;
+}
+
+// A relaxed atomic load of one word.
+FN u32 load_relaxed(const u32* from) {
+    u32 word;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
+    return word;
+}
+
 // A relaxed atomic load of each of four words.
 FN void load_relaxed(Vector<u32, 4>& to, const Vector<u32, 4>* from) {
     asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"

@@ -37,11 +37,14 @@ prices! {
 
 static SWEEPS: SourceFile = source_file!("sweeps.cuh", activation::SOURCE);
 static STREAMED: SourceFile = source_file!("streamed.cu", SWEEPS);
-static RESIDENT: SourceFile = source_file!("resident.cu", SWEEPS);
+static PROGRESS: SourceFile = source_file!("progress.cuh", SWEEPS);
+static RESIDENT: SourceFile = source_file!("resident.cu", PROGRESS);
+static CLEAR: SourceFile = source_file!("clear.cu");
 
 const STREAMED_THREADS: usize = 256;
 const STREAMED_BLOCKS_PER_SM: usize = 2;
 const RESIDENT_THREADS: usize = 512;
+const CLEAR_THREADS: usize = 256;
 /// Two f32 sums.
 const SUMS_BYTES: usize = 8;
 
@@ -58,6 +61,7 @@ struct Params {
     affine: [Parameter; 4],
     statistics: [[Parameter; 2]; 3],
     partials: Address,
+    flags: Address,
     wide_per_value: f64,
     span: Divisor,
     lanes: Divisor,
@@ -72,8 +76,7 @@ struct Params {
     width_log2: u32,
     rows_per_step: u32,
     parts: u32,
-    /// Negative for all.
-    only_sweep: i32,
+    first_sweep: u32,
     measures: u32,
     inverse: u32,
     frozen: u32,
@@ -83,6 +86,12 @@ struct Params {
     unbias: f32,
     activation: [f32; 3],
     walks: [[Walk; 2]; 5],
+}
+
+#[repr(C)]
+struct ClearParams {
+    flags: Address,
+    count: usize,
 }
 
 /// How tiles are dealt to blocks.
@@ -115,6 +124,15 @@ impl Grid {
         self.tiling.rows.div_ceil(self.parts * self.rows_per_step)
     }
 
+    fn partials_bytes(&self, reductions: usize) -> usize {
+        if self.parts > 1 { reductions * self.tiles * self.parts * self.tiling.width * SUMS_BYTES } else { 0 }
+    }
+
+    /// The words that `progress.cuh` needs.
+    fn flags(&self, reductions: usize) -> usize {
+        self.together * self.parts + reductions * self.tiles * (self.parts + 1)
+    }
+
     /// Moving the tensors, if a later sweep finds `kept` bytes on the chip.
     fn traffic(&self, problem: &BatchNorm, kept: f64) -> Cost {
         let bytes = problem.tensors().map(|tensor| tensor.map_or(0.0, |(_, desc)| desc.bytes() as f64));
@@ -138,6 +156,8 @@ struct Sweeps {
     problem: BatchNorm,
     grid: Grid,
     kernel: Kernel,
+    /// It runs first, if blocks wait for each other.
+    clear: Option<Kernel>,
     /// Whether each sweep is a launch of its own.
     staged: bool,
     cost: Cost,
@@ -179,12 +199,12 @@ pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
         let traffic = grid.traffic(problem, 0.3 * gpu.l2_bytes as f64) + STREAMED_BYTE.times(problem.work().bytes);
         let reducing = (STREAMED_REDUCTION.once() + grid.gathering()) * if staged { reductions } else { 0 };
         let cost = Cost::longest([START.once() + traffic, latency]) + reducing;
-        Sweeps { problem: problem.clone(), grid, kernel, staged, cost }
+        Sweeps { problem: problem.clone(), grid, kernel, clear: None, staged, cost }
     }))
 }
 
 pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
-    Decline::unless_features(gpu, &[Feature::AsyncCopy, Feature::CachePolicy, Feature::CooperativeLaunch])?;
+    Decline::unless_features(gpu, &[Feature::AsyncCopy, Feature::CachePolicy])?;
     let layer = &problem.layer;
     let reductions = problem.reductions();
     Decline::require(
@@ -218,12 +238,14 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
         format_args!("{} bytes", gpu.shared_bytes),
     )?;
 
+    // A block has a thread to watch each part of its tile.
+    let sms = gpu.sms.min(RESIDENT_THREADS);
     let grids = tilings.into_iter().flat_map(|tiling| {
         let whole = Grid::new(problem, tiling, RESIDENT_THREADS);
         // More rounds are only of use until a round fits in the rings.
         let mut sizes: Vec<_> = (1..=whole.tiles.min(32)).map(|rounds| whole.tiles.div_ceil(rounds)).collect();
         sizes.dedup();
-        let mut spread: Vec<_> = sizes.into_iter().filter_map(|together| whole.spread(together, gpu.sms)).collect();
+        let mut spread: Vec<_> = sizes.into_iter().filter_map(|together| whole.spread(together, sms)).collect();
         spread.dedup_by_key(|grid| grid.parts);
         spread.truncate(1 + spread.iter().position(|grid| grid.steps() <= slots).unwrap_or(spread.len()));
         std::iter::once(whole).chain(spread)
@@ -232,7 +254,8 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
         let kernel = kernel(problem, &grid, &RESIDENT, "batch_norm_resident", RESIDENT_THREADS);
         let kernel =
             kernel.number("BLOCKS_PER_SM", 1).number("SLOTS", slots).shared_memory(slots * slot_bytes + scratch_bytes);
-        let kernel = if grid.parts > 1 { kernel.cooperative() } else { kernel.starts_early() };
+        let clear = (grid.parts > 1)
+            .then(|| Kernel::new::<ClearParams>(&CLEAR, "batch_norm_clear", CLEAR_THREADS).starts_early());
         let blocks = (grid.together * grid.parts).min(gpu.sms);
         let rounds = (grid.tiles * grid.parts).div_ceil(blocks.max(1)) as f64;
         let traffic =
@@ -240,7 +263,7 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
         let issuing = SM_BYTE.times((reductions + 1) * grid.steps() * slot_bytes) * rounds;
         let reducing = if grid.parts > 1 { GRID_REDUCTION.once() + grid.gathering() } else { BLOCK_REDUCTION.once() };
         let cost = START.once() + Cost::longest([traffic, issuing]) + reducing * (rounds * reductions as f64);
-        Sweeps { problem: problem.clone(), grid, kernel, staged: false, cost }
+        Sweeps { problem: problem.clone(), grid, kernel: kernel.starts_early(), clear, staged: false, cost }
     }))
 }
 
@@ -261,6 +284,7 @@ impl Sweeps {
             affine: ["scale", "bias", "dscale", "dbias"].map(|name| parameter(name, layer.scale_type)),
             statistics: problem.statistics_pairs().map(pair),
             partials: call.workspace,
+            flags: call.workspace.plus(self.grid.partials_bytes(problem.reductions())),
             wide_per_value: 1.0 / problem.values().max(1) as f64,
             span: tiling.span.into(),
             lanes: tiling.lanes().into(),
@@ -275,7 +299,7 @@ impl Sweeps {
             width_log2: tiling.width.ilog2(),
             rows_per_step: *rows_per_step as u32,
             parts: *parts as u32,
-            only_sweep: -1,
+            first_sweep: 0,
             measures: problem.measures().into(),
             inverse: problem.statistics().is_inverse().into(),
             frozen: problem.statistics().is_frozen().into(),
@@ -299,18 +323,25 @@ impl Solution for Sweeps {
     }
 
     fn workspace(&self) -> usize {
-        let Grid { tiling, tiles, parts, .. } = self.grid;
-        if parts > 1 { self.problem.reductions() * tiles * parts * tiling.width * SUMS_BYTES } else { 0 }
+        let reductions = self.problem.reductions();
+        let flags = if self.clear.is_some() { self.grid.flags(reductions) } else { 0 };
+        self.grid.partials_bytes(reductions) + flags * size_of::<u32>()
     }
 
     fn kernels(&self) -> Vec<&Kernel> {
-        vec![&self.kernel]
+        self.clear.iter().chain([&self.kernel]).collect()
     }
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let mut params = self.params(call);
-        for sweep in if self.staged { 0..=self.problem.reductions() as i32 } else { -1..=-1 } {
-            params.only_sweep = sweep;
+        if let Some(clear) = &self.clear {
+            let count = self.grid.flags(self.problem.reductions());
+            // SAFETY: the workspace ends with these words.
+            unsafe { clear.launch_over(call.stream, count, &ClearParams { flags: params.flags, count })? };
+        }
+        let launches = if self.staged { self.problem.reductions() + 1 } else { 1 };
+        for sweep in 0..launches {
+            params.first_sweep = sweep as u32;
             // SAFETY: the caller's promise; the workspace holds every part's sums for each reduction.
             unsafe { self.kernel.launch(call.stream, self.grid.together * self.grid.parts, &params)? };
         }

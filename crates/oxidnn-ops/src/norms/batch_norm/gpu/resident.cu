@@ -1,20 +1,20 @@
-// Batch norm in one launch that keeps values on the chip between sweeps. It needs sm_80 or later. sweeps.cuh has the
+// Batch norm in one kernel that keeps values on the chip between sweeps. It needs sm_80 or later. sweeps.cuh has the
 // tiling.
 //
 // Ring     Each thread copies its steps by cp.async through SLOTS slots of shared memory that are its alone, so it
 //          needs no barrier. A sweep leaves its last SLOTS steps there, and the next one starts with them. On an H100
 //          that is 25 MiB.
 // L2       What will not be fetched again is marked for eviction, which keeps the steps just behind the ring in L2.
-// Rounds   With several parts the launch is cooperative, with one block on each SM. It takes as many tiles at a time
-//          as fit on the chip, at the price of one barrier across the grid for each round.
+// Rounds   With several parts there is one block for each SM. They take as many tiles at a time as fit on the chip, at
+//          the price of one wait for a tile's other blocks in each round. progress.cuh keeps that wait short beside
+//          other work.
 // Traffic  Inputs and outputs move once. Each later sweep reads again what did not fit on the chip.
 //
 // Settings, from mod.rs, besides those of sweeps.cuh:
 //   SLOTS         The steps in the ring.
 //   SHARED_BYTES  The dynamic shared memory of the launch.
 #include "async_copy.cuh"
-#include "grid.cuh"
-#include "sweeps.cuh"
+#include "progress.cuh"
 
 static_assert(!STRIDED, "the ring is filled by copies of 16 bytes");
 static_assert(SLOTS >= 2, "the ring needs a slot to fill while another is read");
@@ -31,6 +31,9 @@ static_assert(sizeof(Shared) == SHARED_BYTES, "mod.rs must reserve exactly the r
 
 struct ResidentLoader {
     Shared& shared;
+    const Progress progress;
+    // What the last wait for the other parts came to.
+    int missing_part = NONE_MISSING;
     const u64 last_use = evict_first_policy();
     const u64 later_use = evict_normal_policy();
     u64 for_stores;
@@ -57,13 +60,13 @@ struct ResidentLoader {
         commit_async_copies();
     }
 
-    FN void start(const Share& share) {
+    FN void start(const Share& share, Stage stage, int index) {
         // Results stay in L2 for the next layer, unless they would push out inputs that we still want.
         for_stores = share.steps > SLOTS ? last_use : later_use;
-        const Stage stage = share.p.measures ? MEASURE : SUM;
         ROLLED
-        for (int step = 0; step < SLOTS; step++) {
-            fetch(share, stage, step, step, step + SLOTS < share.steps);
+        for (int nth = 0; nth < SLOTS; nth++) {
+            const int step = index % 2 ? share.steps - 1 - nth : nth;
+            fetch(share, stage, step, u32(step) % SLOTS, stage != WRITE && nth + SLOTS < share.steps);
         }
     }
 
@@ -85,9 +88,9 @@ struct ResidentLoader {
         }
     }
 
-    FN bool wait_for_parts() const {
-        synchronize_grid();
-        return true;
+    FN bool wait_for_parts(i64 reduction, int part) {
+        missing_part = progress.hand_over(reduction, part, shared.scratch);
+        return missing_part == NONE_MISSING && part == progress.own_part;
     }
 
     template <class Visit>
@@ -121,11 +124,25 @@ struct ResidentLoader {
 };
 
 KERNEL(batch_norm_resident, Params, p) {
-    ResidentLoader loader = {shared_memory<Shared>()};
     wait_for_previous_kernel();
     const u32 tiles_per_round = gridDim.x / p.parts;
-    // Blocks that have no tile in the last round still attend its barriers.
-    for (i64 first = 0; first < p.tiles; first += tiles_per_round) {
-        normalise(p, loader, loader.shared.scratch, first + blockIdx.x % tiles_per_round, blockIdx.x / tiles_per_round);
+    const u32 first_tile = blockIdx.x % tiles_per_round;
+    const int own_part = blockIdx.x / tiles_per_round;
+    ResidentLoader loader = {shared_memory<Shared>(), Progress(p, first_tile, own_part)};
+    int part = own_part;
+    int first_sweep = 0;
+    // On an idle GPU, each turn finishes a tile.
+    for (i64 tile = first_tile; tile < p.tiles;) {
+        const int stopped_at = normalise(p, loader, loader.shared.scratch, tile, part, first_sweep);
+        if (stopped_at == FINISHED) {
+            tile += tiles_per_round;
+            first_sweep = 0;
+        } else if (loader.missing_part != NONE_MISSING) {
+            part = loader.missing_part;
+            first_sweep = stopped_at;
+        } else {
+            part = own_part;
+            first_sweep = stopped_at + 1;
+        }
     }
 }

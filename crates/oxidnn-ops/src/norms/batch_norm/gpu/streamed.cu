@@ -8,9 +8,9 @@ struct StreamedLoader {
     // The steps that a thread loads at a time. Strided offsets into several tensors leave registers for fewer.
     static constexpr int IN_FLIGHT = STRIDED && (BACKWARD || present<Residual>) ? 2 : 4;
 
-    FN void start(const Share&) const {}
+    FN void start(const Share&, Stage, int) const {}
     FN void write(Stage, Y* to, const Floats& values) const { store(to, values); }
-    FN bool wait_for_parts() const { return false; }
+    FN bool wait_for_parts(i64, int) const { return false; }
 
     template <class Visit>
     FN void sweep(const Share& share, Stage stage, int index, Visit visit) const {
@@ -47,5 +47,5 @@ KERNEL(batch_norm_streamed, Params, p) {
     __shared__ Scratch scratch;
     StreamedLoader loader;
     wait_for_previous_kernel();
-    normalise(p, loader, scratch, blockIdx.x % u32(p.tiles), blockIdx.x / u32(p.tiles));
+    normalise(p, loader, scratch, blockIdx.x % u32(p.tiles), blockIdx.x / u32(p.tiles), p.first_sweep);
 }

@@ -102,6 +102,7 @@ struct Params {
     Parameter next_mean;
     Parameter next_variance;
     Sums* partials;  // [reduction][tile][part][feature]
+    u32* flags;      // Those of progress.cuh.
     f64 wide_per_value;
     Divisor span;
     Divisor lanes;       // The threads across a tile.
@@ -116,8 +117,8 @@ struct Params {
     int width_log2;
     int rows_per_step;
     int parts;
-    int only_sweep;  // The sweep that this launch makes, or -1 for all.
-    int measures;    // Whether the statistics come from x.
+    int first_sweep;  // The sweep that this launch starts with.
+    int measures;     // Whether the statistics come from x.
     int inverse;
     int frozen;  // Whether the gradient takes the statistics as constants.
     f32 epsilon;
@@ -146,6 +147,7 @@ union Scratch {
     Sums sums[PITCH * VECTOR];
     WideSums wide_sums[THREADS];
     Coefficients coefficients[WIDEST];
+    int missing_part;
 };
 
 // What a thread reads in one step.
@@ -306,20 +308,22 @@ FN f32 unit_for(f32 inv_std, f32 centre) {
     return RESCALES && is_extreme && isfinite(centre * unit) ? unit : 1;
 }
 
-// Runs one part of one tile. The loader moves the values, with these methods:
-//   start(share)                       Begins to fetch for the first sweep.
+constexpr int FINISHED = -1;
+
+// Runs one part of one tile from `first_sweep` on. The sums of earlier sweeps must be in the workspace. It returns FINISHED,
+// or else the sweep after which the loader stopped it. The loader moves the values, with these methods:
+//   start(share, stage, index)         Begins to fetch for the first sweep.
 //   sweep(share, stage, index, visit)  Calls `visit(step, values)` for each step, backward if `index` is odd.
 //   write(stage, to, values)           Stores one vector of results.
-//   wait_for_parts()                   Returns whether the other parts' sums can be read in this launch.
+//   wait_for_parts(reduction, part)    Follows storing the part's sums. Returns whether to go on with those of all parts.
 template <class Loader>
-FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, int part) {
+FN int normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, int part, int first_sweep) {
     const Share share(p, tile, part);
 
-    // Thread f owns feature f, and works out its coefficients. The first part's last launch writes the statistics.
+    // Thread f owns feature f, and works out its coefficients. The first part writes the statistics.
     const i64 feature = tile * p.width + threadIdx.x;
     const bool is_owner = threadIdx.x < p.width && feature < p.features;
-    const bool is_writer =
-        is_owner && part == 0 && (p.only_sweep < 0 || p.only_sweep == p.measures + (BACKWARD ? 1 : 0));
+    const bool is_writer = is_owner && part == 0;
     f32 scale = 0;
     f32 bias = 0;
     f32 mean = 0;
@@ -334,7 +338,8 @@ FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, i
         owned.centre = p.measures ? centre_of(p, feature) : mean;
     }
     // The loader starts only here, or those few loads would queue behind all of its own.
-    loader.start(share);
+    const Stage later_stage = BACKWARD && first_sweep == p.measures ? SUM : WRITE;
+    loader.start(share, first_sweep < p.measures ? MEASURE : later_stage, first_sweep);
 
     // Gives each thread the coefficients of its columns.
     const auto broadcast = [&] {
@@ -350,11 +355,12 @@ FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, i
     };
 
     // Sweeps with `add(step, values, sums)`, and leaves each feature's totals with its owner. It returns false if the
-    // totals will only be known to the next launch.
+    // loader says to stop.
     int sweep = 0;
     const auto sum = [&](Stage stage, Sums& totals, auto add) {
-        Sums* const partials = p.partials + (sweep * p.tiles + tile) * p.parts * p.width;
-        if (p.only_sweep < 0 || p.only_sweep == sweep) {
+        const i64 reduction = sweep * p.tiles + tile;
+        Sums* const partials = p.partials + reduction * p.parts * p.width;
+        if (sweep >= first_sweep) {
             broadcast();
             Sums sums[VECTOR] = {};
             SpilledTotals<2 * VECTOR> earlier;
@@ -384,14 +390,13 @@ FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, i
             if (p.parts > 1 && is_owner) {
                 partials[part * p.width + threadIdx.x] = totals;
             }
-            if (p.parts > 1 && !loader.wait_for_parts()) {
+            if (p.parts > 1 && !loader.wait_for_parts(reduction, part)) {
                 return false;
             }
         }
-        const int parts = tile < p.tiles ? p.parts : 0;
         if (p.parts > 1) {
             totals =
-                block_reduce(p, scratch, parts, [&](int feature, int i) { return partials[i * p.width + feature]; });
+                block_reduce(p, scratch, p.parts, [&](int feature, int i) { return partials[i * p.width + feature]; });
         }
         sweep++;
         return true;
@@ -427,7 +432,7 @@ FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, i
             }
         };
         if (!sum(MEASURE, totals, terms)) {
-            return;
+            return sweep;
         }
         moments = Moments::from(p, {totals.first, totals.second});
         if (__syncthreads_or(is_owner && moments.needs_f64(p, totals))) {
@@ -471,7 +476,7 @@ FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, i
             }
         };
         if (!sum(SUM, totals, terms)) {
-            return;
+            return sweep;
         }
         const f32 dbias = totals.first;
         const f32 dscale = p.per_value == 0 ? 0 : inv_std * (totals.second - drift * dbias);
@@ -504,4 +509,5 @@ FN void normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, i
             loader.write(WRITE, p.dresidual + share.offset(DRESIDUAL, step), gradients);
         }
     });
+    return FINISHED;
 }
