@@ -4,6 +4,7 @@
 mod attention;
 mod every_solution;
 mod extreme_values;
+mod large_windows;
 mod wide_layers;
 
 use every_solution::{check, check_bytes};

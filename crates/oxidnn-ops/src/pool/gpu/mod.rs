@@ -1,5 +1,6 @@
-//! Pooling on a GPU: one kernel for anything, and one for the small windows of real networks.
+//! Pooling on a GPU: one kernel for anything, one for the small windows of real networks, and a reduction for large means.
 
+pub mod reduction;
 pub mod strips;
 pub mod windows;
 

@@ -1,8 +1,8 @@
 // Any pooling over up to three axes, and its gradient.
 //
 // Work     A thread takes VECTOR neighbouring channels of one element of the result, in memory order. Going forward, a
-//          group of threads may share a window's taps. Going backward, a thread gathers from the windows that hold its
-//          element.
+//          group of threads may share a window's rows and columns. Going backward, a thread gathers from the windows that
+//          hold its element.
 // Traffic  Each tensor crosses DRAM once. Windows that overlap meet in the caches.
 // Sums     A group adds its threads' sums in a tree.
 // Order    The launch fixes the order of every sum, so results repeat bit for bit.
@@ -11,6 +11,8 @@
 //   T          The type of the tensors.
 //   VECTOR     The channels of a thread.
 //   BACKWARD   Whether this is the gradient.
+//   IS_MAX     Whether it takes maxima, rather than means.
+//   IN_FLIGHT  The taps of a row that a thread loads at a time.
 //   LONG_SUMS  Whether a thread has so many terms that it must carry its sums after every LONGEST_CHAIN.
 #include "prelude.cuh"
 
@@ -63,8 +65,8 @@ struct Params {
     Divisor inner_channels;
     Divisor outer_channels;
     i64 count;
-    int taps;
     int group_threads;
+    int column_threads;  // A power of two.
     int mode;
     int index_bytes;
     int indexes_image;
@@ -157,7 +159,7 @@ FN void for_each_window(const Params& p, const Axis& axis, int position, Visit v
         if (between_taps != 0) {
             continue;
         }
-        visit(at, (p.indexes_image ? position : tap) * axis.index_pitch, p.mode == MAX ? 1 : axis.divisor(at, p.mode));
+        visit(at, (p.indexes_image ? position : tap) * axis.index_pitch, IS_MAX ? 1 : axis.divisor(at, p.mode));
     }
 }
 
@@ -175,7 +177,7 @@ KERNEL(pool_backward, Params, p) {
         for_each_window(p, p.axes[1], place.at[1], [&](int h, int h_index, int h_divisor) {
             for_each_window(p, p.axes[2], place.at[2], [&](int w, int w_index, int w_divisor) {
                 const auto dy = load<f32, VECTOR>(p.pooled + place.offset(p.pooled_strides, d, h, w));
-                if (p.mode == MAX) {
+                if constexpr (IS_MAX) {
                     const auto indices = load_indices(p, place.offset(p.index_strides, d, h, w));
                     UNROLL
                     for (int v = 0; v < VECTOR; v++) {
@@ -211,8 +213,8 @@ struct Partial {
     Vector<int, VECTOR> indices;
 
     // Keeps the first of equal maxima and the last NaN, as PyTorch does, in whichever order they come.
-    FN void take(int mode, int v, f32 value, int index) {
-        if (mode != MAX) {
+    FN void take(int v, f32 value, int index) {
+        if (!IS_MAX) {
             values[v] += value;
             return;
         }
@@ -225,6 +227,86 @@ struct Partial {
     }
 };
 
+// The taps of a window along one axis that are in the input.
+struct Taps {
+    int start;  // The position of tap 0.
+    int first;
+    int end;
+
+    FN Taps(const Axis& axis, int at)
+        : start(axis.start(at)), first(axis.taps_within(-start)), end(axis.taps_within(axis.end(at) - start)) {}
+
+    FN bool has(int tap) const { return first <= tap && tap < end; }
+};
+
+// Takes the taps of the thread with this `rank` in its group. Only a row's start needs more than an addition to find.
+FN Partial take_taps(const Params& p, const Place& place, int rank) {
+    const Axis& depth = p.axes[0];
+    const Axis& height = p.axes[1];
+    const Axis& width = p.axes[2];
+    const Taps planes(depth, place.at[0]);
+    const Taps rows(height, place.at[1]);
+    const Taps columns(width, place.at[2]);
+    const int column_bits = __ffs(p.column_threads) - 1;
+    const int first_column = columns.first + (rank & (p.column_threads - 1));
+    // Positions are unsigned, since that of a tap beyond the row, which is never used, may wrap.
+    const u32 dilation = width.dilation.value;
+    const u32 first_position = columns.start + first_column * dilation;
+    const i64 column_step = i64(p.column_threads) * dilation * p.image_strides[4];
+    const u32 index_step = p.column_threads * (p.indexes_image ? dilation : 1);
+
+    Partial partial;
+    UNROLL
+    for (int v = 0; v < VECTOR; v++) {
+        partial.values[v] = IS_MAX ? __uint_as_float(0xff800000) : 0;
+        partial.indices[v] = NO_ELEMENT;
+    }
+    Totals totals;
+    u32 batches = 0;
+    const u32 end_row = planes.end * u32(height.size.value);
+    ROLLED
+    for (u32 row = planes.first * u32(height.size.value) + (rank >> column_bits); row < end_row;
+         row += p.group_threads >> column_bits) {
+        int row_tap = row;
+        const int plane_tap = height.size.take(row_tap);
+        if (!rows.has(row_tap)) {
+            continue;
+        }
+        const int d = planes.start + plane_tap * int(depth.dilation.value);
+        const int h = rows.start + row_tap * int(height.dilation.value);
+        i64 offset = place.offset(p.image_strides, d, h, first_position);
+        u32 index = p.indexes_image ? u32(d) * depth.index_pitch + u32(h) * height.index_pitch + first_position
+                                    : row * height.index_pitch + first_column;
+        ROLLED
+        for (int left = columns.end - first_column; left > 0; left -= IN_FLIGHT * p.column_threads) {
+            Vector<T, VECTOR> x[IN_FLIGHT] = {};
+            UNROLL
+            for (int i = 0; i < IN_FLIGHT; i++, offset += column_step) {
+                if (i * p.column_threads < left) {
+                    x[i] = load<T, VECTOR>(p.image + offset);
+                }
+            }
+            UNROLL
+            for (int i = 0; i < IN_FLIGHT; i++, index += index_step) {
+                // A zero does no harm to a sum.
+                if (!IS_MAX || i * p.column_threads < left) {
+                    UNROLL
+                    for (int v = 0; v < VECTOR; v++) {
+                        partial.take(v, convert<f32>(x[i][v]), index);
+                    }
+                }
+            }
+            if (LONG_SUMS && ++batches % (LONGEST_CHAIN / IN_FLIGHT) == 0) {
+                totals.carry_from(partial.values);
+            }
+        }
+    }
+    if constexpr (LONG_SUMS) {
+        totals.add_to(partial.values);
+    }
+    return partial;
+}
+
 KERNEL(pool_forward, Params, p) {
     wait_for_previous_kernel();
     // Neighbouring threads read neighbouring elements: those of other channels, or else other taps of one window.
@@ -234,57 +316,7 @@ KERNEL(pool_forward, Params, p) {
     const i64 result = i64(blockIdx.x) * groups + (spacing > 1 ? threadIdx.x % groups : threadIdx.x / p.group_threads);
     const Place place(p, smaller(result, p.count - 1));
 
-    int starts[3];
-    int ends[3];
-    UNROLL
-    for (int a = 0; a < 3; a++) {
-        starts[a] = p.axes[a].start(place.at[a]);
-        ends[a] = p.axes[a].end(place.at[a]);
-    }
-    const T* plane = p.image + place.offset(p.image_strides, 0, 0, 0);
-    const f32 minus_infinity = __uint_as_float(0xff800000);
-    Partial partial;
-    UNROLL
-    for (int v = 0; v < VECTOR; v++) {
-        partial.values[v] = p.mode == MAX ? minus_infinity : 0;
-        partial.indices[v] = NO_ELEMENT;
-    }
-    // Takes this thread's taps from `first` up to `end`.
-    const auto take_taps = [&](u32 first, u32 end) {
-#pragma unroll 4
-        for (u32 tap = first; tap < end; tap += p.group_threads) {
-            int rest = tap;
-            int index = 0;
-            i64 offset = 0;
-            bool inside = true;
-            UNROLL
-            for (int a = 2; a >= 0; a--) {
-                const int quotient = a > 0 ? p.axes[a].size.take(rest) : 0;
-                const int position = starts[a] + rest * int(p.axes[a].dilation.value);
-                inside &= u32(position) < u32(ends[a]);
-                offset += position * p.image_strides[a + 2];
-                index += u32(position) * p.axes[a].index_pitch;
-                rest = quotient;
-            }
-            if (!inside)
-                continue;
-            const auto x = load<f32, VECTOR>(plane + offset);
-            UNROLL
-            for (int v = 0; v < VECTOR; v++)
-                partial.take(p.mode, v, x[v], p.indexes_image ? index : tap);
-        }
-    };
-    if constexpr (LONG_SUMS) {
-        Totals totals;
-        const u32 stretch = LONGEST_CHAIN * p.group_threads;
-        for (u32 first = rank; first < u32(p.taps); first += stretch) {
-            take_taps(first, smaller(first + stretch, u32(p.taps)));
-            totals.carry_from(partial.values);
-        }
-        totals.add_to(partial.values);
-    } else {
-        take_taps(rank, p.taps);
-    }
+    Partial partial = take_taps(p, place, rank);
 
     // The group reduces in a tree.
     __shared__ Partial partials[THREADS];
@@ -299,14 +331,14 @@ KERNEL(pool_forward, Params, p) {
         const Partial other = partials[threadIdx.x + half * spacing];
         UNROLL
         for (int v = 0; v < VECTOR; v++) {
-            partial.take(p.mode, v, other.values[v], other.indices[v]);
+            partial.take(v, other.values[v], other.indices[v]);
         }
     }
     if (rank > 0 || result >= p.count) {
         return;
     }
 
-    if (p.mode != MAX) {
+    if constexpr (!IS_MAX) {
         int divisor = 1;
         UNROLL
         for (int a = 0; a < 3; a++) {

@@ -1,4 +1,4 @@
-//! Any pooling. Its geometry and its mode are run-time arguments, so a few kernels serve everything.
+//! Any pooling. Its geometry is a run-time argument, so a few kernels serve everything.
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE, LAUNCH};
 use oxidnn_core::device::Address;
@@ -13,6 +13,8 @@ use crate::pool::{PoolMode, PoolProblem};
 static SOURCE: SourceFile = source_file!("windows.cu");
 
 const THREADS: usize = 256;
+/// The taps of a row that a thread loads at a time, going forward.
+const IN_FLIGHT: usize = 4;
 
 #[repr(C)]
 struct Axis {
@@ -41,8 +43,8 @@ struct Params {
     inner_channels: Divisor,
     outer_channels: Divisor,
     count: usize,
-    taps: i32,
     group_threads: i32,
+    column_threads: i32,
     mode: i32,
     index_bytes: i32,
     indexes_image: i32,
@@ -54,6 +56,8 @@ struct Windows {
     count: usize,
     /// The threads that share one.
     group_threads: usize,
+    /// How many of those share a row of its window.
+    column_threads: usize,
     kernel: Kernel,
     cost: Cost,
 }
@@ -62,24 +66,34 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
     let PoolProblem { pooling, backward } = problem;
     let vector = channels_per_thread(pooling);
     let count = if *backward { pooling.x.len() } else { pooling.y.len() } / vector;
-    // A thread group is there to fill the GPU, or to read a wide window's rows whole.
-    let width = if pooling.channels_are_fastest() { 1 } else { pooling.axes[2].window.stride.min(gpu.warp) };
-    let wanted = (gpu.sms * 1024 / count.max(1)).max(width).next_power_of_two();
-    let group_threads = if *backward { 1 } else { wanted.min(THREADS).min(1 << (pooling.taps() / 4).max(1).ilog2()) };
+    let [depth, height, width] = pooling.axes.map(|axis| axis.window);
+    let rows = depth.size * height.size;
+    // A thread group is there to fill the GPU, or to keep a warp's loads close together where windows are far apart.
+    let gap = if pooling.channels_are_fastest() { 1 } else { width.stride.min(width.size) };
+    let neighbours = gap.div_ceil(IN_FLIGHT).next_power_of_two().min(gpu.warp);
+    let wanted = (gpu.sms * 1024 / count.max(1)).max(neighbours).next_power_of_two();
+    let most = THREADS.min(1 << (pooling.taps() / IN_FLIGHT).max(1).ilog2());
+    let group_threads = if *backward { 1 } else { wanted.min(most) };
+    let row_threads = (group_threads / neighbours).clamp(1, rows.next_power_of_two());
+    let column_threads = group_threads / row_threads;
     // The most terms that one thread adds up.
     let terms = match (backward, pooling.mode) {
         (true, _) => pooling.axes.iter().fold(1, |terms, axis| axis.most_covering().saturating_mul(terms)),
         (false, PoolMode::Max) => 0,
-        (false, _) => pooling.taps().div_ceil(group_threads),
+        (false, _) => rows.div_ceil(row_threads) * width.size.div_ceil(column_threads),
     };
     let kernel = Kernel::new::<Params>(&SOURCE, if *backward { "pool_backward" } else { "pool_forward" }, THREADS)
         .dtype("T", pooling.x.dtype())
         .number("VECTOR", vector)
         .flag("BACKWARD", *backward)
+        .flag("IS_MAX", pooling.mode == PoolMode::Max)
+        .number("IN_FLIGHT", IN_FLIGHT)
         .flag("LONG_SUMS", terms > LONGEST_CHAIN)
         .starts_early();
-    let cost = LAUNCH.once() + DRAM_BYTE.times(3.0 * problem.work().bytes);
-    boxed([Windows { problem: problem.clone(), count, group_threads, kernel, cost }])
+    // No window is shared among blocks, so a few large ones leave most of the GPU idle.
+    let idleness = (gpu.sms / count.div_ceil(THREADS / group_threads).max(1)).max(1);
+    let cost = LAUNCH.once() + DRAM_BYTE.times(3.0 * problem.work().bytes) * idleness;
+    boxed([Windows { problem: problem.clone(), count, group_threads, column_threads, kernel, cost }])
 }
 
 impl Solution for Windows {
@@ -124,8 +138,8 @@ impl Solution for Windows {
             inner_channels: inner.into(),
             outer_channels: outer.into(),
             count: self.count,
-            taps: pooling.taps() as i32,
             group_threads: self.group_threads as i32,
+            column_threads: self.column_threads as i32,
             mode: pooling.mode as i32,
             index_bytes: pooling.indices.map_or(0, |(desc, _)| desc.dtype().size() as i32),
             indexes_image: pooling.names_by_image().into(),

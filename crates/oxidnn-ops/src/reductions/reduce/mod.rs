@@ -3,7 +3,7 @@
 //! `y` has the rank of `x`, and the length 1 on each reduced axis. An index is a row-major place among the reduced axes.
 
 mod cpu;
-mod gpu;
+pub(crate) mod gpu;
 #[cfg(feature = "generators")]
 mod random;
 #[cfg(feature = "reference")]
