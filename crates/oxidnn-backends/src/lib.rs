@@ -23,8 +23,8 @@ pub fn open(name: DeviceName, options: &DeviceOptions) -> Result<Device> {
     match (name, &options.target) {
         (DeviceName::Auto, None) => open(first_gpu().unwrap_or(DeviceName::Cpu), options),
         (DeviceName::Auto, Some(name)) => {
-            let for_target = if oxidnn_hip::target(name).is_some() { DeviceName::Hip(0) } else { DeviceName::Cuda(0) };
-            open(for_target, options)
+            let platform = if oxidnn_hip::target(name).is_some() { Platform::Hip } else { Platform::Cuda };
+            open(platform.first_gpu(), options)
         }
         (DeviceName::Cpu, None) => Device::cpu(options),
         (DeviceName::Cpu, Some(target)) => {
@@ -99,13 +99,22 @@ impl Platform {
         Self::ALL.into_iter().find(|platform| platform.check().is_ok())
     }
 
-    /// Fails unless `auto` may take its first GPU.
+    /// Fails unless `auto` may take one of its GPUs.
     fn check(self) -> Result<()> {
-        if self.gpu_count()? == 0 {
-            return Err(unavailable(self.gpu(0), "the driver sees no GPU"));
+        match self {
+            Self::Cuda => Cuda::first_supported().map(drop),
+            Self::Hip if Hip::count()? == 0 => Err(unavailable(self.gpu(0), "the driver sees no GPU")),
+            // Windows' display driver brings HIP's runtime without its compiler, even for a GPU within the CPU.
+            Self::Hip => Hiprtc::find().map(drop),
         }
-        // Windows' display driver brings HIP's runtime without its compiler, even for a GPU within the CPU.
-        if self == Self::Hip { Hiprtc::find().map(drop) } else { Ok(()) }
+    }
+
+    /// The first of its GPUs that is supported. If none is, opening this one says why.
+    fn first_gpu(self) -> DeviceName {
+        match self {
+            Self::Cuda => self.gpu(Cuda::first_supported().unwrap_or(0)),
+            Self::Hip => self.gpu(0),
+        }
     }
 
     /// The number of its GPUs, or why there is no telling.
@@ -130,13 +139,13 @@ impl Platform {
             Self::Cuda => Cuda::current(),
             Self::Hip => Hip::current(),
         };
-        self.gpu(current.unwrap_or(0))
+        current.map_or_else(|| self.first_gpu(), |ordinal| self.gpu(ordinal))
     }
 
-    /// The name, version and path of its compiler, or why there is none.
-    pub fn compiler(self) -> Result<String> {
+    /// The name, version and path of the compiler for one of its GPUs or for any, or else what to install.
+    pub fn compiler(self, ordinal: Option<usize>) -> Result<String> {
         match self {
-            Self::Cuda => Nvrtc::find(None).map(Nvrtc::to_string),
+            Self::Cuda => ordinal.map_or_else(Nvrtc::any, Cuda::nvrtc).map(Nvrtc::to_string),
             Self::Hip => Hiprtc::find().map(Hiprtc::to_string),
         }
     }
@@ -154,5 +163,5 @@ impl Platform {
 
 /// The GPU that `auto` names, if there is one.
 pub fn first_gpu() -> Option<DeviceName> {
-    Platform::preferred().map(|platform| platform.gpu(0))
+    Platform::preferred().map(Platform::first_gpu)
 }

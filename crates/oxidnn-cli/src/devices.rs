@@ -2,6 +2,7 @@
 
 use clap::Args;
 use oxidnn_backends::Platform;
+use oxidnn_core::Error;
 use oxidnn_core::device::{Device, DeviceName, DeviceOptions};
 
 use crate::Result;
@@ -60,11 +61,28 @@ pub fn list(flags: DeviceFlags) -> Result<()> {
     let cpu = Device::cpu(&options)?;
     describe(&cpu)?;
     for platform in Platform::ALL {
-        match platform.gpu_count() {
-            Ok(count) => (0..count).try_for_each(|it| describe(&oxidnn_backends::open(platform.gpu(it), &options)?))?,
-            Err(why) => say!("{why}"),
+        let compiler = |ordinal| platform.compiler(ordinal).unwrap_or_else(|why| why.to_string());
+        let count = match platform.gpu_count() {
+            Ok(count) => count,
+            Err(why) => {
+                say!("{why}");
+                0
+            }
+        };
+        for ordinal in 0..count {
+            match oxidnn_backends::open(platform.gpu(ordinal), &options) {
+                Ok(gpu) => {
+                    describe(&gpu)?;
+                    say!("    {}", compiler(Some(ordinal)));
+                }
+                // One GPU that is too old, or that lacks what the target needs, must not hide the others.
+                Err(why @ Error::Unavailable { .. }) => say!("{why}"),
+                Err(why) => return Err(why.into()),
+            }
         }
-        say!("{}", platform.compiler().unwrap_or_else(|why| why.to_string()));
+        if count == 0 {
+            say!("{}", compiler(None));
+        }
     }
     say!("cache: {}", cpu.cache_dir().map_or("none".into(), |dir| dir.display().to_string()));
     Ok(())

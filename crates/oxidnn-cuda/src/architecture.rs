@@ -2,7 +2,7 @@
 //! PTX manual's notes on targets. `headers/backend.cuh` tells device code the same, and a test compares the two.
 
 use oxidnn_core::cost::CostTable;
-use oxidnn_core::gpu::{Architecture, Feature, GpuInfo};
+use oxidnn_core::gpu::{Architecture, ClusterCounts, Feature, GpuInfo};
 
 use crate::matrix_instructions::{AMPERE, HOPPER, TURING};
 use crate::sys::PORTABLE_CLUSTER_BLOCKS;
@@ -52,6 +52,9 @@ pub const NAMED: [(Capability, Limits); 12] = [
 ];
 
 impl Capability {
+    /// Kernels take their parameters as `__grid_constant__`, and rely on threads that are scheduled independently.
+    pub const OLDEST: Self = Self(70);
+
     /// As in `sm_90`.
     pub fn name(self) -> String {
         format!("sm_{}", self.0)
@@ -98,6 +101,16 @@ impl Capability {
 }
 
 impl Card<'_> {
+    /// An estimate for where the driver cannot be asked. A cluster stays within one GPC, which has up to 18
+    /// multiprocessors, of which about 16 work.
+    fn clusters(&self) -> ClusterCounts {
+        ClusterCounts::new(|blocks| match blocks {
+            _ if blocks > self.capability.cluster_blocks() => 0,
+            2 => self.sms / 2,
+            _ => (self.sms / 18).max(1) * (self.sms.min(16) / blocks),
+        })
+    }
+
     /// The card as solvers see it.
     pub fn info(&self, limits: Limits) -> GpuInfo {
         GpuInfo {
@@ -109,6 +122,8 @@ impl Card<'_> {
             threads_per_sm: limits.threads_per_sm,
             shared_bytes: limits.shared_bytes,
             cluster_blocks: self.capability.cluster_blocks(),
+            clusters: self.clusters(),
+            reserved_sms: 0,
             l2_bytes: self.l2_bytes,
             clock_mhz: self.clock_mhz,
             bytes_per_us: self.bytes_per_us,

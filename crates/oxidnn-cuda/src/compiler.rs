@@ -8,6 +8,7 @@ use oxidnn_vendor::{Compiled, headers};
 
 use crate::Nvrtc;
 use crate::architecture::Capability;
+use crate::nvrtc::Needs;
 
 static HEADERS: &[SourceFile] = headers![
     "async_copy.cuh",
@@ -27,8 +28,7 @@ pub struct CudaCompiler {
     info: GpuInfo,
     /// What kernels may use. It is older than the hardware, or simply another, if the GPU is narrowed.
     target: Capability,
-    /// The newest major version of NVRTC that will do, if there is a limit.
-    newest_nvrtc: Option<c_int>,
+    needs: Needs,
 }
 
 impl CudaCompiler {
@@ -37,14 +37,18 @@ impl CudaCompiler {
         Self::for_driver(info, None)
     }
 
-    /// For a GPU whose driver has this major version: a driver cannot load a newer compiler's output.
+    /// For a GPU whose driver has this major version.
     pub(crate) fn for_driver(info: GpuInfo, driver_major: Option<c_int>) -> Result<Self> {
         let capability =
             |architecture| Capability::of(architecture).ok_or_else(|| invalid("the GPU", "NVIDIA's", &info));
         let target = capability(&info.architecture)?;
-        // CUDA 13 dropped the architectures before Turing.
-        let newest_nvrtc = if capability(info.hardware())?.0 < 75 { Some(12) } else { driver_major };
-        Ok(Self { info, target, newest_nvrtc })
+        let needs = Needs { hardware: Some(capability(info.hardware())?), driver_major };
+        Ok(Self { info, target, needs })
+    }
+
+    /// The NVRTC that it uses.
+    pub fn nvrtc(&self) -> Result<&'static Nvrtc> {
+        Nvrtc::find(self.needs)
     }
 
     /// Whether `kernel` always includes the header of some feature, and so is not portable.
@@ -59,10 +63,21 @@ impl CudaCompiler {
 
     /// Compiles `kernel`, and keeps the compiler's report.
     pub fn compile_with_log(&self, kernel: &Kernel) -> Result<Compiled> {
+        self.compile_with(kernel, &[])
+    }
+
+    /// The same errors and warnings in a third of the time, for code that will not be run. NVRTC skips its optimiser from
+    /// 12.9 on.
+    pub fn compile_unoptimised(&self, kernel: &Kernel) -> Result<Compiled> {
+        let has_option = self.nvrtc()?.version() >= (12, 9);
+        self.compile_with(kernel, if has_option { &["--Ofast-compile=max"] } else { &[] })
+    }
+
+    fn compile_with(&self, kernel: &Kernel, more_options: &[&str]) -> Result<Compiled> {
         let instruction_set = format!("--gpu-architecture={}", self.info.hardware().instruction_set);
         let target = format!("-DTARGET_ARCH={}", 10 * self.target.0);
         let options = [&instruction_set, &target, "--std=c++17", "-default-device", "--ptxas-options=-v"];
-        Nvrtc::find(self.newest_nvrtc)?.rtc.compile(kernel, HEADERS, &options)
+        self.nvrtc()?.rtc.compile(kernel, HEADERS, &[&options, more_options].concat())
     }
 }
 

@@ -1,85 +1,30 @@
 //! The seam over the CUDA driver. It uses each GPU's primary context, and leaves the caller's current context as it was.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CString, c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use oxidnn_core::device::{Address, DeviceName};
 use oxidnn_core::gpu::{
     Backend, Compiler, Feature, GpuInfo, Handle, Kernel, Launch, Memory, SourceFile, TensorAccess, TensorMap,
     TensorMapSpec,
 };
-use oxidnn_core::{Error, Result, backend_error, unavailable};
+use oxidnn_core::{Result, backend_error, unavailable};
 use oxidnn_vendor::{call, fetch};
 
-use crate::CudaCompiler;
-use crate::architecture::{Capability, Card, Limits};
+use crate::allocator::Allocator;
+use crate::api::api;
+use crate::nvrtc::Needs;
 use crate::sys::{self, DriverApi};
-
-impl DriverApi {
-    fn check(&self, function: &str, status: c_int) -> Result<()> {
-        if status == 0 {
-            return Ok(());
-        }
-        let mut text = ptr::null();
-        // SAFETY: the driver sets `text` to a static string, or to null for a status that it does not know.
-        let words = unsafe {
-            (self.cuGetErrorString)(status, &mut text);
-            if text.is_null() { "unknown error".into() } else { CStr::from_ptr(text).to_string_lossy() }
-        };
-        Err(backend_error(function, format_args!("{words} (CUDA error {status})")))
-    }
-}
-
-fn api() -> Result<&'static DriverApi> {
-    static API: OnceLock<Result<DriverApi>> = OnceLock::new();
-    let open = || {
-        let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
-        let api = DriverApi::open(name.as_ref()).map_err(|why| {
-            unavailable("CUDA", format_args!("no NVIDIA driver for CUDA 12 or later was found ({why})"))
-        })?;
-        // SAFETY: it takes no pointer.
-        unsafe { call!(api, cuInit(0)) }.map_err(|error| unavailable("CUDA", error))?;
-        Ok(api)
-    };
-    API.get_or_init(open).as_ref().map_err(Error::clone)
-}
-
-/// Asks the driver for all that solvers may know about a GPU.
-fn describe(api: &DriverApi, device: c_int) -> Result<GpuInfo> {
-    // SAFETY: it writes one integer.
-    let attribute =
-        |which| unsafe { fetch!(api, cuDeviceGetAttribute(which, device)) }.map(|value: c_int| value as usize);
-    let mut name = [0; 256];
-    // SAFETY: it writes at most 255 bytes, so the name ends in a zero.
-    let model = unsafe {
-        call!(api, cuDeviceGetName(name.as_mut_ptr(), 255, device))?;
-        CStr::from_ptr(name.as_ptr()).to_string_lossy()
-    };
-    let capability = attribute(sys::DEVICE_CAPABILITY_MAJOR)? * 10 + attribute(sys::DEVICE_CAPABILITY_MINOR)?;
-    let memory_mhz = attribute(sys::DEVICE_MEMORY_CLOCK_KHZ)? as f64 / 1e3;
-    let card = Card {
-        model: &model,
-        capability: Capability(capability as u32),
-        sms: attribute(sys::DEVICE_MULTIPROCESSORS)?,
-        l2_bytes: attribute(sys::DEVICE_L2_BYTES)?,
-        clock_mhz: attribute(sys::DEVICE_CLOCK_KHZ)? as f64 / 1e3,
-        // Two transfers a cycle, eight bits a byte. Integrated GPUs report nothing.
-        bytes_per_us: (memory_mhz * attribute(sys::DEVICE_MEMORY_BUS_BITS)? as f64 / 4.0).max(1e5),
-    };
-    Ok(card.info(Limits {
-        shared_bytes: attribute(sys::DEVICE_SHARED_BYTES_OPT_IN)?,
-        threads_per_sm: attribute(sys::DEVICE_THREADS_PER_MULTIPROCESSOR)?,
-    }))
-}
+use crate::{CudaCompiler, Nvrtc, occupancy};
 
 /// One NVIDIA GPU.
 pub struct Cuda {
     api: &'static DriverApi,
     /// Retained for the life of the process, as its modules are.
     context: Handle,
-    /// Our own, so that keeping freed memory at hand changes nothing for the rest of the process.
-    pool: Handle,
+    device: c_int,
+    allocator: Allocator,
     /// 1000 x major + 10 x minor.
     version: c_int,
     ordinal: usize,
@@ -89,9 +34,19 @@ pub struct Cuda {
 /// Keeps a context current on this thread.
 struct Current(&'static DriverApi);
 
+impl Current {
+    /// # Safety
+    /// `context` must never be released.
+    unsafe fn push(api: &'static DriverApi, context: Handle) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(api, cuCtxPushCurrent_v2(context))? };
+        Ok(Self(api))
+    }
+}
+
 impl Drop for Current {
     fn drop(&mut self) {
-        // SAFETY: pops the context that `Cuda::enter` pushed.
+        // SAFETY: pops the context that `push` pushed.
         let _ = unsafe { fetch!(self.0, cuCtxPopCurrent_v2()) };
     }
 }
@@ -109,9 +64,22 @@ impl Drop for Event {
 impl Cuda {
     /// The number of GPUs.
     pub fn count() -> Result<usize> {
+        api()?.count()
+    }
+
+    /// The ordinal of the first GPU that is new enough for our kernels.
+    pub fn first_supported() -> Result<usize> {
         let api = api()?;
-        // SAFETY: it writes one integer.
-        Ok(unsafe { fetch!(api, cuDeviceGetCount())? } as usize)
+        let supported = |ordinal| api.supported_device(ordinal).map(|_| ordinal);
+        let first = (0..api.count()?).map(supported).reduce(Result::or);
+        first.unwrap_or_else(|| Err(unavailable("cuda:0", "the driver sees no GPU")))
+    }
+
+    /// The NVRTC that compiles for a GPU.
+    pub fn nvrtc(ordinal: usize) -> Result<&'static Nvrtc> {
+        let api = api()?;
+        let hardware = api.capability(api.supported_device(ordinal)?)?;
+        Nvrtc::find(Needs { hardware: Some(hardware), driver_major: Some(api.version()? / 1000) })
     }
 
     /// The GPU that `cudaSetDevice` chose for this thread, if any.
@@ -124,42 +92,30 @@ impl Cuda {
     /// Opens a GPU by its ordinal, [narrowed](GpuInfo::narrowed_to) to `target` if there is one.
     pub fn open(ordinal: usize, target: Option<&GpuInfo>) -> Result<Self> {
         let api = api()?;
-        let count = Self::count()?;
-        if ordinal >= count {
-            return Err(unavailable(format_args!("cuda:{ordinal}"), format_args!("the driver sees {count} GPUs")));
-        }
-        // SAFETY: every pointer is to a local of the type and size that its function writes.
-        unsafe {
-            let device = fetch!(api, cuDeviceGet(ordinal as c_int))?;
-            let mut info = describe(api, device)?;
-            if let Some(target) = target {
-                info = info.narrowed_to(target)?;
-            }
-            let version: c_int = fetch!(api, cuDriverGetVersion())?;
-            let compiler = CudaCompiler::for_driver(info, Some(version / 1000))?;
-            let context = fetch!(api, cuDevicePrimaryCtxRetain(device))?;
-            let mut cuda = Self { api, context, pool: Handle::NULL, version, ordinal, compiler };
+        let device = api.supported_device(ordinal)?;
+        // SAFETY: it writes one handle.
+        let context = unsafe { fetch!(api, cuDevicePrimaryCtxRetain(device))? };
+        // SAFETY: the context is never released.
+        let _current = unsafe { Current::push(api, context)? };
 
-            let _current = cuda.enter()?;
-            let properties = sys::PoolProperties {
-                allocation_type: sys::ALLOCATION_PINNED,
-                handle_types: 0,
-                location_type: sys::LOCATION_DEVICE,
-                location: device,
-                reserved: [0; 9],
-            };
-            cuda.pool = fetch!(api, cuMemPoolCreate(&properties))?;
-            let mut total = 0;
-            fetch!(api, cuMemGetInfo_v2(&mut total))?;
-            call!(api, cuMemPoolSetAttribute(cuda.pool, sys::POOL_RELEASE_THRESHOLD, &mut (total as u64 / 16)))?;
-            Ok(cuda)
+        let mut info = api.describe(device)?;
+        // The estimates stay if the driver cannot assemble PTX. A cluster that does not fit then fails as it is loaded.
+        if info.has(Feature::Clusters)
+            && let Ok(clusters) = api.relax_capture(|| occupancy::count_clusters(api, device, info.shared_bytes))
+        {
+            info = GpuInfo { clusters, cluster_blocks: clusters.most_blocks(), ..info };
         }
+        if let Some(target) = target {
+            info = info.narrowed_to(target)?;
+        }
+        let version = api.version()?;
+        let compiler = CudaCompiler::for_driver(info, Some(version / 1000))?;
+        Ok(Self { api, context, device, allocator: Allocator::new(api, device)?, version, ordinal, compiler })
     }
 
     fn enter(&self) -> Result<Current> {
         // SAFETY: the context is never released.
-        unsafe { call!(self.api, cuCtxPushCurrent_v2(self.context))? };
-        Ok(Current(self.api))
+        unsafe { Current::push(self.api, self.context) }
     }
 
     /// A new event that follows what is on `stream` now. Needs the context to be current.
@@ -174,23 +130,6 @@ impl Cuda {
             Ok(event)
         }
     }
-
-    /// The number and the graph of the capture that `stream` is part of. Needs the context to be current.
-    ///
-    /// # Safety
-    /// `stream` must be live.
-    unsafe fn active_capture(&self, stream: Handle) -> Result<Option<(u64, Handle)>> {
-        let mut status = 0;
-        let mut id = 0;
-        let mut graph = Handle::NULL;
-        let no_nodes = ptr::null_mut();
-        let no_count = ptr::null_mut();
-        // SAFETY: a live stream, three locals of the types that it writes, and null for the optional results.
-        unsafe {
-            call!(self.api, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, no_nodes, no_count))?;
-        }
-        Ok((status == sys::CAPTURE_STATUS_ACTIVE).then_some((id, graph)))
-    }
 }
 
 /// Makes one driver call with the context current. The caller's SAFETY comment covers the arguments.
@@ -198,13 +137,6 @@ macro_rules! in_context {
     ($cuda:ident, $how:ident, $($call:tt)+) => {
         $cuda.enter().and_then(|_current| $how!($cuda.api, $($call)+))
     };
-}
-
-impl Drop for Cuda {
-    fn drop(&mut self) {
-        // SAFETY: our own pool; the driver waits for frees that are still queued.
-        let _ = unsafe { in_context!(self, call, cuMemPoolDestroy(self.pool)) };
-    }
 }
 
 impl Compiler for Cuda {
@@ -230,29 +162,18 @@ unsafe impl Backend for Cuda {
 
     fn free_memory(&self) -> Result<usize> {
         let _current = self.enter()?;
-        let mut reserved = 0;
-        let mut used = 0;
-        // SAFETY: each call writes 64-bit counts to locals.
-        unsafe {
-            call!(self.api, cuMemPoolGetAttribute(self.pool, sys::POOL_RESERVED_BYTES, &mut reserved))?;
-            call!(self.api, cuMemPoolGetAttribute(self.pool, sys::POOL_USED_BYTES, &mut used))?;
-            Ok(fetch!(self.api, cuMemGetInfo_v2(&mut 0))? + reserved.saturating_sub(used) as usize)
-        }
+        self.allocator.free_bytes()
     }
 
     unsafe fn allocate(&self, stream: Handle, bytes: usize) -> Result<Option<Address>> {
         let _current = self.enter()?;
-        let mut address = Address::NULL;
-        // SAFETY: a live stream; it writes one address.
-        match unsafe { (self.api.cuMemAllocFromPoolAsync)(&mut address, bytes, self.pool, stream) } {
-            sys::ERROR_OUT_OF_MEMORY => Ok(None),
-            status => self.api.check("cuMemAllocFromPoolAsync", status).map(|()| Some(address)),
-        }
+        // SAFETY: a live stream.
+        unsafe { self.allocator.allocate(stream, bytes) }
     }
 
     unsafe fn free(&self, stream: Handle, address: Address) {
         // SAFETY: the caller's promise.
-        let _ = unsafe { in_context!(self, call, cuMemFreeAsync(address, stream)) };
+        let _ = self.enter().and_then(|_current| unsafe { self.allocator.free(stream, address) });
     }
 
     unsafe fn copy(&self, stream: Handle, to: Address, from: Address, bytes: usize) -> Result<()> {
@@ -366,7 +287,7 @@ unsafe impl Backend for Cuda {
     unsafe fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
         let _current = self.enter()?;
         // SAFETY: a live stream.
-        Ok(unsafe { self.active_capture(stream)? }.map(|(id, _)| id))
+        Ok(unsafe { self.api.active_capture(stream)? }.map(|(id, _)| id))
     }
 
     unsafe fn attach_to_capture(&self, stream: Handle, token: Arc<()>) -> Result<()> {
@@ -377,7 +298,7 @@ unsafe impl Backend for Cuda {
         }
         let _current = self.enter()?;
         // SAFETY: a live stream.
-        let capture = unsafe { self.active_capture(stream)? };
+        let capture = unsafe { self.api.active_capture(stream)? };
         let Some((_, graph)) = capture else { return Ok(()) };
         let token = Arc::into_raw(token).cast_mut().cast();
         // SAFETY: the graph is valid while the capture lasts, and takes over the new object's only reference.
@@ -388,14 +309,8 @@ unsafe impl Backend for Cuda {
     }
 
     fn relax_capture(&self, work: &mut dyn FnMut()) {
-        let swap_mode = |mut mode: c_int| {
-            // SAFETY: it swaps one integer with the thread's. If it fails, so do the calls that needed the mode.
-            let _ = unsafe { in_context!(self, call, cuThreadExchangeStreamCaptureMode(&mut mode)) };
-            mode
-        };
-        let previous = swap_mode(sys::CAPTURE_RELAXED);
-        work();
-        swap_mode(previous);
+        let _current = self.enter();
+        self.api.relax_capture(work);
     }
 
     unsafe fn launch_graph(&self, graph: Handle, stream: Handle) -> Result<()> {
@@ -420,6 +335,7 @@ unsafe impl Backend for Cuda {
             if kernel.cluster_blocks() > sys::PORTABLE_CLUSTER_BLOCKS {
                 call!(self.api, cuFuncSetAttribute(function, sys::FUNCTION_LARGE_CLUSTERS, 1))?;
             }
+            occupancy::require_room(self.api, self.device, kernel, function)?;
             Ok(function)
         }
     }
@@ -428,7 +344,7 @@ unsafe impl Backend for Cuda {
         let cooperative = launch.kernel.is_cooperative();
         let starts_early = launch.kernel.may_start_early() && self.info().has(Feature::EarlyStart);
         let id = if cooperative { sys::LAUNCH_COOPERATIVE } else { sys::LAUNCH_PROGRAMMATIC_SERIALIZATION };
-        let ordering = sys::LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let ordering = sys::LaunchAttribute::new(id, [1, 0, 0]);
         let config = sys::LaunchConfig {
             grid: [launch.blocks, 1, 1],
             block: [launch.kernel.threads() as u32, 1, 1],
@@ -437,8 +353,13 @@ unsafe impl Backend for Cuda {
             attributes: &ordering,
             attribute_count: (cooperative || starts_early).into(),
         };
+        let _current = self.enter()?;
         // SAFETY: the kernel has one argument, for which the caller vouches, and the driver copies it before returning.
-        unsafe { in_context!(self, call, cuLaunchKernelEx(&config, launch.function, &launch.params, ptr::null_mut())) }
+        let status = unsafe { (self.api.cuLaunchKernelEx)(&config, launch.function, &launch.params, ptr::null_mut()) };
+        self.api.check("cuLaunchKernelEx", status).map_err(|error| match sys::LAUNCH_REFUSALS.contains(&status) {
+            true => unavailable(format_args!("the kernel {}", launch.kernel.entry()), error),
+            false => error,
+        })
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec, data: Address) -> Result<TensorMap> {

@@ -4,12 +4,15 @@
 //!
 //! **Internal.** Use the `oxidnn` crate; anything here may change in any release.
 
+mod allocator;
+mod api;
 mod architecture;
 mod cards;
 mod compiler;
 mod driver;
 mod matrix_instructions;
 mod nvrtc;
+mod occupancy;
 mod sys;
 
 pub use cards::{target, target_names};

@@ -21,6 +21,8 @@ c_library!(DriverApi {
     cuCtxSynchronize();
     cuPointerGetAttributes(c_uint, *const c_int, *const *mut c_int, Address);
     cuMemGetInfo_v2(*mut usize, *mut usize);
+    cuMemAlloc_v2(*mut Address, usize);
+    cuMemFree_v2(Address);
     cuMemPoolCreate(*mut Handle, *const PoolProperties);
     cuMemPoolDestroy(Handle);
     cuMemPoolSetAttribute(Handle, c_int, *mut u64);
@@ -50,6 +52,8 @@ c_library!(DriverApi {
     cuModuleLoadData(*mut Handle, *const u8);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuFuncSetAttribute(Handle, c_int, c_int);
+    cuOccupancyMaxActiveBlocksPerMultiprocessor(*mut c_int, Handle, c_int, usize);
+    cuOccupancyMaxActiveClusters(*mut c_int, Handle, *const LaunchConfig);
     cuLaunchKernelEx(*const LaunchConfig, Handle, *const Address, *mut c_void);
     cuTensorMapEncodeTiled(
         *mut TensorMap, c_int, u32, Address, *const u64, *const u64, *const u32, *const u32, c_int, c_int, c_int, c_int
@@ -70,11 +74,19 @@ pub struct PoolProperties {
     pub reserved: [u64; 9],
 }
 
-/// `CUlaunchAttribute`, for those whose value is one integer.
-#[repr(C)]
+/// `CUlaunchAttribute`, for those whose value is up to three integers.
+#[repr(C, align(8))]
 pub struct LaunchAttribute {
-    pub id: c_int,
-    pub value: [u64; 8],
+    id: c_int,
+    padding: u32,
+    value: [u32; 3],
+    rest_of_union: [u32; 13],
+}
+
+impl LaunchAttribute {
+    pub fn new(id: c_int, value: [u32; 3]) -> Self {
+        Self { id, padding: 0, value, rest_of_union: [0; 13] }
+    }
 }
 
 /// `CUlaunchConfig`.
@@ -89,6 +101,9 @@ pub struct LaunchConfig {
 }
 
 pub const ERROR_OUT_OF_MEMORY: c_int = 2;
+/// The errors by which the driver refuses one kernel and stays usable: too many resources, too large a cooperative launch,
+/// no support, and a cluster that does not fit.
+pub const LAUNCH_REFUSALS: [c_int; 4] = [701, 720, 801, 912];
 
 pub const DEVICE_CLOCK_KHZ: c_int = 13;
 pub const DEVICE_MULTIPROCESSORS: c_int = 16;
@@ -98,7 +113,10 @@ pub const DEVICE_L2_BYTES: c_int = 38;
 pub const DEVICE_THREADS_PER_MULTIPROCESSOR: c_int = 39;
 pub const DEVICE_CAPABILITY_MAJOR: c_int = 75;
 pub const DEVICE_CAPABILITY_MINOR: c_int = 76;
+pub const DEVICE_HAS_COOPERATIVE_LAUNCH: c_int = 95;
 pub const DEVICE_SHARED_BYTES_OPT_IN: c_int = 97;
+pub const DEVICE_HAS_MEMORY_POOLS: c_int = 115;
+pub const DEVICE_HAS_CLUSTERS: c_int = 120;
 
 pub const POINTER_MEMORY_TYPE: c_int = 2;
 pub const POINTER_IS_MANAGED: c_int = 8;
@@ -124,6 +142,7 @@ pub const PORTABLE_CLUSTER_BLOCKS: usize = 8;
 pub const FUNCTION_LARGE_CLUSTERS: c_int = 14;
 pub const FUNCTION_MAX_DYNAMIC_SHARED: c_int = 8;
 pub const LAUNCH_COOPERATIVE: c_int = 2;
+pub const LAUNCH_CLUSTER_DIMENSION: c_int = 4;
 pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_int = 6;
 
 pub const TMA_TF32: c_int = 11;

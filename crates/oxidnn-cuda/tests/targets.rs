@@ -50,7 +50,7 @@ fn a_target_that_needs_more_than_the_gpu_has_is_refused() {
 
 /// Whether NVRTC is there. If `OXIDNN_NVRTC` names it, it must be.
 fn has_nvrtc() -> bool {
-    match Nvrtc::find(None) {
+    match Nvrtc::any() {
         Ok(_) => return true,
         Err(why) if std::env::var_os("OXIDNN_NVRTC").is_none() => oxidnn_check::skip("compiling for each target", &why),
         Err(why) => panic!("{why}"),

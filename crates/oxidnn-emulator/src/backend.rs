@@ -43,6 +43,8 @@ impl Emulator {
             threads_per_sm: 2 * MAX_THREADS,
             shared_bytes: 64 << 10,
             cluster_blocks: 1,
+            clusters: Default::default(),
+            reserved_sms: 0,
             l2_bytes: 1 << 20,
             clock_mhz,
             bytes_per_us,

@@ -91,6 +91,8 @@ impl Card<'_> {
             threads_per_sm: 2048,
             shared_bytes: if generation == Generation::Cdna4 { 160 << 10 } else { 64 << 10 },
             cluster_blocks: 1,
+            clusters: Default::default(),
+            reserved_sms: 0,
             l2_bytes: self.l2_bytes,
             clock_mhz: self.clock_mhz,
             bytes_per_us: self.bytes_per_us,

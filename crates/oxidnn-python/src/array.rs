@@ -72,11 +72,25 @@ fn type_name(dtype: DLDataType) -> String {
     }
 }
 
+/// The device that computes on an array in this memory.
+fn device_for(memory: DLDevice) -> Result<DLDevice> {
+    match memory.device_type {
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST | DLDeviceType::ROCMHOST => Ok(DLDevice::CPU),
+        DLDeviceType::CUDA | DLDeviceType::ROCM => Ok(memory),
+        DLDeviceType::CUDAMANAGED => Ok(DLDevice { device_type: DLDeviceType::CUDA, ..memory }),
+        got => {
+            Err(Failure::argument(format_args!("an array must be on the CPU or a CUDA or ROCm device, got {got:?}")))
+        }
+    }
+}
+
 #[pymethods]
 impl Array {
     /// Takes over a capsule. Returns `None` if a stride is negative or the data is misaligned, which a copy mends.
+    ///
+    /// `is_on_host` says that the producer reads it on the CPU, whatever memory it is in.
     #[staticmethod]
-    fn adopt(capsule: Bound<PyAny>) -> Result<Option<Self>> {
+    fn adopt(capsule: Bound<PyAny>, is_on_host: bool) -> Result<Option<Self>> {
         let imported = from_dlpack(capsule.as_borrowed(), None, None)?;
         let tensor = imported.validate().map_err(bad_buffer)?;
         let Some(&(dtype, _)) = TYPES.iter().find(|(_, theirs)| *theirs == tensor.dtype()) else {
@@ -84,13 +98,7 @@ impl Array {
             let known = TYPES.map(|(_, theirs)| type_name(theirs)).join(", ");
             return Err(Failure::argument(format_args!("an array's type must be one of {known}, got {got}")));
         };
-        let device = tensor.device();
-        if ![DLDeviceType::CPU, DLDeviceType::CUDA, DLDeviceType::ROCM].contains(&device.device_type) {
-            let got = device.device_type;
-            return Err(Failure::argument(format_args!(
-                "an array must be on the CPU or a CUDA or ROCm device, got {got:?}"
-            )));
-        }
+        let device = if is_on_host { DLDevice::CPU } else { device_for(tensor.device())? };
         let unsigned = |values: &[i64]| values.iter().map(|&it| usize::try_from(it).ok()).collect::<Option<Vec<_>>>();
         let strides = tensor.strides_or_compact().map_err(bad_buffer)?;
         let Some((shape, strides)) = unsigned(tensor.shape()).zip(unsigned(&strides)) else { return Ok(None) };

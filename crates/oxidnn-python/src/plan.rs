@@ -20,8 +20,8 @@ pub struct Device(oxidnn::Device);
 impl Device {
     /// `threads` lends PyTorch's: their number, and the address of its `torch_parallel_for`.
     #[new]
-    fn new(py: Python, name: &str, threads: Option<(usize, usize)>) -> Result<Self> {
-        let mut options = DeviceOptions::new();
+    fn new(py: Python, name: &str, threads: Option<(usize, usize)>, reserved_sms: usize) -> Result<Self> {
+        let mut options = DeviceOptions::new().reserved_multiprocessors(reserved_sms);
         if let Some((count, address)) = threads {
             // SAFETY: the caller vouches for the address, and Python never unloads PyTorch.
             options = options.threads(count).executor(unsafe { ParallelFor::at(address) });

@@ -2,6 +2,8 @@
 
 use oxidnn_check::Selftest;
 use oxidnn_core::device::Target;
+use oxidnn_core::gpu::{GpuInfo, Kernel};
+use oxidnn_core::plan::Candidates;
 use oxidnn_cuda::target_names;
 use oxidnn_registry::OPS;
 
@@ -20,4 +22,28 @@ fn every_solution_fits_its_target() {
             }
         }
     }
+}
+
+/// The blocks of a launch or a cluster that must be resident together, for each configuration that has any.
+fn resident_together(line: &str, reserved_sms: usize) -> Vec<(bool, usize)> {
+    let gpu = GpuInfo { reserved_sms, ..oxidnn_backends::target("h100").unwrap() };
+    let words = Vec::from_iter(line.split_whitespace().map(String::from));
+    let job = oxidnn_miopen::bases::parse(&words, Default::default()).unwrap_or_else(|why| panic!("{}", why.message()));
+    let offered = Candidates::of(&*job.steps[0].case.problem, &Target::Gpu(gpu)).offered;
+    let kernels = offered.iter().flat_map(|candidate| candidate.solution().kernels());
+    let blocks = |kernel: &Kernel| kernel.settings().find(|(name, _)| *name == "BLOCKS")?.1.parse().ok();
+    kernels
+        .filter(|it| it.entry() == "rnn_persistent")
+        .filter_map(|it| Some((it.is_cooperative(), blocks(it)?)))
+        .collect()
+}
+
+#[test]
+fn recurrent_kernels_leave_the_reserved_multiprocessors_free() {
+    let most = |hidden: usize, is_cooperative, reserved_sms| {
+        let groups = resident_together(&format!("rnnfp16 -n 8 -W 64 -H {hidden} -k 8 -m lstm -F 1"), reserved_sms);
+        groups.into_iter().filter(|group| group.0 == is_cooperative).map(|group| group.1).max()
+    };
+    assert_eq!([0, 32].map(|reserved_sms| most(1024, true, reserved_sms)), [Some(128), Some(64)]);
+    assert_eq!([0, 32].map(|reserved_sms| most(256, false, reserved_sms)), [Some(16), Some(8)]);
 }

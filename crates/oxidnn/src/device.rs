@@ -57,6 +57,16 @@ impl DeviceOptions {
         self.0.target = Some(name.into());
         self
     }
+
+    /// Keeps `count` of a GPU's multiprocessors out of the kernels whose blocks must all run at once, which only recurrent
+    /// layers have. Set it to the blocks of a collective that runs beside them: 32 is enough for NCCL's defaults. Otherwise
+    /// such a layer waits for the collective to end.
+    ///
+    /// The default is 0.
+    pub fn reserved_multiprocessors(mut self, count: usize) -> Self {
+        self.0.reserved_sms = count;
+        self
+    }
 }
 
 /// A CPU or a GPU. Clones are cheap, and share its threads, its kernels and its default stream.
@@ -69,7 +79,8 @@ struct Shared {
 }
 
 impl Device {
-    /// The first GPU if there is one, else the CPU. NVIDIA's come before AMD's, unless the program has loaded HIP.
+    /// The first GPU if there is one, else the CPU. NVIDIA's come before AMD's, unless the program has loaded HIP. It
+    /// passes over NVIDIA's GPUs from before Volta, which are not supported.
     pub fn auto() -> Result<Self> {
         Self::shared(oxidnn_backends::first_gpu().unwrap_or(DeviceName::Cpu))
     }

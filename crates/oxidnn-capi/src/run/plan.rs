@@ -118,7 +118,7 @@ impl Prepared {
                 (Runner::Chain(Box::new(plan)), operands)
             }
             Task::Operation(operation) => {
-                let plan = Plan::new(device, &operation, &choice.options(device, &operation))?;
+                let plan = choice.plan(device, &operation)?;
                 let operands = Self::operands([operation.inputs(), operation.outputs()], tensors)?;
                 (Runner::Operation(Box::new((*operation, plan))), operands)
             }
@@ -159,6 +159,19 @@ impl Prepared {
 impl Choice {
     pub fn exactly(solution: &Solution) -> Self {
         Self::Within { solution: solution.to_string().into(), bytes: solution.workspace_bytes() }
+    }
+
+    /// Solutions are listed without compiling them. So if the named one fails to load, another runs in its workspace.
+    fn plan(&self, device: &Device, operation: &Operation) -> oxidnn::Result<Plan> {
+        let options = self.options(device, operation);
+        Plan::new(device, operation, &options).or_else(|error| {
+            let is_named = matches!(self, Self::Solver(_) | Self::Within { .. });
+            if !is_named || !matches!(error, oxidnn::Error::Backend { .. }) {
+                return Err(error);
+            }
+            let bytes = operation.choose(device, &options)?.workspace_bytes();
+            Plan::new(device, operation, &PlanOptions::new().workspace_limit(bytes)).or(Err(error))
+        })
     }
 
     pub fn options(&self, device: &Device, operation: &Operation) -> PlanOptions {

@@ -46,7 +46,8 @@ impl<'a> Report<'a> {
                 gpu.l2_bytes >> 10,
                 gpu.clock_mhz
             ));
-            self.lines.push(format!("compiler: {}", platform.compiler().unwrap_or_else(|why| why.to_string())));
+            let compiler = platform.compiler(device.name().ordinal());
+            self.lines.push(format!("compiler: {}", compiler.unwrap_or_else(|why| why.to_string())));
         }
         let verdicts = device.cache_dir().and_then(|folder| stored_verdicts(folder).ok()).unwrap_or_default();
         self.lines.extend(verdicts.iter().map(|verdict| format!("self-check {verdict}")));

@@ -1,6 +1,8 @@
 //! The command as users run it: its output, its status, its files, and the logs that it reads.
 
 mod files;
+#[cfg(target_os = "linux")]
+mod nvidia;
 mod releases;
 mod run;
 mod stored;

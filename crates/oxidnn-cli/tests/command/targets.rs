@@ -51,7 +51,7 @@ fn a_base_command_keeps_its_own_flag_of_that_name() {
 
 #[test]
 fn warm_fills_a_targets_cache_with_only_a_compiler() {
-    if let Err(why) = oxidnn_backends::Platform::Cuda.compiler() {
+    if let Err(why) = oxidnn_backends::Platform::Cuda.compiler(None) {
         return oxidnn_check::skip("warming the cache for a target", &why);
     }
     let folder = tempfile::tempdir().unwrap();

@@ -29,7 +29,7 @@ pub(crate) const ALWAYS_FITS: usize = 32 << 20;
 /// Which device to open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceName {
-    /// The first GPU if there is one, else the CPU.
+    /// The first GPU that is supported if there is one, else the CPU.
     Auto,
     /// The CPU.
     Cpu,
@@ -91,6 +91,8 @@ pub struct DeviceOptions {
     pub isa: Option<Isa>,
     /// The architecture or card that a GPU is [narrowed](GpuInfo::narrowed_to) to when it is opened by name.
     pub target: Option<String>,
+    /// See [`GpuInfo::reserved_sms`].
+    pub reserved_sms: usize,
     /// How logs and the tuning database write problems.
     pub notation: Notation,
 }
@@ -184,7 +186,8 @@ impl Device {
         let pool = Pool::new(options.threads()?);
         let cache_dir = options.cache_dir();
         let name = backend.name();
-        let target = cost::calibrated(backend.info(), cache_dir.as_deref());
+        let info = GpuInfo { reserved_sms: options.reserved_sms, ..backend.info().clone() };
+        let target = cost::calibrated(&info, cache_dir.as_deref());
         let gpu = Some(Gpu::new(backend, cache_dir.as_deref()));
         Ok(Self(Arc::new(Inner { name, target, pool, gpu, cache_dir, notation: options.notation })))
     }

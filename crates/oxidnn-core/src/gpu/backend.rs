@@ -159,7 +159,7 @@ pub unsafe trait Backend: Compiler {
     /// # Safety
     /// `image` must be all that [`compile`](Compiler::compile) gave for this kernel, in this process or another.
     unsafe fn load(&self, kernel: &Kernel, image: &[u8]) -> Result<Handle>;
-    /// Queues a kernel.
+    /// Queues a kernel. If the driver refuses this kernel and would take others, the error is `Unavailable`.
     ///
     /// # Safety
     /// The parameters must be of the kernel's type, and valid for all that it does with them.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Feature, Features, MatrixInstruction, MatrixShape};
+use super::{ClusterCounts, Feature, Features, MatrixInstruction, MatrixShape};
 use crate::cost::{Cost, CostTable};
 use crate::tensor::DType;
 use crate::{Result, unavailable};
@@ -49,6 +49,10 @@ pub struct GpuInfo {
     pub shared_bytes: usize,
     /// The most blocks in a cluster: 1 on a GPU without clusters.
     pub cluster_blocks: usize,
+    /// How many clusters of each size fit at once. Solvers ask [`resident_clusters`](Self::resident_clusters).
+    pub clusters: ClusterCounts,
+    /// The multiprocessors that blocks which must be resident together leave to other work, such as a collective.
+    pub reserved_sms: usize,
     /// The L2 cache.
     pub l2_bytes: usize,
     /// Cycles in a microsecond.
@@ -69,6 +73,19 @@ impl GpuInfo {
     pub fn matrix_instruction(&self, shape: MatrixShape, input: DType) -> Option<&'static MatrixInstruction> {
         let instructions = &self.architecture.matrix_instructions;
         instructions.iter().copied().find(|instruction| instruction.computes(shape, input))
+    }
+
+    /// The most blocks that a cooperative launch may have, if each takes a whole multiprocessor.
+    pub fn cooperative_blocks(&self) -> usize {
+        self.sms.saturating_sub(self.reserved_sms)
+    }
+
+    /// How many clusters of `blocks` run at once, if each block takes a whole multiprocessor. With 0, none may be launched.
+    pub fn resident_clusters(&self, blocks: usize) -> usize {
+        // Other work spreads over all the GPCs, and so leaves none whole for the largest clusters.
+        let most_blocks = if self.reserved_sms > 0 { self.clusters.most_blocks() / 2 } else { usize::MAX };
+        let fits = blocks <= self.cluster_blocks.min(most_blocks) && blocks <= self.cooperative_blocks();
+        if fits { self.clusters.of(blocks) } else { 0 }
     }
 
     /// The architecture that kernels are compiled for, whether or not the GPU is narrowed.

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::{self, Write};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use xxhash_rust::xxh3::Xxh3;
 
@@ -10,7 +11,7 @@ use super::loader::Function;
 use super::{Launch, PRELUDE};
 use crate::device::Stream;
 use crate::tensor::DType;
-use crate::{Result, require};
+use crate::{Error, Result, require};
 
 /// Device code that is embedded in the library. Made by [`source_file!`](crate::source_file).
 pub struct SourceFile {
@@ -57,6 +58,7 @@ pub struct Kernel {
     cooperative: bool,
     /// The first device's function, so that a launch there looks nothing up.
     pub(super) function: OnceLock<Function>,
+    has_failed: AtomicBool,
 }
 
 impl Kernel {
@@ -74,6 +76,7 @@ impl Kernel {
             early_start: false,
             cooperative: false,
             function,
+            has_failed: AtomicBool::new(false),
         }
         .number("THREADS", threads)
         .number("PARAMS_BYTES", params_bytes)
@@ -117,7 +120,7 @@ impl Kernel {
         self
     }
 
-    /// Starts all blocks together or fails, which lets them call `synchronize_grid()`. It rules out starting early.
+    /// Starts all blocks together or fails, which lets them wait for each other. It rules out starting early.
     pub fn cooperative(mut self) -> Self {
         self.cooperative = true;
         self
@@ -144,7 +147,20 @@ impl Kernel {
         let params = std::ptr::from_ref(params).into();
         let launch = Launch { kernel: self, function: gpu.function(self)?, blocks: blocks as u32, params };
         // SAFETY: the kernel asserts that its struct has this size, and the caller vouches for the contents.
-        unsafe { gpu.backend.launch(stream.handle(), &launch) }
+        let outcome = unsafe { gpu.backend.launch(stream.handle(), &launch) };
+        if let Err(Error::Unavailable { .. }) = outcome {
+            self.mark_failed();
+        }
+        outcome
+    }
+
+    /// Whether the compiler or the driver has turned this kernel down, so that another one might work.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.has_failed.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn mark_failed(&self) {
+        self.has_failed.store(true, Ordering::Relaxed);
     }
 
     /// Queues a kernel that covers `count` items with `FOR_EACH_INDEX`.

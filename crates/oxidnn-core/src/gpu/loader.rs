@@ -3,13 +3,13 @@
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError};
 
 use super::kernel::Identity;
 use super::{Backend, Handle, Kernel};
 use crate::device::Device;
 use crate::store::Store;
-use crate::{Result, require};
+use crate::{Error, Result, require};
 
 /// A loaded kernel, and the [`Gpu`] that it is valid on.
 pub(super) struct Function {
@@ -27,6 +27,8 @@ pub(crate) struct Gpu {
     functions: Mutex<HashMap<Identity, Arc<OnceLock<Result<Handle>>>>>,
     /// Whether each family of matrix kernels that has been used passed its self-check.
     pub verdicts: Mutex<HashMap<String, bool>>,
+    /// Guards the notice that a kernel has failed.
+    pub fallback_notice: Once,
 }
 
 impl Gpu {
@@ -34,7 +36,14 @@ impl Gpu {
         static NEXT_ID: AtomicUsize = AtomicUsize::new(0);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let disk = cache_dir.map(|root| Store::kernels(root, &backend.info().kernel_folder()));
-        Self { backend, id, disk, functions: Mutex::default(), verdicts: Mutex::default() }
+        Self {
+            backend,
+            id,
+            disk,
+            functions: Mutex::default(),
+            verdicts: Mutex::default(),
+            fallback_notice: Once::new(),
+        }
     }
 
     pub fn function(&self, kernel: &Kernel) -> Result<Handle> {
@@ -44,8 +53,12 @@ impl Gpu {
         let functions = || self.functions.lock().unwrap_or_else(PoisonError::into_inner);
         let cell = Arc::clone(functions().entry(kernel.identity.clone()).or_default());
         // A failure may pass (memory was short, say), so it is not remembered.
-        let handle = cell.get_or_init(|| self.load(kernel)).clone().inspect_err(|_| {
+        let handle = cell.get_or_init(|| self.load(kernel)).clone().inspect_err(|error| {
             functions().remove(&kernel.identity);
+            // A missing compiler is no fault of the kernel.
+            if let Error::Backend { .. } = error {
+                kernel.mark_failed();
+            }
         })?;
         kernel.function.get_or_init(|| Function { gpu: self.id, handle });
         Ok(handle)

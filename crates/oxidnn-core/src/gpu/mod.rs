@@ -1,6 +1,7 @@
 //! GPUs of any vendor: what solvers know of them, kernels as source, the kernel cache, and the seam to the back ends.
 
 mod backend;
+mod clusters;
 mod divisor;
 mod features;
 mod info;
@@ -11,6 +12,7 @@ mod offline;
 mod tensor_map;
 
 pub use backend::{Backend, Compiler, Handle, Launch, Memory};
+pub use clusters::ClusterCounts;
 pub use divisor::Divisor;
 pub use features::{Feature, Features};
 pub use info::{Architecture, GpuInfo};

@@ -12,6 +12,7 @@ mod call;
 mod candidate;
 mod children;
 pub mod database;
+mod fallback;
 mod find;
 mod op;
 mod program;

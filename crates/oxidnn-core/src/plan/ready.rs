@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::Write;
 use std::sync::{Arc, LazyLock};
 
+use super::fallback::{Fallback, failed_entries};
 use super::{
     Access, Argument, Binder, Call, Candidate, Choice, Effort, Operand, Packing, Parameter, PlanOptions, Problem,
     Sample, Scalars, TensorRef,
@@ -30,6 +31,8 @@ pub struct Plan {
     binder: Binder,
     /// Whether every output is empty.
     is_idle: bool,
+    /// Only if the solution was chosen for the user.
+    fallback: Option<Fallback>,
 }
 
 /// Constant weights in the form that some plans read.
@@ -74,7 +77,11 @@ impl Plan {
         let parameters = Parameter::of_operands(&operands, packing.as_ref().map(|(_, packing)| packing));
         let binder = Binder::new(device, parameters, workspace);
         let is_idle = operands.iter().all(|operand| !operand.is_output() || operand.desc.is_empty());
-        Ok(Self { operands, device: device.clone(), candidate, workspace, packing, binder, is_idle })
+        Ok(Self { operands, device: device.clone(), candidate, workspace, packing, binder, is_idle, fallback: None })
+    }
+
+    pub(super) fn with_fallback(self, fallback: Fallback) -> Self {
+        Self { fallback: Some(fallback), ..self }
     }
 
     /// The problem.
@@ -172,7 +179,29 @@ impl Plan {
             let _ = std::io::stderr().write_all(line.as_bytes());
         }
         // SAFETY: the caller's promise.
-        unsafe { self.run_unlogged(call) }
+        unsafe { self.run_or_fall_back(call) }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run).
+    unsafe fn run_or_fall_back(&self, call: &Call) -> Result<()> {
+        // SAFETY: the caller's promise. A substitute takes the same operands and packing, and no more workspace.
+        unsafe {
+            let Some(fallback) = &self.fallback else { return self.run_unlogged(call) };
+            if let Some(Some(substitute)) = fallback.substitute.get() {
+                return substitute.run_or_fall_back(call);
+            }
+            let error = match self.run_unlogged(call) {
+                Err(error) if !failed_entries(&self.candidate).is_empty() => error,
+                outcome => return outcome,
+            };
+            // The launches before the refused one may have updated an operand already, which must not happen twice.
+            let can_repeat = !self.operands.iter().any(|operand| operand.is_output() && operand.is_read(call.scalars));
+            match fallback.substitute_for(self, &error) {
+                Some(substitute) if can_repeat => substitute.run_or_fall_back(call),
+                _ => Err(error),
+            }
+        }
     }
 
     /// Runs for the library's own ends.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::children::choose_children;
 use super::database::{Database, Entry, Key};
+use super::fallback::{self, Fallback};
 use super::{Candidate, Candidates, Effort, Plan, PlanOptions, Problem, Sample, self_check};
 use crate::device::{Device, Stream};
 use crate::gpu::load_kernels;
@@ -35,7 +36,7 @@ pub struct Choice<'a> {
     /// What to store their ranking as.
     entry: Option<Entry>,
     mode: Mode,
-    workspace_limit: Option<usize>,
+    options: PlanOptions,
 }
 
 impl<'a> Choice<'a> {
@@ -76,7 +77,7 @@ impl<'a> Choice<'a> {
         if mode == Mode::Recall {
             choose_children(device, &mut candidates, mode, workspace_limit)?;
         }
-        Ok(Self { device, candidates, entry, mode, workspace_limit })
+        Ok(Self { device, candidates, entry, mode, options: options.clone() })
     }
 
     /// Whether the database has any entry that a choice for `problem` would consider.
@@ -90,24 +91,26 @@ impl<'a> Choice<'a> {
             return Ok(self.rank()?.swap_remove(0).0);
         }
         self.tune_children()?;
-        self_check::keep_trusted(self.device, &mut self.candidates, self.workspace_limit)?;
-        Plan::load(self.device, self.candidates.swap_remove(0))
+        self_check::keep_trusted(self.device, &mut self.candidates, self.options.workspace_limit)?;
+        Fallback::new(&self.options).load(self.device, self.candidates.swap_remove(0))
     }
 
     /// Children are tuned first, so that a program is timed as it will run.
     fn tune_children(&mut self) -> Result<()> {
         match self.mode {
             Mode::Recall => Ok(()),
-            mode => choose_children(self.device, &mut self.candidates, mode, self.workspace_limit),
+            mode => choose_children(self.device, &mut self.candidates, mode, self.options.workspace_limit),
         }
     }
 
     /// Times each candidate, and stores the result. Returns their plans and microseconds, fastest first.
     pub fn rank(mut self) -> Result<Vec<(Plan, f64)>> {
         self.tune_children()?;
-        self_check::keep_trusted(self.device, &mut self.candidates, self.workspace_limit)?;
-        let timed = time_candidates(self.device, self.candidates)?;
-        if let Some((database, entry)) = Database::of(self.device).zip(self.entry) {
+        self_check::keep_trusted(self.device, &mut self.candidates, self.options.workspace_limit)?;
+        let timed = time_candidates(self.device, &self.candidates, &self.options)?;
+        // A ranking that lacks a failed solution would outlast the compiler or the driver that is to blame.
+        let is_whole = self.candidates.iter().all(|candidate| fallback::failed_entries(candidate).is_empty());
+        if let Some((database, entry)) = Database::of(self.device).zip(self.entry).filter(|_| is_whole) {
             let ranking =
                 timed.iter().map(|(plan, time)| (plan.candidate().label(), (time * 100.0).round() / 100.0)).collect();
             database.offer(&Entry { ranking, ..entry });
@@ -149,18 +152,30 @@ fn stored_choice(mut entries: Vec<Entry>, key: &Key, allowed: &Candidates, curre
 }
 
 /// Times `candidates` on random data, and returns their plans with their times, fastest first.
-fn time_candidates(device: &Device, candidates: Vec<Candidate>) -> Result<Vec<(Plan, f64)>> {
-    load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution().kernels()))?;
+///
+/// It passes over those whose kernels fail. If all do, the best other solution takes their place.
+fn time_candidates(device: &Device, candidates: &[Candidate], options: &PlanOptions) -> Result<Vec<(Plan, f64)>> {
+    // This only compiles them in parallel. Loading each plan reports its own failure.
+    let _ = load_kernels(device, candidates.iter().flat_map(|candidate| candidate.solution().kernels()));
     let problem = candidates[0].problem();
     let sample = Sample::new(&Stream::new(device)?, problem.operands(), problem.scalars(), 0)?;
+    let time = |plan: Plan| plan.time_us(&[&sample], Effort::QUICK).map(|time| (plan, time));
     let mut timed = Vec::new();
     let mut out_of_memory = None;
+    let mut failure = None;
     for candidate in candidates {
-        let plan = Plan::load(device, candidate)?;
-        match plan.time_us(&[&sample], Effort::QUICK) {
-            Ok(time) => timed.push((plan, time)),
+        match Plan::load(device, candidate.clone()).and_then(time) {
+            Ok(result) => timed.push(result),
             Err(error @ Error::OutOfMemory { .. }) => out_of_memory = Some(error),
-            Err(error) => return Err(error),
+            Err(error) if fallback::failed_entries(candidate).is_empty() => return Err(error),
+            Err(error) => failure = failure.or(Some((candidate, error))),
+        }
+    }
+    if let Some((candidate, error)) = failure {
+        if timed.is_empty() {
+            timed.push(time(Fallback::new(options).replace(device, candidate, &error, None).ok_or(error)?)?);
+        } else {
+            fallback::give_notice(device, candidate, &error);
         }
     }
     timed.sort_by(|a, b| a.1.total_cmp(&b.1));

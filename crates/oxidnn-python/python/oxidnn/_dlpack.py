@@ -6,8 +6,8 @@ from typing import Any, Protocol, TypeVar
 from ._errors import ArgumentError
 from ._native import Array
 
-# DLPack's number for the default stream, by its number for the device: CUDA is 2, and ROCm is 10.
-_DEFAULT_STREAMS = {2: 1, 10: 0}
+# DLPack's number for the default stream, by its number for the device: CUDA is 2, ROCm 10 and CUDA's managed memory 13.
+_DEFAULT_STREAMS = {2: 1, 10: 0, 13: 1}
 
 
 class SupportsDLPack(Protocol):
@@ -24,15 +24,17 @@ def adopt(name: str, array: Any) -> Array:
     if hasattr(array, "is_neg") and array.is_neg():
         raise ArgumentError(f"{name} is negated lazily, which DLPack cannot say: call resolve_neg() first")
     numpy = sys.modules.get("numpy")
-    if numpy and isinstance(array, numpy.ndarray) and not (array.dtype.isnative and array.flags.aligned):
+    # NumPy's view of managed memory names a GPU, but NumPy neither has streams nor takes a GPU's results.
+    is_numpy = numpy is not None and isinstance(array, numpy.ndarray)
+    if is_numpy and not (array.dtype.isnative and array.flags.aligned):
         # DLPack has no byte order, and counts strides in whole elements.
         array = array.astype(array.dtype.newbyteorder("="))
-    stream = _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
+    stream = None if is_numpy else _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
     try:
         capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:
         capsule = array.__dlpack__(stream=stream)
-    view = Array.adopt(capsule)
+    view = Array.adopt(capsule, is_numpy)
     if view is not None:
         return view
     copy = getattr(array, "copy", None) or getattr(array, "clone", None)

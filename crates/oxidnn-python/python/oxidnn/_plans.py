@@ -31,10 +31,10 @@ def load_nvrtc() -> None:
 
 
 @functools.cache
-def _device(name: str, threads: tuple[int, int] | None) -> _native.Device:
+def _device(name: str, threads: tuple[int, int] | None, reserved_sms: int) -> _native.Device:
     if name != "cpu" and not name.startswith("hip"):
         load_nvrtc()
-    return _native.Device(name, threads)
+    return _native.Device(name, threads, reserved_sms)
 
 
 def plan_for(
@@ -44,15 +44,19 @@ def plan_for(
     tune: Callable[[], bool] | None,
     tensors: tuple[Described, ...],
     avoids_workspace: bool = False,
+    reserved_sms: int = 0,
     /,
     **settings: Hashable,
 ) -> _native.Plan:
-    """The plan for a `request`. `threads` is as in `_native.Device`, and `tune` is only asked if the plan is new."""
-    key = (op, device, threads, tune, tensors, avoids_workspace, *settings.items())
+    """The plan for a `request`. `tune` is only asked if the plan is new.
+
+    `threads` and `reserved_sms` are as in `_native.Device`.
+    """
+    key = (op, device, threads, tune, tensors, avoids_workspace, reserved_sms, *settings.items())
     plan: _native.Plan | None = CACHE.get(key)
     if plan is None:
         options = (tune is not None and tune(), 0 if avoids_workspace else sys.maxsize)
-        plan = _native.Plan(_device(device, threads), request(op, tensors, settings), *options)
+        plan = _native.Plan(_device(device, threads, reserved_sms), request(op, tensors, settings), *options)
         # A recurrent layer's key holds the batch size of every step.
         items = sum(len(value) for value in settings.values() if isinstance(value, tuple))
         CACHE.insert(key, plan, plan.host_bytes + _ITEM_BYTES * items)

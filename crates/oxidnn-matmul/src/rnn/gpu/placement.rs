@@ -1,7 +1,7 @@
 //! The ways to spread R and the samples over a GPU for `persistent.cu`, and a model of what a step costs in each.
 
 use oxidnn_core::cost::Cost;
-use oxidnn_core::gpu::{Feature, GpuInfo};
+use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::prices;
 
 use crate::rnn::{RnnPass, RnnProblem};
@@ -124,11 +124,10 @@ impl Placement {
         let partial = warps_k * samples * (16 * tiles_m * warps_m + 4) * size_of::<f32>();
         let shared_bytes = mailbox + partial + (fragments - held).max(1) * THREADS * 16;
 
-        // A cluster is within one GPC of 16 or so multiprocessors, and not every GPC is whole.
         let resident_groups = match exchange {
-            Exchange::Cluster if !gpu.has(Feature::Clusters) || blocks > gpu.cluster_blocks => 0,
-            Exchange::Cluster if blocks > 2 => (gpu.sms / 18) * (16 / blocks),
-            _ => gpu.sms / blocks,
+            Exchange::Block => gpu.sms / blocks,
+            Exchange::Cluster => gpu.resident_clusters(blocks),
+            Exchange::L2 => gpu.cooperative_blocks() / blocks,
         };
         if resident_groups == 0 || held == 0 || cells > 4 || tiles_n > 16 || shared_bytes > gpu.shared_bytes {
             return None;

@@ -31,6 +31,8 @@ _TYPES = (
 _TUNED_OPS = ("conv.", "linear.", "gemm", "bias_gradient", "batch_norm.")
 # A call on smaller tensors takes less time than handing it back would add.
 FEW_ELEMENTS = 1 << 15
+# Recurrent kernels whose blocks must all run at once leave this many multiprocessors to NCCL's.
+_COLLECTIVE_SMS = 32
 # Whole lines of a GPU's cache.
 _SCRATCH_ALIGNMENT = 256
 
@@ -136,7 +138,9 @@ class Script:
         threads = None if self.is_on_gpu else _settings.lent_threads(self.setting(torch.get_num_threads))
         tune = _settings.tuner(self.device) if op.startswith(_TUNED_OPS) and _settings.is_benchmarking() else None
         device = _settings.device_name(self.device)
-        plan = plan_for(op, device, threads, tune, described, self.is_host_bound, **settings)
+        leaves_room = self.is_on_gpu and op.startswith("rnn.") and self.setting(_settings.has_process_group)
+        reserved_sms = _COLLECTIVE_SMS if leaves_room else 0
+        plan = plan_for(op, device, threads, tune, described, self.is_host_bound, reserved_sms, **settings)
         self._steps.append((plan, list(present.values()), scalars))
 
     def _aligned(self, x: Operand) -> Operand:

@@ -38,6 +38,10 @@ def is_benchmarking() -> bool:
     return bool(_CUDNN.benchmark)
 
 
+def has_process_group() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
 def device_name(device: torch.device) -> str:
     """oxidnn's name for it. A ROCm build of PyTorch calls AMD's GPUs `cuda`."""
     return f"hip:{device.index}" if device.type == "cuda" and torch.version.hip else str(device)
