@@ -2,12 +2,14 @@
 //!
 //! It compiles every tuned kernel that default plans choose for the GPU gate's workload, since spills come with real
 //! sizes. To those it adds the fewest variants from each op's random problems that give each setting of each kernel every
-//! kind of value that it takes. Portable kernels differ little between architectures, so sm_80 takes one variant of each.
+//! kind of value that it takes. Portable kernels differ little between architectures, and their spills do not count. So only
+//! sm_90a takes them, without the optimiser, and `sample` compiles one variant of each in full.
 //!
 //! `OXIDNN_OPS=a,b` limits this to some ops, among which `workload` and `huge` count. `OXIDNN_WORKLOAD=FILE` names another
-//! workload, and `--nocapture` shows each kernel's registers and spills.
+//! workload, and `--nocapture` shows each tuned kernel's registers and spills.
 
 mod amd;
+mod sample;
 mod spills;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +18,7 @@ use oxidnn_check::{Selftest, kernels_for_checking, skip};
 use oxidnn_core::cpu::Pool;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel};
-use oxidnn_core::plan::{Candidate, Candidates};
+use oxidnn_core::plan::{Candidate, Candidates, GpuReference};
 use oxidnn_cuda::{CudaCompiler, Nvrtc};
 use oxidnn_miopen::{bases, log};
 use oxidnn_registry::OPS;
@@ -24,11 +26,8 @@ use oxidnn_registry::OPS;
 const GATE_WORKLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../bench/gate/workload.txt");
 
 /// Lists what compiling a kernel would exercise.
-fn features(kernel: &Kernel, is_thorough: bool) -> Vec<String> {
+fn features(kernel: &Kernel) -> Vec<String> {
     let entry = kernel.entry();
-    if !is_thorough && !spills::is_tuned(kernel) {
-        return vec![entry.into()];
-    }
     let feature = |(name, value): (&str, String)| match value.parse::<i64>() {
         // Sizes select code only by being none, one or several.
         Ok(number) => format!("{entry} {name} {}", number.min(2)),
@@ -46,10 +45,10 @@ fn features(kernel: &Kernel, is_thorough: bool) -> Vec<String> {
 }
 
 /// Adds to `chosen` until every feature of `kernels` is covered, each time the kernel with the most that are not.
-fn cover<'a>(chosen: &mut Vec<&'a Kernel>, kernels: impl Iterator<Item = &'a Kernel>, is_thorough: bool) {
-    let distinct: BTreeMap<_, _> = kernels.map(|kernel| (features(kernel, is_thorough), kernel)).collect();
+fn cover<'a>(chosen: &mut Vec<&'a Kernel>, kernels: impl Iterator<Item = &'a Kernel>) {
+    let distinct: BTreeMap<_, _> = kernels.map(|kernel| (features(kernel), kernel)).collect();
     let mut left = Vec::from_iter(distinct);
-    let mut covered = BTreeSet::from_iter(chosen.iter().flat_map(|kernel| features(kernel, is_thorough)));
+    let mut covered = BTreeSet::from_iter(chosen.iter().flat_map(|kernel| features(kernel)));
     loop {
         for (features, _) in &mut left {
             features.retain(|feature| !covered.contains(feature));
@@ -82,10 +81,15 @@ fn default_choices(path: &str, target: &Target) -> Vec<Candidate> {
 
 /// Compiles a kernel, and says what is wrong with it.
 fn compile(compiler: &CudaCompiler, kernel: &Kernel) -> Result<(), String> {
-    let log = compiler.compile_with_log(kernel).map_err(|error| error.to_string())?.log;
+    let is_tuned = spills::is_tuned(kernel);
+    let compiled = if is_tuned { compiler.compile_with_log(kernel) } else { compiler.compile_unoptimised(kernel) };
+    let log = compiled.map_err(|error| error.to_string())?.log;
     // The assembler says "Potential Performance Loss" when it has to serialise wgmma or ignore setmaxnreg.
     if log.contains("warning") || log.contains("Performance Loss") {
         return Err(format!("{kernel}\n{log}"));
+    }
+    if !is_tuned {
+        return Ok(());
     }
     let usage = log.lines().filter(|line| line.contains("spill") || line.contains("Used")).map(str::trim);
     println!("{kernel}\n    {}", Vec::from_iter(usage).join("; "));
@@ -104,18 +108,36 @@ fn random_problems(count: usize) -> Vec<Selftest> {
     tests
 }
 
-/// Gives `take` the kernels of every solution of these problems, and those that check them.
+/// What holds the kernels of every solution of some problems, and those that check them.
+struct Listing {
+    candidates: Vec<Candidate>,
+    references: Vec<Box<dyn GpuReference>>,
+    helpers: Vec<Kernel>,
+}
+
+impl Listing {
+    fn new(tests: &[Selftest], target: &Target) -> Self {
+        let problems = || tests.iter().flat_map(Selftest::cases).map(|case| &*case.problem);
+        Self {
+            candidates: tests.iter().flat_map(|test| test.candidates(target)).flatten().collect(),
+            references: problems().filter_map(|problem| problem.gpu_reference()).collect(),
+            helpers: problems().flat_map(kernels_for_checking).collect(),
+        }
+    }
+
+    fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+        let own = self.candidates.iter().flat_map(|candidate| candidate.solution().kernels());
+        own.chain(self.references.iter().flat_map(|reference| reference.kernels())).chain(&self.helpers)
+    }
+}
+
+/// Gives `take` the kernels of a [`Listing`].
 fn with_kernels(tests: &[Selftest], target: &Target, take: impl FnOnce(Vec<&Kernel>)) {
-    let problems = || tests.iter().flat_map(Selftest::cases).map(|case| &*case.problem);
-    let candidates: Vec<_> = tests.iter().flat_map(|test| test.candidates(target)).flatten().collect();
-    let references: Vec<_> = problems().filter_map(|problem| problem.gpu_reference()).collect();
-    let helpers: Vec<_> = problems().flat_map(kernels_for_checking).collect();
-    let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
-    take(own.chain(references.iter().flat_map(|reference| reference.kernels())).chain(&helpers).collect());
+    take(Listing::new(tests, target).kernels().collect());
 }
 
 fn compile_for(gpu: GpuInfo) {
-    let compiler = match Nvrtc::find(None) {
+    let compiler = match Nvrtc::any() {
         Ok(_) => CudaCompiler::new(gpu.clone()).unwrap(),
         Err(why) if std::env::var_os("OXIDNN_NVRTC").is_none() => return skip("compiling the GPU kernels", &why),
         Err(why) => panic!("{why}"),
@@ -127,16 +149,17 @@ fn compile_for(gpu: GpuInfo) {
     let distinct = BTreeMap::from_iter(tuned_defaults.map(|kernel| (kernel.to_string(), kernel)));
     with_kernels(&random_problems(400), &target, |all| {
         let mut kernels = Vec::from_iter(distinct.into_values());
-        cover(&mut kernels, all.into_iter(), gpu.has(Feature::Wgmma));
-        compile_all(&compiler, &kernels);
+        let takes_portable = gpu.has(Feature::Wgmma);
+        cover(&mut kernels, all.into_iter().filter(|kernel| takes_portable || spills::is_tuned(kernel)));
+        assert!(!kernels.is_empty() || !takes_portable);
+        assert_no_faults(&kernels, |kernel| compile(&compiler, kernel));
     });
 }
 
-fn compile_all(compiler: &CudaCompiler, kernels: &[&Kernel]) {
+fn assert_no_faults<T: Sync>(kernels: &[T], check: impl Fn(&T) -> Result<(), String> + Sync) {
     let pool = Pool::new(std::thread::available_parallelism().map_or(1, usize::from));
-    let outcomes = pool.map(kernels.len(), |index| compile(compiler, kernels[index]));
+    let outcomes = pool.map(kernels.len(), |index| check(&kernels[index]));
     let faults: Vec<_> = outcomes.into_iter().filter_map(Result::err).collect();
-    assert!(!kernels.is_empty());
     let first = faults[..faults.len().min(8)].join("\n");
     assert!(faults.is_empty(), "{} of {} kernels have faults; the first are:\n{first}", faults.len(), kernels.len());
 }

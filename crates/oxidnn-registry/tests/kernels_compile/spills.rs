@@ -98,9 +98,6 @@ fn spilled_bytes(log: &str) -> Option<usize> {
 
 /// Fails if a tuned kernel spills more than it is known to, given the compiler's log.
 pub fn check(kernel: &Kernel, log: &str) -> Result<(), String> {
-    if !is_tuned(kernel) {
-        return Ok(());
-    }
     let bytes =
         spilled_bytes(log).ok_or_else(|| format!("{kernel}\n    has no figure for spills in its log:\n{log}"))?;
     match KNOWN_SPILLS.iter().filter(|known| known.covers(kernel)).max_by_key(|known| known.bytes) {

@@ -67,7 +67,7 @@ fn every_kernel_compiles() {
             let distinct = BTreeMap::from_iter(all.iter().map(|&kernel| (family(kernel), kernel)));
             let mut kernels = Vec::from_iter(distinct.into_values());
             if std::env::var_os("OXIDNN_THOROUGH").is_some() {
-                super::cover(&mut kernels, all.into_iter(), true);
+                super::cover(&mut kernels, all.into_iter());
             }
             assert!(!kernels.is_empty());
             faults.extend(kernels.into_iter().filter_map(|kernel| compile(&compiler, kernel).err()));

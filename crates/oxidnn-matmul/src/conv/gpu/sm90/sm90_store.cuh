@@ -49,7 +49,7 @@ union EpilogueStorage {
         u8 rounded[SPLIT_K ? 1 : 2][SPLIT_K ? 1 : CONSUMER_WARPS][FRAGMENT_M * ROW_BYTES];
         // For each pair of a tile's columns: the first one's multiplier and offset, and then the second one's.
         Vector<f32, 4> coefficients[TILES_IN_FLIGHT][HAS_COEFFICIENTS ? TILE_N / 2 : 1];
-    };
+    } direct;  // NVRTC 12.6 and earlier need it to have a name.
     StagedAccumulators<FRAGMENT_M, STRIP_N> general[SPLIT_K ? 1 : CONSUMER_WARPS];
 };
 
@@ -84,7 +84,7 @@ struct TileStorer {
         // The other warps may still be reading the previous tile's.
         sync_threads(COEFFICIENT_BARRIERS + tile_in_flight(), THREADS_IN_TILE);
         if (pair < TILE_N / 2) {
-            storage.coefficients[tile_in_flight()][pair] = coefficients;
+            storage.direct.coefficients[tile_in_flight()][pair] = coefficients;
         }
     }
 
@@ -144,7 +144,7 @@ struct TileStorer {
     // The i-th of this lane's accumulators, scaled and offset.
     FN f32 affine(const Accumulator* accumulators, int i) const {
         if constexpr (HAS_COEFFICIENTS) {
-            const Vector<f32, 4> coefficients = storage.coefficients[tile_in_flight()][i / 4 * 4 + lane % 4];
+            const Vector<f32, 4> coefficients = storage.direct.coefficients[tile_in_flight()][i / 4 * 4 + lane % 4];
             return coefficients[i % 2 * 2] * f32(accumulators[i]) + coefficients[i % 2 * 2 + 1];
         } else {
             return epilogue.alpha * f32(accumulators[i]);
@@ -243,7 +243,7 @@ struct TileStorer {
 
             buffer ^= 1;
             const int owner = STORE_MODE == BY_COLUMNS ? warp / WARPGROUP_WARPS * WARPGROUP_WARPS : warp;
-            u8* const strip = storage.rounded[buffer][owner];
+            u8* const strip = storage.direct.rounded[buffer][owner];
             round_strip<Half>(strip, values, smaller(STRIP_N, MMA_N - column));
             if constexpr (STORE_MODE == BY_TMA) {
                 fence_async_proxy();
