@@ -246,10 +246,17 @@ def test_attention_that_is_written_out_fuses(device):
     assert found == {"linear+bias": 1, "attention+bmm+softmax+bmm": 1, "attention+bmm+bias+softmax+bmm": 1}
 
 
-def test_attention_that_is_written_out_trains(device, monkeypatch):
-    # Inductor's pattern asks for this on a GPU. No product of the graph is left to use it.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+@pytest.fixture
+def tf32_products():
+    earlier = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = earlier
 
+
+# Inductor's pattern asks for TF32 on a GPU. No product of the graph is left to use it.
+@pytest.mark.usefixtures("tf32_products")
+def test_attention_that_is_written_out_trains(device):
     def forward(_, q, k, v):
         return torch.matmul(q, k.transpose(-2, -1)).div(4.0).softmax(dim=-1).matmul(v)
 

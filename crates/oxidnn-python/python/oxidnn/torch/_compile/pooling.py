@@ -9,14 +9,15 @@ from .graph import Editor, Estimate, Like, Request, arguments, item, only_user, 
 from .inductor import aten, hint
 
 _FORWARD = aten.max_pool2d_with_indices.default
-OPS = (_FORWARD,)
+_BACKWARD = aten.max_pool2d_with_indices_backward.default
+OPS = (_FORWARD, _BACKWARD)
 _WINDOW = ("kernel_size", "stride", "padding", "dilation")
 
 
 def _max_pool(editor: Editor, node: Node) -> None:
     given = arguments(node)
     x, y, backward = given["self"], item(node, 0), only_user(item(node, 1))
-    if y is None or backward is None or backward.target is not aten.max_pool2d_with_indices_backward.default:
+    if y is None or backward is None or backward.target is not _BACKWARD:
         raise LeftToPyTorch("only the gradient of a maximum gains")
     window = [[it] if isinstance(it := given[name], int) else list(it) for name in _WINDOW]
     if value(x).dim() != 4 or not all(isinstance(it, int) for lengths in window for it in lengths):
@@ -48,4 +49,4 @@ def _max_pool(editor: Editor, node: Node) -> None:
 
 
 def rewrite(editor: Editor) -> None:
-    editor.rewrite_each("max_pool", OPS, _max_pool)
+    editor.rewrite_each("max_pool", [_FORWARD], _max_pool)
