@@ -40,15 +40,18 @@ fn random_weights(constructor: Constructor, dtype: DType, device: &Device) -> Re
     let variables = VarMap::new();
     constructor(VarBuilder::from_varmap(&variables, DType::F32, &Device::Cpu))?;
     let variables = variables.data().lock().map_err(candle::Error::msg)?;
-    let detached = variables.iter().map(|(name, variable)| (name.clone(), variable.as_detached_tensor()));
+    // MobileNetV4 asks for these in case the weights have them. They would be drawn as zeros, and silence every block.
+    let present = variables.iter().filter(|(name, _)| !name.contains("layer_scale"));
+    let detached = present.map(|(name, variable)| (name.clone(), variable.as_detached_tensor()));
     Ok(VarBuilder::from_tensors(detached.collect(), dtype, device))
 }
 
-/// The distance between two results, as a share of the first one's norm.
-fn difference(expected: &Tensor, got: &Tensor) -> Result<f64> {
+/// The distance between two results, as a share of how far the input moved the first from that of a blank image.
+fn difference(expected: &Tensor, got: &Tensor, blank: &Tensor) -> Result<f64> {
     let expected = expected.to_dtype(DType::F64)?;
-    let norm = |tensor: &Tensor| tensor.sqr()?.sum_all()?.sqrt()?.to_scalar::<f64>();
-    Ok(norm(&(got.to_dtype(DType::F64)? - &expected)?)? / norm(&expected)?)
+    let distance =
+        |other: &Tensor| (other.to_dtype(DType::F64)? - &expected)?.sqr()?.sum_all()?.sqrt()?.to_scalar::<f64>();
+    Ok(distance(got)? / distance(blank)?)
 }
 
 /// The median milliseconds of each network. They take turns, so that a change in the machine's speed meets both.
@@ -79,7 +82,8 @@ fn bench(options: &Options) -> Result<()> {
         for &batch in &options.batch {
             let x = Tensor::randn(0f32, 1.0, (batch, 3, 224, 224), &device)?.to_dtype(dtype)?;
             // This also plans, and wakes the threads.
-            let difference = difference(&x.apply(&networks[0])?, &x.apply(&networks[1])?)?;
+            let blank = x.zeros_like()?.apply(&networks[1])?;
+            let difference = difference(&x.apply(&networks[0])?, &x.apply(&networks[1])?, &blank)?;
             if difference.is_nan() || difference > limit {
                 bail!("the results of {name} must differ by at most {limit:e}, got {difference:e}");
             }
