@@ -1,5 +1,8 @@
 //! Element types.
 
+use std::array::from_fn;
+use std::sync::LazyLock;
+
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
 
@@ -143,6 +146,10 @@ macro_rules! elements {
     )+};
 }
 
+// Widening is a loop over bits, which would be most of a reference's time.
+static E4M3_VALUES: LazyLock<[f64; 256]> = LazyLock::new(|| from_fn(|bits| F8E4M3::from_bits(bits as u8).to_f64()));
+static E5M2_VALUES: LazyLock<[f64; 256]> = LazyLock::new(|| from_fn(|bits| F8E5M2::from_bits(bits as u8).to_f64()));
+
 elements! {
     F32 f32: f64::from, |v| v as f32;
     F16 f16: f16::to_f64, |v| f16::from_f32(v as f32);
@@ -155,6 +162,6 @@ elements! {
     U16 u16: f64::from, |v| v as u16;
     U32 u32: f64::from, |v| v as u32;
     U64 u64: |v| v as f64, |v| v as u64;
-    F8E4M3 F8E4M3: |v: F8E4M3| v.to_f64(), |v| F8E4M3::from_f32(v as f32);
-    F8E5M2 F8E5M2: |v: F8E5M2| v.to_f64(), |v| F8E5M2::from_f32(v as f32);
+    F8E4M3 F8E4M3: |v: F8E4M3| E4M3_VALUES[usize::from(v.to_bits())], |v| F8E4M3::from_f32(v as f32);
+    F8E5M2 F8E5M2: |v: F8E5M2| E5M2_VALUES[usize::from(v.to_bits())], |v| F8E5M2::from_f32(v as f32);
 }

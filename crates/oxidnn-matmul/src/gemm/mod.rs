@@ -168,6 +168,10 @@ impl Problem for Gemm {
         PostOps::nan_policy(input)
     }
 
+    fn reference_flops(&self) -> f64 {
+        self.product.reference_flops()
+    }
+
     fn work(&self) -> Work {
         self.product.work()
     }

@@ -158,6 +158,10 @@ impl Problem for Linear {
         PostOps::nan_policy(input)
     }
 
+    fn reference_flops(&self) -> f64 {
+        self.product.reference_flops()
+    }
+
     fn work(&self) -> Work {
         self.product.work()
     }

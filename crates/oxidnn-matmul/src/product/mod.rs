@@ -118,6 +118,14 @@ impl Product {
         self.post_ops.scalars(self.tensors[2].1.dtype())
     }
 
+    /// The reference walks along K, and takes a whole cache line for each term of an operand that is not K-major.
+    pub fn reference_flops(&self) -> f64 {
+        const CACHE_MISS: f64 = 32.0;
+        let [a, b, _] = self.tensors.map(|(_, desc)| desc);
+        let k_strides = [a.strides()[a.rank() - 1], b.strides()[b.rank() - 2]];
+        self.work().flops * (1.0 + CACHE_MISS * k_strides.iter().filter(|&&stride| stride > 1).count() as f64)
+    }
+
     pub fn work(&self) -> Work {
         let sums = self.tensors[2].1.len() * if self.post_ops.gate().is_some() { 2 } else { 1 };
         let bytes = self.tensors.iter().map(|(_, desc)| desc.bytes()).sum::<usize>() + self.post_ops.bytes();
