@@ -78,9 +78,19 @@ pub fn solve_in_strips(problem: &Lrn, _: &GpuInfo) -> Solutions {
         && problem.operands().iter().all(|it| aligned(&it.desc));
     let solution = |&most: &usize| {
         let rows = if is_square { length.div_ceil(length.div_ceil(most).max(1)).max(2) } else { most };
+        // Left to itself, the compiler would spill a square window's strip, and take registers that a column does not need.
+        let is_small = !is_square && problem.size <= 5;
         let kernel = Kernel::new::<Params>(&SOURCE, "lrn_strips", THREADS)
-            // Left to itself, the compiler would sooner spill a strip than have fewer blocks on an SM.
-            .number("BLOCKS_PER_SM", 4)
+            .number(
+                "BLOCKS_PER_SM",
+                if !is_small {
+                    4
+                } else if problem.dy.is_some() {
+                    6
+                } else {
+                    9
+                },
+            )
             .number("VECTOR", if has_vectors { 4 } else { 1 })
             .number("WINDOW_H", height)
             .number("WINDOW_W", width);

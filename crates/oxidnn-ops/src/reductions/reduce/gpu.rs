@@ -13,8 +13,11 @@ use crate::engines::joint_walk::{self, JointWalk, ThreadGroup};
 static SOURCE: SourceFile = source_file!("reduce.cu", joint_walk::SOURCE);
 
 const THREADS: usize = 256;
+/// The blocks on each SM of a sum down columns, which keeps more values in registers than other reductions.
+const COLUMN_SUM_BLOCKS: usize = 3;
 /// The loads that a thread has in flight, if they are 16 bytes each. It has twice as many smaller ones.
 const LOADS: usize = 4;
+const CACHE_LINE_BYTES: usize = 128;
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -70,14 +73,14 @@ impl Stage {
             .flag("ACROSS", across > 0 && vector > 1)
             .number("COMBINE", problem.combine() as usize)
             .starts_early();
+        let is_column_sum = across > 0 && problem.combine() == Combine::Add && accumulator(problem) == DType::F32;
+        let kernel = if is_column_sum { kernel.number("BLOCKS_PER_SM", COLUMN_SUM_BLOCKS) } else { kernel };
         let per_thread = if vector * dtype.size() == VECTOR_BYTES { LOADS } else { 2 * LOADS };
         // A thread group is large enough to read whole cache lines and to fill the GPU, if it has the loads to share.
-        let (least, most) = match across {
-            0 => (gpu.warp, THREADS),
-            _ => {
-                (THREADS / across.next_power_of_two().min(THREADS), THREADS / across.next_power_of_two().min(gpu.warp))
-            }
-        };
+        let lanes_in_line = (CACHE_LINE_BYTES / (vector * dtype.size())).min(gpu.warp);
+        let group_beside = |lanes: usize| THREADS / across.next_power_of_two().min(lanes);
+        let (least, most) =
+            if across == 0 { (gpu.warp, THREADS) } else { (group_beside(THREADS), group_beside(lanes_in_line)) };
         let wanted = (4 * resident_threads(gpu) / outputs.max(1)).next_power_of_two().clamp(least, most);
         let size = wanted.min(loads.div_ceil(per_thread).next_power_of_two());
         let group = if across > 0 { ThreadGroup::interleaved(size, THREADS) } else { ThreadGroup::adjacent(size) };
@@ -129,14 +132,17 @@ pub fn solve(problem: &Reduce, gpu: &GpuInfo) -> Solutions {
     let stage = || Stage::new(problem, x.dtype(), vector, across, counts, gpu);
     let blocks = stage().blocks.max(1);
     let group_threads = stage().group.size();
-    let resident = resident_threads(gpu) / THREADS;
+    let resident = if runs_across { gpu.sms * COLUMN_SUM_BLOCKS } else { resident_threads(gpu) / THREADS };
     let mut splits =
         Vec::from([0, 4, 1].map(|waves| (waves * resident / blocks).min(loads / (group_threads * 2 * LOADS)).max(1)));
     splits.sort_unstable();
     splits.dedup();
     boxed(splits.into_iter().map(|parts| {
         let join = (parts > 1).then(|| Stage::new(problem, accumulator(problem), 1, 0, [results.len(), parts], gpu));
-        let tail = 1.0 + 0.5 * resident as f64 / (blocks * parts) as f64;
+        let waves = (blocks * parts) as f64 / resident as f64;
+        // Each block that runs across the results has many of those to combine, so one full wave of them is best.
+        let tail =
+            if runs_across && join.is_some() { waves.max(1.0).sqrt() / waves.min(1.0) } else { 1.0 + 0.5 / waves };
         let cost = LAUNCH.times(1 + join.iter().len()) + DRAM_BYTE.times(x.bytes()) * tail;
         Launches { problem: problem.clone(), results, terms, parts, first: stage(), join, cost }
     }))

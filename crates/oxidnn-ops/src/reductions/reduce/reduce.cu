@@ -110,6 +110,7 @@ struct PartialOf<LARGEST> {
 };
 
 using Partial = PartialOf<COMBINE>;
+using Partials = Vector<Partial, RESULTS>;
 constexpr bool ADDS = COMBINE == ADD || COMBINE == ADD_AND_COUNT;
 constexpr bool HAS_INDEX = COMBINE == LARGEST || COMBINE == ADD_AND_COUNT;
 
@@ -147,7 +148,7 @@ FN void finish(const Params& p, i64 y_offset, i64 index_offset, Partial partial)
 
 // With PLAIN, a term is the element as it stands.
 template <bool PLAIN>
-FN void accumulate(const Params& p, const T* x, i64 first, i64 end, Partial (&partials)[RESULTS]) {
+FN void accumulate(const Params& p, const T* x, i64 first, i64 end, Partials& partials) {
     const int step = p.group.size * (ACROSS ? 1 : VECTOR);
     const Real neutral = p.neutral;
     const Real sign = p.steps & NEGATE ? -1 : 1;
@@ -204,7 +205,7 @@ KERNEL(reduce, Params, p) {
     const i64 first = part * p.part_length;
     const i64 end = result < p.results.count ? smaller(first + p.part_length, p.terms.count) : 0;
 
-    Partial partials[RESULTS];
+    Partials partials;
     UNROLL
     for (int r = 0; r < RESULTS; r++) {
         partials[r] = {Real(p.neutral)};
@@ -215,10 +216,13 @@ KERNEL(reduce, Params, p) {
     } else {
         accumulate<true>(p, x, first, end, partials);
     }
-    UNROLL
-    for (int r = 0; r < RESULTS; r++) {
-        partials[r] = p.group.all_reduce(partials[r], [](Partial a, Partial b) { return a.with(b); });
-    }
+    partials = p.group.all_reduce(partials, [](Partials mine, const Partials& other) {
+        UNROLL
+        for (int r = 0; r < RESULTS; r++) {
+            mine[r] = mine[r].with(other[r]);
+        }
+        return mine;
+    });
     if (p.group.rank() > 0 || result >= p.results.count) {
         return;
     }
