@@ -168,6 +168,11 @@ FN u32 round_byte_pair(f32 low, f32 high) {
         return round_fp8_pair<To>(low, high);
     }
 #endif
+#if HAS_PACKED_CONVERSION
+    if constexpr (same<To, i8>) {
+        return round_i8_pair(low, high);
+    }
+#endif
     return round_to_byte<To>(low) | u32(round_to_byte<To>(high)) << 8;
 }
 

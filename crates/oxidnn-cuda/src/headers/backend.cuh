@@ -101,6 +101,20 @@ FN u32 round_pair(f32 low, f32 high) {
     }
     return pair;
 }
+
+// The assembler makes one instruction of these three.
+FN u32 round_i8_pair(f32 low, f32 high) {
+    u32 pair;
+    asm("{"
+        ".reg .s32 low, high;"
+        "cvt.rni.s32.f32 low, %1;"
+        "cvt.rni.s32.f32 high, %2;"
+        "cvt.pack.sat.s8.s32.b32 %0, high, low, 0;"
+        "}"
+        : "=r"(pair)
+        : "f"(low), "f"(high));
+    return pair;
+}
 #endif
 
 #if HAS_FP8_CONVERSION

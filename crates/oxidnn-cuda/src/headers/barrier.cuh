@@ -7,6 +7,11 @@ static_assert(HAS_TMA || HAS_CLUSTERS, "the target has no barriers that count by
 // A named barrier for a set of whole warps. Each set needs an `id` of its own, from 1 to 15.
 FN void sync_threads(int id, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
+// Counts this warp in at such a barrier, without waiting for it.
+FN void arrive_at_barrier(int id, int threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 // A phase completes once all its arrivals are in, and all the bytes that they announced have landed.
 struct Barrier {
     u64 state;

@@ -198,6 +198,9 @@ pub struct Correlation {
     pub phases_apart: bool,
     /// Whether this is a batch of plain GEMMs along the depth and the height, each of which has its own B there.
     pub is_batched: bool,
+    /// Whether B and the coefficients have a second N columns, of gates. The epilogue's activation of those multiplies the
+    /// first N. Only [`gated_candidates`](super::gated_candidates) sets this.
+    pub is_gated: bool,
 }
 
 impl Correlation {
@@ -228,6 +231,7 @@ impl Correlation {
             packed_weights: conv.packed_weights,
             phases_apart: false,
             is_batched: false,
+            is_gated: false,
         }
     }
 

@@ -25,7 +25,7 @@ mod tests;
 mod view;
 
 pub(crate) use gpu::LONGEST_TENSOR_CORE_SUM;
-pub(crate) use gpu::products::{batched_candidates, subnormal_safe_candidates};
+pub(crate) use gpu::products::{batched_candidates, gated_candidates, subnormal_safe_candidates};
 pub use layer::{AxisGeometry, Layer};
 pub use options::ConvOptions;
 pub use problem::{ConvProblem, Pass};

@@ -6,10 +6,13 @@ use oxidnn_core::device::Target;
 use oxidnn_core::plan::{Candidates, Decline, Program, Solution, Solutions, Step, boxed};
 use oxidnn_core::tensor::{DType, Dims};
 
+use oxidnn_ops::engines::activation::Mode;
+
 use super::Product;
 use super::contraction::{A, C, Contraction};
 use super::forms::{Batching, Form, Placement};
-use crate::conv::{Pass, batched_candidates, subnormal_safe_candidates};
+use crate::conv::{Pass, batched_candidates, gated_candidates, subnormal_safe_candidates};
+use crate::post_ops::PostOp;
 
 /// How many of a form's solutions are offered, besides the best that needs no workspace.
 const SHORTLIST: usize = 4;
@@ -27,7 +30,12 @@ impl Product {
         let product = Contraction::new(self);
         let programs = match self.post_ops.gate() {
             None => programs(&product, target),
-            Some((gate, before)) => product.halves(gate, before).map_or(Vec::new(), |halves| gated(&halves, target)),
+            Some((gate, before)) => {
+                let halves = product.halves(gate, before);
+                halves.map_or(Vec::new(), |halves| {
+                    [in_one_launch(&halves[0], gate, target), by_halves(&halves, target)].concat()
+                })
+            }
         };
         let [a, b, _] = self.tensors.each_ref().map(|(_, desc)| Dims(desc.shape()));
         Decline::require(!programs.is_empty(), "sizes that a kernel takes", format_args!("{a} times {b}"))?;
@@ -39,8 +47,25 @@ fn estimate_us(solution: &dyn Solution, target: &Target) -> f64 {
     target.costs().microseconds(&solution.cost())
 }
 
+/// The solutions whose tiles hold the values and their gates side by side.
+fn in_one_launch(values: &Contraction, gate: Mode, target: &Target) -> Vec<Program> {
+    let found = || {
+        let Target::Gpu(gpu) = target else { return None };
+        let post_ops = values.post_ops.clone().then(PostOp::Activation(gate), None).ok()?;
+        let form = Form { product: &Contraction { post_ops, ..values.clone() }, pass: Pass::Forward };
+        let placement = [Batching::Images, Batching::Loop].into_iter().find_map(|batching| form.place(batching))?;
+        let mut candidates = gated_candidates(&form.problem(&placement).ok()?, gpu);
+        candidates.sort_by_cached_key(|(_, it)| estimate_us(&**it, target).to_bits());
+        let program = |(solver, it): (&str, Box<dyn Solution>)| {
+            form.program(&placement, format!("gated/{solver}/{}", it.config()), it.into())
+        };
+        Some(candidates.into_iter().take(SHORTLIST).map(program).collect())
+    };
+    found().unwrap_or_default()
+}
+
 /// Each solution of the gates' half, after the best one of the values' half that needs no more workspace.
-fn gated([values, gates]: &[Contraction; 2], target: &Target) -> Vec<Program> {
+fn by_halves([values, gates]: &[Contraction; 2], target: &Target) -> Vec<Program> {
     let mut firsts = programs(values, target);
     firsts.sort_by_cached_key(|program| estimate_us(program, target).to_bits());
     let pair = |second: Program| {

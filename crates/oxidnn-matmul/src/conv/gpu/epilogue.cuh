@@ -17,7 +17,7 @@ static_assert(!same<Out, i32> || same<Accumulator, i32>, "an int32 output holds 
 enum class Post { scale, bias, residual, blend, activation, gradient, save, amax };
 
 // How a post-op's tensor varies over the output. A streamed one is moved in the same vectors as the output.
-enum class Extent { streamed, by_row, broadcast };
+enum class Extent { streamed, by_row, by_column, broadcast };
 
 template <Post ITS_OP, int ITS_SLOT = 0, class Type = Absent, Extent ITS_EXTENT = Extent::broadcast>
 struct PostOp {
@@ -33,9 +33,15 @@ struct PostOpList {
     static FN void for_each(Visit visit) {
         (visit(Ops{}), ...);
     }
+
+    using Last = decltype((Ops{}, ...));
 };
 
 using PostOps = PostOpList<POST_OPS>;
+
+// Rounding to int8 makes zero of NaN anyway. A plain maximum then does for a last ReLU, which saves an instruction in five.
+constexpr bool RELU_MAY_DROP_NAN =
+    same<Out, i8> && Mode::ACTIVATION == Mode::relu && PostOps::Last::OP == Post::activation;
 
 // The tensors take the slots in the list's order.
 constexpr int MOST_TENSORS = 7;
@@ -105,9 +111,9 @@ struct Epilogue {
     //   read(op), write(op, values)   Those elements of the post-op's tensor.
     //   blend(values)                 Adds beta times the old output.
     //   exists(i)                     Whether value i is an element of the output.
-    template <int N, class Place>
+    template <class List = PostOps, int N, class Place>
     FN void apply_post_ops(Vector<f32, N>& values, const Place& place) const {
-        PostOps::for_each([&](auto op) {
+        List::for_each([&](auto op) {
             constexpr Post OP = decltype(op)::OP;
             if constexpr (OP == Post::blend) {
                 place.blend(values);
@@ -118,7 +124,8 @@ struct Epilogue {
             } else if constexpr (OP == Post::activation) {
                 UNROLL
                 for (int i = 0; i < N; i++) {
-                    values[i] = activate(Mode::ACTIVATION, values[i], activation);
+                    values[i] =
+                        RELU_MAY_DROP_NAN ? fmaxf(values[i], 0) : activate(Mode::ACTIVATION, values[i], activation);
                 }
             } else {
                 const Vector<f32, N> operands = place.read(op);

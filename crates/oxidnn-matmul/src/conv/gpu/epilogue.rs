@@ -133,6 +133,7 @@ fn post_op_types(entries: &[Entry<PostTensor>], first_slot: usize) -> String {
         let extent = match view.strides[1] {
             _ if *is_streamed => "streamed",
             0 => "by_row",
+            _ if view.is_by_channel() => "by_column",
             _ => "broadcast",
         };
         format!("PostOp<Post::{}, {slot}, {}, Extent::{extent}>", op.kind(), view.dtype.gpu_name())

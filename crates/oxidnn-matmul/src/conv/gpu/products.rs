@@ -13,7 +13,8 @@ use super::sm90::Sm90;
 use super::subnormals::VectorScan;
 use super::wave::WaveGemm;
 use crate::conv::ConvProblem;
-use crate::conv::correlation::Correlation;
+use crate::conv::correlation::{Correlation, Kind};
+use crate::post_ops::PostOp;
 
 /// Solutions with the names of their solvers.
 type Named<S> = Vec<(&'static str, Box<S>)>;
@@ -67,4 +68,19 @@ pub fn batched_candidates(conv: &ConvProblem, strides: [usize; 2], gpu: &GpuInfo
         );
     }
     candidates
+}
+
+/// For a gated layer in one launch. `conv` is the values' half, with the gates' activation after its coefficients.
+pub fn gated_candidates(conv: &ConvProblem, gpu: &GpuInfo) -> Named<dyn Solution> {
+    let mut problem = Correlation { is_gated: true, ..Correlation::new(conv) };
+    problem.b.shape[0] *= 2;
+    let (_, others) = problem.epilogue.split_coefficients();
+    let only_activates = others.iter().all(|(op, _)| matches!(op, PostOp::Activation(_)));
+    let is_half = [problem.a, problem.out].iter().all(|view| view.dtype.size() == 2);
+    if problem.kind != Kind::Forward || !only_activates || !is_half {
+        return Vec::new();
+    }
+    let mut found = configurations::<Sm90>("igemm_sm90", &problem, gpu);
+    found.retain(|(_, it)| it.workspace() == 0);
+    found.into_iter().map(|(solver, it)| (solver, it as _)).collect()
 }

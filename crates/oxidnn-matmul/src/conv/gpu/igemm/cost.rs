@@ -35,7 +35,7 @@ impl Tiling {
             }
             None => {
                 let waves = self.tiles().div_ceil(self.resident);
-                work_tile(self.steps() as f64 / phases as f64) * waves
+                work_tile(self.steps().div_ceil(self.cluster_k) as f64 / phases as f64) * waves
             }
         };
         LAUNCH.times(phases.div_ceil(PHASES_IN_LAUNCH))

@@ -24,8 +24,8 @@ FN void store_strip(const Gemm& gemm, const Epilogue& epilogue, const WorkTile& 
     } else {
         UNROLL
         for (int pair = 0; pair < 2 * FRAGMENTS; pair++) {
-            const int r = lane / 4 + pair % 2 * 8;
-            const int c = pair / 2 * FRAGMENT_N + lane % 4 * 2;
+            const int r = StripLayout::row(lane, 2 * pair);
+            const int c = StripLayout::column(lane, 2 * pair);
             store(&staged.values[r][c], Vector<Accumulator, 2>{{accumulators[2 * pair], accumulators[2 * pair + 1]}});
         }
         sync_warp();

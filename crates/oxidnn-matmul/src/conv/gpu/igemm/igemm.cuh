@@ -8,27 +8,40 @@
 // Batches  With BATCHED, each (z, y) has a B of its own. The host pads x to whole tiles, so that no tile has two.
 // Split-K  With SPLIT_K, the steps of all tiles are numbered in one sequence, and each block takes an equal range of it.
 //          That is stream-K if a range may cross into the next tile. Partial sums go to the workspace, and
-//          split_k_reduce.cu adds them in a fixed order.
+//          split_k_reduce.cu adds them in a fixed order. With CLUSTER_K, each tile has a cluster instead, whose blocks
+//          share its steps and add up their sums among themselves.
 //
 // Settings, besides those of epilogue.cuh
 //   TILE_M, TILE_N   The outputs of a tile.
 //   TILE_K           How far one step of the main loop advances along K.
 //   PHASED           Whether this is a strided data gradient, with a GEMM for each phase.
 //   BATCHED, PANELS  See above.
-//   CLUSTER_M        The blocks in a cluster.
+//   CLUSTER_M        The blocks in a cluster that takes several tiles, or 1.
+//   CLUSTER_K        The blocks in a cluster that shares one tile, or 1.
 //   SPLIT_K          Whether blocks share the steps of a tile.
 //   OUT_M_MAJOR      Whether the output's neighbours along M are closer in memory than those along N.
 //   OUT_VECTOR       How many columns of the output, and of the streamed tensors, move in one access.
 #pragma once
 #include "epilogue.cuh"
 
-// The tensor cores hold accumulators in fragments of 16 x 8. Each of 32 lanes has four of them: rows lane / 4 and
-// lane / 4 + 8 of column lane % 4 * 2 and the next.
+// Each of 32 lanes has four accumulators of a fragment of 16 x 8. Partial sums are stored in the same way.
 constexpr int FRAGMENT_M = 16;
 constexpr int FRAGMENT_N = 8;
 constexpr int FRAGMENT_ELEMENTS = FRAGMENT_M * FRAGMENT_N;
 constexpr int FRAGMENT_LANES = 32;
 using LaneFragment = Vector<Accumulator, 4>;
+
+// Where a lane's values are in a strip, which is a row of such fragments. A warp's part of a wgmma is one strip.
+struct StripLayout {
+    // Neighbouring lanes that have the same rows.
+    static constexpr int QUAD = 4;
+
+    // A lane has two rows, in the upper and the lower half of the strip, and two neighbouring columns of each fragment.
+    static FN constexpr int half(int value) { return value / 2 % 2; }
+    static FN constexpr int row_of_half(int lane, int half) { return lane / QUAD + half * (FRAGMENT_M / 2); }
+    static FN constexpr int row(int lane, int value) { return row_of_half(lane, half(value)); }
+    static FN constexpr int column(int lane, int value) { return value / 4 * FRAGMENT_N + lane % QUAD * 2 + value % 2; }
+};
 
 static_assert(TILE_M % FRAGMENT_M == 0 && TILE_N % FRAGMENT_N == 0, "a tile must be whole fragments");
 static_assert(!(PHASED && SPLIT_K), "phases differ in K, so their steps cannot be shared out evenly");
@@ -36,6 +49,8 @@ static_assert(!PHASED || KIND == DATA, "only a data gradient has phases");
 static_assert(!BATCHED || (KIND != WEIGHTS && !PHASED), "a batch of GEMMs has its pixels along M");
 static_assert(CLUSTER_M == 1 || (!SPLIT_K && !PHASED && !BATCHED),
               "the blocks of a cluster must take the same steps of one B");
+static_assert(CLUSTER_K == 1 || (CLUSTER_M == 1 && !SPLIT_K && !PHASED),
+              "a cluster splits either M or K, of one phase");
 static_assert(!OUT_M_MAJOR || OUT_VECTOR == 1, "an M-major output has no vectors along N");
 
 constexpr int PHASES_IN_LAUNCH = 8;
@@ -115,7 +130,8 @@ struct WorkTile {
             tile = gemm.phases.divide(tile);
         }
         const int rank = int(Offset(tile) % CLUSTER_M);
-        tile = Index(Offset(tile) / CLUSTER_M);
+        const int part = int(Offset(tile) % CLUSTER_K);
+        tile = Index(Offset(tile) / (CLUSTER_M * CLUSTER_K));
         Index m_tile;
         if constexpr (PANELS) {
             const Index panel = gemm.tiles_in_panel.take(tile);
@@ -129,8 +145,8 @@ struct WorkTile {
         }
         m = (m_tile * CLUSTER_M + rank) * TILE_M;
         n = int(tile) * TILE_N;
-        first_step = 0;
-        end_step = gemm.phase[phase].steps;
+        first_step = gemm.phase[phase].steps * part / CLUSTER_K;
+        end_step = gemm.phase[phase].steps * (part + 1) / CLUSTER_K;
     }
 
     // Where this tile's B starts within a batch of them. The digits of `b` are a filter's taps.

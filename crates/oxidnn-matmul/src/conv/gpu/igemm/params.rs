@@ -120,7 +120,7 @@ impl Gemm {
             steps_per_tile: split.steps_per_tile.into(),
             steps_per_block: split.steps_per_block.into(),
             interleaved_tiles: interleaved_tiles.into(),
-            tiles: tiling.tiles_in_phase() * count,
+            tiles: tiling.tiles_in_phase() * count * tiling.cluster_k,
             m: tiling.gemm_m(),
             scratch,
             input_length: problem.axes.map(|axis| axis.input as i32),

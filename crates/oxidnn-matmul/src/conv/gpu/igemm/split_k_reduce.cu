@@ -74,10 +74,10 @@ KERNEL(split_k_reduce, Params, params) {
 
     UNROLL
     for (int half = 0; half < 2; half++) {
-        const Row out_row = work.out_row(gemm, epilogue, row + lane / 4 + 8 * half);
+        const Row out_row = work.out_row(gemm, epilogue, row + StripLayout::row_of_half(lane, half));
         UNROLL
         for (int i = 0; i < 2; i++) {
-            const int n = work.n + column + lane % 4 * 2 + i;
+            const int n = work.n + column + StripLayout::column(lane, i);
             if (out_row.valid && n < gemm.n) {
                 epilogue.apply(Vector<Accumulator, 1>{{total[2 * half + i]}}, out_row, work.group * gemm.n + n);
             }

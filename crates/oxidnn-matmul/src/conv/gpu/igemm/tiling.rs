@@ -76,6 +76,8 @@ pub struct Tiling {
     pub tiles_in_block: usize,
     /// The blocks of a cluster, which take neighbouring tiles along M. `resident` is a multiple of it.
     pub cluster_m: usize,
+    /// The blocks of a cluster, which share the steps of one tile. All tiles are then resident at once.
+    pub cluster_k: usize,
     pub split: Option<SplitK>,
 }
 
@@ -106,6 +108,7 @@ impl Tiling {
             l2_bytes: gpu.l2_bytes,
             tiles_in_block: 1,
             cluster_m: 1,
+            cluster_k: 1,
             split: None,
         }
     }
@@ -216,7 +219,7 @@ impl Tiling {
         }
         // The scheduler needs a grid that is a multiple of the number of phases.
         let blocks_in_phase = if self.is_persistent { (self.resident / phases).max(1) } else { usize::MAX };
-        self.tiles_in_phase().min(blocks_in_phase) * phases
+        self.tiles_in_phase().min(blocks_in_phase) * phases * self.cluster_k
     }
 
     /// The bytes of a split GEMM's partial sums.
@@ -232,6 +235,7 @@ impl Tiling {
     pub fn label(&self) -> String {
         let Tile { m, n, .. } = self.tile;
         match self.split {
+            None if self.cluster_k > 1 => format!("{m}x{n}-cluster{}", self.cluster_k),
             None => format!("{m}x{n}"),
             Some(split) if split.is_stream_k() => format!("{m}x{n}-stream"),
             Some(split) => format!("{m}x{n}-split{}", split.parts()),

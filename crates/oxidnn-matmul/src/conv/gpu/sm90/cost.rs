@@ -7,7 +7,7 @@ use oxidnn_ops::engines::activation::Mode;
 use super::BLOCK;
 use super::load::LoadMode;
 use super::stages::Stages;
-use super::store::{StoreMode, is_scattered};
+use super::store::{LONGEST_RUN, StoreMode, is_scattered};
 use super::warpgroups::{Schedule, stages_being_transposed};
 use crate::conv::gpu::igemm::{Tile, Tiling};
 use crate::post_ops::PostOp;
@@ -43,6 +43,12 @@ prices! {
     /// The least that a tile costs beyond its steps when the other consumer hides its epilogue.
     PING_PONG_TILE = "wgmma.ping_pong_tile";
 
+    /// Adding one of a step's accumulators to its total, when no other warpgroup keeps the tensor cores busy.
+    PROMOTION = "wgmma.promotion";
+    /// Launching a cluster and waiting for its sums, and each of those.
+    CLUSTER_WAIT = "wgmma.cluster.wait";
+    CLUSTER_SUM = "wgmma.cluster.sum";
+
     /// One instruction for one output, in post-ops that the prices of stores do not cover.
     POST_OP_INSTRUCTION = "wgmma.post_op_instruction";
 
@@ -64,7 +70,11 @@ prices! {
 pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
     let output = store(out, tiling) + POST_OP_INSTRUCTION.times(post_op_instructions(tiling));
-    let epilogue = TILE.once() + output * (tiling.tile.m * stages.mma_n);
+    let outputs = tiling.tile.m * stages.mma_n;
+    let mut epilogue = TILE.once() + output * if tiling.problem.is_gated { outputs / 2 } else { outputs };
+    if tiling.cluster_k > 1 {
+        epilogue += CLUSTER_WAIT.once() + CLUSTER_SUM.times(outputs - outputs / tiling.cluster_k);
+    }
     let overlaps_epilogue = stages.schedule == Schedule::PingPong && tiling.tiles() > tiling.resident;
     tiling.cost(|steps| {
         if overlaps_epilogue {
@@ -98,8 +108,13 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
     let mut multiplying =
         Cost::longest([PRODUCT.times(row_steps * mma_n), SHARED_READ.times(row_steps * (BLOCK + mma_n))]);
 
+    if stages.schedule == Schedule::PingPong && (parts > 1 || problem.a.dtype.is_fp8()) {
+        multiplying += PROMOTION.times(m * mma_n);
+    }
+
     let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.gemm_n.div_ceil(n) } else { 1 };
-    let outside = if loads_whole_b { 0 } else { problem.gemm_n.next_multiple_of(mma_n) - problem.gemm_n };
+    let outside =
+        if loads_whole_b || problem.is_gated { 0 } else { problem.gemm_n.next_multiple_of(mma_n) - problem.gemm_n };
     let mut loading = A_ROW.times(a_rows as f64 / steps_per_a_load as f64)
         + B_ROW.times(b_rows / tiling.cluster_m)
         + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles);
@@ -134,7 +149,8 @@ pub fn store(mode: StoreMode, tiling: &Tiling) -> Cost {
         StoreMode::Direct if along_m => STORE_DIRECT_ALONG_M.once(),
         StoreMode::Direct => STORE_DIRECT.once(),
         StoreMode::Tma(_) => STORE_TMA.once(),
-        StoreMode::Rows | StoreMode::Quads => STORE_ROWS.once(),
+        StoreMode::Rows(LONGEST_RUN..) => STORE_ROWS.once(),
+        StoreMode::Rows(run) => STORE_ROWS.once() + STORE_COLUMN_ACCESS.times(1.0 / run as f64),
         // Each element lies alone between those of the other phases.
         StoreMode::Columns(_) if scattered => STORE_SCATTERED.times(tiling.problem.axes[2].phases.min(8)),
         StoreMode::Columns(run) => STORE_COLUMNS.once() + STORE_COLUMN_ACCESS.times(1.0 / run as f64),

@@ -14,7 +14,8 @@
 // Halo     With HALO more rows, one load of A serves all taps along x, each through a descriptor that starts some rows
 //          further on. The host widens the grid so that no row of the image runs into the next.
 // Cluster  With CLUSTER_M, neighbouring blocks share B: each loads a part of a stage for all, which takes a third off the
-//          traffic from L2. A stage is then empty once the consumers of every block have released it.
+//          traffic from L2. A stage is then empty once the consumers of every block have released it. With
+//          CLUSTER_K, they share the steps of one tile instead (sm90_cluster_sum.cuh).
 // Shared   Up to 8 stages of (TILE_M + TILE_N) x 128 B, and 17 KiB for each consumer warpgroup's epilogue.
 // Sync     A stage is released once the wgmma that reads it is done. ping_pong[c] passes the tensor cores to consumer c. A
 //          transposed A has a pipeline of its own. A halo needs none: it lands with its first tap, and the ring is too
@@ -32,9 +33,8 @@
 //   PARTS                  3 for bf16x3, in which each operand is the sum of three tensors (bf16x3.rs), and else 1.
 //   STAGES, A_STAGES       The stages of B and of A. They differ only with a halo or a transposed A.
 //   TRANSPOSER_REGISTERS   The registers of a transposing thread, or 0.
-#include "cluster.cuh"
+#include "sm90_cluster_sum.cuh"
 #include "sm90_copy.cuh"
-#include "sm90_mma.cuh"
 #include "sm90_transpose.cuh"
 
 constexpr int FIRST_CONSUMER_WARP = WARPGROUP_WARPS;
@@ -48,19 +48,25 @@ static_assert(PARTS == 1 || (PARTS == MOST_PARTS && same<In, bf16> && TMA_LOADS_
               "bf16x3 has three bf16 parts, by TMA");
 static_assert(CLUSTER_M == 1 || (LOAD_MODE == MATRIX && KIND != WEIGHTS && PARTS == 1),
               "only a plain GEMM multicasts its B");
+static_assert(!GATED || (KIND == FORWARD && !Folded::APPLIES), "the gates' filters are further rows of a K-major B");
 static_assert(STAGES >= 2, "a stage is released one step late, so one alone would deadlock");
 static_assert(PipelineState::A_HAS_OWN_RING || A_STAGES == STAGES, "A and B must have the same stages to share a ring");
 static_assert(HALO % SWIZZLE_ROWS == 0, "a halo must be whole periods of the swizzle");
-static_assert(HALO == 0 || (KIND != WEIGHTS && !PHASED && !SPLIT_K),
+static_assert(HALO == 0 || (KIND != WEIGHTS && !PHASED && !SPLIT_K && CLUSTER_K == 1),
               "a halo needs all taps along x in consecutive steps");
 static_assert(TMA_LOADS_A || is_half<In>, "producer warps load only 16-bit elements");
 
 // An SM has 512 registers for one thread of each warpgroup, and hands them out in eights. The consumers get what the
-// producers leave.
-constexpr int REGISTER_BUDGET = 512;
+// producers leave of the block's share. Asking for more would wait for ever.
+constexpr int WARPGROUPS = THREADS / WARPGROUP_THREADS;
+constexpr int REGISTER_BUDGET = 512 / WARPGROUPS / 8 * 8 * WARPGROUPS;
 constexpr int CONSUMER_WARPGROUPS = CONSUMER_WARPS / WARPGROUP_WARPS;
 constexpr bool HAS_LARGEST_TILE = CONSUMER_WARPGROUPS == 3 && MMA_N == 256;
-constexpr int PRODUCER_REGISTERS = HAS_LARGEST_TILE ? 32 : LOAD_MODE == TRANSPOSED ? 40 : 56;
+constexpr bool HAS_MOST_ACCUMULATORS = PROMOTES_EACH_STEP && BLOCKS_IN_WARPGROUP * MMA_N >= 192;
+constexpr int PRODUCER_REGISTERS = HAS_MOST_ACCUMULATORS     ? 24
+                                   : HAS_LARGEST_TILE        ? 32
+                                   : LOAD_MODE == TRANSPOSED ? 40
+                                                             : 56;
 constexpr int CONSUMER_REGISTERS =
     (REGISTER_BUDGET - PRODUCER_REGISTERS - TRANSPOSER_REGISTERS) / CONSUMER_WARPGROUPS / 8 * 8;
 
@@ -90,6 +96,7 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
     };
     PipelineState state(gemm);
     TileStorer storer{gemm, params.epilogue, params.out, shared.epilogue, warp, lane};
+    const IssueOrder order(warp);
     int tiles_seen = 0;
     WorkTile work;
     for (TileScheduler scheduler(gemm); scheduler.next(gemm, work); tiles_seen++) {
@@ -103,6 +110,8 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
         for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
             storer.prefetch_streamed(work, first_row(i));
         }
+        // Unless the assembler sees the warp converge, it keeps the main loop's descriptors out of the uniform registers.
+        sync_warp();
         if constexpr (PING_PONG) {
             // A parity only tells two phases apart, so a consumer must not wait for its stages before the other has had
             // its own. Consumer 0 goes first, since on a new barrier parity 1 counts as over.
@@ -141,7 +150,7 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
                 fence_async_proxy();
             }
             const u8* const a = shared.a[state.a_slot()][0] + (first_block * BLOCK + halo_shift) * ROW_BYTES;
-            multiply(accumulators, a, shared.b[slot][0], warp, lane);
+            multiply(accumulators, a, shared.b[slot][0], order, warp, lane);
             if constexpr (MMA_STAYS_IN_FLIGHT) {
                 release_stages();
             }
@@ -160,12 +169,17 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
             release_stages();
         }
 
+        storer.wait_for_coefficients();
+        if constexpr (CLUSTER_K > 1) {
+            if (!ClusterSum::collect(shared, accumulators, warp, lane)) {
+                return;
+            }
+        }
         if constexpr (MAY_SET_FLAG) {
             if (gemm.predicate == SET_ON_NAN && has_nan(accumulators)) {
                 *gemm.fallback_flag = 1;
             }
         }
-        storer.wait_for_coefficients();
         UNROLL
         for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
             storer.store(work, accumulators[i], first_row(i));
@@ -200,6 +214,9 @@ FN void init_barriers(Shared& shared) {
     for (Barrier& barrier : shared.ping_pong) {
         barrier.init(WARPS_IN_TILE);
     }
+    if constexpr (CLUSTER_K > 1) {
+        ClusterSum::init_barriers(shared);
+    }
     fence_async_proxy();
 }
 
@@ -210,7 +227,7 @@ KERNEL(igemm_sm90, Params, params) {
         prefetch_tensor_maps(params);
         init_barriers(shared);
     }
-    if constexpr (CLUSTER_M > 1) {
+    if constexpr (CLUSTER_M * CLUSTER_K > 1) {
         fence_barrier_init();
         cluster_arrive_relaxed();
         cluster_wait();

@@ -38,13 +38,15 @@ const BLOCK: usize = 64;
 const ROW_BYTES: usize = 128;
 /// TMA's coordinates have 32 bits, and this leaves room for a grid that is widened.
 pub const MOST_PIXELS: usize = 1 << 30;
-/// bf16x3 and fp8 keep two sets of accumulators, so their tiles in flight have at most this many outputs.
+/// bf16x3 keeps two sets of accumulators and three parts of each stage, so its tiles in flight have at most this many outputs.
 const MOST_BF16X3_OUTPUTS: usize = 128 * 128;
-const MOST_FP8_OUTPUTS: usize = 128 * 192;
 /// A GEMM with this many multiply-adds runs for long enough to be held back by power, which multicast saves.
 const FEWEST_MULTICAST_PRODUCTS: usize = 1 << 34;
 /// The blocks that share each load of B.
 const MULTICAST_BLOCKS: usize = 2;
+
+/// The blocks that may share the steps of a tile.
+const SUMMING_BLOCKS: [usize; 3] = [8, 4, 2];
 
 /// Each tile's M and N, and its schedule.
 const TILES: &[(usize, usize, Schedule)] = &[
@@ -166,10 +168,12 @@ fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<
         let outputs = m * n * schedule.tiles_in_flight();
         let has_registers = match inputs.precision {
             Precision::Bf16x3 => outputs <= MOST_BF16X3_OUTPUTS,
-            // Three consumer warpgroups have too few.
-            Precision::AsStored => !problem.a.dtype.is_fp8() || (outputs <= MOST_FP8_OUTPUTS && m != 3 * BLOCK),
+            // fp8 has accumulators for a step too, for which three consumer warpgroups have too few.
+            Precision::AsStored => !problem.a.dtype.is_fp8() || m != 3 * BLOCK,
         };
-        if !has_registers {
+        // A gated tile has two accumulators for each output.
+        let n = if problem.is_gated { n / 2 } else { n };
+        if !has_registers || !n.is_multiple_of(BLOCK) {
             continue;
         }
         let mut tiling = Tiling::new(problem, Tile { m, n, k }, pitch, gpu.sms, gpu);
@@ -182,6 +186,11 @@ fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<
             continue;
         }
         let may_split = schedule == Cooperative && mode.halo() == 0;
+        if may_split {
+            for clustered in with_shared_steps(&tiling, gpu) {
+                solutions.extend(Sm90::new(inputs, mode, clustered, schedule, gpu));
+            }
+        }
         for tiling in tiling.schedules(LONGEST_TENSOR_CORE_SUM) {
             if let Some(clustered) = with_multicast(&tiling, inputs.precision, mode, gpu) {
                 solutions.extend(Sm90::new(inputs, mode, clustered, schedule, gpu));
@@ -202,10 +211,25 @@ fn with_multicast(tiling: &Tiling, precision: Precision, mode: LoadMode, gpu: &G
     let is_large = problem.pixels().saturating_mul(problem.gemm_n * problem.channels) >= FEWEST_MULTICAST_PRODUCTS;
     let fills_tiles = tiling.tile.n >= 2 * BLOCK && problem.gemm_n >= tiling.tile.n && problem.pixels() > tiling.tile.m;
     let is_whole = precision == Precision::AsStored && tiling.split.is_none();
-    (is_plain && is_large && fills_tiles && is_whole && gpu.cluster_blocks >= MULTICAST_BLOCKS).then(|| {
+    let clusters = gpu.resident_clusters(MULTICAST_BLOCKS);
+    (is_plain && is_large && fills_tiles && is_whole && clusters > 0).then(|| {
         let mut clustered = tiling.clone();
         clustered.cluster_m = MULTICAST_BLOCKS;
-        clustered.resident -= clustered.resident % MULTICAST_BLOCKS;
+        clustered.resident = clusters * MULTICAST_BLOCKS;
+        clustered
+    })
+}
+
+/// The same tiling in the two largest clusters of which each tile can have its own, if K is long enough to share.
+fn with_shared_steps(tiling: &Tiling, gpu: &GpuInfo) -> impl Iterator<Item = Tiling> {
+    let fits = move |&blocks: &usize| {
+        let steps = tiling.steps();
+        let suits_k = steps >= 2 * blocks && steps.div_ceil(blocks) * tiling.tile.k <= LONGEST_TENSOR_CORE_SUM;
+        suits_k && !tiling.problem.is_phased() && tiling.tiles() <= gpu.resident_clusters(blocks)
+    };
+    SUMMING_BLOCKS.into_iter().filter(fits).take(2).map(|cluster_k| {
+        let mut clustered = tiling.clone();
+        clustered.cluster_k = cluster_k;
         clustered
     })
 }

@@ -24,7 +24,8 @@ static TRANSPOSE: SourceFile = source_file!("sm90_transpose.cuh", STAGES);
 static TMA: SourceFile = source_file!("sm90_tma.cuh", STAGES);
 static COPY: SourceFile = source_file!("sm90_copy.cuh", TMA);
 static MMA: SourceFile = source_file!("sm90_mma.cuh", STAGES);
-static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, MMA, TRANSPOSE);
+static CLUSTER_SUM: SourceFile = source_file!("sm90_cluster_sum.cuh", MMA);
+static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, CLUSTER_SUM, TRANSPOSE);
 
 /// Mirrors `sm90_stages.cuh`.
 #[repr(C)]
@@ -62,10 +63,13 @@ impl Sm90 {
         let stages = Stages::new(&tiling, mode, schedule, inputs.precision.parts(), gpu)?;
 
         let a = if mode.tma_loads_a() { Some(mode.a_map(problem, tiling.tile.m)?) } else { None };
-        let b =
-            if mode.tma_loads_b(problem) { Some(mode.b_map(problem, stages.mma_n / tiling.cluster_m)?) } else { None };
+        let b_boxes = if problem.is_gated { 2 } else { tiling.cluster_m };
+        let b = if mode.tma_loads_b(problem) { Some(mode.b_map(problem, stages.mma_n / b_boxes)?) } else { None };
         let maps = [a, b].map(|map| map.map(TensorMapSpec::rounding_to_tf32));
         let out = StoreMode::choose(&tiling, inputs.is_folded());
+        if problem.is_gated && !out.can_gate() {
+            return None;
+        }
         Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, igemm: OnceLock::new() })
     }
 
@@ -84,8 +88,9 @@ impl Sm90 {
                 .number("LOAD_RUN", mode.run())
                 .flag("RAGGED_K", mode.is_transposed() && !problem.channels.is_multiple_of(tiling.tile.k))
                 .flag("VOLUME", !mode.is_transposed() && maps::is_volume(problem));
-            let kernel = if tiling.cluster_m > 1 { kernel.cluster(tiling.cluster_m) } else { kernel };
-            let kernel = out.configure(stages.configure(kernel), stages.mma_n, stages.schedule);
+            let cluster = tiling.cluster_m * tiling.cluster_k;
+            let kernel = if cluster > 1 { kernel.cluster(cluster) } else { kernel };
+            let kernel = out.configure(stages.configure(kernel), problem, stages.mma_n, stages.schedule);
             Arc::new(Igemm::new(tiling.clone(), kernel))
         })
     }

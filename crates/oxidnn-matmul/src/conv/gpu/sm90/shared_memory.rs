@@ -24,7 +24,8 @@ pub fn epilogue_bytes(tiling: &Tiling, schedule: Schedule) -> usize {
     let warps = WARPGROUP_WARPS * consumer_warpgroups(tiling.tile);
     let (coefficients, _) = tiling.problem.epilogue.split_coefficients();
     // An array cannot be empty, so without coefficients each of up to two tiles keeps one pair of columns.
-    let columns = if coefficients.is_empty() { 4 } else { schedule.tiles_in_flight() * tiling.tile.n };
+    let in_tile = if tiling.problem.is_gated { 2 * tiling.tile.n } else { tiling.tile.n };
+    let columns = if coefficients.is_empty() { 4 } else { schedule.tiles_in_flight() * in_tile };
     let double_buffered = 2 * warps * ROUNDED_STRIP_BYTES + columns * COEFFICIENT_BYTES;
     (warps * STAGED_STRIP_BYTES).max(double_buffered)
 }

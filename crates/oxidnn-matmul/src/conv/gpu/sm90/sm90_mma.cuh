@@ -10,16 +10,23 @@ constexpr bool PROMOTES_EACH_STEP = PARTS > 1 || is_fp8<In>;
 // Whether a step's instructions are still running when multiply() returns.
 constexpr bool MMA_STAYS_IN_FLIGHT = !PROMOTES_EACH_STEP && !A_IN_REGISTERS;
 
-FN void pin_all(Accumulators& accumulators) {
+// An instruction takes a piece of the accumulators: a block, or half of its columns. None may need more registers than a
+// thread starts with, which are 128 if there are four warpgroups.
+constexpr int N_SPLITS = MMA_N == 256 && (THREADS == 4 * WARPGROUP_THREADS || PROMOTES_EACH_STEP) ? 2 : 1;
+constexpr int PIECES = BLOCKS_IN_WARPGROUP * N_SPLITS;
+using Piece = Accumulator[MMA_N / N_SPLITS / 2];
+
+template <int BLOCKS, int COUNT>
+FN void pin_all(Accumulator (&accumulators)[BLOCKS][COUNT]) {
     UNROLL
-    for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
+    for (int i = 0; i < BLOCKS; i++) {
         pin(accumulators[i]);
     }
 }
 
 // Runs the instructions that `issue` starts as one group, and waits until at most PENDING groups are left.
-template <int PENDING, class Issue>
-FN void run_group(Accumulators& accumulators, Issue issue) {
+template <int PENDING, class AnyAccumulators, class Issue>
+FN void run_group(AnyAccumulators& accumulators, Issue issue) {
     pin_all(accumulators);
     wgmma_begin();
     issue();
@@ -30,45 +37,76 @@ FN void run_group(Accumulators& accumulators, Issue issue) {
     }
 }
 
-// Issues the product of one part of A and one of B, given their descriptors.
-template <class Element = In>
-FN void issue_product(Accumulators& accumulators, u64 a, u64 b) {
-    // No instruction may need more registers than a thread starts with, which are 128 if there are four warpgroups.
-    constexpr int N_SPLITS = THREADS == 4 * WARPGROUP_THREADS && MMA_N == 256 ? 2 : 1;
+// Issues the product of one part of A and one of B, given their descriptors, for the pieces from `first` on.
+template <int COUNT>
+FN void issue_product(Piece (&pieces)[COUNT], int first, u64 a, u64 b, bool accumulates) {
     constexpr int SPLIT_BYTES = MMA_N / N_SPLITS * ROW_BYTES;
-    constexpr int INSTRUCTIONS = BLOCKS_IN_WARPGROUP * N_SPLITS;
     constexpr int A_SLICE = A_M_MAJOR ? MN_MAJOR_SLICE : K_MAJOR_SLICE;
     constexpr int B_SLICE = B_N_MAJOR ? MN_MAJOR_SLICE : K_MAJOR_SLICE;
-    auto& pieces = reinterpret_cast<Accumulator(&)[INSTRUCTIONS][MMA_N / N_SPLITS / 2]>(accumulators);
     UNROLL
     for (int k = 0; k < SLICES; k++) {
         UNROLL
-        for (int i = 0; i < INSTRUCTIONS; i++) {
-            const u64 a_slice = a + i / N_SPLITS * BLOCK_BYTES / CHUNK_BYTES + k * A_SLICE;
-            const u64 b_slice = b + i % N_SPLITS * SPLIT_BYTES / CHUNK_BYTES + k * B_SLICE;
-            wgmma<Element, A_M_MAJOR && !A_IN_REGISTERS, B_N_MAJOR, InB>(pieces[i], a_slice, b_slice);
+        for (int i = 0; i < COUNT; i++) {
+            const u64 a_slice = a + (first + i) / N_SPLITS * BLOCK_BYTES / CHUNK_BYTES + k * A_SLICE;
+            const u64 b_slice = b + (first + i) % N_SPLITS * SPLIT_BYTES / CHUNK_BYTES + k * B_SLICE;
+            wgmma<In, A_M_MAJOR && !A_IN_REGISTERS, B_N_MAJOR, InB>(pieces[i], a_slice, b_slice, accumulates || k > 0);
         }
     }
 }
 
-// bf16x3 takes the six largest of the nine products of parts, the smallest first.
-FN void multiply_and_promote(Accumulators& totals, u64 a, u64 b) {
-    Accumulators step = {};
-    run_group<0>(step, [&] {
-        UNROLL
-        for (int order = PARTS - 1; order >= 0; order--) {
-            UNROLL
-            for (int a_part = 0; a_part <= order; a_part++) {
-                const int b_part = order - a_part;
-                issue_product(step, a + a_part * A_BYTES / CHUNK_BYTES, b + b_part * B_BYTES / CHUNK_BYTES);
-            }
+// Two warpgroups that issued together would also finish together, and leave the tensor cores idle while both promote. So
+// they take turns, and each promotes while the other's instructions run.
+struct IssueOrder {
+    static constexpr bool ALTERNATES = PROMOTES_EACH_STEP && WARPS_IN_TILE == 2 * WARPGROUP_WARPS;
+    const int warpgroup;
+
+    FN explicit IssueOrder(int warp) : warpgroup(warp / WARPGROUP_WARPS) {
+        if (warpgroup == 1) {
+            pass_turn();
         }
-    });
+    }
+
+    FN void wait_for_turn() const {
+        if constexpr (ALTERNATES) {
+            sync_threads(TURN_BARRIERS + warpgroup, THREADS_IN_TILE);
+        }
+    }
+
+    FN void pass_turn() const {
+        if constexpr (ALTERNATES) {
+            arrive_at_barrier(TURN_BARRIERS + (warpgroup ^ 1), THREADS_IN_TILE);
+        }
+    }
+};
+
+// bf16x3 takes the six largest of the nine products of parts, the smallest first.
+FN void multiply_and_promote(Piece (&totals)[PIECES], u64 a, u64 b, const IssueOrder& order) {
+    // Beside the largest totals, there are registers for only half as many.
+    constexpr int AT_ONCE = PROMOTES_EACH_STEP && BLOCKS_IN_WARPGROUP * MMA_N > 192 ? PIECES / 2 : PIECES;
     UNROLL
-    for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
+    for (int first = 0; first < PIECES; first += AT_ONCE) {
+        Piece step[AT_ONCE];
+        order.wait_for_turn();
+        run_group<0>(step, [&] {
+            UNROLL
+            for (int degree = PARTS - 1; degree >= 0; degree--) {
+                UNROLL
+                for (int a_part = 0; a_part <= degree; a_part++) {
+                    const u64 a_of_part = a + a_part * A_BYTES / CHUNK_BYTES;
+                    const u64 b_of_part = b + (degree - a_part) * B_BYTES / CHUNK_BYTES;
+                    issue_product(step, first, a_of_part, b_of_part, degree < PARTS - 1 || a_part > 0);
+                }
+            }
+            order.pass_turn();
+        });
         UNROLL
-        for (int j = 0; j < MMA_N / 2; j++) {
-            totals[i][j] += step[i][j];
+        for (int i = 0; i < AT_ONCE; i++) {
+            UNROLL
+            for (int j = 0; j < MMA_N / N_SPLITS / 2; j++) {
+                totals[first + i][j] += step[i][j];
+            }
+            // This keeps the additions from sinking below the next group, which needs their registers.
+            pin(totals[first + i]);
         }
     }
 }
@@ -89,7 +127,7 @@ FN void multiply_from_registers(Tf32Accumulators& accumulators, const u8* a_stag
         const int block = i / (2 * SLICES);
         const int slice = i / 2 % SLICES;
         const int half = i % 2;
-        const int m = warp % WARPGROUP_WARPS * FRAGMENT_M + half * 8 + lane / 4;
+        const int m = warp % WARPGROUP_WARPS * FRAGMENT_M + StripLayout::row_of_half(lane, half);
         const auto read = [&](int k) {
             const int offset =
                 m / ROW_ELEMENTS * SQUARE_BYTES + swizzled(k, m % ROW_ELEMENTS / CHUNK_WORDS) + m % CHUNK_WORDS * 4;
@@ -117,13 +155,15 @@ FN void multiply_from_registers(Tf32Accumulators& accumulators, const u8* a_stag
 
 // Adds one stage's product. `a_stage` points at this warpgroup's first row.
 template <class AnyAccumulators>
-FN void multiply(AnyAccumulators& accumulators, const u8* a_stage, const u8* b_stage, int warp, int lane) {
+FN void multiply(AnyAccumulators& accumulators, const u8* a_stage, const u8* b_stage, const IssueOrder& order, int warp,
+                 int lane) {
     const u64 a = matrix_descriptor(shared_address(a_stage));
     const u64 b = matrix_descriptor(shared_address(b_stage));
+    auto& pieces = reinterpret_cast<Piece(&)[PIECES]>(accumulators);
     if constexpr (MMA_STAYS_IN_FLIGHT) {
-        run_group<1>(accumulators, [&] { issue_product(accumulators, a, b); });
+        run_group<1>(accumulators, [&] { issue_product(pieces, 0, a, b, true); });
     } else if constexpr (PROMOTES_EACH_STEP) {
-        multiply_and_promote(accumulators, a, b);
+        multiply_and_promote(pieces, a, b, order);
     } else {
         multiply_from_registers(accumulators, a_stage, b, warp, lane);
     }

@@ -49,6 +49,9 @@ struct Shared {
     Pipeline<STAGES> pipeline;
     Pipeline<A_STAGES> transposed;  // This guards the stages of a transposed A.
     Barrier ping_pong[2];
+    // These two are for sm90_cluster_sum.cuh.
+    Barrier stages_are_free;
+    Barrier sums_have_landed;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "stages.rs must reserve all the shared memory that the kernel uses");
 

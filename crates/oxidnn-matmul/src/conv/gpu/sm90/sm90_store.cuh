@@ -1,33 +1,39 @@
 // How a consumer warp of a wgmma kernel stores its 16 rows of a tile, in strips of 64 columns.
 //
 // Few warps do this, so the latency of the general epilogue shows. Where it can be, the epilogue is applied in registers
-// instead. A fragment of 32-bit outputs fills whole sectors in either layout, so those are stored DIRECT. 16-bit outputs
+// instead. A fragment of 32-bit outputs fills whole sectors in either layout, so those are stored DIRECT. Narrower ones
 // are rounded, cross shared memory, and are then stored
 //
 //   BY_TMA       if the pixels are evenly spaced,
-//   BY_ROWS      as 128 bytes for each row, wherever that row is (the phases of a strided gradient),
+//   BY_ROWS      wherever each row is (the phases of a strided gradient, an odd N, and all 8-bit outputs),
 //   BY_COLUMNS   transposed (channels-first outputs, and weight gradients). The warpgroup pools its strips for this, so
 //                that here too 128 bytes go out together.
 //
-// 8-bit outputs are stored BY_QUADS, as sm90_strip.cuh describes.
-//
 // Settings, besides those of igemm.cuh
 //   STORE_MODE   One of those, or GENERAL. A run whose beta is not zero takes the general path in every mode.
-//   STORE_RUN    For BY_COLUMNS, the neighbours along M that are stored in one access.
-//   MMA_N        The columns of a tile that are computed.
+//   STORE_RUN    For BY_ROWS and BY_COLUMNS, the neighbours that are stored in one access.
+//   MMA_N        The columns of accumulators in a tile.
+//   GATED        Whether there are two for each output: the tile's values, and then their gates, which take the post-ops.
+//                The gates' filters and coefficients come N after those of the values.
 //   PING_PONG    Whether two consumer warpgroups take alternate tiles, rather than all cooperating on each.
 #pragma once
+#include "fragments.cuh"
 #include "sm90_strip.cuh"
 
-enum StoreMode { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS, BY_QUADS };
+enum StoreMode { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
 constexpr bool STORES_ROUNDED = STORE_MODE != GENERAL && STORE_MODE != DIRECT;
+constexpr int COMPUTED_N = GATED ? MMA_N / 2 : MMA_N;
 
 static_assert(TILE_M % BLOCK == 0 && TILE_N % BLOCK == 0, "a tile must be whole blocks of 64 x 64");
-static_assert(MMA_N <= TILE_N && MMA_N % 16 == 0, "the computed columns must be whole pairs of fragments in the tile");
+static_assert(COMPUTED_N <= TILE_N && MMA_N % 16 == 0,
+              "the computed columns must be whole pairs of fragments in the tile");
+static_assert(!GATED || (COMPUTED_N == TILE_N && (STORE_MODE == BY_TMA || STORE_MODE == BY_ROWS)),
+              "only whole tiles are gated, by rows");
 static_assert(!SPLIT_K || STORE_MODE == GENERAL, "only the general path stores partial sums");
 static_assert(STORE_MODE != DIRECT || sizeof(Out) == 4, "only 32-bit fragments fill whole sectors");
-static_assert(!STORES_ROUNDED || is_half<Out> || STORE_MODE == BY_QUADS, "stmatrix moves 16-bit elements");
-static_assert(STORE_MODE == BY_COLUMNS || STORE_RUN == 1, "only BY_COLUMNS stores runs along M");
+static_assert(!STORES_ROUNDED || is_half<Out> || (STORE_MODE == BY_ROWS && STORE_RUN == CHUNK_BYTES),
+              "stmatrix shuffles the bytes of a chunk, which only BY_ROWS undoes");
+static_assert(STORE_MODE == BY_ROWS || STORE_MODE == BY_COLUMNS || STORE_RUN == 1, "no other mode stores runs");
 
 // Each consumer warpgroup takes whole blocks of 64 rows.
 constexpr int CONSUMER_WARPS = (TILE_M == 3 * BLOCK ? 3 : 2) * WARPGROUP_WARPS;
@@ -36,11 +42,32 @@ constexpr int WARPS_IN_TILE = CONSUMER_WARPS / TILES_IN_FLIGHT;
 constexpr int THREADS_IN_TILE = WARPS_IN_TILE * WARP;
 static_assert(!PING_PONG || WARPS_IN_TILE == WARPGROUP_WARPS, "ping-pong takes exactly two consumer warpgroups");
 
-constexpr bool HAS_COEFFICIENTS = STORE_MODE != GENERAL && (present<Scale> || present<Bias>);
+// fp8's usual list scales by column, scales by row, and adds a bias. That bias then joins the coefficients too.
+template <class List, class FirstBiasType = Bias>
+struct RowScaling {
+    static constexpr bool APPLIES = false;
+    using Rest = List;
+};
 
-// The first ids of the named barriers: one for each warpgroup's pooled strips, and one for each tile's coefficients.
+template <class ScaleType, class BiasType, class... Ops>
+struct RowScaling<PostOpList<PostOp<Post::scale, 1, ScaleType, Extent::by_row>,
+                             PostOp<Post::bias, 2, BiasType, Extent::by_column>, Ops...>,
+                  Absent> {
+    static constexpr bool APPLIES = true;
+    using RowScale = PostOp<Post::scale, 1, ScaleType, Extent::by_row>;
+    using ColumnBias = PostOp<Post::bias, 2, BiasType, Extent::by_column>;
+    using Rest = PostOpList<Ops...>;
+};
+
+using Folded = RowScaling<PostOps>;
+
+constexpr bool HAS_COEFFICIENTS = STORE_MODE != GENERAL && (present<Scale> || present<Bias>);
+constexpr int COEFFICIENT_PAIRS = GATED ? TILE_N : TILE_N / 2;
+
+// The first ids of the named barriers: for each warpgroup's pooled strips, each tile's coefficients, and each one's turn.
 constexpr int STRIP_BARRIERS = 1;
 constexpr int COEFFICIENT_BARRIERS = 4;
+constexpr int TURN_BARRIERS = 6;
 
 // shared_memory.rs mirrors its size. What a kernel does not use shrinks to one element.
 union EpilogueStorage {
@@ -48,7 +75,7 @@ union EpilogueStorage {
         // Two buffers, so that a warp rounds one strip while the one before is being stored.
         u8 rounded[SPLIT_K ? 1 : 2][SPLIT_K ? 1 : CONSUMER_WARPS][FRAGMENT_M * ROW_BYTES];
         // For each pair of a tile's columns: the first one's multiplier and offset, and then the second one's.
-        Vector<f32, 4> coefficients[TILES_IN_FLIGHT][HAS_COEFFICIENTS ? TILE_N / 2 : 1];
+        Vector<f32, 4> coefficients[TILES_IN_FLIGHT][HAS_COEFFICIENTS ? COEFFICIENT_PAIRS : 1];
     } direct;  // NVRTC 12.6 and earlier need it to have a name.
     StagedAccumulators<FRAGMENT_M, STRIP_N> general[SPLIT_K ? 1 : CONSUMER_WARPS];
 };
@@ -62,28 +89,51 @@ struct TileStorer {
     const int warp;
     const int lane;
     int buffer = 0;
+    int first_loaded_column = -1;
 
-    // A lane holds two columns of each fragment, in two rows.
-    using Accumulators = Accumulator[TILE_N / 2];
+    // A lane's part of 16 rows.
+    using Accumulators = Accumulator[MMA_N / 2];
 
     FN int tile_in_flight() const { return warp * WARP / THREADS_IN_TILE; }
 
-    // Loads the tile's coefficients before its main loop, which hides the latency. All of the tile's threads must call it.
-    FN void load_coefficients(const WorkTile& work) const {
-        if (!HAS_COEFFICIENTS || epilogue.beta != 0) {
+    template <class Ops = Folded>
+    FN f32 offset(int column) const {
+        if constexpr (Ops::APPLIES) {
+            return convert<f32>(*epilogue.element(typename Ops::ColumnBias{}, Row{}, column));
+        } else {
+            return epilogue.offset(Row{}, column);
+        }
+    }
+
+    template <class Ops = Folded>
+    FN f32 row_scale(const Row& row) const {
+        if constexpr (Ops::APPLIES) {
+            return convert<f32>(*epilogue.element(typename Ops::RowScale{}, row, 0));
+        } else {
+            return 1;
+        }
+    }
+
+    // Loads the tile's coefficients before its main loop, which hides the latency unless K is short. So they are kept for as
+    // long as the columns stay the same. All of the tile's threads must call it.
+    FN void load_coefficients(const WorkTile& work) {
+        const int first = work.group * gemm.n + work.n;
+        if (!HAS_COEFFICIENTS || epilogue.beta != 0 || first == first_loaded_column) {
             return;
         }
+        first_loaded_column = first;
         const int pair = (warp * WARP + lane) % THREADS_IN_TILE;
+        const int to_gates = GATED && 2 * pair >= TILE_N ? gemm.n : 0;
         Vector<f32, 4> coefficients;
         UNROLL
         for (int i = 0; i < 2; i++) {
-            const int column = work.group * gemm.n + smaller(work.n + 2 * pair + i, gemm.n - 1);
+            const int column = work.group * gemm.n + smaller(work.n + 2 * pair % TILE_N + i, gemm.n - 1) + to_gates;
             coefficients[2 * i] = epilogue.multiplier(Row{}, column);
-            coefficients[2 * i + 1] = epilogue.offset(Row{}, column);
+            coefficients[2 * i + 1] = offset(column);
         }
         // The other warps may still be reading the previous tile's.
         sync_threads(COEFFICIENT_BARRIERS + tile_in_flight(), THREADS_IN_TILE);
-        if (pair < TILE_N / 2) {
+        if (pair < COEFFICIENT_PAIRS) {
             storage.direct.coefficients[tile_in_flight()][pair] = coefficients;
         }
     }
@@ -112,20 +162,27 @@ struct TileStorer {
     }
 
     // Stores the 16 rows from `row` on.
-    FN void store(const WorkTile& work, const Accumulator (&computed)[MMA_N / 2], int row) {
-        Accumulators accumulators = {};
-        UNROLL
-        for (int i = 0; i < MMA_N / 2; i++) {
-            accumulators[i] = computed[i];
-        }
+    FN void store(const WorkTile& work, const Accumulators& accumulators, int row) {
         if constexpr (STORE_MODE == DIRECT) {
             if (epilogue.beta == 0) {
                 return store_direct(work, accumulators, row);
             }
         } else if constexpr (STORES_ROUNDED) {
-            if (epilogue.beta == 0) {
+            if (GATED || epilogue.beta == 0) {
                 return store_rounded(work, accumulators, row);
             }
+        }
+        if constexpr (!GATED) {
+            store_general(work, accumulators, row);
+        }
+    }
+
+    template <int COUNT>
+    FN void store_general(const WorkTile& work, const Accumulator (&computed)[COUNT], int row) {
+        Accumulator accumulators[TILE_N / 2] = {};
+        UNROLL
+        for (int i = 0; i < COUNT; i++) {
+            accumulators[i] = computed[i];
         }
         UNROLL
         for (int column = 0; column < TILE_N; column += STRIP_N) {
@@ -141,11 +198,15 @@ struct TileStorer {
         }
     }
 
-    // The i-th of this lane's accumulators, scaled and offset.
-    FN f32 affine(const Accumulator* accumulators, int i) const {
+    // The i-th of this lane's accumulators, scaled and offset. The tile's last columns may have none.
+    FN f32 affine(const Accumulators& accumulators, int i, f32 row_scale = 1) const {
+        if (i >= MMA_N / 2) {
+            return 0;
+        }
         if constexpr (HAS_COEFFICIENTS) {
-            const Vector<f32, 4> coefficients = storage.direct.coefficients[tile_in_flight()][i / 4 * 4 + lane % 4];
-            return coefficients[i % 2 * 2] * f32(accumulators[i]) + coefficients[i % 2 * 2 + 1];
+            const int pair = StripLayout::column(lane, 0) / 2 + StripLayout::column(0, i) / 2;
+            const Vector<f32, 4> coefficients = storage.direct.coefficients[tile_in_flight()][pair];
+            return coefficients[i % 2 * 2] * f32(accumulators[i]) * row_scale + coefficients[i % 2 * 2 + 1];
         } else {
             return epilogue.alpha * f32(accumulators[i]);
         }
@@ -168,9 +229,9 @@ struct TileStorer {
         constexpr int BATCH_N = 32;
         constexpr int BATCH = BATCH_N / 2;
         constexpr int RUN = smaller(OUT_VECTOR, 2);
-        const Row rows[2] = {work.out_row(gemm, epilogue, row + lane / 4),
-                             work.out_row(gemm, epilogue, row + lane / 4 + 8)};
-        const int first = work.group * gemm.n + work.n + lane % 4 * 2;
+        const Row rows[2] = {work.out_row(gemm, epilogue, row + StripLayout::row_of_half(lane, 0)),
+                             work.out_row(gemm, epilogue, row + StripLayout::row_of_half(lane, 1))};
+        const int first = work.group * gemm.n + work.n;
         const int end = (work.group + 1) * gemm.n;
         UNROLL
         for (int n = 0; n < MMA_N; n += BATCH_N) {
@@ -178,7 +239,7 @@ struct TileStorer {
             UNROLL
             for (int i = 0; i < BATCH; i++) {
                 if constexpr (same<Word, i32>) {
-                    values[i] = accumulators[n / 2 + i];
+                    values[i] = n / 2 + i < MMA_N / 2 ? accumulators[n / 2 + i] : 0;
                 } else {
                     values[i] = affine(accumulators, n / 2 + i);
                 }
@@ -188,13 +249,13 @@ struct TileStorer {
             }
             UNROLL
             for (int i = 0; i < smaller(BATCH, (MMA_N - n) / 2); i += RUN) {
-                const int column = first + n + i / 4 * FRAGMENT_N + i % 2;
+                const int column = first + n + StripLayout::column(lane, i);
                 Vector<Word, RUN> run;
                 UNROLL
                 for (int j = 0; j < RUN; j++) {
                     run[j] = values[i + j];
                 }
-                const Row& out_row = rows[i / 2 % 2];
+                const Row& out_row = rows[StripLayout::half(i)];
                 if (out_row.valid && column < end) {
                     ::store(epilogue.out.at(out_row.out, column), run);
                 }
@@ -202,7 +263,7 @@ struct TileStorer {
         }
     }
 
-    template <class Half = Out>
+    template <class Narrow = Out>
     FN void store_rounded(const WorkTile& work, const Accumulators& accumulators, int row) {
         // Each lane finds where its rows start in the output, once for all strips.
         Offset starts[2];
@@ -218,12 +279,14 @@ struct TileStorer {
         Row rows[2];
         UNROLL
         for (int half = 0; half < 2; half++) {
-            const Row mine = work.out_row(gemm, epilogue, row + lane / 4 + 8 * half);
+            const Row mine = work.out_row(gemm, epilogue, row + StripLayout::row_of_half(lane, half));
             rows[half] = mine.valid ? mine : Row{};
         }
 
+        const f32 row_scales[2] = {row_scale(rows[0]), row_scale(rows[1])};
+
         UNROLL
-        for (int column = 0; column < TILE_N; column += STRIP_N) {
+        for (int column = 0; column < COMPUTED_N; column += STRIP_N) {
             const int first = work.group * gemm.n + work.n + column;
             const int columns_left = gemm.n - work.n - column;
             if (columns_left <= 0) {
@@ -233,18 +296,19 @@ struct TileStorer {
             LaneStrip::Values values;
             UNROLL
             for (int i = 0; i < LaneStrip::COUNT; i++) {
-                values[i] = affine(accumulators, column / 2 + i);
+                values[i] =
+                    affine(accumulators, (column + (GATED ? TILE_N : 0)) / 2 + i, row_scales[StripLayout::half(i)]);
             }
-            epilogue.apply_post_ops(values, place);
-            if constexpr (STORE_MODE == BY_QUADS) {
-                place.store_by_quads<Half>(values, [&](const Row& at, int n) { return epilogue.out.at(at.out, n); });
-                continue;
+            epilogue.apply_post_ops<Folded::Rest>(values, place);
+            if constexpr (GATED) {
+                multiply_by_values<Narrow>(values, accumulators, column);
             }
 
-            buffer ^= 1;
+            const int in_buffer = column % BUFFER_N;
+            buffer ^= in_buffer == 0;
             const int owner = STORE_MODE == BY_COLUMNS ? warp / WARPGROUP_WARPS * WARPGROUP_WARPS : warp;
             u8* const strip = storage.direct.rounded[buffer][owner];
-            round_strip<Half>(strip, values, smaller(STRIP_N, MMA_N - column));
+            round_strip<Narrow>(strip, values, in_buffer / CHUNK_ELEMENTS, smaller(STRIP_N, COMPUTED_N - column));
             if constexpr (STORE_MODE == BY_TMA) {
                 fence_async_proxy();
                 sync_warp();
@@ -252,8 +316,11 @@ struct TileStorer {
                     map.store(shared_address(strip), first, int(work.m) + row);
                 }
             } else if constexpr (STORE_MODE == BY_ROWS) {
-                sync_warp();
-                copy_rows(strip, starts[0], first, columns_left);
+                const bool has_more = columns_left > STRIP_N && column + STRIP_N < COMPUTED_N;
+                if (in_buffer + STRIP_N == BUFFER_N || !has_more) {
+                    sync_warp();
+                    copy_rows(strip, starts[0], first - in_buffer, in_buffer + smaller(columns_left, STRIP_N));
+                }
             } else if constexpr (STORE_MODE == BY_COLUMNS) {
                 sync_threads(STRIP_BARRIERS + warp / WARPGROUP_WARPS, WARPGROUP_THREADS);
                 copy_columns(strip, starts, first, columns_left);
@@ -261,13 +328,28 @@ struct TileStorer {
         }
     }
 
-    // Rounds the first `columns` of a strip into shared memory.
+    // A value is rounded before its gate applies, as it is where the halves take a launch each.
     template <class Half>
-    FN void round_strip(u8* strip, const LaneStrip::Values& values, int columns) const {
-        u32 pairs[LaneStrip::COUNT / 2];
+    FN void multiply_by_values(LaneStrip::Values& gates, const Accumulators& accumulators, int column) const {
+        LaneStrip::Values values;
         UNROLL
-        for (int i = 0; i < LaneStrip::COUNT / 2; i++) {
-            pairs[i] = round_pair<Half>(values[2 * i], values[2 * i + 1]);
+        for (int i = 0; i < LaneStrip::COUNT; i += 2) {
+            const int first = column / 2 + i;
+            const u32 pair = round_pair<Half>(affine(accumulators, first), affine(accumulators, first + 1));
+            LaneStrip::widen_word<Half>(values, i, pair);
+            gates[i] *= values[i];
+            gates[i + 1] *= values[i + 1];
+        }
+    }
+
+    // Rounds the first `columns` of a strip into shared memory.
+    template <class Narrow>
+    FN void round_strip(u8* strip, const LaneStrip::Values& values, int first_chunk, int columns) const {
+        constexpr int CHUNKS = STRIP_N / CHUNK_ELEMENTS;
+        u32 words[CHUNKS][2];
+        UNROLL
+        for (int i = 0; i < 2 * CHUNKS; i++) {
+            words[i / 2][i % 2] = LaneStrip::round_word<Narrow>(values, i / 2 * CHUNK_ELEMENTS / 2 + i % 2 * 2);
         }
         if constexpr (STORE_MODE == BY_TMA) {
             // TMA must be done with the strip that was in this buffer.
@@ -276,40 +358,64 @@ struct TileStorer {
             }
             sync_warp();
         }
-        // One stmatrix takes four pairs, which are 16 columns.
+        // One stmatrix takes two chunks of all rows.
         UNROLL
-        for (int j = 0; j < STRIP_N / 16; j++) {
-            if (16 * j >= columns) {
+        for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
+            if (chunk * CHUNK_ELEMENTS >= columns) {
                 break;
             }
             int at;
             if constexpr (STORE_MODE == BY_COLUMNS) {
-                at = swizzled(16 * j + lane / 16 * 8 + lane % 8, warp % WARPGROUP_WARPS * 2 + lane / 8 % 2);
+                at = swizzled(8 * chunk + lane / 16 * 8 + lane % 8, warp % WARPGROUP_WARPS * 2 + lane / 8 % 2);
             } else {
-                at = swizzled(lane % 16, 2 * j + lane / 16);
+                at = swizzled(lane % 16, first_chunk + chunk + lane / 16);
             }
-            store_matrices<STORE_MODE == BY_COLUMNS>(shared_address(strip) + at, pairs[4 * j], pairs[4 * j + 1],
-                                                     pairs[4 * j + 2], pairs[4 * j + 3]);
+            store_matrices<STORE_MODE == BY_COLUMNS>(shared_address(strip) + at, words[chunk][0], words[chunk][1],
+                                                     words[chunk + 1][0], words[chunk + 1][1]);
         }
     }
 
     static constexpr Offset NO_ROW = ~Offset(0);
-    static constexpr int CHUNK_ELEMENTS = CHUNK_BYTES / 2;
+    static constexpr int CHUNK_ELEMENTS = CHUNK_BYTES / sizeof(Out);
+    // Two strips of 8-bit outputs share a buffer, so that they too go out as whole cache lines.
+    static constexpr int BUFFER_N = sizeof(Out) == 1 ? smaller(2 * STRIP_N, TILE_N) : STRIP_N;
+
+    // The elements that are copied in one access.
+    using Run = Either<STORE_RUN == 1, u16, Vector<u32, ceil_div<int>(STORE_RUN * sizeof(Out), 4)>>;
+
+    static FN Run read_run(const u8* strip, int row, int element) {
+        const u8* const at = strip + swizzled(row, element / CHUNK_ELEMENTS) + element % CHUNK_ELEMENTS * sizeof(Out);
+        Run run = *reinterpret_cast<const Run*>(at);
+        if constexpr (STORE_RUN == CHUNK_BYTES) {
+            reinterpret_cast<Vector<u32, QUAD>&>(run) = to_row_order(*reinterpret_cast<const Vector<u32, QUAD>*>(at));
+        }
+        return run;
+    }
+
+    FN void write_run(Offset start, int column, Run run) const {
+        *reinterpret_cast<Run*>(epilogue.out.at(start, column)) = run;
+    }
 
     FN Offset row_start(const WorkTile& work, int row) const {
         const Row found = work.out_row(gemm, epilogue, row);
         return found.valid ? found.out : NO_ROW;
     }
 
-    // For BY_ROWS. Eight lanes take each row, so the warp stores four rows at once.
+    // For BY_ROWS.
     FN void copy_rows(const u8* strip, Offset my_start, int first, int columns_left) const {
-        UNROLL
-        for (int i = 0; i < FRAGMENT_M / 4; i++) {
-            const int r = 4 * i + lane / 8;
-            const int c = lane % 8 * CHUNK_ELEMENTS;
+        constexpr int ROW_LANES = smaller(BUFFER_N / STORE_RUN, WARP);
+        const int first_c = lane % ROW_LANES * STORE_RUN;
+#pragma unroll 8
+        for (int first_r = 0; first_r < FRAGMENT_M; first_r += WARP / ROW_LANES) {
+            const int r = first_r + lane / ROW_LANES;
             const Offset start = shuffle(my_start, r);
-            if (start != NO_ROW && c < columns_left) {
-                copy<CHUNK_ELEMENTS>(epilogue.out.at(start, first + c), strip + swizzled(r, lane % 8));
+            UNROLL
+            for (int round = 0; round < BUFFER_N / (ROW_LANES * STORE_RUN); round++) {
+                const int c = first_c + round * ROW_LANES * STORE_RUN;
+                const Run run = read_run(strip, r, c);
+                if (start != NO_ROW && c < columns_left) {
+                    write_run(start, first + c, run);
+                }
             }
         }
     }
@@ -327,17 +433,9 @@ struct TileStorer {
                 const int r = round * WARP + lane % COLUMN_LANES * STORE_RUN;
                 const int c = (WARPGROUP_WARPS * i + warp % WARPGROUP_WARPS) * COLUMNS_IN_WARP + lane / COLUMN_LANES;
                 if (starts[round] != NO_ROW && c < columns_left) {
-                    copy<STORE_RUN>(epilogue.out.at(starts[round], first + c),
-                                    strip + swizzled(c, r / CHUNK_ELEMENTS) + r % CHUNK_ELEMENTS * 2);
+                    write_run(starts[round], first + c, read_run(strip, c, r));
                 }
             }
         }
-    }
-
-    // Copies N 16-bit elements in one access.
-    template <int N>
-    static FN void copy(void* to, const void* from) {
-        using Bits = Either<N == 1, u16, Vector<u32, ceil_div(N, 2)>>;
-        *static_cast<Bits*>(to) = *static_cast<const Bits*>(from);
     }
 };

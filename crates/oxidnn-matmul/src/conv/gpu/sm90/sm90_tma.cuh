@@ -42,8 +42,8 @@ FN void load_b(const Params& params, u8* first_part, Barrier& full, Coordinates.
 
 // Loads the boxes of a stage of the filter that fall to this block. In a cluster, each goes to all of its blocks.
 FN void load_filter(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Tap& tap) {
-    constexpr int BOX_ROWS = B_N_MAJOR ? BLOCK : MMA_N / CLUSTER_M;
-    constexpr int BOXES = B_N_MAJOR ? N_BLOCKS : CLUSTER_M;
+    constexpr int BOXES = B_N_MAJOR ? N_BLOCKS : GATED ? 2 : CLUSTER_M;
+    constexpr int BOX_ROWS = B_N_MAJOR ? BLOCK : MMA_N / BOXES;
     static_assert(BOX_ROWS % SWIZZLE_ROWS == 0, "a box must be whole periods of the swizzle");
     const int z = tap.in_filter[0];
     const int y = tap.in_filter[1];
@@ -56,7 +56,7 @@ FN void load_filter(const Params& params, u8* first_part, Barrier& full, const W
     for (int first = 0; first < BOXES; first += CLUSTER_M) {
         const int box = first + rank;
         u8* const to = first_part + box * BOX_ROWS * ROW_BYTES;
-        const int n = first_n + box * BOX_ROWS;
+        const int n = first_n + box * (GATED ? params.gemm.n : BOX_ROWS);
         const int fastest = B_N_MAJOR ? n : channel;
         const int slowest = B_N_MAJOR ? channel : n;
         if constexpr (CLUSTER_M == 1) {

@@ -43,7 +43,8 @@ impl Stages {
         let problem = &tiling.problem;
         let tile = tiling.tile;
         let is_weights = problem.kind == Kind::Weights;
-        let mma_n = NARROW_MMA_N.into_iter().find(|n| (problem.gemm_n..tile.n).contains(n)).unwrap_or(tile.n);
+        let narrow_n = NARROW_MMA_N.into_iter().find(|n| (problem.gemm_n..tile.n).contains(n));
+        let mma_n = if problem.is_gated { 2 * tile.n } else { narrow_n.unwrap_or(tile.n) };
         let loads_whole_b = is_weights || (problem.kind == Kind::Data && wgmma_can_transpose(problem));
         let a_rows = parts * (tile.m + mode.halo());
         let b_rows = parts * if loads_whole_b { tile.n } else { mma_n };
@@ -75,6 +76,11 @@ impl Stages {
             (LoadMode::Copied { .. }, Some(beside_l1)) if beside_l1 > 2 => beside_l1,
             _ => most_within(gpu.shared_bytes)?,
         };
+        // A cluster's sums land in the stages. A block gets those of at most this many rows from each of the others.
+        let collected_rows = tile.m.next_multiple_of(2 * BLOCK) / tiling.cluster_k;
+        if bytes(count) - fixed_bytes < (tiling.cluster_k - 1) * collected_rows * mma_n * size_of::<f32>() {
+            return None;
+        }
         Some(Self {
             warpgroups,
             schedule,

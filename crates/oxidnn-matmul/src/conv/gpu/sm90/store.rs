@@ -2,6 +2,7 @@
 
 use oxidnn_core::gpu::{Kernel, SourceFile, TensorMapSpec};
 use oxidnn_core::source_file;
+use oxidnn_core::tensor::VECTOR_BYTES;
 
 use super::maps::matrix_map;
 use super::warpgroups::Schedule;
@@ -16,7 +17,7 @@ pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", STRIP);
 /// The rows of a tile that one warp stores at a time.
 pub const STRIP_M: usize = 16;
 /// The 16-bit elements in the widest store.
-const LONGEST_RUN: usize = 8;
+pub const LONGEST_RUN: usize = 8;
 
 /// Mirrors `StoreMode` in `sm90_store.cuh`.
 #[derive(Clone, Copy)]
@@ -27,12 +28,10 @@ pub enum StoreMode {
     Direct,
     /// TMA stores a channels-last output whose pixels are evenly spaced.
     Tma(TensorMapSpec),
-    /// Threads store each row of any other channels-last output.
-    Rows,
+    /// Threads store each row of any other channels-last output, in runs of this many elements.
+    Rows(usize),
     /// Threads store an M-major output, in runs of this many elements.
     Columns(usize),
-    /// Each four lanes trade their 8-bit outputs, and store them from registers.
-    Quads,
 }
 
 /// Whether a row of the output holds several phases, so that one phase's elements have no neighbours.
@@ -50,7 +49,7 @@ fn fits_registers(problem: &Correlation) -> bool {
             view.dtype.size() == 2 && view.has_vectors(1, problem.gemm_n)
         }
         Some(PostTensor { view, is_streamed }) => {
-            !is_streamed || (view.dtype.size() <= 2 && view.has_vectors_of(1, problem.gemm_n, 2))
+            !is_streamed || (view.dtype.size() <= 2 && view.has_vectors(1, problem.gemm_n))
         }
     };
     coefficients.iter().filter_map(|(_, tensor)| *tensor).all(|it| it.view.is_by_channel()) && others.iter().all(fits)
@@ -59,13 +58,21 @@ fn fits_registers(problem: &Correlation) -> bool {
 impl StoreMode {
     /// The fastest mode that suits the output. `folded` says that the filter's window was folded into the channels.
     pub fn choose(tiling: &Tiling, folded: bool) -> Self {
+        match Self::for_whole_tiles(tiling, folded) {
+            // A warpgroup pools its strips for this, but a larger cluster deals them to different blocks.
+            Self::Columns(_) if tiling.cluster_k > 2 => Self::General,
+            mode => mode,
+        }
+    }
+
+    fn for_whole_tiles(tiling: &Tiling, folded: bool) -> Self {
         let problem = &tiling.problem;
         let out = &problem.out;
         if tiling.split.is_some() || !fits_registers(problem) {
             return Self::General;
         }
         match out.dtype.size() {
-            1 if out.has_vectors(1, problem.gemm_n) => return Self::Quads,
+            1 if out.has_vectors(1, problem.gemm_n) => return Self::Rows(VECTOR_BYTES),
             1 => return Self::General,
             2 => {}
             _ => return Self::Direct,
@@ -80,15 +87,15 @@ impl StoreMode {
 
         // M is dense if it counts the output's pixels, in order and with none between them.
         let is_dense = !problem.is_phased() && problem.axes[2].output == out.shape[4];
-        // Both of these modes write whole 16 bytes, which must not reach into a gap after the last channel.
+        // TMA writes whole 16 bytes, which must not reach into a gap after the last channel.
         if out.has_vectors(1, problem.gemm_n) {
             return match matrix_map(out, STRIP_M) {
                 Some(map) if is_dense => Self::Tma(map),
-                _ => Self::Rows,
+                _ => Self::Rows(LONGEST_RUN),
             };
         }
         if !tiling.is_out_m_major() {
-            return Self::General;
+            return Self::Rows(out.longest_run(1, problem.gemm_n));
         }
         if is_scattered(problem) {
             return Self::Columns(1);
@@ -100,13 +107,12 @@ impl StoreMode {
     }
 
     /// Adds the header's settings, for a kernel that computes `mma_n` of a tile's columns.
-    pub fn configure(self, kernel: Kernel, mma_n: usize, schedule: Schedule) -> Kernel {
+    pub fn configure(self, kernel: Kernel, problem: &Correlation, mma_n: usize, schedule: Schedule) -> Kernel {
         let (name, run) = match self {
             Self::General => ("GENERAL", 1),
             Self::Direct => ("DIRECT", 1),
             Self::Tma(_) => ("BY_TMA", 1),
-            Self::Rows => ("BY_ROWS", 1),
-            Self::Quads => ("BY_QUADS", 1),
+            Self::Rows(run) => ("BY_ROWS", run),
             Self::Columns(run) => ("BY_COLUMNS", run),
         };
         kernel
@@ -114,6 +120,12 @@ impl StoreMode {
             .flag("PING_PONG", schedule == Schedule::PingPong)
             .text("STORE_MODE", name)
             .number("STORE_RUN", run)
+            .flag("GATED", problem.is_gated)
+    }
+
+    /// Whether it can multiply values by their gates.
+    pub fn can_gate(self) -> bool {
+        matches!(self, Self::Tma(_) | Self::Rows(_))
     }
 
     pub fn map(self) -> Option<TensorMapSpec> {

@@ -108,7 +108,7 @@ fn forward(banded: &Banded, gpu: &GpuInfo) -> Option<Patches> {
     let slices = problem.taps().div_ceil(TAPS_IN_SLICE);
     let kernel =
         Kernel::new::<ForwardParams>(&FORWARD, "patch_forward", 2 * WARPGROUP_THREADS).number("SLICES", slices);
-    let kernel = out.configure(kernel, mma_n, Schedule::Cooperative);
+    let kernel = out.configure(kernel, &tiling.problem, mma_n, Schedule::Cooperative);
     // Each panel of the filter comes with its taps' offsets.
     let panel_bytes = mma_n * ROW_BYTES + SLICES_IN_ROW * TAPS_IN_SLICE * size_of::<i32>();
     let bytes = slices.div_ceil(SLICES_IN_ROW) * panel_bytes + epilogue_bytes(&tiling, Schedule::Cooperative);

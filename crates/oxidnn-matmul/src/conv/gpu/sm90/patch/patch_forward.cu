@@ -82,7 +82,8 @@ FN void load_filter(const Params& params, Shared& shared, int first_n) {
 
 // Computes the 16 pixels from `row` on.
 FN void multiply(f32 (&accumulators)[MMA_N / 2], const Shared& shared, int row, int lane) {
-    const int corners[2] = {shared.patch.corners[row + lane / 4], shared.patch.corners[row + lane / 4 + 8]};
+    const int corners[2] = {shared.patch.corners[row + StripLayout::row_of_half(lane, 0)],
+                            shared.patch.corners[row + StripLayout::row_of_half(lane, 1)]};
     const u64 filter = matrix_descriptor(shared_address(shared.filter));
     UNROLL
     for (int first = 0; first < SLICES; first += SLICES_IN_REGISTERS) {

@@ -65,7 +65,8 @@ FN void multiply(Accumulators& accumulators, Shared& shared, int stage, int pari
     i32 fragments[SLICES][CHANNEL_PAIRS][4];
     UNROLL
     for (int half = 0; half < 2 * SLICES; half++) {
-        const Vector<int, 2> corners = load<int, 2>(&shared.patch.corners[BLOCK * stage + 8 * half + lane % 4 * 2]);
+        const Vector<int, 2> corners =
+            load<int, 2>(&shared.patch.corners[BLOCK * stage + StripLayout::column(lane, 4 * half)]);
         const Cell first = shared.patch.at(corners[0] + offset);
         const Cell second = shared.patch.at(corners[1] + offset);
         UNROLL
