@@ -4,7 +4,7 @@
 use oxidnn_core::cost::CostTable;
 use oxidnn_core::gpu::{Architecture, ClusterCounts, Feature, GpuInfo};
 
-use crate::matrix_instructions::{AMPERE, HOPPER, TURING};
+use crate::matrix_instructions::{ADA, AMPERE, HOPPER, TURING};
 use crate::sys::PORTABLE_CLUSTER_BLOCKS;
 
 /// A compute capability, as 10 x major + minor.
@@ -87,7 +87,7 @@ impl Capability {
 
     fn architecture(self) -> Architecture {
         let has_wgmma = self.has(Feature::Wgmma);
-        let generations = [(self.0 >= 75, TURING), (self.0 >= 80, AMPERE), (has_wgmma, HOPPER)];
+        let generations = [(self.0 >= 75, TURING), (self.0 >= 80, AMPERE), (self.0 >= 89, ADA), (has_wgmma, HOPPER)];
         let present = generations.into_iter().filter(|&(is_present, _)| is_present);
         Architecture {
             vendor: "NVIDIA",
@@ -127,7 +127,9 @@ impl Card<'_> {
             l2_bytes: self.l2_bytes,
             clock_mhz: self.clock_mhz,
             bytes_per_us: self.bytes_per_us,
-            costs: CostTable::shipped(&self.capability.name(), self.clock_mhz, self.bytes_per_us).into(),
+            costs: CostTable::shipped(&self.capability.name(), self.clock_mhz, self.bytes_per_us)
+                .for_model(self.model)
+                .into(),
         }
     }
 }

@@ -364,7 +364,11 @@ unsafe impl Backend for Cuda {
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec, data: Address) -> Result<TensorMap> {
         use sys::{TMA_FILL_ZERO as FILL, TMA_L2_PROMOTION_128 as L2, TMA_NO_INTERLEAVE as PLAIN};
-        let swizzle = if spec.is_swizzled() { sys::TMA_SWIZZLE_128 } else { sys::TMA_NO_SWIZZLE };
+        let swizzle = match spec.swizzled_bytes() {
+            Some(64) => sys::TMA_SWIZZLE_64,
+            Some(_) => sys::TMA_SWIZZLE_128,
+            None => sys::TMA_NO_SWIZZLE,
+        };
         // The unsigned integer types are numbered 0, 1, 2 for 1, 2, 4 bytes.
         let dtype = if spec.rounds_to_tf32() { sys::TMA_TF32 } else { spec.element_bytes().ilog2() as c_int };
         let rank = spec.rank() as u32;

@@ -52,12 +52,23 @@ const fn wgmma<const PACKED: usize>(inputs: &'static [DType], min_n: usize) -> M
     MatrixInstruction { name: "wgmma", shape, max_n: 256, a: Some(a), b: None, c, ..warp }
 }
 
+/// Turing's `mma.sync` for int8, which is the upper half of m16n8k16.
+const M8N8K16: MatrixInstruction = {
+    let whole = mma_sync::<4, 1>(&[DType::I8]);
+    let a = FragmentLayout { values: &[Mode::across(4, 1)], ..whole.a.unwrap() };
+    let c = FragmentLayout { values: &[Mode::across(2, 1)], ..whole.c };
+    MatrixInstruction { shape: MatrixShape { m: 8, ..whole.shape }, a: Some(a), c, ..whole }
+};
+
 /// From sm_75 on.
-pub const TURING: &[MatrixInstruction] = &[mma_sync::<2, 1>(&[DType::F16])];
+pub const TURING: &[MatrixInstruction] = &[mma_sync::<2, 1>(&[DType::F16]), M8N8K16];
 
 /// From sm_80 on.
 pub const AMPERE: &[MatrixInstruction] =
     &[mma_sync::<2, 2>(HALVES), mma_sync::<1, 2>(&[DType::F32]), mma_sync::<4, 2>(&[DType::I8])];
+
+/// From sm_89 on.
+pub const ADA: &[MatrixInstruction] = &[mma_sync::<4, 2>(&[DType::F8E4M3, DType::F8E5M2])];
 
 /// On sm_90a alone.
 pub const HOPPER: &[MatrixInstruction] = &[
@@ -97,6 +108,7 @@ mod tests {
                 },
                 |group, thread, i| (if i == 0 { thread } else { thread + 4 }, group),
             ),
+            (DType::I8, 16) => (|group, thread, i| (group, thread * 4 + i), |group, thread, i| (thread * 4 + i, group)),
             (DType::I8 | DType::F8E4M3, 32) => (
                 |group, thread, i| {
                     let row = if matches!(i, 0..4 | 8..12) { group } else { group + 8 };
@@ -131,7 +143,7 @@ mod tests {
 
     #[test]
     fn layouts_agree_with_the_ptx_manual() {
-        for instruction in [TURING, AMPERE, HOPPER].concat() {
+        for instruction in [TURING, AMPERE, ADA, HOPPER].concat() {
             let MatrixShape { m, n, k } = instruction.shape;
             let (a, b) = documented(instruction.inputs[0], k);
             let name = |operand| format!("{operand} of {} {}", instruction.name, instruction.shape);

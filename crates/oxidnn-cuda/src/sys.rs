@@ -148,6 +148,7 @@ pub const LAUNCH_PROGRAMMATIC_SERIALIZATION: c_int = 6;
 pub const TMA_TF32: c_int = 11;
 pub const TMA_NO_INTERLEAVE: c_int = 0;
 pub const TMA_NO_SWIZZLE: c_int = 0;
+pub const TMA_SWIZZLE_64: c_int = 2;
 pub const TMA_SWIZZLE_128: c_int = 3;
 pub const TMA_L2_PROMOTION_128: c_int = 2;
 pub const TMA_FILL_ZERO: c_int = 0;

@@ -38,7 +38,7 @@ struct PendingCopies {
 };
 
 // Starts copying 4, 8 or 16 bytes, or zeros if not `valid`.
-template <int BYTES, bool THROUGH_L1>
+template <int BYTES>
 void copy_vector_async(void* to, const void* from, bool valid) {
     PendingCopies& pending = PendingCopies::of_thread();
     if (++pending.last == PendingCopies::MOST) {
@@ -55,7 +55,7 @@ void copy_vector_async(void* to, const void* from, bool valid) {
     __builtin_memset(to, 0xff, BYTES);
 }
 
-inline void copy_async(void* to, const void* from, bool valid) { copy_vector_async<16, false>(to, from, valid); }
+inline void copy_async(void* to, const void* from, bool valid) { copy_vector_async<16>(to, from, valid); }
 
 // Closes a group of this thread's copies.
 inline void commit_async_copies() { PendingCopies::of_thread().open_group++; }

@@ -3,8 +3,10 @@
 #pragma once
 
 // The only features that have models. This mirrors `take_matrix_cores_of` in backend.rs.
-#ifdef EMULATED_sm_80
+#if defined(EMULATED_sm_80) || defined(EMULATED_sm_89)
 #define HAS_ASYNC_COPY 1
+#endif
+#if HAS_ASYNC_COPY || defined(EMULATED_sm_75)
 #define HAS_LOAD_MATRIX 1
 #endif
 

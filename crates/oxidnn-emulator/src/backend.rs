@@ -59,7 +59,8 @@ impl Emulator {
         let info = &mut self.info;
         let matrix_instructions = target.architecture.matrix_instructions.clone();
         let modelled = [Feature::AsyncCopy, Feature::CachePolicy, Feature::LoadMatrix];
-        let features = modelled.into_iter().filter(|_| target.architecture.name == "sm_80").collect();
+        let has_models = ["sm_75", "sm_80", "sm_89"].contains(&&*target.architecture.name);
+        let features = modelled.into_iter().filter(|&feature| has_models && target.has(feature)).collect();
         info.model = format!("emulator of {}", target.architecture.name);
         info.architecture = Architecture { matrix_instructions, features, ..Architecture::portable("emulator") }.into();
         info.shared_bytes = target.shared_bytes;

@@ -25,7 +25,7 @@ pub fn open(warp: usize, folder: &Path) -> Result<Device> {
 }
 
 /// Like [`open`], with the wave width and the matrix instructions of `target`. `matrix.h` has the models of AMD's, and
-/// `mma.h` those of sm_80.
+/// `mma.h` those of sm_75, sm_80 and sm_89.
 pub fn open_as(target: &GpuInfo, folder: &Path) -> Result<Device> {
     open_with(target.warp, Some(target), folder)
 }

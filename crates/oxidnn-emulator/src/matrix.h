@@ -4,6 +4,16 @@
 // kernel that misplaces an element gives wrong sums here, as it would on the hardware.
 #pragma once
 #include "prelude.cuh"
+
+// The products are most of the emulator's work, so this alone is optimised.
+template <int K, class Sum>
+__attribute__((optimize("O2"), no_sanitize("alignment"))) Sum add_products(Sum sum, const Sum* a, const Sum* b) {
+    for (int k = 0; k < K; k++) {
+        sum += a[k] * b[k];
+    }
+    return sum;
+}
+
 #if HAS_LOAD_MATRIX
 #include "mma.cuh"
 #endif
@@ -47,18 +57,9 @@ Sum input_value(Element input) {
     return convert<Sum>(input);
 }
 
-// The products are most of the emulator's work, so this alone is optimised.
-template <int K, class Sum>
-__attribute__((optimize("O2"), no_sanitize("alignment"))) Sum add_products(Sum sum, const Sum* a, const Sum* b) {
-    for (int k = 0; k < K; k++) {
-        sum += a[k] * b[k];
-    }
-    return sum;
-}
-
 // As on the hardware, the wave's width and the operands' size tell the instructions of one shape apart.
 template <class Element, int M, int N, int K, class Operand, class Sums>
-Sums matrix_instruction(const Operand& a, const Operand& b, Sums c) {
+requires(N == 16) Sums matrix_instruction(const Operand& a, const Operand& b, Sums c) {
     using Sum = Either<same<Element, i8>, int, f32>;
     constexpr int VALUES = sizeof(Operand) / sizeof(Element);
     constexpr int SUMS = sizeof(Sums) / sizeof(Sum);

@@ -25,7 +25,8 @@ fn explain_names_the_feature_that_a_target_lacks() {
         "{out}"
     );
     assert!(explain("H100").out.contains("igemm_sm90:"));
-    assert!(explain("t4").out.contains("igemm_sm80 declines: needs asynchronous copies, which sm_75 lacks"));
+    assert!(explain("t4").out.contains("igemm_sm80:"));
+    assert!(explain("v100").out.contains("igemm_sm80 declines: needs ldmatrix, which sm_70 lacks"));
 
     let Outcome { status, err, .. } = explain("sm_91");
     assert_eq!(status, 2);

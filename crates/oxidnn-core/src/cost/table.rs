@@ -11,11 +11,18 @@ use crate::{Result, invalid, named_enum};
 
 const H100: &str = include_str!("tables/sm_90.txt");
 const AMD: &str = include_str!("tables/amd.txt");
+const GRAPHICS: &str = include_str!("tables/sm_86.txt");
 
 /// How an architecture's name starts, and the texts of its table. A later text's price replaces an earlier one's. The
 /// first table also serves GPUs that have none.
-const SHIPPED: [(&str, &[&str]); 8] = [
+const SHIPPED: [(&str, &[&str]); 14] = [
     ("sm_90", &[H100]),
+    ("sm_70", &[H100, include_str!("tables/sm_70.txt")]),
+    ("sm_75", &[H100, include_str!("tables/sm_75.txt")]),
+    ("sm_80", &[H100, include_str!("tables/sm_80.txt")]),
+    ("sm_86", &[H100, GRAPHICS]),
+    ("sm_89", &[H100, GRAPHICS]),
+    ("sm_12", &[H100, GRAPHICS]),
     ("cpu", &[include_str!("tables/cpu.txt")]),
     ("gfx90a", &[H100, AMD, include_str!("tables/gfx90a.txt")]),
     ("gfx942", &[H100, AMD, include_str!("tables/gfx942.txt")]),
@@ -24,6 +31,10 @@ const SHIPPED: [(&str, &[&str]); 8] = [
     ("gfx12", &[H100, AMD, include_str!("tables/gfx12.txt")]),
     ("gfx", &[H100, AMD]),
 ];
+
+/// What a product's name may contain, and the prices in which such a card differs from the rest of its architecture.
+const OF_MODELS: [(&str, &str); 2] =
+    [("GeForce RTX", include_str!("tables/geforce.txt")), ("GeForce GTX 16", include_str!("tables/gtx16.txt"))];
 
 named_enum! {
     /// What a price's value counts.
@@ -63,6 +74,12 @@ impl CostTable {
         entries.sort_by_key(|entry| entry.key);
         entries.dedup_by_key(|entry| entry.key);
         Self { entries, scales: [1.0, 1.0 / cycles_per_us, 1.0 / bytes_per_us, 1.0] }
+    }
+
+    /// This table with what ships for the card of this name, if that differs from its architecture.
+    pub fn for_model(self, model: &str) -> Self {
+        let Some((_, text)) = OF_MODELS.iter().find(|(name, _)| model.contains(name)) else { return self };
+        self.updated(text).unwrap_or_else(|why| unreachable!("a test reads each shipped table: {why}"))
     }
 
     /// The table of every CPU, at a typical clock.
@@ -137,6 +154,14 @@ mod tests {
             assert_eq!(table.clone().updated(texts.last().unwrap()).unwrap(), table, "{name} keeps an earlier price");
             assert_eq!(table.clone().updated(&table.to_string()).unwrap(), table);
         }
+    }
+
+    #[test]
+    fn a_card_may_differ_from_its_architecture() {
+        static PRODUCT: Price = Price::named("mma.half_product");
+        let cycles = |model| CostTable::shipped("sm_75", 1.0, 1.0).for_model(model).value_of(&PRODUCT);
+        let rates = ["Tesla T4", "NVIDIA GeForce RTX 2080 Ti", "NVIDIA GeForce GTX 1660"].map(|it| 1.0 / cycles(it));
+        assert_eq!(rates.map(f64::round), [512.0, 256.0, 16.0]);
     }
 
     #[test]

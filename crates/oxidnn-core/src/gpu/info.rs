@@ -111,7 +111,9 @@ impl GpuInfo {
             threads_per_sm: target.threads_per_sm.min(self.threads_per_sm),
             shared_bytes: target.shared_bytes,
             cluster_blocks: target.cluster_blocks,
-            costs: CostTable::shipped(name, self.clock_mhz, self.bytes_per_us).into(),
+            costs: CostTable::shipped(&self.hardware().name, self.clock_mhz, self.bytes_per_us)
+                .for_model(&self.model)
+                .into(),
             ..self.clone()
         })
     }

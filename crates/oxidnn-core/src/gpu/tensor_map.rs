@@ -28,7 +28,7 @@ pub enum Access {
     },
 }
 
-/// A map without its address. Shared memory gets the 128-byte swizzle, and elements outside the tensor read as zero.
+/// A map without its address. Rows are swizzled in shared memory, and elements outside the tensor read as zero.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMapSpec {
     element_bytes: usize,
@@ -103,9 +103,10 @@ impl TensorMapSpec {
         self.access
     }
 
-    /// Whether tiles get the 128-byte swizzle in shared memory.
-    pub fn is_swizzled(&self) -> bool {
-        self.swizzled
+    /// The bytes of a tile's row, if those are swizzled in shared memory: 64 or 128.
+    pub fn swizzled_bytes(&self) -> Option<usize> {
+        let (Access::Tile([row, ..]) | Access::Im2col { channels: row, .. }) = self.access;
+        self.swizzled.then_some(row * self.element_bytes)
     }
 
     /// Whether loads round to TF32.

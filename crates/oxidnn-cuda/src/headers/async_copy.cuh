@@ -24,6 +24,29 @@ FN void copy_async(u32 to, const void* from, bool valid) {
         : "memory");
 }
 
+#define COPY_OR_ZERO(cache)                                  \
+    asm volatile(                                            \
+        "{"                                                  \
+        ".reg .pred zero_fill;"                              \
+        "setp.eq.u32 zero_fill, %3, 0;"                      \
+        "cp.async." cache                                    \
+        ".shared.global.L2::128B [%0], [%1], %2, zero_fill;" \
+        "}" ::"r"(shared_address(to)),                       \
+        "l"(from), "n"(BYTES), "r"(u32(valid))               \
+        : "memory")
+
+// Starts copying 4, 8 or 16 bytes, or zeros if not `valid`, and has L2 fetch the rest of their line. Only 16 can pass L1 by.
+template <int BYTES>
+FN void copy_vector_async(void* to, const void* from, bool valid) {
+    if constexpr (BYTES < 16) {
+        COPY_OR_ZERO("ca");
+    } else {
+        COPY_OR_ZERO("cg");
+    }
+}
+
+#undef COPY_OR_ZERO
+
 #if HAS_CACHE_POLICY
 // Starts copying 16 bytes past L1, under one of the eviction policies of memory.cuh.
 FN void copy_async_with_policy(void* to, const void* from, u64 policy) {

@@ -14,7 +14,14 @@ struct alignas(64) TensorMap {
 
     FN void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
-#define TMA_LOAD(rank, mode) "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
+// On sm_120, a load that might go to another block is a call into the driver. CUDA 12.8 brought the form that cannot.
+#if !HAS_WGMMA && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define TMA_OWN_MEMORY ".shared::cta"
+#else
+#define TMA_OWN_MEMORY ".shared::cluster"
+#endif
+#define TMA_COPY(rank, to, mode) "cp.async.bulk.tensor." rank to ".global" mode ".mbarrier::complete_tx::bytes"
+#define TMA_LOAD(rank, mode) TMA_COPY(rank, TMA_OWN_MEMORY, mode)
 #define TMA_OPERANDS "r"(to), "l"(this), "r"(shared_address(&full))
 
     // Starts loading the tile at these coordinates. `full` counts its bytes.
@@ -55,11 +62,14 @@ struct alignas(64) TensorMap {
     // Starts loading one tile into the same place in each of the cluster's blocks that has a bit in `ranks`. Each block's
     // own `full` counts the bytes.
     FN void multicast(u32 to, Barrier& full, u16 ranks, int i0, int i1, int i2, int i3, int i4) const {
-        asm volatile(TMA_LOAD("5d", "") ".multicast::cluster [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;" ::TMA_OPERANDS,
+        asm volatile(TMA_COPY("5d", ".shared::cluster",
+                              "") ".multicast::cluster [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;" ::TMA_OPERANDS,
                      "r"(i0), "r"(i1), "r"(i2), "r"(i3), "r"(i4), "h"(ranks)
                      : "memory");
     }
 
+#undef TMA_OWN_MEMORY
+#undef TMA_COPY
 #undef TMA_LOAD
 #undef TMA_OPERANDS
 

@@ -16,9 +16,18 @@ use oxidnn_core::plan::{Candidates, Case, Plan};
 use oxidnn_miopen::bases;
 use oxidnn_registry::OPS;
 
-const SOLVERS: [&str; 3] = ["igemm_wave", "merged_groups_wave", "bf16x3_wave"];
+const SOLVERS: [&str; 8] = [
+    "igemm_wave",
+    "merged_groups_wave",
+    "bf16x3_wave",
+    "igemm_sm80",
+    "merged_groups_sm80",
+    "bf16x3_sm80",
+    "patches_sm80",
+    "depthwise_sm80",
+];
 /// One of each generation.
-const TARGETS: [&str; 5] = ["gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950"];
+const TARGETS: [&str; 7] = ["gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950", "sm_75", "sm_89"];
 /// For each target. Compiling takes most of the time, and nearly every case needs kernels of its own.
 const CASES: usize = 4;
 const MOST_FLOPS: f64 = 4e6;
@@ -54,7 +63,7 @@ fn random_convolutions_match_the_reference() {
     let &(_, generator) = OPS.iter().find(|(name, _)| *name == "conv").unwrap();
     let count = setting("OXIDNN_MATRIX_CASES", CASES);
     for (index, name) in TARGETS.into_iter().enumerate() {
-        let Some(device) = open(&oxidnn_hip::target(name).unwrap()) else { return };
+        let Some(device) = open(&oxidnn_backends::target(name).unwrap()) else { return };
         let seed = (setting("OXIDNN_MATRIX_SEED", 0) * TARGETS.len() + index) as u64;
         let test =
             of_matrix_solvers(Selftest::covering(generator, (seed, count), MOST_FLOPS, device.target()).unwrap(), 1);
@@ -74,7 +83,7 @@ fn each_loader_and_each_store_matches_the_reference() {
     let lines = include_str!("paths.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
     for line in lines {
         let [name, wanted, command] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        let Some(device) = open(&oxidnn_hip::target(name).unwrap()) else { return };
+        let Some(device) = open(&oxidnn_backends::target(name).unwrap()) else { return };
         for case in cases_of(command) {
             check_solution(&device, &case, wanted).unwrap_or_else(|fault| panic!("{line}: {fault}"));
         }

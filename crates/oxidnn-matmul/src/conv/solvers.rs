@@ -4,6 +4,7 @@ use oxidnn_core::device::Target;
 use oxidnn_core::plan::Family::{Direct, ImplicitGemm, Winograd};
 use oxidnn_core::plan::{Op, Solutions, Solver};
 
+use super::gpu::mma_sync;
 use super::gpu::rewrites::{bf16x3, merge};
 use super::gpu::sm90::Sm90;
 use super::gpu::wave::WaveGemm;
@@ -12,10 +13,10 @@ use super::{ConvProblem, cpu, gpu};
 impl Op for ConvProblem {
     const SOLVERS: &'static [Solver<Self>] = &[
         Solver::gpu(1001, "igemm_sm90", gpu::sm90::solve).in_family(ImplicitGemm),
-        Solver::gpu(1002, "igemm_sm80", gpu::igemm_gather::solve_sm80).in_family(ImplicitGemm),
+        Solver::gpu(1002, "igemm_sm80", mma_sync::solve).in_family(ImplicitGemm),
         Solver::gpu(1003, "igemm_portable", gpu::igemm_gather::solve_portable).in_family(ImplicitGemm),
         Solver::gpu(1010, "depthwise", gpu::depthwise::direct::solve).in_family(Direct),
-        Solver::gpu(1011, "depthwise_sm90", gpu::depthwise::staged::solve).in_family(Direct),
+        Solver::gpu(1011, "depthwise_sm90", gpu::depthwise::staged::solve_with_tma).in_family(Direct),
         Solver::gpu(1012, "merged_groups_sm90", merge::solve::<Sm90>).in_family(ImplicitGemm),
         Solver::gpu(1013, "thirds_sm90", bf16x3::solve::<Sm90>).in_family(ImplicitGemm),
         Solver::gpu(1014, "patches_sm90", gpu::sm90::patch::solve).in_family(ImplicitGemm),
@@ -24,6 +25,10 @@ impl Op for ConvProblem {
         Solver::gpu(1017, "igemm_wave", gpu::wave::solve).in_family(ImplicitGemm),
         Solver::gpu(1018, "merged_groups_wave", merge::solve::<WaveGemm>).in_family(ImplicitGemm),
         Solver::gpu(1019, "bf16x3_wave", bf16x3::solve::<WaveGemm>).in_family(ImplicitGemm),
+        Solver::gpu(1026, "merged_groups_sm80", mma_sync::solve_merged_groups).in_family(ImplicitGemm),
+        Solver::gpu(1027, "bf16x3_sm80", mma_sync::solve_bf16x3).in_family(ImplicitGemm),
+        Solver::gpu(1028, "patches_sm80", mma_sync::patches::solve).in_family(ImplicitGemm),
+        Solver::gpu(1029, "depthwise_sm80", gpu::depthwise::staged::solve_with_copies).in_family(Direct),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve).in_family(ImplicitGemm),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm).in_family(ImplicitGemm),
         Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve).in_family(Direct),

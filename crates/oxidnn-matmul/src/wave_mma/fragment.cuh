@@ -95,7 +95,8 @@ static_assert(AFragment::ROWS == CFragment::ROWS && BFragment::ROWS == CFragment
 static_assert(AFragment::COLUMNS == BFragment::COLUMNS, "A and B must have the same K");
 
 // c += a b. The whole wave must call it together.
-FN void multiply_accumulate(CFragment& c, const AFragment& a, const BFragment& b) {
+template <class Sums>
+FN void multiply_accumulate(Sums& c, const AFragment& a, const BFragment& b) {
     c.registers = matrix_instruction<MmaIn, CFragment::ROWS, CFragment::COLUMNS, AFragment::COLUMNS>(
         a.registers, b.registers, c.registers);
 }

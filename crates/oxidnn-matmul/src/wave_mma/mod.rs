@@ -1,4 +1,4 @@
-//! The matrix instructions that one wave executes on its registers, WMMA and MFMA: which of a target's a kernel uses, and
+//! The matrix instructions that one wave executes on its registers, which are WMMA, MFMA and mma.sync: which of a target's a kernel uses, and
 //! how it learns their layouts.
 
 use oxidnn_core::gpu::{FragmentLayout, GpuInfo, Kernel, MatrixInstruction, MatrixShape, Mode, SourceFile};
@@ -59,6 +59,17 @@ impl Instruction {
         Ok(Self { loaded: input, input, layouts: [a, b, c] })
     }
 
+    /// The deepest `mma.sync` for this type. It takes fp32 for TF32.
+    pub fn mma_sync(input: DType, gpu: &GpuInfo) -> Result<Self, Decline> {
+        let instructions = gpu.architecture.matrix_instructions.iter().copied();
+        let suiting = instructions.filter(|it| it.max_n == MatrixShape::M16N8K16.n && it.inputs.contains(&input));
+        let Some(&MatrixInstruction { a: Some(a), b: Some(b), c, .. }) = suiting.max_by_key(|it| it.shape.k) else {
+            let shape = MatrixShape { k: 2 * VECTOR_BYTES / input.size(), ..MatrixShape::M16N8K16 };
+            return Err(Decline::MatrixInstruction { shape, input, architecture: gpu.architecture.name.clone() });
+        };
+        Ok(Self { loaded: input, input, layouts: [a, b, c] })
+    }
+
     fn deepest(loaded: DType, input: DType, flushes_subnormals: bool, gpu: &GpuInfo) -> Option<Self> {
         let suits = |it: &&MatrixInstruction| {
             let is_square = it.shape.m == SIDE && it.shape.n == SIDE;
@@ -72,6 +83,11 @@ impl Instruction {
     /// Whether the elements are widened on their way to the instruction.
     pub fn widens(&self) -> bool {
         self.input != self.loaded
+    }
+
+    /// Its K.
+    pub fn k(&self) -> usize {
+        along_columns(self.layouts[0].threads) * along_columns(self.layouts[0].values)
     }
 
     /// The bytes along K that one lane reads of a row for a slice; see `wave_main_loop.cuh`.

@@ -21,25 +21,6 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
         reason: "the sums of dv alone take half of a lane's registers, and this is the smallest tile",
     },
     KnownSpill {
-        entry: "igemm_sm80",
-        settings: &[("TILE_M", "128"), ("TILE_N", "128")],
-        bytes: 8,
-        reason: "two blocks on an SM leave a thread 128 registers, half of them accumulators, and one block could not \
-            hide its loads",
-    },
-    KnownSpill {
-        entry: "igemm_sm80",
-        settings: &[("TILE_M", "128"), ("TILE_N", "128"), ("A_VECTOR", "1")],
-        bytes: 88,
-        reason: SCALAR_GATHER,
-    },
-    KnownSpill {
-        entry: "igemm_sm80",
-        settings: &[("TILE_M", "128"), ("TILE_N", "128"), ("B_VECTOR", "1")],
-        bytes: 88,
-        reason: SCALAR_GATHER,
-    },
-    KnownSpill {
         entry: "rnn_persistent",
         settings: &[("HIDDEN", "128"), ("T", "f32")],
         bytes: 44,
@@ -73,8 +54,6 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
 
 const HELD_WEIGHTS: &str = "the weights take every register that the placement expects to be free, and each fragment \
     fewer would be read from shared memory in every step";
-const SCALAR_GATHER: &str = "an operand that cp.async cannot copy is staged in registers, 16 elements a thread, beside 64 \
-    accumulators; a smaller tile would gather more often, which is what bounds this kernel";
 
 impl KnownSpill {
     fn covers(&self, kernel: &Kernel) -> bool {

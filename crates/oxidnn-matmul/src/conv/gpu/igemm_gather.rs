@@ -1,7 +1,7 @@
-//! The two implicit GEMMs that take any strides: on `mma.sync`, and on the FMA units.
+//! The implicit GEMM on the FMA units, which takes any GPU, any type and any strides.
 
-use oxidnn_core::cost::{Cost, Price};
-use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
+use oxidnn_core::cost::Cost;
+use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
@@ -14,7 +14,11 @@ use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
 static GATHER: SourceFile = source_file!("gather.cuh", igemm::SOURCE);
+static SOURCE: SourceFile = source_file!("igemm_portable.cu", GATHER);
 
+/// Each tile's M and N.
+const TILES: &[(usize, usize)] = &[(128, 128), (128, 64), (64, 64), (256, 16)];
+const TILE_K: usize = 16;
 const THREADS: usize = 256;
 const BLOCKS_PER_SM: usize = 2;
 /// A tile that is narrower than this is only for problems that are too.
@@ -24,7 +28,6 @@ const LONGEST_SUM: usize = 1 << 34;
 
 prices! {
     /// One multiply-add of an SM, with its share of the loads from shared memory.
-    MMA_PRODUCT = "gather.mma_product";
     FMA_PRODUCT = "gather.fma_product";
     /// One thread's load of A, which first works its address out, and of B.
     A_LOAD = "gather.a_load";
@@ -35,32 +38,6 @@ prices! {
     TILE = "gather.tile";
     OUTPUT = "gather.output";
 }
-
-/// What multiplies the gathered tiles.
-struct Mma {
-    file: SourceFile,
-    entry: &'static str,
-    /// Each tile's M and N.
-    tiles: &'static [(usize, usize)],
-    tile_k: usize,
-    product: &'static Price,
-}
-
-static MMA_SYNC: Mma = Mma {
-    file: source_file!("igemm_sm80.cu", GATHER, igemm::FRAGMENTS),
-    entry: "igemm_sm80",
-    tiles: &[(128, 128), (128, 64), (64, 64), (128, 16)],
-    tile_k: 32,
-    product: &MMA_PRODUCT,
-};
-
-static SIMT: Mma = Mma {
-    file: source_file!("igemm_portable.cu", GATHER),
-    entry: "igemm_portable",
-    tiles: &[(128, 128), (128, 64), (64, 64), (256, 16)],
-    tile_k: 16,
-    product: &FMA_PRODUCT,
-};
 
 #[repr(C)]
 struct Params {
@@ -81,36 +58,18 @@ pub struct Gathering {
     cost: Cost,
 }
 
-pub fn solve_sm80(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
-    boxed(on_mma_sync(&Correlation::new(conv), gpu)?)
-}
-
-pub fn on_mma_sync(problem: &Correlation, gpu: &GpuInfo) -> Result<Vec<Gathering>, Decline> {
-    Decline::unless_features(gpu, &[Feature::AsyncCopy, Feature::LoadMatrix])?;
-    if problem.a.dtype.size() != 2 {
-        return Err(Decline::DType { need: "fp16 or bf16", have: problem.a.dtype });
-    }
-    Decline::unless_instruction(gpu, MatrixShape::M16N8K16, problem.a.dtype)?;
-    Ok(configurations(&MMA_SYNC, problem, gpu))
-}
-
 pub fn solve_portable(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     boxed(portable(&Correlation::new(conv), gpu))
 }
 
-pub fn portable(problem: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
-    configurations(&SIMT, problem, gpu)
-}
-
 /// The best solution that needs no workspace, for another solver to fall back on.
 pub fn without_workspace(problem: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    let solutions = on_mma_sync(problem, gpu).unwrap_or_else(|_| configurations(&SIMT, problem, gpu));
-    fastest(solutions.into_iter().filter(|solution| solution.workspace() == 0), problem, gpu)
+    fastest(portable(problem, gpu).into_iter().filter(|solution| solution.workspace() == 0), problem, gpu)
 }
 
 /// The best solution that uses no tensor cores, for another solver to fall back on.
 pub fn on_fma_units(problem: &Correlation, gpu: &GpuInfo) -> Result<Gathering, Decline> {
-    fastest(configurations(&SIMT, problem, gpu).into_iter(), problem, gpu)
+    fastest(portable(problem, gpu).into_iter(), problem, gpu)
 }
 
 fn fastest(
@@ -141,37 +100,37 @@ fn loads(problem: &Correlation) -> [Loads; 2] {
     [a, b]
 }
 
-fn configurations(mma: &'static Mma, problem: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
-    let narrowest_that_covers = mma.tiles.iter().map(|&(_, n)| n).filter(|&n| n >= problem.gemm_n).min();
+pub fn portable(problem: &Correlation, gpu: &GpuInfo) -> Vec<Gathering> {
+    let narrowest_that_covers = TILES.iter().map(|&(_, n)| n).filter(|&n| n >= problem.gemm_n).min();
     let mut solutions = Vec::new();
-    for &(m, n) in mma.tiles {
+    for &(m, n) in TILES {
         let is_too_wide = narrowest_that_covers.is_some_and(|narrowest| n > narrowest);
         let is_too_narrow = n < NARROW_N && problem.gemm_n >= NARROW_N;
         if is_too_wide || is_too_narrow {
             continue;
         }
-        let tiling = Tiling::new(problem, Tile { m, n, k: mma.tile_k }, problem.channels, gpu.sms * BLOCKS_PER_SM, gpu);
+        let tiling = Tiling::new(problem, Tile { m, n, k: TILE_K }, problem.channels, gpu.sms * BLOCKS_PER_SM, gpu);
         for tiling in tiling.schedules(LONGEST_SUM) {
-            solutions.push(Gathering::new(mma, tiling, gpu));
+            solutions.push(Gathering::new(tiling, gpu));
         }
     }
     solutions
 }
 
 impl Gathering {
-    fn new(mma: &'static Mma, tiling: Tiling, gpu: &GpuInfo) -> Self {
+    fn new(tiling: Tiling, gpu: &GpuInfo) -> Self {
         let [a, b] = loads(&tiling.problem);
         let Tile { m, n, k } = tiling.tile;
         // Narrow tiles load more fragments for each product.
         let products = (m * n + 16 * (m + n)) * k;
-        let busy = mma.product.times(products) + A_LOAD.times(k * m / a.vector) + B_LOAD.times(k * n / b.vector);
+        let busy = FMA_PRODUCT.times(products) + A_LOAD.times(k * m / a.vector) + B_LOAD.times(k * n / b.vector);
         let blocks_on_sm = if tiling.split.is_none() && tiling.tiles() <= gpu.sms { 1 } else { BLOCKS_PER_SM };
         let step = Cost::longest([busy * blocks_on_sm, STEP_LATENCY.once()]);
         let cost = tiling.cost(|steps| step * steps + TILE.once() + OUTPUT.times(m * n));
 
         // CDNA's LDS does not hold two blocks of the tallest tile, so the compiler is promised only one.
         let promised_blocks = if gpu.warp == 64 { 1 } else { BLOCKS_PER_SM };
-        let kernel = Kernel::new::<Params>(&mma.file, mma.entry, THREADS)
+        let kernel = Kernel::new::<Params>(&SOURCE, "igemm_portable", THREADS)
             .number("BLOCKS_PER_SM", promised_blocks)
             .flag("A_K_MAJOR", a.k_major)
             .number("A_VECTOR", a.vector)

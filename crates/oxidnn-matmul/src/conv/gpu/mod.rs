@@ -6,6 +6,7 @@ mod epilogue;
 mod fallback;
 mod igemm;
 pub mod igemm_gather;
+pub mod mma_sync;
 pub mod products;
 #[cfg(feature = "reference")]
 mod reference;

@@ -8,6 +8,7 @@ use oxidnn_core::tensor::DType;
 
 use super::fallback::{Predicated, Scan, WithFallback};
 use super::igemm_gather;
+use super::mma_sync::MmaSync;
 use super::rewrites::{MainLoop, Precision};
 use super::sm90::Sm90;
 use super::subnormals::VectorScan;
@@ -33,10 +34,9 @@ fn on_matrix_units(problem: &Correlation, allow_tf32: bool, gpu: &GpuInfo) -> Na
     let mut found = Vec::new();
     if problem.a.dtype != DType::F32 || allow_tf32 {
         found.extend(configurations::<Sm90>("igemm_sm90", problem, gpu));
+        found.extend(configurations::<MmaSync>("igemm_sm80", problem, gpu));
     }
     found.extend(configurations::<WaveGemm>("igemm_wave", problem, gpu));
-    let on_mma_sync = igemm_gather::on_mma_sync(problem, gpu).unwrap_or_default();
-    found.extend(on_mma_sync.into_iter().map(|it| ("igemm_sm80", Box::new(it) as _)));
     found
 }
 

@@ -2,7 +2,7 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solutions};
 use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, source_file};
@@ -11,6 +11,7 @@ use super::placement::{Exchange, Placement, SLOTS, Shape, THREADS, placements};
 use super::{CELL, Sweeper, for_stage, solutions};
 use crate::rnn::sweep::{Stage, Sweep};
 use crate::rnn::{RnnOptions, RnnPass, RnnProblem};
+use crate::wave_mma::Instruction;
 
 static EXCHANGE: SourceFile = source_file!("exchange.cuh");
 static SOURCE: SourceFile = source_file!("persistent.cu", CELL, EXCHANGE);
@@ -32,8 +33,8 @@ struct Persistent {
 
 pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     Decline::unless_features(gpu, &[Feature::CooperativeLaunch])?;
-    // Its tiles are this instruction's fragments, in fp32 too.
-    Decline::unless_instruction(gpu, MatrixShape::M16N8K16, DType::F16)?;
+    // Its tiles are the fragments of a 16-bit instruction, in fp32 too.
+    Instruction::mma_sync(if problem.dtype.size() == 2 { problem.dtype } else { DType::F16 }, gpu)?;
     Decline::require(problem.pass != RnnPass::BackwardWeights, "a pass that runs through time", "the weight gradient")?;
     let RnnOptions { hidden, projection, .. } = problem.options;
     Decline::require(projection == 0, "a layer without a projection", format_args!("a projection to {projection}"))?;

@@ -2,7 +2,7 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, MatrixShape, SourceFile};
+use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Solutions};
 use oxidnn_core::prices;
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
@@ -56,8 +56,7 @@ struct Steps {
 pub fn solve(problem: &RnnProblem, gpu: &GpuInfo) -> Solutions {
     let options = &problem.options;
     let size = problem.dtype.size();
-    let uses_mma =
-        gpu.has(Feature::LoadMatrix) && gpu.matrix_instruction(MatrixShape::M16N8K16, problem.dtype).is_some();
+    let uses_mma = size == 2 && gpu.has(Feature::LoadMatrix) && Instruction::mma_sync(problem.dtype, gpu).is_ok();
     let wave_mma = Instruction::exact(problem.dtype, gpu).ok();
     let multiplies_halves = uses_mma || wave_mma.is_some_and(|instruction| instruction.input != DType::F32);
     // Wide loads need rows, and so matrices, that start on whole vectors.

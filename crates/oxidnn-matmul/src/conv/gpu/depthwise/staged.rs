@@ -1,9 +1,10 @@
-//! The depthwise solver for Hopper, whose blocks get whole regions by TMA.
+//! The depthwise solvers whose blocks stage whole regions in shared memory: by TMA, or else by `cp.async`.
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::prices;
+use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
 use super::launch::{Grid, Launches, Params};
@@ -14,7 +15,9 @@ use crate::conv::correlation::View;
 use crate::conv::gpu::sm90::shared_memory::RESERVED_BYTES;
 use crate::conv::gpu::sm90::{MOST_PIXELS, maps};
 
-static SOURCE: SourceFile = source_file!("depthwise_sm90.cu", TILE);
+static REGION: SourceFile = source_file!("depthwise_region.cuh", TILE);
+static WITH_TMA: SourceFile = source_file!("depthwise_sm90.cu", REGION);
+static WITH_COPIES: SourceFile = source_file!("depthwise_sm80.cu", REGION);
 
 prices! {
     LAUNCH = "depthwise.staged.launch";
@@ -33,6 +36,9 @@ prices! {
 
 /// What a thread issues for each region besides its tiles.
 const REGION_INSTRUCTIONS: f64 = 100.0;
+/// Without TMA, what it issues to start on each image's box, and for each copy.
+const BOX_INSTRUCTIONS: usize = 40;
+const COPY_INSTRUCTIONS: usize = 9;
 /// The barriers' room, and the alignment of what TMA writes.
 const UNIT: usize = 128;
 const STAGES: usize = 2;
@@ -45,9 +51,14 @@ const MOST_LANES: usize = 32;
 
 /// Mirrors `depthwise_sm90.cu`.
 #[repr(C)]
-struct StagedParams {
-    a: TensorMap,
-    b: TensorMap,
+struct TmaParams {
+    maps: [TensorMap; 2],
+    regions: Regions,
+}
+
+/// Mirrors `depthwise_region.cuh`.
+#[repr(C)]
+struct Regions {
     shared: Params,
     region_images: i32,
     region_tiles_y: i32,
@@ -79,14 +90,23 @@ struct Schedule {
 struct Staged {
     launches: Launches,
     region: Region,
-    a_map: TensorMapSpec,
-    /// Only a weight gradient stages its B.
-    b_map: Option<TensorMapSpec>,
+    /// The maps of A and of B, if TMA loads them. Only a weight gradient stages its B.
+    maps: [Option<TensorMapSpec>; 2],
     cost: Cost,
 }
 
-pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+pub fn solve_with_tma(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     Decline::unless_features(gpu, &[Feature::Tma])?;
+    solve(conv, gpu)
+}
+
+pub fn solve_with_copies(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
+    Decline::unless_features(gpu, &[Feature::AsyncCopy])?;
+    Decline::require(!gpu.has(Feature::Tma), "a GPU without TMA", &gpu.architecture.name)?;
+    solve(conv, gpu)
+}
+
+fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let layer = Layer::new(conv)?;
     let problem = &layer.problem;
     let vector = LANE_BYTES / problem.a.dtype.size();
@@ -193,7 +213,11 @@ impl Region {
         let parts = (gpu.sms * blocks_per_sm / channel_blocks).clamp(1, regions);
         let parts = layer.accurate_parts(parts, tile, regions.div_ceil(parts) * tiles_in_thread).min(regions);
 
-        let in_region = tiles_in_thread as f64 * layer.instructions(tile, 1) + REGION_INSTRUCTIONS;
+        let box_instructions =
+            |bytes: usize| images * BOX_INSTRUCTIONS + bytes / VECTOR_BYTES / THREADS * COPY_INSTRUCTIONS;
+        let copied = self.bytes(layer).into_iter().filter(|&bytes| bytes > 0 && !gpu.has(Feature::Tma));
+        let copying: usize = copied.map(box_instructions).sum();
+        let in_region = tiles_in_thread as f64 * layer.instructions(tile, 1) + REGION_INSTRUCTIONS + copying as f64;
         let instructions = regions.div_ceil(parts) as f64 * in_region;
         let block = INSTRUCTION.times(instructions)
             + STALL.times(instructions / blocks_per_sm as f64)
@@ -216,14 +240,19 @@ impl Staged {
         };
         let a_map = map(&layer.problem.a, region.a_box(layer))?;
         let b_map = if layer.is_weights() { Some(map(&layer.problem.b, region.b_box())?) } else { None };
+        // The threads' copies need the same of a tensor as its map does.
+        let (kernel, maps) = match gpu.has(Feature::Tma) {
+            true => (Kernel::new::<TmaParams>(&WITH_TMA, "depthwise_sm90", THREADS), [Some(a_map), b_map]),
+            false => (Kernel::new::<Regions>(&WITH_COPIES, "depthwise_sm80", THREADS), [None; 2]),
+        };
         // A block takes its whole share of the SM's shared memory, so that regions of many sizes are one kernel.
         let share = (gpu.shared_bytes + RESERVED_BYTES) / blocks_per_sm - RESERVED_BYTES;
-        let kernel = Kernel::new::<StagedParams>(&SOURCE, "depthwise_sm90", THREADS)
+        let kernel = kernel
             .number("BLOCKS_PER_SM", blocks_per_sm)
             .number("CHANNELS", region.channels())
             .number("REGION_TILES_X", region.tiles_x)
             .shared_memory(share / UNIT * UNIT);
-        Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, a_map, b_map, cost })
+        Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, maps, cost })
     }
 }
 
@@ -248,15 +277,8 @@ impl Solution for Staged {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let layer = &self.launches.layer;
         let region = &self.region;
-        let a = self.a_map.encode(call.stream, call.tensor(layer.problem.a.name))?;
-        let b = match self.b_map {
-            Some(map) => map.encode(call.stream, call.tensor(layer.problem.b.name))?,
-            None => TensorMap::default(),
-        };
         let [a_bytes, b_bytes] = region.bytes(layer);
-        let params = |shared| StagedParams {
-            a,
-            b,
+        let regions = |shared| Regions {
             shared,
             region_images: region.images as i32,
             region_tiles_y: region.tiles_y as i32,
@@ -266,7 +288,13 @@ impl Solution for Staged {
             stage_bytes: region.stage_bytes(layer) as i32,
             loaded_bytes: (a_bytes + b_bytes) as i32,
         };
+        let [Some(a), b] = self.maps else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.launches.launch(call, regions) };
+        };
+        let encode = |map: TensorMapSpec, view: &View| map.encode(call.stream, call.tensor(view.name));
+        let maps = [encode(a, &layer.problem.a)?, b.map_or(Ok(TensorMap::default()), |b| encode(b, &layer.problem.b))?];
         // SAFETY: the caller's promise; the maps describe the inputs.
-        unsafe { self.launches.launch(call, params) }
+        unsafe { self.launches.launch(call, |shared| TmaParams { maps, regions: regions(shared) }) }
     }
 }

@@ -18,6 +18,8 @@ use crate::conv::gpu::igemm_gather;
 
 /// Plain fp32 sums lose more as they grow, and these hardly do. From this length on these are the more accurate.
 const SHORTEST_SUM: usize = 128;
+/// The terms that an accumulator takes before it joins a total. Each has six products, and the instructions may truncate.
+pub const CHAIN: usize = 64;
 
 pub fn solve<Loop: MainLoop>(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);

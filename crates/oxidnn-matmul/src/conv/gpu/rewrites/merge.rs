@@ -2,7 +2,7 @@
 //! block-diagonal filter. Such layers are bound by memory, so multiplying the zeros costs little.
 //!
 //! A weight gradient just drops what is off the diagonal. In the other passes an infinity in one group, times those
-//! zeros, would turn its neighbours' results into NaN. So the kernel sets a fallback flag on any NaN, and a gathering kernel,
+//! zeros, would turn its neighbours' results into NaN. So the kernel sets a fallback flag on any NaN, and another kernel,
 //! which otherwise returns at once, then redoes the pass group by group.
 
 use std::sync::Arc;
@@ -21,7 +21,8 @@ use crate::conv::correlation::{Correlation, Kind, View};
 use crate::conv::gpu::epilogue::{self, Epilogue, Operand};
 use crate::conv::gpu::fallback::Predicated;
 use crate::conv::gpu::igemm::{FallbackFlag, Predicate};
-use crate::conv::gpu::igemm_gather::{self, Gathering};
+use crate::conv::gpu::igemm_gather;
+use crate::conv::gpu::mma_sync;
 use crate::post_ops::PostOp;
 
 static SOURCE: SourceFile = source_file!("merge.cu", epilogue::SOURCE);
@@ -64,7 +65,7 @@ struct Merged(Arc<Merge>, Product);
 enum Product {
     Weights(Box<dyn Solution>),
     /// With what redoes it group by group.
-    Checked(Box<dyn Predicated>, Arc<Gathering>),
+    Checked(Box<dyn Predicated>, Arc<dyn Predicated>),
 }
 
 pub fn solve<Loop: MainLoop>(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
@@ -108,7 +109,10 @@ pub fn solve<Loop: MainLoop>(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
         let special = Loop::special_weight_gradients(&merged_problem, gpu);
         boxed(solutions)?.into_iter().chain(special).map(Product::Weights).collect()
     } else {
-        let by_group = Arc::new(igemm_gather::without_workspace(&problem, gpu)?);
+        let by_group: Arc<dyn Predicated> = match mma_sync::without_workspace(&problem, gpu) {
+            Some(solution) => Arc::new(solution),
+            None => Arc::new(igemm_gather::without_workspace(&problem, gpu)?),
+        };
         solutions.into_iter().map(|solution| Product::Checked(Box::new(solution), by_group.clone())).collect()
     };
     let kernel = epilogue::configure(Kernel::new::<Params>(&SOURCE, "merge_groups", 256), &problem, 0, weights);

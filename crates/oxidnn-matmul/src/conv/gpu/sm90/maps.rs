@@ -28,13 +28,18 @@ pub fn map(view: &View, order: &[usize], access: TensorAccess) -> Option<TensorM
 
 /// A map of `view` as a matrix of pixels by channels, with boxes of `pixels` rows.
 pub fn matrix_map(view: &View, pixels: usize) -> Option<TensorMapSpec> {
+    matrix_map_of(view, row_elements(view), pixels)
+}
+
+/// Likewise, with rows of `channels_in_box`.
+pub fn matrix_map_of(view: &View, channels_in_box: usize, pixels: usize) -> Option<TensorMapSpec> {
     let [n, channels, d, h, w] = view.shape;
     let matrix = View {
         shape: [n * d * h * w, channels, 1, 1, 1],
         strides: [view.pixel_stride()?, view.strides[1], 0, 0, 0],
         ..*view
     };
-    map(&matrix, &[1, 0], TensorAccess::Tile([row_elements(view), pixels, 1, 1, 1]))
+    map(&matrix, &[1, 0], TensorAccess::Tile([channels_in_box, pixels, 1, 1, 1]))
 }
 
 /// A map of a channels-first `view` whose planes are single rows, with boxes of `channels` rows.
@@ -44,12 +49,17 @@ pub fn planes_map(view: &View, channels: usize) -> Option<TensorMapSpec> {
 
 /// An im2col map of A, with boxes of `pixels` rows.
 pub fn im2col_map(problem: &Correlation, pixels: usize) -> Option<TensorMapSpec> {
+    im2col_map_of(problem, row_elements(&problem.a), pixels)
+}
+
+/// Likewise, with rows of `channels`.
+pub fn im2col_map_of(problem: &Correlation, channels: usize, pixels: usize) -> Option<TensorMapSpec> {
     let [d, h, w] = corners(problem);
     let access = TensorAccess::Im2col {
         lower: [w.0, h.0, d.0].map(|corner| corner as i32),
         upper: [w.1, h.1, d.1].map(|corner| corner as i32),
         step: [2, 1, 0].map(|axis| problem.axes[axis].stride),
-        channels: row_elements(&problem.a),
+        channels,
         pixels,
     };
     map(&problem.a, if is_volume(problem) { &[1, 4, 3, 2, 0] } else { &[1, 4, 3, 0] }, access)

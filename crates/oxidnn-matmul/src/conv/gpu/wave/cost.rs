@@ -5,6 +5,7 @@ use oxidnn_core::prices;
 use oxidnn_core::tensor::DType;
 
 use super::loader::Loader;
+use super::store::Store;
 use super::tiles::Block;
 use crate::conv::gpu::igemm::{Tile, Tiling};
 use crate::wave_mma::Instruction;
@@ -35,28 +36,25 @@ prices! {
     STORE = "wave.store";
 }
 
-/// The whole GEMM. A store moves `out_vector` outputs.
+/// The whole GEMM.
 pub fn product(
     tiling: &Tiling,
     block: &Block,
     loader: &Loader,
     instruction: &Instruction,
-    out_vector: usize,
+    store: Store,
     sms: usize,
 ) -> Cost {
     let Tile { m, n, .. } = tiling.tile;
     let blocks_on_sm = tiling.blocks(tiling.problem.phase_count().max(1)).div_ceil(sms).clamp(1, block.blocks_per_sm);
     let step = Cost::longest([step(block, loader, instruction) * blocks_on_sm, STEP_LATENCY.once()]) + STEP.once();
-    // In a channels-first output, each element of a strided gradient is alone between those of the other phases.
-    let is_scattered = tiling.is_out_m_major() && !tiling.problem.phases_apart;
-    let stores = m * n / out_vector * if is_scattered { tiling.problem.axes[2].phases.min(8) } else { 1 };
-    let epilogue = (OUTPUT.times(m * n) + STORE.times(stores)) * blocks_on_sm;
+    let epilogue = (OUTPUT.times(m * n) + STORE.times(store.accesses(tiling))) * blocks_on_sm;
     tiling.cost(|steps| step * steps + TILE.once() + epilogue)
 }
 
 /// One block's step along K.
 fn step(block: &Block, loader: &Loader, instruction: &Instruction) -> Cost {
-    let Block { tile: Tile { m, n, k }, waves: [waves_m, waves_n], parts, .. } = *block;
+    let Block { tile: Tile { m, n, k }, waves: [waves_m, waves_n], parts, stage_bytes, .. } = *block;
     let size = instruction.loaded.size();
     let product = match instruction.input {
         DType::F32 => &FP32_PRODUCT,
@@ -65,7 +63,6 @@ fn step(block: &Block, loader: &Loader, instruction: &Instruction) -> Cost {
     };
     let products = product.times(m * n * k * parts * (parts + 1) / 2);
 
-    let stage_bytes = block.stage_bytes(size);
     let read_bytes = parts * (m * waves_n + n * waves_m) * k * size * instruction.copies();
     let shared = SHARED_BYTE.times(stage_bytes + read_bytes);
 

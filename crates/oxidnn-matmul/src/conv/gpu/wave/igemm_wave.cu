@@ -15,6 +15,7 @@
 //
 // Its settings are those of its parts.
 #include "wave_loader.cuh"
+#include "wave_main_loop.cuh"
 #include "wave_store.cuh"
 
 using ALoader = Loader<true, TILE_M, A_K_MAJOR, A_VECTOR, A_RAGGED>;

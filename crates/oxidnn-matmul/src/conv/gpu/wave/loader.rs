@@ -1,20 +1,23 @@
-//! The host side of `wave_loader.cuh`: the order of K, and how each operand is read.
+//! The host side of `wave_sites.cuh`: the order of K, and how each operand is read.
 
 use std::array;
 
 use oxidnn_core::device::Address;
-use oxidnn_core::gpu::{Divisor, Kernel};
+use oxidnn_core::gpu::{Divisor, GpuInfo, Kernel};
+use oxidnn_core::plan::Decline;
 use oxidnn_core::tensor::VECTOR_BYTES;
 
 use crate::conv::correlation::{Axis, Correlation, Kind, View};
 use crate::conv::gpu::epilogue::Strides;
-use crate::conv::gpu::igemm::places;
+use crate::conv::gpu::igemm::{GemmParams, Tile, Tiling, places};
 use crate::conv::gpu::rewrites::Repacked;
 
 /// The most bytes that a back end's `Buffer` spans.
 const BUFFER_BYTES: usize = 1 << 31;
+/// The kernels count K in 32 bits, and this leaves room for its padding.
+const LONGEST_SUM: usize = 1 << 27;
 
-/// Mirrors `Input` in `wave_loader.cuh`.
+/// Mirrors `Input` in `wave_sites.cuh`.
 #[repr(C)]
 struct InputParams {
     data: Address,
@@ -24,9 +27,10 @@ struct InputParams {
     run: usize,
 }
 
-/// Mirrors `Inputs` in `wave_loader.cuh`.
+/// A kernel's parameters. All after `shared` mirror `Inputs` in `wave_sites.cuh`.
 #[repr(C)]
-pub struct LoaderParams {
+pub struct Params {
+    shared: GemmParams,
     inputs: [InputParams; 2],
     pixels: [Divisor; 3],
     pixel_count: usize,
@@ -56,6 +60,8 @@ struct KOrder {
     lengths: [usize; 4],
     strides: [[isize; 4]; 2],
     first_spatial_digit: usize,
+    /// Each run of the last digit is padded to a multiple of this.
+    unit: usize,
 }
 
 /// A problem's inputs as the loader reads them.
@@ -100,11 +106,11 @@ impl KOrder {
         let b = |i: usize| (problem.axes[i].tap_step * problem.b.strides[2 + i]) as isize;
         let strides =
             [[a(0), a(1), a(2), problem.a.strides[1] as isize], [b(0), b(1), b(2), problem.b_strides()[2] as isize]];
-        Self { lengths: [d, h, w, problem.channels], strides, first_spatial_digit: 0 }
+        Self { lengths: [d, h, w, problem.channels], strides, first_spatial_digit: 0, unit: chunk(problem) }
     }
 
-    /// Pixels. Each run of the last digit is padded to whole chunks, so that digit is made as long as it can be.
-    fn of_pixels(problem: &Correlation) -> Self {
+    /// Pixels. The last digit is made as long as it can be, since each of its runs is padded to a multiple of `unit`.
+    fn of_pixels(problem: &Correlation, unit: usize) -> Self {
         let Correlation { a, b, axes, .. } = problem;
         let batch = problem.batch();
         let [d, h, w] = axes.map(|axis| axis.output);
@@ -112,6 +118,7 @@ impl KOrder {
             lengths,
             strides: strides.map(|operand| operand.map(|it| it as isize)),
             first_spatial_digit,
+            unit,
         };
         if problem.is_pointwise() {
             if let (Some(a), Some(b)) = (a.pixel_stride(), b.pixel_stride()) {
@@ -124,8 +131,8 @@ impl KOrder {
         let moved = |i: usize| axes[i].stride * a.strides[2 + i];
         let strides = [[a.strides[0], moved(0), moved(1), moved(2)], [0, 2, 3, 4].map(|axis| b.strides[axis])];
         // Where channels are neighbours, a chunk may as well be one pixel of several images, which never crosses an edge.
-        let [padded_batch, padded_width] = [batch, w].map(|length| length.next_multiple_of(chunk(problem)));
-        if a.is_fastest(1) && b.is_fastest(1) && padded_batch * w <= padded_width * batch {
+        let [padded_batch, padded_width] = [batch, w].map(|length| length.next_multiple_of(unit));
+        if unit > 1 && a.is_fastest(1) && b.is_fastest(1) && padded_batch * w <= padded_width * batch {
             return order([d, h, w, batch], strides.map(|[n, z, y, x]| [z, y, x, n]), 0);
         }
         order([batch, d, h, w], strides, 1)
@@ -133,11 +140,28 @@ impl KOrder {
 }
 
 impl Loader {
+    /// Declines a problem that no loader takes.
+    pub fn check(problem: &Correlation) -> Result<(), Decline> {
+        Decline::require(problem.batch() > 0, "a batch that is not empty", "0 images")?;
+        Decline::unless_at_most("the terms of a sum", problem.terms(), LONGEST_SUM)
+    }
+
+    /// For threads that each take 16 bytes along K, whichever way they load them.
     pub fn new(inputs: Repacked) -> Self {
+        let pixel_unit = chunk(&inputs.problem);
+        Self::with_pixel_unit(inputs, pixel_unit)
+    }
+
+    /// For threads that locate each load by itself, so that a weight gradient's pixels need no padding.
+    pub fn unpadded(inputs: Repacked) -> Self {
+        Self::with_pixel_unit(inputs, 1)
+    }
+
+    fn with_pixel_unit(inputs: Repacked, pixel_unit: usize) -> Self {
         let problem = &inputs.problem;
         let Correlation { a, b, kind, .. } = *problem;
         let is_weights = kind == Kind::Weights;
-        let order = if is_weights { KOrder::of_pixels(problem) } else { KOrder::of_window(problem) };
+        let order = if is_weights { KOrder::of_pixels(problem, pixel_unit) } else { KOrder::of_window(problem) };
 
         // A copy's padding may be read, unless it comes only after all groups.
         let [a_is_copy, b_is_copy] = inputs.are_copies();
@@ -194,11 +218,11 @@ impl Loader {
 
     /// The distance from one run of K's last digit to the next.
     fn run_pitch(&self) -> usize {
-        self.order.lengths[3].next_multiple_of(chunk(self.problem()))
+        self.order.lengths[3].next_multiple_of(self.order.unit)
     }
 
     /// The length of K, padding included, in the phase that has the most taps.
-    pub fn gemm_k(&self) -> usize {
+    fn gemm_k(&self) -> usize {
         self.order.lengths[..3].iter().product::<usize>() * self.run_pitch()
     }
 
@@ -212,14 +236,42 @@ impl Loader {
         self.problem().axes.iter().filter(|axis| is_padded(axis)).count()
     }
 
-    /// Adds the settings of `wave_loader.cuh`. A tile may have room only for shorter vectors than the inputs allow.
+    /// Whether an input is too large for offsets of 32 bits.
+    pub fn is_far(&self) -> bool {
+        // Each part of a copy is padded, and so may reach a little further than its view.
+        let bytes = |view: &View| self.inputs.precision.parts() * (view.span() * view.dtype.size() + 1024);
+        bytes(&self.problem().a).max(bytes(&self.problem().b)) >= BUFFER_BYTES
+    }
+
+    /// The problem in tiles, each of which has a block of its own.
+    pub fn tiling(&self, tile: Tile, channel_pitch: usize, resident: usize, gpu: &GpuInfo) -> Tiling {
+        let mut tiling = Tiling::new(self.problem(), tile, channel_pitch, resident, gpu);
+        tiling.is_persistent = false;
+        if self.problem().kind == Kind::Weights {
+            tiling.summed_pixels = self.gemm_k();
+        }
+        if let Some(digits) = self.inputs.row_digits(channel_pitch) {
+            tiling.row_digits = digits;
+        }
+        tiling
+    }
+
+    /// The part of a configuration's name that says which inputs are copied. Tuning databases store it.
+    pub fn label(&self) -> &'static str {
+        match self.inputs.are_copies() {
+            _ if self.inputs.is_folded() => "-folded",
+            [false, false] => "",
+            [true, false] => "-copy_a",
+            [false, true] => "-copy_b",
+            [true, true] => "-copy_ab",
+        }
+    }
+
+    /// Adds the settings of `wave_sites.cuh`, and of a loader over it. A tile may have room only for shorter vectors than the inputs allow.
     pub fn configure(&self, kernel: Kernel, tile_k: usize, [a, b]: [Access; 2]) -> Kernel {
         let problem = self.problem();
         let bits = |flags: [bool; 3]| flags.iter().rev().fold(0, |bits, &flag| 2 * bits + usize::from(flag));
         let [a_is_ragged, b_is_ragged] = self.operands.each_ref().map(|input| input.run < self.run_pitch());
-        let parts = self.inputs.precision.parts();
-        // Each part of a copy is padded, and so may reach a little further than its view.
-        let is_far = |view: &View| parts * (view.span() * view.dtype.size() + 1024) >= BUFFER_BYTES;
         kernel
             .flag("A_K_MAJOR", a.k_major)
             .number("A_VECTOR", a.vector)
@@ -231,11 +283,11 @@ impl Loader {
             .flag("STEPS_IN_RUN", self.has_steps_in_run(tile_k))
             .number("FIRST_SPATIAL_DIGIT", self.order.first_spatial_digit)
             .number("PADDED_AXES", bits(problem.axes.each_ref().map(is_padded)))
-            .flag("FAR_INPUTS", is_far(&problem.a) || is_far(&problem.b))
+            .flag("FAR_INPUTS", self.is_far())
     }
 
     /// `addresses` has those of A and of B, each with the bytes from one part to the next.
-    pub fn params(&self, addresses: [(Address, usize); 2]) -> LoaderParams {
+    pub fn params(&self, shared: GemmParams, addresses: [(Address, usize); 2]) -> Params {
         let size = self.problem().a.dtype.size();
         let input = |i: usize| {
             let Input { strides: Strides { digit, column, group }, k_strides, run, .. } = self.operands[i];
@@ -248,7 +300,8 @@ impl Loader {
             }
         };
         let [_, second, third, _] = self.order.lengths;
-        LoaderParams {
+        Params {
+            shared,
             inputs: [input(0), input(1)],
             pixels: places([second, third, self.run_pitch()]).map(Divisor::from),
             pixel_count: self.gemm_k(),

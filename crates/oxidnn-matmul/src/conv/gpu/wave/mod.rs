@@ -1,11 +1,13 @@
 //! The implicit GEMM on matrix instructions that one wave executes on its registers: WMMA and MFMA.
 //!
 //! It has four independent parts. The loader (`loader`) reads any strides, the main loop takes its instruction from the
-//! target's table (`wave_mma`), and the scheduler and the epilogue are those of every implicit GEMM.
+//! target's table (`wave_mma`), and the scheduler and the epilogue are those of every implicit GEMM. `mma_sync`
+//! shares the loader's host side, and the way in which a wave stores its tile.
 
 mod cost;
 mod flushing;
 mod loader;
+mod store;
 mod tiles;
 
 use std::sync::{Arc, OnceLock};
@@ -13,37 +15,30 @@ use std::sync::{Arc, OnceLock};
 use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
-use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
-use self::loader::{Loader, LoaderParams, longest_pixel_vector, longest_vector};
+pub use self::loader::{Access, Loader, Params};
+pub use self::store::Store;
 use self::tiles::Block;
-use super::epilogue;
 use super::fallback::Predicated;
-use super::igemm::{self, FallbackFlag, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tiling};
+use super::igemm::{self, FallbackFlag, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tiling};
 use super::rewrites::{MainLoop, Precision, Repacked, Staging, interleave};
 use crate::conv::ConvProblem;
-use crate::conv::correlation::{Correlation, Kind, View};
+use crate::conv::correlation::Correlation;
 use crate::wave_mma::{FRAGMENT, Instruction};
 
+pub static SITES: SourceFile = source_file!("wave_sites.cuh", igemm::SOURCE);
+pub static TILE: SourceFile = source_file!("wave_tile.cuh", FRAGMENT, igemm::SOURCE);
+pub static STORE: SourceFile = source_file!("wave_store.cuh", TILE);
 static STAGE: SourceFile = source_file!("wave_stage.cuh", igemm::SOURCE);
-static LOADER: SourceFile = source_file!("wave_loader.cuh", STAGE);
-static MAIN_LOOP: SourceFile = source_file!("wave_main_loop.cuh", FRAGMENT, STAGE);
-static STORE: SourceFile = source_file!("wave_store.cuh", MAIN_LOOP);
-static SOURCE: SourceFile = source_file!("igemm_wave.cu", LOADER, STORE);
+static LOADER: SourceFile = source_file!("wave_loader.cuh", SITES, STAGE);
+static MAIN_LOOP: SourceFile = source_file!("wave_main_loop.cuh", STAGE, TILE);
+static SOURCE: SourceFile = source_file!("igemm_wave.cu", LOADER, MAIN_LOOP, STORE);
 
-/// The kernel counts K in 32 bits, and this leaves room for its padding.
-const LONGEST_SUM: usize = 1 << 27;
 /// A grid has fewer than 2^32 threads.
 const MOST_THREADS: usize = u32::MAX as usize;
 /// An input whose loads are shorter than this may gain from a copy.
 const WIDE_LOAD_BYTES: usize = 8;
-
-#[repr(C)]
-struct Params {
-    shared: GemmParams,
-    inputs: LoaderParams,
-}
 
 /// One configuration of `igemm_wave.cu`.
 #[derive(Clone)]
@@ -72,8 +67,7 @@ impl MainLoop for WaveGemm {
         let instruction = Instruction::exact(precision.loaded(problem.a.dtype), gpu)?;
         let gains = precision == Precision::AsStored || !instruction.widens();
         Decline::unless(gains, "a bf16 matrix instruction that keeps subnormal inputs")?;
-        Decline::require(problem.batch() > 0, "a batch that is not empty", "0 images")?;
-        Decline::unless_at_most("the terms of a sum", problem.terms(), LONGEST_SUM)
+        Loader::check(problem)
     }
 
     fn configurations(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Result<Vec<Self>, Decline> {
@@ -109,17 +103,9 @@ impl WaveGemm {
         let mut solutions = Vec::new();
         for loader in loaders(problem, precision).into_iter().map(Arc::new) {
             for block in Block::all(&loader, &instruction, gpu) {
-                let resident = gpu.sms * block.blocks_per_sm;
-                let mut tiling = Tiling::new(loader.problem(), block.tile, loader.channel_pitch, resident, gpu);
-                tiling.is_persistent = false;
+                let tiling = loader.tiling(block.tile, loader.channel_pitch, gpu.sms * block.blocks_per_sm, gpu);
                 if tiling.tiles() > MOST_THREADS / block.threads {
                     continue;
-                }
-                if problem.kind == Kind::Weights {
-                    tiling.summed_pixels = loader.gemm_k();
-                }
-                if let Some(digits) = loader.inputs.row_digits(loader.channel_pitch) {
-                    tiling.row_digits = digits;
                 }
                 solutions.extend(tiling.schedules(LONGEST_TENSOR_CORE_SUM).into_iter().map(|tiling| Self {
                     loader: loader.clone(),
@@ -134,39 +120,8 @@ impl WaveGemm {
         solutions
     }
 
-    /// How many neighbouring rows of an M-major output, and of the streamed tensors, always make one aligned access.
-    fn rows_in_store(&self) -> usize {
-        let problem = &self.tiling.problem;
-        let shares_coefficients = problem.epilogue.broadcasts_by_channel();
-        if self.tiling.split.is_some() || !self.tiling.is_out_m_major() || !shares_coefficients {
-            return 1;
-        }
-        let longest = |view: View| match problem.kind {
-            Kind::Weights if self.loader.inputs.is_folded() => 1,
-            Kind::Weights => longest_vector(&view, 1, problem.channels),
-            // The phases follow each other along the depth, so a plane is what one of them has of that.
-            _ if problem.phases_apart => {
-                let plane = problem.axes.iter().map(|axis| axis.grid()).product();
-                view.flattened().map_or(1, |view| longest_vector(&view, 4, plane))
-            }
-            _ if problem.axes[2].phases > 1 => 1,
-            _ => longest_pixel_vector(
-                &View { shape: problem.out.shape, ..view },
-                !problem.is_phased() && !problem.is_batched,
-            ),
-        };
-        problem.epilogue.streamed().map(longest).fold(longest(problem.out), usize::min)
-    }
-
-    /// The outputs, or the partial sums, that one store moves.
-    fn store_vector(&self) -> usize {
-        let problem = &self.tiling.problem;
-        let vector = VECTOR_BYTES / problem.out.dtype.size();
-        match self.tiling.split {
-            Some(_) => VECTOR_BYTES / size_of::<f32>(),
-            None if epilogue::takes_vectors(problem, problem.gemm_n, vector) => vector,
-            None => self.rows_in_store(),
-        }
+    fn store(&self) -> Store {
+        Store::new(&self.tiling, self.loader.inputs.is_folded())
     }
 
     fn igemm(&self) -> &Igemm {
@@ -174,8 +129,8 @@ impl WaveGemm {
         self.igemm.get_or_init(|| {
             let kernel = Kernel::new::<Params>(&SOURCE, "igemm_wave", block.threads);
             let kernel = loader.configure(kernel, block.tile.k, block.accesses);
-            let kernel = block.configure(instruction.configure(kernel), tiling);
-            Arc::new(Igemm::new(tiling.clone(), kernel.number("OUT_VECTOR_M", self.rows_in_store())))
+            let kernel = block.configure(instruction.configure(kernel), self.store().is_along_m);
+            Arc::new(Igemm::new(tiling.clone(), self.store().configure(kernel)))
         })
     }
 }
@@ -188,7 +143,7 @@ impl Predicated for WaveGemm {
         // strides of the inputs or of their copies.
         unsafe {
             let addresses = repacked.prepare(call, flag.0)?;
-            self.igemm().launch(call, scratch, |shared| Params { shared, inputs: self.loader.params(addresses) })
+            self.igemm().launch(call, scratch, |shared| self.loader.params(shared, addresses))
         }
     }
 }
@@ -196,20 +151,13 @@ impl Predicated for WaveGemm {
 impl Solution for WaveGemm {
     fn config(&self) -> String {
         // Tuning databases store these names, so they must not change.
-        let copies = match self.loader.inputs.are_copies() {
-            _ if self.loader.inputs.is_folded() => "-folded",
-            [false, false] => "",
-            [true, false] => "-copy_a",
-            [false, true] => "-copy_b",
-            [true, true] => "-copy_ab",
-        };
         let widened = if self.instruction.widens() { "-widened" } else { "" };
-        format!("{}-k{}{copies}{widened}", self.tiling.label(), self.block.tile.k)
+        format!("{}-k{}{}{widened}", self.tiling.label(), self.block.tile.k, self.loader.label())
     }
 
     fn cost(&self) -> Cost {
         let Self { loader, instruction, block, tiling, sms, .. } = self;
-        cost::product(tiling, block, loader, instruction, self.store_vector(), *sms) + loader.inputs.cost()
+        cost::product(tiling, block, loader, instruction, self.store(), *sms) + loader.inputs.cost()
     }
 
     fn workspace(&self) -> usize {

@@ -5,8 +5,8 @@ use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 
 use super::loader::{Access, Loader};
 use crate::conv::gpu::epilogue;
-use crate::conv::gpu::igemm::{Tile, Tiling};
-use crate::conv::gpu::rewrites::Precision;
+use crate::conv::gpu::igemm::Tile;
+use crate::conv::gpu::rewrites::{Precision, bf16x3};
 use crate::wave_mma::Instruction;
 
 /// Each tile's M and N, and the ways in which waves may divide those. The first that fits is taken.
@@ -36,8 +36,6 @@ const MOST_BLOCKS_PER_SM: usize = 3;
 
 /// The terms that an accumulator of fp32 products takes before it is added to a total.
 const FP32_CHAIN: usize = 256;
-/// bf16x3 has six products for each term, and the instructions may truncate.
-const BF16X3_CHAIN: usize = 64;
 
 /// One way to lay a block's work out.
 #[derive(Clone, Copy)]
@@ -49,6 +47,8 @@ pub struct Block {
     pub parts: usize,
     /// The most terms that an accumulator takes in a row, if there is a limit.
     chain: Option<usize>,
+    /// The bytes of both operands in one step.
+    pub stage_bytes: usize,
     pub blocks_per_sm: usize,
 }
 
@@ -76,7 +76,7 @@ impl Block {
         let threads = waves[0] * waves[1] * gpu.warp;
         let size = instruction.loaded.size();
         let chain = match loader.inputs.precision {
-            Precision::Bf16x3 => Some(BF16X3_CHAIN),
+            Precision::Bf16x3 => Some(bf16x3::CHAIN),
             Precision::AsStored => (instruction.loaded == DType::F32).then_some(FP32_CHAIN),
         };
         let parts = loader.inputs.precision.parts();
@@ -102,10 +102,10 @@ impl Block {
             parts * rows_of_wave * instruction.slice_bytes() * instruction.copies() / gpu.warp / size_of::<u32>();
         let registers = accumulators + 2 * slice + loader_registers + OTHER_REGISTERS;
 
-        let mut block = Self { tile, waves, threads, accesses, parts, chain, blocks_per_sm: 0 };
+        let stage_bytes = parts * (tile.m + tile.n) * tile.k * size;
+        let mut block = Self { tile, waves, threads, accesses, parts, chain, stage_bytes, blocks_per_sm: 0 };
         // Partial sums are always stored along N.
-        let shared_bytes =
-            block.shared_bytes(size, epilogue::is_m_major(loader.problem())).max(block.shared_bytes(size, false));
+        let shared_bytes = block.shared_bytes(epilogue::is_m_major(loader.problem())).max(block.shared_bytes(false));
         // A multiprocessor of RDNA is two compute units, each with a block's worth of shared memory.
         let shared_in_sm = gpu.shared_bytes * 64 / gpu.warp;
         let by_registers = REGISTERS_IN_SM / (registers * threads);
@@ -115,28 +115,22 @@ impl Block {
         (fits && block.blocks_per_sm > 0).then_some(block)
     }
 
-    /// The bytes of both operands in one step.
-    pub fn stage_bytes(&self, element_size: usize) -> usize {
-        self.parts * (self.tile.m + self.tile.n) * self.tile.k * element_size
-    }
-
     /// Mirrors `Shared` in `igemm_wave.cu`.
-    fn shared_bytes(&self, element_size: usize, stores_along_m: bool) -> usize {
+    fn shared_bytes(&self, stores_along_m: bool) -> usize {
         let [waves_m, waves_n] = self.waves;
         let line = if stores_along_m { self.tile.m / waves_m } else { self.tile.n / waves_n };
         let strips = waves_m * waves_n * 16 * (line + 4) * size_of::<f32>();
-        self.stage_bytes(element_size).max(strips)
+        self.stage_bytes.max(strips)
     }
 
     /// Adds the settings that describe the block.
-    pub fn configure(&self, kernel: Kernel, tiling: &Tiling) -> Kernel {
-        let stores_along_m = tiling.split.is_none() && tiling.is_out_m_major();
+    pub fn configure(&self, kernel: Kernel, stores_along_m: bool) -> Kernel {
         kernel
             .number("BLOCKS_PER_SM", self.blocks_per_sm.min(REGISTERS_IN_SM / (VECTOR_REGISTERS * self.threads)))
             .number("WAVES_M", self.waves[0])
             .number("WAVES_N", self.waves[1])
             .number("PARTS", self.parts)
             .number("CHAIN_K", self.chain.unwrap_or(0))
-            .shared_memory(self.shared_bytes(tiling.problem.a.dtype.size(), stores_along_m))
+            .shared_memory(self.shared_bytes(stores_along_m))
     }
 }

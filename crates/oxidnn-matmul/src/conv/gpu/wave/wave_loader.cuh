@@ -1,113 +1,19 @@
 // The loader: im2col for A and a plain matrix for B, from global memory through registers into a Stage. Any strides.
 //
-// Indices  K has four digits: (tap z, tap y, tap x, channel), or for WEIGHTS the pixel's four in the order that the host
-//          chose. The last runs through a whole number of chunks, so a chunk's elements are one stride apart.
+// Indices  K's last digit runs through a whole number of chunks, so a chunk's elements are one stride apart.
 // Threads  Each takes the same chunk of a few rows. It locates the rows once for a tile, and the chunk once for a step.
 //          Where a step stays within the last digit, the latter is the same in all lanes, and costs only scalar work.
 // Loads    Neighbouring threads run along whichever side is closer together in memory, with up to 16 bytes each. An operand
 //          that is loaded along M or N is transposed in registers. Padding is loaded as zeros, without a branch.
 //
-// Settings, besides those of wave_stage.cuh
+// Settings, besides those of wave_sites.cuh and wave_stage.cuh
 //   A_K_MAJOR, B_K_MAJOR   Whether neighbouring threads load the operand along K, rather than along M or N.
 //   A_VECTOR, B_VECTOR     The elements in one of those loads.
 //   A_RAGGED, B_RAGGED     Whether the operand's last digit ends within a chunk.
-//   K_DIGITS               Bit d is set if digit d of K is not always zero. The last digit has no bit.
-//   STEPS_IN_RUN           Whether each step stays within one run of the last digit.
-//   FIRST_SPATIAL_DIGIT    Which digit of K moves along z. Those for y and x follow it.
-//   PADDED_AXES            Bit i is set if A can be out of range along z, y or x.
-//   FAR_INPUTS             Whether an input is too large for a Buffer.
 #pragma once
 #include "prefetch.cuh"
+#include "wave_sites.cuh"
 #include "wave_stage.cuh"
-
-static_assert(FIRST_SPATIAL_DIGIT == 0 || (FIRST_SPATIAL_DIGIT == 1 && KIND == WEIGHTS), "only pixels end with x");
-
-constexpr int LAST_DIGIT = 3;
-// Like Offset, it may wrap on its way to a valid sum.
-using ByteOffset = Either<FAR_INPUTS, u64, u32>;
-
-// These two mirror loader.rs. All strides are in bytes.
-struct Input {
-    const u8* data;
-    Strides strides;  // A's digits are n, z, y and x, and its columns are channels. A filter's digits are its taps.
-    i64 k_strides[4];
-    i64 part_stride;
-    i64 run;  // The last digit of K exists below this.
-};
-
-struct Inputs {
-    Input a;
-    Input b;
-    Digits pixels;  // The digits and the length of a weight gradient's K.
-    i64 pixel_count;
-};
-
-// What a row or a chunk adds to an offset, and to A's coordinates z, y and x.
-struct Site {
-    ByteOffset offset;
-    u32 at[3];
-};
-
-FN ByteOffset offset_of(const int (&digits)[4], const i64 (&strides)[4]) {
-    ByteOffset offset = 0;
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-        offset += ByteOffset(digits[i]) * ByteOffset(strides[i]);
-    }
-    return offset;
-}
-
-// A row past the end of the matrix loads the first one again, since the epilogue drops its results.
-FN Site a_row_site(const Gemm& gemm, const Input& a, const WorkTile& work, int row) {
-    const Phase& phase = gemm.phase[work.phase];
-    const Index m = work.m + row < Index(gemm.m) ? work.m + row : 0;
-    int digit[4];
-    (KIND == WEIGHTS ? phase.window : gemm.pixels).split(m, digit);
-    if (BATCHED && digit[3] >= gemm.input_length[2]) {
-        digit[3] = 0;
-    }
-    int at[4] = {KIND == WEIGHTS ? 0 : digit[0]};
-    UNROLL
-    for (int i = 0; i < 3; i++) {
-        const int moved = KIND == WEIGHTS ? digit[i] * gemm.input_step[i] : digit[i + 1] * gemm.stride[i];
-        at[i + 1] = phase.first_input[i] + moved;
-    }
-    const ByteOffset channel = KIND == WEIGHTS ? digit[3] : 0;
-    const ByteOffset offset = offset_of(at, a.strides.digit) + channel * ByteOffset(a.strides.column);
-    return {offset + work.group * ByteOffset(a.strides.group), {u32(at[1]), u32(at[2]), u32(at[3])}};
-}
-
-FN Site b_row_site(const Gemm& gemm, const Input& b, const WorkTile& work, int row) {
-    const Phase& phase = gemm.phase[work.phase];
-    const ByteOffset n = work.n + row < gemm.n ? work.n + row : 0;
-    ByteOffset offset = n * ByteOffset(b.strides.column) + work.group * ByteOffset(b.strides.group);
-    offset += work.offset_of_b<ByteOffset>(gemm, b.strides);
-    if constexpr (PHASED) {
-        offset += offset_of({phase.first_tap[0], phase.first_tap[1], phase.first_tap[2], 0}, b.strides.digit);
-    }
-    return {offset, {}};
-}
-
-// The K of one tile.
-struct KAxis {
-    Digits digits;
-    int length;
-
-    FN KAxis(const Gemm& gemm, const Inputs& inputs, const WorkTile& work) {
-        const Phase& phase = gemm.phase[work.phase];
-        const int taps = phase.taps[0] * phase.taps[1] * phase.taps[2];
-        digits = KIND == WEIGHTS ? inputs.pixels : phase.window;
-        length = KIND == WEIGHTS ? int(inputs.pixel_count) : taps * int(phase.window.place[2].value);
-    }
-
-    FN void split(int k, int (&digit)[4]) const {
-        UNROLL
-        for (int i = 0; i < LAST_DIGIT; i++) {
-            digit[i] = K_DIGITS >> i & 1 ? digits.place[i].take(k) : 0;
-        }
-        digit[LAST_DIGIT] = k;
-    }
-};
 
 // One thread's share of an operand's tile.
 template <bool IS_A, int TILE_MN, bool K_MAJOR, int VECTOR, bool RAGGED>
@@ -122,9 +28,8 @@ struct Loader {
     static constexpr int LOADS_MN = ROWS / VECTOR_MN;
     static constexpr int LOADS_K = CHUNK_K / VECTOR_K;
     static constexpr int BYTES = VECTOR * sizeof(In);
-    static constexpr int PADDING = IS_A ? PADDED_AXES : 0;
     // Whether a chunk runs along x, and so may cross an edge of the image.
-    static constexpr bool CROSSES_EDGES = FIRST_SPATIAL_DIGIT + 2 == LAST_DIGIT && (PADDING & 4) != 0;
+    static constexpr bool CROSSES_EDGES = IS_A && FIRST_SPATIAL_DIGIT + 2 == LAST_DIGIT && (PADDED_AXES & 4) != 0;
     static_assert(TILE_MN % (THREADS_MN * VECTOR_MN) == 0, "every thread must have the same number of whole loads");
     static_assert(BYTES <= sizeof(Chunk) && !(CROSSES_EDGES && VECTOR_K > 1), "a load must be all in or all out");
 
@@ -146,7 +51,6 @@ struct Loader {
 
     // Starts the loads of a step. Those past the end of K give zeros.
     FN void fetch(const Gemm& gemm, const Input& input, const KAxis& axis, int step) {
-        const int (&steps)[3] = KIND == WEIGHTS ? gemm.stride : gemm.input_step;
         const int chunk_k = step * TILE_K + chunk * CHUNK_K;
         const bool chunk_exists = chunk_k < axis.length;
         int digit[4];
@@ -157,13 +61,9 @@ struct Loader {
         for (int i = 0; i < LOADS_MN; i++) {
             UNROLL
             for (int k = 0; k < CHUNK_K; k += VECTOR_K) {
-                bool exists = chunk_exists & (!RAGGED || digit[LAST_DIGIT] + k < int(input.run));
-                UNROLL
-                for (int spatial = 0; spatial < 3; spatial++) {
-                    const int moved = digit[FIRST_SPATIAL_DIGIT + spatial] + (CROSSES_EDGES && spatial == 2 ? k : 0);
-                    const u32 at = rows[i].at[spatial] + u32(moved) * u32(steps[spatial]);
-                    exists &= !(PADDING >> spatial & 1) || at < u32(gemm.input_length[spatial]);
-                }
+                const int own_digit[4] = {digit[0], digit[1], digit[2], digit[LAST_DIGIT] + k};
+                const bool exists = chunk_exists & (!RAGGED || own_digit[LAST_DIGIT] < int(input.run)) &
+                                    (!IS_A || is_inside(gemm, rows[i], own_digit));
                 // A chunk that starts in the padding has no valid offset of its own.
                 const ByteOffset along_k = k * ByteOffset(input.k_strides[LAST_DIGIT]);
                 const ByteOffset own = rows[i].offset + chunk_offset + (CROSSES_EDGES ? along_k : 0);

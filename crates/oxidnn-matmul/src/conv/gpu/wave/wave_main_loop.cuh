@@ -7,18 +7,11 @@
 //          slice is being read while this one is multiplied. The products of a step's last slice hide the change of steps.
 // Accuracy Products of fp32 are carried into totals after CHAIN_K terms, so the error does not grow with K.
 //
-// Settings, besides those of fragment.cuh and wave_stage.cuh
-//   WAVES_M, WAVES_N   How the waves divide the tile.
-//   CHAIN_K            The most terms that an accumulator takes in a row, or 0 for no limit.
+// Its settings are those of wave_stage.cuh and wave_tile.cuh.
 #pragma once
-#include "fragment.cuh"
 #include "prefetch.cuh"
 #include "wave_stage.cuh"
-
-constexpr int WAVE_M = TILE_M / WAVES_M;
-constexpr int WAVE_N = TILE_N / WAVES_N;
-constexpr int FRAGMENTS_M = WAVE_M / CFragment::ROWS;
-constexpr int FRAGMENTS_N = WAVE_N / CFragment::COLUMNS;
+#include "wave_tile.cuh"
 
 // An instruction takes this many elements of a row from each of this many lanes.
 constexpr int LANE_K = AFragment::Values::COLUMN_COUNT;
@@ -29,18 +22,7 @@ constexpr int SLICES = CHUNKS / (CHUNKS_IN_LANE * LANES_ALONG_K);
 
 static_assert(same<MmaIn, In> || (same<MmaIn, f32> && is_half<In>), "only 16-bit floats are widened");
 static_assert(BFragment::Values::COLUMN_COUNT == LANE_K, "the lanes must divide K alike for A and B");
-static_assert(WAVES_M * WAVES_N * WARP == THREADS, "each wave must have one part of the tile");
-static_assert(WAVE_M % 32 == 0 && WAVE_N % 16 == 0 && SLICES > 0, "a wave's tile must be whole fragments and slices");
-static_assert(CHAIN_K % TILE_K == 0, "a chain must be whole steps");
-
-// A wave's part of the tile.
-struct WaveTile {
-    const u32 lane = threadIdx.x % WARP;
-    const u32 wave = threadIdx.x / WARP;
-    const u32 row = wave / WAVES_N * WAVE_M;
-    const u32 column = wave % WAVES_N * WAVE_N;
-    CFragment accumulators[FRAGMENTS_M][FRAGMENTS_N] = {};
-};
+static_assert(SLICES > 0, "a step must be whole slices");
 
 // One lane's part of a slice of `COUNT` fragments, which follow each other along M or N.
 template <class Operand, int COUNT>
@@ -127,18 +109,6 @@ struct Slice {
         }
     }
 };
-
-// Adds one set of accumulators to another.
-FN void add_accumulators(WaveTile& to, const WaveTile& from) {
-    UNROLL
-    for (int i = 0; i < FRAGMENTS_M * FRAGMENTS_N; i++) {
-        UNROLL
-        for (int value = 0; value < CFragment::VALUES; value++) {
-            const Accumulator term = from.accumulators[i / FRAGMENTS_N][i % FRAGMENTS_N].registers[value];
-            to.accumulators[i / FRAGMENTS_N][i % FRAGMENTS_N].registers[value] += term;
-        }
-    }
-}
 
 // Adds the products of some steps to `totals`. `fetch(step)` starts a step's loads, and `commit()` completes them in
 // `stages`. The loop has no branch, so it loads two steps past the last, and never uses them.

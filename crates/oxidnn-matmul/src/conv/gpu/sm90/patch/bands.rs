@@ -8,7 +8,7 @@ use crate::conv::gpu::sm90::shared_memory::RESERVED_BYTES;
 use crate::conv::gpu::sm90::{BLOCK, MOST_PIXELS};
 
 pub const CELL_CHANNELS: usize = 4;
-const CELL_BYTES: usize = 8;
+pub const CELL_BYTES: usize = 8;
 /// The cells that fill the banks of shared memory once.
 const CELLS_IN_BANKS: usize = 16;
 /// Patches have one of a few sizes, so that most images share a kernel.

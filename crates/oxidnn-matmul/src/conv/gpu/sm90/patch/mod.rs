@@ -1,6 +1,6 @@
 //! Layers with up to four input channels, such as stems, straight from patches of the image. `patch.cuh` has the terms.
 
-mod bands;
+pub mod bands;
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile, TensorAccess, TensorMap, TensorMapSpec};
@@ -20,9 +20,10 @@ use crate::conv::gpu::epilogue::{Operand, WINDOW_AXES};
 use crate::conv::gpu::igemm::{self, GemmParams, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tile, Tiling};
 use crate::conv::gpu::rewrites::MainLoop;
 
-static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE, super::UNITS);
+pub static PATCH: SourceFile = source_file!("patch.cuh", igemm::SOURCE);
+pub static GRADIENT: SourceFile = source_file!("patch_gradient.cuh", PATCH);
 static FORWARD: SourceFile = source_file!("patch_forward.cu", PATCH, store::SOURCE);
-static WEIGHTS: SourceFile = source_file!("patch_weights.cu", PATCH);
+static WEIGHTS: SourceFile = source_file!("patch_weights.cu", GRADIENT, super::UNITS);
 
 prices! {
     /// A cycle in which a block uses shared memory, beside other blocks and alone.
@@ -31,7 +32,7 @@ prices! {
     /// Waiting for a band's patch.
     BAND_LATENCY = "patches.band_latency";
     /// Loading the filter.
-    START = "patches.start";
+    pub START = "patches.start";
     /// Storing a block's partial sums.
     TILE = "patches.tile";
 }
@@ -39,7 +40,7 @@ prices! {
 /// The pixels in a band.
 const BANDS: [usize; 2] = [256, 512];
 /// One instruction takes this many taps, and a row of shared memory holds this many instructions' worth.
-const TAPS_IN_SLICE: usize = 4;
+pub const TAPS_IN_SLICE: usize = 4;
 const SLICES_IN_ROW: usize = 4;
 
 #[repr(C)]
@@ -68,12 +69,17 @@ struct Patches {
     cost: Cost,
 }
 
+/// Declines a layer that is not a stem.
+pub fn check(problem: &Correlation) -> Result<(), Decline> {
+    Decline::require(problem.kind != Kind::Data, "a pass that reads the image", problem.kind)?;
+    Decline::require(problem.groups == 1, "one group", problem.groups)?;
+    Decline::unless_at_most("the image's channels", problem.channels, CELL_CHANNELS)
+}
+
 pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let problem = Correlation::new(conv);
     Sm90::check_halves(&problem, gpu)?;
-    Decline::require(problem.kind != Kind::Data, "a pass that reads the image", problem.kind)?;
-    Decline::require(problem.groups == 1, "one group", problem.groups)?;
-    Decline::unless_at_most("the image's channels", problem.channels, CELL_CHANNELS)?;
+    check(&problem)?;
     let mut solutions = Vec::new();
     for band in BANDS {
         let Some(banded) = Banded::new(&problem, band) else { continue };
@@ -89,7 +95,7 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
 }
 
 /// One band, if each 64 of its pixels keep shared memory busy for `block_cycles` and cost `storing` to store.
-fn band_cost(banded: &Banded, block_cycles: usize, storing: Cost, blocks_per_sm: usize) -> Cost {
+pub fn band_cost(banded: &Banded, block_cycles: usize, storing: Cost, blocks_per_sm: usize) -> Cost {
     /// Filling the patch stores about this many cells a cycle.
     const CELLS_IN_CYCLE: usize = 3;
     let blocks = banded.band / BLOCK;
@@ -141,14 +147,15 @@ fn weights(banded: &Banded, gpu: &GpuInfo) -> Option<Patches> {
 
     let tiling = Tiling::new(problem, Tile { m, n: BLOCK, k: band }, CELL_CHANNELS, gpu.sms * blocks_per_sm, gpu);
     let each_band = band_cost(banded, 64 + m * (64 + mma_n) / 56, Cost::ZERO, blocks_per_sm);
-    let mut splits = Vec::new();
-    for tiling in tiling.schedules(LONGEST_TENSOR_CORE_SUM) {
-        if tiling.split.is_some() {
-            splits.push((tiling.cost(|steps| each_band.clone() * steps + TILE.once()), tiling));
-        }
-    }
-    let (cost, tiling) = splits.into_iter().min_by(|a, b| gpu.estimate_us(&a.0).total_cmp(&gpu.estimate_us(&b.0)))?;
+    let (cost, tiling) = best_split(tiling, LONGEST_TENSOR_CORE_SUM, &each_band, gpu)?;
     Some(Patches { igemm: Igemm::new(tiling, kernel), band, sheets, tiles: banded.bands, map: Some(map), cost })
+}
+
+/// The cheapest way to deal a weight gradient's bands to blocks, and its cost.
+pub fn best_split(tiling: Tiling, longest_sum: usize, each_band: &Cost, gpu: &GpuInfo) -> Option<(Cost, Tiling)> {
+    let splits = tiling.schedules(longest_sum).into_iter().filter(|tiling| tiling.split.is_some());
+    let costs = splits.map(|tiling| (tiling.cost(|steps| each_band.clone() * steps + TILE.once()), tiling));
+    costs.min_by(|a, b| gpu.estimate_us(&a.0).total_cmp(&gpu.estimate_us(&b.0)))
 }
 
 impl Solution for Patches {

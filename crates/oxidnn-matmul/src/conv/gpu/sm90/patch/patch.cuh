@@ -13,14 +13,13 @@
 //   TAPS_Z     The filter's taps along z.
 #pragma once
 #include "igemm.cuh"
-#include "sm90_units.cuh"
 
 constexpr int CELL_CHANNELS = 4;
 using Cell = Vector<u32, 2>;
 constexpr int MISSING = -(1 << 20);
 
 static_assert(is_half<In> && CHANNELS <= CELL_CHANNELS, "a cell holds up to four channels of 16 bits");
-static_assert(BAND % BLOCK == 0, "a band must be whole blocks of 64 pixels");
+static_assert(BAND % 64 == 0, "a band must be whole blocks of 64 pixels");
 static_assert(CELLS * int(sizeof(Cell)) < -MISSING,
               "no corner or tap offset may bring a missing one back into the patch");
 

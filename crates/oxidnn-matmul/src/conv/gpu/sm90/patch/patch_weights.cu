@@ -9,19 +9,16 @@
 // Traffic  DRAM: the image and the gradient once, and no copy.
 // Bound    Reading the gradient.
 //
-// Settings, besides those of patch.cuh
-//   MMA_N    The columns of a tile that are computed.
+// Settings, besides those of patch_gradient.cuh
 //   PLANES   Whether the gradient is channels-first.
-#include "patch.cuh"
+#include "patch_gradient.cuh"
+#include "sm90_units.cuh"
 
 constexpr int STAGES = BAND / BLOCK;
 constexpr int SLICES = BLOCK * sizeof(In) / SLICE_BYTES;
-constexpr int CHANNEL_PAIRS = ceil_div(CHANNELS, 2);
 
-static_assert(KIND == WEIGHTS && SPLIT_K, "this kernel leaves partial sums of a weight gradient");
-static_assert(TILE_M == THREADS && TILE_M % WARPGROUP_THREADS == 0, "four lanes take each tap, and its four rows of M");
-static_assert(TILE_K == BAND, "a step is one band");
-static_assert(TILE_N == BLOCK && MMA_N <= TILE_N, "a stage holds 64 filters");
+static_assert(TILE_M % WARPGROUP_THREADS == 0, "a tile must be whole warpgroups");
+static_assert(TILE_N == BLOCK, "a stage holds 64 filters");
 
 // Mirrors mod.rs.
 struct Params {
@@ -37,8 +34,6 @@ struct Shared {
     Patch patch;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "mod.rs must reserve all the shared memory that the kernel uses");
-
-using Accumulators = f32[CHANNEL_PAIRS][MMA_N / 2];
 
 FN void start_loading(const Params& params, Shared& shared, const WorkTile& work, int step, int stage) {
     const Band band(params.gemm, params.sheets, step);
@@ -61,18 +56,10 @@ FN void pin_all(Accumulators& accumulators) {
 
 // Adds the products of one stage's pixels, for the tap whose cells are `offset` from their corners.
 FN void multiply(Accumulators& accumulators, Shared& shared, int stage, int parity, int offset, int lane) {
-    // A lane holds two neighbouring pixels of each half of a slice. A word of A is one channel of both.
     i32 fragments[SLICES][CHANNEL_PAIRS][4];
     UNROLL
-    for (int half = 0; half < 2 * SLICES; half++) {
-        const Vector<int, 2> corners =
-            load<int, 2>(&shared.patch.corners[BLOCK * stage + StripLayout::column(lane, 4 * half)]);
-        const Cell first = shared.patch.at(corners[0] + offset);
-        const Cell second = shared.patch.at(corners[1] + offset);
-        UNROLL
-        for (int c = 0; c < 2 * CHANNEL_PAIRS; c++) {
-            fragments[half / 2][c / 2][half % 2 * 2 + c % 2] = pack_halves(first[c / 2], second[c / 2], c % 2);
-        }
+    for (int slice = 0; slice < SLICES; slice++) {
+        pick_slice(fragments[slice], shared.patch, BLOCK * stage + SLICE_PIXELS * slice, offset, lane);
     }
     const u64 gradient = matrix_descriptor(shared_address(shared.gradient[stage]));
     shared.full[stage].wait(parity);
@@ -92,22 +79,6 @@ FN void multiply(Accumulators& accumulators, Shared& shared, int stage, int pari
     wgmma_commit();
     wgmma_wait<0>();
     pin_all(accumulators);
-}
-
-// Stores a tap's four rows where a plain GEMM's lanes would have held them, so that one reduction serves all kernels.
-FN void store_partial(const Gemm& gemm, const WorkTile& work, const Accumulators& accumulators, int tap, int lane) {
-    // In a fragment, each of the first 8 rows takes 4 lanes of 4 values, and the other 8 rows are their last two values.
-    constexpr int ROW_PITCH = 16;
-    f32* const fragment = partial_fragment(gemm, gemm.range_index() + work.index, CELL_CHANNELS * tap, 0);
-    f32* const to = fragment + (tap % 2 * ROW_PITCH + lane % 4) * 4 + tap / 2 % 2 * 2;
-    UNROLL
-    for (int c = 0; c < 2 * CHANNEL_PAIRS; c++) {
-        UNROLL
-        for (int i = 0; i < MMA_N / FRAGMENT_N; i++) {
-            const f32* const pair = &accumulators[c / 2][4 * i + c % 2 * 2];
-            store(to + FRAGMENT_ELEMENTS * i + ROW_PITCH * c, Vector<f32, 2>{{pair[0], pair[1]}});
-        }
-    }
 }
 
 KERNEL(patch_weights, Params, params) {
