@@ -28,6 +28,10 @@ impl<R: Resampling> Resample<R> {
 impl<R: Resampling> HasReference for Resample<R> {
     fn reference<'a>(&'a self, inputs: &'a Inputs) -> Oracle<'a> {
         let source = inputs.tensor(self.source_and_result()[0].name);
+        // An empty tensor may have other axes of any length, whose tables would not fit in memory.
+        if self.source_and_result().iter().any(|operand| operand.desc.is_empty()) {
+            return Box::new(|_, _| Expected::exactly(fill_value(&inputs.scalars).into()));
+        }
         let tables = Vec::from_iter((0..self.maps.len()).map(|axis| self.table(axis)));
         let first = self.first_mapped();
         Box::new(move |_, at| {
