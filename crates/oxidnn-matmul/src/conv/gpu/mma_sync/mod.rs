@@ -17,14 +17,13 @@ use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
 use self::tiles::Block;
-use super::epilogue;
 use super::fallback::Predicated;
 use super::igemm::{self, FallbackFlag, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tiling};
 use super::rewrites::{MainLoop, Precision, Repacked, Staging, bf16x3, interleave, merge};
 use super::sm90::maps;
 use super::wave::{self, Loader, Store};
 use crate::conv::ConvProblem;
-use crate::conv::correlation::{Correlation, Kind};
+use crate::conv::correlation::Correlation;
 use crate::wave_mma::Instruction;
 
 static STAGE: SourceFile = source_file!("mma_stage.cuh", igemm::SOURCE);
@@ -100,11 +99,6 @@ impl MainLoop for MmaSync {
 
     fn configurations(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Result<Vec<Self>, Decline> {
         let instruction = Instruction::mma_sync(precision.loaded(problem.a.dtype), gpu)?;
-        // `wgmma` stores a channels-last output slowly unless its channels are whole vectors.
-        let is_ragged = problem.kind != Kind::Weights
-            && !epilogue::is_m_major(problem)
-            && !problem.out.has_vectors(1, problem.gemm_n * problem.groups);
-        let has_margin = gpu.has(Feature::Wgmma) && !is_ragged;
         let mut solutions = Vec::new();
         for loader in loaders(problem, precision, gpu).into_iter().map(Arc::new) {
             for block in Block::all(&loader, &instruction, gpu) {
@@ -123,7 +117,7 @@ impl MainLoop for MmaSync {
                     block,
                     tiling,
                     sms: gpu.sms,
-                    has_margin,
+                    has_margin: gpu.has(Feature::Wgmma),
                     igemm: OnceLock::new(),
                 }));
             }
