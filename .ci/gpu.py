@@ -39,14 +39,19 @@ ROUNDS = 3
 # A process that takes longer is taken to hang.
 TIMEOUT_S = 1800
 
-# One process runs its checks on one stream, so several share the ops. The first two groups have the most kernels.
-MATMUL_OPS = "conv,gemm,conv_norm,conv_formats"
-RECURRENT_OPS = "rnn"
+# One process runs its checks on one stream, so several share the ops. Those that have the most kernels are named.
+GROUPS = {
+    "conv": ("conv,conv_norm", "--cases 25 --configs 2"),
+    "products": ("gemm,linear", "--cases 25 --configs 2"),
+    "attention": ("attention", "--cases 25 --configs 2"),
+    "rnn": ("rnn", "--cases 15 --configs 1"),
+    "norms": ("batch_norm,layer_norm,group_norm,softmax", "--cases 25 --configs 2"),
+}
 ALL_INPUTS = "--check results,skewed,special"
+GROUPED_OPS = ",".join(ops for ops, _ in GROUPS.values())
 SELFTESTS = {
-    "selftest-matmul": f"{ALL_INPUTS} --cases 25 --configs 2 --op {MATMUL_OPS}",
-    "selftest-rnn": f"{ALL_INPUTS} --cases 15 --configs 1 --op {RECURRENT_OPS}",
-    "selftest-others": f"{ALL_INPUTS} --cases 25 --configs 2 --skip-op {MATMUL_OPS},{RECURRENT_OPS}",
+    **{f"selftest-{name}": f"{ALL_INPUTS} {sizes} --op {ops}" for name, (ops, sizes) in GROUPS.items()},
+    "selftest-others": f"{ALL_INPUTS} --cases 25 --configs 2 --skip-op {GROUPED_OPS}",
     "selftest-long": "--check long,empty --configs 3",
 }
 # The first two files download models or compile too many kernels, and the others take no device.
