@@ -126,6 +126,14 @@ def test_frozen_weights_are_packed_for_each_compiled_model(device):
         assert_same_outputs(compiled(pairs[0][0]), *pairs[0], x)
 
 
+def test_inference_mode_and_enable_do_no_harm(device):
+    model, reference = with_reference(perceptron(), device)
+    with torch.inference_mode(), oxidnn.torch.enable():
+        x = torch.randn(4, 8, device=device)
+        assert_close(compiled(model)(x), reference(exact_copy(x)))
+    assert taken(model) == {"linear+gelu": 1, "linear": 1}
+
+
 def test_freezing_folds_layers_whose_input_is_constant(device):
     model = Function(lambda self, x: self.a(x) + self.b(self.step), a=nn.Linear(8, 8), b=perceptron())
     model.register_buffer("step", torch.randn(4, 8))

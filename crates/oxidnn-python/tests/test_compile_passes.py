@@ -321,3 +321,23 @@ def test_frozen_filters_take_in_nearest_upsampling(device):
         "convolution+upsample+bias": 1,
         "convolution+bias": 2,
     }
+
+
+def test_a_large_layer_norm_is_left_where_inductor_can_fuse_it(device):
+    def forward(self, x):
+        y = self.norm(self.conv(x).permute(0, 2, 3, 1))
+        modulated = self.norm(self.conv(x + 1).permute(0, 2, 3, 1)) * x[:, :1, :1, :8] + 1
+        return y, modulated, self.norm(modulated)
+
+    model = Function(forward, conv=conv(groups=8), norm=nn.LayerNorm(8))
+    assert infer(model, device, (2, 8, 48, 48))["layer_norm"] == 1
+    assert {reason for _, reason in left(model)} == {
+        "Inductor can fuse it with what computes its input",
+        "Inductor can fuse it with what reads its result",
+    }
+
+
+def test_a_mask_may_select_from_our_result(device):
+    model = Function(lambda self, x: self.conv(x)[x[:, 0, 0, 0] > 0].flatten(1) * 2, conv=conv())
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert infer(model, device, (8, 8, 6, 6)) == {"convolution+bias": 1}

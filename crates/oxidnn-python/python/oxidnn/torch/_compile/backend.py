@@ -60,7 +60,7 @@ class _Pass(inductor.CustomGraphPass):  # type: ignore[misc]
         self.has_run = True
         inductor.sort_topologically(graph)
         mode = inductor.detect_fake_mode([value(it) for it in graph.nodes if isinstance(value(it), Tensor)][:1])
-        with mode or contextlib.nullcontext(), inductor.python_dispatcher():
+        with mode or contextlib.nullcontext(), inductor.python_dispatcher(), inductor.without_autocast():
             editor = Editor(graph, self._notes)
             self._rewrite(editor)
             if editor.replaced:

@@ -17,8 +17,6 @@ from .._ops.products import allows_tf32
 from .._script import FLOATS, Results, Script
 from .inductor import hint
 
-# As an `output_padding`, this is whatever gives the output its shape.
-TO_FIT = "to fit"
 # Pooling's indices are bytes.
 TYPE_NAMES = FLOATS | {torch.uint8: "uint8"}
 _TYPES = {name: dtype for dtype, name in TYPE_NAMES.items()}
@@ -58,14 +56,14 @@ class Call(NamedTuple):
     def check(self, tensors: Mapping[str, Operand]) -> None:
         """Raises `ArgumentError` unless the library takes it. Nothing is planned."""
         described = [(name, TYPE_NAMES[it.dtype], it.shape, it.strides, 0) for name, it in tensors.items()]
-        settings = {**self._settings_for(tensors), "defaults": self.scalars}
+        settings = {**self.settings, "defaults": self.scalars}
         _native.Plan.output_shape(request(self.op, described, settings), self.outputs[0].name)
 
     def describe(self, script: Script, *arguments: Any) -> Results:
         """The arguments are the inputs, the outputs, and for frozen weights a `PackedWeights`."""
         names = (*self.inputs, *(output.name for output in self.outputs))
         tensors: dict[str, Any] = dict(zip(names, arguments, strict=False))
-        settings = self._settings_for(tensors)
+        settings = dict(self.settings)
         if len(arguments) > len(names):
             settings["packed_weights"] = True
         if self.op.startswith("linear."):
@@ -76,17 +74,6 @@ class Call(NamedTuple):
             settings["allow_tf32"] = script.setting(_settings.is_tf32_allowed)
         script.run(self.op, tensors, self.scalars, **settings)
         return ()
-
-    def _settings_for(self, tensors: Mapping[str, Operand]) -> dict[str, Any]:
-        settings = dict(self.settings)
-        if settings.get("output_padding") == TO_FIT:
-            lengths = (tensors[name].shape[2:] for name in "xwy")
-            geometry = (settings[name] for name in ("stride", "dilation", "padding", "padding_after"))
-            settings["output_padding"] = tuple(
-                y - ((x - 1) * stride + dilation * (taps - 1) + 1 - before - after)
-                for x, taps, y, stride, dilation, before, after in zip(*lengths, *geometry, strict=True)
-            )
-        return settings
 
     def allocate(self, first_input: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         """`sizes` holds the shapes of all outputs in turn."""

@@ -219,8 +219,6 @@ class Product(NamedTuple):
     request: Request
     start: Position
     bias: Node | None = None
-    # What it asks for instead if it has post-ops.
-    with_post_ops: Request | None = None
     # Whether the first axis of its weights is that of its channels.
     has_weights_by_channel: bool = False
 
@@ -343,7 +341,7 @@ class Fusion:
 
     def _request(self, post_ops: Sequence[_PostOp], editor: Editor | None) -> Request:
         """With an editor, it adds the post-ops' tensors to the graph."""
-        request = (post_ops and self._product.with_post_ops) or self._product.request
+        request = self._product.request
         (name,) = request.outputs
         result = self._sums._replace(dtype=value(self._end.node).dtype)
         if self.steps and self.steps[-1].kind == "gate":

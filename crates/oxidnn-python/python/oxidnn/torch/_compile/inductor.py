@@ -29,6 +29,7 @@ trace_decomposed = _from("_inductor.pattern_matcher", "fwd_only")
 
 detect_fake_mode = _from("_guards", "detect_fake_mode")
 python_dispatcher = _from("_dispatch.python", "enable_python_dispatcher")
+without_autocast: Any = torch._C._DisableAutocast
 without_modes = _from("utils._python_dispatch", "_disable_current_modes")
 FloorDiv = _from("utils._sympy.functions", "FloorDiv")
 is_known_true = _from("fx.experimental.symbolic_shapes", "statically_known_true")

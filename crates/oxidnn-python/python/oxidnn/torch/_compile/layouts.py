@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .call import IN_ORDER, RUN
 from .graph import CAST, RESHAPES, Editor, is_view, lies_alike, order_of, value
-from .inductor import OpOverload, aten, prims
+from .inductor import OpOverload, aten, prims, unbacked_symbols
 
 # Besides pointwise ops, these mean the same in every layout.
 _VIEWS = ("alias", "permute", "expand", "squeeze", "unsqueeze", "slice", "select", "split", "split_with_sizes")
@@ -31,6 +31,9 @@ _INDIFFERENT = {
 
 def _is_indifferent(node: Node) -> bool:
     target = node.target
+    if isinstance(value(node), Tensor) and unbacked_symbols(value(node)):
+        # Working it out again would invent new symbols for the sizes that depend on data.
+        return False
     if target in (operator.getitem, RUN, IN_ORDER, CAST, *RESHAPES):
         return True
     if not isinstance(target, OpOverload) or target._schema.is_mutable or target.namespace not in ("aten", "prims"):
@@ -57,7 +60,8 @@ def propagate(editor: Editor) -> None:
             if node.target in RESHAPES:
                 node.target = aten.reshape.default
             editor.evaluate(node)
-            if not isinstance(earlier, Tensor) or not lies_alike(earlier, value(node)):
+            is_laid_otherwise = isinstance(earlier, Tensor) and not lies_alike(earlier, value(node))
+            if is_laid_otherwise or isinstance(earlier, list | tuple):
                 changed.add(node)
         original = editor.replaced.get(node, earlier)
         if not isinstance(original, Tensor) or original is value(node) or lies_alike(original, value(node)):

@@ -244,10 +244,20 @@ def _is_ours(x: Node) -> bool:
     return x.target is RUN
 
 
+def _feeds_pointwise_ops(y: Node) -> bool:
+    """As an adaptive norm's result does."""
+    readers = [it for it in y.users if not is_backward(it)]
+    return all(
+        _feeds_pointwise_ops(it) if is_view(it) else torch.Tag.pointwise in getattr(it.target, "tags", ())
+        for it in readers
+    )
+
+
 def _layer_norm(editor: Editor, node: Node) -> None:
     x = value(node.args[0])
     norm = _Norm(editor, node, "layer_norm", row_major(x.dim()), takes_residual=False)
     norm.estimate.leave_if(not _is_ours(norm.x), "Inductor can fuse it with what computes its input")
+    norm.estimate.leave_if(_feeds_pointwise_ops(norm.result), "Inductor can fuse it with what reads its result")
     first = x.dim() - len(norm.given["normalized_shape"])
     _line_norm(norm, x.shape[:first], kind="layer", extent=first)
 

@@ -8,7 +8,7 @@ from .._operand import Order, channels_last, row_major
 from .._ops import convolution, products
 from .._script import LeftToPyTorch
 from . import upsampling
-from .call import IN_ORDER, TO_FIT
+from .call import IN_ORDER
 from .epilogue import Fusion, Position, Product
 from .graph import Editor, Estimate, Like, Request, arguments, item, only_user, operand, order_of, value
 from .inductor import aten, config, hint
@@ -94,14 +94,11 @@ def _data_gradient(editor: Editor, node: Node, layer: _Layer, dy: Node, dx: Node
     start = crop if crop and is_cropped else dx
     _, settings = layer.input(absorbs_padding=is_cropped)
     result = Like(value(start).shape, value(start).dtype, layer.order)
-    label = "convolution_backward_data"
-    plain = Request(label, "conv.backward_data", {"dy": dy, "w": layer.w}, {"dx": result}, settings)
-    plain = plain._replace(aligned=layer.aligned(dy=dy))
-    # Only a forward pass has post-ops, and this gradient is the forward pass of the layer's transpose.
-    output_padding = (0,) * (layer.rank - 2) if settings["transposed"] else TO_FIT
-    transpose = settings | {"transposed": not settings["transposed"], "output_padding": output_padding}
-    fused = Request(label, "conv.forward", {"x": dy, "w": layer.w}, {"y": result}, transpose, (), layer.aligned(x=dy))
-    Fusion(editor, Product(plain, Position(start, 1), with_post_ops=fused)).apply(node, ["crop"] if is_cropped else [])
+    request = Request(
+        "convolution_backward_data", "conv.backward_data", {"dy": dy, "w": layer.w}, {"dx": result}, settings
+    )
+    request = request._replace(aligned=layer.aligned(dy=dy))
+    Fusion(editor, Product(request, Position(start, 1))).apply(node, ["crop"] if is_cropped else [])
 
 
 def _weight_gradient(editor: Editor, node: Node, layer: _Layer, dy: Node, dw: Node) -> None:
