@@ -145,7 +145,7 @@ def test_a_unet_infers(device):
     wanted = {
         "group_norm+silu": 2,
         "convolution+bias+bias": 1,
-        "convolution+bias+residual": 1,
+        "convolution+bias+residual": 2,
         "layer_norm": 2,
         "attention": 1,
         "linear+bias+gelu_gate": 1,
