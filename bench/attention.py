@@ -3,6 +3,7 @@
 
     bench/attention.py --device cuda
     bench/attention.py --device cpu --threads 1 --dtype float32
+    bench/attention.py --memory
 
 Each pass is checked against float32 first. A GPU's times are those of a CUDA graph. A CPU's are the least of many calls
 that take turns with PyTorch's, on fewer samples, heads and tokens.
@@ -119,6 +120,20 @@ def least_us(calls: dict[str, Call], repeats: int) -> dict[str, float]:
     return times
 
 
+def show_memory(dtype: torch.dtype) -> None:
+    """The most GPU memory that a causal training step of Llama 3 8B's layer takes, besides its inputs."""
+    print(f"{'tokens':>8}{'peak MiB':>10}{'results MiB':>13}")
+    for tokens in (4096, 16384, 65536):
+        case = CASES["llama-8b"]._replace(gpu=(1, 32, 8, tokens, tokens))
+        tensors, _ = draw(case, "cuda", dtype)
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        results = run(oxidnn.torch.functional.scaled_dot_product_attention, case, tensors, None, True)
+        peak = torch.cuda.max_memory_allocated() - before
+        print(f"{tokens:>8}{peak / 2**20:>10.1f}{sum(it.nbytes for it in results) / 2**20:>13.1f}")
+        del results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", choices=list(BACKENDS), default="cuda")
@@ -126,12 +141,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="for a CPU")
     parser.add_argument("--repeats", type=int, default=100, help="for a CPU")
     parser.add_argument("--flash", action="store_true", help="compare only with PyTorch's flash attention")
+    parser.add_argument("--memory", action="store_true", help="time nothing, and show how a GPU's memory grows")
     parser.add_argument("--json", type=Path, help="also write a row for each pass here")
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
     options = parser.parse_args()
     dtype = getattr(torch, options.dtype or ("float32" if options.device == "cpu" else "bfloat16"))
     torch.set_num_threads(options.threads or torch.get_num_threads())
     warnings.simplefilter("ignore")
+    if options.memory:
+        show_memory(dtype)
+        return
 
     rows: list[dict[str, Any]] = []
     print(f"{'case':<18}{'pass':<10}{'oxidnn us':>12}{'PyTorch us':>12}{'speed-up':>10}  route")

@@ -121,3 +121,13 @@ def test_decoding_is_left_to_pytorch():
     with oxidnn.torch.enable():
         theirs(q, k, k)
     assert [it.reason for it in oxidnn.torch.report().calls] == ["each key has too few queries"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_fp8_with_scales(device, dtype):
+    q, k, v = (torch.randn(shape, device=device).to(dtype) for shape in (Q, (2, 2, 40, 16), (2, 2, 40, 16)))
+    q_scale, k_scale, v_scale = (0.5 + torch.rand(shape, device=device) for shape in ((1,), (2, 1), (2, 2)))
+    y = oxidnn.attention(q, k, v, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale)
+    scaled = [it.double() * scale[..., None, None] for it, scale in ((q, q_scale), (k, k_scale), (v, v_scale))]
+    assert y.dtype is torch.bfloat16
+    assert_all_close([y], [theirs(*scaled, enable_gqa=True)])

@@ -13,7 +13,8 @@ use crate::{Args, DType, Operation, Result, Tensor, TensorDesc, View};
 ///
 /// `q` is `[batch, heads, queries, size]`, `k` is `[batch, key heads, keys, size]` and `v` is `[batch, key heads, keys, value
 /// size]`. They share a type, fp32, fp16 or bf16, and may have any strides. Both sizes are from 1 to 512. If `k` has fewer
-/// heads than `q`, neighbouring heads of `q` share one.
+/// heads than `q`, neighbouring heads of `q` share one. The forward pass also takes e4m3 and e5m2, and then writes bf16, or fp16
+/// if the [output](Self::output) has that type.
 ///
 /// A position that the window, the lengths, the mask or a bias of minus infinity hides never reaches a result, even if its
 /// key or its value is NaN. A query that sees no key gives zeros.
@@ -96,7 +97,7 @@ impl Attention {
         Self(self.0.with("mask", mask))
     }
 
-    /// Adds the input `bias`, of the type of `q` or fp32, which is broadcast like a mask.
+    /// Adds the input `bias`, of the type of `y` or fp32, which is broadcast like a mask.
     pub fn bias(self, bias: &TensorDesc) -> Self {
         Self(self.0.with("bias", bias))
     }
@@ -116,6 +117,12 @@ impl Attention {
     /// Likewise adds `key_lengths`. The keys beyond a sample's length are hidden.
     pub fn key_lengths(self, lengths: &TensorDesc) -> Self {
         Self(self.0.with("key_lengths", lengths))
+    }
+
+    /// Adds the inputs `q_scale`, `k_scale` and `v_scale` to the forward pass, by which `q`, `k` and `v` are multiplied, as fp8
+    /// needs. Each is fp32, and is broadcast to `[batch, key heads]`.
+    pub fn input_scales(self, q_scale: &TensorDesc, k_scale: &TensorDesc, v_scale: &TensorDesc) -> Self {
+        Self(self.0.with("q_scale", q_scale).with("k_scale", k_scale).with("v_scale", v_scale))
     }
 
     /// Drops this share of the weights, and scales up the others. It adds the scalars `rate`, `seed` (0) and `offset` (0),

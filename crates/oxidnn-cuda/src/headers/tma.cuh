@@ -14,6 +14,13 @@ struct alignas(64) TensorMap {
 
     FN void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
+    // Starts bringing the tile at these coordinates to L2.
+    FN void prefetch_tile(int i0, int i1, int i2, int i3) const {
+        asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1,%2,%3,%4}];" ::"l"(this), "r"(i0), "r"(i1),
+                     "r"(i2), "r"(i3)
+                     : "memory");
+    }
+
 // On sm_120, a load that might go to another block is a call into the driver. CUDA 12.8 brought the form that cannot.
 #if !HAS_WGMMA && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
 #define TMA_OWN_MEMORY ".shared::cta"

@@ -71,22 +71,38 @@ FN void pin(i32 (&registers)[N]) {
 // instruction, and BIND_n their operands, with the constraint `as`.
 #define C_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define C_32 C_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define C_64 C_32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define C_96 C_64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define C_128 C_96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define C_160 C_128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define C_192 C_160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define C_224 C_192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define C_256 C_224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define C_48 C_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define C_64 C_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define C_80 C_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define C_96 C_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define C_112 C_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define C_128 C_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define C_144 C_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define C_160 C_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define C_176 C_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define C_192 C_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define C_208 C_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define C_224 C_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define C_240 C_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define C_256 C_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define BIND_4(as, i) as(c[i]), as(c[i + 1]), as(c[i + 2]), as(c[i + 3])
-#define BIND_RUN(as, i) BIND_4(as, i), BIND_4(as, i + 4), BIND_4(as, i + 8), BIND_4(as, i + 12)
-#define BIND_16(as) BIND_4(as, 0), BIND_4(as, 4)
-#define BIND_32(as) BIND_RUN(as, 0)
-#define BIND_64(as) BIND_32(as), BIND_RUN(as, 16)
-#define BIND_96(as) BIND_64(as), BIND_RUN(as, 32)
-#define BIND_128(as) BIND_96(as), BIND_RUN(as, 48)
-#define BIND_192(as) BIND_128(as), BIND_RUN(as, 64), BIND_RUN(as, 80)
-#define BIND_256(as) BIND_192(as), BIND_RUN(as, 96), BIND_RUN(as, 112)
+#define BIND_RUN(as, i) BIND_4(as, i), BIND_4(as, i + 4)
+#define BIND_16(as) BIND_RUN(as, 0)
+#define BIND_32(as) BIND_16(as), BIND_RUN(as, 8)
+#define BIND_48(as) BIND_32(as), BIND_RUN(as, 16)
+#define BIND_64(as) BIND_48(as), BIND_RUN(as, 24)
+#define BIND_80(as) BIND_64(as), BIND_RUN(as, 32)
+#define BIND_96(as) BIND_80(as), BIND_RUN(as, 40)
+#define BIND_112(as) BIND_96(as), BIND_RUN(as, 48)
+#define BIND_128(as) BIND_112(as), BIND_RUN(as, 56)
+#define BIND_144(as) BIND_128(as), BIND_RUN(as, 64)
+#define BIND_160(as) BIND_144(as), BIND_RUN(as, 72)
+#define BIND_176(as) BIND_160(as), BIND_RUN(as, 80)
+#define BIND_192(as) BIND_176(as), BIND_RUN(as, 88)
+#define BIND_208(as) BIND_192(as), BIND_RUN(as, 96)
+#define BIND_224(as) BIND_208(as), BIND_RUN(as, 104)
+#define BIND_240(as) BIND_224(as), BIND_RUN(as, 112)
+#define BIND_256(as) BIND_240(as), BIND_RUN(as, 120)
 
 // One instruction. `rest` is the text of the operands that follow the accumulators, and `flag` names `accumulates`.
 #define WGMMA_ASM(n, types, as, flag, rest, ...)                                          \
@@ -149,8 +165,12 @@ FN void pin(i32 (&registers)[N]) {
 // Unless it `accumulates`, c is overwritten, which saves clearing it.
 WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13", "%14")
 WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
 WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61", "%62")
 WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85", "%86")
 WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101", "%102")
 WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")

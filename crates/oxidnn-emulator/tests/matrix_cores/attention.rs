@@ -14,7 +14,7 @@ fn open_named(name: &str) -> Option<Device> {
 }
 
 /// A target, pieces of a solution's label, and a command.
-const PATHS: [[&str; 3]; 7] = [
+const PATHS: [[&str; 3]; 8] = [
     [
         "sm_80",
         "wave:128x*",
@@ -27,6 +27,7 @@ const PATHS: [[&str; 3]; 7] = [
     ["gfx942", "wave", "attentionfp16 -b 1 -H 2 -G 1 -n 20 -m 70 -d 16 -c 1 --bias 2x20x70 --rate 0.3"],
     // Two waves share each tile of rows.
     ["gfx1201", "wave", "attentionfp16 -F 1 -b 1 -H 1 -n 5 -m 20 -d 16 -e 264"],
+    ["sm_80", "widened", "attentione4m3 -b 2 -H 3 -G 1 -n 9 -m 40 -d 16 --q_scale 1 --k_scale 2x1 --v_scale 2x1"],
 ];
 
 #[test]

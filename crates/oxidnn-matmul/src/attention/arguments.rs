@@ -7,6 +7,7 @@ use oxidnn_core::tensor::TensorDesc;
 use oxidnn_ops::engines::philox::{Philox, Rate};
 use oxidnn_ops::registration::Registered;
 
+use super::problem::{SCALES, first_axis};
 use super::window::Window;
 use super::{Attention, Sizes};
 
@@ -23,9 +24,9 @@ pub struct Strided {
 }
 
 impl Strided {
-    /// The strides of the operand `name`. A mask or a bias may lack its first axes, and any other tensor its last.
+    /// The strides of the operand `name`.
     pub fn strides_of(name: &str, desc: &TensorDesc) -> [usize; 4] {
-        let first = if matches!(name, "mask" | "bias" | "dbias") { 4 - desc.rank() } else { 0 };
+        let first = first_axis(name, desc);
         let mut strides = [0; 4];
         strides[first..][..desc.rank()].copy_from_slice(&desc.broadcast_strides()[..desc.rank()]);
         strides
@@ -62,6 +63,8 @@ pub struct Arguments {
     pub dk: Strided,
     pub dv: Strided,
     pub dbias: Strided,
+    /// Those of q, of k and of v.
+    pub scales: [Strided; 3],
     pub status: Address,
     pub sizes: Sizes,
     pub philox: Philox,
@@ -100,6 +103,7 @@ impl Arguments {
             dk: tensor("dk"),
             dv: tensor("dv"),
             dbias: tensor("dbias"),
+            scales: SCALES.map(tensor),
             status: call.tensor_or_null("status"),
             sizes: problem.sizes,
             philox: Philox { seed: call.scalars.integer_or("seed", 0), offset: call.scalars.integer_or("offset", 0) },

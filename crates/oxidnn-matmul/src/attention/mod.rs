@@ -32,5 +32,7 @@ impl Op for Attention {
         Solver::cpu(1001, "attention_cpu", cpu::solve),
         Solver::gpu(1002, "attention_portable", gpu::portable::solve),
         Solver::gpu(1003, "attention_wave", gpu::wave::solve),
+        Solver::gpu(1004, "attention_sm90", gpu::sm90::solve),
+        Solver::gpu(1005, "attention_widened", gpu::widened::solve),
     ];
 }

@@ -13,6 +13,9 @@ use super::window::{Diagonal, MAX_TOKENS, Window};
 
 /// The most elements in one head of a query, a key or a value.
 pub const MAX_HEAD_SIZE: usize = 512;
+/// The optional inputs by which q, k and v are multiplied.
+pub(super) const SCALES: [&str; 3] = ["q_scale", "k_scale", "v_scale"];
+const SCORE_AXES: &str = "batch, heads, queries, keys";
 
 oxidnn_ops::settings! {
     /// What selects a kernel, besides the tensors.
@@ -139,9 +142,28 @@ impl Attention {
         self.tensors.iter().find(|(known, _)| *known == name).map(|(_, desc)| desc)
     }
 
-    /// The type of q, k, v, y and their gradients.
+    /// The type of q, k and v.
     pub fn dtype(&self) -> DType {
         self.tensors[0].1.dtype()
+    }
+
+    /// The type of y and of the gradients. It is that of q, unless that is fp8.
+    pub fn result_dtype(&self) -> DType {
+        self.tensor("y").map_or(self.dtype(), TensorDesc::dtype)
+    }
+
+    /// q, k and v, with their names.
+    pub(super) fn inputs(&self) -> impl Iterator<Item = (&'static str, &TensorDesc)> {
+        self.tensors[..3].iter().map(|(name, desc)| (*name, desc))
+    }
+
+    /// The same problem with q, k and v packed, and in the type of y.
+    pub(super) fn widened(&self) -> Result<Self> {
+        let mut wide = self.clone();
+        for (_, desc) in &mut wide.tensors[..3] {
+            *desc = packed_like(desc, self.result_dtype(), desc.shape())?;
+        }
+        Ok(wide)
     }
 
     pub(super) fn is_backward(&self) -> bool {
@@ -167,10 +189,19 @@ impl Attention {
     }
 }
 
+/// Which of the four axes an operand starts at. One that is broadcast may lack its first axes, and any other its last.
+pub(super) fn first_axis(name: &str, desc: &TensorDesc) -> usize {
+    match name {
+        "mask" | "bias" | "dbias" => 4 - desc.rank(),
+        _ if SCALES.contains(&name) => 2 - desc.rank(),
+        _ => 0,
+    }
+}
+
 /// A packed tensor with the heads inside the tokens if `model` has them so, as a projection's output does.
-fn packed_like(model: &TensorDesc, shape: &[usize]) -> Result<TensorDesc> {
+fn packed_like(model: &TensorDesc, dtype: DType, shape: &[usize]) -> Result<TensorDesc> {
     let has_heads_inside = (1..model.strides()[2]).contains(&model.strides()[1]);
-    TensorDesc::ordered(model.dtype(), shape, if has_heads_inside { &[0, 2, 1, 3] } else { &[0, 1, 2, 3] })
+    TensorDesc::ordered(dtype, shape, if has_heads_inside { &[0, 2, 1, 3] } else { &[0, 1, 2, 3] })
 }
 
 fn check(name: &str, desc: &TensorDesc, dtype: DType, shape: &[usize]) -> Result<()> {
@@ -178,10 +209,10 @@ fn check(name: &str, desc: &TensorDesc, dtype: DType, shape: &[usize]) -> Result
     require(desc.shape() == shape, format_args!("the shape of {name}"), Dims(shape), Dims(desc.shape()))
 }
 
-fn check_broadcast(name: &str, desc: &TensorDesc, scores: [usize; 4]) -> Result<()> {
-    let mut pairs = desc.shape().iter().rev().zip(scores.iter().rev());
-    let fits = desc.rank() <= 4 && pairs.all(|(&given, &full)| given == full || given == 1);
-    let expected = format_args!("one that broadcasts to {} (batch, heads, queries, keys)", Dims(&scores));
+fn check_broadcast(name: &str, desc: &TensorDesc, shape: &[usize], axes: &str) -> Result<()> {
+    let mut pairs = desc.shape().iter().rev().zip(shape.iter().rev());
+    let fits = desc.rank() <= shape.len() && pairs.all(|(&given, &full)| given == full || given == 1);
+    let expected = format_args!("one that broadcasts to {} ({axes})", Dims(shape));
     require(fits, format_args!("the shape of {name}"), expected, Dims(desc.shape()))
 }
 
@@ -191,7 +222,12 @@ impl Registered for Attention {
     fn build(settings: &Settings, given: &Tensors) -> Result<Self> {
         let [q, k, v] = [given.required("q")?, given.required("k")?, given.required("v")?];
         let dtype = q.dtype();
-        require(dtype.is_common_float(), "the type of q", "fp32, fp16 or bf16", dtype)?;
+        let is_backward = settings.pass.is_backward();
+        let fits = dtype.is_common_float() || dtype.is_fp8() && !is_backward;
+        require(fits, "the type of q", "fp32, fp16 or bf16, or for the forward pass e4m3 or e5m2", dtype)?;
+        let result_dtype = if dtype.is_fp8() { given.exactly("y").map_or(DType::BF16, |y| y.dtype()) } else { dtype };
+        let fits = !dtype.is_fp8() || matches!(result_dtype, DType::F16 | DType::BF16);
+        require(fits, "the type of y", "fp16 or bf16, since q is fp8", result_dtype)?;
         let sizes @ Sizes { batch, heads, key_heads, queries, keys, head_size, value_size } = Sizes::of(&q, &k, &v)?;
         check("k", &k, dtype, &[batch, key_heads, keys, head_size])?;
         check("v", &v, dtype, &[batch, key_heads, keys, value_size])?;
@@ -199,15 +235,22 @@ impl Registered for Attention {
 
         if let Some(mask) = given.exactly("mask") {
             require(mask.dtype() == DType::U8, "the type of mask", DType::U8, mask.dtype())?;
-            check_broadcast("mask", &mask, sizes.scores())?;
+            check_broadcast("mask", &mask, &sizes.scores(), SCORE_AXES)?;
             tensors.push(("mask", mask));
         }
         let bias = given.exactly("bias");
         if let Some(bias) = bias {
-            let fits = [dtype, DType::F32].contains(&bias.dtype());
-            require(fits, "the type of bias", format_args!("that of q, {dtype}, or fp32"), bias.dtype())?;
-            check_broadcast("bias", &bias, sizes.scores())?;
+            let fits = [result_dtype, DType::F32].contains(&bias.dtype());
+            require(fits, "the type of bias", format_args!("that of y, {result_dtype}, or fp32"), bias.dtype())?;
+            check_broadcast("bias", &bias, &sizes.scores(), SCORE_AXES)?;
             tensors.push(("bias", bias));
+        }
+        for name in SCALES {
+            let Some(scale) = given.exactly(name) else { continue };
+            require(!is_backward, name, "left out of the backward pass", scale)?;
+            require(scale.dtype() == DType::F32, format_args!("the type of {name}"), DType::F32, scale.dtype())?;
+            check_broadcast(name, &scale, &[batch, key_heads], "batch, key heads")?;
+            tensors.push((name, scale));
         }
         for name in ["query_lengths", "key_lengths"] {
             let Some(lengths) = given.exactly(name) else { continue };
@@ -227,8 +270,7 @@ impl Registered for Attention {
             tensors.push((name, desc));
             check(name, &desc, usual.dtype(), usual.shape()).map(|()| desc)
         };
-        let is_backward = settings.pass.is_backward();
-        let y = add("y", packed_like(&q, &[batch, heads, queries, value_size])?)?;
+        let y = add("y", packed_like(&q, result_dtype, &[batch, heads, queries, value_size])?)?;
         let per_query = TensorDesc::new(DType::F32, &[batch, heads, queries])?;
         if is_backward || settings.log_sum_exp {
             add("lse", per_query)?;
@@ -238,7 +280,7 @@ impl Registered for Attention {
         }
         if is_backward {
             for (name, model) in [("dy", y), ("dq", q), ("dk", k), ("dv", v)] {
-                add(name, packed_like(&model, model.shape())?)?;
+                add(name, packed_like(&model, dtype, model.shape())?)?;
             }
         }
         if is_backward && settings.bias_gradient {
@@ -275,6 +317,7 @@ impl Problem for Attention {
             let input = Operand::new(name, desc, Access::Read);
             match name {
                 "mask" => input.filled(Fill::integers(0, 3)),
+                _ if SCALES.contains(&name) => input.filled(Fill::between(0.5, 2.0)).with_fixed_fill(),
                 "counter" => input.filled(Fill::integers(0, 1000)),
                 "query_lengths" => input.filled(lengths(queries)),
                 "key_lengths" => input.filled(lengths(keys)),
@@ -305,13 +348,12 @@ impl Problem for Attention {
     fn miniature(&self) -> Option<Arc<dyn Problem>> {
         let cut = |&(name, desc): &(&'static str, TensorDesc)| {
             let is_like_scores = ["mask", "bias", "dbias"].contains(&name);
-            let first_axis = if is_like_scores { 4 - desc.rank() } else { 0 };
             let length = |(axis, &length): (usize, &usize)| match axis {
                 0 => length.min(2),
                 2 | 3 if axis == 2 || is_like_scores => length.min(128 + length % 8),
                 _ => length,
             };
-            let shape = Vec::from_iter((first_axis..).zip(desc.shape()).map(length));
+            let shape = Vec::from_iter((first_axis(name, &desc)..).zip(desc.shape()).map(length));
             Some((name, TensorDesc::strided(desc.dtype(), &shape, desc.strides()).ok()?.aligned_to(desc.alignment())))
         };
         let tensors = self.tensors.iter().map(cut).collect::<Option<Tensors>>()?;

@@ -7,6 +7,7 @@ use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_ops::random::{FLOATS, one_in, pick, view};
 use oxidnn_ops::registration::{Direction, Registered, Tensors};
 
+use super::problem::SCALES;
 use super::{Attention, Diagonal, Settings};
 
 /// The products of the largest problem's scores. The reference takes about a tenth of a second for them.
@@ -87,6 +88,19 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
         let dtype = pick(rng, &[DType::I32, DType::I64]);
         if one_in(rng, 4) {
             add(rng, name, dtype, &[batch], true)?;
+        }
+    }
+
+    if !settings.pass.is_backward() && dtype != DType::F32 && one_in(rng, 3) {
+        let input = pick(rng, &[DType::F8E4M3, DType::F8E5M2]);
+        for name in SCALES {
+            let shape = [batch, key_heads].map(|length| if rng.bool() { 1 } else { length });
+            if let Some(shape) = shape.get(rng.usize(..3)..).filter(|shape| !shape.is_empty()) {
+                add(rng, name, DType::F32, shape, true)?;
+            }
+        }
+        for (_, desc) in tensors.iter_mut().filter(|(name, _)| ["q", "k", "v"].contains(name)) {
+            *desc = desc.with_dtype(input)?;
         }
     }
 

@@ -11,6 +11,7 @@ use oxidnn_ops::engines::philox::{Philox, Rate};
 use oxidnn_ops::status;
 
 use super::arguments::Strided;
+use super::problem::SCALES;
 use super::{Attention, Diagonal, Sizes};
 
 const U: f64 = Expected::ROUNDOFF;
@@ -102,7 +103,7 @@ impl Sum {
         sums.iter_mut().zip(row).for_each(|(sum, factor)| sum.add(weight, factor));
     }
 
-    /// Matrix cores take the weights in the tensors' type, `dtype`. Those roundings add up as a random walk, unless the
+    /// Matrix cores take the weights in the results' type, `dtype`. Those roundings add up as a random walk, unless the
     /// weights are equal and all round the same way.
     fn total(&self, dtype: DType) -> Expected {
         let (roundoff, underflow) = match dtype {
@@ -127,7 +128,7 @@ fn exponential(score: Expected, base: f64) -> Expected {
 struct Reference<'a> {
     problem: &'a Attention,
     tensors: Vec<(&'static str, Tensor<'a>)>,
-    scale: f64,
+    scale: f32,
     dropout: Option<(Philox, Rate)>,
 }
 
@@ -144,8 +145,8 @@ impl<'a> Reference<'a> {
         let philox = Philox { seed, offset: scalars.integer_or("offset", 0).wrapping_add(added(1)) };
         Self {
             problem,
-            tensors: names.into_iter().filter_map(tensor).collect(),
-            scale: f64::from(scalars.float("scale") as f32),
+            tensors: names.into_iter().chain(SCALES).filter_map(tensor).collect(),
+            scale: scalars.float("scale") as f32,
             dropout: scalars.get("rate").and_then(|rate| Rate::new(rate).ok()).map(|rate| (philox, rate)),
         }
     }
@@ -177,6 +178,13 @@ impl<'a> Reference<'a> {
         [sample, head / self.problem.sizes.group(), key]
     }
 
+    /// What the dot products of a head of q are multiplied by, which is defined in fp32, and what its values are.
+    fn scales(&self, sample: usize, head: usize) -> [f64; 2] {
+        let at = [sample, head / self.problem.sizes.group()];
+        let [q, k, v] = SCALES.map(|name| self.optional(name).map_or(1.0, |scale| scale.at(&at) as f32));
+        [self.scale * (q * k), v].map(f64::from)
+    }
+
     /// The score at a position, unless that is hidden.
     fn score(&self, at @ [sample, head, query, key]: [usize; 4]) -> Option<Expected> {
         let settings = &self.problem.settings;
@@ -191,7 +199,7 @@ impl<'a> Reference<'a> {
             || bias == f64::NEG_INFINITY;
         (!is_hidden).then(|| {
             let product = self.tensor("q").dot([sample, head, query], self.tensor("k"), self.key_token(at));
-            let Expected { value, slack } = product.times(self.scale);
+            let Expected { value, slack } = product.times(self.scales(sample, head)[0]);
             Expected { value: value + bias, slack: slack + 2.0 * U * (value.abs() + bias.abs()) }
         })
     }
@@ -229,7 +237,7 @@ impl<'a> Reference<'a> {
         }
         let doubt = total.slack / total.value + 4.0 * U;
         let normalised = |sum: &Sum| {
-            let Expected { value, slack } = sum.total(self.problem.dtype());
+            let Expected { value, slack } = sum.total(self.problem.result_dtype()).times(self.scales(sample, head)[1]);
             Expected { value: value / total.value, slack: (slack + value.abs() * doubt) / total.value }
         };
         let lse = Expected { value: base + total.value.ln(), slack: doubt + 4.0 * U * (base.abs() + total.value.ln()) };
@@ -258,7 +266,7 @@ impl<'a> Reference<'a> {
             let Some([_, gradient]) = self.weight_and_gradient(at) else { continue };
             Sum::add_row(&mut sums, gradient, self.tensor("k").row(self.key_token(at)));
         }
-        sums.iter().map(|sum| sum.total(self.problem.dtype()).times(self.scale)).collect()
+        sums.iter().map(|sum| sum.total(self.problem.dtype()).times(self.scale.into())).collect()
     }
 
     /// A row of dk, and then that of dv.
@@ -274,7 +282,7 @@ impl<'a> Reference<'a> {
             }
         }
         let total = |sum: &Sum| sum.total(self.problem.dtype());
-        dk.iter().map(|sum| total(sum).times(self.scale)).chain(dv.iter().map(total)).collect()
+        dk.iter().map(|sum| total(sum).times(self.scale.into())).chain(dv.iter().map(total)).collect()
     }
 
     /// An element of dbias: the sum of the scores' gradients wherever that element of the bias is added.

@@ -8,7 +8,7 @@ use oxidnn_ops::registration::{Registered, Tensors};
 use crate::line::Line;
 
 /// The tensors, each of which has a flag of its name.
-const TENSORS: [&str; 16] = [
+const TENSORS: [&str; 19] = [
     "q",
     "k",
     "v",
@@ -17,6 +17,9 @@ const TENSORS: [&str; 16] = [
     "query_lengths",
     "key_lengths",
     "counter",
+    "q_scale",
+    "k_scale",
+    "v_scale",
     "y",
     "lse",
     "max_score",
@@ -32,7 +35,8 @@ fn usual_type(name: &str, dtype: DType) -> DType {
     match name {
         "mask" => DType::U8,
         "counter" => DType::U64,
-        "lse" | "max_score" => DType::F32,
+        "lse" | "max_score" | "q_scale" | "k_scale" | "v_scale" => DType::F32,
+        "y" | "bias" if dtype.is_fp8() => DType::BF16,
         "query_lengths" | "key_lengths" => DType::I32,
         _ => dtype,
     }
@@ -84,7 +88,7 @@ pub mod parse {
     };
 
     const FLAGS: &[Flag] = &[
-        integer("forw", 'F', "0", "0: both passes, 1: forward, 2: backward"),
+        integer("forw", 'F', "0", "0: both passes (fp8 has only the first), 1: forward, 2: backward"),
         integer("batchsize", 'b', "2", "Samples"),
         integer("heads", 'H', "4", "Heads of q"),
         integer("key_heads", 'G', "", "Heads of k and of v [default: those of q]"),
@@ -109,6 +113,9 @@ pub mod parse {
         text("query_lengths", ' ', "", "The tensor of each sample's queries, which are random"),
         text("key_lengths", ' ', "", "That of its keys"),
         text("counter", ' ', "", "2: a tensor whose two numbers are added to the seed and the offset"),
+        text("q_scale", ' ', "", "The tensor that multiplies q in the forward pass, by sample and head of k"),
+        text("k_scale", ' ', "", "That of k"),
+        text("v_scale", ' ', "", "That of v"),
         text("max_score", ' ', "", "The tensor to which the forward pass writes each query's largest score"),
         text("q", ' ', "", "The whole tensor, in place of what the flags above say of it"),
         text("k", ' ', "", "Likewise"),
@@ -169,11 +176,15 @@ pub mod parse {
             bias_gradient: flags.is_on("bias_gradient"),
         };
         let tensors = Tensors::from_iter(tensors);
-        Job::both_ways(flags, |forward| {
+        let step = |forward: bool| {
             let settings = Settings { pass: Direction::backward_if(!forward), ..settings.clone() };
             let step = WORDING.step(flags, forward, Attention::build(&settings, &tensors)?)?;
             Attention::check_scalars(&step.case.scalars)?;
             Ok(step)
-        })
+        };
+        if flags.dtype.is_fp8() && flags.within("forw", 0..=2)? == 0 {
+            return Ok(Job::from_steps(vec![step(true)?]));
+        }
+        Job::both_ways(flags, step)
     }
 }

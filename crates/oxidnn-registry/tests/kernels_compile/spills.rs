@@ -21,6 +21,33 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
         reason: "the sums of dv alone take half of a lane's registers, and this is the smallest tile",
     },
     KnownSpill {
+        entry: "attention_wave_forward",
+        settings: &[("VALUE_SIZE", "512"), ("Bias", "f32"), ("MASK", "1")],
+        bytes: 1088,
+        reason: SLICED_HEADS,
+    },
+    KnownSpill { entry: "attention_wave_forward", settings: &[("HAS_DROPOUT", "1")], bytes: 64, reason: SCORE_TERMS },
+    KnownSpill {
+        entry: "attention_sm90_forward",
+        settings: &[("BLOCKS_PER_SM", "4")],
+        bytes: 116,
+        reason: MANY_BLOCKS,
+    },
+    KnownSpill {
+        entry: "attention_sm90_query_gradient",
+        settings: &[("BLOCKS_PER_SM", "3")],
+        bytes: 128,
+        reason: MANY_BLOCKS,
+    },
+    KnownSpill { entry: "attention_sm90_forward", settings: &[("SLICES", "2")], bytes: 244, reason: SLICED_HEADS },
+    KnownSpill {
+        entry: "attention_sm90_key_gradients",
+        settings: &[("HAS_DROPOUT", "1")],
+        bytes: 12,
+        reason: SCORE_TERMS,
+    },
+    KnownSpill { entry: "attention_sm90_key_gradients", settings: &[("SLICES", "2")], bytes: 8, reason: SLICED_HEADS },
+    KnownSpill {
         entry: "rnn_persistent",
         settings: &[("HIDDEN", "128"), ("T", "f32")],
         bytes: 44,
@@ -52,6 +79,10 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
     },
 ];
 
+const SCORE_TERMS: &str = "dropout with a mask or a bias leaves the sums too few registers";
+const SLICED_HEADS: &str = "the sums take 128 registers, and this is the smallest tile";
+const MANY_BLOCKS: &str = "a bias or a mask overflows the few registers that so many blocks leave a thread, but short \
+    sequences are bound by latency, which those blocks hide";
 const HELD_WEIGHTS: &str = "the weights take every register that the placement expects to be free, and each fragment \
     fewer would be read from shared memory in every step";
 

@@ -66,6 +66,8 @@ fn of_products() -> Result<()> {
     check(attention.forward(), "k q v -> y; scale");
     let with_extras = attention.clone().max_score(true).dropout(0.1)?.device_counter()?;
     check(with_extras.forward(), "counter k q v -> max_score y; scale rate seed offset");
+    let one = &TensorDesc::new(DType::F32, &[1])?;
+    check(attention.clone().input_scales(one, one, one).forward(), "k k_scale q q_scale v v_scale -> y; scale");
     let lengths = &TensorDesc::new(DType::I32, &[2])?;
     let attention = attention.query_lengths(lengths).key_lengths(lengths).mask(&matrix.with_dtype(DType::U8)?);
     let attention = attention.bias(matrix).bias_gradient(matrix).dropout(0.1)?;

@@ -77,7 +77,7 @@ impl<'a> Panel<'a> {
         let queries = lines(queries);
         unit.read(&unit.arguments.q, Tokens::Rows(rows.clone()), head_size, staging);
         to_lines(unit.isa, staging, pitch(head_size), rows.len(), queries);
-        scale_lines(unit.isa, queries, &[unit.arguments.scale; PANEL], rows.len());
+        scale_lines(unit.isa, queries, &[unit.scale; PANEL], rows.len());
         Self { rows, queries, maxima: [f32::NEG_INFINITY; PANEL], sums: Sums::new(sums) }
     }
 
@@ -97,7 +97,7 @@ impl<'a> Panel<'a> {
         let value_size = unit.arguments.sizes.value_size;
         let (values, weights) = lines(self.sums.finish()).split_at_mut(value_size);
         let weights = &weights[0];
-        let factors = weights.map(|sum| if sum == 0.0 { 0.0 } else { unit.arguments.rate.scale / sum });
+        let factors = weights.map(|sum| if sum == 0.0 { 0.0 } else { unit.result_scale / sum });
         scale_lines(unit.isa, values, &factors, self.rows.len());
         from_lines(unit.isa, values, self.rows.len(), staging);
         let mut lse = self.maxima;

@@ -105,7 +105,14 @@ impl Solution for Tiled {
         let sizes @ Sizes { key_heads, keys, .. } = self.problem.sizes;
         // SAFETY: the caller's promise. Below, each task writes rows and keys that no other does.
         let unit = |sample, key_head, heads| unsafe {
-            Unit::new(arguments, self.cpu.isa, self.problem.dtype(), sample, key_head, heads)
+            Unit::new(
+                arguments,
+                self.cpu.isa,
+                [self.problem.dtype(), self.problem.result_dtype()],
+                sample,
+                key_head,
+                heads,
+            )
         };
         let group = sizes.group();
         let whole_unit = |index: usize| {

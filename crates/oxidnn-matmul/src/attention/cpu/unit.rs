@@ -32,6 +32,11 @@ pub struct Unit<'a> {
     pub arguments: &'a Arguments,
     pub isa: Isa,
     pub band: Band,
+    /// What the dot products of q and k are multiplied by, and what y is besides its normalisation.
+    pub scale: f32,
+    pub result_scale: f32,
+    /// The type of q, k and v, and that of the results.
+    input_dtype: DType,
     dtype: DType,
     sample: usize,
     key_head: usize,
@@ -54,7 +59,7 @@ impl<'a> Unit<'a> {
     pub unsafe fn new(
         arguments: &'a Arguments,
         isa: Isa,
-        dtype: DType,
+        [input_dtype, dtype]: [DType; 2],
         sample: usize,
         key_head: usize,
         heads: Range<usize>,
@@ -78,7 +83,14 @@ impl<'a> Unit<'a> {
         };
         let queries = length(&arguments.query_lengths, sizes.queries);
         let band = arguments.window.band(queries, length(&arguments.key_lengths, sizes.keys));
-        Self { arguments, isa, band, dtype, sample, key_head, heads }
+        let [q_scale, k_scale, v_scale] = arguments.scales.map(|it| match it.is_present() {
+            // SAFETY: the caller's promise; a scale is broadcast to the samples and the heads of k.
+            true => unsafe { *it.data.cast::<f32>().add(it.offset(sample, key_head, 0)) },
+            false => 1.0,
+        });
+        let scale = arguments.scale * (q_scale * k_scale);
+        let result_scale = arguments.rate.scale * v_scale;
+        Self { arguments, isa, band, scale, result_scale, input_dtype, dtype, sample, key_head, heads }
     }
 
     /// The rows that are within the sample's length.
@@ -122,7 +134,7 @@ impl<'a> Unit<'a> {
 
     /// Reads tokens of `size` elements into a row-major matrix, whose rows are padded with zeros to whole vectors.
     pub fn read(&self, tensor: &Strided, tokens: Tokens, size: usize, to: &mut [f32]) {
-        let from = tensor.floats(self.dtype);
+        let from = tensor.floats(self.input_dtype);
         dispatch!(self.isa, |_simd| {
             for ((head, token), row) in self.places(&tokens).zip(to.chunks_exact_mut(pitch(size))) {
                 if !size.is_multiple_of(16) {

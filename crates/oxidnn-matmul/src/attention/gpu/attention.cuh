@@ -1,8 +1,9 @@
 // What the attention kernels share: their arguments, and the rules for one position of a score matrix.
 //
 // Settings
-//   T       The type of q, k, v, y and their gradients.
-//   STAGE   What the kernel writes, as a Stage.
+//   T            The type of y and of the gradients. q, k and v have it too, unless they are fp8.
+//   STAGE        What the kernel writes, as a Stage.
+//   HAS_SCALES   Whether q, k or v has a scale.
 #pragma once
 #include "philox.cuh"
 
@@ -63,6 +64,7 @@ struct Window {
 // Mirrors arguments.rs.
 struct Arguments {
     Strided q, k, v, y, lse, max_score, mask, bias, query_lengths, key_lengths, counter, dy, dq, dk, dv, dbias;
+    Strided q_scale, k_scale, v_scale;
     int* status;
     Sizes sizes;
     Philox philox;
@@ -105,6 +107,7 @@ struct Place {
 struct Unit {
     const Params& params;
     const Arguments& arguments;
+    Divisor packing;
     i64 sample;
     int key_head;
     int first_head;
@@ -114,21 +117,31 @@ struct Unit {
     // The least and the greatest visible key - query.
     int first_diagonal;
     int last_diagonal;
+    // What the dot products of q and k are multiplied by.
+    f32 scale;
 
-    FN Unit(const Params& params, i64 sample, int key_head, int first_head)
-        : params(params), arguments(params.arguments), sample(sample), key_head(key_head), first_head(first_head) {
+    FN Unit(const Params& params, Divisor packing, i64 sample, int key_head, int first_head)
+        : params(params),
+          arguments(params.arguments),
+          packing(packing),
+          sample(sample),
+          key_head(key_head),
+          first_head(first_head) {
         const int queries = length(arguments.query_lengths, arguments.sizes.queries);
         rows = arguments.sizes.heads > 0 ? queries * packed_heads() : 0;
         keys = length(arguments.key_lengths, arguments.sizes.keys);
         const int centre = arguments.window.is_bottom_right ? keys - queries : 0;
         first_diagonal = centre - arguments.window.left;
         last_diagonal = centre + arguments.window.right;
+        scale = arguments.scale * (scale_of(arguments.q_scale) * scale_of(arguments.k_scale));
     }
 
     // The unit of all heads that attend to a head of k, counted through the batch.
     static FN Unit whole(const Params& params, u32 index) {
         const u32 key_heads = params.arguments.sizes.key_heads;
-        return Unit(params, index / key_heads, index % key_heads, index % key_heads * int(params.packed_heads.value));
+        const int key_head = index % key_heads;
+        return Unit(params, params.packed_heads, index / key_heads, key_head,
+                    key_head * int(params.packed_heads.value));
     }
 
     // A length that is out of range is reported, and the nearest valid one is used.
@@ -145,8 +158,13 @@ struct Unit {
         return valid;
     }
 
-    FN int packed_heads() const { return params.packed_heads.value; }
-    FN int query_of(int row) const { return params.packed_heads.divide(row); }
+    // The unit's element of the scale of q, of k or of v.
+    FN f32 scale_of(const Strided& scales) const {
+        return HAS_SCALES && scales.is_present() ? *scales.at<f32>(scales.offset(sample, key_head, 0)) : 1;
+    }
+
+    FN int packed_heads() const { return packing.value; }
+    FN int query_of(int row) const { return packing.divide(row); }
 
     // The rows or the keys that are within the sample's lengths, and those that the tensors have.
     template <bool KEYS>
@@ -163,7 +181,7 @@ struct Unit {
         if constexpr (KEYS) {
             return {key_head, index};
         } else {
-            const int query = params.packed_heads.take(index);
+            const int query = packing.take(index);
             return {first_head + index, query};
         }
     }

@@ -45,7 +45,7 @@ FN void bias_gradient(const Params& params) {
     Tile chains = {};
     for (i64 sample = samples.start; sample < samples.end; sample++) {
         for (int head = heads.start; head < heads.end; head++) {
-            const Unit unit(params, sample, head / int(sizes.heads / sizes.key_heads), head);
+            const Unit unit(params, params.packed_heads, sample, head / int(sizes.heads / sizes.key_heads), head);
             for (int first_row = queries.start; first_row < queries.end; first_row += OWN) {
                 for (int first_key = keys.start; first_key < keys.end; first_key += OTHERS) {
                     Tile weights;

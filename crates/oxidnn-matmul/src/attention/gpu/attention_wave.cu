@@ -14,21 +14,15 @@
 //           a block with a result that is not finite computes its tokens again with fma_tiles.cuh, which leaves such positions
 //           out. So does a block whose scale is not positive, or whose scores are too large for `weight_of`.
 //
-// Settings, besides those of attention.cuh, fma_tiles.cuh and fragment.cuh
-//   ENTRY                     The kernel's name.
-//   HEAD_SIZE, VALUE_SIZE     The elements in a head of q, and in one of v.
-//   OWN_TILES, OTHER_TILES    A wave's tile.
-//   SLICES, STAGES            As above.
-//   Bias                      The bias's type, or Absent.
-//   HAS_MASK, HAS_DROPOUT     Whether the problem has those.
-//   SPLITS, COMBINES          Whether the keys are split, and whether this is the second kernel.
+// Settings, besides those of fma_tiles.cuh and wave_scores.cuh
+//   ENTRY              The kernel's name.
+//   SLICES, STAGES     As above.
+//   SPLITS, COMBINES   Whether the keys are split, and whether this is the second kernel.
 #include "matrix.cuh"
-#include "wave_scores.cuh"
+#include "wave_products.cuh"
 
 // The other tokens after which chains are carried. An instruction adds 16 of them as one term.
 constexpr int SEGMENT = LONGEST_CHAIN * SIDE;
-// From here on, rounding a base moves its own score's weight far enough from 1 to matter in a 16-bit type.
-constexpr f32 LARGEST_BASE = 1 << 22;
 
 // The other tokens that a block takes. They start at a whole tile, which dropout and the statistics need.
 FN Range others_of(const Unit& unit, int first) {
@@ -44,16 +38,6 @@ FN bool has_carried(Range others, int first) { return first - others.start >= SE
 
 // ---- The forward pass
 
-// A row's running softmax is relative to its largest base so far, or to zero while it has none.
-FN f32 usable(f32 base) { return base == minus_infinity() ? 0 : base; }
-FN bool is_too_large(f32 base) { return !HAS_BIAS && fabsf(usable(base)) > LARGEST_BASE; }
-FN f32 normaliser(const Unit& unit, f32 total) { return total == 0 ? 0 : unit.arguments.rate.scale / total; }
-
-FN void write_statistics(const Unit& unit, int row, f32 base, f32 total) {
-    const bool is_live = row < unit.rows;
-    unit.write_statistics(row, is_live ? logarithm_of_base(base) : minus_infinity(), is_live ? total : 0);
-}
-
 // What one block of a split finds for one row. Mirrored by `workspace` in wave.rs.
 struct Partial {
     f32 base;
@@ -67,59 +51,17 @@ struct Partial {
     }
 };
 
-// The state of a wave's rows.
-struct Softmax {
-    WeightedSums<VALUE_TILES> sums;
-    PerToken bases;
-    // The lane's own part of each sum of weights.
-    PerToken totals = {};
+using ValueSums = WeightedSums<VALUE_TILES>;
 
-    FN Softmax() {
-        FOR_EACH_TOKEN(m, i, rank) { bases[m][rank] = minus_infinity(); }
-    }
-
-    FN void attend(const WaveTile& tile, const OtherTokens& others) {
-        const f32 scale = tile.unit.arguments.scale;
-        ScoreTiles scores;
-        tile.compute_scores(scores, others);
-
-        PerToken largest;
-        PerToken factors;
-        PerToken added = {};
-        FOR_EACH_TOKEN(m, i, rank) { largest[m][rank] = minus_infinity(); }
-        FOR_EACH_VALUE(m, n, OTHER_TILES, i) {
-            f32& own = largest[m][SumTile::row_rank(i)];
-            own = fmaxf(own, scores[m][n].get(i));
-        }
-        FOR_EACH_TOKEN(m, i, rank) {
-            const f32 base = fmaxf(bases[m][rank], base_of_score(SumTile::row_max(largest[m][rank]), scale));
-            factors[m][rank] = ratio_of_bases(bases[m][rank], usable(base));
-            bases[m][rank] = base;
-        }
-        FOR_EACH_VALUE(m, n, OTHER_TILES, i) {
-            const f32 weight = weight_of(scores[m][n].get(i), scale, usable(bases[m][SumTile::row_rank(i)]));
-            added[m][SumTile::row_rank(i)] += weight;
-            scores[m][n].set(i, weight);
-        }
-        FOR_EACH_TOKEN(m, i, rank) { totals[m][rank] = fmaf(totals[m][rank], factors[m][rank], added[m][rank]); }
-        if constexpr (HAS_DROPOUT) {
-            const Flags kept = tile.draw();
-            FOR_EACH_VALUE(m, n, OTHER_TILES, i) { scores[m][n].set(i, kept.get(m, n, i) ? scores[m][n].get(i) : 0); }
-        }
-        sums.rescale(factors);
-        sums.add(scores, others.values);
-    }
-};
-
-// What a Softmax has carried, relative to the bases that it had then.
+// What a Softmax and its sums have carried, relative to the bases that it had then.
 struct CarriedSoftmax {
     static constexpr int TOKENS = OWN_TILES * SumTile::ROWS;
 
-    WeightedSums<VALUE_TILES>::Totals sums;
+    ValueSums::Totals carried_sums;
     SpilledTotals<TOKENS> bases;
     SpilledTotals<TOKENS> totals;
 
-    FN void take(Softmax& softmax, bool is_first) {
+    FN void take(Softmax& softmax, ValueSums& sums, bool is_first) {
         PerToken factors;
         FOR_EACH_TOKEN(m, i, rank) {
             const int token = m * SumTile::ROWS + rank;
@@ -129,21 +71,21 @@ struct CarriedSoftmax {
             totals.at(token) = total;
             bases.at(token) = softmax.bases[m][rank];
         }
-        softmax.sums.carry_into(sums, factors, is_first);
+        sums.carry_into(carried_sums, factors, is_first);
     }
 
-    FN void give_back(Softmax& softmax) {
+    FN void give_back(Softmax& softmax, ValueSums& sums) {
         PerToken factors;
         FOR_EACH_TOKEN(m, i, rank) {
             const int token = m * SumTile::ROWS + rank;
             factors[m][rank] = ratio_of_bases(bases.at(token), usable(softmax.bases[m][rank]));
             softmax.totals[m][rank] += totals.at(token) * factors[m][rank];
         }
-        softmax.sums.take_back(sums, factors);
+        sums.take_back(carried_sums, factors);
     }
 };
 
-FN void write_partials(const Unit& unit, int first, int split, const Softmax& softmax) {
+FN void write_partials(const Unit& unit, int first, int split, const Softmax& softmax, const ValueSums& sums) {
     FOR_EACH_TOKEN(m, i, rank) {
         const int row = first + own_index(m, i);
         if (row < unit.rows && SumTile::lane_rank(lane()) == 0 && wave_slice() == 0) {
@@ -151,17 +93,18 @@ FN void write_partials(const Unit& unit, int first, int split, const Softmax& so
             Partial::of(unit, row)[split].total = softmax.totals[m][rank];
         }
     }
-    FOR_EACH_VALUE(m, n, softmax.sums.TILES, i) {
+    FOR_EACH_VALUE(m, n, sums.TILES, i) {
         const int row = first + own_index(m, i);
-        const int element = softmax.sums.first_element(n) + SumTile::column(lane(), i);
+        const int element = sums.first_element(n) + SumTile::column(lane(), i);
         if (row < unit.rows && element < VALUE_SIZE) {
-            Partial::of(unit, row)[split].sums[element] = softmax.sums.tiles[m][n].get(i);
+            Partial::of(unit, row)[split].sums[element] = sums.tiles[m][n].get(i);
         }
     }
 }
 
 // Each of these three writes the block's results and returns true, or else leaves them to the fallback.
-FN bool forward(const Unit& unit, int first, int split) {
+FN bool forward(const WaveTokens& own, int first, int split) {
+    const Unit& unit = own.unit;
     const Arguments& arguments = unit.arguments;
     Range keys = others_of(unit, first);
     if constexpr (SPLITS) {
@@ -170,42 +113,42 @@ FN bool forward(const Unit& unit, int first, int split) {
     }
 
     Softmax softmax;
+    ValueSums sums;
     CarriedSoftmax carried;
-    shared_memory<Inputs>().heads.read<false>(unit, arguments.q, first);
+    PerToken factors;
+    Inputs& inputs = shared_memory<Inputs>();
+    inputs.heads.read<false>(unit, arguments.q, first);
     sweep(unit, keys, [&](const OtherTokens& others, int first_key) {
-        const WaveTile tile(unit, first, first_key);
+        const WaveTile tile(own, first_key);
         if (!tile.is_empty) {
-            softmax.attend(tile, others);
+            ScoreTiles scores;
+            dot_products(scores, inputs.heads, others.heads);
+            tile.finish_scores(scores);
+            softmax.weigh(scores, factors, tile.draw(), unit.scale);
+            sums.rescale(factors);
+            sums.add(scores, others.values);
         }
         if (ends_segment(keys, first_key)) {
-            carried.take(softmax, !has_carried(keys, first_key));
+            carried.take(softmax, sums, !has_carried(keys, first_key));
         }
     });
     if (has_carried(keys, keys.end - 1)) {
-        carried.give_back(softmax);
+        carried.give_back(softmax, sums);
     }
 
-    PerToken factors;
-    bool is_sound = true;
-    FOR_EACH_TOKEN(m, i, rank) {
-        softmax.totals[m][rank] = SumTile::row_sum(softmax.totals[m][rank]);
-        factors[m][rank] = normaliser(unit, softmax.totals[m][rank]);
-        is_sound &= !is_too_large(softmax.bases[m][rank]);
-    }
+    bool is_sound = softmax.finish(own, factors);
     if constexpr (SPLITS) {
-        write_partials(unit, first, split, softmax);
+        write_partials(unit, first, split, softmax, sums);
         return true;
     }
     Outputs& outputs = shared_memory<Outputs>();
-    is_sound &= softmax.sums.finish(outputs.values, factors, unit.rows - first);
+    is_sound &= sums.finish(outputs.values, factors, unit.rows - first);
     if (__syncthreads_or(!is_sound)) {
         return false;
     }
     outputs.values.write(unit, arguments.y, first);
-    FOR_EACH_TOKEN(m, i, rank) {
-        if (SumTile::lane_rank(lane()) == 0 && wave_slice() == 0) {
-            write_statistics(unit, first + own_index(m, i), softmax.bases[m][rank], softmax.totals[m][rank]);
-        }
+    if (wave_slice() == 0) {
+        softmax.write(own);
     }
     return true;
 }
@@ -256,33 +199,16 @@ FN bool combine(const Unit& unit, int first) {
 // ---- The backward pass
 
 // Computes a row's statistics, and stores them. The lanes that share the row call it together.
-FN Statistics statistics_of(const Unit& unit, int row) {
-    const Arguments& arguments = unit.arguments;
-    f32 mean = 0;
-    f32 lse = minus_infinity();
-    if (row < unit.rows) {
-        const T* const dy = arguments.dy.at<T>(unit.offset<false>(arguments.dy, row));
-        const T* const y = arguments.y.at<T>(unit.offset<false>(arguments.y, row));
-        for (int first = SumTile::lane_rank(lane()) * VECTOR; first < VALUE_SIZE;
-             first += SumTile::ROW_LANES * VECTOR) {
-            const Vector<f32, VECTOR> gradients = load<f32, VECTOR>(dy + first);
-            const Vector<f32, VECTOR> results = load<f32, VECTOR>(y + first);
-            UNROLL
-            for (int element = 0; element < VECTOR; element++) {
-                mean = fmaf(gradients[element], results[element], mean);
-            }
-        }
-        lse = *arguments.lse.at<f32>(unit.offset<false>(arguments.lse, row));
-    }
-    // A row that sees no key needs weights of zero, where minus infinity less itself would give NaN.
-    const Statistics statistics = {lse == minus_infinity() ? -lse : base_of_logarithm(lse), SumTile::row_sum(mean)};
-    if (row < Statistics::rows_of(unit) && SumTile::lane_rank(lane()) == 0 && wave_slice() == 0) {
-        Statistics::of(unit)[row] = statistics;
+FN Statistics prepare_row(const Unit& unit, int row) {
+    const Statistics statistics = Statistics::of(unit, row);
+    if (row < rows_of_statistics(unit) && SumTile::lane_rank(lane()) == 0 && wave_slice() == 0) {
+        statistics_of(unit)[row] = statistics;
     }
     return statistics;
 }
 
-FN bool backward(const Unit& unit, int first) {
+FN bool backward(const WaveTokens& own, int first) {
+    const Unit& unit = own.unit;
     const Arguments& arguments = unit.arguments;
     Inputs& inputs = shared_memory<Inputs>();
     inputs.heads.read<OWNS_KEYS>(unit, OWNS_KEYS ? arguments.k : arguments.q, first);
@@ -291,9 +217,9 @@ FN bool backward(const Unit& unit, int first) {
     PerToken ones;
     PerToken scales;
     FOR_EACH_TOKEN(m, i, rank) {
-        own_statistics[m][rank] = OWNS_KEYS ? Statistics{} : statistics_of(unit, first + own_index(m, i));
+        own_statistics[m][rank] = OWNS_KEYS ? Statistics{} : prepare_row(unit, first + own_index(m, i));
         ones[m][rank] = 1;
-        scales[m][rank] = arguments.scale;
+        scales[m][rank] = unit.scale;
     }
 
     // dq or dk, and dv if the block owns keys.
@@ -304,17 +230,15 @@ FN bool backward(const Unit& unit, int first) {
     const auto add_tile = [&](const WaveTile& tile, const OtherTokens& others) {
         ScoreTiles weights;
         ScoreTiles gradients;
-        const Flags kept = HAS_DROPOUT ? tile.draw() : Flags{};
-        tile.compute_scores(weights, others);
+        const auto row = [&](int m, int n, int i) {
+            return OWNS_KEYS ? others.statistics[other_in_tile(n, i)] : own_statistics[m][SumTile::row_rank(i)];
+        };
+        const Flags kept = tile.draw();
+        dot_products(weights, inputs.heads, others.heads);
+        tile.finish_scores(weights);
         dot_products(gradients, inputs.values, others.values);
-        FOR_EACH_VALUE(m, n, OTHER_TILES, i) {
-            const Statistics row = OWNS_KEYS ? others.statistics[n * SIDE + SumTile::column(lane(), i)]
-                                             : own_statistics[m][SumTile::row_rank(i)];
-            const f32 weight = weight_of(weights[m][n].get(i), arguments.scale, row.base);
-            const f32 factor = !HAS_DROPOUT ? 1 : kept.get(m, n, i) ? arguments.rate.scale : 0;
-            weights[m][n].set(i, weight * factor);
-            gradients[m][n].set(i, weight * (gradients[m][n].get(i) * factor - row.mean));
-        }
+        recompute_weights(weights, unit.scale, [&](int m, int n, int i) { return row(m, n, i).base; });
+        differentiate(gradients, weights, kept, arguments.rate, [&](int m, int n, int i) { return row(m, n, i).mean; });
         if constexpr (OWNS_KEYS) {
             value_sums.add(weights, others.values);
         }
@@ -322,7 +246,7 @@ FN bool backward(const Unit& unit, int first) {
     };
     const Range range = others_of(unit, first);
     sweep(unit, range, [&](const OtherTokens& others, int first_other) {
-        const WaveTile tile(unit, first, first_other);
+        const WaveTile tile(own, first_other);
         if (!tile.is_empty) {
             add_tile(tile, others);
         }
@@ -361,17 +285,19 @@ KERNEL(ENTRY, Params, params) {
     constexpr bool IS_PARTIAL = SPLITS && !COMBINES;
     const u32 splits = IS_PARTIAL ? params.splits : 1;
     const Assignment assignment(params, blockIdx.x / splits, TOKENS);
-    const Unit unit = Unit::whole(params, assignment.unit);
     const int first = assignment.first;
+    Unit unit = Unit::whole(params, assignment.unit);
+    const bool reads_mask = !COMBINES && trim_padding(unit);
+    const WaveTokens own(unit, first + wave_offset(), reads_mask);
 
     // The largest product is the largest score, and minus infinity stays so, only for a positive scale.
-    bool is_done = params.arguments.scale > 0;
+    bool is_done = unit.scale > 0;
     if constexpr (COMBINES) {
         is_done = is_done && combine(unit, first);
     } else if constexpr (STAGE == FORWARD) {
-        is_done = is_done && forward(unit, first, blockIdx.x % splits);
+        is_done = is_done && forward(own, first, blockIdx.x % splits);
     } else {
-        is_done = is_done && backward(unit, first);
+        is_done = is_done && backward(own, first);
     }
     if (!IS_PARTIAL && !is_done) {
         ROLLED

@@ -4,7 +4,9 @@
 // groups of 16. A group shares THREAD_OWN of the own tokens, and each of its threads has THREAD_OTHERS of the others.
 //
 // Settings
+//   In                            The type of q, k and v.
 //   HEAD_CHUNKS, VALUE_CHUNKS     The head sizes of q and of v, in chunks of 64 elements.
+//   TILE_THREADS                  The block's first threads, which do the work. Any others must have exited.
 //   THREAD_OWN, THREAD_OTHERS     A thread's part of a tile.
 #pragma once
 #include "attention.cuh"
@@ -12,7 +14,7 @@
 namespace fma_tiles {
 
 constexpr int GROUP_THREADS = 16;
-constexpr int GROUPS = THREADS / GROUP_THREADS;
+constexpr int GROUPS = TILE_THREADS / GROUP_THREADS;
 constexpr int OWN = GROUPS * THREAD_OWN;
 constexpr int OTHERS = GROUP_THREADS * THREAD_OTHERS;
 constexpr int ROWS = OWNS_KEYS ? OTHERS : OWN;
@@ -100,7 +102,7 @@ struct Position {
                 const int element = first_element + other_index(j);
                 const bool exists = token < unit.live<KEYS>() && element < size;
                 to[own_index(i)][other_index(j)] =
-                    exists ? convert<f32>(*tensor.at<T>(offset + element * tensor.strides[3])) : 0;
+                    exists ? convert<f32>(*tensor.at<In>(offset + element * tensor.strides[3])) : 0;
             }
         }
     }
@@ -164,7 +166,7 @@ struct Position {
         dot_products(weights, arguments.q, arguments.k, arguments.sizes.head_size);
         dot_products(gradients, arguments.dy, arguments.v, arguments.sizes.value_size);
         FOR_EACH_POSITION(i, j) {
-            const f32 weight = expf(fmaf(weights[i][j], arguments.scale, terms[i][j]) - shared.lse[row_index(i, j)]);
+            const f32 weight = expf(fmaf(weights[i][j], unit.scale, terms[i][j]) - shared.lse[row_index(i, j)]);
             const f32 kept = unit.kept(row(i, j), key(i, j));
             const f32 gradient = weight * (gradients[i][j] * kept - shared.means[row_index(i, j)]);
             weights[i][j] = weight_unless_hidden(terms[i][j], weight * kept);
@@ -260,7 +262,7 @@ FN void forward(const Unit& unit, int first) {
             UNROLL
             for (int j = 0; j < THREAD_OTHERS; j++) {
                 const f32 term = terms[i][j];
-                weights[i][j] = term == minus_infinity() ? term : fmaf(weights[i][j], arguments.scale, term);
+                weights[i][j] = term == minus_infinity() ? term : fmaf(weights[i][j], unit.scale, term);
                 largest = fmaxf(largest, weights[i][j]);
             }
             largest = group_max(largest);
@@ -286,7 +288,8 @@ FN void forward(const Unit& unit, int first) {
     for (int i = 0; i < THREAD_OWN; i++) {
         const int row = first + own_index(i);
         const f32 total = group_sum(totals[i] + chains[i]);
-        sums.write(unit, first, i, total == 0 ? 0 : 1 / total, arguments.y, arguments.sizes.value_size);
+        sums.write(unit, first, i, total == 0 ? 0 : unit.scale_of(arguments.v_scale) / total, arguments.y,
+                   arguments.sizes.value_size);
         if (lane() == 0) {
             unit.write_statistics(row, maxima[i], total);
         }
@@ -316,7 +319,7 @@ FN void backward(const Unit& unit, int first) {
     }
     UNROLL
     for (int i = 0; i < THREAD_OWN; i++) {
-        sums.write(unit, first, i, arguments.scale, OWNS_KEYS ? arguments.dk : arguments.dq, sizes.head_size);
+        sums.write(unit, first, i, unit.scale, OWNS_KEYS ? arguments.dk : arguments.dq, sizes.head_size);
         if constexpr (OWNS_KEYS) {
             value_sums.write(unit, first, i, 1, arguments.dv, sizes.value_size);
         }

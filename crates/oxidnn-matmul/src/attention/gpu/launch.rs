@@ -50,6 +50,20 @@ pub struct Params {
     splits: usize,
 }
 
+impl Params {
+    pub fn new(problem: &Attention, stage: Stage, arguments: Arguments, call: &Call, splits: usize) -> Self {
+        // Heads have biases of their own, so they share no tile of its gradient.
+        let packed_heads = if stage == Stage::BiasGradient { 1 } else { problem.sizes.group() };
+        Self {
+            arguments,
+            packed_heads: packed_heads.into(),
+            bias_shape: problem.bias_shape(),
+            workspace: call.workspace,
+            splits,
+        }
+    }
+}
+
 /// One kernel of a pass.
 pub struct Step {
     pub stage: Stage,
@@ -60,6 +74,28 @@ pub struct Step {
     pub splits: usize,
     /// The work of the busiest multiprocessor.
     pub arithmetic: Cost,
+}
+
+impl Step {
+    pub fn cost(&self) -> Cost {
+        LAUNCH.once() + self.arithmetic.clone()
+    }
+
+    /// `most_splits` are those of the pass's first step.
+    ///
+    /// # Safety
+    /// As for [`Solution::run`].
+    pub unsafe fn launch(
+        &self,
+        problem: &Attention,
+        arguments: Arguments,
+        call: &Call,
+        most_splits: usize,
+    ) -> Result<()> {
+        let params = Params::new(problem, self.stage, arguments, call, most_splits);
+        // SAFETY: the caller's promise; the kernels clamp each length before they use it.
+        unsafe { self.kernel.launch(call.stream, self.stage.blocks(problem, self.tile) * self.splits, &params) }
+    }
 }
 
 impl Stage {
@@ -101,7 +137,7 @@ impl Solution for Steps {
 
     fn cost(&self) -> Cost {
         let traffic = DRAM_BYTE.times(self.problem.work().bytes);
-        self.steps.iter().fold(traffic, |cost, step| cost + LAUNCH.once() + step.arithmetic.clone())
+        self.steps.iter().fold(traffic, |cost, step| cost + step.cost())
     }
 
     fn workspace(&self) -> usize {
@@ -115,19 +151,7 @@ impl Solution for Steps {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let arguments = Arguments::new(&self.problem, call)?;
         let most_splits = self.steps[0].splits;
-        for Step { stage, kernel, tile, splits, .. } in &self.steps {
-            // Heads have biases of their own, so they share no tile of its gradient.
-            let packed_heads = if *stage == Stage::BiasGradient { 1 } else { self.problem.sizes.group() };
-            let params = Params {
-                arguments,
-                packed_heads: packed_heads.into(),
-                bias_shape: self.problem.bias_shape(),
-                workspace: call.workspace,
-                splits: most_splits,
-            };
-            // SAFETY: the caller's promise; the kernels clamp each length before they use it.
-            unsafe { kernel.launch(call.stream, stage.blocks(&self.problem, *tile) * splits, &params)? };
-        }
-        Ok(())
+        // SAFETY: the caller's promise.
+        self.steps.iter().try_for_each(|step| unsafe { step.launch(&self.problem, arguments, call, most_splits) })
     }
 }

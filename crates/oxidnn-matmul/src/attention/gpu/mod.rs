@@ -2,7 +2,10 @@
 
 mod launch;
 pub mod portable;
+mod scores;
+pub mod sm90;
 pub mod wave;
+pub mod widened;
 
 use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::source_file;

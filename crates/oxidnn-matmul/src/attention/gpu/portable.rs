@@ -7,6 +7,7 @@ use oxidnn_core::{prices, source_file};
 use super::FMA_TILES;
 use super::launch::{Params, Stage, Step, Steps};
 use crate::attention::Attention;
+use crate::attention::problem::SCALES;
 
 prices! {
     /// A multiplication and an addition in fp32, on one multiprocessor.
@@ -20,13 +21,22 @@ const THREADS: usize = 256;
 const GROUP_THREADS: usize = 16;
 const CHUNK: usize = 64;
 
-/// Defines the settings of fma_tiles.cuh, for a thread's tile of `[own, others]` tokens.
-pub fn with_fma_tiles(kernel: Kernel, problem: &Attention, stage: Stage, [own, others]: [usize; 2]) -> Kernel {
+/// Defines the settings of fma_tiles.cuh, for `threads` that each have a tile of `[own, others]` tokens.
+pub fn with_fma_tiles(
+    kernel: Kernel,
+    problem: &Attention,
+    stage: Stage,
+    threads: usize,
+    [own, others]: [usize; 2],
+) -> Kernel {
     kernel
-        .dtype("T", problem.dtype())
+        .dtype("In", problem.dtype())
+        .dtype("T", problem.result_dtype())
         .number("STAGE", stage as usize)
+        .flag("HAS_SCALES", SCALES.iter().any(|name| problem.tensor(name).is_some()))
         .number("HEAD_CHUNKS", problem.sizes.head_size.div_ceil(CHUNK))
         .number("VALUE_CHUNKS", problem.sizes.value_size.div_ceil(CHUNK))
+        .number("TILE_THREADS", threads)
         .number("THREAD_OWN", own)
         .number("THREAD_OTHERS", others)
 }
@@ -50,10 +60,14 @@ pub fn step(problem: &Attention, gpu: &GpuInfo, stage: Stage) -> Step {
     let (shared_bytes, tile) = fma_tiles(THREADS, [own, 4]);
     let kernel = Kernel::new::<Params>(&SOURCE, entry, THREADS).text("ENTRY", entry).shared_memory(shared_bytes);
     let arithmetic = PRODUCT.times(stage.products(problem, tile, 1, gpu.sms));
-    Step { stage, kernel: with_fma_tiles(kernel, problem, stage, [own, 4]), tile, splits: 1, arithmetic }
+    Step { stage, kernel: with_fma_tiles(kernel, problem, stage, THREADS, [own, 4]), tile, splits: 1, arithmetic }
+}
+
+pub fn solution(problem: &Attention, gpu: &GpuInfo) -> Steps {
+    let steps = Stage::all(problem).iter().map(|&stage| step(problem, gpu, stage)).collect();
+    Steps { problem: problem.clone(), config: "tiles".into(), steps, workspace: 0 }
 }
 
 pub fn solve(problem: &Attention, gpu: &GpuInfo) -> Solutions {
-    let steps = Stage::all(problem).iter().map(|&stage| step(problem, gpu, stage)).collect();
-    boxed([Steps { problem: problem.clone(), config: "tiles".into(), steps, workspace: 0 }])
+    boxed([solution(problem, gpu)])
 }

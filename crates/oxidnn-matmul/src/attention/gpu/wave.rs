@@ -3,30 +3,29 @@
 use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Decline, Solutions, boxed};
-use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{prices, source_file};
 
 use super::launch::{Params, Stage, Step, Steps};
+use super::scores::{self, Mask, VECTOR};
 use super::{FMA_TILES, portable};
 use crate::attention::{Attention, Sizes};
-use crate::wave_mma::{FRAGMENT, Instruction, SIDE};
+use crate::wave_mma::{Instruction, SIDE};
 
 prices! {
     /// A multiplication and an addition on the matrix cores of one multiprocessor.
     PRODUCT = "attention.wave_product";
     /// The same for the loads of operands, which a wave's own tiles share.
     OPERAND = "attention.wave_operand";
+    /// Starting a block and storing its results.
+    BLOCK_ENDS = "attention.wave_block";
 }
 
-static WAVE_TILES: SourceFile = source_file!("wave_tiles.cuh", FRAGMENT);
-static BLOCK: SourceFile = source_file!("wave_block.cuh", FMA_TILES, WAVE_TILES);
-static SCORES: SourceFile = source_file!("wave_scores.cuh", BLOCK);
-static SOURCE: SourceFile = source_file!("attention_wave.cu", SCORES);
+static BLOCK: SourceFile = source_file!("wave_block.cuh", FMA_TILES, scores::SOURCE);
+static PRODUCTS: SourceFile = source_file!("wave_products.cuh", BLOCK);
+static SOURCE: SourceFile = source_file!("attention_wave.cu", PRODUCTS);
 
 /// The waves that own different tokens.
 const WAVES: usize = 4;
-/// The 16-bit elements in one access to global memory.
-const VECTOR: usize = VECTOR_BYTES / 2;
 /// A thread's part of a tile of the fallback, which must take few registers.
 const FALLBACK_TILE: [usize; 2] = [1, 2];
 /// A block that has fewer keys than this spends more on its partial sums than on them.
@@ -97,21 +96,7 @@ struct Planner<'a> {
 }
 
 pub fn solve(problem: &Attention, gpu: &GpuInfo) -> Solutions {
-    let sizes = &problem.sizes;
-    let dtype = problem.dtype();
-    if dtype == DType::F32 {
-        return Err(Decline::DType { need: "fp16 or bf16", have: dtype });
-    }
-    let instruction = Instruction::for_tiles_of_16(dtype, gpu)?;
-    Decline::unless_multiple("the head size of q", sizes.head_size, VECTOR)?;
-    Decline::unless_multiple("the head size of v", sizes.value_size, VECTOR)?;
-    for desc in ["q", "k", "v", "y", "dy", "dq", "dk", "dv"].into_iter().filter_map(|name| problem.tensor(name)) {
-        let [batch, head, token, element, ..] = desc.broadcast_strides();
-        let has_vectors = desc.alignment() == VECTOR_BYTES && element == 1 && (batch | head | token) % VECTOR == 0;
-        Decline::require(has_vectors, "heads that are contiguous and aligned to 16 bytes", format_args!("{desc:?}"))?;
-    }
-
-    let planner = Planner { problem, gpu, instruction };
+    let planner = Planner { problem, gpu, instruction: scores::instruction(problem, gpu)? };
     let mut solutions: Vec<Steps> = Vec::new();
     for (most_own, splits) in [(2, 1), (1, 1), (1, planner.splits())] {
         let solution = planner.solution(most_own, splits)?;
@@ -133,17 +118,19 @@ impl Planner<'_> {
     /// The best tiling that neither spills nor overflows shared memory, and its stages.
     fn tiling(&self, stage: Stage, most_own: usize) -> Result<(Tiling, usize), Decline> {
         let Self { problem, gpu, .. } = *self;
-        let is_plain =
-            problem.tensor("mask").is_none() && problem.tensor("bias").is_none() && !problem.settings.dropout;
+        let is_plain = scores::is_plain(problem) && problem.tensor("mask").is_none();
         // Operands, addresses and masks take the rest of a lane's 256 registers. Without ldmatrix, loads take more.
         let most_registers = match (gpu.has(Feature::LoadMatrix), is_plain) {
             (true, true) => 160,
             (true, false) => 136,
             (false, _) => 128,
         };
+        // The addresses of both a bias and a mask for each score leave room for few scores.
+        let reads_twice = problem.tensor("bias").is_some() && Mask::of(problem) == Mask::OfPositions;
         let most_stages = if gpu.has(Feature::AsyncCopy) { 2 } else { 1 };
         let fits = |&(tiling, stages): &(Tiling, usize)| {
             tiling.own <= if is_plain { most_own } else { 1 }
+                && (tiling.others <= 2 || !reads_twice)
                 && tiling.registers(&problem.sizes, stage, gpu) <= most_registers
                 && tiling.shared_bytes(&problem.sizes, stage, stages) + VOTE_BYTES <= gpu.shared_bytes
         };
@@ -165,7 +152,8 @@ impl Planner<'_> {
             let (tiling, stages) = self.tiling(stage, most_own)?;
             let tile = tiling.tile();
             let products = stage.products(problem, tile, splits, gpu.sms) * tiling.slices as f64;
-            let arithmetic = PRODUCT.times(products) + OPERAND.times(products / tiling.own as f64);
+            let ends = BLOCK_ENDS.times((stage.blocks(problem, tile) * splits).div_ceil(gpu.sms));
+            let arithmetic = PRODUCT.times(products) + OPERAND.times(products / tiling.own as f64) + ends;
             let kernel = |combines| self.kernel(stage, (tiling, stages), splits > 1, combines);
             steps.push(Step { stage, kernel: kernel(false), tile, splits, arithmetic });
             names.push(format!("{}x{}", tile[0], tile[1]));
@@ -204,17 +192,11 @@ impl Planner<'_> {
             .shared_memory(own_bytes.max(fallback_bytes))
             // Left to choose, the compiler may spill a few registers to fit one more block.
             .number("BLOCKS_PER_SM", 1)
-            .number("HEAD_SIZE", problem.sizes.head_size)
-            .number("VALUE_SIZE", problem.sizes.value_size)
-            .number("OWN_TILES", tiling.own)
-            .number("OTHER_TILES", tiling.others)
             .number("SLICES", tiling.slices)
             .number("STAGES", stages)
-            .dtype("Bias", problem.tensor("bias").map(|bias| bias.dtype()))
-            .flag("HAS_MASK", problem.tensor("mask").is_some())
-            .flag("HAS_DROPOUT", problem.settings.dropout)
             .flag("SPLITS", splits)
             .flag("COMBINES", combines);
-        instruction.configure(portable::with_fma_tiles(kernel, problem, stage, FALLBACK_TILE))
+        let kernel = portable::with_fma_tiles(kernel, problem, stage, threads, FALLBACK_TILE);
+        scores::configure(kernel, problem, instruction, [tiling.own, tiling.others])
     }
 }

@@ -1,21 +1,15 @@
 // How a block of attention_wave.cu is laid out, and how its tokens move between global and shared memory.
 #pragma once
 #include "fma_tiles.cuh"
-#include "wave_tiles.cuh"
+#include "wave_scores.cuh"
 #if HAS_ASYNC_COPY
 #include "async_copy.cuh"
 #endif
 
-using namespace wave_tiles;
-
-constexpr int WAVE_OWN = OWN_TILES * SIDE;
 constexpr int OWN = THREADS / WARP / SLICES * WAVE_OWN;
-constexpr int OTHERS = OTHER_TILES * SIDE;
 // Heads are padded with zeros to whole tiles in each slice.
 constexpr int HEAD_TILES = (HEAD_SIZE + SIDE * SLICES - 1) / (SIDE * SLICES) * SLICES;
 constexpr int VALUE_TILES = (VALUE_SIZE + SIDE * SLICES - 1) / (SIDE * SLICES) * SLICES;
-// The elements in one access to global memory.
-constexpr int VECTOR = 8;
 
 static_assert(HEAD_SIZE % VECTOR == 0 && VALUE_SIZE % VECTOR == 0, "heads are copied in whole vectors");
 static_assert(OWN % fma_tiles::OWN == 0, "the fallback must cover the block's tokens exactly");
@@ -30,20 +24,42 @@ struct alignas(16) Tokens {
 
     T at[COUNT][PITCH];
 
-    // Calls `visit(token, offset in the tensor, element)` for each of the thread's vectors.
+    // Calls `visit(vector here, vector in the tensor, is before end, is within the head)` for each of the thread's vectors.
     template <bool KEYS, class Visit>
-    static FN void for_each_vector(const Unit& unit, const Strided& tensor, int first, Visit visit) {
-        // Unrolled, each round would keep addresses of its own in registers.
-        ROLLED
-        for (int round = 0; round < ceil_div(COUNT, THREADS / TEAM); round++) {
-            const int token = round * (THREADS / TEAM) + threadIdx.x / TEAM;
-            const i64 offset = unit.offset<KEYS>(tensor, first + token);
+    FN void for_each_vector(const Unit& unit, const Strided& tensor, int first, int end, Visit visit) {
+        constexpr int TEAMS = THREADS / TEAM;
+        const int team = threadIdx.x / TEAM;
+        const int first_element = threadIdx.x % TEAM * VECTOR;
+        const int remaining = end - first - team;
+        const auto start_of = [&](int token) {
+            return tensor.at<T>(unit.offset<KEYS>(tensor, first + team + token) + first_element);
+        };
+        const auto visit_token = [&](int token, T* start) {
             UNROLL
-            for (int run = 0; run < ceil_div(TILES * SIDE, TEAM * VECTOR); run++) {
-                const int element = (run * TEAM + threadIdx.x % TEAM) * VECTOR;
-                if ((COUNT % (THREADS / TEAM) == 0 || token < COUNT) && element < TILES * SIDE) {
-                    visit(token, offset + element, element);
+            for (int run = 0; run < TILES * SIDE; run += TEAM * VECTOR) {
+                const int element = run + first_element;
+                if ((token + TEAMS <= COUNT || team + token < COUNT) && element < TILES * SIDE) {
+                    visit(&at[team + token][element], start + run, token < remaining, element < SIZE);
                 }
+            }
+        };
+
+        // If all of a team's tokens belong to one head, each address is one addition from the last. That takes registers,
+        // which large heads and the terms of each score need more.
+        constexpr bool HAS_ROOM =
+            HEAD_TILES + VALUE_TILES <= 16 && !HAS_BIAS && !HAS_DROPOUT && MASK != MASK_OF_POSITIONS;
+        const int step = KEYS ? TEAMS : unit.query_of(TEAMS);
+        if (HAS_ROOM && (KEYS || step * unit.packed_heads() == TEAMS)) {
+            T* start = start_of(0);
+            UNROLL
+            for (int token = 0; token < COUNT; token += TEAMS) {
+                visit_token(token, start);
+                start += step * tensor.strides[2];
+            }
+        } else {
+            ROLLED
+            for (int token = 0; token < COUNT; token += TEAMS) {
+                visit_token(token, start_of(token));
             }
         }
     }
@@ -51,17 +67,19 @@ struct alignas(16) Tokens {
     // Starts reading tokens from `first` on, with zeros beyond the sample's length.
     template <bool KEYS>
     FN void read(const Unit& unit, const Strided& tensor, int first) {
-        for_each_vector<KEYS>(unit, tensor, first, [&](int token, i64 offset, int element) {
-            copy_vector(&at[token][element], tensor.at<T>(offset), first + token < unit.live<KEYS>() && element < SIZE);
-        });
+        const auto copy = [](T* here, T* there, bool is_live, bool is_in_head) {
+            copy_vector(here, there, is_live && is_in_head);
+        };
+        for_each_vector<KEYS>(unit, tensor, first, unit.live<KEYS>(), copy);
     }
 
-    FN void write(const Unit& unit, const Strided& tensor, int first) const {
-        for_each_vector<OWNS_KEYS>(unit, tensor, first, [&](int token, i64 offset, int element) {
-            if (first + token < unit.stored<OWNS_KEYS>() && element < SIZE) {
-                store(tensor.at<T>(offset), load<T, VECTOR>(&at[token][element]));
+    FN void write(const Unit& unit, const Strided& tensor, int first) {
+        const auto copy = [](T* here, T* there, bool is_stored, bool is_in_head) {
+            if (is_stored && is_in_head) {
+                store(there, load<T, VECTOR>(here));
             }
-        });
+        };
+        for_each_vector<OWNS_KEYS>(unit, tensor, first, unit.stored<OWNS_KEYS>(), copy);
     }
 
     // Starts copying 16 bytes, or zeros if they do not exist.
@@ -83,20 +101,12 @@ using Heads = Tokens<COUNT, HEAD_SIZE, HEAD_TILES>;
 template <int COUNT>
 using Values = Tokens<COUNT, VALUE_SIZE, VALUE_TILES>;
 
-// What the backward pass knows of a row. The kernel of dq leaves them in the workspace for that of dk and dv.
-struct alignas(8) Statistics {
-    // The log-sum-exp, as a base of `weight_of`.
-    f32 base;
-    // The dot product of dy and y, which is the mean of the weights' gradients.
-    f32 mean;
-
-    // A unit's rows are padded to a whole vector.
-    static FN int rows_of(const Unit& unit) { return (unit.stored<false>() + 1) / 2 * 2; }
-    static FN Statistics* of(const Unit& unit) {
-        const i64 index = unit.sample * unit.arguments.sizes.key_heads + unit.key_head;
-        return static_cast<Statistics*>(unit.params.workspace) + index * rows_of(unit);
-    }
-};
+// A unit's statistics in the workspace. Its rows are padded to a whole vector.
+FN int rows_of_statistics(const Unit& unit) { return (unit.stored<false>() + 1) / 2 * 2; }
+FN Statistics* statistics_of(const Unit& unit) {
+    const i64 index = unit.sample * unit.arguments.sizes.key_heads + unit.key_head;
+    return static_cast<Statistics*>(unit.params.workspace) + index * rows_of_statistics(unit);
+}
 
 // A tile of the other tokens: k and v, or q and dy if the block owns keys.
 struct OtherTokens {
@@ -110,7 +120,7 @@ struct OtherTokens {
         values.read<!OWNS_KEYS>(unit, OWNS_KEYS ? arguments.dy : arguments.v, first);
         const int row = 2 * threadIdx.x;
         if (OWNS_KEYS && row < OTHERS) {
-            heads.copy_vector(&statistics[row], Statistics::of(unit) + first + row, first + row < unit.rows);
+            heads.copy_vector(&statistics[row], statistics_of(unit) + first + row, first + row < unit.rows);
         }
     }
 };

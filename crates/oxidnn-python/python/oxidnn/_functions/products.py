@@ -215,6 +215,9 @@ def attention(
     diagonal: Literal["top_left", "bottom_right"] = "top_left",
     query_lengths: SupportsDLPack | None = None,
     key_lengths: SupportsDLPack | None = None,
+    q_scale: SupportsDLPack | None = None,
+    k_scale: SupportsDLPack | None = None,
+    v_scale: SupportsDLPack | None = None,
     dropout: float = 0.0,
     seed: int = 0,
     offset: int = 0,
@@ -223,9 +226,13 @@ def attention(
 
     `k` and `v` may have fewer heads. A query sees the keys where `mask` is true, within `window` before and after its
     diagonal, and if it is `causal` none after. By default `scale` is `1 / sqrt(size)`.
+
+    `q_scale`, `k_scale` and `v_scale` multiply those arrays. They are float32, and broadcast to `[batch, key heads]`.
+    With fp8 arrays the result is bfloat16.
     """
     lengths = {"query_lengths": query_lengths, "key_lengths": key_lengths}
-    tensors: Tensors = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias, **lengths}
+    scales = {"q_scale": q_scale, "k_scale": k_scale, "v_scale": v_scale}
+    tensors: Tensors = {"q": q, "k": k, "v": v, "mask": mask, "bias": bias, **lengths, **scales}
     scalars: dict[str, float] = {} if scale is None else {"scale": scale}
     if dropout:
         scalars |= {"rate": dropout, "seed": seed, "offset": offset}

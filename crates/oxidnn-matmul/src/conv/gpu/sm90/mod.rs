@@ -30,7 +30,7 @@ use super::rewrites::{MainLoop, Precision, Repacked, interleave};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind};
 
-static UNITS: SourceFile = source_file!("sm90_units.cuh");
+pub static UNITS: SourceFile = source_file!("sm90_units.cuh");
 
 /// The M of one `wgmma` instruction, and the unit of every tile along M and N.
 const BLOCK: usize = 64;
