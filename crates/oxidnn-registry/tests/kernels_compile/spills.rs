@@ -1,5 +1,8 @@
 //! Tuned kernels must not spill registers, but for those that are listed here.
 
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
 use oxidnn_core::gpu::Kernel;
 use oxidnn_cuda::CudaCompiler;
 
@@ -95,9 +98,13 @@ impl KnownSpill {
 
 /// Whether a kernel needs an architecture's own instructions.
 pub fn is_tuned(kernel: &Kernel) -> bool {
+    // Reading the sources again for each of many thousand variants would take longer than compiling the chosen ones.
+    static BY_FILES: Mutex<BTreeMap<Vec<&str>, bool>> = Mutex::new(BTreeMap::new());
+    let files = kernel.files().iter().map(|file| file.name).collect();
+    let has_tuned_files = *BY_FILES.lock().unwrap().entry(files).or_insert_with(|| CudaCompiler::is_tuned(kernel));
     // These two include their headers only if a setting asks for them.
     let uses_tensor_cores = kernel.settings().any(|(name, value)| name == "TENSOR_CORES" && value == "1");
-    CudaCompiler::is_tuned(kernel) || kernel.cluster_blocks() > 1 || uses_tensor_cores
+    has_tuned_files || kernel.cluster_blocks() > 1 || uses_tensor_cores
 }
 
 /// Adds up the spill stores in the assembler's report, which has a figure for each function. It is `None` without any.
