@@ -61,10 +61,12 @@ pub fn product(
     store: Store,
     sms: usize,
 ) -> Cost {
-    // A block starts as soon as another ends, so the last wave takes only as long as its blocks need.
+    // A block starts as soon as another ends, so the last wave takes only as long as its blocks need. Persistent blocks
+    // stay where they are, and all those of one SM may have a tile in the last wave.
     let work_tiles = if tiling.split.is_some() { tiling.blocks(1) } else { tiling.tiles() }.max(1);
     let waves = work_tiles.div_ceil(tiling.resident);
-    let blocks_on_sm = work_tiles.div_ceil(sms) as f64 / waves as f64;
+    let slots = if block.is_persistent { waves * tiling.resident } else { work_tiles };
+    let blocks_on_sm = slots.div_ceil(sms) as f64 / waves as f64;
     let mut busy = step(block, loader, instruction) * blocks_on_sm;
     if block.threads as f64 * blocks_on_sm <= ONE_WARP_FOR_EACH_SCHEDULER {
         busy = raised(busy, &LONE_WARP);
