@@ -54,8 +54,8 @@ SELFTESTS = {
     "selftest-others": f"{ALL_INPUTS} --cases 25 --configs 2 --skip-op {GROUPED_OPS}",
     "selftest-long": "--check long,empty --configs 3",
 }
-# The first two files download models or compile too many kernels, and the others take no device.
-IGNORED_TESTS = ["test_pretrained.py", "test_timm.py", "test_manual.py", "test_gate.py"]
+# The first three files download models or compile too many kernels, and the others take no device.
+IGNORED_TESTS = ["test_pretrained.py", "test_timm.py", "test_compile_models.py", "test_manual.py", "test_gate.py"]
 PYTEST_WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 Command = list[str | Path]

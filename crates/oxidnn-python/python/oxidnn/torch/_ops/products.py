@@ -10,9 +10,6 @@ from .._operand import Operand
 from .._script import FP8, Results, Script, refuse
 
 _THINNEST = 16
-_LONG_SUM = 2048
-# So many outputs are too many to split their sums, and too few to fill an H100 more than twice.
-_FEW_WAVES = range(1 << 16, 1 << 23)
 
 
 def allows_tf32(script: Script, x: Operand) -> bool:
@@ -30,8 +27,6 @@ def leave_if_slower(script: Script, a: Operand, b: Operand) -> None:
     is_aligned = all(max(it.strides[-2:]) * it.dtype.itemsize % 16 == 0 for it in (a, b)) and columns % 8 == 0
     if a.rank > 2:
         script.leave_if(not is_aligned, "a batch's rows are not multiples of 16 bytes")
-    elif is_aligned:
-        script.leave_if(depth >= _LONG_SUM and rows * columns in _FEW_WAVES, "long sums over few tiles leave SMs idle")
 
 
 def _product(
