@@ -123,6 +123,30 @@ def test_decoding_is_left_to_pytorch():
     assert [it.reason for it in oxidnn.torch.report().calls] == ["each key has too few queries"]
 
 
+@pytest.mark.parametrize("form", ["causal", "padding", "bias"])
+def test_enable_takes_large_calls_on_hopper(gpu, form):
+    if torch.version.hip or torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    shape = (1024, 49, 8, 32) if form == "bias" else (8, 512, 8, 64)
+    q, k, v = (draw(shape, gpu, torch.bfloat16).transpose(1, 2) for _ in range(3))
+    keywords = {"scale": 0.1, "is_causal": form == "causal"}
+    masks = {
+        "padding": [torch.arange(512, device=gpu) < torch.arange(100, 500, 50, device=gpu).view(8, 1, 1, 1)],
+        "bias": [torch.randn(49, 49, device=gpu, dtype=q.dtype)],
+    }
+    inputs = [q, k, v, *masks.get(form, [])]
+    wanted = with_gradients(theirs, [exact(it) for it in inputs], **keywords)
+    with oxidnn.torch.enable():
+        found = with_gradients(theirs, inputs, **keywords)
+        with torch.inference_mode():
+            inferred = theirs(*inputs, **keywords)
+            theirs(*inputs, dropout_p=0.5)
+    taken = ops_taken()
+    assert (taken["attention"], taken["attention_backward"]) == (2, 1)
+    assert_all_close([*found, inferred], [*wanted[:4], wanted[0]])
+    assert found[0].stride() == theirs(*inputs, **keywords).stride()
+
+
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
 def test_fp8_with_scales(device, dtype):
     q, k, v = (torch.randn(shape, device=device).to(dtype) for shape in (Q, (2, 2, 40, 16), (2, 2, 40, 16)))

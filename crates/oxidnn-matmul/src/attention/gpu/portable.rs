@@ -63,11 +63,7 @@ pub fn step(problem: &Attention, gpu: &GpuInfo, stage: Stage) -> Step {
     Step { stage, kernel: with_fma_tiles(kernel, problem, stage, THREADS, [own, 4]), tile, splits: 1, arithmetic }
 }
 
-pub fn solution(problem: &Attention, gpu: &GpuInfo) -> Steps {
-    let steps = Stage::all(problem).iter().map(|&stage| step(problem, gpu, stage)).collect();
-    Steps { problem: problem.clone(), config: "tiles".into(), steps, workspace: 0 }
-}
-
 pub fn solve(problem: &Attention, gpu: &GpuInfo) -> Solutions {
-    boxed([solution(problem, gpu)])
+    let steps = Stage::all(problem).iter().map(|&stage| step(problem, gpu, stage)).collect();
+    boxed([Steps { problem: problem.clone(), config: "tiles".into(), steps, workspace: 0 }])
 }

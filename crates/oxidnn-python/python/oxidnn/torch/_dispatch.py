@@ -65,10 +65,10 @@ def _entries(override: Override) -> Iterator[tuple[str, Function]]:
         yield "BackendSelect", _native.Untraced(functools.partial(_select_backend, overload_of(override.op), kernels))
 
 
-def _select_backend(op: Any, kernels: dict[str, Function], keys: Any, *arguments: Any) -> Any:
+def _select_backend(op: Any, kernels: dict[str, Function], keys: Any, *arguments: Any, **keywords: Any) -> Any:
     keys = keys.remove(torch.DispatchKey.BackendSelect)
     kernel = kernels.get(keys.highestPriorityTypeId().name) or _private.python_decomposition(op)
-    return kernel(*arguments) if kernel else op.redispatch(keys, *arguments)
+    return kernel(*arguments, **keywords) if kernel else op.redispatch(keys, *arguments, **keywords)
 
 
 def _original(op: str, backend: str) -> Function | None:

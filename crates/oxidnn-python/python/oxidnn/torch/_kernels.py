@@ -130,24 +130,24 @@ def _composite_kernel(op: str, function: Function, original: Function) -> Functi
     overloaded = overload_of(op)
     calls = [Call(original, policy) for policy in Policy]
 
-    def kernel(*arguments: Any) -> Any:
+    def kernel(*arguments: Any, **keywords: Any) -> Any:
         # Without this kernel in the way, the compiler would have found its own.
         if decomposition := _private.python_decomposition(overloaded):
-            return decomposition(*arguments)
+            return decomposition(*arguments, **keywords)
         policy = _native.Scope.policy()
         if policy is None:
-            return original(*arguments)
+            return original(*arguments, **keywords)
         try:
             if _private.is_transformed(_tensors_among(arguments)):
                 raise LeftToPyTorch("a transform, a mode or a tracer must see the ops that it is made of")
             if arguments[0].numel() == 0:
                 raise LeftToPyTorch("the input is empty")
-            return function(calls[policy], *arguments)
+            return function(calls[policy], *arguments, **keywords)
         except (LeftToPyTorch, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             _native.Scope.count(_decline(name, error, policy))
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     return _native.Untraced(kernel)
 

@@ -23,9 +23,6 @@ static BLOCK: SourceFile = source_file!("sm90_block.cuh", FMA_TILES, SM90_UNITS,
 static CONSUMER: SourceFile = source_file!("sm90_consumer.cuh", BLOCK);
 static SOURCE: SourceFile = source_file!("attention_sm90.cu", CONSUMER);
 
-/// Until these kernels have passed the selftest on an H100, they rank after the portable solver.
-const IS_DEFAULT: bool = false;
-
 /// Tensor cores truncate as they add, so a sum falls short by up to a quarter of an fp32 roundoff for each term. This many
 /// keep that below half the roundoff of fp16, and of bf16.
 const LONGEST_FP16_SUM: usize = 1 << 14;
@@ -111,7 +108,6 @@ impl Planner<'_> {
             _ => [own_map("k")?, own_map("v")?, other_map("q")?, other_map("dy")?, self.statistics_map(others)?],
         };
         let cost = cost::estimate(problem, layout, &jobs, gpu);
-        let cost = if IS_DEFAULT { cost } else { cost + portable::solution(problem, gpu).cost() };
         Ok(Launch { tile, kernel: self.kernel(layout, jobs.packed_heads), maps, jobs, cost })
     }
 

@@ -1,7 +1,6 @@
 """PyTorch's fused attention on the CPU.
 
 `scaled_dot_product_attention` chooses among several ops. It takes this one only without dropout, so no mask changes.
-Its ops for GPUs are left alone, since oxidnn's kernels are not known to be as fast as those.
 """
 
 import functools

@@ -1,58 +1,16 @@
 """Attention with every option on every device, which is more than any one of ATen's fused ops takes."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from .. import _private
-from .._gradient import Passes, Tensors
-from .._kernels import standalone
-from .._operand import Operand
-from .._ops.attention import scale_scalars
-from .._script import Results, Script, refuse
+from .._gradient import Tensors
+from .._ops.whole_attention import attend
+from .._script import refuse
 from ._dropout import draw_counter, drop
-
-_INPUTS = ("q", "k", "v", "bias", "mask", "counter")
-
-
-def _run(script: Script, op: str, tensors: dict[str, Any], options: tuple[Any, ...], **settings: bool) -> None:
-    rate, causal, scale = options
-    scalars = scale_scalars(scale) + ((("rate", rate),) if rate else ())
-    script.run(op, tensors, scalars, right=0 if causal else None, dropout=rate != 0, **settings)
-
-
-def _like(script: Script, x: Operand, shape: tuple[int, ...]) -> Operand:
-    """With contiguous heads, and those inside the tokens if `x` has them so."""
-    return script.result(shape, x.dtype, (0, 2, 1, 3) if 0 < x.strides[1] < x.strides[2] else None)
-
-
-def _forward(script: Script, *arguments: Any) -> Results:
-    *inputs, options, trains = arguments
-    q, _, v = inputs[:3]
-    y = _like(script, q, (*q.shape[:3], v.shape[3]))
-    lse = script.result(q.shape[:3], torch.float32) if trains else None
-    tensors = dict(zip(_INPUTS, inputs, strict=True)) | {"y": y, "lse": lse}
-    _run(script, "attention.forward", tensors, options, log_sum_exp=trains)
-    return y, lse
-
-
-def _backward(script: Script, *arguments: Any) -> Results:
-    *inputs, y, lse, dy, options, wants_bias = arguments
-    dq, dk, dv = (_like(script, it, it.shape) for it in inputs[:3])
-    dbias = script.result(inputs[3].shape, inputs[3].dtype) if wants_bias else None
-    # The kernels for matrix cores need contiguous heads, which the gradient of a sum lacks.
-    dy = dy if dy.strides[3] == 1 else script.packed(dy)
-    others = {"y": y, "lse": lse, "dy": dy, "dq": dq, "dk": dk, "dv": dv, "dbias": dbias}
-    tensors = dict(zip(_INPUTS, inputs, strict=True)) | others
-    _run(script, "attention.backward", tensors, options, bias_gradient=wants_bias)
-    return dq, dk, dv, dbias
-
-
-_run_forward = standalone("attention", _forward)
-_run_backward = standalone("attention_backward", _backward)
 
 
 def _by_pytorch(inputs: Tensors, rate: float, causal: bool, scale: float | None) -> Tensors:
@@ -116,18 +74,8 @@ def scaled_dot_product_attention(
     if not enable_gqa and key_heads not in (1, q.shape[1]):
         refuse(f"without enable_gqa, key must have the heads of query, {q.shape[1]}, got {key_heads}")
 
-    is_boolean = terms is not None and terms.dtype is torch.bool
-    bias, mask = (None, terms.view(torch.uint8)) if terms is not None and is_boolean else (terms, None)
     options = (float(dropout_p), bool(is_causal), None if scale is None else float(scale))
-
-    def forward(trains: bool, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        y, lse = _run_forward(*inputs, options, trains)
-        return [y], [y, lse]
-
-    def backward(inputs: Tensors, saved: Tensors, gradients: Tensors, wanted: Any) -> Tensors:
-        return [*_run_backward(*inputs, *saved, *gradients, options, wanted[3]), None, None]
-
-    passes = Passes(forward, backward, lambda inputs: _by_pytorch(inputs, *options))
-    y: Tensor = passes.apply(q, k, v, bias, mask, draw_counter(q.device) if dropout_p else None)[0]
+    counter = draw_counter(q.device) if dropout_p else None
+    y = attend(q, k, v, terms, counter, options, lambda inputs: _by_pytorch(inputs, *options))
     rank = max(it.dim() for it in given[:3])
     return y if rank == 4 else y.reshape((*batch, *y.shape[1:])[-rank:])
