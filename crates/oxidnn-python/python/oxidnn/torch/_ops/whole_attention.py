@@ -111,7 +111,8 @@ def _leave_if_slower(q: Tensor, k: Tensor, v: Tensor, terms: Tensor | None) -> N
         raise LeftToPyTorch("the call is too small to gain")
     if q.dtype not in _LONGEST_SUMS or not _is_hopper(q.device):
         raise LeftToPyTorch("oxidnn is faster only in 16 bits on a Hopper GPU")
-    if not (torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cuda.flash_sdp_enabled()):
+    routes: Any = torch.backends.cuda
+    if not (routes.cudnn_sdp_enabled() and routes.flash_sdp_enabled()):
         raise LeftToPyTorch("the program has chosen among PyTorch's routes")
     if needs_gradient(terms):
         raise LeftToPyTorch("PyTorch's gradient of a bias is faster")
