@@ -63,21 +63,10 @@ impl CudaCompiler {
 
     /// Compiles `kernel`, and keeps the compiler's report.
     pub fn compile_with_log(&self, kernel: &Kernel) -> Result<Compiled> {
-        self.compile_with(kernel, &[])
-    }
-
-    /// The same errors and warnings in a third of the time, for code that will not be run. NVRTC skips its optimiser from
-    /// 12.9 on.
-    pub fn compile_unoptimised(&self, kernel: &Kernel) -> Result<Compiled> {
-        let has_option = self.nvrtc()?.version() >= (12, 9);
-        self.compile_with(kernel, if has_option { &["--Ofast-compile=max"] } else { &[] })
-    }
-
-    fn compile_with(&self, kernel: &Kernel, more_options: &[&str]) -> Result<Compiled> {
         let instruction_set = format!("--gpu-architecture={}", self.info.hardware().instruction_set);
         let target = format!("-DTARGET_ARCH={}", 10 * self.target.0);
         let options = [&instruction_set, &target, "--std=c++17", "-default-device", "--ptxas-options=-v"];
-        self.nvrtc()?.rtc.compile(kernel, HEADERS, &[&options, more_options].concat())
+        self.nvrtc()?.rtc.compile(kernel, HEADERS, &options)
     }
 }
 

@@ -51,11 +51,6 @@ impl Nvrtc {
         Self::find(Needs::default())
     }
 
-    /// Its major and minor version.
-    pub(crate) fn version(&self) -> (i32, i32) {
-        self.version
-    }
-
     /// The first NVRTC that meets the needs. The GPUs of one machine may need different ones.
     pub(crate) fn find(needs: Needs) -> Result<&'static Self> {
         static FOUND: Mutex<Vec<&'static Nvrtc>> = Mutex::new(Vec::new());

@@ -81,14 +81,12 @@ fn default_choices(path: &str, target: &Target) -> Vec<Candidate> {
 
 /// Compiles a kernel, and says what is wrong with it.
 fn compile(compiler: &CudaCompiler, kernel: &Kernel) -> Result<(), String> {
-    let is_tuned = spills::is_tuned(kernel);
-    let compiled = if is_tuned { compiler.compile_with_log(kernel) } else { compiler.compile_unoptimised(kernel) };
-    let log = compiled.map_err(|error| error.to_string())?.log;
+    let log = compiler.compile_with_log(kernel).map_err(|error| error.to_string())?.log;
     // The assembler says "Potential Performance Loss" when it has to serialise wgmma or ignore setmaxnreg.
     if log.contains("warning") || log.contains("Performance Loss") {
         return Err(format!("{kernel}\n{log}"));
     }
-    if !is_tuned {
+    if !spills::is_tuned(kernel) {
         return Ok(());
     }
     let usage = log.lines().filter(|line| line.contains("spill") || line.contains("Used")).map(str::trim);

@@ -50,6 +50,13 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
         reason: SCORE_TERMS,
     },
     KnownSpill { entry: "attention_sm90_key_gradients", settings: &[("SLICES", "2")], bytes: 8, reason: SLICED_HEADS },
+    KnownSpill { entry: "attention_sm90_forward", settings: &[("HAS_DROPOUT", "1")], bytes: 8, reason: SCORE_TERMS },
+    KnownSpill {
+        entry: "igemm_sm80",
+        settings: &[("WIDE", "1")],
+        bytes: 16,
+        reason: "beyond 2^31 elements each of a thread's offsets takes two registers, beside 128 accumulators",
+    },
     KnownSpill {
         entry: "rnn_persistent",
         settings: &[("HIDDEN", "128"), ("T", "f32")],
