@@ -61,7 +61,8 @@ def with_reference(model, device, dtype=torch.float32):
                 for tensor in (*norm.parameters(recurse=False), *norm.buffers(recurse=False)):
                     if tensor.is_floating_point():
                         tensor.uniform_(0.5, 1.5)
-    reference = copy.deepcopy(model.to(dtype)).double()
+    # A test may bring the same model again, from the device.
+    reference = copy.deepcopy(model.to("cpu", dtype)).double()
     return model.to(device), reference
 
 
