@@ -3,7 +3,7 @@
 use oxidnn_check::Selftest;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{GpuInfo, Kernel};
-use oxidnn_core::plan::Candidates;
+use oxidnn_core::plan::{Candidate, Candidates};
 use oxidnn_cuda::target_names;
 use oxidnn_registry::OPS;
 
@@ -19,6 +19,34 @@ fn every_solution_fits_its_target() {
                     assert!(kernel.shared_bytes() <= gpu.shared_bytes, "{name}: {kernel}");
                     assert!(kernel.cluster_blocks() <= gpu.cluster_blocks, "{name}: {kernel}");
                 }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_large_product_checks_its_matrix_kernels_on_a_small_one() {
+    let lines = [
+        "linearfp16 -m 12608 -k 768 -n 3072",
+        "linearbfp16 -m 64x197 -k 768 -n 3072 --post_ops bias,save,gelu,residual -F 1",
+        "gemmfp16 --a 4096x1024 --b 1024x4096 --post_ops bias,relu",
+    ];
+    for name in ["gfx1100", "gfx942"] {
+        let target = Target::Gpu(oxidnn_backends::target(name).unwrap());
+        for line in lines {
+            let words = Vec::from_iter(line.split_whitespace().map(String::from));
+            let job = oxidnn_miopen::bases::parse(&words, Default::default());
+            for step in job.unwrap_or_else(|why| panic!("{}", why.message())).steps {
+                let small = step.case.problem.miniature().unwrap_or_else(|| panic!("{line} has no small form"));
+                assert!(small.work().flops < 1e8, "{line}");
+                let wave_families = |candidate: &Candidate| {
+                    let kernels = candidate.solution().kernels().into_iter();
+                    Vec::from_iter(kernels.filter(|it| it.entry() == "igemm_wave").map(Kernel::family))
+                };
+                let wanted = wave_families(&Candidates::of(&*step.case.problem, &target).offered[0]);
+                assert!(!wanted.is_empty(), "{line} takes no matrix kernel on {name}");
+                let offered = Candidates::of(&*small, &target).offered;
+                assert!(offered.iter().any(|it| wave_families(it) == wanted), "{line} on {name}: {wanted:?}");
             }
         }
     }

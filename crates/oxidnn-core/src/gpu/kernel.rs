@@ -214,7 +214,7 @@ impl Kernel {
     }
 
     /// What it has in common with the variants that differ only in numbers: its entry, and its types and modes.
-    pub(crate) fn family(&self) -> String {
+    pub fn family(&self) -> String {
         let mut family = self.entry().to_owned();
         for (name, value) in &self.identity.settings {
             if let Setting::Text(text) = value {

@@ -14,7 +14,7 @@ use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
 use crate::post_ops::{EightBit, PostOp, PostOps, default_output_type, output_operand};
-use crate::product::{Product, output_shape, product_shape, transposed};
+use crate::product::{Product, corners, output_shape, product_shape, transposed};
 
 named_enum! {
     /// What is computed. A gradient is summed over the batch axes along which its tensor was broadcast.
@@ -176,18 +176,9 @@ impl Problem for Gemm {
         self.product.work()
     }
 
-    /// A corner of each matrix, unless the post-ops no longer fit that. Each length keeps its remainder modulo 8, which
-    /// selects kernels.
     fn miniature(&self) -> Option<Arc<dyn Problem>> {
-        let [a, b, c] = self.tensors.map(|desc| {
-            let cut = |(axis, &length): (usize, &usize)| match desc.rank() - axis {
-                1 | 2 => length.min(256 + length % 8),
-                _ => length.min(2),
-            };
-            let shape = Vec::from_iter(desc.shape().iter().enumerate().map(cut));
-            TensorDesc::strided(desc.dtype(), &shape, desc.strides()).ok().map(|it| it.aligned_to(desc.alignment()))
-        });
-        Some(Arc::new(Self::new(self.pass, [a?, b?, c?], self.post_ops.clone(), self.product.allow_tf32).ok()?))
+        let (tensors, post_ops) = corners(self.tensors, &self.post_ops).ok()?;
+        Some(Arc::new(Self::new(self.pass, tensors, post_ops, self.product.allow_tf32).ok()?))
     }
 }
 

@@ -3,6 +3,8 @@
 #[cfg(feature = "generators")]
 mod random;
 
+use std::sync::Arc;
+
 use oxidnn_core::device::Target;
 use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
 use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
@@ -13,7 +15,7 @@ use oxidnn_ops::{register, settings};
 
 use crate::conv::Pass;
 use crate::post_ops::{PostOp, PostOps, default_output_type, output_operand};
-use crate::product::{Product, output_shape, transposed, with_rank};
+use crate::product::{Product, corners, output_shape, transposed, with_rank};
 
 /// One pass of a layer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -164,6 +166,12 @@ impl Problem for Linear {
 
     fn work(&self) -> Work {
         self.product.work()
+    }
+
+    fn miniature(&self) -> Option<Arc<dyn Problem>> {
+        let (tensors, post_ops) = corners(self.tensors, &self.post_ops).ok()?;
+        let Product { allow_tf32, packs_b, .. } = self.product;
+        Some(Arc::new(Self::new(self.pass, tensors, post_ops, allow_tf32, packs_b).ok()?))
     }
 }
 

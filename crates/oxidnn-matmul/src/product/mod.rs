@@ -132,3 +132,17 @@ impl Product {
         Work { flops: 2.0 * sums as f64 * self.terms() as f64, bytes: bytes as f64 }
     }
 }
+
+/// A corner of each of a problem's matrices, and of its post-ops' tensors, for a self-check. Each length keeps its
+/// remainder modulo 8, which selects kernels.
+pub fn corners([a, b, c]: [TensorDesc; 3], post_ops: &PostOps) -> Result<([TensorDesc; 3], PostOps)> {
+    let corner = |desc: &TensorDesc| {
+        let cut = |(axis, &length): (usize, &usize)| match desc.rank() - axis {
+            1 | 2 => length.min(256 + length % 8),
+            _ => length.min(2),
+        };
+        let shape = Vec::from_iter(desc.shape().iter().enumerate().map(cut));
+        TensorDesc::strided(desc.dtype(), &shape, desc.strides()).map(|it| it.aligned_to(desc.alignment()))
+    };
+    Ok(([corner(&a)?, corner(&b)?, corner(&c)?], post_ops.map_tensors(|_, _, desc| corner(desc))?))
+}
