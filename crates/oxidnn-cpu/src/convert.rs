@@ -175,7 +175,7 @@ mod f16c {
 
 /// Rounds to the nearest, with ties to even. Unlike `half`'s conversion it has no branch, so it vectorises.
 #[inline(always)]
-fn round_to_bf16(value: f32) -> u16 {
+pub(crate) fn round_to_bf16(value: f32) -> u16 {
     let bits = value.to_bits();
     let rounded = bits.wrapping_add(0x7fff).wrapping_add(bits >> 16 & 1);
     let quiet_nan = bits | 1 << 22;
@@ -185,7 +185,7 @@ fn round_to_bf16(value: f32) -> u16 {
 
 /// Rounds to the nearest, with ties to even, and saturates. NaN gives zero. Unlike a cast it vectorises.
 #[inline(always)]
-fn round_to_int8(value: f32) -> i8 {
+pub(crate) fn round_to_int8(value: f32) -> i8 {
     /// Adding this to a small number leaves the nearest integer in the low bits of the sum.
     const ROUNDING_OFFSET: f32 = (3 << 22) as f32;
     let number = if value.is_nan() { 0.0 } else { value };

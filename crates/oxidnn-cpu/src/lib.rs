@@ -4,6 +4,7 @@
 
 mod convert;
 pub mod dot;
+pub mod element;
 pub mod gemm;
 pub mod math;
 pub mod planar;

@@ -139,6 +139,24 @@ impl<S: Simd> Vector<S> {
         self.with(simd.select_f32s(is_less, then.lanes(simd), otherwise.lanes(simd)))
     }
 
+    /// The same where a lane is at most `bound`.
+    #[inline(always)]
+    pub fn if_at_most(self, bound: impl Operand<S>, then: impl Operand<S>, otherwise: impl Operand<S>) -> Self {
+        let simd = self.simd;
+        let is_at_most = simd.less_than_or_equal_f32s(self.lanes, bound.lanes(simd));
+        self.with(simd.select_f32s(is_at_most, then.lanes(simd), otherwise.lanes(simd)))
+    }
+
+    /// Converts lanes that hold the bits of int32 values.
+    #[inline(always)]
+    pub fn integers_as_floats(mut self) -> Self {
+        let lanes: &mut [f32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut self.lanes));
+        for lane in lanes {
+            *lane = lane.to_bits() as i32 as f32;
+        }
+        self
+    }
+
     /// The sum of the lanes.
     #[inline(always)]
     pub fn sum(self) -> f32 {
@@ -146,7 +164,7 @@ impl<S: Simd> Vector<S> {
     }
 }
 
-/// The first lanes of a vector.
+/// Some neighbouring lanes of a vector.
 #[derive(Clone, Copy)]
 pub struct Mask<S: Simd> {
     simd: S,
@@ -158,6 +176,15 @@ impl<S: Simd> Mask<S> {
     #[inline(always)]
     pub fn first(simd: S, count: usize) -> Self {
         Self { simd, mask: simd.mask_between_m32s(0, count.min(S::F32_LANES) as u32) }
+    }
+
+    /// The lanes that are within a row of `length`, if the first is at `start`. Both must fit in 31 bits.
+    #[inline(always)]
+    pub fn within(simd: S, start: isize, length: usize) -> Self {
+        const LANES: [u32; 16] = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15];
+        // Places before the row wrap around.
+        let places = simd.add_u32s(S::as_simd_u32s(&LANES).0[0], simd.splat_u32s(start as u32));
+        Self { simd, mask: MemMask::new(simd.less_than_u32s(places, simd.splat_u32s(length as u32))) }
     }
 
     /// Reads these lanes. The others are zeros.

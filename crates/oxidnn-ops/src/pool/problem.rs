@@ -144,6 +144,7 @@ impl Op for PoolProblem {
         Solver::cpu(1004, "pool_cpu_channels", cpu::channels::solve),
         Solver::cpu(1005, "pool_cpu_means", cpu::means::solve),
         Solver::cpu(1006, "pool_cpu_maxima", cpu::maxima::solve),
+        Solver::cpu(1008, "pool_cpu_plane_maxima", cpu::plane_maxima::solve),
         Solver::gpu(1007, "pool_reduction", gpu::reduction::solve),
     ];
 }

@@ -16,7 +16,7 @@ use pulp::Simd;
 
 use super::taps::{AxisTaps, Tap};
 use super::totals::CompensatedSums;
-use super::{NO_ELEMENT, Row, Tensors, blocks, gathered_terms, written_lengths};
+use super::{NO_ELEMENT, Row, Tensors, blocks, gathered_terms, update_maxima, written_lengths};
 use crate::pool::{PoolMode, PoolProblem};
 
 const VECTORS: usize = 4;
@@ -69,11 +69,7 @@ impl Task<'_> {
                     let values = unsafe { read::<S>(image, plane + source.offset, x[1], count) };
                     for ((result, argmax), value) in results.iter_mut().zip(&mut argmaxes).zip(values) {
                         if self.is_max {
-                            // This is `update_maximum` on vectors.
-                            let is_nan = simd.not_m32s(simd.equal_f32s(value, value));
-                            let wins = simd.or_m32s(simd.greater_than_f32s(value, *result), is_nan);
-                            *result = simd.select_f32s(wins, value, *result);
-                            *argmax = simd.select_u32s(wins, simd.splat_u32s(source.argmax as u32), *argmax);
+                            update_maxima(simd, result, argmax, value, source.argmax);
                         } else {
                             *result = simd.add_f32s(*result, value);
                         }

@@ -2,8 +2,9 @@
 //!
 //! Forward   With channels last. A few vectors of channels stay in registers through a window, and the last is masked.
 //! Backward  Each gradient is added where its index points, which is as little work for a large window as for a small one.
-//!           A task clears and fills whole planes, so the order of the additions is fixed.
+//!           A task clears and fills bands of rows that fit in L2, so the order of the additions is fixed.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use bytemuck::cast_slice;
@@ -15,12 +16,18 @@ use oxidnn_cpu::vector::{Mask, Vector};
 use oxidnn_cpu::{CpuInfo, items_per_task, runs};
 use pulp::Simd;
 
-use super::{NO_ELEMENT, Tensors, accepts_boxes, blocks, window};
+use super::taps::AxisTaps;
+use super::{NO_ELEMENT, Tensors, accepts_boxes, blocks, update_maxima, window};
+use crate::pool::axis::Axis;
 use crate::pool::{PoolMode, PoolProblem};
 
 const VECTORS: usize = 4;
 /// The indices that are read at a time, and with channels last the channels that are cleared and filled together.
 const RUN: usize = 128;
+/// About the elements of dx in a band.
+const BAND: usize = 1 << 15;
+/// Each band looks at all rows of y, so there are few.
+const MOST_BANDS: usize = 64;
 
 struct Maxima {
     problem: PoolProblem,
@@ -32,7 +39,8 @@ pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
     let [_, height, width] = &pooling.axes;
     Decline::unless(pooling.mode == PoolMode::Max, "a maximum")?;
     accepts_boxes(problem)?;
-    Decline::unless(pooling.indices.is_none() || pooling.names_by_image(), "indices that point into the image")?;
+    let most_elements = pooling.taps().max(height.input * width.input);
+    Decline::unless_at_most("the elements of a plane and of a window", most_elements, i32::MAX as usize)?;
     let [x, y, _] = pooling.strides();
     let is_last = pooling.channels_are_fastest() && x[1] == 1;
     if problem.backward {
@@ -46,14 +54,52 @@ pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
     boxed([Maxima { problem: problem.clone(), cpu: *cpu }])
 }
 
+/// The part of a window that lies in the input, along one axis.
+#[derive(Clone, Copy)]
+struct Span {
+    start: i32,
+    length: i32,
+    /// This axis's part of the index of its first element.
+    argmax: i32,
+}
+
+/// The spans along an axis, in arrays that vectors can read.
+struct Spans([Vec<i32>; 3]);
+
+impl Spans {
+    fn new(axis: &Axis, taps: &AxisTaps) -> Result<Self> {
+        let mut arrays = [(); 3].map(|()| Vec::new());
+        for array in &mut arrays {
+            *array = memory::with_capacity(axis.output)?;
+        }
+        for output in 0..axis.output {
+            let window = window(axis, output);
+            arrays[0].push(window.start as i32);
+            arrays[1].push(window.len() as i32);
+            arrays[2].push(taps.taps(output).get(0).argmax);
+        }
+        Ok(Self(arrays))
+    }
+
+    fn len(&self) -> usize {
+        self.0[0].len()
+    }
+
+    #[inline(always)]
+    fn get(&self, output: usize) -> Span {
+        Span { start: self.0[0][output], length: self.0[1][output], argmax: self.0[2][output] }
+    }
+}
+
 /// What the tasks of a run share.
 struct Run {
     tensors: Tensors,
-    /// The windows along the height and along the width, and the width of x.
-    rows: Vec<Range<usize>>,
-    columns: Vec<Range<usize>>,
+    rows: Spans,
+    columns: Spans,
+    /// The width of x.
     width: usize,
-    area: usize,
+    /// What a row adds to an index.
+    pitch: i32,
 }
 
 /// An element of y: its sample, channel, row and column.
@@ -72,26 +118,23 @@ impl Run {
     #[inline(always)]
     unsafe fn forward<S: Simd, const N: usize>(&self, simd: S, at @ [sample, channel, row, column]: At, count: usize) {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
-        let [rows, columns] = [self.rows[row].clone(), self.columns[column].clone()];
+        let [rows, columns] = [self.rows.get(row), self.columns.get(column)];
         let last = Mask::first(simd, count - (N - 1) * S::F32_LANES);
         let mask = |vector: usize| (vector + 1 == N).then_some(last);
-        let is_empty = rows.is_empty() || columns.is_empty();
-        let first = if is_empty { NO_ELEMENT as u32 } else { (rows.start * self.width + columns.start) as u32 };
+        let is_empty = rows.length == 0 || columns.length == 0;
+        let first = if is_empty { NO_ELEMENT } else { rows.argmax + columns.argmax };
+        let corner = offset(x, [sample, channel, rows.start as usize, columns.start as usize]);
         let mut maxima = [Vector::splat(simd, f32::NEG_INFINITY); N];
-        let mut argmaxes = [simd.splat_u32s(first); N];
+        let mut argmaxes = [simd.splat_u32s(first as u32); N];
         // SAFETY: windows lie in x, and the caller vouches for these channels.
         unsafe {
-            for row in rows {
-                for column in columns.clone() {
-                    let from = image.data.cast::<f32>().add(offset(x, [sample, channel, row, column]));
-                    let index = simd.splat_u32s((row * self.width + column) as u32);
+            for row in 0..rows.length {
+                for column in 0..columns.length {
+                    let from = image.data.cast::<f32>().add(corner + row as usize * x[3] + column as usize * x[4]);
+                    let argmax = first + row * self.pitch + column;
                     for vector in 0..N {
-                        // This is `update_maximum` on vectors.
-                        let value = Vector::load_if(simd, mask(vector), from.add(vector * S::F32_LANES)).lanes;
-                        let is_nan = simd.not_m32s(simd.equal_f32s(value, value));
-                        let wins = simd.or_m32s(simd.greater_than_f32s(value, maxima[vector].lanes), is_nan);
-                        maxima[vector].lanes = simd.select_f32s(wins, value, maxima[vector].lanes);
-                        argmaxes[vector] = simd.select_u32s(wins, index, argmaxes[vector]);
+                        let values = Vector::load_if(simd, mask(vector), from.add(vector * S::F32_LANES)).lanes;
+                        update_maxima(simd, &mut maxima[vector].lanes, &mut argmaxes[vector], values, argmax);
                     }
                 }
             }
@@ -129,71 +172,77 @@ impl Run {
         }
     }
 
-    /// Writes some planes of a sample of dx: at most a run of them, and only one unless the channels are last.
+    /// The pixel that an index names, counted through the plane, if it is in these spans. Else it is negative.
+    #[inline(always)]
+    fn pixel(&self, index: i32, rows: Span, columns: Span, per_pitch: f64) -> i32 {
+        // Anything before the spans wraps around.
+        let distance = index.wrapping_sub(rows.argmax).wrapping_sub(columns.argmax);
+        // SAFETY: the quotient is no larger than the distance. Unlike a division or a cast, this vectorises.
+        let row = unsafe { ((f64::from(distance) + 0.5) * per_pitch).to_int_unchecked::<i32>() };
+        let column = distance.wrapping_sub(row.wrapping_mul(self.pitch));
+        let is_inside = (distance >= 0) & (row < rows.length) & (column < columns.length);
+        let first_of_row = rows.start.wrapping_add(row).wrapping_mul(self.width as i32);
+        select_unpredictable(is_inside, first_of_row.wrapping_add(columns.start).wrapping_add(column), -1)
+    }
+
+    /// Writes a band of some planes of a sample of dx: at most a run of them, and only one unless the channels are last.
     ///
     /// # Safety
-    /// Those planes must exist, and be this thread's to write.
+    /// Those elements must exist, and be this thread's to write.
     #[inline(always)]
-    unsafe fn backward(&self, sample: usize, channels: Range<usize>, is_last: bool, indices: &mut [i32; RUN]) {
-        let Tensors { image, pooled, strides: [x, y, index_strides], .. } = self.tensors;
+    unsafe fn backward(
+        &self,
+        sample: usize,
+        [channels, band]: [Range<usize>; 2],
+        is_last: bool,
+        pixels: &mut [i32; RUN],
+    ) {
+        let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let dx = image.data.cast::<f32>().wrapping_add(offset(x, [sample, channels.start, 0, 0]));
-        let width = Divisor::new(self.width);
-        // SAFETY: the caller's promise, and an index is used only if it lies in its window, and so in the plane.
+        let per_pitch = 1.0 / f64::from(self.pitch);
+        let own = band.start * self.width..band.end * self.width;
+        // SAFETY: the caller's promise, and an index is used only if it lies in the band.
         unsafe {
             if x[4] == channels.len() {
-                dx.write_bytes(0, self.area * channels.len());
+                dx.add(own.start * x[4]).write_bytes(0, own.len() * channels.len());
             } else {
-                (0..self.area).for_each(|pixel| dx.add(pixel * x[4]).write_bytes(0, channels.len()));
+                own.for_each(|pixel| dx.add(pixel * x[4]).write_bytes(0, channels.len()));
             }
-            let send = |index: i32, [rows, columns]: [&Range<usize>; 2], from: *const f32, to: *mut f32| {
-                // Anything before the window, or negative, wraps around.
-                let distance = (index as u32).wrapping_sub((rows.start * self.width + columns.start) as u32);
-                if index >= 0
-                    && (distance as usize) < rows.len() * self.width
-                    && width.remainder(distance) < columns.len()
-                {
-                    *to.add(index as usize * x[4]) += *from;
+            for row in 0..self.rows.len() {
+                let whole = self.rows.get(row);
+                let start = whole.start.max(band.start as i32);
+                let length = (whole.start + whole.length).min(band.end as i32) - start;
+                if length <= 0 {
+                    continue;
                 }
-            };
-            for (row, rows) in self.rows.iter().enumerate() {
+                let rows = Span { start, length, argmax: whole.argmax + (start - whole.start) * self.pitch };
                 for part in blocks(0..self.columns.len(), if is_last { 1 } else { RUN }) {
                     let at = [sample, channels.start, row, part.start];
-                    let dy = pooled.data.cast::<f32>().add(offset(y, at));
+                    let (axis, count) = if is_last { (1, channels.len()) } else { (4, part.len()) };
+                    let pixels = &mut pixels[..count];
+                    indices.read(offset(index_strides, at), index_strides[axis], pixels);
                     if is_last {
-                        let indices = &mut indices[..channels.len()];
-                        self.tensors.indices.read(offset(index_strides, at), index_strides[1], indices);
-                        let window = [&rows.clone(), &self.columns[part.start].clone()];
-                        for (channel, &index) in indices.iter().enumerate() {
-                            send(index, window, dy.add(channel * y[1]), dx.add(channel));
-                        }
+                        let columns = self.columns.get(part.start);
+                        pixels.iter_mut().for_each(|index| *index = self.pixel(*index, rows, columns, per_pitch));
                     } else {
-                        let indices = &mut indices[..part.len()];
-                        self.tensors.indices.read(offset(index_strides, at), index_strides[4], indices);
-                        for (column, (&index, columns)) in indices.iter().zip(&self.columns[part]).enumerate() {
-                            send(index, [rows, columns], dy.add(column * y[4]), dx);
+                        let [starts, lengths, argmaxes] =
+                            self.columns.0.each_ref().map(|it| &it[part.start..][..count]);
+                        for (at, index) in pixels.iter_mut().enumerate() {
+                            let columns = Span { start: starts[at], length: lengths[at], argmax: argmaxes[at] };
+                            *index = self.pixel(*index, rows, columns, per_pitch);
                         }
+                    }
+                    let dy = pooled.data.cast::<f32>().add(offset(y, at));
+                    let (dy_step, dx_step) = (y[axis], usize::from(is_last));
+                    // A gradient for another band goes nowhere, with no branch to mispredict.
+                    let mut nowhere = 0.0;
+                    for (at, &pixel) in pixels.iter().enumerate() {
+                        let to = dx.wrapping_add((pixel as usize).wrapping_mul(x[4]).wrapping_add(at * dx_step));
+                        *select_unpredictable(pixel >= 0, to, &raw mut nowhere) += *dy.add(at * dy_step);
                     }
                 }
             }
         }
-    }
-}
-
-/// Takes remainders with two multiplications (Lemire, Kaser and Kurz, "Faster remainder by direct computation").
-#[derive(Clone, Copy)]
-struct Divisor {
-    value: u64,
-    inverse: u64,
-}
-
-impl Divisor {
-    fn new(value: usize) -> Self {
-        Self { value: value as u64, inverse: (u64::MAX / value as u64).wrapping_add(1) }
-    }
-
-    #[inline(always)]
-    fn remainder(self, dividend: u32) -> usize {
-        ((u128::from(self.inverse.wrapping_mul(dividend.into())) * u128::from(self.value)) >> 64) as usize
     }
 }
 
@@ -206,7 +255,7 @@ impl Solution for Maxima {
         let pooling = &self.problem.pooling;
         let channels = pooling.x.shape()[1];
         let cycles = match self.problem.backward {
-            true => 0.1 * pooling.x.len() as f64 + 4.0 * pooling.y.len() as f64,
+            true => 0.1 * pooling.x.len() as f64 + 2.5 * pooling.y.len() as f64,
             false => {
                 (pooling.y.len() / channels * channels.div_ceil(self.cpu.isa.lanes())) as f64 * pooling.taps() as f64
             }
@@ -217,13 +266,19 @@ impl Solution for Maxima {
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let pooling = &self.problem.pooling;
         let [_, height, width] = &pooling.axes;
-        let [rows, columns] = [height, width].map(|axis| memory::collect((0..axis.output).map(|at| window(axis, at))));
-        let tensors = Tensors::new(&self.problem, call);
-        let run = Run { tensors, rows: rows?, columns: columns?, width: width.input, area: height.input * width.input };
+        let [_, heights, widths] = &AxisTaps::for_each_axis(pooling);
+        let run = Run {
+            tensors: Tensors::new(&self.problem, call),
+            rows: Spans::new(height, heights)?,
+            columns: Spans::new(width, widths)?,
+            width: width.input,
+            pitch: pooling.name_pitches()[1] as i32,
+        };
+        let area = height.input * width.input;
         let [samples, channels] = [0, 1].map(|axis| pooling.x.shape()[axis]);
         if !self.problem.backward {
             let pixels = samples * height.output * width.output;
-            let per_task = items_per_task(&self.cpu, pixels, channels * pooling.taps().min(run.area).div_ceil(2));
+            let per_task = items_per_task(&self.cpu, pixels, channels * pooling.taps().min(area).div_ceil(2));
             call.pool().for_each_range(pixels, per_task, |pixels| {
                 // SAFETY: the caller's promise, and the ranges do not overlap.
                 dispatch!(self.cpu.isa, |simd| unsafe { run.forward_pixels(simd, pixels, channels) });
@@ -233,13 +288,18 @@ impl Solution for Maxima {
         let is_last = pooling.channels_are_fastest();
         let together = if is_last { RUN } else { 1 };
         let parts = channels.div_ceil(together);
-        let per_task = items_per_task(&self.cpu, samples * parts, together.min(channels) * run.area);
-        call.pool().for_each_range(samples * parts, per_task, |items| {
-            let indices = &mut [0; RUN];
+        // A window that two bands share is read by both, so a band is several windows high.
+        let row = together.min(channels) * width.input;
+        let band = (BAND / row).max(8 * height.window.size).max(height.input.div_ceil(MOST_BANDS)).min(height.input);
+        let bands = height.input.div_ceil(band);
+        let count = samples * bands * parts;
+        call.pool().for_each_range(count, items_per_task(&self.cpu, count, band * row), |items| {
+            let pixels = &mut [0; RUN];
             dispatch!(self.cpu.isa, |_simd| for item in items {
-                let first = item % parts * together;
-                // SAFETY: the caller's promise, and each item has planes of its own.
-                unsafe { run.backward(item / parts, first..channels.min(first + together), is_last, indices) };
+                let [first, top] = [item % parts * together, item / parts % bands * band];
+                let own = [first..channels.min(first + together), top..height.input.min(top + band)];
+                // SAFETY: the caller's promise, and each item has elements of its own.
+                unsafe { run.backward(item / parts / bands, own, is_last, pixels) };
             });
         });
         Ok(())

@@ -8,6 +8,7 @@ use std::ops::Range;
 use oxidnn_core::cost::Cost;
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, dispatch, memory};
+use oxidnn_cpu::element::Element;
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::vector::Vector;
 use oxidnn_cpu::{CpuInfo, for_each_vector, items_per_task, runs, try_with_scratch};
@@ -15,7 +16,7 @@ use pulp::Simd;
 
 use super::{accepts_boxes, window, written_lengths};
 use crate::pool::axis::Axis;
-use crate::pool::{PoolMode, PoolProblem};
+use crate::pool::{PoolMode, PoolProblem, Window};
 
 /// A row is cut into blocks whose lines have about this many elements.
 const LINE: usize = 1 << 12;
@@ -84,9 +85,62 @@ struct Block<'a> {
     pixel: usize,
     columns: Range<usize>,
     span: Range<usize>,
+    comb: Option<Comb>,
+}
+
+/// With one element in a pixel and evenly spaced windows, vectors can run along the results. The weighted line is then
+/// laid out among zeros, so that result `r` is the sum of the `taps` elements from `r * stride` on.
+#[derive(Clone, Copy)]
+struct Comb {
+    taps: usize,
+    stride: usize,
+    /// The place of the source's first column for the first result, and the step to the next column.
+    origin: isize,
+    spacing: usize,
+}
+
+impl Comb {
+    fn of(problem: &PoolProblem, pixel: usize) -> Option<Self> {
+        let Axis { window: Window { size: taps, stride, pad_before, .. }, uneven, input, .. } = problem.pooling.axes[2];
+        let comb = match problem.backward {
+            false => Self { taps, stride, origin: pad_before as isize, spacing: 1 },
+            true => Self { taps, stride: 1, origin: taps as isize - 1 - pad_before as isize, spacing: stride },
+        };
+        (pixel == 1 && !uneven && stride <= 2 && taps <= LONGEST_CHAIN.min(4 * input)).then_some(comb)
+    }
+
+    /// The floats that some results read, in whole vectors.
+    fn floats(&self, results: usize) -> usize {
+        self.stride * results.next_multiple_of(16) + self.taps
+    }
 }
 
 impl Block<'_> {
+    #[inline(always)]
+    fn write_windows<S: Simd>(&self, simd: S, comb: Comb, padded: &[f32], row_scale: f32, to: &mut [f32]) {
+        let scales = &self.sums[1].scales[self.columns.clone()];
+        assert!(padded.len() >= comb.floats(to.len()) && scales.len() == to.len());
+        for first in (0..to.len()).step_by(S::F32_LANES) {
+            let mut sum = Vector::splat(simd, 0.0);
+            let count = to.len() - first;
+            // SAFETY: the lengths were just checked.
+            unsafe {
+                for tap in 0..comb.taps {
+                    let from = padded.as_ptr().add(first * comb.stride + tap);
+                    let values = Vector::load(simd, from);
+                    sum = sum
+                        + if comb.stride == 1 {
+                            values
+                        } else {
+                            values.even_lanes(Vector::load(simd, from.add(S::F32_LANES)))
+                        };
+                }
+                let scale = f32::load(simd, scales.as_ptr().add(first), count) * row_scale;
+                f32::store(sum * scale, to.as_mut_ptr().add(first), count);
+            }
+        }
+    }
+
     /// Writes this block of a row, whose terms in the source start at `first` and are `stride` apart.
     ///
     /// # Safety
@@ -97,7 +151,7 @@ impl Block<'_> {
         simd: S,
         row: usize,
         (first, stride): (*const f32, usize),
-        line: &mut [f32],
+        [line, padded]: [&mut [f32]; 2],
         to: &mut [f32],
     ) {
         let &Self { sums: [rows, columns], pixel, .. } = self;
@@ -108,6 +162,15 @@ impl Block<'_> {
         let terms = rows.terms[row].clone();
         let weights = &rows.weights[terms.clone()];
         let first = first.wrapping_add(terms.start * stride);
+        let column_weights = &columns.weights[self.span.clone()];
+        // The place of the span in the padded line. Its columns are all terms of this block, so they lie within that.
+        let place = |comb: Comb| {
+            (self.span.start * comb.spacing).wrapping_add_signed(comb.origin) - self.columns.start * comb.stride
+        };
+        let sums = match self.comb {
+            Some(comb @ Comb { spacing: 1, .. }) => &mut padded[place(comb)..],
+            _ => &mut *line,
+        };
         for_each_vector!(simd, length, |at| {
             let mut sum = Vector::splat(simd, 0.0);
             for (term, &weight) in weights.iter().enumerate() {
@@ -116,14 +179,20 @@ impl Block<'_> {
                     .load(unsafe { std::slice::from_raw_parts(first.add(term * stride), length) })
                     .mul_add(weight, sum);
             }
-            at.store(line, sum)
+            at.store(sums, if self.comb.is_some() { sum * at.load(column_weights) } else { sum })
         });
+        let row_scale = rows.scales[row];
+        if let Some(comb) = self.comb {
+            if comb.spacing > 1 {
+                padded[place(comb)..].iter_mut().step_by(comb.spacing).zip(&*line).for_each(|(to, sum)| *to = *sum);
+            }
+            return self.write_windows(simd, comb, padded, row_scale, to);
+        }
         let results = columns.terms[self.columns.clone()].iter().zip(&columns.scales[self.columns.clone()]);
         let run = |terms: &Range<usize>| {
             let start = terms.start.saturating_sub(self.span.start);
             (&line[start * pixel..][..terms.len() * pixel], &columns.weights[terms.clone()])
         };
-        let row_scale = rows.scales[row];
         if pixel == 1 {
             for ((terms, scale), to) in results.zip(to) {
                 let (values, weights) = run(terms);
@@ -155,7 +224,14 @@ impl Means {
     /// # Safety
     /// The call must hold the problem's tensors, and this block of these rows must be this thread's to write.
     #[inline(always)]
-    unsafe fn write_rows<S: Simd>(&self, simd: S, call: &Call, block: &Block, rows: Range<usize>, line: &mut [f32]) {
+    unsafe fn write_rows<S: Simd>(
+        &self,
+        simd: S,
+        call: &Call,
+        block: &Block,
+        rows: Range<usize>,
+        [line, padded]: [&mut [f32]; 2],
+    ) {
         let [x, y, _] = self.problem.pooling.strides();
         let [image, pooled] = self.problem.names().map(|name| call.tensor(name).cast::<f32>());
         let [(from, source), (to, result)] =
@@ -175,7 +251,13 @@ impl Means {
                     if self.problem.backward && row > first && vertical.terms[row] == vertical.terms[row - 1] {
                         to.copy_from_nonoverlapping(to.sub(result[3]), length);
                     } else {
-                        block.write(simd, row, (from, source[3]), line, std::slice::from_raw_parts_mut(to, length));
+                        block.write(
+                            simd,
+                            row,
+                            (from, source[3]),
+                            [line, padded],
+                            std::slice::from_raw_parts_mut(to, length),
+                        );
                     }
                 }
             }
@@ -196,7 +278,10 @@ impl Solution for Means {
             |axis: Axis, written: usize| (axis.output * axis.window.size.min(axis.input)) as f64 / written as f64;
         let read_width = if self.problem.backward { width.output } else { width.input };
         let vertical = vectors(read_width * self.pixel) * (2.0 + 1.5 * terms(height, written_height));
-        let horizontal = written_width as f64 * vectors(self.pixel) * (3.0 + terms(width, written_width));
+        let horizontal = match Comb::of(&self.problem, self.pixel) {
+            Some(comb) => 15.0 + vectors(written_width) * (3 + comb.taps * comb.stride) as f64,
+            None => written_width as f64 * vectors(self.pixel) * (3.0 + terms(width, written_width)),
+        };
         let distinct = if self.problem.backward { (2 * height.output).min(height.input) } else { height.output };
         let each_row = (vertical + horizontal + 20.0) * distinct as f64 / written_height as f64;
         self.cpu.parallel(1, self.rows() as f64 * each_row / self.cpu.threads as f64)
@@ -209,6 +294,7 @@ impl Solution for Means {
         let written = sums[1].terms.len();
         let blocks = (width.input * self.pixel).div_ceil(LINE).min(written);
         let rows = self.rows();
+        let comb = Comb::of(problem, self.pixel);
         let elements = problem.pooling.x.len().max(problem.pooling.y.len()).div_ceil(rows * blocks);
         call.pool().try_for_each_range(rows * blocks, items_per_task(&self.cpu, rows * blocks, elements), |items| {
             // A task takes its share of the rows, or of one row's blocks.
@@ -218,10 +304,12 @@ impl Solution for Means {
                     return Ok(());
                 }
                 let columns = written * index / blocks..written * (index + 1) / blocks;
-                let block = Block { sums, pixel: self.pixel, span: sums[1].span(columns.clone()), columns };
-                try_with_scratch([block.span.len() * self.pixel], |[line]| {
+                let block = Block { sums, pixel: self.pixel, span: sums[1].span(columns.clone()), columns, comb };
+                let padded = comb.map_or(0, |comb| comb.floats(block.columns.len()));
+                try_with_scratch([block.span.len() * self.pixel, padded], |lines| {
+                    lines[1].fill(0.0);
                     // SAFETY: the caller's promise, and each block of each row is an item of one task.
-                    dispatch!(self.cpu.isa, |simd| unsafe { self.write_rows(simd, call, &block, first..end, line) });
+                    dispatch!(self.cpu.isa, |simd| unsafe { self.write_rows(simd, call, &block, first..end, lines) });
                 })
             })
         })

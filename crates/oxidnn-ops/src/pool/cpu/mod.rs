@@ -3,6 +3,7 @@
 pub mod channels;
 pub mod maxima;
 pub mod means;
+pub mod plane_maxima;
 pub mod rows;
 mod taps;
 mod totals;
@@ -14,6 +15,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Problem};
 use oxidnn_core::tensor::DType;
 use oxidnn_cpu::Floats;
+use pulp::Simd;
 
 use super::axis::Axis;
 use super::{PoolMode, PoolProblem, Pooling};
@@ -155,4 +157,13 @@ fn update_maximum(largest: &mut f32, index: &mut i32, value: f32, argmax: i32) {
     let wins = (value > *largest) | value.is_nan() | (*index == NO_ELEMENT);
     *largest = select_unpredictable(wins, value, *largest);
     *index = select_unpredictable(wins, argmax, *index);
+}
+
+/// The same for vectors, whose indices must start as those of the windows' first elements.
+#[inline(always)]
+fn update_maxima<S: Simd>(simd: S, largest: &mut S::f32s, indices: &mut S::u32s, values: S::f32s, argmax: i32) {
+    let is_nan = simd.not_m32s(simd.equal_f32s(values, values));
+    let wins = simd.or_m32s(simd.greater_than_f32s(values, *largest), is_nan);
+    *largest = simd.select_f32s(wins, values, *largest);
+    *indices = simd.select_u32s(wins, simd.splat_u32s(argmax as u32), *indices);
 }
