@@ -17,6 +17,7 @@ fn multiply(isa: Isa, product: Product, a: [u32; ROWS], b: impl Fn(usize) -> u32
         a_rows: &Vec::from_iter(0..ROWS),
         a_steps: &[0; STEPS],
         c_rows: &Vec::from_iter((0..ROWS).map(|row| row * n)),
+        sink: None,
     };
     let (a, b) = (a.as_ptr().cast(), b.as_ptr().cast());
     let block = Block { a, b, c: c.as_mut_ptr().cast(), m: ROWS, n, k: STEPS, ..Block::EMPTY };

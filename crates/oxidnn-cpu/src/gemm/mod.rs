@@ -10,12 +10,13 @@
 mod assembly;
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use pulp::Simd;
 
 use crate::product::{Float, Instruction, Kernel, Product};
 use crate::vector::{Mask, Vector};
-use crate::{Isa, PrefetchRegion, prefetch};
+use crate::{IS_OPTIMISED, Isa, PrefetchRegion, prefetch};
 
 /// The rows of a full tile.
 pub const TILE_ROWS: usize = 6;
@@ -103,7 +104,33 @@ pub struct OffsetTables<'a> {
     pub a_steps: &'a [usize],
     /// `C[row, column]` is at `c_rows[row] + column`.
     pub c_rows: &'a [usize],
+    /// What takes each finished tile, which is then not written to C. It needs an optimised build.
+    pub sink: Option<Sink<'a>>,
 }
+
+/// A finished tile of a block.
+pub struct Tile<'a> {
+    /// Its rows in the block.
+    pub rows: Range<usize>,
+    /// Its columns in the block.
+    pub columns: Range<usize>,
+    /// Its rows, each padded to whole vectors.
+    pub values: &'a mut [f32],
+    /// The floats from one of them to the next.
+    pub pitch: usize,
+}
+
+impl Tile<'_> {
+    /// The same tile in a larger block, in which its own starts at this row and column.
+    #[inline(always)]
+    pub fn shifted(self, row: usize, column: usize) -> Self {
+        let Self { rows, columns, .. } = &self;
+        Self { rows: rows.start + row..rows.end + row, columns: columns.start + column..columns.end + column, ..self }
+    }
+}
+
+/// What applies an epilogue to tiles while they are in L1.
+pub type Sink<'a> = &'a dyn Fn(Tile);
 
 /// How to go through a block. It never changes a result, and its addresses need not be valid.
 #[derive(Clone, Copy)]
@@ -171,6 +198,7 @@ pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, schedule: Sc
 pub unsafe fn multiply_indirect(product: Product, block: &Block, tables: OffsetTables, schedule: Schedule) {
     assert!(tables.a_rows.len().min(tables.c_rows.len()) >= block.m && tables.a_steps.len() >= block.k);
     assert!(!product.word().is_integer() || (block.n <= MOST_INTEGER_COLUMNS && block.bias.is_null()));
+    assert!(tables.sink.is_none() || (IS_OPTIMISED && !block.is_trimmed));
     if block.m > 0 && block.n > 0 {
         // SAFETY: the caller's promise, and the tables are long enough.
         unsafe { product.run(Indirect { block, tables, schedule }) }
@@ -201,6 +229,11 @@ trait Addressing: Copy {
     unsafe fn a_row(&self, row: usize) -> usize;
     unsafe fn a_step(&self, k: usize) -> usize;
     unsafe fn c_row(&self, row: usize) -> usize;
+
+    #[inline(always)]
+    fn sink(&self) -> Option<Sink<'_>> {
+        None
+    }
 }
 
 impl Addressing for Block {
@@ -245,6 +278,11 @@ impl Addressing for OffsetTables<'_> {
     unsafe fn c_row(&self, row: usize) -> usize {
         // SAFETY: the index is inside the block, which `multiply_indirect` checked the tables against.
         unsafe { *self.c_rows.as_ptr().add(row) }
+    }
+
+    #[inline(always)]
+    fn sink(&self) -> Option<Sink<'_>> {
+        self.sink
     }
 }
 
@@ -294,6 +332,13 @@ struct PrefetchStream {
     step_bytes: usize,
 }
 
+/// A tile's first row in its block, and where its packed results go if there is a sink.
+#[derive(Clone, Copy)]
+struct Place {
+    row: usize,
+    finished: *mut f32,
+}
+
 /// Cuts each block into tiles, whose full width is `NR_VECTORS`, and tells each one what to prefetch.
 #[inline(always)]
 unsafe fn loop_over_tiles<S: Simd, I: Instruction<S>, const NR_VECTORS: usize>(
@@ -332,6 +377,8 @@ unsafe fn loop_over_tiles<S: Simd, I: Instruction<S>, const NR_VECTORS: usize>(
     let mut own_stream = PrefetchStream { next: next.cast(), step_bytes };
 
     let mut corrections = [MaybeUninit::<f32>::uninit(); MOST_INTEGER_COLUMNS];
+    let mut finished = [[MaybeUninit::<S::f32s>::uninit(); NR_VECTORS]; TILE_ROWS];
+    let finished = finished.as_mut_ptr().cast::<f32>();
     let Block { mut a, mut b, mut c, .. } = block;
     for blocks_left in (0..batch.count).rev() {
         for outer in 0..outer_count {
@@ -378,15 +425,27 @@ unsafe fn loop_over_tiles<S: Simd, I: Instruction<S>, const NR_VECTORS: usize>(
                 // SAFETY: this tile lies inside the block.
                 unsafe {
                     let row = first_row(row_tile);
-                    match tile.n.div_ceil(S::F32_LANES) {
-                        1 => dispatch_rows::<S, I, 1>(simd, &tile, &addressing, row, stream),
+                    let vectors = tile.n.div_ceil(S::F32_LANES);
+                    let place = Place { row, finished };
+                    match vectors {
+                        1 => dispatch_rows::<S, I, 1>(simd, &tile, &addressing, place, stream),
                         2 if const { NR_VECTORS > 2 } => {
-                            dispatch_rows::<S, I, 2>(simd, &tile, &addressing, row, stream)
+                            dispatch_rows::<S, I, 2>(simd, &tile, &addressing, place, stream)
                         }
                         3 if const { NR_VECTORS > 3 } => {
-                            dispatch_rows::<S, I, 3>(simd, &tile, &addressing, row, stream)
+                            dispatch_rows::<S, I, 3>(simd, &tile, &addressing, place, stream)
                         }
-                        _ => dispatch_rows::<S, I, NR_VECTORS>(simd, &tile, &addressing, row, stream),
+                        _ => dispatch_rows::<S, I, NR_VECTORS>(simd, &tile, &addressing, place, stream),
+                    }
+                    if let Some(sink) = addressing.sink() {
+                        let pitch = vectors * S::F32_LANES;
+                        let values = std::slice::from_raw_parts_mut(finished, m * pitch);
+                        sink(Tile {
+                            rows: row..row + m,
+                            columns: panel * width..panel * width + tile.n,
+                            values,
+                            pitch,
+                        });
                     }
                 }
             }
@@ -423,18 +482,18 @@ unsafe fn dispatch_rows<S: Simd, I: Instruction<S>, const VECTORS: usize>(
     simd: S,
     tile: &Block,
     addressing: &impl Addressing,
-    row: usize,
+    place: Place,
     stream: &mut PrefetchStream,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         match tile.m {
-            6 => microkernel::<S, I, 6, VECTORS>(simd, tile, addressing, row, stream),
-            5 => microkernel::<S, I, 5, VECTORS>(simd, tile, addressing, row, stream),
-            4 => microkernel::<S, I, 4, VECTORS>(simd, tile, addressing, row, stream),
-            3 => microkernel::<S, I, 3, VECTORS>(simd, tile, addressing, row, stream),
-            2 => microkernel::<S, I, 2, VECTORS>(simd, tile, addressing, row, stream),
-            _ => microkernel::<S, I, 1, VECTORS>(simd, tile, addressing, row, stream),
+            6 => microkernel::<S, I, 6, VECTORS>(simd, tile, addressing, place, stream),
+            5 => microkernel::<S, I, 5, VECTORS>(simd, tile, addressing, place, stream),
+            4 => microkernel::<S, I, 4, VECTORS>(simd, tile, addressing, place, stream),
+            3 => microkernel::<S, I, 3, VECTORS>(simd, tile, addressing, place, stream),
+            2 => microkernel::<S, I, 2, VECTORS>(simd, tile, addressing, place, stream),
+            _ => microkernel::<S, I, 1, VECTORS>(simd, tile, addressing, place, stream),
         }
     }
 }
@@ -445,7 +504,7 @@ unsafe fn microkernel<S: Simd, I: Instruction<S>, const MR: usize, const VECTORS
     simd: S,
     tile: &Block,
     addressing: &impl Addressing,
-    first_row: usize,
+    Place { row: first_row, finished }: Place,
     stream: &mut PrefetchStream,
 ) {
     let mut accumulators = [[simd.splat_f32s(0.0); VECTORS]; MR];
@@ -456,9 +515,13 @@ unsafe fn microkernel<S: Simd, I: Instruction<S>, const MR: usize, const VECTORS
     unsafe {
         for (row, a) in a_rows.iter_mut().enumerate() {
             *a = a.wrapping_add(addressing.a_row(first_row + row));
-            let c = tile.c.wrapping_add(addressing.c_row(first_row + row));
-            for column in (0..VECTORS * S::F32_LANES).step_by(CACHE_LINE / size_of::<f32>()) {
-                prefetch(c.wrapping_add(column));
+        }
+        if tile.accumulate || addressing.sink().is_none() {
+            for row in 0..MR {
+                let c = tile.c.wrapping_add(addressing.c_row(first_row + row));
+                for column in (0..VECTORS * S::F32_LANES).step_by(CACHE_LINE / size_of::<f32>()) {
+                    prefetch(c.wrapping_add(column));
+                }
             }
         }
         // Not unrolled: given two steps, the compiler loads for both first, and spills.
@@ -477,19 +540,32 @@ unsafe fn microkernel<S: Simd, I: Instruction<S>, const MR: usize, const VECTORS
         }
         stream.next = next;
         let is_ragged = tile.is_trimmed && tile.n < VECTORS * S::F32_LANES;
-        let mask = Mask::first(simd, tile.n - (VECTORS - 1) * S::F32_LANES);
+        let last = Mask::first(simd, tile.n - (VECTORS - 1) * S::F32_LANES);
+        let mask = |vector: usize| (vector + 1 == VECTORS && is_ragged).then_some(last);
+        if tile.accumulate {
+            for (row, accumulators) in accumulators.iter_mut().enumerate() {
+                let c = tile.c.add(addressing.c_row(first_row + row));
+                for (vector, sum) in accumulators.iter_mut().enumerate() {
+                    *sum = I::add(simd, Vector::load_if(simd, mask(vector), c.add(vector * S::F32_LANES)).lanes, *sum);
+                }
+            }
+        }
+        if !tile.bias.is_null() {
+            let biases = tile.bias.cast::<[S::f32s; VECTORS]>().read_unaligned();
+            for accumulators in &mut accumulators {
+                for (sum, &bias) in accumulators.iter_mut().zip(&biases) {
+                    *sum = I::add(simd, *sum, bias);
+                }
+            }
+        }
+        let has_sink = addressing.sink().is_some();
         for (row, accumulators) in accumulators.into_iter().enumerate() {
-            let to = tile.c.wrapping_add(addressing.c_row(first_row + row));
-            for (vector, mut sum) in accumulators.into_iter().enumerate() {
-                let column = vector * S::F32_LANES;
-                let mask = (vector + 1 == VECTORS && is_ragged).then_some(mask);
-                if tile.accumulate {
-                    sum = I::add(simd, Vector::load_if(simd, mask, to.add(column)).lanes, sum);
-                }
-                if !tile.bias.is_null() {
-                    sum = I::add(simd, sum, Vector::load(simd, tile.bias.add(column)).lanes);
-                }
-                Vector { simd, lanes: sum }.store_if(mask, to.add(column));
+            let to = match has_sink {
+                true => finished.add(row * VECTORS * S::F32_LANES),
+                false => tile.c.add(addressing.c_row(first_row + row)),
+            };
+            for (vector, lanes) in accumulators.into_iter().enumerate() {
+                Vector { simd, lanes }.store_if(mask(vector), to.add(vector * S::F32_LANES));
             }
         }
     }

@@ -4,8 +4,9 @@ use std::{ptr, slice};
 
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::DType;
+use oxidnn_cpu::element::{Element, is_element};
 use oxidnn_cpu::vector::Mask;
-use oxidnn_cpu::{Floats, Isa, PrefetchRegion, transpose};
+use oxidnn_cpu::{Floats, Isa, PrefetchRegion, transpose, with_element};
 use pulp::Simd;
 use std::ops::Range;
 
@@ -69,6 +70,19 @@ impl Matrix {
                         }
                     }
                 }
+                _ if across == 1 && is_element(data.dtype) => with_element!(data.dtype, T => {
+                    for row in 0..rows {
+                        let from = data.data.cast::<T>().add(offset + row * down);
+                        let whole = columns / S::F32_LANES * S::F32_LANES;
+                        for at in (0..whole).step_by(S::F32_LANES) {
+                            T::load(simd, from.add(at), S::F32_LANES).store(to.add(row * pitch + at));
+                        }
+                        if whole < columns {
+                            let rest = columns - whole;
+                            f32::store(T::load(simd, from.add(whole), rest), to.add(row * pitch + whole), rest);
+                        }
+                    }
+                }),
                 _ => {
                     for row in 0..rows {
                         data.read(offset + row * down, across, slice::from_raw_parts_mut(to.add(row * pitch), columns));

@@ -12,6 +12,7 @@ use pulp::Simd;
 use super::blocks::{Matrix, copy_vectors, fetch};
 use super::floats;
 use super::split::Region;
+use super::tile_epilogue::TileEpilogue;
 use crate::conv::correlation::{Correlation, Phase, View, digits};
 use crate::post_ops::{Entry, PostOp, blend_position};
 use oxidnn_ops::engines::activation::{Function, Mode};
@@ -114,9 +115,14 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    /// The same for a kernel whose vectors run along the channels, and which stores [directly](Self::direct) if it can.
+    /// The same for a kernel whose vectors run along the channels, and which stores [directly](Self::direct) or by tiles
+    /// if it can.
     pub fn cycles_unless_direct(problem: &Correlation, columns: usize) -> f64 {
-        if Self::can_be_direct(problem) && problem.out.strides[1] == 1 { 0.1 } else { Self::cycles(problem, columns) }
+        match problem.out.strides[1] {
+            1 if Self::can_be_direct(problem) => 0.1,
+            _ if TileEpilogue::suits(problem) => 0.25,
+            _ => Self::cycles(problem, columns),
+        }
     }
 
     /// Whether the output has the accumulators' type, and all that happens to them is a bias for each channel and then an
@@ -192,6 +198,11 @@ impl<'a> Epilogue<'a> {
         fetch(&self.problem.out, self.out, [images.start, depth.start], [columns, rows, row])
     }
 
+    /// The tensors of the post-ops.
+    fn views(&self) -> impl Iterator<Item = &View> {
+        self.post_ops.iter().filter_map(|(_, tensor)| Some(tensor.as_ref()?.0))
+    }
+
     /// Stores `columns` of a region, whose positions are `strides` apart in `accumulators`.
     ///
     /// # Safety
@@ -204,12 +215,19 @@ impl<'a> Epilogue<'a> {
         accumulators: &mut [f32],
         strides: [usize; 4],
     ) {
-        let rows = Side { axis: 4, step: self.problem.axes[2].phases, length: region[3].len() };
+        let width = region[3].len();
+        // Rows that follow each other in every tensor are stored as one, since short ones transpose slowly.
+        let follow = |view: &View| view.strides[3] == width * view.strides[4];
+        let is_one_row = !self.problem.is_phased()
+            && strides[2] == width * strides[3]
+            && self.views().chain([&self.problem.out]).all(follow);
+        let together = if is_one_row { region[2].len() } else { 1 };
+        let rows = Side { axis: 4, step: self.problem.axes[2].phases, length: together * width };
         let first = columns.start;
         let columns = Side { axis: 1, step: 1, length: columns.len() };
         for (i, image) in region[0].clone().enumerate() {
             for (j, z) in region[1].clone().enumerate() {
-                for (k, y) in region[2].clone().enumerate() {
+                for (k, y) in region[2].clone().step_by(together).enumerate() {
                     let patch = Patch { at: self.corner(phase, [image, z, y, region[3].start], first), rows, columns };
                     let values = &mut accumulators[i * strides[0] + j * strides[1] + k * strides[2]..];
                     // SAFETY: the caller's promise.
@@ -229,9 +247,17 @@ impl<'a> Epilogue<'a> {
         let accumulators = &mut accumulators[..(rows - 1) * pitch + columns];
         if rows == 1 || (across < down && columns > 1) {
             // SAFETY: the caller's promise.
-            return unsafe { self.store_rows(patch, accumulators, pitch) };
+            return unsafe { self.store_rows(patch, accumulators, pitch, self.plain) };
         }
-        if self.plain && self.out.dtype == DType::F32 && down == 1 {
+        // Values for each channel are whole vectors before the patch is transposed.
+        let is_early =
+            !self.plain && patch.columns.axis == 1 && columns >= BAND && self.views().all(View::is_by_channel);
+        if is_early {
+            // SAFETY: the caller's promise.
+            unsafe { self.apply_post_ops(patch, accumulators, pitch) };
+        }
+        let is_final = self.plain || is_early;
+        if is_final && self.out.dtype == DType::F32 && down == 1 {
             return dispatch!(self.isa, |_simd| for column in (0..columns).step_by(BAND) {
                 let from = accumulators[column..].as_ptr();
                 let to = self.out.data.cast::<f32>().wrapping_add(offset + column * across);
@@ -239,7 +265,7 @@ impl<'a> Epilogue<'a> {
                 unsafe { transpose(self.isa, (from, pitch), (to, across), rows, BAND.min(columns - column)) };
             });
         }
-        if self.plain && self.out.dtype == DType::F32 {
+        if is_final && self.out.dtype == DType::F32 {
             // Between the elements of other phases, where vectors are of no use.
             for column in 0..columns {
                 let to = self.out.data.cast::<f32>().wrapping_add(offset + column * across);
@@ -268,27 +294,29 @@ impl<'a> Epilogue<'a> {
                         length,
                         band,
                     );
-                    self.store_rows(part, &mut transposed[..(band - 1) * STRIP + length], STRIP);
+                    self.store_rows(part, &mut transposed[..(band - 1) * STRIP + length], STRIP, is_final);
                 }
             }
         });
     }
 
+    /// Unless the values are final, it first applies the post-ops.
     #[inline(never)]
-    unsafe fn store_rows(&self, patch: Patch, accumulators: &mut [f32], pitch: usize) {
+    unsafe fn store_rows(&self, patch: Patch, accumulators: &mut [f32], pitch: usize, is_final: bool) {
+        if !is_final {
+            // SAFETY: the caller's promise.
+            unsafe { self.apply_post_ops(patch, accumulators, pitch) };
+        }
         // SAFETY: the caller's promise.
         dispatch!(self.isa, |simd| unsafe { self.store_rows_with(simd, patch, accumulators, pitch) });
     }
 
     #[inline(always)]
-    unsafe fn store_rows_with<S: Simd>(&self, simd: S, patch: Patch, accumulators: &mut [f32], pitch: usize) {
+    unsafe fn store_rows_with<S: Simd>(&self, simd: S, patch: Patch, accumulators: &[f32], pitch: usize) {
         let Matrix { offset, strides: [down, across], rows, columns, .. } =
             patch.in_tensor(&self.problem.out, self.out);
-        // SAFETY: the caller's promise. The other tensors broadcast to the output, so the patch is valid in them too.
+        // SAFETY: the caller's promise.
         unsafe {
-            if !self.plain {
-                self.apply_post_ops(patch, accumulators, pitch);
-            }
             for row in 0..rows {
                 let values = &accumulators[row * pitch..][..columns];
                 let offset = offset + row * down;
@@ -305,8 +333,14 @@ impl<'a> Epilogue<'a> {
     ///
     /// # Safety
     /// As for [`store`](Self::store).
-    #[inline(always)]
+    #[inline(never)]
     unsafe fn apply_post_ops(&self, patch: Patch, values: &mut [f32], pitch: usize) {
+        // SAFETY: the caller's promise. The other tensors broadcast to the output, so the patch is valid in them too.
+        dispatch!(self.isa, |_simd| unsafe { self.apply_each_post_op(patch, values, pitch) });
+    }
+
+    #[inline(always)]
+    unsafe fn apply_each_post_op(&self, patch: Patch, values: &mut [f32], pitch: usize) {
         let columns = patch.columns.length;
         // A leading scale takes alpha along.
         let mut alpha = self.alpha;

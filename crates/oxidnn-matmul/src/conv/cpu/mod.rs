@@ -15,6 +15,7 @@ mod split;
 mod stage;
 #[cfg(test)]
 mod tests;
+mod tile_epilogue;
 pub mod weights;
 pub mod winograd;
 mod words;

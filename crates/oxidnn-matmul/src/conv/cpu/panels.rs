@@ -130,7 +130,8 @@ impl Panels<'_> {
         let words = if self.word == Word::F32 { String::new() } else { format!("of {:?} ", self.word) };
         let format =
             format!("panels of {} in {} chunks {words}{}", self.width(), self.chunks.parts, describe(self.problem));
-        Packing { format, bytes: self.bytes() }
+        // In bf16, a last word says whether any weight is subnormal.
+        Packing { format, bytes: self.bytes() + if self.word == Word::Bf16Pair { size_of::<u32>() } else { 0 } }
     }
 
     /// Where a piece starts. Its channels must be a chunk, and its columns must start a panel.

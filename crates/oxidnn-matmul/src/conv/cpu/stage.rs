@@ -178,9 +178,17 @@ impl<'a> Window<'a> {
 
     /// The same in words, for channels that make whole ones.
     pub fn words_in_place(&self, data: Floats, word: Word, first_channel: usize) -> Option<Placed> {
+        self.locate(as_words(data, word)?, word.elements(), first_channel)
+    }
+
+    /// The same in elements of the input's own type, which the result's address then has too.
+    pub fn elements_in_place(&self, data: Floats, first_channel: usize) -> Option<Placed> {
+        self.locate(data, 1, first_channel)
+    }
+
+    /// Each element of `data` stands for this many of the view's.
+    fn locate(&self, data: Floats, elements: usize, first_channel: usize) -> Option<Placed> {
         let View { shape, mut strides, .. } = *self.view;
-        let data = as_words(data, word)?;
-        let elements = word.elements();
         let channel_stride = std::mem::replace(&mut strides[1], 0);
         if !strides.iter().all(|stride| stride.is_multiple_of(elements)) {
             return None;
@@ -197,7 +205,7 @@ impl<'a> Window<'a> {
         let taps = steps(|span| span.segment_step as usize);
         let first = self.view.offset([self.images.start, first_channel, z, y, x]) / elements;
         Some(Placed {
-            data: data.data.cast::<f32>().wrapping_add(first),
+            data: data.data.plus(first * data.dtype.size()).cast(),
             positions: [strides[0], positions[0], positions[1], positions[2]],
             taps: [taps[0], taps[1], taps[2], 1],
         })

@@ -31,6 +31,7 @@ impl Matrix {
         let &Self { data, offset, strides: [down, across], rows, columns } = self;
         let elements = word.elements();
         let is_whole = across == 1 && [offset, down, columns].iter().all(|it| it.is_multiple_of(elements));
+        let is_narrow = across == 1 && down == columns && columns < 8 * elements;
         let plain = match as_words(data, word).filter(|_| is_whole) {
             _ if word == Word::F32 => Some(*self),
             Some(data) => Some(Self {
@@ -50,9 +51,36 @@ impl Matrix {
                     Self { data, offset, strides: [across, down], rows: columns, columns: rows }
                         .read(isa, to, pitches[1]);
                 }
+                (None, Word::Bf16Pair | Word::I8Quad) if is_narrow && pitches[1] == 1 => {
+                    self.pad_rows(to, pitches[0]);
+                }
                 (None, Word::Bf16Pair) => dispatch!(isa, |_simd| self.interleave::<i16, 2>(isa, to, pitches)),
                 (None, Word::I16Pair) => dispatch!(isa, |_simd| self.interleave::<i8, 2>(isa, to, pitches)),
                 (None, _) => dispatch!(isa, |_simd| self.interleave::<i8, 4>(isa, to, pitches)),
+            }
+        }
+    }
+
+    /// Copies rows that follow each other without gaps, as an image's pixels do, and fills up the last word of each.
+    unsafe fn pad_rows(self, to: *mut f32, pitch: usize) {
+        let Self { data, offset, rows, columns, .. } = self;
+        let bytes = columns * data.dtype.size();
+        let first = data.data.cast::<u8>().wrapping_add(offset * data.dtype.size());
+        let to = to.cast::<u32>();
+        for (word, start) in (0..bytes).step_by(4).enumerate() {
+            let kept = (bytes - start).min(4);
+            // A whole word is read and then masked, unless it would pass the end of the last row.
+            let read_whole = rows.saturating_sub((4 - kept).div_ceil(bytes));
+            // SAFETY: only the caller's elements are read, and only its words written.
+            unsafe {
+                for row in 0..read_whole {
+                    let bits = first.add(row * bytes + start).cast::<u32>().read_unaligned();
+                    to.add(row * pitch + word).write(bits & u32::MAX >> (32 - 8 * kept));
+                }
+                for row in read_whole..rows {
+                    let bits = (0..kept).map(|byte| u32::from(*first.add(row * bytes + start + byte)) << (8 * byte));
+                    to.add(row * pitch + word).write(bits.sum());
+                }
             }
         }
     }
@@ -144,40 +172,32 @@ unsafe fn build<T: Copy + Into<i32>, const N: usize>(
     }
 }
 
-/// Whether any element of some bf16 tensors is subnormal.
+/// Whether any element of a bf16 tensor is subnormal.
 ///
 /// # Safety
-/// The tensors must be readable.
-pub unsafe fn has_subnormals(cpu: &CpuInfo, call: &Call, tensors: &[(TensorDesc, Address); 2]) -> bool {
+/// The tensor must be readable.
+pub unsafe fn has_subnormals(cpu: &CpuInfo, call: &Call, desc: &TensorDesc, data: Address) -> bool {
     /// Less than this for a subnormal number alone: zero wraps around.
     const NORMAL: u16 = 0x7f;
     let rank = |bits: u16| (bits & 0x7fff).wrapping_sub(1);
-    let first_length = tensors[0].0.len();
-    let length = first_length + tensors[1].0.len();
+    let walk = Walk::new(desc);
     let is_found = AtomicBool::new(false);
     // An element is an eighth of the work that one is in most sweeps.
-    let per_task = 8 * items_per_task(cpu, length.div_ceil(8), 1);
-    call.pool().for_each_range(length, per_task, |range| {
-        let parts = [
-            range.start..range.end.min(first_length),
-            range.start.saturating_sub(first_length)..range.end.saturating_sub(first_length),
-        ];
-        for ((desc, data), part) in tensors.iter().zip(parts) {
-            let walk = Walk::new(desc);
-            let mut least = u16::MAX;
-            // SAFETY: runs of a tensor for which the caller vouches.
-            dispatch!(cpu.isa, |_simd| unsafe {
-                for (offset, count) in walk.runs(part) {
-                    let run = data.cast::<u16>().add(offset);
-                    least = match walk.run_stride() {
-                        1 => slice::from_raw_parts(run, count).iter().fold(least, |least, &bits| least.min(rank(bits))),
-                        stride => (0..count).fold(least, |least, index| least.min(rank(*run.add(index * stride)))),
-                    };
-                }
-            });
-            if least < NORMAL {
-                is_found.store(true, Ordering::Relaxed);
+    let per_task = 8 * items_per_task(cpu, desc.len().div_ceil(8), 1);
+    call.pool().for_each_range(desc.len(), per_task, |range| {
+        let mut least = u16::MAX;
+        // SAFETY: runs of a tensor for which the caller vouches.
+        dispatch!(cpu.isa, |_simd| unsafe {
+            for (offset, count) in walk.runs(range) {
+                let run = data.cast::<u16>().add(offset);
+                least = match walk.run_stride() {
+                    1 => slice::from_raw_parts(run, count).iter().fold(least, |least, &bits| least.min(rank(bits))),
+                    stride => (0..count).fold(least, |least, index| least.min(rank(*run.add(index * stride)))),
+                };
             }
+        });
+        if least < NORMAL {
+            is_found.store(true, Ordering::Relaxed);
         }
     });
     is_found.into_inner()

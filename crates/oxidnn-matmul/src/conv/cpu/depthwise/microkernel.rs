@@ -1,14 +1,16 @@
 //! The depthwise microkernel, in which each lane of a vector has a GEMM of its own.
 
 use oxidnn_core::dispatch;
-use oxidnn_cpu::Isa;
-use oxidnn_cpu::gemm::OffsetTables;
+use oxidnn_core::tensor::DType;
+use oxidnn_cpu::element::Element;
+use oxidnn_cpu::gemm::{OffsetTables, Tile};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::vector::Vector;
+use oxidnn_cpu::{Isa, with_element};
 use pulp::Simd;
 
 /// The rows of a tile, which cover a 3x3 filter's gradient exactly.
-const ROWS: usize = 9;
+pub const ROWS: usize = 9;
 const FEW_ROWS: usize = 4;
 // These are the cycles of one step of a tile, and of starting and storing the tile.
 const STEP_CYCLES: f64 = 6.0;
@@ -17,9 +19,12 @@ const TILE_CYCLES: f64 = 20.0;
 /// `C[row, lane] (+)= sum over k of A[row, k, lane] B[k, lane]`, with the rows and steps in tables.
 #[derive(Clone, Copy)]
 pub struct Microkernel<'a> {
+    /// Its elements have the type `a_type`, which must be an [`Element`].
     pub a: *const f32,
+    pub a_type: DType,
     pub b: *const f32,
     pub b_steps: &'a [usize],
+    /// With a sink, it is room for [`ROWS`] rows of whole vectors, and there must be no more steps than make one chain.
     pub c: *mut f32,
     pub tables: OffsetTables<'a>,
     /// The channels: at least a vector. Unless they are whole vectors, the last overlaps the one before it, and then
@@ -55,19 +60,28 @@ impl Microkernel<'_> {
                 ..*self
             };
             // SAFETY: some of the steps that the caller vouches for.
-            dispatch!(isa, |simd| unsafe { chain.sum_with(simd) });
+            dispatch!(isa, |simd| with_element!(self.a_type, T => unsafe { chain.sum_with::<_, T>(simd) }));
         }
     }
 
     #[inline(always)]
-    unsafe fn sum_with<S: Simd>(self, simd: S) {
-        for (a_rows, c_rows) in self.tables.a_rows.chunks(ROWS).zip(self.tables.c_rows.chunks(ROWS)) {
+    unsafe fn sum_with<S: Simd, T: Element>(self, simd: S) {
+        let OffsetTables { a_rows, c_rows, sink, .. } = self.tables;
+        let pitch = self.lanes.next_multiple_of(S::F32_LANES);
+        let packed_rows: [usize; ROWS] = std::array::from_fn(|row| row * pitch);
+        for (tile, a_rows) in a_rows.chunks(ROWS).enumerate() {
+            let rows = tile * ROWS..tile * ROWS + a_rows.len();
+            let c_rows = if sink.is_some() { &packed_rows } else { &c_rows[rows.clone()] };
             // SAFETY: the caller's promise.
             unsafe {
                 match a_rows.len() {
-                    1 => self.tiles::<S, 1>(simd, a_rows, c_rows),
-                    2..=FEW_ROWS => self.tiles::<S, FEW_ROWS>(simd, a_rows, c_rows),
-                    _ => self.tiles::<S, ROWS>(simd, a_rows, c_rows),
+                    1 => self.tiles::<S, T, 1>(simd, a_rows, c_rows),
+                    2..=FEW_ROWS => self.tiles::<S, T, FEW_ROWS>(simd, a_rows, c_rows),
+                    _ => self.tiles::<S, T, ROWS>(simd, a_rows, c_rows),
+                }
+                if let Some(sink) = sink {
+                    let values = std::slice::from_raw_parts_mut(self.c, rows.len() * pitch);
+                    sink(Tile { rows, columns: 0..self.lanes, values, pitch });
                 }
             }
         }
@@ -75,8 +89,9 @@ impl Microkernel<'_> {
 
     /// Computes all lanes of some rows. If those are fewer than `MR`, it repeats the last, and stores the same results again.
     #[inline(always)]
-    unsafe fn tiles<S: Simd, const MR: usize>(self, simd: S, a_rows: &[usize], c_rows: &[usize]) {
-        let Self { a, b, b_steps, c, tables: OffsetTables { a_steps, .. }, lanes, accumulate, bias } = self;
+    unsafe fn tiles<S: Simd, T: Element, const MR: usize>(self, simd: S, a_rows: &[usize], c_rows: &[usize]) {
+        let Self { a, b, b_steps, c, tables: OffsetTables { a_steps, .. }, lanes, accumulate, bias, .. } = self;
+        let a = a.cast::<T>();
         let mut from = [a; MR];
         let mut to = [c; MR];
         for row in 0..MR {
@@ -93,7 +108,7 @@ impl Microkernel<'_> {
                     let weights = Vector::load(simd, b.add(b_step.wrapping_add(lane)));
                     let offset = a_step.wrapping_add(lane);
                     for row in 0..MR {
-                        let values = Vector::load(simd, from[row].wrapping_add(offset));
+                        let values = T::load(simd, from[row].wrapping_add(offset), S::F32_LANES);
                         accumulators[row] = values.mul_add(weights, accumulators[row]);
                     }
                 }

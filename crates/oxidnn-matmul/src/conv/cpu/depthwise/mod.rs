@@ -17,7 +17,8 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::DType;
 use oxidnn_core::{Result, dispatch};
-use oxidnn_cpu::gemm::OffsetTables;
+use oxidnn_cpu::element::is_element;
+use oxidnn_cpu::gemm::{OffsetTables, Sink, Tile};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, Isa, try_with_scratch};
 
@@ -28,6 +29,7 @@ use super::blocks::{Matrix, table, table_floats};
 use super::epilogue::Epilogue;
 use super::split::{Load, Partition, Region, Regions, best_of_each, lengths, packed_strides, within};
 use super::stage::{Placed, Window};
+use super::tile_epilogue::TileEpilogue;
 use super::{LINE_FLOATS, correlation, floats, odd_pitch, panels, whole_number};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, Phase, digits};
@@ -69,14 +71,16 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
     let k = problem.terms().div_ceil(problem.phase_count());
     let each_weight = if problem.packed_weights { 0.1 } else { 1.0 };
     let can_be_boxed = problem.channels * problem.gemm_n == 1
-        && problem.a.dtype == DType::F32
+        && is_element(problem.a.dtype)
         && problem.a.strides[1] == 1
         && problem.groups >= isa.lanes()
         && problem.taps() <= MOST_BOXED_TAPS
         && problem.pixels() > 0
         && panels::taps(&problem.phase(0)) > 0;
     // Pixels that are a multiple of this apart fall into the same few cache sets.
-    let conflicts = if problem.a.strides[4].is_multiple_of(512) { 1.8 } else { 1.0 };
+    let conflicts = if (problem.a.strides[4] * problem.a.dtype.size()).is_multiple_of(2048) { 1.8 } else { 1.0 };
+    // In place, each element is converted for each of its taps.
+    let conversions = if problem.a.dtype == DType::F32 { 1.0 } else { 1.4 };
     let mut choices = Vec::new();
     for regions in Regions::choices(l2 / 32, |most| Regions::of(problem, most)) {
         let boxes = if can_be_boxed { boxes(problem, &problem.phase(0), &regions.region(0)) } else { Vec::new() };
@@ -102,7 +106,7 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
             if can_be_boxed && groups.part(groups.parts - 1).len() >= isa.lanes() {
                 let each_box = |it: &TapBox| {
                     let m = lengths(&it.region).iter().product();
-                    conflicts * Microkernel::cycles(isa, m, lanes, panels::taps(&it.phase)) + BOX_CYCLES
+                    conflicts * conversions * Microkernel::cycles(isa, m, lanes, panels::taps(&it.phase)) + BOX_CYCLES
                 };
                 // Parts of pixels defeat the hardware's prefetchers.
                 let each_input = if groups.parts == 1 { 0.05 } else { 0.05 + 8.0 / lanes as f64 };
@@ -161,7 +165,12 @@ impl Depthwise {
 
     /// # Safety
     /// As for `run`.
-    unsafe fn run_task(&self, call: &Call, epilogue: &Epilogue, task: usize) -> Result<()> {
+    unsafe fn run_task(
+        &self,
+        call: &Call,
+        (epilogue, by_tiles): (&Epilogue, Option<&TileEpilogue>),
+        task: usize,
+    ) -> Result<()> {
         let problem = &self.problem;
         let isa = self.isa;
         let [_, region, phase, groups] = digits(task, [self.regions.count(), problem.phase_count(), self.groups.parts]);
@@ -183,69 +192,83 @@ impl Depthwise {
         let window = Window::new(&problem.a, &problem.axes, phase, region);
         let replicated = Replicated { problem, isa, window, groups: groups.clone() };
         let [staged, planes] = if self.is_boxed { [0; 2] } else { replicated.floats() };
-        let accumulators = if out.is_none() { m * pitch } else { 0 };
+        let by_tiles = by_tiles.filter(|_| out.is_none() && k <= LONGEST_CHAIN);
+        let [tile_columns, tile_rows] = TileEpilogue::floats(by_tiles, m, columns.len());
+        let accumulators = if out.is_some() { 0 } else { pitch * by_tiles.map_or(m, |_| microkernel::ROWS) };
         let [rows, steps] = [m, k].map(table_floats);
-        let sizes = [staged, planes, accumulators, k * pitch, columns.len(), rows, steps, steps, rows];
+        let sizes =
+            [staged, planes, accumulators, k * pitch, columns.len(), rows, steps, steps, rows, tile_columns, tile_rows];
         // SAFETY: the tables list this window and this block's accumulators, which are this task's alone, for these lanes.
-        try_with_scratch(
-            sizes,
-            |[staged, planes, accumulators, weights, biases, a_rows, a_steps, b_steps, c_rows]| unsafe {
-                let (c, c_strides, bias) = match out {
-                    Some(out) => (out.first.add(columns.start), out.strides, epilogue.bias(columns.start, biases)),
-                    None => (accumulators.as_mut_ptr(), packed_strides(shape, pitch), std::ptr::null()),
+        try_with_scratch(sizes, |scratch| unsafe {
+            let [staged, planes, accumulators, weights, biases, tables @ .., tile_columns, tile_rows] = scratch;
+            let [a_rows, a_steps, b_steps, c_rows] = tables;
+            let by_tiles = by_tiles.map(|it| (it, it.columns(&columns, tile_columns)));
+            if by_tiles.is_some() {
+                accumulators.fill(0.0); // What was left in the padding could be denormal, and slow.
+            }
+            let a_type = if self.is_boxed { problem.a.dtype } else { DType::F32 };
+            let (c, c_strides, bias) = match out {
+                Some(out) => (out.first.add(columns.start), out.strides, epilogue.bias(columns.start, biases)),
+                None => (accumulators.as_mut_ptr(), packed_strides(shape, pitch), std::ptr::null()),
+            };
+            let (b, b_step) = if problem.packed_weights {
+                let row = if k > 0 { panels::taps_before(problem, phase) * problem.channels } else { 0 };
+                (
+                    call.tensor(problem.b.name).cast::<f32>().add(row * self.packed_pitch() + columns.start),
+                    self.packed_pitch(),
+                )
+            } else {
+                self.pack_phase(call, phase, groups, weights, pitch);
+                (weights.as_mut_ptr(), pitch)
+            };
+            let b_strides = packed_strides([1, phase[1].taps, phase[2].taps, problem.channels], b_step);
+            // Without taps there is no window, and only the bias to store.
+            let mut sum = |part: &Region, taps: &Phase, first_taps: [usize; 3], placed: Option<Placed>| {
+                let placed = placed.unwrap_or(Placed { data: std::ptr::null(), positions: [0; 4], taps: [0; 4] });
+                let k_shape = [taps[0].taps, taps[1].taps, taps[2].taps, problem.channels];
+                let store = by_tiles.map(|(it, columns)| it.store(phase, part, columns, tile_rows));
+                let sink = store.as_ref().map(|it| |tile: Tile| it.write(Tile { columns: 0..columns.len(), ..tile }));
+                let tables = OffsetTables {
+                    a_rows: table(a_rows, lengths(part), placed.positions),
+                    a_steps: table(a_steps, k_shape, placed.taps),
+                    c_rows: if sink.is_some() { &[] } else { table(c_rows, lengths(part), c_strides) },
+                    sink: sink.as_ref().map(|sink| sink as Sink),
                 };
-                let (b, b_step) = if problem.packed_weights {
-                    let row = if k > 0 { panels::taps_before(problem, phase) * problem.channels } else { 0 };
-                    (
-                        call.tensor(problem.b.name).cast::<f32>().add(row * self.packed_pitch() + columns.start),
-                        self.packed_pitch(),
-                    )
-                } else {
-                    self.pack_phase(call, phase, groups, weights, pitch);
-                    (weights.as_mut_ptr(), pitch)
-                };
-                let b_strides = packed_strides([1, phase[1].taps, phase[2].taps, problem.channels], b_step);
-                // Without taps there is no window, and only the bias to store.
-                let mut sum = |part: &Region, taps: &Phase, first_taps: [usize; 3], placed: Option<Placed>| {
-                    let placed = placed.unwrap_or(Placed { data: std::ptr::null(), positions: [0; 4], taps: [0; 4] });
-                    let k_shape = [taps[0].taps, taps[1].taps, taps[2].taps, problem.channels];
-                    let tables = OffsetTables {
-                        a_rows: table(a_rows, lengths(part), placed.positions),
-                        a_steps: table(a_steps, k_shape, placed.taps),
-                        c_rows: table(c_rows, lengths(part), c_strides),
-                    };
-                    let b = b.wrapping_add((0..3).map(|axis| first_taps[axis] * b_strides[axis]).sum());
-                    let c = c.add((0..4).map(|axis| (part[axis].start - region[axis].start) * c_strides[axis]).sum());
-                    let b_steps = table(b_steps, k_shape, b_strides);
-                    Microkernel { a: placed.data, b, b_steps, c, tables, lanes, accumulate: false, bias }.sum(isa);
-                };
-                let input = floats(call, &problem.a);
-                if self.is_boxed && k > 0 {
-                    for TapBox { region, phase, first_taps } in &boxes(problem, phase, region) {
-                        let window =
-                            (panels::taps(phase) > 0).then(|| Window::new(&problem.a, &problem.axes, phase, region));
-                        sum(
-                            region,
-                            phase,
-                            *first_taps,
-                            window.and_then(|window| window.in_place(input, columns.start)),
-                        );
-                    }
-                } else {
-                    sum(region, phase, [0; 3], (k > 0).then(|| replicated.place(input, staged, planes)));
+                let b = b.wrapping_add((0..3).map(|axis| first_taps[axis] * b_strides[axis]).sum());
+                let corner = (0..4).map(|axis| (part[axis].start - region[axis].start) * c_strides[axis]).sum();
+                let c = if sink.is_some() { c } else { c.add(corner) };
+                let b_steps = table(b_steps, k_shape, b_strides);
+                Microkernel { a: placed.data, a_type, b, b_steps, c, tables, lanes, accumulate: false, bias }.sum(isa);
+            };
+            let input = floats(call, &problem.a);
+            if self.is_boxed && k > 0 {
+                for TapBox { region, phase, first_taps } in &boxes(problem, phase, region) {
+                    let window =
+                        (panels::taps(phase) > 0).then(|| Window::new(&problem.a, &problem.axes, phase, region));
+                    sum(
+                        region,
+                        phase,
+                        *first_taps,
+                        window.and_then(|window| window.elements_in_place(input, columns.start)),
+                    );
                 }
-                if out.is_some() {
-                    return epilogue.activate(c, shape, c_strides, columns.len());
-                }
-                if problem.out.dtype == DType::I32 {
-                    // The epilogue stores the bits as they are.
-                    dispatch!(isa, |_simd| accumulators
-                        .iter_mut()
-                        .for_each(|sum| *sum = f32::from_bits(whole_number(*sum) as u32)));
-                }
-                epilogue.store_region(phase, region, columns, accumulators, c_strides);
-            },
-        )
+            } else {
+                sum(region, phase, [0; 3], (k > 0).then(|| replicated.place(input, staged, planes)));
+            }
+            if out.is_some() {
+                return epilogue.activate(c, shape, c_strides, columns.len());
+            }
+            if by_tiles.is_some() {
+                return;
+            }
+            if problem.out.dtype == DType::I32 {
+                // The epilogue stores the bits as they are.
+                dispatch!(isa, |_simd| accumulators
+                    .iter_mut()
+                    .for_each(|sum| *sum = f32::from_bits(whole_number(*sum) as u32)));
+            }
+            epilogue.store_region(phase, region, columns, accumulators, c_strides);
+        })
     }
 }
 
@@ -281,8 +304,9 @@ impl Solution for Depthwise {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let epilogue = Epilogue::new(&self.problem, self.isa, call);
+        let by_tiles = TileEpilogue::new(&self.problem, self.isa, call, false);
         let tasks = self.regions.count() * self.problem.phase_count() * self.groups.parts;
         // SAFETY: the caller's promise.
-        call.pool().try_for_each(tasks, |task| unsafe { self.run_task(call, &epilogue, task) })
+        call.pool().try_for_each(tasks, |task| unsafe { self.run_task(call, (&epilogue, by_tiles.as_ref()), task) })
     }
 }

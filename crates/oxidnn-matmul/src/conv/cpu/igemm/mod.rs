@@ -20,7 +20,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_core::{Result, dispatch};
-use oxidnn_cpu::gemm::{self, Block, LoopOrder, OffsetTables, Schedule};
+use oxidnn_cpu::gemm::{self, Block, LoopOrder, OffsetTables, Schedule, Sink, TILE_ROWS, Tile};
 use oxidnn_cpu::product::{Product, Word};
 use oxidnn_cpu::sums::{self, LONGEST_CHAIN};
 use oxidnn_cpu::{CpuInfo, IS_OPTIMISED, PrefetchRegion, try_with_scratch};
@@ -31,6 +31,7 @@ use super::epilogue::Epilogue;
 use super::panels::{self, Filter, Panels, Piece};
 use super::split::{Partition, Region, lengths, packed_strides, within};
 use super::stage::Window;
+use super::tile_epilogue::TileEpilogue;
 use super::words::has_subnormals;
 use super::{correlation, floats, odd_pitch, whole_number};
 use crate::conv::ConvProblem;
@@ -70,6 +71,7 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
 struct Run<'a> {
     call: &'a Call<'a>,
     epilogue: Epilogue<'a>,
+    tile_epilogue: Option<TileEpilogue<'a>>,
     packed: Address,
     product: Product,
 }
@@ -82,17 +84,22 @@ struct Task {
     columns: Range<usize>,
 }
 
+/// Some rows of a task's GEMM, and the taps that they need.
+struct Band {
+    rows: Range<usize>,
+    taps: Range<usize>,
+}
+
 impl Task {
     /// From the first group's part of `range` to the last group's, if each group has `count`.
     fn in_groups(&self, range: &Range<usize>, count: usize) -> Range<usize> {
         self.groups.start * count + range.start..(self.groups.end - 1) * count + range.end
     }
 
-    /// The taps, less the rows of the filter that meet only padding. With a large dilation those are many.
-    fn live_taps(&self, problem: &Correlation) -> Range<usize> {
+    /// The taps, less the rows of the filter that meet only padding for these rows. With a large dilation those are many.
+    fn live_taps(&self, problem: &Correlation, rows: &Range<usize>) -> Range<usize> {
         let [depth, height, width] = &self.phase;
         let axis = &problem.axes[1];
-        let rows = &self.region[2];
         let read =
             |row: usize, tap: usize| (row * axis.stride) as isize + height.first_input + tap as isize * axis.input_step;
         let mut live =
@@ -102,6 +109,26 @@ impl Task {
             (_, None) => 0..0,
             _ => 0..panels::taps(&self.phase),
         }
+    }
+
+    /// The rows of the GEMM as the middle, the top and the bottom of the region, each with its live taps. On a small image
+    /// that spares a tenth of the products. There is only a middle unless a band would have fewer taps, and some.
+    fn bands(&self, problem: &Correlation) -> [Band; 3] {
+        let [images, depth, rows, columns] = &self.region;
+        let live = self.live_taps(problem, rows);
+        let is_plain = images.len() * depth.len() == 1 && columns.len() > TILE_ROWS / 2 && self.phase[1].taps > 1;
+        let is_edge =
+            |&row: &usize| is_plain && (1..live.len()).contains(&self.live_taps(problem, &(row..row + 1)).len());
+        let start = rows.start + rows.clone().take(rows.len() / 2).take_while(is_edge).count();
+        let end = rows.end - (start + 1..rows.end).rev().take_while(is_edge).count();
+        let row_length = images.len() * depth.len() * columns.len();
+        let band = |own: Range<usize>, taps| Band {
+            rows: (own.start - rows.start) * row_length..(own.end - rows.start) * row_length,
+            taps,
+        };
+        let edge =
+            |own: Range<usize>| band(own.clone(), if own.is_empty() { 0..0 } else { self.live_taps(problem, &own) });
+        [band(start..end, live.clone()), edge(rows.start..start), edge(end..rows.end)]
     }
 }
 
@@ -167,7 +194,7 @@ impl Igemm {
         let input = floats(run.call, &problem.a);
         let window = Window::new(&problem.a, &problem.axes, phase, region);
         let shape = lengths(region);
-        let live = task.live_taps(problem);
+        let live = task.live_taps(problem, &region[2]);
         let is_in_f32 = sums_int8_in_f32(problem, word);
         let m = shape.iter().product::<usize>();
         let out_columns = task.in_groups(columns, problem.gemm_n);
@@ -175,10 +202,16 @@ impl Igemm {
         let tap_runs = Partition::at_most(panels::taps(phase), 1, longest_k(word) / chunk_words);
         let is_long = problem.a.dtype != DType::I8 && chunks.parts * tap_runs.parts > LONGEST_CHAIN;
 
+        // Each band must be in every block. Bytes are raised, so that their padding is not zero.
+        let bands = (tap_runs.parts == 1 && word != Word::I8Quad && !live.is_empty()).then(|| task.bands(problem));
+
         let padding = columns.len().next_multiple_of(gemm::column_unit(isa)) - columns.len();
         let has_kernel = IS_OPTIMISED || (padding == 0 && Epilogue::passes(problem) == 1.0);
-        let out =
-            run.epilogue.direct(phase, region, 1).filter(|_| has_kernel && !is_in_f32 && !is_long && !live.is_empty());
+        // Whether the last block gives the whole sums.
+        let is_whole_sum = !is_in_f32 && !is_long && !live.is_empty();
+        let out = run.epilogue.direct(phase, region, 1).filter(|_| has_kernel && is_whole_sum);
+        let by_tiles = run.tile_epilogue.as_ref().filter(|_| out.is_none() && is_whole_sum);
+        let [tile_columns, tile_rows] = TileEpilogue::floats(by_tiles, m, out_columns.len());
         let pitch = odd_pitch(out_columns.len() + padding);
         // A panel that is used as soon as it is packed is still in cache, and meanwhile the next one's weights can come.
         let is_by_panels = filter == Filter::PerTask && !resident;
@@ -196,9 +229,14 @@ impl Igemm {
             table_floats(m),
             table_floats(tap_runs.length * chunk_words),
             table_floats(m),
+            tile_columns,
+            tile_rows,
         ];
         // SAFETY: each scratch slice was sized above, and the tables list this window and this task's own accumulators.
-        try_with_scratch(sizes, |[staged, task_panels, accumulators, totals, biases, a_rows, a_steps, c_rows]| unsafe {
+        try_with_scratch(sizes, |scratch| unsafe {
+            let [staged, task_panels, accumulators, totals, biases, a_rows, a_steps, c_rows, tile_columns, tile_rows] =
+                scratch;
+            let store = by_tiles.map(|it| it.store(phase, region, it.columns(&out_columns, tile_columns), tile_rows));
             biases.fill(0.0);
             let has_bias =
                 out.is_some() && !run.epilogue.bias(out_columns.start, &mut biases[..out_columns.len()]).is_null();
@@ -235,7 +273,7 @@ impl Igemm {
                 let a_steps = table(a_steps, [phase[0].taps, phase[1].taps, phase[2].taps, words], placed.taps);
                 let live_runs = tap_runs.iter().map(|taps| taps.start.max(live.start)..taps.end.min(live.end));
                 for taps in live_runs.filter(|taps| !taps.is_empty()) {
-                    let tables = OffsetTables { a_rows, a_steps: &a_steps[taps.start * words..], c_rows };
+                    let ends_sums = is_last && taps.end == live.end;
                     let parts =
                         groups.clone().enumerate().flat_map(|group| blocks_of_columns().map(move |it| (group, it)));
                     for ((nth, group), part) in parts {
@@ -260,11 +298,28 @@ impl Igemm {
                         let a = placed.data.wrapping_add(nth * words);
                         // Only the first block of a chunk prefetches.
                         let later = later.each_mut().map(|region| region.take().unwrap_or(PrefetchRegion::NOTHING));
-                        let adds_bias = has_bias && is_last && taps.end == live.end;
-                        let bias = if adds_bias { biases[column..].as_ptr() } else { std::ptr::null() };
-                        let block =
-                            Block { a, c: c.add(column), m, accumulate, bias, is_trimmed: out.is_some(), ..block };
-                        gemm::multiply_indirect(run.product, &block, tables, Schedule { order, later, scattered });
+                        let bias = if has_bias && ends_sums { biases[column..].as_ptr() } else { std::ptr::null() };
+                        let block = Block { a, c: c.add(column), accumulate, bias, is_trimmed: out.is_some(), ..block };
+                        let mut schedule = Schedule { order, later, scattered };
+                        let whole = [Band { rows: 0..m, taps: taps.clone() }];
+                        for band in bands.as_ref().map_or(&whole[..], |it| it).iter().filter(|it| !it.rows.is_empty()) {
+                            let first = band.rows.start;
+                            let sink = store
+                                .as_ref()
+                                .filter(|_| ends_sums)
+                                .map(|it| move |tile: Tile| it.write(tile.shifted(first, column)));
+                            let tables = OffsetTables {
+                                a_rows: &a_rows[first..],
+                                a_steps: &a_steps[band.taps.start * words..],
+                                c_rows: &c_rows[first..],
+                                sink: sink.as_ref().map(|sink| sink as Sink),
+                            };
+                            let b = block.b.add((band.taps.start - taps.start) * words * block.b_step);
+                            let block = Block { b, m: band.rows.len(), k: band.taps.len() * words, ..block };
+                            gemm::multiply_indirect(run.product, &block, tables, schedule);
+                            // The middle has prefetched all that comes later.
+                            schedule = LoopOrder::Prefetching(b, 0).into();
+                        }
                     }
                     accumulate = !is_in_f32;
                     blocks += 1;
@@ -277,6 +332,9 @@ impl Igemm {
             }
             if out.is_some() {
                 return run.epilogue.activate(c, shape, c_strides, out_columns.len());
+            }
+            if store.is_some() {
+                return;
             }
             if is_in_f32 {
                 accumulators.copy_from_slice(totals);
@@ -300,14 +358,23 @@ impl Igemm {
     unsafe fn product(&self, call: &Call) -> Result<Product> {
         let Some(careful) = self.product.for_subnormals() else { return Ok(self.product) };
         let Correlation { a, b, .. } = &self.problem;
-        let desc = |view: &View| TensorDesc::strided(view.dtype, &view.shape, &view.strides);
-        let filter = match self.blocking.filter {
-            Filter::Packed => TensorDesc::new(b.dtype, &[self.panels().bytes() / b.dtype.size()])?,
-            _ => desc(b)?,
+        // SAFETY: the caller's promise, and `pack` has written the last word of packed weights.
+        let needs_care = unsafe {
+            let in_filter = match self.blocking.filter {
+                Filter::Packed => *call.tensor(b.name).plus(self.panels().bytes()).cast::<u32>() != 0,
+                _ => self.has_subnormals(call, b)?,
+            };
+            in_filter || self.has_subnormals(call, a)?
         };
-        let tensors = [(desc(a)?, call.tensor(a.name)), (filter, call.tensor(b.name))];
+        Ok(if needs_care { careful } else { self.product })
+    }
+
+    /// # Safety
+    /// The call must hold this tensor, in bf16.
+    unsafe fn has_subnormals(&self, call: &Call, view: &View) -> Result<bool> {
+        let desc = TensorDesc::strided(view.dtype, &view.shape, &view.strides)?;
         // SAFETY: the caller's promise.
-        Ok(if unsafe { has_subnormals(&self.cpu, call, &tensors) } { careful } else { self.product })
+        Ok(unsafe { has_subnormals(&self.cpu, call, &desc, call.tensor(view.name)) })
     }
 
     /// `totals` hold the bits of int32 values.
@@ -340,7 +407,13 @@ impl Solution for Igemm {
 
     unsafe fn pack(&self, call: &Call, to: Address) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.panels().pack_all(call, to) };
+        unsafe {
+            self.panels().pack_all(call, to);
+            if self.blocking.word == Word::Bf16Pair {
+                let is_found = self.has_subnormals(call, &self.problem.b)?;
+                to.plus(self.panels().bytes()).cast::<u32>().write(is_found.into());
+            }
+        }
         Ok(())
     }
 
@@ -348,9 +421,10 @@ impl Solution for Igemm {
         let filter = self.blocking.filter;
         let packed = if filter == Filter::Packed { call.tensor(self.problem.b.name) } else { call.workspace };
         let epilogue = Epilogue::new(&self.problem, self.cpu.isa, call);
+        let tile_epilogue = TileEpilogue::new(&self.problem, self.cpu.isa, call, self.blocking.word.is_integer());
         // SAFETY: the caller's promise; the workspace has room for all panels, and is full before any task starts.
         unsafe {
-            let run = Run { call, epilogue, packed, product: self.product(call)? };
+            let run = Run { call, epilogue, tile_epilogue, packed, product: self.product(call)? };
             if filter == Filter::Workspace {
                 self.panels().pack_all(call, packed);
             }

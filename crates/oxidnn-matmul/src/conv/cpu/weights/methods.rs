@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use oxidnn_core::Result;
 use oxidnn_core::plan::Call;
+use oxidnn_core::tensor::DType;
 use oxidnn_cpu::gemm::{self, Batch, Block, LoopOrder, OffsetTables, Schedule};
 use oxidnn_cpu::product::Product;
 use oxidnn_cpu::{CpuInfo, Isa, PrefetchRegion, try_with_scratch};
@@ -183,7 +184,7 @@ impl Task<'_> {
                 let gradient_window = Window::pointwise(&problem.b, &region);
                 let feature = gradient_window.stage(isa, floats(call, &problem.b), filters.clone(), unit, gradient);
                 let a_steps = table(a_steps, lengths(&region), image.positions);
-                let tables = OffsetTables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows };
+                let tables = OffsetTables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows, sink: None };
                 let a = image.data;
                 let b = feature.data;
                 let b_step = feature.positions[3];
@@ -191,7 +192,18 @@ impl Task<'_> {
                 if method == Method::Depthwise {
                     let b_steps = table(b_steps, [1, 1, 1, a_steps.len()], [0, 0, 0, b_step]);
                     let lanes = n.next_multiple_of(unit);
-                    Microkernel { a, b, b_steps, c, tables, lanes, accumulate, bias: std::ptr::null() }.sum(isa);
+                    Microkernel {
+                        a,
+                        a_type: DType::F32,
+                        b,
+                        b_steps,
+                        c,
+                        tables,
+                        lanes,
+                        accumulate,
+                        bias: std::ptr::null(),
+                    }
+                    .sum(isa);
                 } else {
                     let b_panel = gemm::panel_width(isa);
                     let k = a_steps.len();
