@@ -7,7 +7,8 @@ use oxidnn_cpu::math::log;
 use oxidnn_cpu::sums::add;
 use oxidnn_cpu::try_with_scratch;
 
-use super::products::{Sums, dot_products, from_lines, lines, pitch, scale_lines, to_lines};
+use super::pairs::Pairs;
+use super::products::{Sums, Weights, dot_products, from_lines, lines, pitch, scale_lines, to_lines};
 use super::softmax::weigh;
 use super::tile::{KeyTile, Masks};
 use super::unit::{Tokens, Unit};
@@ -17,8 +18,9 @@ use crate::attention::{MAX_HEAD_SIZE, Sizes};
 /// The running softmax of up to [`PANEL`] rows.
 struct Panel<'a> {
     rows: Range<usize>,
-    /// Transposed, and multiplied by the scale.
+    /// Transposed, and either paired or multiplied by the scale.
     queries: &'a [Line],
+    pairs: Option<Pairs>,
     maxima: Line,
     /// A line for each element of y, and then one for the weights.
     sums: Sums<'a>,
@@ -77,18 +79,26 @@ impl<'a> Panel<'a> {
         let queries = lines(queries);
         unit.read(&unit.arguments.q, Tokens::Rows(rows.clone()), head_size, staging);
         to_lines(unit.isa, staging, pitch(head_size), rows.len(), queries);
-        scale_lines(unit.isa, queries, &[unit.scale; PANEL], rows.len());
-        Self { rows, queries, maxima: [f32::NEG_INFINITY; PANEL], sums: Sums::new(sums) }
+        let pairs = Pairs::new(unit.isa, unit.input_dtype, rows.len(), queries);
+        if pairs.is_none() {
+            scale_lines(unit.isa, queries, &[unit.scale; PANEL], rows.len());
+        }
+        Self { rows, queries, pairs, maxima: [f32::NEG_INFINITY; PANEL], sums: Sums::new(sums) }
     }
 
     fn attend(&mut self, unit: &Unit, masks: &Masks, [k, v]: [&[f32]; 2], scores: &mut [Line]) {
-        dot_products(unit.isa, k, self.queries, masks.rows, scores);
+        if let Some(pairs) = self.pairs {
+            pairs.dot_products(k, self.queries, masks.rows, scores);
+            scale_lines(unit.isa, scores, &[unit.scale; PANEL], masks.rows);
+        } else {
+            dot_products(unit.isa, k, self.queries, masks.rows, scores);
+        }
         let update = weigh(unit.isa, masks, scores, &mut self.maxima);
         if update.factors != [1.0; PANEL] {
             self.sums.rescale(unit.isa, &update.factors, masks.rows);
         }
         let (values, weights) = lines(self.sums.chains).split_at_mut(unit.arguments.sizes.value_size);
-        masks.weights(unit, scores).add_over_keys(v, values);
+        Weights { pairs: self.pairs, ..masks.weights(unit, scores) }.add_over_keys(v, values);
         add(&mut weights[0], &update.sums);
         self.sums.count(1);
     }

@@ -1,4 +1,4 @@
-//! Attention on the CPU, in f32, over the matrix microkernel.
+//! Attention on the CPU, over the matrix microkernel. It computes in f32, but for the [`pairs`] of a forward pass in bf16.
 //!
 //! Rows     The queries of all heads that share a head of k, query by query, so that those heads share each tile of k and v.
 //! Tile     The scores of 96 keys for a panel of 64 rows, transposed: a vector holds one key's scores for several rows. So
@@ -10,6 +10,7 @@
 mod backward;
 mod bias_gradient;
 mod forward;
+mod pairs;
 mod products;
 mod softmax;
 mod tile;

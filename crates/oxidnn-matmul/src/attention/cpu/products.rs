@@ -8,6 +8,7 @@ use oxidnn_cpu::sums::{LONGEST_CHAIN, add, carry};
 use oxidnn_cpu::{Isa, transpose, with_scratch};
 use pulp::Simd;
 
+use super::pairs::Pairs;
 use super::{Line, PANEL};
 
 /// The floats from one token to the next: an odd number of cache lines, so that a column does not crowd a few of L1's sets.
@@ -72,6 +73,8 @@ pub struct Weights<'a> {
     pub rows: usize,
     /// Minus infinity where a position is hidden, if any may be. The weight is zero there.
     pub terms: Option<&'a [Line]>,
+    /// What multiplies them over the keys, unless that is done in f32.
+    pub pairs: Option<Pairs>,
 }
 
 impl Weights<'_> {
@@ -85,7 +88,6 @@ impl Weights<'_> {
             b: self.lines.as_ptr().cast(),
             b_panel: panel_width(self.isa),
             b_step: PANEL,
-            c: sums.as_mut_ptr().cast(),
             c_row: PANEL,
             m: size,
             n: self.rows.min(PANEL),
@@ -93,8 +95,11 @@ impl Weights<'_> {
             accumulate: true,
             ..Block::EMPTY
         };
-        // SAFETY: the block is within the slices, and `with_finite` passes one that is as long as `keys`.
-        let product = |keys: &[f32]| unsafe { multiply(self.isa, &Block { a: keys.as_ptr(), ..block }) };
+        let product = |keys: &[f32]| match self.pairs {
+            Some(pairs) => pairs.add_over_keys(keys, self.lines, self.rows, sums),
+            // SAFETY: the block is within the slices, and `with_finite` passes one that is as long as `keys`.
+            None => unsafe { multiply(self.isa, &Block { a: keys.as_ptr(), c: sums.as_mut_ptr().cast(), ..block }) },
+        };
         let Some(terms) = self.with_finite(keys, size, product) else { return };
         for (key, element, value) in non_finite(keys, size) {
             for row in (0..self.rows).filter(|&row| terms[key][row] != f32::NEG_INFINITY) {

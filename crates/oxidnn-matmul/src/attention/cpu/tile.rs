@@ -105,7 +105,7 @@ impl<'a> Masks<'a> {
     }
 
     pub fn weights(&self, unit: &Unit, lines: &'a [Line]) -> Weights<'a> {
-        Weights { isa: unit.isa, lines, rows: self.rows, terms: self.terms }
+        Weights { isa: unit.isa, lines, rows: self.rows, terms: self.terms, pairs: None }
     }
 }
 

@@ -36,7 +36,7 @@ pub struct Unit<'a> {
     pub scale: f32,
     pub result_scale: f32,
     /// The type of q, k and v, and that of the results.
-    input_dtype: DType,
+    pub input_dtype: DType,
     dtype: DType,
     sample: usize,
     key_head: usize,

@@ -22,7 +22,8 @@ _TOKENS_FIRST = (0, 2, 1, 3)
 _FEWEST_ROWS = 16
 # With no more elements in q and in k, the cost of a call hides that of the kernel.
 _FEW_ELEMENTS = 1 << 13
-_CPU_FEATURES = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
+# Those that PyTorch uses and oxidnn does not.
+_CPU_FEATURES = {torch.bfloat16: ("amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "amx_fp16")}
 
 
 def scale_scalars(scale: float | None) -> Scalars:
