@@ -28,6 +28,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 
 import torch
 from gpu_timer import time_us
@@ -142,6 +143,30 @@ def time_model(name: str, case: Case, args: argparse.Namespace) -> dict[str, flo
     return {how: a / b for how, (a, b) in times.items()}
 
 
+def peak_mib(case: Case, is_enabled: bool) -> tuple[float, float]:
+    """What a fresh process holds once it has the model, and the most that a few steps add. It needs Linux."""
+
+    def status(field: str) -> float:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+    model, inputs = build(case, "cpu")
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = status("VmRSS")
+    with oxidnn.torch.enable() if is_enabled else nullcontext():
+        for _ in range(5):
+            step(model, inputs)
+    return before, status("VmHWM") - before
+
+
+def show_memory(name: str, case: Case, rounds: int) -> None:
+    """The allocator's state differs from process to process, so each figure is a median."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+        sides = [list(processes.map(partial(peak_mib, case), [is_enabled] * rounds)) for is_enabled in (False, True)]
+    (base, theirs), (_, ours) = (map(statistics.median, zip(*side, strict=True)) for side in sides)
+    print(f"{name:24}   steps add {theirs:5.0f} {ours:5.0f} MiB to {base:.0f}", flush=True)
+
+
 class CompiledSide:
     """One model under one back end. A process has one, and the methods run there."""
 
@@ -239,6 +264,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="time the two back ends of torch.compile")
     parser.add_argument("--cold", action="store_true", help="with --compile, start every side with empty caches")
     parser.add_argument("--winograd", action="store_true", help="allow oxidnn Winograd's method, on the CPU")
+    parser.add_argument("--memory", action="store_true", help="show each side's peak on the CPU, and time nothing")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     on_gpu, on_cpu = (COMPILED_GPU_CASES, COMPILED_CPU_CASES) if args.compile else (GPU_CASES, CPU_CASES)
@@ -251,9 +277,13 @@ def main() -> None:
     print(f"{where}; PyTorch {torch.__version__}; each pair of times is PyTorch's and then oxidnn's")
 
     names = args.cases or known
+    chosen = {name: cases[name] for name in names if name != "call"}
+    if args.memory:
+        for name, case in chosen.items():
+            show_memory(name, case, args.rounds)
+        return
     if "call" in names:
         time_call(args.device, args.rounds)
-    chosen = {name: cases[name] for name in names if name != "call"}
     ratios = list(time_compiled(chosen, args) if args.compile else (time_model(*it, args) for it in chosen.items()))
     for how in ratios[0] if ratios else ():
         print(f"geometric mean, {how}: {statistics.geometric_mean(it[how] for it in ratios):.2f}x")

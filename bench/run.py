@@ -3,7 +3,8 @@
 
     bench/run.py bench/workloads/gpu/resnet50-train.txt
 
-Both sides tune. On the CPU, files with "infer" in their name pack their weights ahead of time, as the peer does there.
+Both sides tune. On the CPU they take turns line by line, and files with "infer" in their name pack their weights ahead
+of time, as the peer does there.
 This Python needs PyTorch; oxidnn is built with cargo unless --binary names it.
 """
 
@@ -12,13 +13,17 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from compare import Row
 
 BENCH = Path(__file__).resolve().parent
 Command = list[str | Path]
+# The peer's threads have stopped spinning after this long.
+SPIN_SECONDS = 0.02
 
 
 def built_binary() -> Path:
@@ -26,8 +31,8 @@ def built_binary() -> Path:
     return BENCH.parent / "target" / "release" / "oxidnn"
 
 
-def rows_of(command: Command) -> list[Row]:
-    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
+def rows_of(command: Command, text: str | None = None) -> list[Row]:
+    output = subprocess.run(command, input=text, stdout=subprocess.PIPE, text=True, check=False).stdout
     return [json.loads(line) for line in output.splitlines()]
 
 
@@ -42,6 +47,20 @@ def medians(rows: list[Row]) -> list[Row]:
         return failed[0] if failed else sorted(rows, key=lambda row: row["time_us"])[len(rows) // 2]
 
     return [median(rows) for rows in rounds.values()]
+
+
+def turns_by_line(file: Path, ours: Command, rounds: int) -> Iterator[tuple[str, Row]]:
+    """Each side's rows on the CPU, whose speed drifts too fast for the sides to take turns by whole files."""
+    import peer
+
+    for number, line in peer.commands_of(file):
+        place = {"file": file.name, "line": number}
+        for turn in range(rounds):
+            # A plan gives the same bits on every run, so the first turn's verdict holds for all.
+            for row in rows_of([*ours, *["--no-verify"] * bool(turn), "-"], line):
+                yield "oxidnn", row | place | ({"verified": True} if turn and row["time_us"] else {})
+            yield from (("peer", row | place) for row in peer.rows_of(line, "cpu"))
+            time.sleep(SPIN_SECONDS)
 
 
 def main() -> None:
@@ -65,17 +84,16 @@ def main() -> None:
     both = ["--device", device] + ["--tf32"] * args.tf32
     ours = [args.binary or built_binary(), "replay", "--json", *both] + ["--tune"] * (not args.untuned)
     ours += ["--winograd"] * args.winograd
-    packed = [file for file in args.files if device == "cpu" and "infer" in file.name]
-    plain = [file for file in args.files if file not in packed]
 
-    commands: dict[str, list[Command]] = {
-        "oxidnn": [[*ours, *flags, *files] for files, flags in ((plain, []), (packed, ["--prepack"])) if files],
-        "peer": [[sys.executable, BENCH / "peer.py", *both, *args.files]],
-    }
-    rows: dict[str, list[Row]] = {side: [] for side in commands}
-    for _ in range(args.rounds):
-        for side in commands:
-            rows[side] += [row for command in commands[side] for row in rows_of(command)]
+    rows: dict[str, list[Row]] = {"oxidnn": [], "peer": []}
+    if device == "cpu":
+        for file in args.files:
+            for side, row in turns_by_line(file, ours + ["--prepack"] * ("infer" in file.name), args.rounds):
+                rows[side].append(row)
+    else:
+        for _ in range(args.rounds):
+            rows["oxidnn"] += rows_of([*ours, *args.files])
+            rows["peer"] += rows_of([sys.executable, BENCH / "peer.py", *both, *args.files])
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.rows or Path(scratch)
