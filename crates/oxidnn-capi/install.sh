@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds the libraries, and installs them with their headers, pkg-config file and CMake package.
+# Builds the libraries, and installs them with their headers, pkg-config file and CMake package. On Windows it needs Git's Bash.
 #   install.sh PREFIX          builds the release profile
 #   install.sh PREFIX FOLDER   takes the libraries that are already built there, such as target/debug
 set -euo pipefail
@@ -11,15 +11,26 @@ if [ -z "$built" ]; then
     cargo build --release --locked --manifest-path "$crate/Cargo.toml" --target-dir "$target"
     built=$target/release
 fi
-ls "$built/libMIOpen.so" "$built/libMIOpen.a" > /dev/null
 
-version=$(awk '/define MIOPEN_VERSION/ { print $3 }' "$crate/include/miopen/version.h" | paste -sd.)
-install -d "$prefix"/{include/miopen,lib/pkgconfig,lib/cmake/miopen}
+# The shared library, as Cargo names it and as it is installed.
+case $(uname -s) in
+    Darwin) library=libMIOpen.dylib shared=lib/libMIOpen.1.dylib ;;
+    MINGW* | MSYS*) library=MIOpen.dll shared=bin/MIOpen.dll ;;
+    *) library=libMIOpen.so shared=lib/libMIOpen.so.1 ;;
+esac
+ls "$built/$library" > /dev/null
+
+version=$(awk '/define MIOPEN_VERSION/ { print $3 }' "$crate/include/miopen/version.h" | paste -sd. -)
+install -d "$prefix"/{include/miopen,lib/pkgconfig,lib/cmake/miopen,"${shared%/*}"}
 install -m 644 "$crate"/include/miopen/*.h "$prefix/include/miopen"
-install -m 755 "$built/libMIOpen.so" "$prefix/lib/libMIOpen.so.1"
-install -m 644 "$built/libMIOpen.a" "$prefix/lib"
-ln -sf libMIOpen.so.1 "$prefix/lib/libMIOpen.so"
-install -m 644 "$crate/package/miopen-config.cmake" "$prefix/lib/cmake/miopen"
+install -m 755 "$built/$library" "$prefix/$shared"
+case $library in
+    *.dll) install -m 644 "$built/$library.lib" "$prefix/lib/MIOpen.lib" ;;
+    *) ln -sf "${shared#*/}" "$prefix/lib/$library" ;;
+esac
+# The packages name the system libraries that the static one needs on Linux, and no others.
+[ $library != libMIOpen.so ] || install -m 644 "$built/libMIOpen.a" "$prefix/lib"
+sed "s|@SHARED@|$shared|" "$crate/package/miopen-config.cmake" > "$prefix/lib/cmake/miopen/miopen-config.cmake"
 sed "s/@VERSION@/$version/" "$crate/package/miopen-config-version.cmake" > "$prefix/lib/cmake/miopen/miopen-config-version.cmake"
 sed "s/@VERSION@/$version/" "$crate/package/miopen.pc" > "$prefix/lib/pkgconfig/miopen.pc"
 echo "Installed MIOpen's interface $version in $prefix"

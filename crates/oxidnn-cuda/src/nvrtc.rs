@@ -113,7 +113,7 @@ impl Nvrtc {
             library.function::<GetIntegers>("nvrtcGetSupportedArchs")?(architectures.as_mut_ptr());
             let rtc = Rtc::bind(library, "NVRTC", "CUBIN")?;
             // NVRTC opens its built-ins by bare name, which fails outside the loader's path unless they are loaded already.
-            let _ = Library::open(&path.with_file_name(format!("libnvrtc-builtins.so.{}.{}", version.0, version.1)));
+            let _ = Library::open(&path.with_file_name(builtins_name(version)));
             Ok(Self { rtc, version, architectures, path: path.into() })
         }
     }
@@ -144,9 +144,19 @@ fn library_name(major: c_int) -> String {
     if cfg!(windows) { format!("nvrtc64_{major}0_0.dll") } else { format!("libnvrtc.so.{major}") }
 }
 
+fn builtins_name((major, minor): (c_int, c_int)) -> String {
+    match cfg!(windows) {
+        true => format!("nvrtc-builtins64_{major}{minor}.dll"),
+        false => format!("libnvrtc-builtins.so.{major}.{minor}"),
+    }
+}
+
 /// Where the toolkit, conda and pip put the library.
 fn usual_folders() -> Vec<PathBuf> {
     let mut folders = search::toolkit_folders(&["CUDA_HOME", "CUDA_PATH"], ["/usr/local/cuda".into()]);
-    folders.extend(search::pip_folders(&["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"]));
+    folders.extend(search::pip_folders(match cfg!(windows) {
+        true => &["nvidia/cu13/bin/x86_64", "nvidia/cuda_nvrtc/bin"],
+        false => &["nvidia/cu13/lib", "nvidia/cuda_nvrtc/lib"],
+    }));
     folders
 }

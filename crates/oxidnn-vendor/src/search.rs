@@ -11,7 +11,8 @@ pub fn path_in(variable: &str) -> Option<PathBuf> {
 /// The folders for libraries in the toolkits that `variables` name, in conda's environment, and under `defaults`.
 pub fn toolkit_folders(variables: &[&str], defaults: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
     let named = variables.iter().chain(&["CONDA_PREFIX"]).filter_map(|variable| path_in(variable));
-    named.chain(defaults).flat_map(|root| ["lib64", "lib", "bin"].map(|folder| root.join(folder))).collect()
+    let folders: &[&str] = if cfg!(windows) { &["bin", "bin/x64", "Library/bin"] } else { &["lib64", "lib", "bin"] };
+    named.chain(defaults).flat_map(|root| folders.iter().map(move |folder| root.join(folder))).collect()
 }
 
 /// Each of `folders` within each place where pip may have installed packages.

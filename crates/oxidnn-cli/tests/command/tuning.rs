@@ -89,15 +89,13 @@ fn an_unwritable_cache_stops_only_the_commands_that_exist_to_fill_it() {
 #[test]
 fn the_report_shows_the_peer_and_keeps_text_as_text() {
     let place = place();
-    fs::write(place.path().join("<b>"), "MIOpenDriver conv -n 1 -F 1\n['MIOpenDriver', 'conv', '-m', '<script>&']")
+    fs::write(place.path().join("&lt"), "MIOpenDriver conv -n 1 -F 1\n['MIOpenDriver', 'conv', '-m', '<script>&']")
         .unwrap();
     fs::write(place.path().join("peer"), r#"{"file":"x/log","line":1,"device":"cpu","pass":"forward","time_us":5000}"#)
         .unwrap();
-    assert_eq!(run(&place, "replay log <b> --report out.html --peer peer").status, 1);
+    assert_eq!(run(&place, "replay log &lt --report out.html --peer peer").status, 1);
     let page = fs::read_to_string(place.path().join("out.html")).unwrap();
-    assert!(
-        page.contains("The peer takes 10.000 ms") && page.contains("<circle") && page.contains("<h2>&lt;b&gt;</h2>")
-    );
+    assert!(page.contains("The peer takes 10.000 ms") && page.contains("<circle") && page.contains("<h2>&amp;lt</h2>"));
     assert!(page.contains("got &lt;script&gt;&amp;") && !page.contains("<script"));
     assert!(run(&place, "replay log --report absent/out.html").err.contains("cannot write absent/out.html"));
 }

@@ -31,7 +31,20 @@ fn size_of_level(level: u8) -> Option<usize> {
     Some(cache.associativity() * cache.physical_line_partitions() * cache.coherency_line_size() * cache.sets())
 }
 
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(all(not(target_arch = "x86_64"), target_os = "macos"))]
+fn size_of_level(level: u8) -> Option<usize> {
+    // Performance level 0 is that of the fastest cores.
+    let name = if level == 1 { c"hw.perflevel0.l1dcachesize" } else { c"hw.perflevel0.l2cachesize" };
+    let mut bytes = 0_usize;
+    let mut length = size_of_val(&bytes);
+    // SAFETY: it writes at most `length` bytes. A shorter integer fills the low ones.
+    let status =
+        unsafe { libc::sysctlbyname(name.as_ptr(), (&raw mut bytes).cast(), &mut length, std::ptr::null_mut(), 0) };
+    (status == 0 && bytes > 0).then_some(bytes)
+}
+
+/// Only Linux has these files, so any other system gets the defaults.
+#[cfg(not(any(target_arch = "x86_64", target_os = "macos")))]
 fn size_of_level(level: u8) -> Option<usize> {
     (0..4).find_map(|index| {
         let read =

@@ -22,9 +22,10 @@ def load_nvrtc() -> None:
     """Loads pip's NVRTC, so that the library finds it by name even if this environment is not activated."""
     if os.environ.get("OXIDNN_NVRTC"):
         return
+    pattern = "bin/**/nvrtc*.dll" if sys.platform == "win32" else "lib/libnvrtc*.so.*"
     for folder in sys.path:
         # The built-ins sort first, as they must be loaded.
-        for library in sorted(glob.glob(f"{glob.escape(folder or '.')}/nvidia/*/lib/libnvrtc*.so.*")):
+        for library in sorted(glob.glob(f"{glob.escape(folder or '.')}/nvidia/*/{pattern}", recursive=True)):
             if ".alt." not in library and os.path.isabs(library):
                 with contextlib.suppress(OSError):
                     ctypes.CDLL(library)

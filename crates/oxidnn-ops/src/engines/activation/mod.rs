@@ -10,7 +10,7 @@ use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::plan::Scalars;
 use oxidnn_core::{named_enum, source_file};
 
-#[cfg(feature = "pointwise")]
+#[cfg(all(feature = "pointwise", target_arch = "x86_64"))]
 pub(crate) use function::Elements;
 pub use function::Function;
 
