@@ -120,7 +120,9 @@ impl Run {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let [rows, columns] = [self.rows.get(row), self.columns.get(column)];
         let last = Mask::first(simd, count - (N - 1) * S::F32_LANES);
-        let mask = |vector: usize| (vector + 1 == N).then_some(last);
+        // A masked load that misses the cache is slow, even if it has all lanes.
+        let is_ragged = count < N * S::F32_LANES;
+        let mask = |vector: usize| (vector + 1 == N && is_ragged).then_some(last);
         let is_empty = rows.length == 0 || columns.length == 0;
         let first = if is_empty { NO_ELEMENT } else { rows.argmax + columns.argmax };
         let corner = offset(x, [sample, channel, rows.start as usize, columns.start as usize]);

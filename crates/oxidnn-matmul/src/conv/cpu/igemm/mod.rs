@@ -264,7 +264,10 @@ impl Igemm {
                     Some(self.fetch(run, task, chunks.part(chunk + 1)))
                 };
                 let output = (is_last && out.is_none()).then(|| run.epilogue.fetch(region, out_columns.clone()));
-                let mut later = [next_input, output];
+                // A staged chunk of each pixel's channels is a run too short for a tile of its own.
+                let is_scattered = in_place.is_none() && problem.a.strides[1] == 1 && chunks.parts > 1 && !is_by_panels;
+                let mut scattered_input = next_input.filter(|_| is_scattered);
+                let mut later = [next_input.filter(|_| !is_scattered), output];
 
                 let staged_pitch = odd_pitch(word.count(input_channels.len()));
                 let placed = in_place
@@ -292,7 +295,7 @@ impl Igemm {
                                 columns.clone(),
                                 Piece { channels: chunks.part(chunk + 1), ..piece },
                             ),
-                            _ => PrefetchRegion::NOTHING,
+                            _ => scattered_input.take().unwrap_or(PrefetchRegion::NOTHING),
                         };
                         let column = nth * problem.gemm_n + part.start - columns.start;
                         let a = placed.data.wrapping_add(nth * words);
