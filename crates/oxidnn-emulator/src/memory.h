@@ -16,6 +16,7 @@ inline u32 load_acquire(const u32* from) {
     return *from;
 }
 
+inline void prefetch_to_l2(const void*) {}
 inline u64 evict_first_policy() { return 0; }
 inline u64 evict_normal_policy() { return 0; }
 inline void store_with_policy(void* to, const u32 (&words)[4], u64) { __builtin_memcpy(to, words, sizeof(words)); }

@@ -77,6 +77,15 @@ void mma(f32* c, const u32 (&a)[4], u32 b0, u32 b1) {
     __builtin_memcpy(c, &sums, sizeof(sums));
 }
 
+template <class Element>
+void mma_m16n8k8(f32* c, u32 a0, u32 a1, u32 b) {
+    const Vector<f32, 4> sums = matrix_instruction<Element, 16, 8, 8>(Vector<u32, 2>{{a0, a1}}, Vector<u32, 1>{{b}},
+                                                                      Vector<f32, 4>{{c[0], c[1], c[2], c[3]}});
+    __builtin_memcpy(c, &sums, sizeof(sums));
+}
+
+inline void keep_in_loop(u32&) {}
+
 inline u32 pack_halves(u32 first, u32 second, bool high) {
     return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
 }

@@ -25,8 +25,8 @@ FN u32 round_to_tf32(u32 bits) {
 template <class Element, int M, int N, int K, class A, class B, class Sums>
 FN Sums matrix_instruction(A a, B b, Sums c) {
     static_assert(N == 8 && sizeof(A) * WARP == M * K * sizeof(Element), "no instruction has these operands");
-    if constexpr (same<Element, f16> && K == 8) {
-        mma_m16n8k8(c.at, a[0], a[1], b[0]);
+    if constexpr (is_half<Element> && K == 8) {
+        mma_m16n8k8<Element>(c.at, a[0], a[1], b[0]);
     } else if constexpr (same<Element, i8> && M == 8) {
         asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
             : "+r"(c[0]), "+r"(c[1])

@@ -94,7 +94,8 @@ pub fn epilogue(tiling: &Tiling, store: Store) -> Cost {
 
 /// One block's step along K.
 fn step(block: &Block, loader: &Loader, instruction: &Instruction) -> Cost {
-    let Block { tile: Tile { m, n, k }, threads, parts, .. } = *block;
+    let Block { tile: Tile { m, n, k }, threads, parts, halo, .. } = *block;
+    let terms = k * halo.taps;
     let size = instruction.loaded.size();
     let product = match instruction.input {
         DType::F32 => &TF32_PRODUCT,
@@ -102,20 +103,20 @@ fn step(block: &Block, loader: &Loader, instruction: &Instruction) -> Cost {
         input if input.is_fp8() => &FP8_PRODUCT,
         _ => &HALF_PRODUCT,
     };
-    let products = product.times(m * n * k * parts * (parts + 1) / 2);
+    let products = product.times(m * n * terms * parts * (parts + 1) / 2);
 
     let mut read_words = 0;
     let mut values = block.chain.map_or(0, |chain| m * n * k / chain);
     let mut issuing = Cost::ZERO;
     for (loads, registers) in block.loads.into_iter().zip(block.slice_registers(instruction)) {
-        let words = registers * threads * k / instruction.k();
+        let words = registers * threads * terms / instruction.k();
         read_words += words;
         if block.maps.is_some() {
             continue;
         }
         let is_gathered = !loads.access.k_major && size != 2;
         values += words * (usize::from(is_gathered) * size_of::<u32>() / size + usize::from(size == 4));
-        let count = parts * loads.count() * threads;
+        let count = loads.count() * threads;
         issuing += LOAD.times(count)
             + STAGED_LOAD.times(if loads.is_async { 0 } else { count })
             + SCATTERED_LOAD.times(if loads.access.is_scattered { count } else { 0 })

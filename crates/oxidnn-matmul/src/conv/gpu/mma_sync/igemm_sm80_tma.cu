@@ -10,7 +10,7 @@
 #include "mma_kernel.cuh"
 #include "tma.cuh"
 
-static_assert(PARTS == 1 && !BATCHED, "each operand must be one tensor");
+static_assert(PARTS == 1 && HALO == 0 && !BATCHED, "each operand must be one plain tensor");
 static_assert(!PERSISTENT, "no fence orders TMA's writes after those of the strips");
 static_assert(A_K_MAJOR == (KIND != WEIGHTS) && B_K_MAJOR == (KIND == FORWARD), "the inputs must be channels-last");
 static_assert(!ATile::IS_GATHERED && !BTile::IS_GATHERED, "TMA does not write the swizzle of a gathered tile");
@@ -109,9 +109,11 @@ struct TmaProducer {
 
     FN void commit(int) const {}
 
-    FN void wait(int slot) {
-        shared.full[slot].wait(parities >> slot & 1);
-        parities ^= 1 << slot;
+    FN void wait(int step, int slot) {
+        if (step < work.end_step) {
+            shared.full[slot].wait(parities >> slot & 1);
+            parities ^= 1 << slot;
+        }
     }
 
     FN void drain() const {}

@@ -29,9 +29,14 @@ struct Loader {
     // The distances between a thread's loads.
     static constexpr int PITCH_MN = Tile::K_MAJOR ? THREADS / THREADS_IN_ROW : THREADS_IN_ROW * VECTOR;
     static constexpr int PITCH_K = Tile::K_MAJOR ? THREADS_IN_ROW * VECTOR : THREADS / THREADS_IN_ROW;
-    static constexpr int LOADS_MN = Tile::TILE_MN / PITCH_MN;
+    static constexpr int ALL_MN = Tile::TILE_MN + Tile::HALO_ROWS;
+    static constexpr int LOADS_MN = ceil_div(ALL_MN, PITCH_MN);
     static constexpr int LOADS_K = TILE_K / PITCH_K;
-    static_assert(LOADS_MN * LOADS_K * THREADS * VECTOR == Tile::TILE_MN * TILE_K, "threads must share a tile evenly");
+    static constexpr int LOADS = Tile::PLANES * LOADS_K * LOADS_MN;
+    static_assert(Tile::TILE_MN % PITCH_MN == 0 && TILE_K % PITCH_K == 0, "threads must share a tile evenly");
+    // The rows that are loaded start here in the tile, and these many of them may exist. A halo ends with zeros.
+    static constexpr int FIRST_ROW = IS_A ? FIRST_SHIFT : 0;
+    static constexpr int USED_ROWS = Tile::TILE_MN + (IS_A ? (TAPS - 1) * DILATION : 0);
 
     using Bits = Either<BYTES == 1, u8, Either<BYTES == 2, u16, Vector<u32, ceil_div(BYTES, 4)>>>;
 
@@ -41,19 +46,23 @@ struct Loader {
     const u32 own = Tile::offset(first_mn, first_k);
     Site rows[LOADS_MN];
     int rows_left;  // From this thread's first row to the end of the matrix.
-    Bits staged[PARTS][LOADS_K][LOADS_MN];
+    Bits staged[LOADS];
 
     FN void locate(const Gemm& gemm, const Input& input, const WorkTile& work) {
-        rows_left = (IS_A ? int(smaller<Index>(Index(gemm.m) - work.m, TILE_M)) : gemm.n - work.n) - int(first_mn);
+        const Index to_end = IS_A ? Index(gemm.m) - work.m - FIRST_ROW : gemm.n - work.n;
+        rows_left = int(smaller<Index>(to_end, USED_ROWS)) - int(first_mn);
         UNROLL
         for (int i = 0; i < LOADS_MN; i++) {
-            const int row = first_mn + i * PITCH_MN;
-            rows[i] = IS_A ? a_row_site(gemm, input, work, row) : b_row_site(gemm, input, work, row);
+            // No tap reads a row before the matrix, so its first one stands in for those.
+            const int row = FIRST_ROW + int(first_mn) + i * PITCH_MN;
+            const int within = FIRST_ROW < 0 ? int(larger<Index>(row, -work.m)) : row;
+            rows[i] = IS_A ? a_row_site(gemm, input, work, within) : b_row_site(gemm, input, work, within);
         }
     }
 
     template <int PORTIONS>
     FN void fetch(const Gemm& gemm, const Input& input, const KAxis& axis, int step, Tile& tile, int portion) {
+        const ByteOffset plane_stride = input.part_stride;
         UNROLL
         for (int j = 0; j < LOADS_K; j++) {
             // Where a step stays within the last digit, splitting K is the same work in all lanes.
@@ -68,38 +77,50 @@ struct Loader {
             const int rows_to_load = k_exists ? rows_left : 0;
             UNROLL
             for (int i = 0; i < LOADS_MN; i++) {
-                const int its_portion = IS_ASYNC ? (j * LOADS_MN + i) * PORTIONS / (LOADS_K * LOADS_MN) : 0;
-                if (its_portion == portion) {
-                    const bool exists = (i * PITCH_MN < rows_to_load) & (!IS_A || is_inside(gemm, rows[i], digit));
-                    start_load(tile, i, j, input.data + ByteOffset(rows[i].offset + k_offset), input.part_stride,
-                               exists);
+                const bool exists = (i * PITCH_MN < rows_to_load) & (!IS_A || is_inside(gemm, rows[i], digit));
+                UNROLL
+                for (int plane = 0; plane < Tile::PLANES; plane++) {
+                    const u8* const from = input.data + ByteOffset(rows[i].offset + (k_offset + plane * plane_stride));
+                    const int load = (j * LOADS_MN + i) * Tile::PLANES + plane;
+                    if ((IS_ASYNC ? load * PORTIONS / LOADS : 0) == portion) {
+                        start_load(tile, load, from, exists);
+                    }
                 }
             }
         }
     }
 
-    FN void start_load(Tile& tile, int i, int j, const u8* from, i64 part_stride, bool exists) {
-        UNROLL
-        for (int part = 0; part < PARTS; part++, from += part_stride) {
+    // The last loads of a halo leave some threads out.
+    FN bool has(int load) const {
+        const int first = load / Tile::PLANES % LOADS_MN * PITCH_MN;
+        return first + PITCH_MN <= ALL_MN || first + first_mn < ALL_MN;
+    }
+
+    FN u8* target_of(Tile& tile, int load) const {
+        const int in_plane = load / Tile::PLANES;
+        return tile.at(load % Tile::PLANES, own, in_plane % LOADS_MN * PITCH_MN, in_plane / LOADS_MN * PITCH_K);
+    }
+
+    FN void start_load(Tile& tile, int load, const u8* from, bool exists) {
 #if HAS_ASYNC_COPY
-            if constexpr (IS_ASYNC) {
-                copy_vector_async<BYTES>(tile.at(part, own, i * PITCH_MN, j * PITCH_K), from, exists);
-                continue;
+        if constexpr (IS_ASYNC) {
+            if (has(load)) {
+                copy_vector_async<BYTES>(target_of(tile, load), from, exists);
             }
-#endif
-            staged[part][j][i] = exists ? *reinterpret_cast<const Bits*>(from) : Bits{};
+            return;
         }
+#endif
+        staged[load] = exists ? *reinterpret_cast<const Bits*>(from) : Bits{};
     }
 
     // Writes what waits in registers.
     FN void commit(Tile& tile) const {
         if constexpr (!IS_ASYNC) {
             UNROLL
-            for (int index = 0; index < PARTS * LOADS_K * LOADS_MN; index++) {
-                const int part = index / LOADS_MN / LOADS_K;
-                const int j = index / LOADS_MN % LOADS_K;
-                const int i = index % LOADS_MN;
-                *reinterpret_cast<Bits*>(tile.at(part, own, i * PITCH_MN, j * PITCH_K)) = staged[part][j][i];
+            for (int load = 0; load < LOADS; load++) {
+                if (has(load)) {
+                    *reinterpret_cast<Bits*>(target_of(tile, load)) = staged[load];
+                }
             }
         }
     }
@@ -137,7 +158,7 @@ struct CopyProducer {
 #endif
     }
 
-    FN void wait(int) const {
+    FN void wait(int, int) const {
 #if HAS_ASYNC_COPY
         wait_for_older_copies<STAGES - 2>();
 #endif

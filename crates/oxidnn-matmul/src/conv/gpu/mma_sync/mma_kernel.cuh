@@ -38,7 +38,7 @@ FN void run_tiles(const Gemm& gemm, const Epilogue& epilogue, Buffers& buffers, 
     };
     for (bool has_tile = start_next_tile(); has_tile;) {
         WaveTile tile;
-        main_loop(tile, buffers.stages, work, producer);
+        main_loop(tile, buffers.stages, gemm, work, producer);
         const WorkTile finished = work;
         has_tile = PERSISTENT && start_next_tile();
         store_wave_tile(gemm, epilogue, finished, tile, buffers.strip(tile.wave));

@@ -4,6 +4,7 @@
 //! producers that fill it: threads that copy from any strides, or TMA.
 
 mod cost;
+mod halo;
 pub mod patches;
 mod tiles;
 mod tma;
@@ -16,6 +17,8 @@ use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, VECTOR_BYTES};
 use oxidnn_core::{Result, source_file};
 
+pub use self::cost::HALF_PRODUCT;
+use self::halo::Halo;
 use self::tiles::Block;
 use super::fallback::Predicated;
 use super::igemm::{self, FallbackFlag, Igemm, LONGEST_TENSOR_CORE_SUM, Scratch, Tiling};
@@ -28,13 +31,14 @@ use crate::wave_mma::Instruction;
 
 static STAGE: SourceFile = source_file!("mma_stage.cuh", igemm::SOURCE);
 static COPY: SourceFile = source_file!("mma_copy.cuh", STAGE, wave::SITES);
-static MAIN_LOOP: SourceFile = source_file!("mma_main_loop.cuh", STAGE, wave::TILE);
+static HALO: SourceFile = source_file!("mma_halo.cuh", STAGE);
+static MAIN_LOOP: SourceFile = source_file!("mma_main_loop.cuh", HALO, wave::TILE);
 static KERNEL: SourceFile = source_file!("mma_kernel.cuh", MAIN_LOOP, wave::STORE);
 static WITH_COPIES: SourceFile = source_file!("igemm_sm80.cu", COPY, KERNEL);
 static WITH_TMA: SourceFile = source_file!("igemm_sm80_tma.cu", KERNEL);
 
 /// Tensor cores before Hopper's keep one bit fewer of each term as they add, so their sums are split at half the length.
-const LONGEST_SUM: usize = LONGEST_TENSOR_CORE_SUM / 2;
+pub const LONGEST_SUM: usize = LONGEST_TENSOR_CORE_SUM / 2;
 const MOST_BLOCKS: usize = i32::MAX as usize;
 
 /// One configuration of `igemm_sm80.cu`, or of its form with TMA.
@@ -72,11 +76,13 @@ pub fn solve_bf16x3(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     bf16x3::solve::<MmaSync>(conv, gpu)
 }
 
-/// The best configuration that needs no workspace, if there is one, for another solver to fall back on.
-pub fn without_workspace(problem: &Correlation, gpu: &GpuInfo) -> Option<MmaSync> {
+/// The best configuration for another solver to fall back on, if there is one. It needs no workspace, and has a single
+/// wave of blocks, since those are launched even where they return at once.
+pub fn fallback(problem: &Correlation, gpu: &GpuInfo) -> Option<MmaSync> {
     MmaSync::check(problem, Precision::AsStored, gpu).ok()?;
     let solutions = MmaSync::configurations(problem, Precision::AsStored, gpu).ok()?;
-    solutions.into_iter().filter(|it| it.workspace() == 0).min_by_key(|it| gpu.estimate_us(&it.cost()).to_bits())
+    let suits = |it: &MmaSync| it.workspace() == 0 && it.tiling.blocks(1) <= it.tiling.resident;
+    solutions.into_iter().filter(suits).min_by_key(|it| gpu.estimate_us(&it.cost()).to_bits())
 }
 
 /// `wgmma` runs stems and rewritten problems faster, so beside it this instruction only takes inputs as they are.
@@ -100,8 +106,13 @@ impl MainLoop for MmaSync {
     fn configurations(problem: &Correlation, precision: Precision, gpu: &GpuInfo) -> Result<Vec<Self>, Decline> {
         let instruction = Instruction::mma_sync(precision.loaded(problem.a.dtype), gpu)?;
         let mut solutions = Vec::new();
-        for loader in loaders(problem, precision, gpu).into_iter().map(Arc::new) {
-            for block in Block::all(&loader, &instruction, gpu) {
+        let with_halos = |loader| {
+            let with_halo = check_no_wgmma(gpu).ok().and_then(|()| Halo::of(&loader));
+            [(loader, Halo::NONE)].into_iter().chain(with_halo)
+        };
+        for (loader, halo) in loaders(problem, precision, gpu).into_iter().flat_map(with_halos) {
+            let loader = Arc::new(loader);
+            for block in Block::all(&loader, halo, &instruction, gpu) {
                 let channel_pitch = block.maps.map_or(loader.channel_pitch, |maps| maps.channel_pitch);
                 let mut tiling = loader.tiling(block.tile, channel_pitch, gpu.sms * block.blocks_per_sm, gpu);
                 tiling.is_persistent = block.is_persistent;
@@ -109,7 +120,7 @@ impl MainLoop for MmaSync {
                 if !tiles.contains(&tiling.tiles()) {
                     continue;
                 }
-                let mut schedules = tiling.schedules(LONGEST_SUM);
+                let mut schedules = tiling.schedules(LONGEST_SUM / halo.taps);
                 schedules.retain(|tiling| !block.is_persistent || tiling.split.is_none());
                 solutions.extend(schedules.into_iter().map(|tiling| Self {
                     loader: loader.clone(),
@@ -193,7 +204,12 @@ impl Predicated for MmaSync {
         // SAFETY: the caller's promise. The workspace holds the copies and then the partial sums, and the loader and the
         // maps have the strides of the inputs or of their copies.
         unsafe {
-            let places = loader.inputs.prepare(call, flag.0)?;
+            let mut places = loader.inputs.prepare(call, flag.0)?;
+            if self.block.halo.is_some() {
+                // The taps along x take the place of B's parts.
+                let b = &loader.problem().b;
+                places[1].1 = b.strides[4] * b.dtype.size();
+            }
             match &self.block.maps {
                 Some(maps) => {
                     let params = maps.params(loader.problem(), call.stream, places.map(|(address, _)| address))?;
@@ -209,8 +225,9 @@ impl Solution for MmaSync {
     fn config(&self) -> String {
         // Tuning databases store these names, so they must not change.
         let tma = if self.block.maps.is_some() { "-tma" } else { "" };
+        let halo = if self.block.halo.is_some() { "-halo" } else { "" };
         let persistent = if self.block.is_persistent { "-persistent" } else { "" };
-        format!("{}-k{}{}{tma}{persistent}", self.tiling.label(), self.block.tile.k, self.loader.label())
+        format!("{}-k{}{}{tma}{halo}{persistent}", self.tiling.label(), self.block.tile.k, self.loader.label())
     }
 
     fn cost(&self) -> Cost {

@@ -2,6 +2,7 @@
 
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel};
 
+use super::halo::Halo;
 use super::tma::Maps;
 use crate::conv::correlation::Kind;
 use crate::conv::gpu::igemm::Tile;
@@ -12,6 +13,7 @@ use crate::wave_mma::Instruction;
 
 /// Each tile's M and N, and the ways in which warps may divide those. The first that fits and fills the SM is taken.
 const TILES: &[(usize, usize, &[[usize; 2]])] = &[
+    (512, 64, &[[8, 1]]),
     (256, 128, &[[4, 2]]),
     (128, 256, &[[2, 4]]),
     (128, 128, &[[2, 2], [2, 4]]),
@@ -20,8 +22,11 @@ const TILES: &[(usize, usize, &[[usize; 2]])] = &[
     (128, 64, &[[2, 2], [4, 2]]),
     (64, 128, &[[2, 2], [2, 4]]),
     (64, 64, &[[2, 2]]),
+    (256, 32, &[[4, 1]]),
     (128, 32, &[[4, 1]]),
 ];
+/// A taller tile loads too much of A, unless that has a halo.
+const TALLEST_WITHOUT_HALO: usize = 256;
 /// The bytes of a step along K.
 const STEP_BYTES: [usize; 2] = [64, 128];
 /// A tile that is narrower than this is only for problems that are too.
@@ -53,21 +58,30 @@ pub struct Loads {
     /// Its loads form a grid with these sides.
     pub along_mn: usize,
     pub along_k: usize,
+    /// It has such a grid for each of bf16x3's parts, or for each tap of B beside a halo.
+    pub planes: usize,
     pub is_async: bool,
 }
 
 impl Loads {
-    fn new(access: Access, side: usize, tile: Tile, threads: usize, size: usize, gpu: &GpuInfo) -> Self {
-        let vector = access.vector.min(side * tile.k / threads);
-        let count = side * tile.k / threads / vector;
-        let along_k = if access.k_major { 1 } else { (tile.k * side.min(ROW_BYTES / size) / vector / threads).max(1) };
+    fn new(access: Access, [side, k]: [usize; 2], planes: usize, threads: usize, size: usize, gpu: &GpuInfo) -> Self {
+        let vector = access.vector.min(side * k / threads);
+        let count = (side * k).div_ceil(threads * vector);
+        let along_k = if access.k_major { 1 } else { (k * side.min(ROW_BYTES / size) / vector / threads).max(1) };
         let is_async = gpu.has(Feature::AsyncCopy) && vector * size >= FEWEST_ASYNC_BYTES;
-        Self { access: Access { vector, ..access }, along_mn: count / along_k, along_k, is_async }
+        Self { access: Access { vector, ..access }, along_mn: count / along_k, along_k, planes, is_async }
     }
 
     pub fn count(&self) -> usize {
-        self.along_mn * self.along_k
+        self.planes * self.along_mn * self.along_k
     }
+}
+
+/// How a block's stages are filled.
+#[derive(Clone, Copy)]
+struct Producer {
+    maps: Option<Maps>,
+    halo: Halo,
 }
 
 /// One way to lay a block's work out.
@@ -79,6 +93,7 @@ pub struct Block {
     /// With `maps`, only their layouts count.
     pub loads: [Loads; 2],
     pub maps: Option<Maps>,
+    pub halo: Halo,
     /// Whether it takes many tiles, and loads the next while it stores the last.
     pub is_persistent: bool,
     pub parts: usize,
@@ -92,26 +107,31 @@ pub struct Block {
 
 impl Block {
     /// Every block that suits the problem and fits the GPU.
-    pub fn all(loader: &Loader, instruction: &Instruction, gpu: &GpuInfo) -> Vec<Self> {
+    pub fn all(loader: &Loader, halo: Halo, instruction: &Instruction, gpu: &GpuInfo) -> Vec<Self> {
         let problem = loader.problem();
         let gemm_m =
             if problem.kind == Kind::Weights { problem.taps() * loader.channel_pitch } else { problem.pixels() };
         // Beside `wgmma`, which takes all large problems with aligned inputs, a few small blocks keep planning quick.
         let has_wgmma = gpu.has(Feature::Wgmma);
-        let may_use_tma = gpu.has(Feature::Tma) && !has_wgmma;
+        let may_use_tma = gpu.has(Feature::Tma) && !has_wgmma && !halo.is_some();
+        let tallest = if halo.is_some() { usize::MAX } else { TALLEST_WITHOUT_HALO };
+        // A step with a halo has several taps, and so is long enough in the fewest bytes.
+        let step_lengths = if has_wgmma || halo.is_some() { &STEP_BYTES[..1] } else { &STEP_BYTES };
         let mut blocks = Vec::new();
         for &(m, n, divisions) in TILES {
             let is_too_wide = n > NARROW_N && n >= 2 * problem.gemm_n;
-            let is_too_tall = n >= NARROW_N && m > NARROW_N && m >= 2 * gemm_m;
+            let is_too_tall = m > tallest || (m * n > NARROW_N * NARROW_N && m > NARROW_N && m >= 2 * gemm_m);
             let is_too_narrow = n < NARROW_N && problem.gemm_n.is_multiple_of(NARROW_N);
             if is_too_wide || is_too_tall || is_too_narrow || (has_wgmma && m.max(n) > 128) {
                 continue;
             }
-            for step_bytes in &STEP_BYTES[..if has_wgmma { 1 } else { STEP_BYTES.len() }] {
+            for step_bytes in step_lengths {
                 let tile = Tile { m, n, k: step_bytes / instruction.loaded.size() };
                 let best = |maps| {
-                    let fitting =
-                        divisions.iter().filter_map(|&warps| Self::new(tile, warps, maps, loader, instruction, gpu));
+                    let producer = Producer { maps, halo };
+                    let fitting = divisions
+                        .iter()
+                        .filter_map(|&warps| Self::new(tile, warps, producer, loader, instruction, gpu));
                     fitting.min_by_key(|block| FEWEST_WARPS_IN_SM.saturating_sub(block.warps_in_sm()))
                 };
                 let block = best(None);
@@ -128,7 +148,7 @@ impl Block {
     fn new(
         tile: Tile,
         warps: [usize; 2],
-        maps: Option<Maps>,
+        Producer { maps, halo }: Producer,
         loader: &Loader,
         instruction: &Instruction,
         gpu: &GpuInfo,
@@ -141,14 +161,17 @@ impl Block {
             Precision::AsStored => instruction.loaded.is_fp8().then_some(FP8_CHAIN),
         };
         let [a, b] = loader.accesses();
-        let loads = [(a, tile.m), (b, tile.n)].map(|(access, side)| Loads::new(access, side, tile, threads, size, gpu));
-        let stage_bytes = parts * (tile.m + tile.n) * tile.k * size;
+        let operands = [(a, tile.m + halo.rows, parts), (b, tile.n, parts * halo.taps)];
+        let loads =
+            operands.map(|(access, side, planes)| Loads::new(access, [side, tile.k], planes, threads, size, gpu));
+        let stage_bytes = operands.iter().map(|(_, side, planes)| side * planes * tile.k * size).sum();
         let block = Self {
             tile,
             warps,
             threads,
             loads,
             maps,
+            halo,
             is_persistent: false,
             parts,
             chain,
@@ -166,10 +189,10 @@ impl Block {
 
     /// This block with as many stages as fit in its share of shared memory, if those are enough.
     fn with_stages(self, gpu: &GpuInfo) -> Option<Self> {
-        // Loads that wait in registers land within their step, so two stages are all that they can use. A step of bf16x3
-        // is long enough for that too.
+        // Loads that wait in registers land within their step, so two stages are all that they can use. A step of bf16x3,
+        // or of several taps, is long enough for that too.
         let is_async = self.maps.is_some() || self.loads.iter().any(|loads| loads.is_async);
-        let fewest = if is_async && self.parts == 1 { 3 } else { 2 };
+        let fewest = if is_async && self.parts * self.halo.taps == 1 { 3 } else { 2 };
         let most = if is_async { MOST_STAGES } else { 2 };
         // Before cp.async, the system took no shared memory.
         let reserved = if gpu.has(Feature::AsyncCopy) { RESERVED_BYTES } else { 0 };
@@ -204,7 +227,7 @@ impl Block {
         let offset = if loader.is_far() { 2 } else { 1 };
         let of_loads = |(loads, padded_axes): (Loads, usize)| {
             let in_load = (loads.access.vector * instruction.loaded.size()).div_ceil(size_of::<u32>());
-            let staged = if loads.is_async { 0 } else { self.parts * loads.count() * in_load };
+            let staged = if loads.is_async { 0 } else { loads.count() * in_load };
             loads.along_mn * (offset + padded_axes) + (loads.along_k - 1) * offset + staged
         };
         let of_loader = self.loads.into_iter().zip([loader.padded_axes(), 0]).map(of_loads).sum();
@@ -223,7 +246,8 @@ impl Block {
 
     /// Adds the settings that describe the block.
     pub fn configure(&self, kernel: Kernel, stores_along_m: bool) -> Kernel {
-        kernel
+        self.halo
+            .configure(kernel)
             .number("BLOCKS_PER_SM", self.blocks_per_sm)
             .number("WAVES_M", self.warps[0])
             .number("WAVES_N", self.warps[1])

@@ -109,7 +109,7 @@ pub fn solve<Loop: MainLoop>(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
         let special = Loop::special_weight_gradients(&merged_problem, gpu);
         boxed(solutions)?.into_iter().chain(special).map(Product::Weights).collect()
     } else {
-        let by_group: Arc<dyn Predicated> = match mma_sync::without_workspace(&problem, gpu) {
+        let by_group: Arc<dyn Predicated> = match mma_sync::fallback(&problem, gpu) {
             Some(solution) => Arc::new(solution),
             None => Arc::new(igemm_gather::without_workspace(&problem, gpu)?),
         };

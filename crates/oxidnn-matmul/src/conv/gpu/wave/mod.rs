@@ -17,7 +17,7 @@ use oxidnn_core::gpu::{GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Call, Decline, Solution, Solutions, boxed};
 use oxidnn_core::{Result, source_file};
 
-pub use self::loader::{Access, Loader, Params};
+pub use self::loader::{Access, Loader, Params, longest_vector};
 pub use self::store::Store;
 use self::tiles::Block;
 use super::fallback::Predicated;
