@@ -16,7 +16,7 @@ use oxidnn_core::plan::{Candidates, Case, Plan};
 use oxidnn_miopen::bases;
 use oxidnn_registry::OPS;
 
-const SOLVERS: [&str; 8] = [
+const SOLVERS: [&str; 9] = [
     "igemm_wave",
     "merged_groups_wave",
     "bf16x3_wave",
@@ -25,6 +25,7 @@ const SOLVERS: [&str; 8] = [
     "bf16x3_sm80",
     "patches_sm80",
     "depthwise_sm80",
+    "narrow_groups",
 ];
 /// One of each generation.
 const TARGETS: [&str; 7] = ["gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950", "sm_75", "sm_89"];
@@ -112,6 +113,16 @@ fn long_sums_of_fp32_keep_their_accuracy() {
     let Some(device) = open(&oxidnn_hip::target("gfx942").unwrap()) else { return };
     let test = of_matrix_solvers(Selftest::of(cases_of("conv -n 1 -c 12000 -H 2 -W 2 -k 4 -y 1 -x 1 -F 1")), 1);
     test.run_on_skewed_data(&device, &[Skew::Constant]).unwrap().assert_passed();
+}
+
+/// The block-diagonal filter's zeros, and those of a region that hangs over an edge, meet each infinity.
+#[test]
+fn an_infinity_stays_in_its_narrow_group() {
+    let Some(device) = open(&oxidnn_backends::target("sm_80").unwrap()) else { return };
+    let line = "convfp16 -n 2 -c 24 -H 3 -W 5 -k 24 -g 12 -y 2 -x 3 -p 1 -q 1 -I NHWC -f NHWC -O NHWC";
+    let mut test = of_matrix_solvers(Selftest::of(cases_of(line)), 1);
+    test.solvers = vec!["narrow_groups".into()];
+    test.run_on_special_values(&device).unwrap().assert_passed();
 }
 
 /// The model of gfx90a flushes them as the hardware does, so this fails if its 16-bit instructions ever get one.

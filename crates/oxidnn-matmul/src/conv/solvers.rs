@@ -29,6 +29,7 @@ impl Op for ConvProblem {
         Solver::gpu(1027, "bf16x3_sm80", mma_sync::solve_bf16x3).in_family(ImplicitGemm),
         Solver::gpu(1028, "patches_sm80", mma_sync::patches::solve).in_family(ImplicitGemm),
         Solver::gpu(1029, "depthwise_sm80", gpu::depthwise::staged::solve_with_copies).in_family(Direct),
+        Solver::gpu(1040, "narrow_groups", gpu::depthwise::narrow::solve).in_family(Direct),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve).in_family(ImplicitGemm),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm).in_family(ImplicitGemm),
         Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve).in_family(Direct),

@@ -11,13 +11,15 @@
 // Settings, besides those of depthwise_tile.cuh
 //   PASSES        Whether there is more than one pass.
 //   BY_ROWS       Whether a pass takes one row of the filter, rather than one plane.
-//   LONG_FILTER   Whether an output has too many terms for one chain of additions, so that each pass is a chain.
+//   LONG_FILTER   Whether an output has too many terms for one chain of additions.
 //   INPUT_RUN     If PLANAR, the most input pixels in one aligned access.
 //   LEAD          If PLANAR, how far into such a run each tile's input starts.
 #include "depthwise_tile.cuh"
 
 static_assert(!BY_ROWS || (TILE_Y == 1 && TAPS_Y == 1), "a pass by rows joins one row of the filter to one of outputs");
 static_assert(!LONG_FILTER || KIND != WEIGHTS, "a weight gradient's sums are kept short by its parts");
+
+constexpr int PASSES_IN_CHAIN = LONGEST_CHAIN / (TAPS_Y * TAPS_X);
 
 // Where a tap reads along an axis that the passes cover, or a negative number if it reads nothing.
 FN int input_in_pass(const Params& p, int axis, int position, int tap) {
@@ -89,17 +91,6 @@ FN void run_pass(Worker& worker, Tile& tile, const int (&at)[4], int tap_z, int 
     });
 }
 
-template <class Visit>
-FN void for_each_accumulator(Tile& totals, Tile& chains, Visit visit) {
-    UNROLL
-    for (int n = 0; n < TILE_Y * TILE_X; n++) {
-        UNROLL
-        for (int v = 0; v < VECTOR; v++) {
-            visit(totals[n / TILE_X][n % TILE_X][v], chains[n / TILE_X][n % TILE_X][v]);
-        }
-    }
-}
-
 // Loads the tile of dy whose first pixel is `at`.
 FN void load_gradient(const Worker& worker, Tile& tile, const int (&at)[4]) {
     const Params& p = worker.p;
@@ -130,19 +121,21 @@ FN void run_tile(Worker& worker, Index index) {
         load_gradient(worker, tile, at);
         run_pass(worker, tile, at, PASSES ? worker.pass / passes_y : 0, PASSES ? worker.pass % passes_y : 0);
     } else {
-        Tile totals = {};
+        SpilledTotals<TILE_Y * TILE_X * VECTOR> totals;
+        f32* const chains = reinterpret_cast<f32*>(tile);
         ROLLED
         for (int tap_z = 0; tap_z < (PASSES ? p.taps[0] : 1); tap_z++) {
             ROLLED
             for (int tap_y = 0; tap_y < passes_y; tap_y++) {
                 run_pass(worker, tile, at, tap_z, tap_y);
-                if constexpr (LONG_FILTER) {
-                    for_each_accumulator(totals, tile, [](f32& total, f32& chain) { carry(total, chain); });
+                const int passes_done = tap_z * passes_y + tap_y + 1;
+                if (LONG_FILTER && passes_done % PASSES_IN_CHAIN == 0) {
+                    totals.carry_from(chains, passes_done == PASSES_IN_CHAIN);
                 }
             }
         }
         if constexpr (LONG_FILTER) {
-            for_each_accumulator(totals, tile, [](f32& total, f32& chain) { chain += total; });
+            totals.add_to(chains);
         }
         worker.store_tile(tile, at);
     }

@@ -3,7 +3,7 @@
 #include "epilogue.cuh"
 
 struct Params {
-    // The digits of both operands are n, z, y and x, of which a filter has no n. Their columns are channels.
+    // The operands' digits are n, z, y and x, and their columns are channels. For n, a filter has the channel in its group.
     Operand<const In> a;
     Operand<const In> b;
     Epilogue epilogue;
@@ -12,7 +12,7 @@ struct Params {
     Divisor channel_blocks;
     Divisor passes;
     i64 tile_count;
-    f32* partials;  // A weight gradient's partial sums, as [part][tap][channel].
+    f32* partials;  // A weight gradient's partial sums, as [part][tap][channel in the group][output channel].
     int input_length[3];
     int output_length[3];
     int taps[3];
@@ -20,5 +20,6 @@ struct Params {
     int dilation[3];
     int pad[3];
     int channels;
+    int group_size;
     int parts;  // The blocks that share the tiles of the same channels.
 };

@@ -1,79 +1,22 @@
-// Depthwise convolution by regions, as depthwise_region.cuh describes, which the threads load with cp.async.
-//
-// Loads    A thread keeps its 16 bytes of a row of the region, and walks down the rows. So it checks its column and its
-//          channels once, and a copy costs it an addition and a comparison.
+// Depthwise convolution by regions, as depthwise_staged.cuh describes, which the threads load with cp.async.
 //
 // Its settings are those of that file.
-#include "async_copy.cuh"
-#include "depthwise_region.cuh"
-
-constexpr int CHUNK_BYTES = 16;
-constexpr int CHUNK_CHANNELS = CHUNK_BYTES / sizeof(In);
-constexpr int CHUNKS_IN_PIXEL = CHANNELS / CHUNK_CHANNELS;
-
-// Starts copying the region's images of a tensor whose planes have these `lengths`: `rows` of ROW pixels from (top, left) on.
-template <int ROW>
-FN void copy_box(u8* to, const Regions& regions, const Operand<const In>& tensor, const int (&lengths)[3],
-                 int first_channel, int first_image, int top, int left, int rows) {
-    constexpr int CHUNKS_IN_ROW = ROW * CHUNKS_IN_PIXEL;
-    constexpr int ROWS_AT_ONCE = larger(THREADS / CHUNKS_IN_ROW, 1);
-    const Offset row_stride = tensor.strides.digit[2];
-    ROLLED
-    for (u32 index = threadIdx.x; index < ROWS_AT_ONCE * CHUNKS_IN_ROW; index += THREADS) {
-        const int first_row = index / CHUNKS_IN_ROW;
-        const int x = left + index % CHUNKS_IN_ROW / CHUNKS_IN_PIXEL;
-        const int channel = first_channel + index % CHUNKS_IN_PIXEL * CHUNK_CHANNELS;
-        const bool has_column = u32(x) < u32(lengths[2]) && channel < regions.shared.channels;
-        ROLLED
-        for (int image = 0; image < regions.region_images; image++) {
-            const u32 height = has_column && first_image + image < regions.batch ? lengths[1] : 0;
-            Offset offset = tensor.strides.row_offset({first_image + image, 0, top + first_row, x}) + channel;
-            u8* chunk = to + (image * rows * CHUNKS_IN_ROW + index) * CHUNK_BYTES;
-#pragma unroll 2
-            for (int y = top + first_row; y < top + rows; y += ROWS_AT_ONCE) {
-                copy_vector_async<CHUNK_BYTES>(chunk, tensor.data + offset, u32(y) < height);
-                offset += ROWS_AT_ONCE * row_stride;
-                chunk += ROWS_AT_ONCE * CHUNKS_IN_ROW * CHUNK_BYTES;
-            }
-        }
-    }
-}
+#include "depthwise_copy.cuh"
+#include "depthwise_staged.cuh"
 
 KERNEL(depthwise_sm80, Regions, regions) {
-    const Params& p = regions.shared;
     u8* const stages = &shared_memory<u8>();
-    Worker worker(p);
+    Worker worker(regions.shared);
     wait_for_previous_kernel();
-
-    const auto start_loading = [&](int region, int slot) {
-        if (region >= p.tile_count) {
-            return;
-        }
-        int at[4];
-        regions.find_corner(region, at);
-        u8* const to = stages + slot * regions.stage_bytes;
-        copy_box<A_ROW>(to, regions, p.a, p.input_length, worker.first_channel, at[0], regions.top(at),
-                        regions.left(at), regions.input_rows);
-        if constexpr (KIND == WEIGHTS) {
-            copy_box<B_ROW>(to + regions.b_start, regions, p.b, p.output_length, worker.first_channel, at[0], at[2],
-                            at[3], regions.region_tiles_y * TILE_Y);
+    const auto load_filter = [&] {
+        if (KIND != WEIGHTS && worker.active()) {
+            worker.load_filter(0, 0);
         }
     };
-    start_loading(worker.part, 0);
-    if (KIND != WEIGHTS && worker.active()) {
-        worker.load_filter(0, 0);
-    }
-
-    ROLLED
-    for (int region = worker.part, slot = 0; region < p.tile_count; region += p.parts, slot ^= 1) {
-        // This one barrier also says that the other stage is free.
-        wait_for_async_copies();
-        __syncthreads();
-        start_loading(region + p.parts, slot ^ 1);
-        int corner[4];
-        regions.find_corner(region, corner);
-        compute_region(regions, worker, corner, stages + slot * regions.stage_bytes);
-    }
+    const auto compute = [&](const int (&corner)[4], const u8* stage) {
+        compute_region(regions, worker, corner, stage);
+    };
+    for_each_region<false>(regions, stages, worker.first_channel, worker.part, load_filter, compute);
     if constexpr (KIND == WEIGHTS) {
         __syncthreads();
         worker.store_filter(*reinterpret_cast<Worker::ReductionStorage*>(stages));

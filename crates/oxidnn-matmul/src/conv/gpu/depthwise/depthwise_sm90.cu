@@ -1,7 +1,7 @@
-// Depthwise convolution by regions, as depthwise_region.cuh describes, each of which TMA loads as one box.
+// Depthwise convolution by regions, as depthwise_staged.cuh describes, each of which TMA loads as one box.
 //
 // Its settings are those of that file.
-#include "depthwise_region.cuh"
+#include "depthwise_staged.cuh"
 #include "tma.cuh"
 
 // Mirrors staged.rs.

@@ -12,8 +12,10 @@ use crate::conv::gpu::epilogue::{self, Epilogue, Operand, PIXEL_AXES, WINDOW_AXE
 static REDUCE: SourceFile = source_file!("depthwise_reduce.cu", PARAMS);
 
 const REDUCE_THREADS: usize = 256;
-/// The elements of the gradient that one block of the reduction takes.
-const REDUCE_ELEMENTS: usize = 8;
+/// The threads of the reduction that share an element, if it has few parts and if it has many.
+const REDUCERS: [usize; 2] = [4, 32];
+/// A thread of the reduction has this many loads in flight, so more parts than that count as many.
+const REDUCE_LOADS: usize = 8;
 
 /// Mirrors `depthwise.cuh`.
 #[derive(Clone, Copy)]
@@ -35,6 +37,7 @@ pub struct Params {
     dilation: [i32; 3],
     pad: [i32; 3],
     channels: i32,
+    group_size: i32,
     parts: i32,
 }
 
@@ -81,6 +84,12 @@ fn configure_tile(kernel: Kernel, layer: &Layer, tile: Tile) -> Kernel {
         .number("OUTPUT_RUN", tile.run.unwrap_or(1))
 }
 
+impl Grid {
+    fn reducers(self) -> usize {
+        REDUCERS[usize::from(self.parts > 2 * REDUCE_LOADS * REDUCERS[0])]
+    }
+}
+
 impl Launches {
     /// `main` has its own settings, and gets the shared ones here.
     pub fn new(layer: &Layer, tile: Tile, grid: Grid, main: Kernel) -> Self {
@@ -89,7 +98,7 @@ impl Launches {
         let main = epilogue::configure(configure_tile(main, layer, tile), problem, largest_index, !layer.is_weights());
         let reduce = layer.is_weights().then(|| {
             let kernel = Kernel::new::<Params>(&REDUCE, "depthwise_reduce", REDUCE_THREADS);
-            epilogue::configure(kernel, problem, largest_index, true)
+            epilogue::configure(kernel.number("REDUCERS", grid.reducers()), problem, largest_index, true)
         });
         Self { layer: layer.clone(), tile, grid, main, reduce }
     }
@@ -98,12 +107,8 @@ impl Launches {
         format!("{}x{}x{}", self.tile.height, self.tile.width, self.tile.vector)
     }
 
-    fn filter_elements(&self) -> usize {
-        self.layer.problem.taps() * self.layer.problem.groups
-    }
-
     pub fn workspace(&self) -> usize {
-        if self.reduce.is_some() { self.grid.parts * self.filter_elements() * size_of::<f32>() } else { 0 }
+        if self.reduce.is_some() { self.grid.parts * self.layer.filter_elements() * size_of::<f32>() } else { 0 }
     }
 
     pub fn kernels(&self) -> Vec<&Kernel> {
@@ -120,11 +125,11 @@ impl Launches {
         let Layer { problem, axes, .. } = &self.layer;
         let Grid { lanes, counts: [n, d, h, w], parts } = self.grid;
         let is_weights = self.layer.is_weights();
-        let channel_blocks = (problem.groups / self.tile.vector).div_ceil(lanes);
+        let channel_blocks = (self.layer.channels() / self.tile.vector).div_ceil(lanes);
         // A weight gradient has blocks for each pass. In the other kernels a thread loops over them.
         let passes = if is_weights { self.layer.passes() } else { 1 };
         // The channels are dy's second axis, and a filter's first.
-        let b_channel_axis = if is_weights { 1 } else { 0 };
+        let (b_digit_axes, b_channel_axis) = if is_weights { (PIXEL_AXES, 1) } else { ([1, 2, 3, 4], 0) };
         let epilogue = if is_weights {
             Epilogue::new(problem, call, WINDOW_AXES)
         } else if self.tile.run.is_some() {
@@ -135,7 +140,7 @@ impl Launches {
         };
         let params = Params {
             a: Operand::of_pixels(call, &problem.a),
-            b: Operand::new(call, &problem.b, PIXEL_AXES, b_channel_axis),
+            b: Operand::new(call, &problem.b, b_digit_axes, b_channel_axis),
             epilogue,
             tiles: [d * h * w, h * w, w].map(Divisor::from),
             lanes: lanes.into(),
@@ -149,14 +154,16 @@ impl Launches {
             stride: axes.map(|axis| axis.stride as i32),
             dilation: axes.map(|axis| axis.dilation as i32),
             pad: axes.map(|axis| axis.pad_before as i32),
-            channels: problem.groups as i32,
+            channels: self.layer.channels() as i32,
+            group_size: problem.channels as i32,
             parts: parts as i32,
         };
         // SAFETY: the caller vouches for the tensors, and for a workspace that holds each part's sums.
         unsafe { self.main.launch(call.stream, channel_blocks * passes * parts, &complete(params))? };
         if let Some(reduce) = &self.reduce {
+            let blocks = self.layer.filter_elements().div_ceil(REDUCE_THREADS / self.grid.reducers());
             // SAFETY: it reads the partial sums that the main kernel wrote, and writes the caller's output.
-            unsafe { reduce.launch(call.stream, self.filter_elements().div_ceil(REDUCE_ELEMENTS), &params)? };
+            unsafe { reduce.launch(call.stream, blocks, &params)? };
         }
         Ok(())
     }

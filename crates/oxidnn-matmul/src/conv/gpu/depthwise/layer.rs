@@ -76,13 +76,18 @@ impl HeldAxis {
 
 impl Layer {
     pub fn new(conv: &ConvProblem) -> Result<Self, Decline> {
+        let Correlation { channels, gemm_n, .. } = Correlation::new(conv);
+        Decline::require(
+            channels == 1 && gemm_n == 1,
+            "one input and one output channel in each group",
+            format_args!("{channels} and {gemm_n}"),
+        )?;
+        Self::with_any_groups(conv)
+    }
+
+    pub fn with_any_groups(conv: &ConvProblem) -> Result<Self, Decline> {
         let problem = Correlation::new(conv);
         let axes = conv.layer.axes;
-        Decline::require(
-            problem.channels == 1 && problem.gemm_n == 1,
-            "one input and one output channel in each group",
-            format_args!("{} and {}", problem.channels, problem.gemm_n),
-        )?;
         if !problem.a.dtype.is_common_float() {
             return Err(Decline::DType { need: "fp32, fp16 or bf16", have: problem.a.dtype });
         }
@@ -91,11 +96,21 @@ impl Layer {
         Decline::unless_at_most("the filter's width", taps[X], MOST_TAPS_X)?;
         Decline::unless_at_most("the filter's dilated width", extent(X), LONGEST_EXTENT)?;
         Decline::unless_at_most("the stride along the width", axes[X].stride, LARGEST_STRIDE)?;
-        Decline::unless_at_most("the filter's elements", problem.taps() * problem.groups, 1 << 30)?;
+        let elements = problem.taps() * problem.groups * problem.channels * problem.gemm_n;
+        Decline::unless_at_most("the filter's elements", elements, 1 << 30)?;
         let by_rows = taps[Y] * taps[X] > MOST_HELD_TAPS
             || extent(Y) * extent(X) > LARGEST_HELD_AREA
             || axes[Y].stride > LARGEST_STRIDE;
         Ok(Self { problem, axes, by_rows })
+    }
+
+    /// The output channels of all groups.
+    pub fn channels(&self) -> usize {
+        self.problem.groups * self.problem.gemm_n
+    }
+
+    pub fn filter_elements(&self) -> usize {
+        self.problem.taps() * self.problem.channels * self.channels()
     }
 
     pub fn is_weights(&self) -> bool {
@@ -195,8 +210,7 @@ impl Layer {
 
     /// The registers that hold the filter and the tile.
     pub fn values(&self, tile: Tile) -> usize {
-        let accumulators_per_output = if self.is_long() { 2 } else { 1 };
-        (self.held_taps() + accumulators_per_output * tile.pixels()) * tile.vector
+        (self.held_taps() + tile.pixels()) * tile.vector
     }
 
     /// The tiles along N, D, H and W.

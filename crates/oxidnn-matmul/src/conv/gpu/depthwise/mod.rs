@@ -1,9 +1,14 @@
-//! Depthwise convolution, with each thread's tile in registers. The solvers differ in how the input reaches it.
+//! Depthwise layers and other narrow groups, which are convolved directly: an implicit GEMM's tiles would be mostly empty.
+//!
+//! `direct`, `planar` and `staged` keep a thread's tile in registers, and differ in how the input reaches it. `narrow` uses
+//! tensor cores.
 
 pub mod direct;
 mod launch;
 mod layer;
+pub mod narrow;
 pub mod planar;
+mod region;
 pub mod staged;
 
 use oxidnn_core::gpu::SourceFile;
@@ -12,7 +17,8 @@ use oxidnn_core::{prices, source_file};
 use super::epilogue;
 
 static PARAMS: SourceFile = source_file!("depthwise.cuh", epilogue::SOURCE);
-static TILE: SourceFile = source_file!("depthwise_tile.cuh", PARAMS);
+static AXIS: SourceFile = source_file!("depthwise_axis.cuh", PARAMS);
+static TILE: SourceFile = source_file!("depthwise_tile.cuh", AXIS);
 
 prices! {
     /// The second launch of a weight gradient.

@@ -7,17 +7,18 @@ use oxidnn_core::prices;
 use oxidnn_core::tensor::VECTOR_BYTES;
 use oxidnn_core::{Result, source_file};
 
-use super::launch::{Grid, Launches, Params};
-use super::layer::{Layer, Tile, X, Y};
+use super::launch::{Grid, Launches};
+use super::layer::{Layer, Tile, X};
+use super::region::{self, ALIGNMENT, Region, Regions, STAGES};
 use super::{REDUCE_LAUNCH, THREADS, TILE, blocks_in_registers};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::View;
 use crate::conv::gpu::sm90::shared_memory::RESERVED_BYTES;
 use crate::conv::gpu::sm90::{MOST_PIXELS, maps};
 
-static REGION: SourceFile = source_file!("depthwise_region.cuh", TILE);
-static WITH_TMA: SourceFile = source_file!("depthwise_sm90.cu", REGION);
-static WITH_COPIES: SourceFile = source_file!("depthwise_sm80.cu", REGION);
+static STAGED: SourceFile = source_file!("depthwise_staged.cuh", region::SOURCE, TILE);
+static WITH_TMA: SourceFile = source_file!("depthwise_sm90.cu", STAGED);
+static WITH_COPIES: SourceFile = source_file!("depthwise_sm80.cu", region::COPY, STAGED);
 
 prices! {
     LAUNCH = "depthwise.staged.launch";
@@ -39,9 +40,6 @@ const REGION_INSTRUCTIONS: f64 = 100.0;
 /// Without TMA, what it issues to start on each image's box, and for each copy.
 const BOX_INSTRUCTIONS: usize = 40;
 const COPY_INSTRUCTIONS: usize = 9;
-/// The barriers' room, and the alignment of what TMA writes.
-const UNIT: usize = 128;
-const STAGES: usize = 2;
 /// The registers of a thread besides its filter and its tile.
 const OTHER_REGISTERS: usize = 42;
 const MOST_BLOCKS_PER_SM: usize = 5;
@@ -54,29 +52,6 @@ const MOST_LANES: usize = 32;
 struct TmaParams {
     maps: [TensorMap; 2],
     regions: Regions,
-}
-
-/// Mirrors `depthwise_region.cuh`.
-#[repr(C)]
-struct Regions {
-    shared: Params,
-    region_images: i32,
-    region_tiles_y: i32,
-    batch: i32,
-    input_rows: i32,
-    b_start: i32,
-    stage_bytes: i32,
-    loaded_bytes: i32,
-}
-
-/// What a block has in one stage.
-#[derive(Clone, Copy)]
-struct Region {
-    tile: Tile,
-    lanes: usize,
-    images: usize,
-    tiles_y: usize,
-    tiles_x: usize,
 }
 
 /// A region, and how the GPU would work through a problem with it.
@@ -152,43 +127,11 @@ fn regions(layer: &Layer, tile: Tile) -> Vec<Region> {
 }
 
 impl Region {
-    fn channels(&self) -> usize {
-        self.lanes * self.tile.vector
-    }
-
-    fn height(&self) -> usize {
-        self.tiles_y * self.tile.height
-    }
-
-    fn width(&self) -> usize {
-        self.tiles_x * self.tile.width
-    }
-
-    /// TMA's box of the input, as channels, width, height and images.
-    fn a_box(&self, layer: &Layer) -> [usize; 4] {
-        [self.channels(), layer.inputs(X, self.width()), layer.inputs(Y, self.height()), self.images]
-    }
-
-    /// A weight gradient's box of dy, in the same order.
-    fn b_box(&self) -> [usize; 4] {
-        [self.channels(), self.width(), self.height(), self.images]
-    }
-
-    /// The bytes that TMA loads of A and of B.
-    fn bytes(&self, layer: &Layer) -> [usize; 2] {
-        let bytes = |lengths: [usize; 4]| lengths.iter().product::<usize>() * layer.problem.a.dtype.size();
-        [bytes(self.a_box(layer)), if layer.is_weights() { bytes(self.b_box()) } else { 0 }]
-    }
-
-    fn stage_bytes(&self, layer: &Layer) -> usize {
-        let [a, b] = self.bytes(layer);
-        a.next_multiple_of(UNIT) + b.next_multiple_of(UNIT)
-    }
-
     fn shared_bytes(&self, layer: &Layer) -> usize {
         // A weight gradient's reduction takes the place of the stages.
         let reduction = layer.held(X).taps * (THREADS * self.tile.vector + 1) * size_of::<f32>();
-        UNIT + (STAGES * self.stage_bytes(layer)).max(if layer.is_weights() { reduction } else { 0 })
+        // The barriers come first.
+        ALIGNMENT + (STAGES * self.stage_bytes(layer)).max(if layer.is_weights() { reduction } else { 0 })
     }
 
     /// Returns `None` if this region does not fit.
@@ -201,12 +144,7 @@ impl Region {
         if blocks_per_sm == 0 || self.a_box(layer).iter().any(|&length| length > maps::LONGEST_BOX_SIDE) {
             return None;
         }
-        let counts = [
-            problem.batch().div_ceil(images),
-            1,
-            problem.axes[Y].output.div_ceil(self.height()),
-            problem.axes[X].output.div_ceil(self.width()),
-        ];
+        let counts = self.counts(layer);
         let regions = counts.iter().product::<usize>();
         let channel_blocks = (problem.groups / tile.vector).div_ceil(lanes);
         let tiles_in_thread = (images * tiles_y * tiles_x).div_ceil(THREADS / lanes);
@@ -247,11 +185,8 @@ impl Staged {
         };
         // A block takes its whole share of the SM's shared memory, so that regions of many sizes are one kernel.
         let share = (gpu.shared_bytes + RESERVED_BYTES) / blocks_per_sm - RESERVED_BYTES;
-        let kernel = kernel
-            .number("BLOCKS_PER_SM", blocks_per_sm)
-            .number("CHANNELS", region.channels())
-            .number("REGION_TILES_X", region.tiles_x)
-            .shared_memory(share / UNIT * UNIT);
+        let kernel = region.configure(kernel).number("BLOCKS_PER_SM", blocks_per_sm);
+        let kernel = kernel.shared_memory(share / ALIGNMENT * ALIGNMENT);
         Some(Self { launches: Launches::new(layer, region.tile, grid, kernel), region, maps, cost })
     }
 }
@@ -276,18 +211,7 @@ impl Solution for Staged {
 
     unsafe fn run(&self, call: &Call) -> Result<()> {
         let layer = &self.launches.layer;
-        let region = &self.region;
-        let [a_bytes, b_bytes] = region.bytes(layer);
-        let regions = |shared| Regions {
-            shared,
-            region_images: region.images as i32,
-            region_tiles_y: region.tiles_y as i32,
-            batch: layer.problem.batch() as i32,
-            input_rows: layer.inputs(Y, region.height()) as i32,
-            b_start: a_bytes.next_multiple_of(UNIT) as i32,
-            stage_bytes: region.stage_bytes(layer) as i32,
-            loaded_bytes: (a_bytes + b_bytes) as i32,
-        };
+        let regions = |shared| self.region.params(layer, shared);
         let [Some(a), b] = self.maps else {
             // SAFETY: the caller's promise.
             return unsafe { self.launches.launch(call, regions) };
