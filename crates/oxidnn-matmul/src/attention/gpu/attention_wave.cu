@@ -4,7 +4,8 @@
 // Tile      Each of four waves owns OWN_TILES x 16 tokens, and takes OTHER_TILES x 16 others at a time. Scores, weights and
 //           their gradients never leave its registers. For a large head, SLICES waves share those tokens: each computes all
 //           their scores, and a slice of their results.
-// Shared    The own tokens, and STAGES tiles of the others. At the end, the results on their way out.
+// Shared    The own tokens, and STAGES tiles of the others. At the end, the results on their way out. With one stage, the
+//           forward pass loads k while it multiplies v, and the reverse.
 // Traffic   The own tokens and the results once. The others once for each block, from L2, within its window.
 // Bound     Shared memory with one own tile, which reads 512 bytes for each product of tiles. With two, the matrix cores,
 //           and for small heads the exponentials.
@@ -117,15 +118,19 @@ FN bool forward(const WaveTokens& own, int first, int split) {
     CarriedSoftmax carried;
     PerToken factors;
     Inputs& inputs = shared_memory<Inputs>();
-    inputs.heads.read<false>(unit, arguments.q, first);
-    sweep(unit, keys, [&](const OtherTokens& others, int first_key) {
+    inputs.heads.read(unit, arguments.q, first);
+    // With slack, a base is not the largest score.
+    const f32 slack = arguments.max_score.is_present() ? 0 : LAZY_SLACK;
+    sweep(unit, keys, [&](const OtherTokens& others, int first_key, auto after_scores) {
         const WaveTile tile(own, first_key);
+        ScoreTiles scores;
         if (!tile.is_empty) {
-            ScoreTiles scores;
             dot_products(scores, inputs.heads, others.heads);
+        }
+        after_scores();
+        if (!tile.is_empty) {
             tile.finish_scores(scores);
-            softmax.weigh(scores, factors, tile.draw(), unit.scale);
-            sums.rescale(factors);
+            softmax.weigh_lazily(scores, tile.draw(), unit.scale, slack, [&](const PerToken& by) { sums.rescale(by); });
             sums.add(scores, others.values);
         }
         if (ends_segment(keys, first_key)) {
@@ -211,8 +216,8 @@ FN bool backward(const WaveTokens& own, int first) {
     const Unit& unit = own.unit;
     const Arguments& arguments = unit.arguments;
     Inputs& inputs = shared_memory<Inputs>();
-    inputs.heads.read<OWNS_KEYS>(unit, OWNS_KEYS ? arguments.k : arguments.q, first);
-    inputs.values.read<OWNS_KEYS>(unit, OWNS_KEYS ? arguments.v : arguments.dy, first);
+    inputs.heads.read(unit, OWNS_KEYS ? arguments.k : arguments.q, first);
+    inputs.values.read(unit, OWNS_KEYS ? arguments.v : arguments.dy, first);
     Statistics own_statistics[OWN_TILES][SumTile::ROWS];
     PerToken ones;
     PerToken scales;
@@ -227,14 +232,12 @@ FN bool backward(const WaveTokens& own, int first) {
     WeightedSums<VALUE_TILES> value_sums;
     WeightedSums<HEAD_TILES>::Totals totals;
     WeightedSums<VALUE_TILES>::Totals value_totals;
-    const auto add_tile = [&](const WaveTile& tile, const OtherTokens& others) {
-        ScoreTiles weights;
+    const auto add_tile = [&](const WaveTile& tile, const OtherTokens& others, ScoreTiles& weights) {
         ScoreTiles gradients;
         const auto row = [&](int m, int n, int i) {
             return OWNS_KEYS ? others.statistics[other_in_tile(n, i)] : own_statistics[m][SumTile::row_rank(i)];
         };
         const Flags kept = tile.draw();
-        dot_products(weights, inputs.heads, others.heads);
         tile.finish_scores(weights);
         dot_products(gradients, inputs.values, others.values);
         recompute_weights(weights, unit.scale, [&](int m, int n, int i) { return row(m, n, i).base; });
@@ -245,10 +248,15 @@ FN bool backward(const WaveTokens& own, int first) {
         sums.add(gradients, others.heads);
     };
     const Range range = others_of(unit, first);
-    sweep(unit, range, [&](const OtherTokens& others, int first_other) {
+    sweep(unit, range, [&](const OtherTokens& others, int first_other, auto after_scores) {
         const WaveTile tile(own, first_other);
+        ScoreTiles scores;
         if (!tile.is_empty) {
-            add_tile(tile, others);
+            dot_products(scores, inputs.heads, others.heads);
+        }
+        after_scores();
+        if (!tile.is_empty) {
+            add_tile(tile, others, scores);
         }
         if (ends_segment(range, first_other)) {
             sums.carry_into(totals, ones, !has_carried(range, first_other));

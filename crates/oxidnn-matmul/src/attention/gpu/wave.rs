@@ -1,6 +1,5 @@
 //! The solver for matrix cores: mma.sync, WMMA and MFMA.
 
-use oxidnn_core::cost::Cost;
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel, SourceFile};
 use oxidnn_core::plan::{Decline, Solutions, boxed};
 use oxidnn_core::{prices, source_file};
@@ -18,6 +17,10 @@ prices! {
     OPERAND = "attention.wave_operand";
     /// Starting a block and storing its results.
     BLOCK_ENDS = "attention.wave_block";
+    /// A multiplication in a last block, whose waits no other block on its multiprocessor hides.
+    LONE_PRODUCT = "attention.wave_lone_product";
+    /// A byte of a split's partial sums.
+    PARTIAL_BYTE = "attention.wave_partial_byte";
 }
 
 static BLOCK: SourceFile = source_file!("wave_block.cuh", FMA_TILES, scores::SOURCE);
@@ -33,6 +36,11 @@ const FEWEST_KEYS_OF_SPLIT: usize = 128;
 const MOST_SPLITS: usize = 64;
 /// The static shared memory that HIP's `__syncthreads_or` takes.
 const VOTE_BYTES: usize = 256;
+
+/// Two waves on each scheduler hide some of each other's waits.
+const FEWEST_WAVES_IN_SM: usize = 8;
+/// A tiling whose sums and scores take no more registers than this leaves room for a third block on a multiprocessor.
+const FEW_REGISTERS: usize = 96;
 
 /// A wave's tile, in units of 16 tokens, and the waves that share it.
 #[derive(Clone, Copy)]
@@ -80,8 +88,10 @@ impl Tiling {
     }
 
     /// Mirrors `Inputs` and `Outputs` in wave_block.cuh.
-    fn shared_bytes(self, sizes: &Sizes, stage: Stage, stages: usize) -> usize {
-        let [head, value] = self.head_tiles(sizes).map(|tiles| 2 * (tiles * SIDE + VECTOR));
+    fn shared_bytes(self, sizes: &Sizes, stage: Stage, stages: usize, gpu: &GpuInfo) -> usize {
+        let pitch =
+            |tiles: usize| if gpu.has(Feature::LoadMatrix) { (tiles | 1) * SIDE } else { tiles * SIDE + VECTOR };
+        let [head, value] = self.head_tiles(sizes).map(|tiles| 2 * pitch(tiles));
         let [own, others] = self.tile();
         let second = if stage == Stage::Forward { 1 } else { own };
         let inputs = own * head + second * value + stages * others * (head + value + 8);
@@ -98,8 +108,8 @@ struct Planner<'a> {
 pub fn solve(problem: &Attention, gpu: &GpuInfo) -> Solutions {
     let planner = Planner { problem, gpu, instruction: scores::instruction(problem, gpu)? };
     let mut solutions: Vec<Steps> = Vec::new();
-    for (most_own, splits) in [(2, 1), (1, 1), (1, planner.splits())] {
-        let solution = planner.solution(most_own, splits)?;
+    for (largest, splits) in [([2, 4], 1), ([2, 2], 1), ([1, 4], 1), ([1, 4], planner.splits())] {
+        let solution = planner.solution(largest, splits)?;
         if solutions.iter().all(|known| known.config != solution.config) {
             solutions.push(solution);
         }
@@ -115,56 +125,54 @@ impl Planner<'_> {
         if self.problem.is_backward() { 1 } else { wanted.clamp(1, MOST_SPLITS) }
     }
 
-    /// The best tiling that neither spills nor overflows shared memory, and its stages.
-    fn tiling(&self, stage: Stage, most_own: usize) -> Result<(Tiling, usize), Decline> {
+    fn is_plain(&self) -> bool {
+        scores::is_plain(self.problem) && self.problem.tensor("mask").is_none()
+    }
+
+    /// The blocks that a multiprocessor holds at once.
+    fn resident(&self, stage: Stage, (tiling, stages): (Tiling, usize)) -> usize {
         let Self { problem, gpu, .. } = *self;
-        let is_plain = scores::is_plain(problem) && problem.tensor("mask").is_none();
-        // Operands, addresses and masks take the rest of a lane's 256 registers. Without ldmatrix, loads take more.
-        let most_registers = match (gpu.has(Feature::LoadMatrix), is_plain) {
+        let is_small = tiling.registers(&problem.sizes, stage, gpu) <= FEW_REGISTERS && tiling.slices == 1;
+        let by_registers = if is_small && self.is_plain() && gpu.has(Feature::LoadMatrix) { 3 } else { 2 };
+        let by_memory = gpu.shared_bytes / (tiling.shared_bytes(&problem.sizes, stage, stages, gpu) + VOTE_BYTES);
+        by_memory.min(by_registers / tiling.slices)
+    }
+
+    /// The best tiling that neither spills nor overflows shared memory, and its stages.
+    fn tiling(&self, stage: Stage, [most_own, most_others]: [usize; 2]) -> Result<(Tiling, usize), Decline> {
+        let Self { problem, gpu, .. } = *self;
+        // Operands, addresses and masks take the rest of a lane's 256 registers. Without ldmatrix, loads take more. A second
+        // own tile is worth the last of them, and more other tiles are not.
+        let most_registers = |tiling: Tiling| match (gpu.has(Feature::LoadMatrix), self.is_plain()) {
+            (true, true) if (tiling.own, tiling.others) == (2, 2) => 192,
             (true, true) => 160,
             (true, false) => 136,
             (false, _) => 128,
         };
         // The addresses of both a bias and a mask for each score leave room for few scores.
         let reads_twice = problem.tensor("bias").is_some() && Mask::of(problem) == Mask::OfPositions;
-        let most_stages = if gpu.has(Feature::AsyncCopy) { 2 } else { 1 };
         let fits = |&(tiling, stages): &(Tiling, usize)| {
-            tiling.own <= if is_plain { most_own } else { 1 }
-                && (tiling.others <= 2 || !reads_twice)
-                && tiling.registers(&problem.sizes, stage, gpu) <= most_registers
-                && tiling.shared_bytes(&problem.sizes, stage, stages) + VOTE_BYTES <= gpu.shared_bytes
+            tiling.own <= if self.is_plain() { most_own } else { 1 }
+                && tiling.others <= if reads_twice { 2 } else { most_others }
+                && tiling.registers(&problem.sizes, stage, gpu) <= most_registers(tiling)
+                && self.resident(stage, (tiling, stages)) > 0
         };
-        let mut all = (1..=most_stages).rev().flat_map(|stages| TILINGS.map(|tiling| (tiling, stages)));
+        // One stage hides its loads only in the forward pass.
+        let most_stages = if gpu.has(Feature::AsyncCopy) { 2 } else { 1 };
+        let rank = |&(tiling, stages): &(Tiling, usize)| {
+            let waves = WAVES * tiling.slices * self.resident(stage, (tiling, stages));
+            let is_exposed = stages < most_stages && stage != Stage::Forward;
+            (is_exposed, tiling.slices, most_stages > 1 && waves < FEWEST_WAVES_IN_SM)
+        };
+        let all = TILINGS.into_iter().flat_map(|tiling| (1..=most_stages).rev().map(move |stages| (tiling, stages)));
         let largest = problem.sizes.head_size.max(problem.sizes.value_size);
-        all.find(fits).ok_or_else(|| Decline::needs("heads that fit the registers and shared memory", largest))
+        let best = all.filter(fits).min_by_key(rank);
+        best.ok_or_else(|| Decline::needs("heads that fit the registers and shared memory", largest))
     }
 
-    fn solution(&self, most_own: usize, splits: usize) -> Result<Steps, Decline> {
+    fn solution(&self, largest: [usize; 2], splits: usize) -> Result<Steps, Decline> {
         let Self { problem, gpu, .. } = *self;
         let sizes = &problem.sizes;
-        let mut steps = Vec::new();
-        let mut names = Vec::new();
-        for &stage in Stage::all(problem) {
-            if stage == Stage::BiasGradient {
-                steps.push(portable::step(problem, gpu, stage));
-                continue;
-            }
-            let (tiling, stages) = self.tiling(stage, most_own)?;
-            let tile = tiling.tile();
-            let products = stage.products(problem, tile, splits, gpu.sms) * tiling.slices as f64;
-            let ends = BLOCK_ENDS.times((stage.blocks(problem, tile) * splits).div_ceil(gpu.sms));
-            let arithmetic = PRODUCT.times(products) + OPERAND.times(products / tiling.own as f64) + ends;
-            let kernel = |combines| self.kernel(stage, (tiling, stages), splits > 1, combines);
-            steps.push(Step { stage, kernel: kernel(false), tile, splits, arithmetic });
-            names.push(format!("{}x{}", tile[0], tile[1]));
-            if splits > 1 {
-                let kernel = kernel(true);
-                let (_, tile) = portable::fma_tiles(kernel.threads(), FALLBACK_TILE);
-                steps.push(Step { stage, kernel, tile, splits: 1, arithmetic: Cost::ZERO });
-                names.push(format!("split{splits}"));
-            }
-        }
-
         // Mirrors `Statistics` in wave_block.cuh, and `Partial` in attention_wave.cu.
         let rows = sizes.queries * sizes.group();
         let floats = match (problem.is_backward(), splits) {
@@ -173,6 +181,34 @@ impl Planner<'_> {
             (false, _) => rows * splits * (2 + sizes.value_size),
         };
         let workspace = sizes.batch * sizes.key_heads * floats * size_of::<f32>();
+
+        let mut steps = Vec::new();
+        let mut names = Vec::new();
+        for &stage in Stage::all(problem) {
+            if stage == Stage::BiasGradient {
+                steps.push(portable::step(problem, gpu, stage));
+                continue;
+            }
+            let (tiling, stages) = self.tiling(stage, largest)?;
+            let tile = tiling.tile();
+            let products = stage.products(problem, tile, splits, gpu.sms) * tiling.slices as f64;
+            let blocks = (stage.blocks(problem, tile) * splits).div_ceil(gpu.sms).max(1);
+            let ends_alone = (blocks - 1).is_multiple_of(self.resident(stage, (tiling, stages)));
+            let arithmetic = PRODUCT.times(products)
+                + OPERAND.times(products / tiling.own as f64)
+                + LONE_PRODUCT.times(products / blocks as f64) * ends_alone
+                + BLOCK_ENDS.times(blocks);
+            let kernel = |combines| self.kernel(stage, (tiling, stages), splits > 1, combines);
+            steps.push(Step { stage, kernel: kernel(false), tile, splits, arithmetic });
+            names.push(format!("{}x{}", tile[0], tile[1]));
+            if splits > 1 {
+                let kernel = kernel(true);
+                let (_, tile) = portable::fma_tiles(kernel.threads(), FALLBACK_TILE);
+                steps.push(Step { stage, kernel, tile, splits: 1, arithmetic: PARTIAL_BYTE.times(workspace) });
+                names.push(format!("split{splits}"));
+            }
+        }
+
         Ok(Steps { problem: problem.clone(), config: names.join("-"), steps, workspace })
     }
 
@@ -186,12 +222,13 @@ impl Planner<'_> {
         };
         let threads = WAVES * tiling.slices * gpu.warp;
         let (fallback_bytes, _) = portable::fma_tiles(threads, FALLBACK_TILE);
-        let own_bytes = if combines { 0 } else { tiling.shared_bytes(&problem.sizes, stage, stages) };
+        let own_bytes = if combines { 0 } else { tiling.shared_bytes(&problem.sizes, stage, stages, gpu) };
+        // Left to choose, the compiler may spill a few registers to fit one more block.
+        let resident = self.resident(stage, (tiling, stages));
         let kernel = Kernel::new::<Params>(&SOURCE, entry, threads)
             .text("ENTRY", entry)
             .shared_memory(own_bytes.max(fallback_bytes))
-            // Left to choose, the compiler may spill a few registers to fit one more block.
-            .number("BLOCKS_PER_SM", 1)
+            .number("BLOCKS_PER_SM", if resident > 2 { resident } else { 1 })
             .number("SLICES", tiling.slices)
             .number("STAGES", stages)
             .flag("SPLITS", splits)

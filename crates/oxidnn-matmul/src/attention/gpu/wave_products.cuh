@@ -84,11 +84,23 @@ struct WeightedSums {
     // Rounds multiples of the sums into `to`, with zeros from the block's token `live` on. Says whether all are finite.
     template <class Results>
     FN bool finish(Results& to, const PerToken& factors, int live) const {
+        // A lane's neighbouring values are in neighbouring columns, except on RDNA 3.
+        constexpr int RUN = SumTile::column(0, 1) == 1 ? 2 : 1;
         f32 zero_if_finite = 0;
         FOR_EACH_VALUE(m, n, TILES, i) {
-            const f32 result = own_index(m, i) < live ? tiles[m][n].get(i) * factors[m][SumTile::row_rank(i)] : 0;
-            zero_if_finite = fmaf(result, 0.0f, zero_if_finite);
-            to.at[own_index(m, i)][first_element(n) + SumTile::column(lane(), i)] = convert<T>(result);
+            if (i % RUN != 0) {
+                continue;
+            }
+            Vector<f32, RUN> results = {};
+            UNROLL
+            for (int j = 0; j < RUN; j++) {
+                if (own_index(m, i) < live) {
+                    results[j] = tiles[m][n].get(i + j) * factors[m][SumTile::row_rank(i)];
+                }
+                zero_if_finite = fmaf(results[j], 0.0f, zero_if_finite);
+            }
+            const u32 column = first_element(n) + swizzled(own_in_tile(0, i), SumTile::column(lane(), i));
+            store(&to.at[own_index(m, i)][column], results);
         }
         return zero_if_finite == 0;
     }

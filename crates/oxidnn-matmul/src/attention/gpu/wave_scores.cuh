@@ -249,6 +249,9 @@ struct WaveTile {
 
 // ---- The forward pass
 
+// How far a score may exceed its row's base. Its weight is then at most e^5, which fp16 holds.
+constexpr f32 LAZY_SLACK = 5;
+
 // A row's running softmax is relative to its largest base so far, or to zero while it has none.
 FN f32 usable(f32 base) { return base == minus_infinity() ? 0 : base; }
 FN bool is_too_large(f32 base) { return !HAS_BIAS && fabsf(usable(base)) > LARGEST_BASE; }
@@ -275,16 +278,47 @@ struct Softmax {
     // Turns a tile's scores into weights. The weighted sums of the earlier tiles must then be multiplied by the `factors`.
     FN void weigh(ScoreTiles& scores, PerToken& factors, const Flags& kept, f32 scale) {
         PerToken largest;
-        PerToken added;
+        find_largest(scores, largest);
+        raise_bases(largest, factors, scale);
+        exponentiate(scores, factors, kept, scale);
+    }
+
+    // The same, but the bases stay as they are while no score exceeds its own by more than `slack`. That is nearly always so
+    // after the first tile, and saves a multiplication for each weighted sum. Otherwise this calls `rescale(factors)`.
+    template <class Rescale>
+    FN void weigh_lazily(ScoreTiles& scores, const Flags& kept, f32 scale, f32 slack, Rescale rescale) {
+        PerToken largest;
+        PerToken factors;
+        find_largest(scores, largest);
+        bool is_exceeded = false;
+        FOR_EACH_TOKEN(m, i, rank) { is_exceeded |= base_of_score(largest[m][rank], scale) > bases[m][rank] + slack; }
+        if (any_lane(is_exceeded)) {
+            raise_bases(largest, factors, scale);
+            rescale(factors);
+            FOR_EACH_TOKEN(m, i, rank) { totals[m][rank] *= factors[m][rank]; }
+        }
+        FOR_EACH_TOKEN(m, i, rank) { factors[m][rank] = 1; }
+        exponentiate(scores, factors, kept, scale);
+    }
+
+    // Among the lane's own scores of each row.
+    static FN void find_largest(const ScoreTiles& scores, PerToken& largest) {
         FOR_EACH_VALUE(m, n, OTHER_TILES, i) {
             f32& own = largest[m][SumTile::row_rank(i)];
             own = is_first_of_row(n, i) ? scores[m][n].get(i) : fmaxf(own, scores[m][n].get(i));
         }
+    }
+
+    FN void raise_bases(const PerToken& largest, PerToken& factors, f32 scale) {
         FOR_EACH_TOKEN(m, i, rank) {
             const f32 base = fmaxf(bases[m][rank], base_of_score(SumTile::row_max(largest[m][rank]), scale));
             factors[m][rank] = ratio_of_bases(bases[m][rank], usable(base));
             bases[m][rank] = base;
         }
+    }
+
+    FN void exponentiate(ScoreTiles& scores, const PerToken& factors, const Flags& kept, f32 scale) {
+        PerToken added;
         FOR_EACH_VALUE(m, n, OTHER_TILES, i) {
             const f32 weight = weight_of(scores[m][n].get(i), scale, usable(bases[m][SumTile::row_rank(i)]));
             f32& own = added[m][SumTile::row_rank(i)];

@@ -134,8 +134,13 @@ FN void multiply_add(SumTile& sums, const Own& own, const Others& others) {
     }
 }
 
-// The loads take a tile's corner in shared memory, whose rows are PITCH elements apart.
+// The loads take a tile's corner in shared memory, whose rows are PITCH elements apart. The pitch and the swizzle make any
+// eight neighbouring rows reach all banks.
 #if HAS_LOAD_MATRIX
+
+// Rows start on whole sectors, since cp.async otherwise fetches half of those twice.
+FN constexpr int pitch_of(int tiles) { return (tiles | 1) * SIDE; }
+FN constexpr u32 swizzled(u32 row, u32 column) { return column ^ row / 4 % 2 * (SIDE / 2); }
 
 // Fills fragments that have four registers in all. Each register is an 8 x 8 matrix.
 template <int PITCH, bool TRANSPOSED, class Fragment>
@@ -144,7 +149,8 @@ FN void load_fragments(Fragment* fragments, const MmaIn* corner) {
     const u32 first_value = matrix % Fragment::REGISTERS * 2;
     const u32 row = matrix / Fragment::REGISTERS * Fragment::ROWS + Fragment::Values::row(first_value);
     const u32 column = Fragment::Values::column(first_value);
-    const u32 offset = TRANSPOSED ? (column + lane() % 8) * PITCH + row : (row + lane() % 8) * PITCH + column;
+    const u32 stored_row = (TRANSPOSED ? column : row) + lane() % 8;
+    const u32 offset = stored_row * PITCH + swizzled(stored_row, TRANSPOSED ? row : column);
     u32 words[4];
     load_matrices<TRANSPOSED>(words, corner + offset);
     UNROLL
@@ -154,6 +160,9 @@ FN void load_fragments(Fragment* fragments, const MmaIn* corner) {
 }
 
 #else
+
+FN constexpr int pitch_of(int tiles) { return tiles * SIDE + SIDE / 2; }
+FN constexpr u32 swizzled(u32, u32 column) { return column; }
 
 static_assert(PARTS == 1 && same<AFragment, BFragment>, "both operands must permute K in the same way");
 
