@@ -70,6 +70,11 @@ impl Workloads {
 }
 
 impl Sources {
+    /// These files, with no flag.
+    pub fn plain(files: &[PathBuf]) -> Self {
+        Self { files: files.to_vec(), switches: Switches::default(), winograd: false, solution: None }
+    }
+
     pub fn files(&self) -> &[PathBuf] {
         &self.files
     }

@@ -23,6 +23,9 @@ const TABLE: Format = Format { name: "a cost table", recognises: |text| text.sta
 
 #[derive(Args)]
 pub struct Settings {
+    /// Time the lines of these logs or workload files, in place of typical layers
+    #[arg(value_name = "FILE")]
+    workloads: Vec<PathBuf>,
     /// Stop timing after about this long
     #[arg(long, default_value_t = 60, value_parser = clap::value_parser!(u64).range(1..=86_400))]
     seconds: u64,
@@ -30,7 +33,7 @@ pub struct Settings {
     #[arg(long, value_name = "FILE")]
     timings: Option<PathBuf>,
     /// Time nothing, and fit to the timings in this tuning export
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["seconds", "timings"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["seconds", "timings", "workloads"])]
     from: Option<PathBuf>,
     /// Write the table to this file, and leave the cache alone
     #[arg(long, value_name = "FILE")]
@@ -49,9 +52,11 @@ impl Settings {
             None => Database::at(crate::cache::folder(&device)?).check_writable()?,
         }
 
+        let time = |cases| measure::time_solutions(cases, &device, Duration::from_secs(self.seconds));
         let timings = match &self.from {
             Some(file) => read_export(file)?,
-            None => measure::time_solutions(&device, Duration::from_secs(self.seconds))?,
+            None if self.workloads.is_empty() => time(measure::built_in_cases()?)?,
+            None => time(measure::cases_in(&self.workloads)?)?,
         };
         if let Some(file) = &self.timings {
             EXPORT.write(file, &Database::export(&timings))?;
