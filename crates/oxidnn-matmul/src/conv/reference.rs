@@ -12,9 +12,8 @@ impl HasReference for ConvProblem {
     }
 
     fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
-        let Correlation { a, b, out, .. } = Correlation::new(self);
-        let is_wide = out.dtype.is_common_float() || out.dtype == DType::I32;
-        let is_plain = self.post_ops.is_usual() && a.dtype == b.dtype && is_wide;
+        let Correlation { a, b, .. } = Correlation::new(self);
+        let is_plain = self.post_ops.is_usual() && a.dtype == b.dtype;
         is_plain.then(|| Box::new(super::gpu::Reference::new(self)) as _)
     }
 }

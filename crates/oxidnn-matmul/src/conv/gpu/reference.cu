@@ -144,6 +144,12 @@ FN Total sum_pixels(const Params& p, const int (&at)[5], int lane, int part) {
     return total;
 }
 
+// A value after rounding to the output's type, which may go either way if it is within its slack of a tie.
+FN Expected stored(Expected exact) {
+    const auto rounded = [&](f64 side) { return convert<f64>(convert<Out>(exact.value + side * exact.slack)); };
+    return {rounded(0), fmax(fabs(rounded(-1) - rounded(0)), fabs(rounded(1) - rounded(0)))};
+}
+
 KERNEL(conv_reference, Params, p) {
     // The fastest part of a thread's index is its lane, then comes its output, and then its part of the outer sum.
     const int outputs = THREADS / (p.inner_threads * p.outer_threads);
@@ -187,6 +193,7 @@ KERNEL(conv_reference, Params, p) {
             argument.value += term;
             argument.slack += 4 * ROUNDOFF * fabs(term);
         }
-        p.expected[index] = expect_activation(p.mode, argument, p.activation);
+        const Expected result = expect_activation(p.mode, argument, p.activation);
+        p.expected[index] = sizeof(Out) == 1 ? stored(result) : result;
     }
 }
