@@ -123,11 +123,29 @@ struct ResidentLoader {
     }
 };
 
+// Keeps the memory busy while clear.cu runs. A prefetch is harmless even if an earlier kernel has yet to write those bytes.
+FN void prefetch_first_steps(const Share& share) {
+    constexpr int VECTORS = 6;
+    UNROLL
+    for (int step = 0; step < VECTORS / (BACKWARD ? 2 : 1); step++) {
+        if (step < share.steps) {
+            prefetch_to_l2(share.p.x + share.offset(IN, step));
+            if constexpr (BACKWARD) {
+                prefetch_to_l2(share.p.dy + share.offset(DY, step));
+            }
+        }
+    }
+}
+
 KERNEL(batch_norm_resident, Params, p) {
-    wait_for_previous_kernel();
     const u32 tiles_per_round = gridDim.x / p.parts;
     const u32 first_tile = blockIdx.x % tiles_per_round;
     const int own_part = blockIdx.x / tiles_per_round;
+    // With several rounds, the prefetch was measured to lose more than it gains.
+    if (p.parts > 1 && tiles_per_round == p.tiles) {
+        prefetch_first_steps(Share(p, first_tile, own_part));
+    }
+    wait_for_previous_kernel();
     ResidentLoader loader = {shared_memory<Shared>(), Progress(p, first_tile, own_part)};
     int part = own_part;
     int first_sweep = 0;
