@@ -1,6 +1,7 @@
 """Linear layers, and those with an epilogue that runs in the same kernel."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,11 +14,12 @@ from .._gradient import Passes, Tensors
 from .._kernels import standalone
 from .._operand import Operand
 from .._ops.products import allows_tf32
-from .._script import Results, Script, refuse
+from .._script import FEW_ELEMENTS, Results, Script, refuse
 from .._strict import call_strictly
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "silu"]
 
+_VECTOR_BYTES = 16
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "gelu": theirs.gelu,
@@ -72,6 +74,15 @@ def _forward(
     return y, saved
 
 
+def _with_aligned_rows(script: Script, x: Operand) -> Operand:
+    """A GPU's products copy a matrix whose rows are not whole vectors. This one copy serves them all."""
+    padding = -x.shape[-1] % (_VECTOR_BYTES // x.dtype.itemsize)
+    if padding == 0 or x.numel <= FEW_ELEMENTS:
+        return x
+    padded = script.temporary((*x.shape[:-1], x.shape[-1] + padding), x.dtype)
+    return script.copy(x, replace(padded, shape=x.shape))
+
+
 def _backward(
     script: Script,
     dy: Operand,
@@ -91,6 +102,8 @@ def _backward(
         else:
             script.run("activation.backward", {"dy": dy, "x": saved, "dx": dsums}, mode=activation)
     dy = dsums or script.packed(dy)
+    if script.is_on_gpu and wanted[0] and wanted[1]:
+        dy = _with_aligned_rows(script, dy)
     dx, dw, db = (
         script.result(shape, dy.dtype) if it else None
         for shape, it in zip((x.shape, w.shape, w.shape[:1]), wanted, strict=False)
