@@ -13,6 +13,9 @@ use oxidnn_candle_models::{Placement, ours, stock};
 struct Options {
     #[command(flatten)]
     placement: Placement,
+    /// Time only this model
+    #[arg(long, value_parser = MODELS.map(|(name, _)| name), ignore_case = true)]
+    model: Option<String>,
     /// The numbers of 224 x 224 images
     #[arg(long, value_delimiter = ',', default_value = "1,8")]
     batch: Vec<usize>,
@@ -76,7 +79,8 @@ fn bench(options: &Options) -> Result<()> {
     let dtype = options.placement.dtype;
     let limit = if dtype == DType::F32 { 1e-4 } else { 5e-2 };
     println!("| Model | Batch | candle, ms | oxidnn, ms | Ratio | Difference |\n| --- | --- | --- | --- | --- | --- |");
-    for (name, [stock, ours]) in MODELS {
+    let is_wanted = |name: &str| options.model.as_ref().is_none_or(|model| model.eq_ignore_ascii_case(name));
+    for (name, [stock, ours]) in MODELS.into_iter().filter(|(name, _)| is_wanted(name)) {
         let weights = random_weights(stock, dtype, &device)?;
         let networks = [stock(weights.clone())?, ours(weights)?];
         for &batch in &options.batch {
