@@ -189,3 +189,21 @@ fn a_failure_is_told_once_and_never_stored_and_a_named_solver_has_no_fallback() 
     assert_eq!(status, 1);
     assert_has(&err, "compiling igemm_sm90");
 }
+
+#[test]
+fn calibrate_times_the_lines_of_a_log_if_all_are_valid() {
+    let Some(machine) = Machine::with_gpus("90") else { return };
+    let file = |name| machine.folder.path().join(name);
+    std::fs::write(file("good"), format!("MIOpenDriver {CONV}\n")).unwrap();
+    std::fs::write(file("bad"), "MIOpenDriver convfp16 -n many\n").unwrap();
+
+    let Outcome { status, err, .. } = machine.run("calibrate good bad --timings timings");
+    assert_eq!(status, 1);
+    assert_has(&err, "many");
+    assert!(!file("timings").exists());
+
+    machine.log_of("calibrate good --timings timings");
+    let timings = std::fs::read_to_string(file("timings")).unwrap();
+    assert_has(&timings, r#""entries":1}"#);
+    assert_has(&timings, "convfp16 -n 32 -c 64 -H 28 -W 28 -k 128");
+}

@@ -14,13 +14,14 @@ fn open_named(name: &str) -> Option<Device> {
 }
 
 /// A target, pieces of a solution's label, and a command.
-const PATHS: [[&str; 3]; 8] = [
-    // The scale spreads the scores, so that later tiles raise some rows' bases.
+const PATHS: [[&str; 3]; 9] = [
     [
         "sm_80",
         "wave:128x*",
-        "attentionfp16 -b 1 -H 2 -G 1 -n 70 -m 150 -d 40 -c 1 --diagonal bottom_right --log_sum_exp 1 --scale 4",
+        "attentionfp16 -b 1 -H 2 -G 1 -n 70 -m 150 -d 40 -c 1 --diagonal bottom_right --log_sum_exp 1",
     ],
+    // The scale spreads the scores, so that later tiles raise some rows' bases.
+    ["sm_80", "wave:128x*", "attentionfp16 -F 1 -b 1 -H 2 -G 1 -n 70 -m 150 -d 40 --log_sum_exp 1 --scale 4"],
     ["sm_80", "wave", "attentionbfp16 -b 1 -H 1 -n 33 -m 70 -d 16 -e 24 --mask 33x70 --bias 70,fp32 --rate 0.3"],
     ["sm_80", "wave*split", "attentionfp16 -F 1 -b 1 -H 4 -G 1 -n 1 -m 300 -d 16 --key_lengths 1 --max_score 1x4x1"],
     ["gfx1100", "wave", "attentionfp16 -b 1 -H 1 -n 40 -m 70 -d 24 --left 20 --rate 0.3"],
