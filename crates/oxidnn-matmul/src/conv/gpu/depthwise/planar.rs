@@ -37,6 +37,8 @@ const SCHEDULERS: usize = 4;
 /// Narrow tiles suit rows that are not whole vectors, and make up for it by being tall.
 const TILES: &[(usize, usize)] = &[(7, 1), (4, 2), (7, 2), (14, 2), (4, 4), (4, 8)];
 const FLAT_TILES: &[(usize, usize)] = &[(1, 2), (1, 4), (1, 8), (1, 16)];
+/// A filter that is held by rows is so wide that most of a shorter tile's loads would be its halo.
+const TILES_BY_ROWS: &[(usize, usize)] = &[(1, 2), (1, 4), (1, 8), (1, 16), (1, 32)];
 /// The tiles that a thread takes. More spread the cost of its filter, which is higher for a weight gradient.
 const ROUNDS: [usize; 3] = [1, 3, 8];
 const WEIGHTS_ROUNDS: [usize; 3] = [3, 8, 24];
@@ -47,7 +49,12 @@ pub fn solve(conv: &ConvProblem, gpu: &GpuInfo) -> Solutions {
     let layer = Layer::new(conv)?;
     let problem = &layer.problem;
     Decline::require(problem.a.strides[4] == 1, "an input with contiguous rows", problem.a)?;
-    let tiles = layer.tiles_of(1, if layer.is_flat() { FLAT_TILES } else { TILES });
+    let shapes = match layer.is_flat() {
+        true if layer.by_rows => TILES_BY_ROWS,
+        true => FLAT_TILES,
+        false => TILES,
+    };
+    let tiles = layer.tiles_of(1, shapes);
     Decline::require(!tiles.is_empty(), "a filter whose tiles fit in the registers", problem.filter_settings())?;
     boxed(tiles.into_iter().flat_map(|tile| Runs::new(&layer, tile).solutions(gpu)))
 }
