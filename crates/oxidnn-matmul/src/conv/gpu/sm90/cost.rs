@@ -8,7 +8,7 @@ use super::BLOCK;
 use super::load::LoadMode;
 use super::stages::Stages;
 use super::store::{LONGEST_RUN, StoreMode, is_scattered};
-use super::warpgroups::{Schedule, stages_being_transposed};
+use super::warpgroups::{Schedule, consumer_warpgroups, stages_being_transposed};
 use crate::conv::gpu::igemm::{Tile, Tiling};
 use crate::post_ops::PostOp;
 
@@ -45,12 +45,15 @@ prices! {
 
     /// Adding one of a step's accumulators to its total, when no other warpgroup keeps the tensor cores busy.
     PROMOTION = "wgmma.promotion";
+    /// The same for a tile so large that it is promoted in two halves, with a wait for each.
+    PROMOTION_IN_HALVES = "wgmma.promotion_in_halves";
     /// Launching a cluster and waiting for its sums, and each of those.
     CLUSTER_WAIT = "wgmma.cluster.wait";
     CLUSTER_SUM = "wgmma.cluster.sum";
 
-    /// One instruction for one output, in post-ops that the prices of stores do not cover.
+    /// One instruction for one output, in post-ops that the prices of stores do not cover, and its latency in a lone warpgroup.
     POST_OP_INSTRUCTION = "wgmma.post_op_instruction";
+    POST_OP_LATENCY = "wgmma.post_op_latency";
 
     // One output, stored by eight warps in each of the store modes.
     STORE_PARTIAL = "wgmma.store.partial";
@@ -66,10 +69,14 @@ prices! {
     STORE_COLUMN_ACCESS = "wgmma.store.column_access";
 }
 
+/// The accumulators of a warpgroup, as in `multiply_and_promote`.
+const MOST_PROMOTED_AT_ONCE: usize = BLOCK * 192;
+
 /// The whole GEMM.
 pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
-    let output = store(out, tiling) + POST_OP_INSTRUCTION.times(post_op_instructions(tiling));
+    let instruction = POST_OP_INSTRUCTION.once() + POST_OP_LATENCY.times(1.0 / consumer_warpgroups(tiling.tile) as f64);
+    let output = store(out, tiling) + instruction * post_op_instructions(tiling);
     let outputs = tiling.tile.m * stages.mma_n;
     let mut epilogue = TILE.once() + output * if tiling.problem.is_gated { outputs / 2 } else { outputs };
     if tiling.cluster_k > 1 {
@@ -108,8 +115,10 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
     let mut multiplying =
         Cost::longest([PRODUCT.times(row_steps * mma_n), SHARED_READ.times(row_steps * (BLOCK + mma_n))]);
 
-    if stages.schedule == Schedule::PingPong && (parts > 1 || problem.a.dtype.is_fp8()) {
-        multiplying += PROMOTION.times(m * mma_n);
+    if parts > 1 || problem.a.dtype.is_fp8() {
+        let is_in_halves = m * mma_n > MOST_PROMOTED_AT_ONCE * consumer_warpgroups(tiling.tile);
+        multiplying += PROMOTION.times(m * mma_n) * (stages.schedule == Schedule::PingPong);
+        multiplying += PROMOTION_IN_HALVES.times(m * mma_n) * is_in_halves;
     }
 
     let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.gemm_n.div_ceil(n) } else { 1 };

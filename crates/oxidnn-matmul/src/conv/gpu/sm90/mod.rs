@@ -45,8 +45,8 @@ const FEWEST_MULTICAST_PRODUCTS: usize = 1 << 34;
 /// The blocks that share each load of B.
 const MULTICAST_BLOCKS: usize = 2;
 
-/// The blocks that may share the steps of a tile.
-const SUMMING_BLOCKS: [usize; 3] = [8, 4, 2];
+/// The blocks that may share the steps of a tile. Clusters of eight lose to those of four, or to a second launch.
+const SUMMING_BLOCKS: [usize; 2] = [4, 2];
 
 /// Each tile's M and N, and its schedule.
 const TILES: &[(usize, usize, Schedule)] = &[
@@ -220,14 +220,14 @@ fn with_multicast(tiling: &Tiling, precision: Precision, mode: LoadMode, gpu: &G
     })
 }
 
-/// The same tiling in the two largest clusters of which each tile can have its own, if K is long enough to share.
+/// The same tiling in each size of cluster of which every tile can have its own, if K is long enough to share.
 fn with_shared_steps(tiling: &Tiling, gpu: &GpuInfo) -> impl Iterator<Item = Tiling> {
     let fits = move |&blocks: &usize| {
         let steps = tiling.steps();
         let suits_k = steps >= 2 * blocks && steps.div_ceil(blocks) * tiling.tile.k <= LONGEST_TENSOR_CORE_SUM;
         suits_k && !tiling.problem.is_phased() && tiling.tiles() <= gpu.resident_clusters(blocks)
     };
-    SUMMING_BLOCKS.into_iter().filter(fits).take(2).map(|cluster_k| {
+    SUMMING_BLOCKS.into_iter().filter(fits).map(|cluster_k| {
         let mut clustered = tiling.clone();
         clustered.cluster_k = cluster_k;
         clustered
