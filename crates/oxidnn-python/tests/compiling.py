@@ -45,6 +45,8 @@ def interpreted():
     with (
         mock.patch.object(inductor, "compile_graph", _interpret),
         torch._functorch.config.patch(enable_autograd_cache=False),
+        # On a GPU, Inductor pads odd products, and only its lowering restores the strides of their outputs.
+        inductor.config.patch(shape_padding=False),
     ):
         yield
 

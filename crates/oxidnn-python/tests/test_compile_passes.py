@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from compare import TOLERANCE, assert_close, exact_copy
+from compare import TOLERANCE, assert_agree, assert_close, exact_copy
 from compiling import Function, assert_same_step, compiled, infer, interpreted, left, taken, train, with_reference
 from networks import residual_network
 from torch import nn
@@ -234,6 +234,19 @@ def test_fused_attention_trains(device, is_causal):
 
     found = train(Function(forward, qkv=nn.Linear(8, 48)), device, TOKENS)
     assert found["attention"] == found["attention_backward"] == 1
+
+
+def test_large_attention_is_taken_on_hopper(gpu):
+    if torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+    def forward(_, q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    model = Function(forward)
+    inputs = [torch.randn(2, 4, 200, 64, device=gpu, dtype=torch.float16) for _ in range(3)]
+    assert_agree(compiled(model), model, *inputs)
+    assert taken() == {"attention": 1, "attention_backward": 1}
 
 
 def test_attention_that_is_written_out_fuses(device):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._operand import Order
-from .._ops import attention
+from .._ops import attention, whole_attention
 from .._script import FLOATS, LeftToPyTorch
 from .graph import (
     CAST,
@@ -26,7 +26,7 @@ from .graph import (
     order_of,
     value,
 )
-from .inductor import aten, hint
+from .inductor import aten
 
 _KINDS = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 _GRADIENTS = {
@@ -35,17 +35,18 @@ _GRADIENTS = {
 }
 OPS = (aten._softmax.default,)
 _TOKENS_FIRST = (0, 2, 1, 3)
-# PyTorch's fast kernels for GPUs take no larger heads.
-_LARGEST_FLASH_HEAD = 256
 
 
-def _leave_if_slower(q: Tensor, k: Tensor, is_training: bool) -> None:
+def _leave_if_slower(q: Tensor, k: Tensor, v: Tensor, biased: bool, trains: bool) -> None:
     estimate = Estimate([q, k])
     if not estimate.is_on_gpu:
         attention.leave_if_slower(estimate, operand(q), operand(k), 0)
         return
-    wins = q.dtype.itemsize == 2 and hint(q.shape[-1]) > _LARGEST_FLASH_HEAD and not is_training
-    estimate.leave_if(not wins, "on a GPU, PyTorch's attention is faster")
+    operands = [operand(it) for it in (q, k, v)]
+    has_vectors = all(it.strides[3] == 1 and it.shape[3] % 8 == 0 for it in operands)
+    estimate.leave_if(not has_vectors, "its heads are not whole vectors")
+    reason = whole_attention.why_slower(q.device, q.dtype, [it.shape for it in operands], biased, trains)
+    estimate.leave_if(bool(reason), reason)
 
 
 def _like(x: Tensor, order: Order | None = None) -> Like:
@@ -70,7 +71,7 @@ def _fused(editor: Editor, node: Node) -> None:
     is_square = is_same(value(q).shape[2], value(k).shape[2])
     if given["is_causal"] and node.target is aten._scaled_dot_product_flash_attention.default and not is_square:
         raise LeftToPyTorch("its causal mask may be aligned with the last key")
-    _leave_if_slower(value(q), value(k), is_training=backward is not None)
+    _leave_if_slower(value(q), value(k), value(v), biased=bias is not None, trains=backward is not None)
 
     inputs = {"q": q, "k": k, "v": v, "bias": bias}
     settings = {"right": 0 if given["is_causal"] else None}
@@ -166,7 +167,8 @@ def _by_hand(editor: Editor, softmax: Node) -> None:
         inputs = {"q": q, "k": k, "v": v, "bias": bias}
         request = Request("attention", "attention.forward", inputs, {"y": y}, {}, (("scale", scale),))
         try:
-            _leave_if_slower(value(q), value(k), is_training=False)
+            # Reading a bias costs less than storing the scores would.
+            _leave_if_slower(value(q), value(k), value(v), biased=False, trains=False)
             request.check()
             result = editor.run(request)["y"]
         finally:

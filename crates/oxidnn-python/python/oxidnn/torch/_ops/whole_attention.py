@@ -4,7 +4,7 @@ Beneath it PyTorch has a fused op for each of its routes, and by then it has tur
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._gradient import Passes, Tensors, needs_gradient
 from .._kernels import Call, composite, standalone
-from .._operand import Operand
+from .._operand import Operand, Shape
 from .._script import LeftToPyTorch, Policy, Results, Script, refuse
 from .attention import scale_scalars
 
@@ -103,27 +103,32 @@ def _has_vectors(x: Tensor) -> bool:
     )
 
 
+def why_slower(device: torch.device, dtype: torch.dtype, shapes: Sequence[Shape], biased: bool, trains: bool) -> str:
+    """Why PyTorch's kernels beat ours on q, k and v of these shapes, or nothing. A mask of padding is not a bias."""
+    (_, heads, queries, size), (_, key_heads, keys, _), (*_, value_size) = shapes
+    if dtype not in _LONGEST_SUMS or not _is_hopper(device):
+        return "oxidnn is faster only in 16 bits on a Hopper GPU"
+    if biased and max(queries, keys) > _LARGEST_WINDOW:
+        return "beyond small windows, oxidnn is slower with a bias or a mask"
+    longest = max(keys, queries * heads // key_heads if trains else 0)
+    if longest > _LONGEST_SUMS[dtype] or (trains and max(size, value_size) > _LARGEST_TRAINED_HEAD):
+        return "the sequences are too long, or the heads too large, for oxidnn's fastest kernels"
+    return ""
+
+
 def _leave_if_slower(q: Tensor, k: Tensor, v: Tensor, terms: Tensor | None) -> None:
-    batch, heads, queries, size = q.shape
-    _, key_heads, keys, _ = k.shape
-    trains = needs_gradient(q, k, v)
-    if batch * heads * queries * keys < _FEWEST_SCORES:
+    if q.shape[:3].numel() * k.shape[2] < _FEWEST_SCORES:
         raise LeftToPyTorch("the call is too small to gain")
-    if q.dtype not in _LONGEST_SUMS or not _is_hopper(q.device):
-        raise LeftToPyTorch("oxidnn is faster only in 16 bits on a Hopper GPU")
     routes: Any = torch.backends.cuda
     if not (routes.cudnn_sdp_enabled() and routes.flash_sdp_enabled()):
         raise LeftToPyTorch("the program has chosen among PyTorch's routes")
     if needs_gradient(terms):
         raise LeftToPyTorch("PyTorch's gradient of a bias is faster")
-    is_padding = terms is None or (terms.dtype is torch.bool and terms.shape[-3:-1].numel() == 1)
-    if not is_padding and max(queries, keys) > _LARGEST_WINDOW:
-        raise LeftToPyTorch("beyond small windows, oxidnn takes no mask but one of padding")
     if not (_has_vectors(q) and _has_vectors(k) and _has_vectors(v)):
         raise LeftToPyTorch("a tensor is broadcast, or its heads are not whole vectors")
-    longest = max(keys, queries * heads // key_heads if trains else 0)
-    if longest > _LONGEST_SUMS[q.dtype] or (trains and max(size, v.shape[3]) > _LARGEST_TRAINED_HEAD):
-        raise LeftToPyTorch("the sequences are too long, or the heads too large, for oxidnn's fastest kernels")
+    is_padding = terms is None or (terms.dtype is torch.bool and terms.shape[-3:-1].numel() == 1)
+    if reason := why_slower(q.device, q.dtype, (q.shape, k.shape, v.shape), not is_padding, needs_gradient(q, k, v)):
+        raise LeftToPyTorch(reason)
 
 
 @composite("scaled_dot_product_attention", devices=["cuda"])
