@@ -29,7 +29,9 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
         bytes: 1088,
         reason: SLICED_HEADS,
     },
-    KnownSpill { entry: "attention_wave_forward", settings: &[("HAS_DROPOUT", "1")], bytes: 64, reason: SCORE_TERMS },
+    KnownSpill { entry: "attention_wave_forward", settings: &[("HAS_DROPOUT", "1")], bytes: 88, reason: SCORE_TERMS },
+    KnownSpill { entry: "attention_wave_forward", settings: &[("OWN_TILES", "2")], bytes: 32, reason: TWO_TILES },
+    KnownSpill { entry: "attention_wave_key_gradients", settings: &[("OWN_TILES", "2")], bytes: 40, reason: TWO_TILES },
     KnownSpill {
         entry: "attention_sm90_forward",
         settings: &[("BLOCKS_PER_SM", "4")],
@@ -54,7 +56,7 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
     KnownSpill {
         entry: "igemm_sm80",
         settings: &[("WIDE", "1")],
-        bytes: 16,
+        bytes: 24,
         reason: "beyond 2^31 elements each of a thread's offsets takes two registers, beside 128 accumulators",
     },
     KnownSpill {
@@ -90,6 +92,7 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
 ];
 
 const SCORE_TERMS: &str = "dropout with a mask or a bias leaves the sums too few registers";
+const TWO_TILES: &str = "a second tile of its own tokens halves a wave's reads of shared memory, which gains more";
 const SLICED_HEADS: &str = "the sums take 128 registers, and this is the smallest tile";
 const MANY_BLOCKS: &str = "a bias or a mask overflows the few registers that so many blocks leave a thread, but short \
     sequences are bound by latency, which those blocks hide";

@@ -2,9 +2,11 @@
 
 use oxidnn_core::cost::{Cost, DRAM_BYTE};
 use oxidnn_core::prices;
+use oxidnn_ops::engines::activation::Mode;
 
 use super::tiling::{PHASES_IN_LAUNCH, SplitK, Tile, Tiling};
 use crate::conv::correlation::Kind;
+use crate::post_ops::PostOp;
 
 prices! {
     /// One launch of a main kernel, until its pipeline is full.
@@ -42,6 +44,19 @@ impl Tiling {
             + Cost::overlapped([busy, self.traffic()], &EXPOSED)
             + REDUCE_LAUNCH.times(self.split.is_some())
             + REDUCE_BYTE.times(self.workspace())
+    }
+
+    /// About what an output takes beyond a scale, a bias, a residual and a ReLU.
+    pub fn post_op_instructions(&self) -> usize {
+        let instructions = |op: PostOp| match (op, op.mode()) {
+            (PostOp::Residual | PostOp::Activation(Mode::Relu), _) => 0,
+            (PostOp::Save | PostOp::ActivationGradient(Mode::Relu), _) => 4,
+            (_, None | Some(Mode::Abs | Mode::ClippedRelu | Mode::LeakyRelu | Mode::Clamp | Mode::HardSwish)) => 3,
+            (PostOp::Activation(Mode::Sigmoid | Mode::Silu | Mode::GeluTanh), _) => 10,
+            _ => 20,
+        };
+        let (_, others) = self.problem.epilogue.split_coefficients();
+        if self.split.is_some() { 0 } else { others.iter().map(|&(op, _)| instructions(op)).sum() }
     }
 
     /// The traffic to and from device memory.

@@ -42,11 +42,15 @@ prices! {
     /// The epilogue's work on one output, and one thread's store.
     OUTPUT = "mma.output";
     STORE = "mma.store";
+    /// One instruction for one output, in post-ops that those do not cover.
+    POST_OP_INSTRUCTION = "mma.post_op_instruction";
     /// The share of a block's start and end that another block on its SM fails to hide.
     EXPOSED_ENDS = "mma.exposed_ends";
     /// The share by which an estimate is raised on a GPU with `wgmma`. That has been timed on far more layers, and so is
     /// given up only for a clear gain.
     pub MARGIN = "mma.margin_beside_wgmma";
+    /// The same for several groups, whose short rows cost more than their bytes suggest.
+    pub MARGIN_FOR_GROUPS = "mma.margin_for_groups";
 }
 
 /// The threads that give each of an SM's schedulers one warp.
@@ -89,7 +93,8 @@ pub fn raised(cost: Cost, share: &'static Price) -> Cost {
 
 /// One block's epilogue.
 pub fn epilogue(tiling: &Tiling, store: Store) -> Cost {
-    OUTPUT.times(tiling.tile.m * tiling.tile.n) + STORE.times(store.accesses(tiling))
+    let output = OUTPUT.once() + POST_OP_INSTRUCTION.times(tiling.post_op_instructions());
+    output * (tiling.tile.m * tiling.tile.n) + STORE.times(store.accesses(tiling))
 }
 
 /// One block's step along K.

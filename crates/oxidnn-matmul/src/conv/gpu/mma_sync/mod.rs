@@ -233,7 +233,8 @@ impl Solution for MmaSync {
     fn cost(&self) -> Cost {
         let Self { loader, instruction, block, tiling, sms, .. } = self;
         let cost = cost::product(tiling, block, loader, instruction, self.store(), *sms) + loader.inputs.cost();
-        if self.has_margin { cost::raised(cost, &cost::MARGIN) } else { cost }
+        let margin = if loader.problem().groups > 1 { &cost::MARGIN_FOR_GROUPS } else { &cost::MARGIN };
+        if self.has_margin { cost::raised(cost, margin) } else { cost }
     }
 
     fn workspace(&self) -> usize {

@@ -2,7 +2,6 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::prices;
-use oxidnn_ops::engines::activation::Mode;
 
 use super::BLOCK;
 use super::load::LoadMode;
@@ -10,7 +9,6 @@ use super::stages::Stages;
 use super::store::{LONGEST_RUN, StoreMode, is_scattered};
 use super::warpgroups::{Schedule, consumer_warpgroups, stages_being_transposed};
 use crate::conv::gpu::igemm::{Tile, Tiling};
-use crate::post_ops::PostOp;
 
 prices! {
     /// One multiply-add of 16-bit values on the tensor cores.
@@ -76,13 +74,15 @@ const MOST_PROMOTED_AT_ONCE: usize = BLOCK * 192;
 pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
     let instruction = POST_OP_INSTRUCTION.once() + POST_OP_LATENCY.times(1.0 / consumer_warpgroups(tiling.tile) as f64);
-    let output = store(out, tiling) + instruction * post_op_instructions(tiling);
+    let output = store(out, tiling) + instruction * tiling.post_op_instructions();
     let outputs = tiling.tile.m * stages.mma_n;
     let mut epilogue = TILE.once() + output * if tiling.problem.is_gated { outputs / 2 } else { outputs };
     if tiling.cluster_k > 1 {
         epilogue += CLUSTER_WAIT.once() + CLUSTER_SUM.times(outputs - outputs / tiling.cluster_k);
     }
-    let overlaps_epilogue = stages.schedule == Schedule::PingPong && tiling.tiles() > tiling.resident;
+    // Promoting fp8's short steps takes the issue slots that the other consumer's epilogue would need.
+    let takes_turns = stages.schedule == Schedule::PingPong && !tiling.problem.a.dtype.is_fp8();
+    let overlaps_epilogue = takes_turns && tiling.tiles() > tiling.resident;
     tiling.cost(|steps| {
         if overlaps_epilogue {
             Cost::longest([epilogue + step.clone() * (steps / 2.0), PING_PONG_TILE.once() + step * steps])
@@ -90,19 +90,6 @@ pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode)
             epilogue * stages.schedule.tiles_in_flight() + step * steps
         }
     })
-}
-
-/// About what an output takes beyond a scale, a bias, a residual and a ReLU. Only ping-pong hides that.
-fn post_op_instructions(tiling: &Tiling) -> usize {
-    let instructions = |op: PostOp| match (op, op.mode()) {
-        (PostOp::Residual | PostOp::Activation(Mode::Relu), _) => 0,
-        (PostOp::Save | PostOp::ActivationGradient(Mode::Relu), _) => 4,
-        (_, None | Some(Mode::Abs | Mode::ClippedRelu | Mode::LeakyRelu | Mode::Clamp | Mode::HardSwish)) => 3,
-        (PostOp::Activation(Mode::Sigmoid | Mode::Silu | Mode::GeluTanh), _) => 10,
-        _ => 20,
-    };
-    let (_, others) = tiling.problem.epilogue.split_coefficients();
-    if tiling.split.is_some() { 0 } else { others.iter().map(|&(op, _)| instructions(op)).sum() }
 }
 
 /// One step along K.
