@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Draw docs/speed.svg from the tables of GPU convolutions in docs/performance.md, so that the two always agree."""
+"""Draw docs/speed.svg from the table of GPU convolutions in docs/performance.md, so that the two always agree."""
 
 import re
 from html import escape
