@@ -65,7 +65,7 @@ fn results(device: &Device, case: &Case, wanted: &str) -> Vec<Vec<u8>> {
 /// The mask's line of `PATHS` again, so that nothing more is compiled. The last key and the last query are hidden.
 #[test]
 fn a_hidden_nan_reaches_no_result() {
-    let [name, _, line] = PATHS[1];
+    let [name, _, line] = PATHS.into_iter().find(|[.., line]| line.contains("--mask 33x70")).unwrap();
     let Some(device) = open_named(name) else { return };
     let mask = Vec::from_iter((0..33 * 70).map(|at| u8::from(at / 70 < 32 && at % 70 < 69)));
     for case in cases_of(line) {
