@@ -60,6 +60,18 @@ const KNOWN_SPILLS: &[KnownSpill] = &[
         reason: "beyond 2^31 elements each of a thread's offsets takes two registers, beside 128 accumulators",
     },
     KnownSpill {
+        entry: "igemm_sm80",
+        settings: &[("HALO", "16")],
+        bytes: 56,
+        reason: "a halo's rows and flags come on top of 128 accumulators, and it saves most of A's loads",
+    },
+    KnownSpill {
+        entry: "igemm_sm80",
+        settings: &[("KIND", "2"), ("TILE_M", "256"), ("TILE_N", "128")],
+        bytes: 8,
+        reason: "a weight gradient's loader keeps the digits of K beside 128 accumulators and two slices",
+    },
+    KnownSpill {
         entry: "rnn_persistent",
         settings: &[("HIDDEN", "128"), ("T", "f32")],
         bytes: 44,

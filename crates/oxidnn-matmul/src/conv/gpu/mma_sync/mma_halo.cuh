@@ -26,7 +26,8 @@ struct HaloRows {
             UNROLL
             for (int tap = 0; tap < TAPS; tap++) {
                 const int bit = tap * LOADS + load;
-                flags[bit / 32] |= u32(u32(x) + FIRST_SHIFT + tap * DILATION < u32(gemm.input_length[2])) << bit % 32;
+                flags[bit / 32] |= u32(u32(x) + u32(FIRST_SHIFT) + tap * DILATION < u32(gemm.input_length[2]))
+                                   << bit % 32;
             }
         }
     }
