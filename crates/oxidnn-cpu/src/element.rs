@@ -46,6 +46,50 @@ pub trait Element: Copy {
     /// # Safety
     /// Those elements must be writable.
     unsafe fn store<S: Simd>(vector: Vector<S>, to: *mut Self, count: usize);
+
+    /// The same for up to four vectors in a row, all but the last of which must be whole. It can apply a ReLU first.
+    ///
+    /// # Safety
+    /// Those elements must be writable.
+    #[inline(always)]
+    unsafe fn store_row<S: Simd, const N: usize, const RELU: bool>(
+        mut row: [Vector<S>; N],
+        to: *mut Self,
+        count: usize,
+    ) {
+        // SAFETY: the caller's promise, and a value of `S` proves that the CPU has its instructions.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if const { size_of::<Self>() == 1 } && avx512::is::<S>() {
+                return avx512::store_int8_row::<S, N, RELU>(&row, to.cast(), count);
+            }
+            if RELU {
+                for vector in &mut row {
+                    *vector = Self::relu(*vector);
+                }
+            }
+            #[cfg(target_arch = "x86_64")]
+            if const { size_of::<Self>() == 2 && N > 1 } && avx512::is::<S>() {
+                return avx512::store_bf16_row(&row, to.cast(), count);
+            }
+            for (index, vector) in row.into_iter().enumerate() {
+                let start = index * S::F32_LANES;
+                Self::store(vector, to.add(start), if index + 1 < N { S::F32_LANES } else { count - start });
+            }
+        }
+    }
+
+    /// The ReLU of values that will be stored as this type. It keeps a NaN.
+    #[inline(always)]
+    fn relu<S: Simd>(x: Vector<S>) -> Vector<S> {
+        // This maximum gives its second operand if there is a NaN, but also for minus zero, which only an integer hides.
+        #[cfg(target_arch = "x86_64")]
+        if const { size_of::<Self>() == 1 } && avx512::is::<S>() {
+            // SAFETY: a value of `S` proves that the CPU has AVX-512.
+            return unsafe { avx512::at_least_zero(x) };
+        }
+        x.if_at_most(0.0, 0.0, x)
+    }
 }
 
 impl Element for f32 {
@@ -115,11 +159,15 @@ fn narrow_to_bf16(value: f32) -> bf16 {
     bf16::from_bits(round_to_bf16(value))
 }
 
-/// Each function needs AVX-512, 16 valid `lanes`, and `count` valid elements or else 16.
+/// Each function needs AVX-512, 16 valid `lanes`, and `count` valid elements or else as many as its vectors have lanes.
 #[cfg(target_arch = "x86_64")]
 mod avx512 {
     use std::any::TypeId;
     use std::arch::x86_64::*;
+
+    use pulp::Simd;
+
+    use crate::vector::Vector;
 
     #[inline(always)]
     pub fn is<S: 'static>() -> bool {
@@ -160,19 +208,91 @@ mod avx512 {
         }
     }
 
-    /// The instruction for this would flush subnormal numbers.
     #[inline(always)]
-    pub unsafe fn store_bf16(lanes: *const f32, to: *mut i16, count: usize) {
+    unsafe fn register<S: Simd>(vector: &Vector<S>) -> __m512 {
+        // SAFETY: the vector is one of AVX-512.
+        unsafe { _mm512_loadu_ps(std::ptr::from_ref(&vector.lanes).cast()) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn at_least_zero<S: Simd>(mut x: Vector<S>) -> Vector<S> {
+        // SAFETY: the vector is one of AVX-512.
+        unsafe {
+            let results = _mm512_max_ps(_mm512_setzero_ps(), register(&x));
+            _mm512_storeu_ps(std::ptr::from_mut(&mut x.lanes).cast(), results);
+        }
+        x
+    }
+
+    /// Four vectors take four shuffles and one store. The packing saturates from below: at zero, which is the ReLU, or at -128.
+    #[inline(always)]
+    pub unsafe fn store_int8_row<S: Simd, const N: usize, const RELU: bool>(
+        row: &[Vector<S>; N],
+        to: *mut i8,
+        count: usize,
+    ) {
         // SAFETY: the caller's promise.
         unsafe {
-            let values = _mm512_loadu_ps(lanes);
+            let mut integers = [_mm512_setzero_si512(); 4];
+            for (integers, vector) in integers.iter_mut().zip(row) {
+                // In this order the bound keeps a NaN, which converts to the least integer unless it is masked.
+                let values = _mm512_min_ps(_mm512_set1_ps(127.0), register(vector));
+                let is_kept = if RELU { !0 } else { _mm512_cmp_ps_mask::<_CMP_ORD_Q>(values, values) };
+                *integers = _mm512_maskz_cvtps_epi32(is_kept, values);
+            }
+            let [a, b, c, d] = integers;
+            if N == 1 {
+                let a = if RELU { _mm512_max_epi32(a, _mm512_setzero_si512()) } else { a };
+                return _mm_mask_storeu_epi8(to, first(count), _mm512_cvtsepi32_epi8(a));
+            }
+            let [left, right] = [_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d)];
+            let bytes = if RELU { _mm512_packus_epi16(left, right) } else { _mm512_packs_epi16(left, right) };
+            // Packing interleaves the vectors, four elements at a time.
+            let order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+            _mm512_mask_storeu_epi8(to, u64::MAX >> (64 - count.min(16 * N)), _mm512_permutexvar_epi32(order, bytes));
+        }
+    }
+
+    /// Leaves each result in the high half of its lane. The instruction for this would flush subnormal numbers.
+    #[inline(always)]
+    unsafe fn round_to_bf16(values: __m512) -> __m512i {
+        // SAFETY: the caller has AVX-512.
+        unsafe {
             let bits = _mm512_castps_si512(values);
             let is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(1 << 16));
             let rounded = _mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff));
             let rounded = _mm512_mask_add_epi32(rounded, is_odd, bits, _mm512_set1_epi32(0x8000));
             let is_nan = _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(values, values);
-            let results = _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(1 << 22));
-            _mm256_mask_storeu_epi16(to, first(count), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(results)));
+            _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(1 << 22))
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn store_bf16(lanes: *const f32, to: *mut i16, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let results = _mm512_srli_epi32::<16>(round_to_bf16(_mm512_loadu_ps(lanes)));
+            _mm256_mask_storeu_epi16(to, first(count), _mm512_cvtepi32_epi16(results));
+        }
+    }
+
+    /// Two vectors take one shuffle and one store.
+    #[inline(always)]
+    pub unsafe fn store_bf16_row<S: Simd, const N: usize>(row: &[Vector<S>; N], to: *mut i16, count: usize) {
+        const HIGH_HALVES: [u16; 32] = [
+            1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31, 33, 35, 37, 39, 41, 43, 45, 47, 49, 51, 53, 55,
+            57, 59, 61, 63,
+        ];
+        // SAFETY: the caller's promise.
+        unsafe {
+            let order = _mm512_loadu_si512(HIGH_HALVES.as_ptr().cast());
+            for pair in 0..N.div_ceil(2) {
+                let low = round_to_bf16(register(&row[2 * pair]));
+                let high = round_to_bf16(register(&row[(2 * pair + 1).min(N - 1)]));
+                let elements = if 2 * pair + 2 < N { 32 } else { count.min(16 * N) - 32 * pair };
+                let results = _mm512_permutex2var_epi16(low, order, high);
+                _mm512_mask_storeu_epi16(to.add(32 * pair), u32::MAX >> (32 - elements), results);
+            }
         }
     }
 }
@@ -201,5 +321,40 @@ fn vectors_convert_as_runs_do() {
             assert_eq!(stored[0], stored[1], "{count} of {dtype} with {}", isa.name());
             assert_eq!(loaded[0].map(f32::to_bits), loaded[1].map(f32::to_bits));
         }
+    }
+}
+
+#[test]
+fn rows_of_vectors_round_as_runs_do() {
+    use crate::{Floats, Isa};
+
+    #[inline(always)]
+    fn check<S: Simd, const N: usize>(simd: S, dtype: DType, values: &[f32]) {
+        let rectified = Vec::from_iter(values.iter().map(|&x| if x <= 0.0 { 0.0 } else { x }));
+        for count in (N - 1) * S::F32_LANES + 1..=N * S::F32_LANES {
+            let mut stored = [[7_u32; 65]; 4];
+            // SAFETY: there are values for four vectors, and each array has room for them in any type.
+            unsafe {
+                Floats { data: stored[0].as_mut_ptr().into(), dtype }.write(0, 1, &values[..count]);
+                Floats { data: stored[2].as_mut_ptr().into(), dtype }.write(0, 1, &rectified[..count]);
+                let row: [_; N] = std::array::from_fn(|it| Vector::load(simd, values[it * S::F32_LANES..].as_ptr()));
+                with_element!(dtype, T => {
+                    T::store_row::<S, N, false>(row, stored[1].as_mut_ptr().cast(), count);
+                    T::store_row::<S, N, true>(row, stored[3].as_mut_ptr().cast(), count);
+                });
+            }
+            assert_eq!([stored[0], stored[2]], [stored[1], stored[3]], "{count} of {dtype}");
+        }
+    }
+
+    let edges = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 3e9, -3e9, 4e4, -4e4, 1e-39, 127.5, -128.5, -0.0];
+    let values = Vec::from_iter((0..64).map(|it| if it % 6 == 0 { edges[it / 6] } else { it as f32 * 4.5 - 140.0 }));
+    for (isa, dtype) in Isa::available().flat_map(|isa| [DType::BF16, DType::I8].map(|it| (isa, it))) {
+        oxidnn_core::dispatch!(isa, |simd| {
+            check::<_, 1>(simd, dtype, &values);
+            check::<_, 2>(simd, dtype, &values);
+            check::<_, 3>(simd, dtype, &values);
+            check::<_, 4>(simd, dtype, &values);
+        });
     }
 }

@@ -7,6 +7,7 @@ pub mod dot;
 pub mod element;
 pub mod gemm;
 pub mod math;
+mod output;
 pub mod planar;
 mod prefetch_region;
 pub mod product;
@@ -16,6 +17,7 @@ mod tasks;
 pub mod vector;
 
 pub use convert::{Floats, transpose};
+pub use output::Output;
 pub use oxidnn_core::cpu::{CpuInfo, Isa, multiply_add, prefetch};
 pub use prefetch_region::PrefetchRegion;
 pub use scratch::{try_with_scratch, with_scratch};

@@ -40,6 +40,21 @@ impl Word {
     pub fn is_integer(self) -> bool {
         matches!(self, Self::I16Pair | Self::I8Quad)
     }
+
+    /// Whether the instruction takes A's bytes as unsigned. They are then raised by 128, and the sums need a
+    /// [correction](crate::gemm::add_corrections).
+    pub fn is_raised(self) -> bool {
+        self == Self::I8Quad && cfg!(target_arch = "x86_64")
+    }
+
+    /// The type of an [`Output`](crate::Output) that the matrix kernel can write from its registers.
+    pub fn output_type(self) -> Option<DType> {
+        match self {
+            Self::F32 => None,
+            Self::Bf16Pair => Some(DType::BF16),
+            Self::I16Pair | Self::I8Quad => Some(DType::I8),
+        }
+    }
 }
 
 /// A way to multiply, which this CPU has been found to have.
@@ -152,18 +167,27 @@ pub(crate) trait Kernel {
 
 pub(crate) trait Instruction<S: Simd> {
     const IS_INTEGER: bool = false;
-    /// Whether it takes A's bytes as unsigned. They are then raised by 128, and what that adds must be taken off.
+    const IS_BF16: bool = false;
     const IS_A_UNSIGNED: bool = false;
 
     /// # Safety
     /// The CPU must have the instruction.
     unsafe fn multiply_add(simd: S, a: S::f32s, b: S::f32s, accumulator: S::f32s) -> S::f32s;
 
-    /// A word of A in every lane, as the instruction takes it.
+    /// Runs `work`, which must be `#[inline(always)]`, as a function of its own that is compiled for the instruction.
+    ///
+    /// # Safety
+    /// The CPU must have the instruction.
+    #[inline(never)]
+    unsafe fn call(simd: S, work: impl FnOnce()) {
+        simd.vectorize(work);
+    }
+
+    /// A word of A in every lane, as the instruction takes it. `signs` is the result of [`sign_bits`].
     #[inline(always)]
-    fn broadcast(simd: S, word: f32) -> S::f32s {
+    fn broadcast(simd: S, word: f32, signs: S::f32s) -> S::f32s {
         let words = simd.splat_f32s(word);
-        if Self::IS_A_UNSIGNED { simd.xor_f32s(words, simd.splat_f32s(f32::from_bits(0x8080_8080))) } else { words }
+        if Self::IS_A_UNSIGNED { simd.xor_f32s(words, signs) } else { words }
     }
 
     /// Adds accumulators. Integers wrap.
@@ -174,6 +198,17 @@ pub(crate) trait Instruction<S: Simd> {
         }
         simd.transmute_f32s_u32s(simd.add_u32s(simd.transmute_u32s_f32s(a), simd.transmute_u32s_f32s(b)))
     }
+}
+
+/// The sign bit of each byte, for an instruction that needs them.
+///
+/// The compiler must not see that the lanes are equal. It would then flip a word's bits before it broadcasts it, and only a
+/// broadcast from memory is free.
+#[inline(always)]
+pub(crate) fn sign_bits<S: Simd, I: Instruction<S>>(simd: S) -> S::f32s {
+    let signs = simd.splat_f32s(f32::from_bits(0x8080_8080));
+    // SAFETY: it reads a local.
+    if I::IS_A_UNSIGNED { unsafe { std::ptr::read_volatile(&signs) } } else { signs }
 }
 
 pub(crate) struct Float;
@@ -221,6 +256,16 @@ macro_rules! instruction {
                 // SAFETY: the caller vouches for the instruction, and only vectors are cast.
                 unsafe { cast($body) }
             }
+
+            #[inline(never)]
+            unsafe fn call(_: $simd, work: impl FnOnce()) {
+                #[target_feature(enable = $features)]
+                unsafe fn enter(work: impl FnOnce()) {
+                    work();
+                }
+                // SAFETY: the caller vouches for the instruction.
+                unsafe { enter(work) }
+            }
         }
 
         #[target_feature(enable = $features)]
@@ -242,13 +287,17 @@ mod x86 {
 
     instruction! {
         /// It reads subnormal inputs as zeros.
-        with_bf16, Bf16Dot on V4, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16", {}
+        with_bf16, Bf16Dot on V4, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16", {
+            const IS_BF16: bool = true;
+        }
         |_, a, b, accumulator| _mm512_dpbf16_ps(cast(accumulator), cast(a), cast(b))
     }
 
     instruction! {
         /// A bf16 is the high half of an f32.
-        with_widened_bf16, Bf16Widened on V4, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl", {}
+        with_widened_bf16, Bf16Widened on V4, "avx512f,avx512bw,avx512cd,avx512dq,avx512vl", {
+            const IS_BF16: bool = true;
+        }
         |_, a, b, accumulator| {
             let high = _mm512_set1_epi32(-1 << 16);
             let [a_high, b_high] = [_mm512_and_si512(cast(a), high), _mm512_and_si512(cast(b), high)];

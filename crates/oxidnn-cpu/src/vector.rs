@@ -353,6 +353,23 @@ pub fn largest<S: Simd>(simd: S, values: &[f32], least: f32) -> f32 {
     simd.reduce_max_f32s(largest.lanes)
 }
 
+/// Repeats the body for each row of a tile, of which there are at most nine.
+///
+/// The compiler unrolls only loops that it thinks small, and for any other it keeps the tile in memory.
+macro_rules! each_row {
+    ($row:ident < $rows:ident => $body:expr) => {{
+        const { assert!($rows <= 9) };
+        $crate::vector::each_row!($row < $rows => $body; 0 1 2 3 4 5 6 7 8);
+    }};
+    ($row:ident < $rows:ident => $body:expr; $($index:literal)*) => {$(
+        if const { $index < $rows } {
+            let $row: usize = $index;
+            $body;
+        }
+    )*};
+}
+pub(crate) use each_row;
+
 /// Evaluates the body for the [`Place`] of each vector of a loop over `$length` elements.
 #[macro_export]
 macro_rules! for_each_vector {

@@ -2,7 +2,7 @@
 
 use oxidnn_core::tensor::DType;
 use oxidnn_cpu::Isa;
-use oxidnn_cpu::gemm::{Block, LoopOrder, OffsetTables, multiply_indirect, panel_width};
+use oxidnn_cpu::gemm::{Block, LoopOrder, OffsetTables, add_corrections, multiply_indirect, panel_width};
 use oxidnn_cpu::product::{Product, Word};
 
 const ROWS: usize = 7;
@@ -17,10 +17,15 @@ fn multiply(isa: Isa, product: Product, a: [u32; ROWS], b: impl Fn(usize) -> u32
         a_rows: &Vec::from_iter(0..ROWS),
         a_steps: &[0; STEPS],
         c_rows: &Vec::from_iter((0..ROWS).map(|row| row * n)),
-        sink: None,
+        ..Default::default()
     };
+    let mut corrections = vec![0.0; n];
+    if product.word().is_raised() {
+        add_corrections(product, bytemuck::cast_slice(&b.repeat(STEPS)), &mut corrections);
+    }
     let (a, b) = (a.as_ptr().cast(), b.as_ptr().cast());
-    let block = Block { a, b, c: c.as_mut_ptr().cast(), m: ROWS, n, k: STEPS, ..Block::EMPTY };
+    let block =
+        Block { a, b, bias: corrections.as_ptr(), c: c.as_mut_ptr().cast(), m: ROWS, n, k: STEPS, ..Block::EMPTY };
     // SAFETY: every step reads the same word of each row and the same row of a panel, and C has room for all rows.
     unsafe { multiply_indirect(product, &block, tables, LoopOrder::RowsOuter.into()) };
     c

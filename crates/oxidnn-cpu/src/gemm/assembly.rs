@@ -185,7 +185,7 @@ fn it_gives_the_bits_of_the_generic_kernel() {
                 a_rows: &Vec::from_iter((0..m).map(|row| row * k + k - 1)),
                 a_steps: &Vec::from_iter((0..k).map(usize::wrapping_neg)),
                 c_rows: &Vec::from_iter((0..m).rev().map(|row| row * pitch)),
-                sink: None,
+                ..Default::default()
             };
             let result = |run: &dyn Fn(&Block)| {
                 let mut c = values(2 * m * pitch, 3);

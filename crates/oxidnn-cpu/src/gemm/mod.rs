@@ -8,21 +8,19 @@
 
 #[cfg(all(any(unoptimized, test), any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod assembly;
+mod microkernel;
+mod strips;
 
-use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use pulp::Simd;
 
-use crate::product::{Float, Instruction, Kernel, Product};
-use crate::vector::{Mask, Vector};
-use crate::{IS_OPTIMISED, Isa, PrefetchRegion, prefetch};
+use self::strips::loop_over_strips;
+use crate::product::{Float, Instruction, Kernel, Product, sign_bits};
+use crate::{IS_OPTIMISED, Isa, Output, PrefetchRegion};
 
 /// The rows of a full tile.
 pub const TILE_ROWS: usize = 6;
-
-/// The most columns of a block of integer words.
-pub const MOST_INTEGER_COLUMNS: usize = 1024;
 
 /// The bytes of a cache line: the most that one step can prefetch.
 const CACHE_LINE: usize = 64;
@@ -69,7 +67,7 @@ pub struct Block {
     pub k: usize,
     /// Whether to add to C rather than replace it.
     pub accumulate: bool,
-    /// Null, or a value to add to each column at the end. Integer words take none.
+    /// Null, or a value to add to each column. With integer words it holds the bits of int32 values.
     pub bias: *const f32,
     /// Whether C ends with its `n` columns, so that only B and the bias are rounded up.
     pub is_trimmed: bool,
@@ -96,19 +94,30 @@ impl Block {
 }
 
 /// Offsets that replace a block's strides, so that a convolution needs no matrix of patches.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct OffsetTables<'a> {
     /// `A[row, k]` is at `a_rows[row] + a_steps[k]`, with wrapping arithmetic.
     pub a_rows: &'a [usize],
     /// A's offset for each k.
     pub a_steps: &'a [usize],
-    /// `C[row, column]` is at `c_rows[row] + column`.
+    /// The steps to take, if not all.
+    pub runs: Option<Runs>,
+    /// `C[row, column]` is at `c_rows[row] + column`. A block that neither reads nor writes C needs none.
     pub c_rows: &'a [usize],
     /// What takes each finished tile, which is then not written to C. It needs an optimised build.
     pub sink: Option<Sink<'a>>,
 }
 
-/// A finished tile of a block.
+/// The first `length` of every `period` steps along K. The last run must end where K does.
+#[derive(Clone, Copy)]
+pub struct Runs {
+    /// The steps of a run.
+    pub length: usize,
+    /// The steps from the start of one run to that of the next.
+    pub period: usize,
+}
+
+/// One finished tile of a block, or several that are above each other.
 pub struct Tile<'a> {
     /// Its rows in the block.
     pub rows: Range<usize>,
@@ -129,8 +138,15 @@ impl Tile<'_> {
     }
 }
 
-/// What applies an epilogue to tiles while they are in L1.
-pub type Sink<'a> = &'a dyn Fn(Tile);
+/// What applies an epilogue to finished tiles.
+#[derive(Clone, Copy)]
+pub enum Sink<'a> {
+    /// The kernel itself, while they are in registers. The matrix kernel writes only its
+    /// [words' type](crate::product::Word::output_type).
+    Registers(&'a Output<'a>),
+    /// A function, while they are in L1.
+    Function(&'a dyn Fn(Tile)),
+}
 
 /// How to go through a block. It never changes a result, and its addresses need not be valid.
 #[derive(Clone, Copy)]
@@ -194,15 +210,54 @@ pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, schedule: Sc
 /// Multiplies a block whose `a_row`, `a_step` and `c_row` are replaced by tables. Its elements are the product's words.
 ///
 /// # Safety
-/// As for [`multiply`]. With integer words, B's columns are rounded up to whole panels.
+/// As for [`multiply`], and an [`Output`] must be valid for the block.
 pub unsafe fn multiply_indirect(product: Product, block: &Block, tables: OffsetTables, schedule: Schedule) {
-    assert!(tables.a_rows.len().min(tables.c_rows.len()) >= block.m && tables.a_steps.len() >= block.k);
-    assert!(!product.word().is_integer() || (block.n <= MOST_INTEGER_COLUMNS && block.bias.is_null()));
+    assert!(tables.a_rows.len() >= block.m && tables.a_steps.len() >= block.k);
+    assert!(tables.c_rows.len() >= block.m || (tables.sink.is_some() && !block.accumulate));
+    assert!(tables.runs.is_none_or(|it| it.length <= it.period && block.k % it.period == it.length % it.period));
+    if let Some(Sink::Registers(output)) = tables.sink {
+        assert!(output.rows.len() >= block.m && Some(output.dtype) == product.word().output_type());
+    }
     assert!(tables.sink.is_none() || (IS_OPTIMISED && !block.is_trimmed));
     if block.m > 0 && block.n > 0 {
         // SAFETY: the caller's promise, and the tables are long enough.
         unsafe { product.run(Indirect { block, tables, schedule }) }
     }
+}
+
+/// Adds to each of `corrections` what makes up for [raising](crate::product::Word::is_raised) A's bytes, in a product with
+/// that column of some rows of a panel. The corrections hold the bits of int32 values, and are as many as a panel is wide.
+pub fn add_corrections(product: Product, rows: &[f32], corrections: &mut [f32]) {
+    // SAFETY: this kernel asks for nothing but its instruction.
+    unsafe { product.run(Correction { rows, corrections }) }
+}
+
+struct Correction<'a> {
+    rows: &'a [f32],
+    corrections: &'a mut [f32],
+}
+
+impl Kernel for Correction<'_> {
+    /// Subtracts the product with a row of zeros that was raised.
+    #[inline(always)]
+    unsafe fn run<S: Simd, I: Instruction<S>>(self, simd: S) {
+        let corrections = S::as_mut_simd_f32s(self.corrections).0;
+        let vectors = const { panel_vectors::<S>() };
+        let raised_zeros = sign_bits::<S, I>(simd);
+        let mut sums = [simd.splat_f32s(0.0); 4];
+        for row in S::as_simd_f32s(self.rows).0.chunks_exact(vectors) {
+            for (sum, &b) in sums.iter_mut().zip(row) {
+                // SAFETY: the caller vouches for the instruction.
+                *sum = unsafe { I::multiply_add(simd, raised_zeros, b, *sum) };
+            }
+        }
+        for (correction, sum) in corrections[..vectors].iter_mut().zip(sums) {
+            let difference = simd.sub_u32s(simd.transmute_u32s_f32s(*correction), simd.transmute_u32s_f32s(sum));
+            *correction = simd.transmute_f32s_u32s(difference);
+        }
+    }
+
+    unsafe fn run_in_f32(self, _: Isa) {}
 }
 
 struct Indirect<'a> {
@@ -224,11 +279,27 @@ impl Kernel for Indirect<'_> {
     }
 }
 
+/// The same value, which on x86 the compiler can no longer relate to any other.
+#[inline(always)]
+fn opaque(#[allow(unused_mut)] mut value: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the assembly has no instruction.
+    unsafe {
+        std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
+}
+
 /// Gives the offsets of A's and C's elements, by strides or by tables. Each index must be inside the block.
 trait Addressing: Copy {
     unsafe fn a_row(&self, row: usize) -> usize;
     unsafe fn a_step(&self, k: usize) -> usize;
     unsafe fn c_row(&self, row: usize) -> usize;
+
+    #[inline(always)]
+    fn runs(&self) -> Option<Runs> {
+        None
+    }
 
     #[inline(always)]
     fn sink(&self) -> Option<Sink<'_>> {
@@ -244,15 +315,8 @@ impl Addressing for Block {
 
     #[inline(always)]
     unsafe fn a_step(&self, k: usize) -> usize {
-        #[allow(unused_mut)]
-        let mut offset = k.wrapping_mul(self.a_step);
-        // Hides that this is a progression, or the compiler steps a pointer for each row instead of one index.
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: the assembly has no instruction.
-        unsafe {
-            std::arch::asm!("/* {} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
-        }
-        offset
+        // If it saw a progression, the compiler would step a pointer for each row instead of one index.
+        opaque(k.wrapping_mul(self.a_step))
     }
 
     #[inline(always)]
@@ -281,6 +345,11 @@ impl Addressing for OffsetTables<'_> {
     }
 
     #[inline(always)]
+    fn runs(&self) -> Option<Runs> {
+        self.runs
+    }
+
+    #[inline(always)]
     fn sink(&self) -> Option<Sink<'_>> {
         self.sink
     }
@@ -291,7 +360,7 @@ unsafe fn dispatch_isa(isa: Isa, block: &Block, addressing: impl Addressing, bat
         return;
     }
     #[cfg(all(unoptimized, any(target_arch = "x86_64", target_arch = "aarch64")))]
-    if assembly::takes(isa, block) {
+    if assembly::takes(isa, block) && addressing.runs().is_none() {
         // SAFETY: the caller's promise, and the kernel takes the block.
         return unsafe { assembly::multiply(isa, block, addressing, batch) };
     }
@@ -306,7 +375,12 @@ unsafe fn dispatch_generic(isa: Isa, block: &Block, addressing: impl Addressing,
     });
 }
 
-/// The test is a constant, so each instruction set compiles one width: the one that [`panel_width`] gives.
+/// The vectors in a [panel's width](panel_width).
+const fn panel_vectors<S: Simd>() -> usize {
+    if S::F32_LANES == 16 || S::REGISTER_COUNT == 32 { 4 } else { 2 }
+}
+
+/// The test is a constant, so each instruction set compiles one width.
 #[inline(always)]
 unsafe fn dispatch_width<S: Simd, I: Instruction<S>>(
     simd: S,
@@ -317,256 +391,10 @@ unsafe fn dispatch_width<S: Simd, I: Instruction<S>>(
 ) {
     // SAFETY: the caller's promise.
     unsafe {
-        if const { S::F32_LANES == 16 || S::REGISTER_COUNT == 32 } {
-            loop_over_tiles::<S, I, 4>(simd, block, addressing, batch, schedule)
+        if const { panel_vectors::<S>() == 4 } {
+            loop_over_strips::<S, I, 4>(simd, block, addressing, batch, schedule)
         } else {
-            loop_over_tiles::<S, I, 2>(simd, block, addressing, batch, schedule)
-        }
-    }
-}
-
-/// A stream of prefetches, one for each step.
-#[derive(Clone, Copy)]
-struct PrefetchStream {
-    next: *const u8,
-    step_bytes: usize,
-}
-
-/// A tile's first row in its block, and where its packed results go if there is a sink.
-#[derive(Clone, Copy)]
-struct Place {
-    row: usize,
-    finished: *mut f32,
-}
-
-/// Cuts each block into tiles, whose full width is `NR_VECTORS`, and tells each one what to prefetch.
-#[inline(always)]
-unsafe fn loop_over_tiles<S: Simd, I: Instruction<S>, const NR_VECTORS: usize>(
-    simd: S,
-    block: Block,
-    addressing: impl Addressing,
-    batch: Batch,
-    schedule: Schedule,
-) {
-    let width = NR_VECTORS * S::F32_LANES;
-    let Schedule { order, later: mut regions, mut scattered } = schedule;
-    // The rows are spread evenly over the tiles, since a last tile of one or two would not fill the FMA pipes.
-    let row_tiles = block.m.div_ceil(TILE_ROWS);
-    let panels = block.n.div_ceil(width);
-    let fewest_rows = block.m / row_tiles;
-    let taller_tiles = block.m % row_tiles;
-    let first_row = |row_tile: usize| row_tile * fewest_rows + row_tile.min(taller_tiles);
-
-    let rows_outer = matches!(order, LoopOrder::RowsOuter);
-    let (outer_count, inner_count) = if rows_outer { (row_tiles, panels) } else { (panels, row_tiles) };
-    // The tiles share the prefetching of what the order needs next: its address, its size, and how many tiles share it.
-    let (next, floats, tiles) = match order {
-        LoopOrder::PanelsOuter(next) => (next, block.k * width, row_tiles),
-        LoopOrder::RowsOuter => (block.a, block.k * TILE_ROWS, panels),
-        LoopOrder::Prefetching(next, floats) => (next, floats, batch.count * row_tiles * panels),
-    };
-    // Every other tile prefetches what the caller needs later instead. The pieces are half as large again as an even
-    // split would make them, since the last piece of each run is cut short.
-    let all_tiles = batch.count * row_tiles * panels;
-    let later_bytes = regions[0].bytes() + regions[1].bytes();
-    let mut prefetches_later = later_bytes > 0 && inner_count >= 2 && block.k > 0;
-    let piece_bytes = (3 * later_bytes / all_tiles).clamp(16 * CACHE_LINE, block.k.max(16) * CACHE_LINE);
-    let steps = if prefetches_later { tiles.div_ceil(2) } else { tiles } * block.k;
-    let step_bytes = (floats * size_of::<f32>()).div_ceil(steps.max(1)).min(CACHE_LINE);
-    let scattered_share = scattered.bytes().div_ceil(all_tiles);
-    let mut own_stream = PrefetchStream { next: next.cast(), step_bytes };
-
-    let mut corrections = [MaybeUninit::<f32>::uninit(); MOST_INTEGER_COLUMNS];
-    let mut finished = [[MaybeUninit::<S::f32s>::uninit(); NR_VECTORS]; TILE_ROWS];
-    let finished = finished.as_mut_ptr().cast::<f32>();
-    let Block { mut a, mut b, mut c, .. } = block;
-    for blocks_left in (0..batch.count).rev() {
-        for outer in 0..outer_count {
-            match order {
-                LoopOrder::PanelsOuter(_) if outer + 1 < outer_count => {
-                    own_stream.next = b.wrapping_add((outer + 1) * block.b_panel).cast();
-                }
-                LoopOrder::PanelsOuter(_) if blocks_left > 0 => {
-                    own_stream.next = b.wrapping_add(batch.strides[1]).cast()
-                }
-                LoopOrder::PanelsOuter(next) => own_stream.next = next.cast(),
-                LoopOrder::RowsOuter if outer + 1 < outer_count => {
-                    // SAFETY: the first row of the next tile is inside the block.
-                    own_stream.next = a.wrapping_add(unsafe { addressing.a_row(first_row(outer + 1)) }).cast();
-                }
-                _ => {}
-            }
-            for inner in 0..inner_count {
-                let (row_tile, panel) = if rows_outer { (outer, inner) } else { (inner, outer) };
-                let b = b.wrapping_add(panel * block.b_panel);
-                let c = c.wrapping_add(panel * width);
-                let mut bias = if block.bias.is_null() { block.bias } else { block.bias.wrapping_add(panel * width) };
-                if I::IS_A_UNSIGNED {
-                    let correction = corrections[panel * width..][..width].as_mut_ptr().cast::<f32>();
-                    if row_tile == 0 {
-                        // SAFETY: a whole panel of the block, and as many corrections.
-                        unsafe { correct::<S, I, NR_VECTORS>(simd, &Block { b, ..block }, correction) };
-                    }
-                    bias = correction;
-                }
-                let m = fewest_rows + usize::from(row_tile < taller_tiles);
-                let tile = Block { a, b, c, bias, m, n: width.min(block.n - panel * width), ..block };
-                scattered.prefetch(scattered_share);
-                let mut later_stream = None;
-                let mut stream = &mut own_stream;
-                if prefetches_later && inner % 2 == 1 {
-                    match regions[0].take(piece_bytes).or_else(|| regions[1].take(piece_bytes)) {
-                        Some((next, bytes)) => {
-                            stream = later_stream.insert(PrefetchStream { next, step_bytes: bytes.div_ceil(block.k) })
-                        }
-                        None => prefetches_later = false,
-                    }
-                }
-                // SAFETY: this tile lies inside the block.
-                unsafe {
-                    let row = first_row(row_tile);
-                    let vectors = tile.n.div_ceil(S::F32_LANES);
-                    let place = Place { row, finished };
-                    match vectors {
-                        1 => dispatch_rows::<S, I, 1>(simd, &tile, &addressing, place, stream),
-                        2 if const { NR_VECTORS > 2 } => {
-                            dispatch_rows::<S, I, 2>(simd, &tile, &addressing, place, stream)
-                        }
-                        3 if const { NR_VECTORS > 3 } => {
-                            dispatch_rows::<S, I, 3>(simd, &tile, &addressing, place, stream)
-                        }
-                        _ => dispatch_rows::<S, I, NR_VECTORS>(simd, &tile, &addressing, place, stream),
-                    }
-                    if let Some(sink) = addressing.sink() {
-                        let pitch = vectors * S::F32_LANES;
-                        let values = std::slice::from_raw_parts_mut(finished, m * pitch);
-                        sink(Tile {
-                            rows: row..row + m,
-                            columns: panel * width..panel * width + tile.n,
-                            values,
-                            pitch,
-                        });
-                    }
-                }
-            }
-        }
-        let [a_stride, b_stride, c_stride] = batch.strides;
-        a = a.wrapping_add(a_stride);
-        b = b.wrapping_add(b_stride);
-        c = c.wrapping_add(c_stride);
-    }
-}
-
-/// Writes what makes up for raising A's bytes: minus the product of a panel with a row of zeros that was raised.
-#[inline(always)]
-unsafe fn correct<S: Simd, I: Instruction<S>, const VECTORS: usize>(simd: S, panel: &Block, to: *mut f32) {
-    let mut sums = [simd.splat_f32s(0.0); VECTORS];
-    // SAFETY: the caller vouches for the panel, the instruction, and VECTORS vectors at `to`.
-    unsafe {
-        for k in 0..panel.k {
-            let b_row = panel.b.add(k * panel.b_step).cast::<[S::f32s; VECTORS]>().read_unaligned();
-            for (sum, b_vector) in sums.iter_mut().zip(b_row) {
-                *sum = I::multiply_add(simd, I::broadcast(simd, 0.0), b_vector, *sum);
-            }
-        }
-        for (vector, sum) in sums.into_iter().enumerate() {
-            let negated = simd.sub_u32s(simd.splat_u32s(0), simd.transmute_u32s_f32s(sum));
-            to.cast::<S::u32s>().add(vector).write_unaligned(negated);
-        }
-    }
-}
-
-/// Turns the tile's number of rows into a constant.
-#[inline(always)]
-unsafe fn dispatch_rows<S: Simd, I: Instruction<S>, const VECTORS: usize>(
-    simd: S,
-    tile: &Block,
-    addressing: &impl Addressing,
-    place: Place,
-    stream: &mut PrefetchStream,
-) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match tile.m {
-            6 => microkernel::<S, I, 6, VECTORS>(simd, tile, addressing, place, stream),
-            5 => microkernel::<S, I, 5, VECTORS>(simd, tile, addressing, place, stream),
-            4 => microkernel::<S, I, 4, VECTORS>(simd, tile, addressing, place, stream),
-            3 => microkernel::<S, I, 3, VECTORS>(simd, tile, addressing, place, stream),
-            2 => microkernel::<S, I, 2, VECTORS>(simd, tile, addressing, place, stream),
-            _ => microkernel::<S, I, 1, VECTORS>(simd, tile, addressing, place, stream),
-        }
-    }
-}
-
-/// Computes one tile of `MR` rows and `VECTORS` vectors of columns, which stays in registers through all of K.
-#[inline(always)]
-unsafe fn microkernel<S: Simd, I: Instruction<S>, const MR: usize, const VECTORS: usize>(
-    simd: S,
-    tile: &Block,
-    addressing: &impl Addressing,
-    Place { row: first_row, finished }: Place,
-    stream: &mut PrefetchStream,
-) {
-    let mut accumulators = [[simd.splat_f32s(0.0); VECTORS]; MR];
-    let mut a_rows = [tile.a; MR];
-    let mut b = tile.b;
-    let PrefetchStream { mut next, step_bytes } = *stream;
-    // SAFETY: the caller vouches for MR rows of A and C, and for VECTORS vectors in each row of B and C.
-    unsafe {
-        for (row, a) in a_rows.iter_mut().enumerate() {
-            *a = a.wrapping_add(addressing.a_row(first_row + row));
-        }
-        if tile.accumulate || addressing.sink().is_none() {
-            for row in 0..MR {
-                let c = tile.c.wrapping_add(addressing.c_row(first_row + row));
-                for column in (0..VECTORS * S::F32_LANES).step_by(CACHE_LINE / size_of::<f32>()) {
-                    prefetch(c.wrapping_add(column));
-                }
-            }
-        }
-        // Not unrolled: given two steps, the compiler loads for both first, and spills.
-        for k in 0..tile.k {
-            prefetch(next);
-            let b_row = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
-            let offset = addressing.a_step(k);
-            for (accumulators, a) in accumulators.iter_mut().zip(&a_rows) {
-                let a_value = I::broadcast(simd, *a.wrapping_add(offset));
-                for (accumulator, &b_vector) in accumulators.iter_mut().zip(&b_row) {
-                    *accumulator = I::multiply_add(simd, a_value, b_vector, *accumulator);
-                }
-            }
-            b = b.wrapping_add(tile.b_step);
-            next = next.wrapping_add(step_bytes);
-        }
-        stream.next = next;
-        let is_ragged = tile.is_trimmed && tile.n < VECTORS * S::F32_LANES;
-        let last = Mask::first(simd, tile.n - (VECTORS - 1) * S::F32_LANES);
-        let mask = |vector: usize| (vector + 1 == VECTORS && is_ragged).then_some(last);
-        if tile.accumulate {
-            for (row, accumulators) in accumulators.iter_mut().enumerate() {
-                let c = tile.c.add(addressing.c_row(first_row + row));
-                for (vector, sum) in accumulators.iter_mut().enumerate() {
-                    *sum = I::add(simd, Vector::load_if(simd, mask(vector), c.add(vector * S::F32_LANES)).lanes, *sum);
-                }
-            }
-        }
-        if !tile.bias.is_null() {
-            let biases = tile.bias.cast::<[S::f32s; VECTORS]>().read_unaligned();
-            for accumulators in &mut accumulators {
-                for (sum, &bias) in accumulators.iter_mut().zip(&biases) {
-                    *sum = I::add(simd, *sum, bias);
-                }
-            }
-        }
-        let has_sink = addressing.sink().is_some();
-        for (row, accumulators) in accumulators.into_iter().enumerate() {
-            let to = match has_sink {
-                true => finished.add(row * VECTORS * S::F32_LANES),
-                false => tile.c.add(addressing.c_row(first_row + row)),
-            };
-            for (vector, lanes) in accumulators.into_iter().enumerate() {
-                Vector { simd, lanes }.store_if(mask(vector), to.add(vector * S::F32_LANES));
-            }
+            loop_over_strips::<S, I, 2>(simd, block, addressing, batch, schedule)
         }
     }
 }

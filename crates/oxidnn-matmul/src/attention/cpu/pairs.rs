@@ -117,7 +117,7 @@ impl Pairs {
                 }
                 pairing.has_subnormals()
             });
-            let tables = OffsetTables { a_rows: &ROWS, a_steps: &NEIGHBOURS, c_rows: &LINES, sink: None };
+            let tables = OffsetTables { a_rows: &ROWS, a_steps: &NEIGHBOURS, c_rows: &LINES, ..Default::default() };
             let block = Block { a: words.as_ptr(), n: rows, k: size.div_ceil(2), ..Block::EMPTY };
             // SAFETY: there is a row of words for each line of `to`.
             unsafe { self.multiply(has_subnormals || self.has_subnormal_queries, block, tables, panel, to) }
@@ -150,7 +150,7 @@ impl Pairs {
                 }
                 pairing.has_subnormals()
             });
-            let tables = OffsetTables { a_rows: &NEIGHBOURS, a_steps: &ROWS, c_rows: &LINES, sink: None };
+            let tables = OffsetTables { a_rows: &NEIGHBOURS, a_steps: &ROWS, c_rows: &LINES, ..Default::default() };
             let block = Block { a: words.as_ptr(), n: rows, k: pairs, accumulate: true, ..Block::EMPTY };
             // SAFETY: each row of words has one for each line of `sums`.
             unsafe { self.multiply(has_subnormals, block, tables, rounded, sums) }

@@ -147,20 +147,29 @@ pub fn table_floats(entries: usize) -> usize {
     entries * size_of::<usize>() / size_of::<f32>()
 }
 
+/// The table that some scratch memory holds.
+pub fn as_table(memory: &[f32]) -> &[usize] {
+    pulp::bytemuck::cast_slice(memory)
+}
+
 /// Lists the offset of each point of a box, in scratch memory. Negative strides and offsets wrap.
 pub fn table(memory: &mut [f32], lengths: [usize; 4], strides: [usize; 4]) -> &[usize] {
+    table_from(0, memory, lengths, strides)
+}
+
+/// The same for a box whose first point has this offset.
+pub fn table_from(first: usize, memory: &mut [f32], lengths: [usize; 4], strides: [usize; 4]) -> &[usize] {
     let entries: &mut [usize] = pulp::bytemuck::cast_slice_mut(&mut memory[..table_floats(lengths.iter().product())]);
-    if let Some(first) = entries.first_mut() {
-        *first = 0;
+    if let Some(entry) = entries.first_mut() {
+        *entry = first;
     }
     // Each axis repeats what the axes inside it have listed.
     let mut inner = 1;
     for axis in (0..4).rev().filter(|&axis| lengths[axis] > 1) {
         if inner == 1 {
-            entries.iter_mut().take(lengths[axis]).fold(0, |offset: usize, entry| {
-                *entry = offset;
-                offset.wrapping_add(strides[axis])
-            });
+            for (entry, index) in entries.iter_mut().zip(0..lengths[axis]) {
+                *entry = first.wrapping_add(index.wrapping_mul(strides[axis]));
+            }
             inner = lengths[axis];
             continue;
         }

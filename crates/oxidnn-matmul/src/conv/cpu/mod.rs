@@ -5,6 +5,7 @@
 //! GEMM), so one kernel serves every type, layout, stride and dilation, and no im2col matrix is built.
 
 mod blocks;
+mod boxes;
 pub mod depthwise;
 pub mod dot;
 mod epilogue;

@@ -130,8 +130,15 @@ impl Panels<'_> {
         let words = if self.word == Word::F32 { String::new() } else { format!("of {:?} ", self.word) };
         let format =
             format!("panels of {} in {} chunks {words}{}", self.width(), self.chunks.parts, describe(self.problem));
-        // In bf16, a last word says whether any weight is subnormal.
-        Packing { format, bytes: self.bytes() + if self.word == Word::Bf16Pair { size_of::<u32>() } else { 0 } }
+        // In bf16, a last word says whether any weight is subnormal. Raised bytes have a correction for each tap.
+        let trailer = match self.word {
+            Word::Bf16Pair => 1,
+            word if word.is_raised() => {
+                self.problem.groups * self.problem.taps() * self.panels_in_group() * self.width()
+            }
+            _ => 0,
+        };
+        Packing { format, bytes: self.bytes() + trailer * size_of::<u32>() }
     }
 
     /// Where a piece starts. Its channels must be a chunk, and its columns must start a panel.

@@ -178,34 +178,38 @@ impl<'a> Window<'a> {
 
     /// The same in words, for channels that make whole ones.
     pub fn words_in_place(&self, data: Floats, word: Word, first_channel: usize) -> Option<Placed> {
+        let is_inside =
+            |(span, &input): (&Span, &usize)| span.starts().all(|start| span.inside(start, input).len() == span.length);
+        let placed = self.words_without_padding(data, word, first_channel)?;
+        self.spans.iter().zip(&self.view.shape[2..]).all(is_inside).then_some(placed)
+    }
+
+    /// The same for a kernel that skips all taps that meet padding. Their addresses are not valid.
+    pub fn words_without_padding(&self, data: Floats, word: Word, first_channel: usize) -> Option<Placed> {
         self.locate(as_words(data, word)?, word.elements(), first_channel)
     }
 
     /// The same in elements of the input's own type, which the result's address then has too.
-    pub fn elements_in_place(&self, data: Floats, first_channel: usize) -> Option<Placed> {
+    pub fn elements_without_padding(&self, data: Floats, first_channel: usize) -> Option<Placed> {
         self.locate(data, 1, first_channel)
     }
 
     /// Each element of `data` stands for this many of the view's.
     fn locate(&self, data: Floats, elements: usize, first_channel: usize) -> Option<Placed> {
-        let View { shape, mut strides, .. } = *self.view;
+        let mut strides = self.view.strides;
         let channel_stride = std::mem::replace(&mut strides[1], 0);
-        if !strides.iter().all(|stride| stride.is_multiple_of(elements)) {
+        if channel_stride != 1 || !strides.iter().all(|stride| stride.is_multiple_of(elements)) {
             return None;
         }
         let strides = strides.map(|stride| stride / elements);
-        let is_inside =
-            |(span, &input): (&Span, &usize)| span.starts().all(|start| span.inside(start, input).len() == span.length);
-        if channel_stride != 1 || !self.spans.iter().zip(&shape[2..]).all(is_inside) {
-            return None;
-        }
-        let [z, y, x] = self.spans.map(|span| span.first as usize + span.origin);
         let steps = |step: fn(&Span) -> usize| [0, 1, 2].map(|i| step(&self.spans[i]).wrapping_mul(strides[i + 2]));
         let positions = steps(|span| span.position_step * span.step);
         let taps = steps(|span| span.segment_step as usize);
-        let first = self.view.offset([self.images.start, first_channel, z, y, x]) / elements;
+        let image = self.images.start * strides[0] + first_channel / elements;
+        let first =
+            steps(|span| span.origin.wrapping_add_signed(span.first)).into_iter().fold(image, usize::wrapping_add);
         Some(Placed {
-            data: data.data.plus(first * data.dtype.size()).cast(),
+            data: data.data.cast::<f32>().wrapping_byte_add(first.wrapping_mul(data.dtype.size())),
             positions: [strides[0], positions[0], positions[1], positions[2]],
             taps: [taps[0], taps[1], taps[2], 1],
         })

@@ -5,6 +5,7 @@ use oxidnn_core::device::{Device, DeviceOptions, Stream, Target};
 use oxidnn_core::plan::{Candidates, Case, Plan, PlanOptions};
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 use oxidnn_cpu::product::Word;
+use pulp::bytemuck::cast_slice;
 
 use super::split::{Partition, Regions};
 use super::{correlation, fits_workspace, igemm, weights, winograd};
@@ -140,6 +141,34 @@ fn results_have_the_same_bits_at_any_thread_count() {
         let case = Case::new(problem);
         let [alone, others @ ..] = [1, 2, 7, 64].map(|threads| run(&case, threads, solver).read(name).unwrap());
         assert!(others.iter().all(|bits| *bits == alone), "{case:?}");
+    }
+}
+
+#[test]
+fn one_subnormal_input_counts_in_bf16_whichever_task_finds_it() {
+    const CHANNELS: usize = 34;
+    const SIDE: usize = 39;
+    /// The bits of 2^-133, 2^127 and their product.
+    const TINY: u16 = 0x0001;
+    const HUGE: u16 = 0x7f00;
+    const PRODUCT: u16 = 0x3c80;
+    let tensor = |shape: &[usize]| TensorDesc::packed(DType::BF16, shape, Layout::ChannelsLast).unwrap();
+    let [x, w] = [tensor(&[1, CHANNELS, SIDE, SIDE]), tensor(&[CHANNELS, CHANNELS, 1, 1])];
+    let layer = Layer::new(&x, &w, &ConvOptions::new()).unwrap();
+    let case = Case::new(ConvProblem::new(layer, Pass::Forward, PostOps::NONE, false).unwrap());
+    let device = Device::cpu(&DeviceOptions { threads: Some(3), ..Default::default() }).unwrap();
+    let options = PlanOptions { solver: Some("igemm_cpu".into()), ..Default::default() };
+    let plan = Plan::new(&case.problem, &device, &options).unwrap();
+    for place in [0, x.len() / 2, x.len() - 1] {
+        let mut inputs = vec![0; x.len()];
+        inputs[place] = TINY;
+        let mut expected = vec![0; x.len()];
+        expected[place / CHANNELS * CHANNELS..][..CHANNELS].fill(PRODUCT);
+        let mut trial = Trial::new(&case, &Stream::new(&device).unwrap(), 1).unwrap();
+        trial.write("x", cast_slice(&inputs)).unwrap();
+        trial.write("w", cast_slice(&vec![HUGE; w.len()])).unwrap();
+        trial.run(&plan, false).unwrap();
+        assert!(trial.read("y").unwrap() == cast_slice::<u16, u8>(&expected), "at {place}");
     }
 }
 

@@ -2,7 +2,8 @@
 //!
 //! Takes    A scale and a bias for each channel, a residual, an activation and a second such bias, or any of those in that
 //!          order. That covers requantisation, and any output in bf16.
-//! Traffic  The sums never leave L1. Without a residual, and with a ReLU at most, they are read once.
+//! Traffic  The sums never leave L1. Without a residual, and with a ReLU at most, the microkernel can apply it as an
+//!          [`Output`], and they never leave the registers.
 //! Order    That of [the general epilogue](super::epilogue), so both give the same bits.
 
 use std::ops::Range;
@@ -12,12 +13,12 @@ use oxidnn_core::plan::Call;
 use oxidnn_cpu::element::{Element, is_element};
 use oxidnn_cpu::gemm::Tile;
 use oxidnn_cpu::vector::Vector;
-use oxidnn_cpu::{Floats, IS_OPTIMISED, Isa, with_element};
+use oxidnn_cpu::{Floats, IS_OPTIMISED, Isa, Output, with_element};
 use oxidnn_ops::engines::activation::{Function, Mode};
 use pulp::Simd;
 
-use super::blocks::{table, table_floats};
-use super::split::{Region, lengths};
+use super::blocks::table_floats;
+use super::split::Region;
 use super::{LINE_FLOATS, floats};
 use crate::conv::correlation::{Correlation, Phase, View};
 use crate::post_ops::PostOp;
@@ -79,7 +80,8 @@ struct Rows<'a> {
 pub struct TileStore<'a> {
     epilogue: &'a TileEpilogue<'a>,
     columns: Columns<'a>,
-    out: Rows<'a>,
+    /// The whole epilogue if it [is simple](TileEpilogue::is_simple), and else what follows the activation.
+    output: Output<'a>,
     residual: Option<Rows<'a>>,
 }
 
@@ -102,6 +104,15 @@ impl<'a> TileEpilogue<'a> {
             activation: problem.epilogue.mode().with(call.scalars),
             has_integers,
         })
+    }
+
+    pub fn has_residual(&self) -> bool {
+        self.residual.is_some()
+    }
+
+    /// Whether an [`Output`] can do all of it.
+    fn is_simple(&self) -> bool {
+        self.residual.is_none() && matches!(self.activation.mode, Mode::Identity | Mode::Relu)
     }
 
     /// The scratch floats that [`columns`](Self::columns) and [`store`](Self::store) need for a block of `m` by `n`.
@@ -129,13 +140,14 @@ impl<'a> TileEpilogue<'a> {
         Columns { first: channels.start, vectors: [0, 1, 2].map(|index| &memory[index * pitch..][..pitch]) }
     }
 
-    /// The store for a block whose rows are the positions of a region.
+    /// The store for a block whose rows are the positions of a region. `table` lists their offsets for some strides.
     pub fn store<'b>(
         &'b self,
         phase: &Phase,
         region: &Region,
         columns: Columns<'b>,
         memory: &'b mut [f32],
+        table: impl Fn(&mut [f32], [usize; 4]) -> &[usize],
     ) -> TileStore<'b> {
         let phases = self.problem.axes.map(|axis| axis.phases);
         let [z, y, x] = [0, 1, 2].map(|axis| region[axis + 1].start * phases[axis] + phase[axis].origin);
@@ -143,16 +155,31 @@ impl<'a> TileEpilogue<'a> {
         let rows = |view: &View, data: Floats, memory| {
             let [z, y, x] = [0, 1, 2].map(|axis| view.strides[axis + 2].wrapping_mul(phases[axis]));
             let first = Floats { data: data.data.plus(view.offset(corner) * view.dtype.size()), ..data };
-            Rows { first, offsets: table(memory, lengths(region), [view.strides[0], z, y, x]) }
+            Rows { first, offsets: table(memory, [view.strides[0], z, y, x]) }
         };
         let (out_memory, residual_memory) = memory.split_at_mut(memory.len() / 2);
         let out = rows(&self.problem.out, self.out, out_memory);
         let residual = self.residual.map(|(view, data)| rows(view, data, residual_memory));
-        TileStore { epilogue: self, columns, out, residual }
+        let [scale, bias, last_bias] = columns.vectors;
+        let has_affine = self.alpha != 1.0 || self.vectors[..2].iter().any(Option::is_some);
+        let output = Output {
+            first: out.first.data.cast(),
+            dtype: out.first.dtype,
+            rows: out.offsets,
+            affine: (self.is_simple() && has_affine).then_some([scale, bias]),
+            has_relu: self.is_simple() && self.activation.mode == Mode::Relu,
+            last_bias: self.vectors[2].map(|_| last_bias),
+        };
+        TileStore { epilogue: self, columns, output, residual }
     }
 }
 
 impl TileStore<'_> {
+    /// The epilogue as one that a microkernel can apply, if it is that simple.
+    pub fn output(&self) -> Option<Output<'_>> {
+        self.epilogue.is_simple().then_some(self.output)
+    }
+
     /// Takes a tile to the output.
     ///
     /// # Safety
@@ -165,42 +192,32 @@ impl TileStore<'_> {
 
     #[inline(always)]
     unsafe fn write_with<S: Simd>(&self, simd: S, mut tile: Tile) {
-        let activation = self.epilogue.activation;
+        let mut has_integers = self.epilogue.has_integers;
         // SAFETY: the caller's promise.
         unsafe {
-            if self.residual.is_none() && matches!(activation.mode, Mode::Identity | Mode::Relu) {
-                return with_element!(self.out.first.dtype, T => self.round::<S, T, true>(simd, &tile));
+            if !self.epilogue.is_simple() {
+                self.scale_and_add(simd, &mut tile);
+                self.epilogue.activation.apply(tile.values);
+                has_integers = false;
             }
-            self.scale_and_add(simd, &mut tile);
-            activation.apply(tile.values);
-            with_element!(self.out.first.dtype, T => self.round::<S, T, false>(simd, &tile));
+            with_element!(self.output.dtype, T => self.round::<S, T>(simd, &tile, has_integers));
         }
-    }
-
-    /// One vector of the scale and of both biases.
-    #[inline(always)]
-    fn vectors<S: Simd>(&self, simd: S, column: usize) -> [Vector<S>; 3] {
-        let mut vectors = [Vector::splat(simd, 0.0); 3];
-        for (vector, values) in vectors.iter_mut().zip(self.columns.vectors) {
-            // SAFETY: the slice is a vector long.
-            *vector = unsafe { Vector::load(simd, values[column..][..S::F32_LANES].as_ptr()) };
-        }
-        vectors
     }
 
     /// Applies all that comes before the activation, in place.
     #[inline(always)]
     unsafe fn scale_and_add<S: Simd>(&self, simd: S, tile: &mut Tile) {
         let &TileEpilogue { has_integers, residual_scale, .. } = self.epilogue;
+        let [scales, biases, _] = self.columns.vectors;
         for at in (0..tile.columns.len()).step_by(S::F32_LANES) {
             let column = tile.columns.start + at;
-            let [scale, bias, _] = self.vectors(simd, column);
-            for (index, row) in tile.rows.clone().enumerate() {
-                // SAFETY: a tile's rows are whole vectors, and the residual broadcasts to the output.
-                unsafe {
+            // SAFETY: a tile's rows and the columns' values are whole vectors, and the residual broadcasts to the output.
+            unsafe {
+                let scale = Vector::load(simd, scales.as_ptr().add(column));
+                let bias = Vector::load(simd, biases.as_ptr().add(column));
+                for (index, row) in tile.rows.clone().enumerate() {
                     let place = tile.values.as_mut_ptr().add(index * tile.pitch + at);
-                    let sum = Vector::load(simd, place);
-                    let mut value = if has_integers { sum.integers_as_floats() } else { sum } * scale + bias;
+                    let mut value = load(simd, place, has_integers) * scale + bias;
                     if let Some(Rows { first, offsets }) = self.residual {
                         let count = tile.columns.end - column;
                         let residual = with_element!(first.dtype, T => {
@@ -214,31 +231,36 @@ impl TileStore<'_> {
         }
     }
 
-    /// Adds the second bias and stores the results. With `ALL`, it first applies the scale, the bias and any ReLU.
+    /// Takes a tile through the [`Output`], two vectors at a time where it can.
     #[inline(always)]
-    unsafe fn round<S: Simd, T: Element, const ALL: bool>(&self, simd: S, tile: &Tile) {
-        let has_integers = self.epilogue.has_integers;
-        // Nothing is at or below a NaN.
-        let floor = if self.epilogue.activation.mode == Mode::Relu { 0.0 } else { f32::NAN };
-        let out = self.out.first.data.cast::<T>();
-        let offsets = &self.out.offsets[tile.rows.clone()];
-        let Tile { columns: Range { mut start, end }, pitch, .. } = *tile;
-        let mut sums = tile.values.as_ptr();
-        while start < end {
-            let [scale, bias, last_bias] = self.vectors(simd, start);
-            for (row, offset) in offsets.iter().enumerate() {
+    unsafe fn round<S: Simd, T: Element>(&self, simd: S, tile: &Tile, has_integers: bool) {
+        let output = self.output;
+        let Tile { columns: Range { start, end }, pitch, .. } = *tile;
+        for (row, &offset) in output.rows[tile.rows.clone()].iter().enumerate() {
+            let mut column = start;
+            while column < end {
+                let count = end - column;
+                let sums = tile.values.as_ptr().wrapping_add(row * pitch + column - start);
                 // SAFETY: a tile's rows are whole vectors, and the caller vouches for its outputs.
                 unsafe {
-                    let mut value = Vector::load(simd, sums.add(row * pitch));
-                    if ALL {
-                        value = if has_integers { value.integers_as_floats() } else { value } * scale + bias;
-                        value = value.if_at_most(floor, 0.0, value);
+                    let first = load(simd, sums, has_integers);
+                    if count > S::F32_LANES {
+                        let second = load(simd, sums.add(S::F32_LANES), has_integers);
+                        output.write::<S, T, 1, 2>(simd, [[first, second]], [offset], (column, count));
+                    } else {
+                        output.write::<S, T, 1, 1>(simd, [[first]], [offset], (column, count));
                     }
-                    T::store(value + last_bias, out.add(offset + start), end - start);
                 }
+                column += 2 * S::F32_LANES;
             }
-            start += S::F32_LANES;
-            sums = sums.wrapping_add(S::F32_LANES);
         }
     }
+}
+
+/// A vector of sums, as floats.
+#[inline(always)]
+unsafe fn load<S: Simd>(simd: S, sums: *const f32, has_integers: bool) -> Vector<S> {
+    // SAFETY: the caller vouches for the vector.
+    let sums = unsafe { Vector::load(simd, sums) };
+    if has_integers { sums.integers_as_floats() } else { sums }
 }

@@ -51,6 +51,12 @@ impl Matrix {
                     Self { data, offset, strides: [across, down], rows: columns, columns: rows }
                         .read(isa, to, pitches[1]);
                 }
+                (None, Word::I8Quad) if is_narrow && columns == 3 && pitches == [1, 1] => {
+                    dispatch!(isa, |_simd| self.pad_triples::<u8>(to));
+                }
+                (None, Word::Bf16Pair) if is_narrow && columns == 3 && pitches == [2, 1] => {
+                    dispatch!(isa, |_simd| self.pad_triples::<u16>(to));
+                }
                 (None, Word::Bf16Pair | Word::I8Quad) if is_narrow && pitches[1] == 1 => {
                     self.pad_rows(to, pitches[0]);
                 }
@@ -82,6 +88,22 @@ impl Matrix {
                     to.add(row * pitch + word).write(bits.sum());
                 }
             }
+        }
+    }
+
+    /// The same for the three channels of a colour image, in a loop that vectorises.
+    #[inline(always)]
+    unsafe fn pad_triples<T: Copy + Default>(self, to: *mut f32) {
+        // SAFETY: these are the caller's elements and words, which do not overlap.
+        let (from, to) = unsafe {
+            let from = self.data.data.cast::<T>().add(self.offset);
+            (slice::from_raw_parts(from, 3 * self.rows), slice::from_raw_parts_mut(to.cast::<T>(), 4 * self.rows))
+        };
+        for (to, from) in to.chunks_exact_mut(4).zip(from.chunks_exact(3)) {
+            to[0] = from[0];
+            to[1] = from[1];
+            to[2] = from[2];
+            to[3] = T::default();
         }
     }
 
@@ -172,33 +194,60 @@ unsafe fn build<T: Copy + Into<i32>, const N: usize>(
     }
 }
 
-/// Whether any element of a bf16 tensor is subnormal.
-///
-/// # Safety
-/// The tensor must be readable.
-pub unsafe fn has_subnormals(cpu: &CpuInfo, call: &Call, desc: &TensorDesc, data: Address) -> bool {
-    /// Less than this for a subnormal number alone: zero wraps around.
-    const NORMAL: u16 = 0x7f;
-    let rank = |bits: u16| (bits & 0x7fff).wrapping_sub(1);
-    let walk = Walk::new(desc);
-    let is_found = AtomicBool::new(false);
-    // An element is an eighth of the work that one is in most sweeps.
-    let per_task = 8 * items_per_task(cpu, desc.len().div_ceil(8), 1);
-    call.pool().for_each_range(desc.len(), per_task, |range| {
+/// A search of a bf16 tensor for subnormal elements, which threads share.
+pub struct SubnormalSearch {
+    isa: Isa,
+    walk: Walk,
+    length: usize,
+    data: Address,
+    is_found: AtomicBool,
+}
+
+impl SubnormalSearch {
+    pub fn new(isa: Isa, desc: &TensorDesc, data: Address) -> Self {
+        Self { isa, walk: Walk::new(desc), length: desc.len(), data, is_found: AtomicBool::new(false) }
+    }
+
+    /// Whether any part that has been searched has one.
+    pub fn is_found(&self) -> bool {
+        self.is_found.load(Ordering::Relaxed)
+    }
+
+    /// Searches the whole tensor on all threads, and says whether it has one.
+    ///
+    /// # Safety
+    /// The tensor must be readable.
+    pub unsafe fn all(&self, cpu: &CpuInfo, call: &Call) -> bool {
+        // An element is an eighth of the work that one is in most sweeps.
+        let parts = self.length.div_ceil(8 * items_per_task(cpu, self.length.div_ceil(8), 1));
+        // SAFETY: the caller's promise.
+        call.pool().for_each(parts, |part| unsafe { self.part(part, parts) });
+        self.is_found()
+    }
+
+    /// Searches one of some even parts, which follow each other in memory.
+    ///
+    /// # Safety
+    /// The tensor must be readable.
+    pub unsafe fn part(&self, index: usize, parts: usize) {
+        /// Less than this for a subnormal number alone: zero wraps around.
+        const NORMAL: u16 = 0x7f;
+        let rank = |bits: u16| (bits & 0x7fff).wrapping_sub(1);
+        let each = self.length.div_ceil(parts).next_multiple_of(32);
+        let [start, end] = [index, index + 1].map(|index| self.length.min(index * each));
         let mut least = u16::MAX;
         // SAFETY: runs of a tensor for which the caller vouches.
-        dispatch!(cpu.isa, |_simd| unsafe {
-            for (offset, count) in walk.runs(range) {
-                let run = data.cast::<u16>().add(offset);
-                least = match walk.run_stride() {
+        dispatch!(self.isa, |_simd| unsafe {
+            for (offset, count) in self.walk.runs(start..end) {
+                let run = self.data.cast::<u16>().add(offset);
+                least = match self.walk.run_stride() {
                     1 => slice::from_raw_parts(run, count).iter().fold(least, |least, &bits| least.min(rank(bits))),
                     stride => (0..count).fold(least, |least, index| least.min(rank(*run.add(index * stride)))),
                 };
             }
         });
         if least < NORMAL {
-            is_found.store(true, Ordering::Relaxed);
+            self.is_found.store(true, Ordering::Relaxed);
         }
-    });
-    is_found.into_inner()
+    }
 }

@@ -3,7 +3,7 @@
 use oxidnn_core::dispatch;
 use oxidnn_core::tensor::DType;
 use oxidnn_cpu::element::Element;
-use oxidnn_cpu::gemm::{OffsetTables, Tile};
+use oxidnn_cpu::gemm::{OffsetTables, Sink, Tile};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::vector::Vector;
 use oxidnn_cpu::{Isa, with_element};
@@ -26,6 +26,7 @@ pub struct Microkernel<'a> {
     pub b_steps: &'a [usize],
     /// With a sink, it is room for [`ROWS`] rows of whole vectors, and there must be no more steps than make one chain.
     pub c: *mut f32,
+    /// They must have no runs.
     pub tables: OffsetTables<'a>,
     /// The channels: at least a vector. Unless they are whole vectors, the last overlaps the one before it, and then
     /// there must be no more steps than make one chain, and nothing to accumulate.
@@ -71,7 +72,11 @@ impl Microkernel<'_> {
         let packed_rows: [usize; ROWS] = std::array::from_fn(|row| row * pitch);
         for (tile, a_rows) in a_rows.chunks(ROWS).enumerate() {
             let rows = tile * ROWS..tile * ROWS + a_rows.len();
-            let c_rows = if sink.is_some() { &packed_rows } else { &c_rows[rows.clone()] };
+            let c_rows = match sink {
+                Some(Sink::Registers(output)) => &output.rows[rows.clone()],
+                Some(Sink::Function(_)) => &packed_rows,
+                None => &c_rows[rows.clone()],
+            };
             // SAFETY: the caller's promise.
             unsafe {
                 match a_rows.len() {
@@ -79,7 +84,7 @@ impl Microkernel<'_> {
                     2..=FEW_ROWS => self.tiles::<S, T, FEW_ROWS>(simd, a_rows, c_rows),
                     _ => self.tiles::<S, T, ROWS>(simd, a_rows, c_rows),
                 }
-                if let Some(sink) = sink {
+                if let Some(Sink::Function(sink)) = sink {
                     let values = std::slice::from_raw_parts_mut(self.c, rows.len() * pitch);
                     sink(Tile { rows, columns: 0..self.lanes, values, pitch });
                 }
@@ -90,14 +95,14 @@ impl Microkernel<'_> {
     /// Computes all lanes of some rows. If those are fewer than `MR`, it repeats the last, and stores the same results again.
     #[inline(always)]
     unsafe fn tiles<S: Simd, T: Element, const MR: usize>(self, simd: S, a_rows: &[usize], c_rows: &[usize]) {
-        let Self { a, b, b_steps, c, tables: OffsetTables { a_steps, .. }, lanes, accumulate, bias, .. } = self;
+        let Self { a, b, b_steps, c, tables: OffsetTables { a_steps, sink, .. }, lanes, accumulate, bias, .. } = self;
         let a = a.cast::<T>();
         let mut from = [a; MR];
-        let mut to = [c; MR];
+        let mut to = [0; MR];
         for row in 0..MR {
             let at = row.min(a_rows.len() - 1);
             from[row] = a.wrapping_add(a_rows[at]);
-            to[row] = c.wrapping_add(c_rows[at]);
+            to[row] = c_rows[at];
         }
         for vector in 0..lanes.div_ceil(S::F32_LANES) {
             let lane = (vector * S::F32_LANES).min(lanes - S::F32_LANES);
@@ -114,7 +119,7 @@ impl Microkernel<'_> {
                 }
                 if accumulate {
                     for row in 0..MR {
-                        accumulators[row] = accumulators[row] + Vector::load(simd, to[row].add(lane));
+                        accumulators[row] = accumulators[row] + Vector::load(simd, c.add(to[row] + lane));
                     }
                 }
                 if !bias.is_null() {
@@ -123,8 +128,16 @@ impl Microkernel<'_> {
                         *accumulator = *accumulator + bias;
                     }
                 }
+                if let Some(Sink::Registers(output)) = sink {
+                    let mut tile = [[accumulators[0]]; MR];
+                    for row in 0..MR {
+                        tile[row] = [accumulators[row]];
+                    }
+                    with_element!(output.dtype, U => output.write::<S, U, MR, 1>(simd, tile, to, (lane, S::F32_LANES)));
+                    continue;
+                }
                 for row in 0..MR {
-                    accumulators[row].store(to[row].add(lane));
+                    accumulators[row].store(c.add(to[row] + lane));
                 }
             }
         }

@@ -2,10 +2,9 @@
 //!
 //! Tile     9 pixels by 1 vector of output channels. A step loads one vector of weights, and one of the input for each
 //!          pixel. That is 10 loads for 9 FMAs, so the load ports are the limit.
-//! Task     One region by some groups, whose window stays in L2. It is staged, or cut into [boxes] that are read in place.
+//! Task     One region by some groups, whose window stays in L2. It is staged, or cut into [boxes()] that are read in place.
 //! Order    Each output is summed over taps and channels in order, so results repeat bit for bit at any thread count.
 
-mod boxes;
 mod microkernel;
 mod replicated;
 
@@ -22,10 +21,10 @@ use oxidnn_cpu::gemm::{OffsetTables, Sink, Tile};
 use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, Isa, try_with_scratch};
 
-use self::boxes::{TapBox, boxes};
 pub(super) use self::microkernel::Microkernel;
 pub(super) use self::replicated::Replicated;
 use super::blocks::{Matrix, table, table_floats};
+use super::boxes::{TapBox, boxes};
 use super::epilogue::Epilogue;
 use super::split::{Load, Partition, Region, Regions, best_of_each, lengths, packed_strides, within};
 use super::stage::{Placed, Window};
@@ -34,7 +33,7 @@ use super::{LINE_FLOATS, correlation, floats, odd_pitch, panels, whole_number};
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, Phase, digits};
 
-/// The most output channels of a task.
+/// The most output channels of a task in f32. A narrower input that is read in place may have as many bytes.
 pub(super) const MOST_LANES: usize = 256;
 /// Chains are added without compensation, so there must be few of them.
 const LONGEST_SUM: usize = 4 * LONGEST_CHAIN * LONGEST_CHAIN;
@@ -46,6 +45,7 @@ const MOST_BOXED_TAPS: usize = 128;
 const TASK_CYCLES: f64 = 1000.0;
 const BOX_CYCLES: f64 = 350.0;
 const ROW_CYCLES: f64 = 4.0;
+const SHARED_LINE_CYCLES: f64 = 100.0;
 
 struct Depthwise {
     problem: Correlation,
@@ -81,10 +81,11 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
     let conflicts = if (problem.a.strides[4] * problem.a.dtype.size()).is_multiple_of(2048) { 1.8 } else { 1.0 };
     // In place, each element is converted for each of its taps.
     let conversions = if problem.a.dtype == DType::F32 { 1.0 } else { 1.4 };
+    let most_lanes = if can_be_boxed { MOST_LANES * size_of::<f32>() / problem.a.dtype.size() } else { MOST_LANES };
     let mut choices = Vec::new();
     for regions in Regions::choices(l2 / 32, |most| Regions::of(problem, most)) {
-        let boxes = if can_be_boxed { boxes(problem, &problem.phase(0), &regions.region(0)) } else { Vec::new() };
-        for groups in Partition::choices(problem.groups, isa.lanes().max(LINE_FLOATS), MOST_LANES / problem.gemm_n) {
+        let boxes = if can_be_boxed { boxes(problem, &problem.phase(0), &regions.region(0), 1) } else { Vec::new() };
+        for groups in Partition::choices(problem.groups, isa.lanes().max(LINE_FLOATS), most_lanes / problem.gemm_n) {
             let m = regions.largest();
             let lanes = groups.longest() * problem.gemm_n;
             let window = Window::largest(&problem.a, &problem.axes, regions.longest());
@@ -96,13 +97,21 @@ pub fn solve(conv: &ConvProblem, cpu: &CpuInfo) -> Solutions {
             let weights = each_weight * (k * lanes) as f64;
             let epilogue = (m * lanes) as f64 * Epilogue::cycles_unless_direct(problem, lanes) + ROW_CYCLES * m as f64;
             let tasks = regions.count() * problem.phase_count() * groups.parts;
+            // Threads that write parts of one cache line take it from each other.
+            let is_whole_lines = |elements: usize| (elements * problem.out.dtype.size()).is_multiple_of(64);
+            let shares_lines = cpu.threads.min(groups.parts) > 1
+                && problem.out.strides[1] == 1
+                && !(is_whole_lines(lanes) && is_whole_lines(problem.out.strides[4]));
+            let epilogue = epilogue + if shares_lines { SHARED_LINE_CYCLES * m as f64 } else { 0.0 };
             let mut offer = |is_boxed, cycles: f64| {
                 let cycles = cycles + weights + epilogue + TASK_CYCLES;
                 let load = Load { tasks, cycles, evenness: regions.evenness() * groups.evenness() };
                 let is_small = working_set <= l2 / 8;
                 choices.push(((is_small, is_boxed), load.elapsed_cycles(cpu), (regions, groups, is_boxed)));
             };
-            offer(false, Microkernel::cycles(isa, m, lanes, k) + input.cycles());
+            if lanes <= MOST_LANES {
+                offer(false, Microkernel::cycles(isa, m, lanes, k) + input.cycles());
+            }
             if can_be_boxed && groups.part(groups.parts - 1).len() >= isa.lanes() {
                 let each_box = |it: &TapBox| {
                     let m = lengths(&it.region).iter().product();
@@ -186,13 +195,13 @@ impl Depthwise {
         let can_overlap = columns.len() >= isa.lanes() && k <= LONGEST_CHAIN;
         let is_whole = can_overlap || columns.len().is_multiple_of(isa.lanes());
         let out = epilogue.direct(phase, region, 1).filter(|_| is_whole && problem.a.dtype != DType::I8);
-        let lanes =
-            if out.is_some() || self.is_boxed { columns.len() } else { columns.len().next_multiple_of(isa.lanes()) };
+        let by_tiles = by_tiles.filter(|_| out.is_none() && k <= LONGEST_CHAIN);
+        let is_exact = out.is_some() || self.is_boxed || (by_tiles.is_some() && can_overlap);
+        let lanes = if is_exact { columns.len() } else { columns.len().next_multiple_of(isa.lanes()) };
 
         let window = Window::new(&problem.a, &problem.axes, phase, region);
         let replicated = Replicated { problem, isa, window, groups: groups.clone() };
         let [staged, planes] = if self.is_boxed { [0; 2] } else { replicated.floats() };
-        let by_tiles = by_tiles.filter(|_| out.is_none() && k <= LONGEST_CHAIN);
         let [tile_columns, tile_rows] = TileEpilogue::floats(by_tiles, m, columns.len());
         let accumulators = if out.is_some() { 0 } else { pitch * by_tiles.map_or(m, |_| microkernel::ROWS) };
         let [rows, steps] = [m, k].map(table_floats);
@@ -226,13 +235,19 @@ impl Depthwise {
             let mut sum = |part: &Region, taps: &Phase, first_taps: [usize; 3], placed: Option<Placed>| {
                 let placed = placed.unwrap_or(Placed { data: std::ptr::null(), positions: [0; 4], taps: [0; 4] });
                 let k_shape = [taps[0].taps, taps[1].taps, taps[2].taps, problem.channels];
-                let store = by_tiles.map(|(it, columns)| it.store(phase, part, columns, tile_rows));
-                let sink = store.as_ref().map(|it| |tile: Tile| it.write(Tile { columns: 0..columns.len(), ..tile }));
+                let store = by_tiles.map(|(it, columns)| {
+                    it.store(phase, part, columns, tile_rows, |memory, strides| table(memory, lengths(part), strides))
+                });
+                // The microkernel writes whole vectors.
+                let output = store.as_ref().and_then(|it| it.output()).filter(|_| lanes == columns.len());
+                let write = store.as_ref().map(|it| |tile: Tile| it.write(Tile { columns: 0..columns.len(), ..tile }));
+                let sink = output.as_ref().map(Sink::Registers).or(write.as_ref().map(|it| Sink::Function(it)));
                 let tables = OffsetTables {
                     a_rows: table(a_rows, lengths(part), placed.positions),
                     a_steps: table(a_steps, k_shape, placed.taps),
                     c_rows: if sink.is_some() { &[] } else { table(c_rows, lengths(part), c_strides) },
-                    sink: sink.as_ref().map(|sink| sink as Sink),
+                    runs: None,
+                    sink,
                 };
                 let b = b.wrapping_add((0..3).map(|axis| first_taps[axis] * b_strides[axis]).sum());
                 let corner = (0..4).map(|axis| (part[axis].start - region[axis].start) * c_strides[axis]).sum();
@@ -242,14 +257,14 @@ impl Depthwise {
             };
             let input = floats(call, &problem.a);
             if self.is_boxed && k > 0 {
-                for TapBox { region, phase, first_taps } in &boxes(problem, phase, region) {
+                for TapBox { region, phase, first_taps } in &boxes(problem, phase, region, 1) {
                     let window =
                         (panels::taps(phase) > 0).then(|| Window::new(&problem.a, &problem.axes, phase, region));
                     sum(
                         region,
                         phase,
                         *first_taps,
-                        window.and_then(|window| window.elements_in_place(input, columns.start)),
+                        window.and_then(|window| window.elements_without_padding(input, columns.start)),
                     );
                 }
             } else {

@@ -1,26 +1,32 @@
 //! Cache blocking for the indirect GEMM: how the work is cut into tasks, and what each way is estimated to take.
 
-use oxidnn_cpu::CpuInfo;
-use oxidnn_cpu::gemm::{self, MOST_INTEGER_COLUMNS, TILE_ROWS};
+use oxidnn_core::tensor::DType;
+use oxidnn_cpu::gemm::{self, TILE_ROWS};
 use oxidnn_cpu::product::Word;
+use oxidnn_cpu::{CpuInfo, IS_OPTIMISED};
 
+use super::bands::Band;
 use super::{longest_k, sums_int8_in_f32};
-use crate::conv::correlation::Correlation;
+use crate::conv::correlation::{Correlation, Phase};
 use crate::conv::cpu::epilogue::Epilogue;
-use crate::conv::cpu::panels::{Filter, Panels};
-use crate::conv::cpu::split::{Load, Partition, Regions, best_of_each};
+use crate::conv::cpu::panels::{self, Filter, Panels};
+use crate::conv::cpu::split::{Load, Partition, Regions, best_of_each, within};
 use crate::conv::cpu::stage::Window;
 use crate::conv::cpu::{FEWEST_STAGED_CHANNELS, LINE_FLOATS, fits_workspace};
 
 /// A panel's K is at least that of 32 channels of a 3x3 filter, even if that overflows L1.
 const SHORTEST_PANEL_K: usize = 288;
-const LARGEST_TASK_N: usize = MOST_INTEGER_COLUMNS;
+const LARGEST_TASK_N: usize = 1024;
 
 // These are the fixed costs, in cycles, of a task, of each of its groups, of each chunk, and of each row of its output.
 const TASK_CYCLES: f64 = 300.0;
 const GROUP_CYCLES: f64 = 300.0;
 const CHUNK_CYCLES: f64 = 400.0;
 const ROW_CYCLES: f64 = 4.0;
+/// The fixed cost of each band of a block.
+const BAND_CYCLES: f64 = 300.0;
+/// A tile of fewer rows leaves the FMA pipes idle.
+const FEWEST_ROWS: usize = 4;
 
 /// How the work is cut.
 #[derive(Clone, Copy)]
@@ -35,6 +41,8 @@ pub struct Blocking {
     pub filter: Filter,
     /// Whether a task's panels stay in L2, so that the input and the output are each passed over once.
     pub resident: bool,
+    /// The fewest rows that are worth a band. With 1, no band meets any padding, so the input can be read in place.
+    fewest_band_rows: usize,
 }
 
 /// The K of a panel that fills most of L1. The wide panels of AVX-512 stream from L2 instead.
@@ -90,13 +98,61 @@ impl Blocking {
                 let residencies: &[bool] = if may_be_resident { &[false, true] } else { &[false] };
                 for &resident in residencies {
                     for &filter in filters {
-                        let blocking = Self { word, chunks, groups, regions, columns, filter, resident };
+                        let blocking = Self {
+                            word,
+                            chunks,
+                            groups,
+                            regions,
+                            columns,
+                            filter,
+                            resident,
+                            fewest_band_rows: usize::MAX,
+                        };
                         choices.push(((filter, resident), blocking.elapsed_cycles(problem, cpu, &window), blocking));
                     }
                 }
             }
         }
-        best_of_each(choices)
+        let mut best = best_of_each(choices);
+        best.iter_mut().for_each(|(_, blocking)| blocking.choose_bands(problem, cpu));
+        best
+    }
+
+    /// A phase's taps, in the runs that each make one block with a chunk.
+    pub fn tap_runs(&self, phase: &Phase) -> Partition {
+        Partition::at_most(panels::taps(phase), 1, longest_k(self.word) / self.word.count(self.chunks.longest()))
+    }
+
+    /// The fewest rows of a band, if this phase is cut into bands. Each band must be in every block.
+    pub fn fewest_band_rows(&self, phase: &Phase) -> Option<usize> {
+        let can_be_cut = phase[0].taps == 1 && panels::taps(phase) > 1 && self.tap_runs(phase).parts == 1;
+        (can_be_cut && IS_OPTIMISED).then_some(self.fewest_band_rows)
+    }
+
+    /// Decides, for the first task, between bands that are worth their cost and the small ones that spare the staging.
+    fn choose_bands(&mut self, problem: &Correlation, cpu: &CpuInfo) {
+        let phase = &problem.phase(0);
+        let region = within(self.regions.region(0), phase);
+        let Some(region) = region.filter(|_| self.fewest_band_rows(phase).is_some()) else { return };
+        let words = self.word.count(self.chunks.longest());
+        let n = if self.filter == Filter::PerTask && !self.resident { gemm::panel_width(cpu.isa) } else { usize::MAX };
+        let n = n.min(self.columns.longest());
+        let blocks = (self.groups.longest() * self.columns.longest().div_ceil(n)) as f64;
+        let each_tap = gemm::cycles(cpu.isa, 1, n, words);
+        // A band at an edge skips at least one side of the filter.
+        let saved_by_row = each_tap * panels::taps(phase).isqrt() as f64;
+        let worthwhile = ((BAND_CYCLES / saved_by_row) as usize).max(FEWEST_ROWS);
+        let cycles = |fewest_rows| {
+            let each = |band: &Band| each_tap * (band.rows.len().max(FEWEST_ROWS) * band.each_tap().count()) as f64;
+            blocks
+                * Band::cut(problem, phase, &region, fewest_rows).iter().map(|it| each(it) + BAND_CYCLES).sum::<f64>()
+        };
+        let has_words = problem.a.strides[1] == 1
+            && problem.channels.is_multiple_of(self.word.elements())
+            && problem.a.dtype.size() * self.word.elements() == DType::F32.size();
+        let staging = Window::new(&problem.a, &problem.axes, phase, &region).cycles(self.groups.longest() * words);
+        let is_in_place = has_words && cycles(1) < cycles(worthwhile) + staging;
+        self.fewest_band_rows = if is_in_place { 1 } else { worthwhile };
     }
 
     pub fn tasks(&self, problem: &Correlation) -> usize {
@@ -119,9 +175,9 @@ impl Blocking {
         let panels = Panels { problem, isa: cpu.isa, chunks: self.chunks, word };
         let packing = panels.cycles() * word.elements() as f64;
 
-        // Each chunk ends with a pass over the accumulators, and fewer than four rows leave the FMA pipes idle. So does a
-        // tile of one vector. Bytes take a row of their own, for the correction.
-        let rows = m.max(4) + if word == Word::I8Quad { 2 } else { 0 };
+        // Each chunk ends with a pass over the accumulators, and a tile of one vector leaves the FMA pipes idle. Raised
+        // bytes take rows of their own for the corrections, unless those are packed.
+        let rows = m.max(FEWEST_ROWS) + if word.is_raised() && self.filter != Filter::Packed { 2 } else { 0 };
         let narrowness = if n <= cpu.isa.lanes() { 1.5 } else { 1.0 };
         // The accumulators share L2 with the panels, the input and what is prefetched.
         let crowding = 1.0 + 0.03 * (m * groups * n * size_of::<f32>()) as f64 / cpu.caches.l2 as f64;

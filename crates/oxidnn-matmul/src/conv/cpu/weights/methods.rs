@@ -184,7 +184,8 @@ impl Task<'_> {
                 let gradient_window = Window::pointwise(&problem.b, &region);
                 let feature = gradient_window.stage(isa, floats(call, &problem.b), filters.clone(), unit, gradient);
                 let a_steps = table(a_steps, lengths(&region), image.positions);
-                let tables = OffsetTables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows, sink: None };
+                let tables =
+                    OffsetTables { a_rows: table(a_rows, shape, image.taps), a_steps, c_rows, ..Default::default() };
                 let a = image.data;
                 let b = feature.data;
                 let b_step = feature.positions[3];
