@@ -18,6 +18,8 @@ pub mod pointwise;
 pub mod pool;
 #[cfg(feature = "rows")]
 pub mod post_ops;
+#[cfg(feature = "map")]
+pub mod prologue;
 #[cfg(feature = "generators")]
 pub mod random;
 #[cfg(feature = "reduce")]

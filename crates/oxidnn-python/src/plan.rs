@@ -114,6 +114,13 @@ impl Plan {
         shape.ok_or_else(|| Failure::argument(format_args!("{} does not write {name}", request.0)))
     }
 
+    /// The microseconds that the cost model expects of a run. Nothing is compiled.
+    #[staticmethod]
+    fn estimate(py: Python, device: &Device, request: Request) -> Result<f64> {
+        let operation = request.operation()?;
+        Ok(py.detach(|| operation.choose(&device.0, &PlanOptions::new()))?.estimate().as_secs_f64() * 1e6)
+    }
+
     /// The scratch bytes that a run needs.
     #[getter]
     fn workspace(&self) -> usize {

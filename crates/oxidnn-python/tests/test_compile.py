@@ -69,6 +69,25 @@ def test_a_residual_network_trains_for_two_steps(device):
     assert taken(model)["batch_norm+residual+relu"] == 2
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_convolutions_write_into_a_cat(device, dynamic):
+    def forward(self, x):
+        parts = [self.stem(x)]
+        for layer in self.layers:
+            parts.append(layer(torch.cat(parts, 1)))
+        # Nothing may write over the slices that the layers read, and twins must not share their memory.
+        twins = [torch.cat([it(x), x], 1) for it in self.twins]
+        return torch.cat(parts, 1).sin(), *twins
+
+    def layer(channels):
+        return nn.Sequential(nn.SiLU(), nn.Conv2d(channels, 8, 1), nn.ReLU(), nn.Conv2d(8, 4, 3, padding=1))
+
+    twins = nn.ModuleList(nn.Conv2d(4, 4, 1) for _ in range(2))
+    model = Function(forward, stem=nn.Conv2d(4, 4, 1), layers=nn.ModuleList(map(layer, (4, 8, 12))), twins=twins)
+    found = infer(model, device, (3, 4, 5, 6), freezing=True, dynamic=dynamic)
+    assert found["convolution+bias+cat"] == 5
+
+
 def test_one_graph_serves_every_size(device):
     layers = (nn.Conv2d(8, 8, 3, bias=False), nn.GroupNorm(2, 8), nn.Conv2d(8, 8, 1, bias=False), nn.SiLU())
     model = nn.Sequential(*layers, nn.Conv2d(8, 8, 3, stride=2, bias=False)).to(memory_format=torch.channels_last)

@@ -30,6 +30,7 @@ def test_resnet_trains(device):
     stem = (nn.Conv2d(3, 32, 7, 2, 3, bias=False), nn.BatchNorm2d(32), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
     model = nn.Sequential(*stem, Bottleneck(32, 8), Bottleneck(32, 8, 2, shortcut))
     wanted = {
+        "convolution+mean+variance": 8,
         "batch_norm+relu": 5,
         "batch_norm+residual+relu": 2,
         "batch_norm_backward+relu_gradient": 5,
@@ -46,9 +47,9 @@ def test_convnext_trains(device):
     wanted = {
         "layer_norm": 1,
         "linear+bias+save+gelu": 1,
-        "linear+gelu_gradient": 1,
+        "linear+gelu_gradient+sum": 1,
         "layer_norm_backward": 1,
-        "convolution_backward_data+residual": 1,
+        "convolution_backward_data+residual+sum": 1,
     }
     assert_has(train(model, device, (2, 8, 8, 8)), wanted)
 
@@ -61,12 +62,19 @@ def test_efficientnet_trains(device):
     wanted = {
         "batch_norm+silu": 2,
         "batch_norm_backward+silu_gradient": 2,
-        "convolution+pad": 1,
+        "convolution+pad+mean+variance": 1,
         "convolution_backward_data+crop": 1,
         "convolution+bias+save+silu": 1,
         "convolution+bias+sigmoid": 1,
     }
     assert_has(train(model, device, (4, 8, 8, 8)), wanted)
+
+
+def test_efficientnet_infers(device):
+    from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
+
+    model = InvertedResidual(8, 8, exp_ratio=2, act_layer=nn.SiLU, se_layer=SqueezeExcite)
+    assert_has(infer(model, device, (4, 8, 8, 8), freezing=True), {"convolution+scale+bias+silu+mean": 1})
 
 
 def test_nfnet_trains(device):
@@ -75,7 +83,7 @@ def test_nfnet_trains(device):
 
     layers = {"attn_layer": get_attn("eca"), "act_layer": nn.SiLU, "conv_layer": ScaledStdConv2d}
     model = NormFreeBlock(32, 32, alpha=0.2, beta=0.9, bottle_ratio=0.5, group_size=8, reg=False, **layers)
-    wanted = {"convolution+bias+save+silu": 2, "convolution_backward_data+silu_gradient": 2}
+    wanted = {"convolution+bias+save+silu": 2, "convolution_backward_data+silu_gradient+sum": 2}
     assert_has(train(model, device, (2, 32, 6, 6)), wanted)
 
 
@@ -83,9 +91,12 @@ def test_densenet_infers(device):
     from torchvision.models import DenseNet
 
     model = DenseNet(growth_rate=8, block_config=(2, 1), num_init_features=16, bn_size=2, num_classes=16)
-    assert_has(
-        infer(model, device, (2, 3, 32, 32), freezing=True), {"convolution+scale+bias+relu": 4, "convolution": 4}
-    )
+    wanted = {
+        "convolution+scale+bias+relu+input_scale+input_bias+input_relu": 3,
+        "convolution+input_scale+input_bias+input_relu": 1,
+        "convolution+cat": 3,
+    }
+    assert_has(infer(model, device, (2, 3, 32, 32), freezing=True), wanted)
 
 
 def test_whisper_infers(device):

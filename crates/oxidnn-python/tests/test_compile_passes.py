@@ -44,7 +44,7 @@ def test_every_activation_fuses_in_both_directions(device):
     found = train(nn.Sequential(*layers, nn.Linear(8, 8)), device, TOKENS)
     for mode in ACTIVATIONS:
         assert found[f"linear+bias+{'' if mode == 'relu' else 'save+'}{mode}"] == 1
-        assert found[f"linear+{mode}_gradient"] == 1
+        assert found[f"linear+{mode}_gradient+sum"] == 1
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU6(), nn.ReLU(), nn.Hardswish(), nn.Hardsigmoid()], ids=repr)
@@ -65,7 +65,8 @@ def test_activations_without_a_fused_gradient_fuse_going_forward(device):
 def test_inference_norms_and_residuals_go_into_convolutions(device, freezing):
     assert infer(residual_network(), device, (2, 3, 9, 9), freezing=freezing) == {
         "convolution+scale+bias+relu": 3,
-        "convolution+scale+bias+residual+relu": 2,
+        "convolution+scale+bias+residual+relu": 1,
+        "convolution+scale+bias+residual+relu+mean": 1,
         "convolution+scale+bias": 1,
         "linear+bias": 1,
     }
@@ -86,7 +87,7 @@ def test_a_norm_that_is_written_by_hand_fuses(device, freezing):
 def test_a_residual_network_trains(device):
     found = train(residual_network(), device, (4, 3, 9, 9))
     assert {op: count for op, count in found.items() if not op.startswith("linear")} == {
-        "convolution": 6,
+        "convolution+mean+variance": 6,
         "max_pool": 1,
         "max_pool_backward": 1,
         "batch_norm": 1,
@@ -178,7 +179,7 @@ def test_padding_goes_into_the_convolution(device):
     model = nn.Sequential(conv(), nn.SiLU(), nn.ZeroPad2d((0, 1, 2, 1)), conv(2, 1), nn.ConstantPad2d(1, 1.0), conv())
     found = train(model, device, (2, 8, 8, 7))
     assert found["convolution+pad+bias"] == found["convolution_backward_weights+pad"] == 1
-    assert found["convolution_backward_data+crop+silu_gradient"] == 1
+    assert found["convolution_backward_data+crop+silu_gradient+sum"] == 1
 
 
 @pytest.mark.parametrize(
@@ -192,7 +193,45 @@ def test_padding_goes_into_the_convolution(device):
 )
 def test_other_convolutions_train(device, make, shape):
     found = train(nn.Sequential(make(), nn.ReLU(), make()), device, shape)
-    assert found["convolution+bias+relu"] == found["convolution_backward_data+relu_gradient"] == 1
+    assert found["convolution+bias+relu"] == found["convolution_backward_data+relu_gradient+sum"] == 1
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_norm_before_a_convolution_is_its_prologue(device, freezing):
+    before = nn.Sequential(nn.BatchNorm2d(8), nn.LeakyReLU(0.2), conv())
+    model = Function(lambda self, x: self.before(x) + x, before=before)
+    found = infer(model, device, IMAGE, freezing=freezing)
+    assert found == {"convolution+bias+residual+input_scale+input_bias+input_leaky_relu": 1}
+
+
+def test_an_activation_that_the_backward_pass_reads_is_no_prologue(device):
+    found = train(Function(lambda self, x: self.conv(functional.silu(x)) + x, conv=conv()), device, IMAGE)
+    assert not any("input_" in op for op in found)
+
+
+def test_a_norm_that_only_a_gate_reads_going_backward_is_not_saved(device):
+    def forward(self, x):
+        y = self.block(x)
+        return (y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()).sum(1)
+
+    block = nn.Sequential(conv(), nn.BatchNorm2d(8), nn.SiLU())
+    model = Function(forward, block=block, gate=nn.Conv2d(8, 8, 1))
+    train(model, device, IMAGE)
+    x = torch.randn(IMAGE, device=device)
+    images = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda it: images.append(it.shape == IMAGE) or it, lambda it: it):
+        compiled(model)(x)
+    # They are the convolution's input and the norm's.
+    assert sum(images) == 2
+
+
+def test_a_residual_and_a_layer_norm_take_no_kernel_between_them(device):
+    def forward(self, x):
+        x = x + self.first(x)
+        return x + self.second(self.norm(x))
+
+    model = Function(forward, first=nn.Linear(8, 8), second=nn.Linear(8, 8), norm=nn.LayerNorm(8))
+    assert infer(model, device, TOKENS) == {"linear+bias+residual": 2, "layer_norm": 1}
 
 
 def test_ops_that_read_strides_get_pytorchs_layout(device):

@@ -81,8 +81,13 @@ impl Activation {
 
     /// Makes the parameters the defaults of a problem that has this activation.
     pub(crate) fn set_defaults(self, scalars: &mut Scalars) -> Result<()> {
+        self.set_defaults_of(PARAMETERS, scalars)
+    }
+
+    /// Likewise, if the problem has other names for them.
+    pub(crate) fn set_defaults_of(self, names: [&str; 3], scalars: &mut Scalars) -> Result<()> {
         let (mode, values) = self.parts();
-        PARAMETERS
+        names
             .iter()
             .zip(values)
             .take(mode.defaults().len())

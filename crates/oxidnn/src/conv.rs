@@ -8,6 +8,7 @@ use oxidnn_matmul::conv_formats::ConvFormats;
 #[doc(hidden)]
 pub use oxidnn_matmul::conv_formats::{Cast, Format, VectorLayout};
 use oxidnn_matmul::post_ops::default_output_type;
+use oxidnn_ops::prologue::{self, Prologue};
 
 use crate::layer::one_call;
 use crate::post_op::{List, usual};
@@ -24,6 +25,9 @@ use crate::{Activation, Args, Epilogue, Operation, PostOp, Result, Tensor, Tenso
 #[must_use]
 pub struct Conv {
     layer: Layer,
+    /// The input's scale and bias, and the activation that follows those.
+    input_terms: [Option<TensorDesc>; 2],
+    input_activation: Activation,
     /// The scale, the bias and the residual.
     terms: [Option<TensorDesc>; 3],
     activation: Activation,
@@ -39,6 +43,8 @@ impl Conv {
         let layer = Layer::new(x, w, options)?;
         Ok(Self {
             layer,
+            input_terms: [None; 2],
+            input_activation: Activation::Identity,
             terms: [None; 3],
             activation: Activation::Identity,
             further: Vec::new(),
@@ -55,6 +61,26 @@ impl Conv {
     /// Gives `y` and `dy` other strides, or another type.
     pub fn output(self, y: &TensorDesc) -> Result<Self> {
         Ok(Self { layer: self.layer.with_output(y)?, ..self })
+    }
+
+    /// Multiplies `x` by a vector with a value for each channel, as the forward pass loads it.
+    ///
+    /// With the next two methods this makes the *prologue*, which is a norm in inference and an activation:
+    /// `input_activation(input_scale x + input_bias)`. Its result is rounded to the type of `x`, and padded after that.
+    pub fn input_scale(mut self, scale: &TensorDesc) -> Self {
+        self.input_terms[0] = Some(*scale);
+        self
+    }
+
+    /// Then adds such a vector to `x`.
+    pub fn input_bias(mut self, bias: &TensorDesc) -> Self {
+        self.input_terms[1] = Some(*bias);
+        self
+    }
+
+    /// Then applies an activation to `x`.
+    pub fn input_activation(self, input_activation: Activation) -> Self {
+        Self { input_activation, ..self }
     }
 
     /// Multiplies the forward sums by a tensor: a vector with a value for each channel, or one that broadcasts to `y`.
@@ -106,12 +132,15 @@ impl Conv {
     fn pass(&self, pass: Pass, post_ops: &List) -> Result<Operation> {
         let is_packed = self.constant_weights && pass != Pass::BackwardWeights;
         let problem = ConvProblem::new(self.layer, pass, post_ops.checked()?, is_packed)?;
-        post_ops.set_defaults(Operation::from_case(ConvFormats::case(problem, self.formats)?))
+        let prologue = Prologue { vectors: self.input_terms, activation: self.input_activation.mode() };
+        let mut operation = Operation::from_case(ConvFormats::case(problem.with_prologue(prologue)?, self.formats)?);
+        self.input_activation.set_defaults_of(prologue::PARAMETERS, &mut operation.scalars)?;
+        post_ops.set_defaults(operation)
     }
 
     /// `y = activation(alpha scale conv(x, w) + bias + residual_scale residual + beta y)`
     ///
-    /// Inputs: `x`, `w`, and `scale`, `bias` and `residual` if declared. Output: `y`. Scalars: `alpha` (1), `beta` (0,
+    /// Inputs: `x`, `w`, and `scale`, `bias`, `residual`, `input_scale` and `input_bias` if declared. Output: `y`. Scalars: `alpha` (1), `beta` (0,
     /// and then `y` is not read) and `residual_scale` (1). An int32 `y` is the plain sum, and takes none of these.
     pub fn forward(&self) -> Result<Operation> {
         self.pass(Pass::Forward, &self.post_ops())

@@ -80,6 +80,7 @@ using Either = typename Choose<FIRST, A, B>::Type;
 // sync_warp()                  A barrier for the warp, which orders its accesses to memory.
 // widen(f16), round_to_f16     Conversions. With HAS_PACKED_CONVERSION, also round_to_bf16 and round_pair. With
 //                              HAS_FP8_CONVERSION, also round_fp8_pair.
+// max_with_nan(a, b)           With HAS_MAX_WITH_NAN, a maximum in one instruction that is NaN if either is.
 // fast_exp2, fast_log2,        Good to two units in the last place, and the logarithm near 1 to 2^-22 absolute.
 // fast_reciprocal              Subnormal arguments and results may count as zero.
 #include "backend.cuh"

@@ -37,6 +37,13 @@ impl Expected {
         Self { value, slack: 0.0 }
     }
 
+    /// After rounding to `dtype`, which may go either way if the value is within its slack of a tie.
+    pub fn stored(self, dtype: crate::tensor::DType) -> Self {
+        let rounded = dtype.round(self.value);
+        let reach = |side: f64| (dtype.round(self.value + side * self.slack) - rounded).abs();
+        Self { value: rounded, slack: reach(-1.0).max(reach(1.0)) }
+    }
+
     /// This value times an exact factor, with one more rounding.
     pub fn times(self, factor: f64) -> Self {
         Self { value: factor * self.value, slack: factor.abs() * (self.slack + Self::ROUNDOFF * self.value.abs()) }

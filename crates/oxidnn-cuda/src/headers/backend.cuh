@@ -130,6 +130,16 @@ FN u32 round_fp8_pair(f32 low, f32 high) {
 }
 #endif
 
+// ---- Arithmetic
+
+#if __CUDA_ARCH__ >= 800
+#define HAS_MAX_WITH_NAN 1
+FN f32 max_with_nan(f32 a, f32 b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
 // ---- Approximate functions
 
 FN f32 fast_exp2(f32 x) {

@@ -20,6 +20,9 @@ FN void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
+// A bit for each lane of the warp in which `predicate` holds.
+FN u32 lanes_where(bool predicate) { return __ballot_sync(~0u, predicate); }
+
 // ---- Operands in shared memory
 
 // A block is 64 rows of 128 bytes. A transposed operand wider than 64 elements continues in the next block.

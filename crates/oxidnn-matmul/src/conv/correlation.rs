@@ -15,6 +15,8 @@
 
 use std::{array, fmt};
 
+use oxidnn_ops::prologue::Prologue;
+
 use super::epilogue::Epilogue;
 pub use super::view::View;
 use super::{AxisGeometry, ConvProblem, Pass};
@@ -179,6 +181,34 @@ pub fn gcd(a: usize, b: usize) -> usize {
 /// One phase along depth, height and width.
 pub type Phase = [AxisPhase; 3];
 
+/// The most that is wanted of each channel's outputs. Mirrors `TotalsKind` in `totals.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TotalsKind {
+    None,
+    Sums,
+    Means,
+    Variances,
+}
+
+/// What a kernel does besides its product and its post-ops. Only the solvers that fuse these set any.
+#[derive(Clone, Copy, Debug)]
+pub struct Extras {
+    pub prologue: Prologue,
+    pub totals: TotalsKind,
+}
+
+impl Extras {
+    pub const NONE: Self = Self { prologue: Prologue::NONE, totals: TotalsKind::None };
+
+    pub fn has_prologue(&self) -> bool {
+        !self.prologue.is_empty()
+    }
+
+    pub fn has_totals(&self) -> bool {
+        self.totals != TotalsKind::None
+    }
+}
+
 /// A problem as solvers see it.
 #[derive(Clone, Debug)]
 pub struct Correlation {
@@ -201,6 +231,7 @@ pub struct Correlation {
     /// Whether B and the coefficients have a second N columns, of gates. The epilogue's activation of those multiplies the
     /// first N. Only [`gated_candidates`](super::gated_candidates) sets this.
     pub is_gated: bool,
+    pub extras: Extras,
 }
 
 impl Correlation {
@@ -232,6 +263,7 @@ impl Correlation {
             phases_apart: false,
             is_batched: false,
             is_gated: false,
+            extras: Extras::NONE,
         }
     }
 

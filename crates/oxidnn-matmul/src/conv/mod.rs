@@ -25,7 +25,9 @@ mod tests;
 mod view;
 
 pub(crate) use gpu::LONGEST_TENSOR_CORE_SUM;
-pub(crate) use gpu::products::{batched_candidates, gated_candidates, subnormal_safe_candidates};
+pub(crate) use gpu::products::{
+    Named, batched_candidates, gated_candidates, reducing_candidates, subnormal_safe_candidates,
+};
 pub(crate) use gpu::sm90::UNITS as SM90_UNITS;
 pub use layer::{AxisGeometry, Layer};
 pub use options::ConvOptions;

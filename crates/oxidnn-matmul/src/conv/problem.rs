@@ -5,6 +5,7 @@ use std::sync::Arc;
 use oxidnn_core::plan::{Access, NanPolicy, Operand, Problem, Scalars, Work};
 use oxidnn_core::tensor::{Fill, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
+use oxidnn_ops::prologue::{Prologue, ProloguePass};
 
 use super::Layer;
 use super::correlation::{Correlation, Kind};
@@ -60,6 +61,7 @@ pub struct ConvProblem {
     /// As the caller described it, and as kernels read it.
     given: PostOps,
     pub(super) post_ops: PostOps,
+    pub(super) prologue: Prologue,
     pub(super) packed_weights: bool,
 }
 
@@ -77,11 +79,24 @@ impl ConvProblem {
             pass,
         )?;
 
-        let problem = Self { layer, pass, given, post_ops, packed_weights };
+        let problem = Self { layer, pass, given, post_ops, prologue: Prologue::NONE, packed_weights };
         let Correlation { a, b, out, .. } = Correlation::new(&problem);
         let types = [a, b, out].map(|view| (view.name, view.dtype));
         check_types(types, &problem.given, problem.fan_in(), pass.eight_bit())?;
         Ok(problem)
+    }
+
+    /// The same pass on what `prologue` makes of x.
+    pub fn with_prologue(self, prologue: Prologue) -> Result<Self> {
+        require(prologue.is_empty() || self.pass == Pass::Forward, "the pass with a prologue", "forward", self.pass)?;
+        prologue.check(&self.layer.x)?;
+        let problem = Self { prologue, ..self };
+        problem.after_prologue().map(|_| problem)
+    }
+
+    /// What happens to x as it is loaded.
+    pub fn prologue(&self) -> &Prologue {
+        &self.prologue
     }
 
     /// The layer.
@@ -117,6 +132,20 @@ impl ConvProblem {
         Some((reductions, Self { given: post_ops.clone(), post_ops, ..*self }))
     }
 
+    pub(super) fn without_reductions(&self) -> Self {
+        self.reductions().map_or_else(|| self.clone(), |(_, plain)| plain)
+    }
+
+    /// Its prologue as a pass, if it has one, and the problem whose x is the result of that.
+    pub(super) fn after_prologue(&self) -> Result<Option<(ProloguePass, Self)>> {
+        if self.prologue.is_empty() {
+            return Ok(None);
+        }
+        let pass = ProloguePass::new(self.prologue, &self.layer.x)?;
+        let layer = Layer { x: *pass.result(), ..self.layer };
+        Ok(Some((pass, Self { layer, prologue: Prologue::NONE, ..self.clone() })))
+    }
+
     /// The most products in one element of y.
     fn fan_in(&self) -> usize {
         self.layer.w.len() / self.layer.y.shape()[1]
@@ -130,7 +159,9 @@ impl ConvProblem {
             let shape = Vec::from_iter(desc.shape().iter().zip(output.shape()).map(|(&ours, &full)| ours.min(full)));
             Ok(reshaped(desc, &shape).unwrap_or(*desc))
         });
-        Self::new(layer, self.pass, post_ops.ok()?, self.packed_weights).ok()
+        let shortened = |vector: TensorDesc| reshaped(&vector, &layer.x.shape()[1..2]).unwrap_or(vector);
+        let prologue = Prologue { vectors: self.prologue.vectors.map(|it| it.map(shortened)), ..self.prologue };
+        Self::new(layer, self.pass, post_ops.ok()?, self.packed_weights).ok()?.with_prologue(prologue).ok()
     }
 }
 
@@ -144,11 +175,12 @@ impl Problem for ConvProblem {
             }
             _ => Operand::new(name, desc, Access::Read),
         };
-        self.tensors().into_iter().enumerate().map(operand).chain(self.given.operands()).collect()
+        let own = self.tensors().into_iter().enumerate().map(operand);
+        own.chain(self.prologue.operands()).chain(self.given.operands()).collect()
     }
 
     fn scalars(&self) -> Scalars {
-        self.given.scalars(self.output().1.dtype())
+        self.prologue.declare(self.given.scalars(self.output().1.dtype()))
     }
 
     fn work(&self) -> Work {
@@ -168,6 +200,10 @@ impl Problem for ConvProblem {
 
     fn opts_in(&self) -> bool {
         self.layer.allow_winograd
+    }
+
+    fn always_needs_workspace(&self) -> bool {
+        !self.prologue.is_empty()
     }
 
     fn miniature(&self) -> Option<Arc<dyn Problem>> {

@@ -7,6 +7,8 @@ use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 
 use super::{ConvOptions, ConvProblem, Layer, Pass};
 use crate::post_ops::{PostOps, random as post_ops};
+use oxidnn_ops::engines::activation::Mode;
+use oxidnn_ops::prologue::Prologue;
 use oxidnn_ops::random::{one_in, pick, view};
 
 /// Keeps the host reference to a few milliseconds.
@@ -30,7 +32,8 @@ pub(super) fn random_among(rng: &mut Rng, shapes: fn(&mut Rng) -> Shapes) -> Res
         };
         let problem = place(rng, &options, [&x, &w, layer.y.shape()])?;
         if problem.work().flops <= MOST_FLOPS && problem.work().bytes <= MOST_FLOPS / 8.0 {
-            return post_ops::case(rng, problem.clone(), problem.post_ops());
+            let case = post_ops::case(rng, problem.clone(), problem.post_ops())?;
+            return Ok(Case { exact: case.exact && problem.prologue().is_empty(), ..case });
         }
     }
 }
@@ -97,7 +100,13 @@ fn place(rng: &mut Rng, options: &ConvOptions, shapes: [&[usize]; 3]) -> Result<
     let has_post_ops = pass == Pass::Forward || (pass == Pass::BackwardData && one_in(rng, 4));
     let written = (shapes[pass.written()], 1);
     let list = if has_post_ops { post_ops::post_ops(rng, output, written, tensor)? } else { PostOps::NONE };
-    ConvProblem::new(layer, pass, list, pass != Pass::BackwardWeights && one_in(rng, 4))
+    let problem = ConvProblem::new(layer, pass, list, pass != Pass::BackwardWeights && one_in(rng, 4))?;
+    if pass != Pass::Forward || !input.is_common_float() || !one_in(rng, 8) {
+        return Ok(problem);
+    }
+    let mut vector = |dtype| (!one_in(rng, 4)).then(|| view(rng, dtype, &shapes[0][1..2], true)).transpose();
+    let vectors = [vector(DType::F32)?, vector(input)?];
+    problem.with_prologue(Prologue { vectors, activation: pick(rng, &[Mode::Relu, Mode::LeakyRelu, Mode::Silu]) })
 }
 
 /// Each pass of a dense and of a depthwise layer whose two images are 2^31 elements apart, in the input or in the output.

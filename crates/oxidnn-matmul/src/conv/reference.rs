@@ -1,7 +1,8 @@
 //! The definition of a correct convolution: plain sums in f64, written from the layer's own settings.
 
-use oxidnn_core::plan::{Expected, GpuReference, HasReference, Inputs, Oracle};
+use oxidnn_core::plan::{Expected, GpuReference, HasReference, HostCopy, Inputs, Oracle};
 use oxidnn_core::tensor::{DType, HostView};
+use oxidnn_ops::prologue::ProloguePass;
 
 use super::correlation::{Correlation, Kind, digits};
 use super::{AxisGeometry, ConvProblem};
@@ -13,7 +14,7 @@ impl HasReference for ConvProblem {
 
     fn gpu_reference(&self) -> Option<Box<dyn GpuReference>> {
         let Correlation { a, b, .. } = Correlation::new(self);
-        let is_plain = self.post_ops.is_usual() && a.dtype == b.dtype;
+        let is_plain = self.post_ops.is_usual() && self.prologue.is_empty() && a.dtype == b.dtype;
         is_plain.then(|| Box::new(super::gpu::Reference::new(self)) as _)
     }
 }
@@ -52,7 +53,7 @@ fn feature_position(axis: &AxisGeometry, at: usize, tap: usize, length: usize) -
 }
 
 struct Sums<'a> {
-    roles: Correlation,
+    roles: &'a Correlation,
     axes: [AxisGeometry; 3],
     source: HostView<'a>,
     factor: HostView<'a>,
@@ -61,7 +62,7 @@ struct Sums<'a> {
 impl Sums<'_> {
     /// An element of the feature map or of the image: a sum over taps and channels.
     fn over_window(&self, [n, column, d, h, w]: [usize; 5]) -> Expected {
-        let Correlation { kind, a: source, b: factor, channels, gemm_n: columns, .. } = &self.roles;
+        let Correlation { kind, a: source, b: factor, channels, gemm_n: columns, .. } = self.roles;
         let group = column / columns;
         let locate = if *kind == Kind::Forward { image_position } else { feature_position };
         let along = |axis: usize, at| {
@@ -89,7 +90,7 @@ impl Sums<'_> {
 
     /// An element of the filter's gradient: a sum over the batch and the filter's positions.
     fn over_pixels(&self, [k, c, t, r, s]: [usize; 5]) -> Expected {
-        let Correlation { a: image, b: feature, channels, gemm_n: columns, .. } = &self.roles;
+        let Correlation { a: image, b: feature, channels, gemm_n: columns, .. } = self.roles;
         let channel = k / columns * channels + c;
         let [batch, _, depth, height, width] = feature.shape;
         let locate =
@@ -114,23 +115,52 @@ impl Sums<'_> {
     }
 }
 
+/// What a prologue makes of x. Rounding it may go either way near a tie, and each sum is allowed what that could change.
+struct AfterPrologue {
+    x: HostCopy,
+    x_slack: HostCopy,
+    w_magnitudes: HostCopy,
+}
+
+impl AfterPrologue {
+    fn new(pass: &ProloguePass, inputs: &Inputs) -> Self {
+        let desc = pass.result();
+        let unrounded = pass.reference(inputs);
+        let stored = |at: &[usize]| unrounded(ProloguePass::RESULT, at).stored(desc.dtype());
+        let w = inputs.tensor("w");
+        Self {
+            x: HostCopy::from_fn(desc, |at| stored(at).value),
+            x_slack: HostCopy::from_fn(desc, |at| Some(stored(at).slack).filter(|it| it.is_finite()).unwrap_or(0.0)),
+            w_magnitudes: HostCopy::from_fn(w.desc(), |at| w.at(at).abs()),
+        }
+    }
+}
+
 fn oracle<'a>(problem: &'a ConvProblem, inputs: &'a Inputs) -> Oracle<'a> {
-    let roles = Correlation::new(problem);
-    let source = inputs.tensor(roles.a.name);
-    let factor = inputs.tensor(roles.b.name);
+    let (roles, after_prologue) = match problem.after_prologue() {
+        Ok(Some((pass, plain))) => (Correlation::new(&plain), Some(AfterPrologue::new(&pass, inputs))),
+        _ => (Correlation::new(problem), None),
+    };
+    let given = [roles.a.name, roles.b.name].map(|name| inputs.tensor(name));
     // An empty operand may have other axes of any length, which the loops would walk in vain.
     let has_no_terms = roles.a.shape.contains(&0) || roles.b.shape.contains(&0);
-    let sums = Sums { roles, axes: problem.layer.axes, source, factor };
     let leniency = leniency(problem);
 
     problem.post_ops.oracle(inputs, problem.output(), move |coordinates| {
         let mut at = [coordinates[0], coordinates[1], 0, 0, 0];
         at[7 - coordinates.len()..].copy_from_slice(&coordinates[2..]);
-        let sum = match sums.roles.kind {
-            _ if has_no_terms => Expected::exactly(0.0),
-            Kind::Weights => sums.over_pixels(at),
-            _ => sums.over_window(at),
+        let sum_of = |[source, factor]: [HostView; 2]| {
+            let sums = Sums { roles: &roles, axes: problem.layer.axes, source, factor };
+            match roles.kind {
+                _ if has_no_terms => Expected::exactly(0.0),
+                Kind::Weights => sums.over_pixels(at),
+                _ => sums.over_window(at),
+            }
         };
-        Expected { slack: sum.slack * leniency, ..sum }
+        let (sum, from_ties) = match &after_prologue {
+            Some(it) => (sum_of([it.x.view(), given[1]]), sum_of([it.x_slack.view(), it.w_magnitudes.view()]).value),
+            None => (sum_of(given), 0.0),
+        };
+        Expected { slack: sum.slack * leniency + from_ties, ..sum }
     })
 }

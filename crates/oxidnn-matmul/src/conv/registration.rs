@@ -2,6 +2,7 @@
 
 use oxidnn_core::Result;
 use oxidnn_ops::engines::activation::Mode;
+use oxidnn_ops::prologue::Prologue;
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
@@ -38,6 +39,9 @@ settings! {
         /// Whether Winograd's method may run.
         #[serde(default)]
         pub allow_winograd: bool,
+        /// Applies to x, after the tensors `input_scale` and `input_bias` if those are given.
+        #[serde(default = "Mode::none")]
+        pub input_activation: Mode,
         /// Ends the pass.
         #[serde(default = "Mode::none")]
         pub activation: Mode,
@@ -73,7 +77,8 @@ impl Registered for ConvProblem {
 
     fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
         let post_ops = PostOps::from_settings(settings.activation, &settings.post_ops, tensors)?;
-        Self::new(settings.layer(tensors)?, settings.pass, post_ops, settings.packed_weights)
+        Self::new(settings.layer(tensors)?, settings.pass, post_ops, settings.packed_weights)?
+            .with_prologue(Prologue::from_settings(settings.input_activation, tensors))
     }
 
     fn settings(&self) -> Settings {
@@ -92,6 +97,7 @@ impl Registered for ConvProblem {
             transposed,
             allow_tf32,
             allow_winograd,
+            input_activation: self.prologue.activation,
             activation,
             post_ops,
             packed_weights: self.packed_weights,

@@ -1,14 +1,21 @@
 //! Convolution's solvers.
 
+use std::sync::Arc;
+
 use oxidnn_core::device::Target;
 use oxidnn_core::plan::Family::{Direct, ImplicitGemm, Winograd};
-use oxidnn_core::plan::{Op, Solutions, Solver};
+use oxidnn_core::plan::{Decline, Op, Program, Solution, Solutions, Solver, Step, boxed};
+use oxidnn_ops::prologue::ProloguePass;
 
 use super::gpu::mma_sync;
 use super::gpu::rewrites::{bf16x3, merge};
 use super::gpu::sm90::Sm90;
 use super::gpu::wave::WaveGemm;
 use super::{ConvProblem, cpu, gpu};
+
+/// The solvers whose kernels take prologues and reductions themselves.
+const FUSED_SM90: u32 = 1041;
+const FUSED_DEPTHWISE: u32 = 1042;
 
 impl Op for ConvProblem {
     const SOLVERS: &'static [Solver<Self>] = &[
@@ -30,6 +37,8 @@ impl Op for ConvProblem {
         Solver::gpu(1028, "patches_sm80", mma_sync::patches::solve).in_family(ImplicitGemm),
         Solver::gpu(1029, "depthwise_sm80", gpu::depthwise::staged::solve_with_copies).in_family(Direct),
         Solver::gpu(1040, "narrow_groups", gpu::depthwise::narrow::solve).in_family(Direct),
+        Solver::gpu(FUSED_SM90, "fused_sm90", gpu::sm90::fused::solve).in_family(ImplicitGemm),
+        Solver::gpu(FUSED_DEPTHWISE, "fused_depthwise", gpu::depthwise::staged::solve_with_totals).in_family(Direct),
         Solver::cpu(1004, "igemm_cpu", cpu::igemm::solve).in_family(ImplicitGemm),
         Solver::cpu(1005, "igemm_cpu_weights", cpu::weights::solve_igemm).in_family(ImplicitGemm),
         Solver::cpu(1020, "depthwise_cpu", cpu::depthwise::solve).in_family(Direct),
@@ -40,13 +49,32 @@ impl Op for ConvProblem {
         Solver::cpu(1025, "dot_cpu", cpu::dot::solve).in_family(ImplicitGemm),
     ];
 
-    /// No main loop reduces its output yet, so each solves the problem without its reductions, and those follow it.
+    /// Any other solver gets the problem without those, and they become passes before and after its solutions.
     fn solve_with(&self, solver: &Solver<Self>, target: &Target) -> Solutions {
+        if [FUSED_SM90, FUSED_DEPTHWISE].contains(&solver.id()) {
+            return solver.solve(self, target);
+        }
+        if let Ok(Some((pass, plain))) = self.after_prologue() {
+            return after_pass(&pass, plain.solve_with(solver, target)?, target);
+        }
         match self.reductions() {
             Some((reductions, plain)) => reductions.after(solver.solve(&plain, target)?, target),
             None => solver.solve(self, target),
         }
     }
+}
+
+/// Each of `solutions`, on an x that `pass` has written to the workspace.
+fn after_pass(pass: &ProloguePass, solutions: Vec<Box<dyn Solution>>, target: &Target) -> Solutions {
+    let fastest = pass.solve(target)?.into_iter().min_by_key(|it| target.costs().microseconds(&it.cost()).to_bits());
+    let first: Arc<dyn Solution> = fastest.ok_or(Decline::Needs("a prologue that a kernel takes"))?.into();
+    boxed(solutions.into_iter().map(Arc::<dyn Solution>::from).map(|main| {
+        let mut program = Program::new(main.config());
+        let x = program.allocate(pass.result().bytes());
+        program.push(Step::new(first.clone()).tensor(ProloguePass::RESULT, x).inherit_operands());
+        program.push(Step::new(main.clone()).tensor("x", x).inherit_operands());
+        if main.packing().is_some() { program.packed_by(main) } else { program }
+    }))
 }
 
 #[test]

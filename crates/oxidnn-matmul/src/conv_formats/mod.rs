@@ -16,6 +16,7 @@ use oxidnn_core::plan::{Case, NanPolicy, Op, Operand, Problem, Scalars, Solver, 
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 use oxidnn_core::{Result, require};
 pub use oxidnn_ops::engines::cast::Cast;
+use oxidnn_ops::prologue::Prologue;
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
@@ -88,6 +89,7 @@ impl ConvFormats {
 
     /// The strides that `conv` has for a tensor in a vector layout are ignored, and so is the packing of its weights.
     fn new(conv: &ConvProblem, formats: [Format; 3]) -> Result<Self> {
+        require(conv.prologue().is_empty(), "a convolution with vector layouts or casts", "without a prologue", "one")?;
         let formats = effective(conv, formats);
         let mut described = conv.layer().tensors();
         let mut plain = described;
@@ -138,7 +140,8 @@ impl Registered for ConvFormats {
         let layer_tensors =
             Pass::Forward.names().into_iter().zip(formats).filter_map(logical).collect::<Result<Tensors>>()?;
         let post_ops = PostOps::from_settings(conv.activation, &conv.post_ops, tensors)?;
-        Self::new(&ConvProblem::new(conv.layer(&layer_tensors)?, conv.pass, post_ops, false)?, *formats)
+        let problem = ConvProblem::new(conv.layer(&layer_tensors)?, conv.pass, post_ops, false)?;
+        Self::new(&problem.with_prologue(Prologue::from_settings(conv.input_activation, tensors))?, *formats)
     }
 
     fn settings(&self) -> Settings {

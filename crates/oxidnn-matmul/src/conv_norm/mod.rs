@@ -119,6 +119,13 @@ impl Registered for ConvNorm {
     fn build(settings: &Settings, tensors: &Tensors) -> Result<Self> {
         let Settings { conv, per_activation } = settings;
         require(conv.pass == conv::Pass::Forward, "the pass of a convolution with a norm", "forward", conv.pass)?;
+        let input_activation = conv.input_activation;
+        require(
+            input_activation == Mode::Identity,
+            "the input's activation before a norm",
+            "identity",
+            input_activation,
+        )?;
         let norm = Norm {
             bias: tensors.exactly("bias").map(|bias| bias.dtype()),
             per_activation: *per_activation,

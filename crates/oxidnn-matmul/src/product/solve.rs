@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use oxidnn_core::device::Target;
+use oxidnn_core::gpu::GpuInfo;
 use oxidnn_core::plan::{Candidates, Decline, Program, Solution, Solutions, Step, boxed};
 use oxidnn_core::tensor::{DType, Dims};
 
@@ -11,7 +12,9 @@ use oxidnn_ops::engines::activation::Mode;
 use super::Product;
 use super::contraction::{A, C, Contraction};
 use super::forms::{Batching, Form, Placement};
-use crate::conv::{Pass, batched_candidates, gated_candidates, subnormal_safe_candidates};
+use crate::conv::{
+    ConvProblem, Named, Pass, batched_candidates, gated_candidates, reducing_candidates, subnormal_safe_candidates,
+};
 use crate::post_ops::PostOp;
 
 /// How many of a form's solutions are offered, besides the best that needs no workspace.
@@ -22,7 +25,9 @@ const SHORT_SIDE: usize = 64;
 impl Product {
     pub fn solve(&self, target: &Target) -> Solutions {
         if let Some((reductions, post_ops)) = self.post_ops.reductions(self.tensors[C]) {
-            return reductions.after(Self { post_ops, ..*self }.solve(target)?, target);
+            let mut solutions = reductions.after(Self { post_ops, ..*self }.solve(target)?, target)?;
+            solutions.extend(boxed(with_reductions(&Contraction::new(self), target))?);
+            return Ok(solutions);
         }
         if self.tensors[C].1.is_empty() {
             return boxed([Program::new("empty")]);
@@ -49,19 +54,38 @@ fn estimate_us(solution: &dyn Solution, target: &Target) -> f64 {
 
 /// The solutions whose tiles hold the values and their gates side by side.
 fn in_one_launch(values: &Contraction, gate: Mode, target: &Target) -> Vec<Program> {
-    let found = || {
-        let Target::Gpu(gpu) = target else { return None };
-        let post_ops = values.post_ops.clone().then(PostOp::Activation(gate), None).ok()?;
-        let form = Form { product: &Contraction { post_ops, ..values.clone() }, pass: Pass::Forward };
+    let Ok(post_ops) = values.post_ops.clone().then(PostOp::Activation(gate), None) else { return Vec::new() };
+    let form = Form { product: &Contraction { post_ops, ..values.clone() }, pass: Pass::Forward };
+    let placement = [Batching::Images, Batching::Loop].into_iter().find_map(|batching| form.place(batching));
+    placement.map_or(Vec::new(), |placement| special("gated", gated_candidates, &form, &placement, target))
+}
+
+/// The solutions whose main kernel takes the reductions itself, and so must be launched only once.
+fn with_reductions(product: &Contraction, target: &Target) -> Vec<Program> {
+    let forms = [Pass::Forward, Pass::BackwardData].map(|pass| Form { product, pass });
+    let placed = forms.iter().filter_map(|form| {
         let placement = [Batching::Images, Batching::Loop].into_iter().find_map(|batching| form.place(batching))?;
-        let mut candidates = gated_candidates(&form.problem(&placement).ok()?, gpu);
-        candidates.sort_by_cached_key(|(_, it)| estimate_us(&**it, target).to_bits());
-        let program = |(solver, it): (&str, Box<dyn Solution>)| {
-            form.program(&placement, format!("gated/{solver}/{}", it.config()), it.into())
-        };
-        Some(candidates.into_iter().take(SHORTLIST).map(program).collect())
+        placement.looped.is_empty().then_some((placement, form))
+    });
+    let best = placed.min_by_key(|(placement, form)| rank(form, placement));
+    best.map_or(Vec::new(), |(placement, form)| special("reducing", reducing_candidates, form, &placement, target))
+}
+
+/// The best few of what `candidates` offers on a GPU.
+fn special(
+    name: &str,
+    candidates: fn(&ConvProblem, &GpuInfo) -> Named<dyn Solution>,
+    form: &Form,
+    placement: &Placement,
+    target: &Target,
+) -> Vec<Program> {
+    let (Target::Gpu(gpu), Ok(conv)) = (target, form.problem(placement)) else { return Vec::new() };
+    let mut candidates = candidates(&conv, gpu);
+    candidates.sort_by_cached_key(|(_, it)| estimate_us(&**it, target).to_bits());
+    let program = |(solver, it): (&str, Box<dyn Solution>)| {
+        form.program(placement, format!("{name}/{solver}/{}", it.config()), it.into())
     };
-    found().unwrap_or_default()
+    candidates.into_iter().take(SHORTLIST).map(program).collect()
 }
 
 /// Each solution of the gates' half, after the best one of the values' half that needs no more workspace.

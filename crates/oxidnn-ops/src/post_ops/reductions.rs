@@ -1,8 +1,7 @@
 //! The post-ops that reduce the output: `sum`, `mean` and `variance`.
 //!
-//! They take the output as it is stored, so they can be steps that follow any solution, and read it once more. A main loop
-//! that sums each tile as it stores it would write those sums to the workspace as a tensor with an axis for the tiles. The
-//! same steps then finish the work, from [`Reductions::new`] with that tensor as their source.
+//! They take the output as it is stored, so they can be steps that follow any solution, and read it once more. Kernels that
+//! take them as they store their output have solvers of their own.
 
 use std::sync::Arc;
 

@@ -141,11 +141,11 @@ impl<Sum: Fn(&[usize]) -> Expected> Reference<'_, Sum> {
             let mut gate = self.function.expect(self.before(|_| false, &in_second_half));
             // A gate may underflow although the gated value would not.
             gate.slack += f64::from(f32::MIN_POSITIVE);
-            let Expected { value, slack } = stored(expected, dtype);
+            let Expected { value, slack } = expected.stored(dtype);
             let product = gate.times(value);
             return Expected { slack: product.slack + slack * (gate.value.abs() + gate.slack), ..product };
         }
-        if dtype.is_common_float() { expected } else { stored(expected, dtype) }
+        if dtype.is_common_float() { expected } else { expected.stored(dtype) }
     }
 
     /// An element of a reduction's `result`, by its coordinates in the caller's description of that.
@@ -161,7 +161,7 @@ impl<Sum: Fn(&[usize]) -> Expected> Reference<'_, Sum> {
                 (index, at[axis]) =
                     if is_reduced(axis) { (index / length, index % length) } else { (index, kept(axis)) };
             }
-            let Expected { value, slack } = stored(self.output(&at), self.out.dtype());
+            let Expected { value, slack } = self.output(&at).stored(self.out.dtype());
             Expected { value, slack: slack + f64::from(f32::MIN_POSITIVE) }
         };
         if op == PostOp::Sum {
@@ -197,11 +197,4 @@ impl<Sum: Fn(&[usize]) -> Expected> Reference<'_, Sum> {
         }
         largest
     }
-}
-
-/// A value after rounding to `dtype`, which may go either way if it is within its slack of a tie.
-fn stored(Expected { value, slack }: Expected, dtype: DType) -> Expected {
-    let rounded = dtype.round(value);
-    let reach = |side: f64| (dtype.round(value + side * slack) - rounded).abs();
-    Expected { value: rounded, slack: reach(-1.0).max(reach(1.0)) }
 }

@@ -38,6 +38,12 @@ def _device(name: str, threads: tuple[int, int] | None, reserved_sms: int) -> _n
     return _native.Device(name, threads, reserved_sms)
 
 
+@functools.lru_cache(maxsize=1024)
+def estimate_us(op: str, device: str, tensors: tuple[Described, ...], /, **settings: Hashable) -> float:
+    """What the library's cost model expects of a `request`. Nothing is compiled."""
+    return _native.Plan.estimate(_device(device, None, 0), request(op, tensors, settings))
+
+
 def plan_for(
     op: str,
     device: str,

@@ -141,6 +141,13 @@ impl BatchNorm {
         self.pass(self.training_pass())
     }
 
+    /// Likewise, but it takes the batch's mean and biased variance as the fp32 inputs `batch_mean` and `batch_variance`, and so
+    /// reads `x` only once. The layer that writes `x` gives those by [`PostOp::Mean`](crate::PostOp::Mean) and
+    /// [`PostOp::Variance`](crate::PostOp::Variance).
+    pub fn training_with_statistics(&self) -> Result<Operation> {
+        self.operation(ops::BatchNorm::new(self.layer, self.training_pass())?.with_batch_statistics()?)
+    }
+
     pub(crate) fn training_pass(&self) -> Pass {
         let running = match self.running {
             RunningStatistics::Ignore => None,
@@ -176,7 +183,11 @@ impl BatchNorm {
     }
 
     fn pass(&self, pass: Pass) -> Result<Operation> {
-        let mut operation = Operation::new(ops::BatchNorm::new(self.layer, pass)?);
+        self.operation(ops::BatchNorm::new(self.layer, pass)?)
+    }
+
+    fn operation(&self, problem: ops::BatchNorm) -> Result<Operation> {
+        let mut operation = Operation::new(problem);
         for (name, value) in [("epsilon", self.epsilon), ("momentum", self.momentum)] {
             if operation.scalars.get(name).is_some() {
                 operation.scalars.set(name, value)?;

@@ -205,12 +205,14 @@ struct Epilogue {
         }
     };
 
-    // Applies the whole epilogue to a Run, and stores it. A caller that has seen beta to be zero may clear MAY_BLEND.
+    // Applies the whole epilogue to a Run, and stores it. A caller that has seen beta to be zero may clear MAY_BLEND. It
+    // returns a float output's values before their rounding.
     template <bool MAY_BLEND = true, bool DOWN = false, int N>
-    FN void apply(const Vector<Accumulator, N>& accumulators, const Row& row, int column) const {
+    FN Vector<f32, N> apply(const Vector<Accumulator, N>& accumulators, const Row& row, int column) const {
         Out* const to = out.at(row.out, column);
         if constexpr (same<Out, i32>) {
             store(to, accumulators);
+            return {};
         } else {
             const Run<N, MAY_BLEND, DOWN> run{*this, row, column};
             Vector<f32, N> values;
@@ -220,6 +222,7 @@ struct Epilogue {
             }
             apply_post_ops(values, run);
             store(to, values);
+            return values;
         }
     }
 };

@@ -13,6 +13,7 @@ mod reference;
 pub mod rewrites;
 pub mod sm90;
 mod subnormals;
+mod totals;
 pub mod wave;
 
 pub use self::igemm::LONGEST_TENSOR_CORE_SUM;

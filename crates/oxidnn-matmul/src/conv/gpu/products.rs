@@ -10,7 +10,7 @@ use super::fallback::{Predicated, Scan, WithFallback};
 use super::igemm_gather;
 use super::mma_sync::MmaSync;
 use super::rewrites::{MainLoop, Precision};
-use super::sm90::Sm90;
+use super::sm90::{Sm90, fused};
 use super::subnormals::VectorScan;
 use super::wave::WaveGemm;
 use crate::conv::ConvProblem;
@@ -18,7 +18,7 @@ use crate::conv::correlation::{Correlation, Kind};
 use crate::post_ops::PostOp;
 
 /// Solutions with the names of their solvers.
-type Named<S> = Vec<(&'static str, Box<S>)>;
+pub type Named<S> = Vec<(&'static str, Box<S>)>;
 
 fn on_fma_units(problem: &Correlation, gpu: &GpuInfo) -> Named<dyn Solution> {
     igemm_gather::portable(problem, gpu).into_iter().map(|it| ("igemm_portable", Box::new(it) as _)).collect()
@@ -68,6 +68,11 @@ pub fn batched_candidates(conv: &ConvProblem, strides: [usize; 2], gpu: &GpuInfo
         );
     }
     candidates
+}
+
+/// For a product whose post-ops end with reductions: the kernels that take those as they store their output.
+pub fn reducing_candidates(conv: &ConvProblem, gpu: &GpuInfo) -> Named<dyn Solution> {
+    fused::solve(conv, gpu).unwrap_or_default().into_iter().map(|it| ("fused_sm90", it)).collect()
 }
 
 /// For a gated layer in one launch. `conv` is the values' half, with the gates' activation after its coefficients.

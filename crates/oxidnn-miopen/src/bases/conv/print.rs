@@ -1,15 +1,16 @@
 //! A convolution as a line.
 
-use oxidnn_core::plan::{Problem, Scalars};
+use oxidnn_core::plan::{Operand, Problem, Scalars};
 use oxidnn_core::tensor::{DType, Dims, TensorDesc, VECTOR_BYTES};
 use oxidnn_matmul::bias_gradient::BiasGradient;
 use oxidnn_matmul::conv::{ConvProblem, Pass};
 use oxidnn_matmul::conv_formats::{ConvFormats, Format};
 use oxidnn_matmul::post_ops::default_output_type;
+use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::registration::{Registered, Tensors};
 
 use crate::bases::post_ops;
-use crate::line::Line;
+use crate::line::{Line, tensor_value};
 
 /// What a base that takes a convolution's flags calls itself, and those flags whose letters it may need for others.
 pub struct Dialect {
@@ -102,6 +103,11 @@ pub fn layer_line(problem: &ConvProblem, scalars: &Scalars, dialect: &Dialect, w
     line.unless_default(dialect.math_type, u8::from(!settings.allow_tf32), 1);
     line.switch("--packed_weights", settings.packed_weights);
     line.unless_default("--winograd", u8::from(settings.allow_winograd), winograd as u8);
+    let prologue = problem.prologue();
+    for Operand { name, desc, .. } in prologue.operands() {
+        line.flag(format_args!("--{name}"), tensor_value(&desc, input));
+    }
+    line.unless_default("--input_activation", prologue.activation, Mode::Identity);
     let list = problem.post_ops();
     let spell_out = !list.is_usual() || settings.pass != Pass::Forward;
     post_ops::print_with(&mut line, list, output.dtype(), spell_out, |desc, usual| {

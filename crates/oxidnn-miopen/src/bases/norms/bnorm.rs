@@ -28,6 +28,7 @@ pub fn print(problem: &BatchNorm, tensors: &Tensors, scalars: &Scalars) -> Strin
     line.switch("-Q", matches!(pass, Pass::Training { running: Some(Running::Apart), .. }));
     line.switch("-I", tensors.has("running_inv_std"));
     line.switch("--frozen", is_backward && tensors.has("running_mean"));
+    line.switch("--batch_statistics", tensors.has("batch_mean"));
     line.switch("--residual", residual.is_some());
 
     let placed =
@@ -111,6 +112,7 @@ pub mod parse {
         float("epsilon", ' ', "1e-5", "Is added to the variance"),
         float("momentum", ' ', "0.1", "The batch's weight in the running statistics"),
         integer("frozen", ' ', "0", "1: the backward pass of inference, whose statistics are constants"),
+        integer("batch_statistics", ' ', "0", "1: training is given the batch's mean and variance"),
         integer("residual", ' ', "0", "1: add a residual before the activation, and compute its gradient"),
         text("out_type", ' ', "", "The type of y, dy and dx: fp32 for 16-bit x"),
         text("scale_type", ' ', "", "The type of the scale and the bias: fp32 or that of x"),
@@ -264,6 +266,9 @@ pub mod parse {
         let mut problem = BatchNorm::new(layer(flags, backward)?, pass)?;
         if let Some(dtype) = flags.named("saved_type")? {
             problem = problem.saving(dtype)?;
+        }
+        if flags.is_on("batch_statistics") {
+            problem = problem.with_batch_statistics()?;
         }
         let step = if backward { BACKWARD } else { FORWARD }.step(flags, !backward, problem)?;
         Ok(Job::from_steps(vec![with_parameters(step, flags, ["activ_alpha", "activ_beta", "activ_gamma"])?]))

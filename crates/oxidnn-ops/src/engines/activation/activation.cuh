@@ -32,6 +32,15 @@ FN Real at_most(Real x, Real high) {
     return x > high ? high : x;
 }
 
+FN f64 relu(f64 x) { return at_least<f64>(x, 0); }
+FN f32 relu(f32 x) {
+#if HAS_MAX_WITH_NAN
+    return max_with_nan(x, 0);
+#else
+    return at_least<f32>(x, 0);
+#endif
+}
+
 // ---- Definitions, in f64
 
 FN f64 sigmoid(f64 x) { return 1 / (1 + exp(-x)); }
@@ -151,7 +160,7 @@ FN Real activate(Mode mode, Real x, const f32 (&parameters)[3]) {
         case Mode::tanh:
             return b * tanh(a * x);
         case Mode::relu:
-            return at_least<Real>(x, 0);
+            return relu(x);
         case Mode::softplus:
             return softplus(x);
         case Mode::abs:
@@ -159,7 +168,7 @@ FN Real activate(Mode mode, Real x, const f32 (&parameters)[3]) {
         case Mode::power:
             return a + b * x <= Real(1e-6) ? 0 : pow(a + b * x, g);
         case Mode::clipped_relu:
-            return at_most(at_least<Real>(x, 0), a);
+            return at_most(relu(x), a);
         case Mode::leaky_relu:
             return x > 0 ? x : a * x;
         case Mode::elu:

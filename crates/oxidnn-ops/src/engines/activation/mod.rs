@@ -81,13 +81,23 @@ impl Mode {
 
     /// Adds this mode's parameters to a problem's scalars.
     pub fn declare(self, scalars: Scalars) -> Scalars {
-        PARAMETERS.iter().zip(self.defaults()).fold(scalars, |scalars, (name, &default)| scalars.with(name, default))
+        self.declare_as(PARAMETERS, scalars)
+    }
+
+    /// Likewise, under other names.
+    pub fn declare_as(self, names: [&'static str; 3], scalars: Scalars) -> Scalars {
+        names.iter().zip(self.defaults()).fold(scalars, |scalars, (name, &default)| scalars.with(name, default))
     }
 
     /// The function with the parameters of one run, rounded to f32 as every kernel takes them.
     pub fn with(self, scalars: &Scalars) -> Function {
+        self.with_named(PARAMETERS, scalars)
+    }
+
+    /// Likewise, if the parameters have other names.
+    pub fn with_named(self, names: [&str; 3], scalars: &Scalars) -> Function {
         let taken = self.defaults().len();
-        let parameter = |index: usize| if index < taken { scalars.float(PARAMETERS[index]) as f32 } else { 0.0 };
+        let parameter = |index: usize| if index < taken { scalars.float(names[index]) as f32 } else { 0.0 };
         Function { mode: self, parameters: std::array::from_fn(parameter) }
     }
 }

@@ -83,10 +83,7 @@ pub struct CastCopy {
 impl CastCopy {
     /// Its solutions.
     pub fn solve(&self, target: &Target) -> Solutions {
-        match target {
-            Target::Cpu(cpu) => map::solve_cpu(self, cpu),
-            Target::Gpu(gpu) => map::solve_gpu(self, gpu),
-        }
+        map::solve(self, target)
     }
 }
 

@@ -9,9 +9,9 @@ mod gpu;
 #[cfg(feature = "generators")]
 pub mod random;
 
-use oxidnn_core::device::Address;
+use oxidnn_core::device::{Address, Target};
 use oxidnn_core::gpu::Kernel;
-use oxidnn_core::plan::{Access, Call, Op, Operand, Work};
+use oxidnn_core::plan::{Access, Call, Op, Operand, Solutions, Work};
 use oxidnn_core::tensor::{DType, Dims, HostView, MAX_RANK, TensorDesc};
 use oxidnn_core::{Result, require};
 
@@ -37,6 +37,14 @@ pub trait Pointwise: Op {
 
     /// The formula on a CPU.
     fn compute(&self, stage: usize, values: &Self::Values, tile: &mut Tile);
+}
+
+/// The solutions of a map that is a step of another op.
+pub fn solve<P: Pointwise>(problem: &P, target: &Target) -> Solutions {
+    match target {
+        Target::Cpu(cpu) => solve_cpu(problem, cpu),
+        Target::Gpu(gpu) => solve_gpu(problem, gpu),
+    }
 }
 
 /// Where a map reads or writes one value.

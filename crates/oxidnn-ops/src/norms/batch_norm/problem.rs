@@ -107,6 +107,7 @@ impl Statistics {
 }
 
 pub(super) const SAVED: [&str; 2] = ["saved_mean", "saved_inv_std"];
+const BATCH: [&str; 2] = ["batch_mean", "batch_variance"];
 pub(super) const RUNNING: [&str; 2] = ["running_mean", "running_variance"];
 
 /// How training updates the running statistics.
@@ -153,6 +154,8 @@ pub struct BatchNorm {
     parameters: [TensorDesc; 2],
     /// Like the saved statistics, if the pass writes them.
     saved: Option<TensorDesc>,
+    /// Like the batch's own statistics, if training is given those.
+    given: Option<TensorDesc>,
     /// The axes that tell features apart, in a parameter's memory order.
     pub(super) feature_axes: Vec<usize>,
     /// The other axes, in the memory order of x.
@@ -171,7 +174,7 @@ impl BatchNorm {
         }
         let value_axes = x.memory_order().into_iter().take(x.rank()).filter(|it| !feature_axes.contains(it)).collect();
         let saved = matches!(pass, Pass::Training { saves: true, .. }).then_some(parameters[1]);
-        Ok(Self { layer, pass, parameters, saved, feature_axes, value_axes })
+        Ok(Self { layer, pass, parameters, saved, given: None, feature_axes, value_axes })
     }
 
     /// Makes a forward pass save the statistics that it used, in a type that may differ from the running ones'. PyTorch's
@@ -184,6 +187,13 @@ impl BatchNorm {
             *saves = true;
         }
         Ok(Self { saved: Some(self.layer.parameter(dtype)?), ..self })
+    }
+
+    /// Makes training read the batch's mean and biased variance, in fp32, and not measure them.
+    pub fn with_batch_statistics(self) -> Result<Self> {
+        let is_training = matches!(self.pass, Pass::Training { .. });
+        require(is_training, "the pass that is given the batch's statistics", "training", "another")?;
+        Ok(Self { given: Some(self.layer.parameter(DType::F32)?), ..self })
     }
 
     /// The type of the statistics that it saves, if it saves any.
@@ -215,7 +225,7 @@ impl BatchNorm {
     }
 
     pub(super) fn measures(&self) -> bool {
-        self.statistics() == Statistics::Batch
+        self.statistics() == Statistics::Batch && self.given.is_none()
     }
 
     /// The sweeps that end in a sum over each feature.
@@ -228,15 +238,17 @@ impl BatchNorm {
         !self.is_backward() || self.layer.activation != Mode::Identity
     }
 
-    /// The mean and the spread that are read, the saved pair that is written, and the new running pair: the names of
-    /// each, and their description.
-    pub(super) fn statistics_pairs(&self) -> [Option<([&'static str; 2], &TensorDesc)>; 3] {
+    /// The mean and the spread that are read, the saved pair that is written, the new running pair, and the batch's
+    /// given pair: the names of each, and their description.
+    pub(super) fn statistics_pairs(&self) -> [Option<([&'static str; 2], &TensorDesc)>; 4] {
         let (read, written) = match self.pass {
             Pass::Training { running, .. } => (running.map(|_| RUNNING), running.map(Running::written)),
             _ => (self.statistics().names(), None),
         };
         let like_the_mean = Some(&self.parameters[1]);
-        [read.zip(like_the_mean), Some(SAVED).zip(self.saved.as_ref()), written.zip(like_the_mean)]
+        let [saved, given] =
+            [(SAVED, &self.saved), (BATCH, &self.given)].map(|(names, it)| Some(names).zip(it.as_ref()));
+        [read.zip(like_the_mean), saved, written.zip(like_the_mean), given]
     }
 
     pub(super) fn features(&self) -> usize {
@@ -282,10 +294,12 @@ impl Problem for BatchNorm {
         if self.is_backward() {
             operands.extend(["dscale", "dbias"].map(|name| Operand::new(name, scale, Access::Write)));
         }
-        let pairs = match self.statistics_pairs() {
-            [read, saved, written] if read == written => [(read, Access::Update), (saved, Access::Write)].to_vec(),
-            [read, saved, written] => [(read, Access::Read), (saved, Access::Write), (written, Access::Write)].to_vec(),
+        let [read, saved, written, given] = self.statistics_pairs();
+        let mut pairs = match read == written {
+            true => vec![(read, Access::Update), (saved, Access::Write)],
+            false => vec![(read, Access::Read), (saved, Access::Write), (written, Access::Write)],
         };
+        pairs.push((given, Access::Read));
         for (([mean, spread], statistic), access) in
             pairs.into_iter().filter_map(|(pair, access)| Some((pair?, access)))
         {

@@ -59,6 +59,9 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     if !backward && one_in(rng, 4) {
         problem = problem.saving(DType::F32)?;
     }
+    if matches!(pass, Pass::Training { .. }) && one_in(rng, 4) {
+        problem = problem.with_batch_statistics()?;
+    }
     let mut case = Case::new(problem);
     for (name, values) in
         [("epsilon", [1e-5, 0.125, 1e-36]), ("momentum", [0.1, 1.0, 0.5]), ("activation_alpha", [1.0, 0.5, 2.0])]

@@ -140,7 +140,8 @@ impl Definition<'_> {
             let get = |name| self.inputs.get(name).map_or(0.0, |view| view.get(index));
             feature.scale = get("scale");
             feature.bias = get("bias");
-            if let Some(names) = statistics.names() {
+            let [.., given] = self.problem.statistics_pairs();
+            if let Some(names) = statistics.names().or(given.map(|(names, _)| names)) {
                 [feature.mean, feature.variance] = names.map(|name| Expected::exactly(get(name)));
             }
             let padded = feature.variance.value + self.scalar("epsilon");

@@ -72,7 +72,10 @@ impl Registered for BatchNorm {
             PassName::InferenceBackward if inverse => Pass::Backward(Statistics::RunningInverse),
             PassName::InferenceBackward => Pass::Backward(Statistics::Running),
         };
-        let problem = Self::new(layer, pass)?;
+        let mut problem = Self::new(layer, pass)?;
+        if tensors.has("batch_mean") {
+            problem = problem.with_batch_statistics()?;
+        }
         match tensors.exactly("saved_mean") {
             Some(saved) if !problem.is_backward() => problem.saving(saved.dtype()),
             _ => Ok(problem),

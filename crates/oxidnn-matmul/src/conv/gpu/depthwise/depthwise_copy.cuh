@@ -49,7 +49,7 @@ FN void copy_box(u8* to, const Regions& regions, const Operand<const In>& tensor
     }
 }
 
-// Calls `prepare()` while the block's first region lands, and then `compute(corner, stage)` for each of its regions.
+// Calls `prepare()` while the block's first region lands, and then `compute(region, stage)` for each of its regions.
 template <bool SWIZZLED, class Prepare, class Compute>
 FN void for_each_region(const Regions& regions, u8* stages, int first_channel, int part, Prepare prepare,
                         Compute compute) {
@@ -77,8 +77,6 @@ FN void for_each_region(const Regions& regions, u8* stages, int first_channel, i
         wait_for_async_copies();
         __syncthreads();
         start_loading(region + p.parts, slot ^ 1);
-        int corner[4];
-        regions.find_corner(region, corner);
-        compute(corner, stages + slot * regions.stage_bytes);
+        compute(region, stages + slot * regions.stage_bytes);
     }
 }

@@ -13,9 +13,7 @@ KERNEL(depthwise_sm80, Regions, regions) {
             worker.load_filter(0, 0);
         }
     };
-    const auto compute = [&](const int (&corner)[4], const u8* stage) {
-        compute_region(regions, worker, corner, stage);
-    };
+    const auto compute = [&](int region, const u8* stage) { compute_region(regions, worker, region, stage); };
     for_each_region<false>(regions, stages, worker.first_channel, worker.part, load_filter, compute);
     if constexpr (KIND == WEIGHTS) {
         __syncthreads();

@@ -51,10 +51,8 @@ KERNEL(depthwise_sm90, TmaParams, params) {
     Ring<STAGES> ring;
     ROLLED
     for (int region = worker.part; region < p.tile_count; region += p.parts, ring.next()) {
-        int corner[4];
-        regions.find_corner(region, corner);
         full[ring.slot].wait(ring.parity);
-        compute_region(regions, worker, corner, stages + ring.slot * regions.stage_bytes);
+        compute_region(regions, worker, region, stages + ring.slot * regions.stage_bytes);
         __syncthreads();
         start_loading(region + STAGES * p.parts, ring.slot);
     }

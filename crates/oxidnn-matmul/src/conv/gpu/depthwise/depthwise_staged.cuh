@@ -4,15 +4,36 @@
 //          and no bounds check.
 // Bound    DRAM up to 3 x 3, and the FMA units beyond.
 //
-// Its settings are those of both files.
+// Settings, besides those of both files
+//   TOTALS_BY_REGION   Whether each region has partial totals of its own, rather than each block.
 #pragma once
 #include "depthwise_region.cuh"
 #include "depthwise_tile.cuh"
 
 static_assert(!PLANAR, "regions are for channels-last tensors");
 
-// Computes this thread's tiles of the region with this corner, which has landed in a stage.
-FN void compute_region(const Regions& params, Worker& worker, const int (&corner)[4], const u8* stage_bytes) {
+// Stores the totals of the block's threads as the partial result with this index, and clears them. The whole block must call
+// it, and then meet at a barrier before it does so again.
+FN void store_totals(Worker& worker, i64 index) {
+    __shared__ Vector<f32, 4> storage[HAS_TOTALS ? THREADS * VECTOR : 1];
+    Totals* const all = reinterpret_cast<Totals*>(storage);
+    UNROLL
+    for (int v = 0; v < VECTOR; v++) {
+        all[threadIdx.x * VECTOR + v] = worker.totals[v];
+        worker.totals[v] = {};
+    }
+    __syncthreads();
+    const int channel = worker.first_channel + threadIdx.x;
+    if (threadIdx.x < CHANNELS && channel < worker.p.channels) {
+        Totals* const partials = reinterpret_cast<Totals*>(worker.p.partials);
+        partials[index * worker.p.channels + channel] = merged(all + threadIdx.x, worker.slots, CHANNELS);
+    }
+}
+
+// Computes this thread's tiles of one of its block's regions, which has landed in a stage.
+FN void compute_region(const Regions& params, Worker& worker, int region, const u8* stage_bytes) {
+    int corner[4];
+    params.find_corner(region, corner);
     const In* const stage = reinterpret_cast<const In*>(stage_bytes) + worker.lane * VECTOR;
     const int tiles = worker.active() ? params.region_images * params.region_tiles_y * REGION_TILES_X : 0;
     ROLLED
@@ -46,6 +67,11 @@ FN void compute_region(const Regions& params, Worker& worker, const int (&corner
         });
         if constexpr (KIND != WEIGHTS) {
             worker.store_tile(tile, at);
+        }
+    }
+    if constexpr (HAS_TOTALS) {
+        if (TOTALS_BY_REGION || region + params.shared.parts >= params.shared.tile_count) {
+            store_totals(worker, TOTALS_BY_REGION ? region : worker.part);
         }
     }
 }

@@ -7,7 +7,7 @@
 // Weights  The same loop has the roles swapped: the tile holds dy, and the filter's registers accumulate. A block adds its
 //          threads' sums, and depthwise_reduce.cu adds the blocks', both in a fixed order.
 //
-// Settings, besides those of depthwise_axis.cuh
+// Settings, besides those of depthwise_axis.cuh and totals.cuh
 //   VECTOR                 The channels of a thread.
 //   OVERHANGS_Y, _X        For WEIGHTS, whether a tile may hang over the edge of dy. It must multiply nothing there, since
 //                          zero times a NaN would spoil taps that the NaN never meets.
@@ -15,8 +15,10 @@
 //   OUTPUT_RUN             If PLANAR, the pixels of a row of the tile that move in one access.
 #pragma once
 #include "depthwise_axis.cuh"
+#include "totals.cuh"
 
 static_assert(!PLANAR || VECTOR == 1, "a planar thread has one channel");
+static_assert(!PLANAR || !HAS_TOTALS, "totals are for channels-last outputs");
 static_assert(PLANAR || OUTPUT_RUN == 1, "only contiguous rows move in runs");
 static_assert(TILE_X % OUTPUT_RUN == 0, "a row of a tile must be whole runs");
 
@@ -51,6 +53,22 @@ FN Vector<f32, N> load_or_zero(const In* from, bool exists = true) {
     return values;
 }
 
+// A thread's channels as the output holds them. A pair shares its conversion with the store.
+template <int N, class Narrow = Out>
+FN Values rounded(const Vector<f32, N>& values) {
+    if constexpr (is_half<Narrow> && N == 2) {
+        const u32 pair = round_pair<Narrow>(values[0], values[1]);
+        return {{widen(Narrow{u16(pair)}), widen(Narrow{u16(pair >> 16)})}};
+    } else {
+        Values stored;
+        UNROLL
+        for (int v = 0; v < VECTOR; v++) {
+            stored[v] = convert<f32>(convert<Narrow>(values[v]));
+        }
+        return stored;
+    }
+}
+
 // One thread's place in the grid, and the filter that it keeps from tile to tile.
 struct Worker {
     const Params& p;
@@ -62,6 +80,8 @@ struct Worker {
     int part;
     int pass;  // For WEIGHTS, which of the filter's rows or planes the block sums.
     Values filter[TAPS_Y][TAPS_X] = {};
+    using ChannelTotals = Totals[VECTOR];
+    ChannelTotals totals = {};
 
     FN explicit Worker(const Params& p) : p(p), lane(threadIdx.x), slots(p.lanes.divide(THREADS)) {
         int channel_block = blockIdx.x;
@@ -133,12 +153,13 @@ struct Worker {
     }
 
     // Runs the epilogue on the tile whose first output is `at`.
-    FN void store_tile(const Tile& tile, const int (&at)[4]) const {
+    FN void store_tile(const Tile& tile, const int (&at)[4]) {
         constexpr int OUTPUTS = TILE_Y * TILE_X;
+        ChannelTotals of_tile;
         if (p.epilogue.beta == 0) {
             UNROLL
             for (int n = 0; n < OUTPUTS; n += OUTPUT_RUN) {
-                store_run<false>(&tile[n / TILE_X][n % TILE_X], at, n / TILE_X, n % TILE_X);
+                store_run<false>(&tile[n / TILE_X][n % TILE_X], at, n / TILE_X, n % TILE_X, of_tile);
             }
         } else {
             // Blending is rare, so it goes through local memory and a loop that keeps the code short.
@@ -149,14 +170,22 @@ struct Worker {
             }
             ROLLED
             for (int n = 0; n < OUTPUTS; n += OUTPUT_RUN) {
-                store_run<true>(&spilled[n], at, n / TILE_X, n % TILE_X);
+                store_run<true>(&spilled[n], at, n / TILE_X, n % TILE_X, of_tile);
+            }
+        }
+        if constexpr (HAS_TOTALS) {
+            const int rows = smaller(TILE_Y, p.output_length[1] - at[2]);
+            const int columns = smaller(TILE_X, p.output_length[2] - at[3]);
+            UNROLL
+            for (int v = 0; v < VECTOR; v++) {
+                totals[v].end_run(of_tile[v], rows * columns);
             }
         }
     }
 
     // The epilogue's columns are the channels, or if PLANAR the pixels of a row.
     template <bool MAY_BLEND>
-    FN void store_run(const Values* accumulators, const int (&at)[4], int i, int j) const {
+    FN void store_run(const Values* accumulators, const int (&at)[4], int i, int j, ChannelTotals& of_tile) {
         if (!exists(at, i, j)) {
             return;
         }
@@ -166,7 +195,17 @@ struct Worker {
             run[n] = accumulators[n / VECTOR][n % VECTOR];
         }
         const Row row = p.epilogue.locate({at[0], at[1], at[2] + i, PLANAR ? channel : at[3] + j});
-        p.epilogue.apply<MAY_BLEND>(run, row, PLANAR ? at[3] + j : channel);
+        run = p.epilogue.apply<MAY_BLEND>(run, row, PLANAR ? at[3] + j : channel);
+        if constexpr (HAS_TOTALS) {
+            const Values stored = rounded(run);
+            UNROLL
+            for (int v = 0; v < VECTOR; v++) {
+                if (i == 0 && j == 0) {
+                    of_tile[v] = totals[v].start_run(stored[v]);
+                }
+                of_tile[v].add(stored[v]);
+            }
+        }
     }
 
     // Every thread's sums for one row of the filter. The padding keeps the taps in different banks.

@@ -66,6 +66,7 @@ fn configure_tile(kernel: Kernel, layer: &Layer, tile: Tile) -> Kernel {
     let y = layer.held(Y);
     let x = layer.held(X);
     let overhangs = |axis: usize, length| layer.is_weights() && !layer.problem.axes[axis].output.is_multiple_of(length);
+    let kernel = layer.problem.extras.totals.configure(kernel);
     kernel
         .number("TILE_Y", tile.height)
         .number("TAPS_Y", y.taps)

@@ -233,7 +233,7 @@ impl Layer {
         if self.is_weights() {
             count += tile.pixels() * load_pixel;
         } else {
-            let store_pixel = 4 + 2 * tile.vector;
+            let store_pixel = 4 + (2 + self.problem.extras.totals.instructions()) * tile.vector;
             count += tile.pixels() * store_pixel / self.passes();
             if self.passes() > 1 {
                 // Each pass loads its taps anew.

@@ -14,11 +14,11 @@ pub mod staged;
 use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::{prices, source_file};
 
-use super::epilogue;
+use super::{epilogue, totals};
 
 static PARAMS: SourceFile = source_file!("depthwise.cuh", epilogue::SOURCE);
 static AXIS: SourceFile = source_file!("depthwise_axis.cuh", PARAMS);
-static TILE: SourceFile = source_file!("depthwise_tile.cuh", AXIS);
+static TILE: SourceFile = source_file!("depthwise_tile.cuh", AXIS, totals::SOURCE);
 
 prices! {
     /// The second launch of a weight gradient.

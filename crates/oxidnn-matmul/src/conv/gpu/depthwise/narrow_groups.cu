@@ -158,7 +158,9 @@ KERNEL(narrow_groups, Regions, regions) {
     Filter filter;
     wait_for_previous_kernel();
 
-    const auto compute = [&](const int (&corner)[4], const u8* stage) {
+    const auto compute = [&](int region, const u8* stage) {
+        int corner[4];
+        regions.find_corner(region, corner);
         RowSums sums[TILE_Y] = {};
         u32 spoilt = 0;
         static_for<AxisY::FIRST, AxisY::LAST + 1>([&](auto y) {

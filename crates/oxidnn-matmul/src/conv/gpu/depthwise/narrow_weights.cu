@@ -108,7 +108,7 @@ KERNEL(narrow_weights, Regions, regions) {
     TapSums sums = {};
     wait_for_previous_kernel();
 
-    const auto compute = [&](const int (&)[4], const u8* stage) {
+    const auto compute = [&](int, const u8* stage) {
         Gradient dy;
         static_for<AxisY::FIRST, AxisY::LAST + 1>([&](auto y) {
             constexpr int INPUT = decltype(y)::value;

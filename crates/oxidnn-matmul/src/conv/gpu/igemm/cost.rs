@@ -24,6 +24,17 @@ prices! {
     REDUCE_BYTE = "igemm.combine.byte";
 }
 
+/// About what a post-op takes for one element, unless it is a residual or a ReLU, which the prices of stores include.
+pub fn instructions_of(op: PostOp) -> usize {
+    match (op, op.mode()) {
+        (PostOp::Residual | PostOp::Activation(Mode::Identity | Mode::Relu), _) => 0,
+        (PostOp::Save | PostOp::ActivationGradient(Mode::Relu), _) => 4,
+        (_, None | Some(Mode::Abs | Mode::ClippedRelu | Mode::LeakyRelu | Mode::Clamp | Mode::HardSwish)) => 3,
+        (PostOp::Activation(Mode::Sigmoid | Mode::Silu | Mode::GeluTanh), _) => 10,
+        _ => 20,
+    }
+}
+
 impl Tiling {
     /// The cost of the whole GEMM. `work_tile` gives what a resident block spends on a number of steps of one tile.
     pub fn cost(&self, work_tile: impl FnOnce(f64) -> Cost) -> Cost {
@@ -48,15 +59,8 @@ impl Tiling {
 
     /// About what an output takes beyond a scale, a bias, a residual and a ReLU.
     pub fn post_op_instructions(&self) -> usize {
-        let instructions = |op: PostOp| match (op, op.mode()) {
-            (PostOp::Residual | PostOp::Activation(Mode::Relu), _) => 0,
-            (PostOp::Save | PostOp::ActivationGradient(Mode::Relu), _) => 4,
-            (_, None | Some(Mode::Abs | Mode::ClippedRelu | Mode::LeakyRelu | Mode::Clamp | Mode::HardSwish)) => 3,
-            (PostOp::Activation(Mode::Sigmoid | Mode::Silu | Mode::GeluTanh), _) => 10,
-            _ => 20,
-        };
         let (_, others) = self.problem.epilogue.split_coefficients();
-        if self.split.is_some() { 0 } else { others.iter().map(|&(op, _)| instructions(op)).sum() }
+        if self.split.is_some() { 0 } else { others.iter().map(|&(op, _)| instructions_of(op)).sum() }
     }
 
     /// The traffic to and from device memory.

@@ -9,6 +9,7 @@ mod tiling;
 use oxidnn_core::gpu::SourceFile;
 use oxidnn_core::source_file;
 
+pub use self::cost::instructions_of;
 pub use self::launch::Igemm;
 pub use self::params::{GemmParams, Scratch};
 pub use self::predicate::{FallbackFlag, Predicate};

@@ -182,7 +182,7 @@ impl Tiling {
 
     /// The tiles along N in a panel, if B is too large for L2 to keep from one wave to the next. A wave then covers a
     /// square of the output, which reads the fewest bytes.
-    pub(super) fn panel(&self) -> Option<usize> {
+    pub fn panel(&self) -> Option<usize> {
         let problem = &self.problem;
         let is_one_gemm =
             problem.groups == 1 && !problem.is_phased() && !problem.is_batched && self.tiles_in_block == 1;

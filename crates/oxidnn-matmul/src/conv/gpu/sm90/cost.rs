@@ -8,7 +8,8 @@ use super::load::LoadMode;
 use super::stages::Stages;
 use super::store::{LONGEST_RUN, StoreMode, is_scattered};
 use super::warpgroups::{Schedule, consumer_warpgroups, stages_being_transposed};
-use crate::conv::gpu::igemm::{Tile, Tiling};
+use crate::conv::gpu::igemm::{Tile, Tiling, instructions_of};
+use crate::post_ops::PostOp;
 
 prices! {
     /// One multiply-add of 16-bit values on the tensor cores.
@@ -70,11 +71,14 @@ prices! {
 /// The accumulators of a warpgroup, as in `multiply_and_promote`.
 const MOST_PROMOTED_AT_ONCE: usize = BLOCK * 192;
 
+/// For each element of A: widening it, a scale and a bias, a ReLU, and rounding it.
+const PROLOGUE_INSTRUCTIONS: usize = 4;
+
 /// The whole GEMM.
 pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
-    let instruction = POST_OP_INSTRUCTION.once() + POST_OP_LATENCY.times(1.0 / consumer_warpgroups(tiling.tile) as f64);
-    let output = store(out, tiling) + instruction * tiling.post_op_instructions();
+    let instructions = tiling.post_op_instructions() + tiling.problem.extras.totals.instructions();
+    let output = store(out, tiling) + instruction(tiling) * instructions;
     let outputs = tiling.tile.m * stages.mma_n;
     let mut epilogue = TILE.once() + output * if tiling.problem.is_gated { outputs / 2 } else { outputs };
     if tiling.cluster_k > 1 {
@@ -92,6 +96,11 @@ pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode)
     })
 }
 
+/// One of the consumers' instructions, for one element.
+fn instruction(tiling: &Tiling) -> Cost {
+    POST_OP_INSTRUCTION.once() + POST_OP_LATENCY.times(1.0 / consumer_warpgroups(tiling.tile) as f64)
+}
+
 /// One step along K.
 fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
     let problem = &tiling.problem;
@@ -106,6 +115,13 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
         let is_in_halves = m * mma_n > MOST_PROMOTED_AT_ONCE * consumer_warpgroups(tiling.tile);
         multiplying += PROMOTION.times(m * mma_n) * (stages.schedule == Schedule::PingPong);
         multiplying += PROMOTION_IN_HALVES.times(m * mma_n) * is_in_halves;
+    }
+
+    if problem.extras.has_prologue() {
+        let activation = instructions_of(PostOp::Activation(problem.extras.prologue.activation));
+        let consumers_at_work = if stages.schedule == Schedule::PingPong { 0.5 } else { 1.0 };
+        multiplying +=
+            instruction(tiling) * ((m * k * (PROLOGUE_INSTRUCTIONS + activation)) as f64 / consumers_at_work);
     }
 
     let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.gemm_n.div_ceil(n) } else { 1 };

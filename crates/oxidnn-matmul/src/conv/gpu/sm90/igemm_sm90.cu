@@ -24,7 +24,7 @@
 // Bound    The tensor cores when K is long, and DRAM for 1x1 filters with few channels.
 // Order    Each output is summed in the order of K, so results repeat bit for bit.
 //
-// Settings, besides those of sm90_store.cuh
+// Settings, besides those of sm90_store.cuh and sm90_prologue.cuh
 //   LOAD_MODE              One of the five modes.
 //   LOAD_RUN               For COPIED and TRANSPOSED, the neighbouring pixels that a thread loads at once.
 //   HALO                   The extra rows of a stage of A, or 0.
@@ -97,6 +97,10 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
     PipelineState state(gemm);
     TileStorer storer{gemm, params.epilogue, params.out, shared.epilogue, warp, lane};
     const IssueOrder order(warp);
+    if constexpr (HAS_PROLOGUE) {
+        shared.prologue.fill(params.prologue, gemm.channels, warp * WARP + lane, CONSUMER_WARPS * WARP);
+        sync_threads(CONSUMERS_BARRIER, CONSUMER_WARPS * WARP);
+    }
     int tiles_seen = 0;
     WorkTile work;
     for (TileScheduler scheduler(gemm); scheduler.next(gemm, work); tiles_seen++) {
@@ -150,7 +154,12 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
                 fence_async_proxy();
             }
             const u8* const a = shared.a[state.a_slot()][0] + (first_block * BLOCK + halo_shift) * ROW_BYTES;
-            multiply(accumulators, a, shared.b[slot][0], order, warp, lane);
+            const u8* const b = shared.b[slot][0];
+            if constexpr (HAS_PROLOGUE) {
+                multiply_after_prologue(accumulators, params.prologue, shared.prologue, a, b, step, warp, lane);
+            } else {
+                multiply(accumulators, a, b, order, warp, lane);
+            }
             if constexpr (MMA_STAYS_IN_FLIGHT) {
                 release_stages();
             }
@@ -185,7 +194,7 @@ FN void consume(const Params& params, Shared& shared, int warp, int lane) {
             storer.store(work, accumulators[i], first_row(i));
         }
     }
-    storer.drain();
+    storer.finish();
 }
 
 FN void prefetch_tensor_maps(const Params& params) {

@@ -4,6 +4,7 @@
 //! warps, or is first repacked into the workspace.
 
 mod cost;
+pub mod fused;
 mod inputs;
 mod load;
 pub mod maps;
@@ -176,7 +177,8 @@ fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<
         if !has_registers || !n.is_multiple_of(BLOCK) {
             continue;
         }
-        let mut tiling = Tiling::new(problem, Tile { m, n, k }, pitch, gpu.sms, gpu);
+        let resident = problem.extras.most_blocks(problem.gemm_n.div_ceil(n), gpu);
+        let mut tiling = Tiling::new(problem, Tile { m, n, k }, pitch, resident, gpu);
         if let Some(digits) = inputs.row_digits(pitch) {
             tiling.row_digits = digits;
         }

@@ -8,6 +8,7 @@ use oxidnn_core::plan::{Call, Solution};
 use oxidnn_core::{Result, source_file};
 
 use super::cost;
+use super::fused::PrologueParams;
 use super::load::LoadMode;
 use super::maps;
 use super::stages::Stages;
@@ -19,7 +20,8 @@ use crate::conv::gpu::fallback::Predicated;
 use crate::conv::gpu::igemm::{FallbackFlag, GemmParams, Igemm, Scratch, Tiling};
 use crate::conv::gpu::rewrites::Repacked;
 
-static STAGES: SourceFile = source_file!("sm90_stages.cuh", store::SOURCE);
+static PROLOGUE: SourceFile = source_file!("sm90_prologue.cuh", store::SOURCE);
+static STAGES: SourceFile = source_file!("sm90_stages.cuh", PROLOGUE);
 static TRANSPOSE: SourceFile = source_file!("sm90_transpose.cuh", STAGES);
 static TMA: SourceFile = source_file!("sm90_tma.cuh", STAGES);
 static COPY: SourceFile = source_file!("sm90_copy.cuh", TMA);
@@ -35,6 +37,7 @@ struct Params {
     out: TensorMap,
     shared: GemmParams,
     operands: [Operand; 2],
+    prologue: PrologueParams,
     lower: [i32; 3],
 }
 
@@ -67,10 +70,14 @@ impl Sm90 {
         let b = if mode.tma_loads_b(problem) { Some(mode.b_map(problem, stages.mma_n / b_boxes)?) } else { None };
         let maps = [a, b].map(|map| map.map(TensorMapSpec::rounding_to_tf32));
         let out = StoreMode::choose(&tiling, inputs.is_folded());
-        if problem.is_gated && !out.can_gate() {
+        if (problem.is_gated && !out.can_gate()) || !problem.extras.suit(&tiling, mode, schedule, out) {
             return None;
         }
         Some(Self { inputs: inputs.clone(), tiling, mode, stages, maps, out, igemm: OnceLock::new() })
+    }
+
+    pub(super) fn tiling(&self) -> &Tiling {
+        &self.tiling
     }
 
     fn problem(&self) -> &Correlation {
@@ -91,7 +98,7 @@ impl Sm90 {
             let cluster = tiling.cluster_m * tiling.cluster_k;
             let kernel = if cluster > 1 { kernel.cluster(cluster) } else { kernel };
             let kernel = out.configure(stages.configure(kernel), problem, stages.mma_n, stages.schedule);
-            Arc::new(Igemm::new(tiling.clone(), kernel))
+            Arc::new(Igemm::new(tiling.clone(), problem.extras.configure(kernel, tiling)))
         })
     }
 }
@@ -117,8 +124,9 @@ impl Predicated for Sm90 {
             .map(|(view, data)| Operand { data, ..Operand::of_pixels(call, view) });
         let lower = self.mode.lower(problem).map(|at| at as i32);
         let scratch = Scratch { partials: call.workspace.plus(self.inputs.workspace()), flag };
+        let params = |shared| Params { inputs, out, shared, operands, prologue: problem.extras.params(call), lower };
         // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.
-        unsafe { self.igemm().launch(call, scratch, |shared| Params { inputs, out, shared, operands, lower }) }
+        unsafe { self.igemm().launch(call, scratch, params) }
     }
 }
 

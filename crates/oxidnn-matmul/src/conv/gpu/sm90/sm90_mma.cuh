@@ -111,6 +111,26 @@ FN void multiply_and_promote(Piece (&totals)[PIECES], u64 a, u64 b, const IssueO
     }
 }
 
+// A lane's part of one stage of A.
+using Fragments = i32[BLOCKS_IN_WARPGROUP][SLICES][4];
+
+template <class FloatAccumulators>
+FN void multiply_fragments(FloatAccumulators& accumulators, Fragments& fragments, u64 b) {
+    UNROLL
+    for (int i = 0; i < BLOCKS_IN_WARPGROUP * SLICES; i++) {
+        pin(fragments[i / SLICES][i % SLICES]);
+    }
+    run_group<0>(accumulators, [&] {
+        UNROLL
+        for (int slice = 0; slice < SLICES; slice++) {
+            UNROLL
+            for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
+                wgmma<In>(accumulators[i], fragments[i][slice], b + slice * K_MAJOR_SLICE);
+            }
+        }
+    });
+}
+
 // TF32 with an M-major A, which each lane transposes as it picks its fragments out of the stage.
 template <class Tf32Accumulators>
 FN void multiply_from_registers(Tf32Accumulators& accumulators, const u8* a_stage, u64 b, int warp, int lane) {
@@ -121,7 +141,7 @@ FN void multiply_from_registers(Tf32Accumulators& accumulators, const u8* a_stag
     const bool later_first = lane >= WARP / 2;
     const int first_half = later_first;
     const int second_half = !later_first;
-    i32 fragments[BLOCKS_IN_WARPGROUP][SLICES][4];
+    Fragments fragments;
     UNROLL
     for (int i = 0; i < BLOCKS_IN_WARPGROUP * SLICES * 2; i++) {
         const int block = i / (2 * SLICES);
@@ -138,19 +158,26 @@ FN void multiply_from_registers(Tf32Accumulators& accumulators, const u8* a_stag
         fragments[block][slice][half] = later_first ? second : first;
         fragments[block][slice][half + 2] = later_first ? first : second;
     }
+    multiply_fragments(accumulators, fragments, b);
+}
+
+// A pointwise layer with a prologue, which applies to A on its way into registers.
+template <class HalfAccumulators>
+FN void multiply_after_prologue(HalfAccumulators& accumulators, const Prologue& prologue,
+                                const PrologueStorage& storage, const u8* a_stage, const u8* b_stage, int step,
+                                int warp, int lane) {
+    constexpr int SLICE_K = SLICE_BYTES / sizeof(In);
+    Fragments fragments;
     UNROLL
-    for (int i = 0; i < BLOCKS_IN_WARPGROUP * SLICES; i++) {
-        pin(fragments[i / SLICES][i % SLICES]);
-    }
-    run_group<0>(accumulators, [&] {
+    for (int slice = 0; slice < SLICES; slice++) {
         UNROLL
-        for (int slice = 0; slice < SLICES; slice++) {
-            UNROLL
-            for (int i = 0; i < BLOCKS_IN_WARPGROUP; i++) {
-                wgmma<f32>(accumulators[i], fragments[i][slice], b + slice * K_MAJOR_SLICE);
-            }
+        for (int block = 0; block < BLOCKS_IN_WARPGROUP; block++) {
+            const u8* const rows = a_stage + block * BLOCK_BYTES + warp % WARPGROUP_WARPS * FRAGMENT_M * ROW_BYTES;
+            storage.load_fragment(fragments[block][slice], prologue, rows, slice, step * TILE_K + slice * SLICE_K,
+                                  lane);
         }
-    });
+    }
+    multiply_fragments(accumulators, fragments, matrix_descriptor(shared_address(b_stage)));
 }
 
 // Adds one stage's product. `a_stage` points at this warpgroup's first row.

@@ -1,7 +1,7 @@
 // What the producers and the consumers of igemm_sm90.cu share: its parameters, and the pipeline's stages between them.
 // That file explains the settings.
 #pragma once
-#include "sm90_store.cuh"
+#include "sm90_prologue.cuh"
 
 constexpr int MOST_PARTS = 3;
 
@@ -15,6 +15,7 @@ struct Params {
     // A and B for producer warps to read themselves. Their digits are pixels, and their columns are channels.
     Operand<const In> a_tensor;
     Operand<const In> b_tensor;
+    Prologue prologue;
     int lower[3];  // The input's coordinates at the first filter position.
 };
 
@@ -28,7 +29,8 @@ constexpr bool TMA_LOADS_B = LOAD_MODE != COPIED || KIND != WEIGHTS;
 constexpr bool CHANNELS_FIRST_STAGES = LOAD_MODE == PLANES || LOAD_MODE == COPIED;
 constexpr bool A_M_MAJOR = (KIND == WEIGHTS) != CHANNELS_FIRST_STAGES;
 constexpr bool B_N_MAJOR = is_half<In> && (KIND == DATA || (KIND == WEIGHTS && !CHANNELS_FIRST_STAGES));
-constexpr bool A_IN_REGISTERS = A_M_MAJOR && !is_half<In>;
+constexpr bool A_IN_REGISTERS = (A_M_MAJOR && !is_half<In>) || HAS_PROLOGUE;
+static_assert(!HAS_PROLOGUE || LOAD_MODE == MATRIX, "a prologue must not meet padding");
 
 constexpr int M_BLOCKS = TILE_M / BLOCK;
 constexpr int N_BLOCKS = TILE_N / BLOCK;
@@ -46,6 +48,7 @@ struct Shared {
     u8 a[A_STAGES][PARTS][A_BYTES];
     u8 b[STAGES][PARTS][B_BYTES];
     EpilogueStorage epilogue;
+    PrologueStorage prologue;
     Pipeline<STAGES> pipeline;
     Pipeline<A_STAGES> transposed;  // This guards the stages of a transposed A.
     Barrier ping_pong[2];

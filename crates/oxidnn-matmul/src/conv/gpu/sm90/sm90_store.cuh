@@ -9,7 +9,7 @@
 //   BY_COLUMNS   transposed (channels-first outputs, and weight gradients). The warpgroup pools its strips for this, so
 //                that here too 128 bytes go out together.
 //
-// Settings, besides those of igemm.cuh
+// Settings, besides those of igemm.cuh and totals.cuh
 //   STORE_MODE   One of those, or GENERAL. A run whose beta is not zero takes the general path in every mode.
 //   STORE_RUN    For BY_ROWS and BY_COLUMNS, the neighbours that are stored in one access.
 //   MMA_N        The columns of accumulators in a tile.
@@ -18,7 +18,7 @@
 //   PING_PONG    Whether two consumer warpgroups take alternate tiles, rather than all cooperating on each.
 #pragma once
 #include "fragments.cuh"
-#include "sm90_strip.cuh"
+#include "sm90_totals.cuh"
 
 enum StoreMode { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
 constexpr bool STORES_ROUNDED = STORE_MODE != GENERAL && STORE_MODE != DIRECT;
@@ -34,6 +34,8 @@ static_assert(STORE_MODE != DIRECT || sizeof(Out) == 4, "only 32-bit fragments f
 static_assert(!STORES_ROUNDED || is_half<Out> || (STORE_MODE == BY_ROWS && STORE_RUN == CHUNK_BYTES),
               "stmatrix shuffles the bytes of a chunk, which only BY_ROWS undoes");
 static_assert(STORE_MODE == BY_ROWS || STORE_MODE == BY_COLUMNS || STORE_RUN == 1, "no other mode stores runs");
+
+static_assert(!HAS_TOTALS || STORE_MODE == BY_TMA || STORE_MODE == BY_ROWS, "totals are read from a strip's rows");
 
 // Each consumer warpgroup takes whole blocks of 64 rows.
 constexpr int CONSUMER_WARPS = (TILE_M == 3 * BLOCK ? 3 : 2) * WARPGROUP_WARPS;
@@ -65,9 +67,11 @@ constexpr bool HAS_COEFFICIENTS = STORE_MODE != GENERAL && (present<Scale> || pr
 constexpr int COEFFICIENT_PAIRS = GATED ? TILE_N : TILE_N / 2;
 
 // The first ids of the named barriers: for each warpgroup's pooled strips, each tile's coefficients, and each one's turn.
+// The last is for all consumers.
 constexpr int STRIP_BARRIERS = 1;
 constexpr int COEFFICIENT_BARRIERS = 4;
 constexpr int TURN_BARRIERS = 6;
+constexpr int CONSUMERS_BARRIER = 8;
 
 // shared_memory.rs mirrors its size. What a kernel does not use shrinks to one element.
 union EpilogueStorage {
@@ -90,6 +94,7 @@ struct TileStorer {
     const int lane;
     int buffer = 0;
     int first_loaded_column = -1;
+    ColumnTotals totals = {};
 
     // A lane's part of 16 rows.
     using Accumulators = Accumulator[MMA_N / 2];
@@ -188,13 +193,37 @@ struct TileStorer {
         for (int column = 0; column < TILE_N; column += STRIP_N) {
             auto& staged = storage.general[SPLIT_K ? 0 : warp];
             store_strip(gemm, epilogue, work, &accumulators[column / 2], row, column, staged, lane);
+            if constexpr (HAS_TOTALS) {
+                add_totals_from_output(work, row, column);
+            }
         }
     }
 
-    // A block must not exit while TMA still reads its shared memory.
-    FN void drain() const {
+    // It has a bit for each of the 16 rows from `row` on that is in the output.
+    FN u32 valid_rows(const WorkTile& work, int row) const {
+        return lanes_where(lane < FRAGMENT_M && work.out_row(gemm, epilogue, row + lane).valid);
+    }
+
+    // The general path leaves no rounded strip behind, so the warp reads back what it has just stored.
+    FN void add_totals_from_output(const WorkTile& work, int row, int column) {
+        const Offset my_start = row_start(work, row + lane % FRAGMENT_M);
+        const int my_column = smaller(work.n + column + 2 * lane, gemm.n - 2);
+        sync_warp();
+        totals.add_strip(column / STRIP_N, valid_rows(work, row), [&](int r) {
+            const Offset start = shuffle(my_start, r);
+            return start == NO_ROW ? 0 : *reinterpret_cast<const volatile u32*>(epilogue.out.at(start, my_column));
+        });
+    }
+
+    // Follows the last tile. A block must not exit while TMA still reads its shared memory.
+    FN void finish() const {
         if (STORE_MODE == BY_TMA && lane == 0) {
             wait_for_store_reads<0>();
+        }
+        if constexpr (HAS_TOTALS) {
+            static_assert(!HAS_TOTALS || sizeof(Totals[CONSUMER_WARPS][TILE_N]) <= sizeof(storage),
+                          "no room for totals");
+            totals.store<CONSUMER_WARPS>(gemm, reinterpret_cast<Totals*>(&storage), CONSUMERS_BARRIER, warp, lane);
         }
     }
 
@@ -284,6 +313,7 @@ struct TileStorer {
         }
 
         const f32 row_scales[2] = {row_scale(rows[0]), row_scale(rows[1])};
+        const u32 rows_in_totals = HAS_TOTALS ? valid_rows(work, row) : 0;
 
         UNROLL
         for (int column = 0; column < COMPUTED_N; column += STRIP_N) {
@@ -324,6 +354,11 @@ struct TileStorer {
             } else if constexpr (STORE_MODE == BY_COLUMNS) {
                 sync_threads(STRIP_BARRIERS + warp / WARPGROUP_WARPS, WARPGROUP_THREADS);
                 copy_columns(strip, starts, first, columns_left);
+            }
+            if constexpr (HAS_TOTALS) {
+                totals.add_strip(column / STRIP_N, rows_in_totals, [&](int r) {
+                    return *reinterpret_cast<const u32*>(strip + swizzled(r, lane / QUAD) + lane % QUAD * sizeof(u32));
+                });
             }
         }
     }

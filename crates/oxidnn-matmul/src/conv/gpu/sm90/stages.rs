@@ -52,7 +52,7 @@ impl Stages {
 
         let warpgroups = warpgroups::producer_warpgroups(mode) + warpgroups::consumer_warpgroups(tile);
         let is_a_m_major = is_weights != (mode == LoadMode::Planes);
-        let a_in_registers = is_a_m_major && !wgmma_can_transpose(problem);
+        let a_in_registers = (is_a_m_major && !wgmma_can_transpose(problem)) || problem.extras.has_prologue();
         // A full block has no registers left for A beside the widest accumulators.
         if warpgroups > MOST_WARPGROUPS || (warpgroups == MOST_WARPGROUPS && a_in_registers && mma_n > 2 * BLOCK) {
             return None;
@@ -68,7 +68,7 @@ impl Stages {
         }
 
         let a_count = |count: usize| transposed_stages.unwrap_or(1 + (count - 1).div_ceil(steps_per_a_load));
-        let fixed_bytes = epilogue_bytes(tiling, schedule) + BARRIER_BYTES;
+        let fixed_bytes = epilogue_bytes(tiling, schedule) + problem.extras.shared_bytes(tiling) + BARRIER_BYTES;
         let bytes = |count| (a_count(count) * a_rows + count * b_rows) * ROW_BYTES + fixed_bytes;
         let most_within = |room| (2..=MOST_STAGES).rfind(|&count| bytes(count) <= room);
         let count = match (mode, most_within(gpu.shared_bytes - PRODUCER_L1_BYTES)) {

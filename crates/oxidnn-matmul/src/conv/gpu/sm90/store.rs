@@ -9,10 +9,12 @@ use super::warpgroups::Schedule;
 use crate::conv::correlation::{Correlation, Kind};
 use crate::conv::epilogue::PostTensor;
 use crate::conv::gpu::igemm::{self, Tiling};
+use crate::conv::gpu::totals;
 use crate::post_ops::{Entry, PostOp};
 
 static STRIP: SourceFile = source_file!("sm90_strip.cuh", igemm::FRAGMENTS, super::UNITS);
-pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", STRIP);
+static TOTALS: SourceFile = source_file!("sm90_totals.cuh", STRIP, totals::SOURCE);
+pub static SOURCE: SourceFile = source_file!("sm90_store.cuh", TOTALS);
 
 /// The rows of a tile that one warp stores at a time.
 pub const STRIP_M: usize = 16;
@@ -115,6 +117,7 @@ impl StoreMode {
             Self::Rows(run) => ("BY_ROWS", run),
             Self::Columns(run) => ("BY_COLUMNS", run),
         };
+        let kernel = problem.extras.totals.configure(kernel);
         kernel
             .number("MMA_N", mma_n)
             .flag("PING_PONG", schedule == Schedule::PingPong)

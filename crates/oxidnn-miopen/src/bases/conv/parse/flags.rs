@@ -40,6 +40,17 @@ pub const OURS: &[Flag] = &[
     float("alpha", ' ', "1", "Multiplies the result"),
     float("beta", ' ', "0", "Adds this multiple of the old output"),
     integer("packed_weights", ' ', "0", "1: as --prepack, for the data gradient too"),
+    text(
+        "input_scale",
+        ' ',
+        "",
+        "Multiplies x going forward: channel or LENGTH[,STRIDE]; then ,TYPE and ,alignN if need be",
+    ),
+    text("input_bias", ' ', "", "Is then added to x; likewise"),
+    text("input_activation", ' ', "identity", "Then applies to x: relu, silu and so on"),
+    float("input_activation_alpha", ' ', "", "Its first parameter"),
+    float("input_activation_beta", ' ', "", "Its second"),
+    float("input_activation_gamma", ' ', "", "Its third"),
     integer("only_bias_gradient", ' ', "0", "1: compute the bias gradient and no other pass"),
 ];
 

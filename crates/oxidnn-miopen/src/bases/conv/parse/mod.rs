@@ -12,6 +12,8 @@ use oxidnn_matmul::bias_gradient::BiasGradient;
 use oxidnn_matmul::conv::{ConvProblem, Pass};
 use oxidnn_matmul::conv_formats::ConvFormats;
 use oxidnn_matmul::post_ops::PostOps;
+use oxidnn_ops::engines::activation::Mode;
+use oxidnn_ops::prologue::{self, Prologue};
 
 use self::flags::{FILES, MIOPEN, OURS};
 use self::formats::formats;
@@ -54,6 +56,15 @@ pub const BASE: Base = Base {
     from_logger,
 };
 
+fn prologue(flags: &Flags, x: &TensorDesc) -> Result<Prologue> {
+    let vector = |flag: &str| {
+        let text = flags.text(flag).replacen("channel", &x.shape()[1].to_string(), 1);
+        (!text.is_empty()).then(|| flags.parse_tensor(flag, &text, x.dtype())).transpose()
+    };
+    let [scale, bias] = prologue::TENSORS.map(vector);
+    Ok(Prologue { vectors: [scale?, bias?], activation: flags.named("input_activation")?.unwrap_or(Mode::Identity) })
+}
+
 fn build(flags: &Flags) -> Result<Job> {
     let formats = formats(flags)?;
     if !(-1..=1).contains(&flags.integer("math_type")) {
@@ -79,7 +90,8 @@ fn build(flags: &Flags) -> Result<Job> {
         // The post-ops belong to the forward pass, unless they are listed for the data gradient alone.
         let has_post_ops = pass == Pass::Forward || (mask == pass_bit(Pass::BackwardData) && flags.given("post_ops"));
         let list = if has_post_ops { post_ops(flags, &layer.tensors()[pass.written()], 1)? } else { PostOps::NONE };
-        Ok(ConvProblem::new(layer, pass, list, packed)?)
+        let prologue = if pass == Pass::Forward { prologue(flags, &layer.tensors()[0])? } else { Prologue::NONE };
+        Ok(ConvProblem::new(layer, pass, list, packed)?.with_prologue(prologue)?)
     };
     let passes: Vec<_> = Pass::ALL.iter().copied().filter(|pass| mask & pass_bit(*pass) != 0).collect();
     for &pass in &passes {

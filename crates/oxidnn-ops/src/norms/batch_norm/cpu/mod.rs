@@ -76,7 +76,7 @@ struct Run<'a> {
     /// The scale, the bias, and their gradients.
     parameters: [Option<Floats>; 4],
     /// As [`BatchNorm::statistics_pairs`] lists them.
-    statistics: [[Option<Floats>; 2]; 3],
+    statistics: [[Option<Floats>; 2]; 4],
     epsilon: f64,
     momentum: f64,
 }
@@ -157,7 +157,10 @@ impl Run<'_> {
         let width = range.len();
         let count = problem.values() as f64;
         let &Self { parameters: [scale, bias, dscale, dbias], epsilon, momentum, .. } = self;
-        let [[mean, given_variance], [saved_mean, saved_inv_std], [next_mean, next_variance]] = self.statistics;
+        let [read @ [mean, given_variance], [saved_mean, saved_inv_std], [next_mean, next_variance], of_batch] =
+            self.statistics;
+        // Unless they are measured, these are the statistics that normalise.
+        let [used_mean, used_variance] = if of_batch[0].is_some() { of_batch } else { read };
         let get = |parameter: Option<Floats>, index| {
             let mut value = [0.0];
             // SAFETY: a parameter has a value for each feature.
@@ -175,7 +178,7 @@ impl Run<'_> {
             self.choose_centres(range.start, &mut features);
         } else {
             for (index, feature) in features.iter_mut().enumerate() {
-                feature.centre = get(mean, index) as f32;
+                feature.centre = get(used_mean, index) as f32;
             }
         }
         let moments = problem.measures().then(|| self.measure(&range, &features, epsilon));
@@ -183,8 +186,9 @@ impl Run<'_> {
             let old_mean = get(mean, index);
             // It is the inverse of the deviation if the statistics are in that form.
             let old_variance = get(given_variance, index);
-            let Moments { mean_offset, variance } =
-                moments.as_ref().map_or(Moments { mean_offset: 0.0, variance: old_variance }, |moments| moments[index]);
+            let Moments { mean_offset, variance } = moments
+                .as_ref()
+                .map_or(Moments { mean_offset: 0.0, variance: get(used_variance, index) }, |moments| moments[index]);
             let inv_std =
                 if problem.statistics().is_inverse() { old_variance } else { 1.0 / (variance + epsilon).sqrt() };
             let mean = f64::from(feature.centre) + mean_offset;

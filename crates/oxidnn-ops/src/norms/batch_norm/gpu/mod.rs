@@ -42,7 +42,8 @@ static RESIDENT: SourceFile = source_file!("resident.cu", PROGRESS);
 static CLEAR: SourceFile = source_file!("clear.cu");
 
 const STREAMED_THREADS: usize = 256;
-const STREAMED_BLOCKS_PER_SM: usize = 2;
+const STEPS_IN_FLIGHT: usize = 4;
+const MOST_WAVES: usize = 4;
 const RESIDENT_THREADS: usize = 512;
 const CLEAR_THREADS: usize = 256;
 /// Two f32 sums.
@@ -59,7 +60,7 @@ struct Parameter {
 struct Params {
     tensors: [Address; 5],
     affine: [Parameter; 4],
-    statistics: [[Parameter; 2]; 3],
+    statistics: [[Parameter; 2]; 4],
     partials: Address,
     flags: Address,
     wide_per_value: f64,
@@ -180,22 +181,40 @@ fn kernel(problem: &BatchNorm, grid: &Grid, file: &'static SourceFile, entry: &'
         .flag("MASKS_ONCE", masks_once(problem))
         .flag("LONG", problem.reductions() > 0 && grid.steps() > LONGEST_CHAIN)
         .text("ACTIVATION", problem.layer.activation.name())
+        .flag("STRIDED", grid.tiling.is_strided)
         .number("VECTOR", grid.tiling.vector)
 }
 
+/// The blocks on an SM, and the steps that a thread loads at a time. Short vectors need more of both to keep the memory busy,
+/// and leave the registers for that. Strided offsets into several tensors leave fewer.
+fn streaming(problem: &BatchNorm, tiling: &Tiling) -> (usize, usize) {
+    let inputs = problem.tensors()[..3].iter().flatten().count();
+    match tiling.vector {
+        _ if tiling.is_strided => (2, if inputs > 1 { 2 } else { STEPS_IN_FLIGHT }),
+        1 | 2 if inputs < 3 => (4, 2 * STEPS_IN_FLIGHT),
+        _ => (2, STEPS_IN_FLIGHT),
+    }
+}
+
 pub fn solve_portable(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
-    let blocks = STREAMED_BLOCKS_PER_SM * gpu.sms;
     let reductions = problem.reductions();
     let grids = Tiling::all(problem, STREAMED_THREADS).into_iter().flat_map(|tiling| {
         let whole = Grid::new(problem, tiling, STREAMED_THREADS);
-        std::iter::once(whole).chain(whole.spread(whole.tiles, blocks))
+        let blocks = streaming(problem, &tiling).0 * gpu.sms;
+        // Tiles that do not divide one wave evenly are better spread over several.
+        let waves = if whole.tiles > blocks / MOST_WAVES { 1..=MOST_WAVES } else { 1..=1 };
+        let mut grids = Vec::from_iter(waves.filter_map(|waves| whole.spread(whole.tiles, waves * blocks)));
+        grids.dedup_by_key(|grid| grid.parts);
+        std::iter::once(whole).chain(grids)
     });
     boxed(grids.map(|grid| {
         let staged = grid.parts > 1 && reductions > 0;
+        let (blocks_per_sm, in_flight) = streaming(problem, &grid.tiling);
         let kernel = kernel(problem, &grid, &STREAMED, "batch_norm_streamed", STREAMED_THREADS);
-        let kernel = kernel.number("BLOCKS_PER_SM", STREAMED_BLOCKS_PER_SM).starts_early();
-        let waves = (grid.tiles * grid.parts).div_ceil(blocks);
-        let latency = (STREAMED_SWEEP.once() + STREAMED_STEP.times(grid.steps())) * (waves * (reductions + 1));
+        let kernel = kernel.number("BLOCKS_PER_SM", blocks_per_sm).number("STEPS_IN_FLIGHT", in_flight).starts_early();
+        let waves = (grid.tiles * grid.parts).div_ceil(blocks_per_sm * gpu.sms);
+        let steps = (grid.steps() * STEPS_IN_FLIGHT).div_ceil(in_flight.max(STEPS_IN_FLIGHT));
+        let latency = (STREAMED_SWEEP.once() + STREAMED_STEP.times(steps)) * (waves * (reductions + 1));
         let traffic = grid.traffic(problem, 0.3 * gpu.l2_bytes as f64) + STREAMED_BYTE.times(problem.work().bytes);
         let reducing = (STREAMED_REDUCTION.once() + grid.gathering()) * if staged { reductions } else { 0 };
         let cost = Cost::longest([START.once() + traffic, latency]) + reducing;
@@ -219,7 +238,7 @@ pub fn solve_resident(problem: &BatchNorm, gpu: &GpuInfo) -> Solutions {
     )?;
     let tilings = Tiling::all(problem, RESIDENT_THREADS);
     Decline::require(
-        tilings[0].vector > 1,
+        tilings[0].vector * layer.x.dtype().size() == VECTOR_BYTES,
         "tensors that all have one layout, in aligned runs of 16 bytes",
         format_args!(
             "x of shape {} with strides {}, and y with strides {}",

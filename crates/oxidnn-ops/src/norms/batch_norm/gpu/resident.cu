@@ -16,7 +16,7 @@
 #include "async_copy.cuh"
 #include "progress.cuh"
 
-static_assert(!STRIDED, "the ring is filled by copies of 16 bytes");
+static_assert(VECTOR * sizeof(X) == 16, "the ring is filled by copies of 16 bytes");
 static_assert(SLOTS >= 2, "the ring needs a slot to fill while another is read");
 
 // A slot of the ring holds x, then the residual if there is one, and last dy going backward.

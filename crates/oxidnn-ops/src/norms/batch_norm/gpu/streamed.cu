@@ -2,12 +2,12 @@
 //
 // Launch   There is one if each tile has a single block, or if nothing is summed. Otherwise each sweep has its own.
 // Traffic  Each sweep reads its inputs, less what L2 still holds when it turns back. The outputs are written once.
+//
+// Settings, besides those of sweeps.cuh
+//   STEPS_IN_FLIGHT   The steps that a thread loads at a time.
 #include "sweeps.cuh"
 
 struct StreamedLoader {
-    // The steps that a thread loads at a time. Strided offsets into several tensors leave registers for fewer.
-    static constexpr int IN_FLIGHT = STRIDED && (BACKWARD || present<Residual>) ? 2 : 4;
-
     FN void start(const Share&, Stage, int) const {}
     FN void write(Stage, Y* to, const Floats& values) const { store(to, values); }
     FN bool wait_for_parts(i64, int) const { return false; }
@@ -18,10 +18,10 @@ struct StreamedLoader {
         const bool reads_dresidual = MASKS_ONCE && stage == WRITE;
         const auto step = [&](Row nth) { return index % 2 ? share.steps - 1 - nth : nth; };
         ROLLED
-        for (Row done = 0; done < share.steps; done += IN_FLIGHT) {
-            Step values[IN_FLIGHT];
+        for (Row done = 0; done < share.steps; done += STEPS_IN_FLIGHT) {
+            Step values[STEPS_IN_FLIGHT];
             UNROLL
-            for (int i = 0; i < IN_FLIGHT; i++) {
+            for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
                 const Row at = step(smaller<Row>(done + i, share.steps - 1));
                 values[i].x = load<X, VECTOR>(p.x + share.offset(IN, at));
                 if constexpr (present<Residual>) {
@@ -34,7 +34,7 @@ struct StreamedLoader {
                 }
             }
             UNROLL
-            for (int i = 0; i < IN_FLIGHT; i++) {
+            for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
                 if (done + i < share.steps) {
                     visit(step(done + i), values[i]);
                 }

@@ -21,16 +21,16 @@
 //   HAS_DRESIDUAL  Whether the residual's gradient is written.
 //   MASKS_ONCE     Whether the sweep that sums writes dresidual, and the last one reads that in place of dy and the
 //                  residual. Then 7 tensors move, rather than 8.
-//   VECTOR         16 bytes of x if all tensors have the same layout, and else 1, which allows any strides.
+//   STRIDED        Whether the tensors may have any strides, rather than one layout.
+//   VECTOR         A thread's columns: up to 16 bytes of x, or 1 if STRIDED.
 //   LONG           Whether a thread has so many steps that it must carry its sums after every LONGEST_CHAIN.
 #pragma once
 #include "activation.cuh"
 
-static_assert(VECTOR == 1 || VECTOR * sizeof(X) == 16, "a thread takes one element of x, or 16 bytes");
+static_assert(STRIDED ? VECTOR == 1 : VECTOR * sizeof(X) <= 16, "a thread takes up to 16 neighbouring bytes of x");
 static_assert(!present<Residual> || same<Residual, X>, "a residual must have the type of x");
 static_assert(!MASKS_ONCE || (BACKWARD && HAS_DRESIDUAL), "MASKS_ONCE reads dresidual back");
 
-constexpr bool STRIDED = VECTOR == 1;
 // The most features in a tile.
 constexpr int WIDEST = 256;
 // fp16 has no values large or small enough to need a `unit`.
@@ -101,6 +101,8 @@ struct Params {
     Parameter saved_inv_std;
     Parameter next_mean;
     Parameter next_variance;
+    Parameter batch_mean;  // If training is given these two, it measures nothing.
+    Parameter batch_variance;
     Sums* partials;  // [reduction][tile][part][feature]
     u32* flags;      // Those of progress.cuh.
     f64 wide_per_value;
@@ -328,6 +330,7 @@ FN int normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, in
     f32 bias = 0;
     f32 mean = 0;
     f32 spread = 1;
+    f32 variance = 1;
     Coefficients owned = {1};
     Coefficients of_column[VECTOR];
     if (is_owner) {
@@ -335,7 +338,9 @@ FN int normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, in
         bias = p.bias.get(feature);
         mean = p.mean.get(feature);
         spread = p.spread.get(feature);
-        owned.centre = p.measures ? centre_of(p, feature) : mean;
+        const bool is_given = !BACKWARD && p.batch_mean.data;
+        variance = is_given ? p.batch_variance.get(feature) : spread;
+        owned.centre = p.measures ? centre_of(p, feature) : is_given ? p.batch_mean.get(feature) : mean;
     }
     // The loader starts only here, or those few loads would queue behind all of its own.
     const Stage later_stage = BACKWARD && first_sweep == p.measures ? SUM : WRITE;
@@ -422,7 +427,7 @@ FN int normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, in
 
     // Measure the statistics, or take the given ones.
     Sums totals;
-    Moments moments = {0, spread};
+    Moments moments = {0, variance};
     if (p.measures) {
         const auto terms = [&](Row, const Step& values, Sums(&sums)[VECTOR]) {
             UNROLL
@@ -488,9 +493,9 @@ FN int normalise(const Params& p, Loader& loader, Scratch& scratch, i64 tile, in
         }
     }
 
-    // Write y, or dx.
+    // Write y, or dx. The kernel that measured given statistics has just written x, and left the end of it in L2.
     broadcast();
-    loader.sweep(share, WRITE, sweep, [&](Row step, const Step& values) {
+    loader.sweep(share, WRITE, p.batch_mean.data ? 1 : sweep, [&](Row step, const Step& values) {
         Floats out;
         Floats gradients;
         UNROLL

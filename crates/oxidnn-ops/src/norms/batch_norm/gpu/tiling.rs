@@ -12,7 +12,9 @@ type Axis = (usize, usize);
 
 #[derive(Clone, Copy)]
 pub struct Tiling {
-    /// A thread's columns. With 1, the kernel takes any strides and ignores the three below.
+    /// Whether the kernel takes any strides, and ignores those below.
+    pub is_strided: bool,
+    /// A thread's columns.
     pub vector: usize,
     pub feature_stride: usize,
     /// Rows are on two axes.
@@ -38,24 +40,34 @@ fn merged(desc: &TensorDesc, axes: &[usize]) -> Vec<Axis> {
 }
 
 impl Tiling {
-    /// The tilings worth trying for blocks of `threads`: by vectors if there are any, else the one that takes any strides.
+    /// The tilings worth trying for blocks of `threads`: by the longest vectors that fit, else the one for any strides.
     pub fn all(problem: &BatchNorm, threads: usize) -> Vec<Self> {
-        let tilings = Self::by_vectors(problem, threads);
-        if !tilings.is_empty() {
+        let longest = VECTOR_BYTES / problem.layer.x.dtype().size();
+        let mut by_vectors = (0..=longest.ilog2()).rev().map(|power| Self::by_vectors(problem, 1 << power, threads));
+        if let Some(tilings) = by_vectors.find(|tilings| !tilings.is_empty()) {
             return tilings;
         }
         let [features, values] = problem.walks(&problem.layer.x);
         let across = problem.values() == 1 || features.run_stride() < values.run_stride();
         let rows = problem.values();
         let width = if across { problem.features().next_power_of_two().min(32) } else { 1 };
-        vec![Self { vector: 1, feature_stride: 0, inner: (1, 0), outer_stride: 0, rows, width, span: 1 }]
+        vec![Self {
+            is_strided: true,
+            vector: 1,
+            feature_stride: 0,
+            inner: (1, 0),
+            outer_stride: 0,
+            rows,
+            width,
+            span: 1,
+        }]
     }
 
-    fn by_vectors(problem: &BatchNorm, threads: usize) -> Vec<Self> {
+    fn by_vectors(problem: &BatchNorm, vector: usize, threads: usize) -> Vec<Self> {
         let x = &problem.layer.x;
-        let vector = VECTOR_BYTES / x.dtype().size();
         let axes = |desc: &_| [&problem.feature_axes, &problem.value_axes].map(|axes| merged(desc, axes));
-        let has_layout_of_x = |(_, desc): &(_, TensorDesc)| desc.alignment() == VECTOR_BYTES && axes(desc) == axes(x);
+        let is_aligned = |desc: &TensorDesc| desc.alignment() >= (vector * desc.dtype().size()).min(VECTOR_BYTES);
+        let has_layout_of_x = |(_, desc): &(_, TensorDesc)| is_aligned(desc) && axes(desc) == axes(x);
         let [features, values] = axes(x);
         if !problem.tensors().iter().flatten().all(has_layout_of_x) || features.len() > 1 || values.len() > 2 {
             return Vec::new();
@@ -63,6 +75,7 @@ impl Tiling {
         let (features, feature_stride) = features.first().copied().unwrap_or((1, 0));
         let [inner, outer] = [0, 1].map(|axis| values.get(axis).copied().unwrap_or((1, 0)));
         let tiling = |inner: Axis, width, span| Self {
+            is_strided: false,
             vector,
             feature_stride,
             inner,

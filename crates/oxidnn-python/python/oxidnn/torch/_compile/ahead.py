@@ -7,21 +7,30 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import fx
 
 from .. import _settings
 from .._operand import Operand
-from .call import RUN, Call
+from .call import RUN, RUN_INTO, Call
 from .graph import Estimate, Like, operand, order_of, value
 
 _MOST_THREADS = 16
 
 
+def _outputs(node: fx.Node) -> list[torch.Tensor]:
+    if node.target is RUN:
+        return list(value(node))
+    place: Any = node.args[3:]
+    axis, start, end = place
+    return [value(node).narrow(axis, start, end - start)]
+
+
 def _operands(node: fx.Node, call: Call) -> tuple[Operand, ...]:
     """As they are likely to be. If Inductor lays one out otherwise, the first run plans for that."""
-    outputs = value(node)
+    outputs = _outputs(node)
     inputs = fx.node.map_arg(node.args[0], value)
     assert isinstance(inputs, list | tuple)
     given = (
@@ -37,13 +46,15 @@ def planning(graph: fx.Graph) -> Iterator[None]:
     seen = set()
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
         # Tuning needs a quiet device.
-        for node in () if _settings.is_benchmarking() else graph.find_nodes(op="call_function", target=RUN):
+        for node in () if _settings.is_benchmarking() else graph.nodes:
+            if node.target not in (RUN, RUN_INTO) or not _gains(_outputs(node)[0].device):
+                continue
             text = str(node.args[2])
             call = Call.parse(text)
             operands = _operands(node, call)
-            if (text, operands) not in seen and _gains(value(node)[0].device):
+            if (text, operands) not in seen:
                 seen.add((text, operands))
-                pool.submit(call.describe, Estimate(value(node)), *operands)
+                pool.submit(call.describe, Estimate(_outputs(node)), *operands)
         yield
 
 

@@ -34,6 +34,7 @@ _GRADIENTS = {
     for kind in _KINDS
 }
 OPS = (aten._softmax.default,)
+_HEADS = ("query", "key", "value")
 _TOKENS_FIRST = (0, 2, 1, 3)
 
 
@@ -53,9 +54,16 @@ def _like(x: Tensor, order: Order | None = None) -> Like:
     return Like(x.shape, x.dtype, order or order_of(x))
 
 
+def _uncopied(x: Node) -> Node:
+    """Models often make their heads contiguous first, which the kernels do not need."""
+    source: Any = x.args[0] if x.target is aten.clone.default else x
+    strides = operand(value(source)).strides
+    return source if strides[-1] == 1 and all(it % 8 == 0 for it in strides[:-1]) else x
+
+
 def _fused(editor: Editor, node: Node) -> None:
     given = arguments(node)
-    q, k, v = given["query"], given["key"], given["value"]
+    q, k, v = (_uncopied(given[name]) if editor.may_join(given[name], node) else given[name] for name in _HEADS)
     bias = given.get("attn_mask") or given.get("attn_bias")
     y, lse = item(node, 0), item(node, 1)
     gradients = {reader for result in node.users if result is not y for reader in result.users}

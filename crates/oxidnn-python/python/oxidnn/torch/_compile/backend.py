@@ -18,12 +18,15 @@ from . import (
     activations,
     ahead,
     attention,
+    concatenation,
     inductor,
     layouts,
     lowering,  # noqa: F401 (it registers our ops with Inductor)
     norms,
     pooling,
     products,
+    prologue,
+    totals,
 )
 from .decompose import decompose
 from .graph import Editor, value
@@ -41,6 +44,9 @@ def _before_inductor(editor: Editor) -> None:
     pooling.rewrite(editor)
     products.rewrite(editor)
     norms.rewrite_of_tokens(editor)
+    prologue.rewrite(editor)
+    totals.rewrite(editor)
+    concatenation.rewrite(editor)
     decompose(editor, _KEPT_WHOLE)
 
 

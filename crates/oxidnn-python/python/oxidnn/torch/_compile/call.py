@@ -2,17 +2,16 @@
 
 import ast
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ... import _native
-from ..._request import Scalars, request
+from ..._request import Scalars
 from .. import _settings
 from .._kernels import Function, standalone
-from .._operand import Operand, Order, channels_last, row_major
+from .._operand import Order, channels_last, row_major
 from .._ops.products import allows_tf32
 from .._script import FLOATS, Results, Script
 from .inductor import hint
@@ -53,12 +52,6 @@ class Call(NamedTuple):
         call = Call(*ast.literal_eval(text))
         return call._replace(outputs=tuple(Output(*output) for output in call.outputs))
 
-    def check(self, tensors: Mapping[str, Operand]) -> None:
-        """Raises `ArgumentError` unless the library takes it. Nothing is planned."""
-        described = [(name, TYPE_NAMES[it.dtype], it.shape, it.strides, 0) for name, it in tensors.items()]
-        settings = {**self.settings, "defaults": self.scalars}
-        _native.Plan.output_shape(request(self.op, described, settings), self.outputs[0].name)
-
     def describe(self, script: Script, *arguments: Any) -> Results:
         """The arguments are the inputs, the outputs, and for frozen weights a `PackedWeights`."""
         names = (*self.inputs, *(output.name for output in self.outputs))
@@ -81,7 +74,7 @@ class Call(NamedTuple):
         return [
             torch.empty_permuted(
                 [next(lengths) for _ in range(output.rank)],
-                tuple(_image_order(first_input) if output.order is None else output.order),
+                tuple(image_order(first_input) if output.order is None else output.order),
                 dtype=_TYPES[output.dtype],
                 device=first_input.device,
             )
@@ -89,7 +82,7 @@ class Call(NamedTuple):
         ]
 
 
-def _image_order(x: Tensor) -> Order:
+def image_order(x: Tensor) -> Order:
     has_channels_last = hint(x.stride(1)) == 1 and hint(x.shape[1]) > 1
     return (channels_last if has_channels_last else row_major)(x.dim())
 
@@ -116,6 +109,22 @@ def _allocate_in_order(x: Tensor, order: Sequence[int]) -> Tensor:
     return torch.empty_permuted(x.shape, tuple(order), dtype=x.dtype, device=x.device)
 
 
+def _room(beside: Tensor, sizes: Sequence[int], order: Sequence[int], dtype: torch.dtype, _name: str) -> Tensor:
+    return torch.empty_permuted(sizes, tuple(order), dtype=dtype, device=beside.device)
+
+
+def _put(whole: Tensor, part: Tensor, axis: int, start: int) -> Tensor:
+    result = whole.clone()
+    result.narrow(axis, start, part.shape[axis]).copy_(part)
+    return result
+
+
+def _run_into(inputs: Sequence[Tensor], whole: Tensor, text: str, axis: int, start: int, end: int) -> Tensor:
+    result = whole.clone()
+    kernel(text)(*inputs, result.narrow(axis, start, end - start))
+    return result
+
+
 def _define(name: str, schema: str, real: Function, fake: Function) -> Any:
     torch.library.define(f"oxidnn::{name}", schema, tags=(torch.Tag.flexible_layout,))
     torch.library.impl(f"oxidnn::{name}", "CompositeExplicitAutograd", real)
@@ -130,4 +139,18 @@ IN_ORDER = _define(
     "(Tensor x, int[] order) -> Tensor",
     lambda x, order: _allocate_in_order(x, order).copy_(x),
     _allocate_in_order,
+)
+# An empty tensor for the next two to fill. Its name keeps it from being taken for another of the same shape.
+ROOM = _define(
+    "room", "(Tensor beside, SymInt[] sizes, int[] order, ScalarType dtype, str name) -> Tensor", _room, _room
+)
+# `whole` with a slice of it replaced, by a tensor or by a call's output. In generated code, they write in place.
+PUT = _define(
+    "put", "(Tensor whole, Tensor part, int axis, int start) -> Tensor", _put, lambda whole, *_: torch.empty_like(whole)
+)
+RUN_INTO = _define(
+    "run_into",
+    "(Tensor[] inputs, Tensor whole, str call, int axis, int start, int end) -> Tensor",
+    _run_into,
+    lambda _, whole, *__: torch.empty_like(whole),
 )

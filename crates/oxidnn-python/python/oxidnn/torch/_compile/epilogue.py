@@ -6,7 +6,6 @@ since a linear layer's product is a matrix and what follows it seldom is.
 
 import itertools
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,8 +17,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._errors import ArgumentError
-from .._script import FLOATS
 from .activations import Activation, activation_of, gradient_of
+from .coefficients import ARITHMETIC, Channels, fold_numbers, is_by_channel, is_float_beside, padded, scaling
 from .graph import (
     CAST,
     RESHAPES,
@@ -35,22 +34,6 @@ from .graph import (
     value,
 )
 from .inductor import aten
-
-# Zeros, infinities and numbers near them would not survive being folded with others.
-_SMALLEST_NUMBER = 1e-10
-_ARITHMETIC = {
-    getattr(getattr(aten, name), overload): name
-    for name in ("add", "sub", "mul", "div")
-    for overload in ("Tensor", "Scalar")
-}
-
-# Each as an op that commutes, and what must first be done to its second operand.
-_COMMUTING = {
-    "add": ("add", None),
-    "sub": ("add", aten.neg.default),
-    "mul": ("mul", None),
-    "div": ("mul", aten.reciprocal.default),
-}
 
 
 @dataclass(frozen=True)
@@ -88,7 +71,7 @@ class Position:
 
     def unviewed(self, editor: Editor, x: Node) -> Node:
         """The reverse. `x` may be broadcast if the views only permute."""
-        x = editor.reshaped(x, _padded(value(x).shape, value(self.node).dim()))
+        x = editor.reshaped(x, padded(value(x).shape, value(self.node).dim()))
         for view in reversed(self.views):
             if view.target in RESHAPES:
                 x = editor.reshaped(x, value(view.args[0]).shape)
@@ -98,14 +81,10 @@ class Position:
         return x
 
 
-def _padded(shape: Sequence[Any], rank: int) -> list[Any]:
-    return [*[1] * (rank - len(shape)), *shape]
-
-
 class Step(NamedTuple):
     """One op after a product."""
 
-    # That of an op in `_ARITHMETIC`, or activation, gradient, gate, save or cast. A factor of 1 counts as a cast.
+    # That of an op in `ARITHMETIC`, or activation, gradient, gate, save or cast. A factor of 1 counts as a cast.
     kind: str
     # Of its result.
     position: Position
@@ -126,22 +105,13 @@ class _PostOp(NamedTuple):
     alpha: float | None = None
 
 
-def _fold_numbers(start: float, steps: Sequence[Step]) -> float:
-    for step in steps:
-        start = getattr(operator, "truediv" if step.kind == "div" else step.kind)(start, step.operand)
-    return start
-
-
 def _extent(at: Position, operand: Any) -> str | None:
-    if is_number(operand):
-        return "channel" if _SMALLEST_NUMBER < abs(operand) < 1 / _SMALLEST_NUMBER else None
-    x, full = value(operand), value(at.node)
-    if not isinstance(x, Tensor) or x.dtype not in FLOATS or x.device != full.device:
-        return None
-    shape = _padded(x.shape, full.dim())
-    if all(axis == at.channel_axis or is_same(length, 1) for axis, length in enumerate(shape)):
+    full = value(at.node)
+    if is_by_channel(operand, full, at.channel_axis):
         return "channel"
-    if is_same(shape, full.shape):
+    if not is_float_beside(operand, full):
+        return None
+    if is_same(padded(value(operand).shape, full.dim()), full.shape):
         return "full"
     return None if at.has_reshapes else "broadcast"
 
@@ -171,7 +141,7 @@ def _step(at: Position, user: Node) -> Step | None:
     if activation := activation_of(user):
         return Step("activation", after, activation=activation)
     gradient = gradient_of(user)
-    kind = "gradient" if gradient else _ARITHMETIC.get(user.target)
+    kind = "gradient" if gradient else ARITHMETIC.get(user.target)
     if kind is None or arguments(user).get("alpha", 1) != 1:
         return None
     first, other = user.args[:2]
@@ -261,8 +231,8 @@ class Fusion:
     def _post_ops(self, steps: Sequence[Step]) -> list[_PostOp]:
         post_ops: list[_PostOp] = []
         computing = (step for step in steps if step.kind != "cast")
-        for is_by_channel, run in itertools.groupby(computing, lambda step: step.extent == "channel"):
-            if is_by_channel:
+        for is_affine, run in itertools.groupby(computing, lambda step: step.extent == "channel"):
+            if is_affine:
                 post_ops += self._by_channel(list(run), is_first=not post_ops)
                 continue
             for step in run:
@@ -283,61 +253,14 @@ class Fusion:
         return _PostOp(name, like, partial(step.position.unviewed, x=step.operand), is_full)
 
     def _by_channel(self, steps: Sequence[Step], is_first: bool) -> list[_PostOp]:
-        """Any run of them, such as an inference norm, is one scale and one bias. Freezing works those out once."""
-        are_vectors = all(it.kind in ("add", "mul") and isinstance(it.operand, Node) for it in steps)
-        if are_vectors and len(steps) <= (1 if self._are_frozen(steps) else 2):
-            # These need no kernel to prepare them.
-            return [
-                _PostOp(
-                    "bias" if it.kind == "add" else "scale",
-                    Like([self._channels], value(it.operand).dtype),
-                    partial(self._vector, operand=it.operand),
-                    is_frozen=self._are_frozen([it]),
-                )
-                for it in steps
-            ]
-        like = Like([self._channels], torch.float32)
-        scaling = [it for it in steps if it.kind in ("mul", "div")]
-        shifting = list(itertools.dropwhile(lambda it: it.kind in ("mul", "div"), steps))
-        post_ops = []
-        if scaling and is_first and all(is_number(it.operand) for it in scaling):
-            post_ops.append(_PostOp("scale", alpha=_fold_numbers(1.0, scaling)))
-        elif scaling:
-            make = partial(self._folded, start=1.0, steps=scaling)
-            post_ops.append(_PostOp("scale", like, make, is_frozen=self._are_frozen(scaling)))
-        if shifting:
-            post_ops.append(_PostOp("bias", like, partial(self._folded, start=0.0, steps=shifting)))
+        """Any run of them, such as an inference norm, is one scale and one bias."""
+        channels = Channels(self._channels, value(self._product.start.node).device)
+        found = channels.as_given(self._editor, steps) or channels.folded(self._editor, steps)
+        post_ops = [_PostOp(it.name, it.like, it.make, is_frozen=it.is_frozen) for it in found]
+        factors = scaling(steps)
+        if factors and is_first and all(is_number(it.operand) for it in factors):
+            post_ops[0] = _PostOp("scale", alpha=fold_numbers(1.0, factors))
         return post_ops
-
-    def _are_frozen(self, steps: Sequence[Step]) -> bool:
-        return all(is_number(it.operand) or it.operand in self._editor.frozen for it in steps)
-
-    def _vector(self, editor: Editor, operand: Node) -> Node:
-        vector = editor.reshaped(operand, [value(operand).numel()])
-        if is_same(value(vector).shape, [self._channels]):
-            return vector
-        return editor.add(aten.expand.default, vector, [editor.size(self._channels)])
-
-    def _folded(self, editor: Editor, start: float, steps: Sequence[Step]) -> Node:
-        """What the steps make of a constant."""
-        numbers = list(itertools.takewhile(lambda it: is_number(it.operand), steps))
-        result: Any = _fold_numbers(start, numbers)
-        if len(numbers) == len(steps):
-            device = value(self._product.start.node).device
-            return editor.add(
-                aten.full.default, [editor.size(self._channels)], result, dtype=torch.float32, device=device
-            )
-        for step in steps[len(numbers) :]:
-            kind, operand = step.kind, step.operand
-            if isinstance(operand, Node):
-                operand = editor.cast(self._vector(editor, operand), torch.float32)
-            if is_number(result):
-                # A number cannot come first, and freezing would not fold a tensor that is filled with it.
-                kind, inverse = _COMMUTING[kind]
-                result, operand = editor.add(inverse, operand) if inverse else operand, result
-            result = editor.add(getattr(aten, kind).Tensor, result, operand)
-        folded: Node = result
-        return folded
 
     def _request(self, post_ops: Sequence[_PostOp], editor: Editor | None) -> Request:
         """With an editor, it adds the post-ops' tensors to the graph."""

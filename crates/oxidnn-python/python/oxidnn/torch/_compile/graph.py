@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, fx
 from torch.fx import Node
 
+from ... import _native
 from ..._errors import ArgumentError
-from ..._plans import plan_for
-from ..._request import Scalars
+from ..._plans import estimate_us, plan_for
+from ..._request import Described, Scalars, request
 from .. import _settings
 from .._kernels import DEVICES
 from .._operand import Operand, Order, packed_strides, row_major
 from .._script import FEW_ELEMENTS, FLOATS, LeftToPyTorch, Policy, Script
 from . import inductor
-from .call import RUN, TYPE_NAMES, Call, Output
+from .call import RUN, TYPE_NAMES, Call, Output, image_order
 from .inductor import aten, hint, prims
 from .notes import Note
 
@@ -126,14 +127,52 @@ class Request(NamedTuple):
         aligned = tuple(name for name in self.given if name in self.aligned)
         return Call(self.label, self.op, dict(self.settings), self.scalars, tuple(self.given), outputs, aligned)
 
-    def check(self) -> None:
-        """Raises `ArgumentError` unless the library takes it."""
-        tensors = {**self.given, **self.outputs}
-        operands = {name: it.operand if isinstance(it, Like) else operand(value(it)) for name, it in tensors.items()}
+    @staticmethod
+    def of(run: Node) -> "Request":
+        """That of a call which is in the graph."""
+        call = Call.parse(str(run.args[2]))
+        nodes: Any = run.args[0]
+        inputs = dict(zip(call.inputs, nodes, strict=True))
+        outputs = {it.name: Like(y.shape, y.dtype, it.order) for it, y in zip(call.outputs, value(run), strict=True)}
+        return Request(call.label, call.op, inputs, outputs, call.settings, call.scalars, call.aligned)
+
+    @property
+    def _first_input(self) -> Tensor:
+        first: Tensor = next(value(it) for it in self.given.values() if isinstance(it, Node))
+        return first
+
+    @property
+    def operands(self) -> dict[str, Operand]:
+        """As they are likely to be laid out. Inductor has the last word on the inputs that are not `aligned`."""
+        outputs = {
+            name: it._replace(order=it.order or image_order(self._first_input)) if len(it.shape) > 2 else it
+            for name, it in self.outputs.items()
+        }
+        first = next(iter(outputs.values()))
+
+        def laid_out(name: str, x: Node | Like) -> Operand:
+            if isinstance(x, Like):
+                return x.operand
+            is_aligned = name in self.aligned and value(x).dim() == len(first.shape)
+            return Like(value(x).shape, value(x).dtype, first.order).operand if is_aligned else operand(value(x))
+
+        return {name: laid_out(name, it) for name, it in {**self.given, **outputs}.items()}
+
+    def _described(self) -> tuple[Described, ...]:
+        operands = self.operands
         for name, it in operands.items():
             if it.dtype not in FLOATS and name != "indices":
                 raise ArgumentError(f"oxidnn computes in float32, float16 and bfloat16, got {it.dtype}")
-        self.call.check(operands)
+        return tuple((name, TYPE_NAMES[it.dtype], it.shape, it.strides, 0) for name, it in operands.items())
+
+    def check(self) -> None:
+        """Raises `ArgumentError` unless the library takes it. Nothing is planned."""
+        settings = {**self.settings, "defaults": self.scalars}
+        _native.Plan.output_shape(request(self.op, self._described(), settings), next(iter(self.outputs)))
+
+    def estimate_us(self) -> float:
+        device = _settings.device_name(self._first_input.device)
+        return estimate_us(self.op, device, self._described(), **self.settings)
 
 
 class Estimate(Script):
@@ -164,6 +203,11 @@ def _fault_of(device: torch.device) -> str | None:
     return None
 
 
+def _layers(nodes: Sequence[Node]) -> list[str]:
+    stacks = (node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") for node in nodes)
+    return list(dict.fromkeys(list(stack.values())[-1][0] if stack else "" for stack in stacks))
+
+
 class Editor:
     """One graph, while one pass changes it. It must be used under the graph's fake mode."""
 
@@ -173,6 +217,8 @@ class Editor:
         # For each node that has taken another's place, what PyTorch's own op would have given.
         self.replaced: dict[Node, Tensor] = {}
         self._template: Node | None = None
+        self._last_run: Node | None = None
+        self._note_of: dict[Node, Note] = {}
         # What freezing will work out once.
         self.frozen = set(graph.find_nodes(op="placeholder")[: inductor.frozen_inputs()])
         for node in graph.nodes:
@@ -210,9 +256,16 @@ class Editor:
                 raise LeftToPyTorch("a tensor is empty")
 
     def note(self, op: str, nodes: Sequence[Node], fused: Sequence[str] = (), reason: str | None = None) -> None:
-        stacks = (node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") for node in nodes)
-        layers = [list(stack.values())[-1][0] if stack else "" for stack in stacks]
-        self.notes.append(Note(op, is_backward(nodes[0]), list(dict.fromkeys(layers)), list(fused), reason))
+        """Without a reason, it tells of the call that was added last."""
+        self.notes.append(Note(op, is_backward(nodes[0]), _layers(nodes), list(fused), reason))
+        if reason is None and self._last_run:
+            self._note_of[self._last_run] = self.notes[-1]
+
+    def note_more(self, run: Node, fused: Sequence[str], nodes: Sequence[Node]) -> None:
+        """A call has taken in these nodes too."""
+        note = self._note_of[run]
+        note.fused.extend(fused)
+        note.layers.extend(it for it in _layers(nodes) if it not in note.layers)
 
     def may_join(self, first: Node, last: Node) -> bool:
         """Whether `first` may run as late as `last`: in the same pass and checkpoint, and with no mutation between."""
@@ -248,7 +301,24 @@ class Editor:
         """Adds a call of the library, and returns its outputs by name."""
         sizes = [self.size(length) for output in request.outputs.values() for length in output.shape]
         node = self.add(RUN, list(request.given.values()), sizes, str(request.call))
+        self._last_run = node
         return {name: self.add(operator.getitem, node, number) for number, name in enumerate(request.outputs)}
+
+    def amend(self, run: Node, request: Request, fused: Sequence[str], nodes: Sequence[Node] = ()) -> dict[str, Node]:
+        """Puts a call that also does the work of `nodes` in the place of one whose outputs it starts with."""
+        with self.before(run):
+            results = self.run(request)
+            old = [item(run, number) for number in range(len(value(run)))]
+            for node, new in zip(old, results.values(), strict=False):
+                if node in self.replaced:
+                    self.replaced[new] = self.replaced[node]
+                if node:
+                    node.replace_all_uses_with(new)
+        assert self._last_run is not None
+        self._note_of[self._last_run] = self._note_of.pop(run)
+        self.note_more(self._last_run, fused, nodes)
+        self.erase(*old)
+        return results
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if value(node).dtype == dtype else self.add(CAST, node, dtype)

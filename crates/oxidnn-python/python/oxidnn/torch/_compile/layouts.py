@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .call import IN_ORDER, RUN
+from .call import IN_ORDER, PUT, ROOM, RUN, RUN_INTO
 from .graph import CAST, RESHAPES, Editor, is_view, lies_alike, order_of, value
 from .inductor import OpOverload, aten, prims, unbacked_symbols
 
@@ -34,7 +34,7 @@ def _is_indifferent(node: Node) -> bool:
     if isinstance(value(node), Tensor) and unbacked_symbols(value(node)):
         # Working it out again would invent new symbols for the sizes that depend on data.
         return False
-    if target in (operator.getitem, RUN, IN_ORDER, CAST, *RESHAPES):
+    if target in (operator.getitem, RUN, RUN_INTO, ROOM, PUT, IN_ORDER, CAST, *RESHAPES):
         return True
     if not isinstance(target, OpOverload) or target._schema.is_mutable or target.namespace not in ("aten", "prims"):
         return False

@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from .._operand import Order
-from .call import IN_ORDER, RUN, Call
+from .call import IN_ORDER, PUT, ROOM, RUN, RUN_INTO, Call
 from .graph import is_view, item, order_of
 from .inductor import V, aten, ir, is_frozen, lowering
 
 _RUNNING_STATISTICS = ("running_mean", "running_variance")
 
 
-def _write_call(node: Any, wrapper: Any, outputs: str) -> None:
+def _write_call(node: Any, wrapper: Any, *outputs: str) -> None:
     # With CUDA graphs, the line may stand in a function of its own.
     root = wrapper
     while hasattr(root, "parent_wrapper"):
@@ -28,7 +28,7 @@ def _write_call(node: Any, wrapper: Any, outputs: str) -> None:
     name = f"oxidnn_{node.call.label}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
     root.add_import_once("import oxidnn.torch._compile.call")
     root.add_import_once(f"{name} = oxidnn.torch._compile.call.kernel({text!r})")
-    arguments = [*(it.codegen_reference() for it in node.inputs), outputs]
+    arguments = [*(it.codegen_reference() for it in node.inputs), *outputs]
     if node.packs_weights:
         # The loaded code owns them, as it does the frozen weights.
         arguments.append(f"{node.get_name()}_packed")
@@ -77,6 +77,26 @@ class _SeveralOutputs(ir.ExternKernel):  # type: ignore[misc]
         _write_call(self, wrapper, f"*{self.get_name()}")
 
 
+class _IntoSlice(ir.ExternKernel):  # type: ignore[misc]
+    """Its last input is its output, which is a slice of `whole`."""
+
+    def __init__(self, call: Call, packs_weights: bool, inputs: Sequence[Any], whole: Any) -> None:
+        nothing = ir.NoneLayout(device=whole.get_device())
+        super().__init__(None, nothing, self.unwrap_storage(inputs), python_kernel_name=f"oxidnn_{call.label}")
+        self.call = call
+        self.packs_weights = packs_weights
+        self.mutation_outputs = [ir.MutationOutput(nothing, it, self) for it in self.unwrap_storage([whole])]
+        self.name = V.graph.register_buffer(self)
+        V.graph.register_operation(self)
+
+    def should_allocate(self) -> bool:
+        return False
+
+    def codegen(self, wrapper: Any) -> None:
+        self.codegen_comment(wrapper)
+        _write_call(self, wrapper)
+
+
 def _packed_strides(shape: Sequence[Any], order: Order) -> list[Any]:
     strides: list[Any] = ir.FlexibleLayout.fill_ordered(shape, list(reversed(order)))
     return strides
@@ -122,28 +142,63 @@ def _updates_statistics(node: Node, call: Call, sources: dict[str, Node]) -> boo
     return True
 
 
+def _stored_inputs(call: Call, inputs: Sequence[Any], order: Order) -> list[Any]:
+    named = zip(call.inputs, inputs, strict=True)
+    return [_in_order(x, order) if name in call.aligned else _as_it_lies(x) for name, x in named]
+
+
+def _packs_weights(call: Call, sources: Sequence[Node]) -> bool:
+    """No GPU kernel reads weights in a form of its own."""
+    w = dict(zip(call.inputs, sources, strict=True)).get("w")
+    return w is not None and is_frozen(w) and w.meta["val"].device.type == "cpu"
+
+
 def _lower_run(inputs: Sequence[Any], _sizes: object, text: str) -> list[Any]:
     node = V.graph.current_node
     call = Call.parse(text)
     sources = dict(zip(call.inputs, node.args[0], strict=True))
     given = dict(zip(call.inputs, inputs, strict=True))
     examples = node.meta["val"]
-    order = order_of(examples[0])
-    stored = {name: _in_order(x, order) if name in call.aligned else _as_it_lies(x) for name, x in given.items()}
-    # No GPU kernel reads weights in a form of its own.
-    packs_weights = "w" in sources and is_frozen(sources["w"]) and examples[0].device.type == "cpu"
+    stored = _stored_inputs(call, inputs, order_of(examples[0]))
+    packs_weights = _packs_weights(call, node.args[0])
     layouts = [_layout(example) for example in examples]
     if len(layouts) == 1:
-        return [ir.TensorBox.create(_OneOutput(call, packs_weights, layouts[0], list(stored.values())))]
+        return [ir.TensorBox.create(_OneOutput(call, packs_weights, layouts[0], stored))]
 
     updated = [given[name] for name in _RUNNING_STATISTICS] if _updates_statistics(node, call, sources) else []
     # The new statistics come last.
     count = len(layouts) - len(updated)
     call = call._replace(outputs=call.outputs[:count])
-    kernel = _SeveralOutputs(call, packs_weights, layouts[:count], list(stored.values()), updated)
+    kernel = _SeveralOutputs(call, packs_weights, layouts[:count], stored, updated)
     return [*map(ir.TensorBox.create, kernel.outputs), *updated]
 
 
+def _lower_room(_beside: Any, sizes: Sequence[Any], order: Order, dtype: Any, _name: str) -> Any:
+    empty = lowering.lowerings[aten.empty_strided.default]
+    return empty(sizes, _packed_strides(sizes, order), dtype=dtype, device=V.graph.current_node.meta["val"].device)
+
+
+def _slice(whole: Any, axis: int, start: int, end: int) -> Any:
+    return lowering.lowerings[aten.slice.Tensor](whole, axis, start, end)
+
+
+def _lower_put(whole: Any, part: Any, axis: int, start: int) -> Any:
+    lowering.mutate_to(_slice(whole, axis, start, start + part.get_size()[axis]), part)
+    return whole
+
+
+def _lower_run_into(inputs: Sequence[Any], whole: Any, text: str, axis: int, start: int, end: int) -> Any:
+    node = V.graph.current_node
+    call = Call.parse(text)
+    stored = _stored_inputs(call, inputs, order_of(node.meta["val"]))
+    output = ir.ExternKernel.realize_input(_slice(whole, axis, start, end))
+    _IntoSlice(call, _packs_weights(call, node.args[0]), [*stored, output], whole)
+    return whole
+
+
+lowering.register_lowering(ROOM, type_promotion_kind=None)(_lower_room)
+lowering.register_lowering(PUT, type_promotion_kind=None)(_lower_put)
+lowering.register_lowering(RUN_INTO, type_promotion_kind=None)(_lower_run_into)
 lowering.register_lowering(RUN, type_promotion_kind=None)(_lower_run)
 lowering.register_lowering(IN_ORDER, type_promotion_kind=None)(_lower_in_order)
-lowering.add_needs_realized_inputs(RUN)
+lowering.add_needs_realized_inputs([RUN, RUN_INTO])

@@ -4,7 +4,8 @@ In inference a batch norm is a scale and a bias, which a product's epilogue or I
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -159,8 +160,8 @@ class _Norm:
         dx = item(self.backward, 0) if self.backward else None
         return _narrowed(self.editor, dx) if dx and self.absorbs_casts else dx
 
-    def apply(self, forward: Request, backward: Request | None, parameters: Sequence[str]) -> None:
-        """`parameters` name the outputs of `backward` that ATen's op has after dx."""
+    def apply(self, forward: Request, backward: Request | None, parameters: Sequence[str]) -> dict[str, Node]:
+        """`parameters` name the outputs of `backward` that ATen's op has after dx. It returns those of `forward`."""
         editor, tail = self.editor, self.tail
         forward.check()
         if backward:
@@ -169,7 +170,7 @@ class _Norm:
         fused = [*["residual"] * bool(tail.residual), *([tail.activation.mode] if tail.activation else [])]
         # Without a tail, the statistics' readers may come before y's.
         with editor.before(self.node if self.result is tail.nodes[0] else self.result, self.node):
-            results = editor.run(forward)
+            results = written = editor.run(forward)
             editor.note(self.label, [self.node, *tail.nodes], fused)
             for node, new in zip(old, results.values(), strict=True):
                 editor.replace(node, new)
@@ -187,6 +188,30 @@ class _Norm:
                         editor.replace(node, results[name])
             old += gradients.values()
         editor.erase(*old)
+        return written
+
+
+def _call_on(target: Any, others: Sequence[Any], named: Mapping[str, Any], editor: Editor, x: Node) -> Node:
+    return editor.add(target, x, *others, **named)
+
+
+def _work_out_again(editor: Editor, written: dict[str, Node], activate: Callable[[Editor, Node], Node] | None) -> None:
+    """A batch norm's x is saved anyway. If only pointwise ops read y going backward, y need not be saved too."""
+    y = written["y"]
+    readers = sorted(filter(is_backward, y.users))
+    if not readers or not all(it.target in (aten.mul.Tensor, CAST) for it in readers):
+        return
+    inputs: Any = Request.of(y.all_input_nodes[0]).inputs
+    terms = (written["saved_mean"], written["saved_inv_std"], inputs["scale"], inputs["bias"])
+    with editor.before(readers[0]):
+        again = editor.cast(inputs["x"], torch.float32)
+        for op, vector in zip((aten.sub, aten.mul, aten.mul, aten.add), terms, strict=True):
+            again = editor.add(
+                op.Tensor, again, editor.reshaped(vector, [value(vector).numel(), *[1] * (value(y).dim() - 2)])
+            )
+        again = editor.cast(activate(editor, again) if activate else again, value(y).dtype)
+    for reader in readers:
+        reader.replace_input_with(y, again)
 
 
 def _batch_norm(editor: Editor, node: Node) -> None:
@@ -210,7 +235,14 @@ def _batch_norm(editor: Editor, node: Node) -> None:
     if not norm.tail.gradient:
         del parameters["bias"]
     backward = norm.gradient("batch_norm.backward", parameters | saved, gradients)
-    norm.apply(forward._replace(scalars=(*forward.scalars, *scalars)), backward, list(gradients))
+    activation = norm.tail.nodes[-1]
+    # Applying the rewrite erases the node.
+    activate = (
+        partial(_call_on, activation.target, activation.args[1:], activation.kwargs) if norm.tail.activation else None
+    )
+    written = norm.apply(forward._replace(scalars=(*forward.scalars, *scalars)), backward, list(gradients))
+    if backward and not norm.tail.residual:
+        _work_out_again(editor, written, activate)
 
 
 def _line_norm(norm: _Norm, statistics_shape: Sequence[Any], **settings: Any) -> None:

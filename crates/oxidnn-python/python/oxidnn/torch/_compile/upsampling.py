@@ -11,12 +11,13 @@ import torch
 from torch import fx
 from torch.fx import Node
 
-from .._script import FLOATS
+from .._script import FEW_ELEMENTS, FLOATS
 from . import inductor
 from .graph import CAST, Editor, value
 from .inductor import aten, prims
 
 _GEOMETRY = {"groups": 1, "transposed": False, "stride": (1, 1), "dilation": (1, 1), "padding": (1, 1)}
+_TAPS = 16
 TRANSPOSED = {"transposed": True, "stride": (2, 2)}
 # PyTorch has already turned the upsampling into indexing, by what these make of a range.
 _INDEX_ARITHMETIC = (prims.iota.default, CAST, aten.add.Tensor, aten.mul.Tensor, aten.unsqueeze.default)
@@ -52,6 +53,9 @@ def source_of(x: Node, w: Node, settings: dict[str, Any]) -> Node | None:
     if not isinstance(by_axis, list | tuple) or [it is None for it in by_axis] != [True, True, False, False]:
         return None
     if inductor.has_symbols(value(source)) or value(source).dtype != dtype:
+        return None
+    # The new filter is kept beside the model's own, so it must be smaller than the image that it spares.
+    if value(w).numel() * _TAPS // 9 > max(value(doubled).numel(), FEW_ELEMENTS):
         return None
     with inductor.without_modes():
         try:

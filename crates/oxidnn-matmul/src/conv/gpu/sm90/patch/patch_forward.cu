@@ -152,5 +152,5 @@ KERNEL(patch_forward, Params, params) {
         }
         __syncthreads();
     }
-    storer.drain();
+    storer.finish();
 }
