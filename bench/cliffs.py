@@ -36,6 +36,7 @@ ROWS = (10, 49, 77, 128, 197, 384, 768, 1000, 1500, 4096, 32000, 50257)
 FEATURES = (96, 320, 384, 768, 1024, 1280, 3072, 4096, 11008)
 # Smaller inputs would time only the launch.
 ELEMENTS = {"cuda": range(1 << 17, 1 << 26), "cpu": range(1 << 14, 1 << 21)}
+LONG_CALL_US = 60
 MOST_PRODUCTS = {"cuda": 1 << 37, "cpu": 1 << 29}
 
 
@@ -196,9 +197,11 @@ def measure(call: Call, device: str) -> Iterator[dict[str, Any]]:
 def times_us(run: Callable[[], object], device: str) -> list[float]:
     if device == "cpu":
         return clock_us(run, [nullcontext, oxidnn.torch.enable], device, rounds=5, repeats=2)
-    theirs = time_us(run, calls=3)
+    # Starting a graph takes some microseconds, which short calls must share among many.
+    calls = 3 if time_us(run, calls=1, replays=2) > LONG_CALL_US else 20
+    theirs = time_us(run, calls)
     with oxidnn.torch.enable():
-        return [theirs, time_us(run, calls=3)]
+        return [theirs, time_us(run, calls)]
 
 
 def ratio(row: dict[str, Any]) -> float:
@@ -216,6 +219,7 @@ def main() -> None:
     if args.rows and args.rows.exists():
         parser.error(f"--rows must name a new file, but {args.rows} exists")
     torch.backends.cudnn.allow_tf32 = False
+    oxidnn.torch.compile_in_background(False)
 
     rows = [row for call in draw_calls(args.calls, args.seed, args.device) for row in measure(call, args.device)]
     if args.rows:

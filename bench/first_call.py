@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""What starting costs with an empty cache: one convolution, a new shape, a run, and all plans of a workload."""
+"""What starting costs with an empty cache: one convolution, a new shape, a run, a workload, and a PyTorch model."""
 
 import argparse
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -34,6 +35,7 @@ def main() -> None:
     seconds_with_empty_cache(built / "examples" / "first_call")
     seconds = seconds_with_empty_cache(built / "oxidnn", "warm", args.workload, quiet=True)
     print(f"all plans of {args.workload.stem}, from the start of the process: {seconds:.1f}s")
+    seconds_with_empty_cache(sys.executable, BENCH / "models.py", "--first-steps", "resnet50-train")
 
 
 if __name__ == "__main__":

@@ -167,6 +167,22 @@ def show_memory(name: str, case: Case, rounds: int) -> None:
     print(f"{name:24}   steps add {theirs:5.0f} {ours:5.0f} MiB to {base:.0f}", flush=True)
 
 
+def show_first_steps(name: str, case: Case, device: str) -> None:
+    """What the first step takes, and how long it is until oxidnn has all of its kernels."""
+    model, inputs = build(case, device)
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start, ends = time.perf_counter(), []
+    is_compiling = True
+    while is_compiling:
+        with oxidnn.torch.enable():
+            step(model, inputs)
+            is_compiling = any("being compiled" in (it.reason or "") for it in oxidnn.torch.report().calls)
+        wait()
+        ends.append(time.perf_counter() - start)
+    print(f"{name}: the first step took {ends[0]:.1f} s, and step {len(ends)} had all kernels after {ends[-1]:.1f} s")
+
+
 class CompiledSide:
     """One model under one back end. A process has one, and the methods run there."""
 
@@ -265,6 +281,7 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="with --compile, start every side with empty caches")
     parser.add_argument("--winograd", action="store_true", help="allow oxidnn Winograd's method, on the CPU")
     parser.add_argument("--memory", action="store_true", help="show each side's peak on the CPU, and time nothing")
+    parser.add_argument("--first-steps", action="store_true", help="time only the start of a model under enable()")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     on_gpu, on_cpu = (COMPILED_GPU_CASES, COMPILED_CPU_CASES) if args.compile else (GPU_CASES, CPU_CASES)
@@ -273,6 +290,7 @@ def main() -> None:
     if unknown := set(args.cases) - set(known):
         parser.error(f"{', '.join(sorted(unknown))}: the cases are {', '.join(known)}")
     oxidnn.torch.allow_winograd(args.winograd)
+    oxidnn.torch.compile_in_background(args.first_steps)
     where = torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     print(f"{where}; PyTorch {torch.__version__}; each pair of times is PyTorch's and then oxidnn's")
 
@@ -281,6 +299,10 @@ def main() -> None:
     if args.memory:
         for name, case in chosen.items():
             show_memory(name, case, args.rounds)
+        return
+    if args.first_steps:
+        for name, case in chosen.items():
+            show_first_steps(name, case, args.device)
         return
     if "call" in names:
         time_call(args.device, args.rounds)

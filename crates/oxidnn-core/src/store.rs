@@ -117,6 +117,11 @@ impl Store {
         (u128::from_le_bytes(*checksum) == xxh3_128(contents)).then(|| contents.to_vec())
     }
 
+    /// Whether a file has that name. Reading it may still be a miss.
+    pub fn has(&self, name: &str) -> bool {
+        self.folder.join(name).is_file()
+    }
+
     /// Every entry's name, sorted.
     pub fn names(&self) -> io::Result<Vec<String>> {
         let mut names = list(&self.folder)?;

@@ -58,7 +58,7 @@ mod _native {
     #[pymodule_export]
     use crate::cache::PlanCache;
     #[pymodule_export]
-    use crate::plan::{Device, Plan};
+    use crate::plan::{Device, MissingKernels, Plan};
     #[pymodule_export]
     use crate::torch::{Kernel, PackedWeights, Recipe, Scope, Untraced, attach};
 

@@ -67,6 +67,26 @@ impl Request {
     }
 }
 
+/// The kernels of a plan that are still to be compiled.
+#[pyclass(frozen, module = "oxidnn._native")]
+pub struct MissingKernels(oxidnn::Device, oxidnn::Solution);
+
+#[pymethods]
+impl MissingKernels {
+    /// Those of the untuned plan for a request, if it lacks any.
+    #[staticmethod]
+    fn of(py: Python, device: &Device, request: Request, workspace_limit: usize) -> Result<Option<Self>> {
+        let operation = request.operation()?;
+        let solution =
+            py.detach(|| operation.choose(&device.0, &PlanOptions::new().workspace_limit(workspace_limit)))?;
+        Ok(solution.needs_compiling(&device.0).then(|| Self(device.0.clone(), solution)))
+    }
+
+    fn compile(&self, py: Python) {
+        py.detach(|| self.1.compile(&self.0));
+    }
+}
+
 /// One pass of an op, ready to run on tensors like those that it was asked for with.
 #[pyclass(frozen, module = "oxidnn._native")]
 pub struct Plan {

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+import oxidnn.torch
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where oxidnn runs: cpu, cuda or cuda:N")
@@ -26,5 +28,6 @@ def gpu(device):
 @pytest.fixture(autouse=True)
 def repeatable():
     torch.manual_seed(0)
+    oxidnn.torch.compile_in_background(False)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield

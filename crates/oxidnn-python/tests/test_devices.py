@@ -2,6 +2,9 @@
 
 import contextlib
 import ctypes
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -40,6 +43,26 @@ class Relabelled:
         capsule = self.array.__dlpack__()
         (ctypes.c_int32 * 2).from_address(capsule_pointer(capsule, b"dltensor") + DEVICE_OFFSET)[:] = self.device
         return capsule
+
+
+def test_pytorch_runs_a_call_while_its_kernel_is_compiled(gpu, tmp_path):
+    program = """
+import sys, time, torch, oxidnn.torch
+x = torch.ones(4, 64, 32, 32, device=sys.argv[1], dtype=torch.float16)
+def is_taken(taps):
+    with oxidnn.torch.enable():
+        y = torch.nn.functional.conv2d(x, x.new_ones(64, 1, taps, taps), groups=64)
+        assert y.eq(taps * taps).all()
+        return oxidnn.torch.report().taken == 1
+assert [is_taken(taps) for taps in (2, 3, 4)] == [True, True, False]
+deadline = time.monotonic() + 120
+while not is_taken(4):
+    assert time.monotonic() < deadline
+torch.backends.cudnn.deterministic = True
+assert is_taken(5)
+"""
+    environment = os.environ | {"OXIDNN_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program, str(gpu)], env=environment, check=True)
 
 
 def results_beside_busy_multiprocessors(function):

@@ -34,6 +34,17 @@ impl Solution {
     pub fn estimate(&self) -> Duration {
         microseconds(self.0.estimate_us)
     }
+
+    /// Whether making its plan would wait for kernels that [`compile`](Self::compile) can make ahead of time.
+    pub fn needs_compiling(&self, device: &Device) -> bool {
+        oxidnn_core::gpu::has_missing_kernels(device.core(), self.0.solution().kernels())
+    }
+
+    /// Compiles its kernels into the cache folder, without touching the GPU. A host may do so on another thread, and run
+    /// something else meanwhile. Making the plan reports any failure.
+    pub fn compile(&self, device: &Device) {
+        oxidnn_core::gpu::compile_ahead(device.core(), self.0.solution().kernels());
+    }
 }
 
 impl fmt::Display for Solution {

@@ -25,6 +25,8 @@ pub(crate) struct Gpu {
     disk: Option<Store>,
     /// A cell for each kernel, so that threads which want the same one compile it once and others do not wait.
     functions: Mutex<HashMap<Identity, Arc<OnceLock<Result<Handle>>>>>,
+    /// Likewise for the kernels that are compiled ahead of being loaded.
+    compiled_ahead: Mutex<HashMap<Identity, Arc<Once>>>,
     /// Whether each family of matrix kernels that has been used passed its self-check.
     pub verdicts: Mutex<HashMap<String, bool>>,
     /// Guards the notice that a kernel has failed.
@@ -41,6 +43,7 @@ impl Gpu {
             id,
             disk,
             functions: Mutex::default(),
+            compiled_ahead: Mutex::default(),
             verdicts: Mutex::default(),
             fallback_notice: Once::new(),
         }
@@ -80,9 +83,25 @@ impl Gpu {
         at_most("blocks in a cluster", kernel.cluster_blocks(), gpu.cluster_blocks)
     }
 
+    fn name_on_disk(&self, kernel: &Kernel) -> String {
+        format!("{}-{:032x}", kernel.entry(), kernel.digest(self.backend.headers()))
+    }
+
+    /// The guard of compiling this kernel ahead of its use.
+    fn ahead(&self, kernel: &Kernel) -> Arc<Once> {
+        let mut all = self.compiled_ahead.lock().unwrap_or_else(PoisonError::into_inner);
+        all.entry(kernel.identity.clone()).or_insert_with(|| Arc::new(Once::new())).clone()
+    }
+
+    /// Whether compiling it ahead would spare its first use the wait.
+    fn is_missing(&self, kernel: &Kernel) -> bool {
+        let is_absent = |disk: &Store| !disk.has(&self.name_on_disk(kernel)) && !self.ahead(kernel).is_completed();
+        !self.is_loaded(kernel) && self.disk.as_ref().is_some_and(is_absent)
+    }
+
     fn load(&self, kernel: &Kernel) -> Result<Handle> {
         self.check_limits(kernel)?;
-        let name = format!("{}-{:032x}", kernel.entry(), kernel.digest(self.backend.headers()));
+        let name = self.name_on_disk(kernel);
         let stored = self.disk.as_ref().and_then(|disk| disk.read(&name));
         // An image from a compiler newer than this driver fails to load: that too is a miss.
         // SAFETY: the image's checksum holds, and its name is the digest of this kernel's source.
@@ -105,4 +124,22 @@ pub fn load_kernels<'a>(device: &Device, kernels: impl IntoIterator<Item = &'a K
     let new: Vec<_> = kernels.iter().filter(|kernel| !gpu.is_loaded(kernel) && seen.insert(&kernel.identity)).collect();
     device.pool().map(new.len(), |i| gpu.function(new[i])).into_iter().try_for_each(|loaded| loaded.map(drop))?;
     kernels.iter().try_for_each(|kernel| gpu.function(kernel).map(drop))
+}
+
+/// Whether loading `kernels` would wait for the compiler, and [`compile_ahead`] can prevent that.
+pub fn has_missing_kernels<'a>(device: &Device, kernels: impl IntoIterator<Item = &'a Kernel>) -> bool {
+    device.gpu().is_ok_and(|gpu| kernels.into_iter().any(|kernel| gpu.is_missing(kernel)))
+}
+
+/// Compiles the missing ones into the cache folder. It makes no call of the driver, and so cannot disturb the capture of a
+/// graph on another thread. A failure is left for loading to meet and report.
+pub fn compile_ahead<'a>(device: &Device, kernels: impl IntoIterator<Item = &'a Kernel>) {
+    let Ok(gpu) = device.gpu() else { return };
+    for kernel in kernels.into_iter().filter(|kernel| gpu.is_missing(kernel)) {
+        gpu.ahead(kernel).call_once(|| {
+            if let (Some(disk), Ok(image)) = (&gpu.disk, gpu.backend.compile(kernel)) {
+                disk.offer(&gpu.name_on_disk(kernel), &image);
+            }
+        });
+    }
 }

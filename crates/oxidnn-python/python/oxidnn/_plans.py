@@ -44,6 +44,18 @@ def estimate_us(op: str, device: str, tensors: tuple[Described, ...], /, **setti
     return _native.Plan.estimate(_device(device, None, 0), request(op, tensors, settings))
 
 
+def _workspace_limit(avoids_workspace: bool) -> int:
+    return 0 if avoids_workspace else sys.maxsize
+
+
+def missing_kernels(
+    op: str, device: str, tensors: tuple[Described, ...], avoids_workspace: bool, /, **settings: Hashable
+) -> _native.MissingKernels | None:
+    """What `plan_for` would have to compile, untuned."""
+    asked = request(op, tensors, settings)
+    return _native.MissingKernels.of(_device(device, None, 0), asked, _workspace_limit(avoids_workspace))
+
+
 def plan_for(
     op: str,
     device: str,
@@ -62,7 +74,7 @@ def plan_for(
     key = (op, device, threads, tune, tensors, avoids_workspace, reserved_sms, *settings.items())
     plan: _native.Plan | None = CACHE.get(key)
     if plan is None:
-        options = (tune is not None and tune(), 0 if avoids_workspace else sys.maxsize)
+        options = (tune is not None and tune(), _workspace_limit(avoids_workspace))
         plan = _native.Plan(_device(device, threads, reserved_sms), request(op, tensors, settings), *options)
         # A recurrent layer's key holds the batch size of every step.
         items = sum(len(value) for value in settings.values() if isinstance(value, tuple))

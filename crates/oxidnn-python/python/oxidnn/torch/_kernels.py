@@ -62,7 +62,7 @@ def leaf(
     """Runs ATen's `ops` as the function describes them. Reports call them `name`, or else by the function's name."""
 
     def register(describe: DescribeT) -> DescribeT:
-        make_kernel = _kernel_maker(name or describe.__name__, describe, types)
+        make_kernel = _kernel_maker(name or describe.__name__, describe, types, has_original=True)
         OVERRIDES.extend(Override(op, devices, False, make_kernel) for op in ops)
         return describe
 
@@ -71,24 +71,27 @@ def leaf(
 
 def standalone(name: str, describe: Describe, types: Collection[torch.dtype] = FLOATS) -> Function:
     """A function on tensors that runs what is described, with no gradient. It raises rather than declines."""
-    return _kernel_maker(name, describe, types)(None)
+    return _kernel_maker(name, describe, types, has_original=False)(None)
 
 
 def _kernel_maker(
-    name: str, describe: Describe, types: Collection[torch.dtype]
+    name: str, describe: Describe, types: Collection[torch.dtype], has_original: bool
 ) -> Callable[[Function | None], Function]:
-    return functools.partial(_native.Kernel, f"oxidnn::{name}", functools.partial(_write_recipe, name, describe, types))
+    write_recipe = functools.partial(_write_recipe, name, describe, types, has_original)
+    return functools.partial(_native.Kernel, f"oxidnn::{name}", write_recipe)
 
 
 def _write_recipe(
     name: str,
     describe: Describe,
     types: Collection[torch.dtype],
+    has_original: bool,
     policy: int,
     arguments: Sequence[Any],
     has_keywords: bool,
 ) -> _native.Recipe:
     script = Script(Policy(policy), arguments)
+    script.may_compile_in_background = has_original and script.is_on_gpu
     try:
         if has_keywords:
             raise LeftToPyTorch("oxidnn takes it only with the defaults of its keyword arguments")

@@ -4,6 +4,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import ArgumentError
-from .._plans import plan_for
+from .._plans import missing_kernels, plan_for
 from .._request import Scalars
-from . import _private, _settings
+from . import _background, _private, _settings
 from ._operand import Operand, Order, packed_strides, row_major
 
 T = TypeVar("T")
@@ -61,6 +62,8 @@ class Script:
         self.is_on_gpu = self.device.type == "cuda"
         # The GPU would wait for the host, so allocating a workspace and launching more kernels would not pay.
         self.is_host_bound = False
+        # PyTorch has a kernel to run meanwhile.
+        self.may_compile_in_background = False
         self._policy = policy
         self._arguments = arguments
         # The scratch memory has the first slot after the arguments, and the results follow it.
@@ -68,6 +71,7 @@ class Script:
         self._scratch_bytes = 0
         self._results: list[Operand] = []
         self._steps: list[tuple[_native.Plan, list[Operand], Scalars]] = []
+        self._compiling: list[Future[None]] = []
         self.guards: list[tuple[Callable[[], object], object]] = []
 
     def operands(self, types: Collection[torch.dtype]) -> list[Any]:
@@ -102,9 +106,13 @@ class Script:
 
     def leave_if(self, is_slower: bool, reason: str) -> None:
         """Declines a call that PyTorch runs faster, unless the user has asked for oxidnn by name."""
-        is_large = any(isinstance(it, Tensor) and it.numel() > FEW_ELEMENTS for it in self._arguments)
-        if is_slower and is_large and self._policy is Policy.DECLINE:
+        if is_slower and self._may_leave:
             raise LeftToPyTorch(reason)
+
+    @property
+    def _may_leave(self) -> bool:
+        is_large = any(isinstance(it, Tensor) and it.numel() > FEW_ELEMENTS for it in self._arguments)
+        return is_large and self._policy is Policy.DECLINE
 
     def result(self, shape: Sequence[int], dtype: torch.dtype, order: Order | None = None) -> Operand:
         """A new packed tensor that the call may return. It is row-major by default."""
@@ -138,6 +146,11 @@ class Script:
         threads = None if self.is_on_gpu else _settings.lent_threads(self.setting(torch.get_num_threads))
         tune = _settings.tuner(self.device) if op.startswith(_TUNED_OPS) and _settings.is_benchmarking() else None
         device = _settings.device_name(self.device)
+        if self.may_compile_in_background and self._may_leave and _background.is_allowed(self.device):
+            missing = missing_kernels(op, device, described, self.is_host_bound, **settings)
+            if job := missing and _background.start(missing):
+                self._compiling.append(job)
+                return
         leaves_room = self.is_on_gpu and op.startswith("rnn.") and self.setting(_settings.has_process_group)
         reserved_sms = _COLLECTIVE_SMS if leaves_room else 0
         plan = plan_for(op, device, threads, tune, described, self.is_host_bound, reserved_sms, **settings)
@@ -171,6 +184,10 @@ class Script:
         return constant
 
     def recipe(self, outcome: int, results: Results) -> _native.Recipe:
+        if self._compiling:
+            self.guards.append((functools.partial(_background.is_at_work, self.device, self._compiling), True))
+            raise LeftToPyTorch("its kernels were still being compiled")
+
         def number(result: Operand | None) -> int | None:
             return result.slot - self._scratch_slot - 1 if result and result.slot > self._scratch_slot else None
 

@@ -38,6 +38,10 @@ def is_benchmarking() -> bool:
     return bool(_CUDNN.benchmark)
 
 
+def is_deterministic() -> bool:
+    return bool(_CUDNN.deterministic or torch.are_deterministic_algorithms_enabled())
+
+
 def has_process_group() -> bool:
     return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
 
