@@ -46,6 +46,12 @@ fn of_products() -> Result<()> {
     check(conv.backward_bias(), "dy -> db; alpha beta");
     let totals = [PostOp::Sum(*channels), PostOp::Mean(*channels), PostOp::Variance(*channels)];
     check(conv.backward_data_then(&totals), "dy w -> dx mean sum variance; alpha beta");
+    let loading = conv.clone().input_scale(channels).input_bias(channels).input_activation(Activation::Elu(1.0));
+    check(loading.forward(), "input_bias input_scale w x -> y; alpha beta input_activation_alpha");
+    check(
+        BatchNorm::new(x)?.saved_statistics(false).training_with_statistics(),
+        "batch_mean batch_variance bias scale x -> y; epsilon",
+    );
     let fused = conv.scale(channels).bias(channels).residual(x).activation(Activation::Elu(1.0));
     check(fused.forward(), "bias residual scale w x -> y; alpha beta residual_scale activation_alpha");
     check(Gemm::new(matrix, matrix)?.forward(), "a b -> c; alpha beta");

@@ -30,6 +30,34 @@ fn assert_refused<T>(result: Result<T>, words: &str) {
 }
 
 #[test]
+fn padding_comes_after_a_prologue() -> Result<()> {
+    let x = tensor(&[1, 1, 3], &[-4.0f32, 1.0, 2.0]);
+    let w = tensor(&[1, 1, 3], &[1.0f32, 10.0, 100.0]);
+    let (scale, bias) = (tensor(&[1], &[2.0f32]), tensor(&[1], &[4.0f32]));
+    let layer = Conv::new(x.desc(), w.desc(), &ConvOptions::new().padding(1))?;
+    let layer = layer.input_scale(scale.desc()).input_bias(bias.desc()).input_activation(Activation::LeakyRelu(0.5));
+    let args = Args::new().input("x", &x).input("w", &w).input("input_scale", &scale).input("input_bias", &bias);
+    // The input becomes [-2, 6, 8].
+    assert_eq!(run(&layer.forward()?, args)?("y"), [580.0, 858.0, 86.0]);
+    assert_refused(layer.backward_data(), "the pass with a prologue");
+    assert_refused(layer.input_bias(&floats(&[2])).forward(), "the shape of input_bias");
+    Ok(())
+}
+
+#[test]
+fn batch_norm_takes_the_statistics_that_it_is_given() -> Result<()> {
+    let x = tensor(&[2, 1], &[1.0f32, 5.0]);
+    let [one, mean, variance] = [1.0f32, 3.0, 16.0].map(|value| tensor(&[1], &[value]));
+    let norm = BatchNorm::new(x.desc())?.epsilon(0.0).momentum(0.5).running_statistics(RunningStatistics::Update);
+    let args = Args::new().input("x", &x).input("scale", &one).input("bias", &one);
+    let output =
+        run(&norm.training_with_statistics()?, args.input("batch_mean", &mean).input("batch_variance", &variance))?;
+    assert_eq!(output("y"), [0.5, 1.5]);
+    assert_eq!([output("running_mean"), output("running_variance"), output("saved_inv_std")], [[1.5], [16.0], [0.25]]);
+    Ok(())
+}
+
+#[test]
 fn a_variance_survives_a_large_mean() -> Result<()> {
     let x = tensor(&[2, 1, 2], &[1.0f32, 2.0, 3.0, 6.0]);
     let w = tensor(&[2, 1, 1], &[1.0f32, -2.0]);
