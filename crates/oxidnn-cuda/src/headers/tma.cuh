@@ -29,6 +29,7 @@ struct alignas(64) TensorMap {
 #endif
 #define TMA_COPY(rank, to, mode) "cp.async.bulk.tensor." rank to ".global" mode ".mbarrier::complete_tx::bytes"
 #define TMA_LOAD(rank, mode) TMA_COPY(rank, TMA_OWN_MEMORY, mode)
+#define TMA_MULTICAST(rank) TMA_COPY(rank, ".shared::cluster", "") ".multicast::cluster"
 #define TMA_OPERANDS "r"(to), "l"(this), "r"(shared_address(&full))
 
     // Starts loading the tile at these coordinates. `full` counts its bytes.
@@ -68,16 +69,21 @@ struct alignas(64) TensorMap {
 
     // Starts loading one tile into the same place in each of the cluster's blocks that has a bit in `ranks`. Each block's
     // own `full` counts the bytes.
+    FN void multicast(u32 to, Barrier& full, u16 ranks, int i0, int i1) const {
+        asm volatile(TMA_MULTICAST("2d") " [%0], [%1, {%3,%4}], [%2], %5;" ::TMA_OPERANDS, "r"(i0), "r"(i1), "h"(ranks)
+                     : "memory");
+    }
+
     FN void multicast(u32 to, Barrier& full, u16 ranks, int i0, int i1, int i2, int i3, int i4) const {
-        asm volatile(TMA_COPY("5d", ".shared::cluster",
-                              "") ".multicast::cluster [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;" ::TMA_OPERANDS,
-                     "r"(i0), "r"(i1), "r"(i2), "r"(i3), "r"(i4), "h"(ranks)
+        asm volatile(TMA_MULTICAST("5d") " [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;" ::TMA_OPERANDS, "r"(i0), "r"(i1),
+                     "r"(i2), "r"(i3), "r"(i4), "h"(ranks)
                      : "memory");
     }
 
 #undef TMA_OWN_MEMORY
 #undef TMA_COPY
 #undef TMA_LOAD
+#undef TMA_MULTICAST
 #undef TMA_OPERANDS
 
     // Starts storing a tile, as a bulk group of its own.

@@ -76,6 +76,8 @@ impl Launcher {
         let wide = divides && leader.is_some_and(|port| port.is_vector(widest));
         let (lanes, depth) = if wide { (widest, 1) } else { (map.group, 4 / map.group) };
 
+        // A block covers several short rows anyway, and narrow stores cost more to scatter than loads do.
+        let run = if !wide && map.lengths[0] <= THREADS { 1 } else { run };
         let mut lengths = map.lengths;
         lengths[0] /= lanes;
         lengths[1] = lengths[1].div_ceil(run);

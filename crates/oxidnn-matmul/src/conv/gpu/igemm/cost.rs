@@ -48,7 +48,10 @@ impl Tiling {
             }
             None => {
                 let waves = self.tiles().div_ceil(self.resident);
-                work_tile(self.steps().div_ceil(self.cluster_k) as f64 / phases as f64) * waves
+                // In a single wave, the tiles that skip nothing decide.
+                let skipped =
+                    if self.skips_padding { self.share_in_padding() * (1.0 - 1.0 / waves as f64) } else { 0.0 };
+                work_tile(self.steps().div_ceil(self.cluster_k) as f64 / phases as f64 * (1.0 - skipped)) * waves
             }
         };
         LAUNCH.times(phases.div_ceil(PHASES_IN_LAUNCH))

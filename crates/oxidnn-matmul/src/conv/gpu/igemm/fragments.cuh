@@ -7,29 +7,17 @@ FN LaneFragment lane_fragment(const Accumulator* accumulators, int i) {
     return {{accumulators[4 * i], accumulators[4 * i + 1], accumulators[4 * i + 2], accumulators[4 * i + 3]}};
 }
 
-// One warp stores a strip, which is a row of fragments whose corner is at (row, column) of the tile.
+// For split-K, one warp stores the first COLUMNS of its 16 rows of a tile, from `row` on.
 template <int COLUMNS>
-FN void store_strip(const Gemm& gemm, const Epilogue& epilogue, const WorkTile& work, const Accumulator* accumulators,
-                    int row, int column, StagedAccumulators<FRAGMENT_M, COLUMNS>& staged, int lane) {
-    constexpr int FRAGMENTS = COLUMNS / FRAGMENT_N;
-    if (work.m + row >= Index(gemm.m) || work.n + column >= gemm.n) {
+FN void store_partial_sums(const Gemm& gemm, const WorkTile& work, const Accumulator* accumulators, int row, int lane) {
+    if (work.m + row >= Index(gemm.m)) {
         return;
     }
-    if constexpr (SPLIT_K) {
-        Accumulator* const to = partial_fragment(gemm, gemm.range_index() + work.index, row, column) + lane * 4;
-        UNROLL
-        for (int i = 0; i < FRAGMENTS; i++) {
+    Accumulator* const to = partial_fragment(gemm, gemm.range_index() + work.index, row, 0) + lane * 4;
+    UNROLL
+    for (int i = 0; i < COLUMNS / FRAGMENT_N; i++) {
+        if (work.n + i * FRAGMENT_N < gemm.n) {
             store(to + i * FRAGMENT_ELEMENTS, lane_fragment(accumulators, i));
         }
-    } else {
-        UNROLL
-        for (int pair = 0; pair < 2 * FRAGMENTS; pair++) {
-            const int r = StripLayout::row(lane, 2 * pair);
-            const int c = StripLayout::column(lane, 2 * pair);
-            store(&staged.values[r][c], Vector<Accumulator, 2>{{accumulators[2 * pair], accumulators[2 * pair + 1]}});
-        }
-        sync_warp();
-        staged.template store<FRAGMENT_LANES>(gemm, epilogue, work, row, column, lane);
-        sync_warp();
     }
 }

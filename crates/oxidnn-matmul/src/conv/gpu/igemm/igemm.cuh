@@ -18,6 +18,7 @@
 //   BATCHED, PANELS  See above.
 //   CLUSTER_M        The blocks in a cluster that takes several tiles, or 1.
 //   CLUSTER_K        The blocks in a cluster that shares one tile, or 1.
+//   SKIPS_PADDING    Whether a tile leaves out the rows of the filter that meet only padding there.
 //   SPLIT_K          Whether blocks share the steps of a tile.
 //   OUT_M_MAJOR      Whether the output's neighbours along M are closer in memory than those along N.
 //   OUT_VECTOR       How many columns of the output, and of the streamed tensors, move in one access.
@@ -47,10 +48,11 @@ static_assert(TILE_M % FRAGMENT_M == 0 && TILE_N % FRAGMENT_N == 0, "a tile must
 static_assert(!(PHASED && SPLIT_K), "phases differ in K, so their steps cannot be shared out evenly");
 static_assert(!PHASED || KIND == DATA, "only a data gradient has phases");
 static_assert(!BATCHED || (KIND != WEIGHTS && !PHASED), "a batch of GEMMs has its pixels along M");
-static_assert(CLUSTER_M == 1 || (!SPLIT_K && !PHASED && !BATCHED),
+static_assert(CLUSTER_M == 1 || (!PHASED && !BATCHED && !SKIPS_PADDING),
               "the blocks of a cluster must take the same steps of one B");
 static_assert(CLUSTER_K == 1 || (CLUSTER_M == 1 && !SPLIT_K && !PHASED),
               "a cluster splits either M or K, of one phase");
+static_assert(!SKIPS_PADDING || (KIND != WEIGHTS && !PHASED && !SPLIT_K), "only whole tiles of pixels skip padding");
 static_assert(!OUT_M_MAJOR || OUT_VECTOR == 1, "an M-major output has no vectors along N");
 
 constexpr int PHASES_IN_LAUNCH = 8;
@@ -145,8 +147,39 @@ struct WorkTile {
         }
         m = (m_tile * CLUSTER_M + rank) * TILE_M;
         n = int(tile) * TILE_N;
-        first_step = gemm.phase[phase].steps * part / CLUSTER_K;
-        end_step = gemm.phase[phase].steps * (part + 1) / CLUSTER_K;
+        first_step = 0;
+        end_step = gemm.phase[phase].steps;
+        if constexpr (SKIPS_PADDING) {
+            skip_padding(gemm);
+        }
+        const int steps = end_step - first_step;
+        end_step = first_step + steps * (part + 1) / CLUSTER_K;
+        first_step += steps * part / CLUSTER_K;
+    }
+
+    // The filter has no depth, so each of its rows is one range of steps. A tile that spans two images keeps them all.
+    FN void skip_padding(const Gemm& gemm) {
+        const Phase& only = gemm.phase[0];
+        int first[4];
+        int last[4];
+        gemm.pixels.split(m, first);
+        gemm.pixels.split(smaller<Index>(m + TILE_M, Index(gemm.m)) - 1, last);
+        const auto is_padding = [&](int tap) {
+            const int shift = only.first_input[1] + tap * gemm.input_step[1];
+            return last[2] * gemm.stride[1] + shift < 0 || first[2] * gemm.stride[1] + shift >= gemm.input_length[1];
+        };
+        if (first[0] != last[0] || first[1] != last[1]) {
+            return;
+        }
+        const int steps_in_row = int(only.window.place[1].value) / TILE_K;
+        int low = 0;
+        int high = only.taps[1] - 1;
+        for (; low < high && is_padding(low); low++) {
+            first_step += steps_in_row;
+        }
+        for (; low < high && is_padding(high); high--) {
+            end_step -= steps_in_row;
+        }
     }
 
     // Where this tile's B starts within a batch of them. The digits of `b` are a filter's taps.
@@ -228,7 +261,7 @@ struct alignas(16) StagedAccumulators {
         const int thread_m = OUT_M_MAJOR ? thread % THREADS_M : thread / THREADS_N;
         const int thread_n = OUT_M_MAJOR ? thread / THREADS_M : thread % THREADS_N;
         const int first_n = work.n + first_column;
-        const int columns = smaller(COLUMNS, gemm.n - first_n);
+        const int columns = smaller(COLUMNS, smaller(gemm.n - first_n, TILE_N - first_column));
         ROLLED
         for (int r = thread_m; r < ROWS; r += THREADS_M) {
             const Row row = work.out_row(gemm, epilogue, first_row + r);

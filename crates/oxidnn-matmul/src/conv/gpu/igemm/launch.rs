@@ -53,6 +53,7 @@ fn configure(kernel: Kernel, tiling: &Tiling, runs_epilogue: bool) -> Kernel {
         .flag("PANELS", tiling.panel().is_some())
         .number("CLUSTER_M", tiling.cluster_m)
         .number("CLUSTER_K", tiling.cluster_k)
+        .flag("SKIPS_PADDING", tiling.skips_padding)
         .flag("SPLIT_K", tiling.split.is_some())
         .number("TILE_M", tiling.tile.m)
         .number("TILE_N", tiling.tile.n)

@@ -79,6 +79,8 @@ pub struct Tiling {
     /// The blocks of a cluster, which share the steps of one tile. All tiles are then resident at once.
     pub cluster_k: usize,
     pub split: Option<SplitK>,
+    /// Whether a tile leaves out the rows of the filter that meet only padding there.
+    pub skips_padding: bool,
 }
 
 /// The place values of the first three of four digits, given the lengths of the last three.
@@ -110,6 +112,7 @@ impl Tiling {
             cluster_m: 1,
             cluster_k: 1,
             split: None,
+            skips_padding: false,
         }
     }
 
@@ -202,6 +205,23 @@ impl Tiling {
     /// The steps of one tile, added up over the phases.
     pub fn steps(&self) -> usize {
         self.gemm_k().div_ceil(self.tile.k)
+    }
+
+    /// About what share of their steps the tiles could leave out, if they skipped padding.
+    pub fn share_in_padding(&self) -> f64 {
+        let [depth, height, width] = self.problem.axes;
+        if self.problem.kind == Kind::Weights || self.problem.is_phased() || depth.taps > 1 {
+            return 0.0;
+        }
+        let rows_in_tile = self.tile.m.div_ceil(width.output) + 1;
+        let first_input = height.phase(0).first_input;
+        let rows_in_padding = |tap: usize| {
+            let first = first_input + tap as isize * height.input_step;
+            let last = first + ((height.output - 1) * height.stride) as isize;
+            let outside = (-first).max(0) + (last + 1 - height.input as isize).max(0);
+            (outside as usize / height.stride).min(height.output).saturating_sub(rows_in_tile)
+        };
+        (0..height.taps).map(rows_in_padding).sum::<usize>() as f64 / (height.taps * height.output) as f64
     }
 
     /// The steps of one tile in the phase that has the most taps.

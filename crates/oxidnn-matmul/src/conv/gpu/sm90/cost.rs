@@ -3,11 +3,11 @@
 use oxidnn_core::cost::Cost;
 use oxidnn_core::prices;
 
-use super::BLOCK;
 use super::load::LoadMode;
 use super::stages::Stages;
 use super::store::{LONGEST_RUN, StoreMode, is_scattered};
 use super::warpgroups::{Schedule, consumer_warpgroups, stages_being_transposed};
+use super::{BLOCK, ROW_BYTES};
 use crate::conv::gpu::igemm::{Tile, Tiling, instructions_of};
 use crate::post_ops::PostOp;
 
@@ -50,6 +50,13 @@ prices! {
     CLUSTER_WAIT = "wgmma.cluster.wait";
     CLUSTER_SUM = "wgmma.cluster.sum";
 
+    /// Launching clusters that multicast, and what each step then waits for the slower block.
+    MULTICAST_LAUNCH = "wgmma.multicast.launch";
+    MULTICAST_STEP = "wgmma.multicast.step";
+    /// A row that a block loads while all others do so too, and the same where a row is not whole cache lines.
+    L2_ROW = "wgmma.l2_row";
+    RAGGED_ROW = "wgmma.ragged_row";
+
     /// One instruction for one output, in post-ops that the prices of stores do not cover, and its latency in a lone warpgroup.
     POST_OP_INSTRUCTION = "wgmma.post_op_instruction";
     POST_OP_LATENCY = "wgmma.post_op_latency";
@@ -87,13 +94,15 @@ pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode)
     // Promoting fp8's short steps takes the issue slots that the other consumer's epilogue would need.
     let takes_turns = stages.schedule == Schedule::PingPong && !tiling.problem.a.dtype.is_fp8();
     let overlaps_epilogue = takes_turns && tiling.tiles() > tiling.resident;
-    tiling.cost(|steps| {
-        if overlaps_epilogue {
-            Cost::longest([epilogue + step.clone() * (steps / 2.0), PING_PONG_TILE.once() + step * steps])
-        } else {
-            epilogue * stages.schedule.tiles_in_flight() + step * steps
-        }
-    })
+    let launch = MULTICAST_LAUNCH.times(tiling.cluster_m > 1);
+    launch
+        + tiling.cost(|steps| {
+            if overlaps_epilogue {
+                Cost::longest([epilogue + step.clone() * (steps / 2.0), PING_PONG_TILE.once() + step * steps])
+            } else {
+                epilogue * stages.schedule.tiles_in_flight() + step * steps
+            }
+        })
 }
 
 /// One of the consumers' instructions, for one element.
@@ -131,6 +140,13 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
         + B_ROW.times(b_rows / tiling.cluster_m)
         + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles);
 
+    // The blocks that are at work share the bandwidth of L2.
+    let loaded_rows = a_rows as f64 / steps_per_a_load as f64 + (b_rows / tiling.cluster_m) as f64;
+    let share_at_work = tiling.blocks(1).min(tiling.resident) as f64 / tiling.resident as f64;
+    let from_l2 = L2_ROW.times(loaded_rows * share_at_work);
+    let is_ragged = !(problem.channels * problem.a.dtype.size()).is_multiple_of(ROW_BYTES);
+    loading += RAGGED_ROW.times(a_rows as f64 / steps_per_a_load as f64) * is_ragged;
+
     let mut latency = LOAD_LATENCY.times(1.0 / (stages.count - 1) as f64);
     if mode.is_transposed() {
         let stages_per_step = 1.0 / (mode.run() * steps_per_a_load) as f64;
@@ -145,8 +161,8 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
         loading += COPY_LOAD.times(copied_rows / mode.run());
         multiplying += COPY_ISSUE.times(copied_rows / mode.run());
     }
-    let loading = Cost::longest([loading, latency, STEP_LATENCY.once()]);
-    Cost::overlapped([multiplying, loading], &EXPOSED) + STEP.once()
+    let loading = Cost::longest([loading, from_l2, latency, STEP_LATENCY.once()]);
+    Cost::overlapped([multiplying, loading], &EXPOSED) + STEP.once() + MULTICAST_STEP.times(tiling.cluster_m > 1)
 }
 
 /// Storing one output.

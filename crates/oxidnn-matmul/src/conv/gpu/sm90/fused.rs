@@ -79,12 +79,13 @@ impl Extras {
             tiling.problem.out.dtype.size() == 2 && matches!(out, StoreMode::Tma(_) | StoreMode::Rows(LONGEST_RUN));
         let is_alone = tiling.cluster_m * tiling.cluster_k == 1;
         let keeps_columns = is_alone && tiling.panel().is_none() && tiling.resident.is_multiple_of(tiling.n_tiles());
-        // Beside the largest tile's accumulators, three consumer warpgroups have no registers left.
-        let has_registers = tiling.tile.m * tiling.tile.n < 3 * BLOCK * 4 * BLOCK && !mode.is_transposed();
+        let outputs = tiling.tile.m * tiling.tile.n * schedule.tiles_in_flight();
+        // The largest tiles' accumulators leave no registers.
+        let has_registers = outputs <= 3 * BLOCK * 3 * BLOCK && !mode.is_transposed();
         let tiles_in_block = tiling.tiles().div_ceil(tiling.resident).next_multiple_of(schedule.tiles_in_flight());
         let strips_in_warp = tiles_in_block * tiling.tile.m / (BLOCK * consumer_warpgroups(tiling.tile));
         let takes_totals = stores_rows && keeps_columns && has_registers && strips_in_warp <= LONGEST_CHAIN;
-        (!self.has_totals() || takes_totals) && (!self.has_prologue() || mode == LoadMode::Matrix)
+        (!self.has_totals() || takes_totals) && (!self.has_prologue() || (mode == LoadMode::Matrix && has_registers))
     }
 
     /// The channels for whose coefficients `PrologueStorage` in `sm90_prologue.cuh` has room.

@@ -46,8 +46,9 @@ static_assert(TILE_K * sizeof(In) % SLICE_BYTES == 0 && TILE_K <= ROW_ELEMENTS,
               "a step must be whole instructions, within one row of shared memory");
 static_assert(PARTS == 1 || (PARTS == MOST_PARTS && same<In, bf16> && TMA_LOADS_A),
               "bf16x3 has three bf16 parts, by TMA");
-static_assert(CLUSTER_M == 1 || (LOAD_MODE == MATRIX && KIND != WEIGHTS && PARTS == 1),
-              "only a plain GEMM multicasts its B");
+static_assert(CLUSTER_M == 1 || ((LOAD_MODE == MATRIX || LOAD_MODE == IM2COL) && PARTS == 1),
+              "B is multicast only beside a channels-last A in one part");
+static_assert(CLUSTER_M == 1 || KIND != WEIGHTS || B_N_MAJOR, "a weight gradient multicasts only an N-major B");
 static_assert(!GATED || (KIND == FORWARD && !Folded::APPLIES), "the gates' filters are further rows of a K-major B");
 static_assert(STAGES >= 2, "a stage is released one step late, so one alone would deadlock");
 static_assert(PipelineState::A_HAS_OWN_RING || A_STAGES == STAGES, "A and B must have the same stages to share a ring");

@@ -33,7 +33,7 @@ use crate::conv::correlation::{Correlation, Kind};
 
 pub static UNITS: SourceFile = source_file!("sm90_units.cuh");
 
-/// The M of one `wgmma` instruction, and the unit of every tile along M and N.
+/// The M of one `wgmma` instruction, and the unit of every tile along M. Along N, a tile may end with half of one.
 const BLOCK: usize = 64;
 /// A row of shared memory, in the 128-byte swizzle.
 const ROW_BYTES: usize = 128;
@@ -41,8 +41,11 @@ const ROW_BYTES: usize = 128;
 pub const MOST_PIXELS: usize = 1 << 30;
 /// bf16x3 keeps two sets of accumulators and three parts of each stage, so its tiles in flight have at most this many outputs.
 const MOST_BF16X3_OUTPUTS: usize = 128 * 128;
-/// A GEMM with this many multiply-adds runs for long enough to be held back by power, which multicast saves.
-const FEWEST_MULTICAST_PRODUCTS: usize = 1 << 34;
+const MOST_FP8_OUTPUTS: usize = 128 * 256;
+/// Launching clusters takes too long for a GEMM with fewer multiply-adds.
+const FEWEST_MULTICAST_PRODUCTS: usize = 1 << 30;
+/// Skipping padding is another kernel, which must save this share of the steps.
+const LEAST_SKIPPED_SHARE: f64 = 0.05;
 /// The blocks that share each load of B.
 const MULTICAST_BLOCKS: usize = 2;
 
@@ -57,11 +60,17 @@ const TILES: &[(usize, usize, Schedule)] = &[
     (192, 128, Cooperative),
     (256, 128, Cooperative),
     (128, 192, Cooperative),
+    (256, 160, Cooperative),
+    (192, 160, Cooperative),
+    (128, 160, Cooperative),
     (128, 128, Cooperative),
+    (128, 96, Cooperative),
     (256, 64, Cooperative),
     (128, 64, Cooperative),
     (64, 256, PingPong),
     (64, 192, PingPong),
+    (128, 160, PingPong),
+    (64, 160, PingPong),
     (128, 128, PingPong),
     (256, 64, PingPong),
     (64, 128, PingPong),
@@ -170,11 +179,13 @@ fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<
         let has_registers = match inputs.precision {
             Precision::Bf16x3 => outputs <= MOST_BF16X3_OUTPUTS,
             // fp8 has accumulators for a step too, for which three consumer warpgroups have too few.
-            Precision::AsStored => !problem.a.dtype.is_fp8() || m != 3 * BLOCK,
+            Precision::AsStored => !problem.a.dtype.is_fp8() || (m != 3 * BLOCK && outputs <= MOST_FP8_OUTPUTS),
         };
         // A gated tile has two accumulators for each output.
         let n = if problem.is_gated { n / 2 } else { n };
-        if !has_registers || !n.is_multiple_of(BLOCK) {
+        // A single tile along N is better a whole one, of which `wgmma` computes only a part.
+        let has_width = n.is_multiple_of(BLOCK) || (!problem.is_gated && n < problem.gemm_n);
+        if !has_registers || !has_width {
             continue;
         }
         let resident = problem.extras.most_blocks(problem.gemm_n.div_ceil(n), gpu);
@@ -193,28 +204,38 @@ fn configurations(inputs: &Arc<Repacked>, mode: LoadMode, gpu: &GpuInfo) -> Vec<
                 solutions.extend(Sm90::new(inputs, mode, clustered, schedule, gpu));
             }
         }
-        for tiling in tiling.schedules(LONGEST_TENSOR_CORE_SUM) {
+        for mut tiling in tiling.schedules(LONGEST_TENSOR_CORE_SUM) {
+            if tiling.split.is_some() && !may_split {
+                continue;
+            }
             if let Some(clustered) = with_multicast(&tiling, inputs.precision, mode, gpu) {
                 solutions.extend(Sm90::new(inputs, mode, clustered, schedule, gpu));
             }
-            if may_split || tiling.split.is_none() {
-                solutions.extend(Sm90::new(inputs, mode, tiling, schedule, gpu));
-            }
+            let may_skip = tiling.split.is_none() && matches!(mode, LoadMode::Im2col { .. });
+            tiling.skips_padding = may_skip && tiling.share_in_padding() >= LEAST_SKIPPED_SHARE;
+            solutions.extend(Sm90::new(inputs, mode, tiling, schedule, gpu));
         }
     }
     solutions
 }
 
-/// The same tiling in clusters whose blocks each load a share of B for all, if the problem is a large, plain GEMM.
+/// The same tiling in clusters whose blocks each load a share of B for all, if the GEMM is large and TMA loads its A.
 fn with_multicast(tiling: &Tiling, precision: Precision, mode: LoadMode, gpu: &GpuInfo) -> Option<Tiling> {
     let problem = &tiling.problem;
-    let is_plain =
-        mode == LoadMode::Matrix && problem.kind != Kind::Weights && problem.groups == 1 && !problem.is_batched;
-    let is_large = problem.pixels().saturating_mul(problem.gemm_n * problem.channels) >= FEWEST_MULTICAST_PRODUCTS;
-    let fills_tiles = tiling.tile.n >= 2 * BLOCK && problem.gemm_n >= tiling.tile.n && problem.pixels() > tiling.tile.m;
-    let is_whole = precision == Precision::AsStored && tiling.split.is_none();
+    let is_one_gemm = problem.groups == 1 && !problem.is_batched && !problem.is_phased();
+    let suits_loader = precision == Precision::AsStored && matches!(mode, LoadMode::Matrix | LoadMode::Im2col { .. });
+    let products = problem.pixels().saturating_mul(problem.gemm_n * problem.channels * problem.taps());
+    let m_tiles = tiling.gemm_m().div_ceil(tiling.tile.m);
+    let fills_tiles = tiling.tile.n >= 2 * BLOCK && problem.gemm_n >= tiling.tile.n && m_tiles > 1;
+    // The blocks of a cluster must take the same steps, and only a tile of pixels may be left empty.
+    let pairs_up = match tiling.split {
+        None if problem.kind != Kind::Weights => true,
+        Some(split) if split.is_stream_k() || problem.kind != Kind::Weights => false,
+        _ => m_tiles.is_multiple_of(MULTICAST_BLOCKS) && load::wgmma_can_transpose(problem),
+    };
     let clusters = gpu.resident_clusters(MULTICAST_BLOCKS);
-    (is_plain && is_large && fills_tiles && is_whole && clusters > 0).then(|| {
+    let is_large = products >= FEWEST_MULTICAST_PRODUCTS;
+    (is_one_gemm && suits_loader && is_large && fills_tiles && pairs_up && clusters > 0).then(|| {
         let mut clustered = tiling.clone();
         clustered.cluster_m = MULTICAST_BLOCKS;
         clustered.resident = clusters * MULTICAST_BLOCKS;

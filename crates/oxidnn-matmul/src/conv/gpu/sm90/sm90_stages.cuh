@@ -33,13 +33,13 @@ constexpr bool A_IN_REGISTERS = (A_M_MAJOR && !is_half<In>) || HAS_PROLOGUE;
 static_assert(!HAS_PROLOGUE || LOAD_MODE == MATRIX, "a prologue must not meet padding");
 
 constexpr int M_BLOCKS = TILE_M / BLOCK;
-constexpr int N_BLOCKS = TILE_N / BLOCK;
+constexpr int N_BLOCKS = ceil_div(TILE_N, BLOCK);
 constexpr int BLOCKS_IN_WARPGROUP = M_BLOCKS * WARPGROUP_WARPS / WARPS_IN_TILE;
 constexpr int SLICES = TILE_K * sizeof(In) / SLICE_BYTES;
 
 // The bytes of one part of each operand in a stage.
 constexpr int A_BYTES = (TILE_M + HALO) * ROW_BYTES;
-constexpr int B_BYTES = (KIND == WEIGHTS || B_N_MAJOR ? TILE_N : MMA_N) * ROW_BYTES;
+constexpr int B_BYTES = (KIND == WEIGHTS || B_N_MAJOR ? N_BLOCKS * BLOCK : MMA_N) * ROW_BYTES;
 // An M-major A is loaded in squares whose side is one row of shared memory.
 constexpr int ROW_ELEMENTS = ROW_BYTES / sizeof(In);
 constexpr int SQUARE_BYTES = ROW_ELEMENTS * ROW_BYTES;

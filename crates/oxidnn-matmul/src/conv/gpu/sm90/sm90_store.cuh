@@ -24,7 +24,8 @@ enum StoreMode { GENERAL, DIRECT, BY_TMA, BY_ROWS, BY_COLUMNS };
 constexpr bool STORES_ROUNDED = STORE_MODE != GENERAL && STORE_MODE != DIRECT;
 constexpr int COMPUTED_N = GATED ? MMA_N / 2 : MMA_N;
 
-static_assert(TILE_M % BLOCK == 0 && TILE_N % BLOCK == 0, "a tile must be whole blocks of 64 x 64");
+static_assert(TILE_M % BLOCK == 0 && TILE_N % (STRIP_N / 2) == 0, "a tile must be whole blocks by half strips");
+static_assert(STORE_MODE != BY_TMA || TILE_N % STRIP_N == 0, "TMA would store a whole last strip over the next tile");
 static_assert(COMPUTED_N <= TILE_N && MMA_N % 16 == 0,
               "the computed columns must be whole pairs of fragments in the tile");
 static_assert(!GATED || (COMPUTED_N == TILE_N && (STORE_MODE == BY_TMA || STORE_MODE == BY_ROWS)),
@@ -182,19 +183,31 @@ struct TileStorer {
         }
     }
 
-    template <int COUNT>
-    FN void store_general(const WorkTile& work, const Accumulator (&computed)[COUNT], int row) {
-        Accumulator accumulators[TILE_N / 2] = {};
-        UNROLL
-        for (int i = 0; i < COUNT; i++) {
-            accumulators[i] = computed[i];
-        }
-        UNROLL
-        for (int column = 0; column < TILE_N; column += STRIP_N) {
-            auto& staged = storage.general[SPLIT_K ? 0 : warp];
-            store_strip(gemm, epilogue, work, &accumulators[column / 2], row, column, staged, lane);
+    // Only moving a strip out of its registers is unrolled, which keeps this path short to compile.
+    FN void store_general(const WorkTile& work, const Accumulators& accumulators, int row) {
+        if constexpr (SPLIT_K) {
+            store_partial_sums<MMA_N>(gemm, work, accumulators, row, lane);
+        } else if (work.m + row < Index(gemm.m)) {
+            auto& staged = storage.general[warp];
+            ROLLED
+            for (int column = 0; column < smaller(MMA_N, gemm.n - work.n); column += STRIP_N) {
+                UNROLL
+                for (int i = 0; i < MMA_N / 2; i += 2) {
+                    if (i / (STRIP_N / 2) * STRIP_N == column) {
+                        const int c = StripLayout::column(lane, i % (STRIP_N / 2));
+                        const Vector<Accumulator, 2> pair = {{accumulators[i], accumulators[i + 1]}};
+                        ::store(&staged.values[StripLayout::row(lane, i)][c], pair);
+                    }
+                }
+                sync_warp();
+                staged.template store<WARP>(gemm, epilogue, work, row, column, lane);
+                sync_warp();
+            }
             if constexpr (HAS_TOTALS) {
-                add_totals_from_output(work, row, column);
+                UNROLL
+                for (int column = 0; column < MMA_N; column += STRIP_N) {
+                    add_totals_from_output(work, row, column);
+                }
             }
         }
     }
@@ -208,7 +221,6 @@ struct TileStorer {
     FN void add_totals_from_output(const WorkTile& work, int row, int column) {
         const Offset my_start = row_start(work, row + lane % FRAGMENT_M);
         const int my_column = smaller(work.n + column + 2 * lane, gemm.n - 2);
-        sync_warp();
         totals.add_strip(column / STRIP_N, valid_rows(work, row), [&](int r) {
             const Offset start = shuffle(my_start, r);
             return start == NO_ROW ? 0 : *reinterpret_cast<const volatile u32*>(epilogue.out.at(start, my_column));
@@ -221,7 +233,7 @@ struct TileStorer {
             wait_for_store_reads<0>();
         }
         if constexpr (HAS_TOTALS) {
-            static_assert(!HAS_TOTALS || sizeof(Totals[CONSUMER_WARPS][TILE_N]) <= sizeof(storage),
+            static_assert(!HAS_TOTALS || sizeof(Totals[CONSUMER_WARPS][STRIPS][STRIP_N]) <= sizeof(storage),
                           "no room for totals");
             totals.store<CONSUMER_WARPS>(gemm, reinterpret_cast<Totals*>(&storage), CONSUMERS_BARRIER, warp, lane);
         }
@@ -318,7 +330,7 @@ struct TileStorer {
         UNROLL
         for (int column = 0; column < COMPUTED_N; column += STRIP_N) {
             const int first = work.group * gemm.n + work.n + column;
-            const int columns_left = gemm.n - work.n - column;
+            const int columns_left = smaller(gemm.n - work.n, TILE_N) - column;
             if (columns_left <= 0) {
                 continue;
             }
@@ -413,7 +425,7 @@ struct TileStorer {
     static constexpr Offset NO_ROW = ~Offset(0);
     static constexpr int CHUNK_ELEMENTS = CHUNK_BYTES / sizeof(Out);
     // Two strips of 8-bit outputs share a buffer, so that they too go out as whole cache lines.
-    static constexpr int BUFFER_N = sizeof(Out) == 1 ? smaller(2 * STRIP_N, TILE_N) : STRIP_N;
+    static constexpr int BUFFER_N = sizeof(Out) == 1 ? smaller(2, STRIPS) * STRIP_N : STRIP_N;
 
     // The elements that are copied in one access.
     using Run = Either<STORE_RUN == 1, u16, Vector<u32, ceil_div<int>(STORE_RUN * sizeof(Out), 4)>>;

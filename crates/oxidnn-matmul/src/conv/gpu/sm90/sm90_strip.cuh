@@ -9,6 +9,8 @@
 #include "sm90_units.cuh"
 
 constexpr int STRIP_N = 64;
+// A tile's last strip may be half empty.
+constexpr int STRIPS = ceil_div(TILE_N, STRIP_N);
 constexpr int QUAD = StripLayout::QUAD;
 
 // Gives lane q of a quad word q of each of the four lanes.

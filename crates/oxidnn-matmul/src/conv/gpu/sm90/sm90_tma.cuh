@@ -2,6 +2,9 @@
 #pragma once
 #include "sm90_stages.cuh"
 
+// A bit for each block of the cluster.
+constexpr u16 WHOLE_CLUSTER = (1 << CLUSTER_M) - 1;
+
 // Loads one box of each part of A, starting `channel_offset` after the tap's channel.
 FN void load_a(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Corner& corner,
                const Tap& tap, int channel_offset = 0) {
@@ -62,7 +65,7 @@ FN void load_filter(const Params& params, u8* first_part, Barrier& full, const W
         if constexpr (CLUSTER_M == 1) {
             load_b(params, to, full, fastest, x, y, z, slowest);
         } else if (box < BOXES) {
-            params.b[0].multicast(shared_address(to), full, (1 << CLUSTER_M) - 1, fastest, x, y, z, slowest);
+            params.b[0].multicast(shared_address(to), full, WHOLE_CLUSTER, fastest, x, y, z, slowest);
         }
     }
 }
@@ -105,7 +108,11 @@ FN void produce_by_tma(const Params& params, Shared& shared) {
                 for (int i = 0; i < N_BLOCKS; i++) {
                     u8* const to = b + i * BLOCK_BYTES;
                     const int n = first_n + BLOCK * i;
-                    if constexpr (B_N_MAJOR) {
+                    if constexpr (CLUSTER_M > 1) {
+                        if (i % CLUSTER_M == blockIdx.x % CLUSTER_M) {
+                            params.b[0].multicast(shared_address(to), full, WHOLE_CLUSTER, n, corner.pixel);
+                        }
+                    } else if constexpr (B_N_MAJOR) {
                         load_b(params, to, full, n, corner.pixel);
                     } else if constexpr (LOAD_MODE == PLANES) {
                         load_b(params, to, full, corner.at[2], n, corner.n);

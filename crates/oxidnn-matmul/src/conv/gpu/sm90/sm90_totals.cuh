@@ -11,12 +11,14 @@ static_assert(!HAS_TOTALS || (is_half<Out> && !SPLIT_K && !PHASED && !PANELS && 
               "a block must store whole tiles of 16-bit outputs, all in the same columns");
 
 struct ColumnTotals {
-    static constexpr int STRIPS = HAS_TOTALS ? TILE_N / STRIP_N : 1;
+    static constexpr int PITCH = STRIPS * STRIP_N;
     Totals of_lane[STRIPS][2];
 
     // `read_pair(row)` gives this lane's two columns of the strip. `valid_rows` has a bit for each row that exists.
-    template <class ReadPair, class Half = Out>
+    template <class ReadPair>
     FN void add_strip(int strip, u32 valid_rows, ReadPair read_pair) {
+        // Where there are totals, this is the output's type.
+        using Half = Either<same<Out, f16>, f16, bf16>;
         if (valid_rows == 0) {
             return;
         }
@@ -46,7 +48,7 @@ struct ColumnTotals {
         sync_threads(barrier, WARPS * WARP);
         UNROLL
         for (int i = 0; i < 2 * STRIPS; i++) {
-            scratch[warp * TILE_N + i / 2 * STRIP_N + 2 * lane + i % 2] = of_lane[i / 2][i % 2];
+            scratch[warp * PITCH + i / 2 * STRIP_N + 2 * lane + i % 2] = of_lane[i / 2][i % 2];
         }
         sync_threads(barrier, WARPS * WARP);
 
@@ -56,7 +58,7 @@ struct ColumnTotals {
         const int column = n_tile * TILE_N + in_tile;
         if (in_tile < TILE_N && column < gemm.n) {
             reinterpret_cast<Totals*>(gemm.partials)[i64(part) * gemm.n + column] =
-                merged(scratch + in_tile, WARPS, TILE_N);
+                merged(scratch + in_tile, WARPS, PITCH);
         }
     }
 };

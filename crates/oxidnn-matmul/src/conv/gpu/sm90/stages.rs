@@ -14,7 +14,7 @@ const MOST_TRANSPOSED_STAGES: usize = 4;
 /// What shared memory does not take is L1, where the cache lines that producer warps load must wait.
 const PRODUCER_L1_BYTES: usize = 32 << 10;
 /// The instructions that are worth using where N is narrower than the tile.
-const NARROW_MMA_N: [usize; 3] = [16, 32, 96];
+const NARROW_MMA_N: [usize; 4] = [16, 32, 96, 160];
 
 /// One configuration's use of an SM.
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl Stages {
         let mma_n = if problem.is_gated { 2 * tile.n } else { narrow_n.unwrap_or(tile.n) };
         let loads_whole_b = is_weights || (problem.kind == Kind::Data && wgmma_can_transpose(problem));
         let a_rows = parts * (tile.m + mode.halo());
-        let b_rows = parts * if loads_whole_b { tile.n } else { mma_n };
+        let b_rows = parts * if loads_whole_b { tile.n.next_multiple_of(BLOCK) } else { mma_n };
         let steps_per_a_load = if mode.halo() > 0 { problem.axes[2].taps } else { 1 };
 
         let warpgroups = warpgroups::producer_warpgroups(mode) + warpgroups::consumer_warpgroups(tile);
@@ -55,6 +55,12 @@ impl Stages {
         let a_in_registers = (is_a_m_major && !wgmma_can_transpose(problem)) || problem.extras.has_prologue();
         // A full block has no registers left for A beside the widest accumulators.
         if warpgroups > MOST_WARPGROUPS || (warpgroups == MOST_WARPGROUPS && a_in_registers && mma_n > 2 * BLOCK) {
+            return None;
+        }
+
+        // Only TMA loads part of a block of B, and only its producer leaves the registers for the most accumulators.
+        let has_most_accumulators = tile.m * mma_n * schedule.tiles_in_flight() > 4 * BLOCK * 2 * BLOCK;
+        if (mode.is_copied() && !tile.n.is_multiple_of(BLOCK)) || (mode.is_transposed() && has_most_accumulators) {
             return None;
         }
 

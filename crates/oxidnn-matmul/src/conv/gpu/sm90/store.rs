@@ -4,6 +4,7 @@ use oxidnn_core::gpu::{Kernel, SourceFile, TensorMapSpec};
 use oxidnn_core::source_file;
 use oxidnn_core::tensor::VECTOR_BYTES;
 
+use super::BLOCK;
 use super::maps::matrix_map;
 use super::warpgroups::Schedule;
 use crate::conv::correlation::{Correlation, Kind};
@@ -92,7 +93,7 @@ impl StoreMode {
         // TMA writes whole 16 bytes, which must not reach into a gap after the last channel.
         if out.has_vectors(1, problem.gemm_n) {
             return match matrix_map(out, STRIP_M) {
-                Some(map) if is_dense => Self::Tma(map),
+                Some(map) if is_dense && tiling.tile.n.is_multiple_of(BLOCK) => Self::Tma(map),
                 _ => Self::Rows(LONGEST_RUN),
             };
         }
