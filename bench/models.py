@@ -225,10 +225,10 @@ class CompiledSide:
         return f"{sum(it.reason is None for it in ops)} of {len(ops)} ops"
 
 
-def time_sides(name: str, case: Case, sides: list[ProcessPoolExecutor], args: argparse.Namespace) -> dict[str, float]:
+def time_sides(
+    name: str, exact: list[Tensor], sides: list[ProcessPoolExecutor], args: argparse.Namespace
+) -> dict[str, float]:
     """Prints most of a row, and returns the ratio for each method of timing."""
-    exact = [it.detach().cpu() for it in prepare(case, args.device)[2]]
-    torch.cuda.empty_cache()
     theirs, ours = (side.submit(CompiledSide.check, exact).result() for side in sides)
     if not is_accurate(ours, theirs):
         sys.exit(f"{name}: oxidnn's errors are {ours}, but Inductor's are {theirs}")
@@ -256,9 +256,11 @@ def time_compiled(cases: dict[str, Case], args: argparse.Namespace) -> Iterator[
                 ]
                 for name in batch
             }
+            exact = {name: [it.detach().cpu() for it in prepare(cases[name], args.device)[2]] for name in batch}
+            torch.cuda.empty_cache()
             seconds = {name: [it.result() for it in futures] for name, futures in compiling.items()}
             for name in batch:
-                yield time_sides(name, cases[name], sides[name], args)
+                yield time_sides(name, exact[name], sides[name], args)
                 print("first step {:.0f} {:.0f} s".format(*seconds[name]), flush=True)
                 for side in sides[name]:
                     side.shutdown()

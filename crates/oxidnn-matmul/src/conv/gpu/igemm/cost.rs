@@ -66,11 +66,16 @@ impl Tiling {
         if self.split.is_some() { 0 } else { others.iter().map(|&(op, _)| instructions_of(op)).sum() }
     }
 
+    /// Whether the tensors stay in L2.
+    pub fn is_cached(&self) -> bool {
+        self.problem.bytes() < self.l2_bytes as f64 / 2.0
+    }
+
     /// The traffic to and from device memory.
     fn traffic(&self) -> Cost {
         let problem = &self.problem;
         let bytes = problem.bytes();
-        if bytes < self.l2_bytes as f64 / 2.0 {
+        if self.is_cached() {
             return CACHED_BYTE.times(bytes);
         }
         if !self.split.is_some_and(SplitK::is_stream_k) {

@@ -51,6 +51,8 @@ prices! {
     pub MARGIN = "mma.margin_beside_wgmma";
     /// The same for several groups, whose short rows cost more than their bytes suggest.
     pub MARGIN_FOR_GROUPS = "mma.margin_for_groups";
+    /// The same for a weight gradient, whose narrow rows it loads more slowly than TMA does.
+    pub MARGIN_FOR_GRADIENTS = "mma.margin_for_gradients";
 }
 
 /// The threads that give each of an SM's schedulers one warp.

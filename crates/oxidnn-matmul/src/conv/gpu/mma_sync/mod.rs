@@ -26,7 +26,7 @@ use super::rewrites::{MainLoop, Precision, Repacked, Staging, bf16x3, interleave
 use super::sm90::maps;
 use super::wave::{self, Loader, Store};
 use crate::conv::ConvProblem;
-use crate::conv::correlation::Correlation;
+use crate::conv::correlation::{Correlation, Kind};
 use crate::wave_mma::Instruction;
 
 static STAGE: SourceFile = source_file!("mma_stage.cuh", igemm::SOURCE);
@@ -233,7 +233,11 @@ impl Solution for MmaSync {
     fn cost(&self) -> Cost {
         let Self { loader, instruction, block, tiling, sms, .. } = self;
         let cost = cost::product(tiling, block, loader, instruction, self.store(), *sms) + loader.inputs.cost();
-        let margin = if loader.problem().groups > 1 { &cost::MARGIN_FOR_GROUPS } else { &cost::MARGIN };
+        let margin = match loader.problem() {
+            Correlation { groups: 2.., .. } => &cost::MARGIN_FOR_GROUPS,
+            Correlation { kind: Kind::Weights, .. } => &cost::MARGIN_FOR_GRADIENTS,
+            _ => &cost::MARGIN,
+        };
         if self.has_margin { cost::raised(cost, margin) } else { cost }
     }
 

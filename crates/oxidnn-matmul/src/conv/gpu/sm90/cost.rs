@@ -8,6 +8,7 @@ use super::stages::Stages;
 use super::store::{LONGEST_RUN, StoreMode, is_scattered};
 use super::warpgroups::{Schedule, consumer_warpgroups, stages_being_transposed};
 use super::{BLOCK, ROW_BYTES};
+use crate::conv::correlation::Kind;
 use crate::conv::gpu::igemm::{Tile, Tiling, instructions_of};
 use crate::post_ops::PostOp;
 
@@ -46,8 +47,9 @@ prices! {
     PROMOTION = "wgmma.promotion";
     /// The same for a tile so large that it is promoted in two halves, with a wait for each.
     PROMOTION_IN_HALVES = "wgmma.promotion_in_halves";
-    /// Launching a cluster and waiting for its sums, and each of those.
+    /// Launching a cluster and waiting for its sums, each step of its blocks, which drift apart, and each of the sums.
     CLUSTER_WAIT = "wgmma.cluster.wait";
+    CLUSTER_STEP = "wgmma.cluster.step";
     CLUSTER_SUM = "wgmma.cluster.sum";
 
     /// Launching clusters that multicast, and what each step then waits for the slower block.
@@ -56,6 +58,21 @@ prices! {
     /// A row that a block loads while all others do so too, and the same where a row is not whole cache lines.
     L2_ROW = "wgmma.l2_row";
     RAGGED_ROW = "wgmma.ragged_row";
+
+    /// What a weight gradient's row costs more, since no block reads it again soon.
+    GRADIENT_ROW = "wgmma.gradient_row";
+    /// The latency of a load that comes from DRAM, which the stages in flight share.
+    UNCACHED_LATENCY = "wgmma.uncached_latency";
+    /// Storing an output where a tile's rows are not whole cache lines.
+    RAGGED_STORE = "wgmma.store.ragged";
+
+    /// The whole GPU has one budget of power, which idle SMs leave to the others. These are the shares of it that a multiply-add,
+    /// an operand's read of shared memory, and a row from L2 take.
+    PRODUCT_ENERGY = "wgmma.energy.product";
+    READ_ENERGY = "wgmma.energy.shared_read";
+    ROW_ENERGY = "wgmma.energy.row";
+    /// A problem that nears both that limit and an SM's own is slower than either.
+    THROTTLED = "wgmma.energy.exposed";
 
     /// One instruction for one output, in post-ops that the prices of stores do not cover, and its latency in a lone warpgroup.
     POST_OP_INSTRUCTION = "wgmma.post_op_instruction";
@@ -85,7 +102,11 @@ const PROLOGUE_INSTRUCTIONS: usize = 4;
 pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
     let instructions = tiling.post_op_instructions() + tiling.problem.extras.totals.instructions();
-    let output = store(out, tiling) + instruction(tiling) * instructions;
+    let is_ragged = |columns: usize| !(columns * tiling.problem.out.dtype.size()).is_multiple_of(ROW_BYTES);
+    let stores_ragged = tiling.split.is_none()
+        && tiling.n_tiles() > 1
+        && (is_ragged(tiling.tile.n) || is_ragged(tiling.problem.gemm_n));
+    let output = store(out, tiling) + RAGGED_STORE.times(stores_ragged) + instruction(tiling) * instructions;
     let outputs = tiling.tile.m * stages.mma_n;
     let mut epilogue = TILE.once() + output * if tiling.problem.is_gated { outputs / 2 } else { outputs };
     if tiling.cluster_k > 1 {
@@ -94,15 +115,36 @@ pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode)
     // Promoting fp8's short steps takes the issue slots that the other consumer's epilogue would need.
     let takes_turns = stages.schedule == Schedule::PingPong && !tiling.problem.a.dtype.is_fp8();
     let overlaps_epilogue = takes_turns && tiling.tiles() > tiling.resident;
-    let launch = MULTICAST_LAUNCH.times(tiling.cluster_m > 1);
-    launch
-        + tiling.cost(|steps| {
-            if overlaps_epilogue {
-                Cost::longest([epilogue + step.clone() * (steps / 2.0), PING_PONG_TILE.once() + step * steps])
-            } else {
-                epilogue * stages.schedule.tiles_in_flight() + step * steps
-            }
-        })
+    let unthrottled = tiling.cost(|steps| {
+        if overlaps_epilogue {
+            Cost::longest([epilogue + step.clone() * (steps / 2.0), PING_PONG_TILE.once() + step * steps])
+        } else {
+            epilogue * stages.schedule.tiles_in_flight() + step * steps
+        }
+    });
+    MULTICAST_LAUNCH.times(tiling.cluster_m > 1) + Cost::overlapped([unthrottled, energy(tiling, stages)], &THROTTLED)
+}
+
+/// The K of one step's instructions, as if they took 16-bit values, times the tile's rows.
+fn row_steps(tiling: &Tiling, stages: &Stages) -> usize {
+    let products_of_parts = stages.parts * (stages.parts + 1) / 2;
+    tiling.tile.m * tiling.tile.k * tiling.problem.a.dtype.size() / 2 * products_of_parts
+}
+
+/// The rows of A and of B that a block loads in one step.
+fn loaded_rows(tiling: &Tiling, stages: &Stages) -> [f64; 2] {
+    [stages.a_rows as f64 / stages.steps_per_a_load as f64, (stages.b_rows / tiling.cluster_m) as f64]
+}
+
+/// The time in which the GPU may spend the energy of all steps.
+fn energy(tiling: &Tiling, stages: &Stages) -> Cost {
+    let row_steps = row_steps(tiling, stages);
+    let of_step = PRODUCT_ENERGY.times(row_steps * stages.mma_n)
+        + READ_ENERGY.times(row_steps * (BLOCK + stages.mma_n))
+        + ROW_ENERGY.times(loaded_rows(tiling, stages).iter().sum::<f64>());
+    let skipped = if tiling.skips_padding { tiling.share_in_padding() } else { 0.0 };
+    let steps = (tiling.tiles() / tiling.problem.phase_count()) as f64 * tiling.steps() as f64 * (1.0 - skipped);
+    of_step * (steps / tiling.resident as f64)
 }
 
 /// One of the consumers' instructions, for one element.
@@ -115,8 +157,7 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
     let problem = &tiling.problem;
     let Tile { m, n, k } = tiling.tile;
     let Stages { parts, mma_n, a_rows, b_rows, steps_per_a_load, loads_whole_b, .. } = *stages;
-    let products_of_parts = parts * (parts + 1) / 2;
-    let row_steps = m * k * problem.a.dtype.size() / 2 * products_of_parts;
+    let row_steps = row_steps(tiling, stages);
     let mut multiplying =
         Cost::longest([PRODUCT.times(row_steps * mma_n), SHARED_READ.times(row_steps * (BLOCK + mma_n))]);
 
@@ -136,18 +177,20 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
     let sharing_tiles = if tiling.tiles() > 2 * tiling.resident { problem.gemm_n.div_ceil(n) } else { 1 };
     let outside =
         if loads_whole_b || problem.is_gated { 0 } else { problem.gemm_n.next_multiple_of(mma_n) - problem.gemm_n };
-    let mut loading = A_ROW.times(a_rows as f64 / steps_per_a_load as f64)
-        + B_ROW.times(b_rows / tiling.cluster_m)
-        + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles);
+    let [of_a, of_b] = loaded_rows(tiling, stages);
+    let is_ragged = !(problem.channels * problem.a.dtype.size()).is_multiple_of(ROW_BYTES);
+    let mut loading = A_ROW.times(of_a)
+        + B_ROW.times(of_b)
+        + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles)
+        + RAGGED_ROW.times(of_a) * is_ragged;
 
     // The blocks that are at work share the bandwidth of L2.
-    let loaded_rows = a_rows as f64 / steps_per_a_load as f64 + (b_rows / tiling.cluster_m) as f64;
     let share_at_work = tiling.blocks(1).min(tiling.resident) as f64 / tiling.resident as f64;
-    let from_l2 = L2_ROW.times(loaded_rows * share_at_work);
-    let is_ragged = !(problem.channels * problem.a.dtype.size()).is_multiple_of(ROW_BYTES);
-    loading += RAGGED_ROW.times(a_rows as f64 / steps_per_a_load as f64) * is_ragged;
+    let row = L2_ROW.once() + GRADIENT_ROW.times(problem.kind == Kind::Weights && !tiling.is_cached());
+    let from_l2 = row * ((of_a + of_b) * share_at_work);
 
-    let mut latency = LOAD_LATENCY.times(1.0 / (stages.count - 1) as f64);
+    let load_latency = if tiling.is_cached() { &LOAD_LATENCY } else { &UNCACHED_LATENCY };
+    let mut latency = load_latency.times(1.0 / (stages.count - 1) as f64);
     if mode.is_transposed() {
         let stages_per_step = 1.0 / (mode.run() * steps_per_a_load) as f64;
         latency = Cost::longest([
@@ -162,7 +205,10 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
         multiplying += COPY_ISSUE.times(copied_rows / mode.run());
     }
     let loading = Cost::longest([loading, from_l2, latency, STEP_LATENCY.once()]);
-    Cost::overlapped([multiplying, loading], &EXPOSED) + STEP.once() + MULTICAST_STEP.times(tiling.cluster_m > 1)
+    Cost::overlapped([multiplying, loading], &EXPOSED)
+        + STEP.once()
+        + MULTICAST_STEP.times(tiling.cluster_m > 1)
+        + CLUSTER_STEP.times(tiling.cluster_k > 1)
 }
 
 /// Storing one output.

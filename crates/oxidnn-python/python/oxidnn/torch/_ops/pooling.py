@@ -15,6 +15,7 @@ from .._script import LeftToPyTorch, Results, Script, refuse
 _WIDEST_FAST_WINDOW = 5
 _LONGEST_FAST_STRIDE = 3
 _FEW_WINDOWS = 16
+_MOST_FAST_OVERLAP = 100
 _LONGEST_CPU_MAXIMUM = 1024
 
 
@@ -45,6 +46,10 @@ class _Pooling(NamedTuple):
         self._run(script, "pool.backward", dx, dy=script.packed(dy, self.order), dx=dx, indices=indices)
         return dx
 
+    @property
+    def _windows_over_element(self) -> int:
+        return math.prod(self.settings["size"]) // math.prod(self.settings["stride"])
+
     def _leave_if_slower(self, script: Script, x: Operand, is_backward: bool) -> None:
         is_channels_last = self.order != row_major(x.rank)
         is_max = self.settings["mode"] == "max"
@@ -56,6 +61,10 @@ class _Pooling(NamedTuple):
         # Some releases of PyTorch give a wrong gradient for a padded, channels-last mean on a GPU.
         if is_backward and is_channels_last and not is_max:
             return
+        is_overlapping = not self.settings.get("adaptive") and self._windows_over_element > _MOST_FAST_OVERLAP
+        script.leave_if(
+            is_backward and is_max and is_overlapping, "so many windows overlap that a gradient gains nothing"
+        )
         if is_channels_last and x.shape[1] * x.dtype.itemsize % 16 == 0:
             return
         if self.settings.get("adaptive"):

@@ -10,6 +10,9 @@ from .._operand import Operand
 from .._script import FP8, Results, Script, refuse
 
 _THINNEST = 16
+_NARROWEST_TILED = 128
+_OUTPUTS_IN_WAVE = 1 << 22
+_LONG_SUM = 1024
 
 
 def allows_tf32(script: Script, x: Operand) -> bool:
@@ -24,9 +27,19 @@ def leave_if_slower(script: Script, a: Operand, b: Operand) -> None:
         return
     script.leave_if(not script.is_on_hopper, "among GPUs, products are tuned only for Hopper")
     script.leave_if(a.dtype.itemsize != 2 and a.dtype is not torch.int8, f"products of {a.dtype} gain nothing")
-    is_aligned = all(max(it.strides[-2:]) * it.dtype.itemsize % 16 == 0 for it in (a, b)) and columns % 8 == 0
-    if a.rank > 2:
-        script.leave_if(not is_aligned, "a batch's rows are not multiples of 16 bytes")
+    script.leave_if(a.rank > 2 and not _is_aligned(a, b), "a batch's rows are not multiples of 16 bytes")
+
+
+def _is_aligned(a: Operand, b: Operand) -> bool:
+    return all(max(it.strides[-2:]) * it.dtype.itemsize % 16 == 0 for it in (a, b)) and b.shape[-1] % 8 == 0
+
+
+def _leave_if_few_tiles(script: Script, a: Operand, b: Operand) -> None:
+    """With nothing to fuse, a long product of about one wave is down to the choice of tiles, and cuBLAS has more."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    is_one_wave = min(rows, columns) > _NARROWEST_TILED and rows * columns < _OUTPUTS_IN_WAVE and depth >= _LONG_SUM
+    is_plain = script.is_on_gpu and a.rank == 2 and a.dtype.itemsize == 2 and _is_aligned(a, b)
+    script.leave_if(is_plain and is_one_wave, "cuBLAS has more tiles for a long product with few outputs")
 
 
 def _product(
@@ -36,6 +49,7 @@ def _product(
     if a.rank != rank or b.rank != rank or a.shape[:-2] != b.shape[:-2]:
         refuse(f"the factors must be {rank}D with the same batch, got the sizes {list(a.shape)} and {list(b.shape)}")
     leave_if_slower(script, a, b)
+    _leave_if_few_tiles(script, a, b)
     c = script.result((*a.shape[:-1], b.shape[-1]), dtype)
     listed = tuple(name.partition(".")[0] for name, tensor in post_ops.items() if tensor)
     script.run("gemm", {"a": a, "b": b, "c": c, **post_ops}, (), allow_tf32=allows_tf32(script, a), post_ops=listed)
