@@ -51,7 +51,7 @@ prices! {
     pub MARGIN = "mma.margin_beside_wgmma";
     /// The same for several groups, whose short rows cost more than their bytes suggest.
     pub MARGIN_FOR_GROUPS = "mma.margin_for_groups";
-    /// The same for a weight gradient, whose narrow rows it loads more slowly than TMA does.
+    /// The same for a weight gradient that TMA can read in place, and then loads faster.
     pub MARGIN_FOR_GRADIENTS = "mma.margin_for_gradients";
 }
 

@@ -235,7 +235,9 @@ impl Solution for MmaSync {
         let cost = cost::product(tiling, block, loader, instruction, self.store(), *sms) + loader.inputs.cost();
         let margin = match loader.problem() {
             Correlation { groups: 2.., .. } => &cost::MARGIN_FOR_GROUPS,
-            Correlation { kind: Kind::Weights, .. } => &cost::MARGIN_FOR_GRADIENTS,
+            Correlation { kind: Kind::Weights, a, b, .. } if [a, b].iter().all(|it| it.has_vectors(1, it.shape[1])) => {
+                &cost::MARGIN_FOR_GRADIENTS
+            }
             _ => &cost::MARGIN,
         };
         if self.has_margin { cost::raised(cost, margin) } else { cost }

@@ -2,13 +2,14 @@
 
 use oxidnn_core::cost::Cost;
 use oxidnn_core::prices;
+use oxidnn_core::tensor::DType;
 
 use super::load::LoadMode;
 use super::stages::Stages;
 use super::store::{LONGEST_RUN, StoreMode, is_scattered};
 use super::warpgroups::{Schedule, consumer_warpgroups, stages_being_transposed};
 use super::{BLOCK, ROW_BYTES};
-use crate::conv::correlation::Kind;
+use crate::conv::correlation::{Correlation, Kind};
 use crate::conv::gpu::igemm::{Tile, Tiling, instructions_of};
 use crate::post_ops::PostOp;
 
@@ -66,6 +67,10 @@ prices! {
     /// Storing an output where a tile's rows are not whole cache lines.
     RAGGED_STORE = "wgmma.store.ragged";
 
+    /// What a byte of DRAM costs more if loads cut its cache line, and if ping-pong consumers store parts of it at different times.
+    RAGGED_INPUT_BYTE = "wgmma.ragged_input_byte";
+    RAGGED_OUTPUT_BYTE = "wgmma.ragged_output_byte";
+
     /// The whole GPU has one budget of power, which idle SMs leave to the others. These are the shares of it that a multiply-add,
     /// an operand's read of shared memory, and a row from L2 take.
     PRODUCT_ENERGY = "wgmma.energy.product";
@@ -102,10 +107,7 @@ const PROLOGUE_INSTRUCTIONS: usize = 4;
 pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode) -> Cost {
     let step = step(tiling, mode, stages);
     let instructions = tiling.post_op_instructions() + tiling.problem.extras.totals.instructions();
-    let is_ragged = |columns: usize| !(columns * tiling.problem.out.dtype.size()).is_multiple_of(ROW_BYTES);
-    let stores_ragged = tiling.split.is_none()
-        && tiling.n_tiles() > 1
-        && (is_ragged(tiling.tile.n) || is_ragged(tiling.problem.gemm_n));
+    let stores_ragged = tiling.split.is_none() && tiling.n_tiles() > 1 && has_ragged_output(tiling);
     let output = store(out, tiling) + RAGGED_STORE.times(stores_ragged) + instruction(tiling) * instructions;
     let outputs = tiling.tile.m * stages.mma_n;
     let mut epilogue = TILE.once() + output * if tiling.problem.is_gated { outputs / 2 } else { outputs };
@@ -122,7 +124,26 @@ pub fn product(tiling: &Tiling, mode: LoadMode, stages: &Stages, out: StoreMode)
             epilogue * stages.schedule.tiles_in_flight() + step * steps
         }
     });
-    MULTICAST_LAUNCH.times(tiling.cluster_m > 1) + Cost::overlapped([unthrottled, energy(tiling, stages)], &THROTTLED)
+    MULTICAST_LAUNCH.times(tiling.cluster_m > 1)
+        + Cost::overlapped([unthrottled, energy(tiling, stages)], &THROTTLED)
+        + ragged_traffic(tiling, stages)
+}
+
+fn is_ragged(elements: usize, dtype: DType) -> bool {
+    !(elements * dtype.size()).is_multiple_of(ROW_BYTES)
+}
+
+fn has_ragged_output(tiling: &Tiling) -> bool {
+    let Correlation { gemm_n, out, .. } = tiling.problem;
+    is_ragged(gemm_n, out.dtype) || (tiling.n_tiles() > 1 && is_ragged(tiling.tile.n, out.dtype))
+}
+
+fn ragged_traffic(tiling: &Tiling, stages: &Stages) -> Cost {
+    let Correlation { a, out, channels, .. } = tiling.problem;
+    let cuts_input = a.is_fastest(1) && channels * a.dtype.size() > ROW_BYTES && is_ragged(channels, a.dtype);
+    let cuts_output = stages.schedule == Schedule::PingPong && !tiling.is_out_m_major() && has_ragged_output(tiling);
+    (RAGGED_INPUT_BYTE.times(a.bytes()) * cuts_input + RAGGED_OUTPUT_BYTE.times(out.bytes()) * cuts_output)
+        * !tiling.is_cached()
 }
 
 /// The K of one step's instructions, as if they took 16-bit values, times the tile's rows.
@@ -178,11 +199,10 @@ fn step(tiling: &Tiling, mode: LoadMode, stages: &Stages) -> Cost {
     let outside =
         if loads_whole_b || problem.is_gated { 0 } else { problem.gemm_n.next_multiple_of(mma_n) - problem.gemm_n };
     let [of_a, of_b] = loaded_rows(tiling, stages);
-    let is_ragged = !(problem.channels * problem.a.dtype.size()).is_multiple_of(ROW_BYTES);
     let mut loading = A_ROW.times(of_a)
         + B_ROW.times(of_b)
         + B_ROW_OUTSIDE.times(parts * outside / sharing_tiles)
-        + RAGGED_ROW.times(of_a) * is_ragged;
+        + RAGGED_ROW.times(of_a) * is_ragged(problem.channels, problem.a.dtype);
 
     // The blocks that are at work share the bandwidth of L2.
     let share_at_work = tiling.blocks(1).min(tiling.resident) as f64 / tiling.resident as f64;
