@@ -214,7 +214,8 @@ def test_a_norm_that_only_a_gate_reads_going_backward_is_not_saved(device):
         y = self.block(x)
         return (y * self.gate(y.mean((2, 3), keepdim=True)).sigmoid()).sum(1)
 
-    block = nn.Sequential(conv(), nn.BatchNorm2d(8), nn.SiLU())
+    # Before a norm, a bias has a gradient of zero, which leaves only rounding to compare.
+    block = nn.Sequential(conv(bias=False), nn.BatchNorm2d(8), nn.SiLU())
     model = Function(forward, block=block, gate=nn.Conv2d(8, 8, 1))
     train(model, device, IMAGE)
     x = torch.randn(IMAGE, device=device)
