@@ -121,7 +121,7 @@ impl Plan {
 
     /// The same for any plan of this problem.
     pub fn host_bytes_for(problem: &dyn Problem) -> usize {
-        const FIXED_BYTES: usize = 20 << 10;
+        const FIXED_BYTES: usize = 24 << 10;
         const OPERAND_BYTES: usize = 2 << 10;
         FIXED_BYTES + problem.operands().len() * OPERAND_BYTES + problem.list_bytes()
     }
