@@ -50,7 +50,7 @@ struct Slab {
     FN u32 input_offset(u32 tile, u32 wanted_unit) const {
         const u32 unit = smaller<u32>(wanted_unit, UNITS - 1);
         const u32 x = tile % REGION_TILES_X * TILE_X + lane % 8;
-        const u32 column = x * STRIDE_X + AxisX::input(0, unit / INPUT_CHUNKS) - AxisX::FIRST;
+        const u32 column = x * STRIDE_X + AxisX::input(0, unit / INPUT_CHUNKS) - u32(AxisX::FIRST);
         const u32 chunk = first_input / CHUNK_CHANNELS + unit % INPUT_CHUNKS;
         return tile / REGION_TILES_X * (AxisY::INPUTS * A_ROW * PIXEL_BYTES) + offset_in_row<true>(column, chunk);
     }
