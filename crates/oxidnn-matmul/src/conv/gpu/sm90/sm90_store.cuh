@@ -190,7 +190,7 @@ struct TileStorer {
         } else if (work.m + row < Index(gemm.m)) {
             auto& staged = storage.general[warp];
             ROLLED
-            for (int column = 0; column < smaller(MMA_N, gemm.n - work.n); column += STRIP_N) {
+            for (int column = 0; column < MMA_N && column < gemm.n - work.n; column += STRIP_N) {
                 UNROLL
                 for (int i = 0; i < MMA_N / 2; i += 2) {
                     if (i / (STRIP_N / 2) * STRIP_N == column) {
