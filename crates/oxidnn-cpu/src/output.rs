@@ -41,7 +41,8 @@ impl Output<'_> {
     /// # Safety
     /// `T` must be the output's type. The rows at these offsets must have the columns, and be this thread's alone. The
     /// scale and the biases must have all vectors of the tile.
-    #[inline(always)]
+    // Without the optimiser, each inlined copy keeps stack slots of its own, and together they overflow Windows's 1 MiB.
+    #[cfg_attr(not(unoptimized), inline(always))]
     pub unsafe fn write<S: Simd, T: Element, const MR: usize, const VECTORS: usize>(
         &self,
         simd: S,
