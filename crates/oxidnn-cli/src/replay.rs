@@ -8,7 +8,7 @@ use indicatif::ProgressBar;
 use oxidnn_core::device::{Device, Stream};
 
 use crate::driver::{measure, precompile};
-use crate::report::{Ending, Report};
+use crate::report::{Ending, Peaks, Report};
 use crate::summary::{self, Row};
 use crate::workload::{Line, Sources, Workloads};
 use crate::{Failure, Result, devices, interrupt};
@@ -54,6 +54,7 @@ impl Replay {
             current: Vec::new(),
             json: self.json,
             report,
+            peaks: Peaks::default(),
             device: &device,
             progress: &progress,
         });
@@ -65,6 +66,11 @@ impl Replay {
         };
         interrupt::guard(on_interrupt, || {
             precompile(&device, workloads.jobs(), false)?;
+            if self.report.is_some() {
+                let steps = workloads.jobs().flat_map(|job| &job.steps);
+                let peaks = Peaks::measure(&stream, steps, self.sources.allows_tf32());
+                lock().peaks = peaks;
+            }
             for lines in &workloads.files {
                 for line in lines {
                     run_line(line, &stream, &progress, |row| lock().add(line, row));
@@ -103,6 +109,7 @@ struct Results<'a> {
     json: bool,
     /// It is `None` if none was asked for, and once it is written.
     report: Option<Report<'a>>,
+    peaks: Peaks,
     device: &'a Device,
     progress: &'a ProgressBar,
 }
@@ -133,7 +140,7 @@ impl<'a> Results<'a> {
 
     fn write_report(&mut self, ending: Ending) -> Result<()> {
         self.progress.finish_and_clear();
-        self.report.take().map_or(Ok(()), |report| report.write(self.device, &self.files, ending))
+        self.report.take().map_or(Ok(()), |report| report.write(self.device, &self.peaks, &self.files, ending))
     }
 
     fn finish(&mut self, every_file_had_commands: bool) -> Result<()> {

@@ -79,6 +79,10 @@ impl Sources {
         &self.files
     }
 
+    pub fn allows_tf32(&self) -> bool {
+        self.switches.tf32
+    }
+
     /// Reads every file, and tells each notice once.
     pub fn read(&self, verify: bool) -> Result<Workloads> {
         let mut workloads = Workloads { files: Vec::new(), complete: true };

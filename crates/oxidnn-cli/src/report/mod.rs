@@ -1,6 +1,7 @@
 //! `replay --report`: one web page with no scripts and no links, which opens anywhere.
 
 mod destination;
+mod peaks;
 mod roofline;
 
 use std::collections::HashMap;
@@ -11,6 +12,7 @@ use oxidnn_core::device::Device;
 use serde::Deserialize;
 
 pub use self::destination::Ending;
+pub use self::peaks::Peaks;
 use crate::summary::Row;
 use crate::{Failure, Result, text};
 
@@ -53,13 +55,13 @@ impl<'a> Report<'a> {
         Ok(Self { path, peer })
     }
 
-    pub fn write(&self, device: &Device, files: &[Vec<Row>], ending: Ending) -> Result<()> {
+    pub fn write(&self, device: &Device, peaks: &Peaks, files: &[Vec<Row>], ending: Ending) -> Result<()> {
         let mut body = format!("<p>{}</p>\n", escape(&device.to_string()));
         if ending == Ending::Interrupted {
             body +=
                 "<p class=\"failure\">The run was interrupted. The totals cover only the passes that finished.</p>\n";
         }
-        body.extend(files.iter().filter(|rows| !rows.is_empty()).map(|rows| self.section(rows)));
+        body.extend(files.iter().filter(|rows| !rows.is_empty()).map(|rows| self.section(rows, peaks)));
         let ending = if files.iter().flatten().any(Row::passed) { ending } else { Ending::NothingPassed };
         let page = include_str!("page.html").replacen("{ending}", &ending.meta_tag(), 1).replacen("{body}", &body, 1);
         destination::write(self.path, &page, ending)
@@ -75,7 +77,7 @@ impl<'a> Report<'a> {
     }
 
     /// Renders one file: its totals, a table of its lines with the slowest first, and a roofline plot.
-    fn section(&self, rows: &[Row]) -> String {
+    fn section(&self, rows: &[Row], peaks: &Peaks) -> String {
         let mut lines: Vec<_> = rows.chunk_by(|a, b| (a.line, a.command) == (b.line, b.command)).collect();
         lines.sort_by(|a, b| total_us(b).total_cmp(&total_us(a)));
         let bar_us = |line: &&[Row]| total_us(line).max(self.peer_us(line).unwrap_or(0.0));
@@ -91,7 +93,7 @@ impl<'a> Report<'a> {
             html += &self.table_row(line, longest_us);
         }
         html += "\n</table>\n";
-        html + &roofline::plot(rows)
+        html + &roofline::plot(rows, peaks)
     }
 
     fn totals(&self, rows: &[Row], lines: &[&[Row]]) -> String {

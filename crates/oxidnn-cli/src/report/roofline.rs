@@ -1,6 +1,6 @@
 //! The roofline plot: each pass's speed against its arithmetic intensity, on logarithmic axes.
 
-use super::escape;
+use super::{Peaks, escape};
 use crate::summary::Row;
 
 // The picture's size, and the edges of the plot within it. The labels are on the left and below.
@@ -8,8 +8,9 @@ const WIDTH: f64 = 860.0;
 const HEIGHT: f64 = 380.0;
 const LEFT: f64 = 70.0;
 const RIGHT: f64 = WIDTH - 20.0;
-const TOP: f64 = 10.0;
+const TOP: f64 = 20.0;
 const BOTTOM: f64 = HEIGHT - 45.0;
+const NAME_WIDTH: f64 = 36.0;
 
 /// A logarithmic axis, which maps the whole powers of ten around some values onto pixels.
 struct Axis {
@@ -21,6 +22,10 @@ impl Axis {
     fn new(values: impl Iterator<Item = f64>, pixels: (f64, f64)) -> Self {
         let (low, high) = values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
         Self { decades: (low.log10().floor() as i32, high.log10().floor() as i32 + 1), pixels }
+    }
+
+    fn least(&self) -> f64 {
+        10f64.powi(self.decades.0)
     }
 
     fn at(&self, value: f64) -> f64 {
@@ -50,24 +55,22 @@ impl<'a> Point<'a> {
     }
 }
 
-/// Renders an SVG with its heading, or nothing if no pass does arithmetic. The roof is made of the best bandwidth and
-/// the best arithmetic rate that the run reached.
-pub fn plot(rows: &[Row]) -> String {
+/// Renders an SVG with its heading, or nothing if no pass does arithmetic.
+pub fn plot(rows: &[Row], peaks: &Peaks) -> String {
     let points: Vec<_> = rows.iter().filter_map(Point::new).collect();
     if points.is_empty() {
         return String::new();
     }
-    let x_axis = Axis::new(points.iter().map(|point| point.flops_per_byte), (LEFT, RIGHT));
-    let y_axis = Axis::new(points.iter().map(|point| point.gflops), (BOTTOM, TOP));
-    let bandwidth = points.iter().map(|point| point.gflops / point.flops_per_byte).fold(0.0, f64::max);
-    let peak = points.iter().map(|point| point.gflops).fold(0.0, f64::max);
+    // The axes reach the ridge points, so that each roof shows its slope and its top.
+    let rates = || peaks.rates.iter().map(|&(_, gflops)| gflops);
+    let ridges = rates().filter_map(|gflops| Some(gflops / peaks.bandwidth?));
+    let x_axis = Axis::new(points.iter().map(|point| point.flops_per_byte).chain(ridges), (LEFT, RIGHT));
+    let y_axis = Axis::new(points.iter().map(|point| point.gflops).chain(rates()), (BOTTOM, TOP));
 
-    let mut svg = String::from("<h3>Roofline</h3>\n");
-    svg += &format!("<p>The roof is the best that this run reached: {peak:.0} GFLOP/s and {bandwidth:.0} GB/s. ");
-    svg += "A dot's area follows its share of the time.</p>\n";
+    let mut svg = format!("<h3>Roofline</h3>\n<p>{}</p>\n", caption(peaks));
     svg += &format!("<svg viewBox=\"0 0 {WIDTH} {HEIGHT}\" role=\"img\" aria-label=\"Roofline plot\">");
     svg += &grid(&x_axis, &y_axis);
-    svg += &roof(&x_axis, &y_axis, bandwidth, peak);
+    svg += &roofs(&x_axis, &y_axis, peaks);
     svg += &format!("<text x=\"{}\" y=\"{}\">FLOP per byte</text>", (LEFT + RIGHT) / 2.0, HEIGHT - 6.0);
     svg += &format!("<text transform=\"translate(12 {}) rotate(-90)\">GFLOP/s</text>", BOTTOM / 2.0);
 
@@ -98,10 +101,33 @@ fn grid(x_axis: &Axis, y_axis: &Axis) -> String {
     svg
 }
 
-/// Draws the bandwidth's slope from where it enters the plot up to the ridge point, and the peak from there on.
-fn roof(x_axis: &Axis, y_axis: &Axis, bandwidth: f64, peak: f64) -> String {
-    let start = 10f64.powi(x_axis.decades.0).max(10f64.powi(y_axis.decades.0) / bandwidth);
-    let foot = format!("{:.1} {:.1}", x_axis.at(start), y_axis.at(start * bandwidth));
-    let ridge = format!("{:.1} {:.1}", x_axis.at(peak / bandwidth), y_axis.at(peak));
-    format!("<path class=\"roof\" d=\"M{foot}L{ridge}H{RIGHT}\"/>")
+fn caption(peaks: &Peaks) -> String {
+    let rates = peaks.rates.iter().map(|(dtype, gflops)| format!("{gflops:.0} GFLOP/s in {dtype}"));
+    let bandwidth = peaks.bandwidth.map(|bandwidth| format!("{bandwidth:.0} GB/s from memory"));
+    let figures = Vec::from_iter(rates.chain(bandwidth));
+    let roofs = match figures.is_empty() {
+        true => "The device's peaks could not be measured.".into(),
+        false => format!("The roofs are the device's peaks: {}.", figures.join(", ")),
+    };
+    roofs
+        + " An arithmetic peak is the rate of a large matrix product. A dot's area follows its share of the time."
+        + " A pass can be above the slope if its tensors stay in a cache, and above the top with Winograd's method."
+}
+
+/// For each type, draws the bandwidth's slope from where it enters the plot up to the ridge point, and the peak from there on.
+fn roofs(x_axis: &Axis, y_axis: &Axis, peaks: &Peaks) -> String {
+    let mut svg = String::new();
+    for (index, &(dtype, peak)) in peaks.rates.iter().enumerate() {
+        let top = y_axis.at(peak);
+        let slope = peaks.bandwidth.map_or(format!("{LEFT} {top:.1}"), |bandwidth| {
+            let start = x_axis.least().max(y_axis.least() / bandwidth);
+            let foot = format!("{:.1} {:.1}", x_axis.at(start), y_axis.at(start * bandwidth));
+            format!("{foot}L{:.1} {top:.1}", x_axis.at(peak / bandwidth))
+        });
+        svg += &format!("<path class=\"roof\" d=\"M{slope}H{RIGHT}\"/>");
+        // Several types can have the same peak, so each name has a column of its own.
+        let x = RIGHT - 4.0 - NAME_WIDTH * index as f64;
+        svg += &format!("<text class=\"end\" x=\"{x}\" y=\"{:.1}\">{dtype}</text>", top - 4.0);
+    }
+    svg
 }

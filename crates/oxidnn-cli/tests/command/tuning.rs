@@ -96,6 +96,7 @@ fn the_report_shows_the_peer_and_keeps_text_as_text() {
     assert_eq!(run(&place, "replay log &lt --report out.html --peer peer").status, 1);
     let page = fs::read_to_string(place.path().join("out.html")).unwrap();
     assert!(page.contains("The peer takes 10.000 ms") && page.contains("<circle") && page.contains("<h2>&amp;lt</h2>"));
+    assert!(page.contains("GFLOP/s in fp32") && page.contains("GB/s from memory") && page.contains("class=\"roof\""));
     assert!(page.contains("got &lt;script&gt;&amp;") && !page.contains("<script"));
     assert!(run(&place, "replay log --report absent/out.html").err.contains("cannot write absent/out.html"));
 }

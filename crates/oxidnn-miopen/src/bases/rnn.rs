@@ -195,11 +195,13 @@ pub mod parse {
             job.steps.push(Step { dumps: dumps.into(), ..Step::new(name, case, lines) });
         }
         job.label = format!(
-            "{cell} {}x{} H{} L{}",
+            "{cell} {} {}x{} H{} L{} {}",
+            flags.dtype,
             sequences.steps(),
             sequences.batch(),
             flags.text("hid_h"),
-            flags.text("num_layer")
+            flags.text("num_layer"),
+            sequences.layout()
         );
         Ok(job)
     }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use oxidnn_check::Verdict;
 use oxidnn_core::device::{Device, DeviceName};
 use oxidnn_core::invalid;
-use oxidnn_core::plan::{Candidate, Candidates, Case, PlanOptions, Scalar};
-use oxidnn_core::tensor::Dims;
+use oxidnn_core::plan::{Candidate, Candidates, Case, Operand, PlanOptions, Scalar};
+use oxidnn_core::tensor::{Dims, Layout, TensorDesc};
 
 use super::{Flags, files};
 use crate::Result;
@@ -153,7 +153,7 @@ pub struct Settings {
 pub struct Job {
     /// The canonical line, which gives this job again.
     pub command: String,
-    /// A few words for tables.
+    /// A few words for tables: the op, its type, its sizes and its layout.
     pub label: String,
     /// The passes, in order.
     pub steps: Vec<Step>,
@@ -189,9 +189,24 @@ impl Job {
         if let Some(at) = words.iter().position(|&word| word == "-F").filter(|_| steps.len() > 1) {
             words[at + 1] = "0";
         }
-        let shape = case.problem.operands().first().map(|operand| Dims(operand.desc.shape()).to_string());
-        let label = format!("{} {}", words[1], shape.unwrap_or_default());
+        let base = crate::bases::find(words[1]).map_or(words[1], |(base, _)| base.name);
+        let label = case.problem.operands().first().map_or(base.into(), |Operand { desc, .. }| {
+            format!("{base} {} {} {}", desc.dtype(), Dims(desc.shape()), layout_name(desc))
+        });
         Self { command: words.join(" "), label, steps, ..Self::default() }
+    }
+}
+
+/// PyTorch's word for a layout, since not every op's axes are N, C, H and W.
+fn layout_name(desc: &TensorDesc) -> &'static str {
+    if desc.is_packed(Layout::ChannelsFirst) {
+        "contiguous"
+    } else if desc.rank() >= 4 && desc.is_packed(Layout::ChannelsLast) {
+        "channels-last"
+    } else if desc.span_bytes() == desc.bytes() {
+        "transposed"
+    } else {
+        "strided"
     }
 }
 

@@ -171,5 +171,9 @@ pub fn label(layer: &Layer, flags: &Flags) -> String {
             label += &format!(" {letter}{}", Dims(&values));
         }
     }
-    format!("{label} {}", flags.text("in_layout").to_uppercase()).trim_end().into()
+    let layout = match flags.text("in_layout") {
+        "" => format!("NC{}", &"DHW"[3 - layer.axes().len()..]),
+        given => given.to_uppercase(),
+    };
+    format!("{label} {layout}")
 }
