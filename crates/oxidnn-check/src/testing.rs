@@ -10,8 +10,25 @@ use oxidnn_core::plan::Case;
 
 use crate::Selftest;
 
-/// Checks every solution of `count` random problems, or of `OXIDNN_CASES`, on each instruction set that this CPU has.
+/// Whether `OXIDNN_THOROUGH` is set. Without it, the slowest tests take a fixed sample of their cases.
+pub fn is_thorough() -> bool {
+    is_set("OXIDNN_THOROUGH")
+}
+
+/// Every `period`-th item from the `phase`-th on, or all of them in a [thorough](is_thorough) run.
+pub fn sampled<T>(items: impl IntoIterator<Item = T>, period: usize, phase: usize) -> Vec<T> {
+    let period = if is_thorough() { 1 } else { period };
+    items.into_iter().skip(phase % period).step_by(period).collect()
+}
+
+fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
+}
+
+/// Checks every solution of some random problems on each instruction set that this CPU has. It draws `OXIDNN_CASES`, or
+/// `count` in a [thorough](is_thorough) run, or else a third of that.
 pub fn check_every_cpu_solution(generator: fn(&mut fastrand::Rng) -> Result<Case>, count: usize) {
+    let count = if is_thorough() { count } else { count / 3 };
     let count = std::env::var("OXIDNN_CASES").map_or(count, |count| count.parse().unwrap());
     for isa in Isa::available() {
         // An odd thread count, so that work never splits evenly by luck.
@@ -31,8 +48,7 @@ pub fn skip(what: &str, why: &dyn Display) {
 /// # Panics
 /// If `OXIDNN_REQUIRE_GPU` is set to anything but 0, so that a broken driver cannot pass for a clean run.
 pub fn skip_without_gpu(what: &str, why: &dyn Display) {
-    let is_required = std::env::var_os("OXIDNN_REQUIRE_GPU").is_some_and(|value| !value.is_empty() && value != "0");
-    assert!(!is_required, "OXIDNN_REQUIRE_GPU is set, but {what} cannot run: {why}");
+    assert!(!is_set("OXIDNN_REQUIRE_GPU"), "OXIDNN_REQUIRE_GPU is set, but {what} cannot run: {why}");
     skip(what, why);
 }
 

@@ -1,21 +1,18 @@
 //! Runs every op's portable GPU solvers against its reference, at both warp widths.
 //!
-//! `OXIDNN_OPS=a,b` limits this to some ops, `OXIDNN_EMULATED_CASES=n` takes more cases of each, as CI does, and
-//! `--nocapture` shows what ran.
+//! `OXIDNN_OPS=a,b` limits this to some ops, `OXIDNN_EMULATED_CASES=n` sets the cases of each, and `--nocapture`
+//! shows what ran.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
-use oxidnn_check::{Selftest, Skew, Summary, skip};
+use oxidnn_check::{Selftest, Skew, Summary, is_thorough, skip};
 use oxidnn_core::device::Device;
 use oxidnn_core::{Error, Result};
 use oxidnn_registry::OPS;
 
-/// Besides those that it takes to reach every kernel. Compiling takes most of the time, and nearly every case needs
-/// kernels of its own.
-const CASES: usize = 5;
 /// A second or so of emulation.
 const MOST_FLOPS: f64 = 2e7;
 
@@ -41,12 +38,15 @@ fn check(test: &Selftest, device: &Device, stress: Stress) -> Result<Summary> {
 fn run_every_op(warp: usize, stress: Stress) {
     let Some(device) = open(warp, env!("CARGO_TARGET_TMPDIR").as_ref()) else { return };
     let wanted = |op: &str| std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op));
-    let count = std::env::var("OXIDNN_EMULATED_CASES").map_or(CASES, |count| count.parse().unwrap());
+    // These come on top of the cases that reach every kernel. Compiling takes most of the time, and nearly every case
+    // needs kernels of its own.
+    let count = if is_thorough() { 10 } else { 1 };
+    let count = std::env::var("OXIDNN_EMULATED_CASES").map_or(count, |count| count.parse().unwrap());
     let mut failures = Vec::new();
     for &(name, generator) in OPS.iter().filter(|(name, _)| wanted(name)) {
         let start = Instant::now();
         let mut test = Selftest::covering(generator, (warp as u64, count), MOST_FLOPS, device.target()).unwrap();
-        test.solutions_per_solver = 2;
+        test.solutions_per_solver = if is_thorough() { 2 } else { 0 };
         match check(&test, &device, stress) {
             Ok(summary) if summary.checked.is_empty() => failures.push(format!("{name} has no portable solver")),
             Ok(summary) => {

@@ -4,7 +4,7 @@ mod fuzz;
 mod memory;
 mod pytorch;
 
-use oxidnn_check::{Selftest, Skew};
+use oxidnn_check::{Selftest, Skew, is_thorough, sampled};
 use oxidnn_core::device::{Device, Target};
 use oxidnn_core::plan::Case;
 use oxidnn_registry::OPS;
@@ -98,23 +98,26 @@ fn every_portable_gpu_solver_takes_empty_tensors() {
     }
 }
 
+fn corners() -> Vec<Case> {
+    OPS.iter().flat_map(|(name, _)| listed(CORNERS, name).unwrap()).collect()
+}
+
 /// Each copy of a case runs another of each solver's solutions, and gets its special values in other places.
-fn check_corners(device: &Device, copies: usize) {
-    let corners = Vec::from_iter(OPS.iter().flat_map(|(name, _)| listed(CORNERS, name).unwrap()));
+fn check_corners(device: &Device, corners: &[Case], copies: usize) {
     let repeated = |copies| {
-        let mut test = Selftest::of((0..copies).flat_map(|_| corners.clone()).collect());
+        let mut test = Selftest::of((0..copies).flat_map(|_| corners.to_vec()).collect());
         test.solutions_per_solver = 1;
         test
     };
     repeated(copies).run(device).unwrap().assert_passed();
     repeated(copies).run_on_special_values(device).unwrap().assert_passed();
     // The first copies run the same solutions as above, so this compiles no further kernel.
-    repeated(2).run_on_skewed_data(device, &[Skew::Constant]).unwrap().assert_passed();
+    repeated(copies.min(2)).run_on_skewed_data(device, &[Skew::Constant]).unwrap().assert_passed();
 }
 
 #[test]
 fn corner_cases_are_right_on_the_cpu() {
-    check_corners(&cpu(), 8);
+    check_corners(&cpu(), &corners(), if is_thorough() { 8 } else { 1 });
 }
 
 #[test]
@@ -123,7 +126,7 @@ fn corner_cases_are_right_on_the_portable_gpu_solvers() {
     let folder = tempfile::tempdir().unwrap();
     match oxidnn_emulator::open(32, folder.path()) {
         // Nearly every solution is a kernel of its own, and compiling those takes most of the time.
-        Ok(emulator) => check_corners(&emulator, 2),
+        Ok(emulator) => check_corners(&emulator, &sampled(corners(), 4, 0), if is_thorough() { 2 } else { 1 }),
         Err(why) => oxidnn_check::skip("corner cases on the emulator", &why),
     }
 }

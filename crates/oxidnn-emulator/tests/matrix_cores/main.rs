@@ -8,7 +8,7 @@ mod batch_norm;
 
 use std::sync::Arc;
 
-use oxidnn_check::{Reference, Selftest, Skew, Trial, skip};
+use oxidnn_check::{Reference, Selftest, Skew, Trial, is_thorough, sampled, skip};
 use oxidnn_core::Error;
 use oxidnn_core::device::{Device, Stream};
 use oxidnn_core::gpu::{Architecture, FragmentLayout, GpuInfo, Kernel, MatrixInstruction, Mode};
@@ -29,8 +29,6 @@ const SOLVERS: [&str; 9] = [
 ];
 /// One of each generation.
 const TARGETS: [&str; 7] = ["gfx1100", "gfx1201", "gfx90a", "gfx942", "gfx950", "sm_75", "sm_89"];
-/// For each target. Compiling takes most of the time, and nearly every case needs kernels of its own.
-const CASES: usize = 4;
 const MOST_FLOPS: f64 = 4e6;
 
 fn open(target: &GpuInfo) -> Option<Device> {
@@ -62,17 +60,19 @@ fn of_matrix_solvers(mut test: Selftest, solutions_per_solver: usize) -> Selftes
 #[test]
 fn random_convolutions_match_the_reference() {
     let &(_, generator) = OPS.iter().find(|(name, _)| *name == "conv").unwrap();
-    let count = setting("OXIDNN_MATRIX_CASES", CASES);
+    // Compiling takes most of the time, and nearly every case needs kernels of its own.
+    let usual_count = if is_thorough() { 4 } else { 0 };
+    let count = setting("OXIDNN_MATRIX_CASES", usual_count);
     for (index, name) in TARGETS.into_iter().enumerate() {
         let Some(device) = open(&oxidnn_backends::target(name).unwrap()) else { return };
         let seed = (setting("OXIDNN_MATRIX_SEED", 0) * TARGETS.len() + index) as u64;
-        let test =
-            of_matrix_solvers(Selftest::covering(generator, (seed, count), MOST_FLOPS, device.target()).unwrap(), 1);
+        let test = Selftest::covering(generator, (seed, count), MOST_FLOPS, device.target()).unwrap();
+        let test = of_matrix_solvers(test, usize::from(count > 0));
         let summary = test.run(&device).unwrap();
         println!("{name}: {:?}", summary.checked);
         summary.assert_passed();
         // These take several runs each, and test what all generations share. This one has every solver.
-        if name == "gfx1201" || count != CASES {
+        if name == "gfx1201" || count != usual_count {
             test.run_on_special_values(&device).unwrap().assert_passed();
         }
     }
@@ -82,7 +82,7 @@ fn random_convolutions_match_the_reference() {
 #[test]
 fn each_loader_and_each_store_matches_the_reference() {
     let lines = include_str!("paths.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    for line in lines {
+    for line in sampled(lines, 3, 0) {
         let [name, wanted, command] = line.splitn(3, ' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         let Some(device) = open(&oxidnn_backends::target(name).unwrap()) else { return };
         for case in cases_of(command) {

@@ -1,9 +1,10 @@
 //! Compiles the GPU kernels with NVRTC, which needs no GPU. None may draw a warning, and tuned ones must not spill.
 //!
-//! It compiles every tuned kernel that default plans choose for the GPU gate's workload, since spills come with real
+//! A thorough run compiles every tuned kernel that default plans choose for the GPU gate's workload, since spills come with real
 //! sizes. To those it adds the fewest variants from each op's random problems that give each setting of each kernel every
 //! kind of value that it takes. Portable kernels differ little between architectures, and their spills do not count. So only
-//! sm_90a takes them, without the optimiser, and `sample` compiles one variant of each in full.
+//! sm_90a takes them, without the optimiser, and `sample` compiles one variant of each in full. Any other run takes a
+//! sample of those variants, with at least one of every kernel.
 //!
 //! `OXIDNN_OPS=a,b` limits this to some ops, among which `workload` and `huge` count. `OXIDNN_WORKLOAD=FILE` names another
 //! workload, and `--nocapture` shows each tuned kernel's registers and spills.
@@ -14,7 +15,7 @@ mod spills;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use oxidnn_check::{Selftest, kernels_for_checking, skip};
+use oxidnn_check::{Selftest, is_thorough, kernels_for_checking, sampled, skip};
 use oxidnn_core::cpu::Pool;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel};
@@ -145,13 +146,26 @@ fn compile_for(gpu: GpuInfo) {
         if is_wanted("workload") { default_choices(&workload_or(GATE_WORKLOAD), &target) } else { Vec::new() };
     let tuned_defaults = defaults.iter().flat_map(|it| it.solution().kernels()).filter(|it| spills::is_tuned(it));
     let distinct = BTreeMap::from_iter(tuned_defaults.map(|kernel| (kernel.to_string(), kernel)));
-    with_kernels(&random_problems(400), &target, |all| {
+    with_kernels(&random_problems(if is_thorough() { 400 } else { 100 }), &target, |all| {
         let mut kernels = Vec::from_iter(distinct.into_values());
         let takes_portable = gpu.has(Feature::Wgmma);
         cover(&mut kernels, all.into_iter().filter(|kernel| takes_portable || spills::is_tuned(kernel)));
         assert!(!kernels.is_empty() || !takes_portable);
-        assert_no_faults(&kernels, |kernel| compile(&compiler, kernel));
+        assert_no_faults(&sample_of_each(kernels), |kernel| compile(&compiler, kernel));
     });
+}
+
+/// Some variants of each entry point. Naming ops asks for all of theirs.
+fn sample_of_each(kernels: Vec<&Kernel>) -> Vec<&Kernel> {
+    const PERIOD: usize = 16;
+    if std::env::var_os("OXIDNN_OPS").is_some() {
+        return kernels;
+    }
+    let mut variants = BTreeMap::<_, Vec<_>>::new();
+    for kernel in kernels {
+        variants.entry((kernel.entry(), spills::is_tuned(kernel))).or_default().push(kernel);
+    }
+    variants.into_values().flat_map(|variants| sampled(variants, PERIOD, 0)).collect()
 }
 
 fn assert_no_faults<T: Sync>(kernels: &[T], check: impl Fn(&T) -> Result<(), String> + Sync) {

@@ -1,16 +1,17 @@
 //! The machine code of the kernels for AMD's matrix cores.
 //!
-//! It takes the kernels that default plans choose for a few hot layers. `OXIDNN_WORKLOAD=FILE` names other layers, and
-//! `--nocapture` shows each main loop's instructions by kind.
+//! It takes the kernels that default plans choose for a few hot layers, or a sample of them unless the run is thorough.
+//! `OXIDNN_WORKLOAD=FILE` names other layers, and `--nocapture` shows each main loop's instructions by kind.
 
 use std::collections::BTreeMap;
 
+use oxidnn_check::sampled;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{Compiler, Kernel};
 use oxidnn_hip::HipCompiler;
 
 use super::disassembly::{Instruction, disassemble, main_loop};
-use super::{compile, compilers, figure, scratch_bytes, setting};
+use super::{compile, compilers, figure, scratch_bytes, setting, uses_matrix_cores};
 use crate::{default_choices, workload_or};
 
 const WORKLOAD: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kernels_compile/amd/workload.txt");
@@ -20,10 +21,6 @@ const SIMDS_PER_SM: usize = 4;
 /// A hot main loop has at most this many vector instructions for each matrix instruction. Those compete with the products
 /// for the same SIMD, while scalar instructions and waits do not.
 const MOST_VECTOR_BY_MATRIX: usize = 5;
-
-fn uses_matrix_cores(kernel: &Kernel) -> bool {
-    setting(kernel, "MmaIn").is_some()
-}
 
 fn kind(instruction: &Instruction) -> &'static str {
     match instruction.text.split('_').next() {
@@ -95,12 +92,14 @@ fn hot_layers_choose_the_matrix_cores() {
 fn are_mostly_matrix_instructions_and_use_no_scratch() {
     let path = workload_or(WORKLOAD);
     let mut faults = Vec::new();
-    for compiler in compilers(ARCHITECTURES) {
+    for (index, compiler) in compilers(ARCHITECTURES).into_iter().enumerate() {
         let choices = default_choices(&path, &Target::Gpu(compiler.info().clone()));
         let kernels = choices.iter().flat_map(|choice| choice.solution().kernels()).filter(|it| uses_matrix_cores(it));
         let distinct = BTreeMap::from_iter(kernels.map(|kernel| (kernel.to_string(), kernel)));
         assert!(!distinct.is_empty(), "no layer of {path} uses the matrix cores of {}", compiler.info());
-        faults.extend(distinct.into_values().flat_map(|kernel| faults_of(&compiler, kernel, path == WORKLOAD)));
+        let is_hot = path == WORKLOAD;
+        let kernels = sampled(distinct.into_values(), if is_hot { 4 } else { 1 }, index);
+        faults.extend(kernels.into_iter().flat_map(|kernel| faults_of(&compiler, kernel, is_hot)));
     }
     assert!(faults.is_empty(), "{}", faults.join("\n"));
 }

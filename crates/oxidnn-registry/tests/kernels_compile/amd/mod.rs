@@ -1,15 +1,16 @@
 //! Compiles kernels for AMD's GPUs with hiprtc, which needs no GPU. None may draw a warning, or take more LDS than there is.
 //!
-//! Each architecture gets one variant of every kernel, and one for each type of matrix instruction. `OXIDNN_THOROUGH=1` gives
-//! every setting each kind of value too, which takes a quarter of an hour for each architecture. `OXIDNN_TARGETS=a,b` names
-//! other architectures; that is how `.ci/hip` runs these tests for gfx950, on Clang.
+//! It takes one variant of every kernel, and one for each type of matrix instruction, and deals them out among the
+//! architectures. In a thorough run each architecture gets them all. `OXIDNN_ALL_VARIANTS=1` then gives every setting each kind
+//! of value too, which takes a quarter of an hour for each architecture. `OXIDNN_TARGETS=a,b` names other architectures; that
+//! is how `.ci/hip` runs these tests for gfx950, on Clang.
 
 mod disassembly;
 mod main_loops;
 
 use std::collections::BTreeMap;
 
-use oxidnn_check::skip;
+use oxidnn_check::{sampled, skip};
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{Compiler, Kernel};
 use oxidnn_core::plan::Candidates;
@@ -30,6 +31,10 @@ fn compilers(defaults: &str) -> Vec<HipCompiler> {
 
 fn setting(kernel: &Kernel, name: &str) -> Option<String> {
     kernel.settings().find(|(known, _)| *known == name).map(|(_, value)| value)
+}
+
+fn uses_matrix_cores(kernel: &Kernel) -> bool {
+    setting(kernel, "MmaIn").is_some()
 }
 
 /// The number after `name` in the compiler's report.
@@ -61,14 +66,17 @@ fn compile(compiler: &HipCompiler, kernel: &Kernel) -> Result<Compiled, String> 
 fn every_kernel_compiles() {
     let tests = super::random_problems(100);
     let mut faults = Vec::new();
-    for compiler in compilers(ARCHITECTURES) {
+    for (index, compiler) in compilers(ARCHITECTURES).into_iter().enumerate() {
         super::with_kernels(&tests, &Target::Gpu(compiler.info().clone()), |all| {
             let family = |kernel: &Kernel| (kernel.files()[1].name, kernel.entry(), setting(kernel, "MmaIn"));
             let distinct = BTreeMap::from_iter(all.iter().map(|&kernel| (family(kernel), kernel)));
             let mut kernels = Vec::from_iter(distinct.into_values());
-            if std::env::var_os("OXIDNN_THOROUGH").is_some() {
+            if std::env::var_os("OXIDNN_ALL_VARIANTS").is_some() {
                 super::cover(&mut kernels, all.into_iter());
             }
+            // The architectures differ in their kernels for matrix cores, so those are dealt apart.
+            let (matrix, portable): (Vec<_>, Vec<_>) = kernels.into_iter().partition(|it| uses_matrix_cores(it));
+            let kernels = [matrix, portable].map(|all| sampled(all, ARCHITECTURES.split(',').count(), index)).concat();
             assert!(!kernels.is_empty());
             faults.extend(kernels.into_iter().filter_map(|kernel| compile(&compiler, kernel).err()));
         });
