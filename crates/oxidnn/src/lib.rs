@@ -180,7 +180,40 @@ pub use rnn::*;
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
-/// Likewise for the manual's page on Rust.
+/// Programs that follow a release's documentation must keep working.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/rust.md")]
-struct Manual;
+#[doc = include_str!("../tests/released/d9e9fd4.md")]
+struct Released;
+
+/// Runs the examples of the manual's pages. Each has a module, which names the page when one of its examples fails.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident = $path:literal,)+) => {$(
+            #[doc = include_str!(concat!("../../../docs/", $path, ".md"))]
+            mod $name {}
+        )+};
+    }
+
+    pages! {
+        guide = "rust",
+        attention = "ops/attention",
+        batch_norm = "ops/batch-norm",
+        convolution = "ops/convolution",
+        dropout = "ops/dropout",
+        fusion = "ops/fusion",
+        gemm = "ops/gemm",
+        indexing = "ops/indexing",
+        losses = "ops/losses",
+        lrn = "ops/lrn",
+        optimisers = "ops/optimisers",
+        pointwise = "ops/pointwise",
+        pooling = "ops/pooling",
+        post_ops = "ops/post-ops",
+        reductions = "ops/reductions",
+        resampling = "ops/resampling",
+        rnn = "ops/rnn",
+        softmax_and_norms = "ops/softmax-and-norms",
+        tensors = "ops/tensors",
+    }
+}
