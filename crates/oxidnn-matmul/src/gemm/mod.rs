@@ -6,14 +6,14 @@ mod random;
 use std::sync::Arc;
 
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
+use oxidnn_core::plan::{NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, TensorDesc};
 use oxidnn_core::{Result, named_enum, require};
 use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
-use crate::post_ops::{EightBit, PostOp, PostOps, default_output_type, output_operand};
+use crate::post_ops::{EightBit, PostOp, PostOps, default_output_type};
 use crate::product::{Product, corners, output_shape, product_shape, transposed};
 
 named_enum! {
@@ -143,21 +143,7 @@ impl Op for Gemm {
 
 impl Problem for Gemm {
     fn operands(&self) -> Vec<Operand> {
-        let operand = |(index, (name, desc)): (usize, (_, &TensorDesc))| match index {
-            _ if index == self.pass.written() => output_operand(name, desc, &self.post_ops),
-            1 if desc.dtype().is_float() => {
-                Operand::new(name, desc, Access::Read).filled(Fill::weights(self.product.terms()))
-            }
-            _ => Operand::new(name, desc, Access::Read),
-        };
-        self.pass
-            .names()
-            .into_iter()
-            .zip(&self.tensors)
-            .enumerate()
-            .map(operand)
-            .chain(self.post_ops.operands())
-            .collect()
+        self.product.operands(self.pass.names(), &self.tensors, self.pass.written(), &self.post_ops)
     }
 
     fn scalars(&self) -> Scalars {

@@ -6,15 +6,15 @@ mod random;
 use std::sync::Arc;
 
 use oxidnn_core::device::Target;
-use oxidnn_core::plan::{Access, NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
-use oxidnn_core::tensor::{DType, Dims, Fill, TensorDesc};
+use oxidnn_core::plan::{NanPolicy, Op, Operand, Problem, Scalars, Solver, Work};
+use oxidnn_core::tensor::{DType, Dims, TensorDesc};
 use oxidnn_core::{Result, require};
 use oxidnn_ops::engines::activation::Mode;
 use oxidnn_ops::registration::{Registered, Tensors};
 use oxidnn_ops::{register, settings};
 
 use crate::conv::Pass;
-use crate::post_ops::{PostOp, PostOps, default_output_type, output_operand};
+use crate::post_ops::{PostOp, PostOps, default_output_type};
 use crate::product::{Product, corners, output_shape, transposed, with_rank};
 
 /// One pass of a layer.
@@ -133,23 +133,7 @@ impl Op for Linear {
 
 impl Problem for Linear {
     fn operands(&self) -> Vec<Operand> {
-        let operand = |(index, (name, desc)): (usize, (_, &TensorDesc))| match index {
-            _ if index == self.pass.written() => output_operand(name, desc, &self.post_ops),
-            1 => {
-                let weights =
-                    Operand::new(name, desc, if self.product.packs_b { Access::Packed } else { Access::Read });
-                if desc.dtype().is_float() { weights.filled(Fill::weights(self.product.terms())) } else { weights }
-            }
-            _ => Operand::new(name, desc, Access::Read),
-        };
-        self.pass
-            .names()
-            .into_iter()
-            .zip(&self.tensors)
-            .enumerate()
-            .map(operand)
-            .chain(self.post_ops.operands())
-            .collect()
+        self.product.operands(self.pass.names(), &self.tensors, self.pass.written(), &self.post_ops)
     }
 
     fn scalars(&self) -> Scalars {

@@ -11,11 +11,11 @@ pub mod random;
 mod reference;
 mod solve;
 
-use oxidnn_core::plan::{Scalars, Work};
-use oxidnn_core::tensor::{Dims, TensorDesc};
+use oxidnn_core::plan::{Access, Operand, Scalars, Work};
+use oxidnn_core::tensor::{Dims, Fill, TensorDesc};
 use oxidnn_core::{Result, require};
 
-use crate::post_ops::{EightBit, PostOps, check_types};
+use crate::post_ops::{EightBit, PostOps, check_types, output_operand};
 
 /// Kernels keep coordinates in 32 bits.
 const LONGEST: usize = 1 << 30;
@@ -112,6 +112,25 @@ impl Product {
         let a = &self.tensors[0].1;
         let summed = self.batch_axes().filter(|&(_, is_summed)| is_summed);
         summed.fold(a.shape()[a.rank() - 1], |terms, (length, _)| terms.saturating_mul(length))
+    }
+
+    /// The operands of an op that is this product. It names its own tensors and post-ops, and has its weights second.
+    pub fn operands(
+        &self,
+        names: [&'static str; 3],
+        tensors: &[TensorDesc; 3],
+        written: usize,
+        post_ops: &PostOps,
+    ) -> Vec<Operand> {
+        let operand = |(index, (name, desc)): (usize, (_, &TensorDesc))| match index {
+            _ if index == written => output_operand(name, desc, post_ops),
+            1 => {
+                let weights = Operand::new(name, desc, if self.packs_b { Access::Packed } else { Access::Read });
+                if desc.dtype().is_float() { weights.filled(Fill::weights(self.terms())) } else { weights }
+            }
+            _ => Operand::new(name, desc, Access::Read),
+        };
+        names.into_iter().zip(tensors).enumerate().map(operand).chain(post_ops.operands()).collect()
     }
 
     pub fn scalars(&self) -> Scalars {
