@@ -21,7 +21,7 @@
 //! [`LSTM::forward_sequence`].
 //!
 //! Tensors are f32, f16 or bf16, on the CPU or, with the feature `cuda`, on an NVIDIA GPU. Any other type or device is an
-//! error. Inputs are read where they lie, and results are written into candle's own storage, contiguous. Work goes to
+//! error. Inputs are read in place, and results are written into candle's own storage, contiguous. Work goes to
 //! candle's threads, or to its stream.
 
 pub mod batch_norm;

@@ -107,7 +107,7 @@ impl Sources {
         Ok(workloads)
     }
 
-    /// Lines that spell one job differently are merged.
+    /// Lines that specify one job in different ways are merged.
     fn lines_of(&self, path: &Path, entries: Vec<Entry>, verify: bool, told: &mut HashSet<String>) -> Vec<Line> {
         let (mut lines, mut places) = (Vec::<Line>::new(), HashMap::<_, usize>::new());
         for Entry { line: number, count, is_searched, words, mut notices } in entries {

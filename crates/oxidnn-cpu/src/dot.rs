@@ -1,4 +1,4 @@
-//! The dot kernel: C (+)= A B in f32, with vectors along K, for a few rows of A and a B that lies as a filter does.
+//! The dot kernel: C (+)= A B in f32, with vectors along K, for a few rows of A and a B in a filter's layout.
 //!
 //! Tile     Up to 4 rows by 4 columns with 32 registers, and 2 by 4 with 16. Each element is a vector of partial sums.
 //! Traffic  Four columns of B stay in L1 while A's rows go by, so B is read once. The next four are prefetched.

@@ -1,4 +1,4 @@
-//! The planar kernel: C (+)= A B in f32, where A is a filter as it lies, and each row of B is a shifted plane of pixels.
+//! The planar kernel: C (+)= A B in f32, where A is an unpacked filter, and each row of B is a shifted plane of pixels.
 //!
 //! Tile     That of the [matrix kernel](crate::gemm), with filters as its rows and pixels as its columns.
 //! Step     A table gives the place of the weights and of the pixels, so neither operand is packed.

@@ -96,7 +96,7 @@ impl Stage {
         }
     }
 
-    /// The axis of its output along which a vector of the next op lies.
+    /// The axis of its output that indexes a vector of the next op, such as a bias.
     pub fn channel_axis(&self) -> usize {
         match self {
             Self::Linear([.., y], _) => y.rank() - 1,

@@ -14,7 +14,7 @@ fn describe<T: Element>(shape: &[usize], strides: &[isize]) -> Result<TensorDesc
     TensorDesc::strided(T::DTYPE, shape, &unsigned.ok_or_else(negative)?)
 }
 
-/// Another view may own what lies in an array's gaps, so a view of ours must not span them.
+/// Another view may own the memory in an array's gaps, so a view of ours must not span them.
 fn has_gaps(desc: &TensorDesc) -> crate::Error {
     invalid("an array to view", "free of gaps (view the whole, and narrow that)", desc)
 }

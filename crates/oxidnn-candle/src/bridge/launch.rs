@@ -24,7 +24,7 @@ impl<'a> Input<'a> {
         Ok(Self { name, desc: describe(tensor)?, offset: layout.start_offset(), storage })
     }
 
-    /// Where it lies in its storage, which starts at `base` and has `length` elements.
+    /// Its address in its storage, which starts at `base` and has `length` elements.
     pub fn within(&self, base: *const c_void, length: usize) -> Result<Operand> {
         let Self { name, desc, offset, .. } = *self;
         let size = desc.dtype().size();

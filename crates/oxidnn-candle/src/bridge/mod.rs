@@ -40,7 +40,7 @@ use oxidnn::{Operation, TensorDesc};
 
 pub use self::launch::{Output, Outputs};
 
-/// The tensor as it lies in memory. Its storage is aligned wherever that matters, which is on a GPU.
+/// The tensor's shape and strides. Its storage is aligned wherever that matters, which is on a GPU.
 pub fn describe(tensor: &Tensor) -> Result<TensorDesc> {
     let dtype = match tensor.dtype() {
         DType::F32 => oxidnn::DType::F32,

@@ -176,7 +176,7 @@ impl<P: Param, const MUTABLE: bool> Array<P, MUTABLE> {
         self.each(length).collect()
     }
 
-    /// Its address, for an array that may also lie on the device.
+    /// Its address, for an array that may also be on the device.
     pub fn data(&self) -> Data<MUTABLE> {
         Data(self.first.expose_provenance())
     }

@@ -105,7 +105,7 @@ exported! {
     }
 
     /// Each sample's loss, and its gradient with respect to x, which is [steps, samples, classes]. The labels and the
-    /// lengths may lie on the host or on the device. From there they are fetched, which waits for the stream.
+    /// lengths may be on the host or on the device. From there they are fetched, which waits for the stream.
     fn miopenCTCLoss(
         handle: &Handle, x_desc: Tensor, x: Data, labels: Array<i32>, label_lengths: Array<i32>,
         input_lengths: Array<i32>, losses: DataMut, dx_desc: Tensor, dx: DataMut, algorithm: CTCLossAlgo,

@@ -15,7 +15,7 @@ pub const VECTOR_BYTES: usize = 16;
 /// Far beyond any memory, and low enough that sums of a few sizes cannot overflow.
 const MAX_BYTES: usize = 1 << (usize::BITS - 8);
 
-/// How a packed tensor lies in memory. Shapes are always in N, C, (D,) (H,) W order.
+/// The memory order of a packed tensor. Shapes are always in N, C, (D,) (H,) W order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Layout {
@@ -138,7 +138,7 @@ impl TensorDesc {
 /// For the inner crates only.
 #[doc(hidden)]
 impl TensorDesc {
-    /// A packed tensor whose axes lie in memory in `order`, slowest first.
+    /// A packed tensor whose memory order is `order`, slowest first.
     pub fn ordered(dtype: DType, shape: &[usize], order: &[usize]) -> Result<Self> {
         let mut strides = vec![0; shape.len()];
         let mut stride = 1usize;
@@ -229,7 +229,7 @@ impl fmt::Debug for TensorDesc {
     }
 }
 
-/// Prints lengths as the driver spells them: `8x3x4x4`.
+/// Prints lengths as the driver writes them: `8x3x4x4`.
 pub struct Dims<'a>(pub &'a [usize]);
 
 impl fmt::Display for Dims<'_> {

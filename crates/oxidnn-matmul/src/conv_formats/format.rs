@@ -6,7 +6,7 @@ use oxidnn_ops::engines::cast::Cast;
 use serde::{Deserialize, Serialize};
 
 named_enum! {
-    /// A packed layout of a 2-D tensor in which each run of v channels lies together.
+    /// A packed layout of a 2-D tensor in which each run of v channels is contiguous.
     pub enum VectorLayout as "the vector layout" {
         /// `[N][C/4][H][W][4]`
         Nchw4 = "NCHWc4",
@@ -25,7 +25,7 @@ impl VectorLayout {
         if matches!(self, Self::Nchw4 | Self::Chwn4) { 4 } else { 8 }
     }
 
-    /// The axes N, C/v, H and W as they lie in memory, slowest first.
+    /// The axes N, C/v, H and W in memory order, slowest first.
     pub fn order(self) -> [usize; 4] {
         if matches!(self, Self::Nchw4 | Self::Nchw8) { [0, 1, 2, 3] } else { [1, 2, 3, 0] }
     }

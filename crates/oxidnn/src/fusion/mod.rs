@@ -52,7 +52,7 @@ use crate::{Activation, BatchNorm, ConvOptions, DType, Norm, PostOp, Result, Ten
 pub struct Fusion {
     x: TensorDesc,
     stages: Vec<Stage>,
-    /// The axis along which a vector lies, which the last product or norm chose.
+    /// The axis that indexes a vector such as a bias, which the last product or norm chose.
     channel_axis: usize,
 }
 

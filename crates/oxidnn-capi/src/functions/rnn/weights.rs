@@ -1,4 +1,4 @@
-//! Where each gate's matrix and bias lie in the weights.
+//! The offsets of each gate's matrix and bias in the weights.
 
 use oxidnn::{Rnn, RnnParameter, SequenceLayout, Sequences};
 

@@ -1,7 +1,7 @@
 //! Layers with a few pixels or a few filters, as dot products along the channels.
 //!
 //! Task     One region by some filters of one group.
-//! Filter   It is read once, where it lies. One that is not f32 is converted a few filters at a time.
+//! Filter   It is read once, in place. One that is not f32 is converted a few filters at a time.
 //! Order    The chunks of channels depend on the problem alone, so results repeat bit for bit at any thread count.
 
 use oxidnn_core::Result;

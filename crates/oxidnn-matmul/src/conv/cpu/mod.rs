@@ -39,7 +39,7 @@ fn floats(call: &Call, view: &View) -> Floats {
     Floats { data: call.tensor(view.name), dtype: view.dtype }
 }
 
-/// What the solvers ask that read the filter where it lies.
+/// The condition of the solvers that read the filter in place.
 fn accepts_unpacked(problem: &Correlation) -> Result<(), Decline> {
     Decline::require(problem.kind != Kind::Weights, "a forward pass or a data gradient", problem.kind)?;
     // Packed weights must serve plans of other sizes too, for which the indirect GEMM may be the better.

@@ -77,7 +77,7 @@ impl NormLayer {
         }
     }
 
-    /// The axis along which a post-op's vector lies.
+    /// The axis that indexes a post-op's vector, such as a bias.
     pub fn channel_axis(&self) -> usize {
         if let Kind::Group(_) = self.kind { 1 } else { self.x.rank() - 1 }
     }

@@ -2,7 +2,7 @@
 //!
 //! GEMM     The transpose of the indirect GEMM: M counts a group's output channels, and N the pixels of a phase.
 //! Suits    Channels first, which needs no transposes. Few channels, which leave no lanes idle. And a large filter on a small
-//!          image, since the filter is read once, where it lies.
+//!          image, since the filter is read once, in place.
 //! Task     One region by some filters, or by some whole groups in turn. The channels go by in chunks, each of which is
 //!          staged as [`Planes`].
 //! Order    The chunks do not depend on the tasks, so results repeat bit for bit at any thread count.
@@ -90,7 +90,7 @@ impl Task<'_> {
         &mut memory[..taps * channels]
     }
 
-    /// Whether the flat run of outputs lies in the output as it is.
+    /// Whether the flat run of outputs already has the output's layout.
     fn is_flat(&self, Direct { strides: [image, _, row, _], .. }: &Direct) -> bool {
         let [images, _, height, width] = lengths(self.region);
         let [image_stride, row_stride] = self.planes.strides();
