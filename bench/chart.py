@@ -1,17 +1,17 @@
 #!/usr/bin/env python3
-"""Draw docs/speed.svg from the table of GPU convolutions in docs/performance.md, so that the two always agree."""
+"""Draw docs/speed.svg from the table of compiled models in docs/performance.md, so that the two always agree."""
 
 import re
 from html import escape
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-TITLE = "Convolutions on an H100: speed relative to cuDNN"
+TITLE = "Whole models on an H100: speed relative to torch.compile"
 WIDTH, TOP, LEFT, RIGHT, ROW = 720, 40, 210, 56, 22
 
 
 def ratios(page: str) -> list[tuple[str, float]]:
-    section = page.split("### Convolution\n")[1].split("\n#")[0]
+    section = page.split("### `torch.compile`\n")[1].split("\n#")[0]
     rows = re.findall(r"^\| (`.*?) \|.*?\| ([\d.]+)x \|", section, re.MULTILINE)
     return sorted(((name.replace("`", ""), float(ratio)) for name, ratio in rows), key=lambda row: row[1])
 
@@ -35,7 +35,7 @@ def chart(rows: list[tuple[str, float]]) -> str:
         bar = f'<rect x="{LEFT}" y="{y + 3}" width="{ratio * unit:.0f}" height="{ROW - 6}" fill="#c8552b"/>'
         parts += [text(LEFT - 8, y + 15, name, "end"), bar, text(LEFT + ratio * unit + 6, y + 15, f"{ratio:.2f}x")]
     parts.append(f'<path d="M{LEFT + unit:.0f} {TOP}V{bottom + 4}" stroke="#222" stroke-dasharray="3 2"/>')
-    return "\n".join([*parts, text(LEFT + unit, bottom + 19, "cuDNN", "middle"), "</svg>\n"])
+    return "\n".join([*parts, text(LEFT + unit, bottom + 19, "torch.compile", "middle"), "</svg>\n"])
 
 
 if __name__ == "__main__":
