@@ -4,18 +4,21 @@
 //! that do not depend on the workload.
 
 use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
+use oxidnn_check::Trial;
 use oxidnn_core::device::{Stream, Target};
 use oxidnn_core::memory;
-use oxidnn_core::plan::{Effort, time_us};
+use oxidnn_core::plan::{Effort, Plan, time_us};
 use oxidnn_core::tensor::DType;
 
-use crate::driver::{Step, Switches, measure};
+use crate::driver::{Step, Switches};
 use crate::{Result, bases};
 
 /// The source and the destination of the CPU's copy are each this large, which together overflows its caches.
 const COPIED_BYTES: usize = 128 << 20;
 const CHUNK_BYTES: usize = 1 << 20;
+const PROBE_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct Peaks {
@@ -49,17 +52,21 @@ fn arithmetic_type(step: &Step) -> DType {
 
 /// Times a large matrix product. As a 1x1 convolution it takes every type, and packed weights.
 fn arithmetic_rate(stream: &Stream, dtype: DType, tf32: bool) -> Result<f64> {
-    let (rows, channels) = if stream.device().is_gpu() { (8192, 4096) } else { (1536, 512) };
+    let device = stream.device();
+    // K is long, so that storing the output takes little of the time.
+    let (m, n, k) = if device.is_gpu() { (8192, 4096, 4096) } else { (192 * device.pool().threads(), 256, 2048) };
     let suffix = if dtype == DType::BF16 { "bfp16" } else { dtype.name() };
     let line = format!(
-        "conv{suffix} -n 1 -H 1 -W {rows} -c {channels} -k {channels} -y 1 -x 1 -F 1 -V 0 -t 1 \
+        "conv{suffix} -n 1 -H 1 -W {m} -c {k} -k {n} -y 1 -x 1 -F 1 \
          --in_layout NHWC --fil_layout NHWC --out_layout NHWC"
     );
     let words = Vec::from_iter(line.split(' ').map(str::to_owned));
     let job = bases::parse(&words, Switches { prepack: true, tf32, ..Switches::default() })?;
-    let step = &job.steps[0];
-    let timing = measure(step, &job.settings, &job.settings.plan, stream, None)?.timing;
-    Ok(timing.map_or(0.0, |timing| step.case.problem.work().flops as f64 / timing.time_us / 1e3))
+    let case = &job.steps[0].case;
+    let plan = Plan::new(&case.problem, device, &job.settings.plan)?;
+    let mut trial = Trial::new(case, stream, 0)?;
+    let time_us = least_time_us(|| trial.time_us(&plan, Effort::QUICK, false))?;
+    Ok(case.problem.work().flops as f64 / time_us / 1e3)
 }
 
 /// A GPU's is its driver's figure. A CPU's is that of a copy on all threads, with the reads and the writes counted.
@@ -81,6 +88,16 @@ fn bandwidth(stream: &Stream) -> Result<f64> {
         Ok(())
     };
     // SAFETY: a CPU's stream captures nothing, and the copy touches only what it borrows.
-    let time_us = unsafe { time_us(stream, Effort::STANDARD, &mut copy)? };
+    let time_us = least_time_us(|| unsafe { time_us(stream, Effort::QUICK, &mut copy) })?;
     Ok(2.0 * COPIED_BYTES as f64 / time_us / 1e3)
+}
+
+/// A peak is the best of several timings, since other work on the machine can only slow one down.
+fn least_time_us(mut time_us: impl FnMut() -> oxidnn_core::Result<f64>) -> Result<f64> {
+    let start = Instant::now();
+    let mut least = time_us()?;
+    while start.elapsed() < PROBE_TIME {
+        least = least.min(time_us()?);
+    }
+    Ok(least)
 }
