@@ -16,5 +16,5 @@ mod trial;
 pub use answers::{Answers, Reference};
 pub use selftest::{Selftest, Summary};
 pub use skew::Skew;
-pub use testing::{check_every_cpu_solution, gpu_or_skip, is_thorough, sampled, skip, skip_without_gpu};
+pub use testing::{check_every_cpu_solution, gpu_or_skip, is_thorough, is_wanted, sampled, skip, skip_without_gpu};
 pub use trial::{Trial, Verdict, kernels_for_checking};

@@ -21,6 +21,11 @@ pub fn sampled<T>(items: impl IntoIterator<Item = T>, period: usize, phase: usiz
     items.into_iter().skip(phase % period).step_by(period).collect()
 }
 
+/// Whether a test should take this op. `OXIDNN_OPS=a,b` names the only ones that it should.
+pub fn is_wanted(op: &str) -> bool {
+    std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op))
+}
+
 fn is_set(variable: &str) -> bool {
     std::env::var_os(variable).is_some_and(|value| !value.is_empty() && value != "0")
 }

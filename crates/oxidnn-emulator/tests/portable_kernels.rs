@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Instant;
 
-use oxidnn_check::{Selftest, Skew, Summary, is_thorough, skip};
+use oxidnn_check::{Selftest, Skew, Summary, is_thorough, is_wanted, skip};
 use oxidnn_core::device::Device;
 use oxidnn_core::{Error, Result};
 use oxidnn_registry::OPS;
@@ -37,13 +37,12 @@ fn check(test: &Selftest, device: &Device, stress: Stress) -> Result<Summary> {
 
 fn run_every_op(warp: usize, stress: Stress) {
     let Some(device) = open(warp, env!("CARGO_TARGET_TMPDIR").as_ref()) else { return };
-    let wanted = |op: &str| std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op));
     // These come on top of the cases that reach every kernel. Compiling takes most of the time, and nearly every case
     // needs kernels of its own.
     let count = if is_thorough() { 10 } else { 1 };
     let count = std::env::var("OXIDNN_EMULATED_CASES").map_or(count, |count| count.parse().unwrap());
     let mut failures = Vec::new();
-    for &(name, generator) in OPS.iter().filter(|(name, _)| wanted(name)) {
+    for &(name, generator) in OPS.iter().filter(|(name, _)| is_wanted(name)) {
         let start = Instant::now();
         let mut test = Selftest::covering(generator, (warp as u64, count), MOST_FLOPS, device.target()).unwrap();
         test.solutions_per_solver = if is_thorough() { 2 } else { 0 };
@@ -56,7 +55,7 @@ fn run_every_op(warp: usize, stress: Stress) {
             Err(error) => failures.push(format!("{name}: {error}")),
         }
     }
-    assert!(OPS.iter().any(|(name, _)| wanted(name)), "OXIDNN_OPS names no op");
+    assert!(OPS.iter().any(|(name, _)| is_wanted(name)), "OXIDNN_OPS names no op");
     assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 

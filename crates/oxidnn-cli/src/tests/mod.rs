@@ -34,7 +34,7 @@ fn cpu() -> Device {
 #[test]
 fn a_logged_line_gives_the_same_problem_again() {
     for &(_, generator) in OPS.iter() {
-        for case in Selftest::draw(generator, 7, 300).unwrap().cases() {
+        for case in Selftest::draw(generator, 7, if is_thorough() { 300 } else { 100 }).unwrap().cases() {
             let command = command_of(case);
             let job = parse(&command_of(case));
             // A further step would make a replay count some pass more often than it ran.

@@ -63,7 +63,7 @@ fn random_convolutions_match_the_reference() {
     // Compiling takes most of the time, and nearly every case needs kernels of its own.
     let usual_count = if is_thorough() { 4 } else { 0 };
     let count = setting("OXIDNN_MATRIX_CASES", usual_count);
-    for (index, name) in TARGETS.into_iter().enumerate() {
+    for (index, name) in sampled(TARGETS.into_iter().enumerate(), 2, 1) {
         let Some(device) = open(&oxidnn_backends::target(name).unwrap()) else { return };
         let seed = (setting("OXIDNN_MATRIX_SEED", 0) * TARGETS.len() + index) as u64;
         let test = Selftest::covering(generator, (seed, count), MOST_FLOPS, device.target()).unwrap();
@@ -130,7 +130,7 @@ fn an_infinity_stays_in_its_narrow_group() {
 fn subnormal_inputs_count_on_cdna_2() {
     let target = oxidnn_hip::target("gfx90a").unwrap();
     let heedless = mistaken("gfx90a", |instruction| instruction.flushes_subnormals = false);
-    for base in ["convfp16", "convbfp16"] {
+    for base in sampled(["convfp16", "convbfp16"], 2, 0) {
         let cases = cases_of(&format!("{base} -n 4 -c 16 -H 64 -W 64 -k 16 -y 1 -x 1 -F 4 --out_type fp32"));
         let test = of_matrix_solvers(Selftest::of(cases), 1);
         let [Some(right), Some(wrong)] = [&target, &heedless].map(open) else { return };

@@ -15,8 +15,6 @@ mod problem;
 mod random;
 #[cfg(feature = "reference")]
 mod reference;
-#[cfg(test)]
-mod tests;
 mod window;
 
 use oxidnn_core::plan::{Op, Solver};

@@ -26,8 +26,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     case.scalars.set("beta", pick(rng, &[0.0, 2.0]))?;
     Ok(case)
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
-}

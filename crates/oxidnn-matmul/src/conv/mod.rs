@@ -20,8 +20,6 @@ mod random;
 mod reference;
 mod registration;
 mod solvers;
-#[cfg(test)]
-mod tests;
 mod view;
 
 pub(crate) use gpu::LONGEST_TENSOR_CORE_SUM;

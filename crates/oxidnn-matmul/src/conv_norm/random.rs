@@ -48,11 +48,6 @@ fn draw(rng: &mut Rng, constant: bool) -> Result<Case> {
 }
 
 #[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 30);
-}
-
-#[test]
 fn folding_on_each_run_matches_the_reference() {
     use oxidnn_core::device::Device;
     let mut selftest = oxidnn_check::Selftest::draw(|rng| draw(rng, false), 1, 30).unwrap();

@@ -38,8 +38,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let problem = Gemm::new(pass, [a, b, c], list.clone(), one_in(rng, 3))?;
     post_ops::case(rng, problem, &list)
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 300);
-}

@@ -41,8 +41,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let problem = Linear::new(pass, [x, w, y], list.clone(), one_in(rng, 3), packed_weights)?;
     post_ops::case(rng, problem, &list)
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 200);
-}

@@ -48,11 +48,6 @@ fn cpu() -> Device {
 }
 
 #[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(super::random::random, 100);
-}
-
-#[test]
 fn every_pair_of_options_on_the_cpu() {
     every_pair().run(&cpu()).unwrap().assert_passed();
 }

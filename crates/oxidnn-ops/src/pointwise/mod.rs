@@ -12,10 +12,3 @@ use crate::registration::Registration;
 
 /// The ops of this family.
 pub const OPS: &[Registration] = &[activation::OP, glu::OP, tensor_op::OP, dropout::OP, adam::OP, rope::OP, prelu::OP];
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    for op in OPS {
-        oxidnn_check::check_every_cpu_solution(op.generator, 300);
-    }
-}

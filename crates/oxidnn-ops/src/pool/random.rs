@@ -58,8 +58,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let problem = if backward { PoolProblem::backward(pooling)? } else { PoolProblem::forward(pooling) };
     Ok(Case { exact, ..Case::new(problem) })
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 300);
-}

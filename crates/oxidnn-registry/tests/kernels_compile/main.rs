@@ -15,7 +15,7 @@ mod spills;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use oxidnn_check::{Selftest, is_thorough, kernels_for_checking, sampled, skip};
+use oxidnn_check::{Selftest, is_thorough, is_wanted, kernels_for_checking, sampled, skip};
 use oxidnn_core::cpu::Pool;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{Feature, GpuInfo, Kernel};
@@ -93,10 +93,6 @@ fn compile(compiler: &CudaCompiler, kernel: &Kernel) -> Result<(), String> {
     let usage = log.lines().filter(|line| line.contains("spill") || line.contains("Used")).map(str::trim);
     println!("{kernel}\n    {}", Vec::from_iter(usage).join("; "));
     spills::check(kernel, &log)
-}
-
-fn is_wanted(op: &str) -> bool {
-    std::env::var("OXIDNN_OPS").map_or(true, |ops| ops.split(',').any(|name| name == op))
 }
 
 /// Draws `count` problems for each op, and adds the huge ones.

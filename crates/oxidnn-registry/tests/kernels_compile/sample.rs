@@ -1,11 +1,13 @@
 //! A small sample for other releases of NVRTC: every kernel once, dealt out among all the architectures that the release knows.
 //!
+//! Unless the run is thorough, it takes only some of the portable kernels.
 //! Only errors count, since warnings and spills differ between releases. `OXIDNN_ALL_VARIANTS=1` adds the variants that
 //! give each setting every kind of value.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
+use oxidnn_check::sampled;
 use oxidnn_core::device::Target;
 use oxidnn_core::gpu::{Compiler, Kernel};
 use oxidnn_cuda::{CudaCompiler, Nvrtc, target_names};
@@ -68,6 +70,12 @@ fn compile_sample(takes_architecture: fn(&str) -> bool, takes_kernel: fn(&Kernel
             sample.extend(chosen[known..].iter().map(|&kernel| (architecture, kernel)));
         }
     }
+    // Portable kernels use little that differs between releases.
+    let (mut sample, mut portable): (Vec<_>, Vec<_>) =
+        sample.into_iter().partition(|(_, kernel)| spills::is_tuned(kernel));
+    portable.sort_by_key(|&(architecture, _)| architecture);
+    let period = if takes_all_variants { 1 } else { 3 };
+    sample.extend(portable.chunk_by(|a, b| a.0 == b.0).flat_map(|dealt| sampled(dealt.to_vec(), period, 0)));
     assert!(!sample.is_empty());
     assert_eq!(BTreeSet::from_iter(sample.iter().map(|it| it.0)).len(), compilers.len());
 

@@ -9,7 +9,7 @@ use pulp::bytemuck::cast_slice;
 
 use super::split::{Partition, Regions};
 use super::{correlation, fits_workspace, igemm, weights, winograd};
-use crate::conv::random::{Shapes, random_among};
+use crate::conv::random::{Shapes, random, random_among};
 use crate::conv::{ConvOptions, ConvProblem, Layer, Pass};
 use crate::post_ops::PostOps;
 use oxidnn_check::check_every_cpu_solution;
@@ -78,6 +78,12 @@ fn small_groups(rng: &mut Rng) -> Shapes {
     let x = vec![rng.usize(1..4), groups * channels, rng.usize(1..45), rng.usize(1..45)];
     let options = ConvOptions::new().groups(groups).stride(rng.usize(1..3)).padding(pick(rng, &[0, taps / 2]));
     (options, x, vec![groups * filters, channels, taps, taps])
+}
+
+/// The registry's tests draw these too. With this test, a run under an emulator need not build the other ops.
+#[test]
+fn any_layers_match_the_reference() {
+    check_every_cpu_solution(random, 30);
 }
 
 #[test]

@@ -25,8 +25,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let whole = layouts.tensor(rng, dtype, &Cat::output_shape(&parts, axis)?, backward)?;
     Ok(Case::new(Cat::new(backward, axis, &parts, &whole)?))
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
-}

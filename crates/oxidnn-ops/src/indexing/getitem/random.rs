@@ -35,8 +35,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     // Small integers of either sign are out of range on the short axes.
     Ok(Case { exact: rng.bool(), ..Case::new(GetItem::new(selection, &y, backward)?) })
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 200);
-}

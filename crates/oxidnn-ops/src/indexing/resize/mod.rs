@@ -108,8 +108,3 @@ fn random(rng: &mut fastrand::Rng) -> Result<oxidnn_core::plan::Case> {
     let settings = Settings { pass: pick(rng, Direction::ALL), mode: pick(rng, ResizeMode::ALL), size };
     crate::engines::resample::random_case(&settings, &shape, rng)
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 300);
-}

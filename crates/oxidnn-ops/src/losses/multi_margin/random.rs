@@ -36,8 +36,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     case.scalars.set("margin", pick(rng, &[1.0, 0.25]))?;
     Ok(case)
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 150);
-}

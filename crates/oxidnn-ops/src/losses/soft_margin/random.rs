@@ -26,8 +26,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let dx = tensor(&shape, false)?;
     Ok(Case::new(SoftMargin::new(&x, &target, &y, backward.then_some(&dx), reduction)?))
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
-}

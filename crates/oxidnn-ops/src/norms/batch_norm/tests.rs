@@ -7,11 +7,6 @@ use super::{BatchNorm, Layer, Pass, Running, Statistics};
 
 const TRAINING: Pass = Pass::Training { saves: true, running: Some(Running::InPlace) };
 
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(super::random::random, 200);
-}
-
 /// The reference's slack is in deviations, so it leaves no room for a variance that cancels against the mean.
 #[test]
 fn a_large_mean_and_millions_of_values_leave_the_variance_accurate() {

@@ -17,8 +17,6 @@ mod random;
 mod reference;
 mod registration;
 mod statistics;
-#[cfg(test)]
-mod tests;
 
 pub use layer::{Kind, NormLayer};
 pub use problem::{NormProblem, Pass};

@@ -6,8 +6,6 @@ mod random;
 #[cfg(feature = "reference")]
 mod reference;
 mod solvers;
-#[cfg(test)]
-mod tests;
 
 use std::ops::Range;
 

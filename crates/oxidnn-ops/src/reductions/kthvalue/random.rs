@@ -22,8 +22,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     let indices = view(rng, index_type, &reduced, false)?;
     Ok(Case { exact: rng.bool(), ..Case::new(KthValue::new(&x, &y, &indices, axis, rng.usize(1..=shape[axis]))?) })
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 100);
-}

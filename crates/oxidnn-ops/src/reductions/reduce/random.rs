@@ -33,8 +33,3 @@ pub fn random(rng: &mut Rng) -> Result<Case> {
     }
     Ok(case)
 }
-
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(random, 300);
-}

@@ -1,5 +1,0 @@
-#[test]
-fn every_cpu_solution_matches_the_reference() {
-    oxidnn_check::check_every_cpu_solution(super::random::layer_norm, 60);
-    oxidnn_check::check_every_cpu_solution(super::random::group_norm, 60);
-}
