@@ -1372,7 +1372,7 @@ miopenStatus_t miopenGetCTCLossWorkspaceSize(miopenHandle_t handle, miopenTensor
     miopenCTCLossAlgo_t algorithm, miopenCTCLossDescriptor_t desc, size_t* bytes);
 
 /* Each sample's loss, and its gradient with respect to x, which is [steps, samples, classes]. The labels and the
- * lengths may lie on the host or on the device. From there they are fetched, which waits for the stream. */
+ * lengths may be on the host or on the device. From there they are fetched, which waits for the stream. */
 miopenStatus_t miopenCTCLoss(miopenHandle_t handle, miopenTensorDescriptor_t x_desc, const void* x, const int* labels,
     const int* label_lengths, const int* input_lengths, void* losses, miopenTensorDescriptor_t dx_desc, void* dx,
     miopenCTCLossAlgo_t algorithm, miopenCTCLossDescriptor_t desc, void* workspace, size_t workspace_bytes);
