@@ -50,7 +50,8 @@ def test_family(device, family):
     model = timm.create_model(small_model(family)).to(device).eval()
     config = model.pretrained_cfg
     smallest = config["input_size"] if config.get("fixed_input_size") else config.get("min_input_size", (3, 224, 224))
-    x = torch.randn(1, *smallest, device=device, requires_grad=True)
+    # With one sample, PyTorch 2.11's own batch norm on the CPU misreads the transposed gradient that LeViT gives it.
+    x = torch.randn(2, *smallest, device=device, requires_grad=True)
 
     def run():
         y = model(x)
@@ -65,3 +66,12 @@ def test_family(device, family):
 
     calls = [it for it in oxidnn.torch.report().calls if re.search("convolution|norm", it.op)]
     assert sum(it.count for it in calls if it.reason is None) >= 0.95 * sum(it.count for it in calls) > 0
+
+
+def test_batch_norm_takes_levits_gradient_of_one_sample(device):
+    norm = torch.nn.BatchNorm2d(8, eps=3.0).to(device).eval()
+    x = torch.randn(1, 8, 5, 5, device=device, requires_grad=True)
+    dy = torch.randn(200, device=device).as_strided(x.shape, (8, 1, 40, 8))
+    with oxidnn.torch.enable():
+        (dx,) = torch.autograd.grad(norm(x), x, dy)
+    assert_close(dx, dy / 2)
