@@ -176,7 +176,9 @@ def test_plans_are_made_while_inductor_compiles(device, monkeypatch):
     model = nn.Sequential(nn.Conv2d(8, 24, 3), nn.ReLU(), nn.Conv2d(24, 8, 1)).to(memory_format=torch.channels_last)
     model, reference = with_reference(model, device)
     x = torch.randn(3, 8, 7, 13).to(device, memory_format=torch.channels_last)
-    assert_same_outputs(compiled(model), model, reference, x)
+    # A graph that an earlier run left in Inductor's cache would not be compiled.
+    with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
+        assert_same_outputs(compiled(model), model, reference, x)
     assert len(threads) == 2 and threading.current_thread() not in threads
 
 

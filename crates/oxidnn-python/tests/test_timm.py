@@ -40,6 +40,8 @@ def small_model(family):
 
 
 def pytest_generate_tests(metafunc):
+    if "family" not in metafunc.fixturenames:
+        return
     families = [family for family in sorted(timm.list_modules()) if timm.list_models(module=family)]
     count = metafunc.config.getoption("--families") or len(families)
     first = datetime.date.today().toordinal() * count
