@@ -1,6 +1,6 @@
-"""One small model of each of timm's families, under `enable()`. A run tries a few families, and each day others."""
+"""One small model of each of timm's families, under `enable()`. `--families=n` tries a fixed sample of them."""
 
-import datetime
+import random
 import re
 
 import pytest
@@ -44,8 +44,7 @@ def pytest_generate_tests(metafunc):
         return
     families = [family for family in sorted(timm.list_modules()) if timm.list_models(module=family)]
     count = metafunc.config.getoption("--families") or len(families)
-    first = datetime.date.today().toordinal() * count
-    metafunc.parametrize("family", [families[(first + index) % len(families)] for index in range(count)])
+    metafunc.parametrize("family", random.Random(0).sample(families, count))
 
 
 def test_family(device, family):
