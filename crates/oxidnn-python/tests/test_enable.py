@@ -13,7 +13,7 @@ from torch.nn import functional
 import oxidnn.torch
 from oxidnn.torch import disable, enable, report
 
-# In a process of its own, since any converted model keeps our kernels in the dispatcher.
+# These run in processes of their own, since any converted model keeps our kernels in the dispatcher.
 LEAVES_NOTHING_BEHIND = """
 import torch, oxidnn.torch
 def tables():
@@ -30,6 +30,24 @@ assert tables() == before
 def test_the_dispatcher_is_left_as_it_was_and_nothing_is_printed():
     ran = subprocess.run([sys.executable, "-c", LEAVES_NOTHING_BEHIND], capture_output=True, text=True)
     assert (ran.returncode, ran.stderr) == (0, "")
+
+
+COMPILES_BEFORE_AND_AFTER = """
+import torch, oxidnn.torch
+from torch import nn
+model, x = nn.Sequential(nn.Conv1d(2, 2, 3), nn.RMSNorm(6), nn.Linear(6, 6), nn.Softmax(1)), torch.randn(4, 2, 8)
+def gradients(run):
+    return torch.autograd.grad(run(x).square().sum(), list(model.parameters()))
+for switch in (oxidnn.torch.enable, oxidnn.torch.disable, oxidnn.torch.enable):
+    switch()
+    torch.compiler.reset()
+    torch.testing.assert_close(gradients(torch.compile(model, backend="aot_eager")), gradients(model))
+"""
+
+
+def test_a_model_that_is_compiled_after_disable_has_all_its_gradients():
+    ran = subprocess.run([sys.executable, "-c", COMPILES_BEFORE_AND_AFTER], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
 
 
 def test_switching(device):

@@ -23,6 +23,8 @@ _library: torch.library.Library | None = None
 _holders: WeakSet[object] = WeakSet()
 # Another thread may still be inside a kernel that has just been taken out, and these keep it alive.
 _last_kernels: list[object] = []
+# Those of our ops that this release of PyTorch has.
+_registered_ops: set[str] = set()
 
 
 def hold(holder: object) -> None:
@@ -35,10 +37,13 @@ def update() -> None:
     """Puts the kernels in if anything needs them, and takes them out if nothing does."""
     global _library
     with _LOCK:
-        if not _holders and not _native.Scope.is_process_enabled():
-            _library = None
-        elif _library is None:
-            _library = _register()
+        is_needed = bool(_holders) or _native.Scope.is_process_enabled()
+        if is_needed == (_library is not None):
+            return
+        _library = _register() if is_needed else None
+        # The compiler remembers which keys have kernels. Sent to one of ours that has gone, it would drop the gradient.
+        for op in _registered_ops:
+            _private.forget_dispatch(overload_of(op))
 
 
 def _register() -> Any:
@@ -49,6 +54,7 @@ def _register() -> Any:
         for op, key, kernel in kernels:
             library.impl(op, kernel, key, with_keyset=key == "BackendSelect", allow_override=True)
     _last_kernels[:] = [torch.library.get_kernel(f"aten::{op}", key) for op, key, _ in kernels]
+    _registered_ops.update(op for op, _, _ in kernels)
     return library
 
 

@@ -70,3 +70,8 @@ def python_decomposition(op: Any) -> Callable[..., Any] | None:
     kernels = op.py_kernels
     found: Callable[..., Any] | None = kernels.get(_C.DispatchKey.CompositeImplicitAutograd)
     return found
+
+
+def forget_dispatch(op: Any) -> None:
+    """Makes the compiler's dispatcher, which is written in Python, look the op's kernels up again."""
+    op._dispatch_cache.clear()
