@@ -19,7 +19,7 @@ pub mod vector;
 pub use convert::{Floats, transpose};
 pub use output::Output;
 pub use oxidnn_core::cpu::{CpuInfo, Isa, multiply_add, prefetch};
-pub use prefetch_region::PrefetchRegion;
+pub use prefetch_region::{PrefetchRegion, prefetch_bytes};
 pub use scratch::{try_with_scratch, with_scratch};
 pub use tasks::{BATCH, batches, items_per_task, runs};
 

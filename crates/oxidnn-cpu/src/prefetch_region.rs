@@ -1,5 +1,16 @@
 //! A box of memory that a kernel prefetches piece by piece, while it computes on something else.
 
+/// Asks for a run of memory at once. The addresses need not be valid.
+#[inline(always)]
+pub fn prefetch_bytes<T>(first: *const T, bytes: usize) {
+    let first = first.cast::<u8>();
+    for offset in (0..bytes).step_by(64) {
+        crate::prefetch(first.wrapping_add(offset));
+    }
+    // A run need not start a cache line, so its end may lie in one more.
+    crate::prefetch(first.wrapping_add(bytes).wrapping_sub(1));
+}
+
 /// Runs of bytes on a grid of two axes. The addresses need not be valid.
 #[derive(Clone, Copy, Debug)]
 pub struct PrefetchRegion {
@@ -39,11 +50,7 @@ impl PrefetchRegion {
         while bytes > 0
             && let Some((first, length)) = self.take(bytes)
         {
-            // A run need not start a cache line, so its end may lie in one more.
-            for offset in (0..length).step_by(64) {
-                crate::prefetch(first.wrapping_add(offset));
-            }
-            crate::prefetch(first.wrapping_add(length).wrapping_sub(1));
+            prefetch_bytes(first, length);
             bytes -= length;
         }
     }

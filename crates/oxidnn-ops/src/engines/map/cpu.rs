@@ -9,7 +9,7 @@ use oxidnn_core::device::Address;
 use oxidnn_core::plan::{Call, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, MAX_RANK};
 use oxidnn_core::{Result, dispatch};
-use oxidnn_cpu::{CpuInfo, Floats, Isa, transpose, with_scratch};
+use oxidnn_cpu::{CpuInfo, Floats, Isa, prefetch_bytes, transpose, with_scratch};
 
 use super::{MAX_INPUTS, MAX_PORTS, Map, Pointwise};
 
@@ -41,7 +41,8 @@ impl Tile<'_> {
 impl Map {
     /// A whole tile's columns and rows.
     fn tile_shape(&self) -> [usize; 2] {
-        let most_columns = if self.transposes { (TILE / self.lengths[1].clamp(1, 16)) & !7 } else { TILE };
+        // A square tile gives the longest runs to both sides of a transposition.
+        let most_columns = if self.transposes { (TILE / self.lengths[1].clamp(1, TILE.isqrt())) & !7 } else { TILE };
         let columns = self.lengths[0].clamp(1, most_columns);
         [columns, (TILE / columns).min(self.lengths[1]).max(1)]
     }
@@ -101,6 +102,14 @@ impl Map {
                     is_contiguous_f32.then(|| floats.data.cast::<f32>().wrapping_add(first))
                 };
 
+                if self.transposes {
+                    for (input, floats) in memory[..self.inputs].iter().enumerate() {
+                        if let Some(floats) = floats {
+                            prefetch_next_tile(*floats, position(input), rows, columns);
+                        }
+                    }
+                }
+
                 // A value is worked on in its output's memory if it can be, which saves the store. The inputs load last
                 // to first, since a later one may read that memory.
                 let mut values: [&mut [f32]; MAX_INPUTS] = Default::default();
@@ -155,6 +164,21 @@ impl Runs {
             false if (column_stride > row_stride && row_stride > 0) || columns < rows.min(8) => Self::Columns,
             false => Self::Rows,
         }
+    }
+}
+
+/// Asks for the next tile along a row, if its memory is in runs. A transposing map has more than the hardware can follow.
+fn prefetch_next_tile(floats: Floats, position: [usize; 3], rows: usize, columns: usize) {
+    let [first, column_stride, row_stride] = position;
+    let (runs, run_stride, length) = match (column_stride, row_stride) {
+        (1, 1..) => (rows, row_stride, columns),
+        (1.., 1) => (columns, column_stride, rows),
+        _ => return,
+    };
+    let size = floats.dtype.size();
+    let next = first + columns * column_stride;
+    for run in 0..runs {
+        prefetch_bytes(floats.data.cast::<u8>().wrapping_add((next + run * run_stride) * size), length * size);
     }
 }
 

@@ -22,6 +22,8 @@ use crate::pool::{PoolMode, PoolProblem};
 const VECTORS: usize = 4;
 /// The channels in those vectors on the widest instruction set.
 const MOST_LANES: usize = VECTORS * 16;
+/// Channels that do not fill those vectors go through a buffer, which takes as long as this many whole steps.
+const RAGGED_STEPS: usize = 4;
 /// The channels of one task. More would leave a global pooling of one image to one thread.
 const CHANNELS_PER_TASK: usize = 256;
 
@@ -252,7 +254,9 @@ impl Solution for ChannelsSolution {
     fn cost(&self) -> Cost {
         let channels = self.problem.pooling.x.shape()[1].max(1);
         let cycles = if self.problem.pooling.channels_are_fastest() { 0.3 } else { 1.5 };
-        let padding = channels.next_multiple_of(VECTORS * self.cpu.isa.lanes()) as f64 / channels as f64;
+        let lanes = VECTORS * self.cpu.isa.lanes();
+        let steps = channels / lanes + if channels.is_multiple_of(lanes) { 0 } else { RAGGED_STEPS };
+        let padding = (steps * lanes) as f64 / channels as f64;
         self.cpu.parallel(1, gathered_terms(&self.problem) * cycles * padding / self.cpu.threads as f64)
     }
 

@@ -2,7 +2,8 @@
 //!
 //! Forward   With channels last. A few vectors of channels stay in registers through a window, and the last is masked.
 //! Backward  Each gradient is added where its index points, which is as little work for a large window as for a small one.
-//!           A task clears and fills bands of rows that fit in L2, so the order of the additions is fixed.
+//!           A task owns a band of rows, so the order of the additions is fixed. It clears each row just before the first
+//!           window that reaches it, so dx goes through the cache once.
 
 use std::hint::select_unpredictable;
 use std::ops::Range;
@@ -22,7 +23,7 @@ use crate::pool::axis::Axis;
 use crate::pool::{PoolMode, PoolProblem};
 
 const VECTORS: usize = 4;
-/// The indices that are read at a time, and with channels last the channels that are cleared and filled together.
+/// The indices that are read at a time, and with channels last the fewest channels of a task.
 const RUN: usize = 128;
 /// About the elements of dx in a band.
 const BAND: usize = 1 << 15;
@@ -187,7 +188,25 @@ impl Run {
         select_unpredictable(is_inside, first_of_row.wrapping_add(columns.start).wrapping_add(column), -1)
     }
 
-    /// Writes a band of some planes of a sample of dx: at most a run of them, and only one unless the channels are last.
+    /// Clears some rows of as many neighbouring channels of dx, or of one plane.
+    ///
+    /// # Safety
+    /// Those elements must exist, and be this thread's to write.
+    #[inline(always)]
+    unsafe fn clear(&self, dx: *mut f32, rows: Range<usize>, channels: usize) {
+        let pixel_stride = self.tensors.strides[0][4];
+        let pixels = rows.start * self.width..rows.end * self.width;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if pixel_stride == channels {
+                dx.add(pixels.start * channels).write_bytes(0, pixels.len() * channels);
+            } else {
+                pixels.for_each(|pixel| dx.add(pixel * pixel_stride).write_bytes(0, channels));
+            }
+        }
+    }
+
+    /// Writes a band of some planes of a sample of dx: only one, unless the channels are last.
     ///
     /// # Safety
     /// Those elements must exist, and be this thread's to write.
@@ -202,14 +221,11 @@ impl Run {
         let Tensors { image, pooled, indices, strides: [x, y, index_strides] } = self.tensors;
         let dx = image.data.cast::<f32>().wrapping_add(offset(x, [sample, channels.start, 0, 0]));
         let per_pitch = 1.0 / f64::from(self.pitch);
-        let own = band.start * self.width..band.end * self.width;
+        // A row of one plane is too short to be cleared by itself.
+        let fewest_rows = if is_last { 0 } else { band.len() };
+        let mut cleared = band.start;
         // SAFETY: the caller's promise, and an index is used only if it lies in the band.
         unsafe {
-            if x[4] == channels.len() {
-                dx.add(own.start * x[4]).write_bytes(0, own.len() * channels.len());
-            } else {
-                own.for_each(|pixel| dx.add(pixel * x[4]).write_bytes(0, channels.len()));
-            }
             for row in 0..self.rows.len() {
                 let whole = self.rows.get(row);
                 let start = whole.start.max(band.start as i32);
@@ -218,9 +234,18 @@ impl Run {
                     continue;
                 }
                 let rows = Span { start, length, argmax: whole.argmax + (start - whole.start) * self.pitch };
-                for part in blocks(0..self.columns.len(), if is_last { 1 } else { RUN }) {
-                    let at = [sample, channels.start, row, part.start];
-                    let (axis, count) = if is_last { (1, channels.len()) } else { (4, part.len()) };
+                let end = ((start + length) as usize).max(band.start + fewest_rows);
+                if end > cleared {
+                    self.clear(dx, cleared..end, channels.len());
+                    cleared = end;
+                }
+                let parts = blocks(0..self.columns.len(), if is_last { 1 } else { RUN });
+                for (part, run) in
+                    parts.flat_map(|part| blocks(channels.clone(), RUN).map(move |run| (part.clone(), run)))
+                {
+                    let at = [sample, run.start, row, part.start];
+                    let (axis, count) = if is_last { (1, run.len()) } else { (4, part.len()) };
+                    let dx = dx.wrapping_add(run.start - channels.start);
                     let pixels = &mut pixels[..count];
                     indices.read(offset(index_strides, at), index_strides[axis], pixels);
                     if is_last {
@@ -243,6 +268,9 @@ impl Run {
                         *select_unpredictable(pixel >= 0, to, &raw mut nowhere) += *dy.add(at * dy_step);
                     }
                 }
+            }
+            if cleared < band.end {
+                self.clear(dx, cleared..band.end, channels.len());
             }
         }
     }
@@ -288,12 +316,16 @@ impl Solution for Maxima {
             return Ok(());
         }
         let is_last = pooling.channels_are_fastest();
-        let together = if is_last { RUN } else { 1 };
-        let parts = channels.div_ceil(together);
         // A window that two bands share is read by both, so a band is several windows high.
-        let row = together.min(channels) * width.input;
-        let band = (BAND / row).max(8 * height.window.size).max(height.input.div_ceil(MOST_BANDS)).min(height.input);
+        let fewest_rows = (8 * height.window.size).max(height.input.div_ceil(MOST_BANDS));
+        let whole_row = if is_last { channels * width.input } else { width.input };
+        let band = height.input.div_ceil(height.input.div_ceil(fewest_rows.max(BAND / whole_row)));
         let bands = height.input.div_ceil(band);
+        // Whole pixels make long runs of memory, so the channels are cut only to give each thread a task.
+        let cuts = self.cpu.threads.div_ceil(samples * bands);
+        let together = if is_last { channels.div_ceil(cuts).next_multiple_of(RUN) } else { 1 };
+        let parts = channels.div_ceil(together);
+        let row = together.min(channels) * width.input;
         let count = samples * bands * parts;
         call.pool().for_each_range(count, items_per_task(&self.cpu, count, band * row), |items| {
             let pixels = &mut [0; RUN];

@@ -10,7 +10,7 @@ use oxidnn_core::tensor::{DType, TensorDesc, Walk};
 use oxidnn_core::{Result, dispatch};
 use oxidnn_cpu::math::exp_of_vector;
 use oxidnn_cpu::sums::{self, LONGEST_CHAIN};
-use oxidnn_cpu::{CpuInfo, for_each_vector, items_per_task, with_scratch};
+use oxidnn_cpu::{CpuInfo, for_each_vector, items_per_task, prefetch_bytes, with_scratch};
 use pulp::Simd;
 
 use super::{log_gradient, rest_and_leaders, unless_blended};
@@ -20,6 +20,8 @@ use crate::norms::softmax::SoftmaxProblem;
 /// A tile has about this many elements, and between these many columns.
 const TILE_ELEMENTS: usize = 1 << 15;
 const TILE_COLUMNS: [usize; 2] = [64, 1024];
+/// How far ahead a sweep prefetches, in elements.
+const PREFETCH_DISTANCE: usize = 512;
 /// The count of a column's largest elements is one chain.
 const LONGEST_COLUMN: usize = 1 << 16;
 
@@ -83,11 +85,22 @@ impl Tile {
         }
     }
 
+    /// Asks for a later row of one of the three tensors. A tile's rows are too short for the hardware to prefetch.
+    #[inline(always)]
+    fn prefetch(self, tensor: usize, row: usize) {
+        let later = row + PREFETCH_DISTANCE / self.columns + 1;
+        if later < self.rows {
+            let first = self.firsts[tensor].wrapping_add(later * self.strides[tensor]);
+            prefetch_bytes(first, self.columns * size_of::<f32>());
+        }
+    }
+
     #[inline(always)]
     fn forward<S: Simd>(self, simd: S, log: bool, [largest, sums, totals, leaders]: [&mut [f32]; 4]) {
         largest.fill(f32::MIN);
         for row in 0..self.rows {
             let (x, ..) = self.row(row);
+            self.prefetch(0, row);
             for_each_vector!(simd, self.columns, |at| {
                 let old = at.load(largest);
                 at.store(largest, old.if_less(at.load(x), at.load(x), old))
@@ -95,6 +108,7 @@ impl Tile {
         }
         for row in 0..self.rows {
             let (x, _, y) = self.row(row);
+            self.prefetch(2, row);
             if log {
                 for_each_vector!(simd, self.columns, |at| {
                     let terms = rest_and_leaders(at.load(x) - at.load(largest));
@@ -131,12 +145,15 @@ impl Tile {
     fn backward<S: Simd>(self, simd: S, log: bool, [_, sums, totals, _]: [&mut [f32]; 4]) {
         for row in 0..self.rows {
             let (dy, y, _) = self.row(row);
+            self.prefetch(0, row);
+            self.prefetch(1, row);
             for_each_vector!(simd, self.columns, |at| at
                 .add_to(sums, if log { at.load(dy) } else { at.load(dy) * at.load(y) }));
             self.after_row(row, totals, sums);
         }
         for row in 0..self.rows {
             let (dy, y, dx) = self.row(row);
+            self.prefetch(2, row);
             for_each_vector!(simd, self.columns, |at| {
                 let (y, dy, sum) = (at.load(y), at.load(dy), at.load(sums));
                 at.store(dx, if log { log_gradient(simd, y, dy, sum) } else { y * (dy - sum) })
