@@ -68,6 +68,17 @@ def test_unbatched(device, name, axes):
     assert_same_function(f"{name}{axes}d", random(device, 3, *IMAGES[axes]), second)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+@pytest.mark.parametrize("values", [(0.0, -0.0, -1.0), (-torch.inf,), (1.0, 1.0, 1.0, 2.0, torch.inf, torch.nan)])
+@pytest.mark.parametrize(("name", "settings"), [("max_pool2d", (5, 3, 2)), ("adaptive_max_pool2d", ((2, 7),))])
+def test_the_first_of_equal_maxima_wins_and_the_last_nan(name, settings, values, layout):
+    x = torch.tensor(values)[torch.randint(len(values), (2, 3, 23, 45))].contiguous(memory_format=layout)
+    y, indices = getattr(ours, name)(x, *settings, return_indices=True)
+    wanted, wanted_indices = getattr(theirs, name)(x, *settings, return_indices=True)
+    assert torch.equal(indices, wanted_indices)
+    assert torch.equal(y.view(torch.int32), wanted.view(torch.int32))
+
+
 def sample_call(name, device, **like):
     """An input and the other arguments for each function that takes images."""
     x = random(device, 3, 8, 6, 10, **like)

@@ -41,6 +41,12 @@ fn accepts_boxes(PoolProblem { pooling, .. }: &PoolProblem) -> Result<(), Declin
     Decline::unless(!pooling.x.is_empty(), "an x that has elements")
 }
 
+/// Declines unless every window has an element of the input.
+fn meets_input(pooling: &Pooling) -> Result<(), Decline> {
+    let meets = |axis: &Axis| !axis.taps(0).is_empty() && !axis.taps(axis.output - 1).is_empty();
+    Decline::unless(pooling.axes.iter().all(meets), "windows that all meet the input")
+}
+
 /// The elements of the input in an output's window, which must not be dilated.
 fn window(axis: &Axis, output: usize) -> Range<usize> {
     let taps = axis.taps(output);

@@ -16,7 +16,7 @@ use oxidnn_cpu::{CpuInfo, Isa, items_per_task, runs, with_scratch};
 use pulp::Simd;
 
 use super::taps::{AxisTaps, WindowTaps};
-use super::{Row, Tensors, accepts_boxes, blocks, update_maxima};
+use super::{Row, Tensors, accepts_boxes, blocks, meets_input, update_maxima};
 use crate::pool::axis::Axis;
 use crate::pool::{PoolMode, PoolProblem};
 
@@ -31,7 +31,7 @@ struct PlaneMaxima {
 
 pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
     let pooling = &problem.pooling;
-    let [_, height, width] = &pooling.axes;
+    let width = &pooling.axes[2];
     Decline::unless(pooling.mode == PoolMode::Max && !problem.backward, "a maximum, going forward")?;
     accepts_boxes(problem)?;
     // A masked load may start before the tensor, which only an instruction can do.
@@ -40,8 +40,7 @@ pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
     Decline::unless(x[4] == 1 && y[4] == 1, "rows without gaps")?;
     Decline::unless(!width.uneven, "evenly spaced windows along the width, which these adaptive ones are not")?;
     Decline::unless_at_most("the stride along the width", width.window.stride, 2)?;
-    let meets_input = |axis: &Axis| !axis.taps(0).is_empty() && !axis.taps(axis.output - 1).is_empty();
-    Decline::unless(meets_input(height) && meets_input(width), "windows that all meet the input")?;
+    meets_input(pooling)?;
     Decline::unless_at_most("the window's width", width.window.size, 4 * width.input)?;
     let [_, heights, _] = AxisTaps::for_each_axis(pooling);
     boxed([PlaneMaxima { problem: problem.clone(), cpu: *cpu, heights }])

@@ -320,7 +320,10 @@ impl Solution for RowsSolution {
         let pooling = &self.problem.pooling;
         let Axis { output, window, .. } = pooling.axes[2];
         let loop_cycles = if self.by_window { 40.0 / window.size as f64 } else { 8.0 / output as f64 };
-        let cycles = if pooling.channels_are_fastest() { 2.0 } else { 0.4 } + loop_cycles;
+        // Each term of a maximum updates a value and an index in memory, and with a stride it is loaded by itself.
+        let finds_maxima = pooling.mode == PoolMode::Max && !self.problem.backward;
+        let index_cycles = if finds_maxima { 2.0 * window.stride.min(2) as f64 } else { 0.0 };
+        let cycles = if pooling.channels_are_fastest() { 2.0 } else { 0.4 } + loop_cycles + index_cycles;
         self.cpu.parallel(1, gathered_terms(&self.problem) * cycles / self.cpu.threads as f64)
     }
 

@@ -1,9 +1,11 @@
-//! Maxima of f32 over one or two axes, a window at a time.
+//! Maxima of f32 over one or two axes.
 //!
-//! Forward   With channels last. A few vectors of channels stay in registers through a window, and the last is masked.
+//! Forward   With channels last, a few vectors of channels stay in registers through a window, and the last is masked. For
+//!           channels first, see [`lines`].
 //! Backward  In either layout; see [`gradient`].
 
 mod gradient;
+mod lines;
 
 use std::ops::Range;
 
@@ -17,7 +19,7 @@ use oxidnn_cpu::{CpuInfo, items_per_task, runs};
 use pulp::Simd;
 
 use super::taps::AxisTaps;
-use super::{NO_ELEMENT, Tensors, accepts_boxes, blocks, update_maxima, window};
+use super::{NO_ELEMENT, Tensors, accepts_boxes, blocks, meets_input, update_maxima, window};
 use crate::pool::axis::Axis;
 use crate::pool::{PoolMode, PoolProblem};
 
@@ -42,8 +44,12 @@ pub fn solve(problem: &PoolProblem, cpu: &CpuInfo) -> Solutions {
         Decline::unless(height.input == 1 || x[3] == width.input * x[4], "evenly spaced pixels")?;
         let terms = height.most_covering() * width.most_covering();
         Decline::unless_at_most("the windows that hold an element", terms, LONGEST_CHAIN)?;
+    } else if pooling.channels_are_fastest() {
+        Decline::unless(is_last && y[1] == 1, "channels without gaps")?;
     } else {
-        Decline::unless(is_last && y[1] == 1, "channels that are the fastest in memory")?;
+        Decline::unless(x[4] == 1, "rows without gaps")?;
+        Decline::unless_at_most("the window's width", width.window.size, lines::WIDEST_WINDOW)?;
+        meets_input(pooling)?;
     }
     boxed([Maxima { problem: problem.clone(), cpu: *cpu }])
 }
@@ -179,6 +185,7 @@ impl Solution for Maxima {
         let channels = pooling.x.shape()[1];
         let cycles = match self.problem.backward {
             true => 0.1 * pooling.x.len() as f64 + 2.5 * pooling.y.len() as f64,
+            false if !pooling.channels_are_fastest() => lines::cycles(pooling, &self.cpu),
             false => {
                 (pooling.y.len() / channels * channels.div_ceil(self.cpu.isa.lanes())) as f64 * pooling.taps() as f64
             }
@@ -201,6 +208,10 @@ impl Solution for Maxima {
             // SAFETY: the caller's promise.
             unsafe { gradient::run(&run, pooling, &self.cpu, call) };
             return Ok(());
+        }
+        if !pooling.channels_are_fastest() {
+            // SAFETY: the caller's promise, and `solve` has checked the windows.
+            return unsafe { lines::run(&run, pooling, &self.cpu, call) };
         }
         let area = height.input * width.input;
         let [samples, channels] = [0, 1].map(|axis| pooling.x.shape()[axis]);

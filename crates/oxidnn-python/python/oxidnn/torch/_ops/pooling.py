@@ -56,7 +56,9 @@ class _Pooling(NamedTuple):
         windows = math.prod(self.output_shape[-self.axes :])
         if not script.is_on_gpu:
             is_long = math.prod(x.shape[-self.axes :]) > windows * _LONGEST_CPU_MAXIMUM
-            script.leave_if(is_max and is_long and not is_backward, "maxima over large windows gain nothing")
+            has_planes = self.axes == 2 and x.shape[-2] > 1 and not is_channels_last and x.dtype is torch.float32
+            is_slower = is_max and is_long and not is_backward and not has_planes
+            script.leave_if(is_slower, "maxima over large windows gain only in float32 planes")
             return
         # Some releases of PyTorch give a wrong gradient for a padded, channels-last mean on a GPU.
         if is_backward and is_channels_last and not is_max:
