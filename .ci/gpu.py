@@ -6,8 +6,8 @@
     .ci/gpu.py --record                           stores this GPU's times as the figures for its model
 
 This Python needs the packages in .ci/requirements.txt. Nothing else may use the GPU meanwhile. The gate starts from
-an empty kernel cache, and ignores your tuning database and your OXIDNN_* and MIOPEN_* settings. It keeps OXIDNN_NVRTC,
-and OXIDNN_TARGET, which checks a GPU as the older one that it names.
+an empty kernel cache, and ignores your tuning database and your OXIDNN_* and MIOPEN_* settings. It keeps those that
+name a library, and OXIDNN_TARGET, which checks a GPU as the older one that it names.
 """
 
 import argparse
@@ -56,6 +56,7 @@ SELFTESTS = {
 }
 # The first three files download models or compile too many kernels, and the others take no device.
 IGNORED_TESTS = ["test_pretrained.py", "test_timm.py", "test_compile_models.py", "test_manual.py", "test_gate.py"]
+KEPT_SETTINGS = ["OXIDNN_NVRTC", "OXIDNN_HIP", "OXIDNN_HIPRTC", "OXIDNN_TARGET"]
 PYTEST_WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 Command = list[str | Path]
@@ -80,7 +81,7 @@ class Setup:
         variables = {
             name: value
             for name, value in os.environ.items()
-            if name in ("OXIDNN_NVRTC", "OXIDNN_TARGET") or not name.startswith(("OXIDNN_", "MIOPEN_"))
+            if name in KEPT_SETTINGS or not name.startswith(("OXIDNN_", "MIOPEN_"))
         }
         variables["OXIDNN_CACHE_DIR"] = str(self.scratch / cache)
         if self.device != "cpu":
@@ -115,7 +116,9 @@ def selftest_jobs(setup: Setup) -> dict[str, Command]:
 def python_job(setup: Setup) -> Command:
     tests = ROOT / "crates" / "oxidnn-python" / "tests"
     ignored = [f"--ignore={tests / name}" for name in IGNORED_TESTS]
-    pytest = [sys.executable, "-m", "pytest", "--quiet", *PYTEST_WORKERS, f"--device={setup.device}"]
+    # PyTorch calls AMD's GPUs `cuda` too.
+    device = setup.device.replace("hip", "cuda")
+    pytest = [sys.executable, "-m", "pytest", "--quiet", *PYTEST_WORKERS, f"--device={device}"]
     return [*pytest, *ignored, tests]
 
 
@@ -260,7 +263,7 @@ def parse_arguments() -> argparse.Namespace:
         return Path(text).absolute()
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", default="cuda", help="cuda or cuda:N; cpu tries the gate itself (default: cuda)")
+    parser.add_argument("--device", default="cuda", help="cuda[:N] or hip[:N]; cpu tries the gate (default: cuda)")
     parser.add_argument("--package", type=path, help="the folder that holds a built Python package `oxidnn`")
     parser.add_argument("--command", type=path, help="a built oxidnn command (default: the package's)")
     parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES, help="run only these stages")
@@ -269,8 +272,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workload", type=path, default=GATE / "workload.txt", help="the lines to time")
     parser.add_argument("--logs", type=path, default=ROOT / "target/gpu-gate/logs", help="the folder for the logs")
     arguments = parser.parse_args()
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", arguments.device):
-        parser.error(f"--device must be cuda, cuda:N or cpu, got {arguments.device}")
+    if not re.fullmatch(r"cpu|(cuda|hip)(:\d+)?", arguments.device):
+        parser.error(f"--device must be cuda, cuda:N, hip, hip:N or cpu, got {arguments.device}")
     if arguments.package and not (arguments.package / "oxidnn" / "__init__.py").is_file():
         parser.error(f"--package must be a folder that holds oxidnn/__init__.py, got {arguments.package}")
     if arguments.command and not (arguments.command.is_file() and os.access(arguments.command, os.X_OK)):
