@@ -9,8 +9,8 @@ use bytemuck::{Pod, Zeroable};
 use oxidnn_core::dispatch;
 use pulp::Simd;
 
-use crate::gemm::TILE_ROWS;
-use crate::vector::{Mask, Vector};
+use crate::gemm::{TILE_ROWS, UNROLL, is_unrolled};
+use crate::vector::{Mask, Vector, each_row};
 use crate::{Isa, prefetch};
 
 /// One step along K.
@@ -141,10 +141,10 @@ unsafe fn loop_over_columns<S: Simd, const MR: usize, const NR_VECTORS: usize>(s
         // SAFETY: this tile is inside the block.
         unsafe {
             match n.div_ceil(S::F32_LANES) {
-                1 => microkernel::<S, MR, 1>(simd, tile),
-                2 if const { NR_VECTORS > 2 } => microkernel::<S, MR, 2>(simd, tile),
-                3 if const { NR_VECTORS > 3 } => microkernel::<S, MR, 3>(simd, tile),
-                _ => microkernel::<S, MR, NR_VECTORS>(simd, tile),
+                1 => microkernel::<S, MR, 1>(simd, tile, column == 0),
+                2 if const { NR_VECTORS > 2 } => microkernel::<S, MR, 2>(simd, tile, column == 0),
+                3 if const { NR_VECTORS > 3 } => microkernel::<S, MR, 3>(simd, tile, column == 0),
+                _ => microkernel::<S, MR, NR_VECTORS>(simd, tile, column == 0),
             }
         }
     }
@@ -152,7 +152,7 @@ unsafe fn loop_over_columns<S: Simd, const MR: usize, const NR_VECTORS: usize>(s
 
 /// Computes one tile of `MR` rows and `VECTORS` vectors of columns, which stays in registers through all of K.
 #[inline(always)]
-unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(simd: S, tile: Block) {
+unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(simd: S, tile: Block, is_first: bool) {
     let mut accumulators = [[Vector::splat(simd, 0.0); VECTORS]; MR];
     let mut a_rows = [tile.a; MR];
     for (row, a) in a_rows.iter_mut().enumerate() {
@@ -160,20 +160,21 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(simd: S, t
     }
     // SAFETY: the caller vouches for MR rows of A and C, for `n` columns of C, and for whole vectors of B.
     unsafe {
-        for step in tile.steps {
+        let mut steps = tile.steps;
+        // The first tile of these rows has prefetched the next ones.
+        if const { is_unrolled::<S>(MR, VECTORS) } && !is_first {
+            let turns;
+            (turns, steps) = steps.as_chunks::<UNROLL>();
+            for turn in turns {
+                let turn = turn.as_slice();
+                each_row!(step < UNROLL => add_step(simd, &mut accumulators, &a_rows, tile.b, turn[step]));
+            }
+        }
+        for &step in steps {
             if MR == TILE_ROWS {
                 prefetch(tile.a.wrapping_add(step.ahead as usize));
             }
-            let mut b_row = [Vector::splat(simd, 0.0); VECTORS];
-            for (vector, b) in b_row.iter_mut().enumerate() {
-                *b = Vector::load(simd, tile.b.add(step.b as usize + vector * S::F32_LANES));
-            }
-            for (accumulators, a) in accumulators.iter_mut().zip(a_rows) {
-                let weight = *a.add(step.a as usize);
-                for (accumulator, b) in accumulators.iter_mut().zip(b_row) {
-                    *accumulator = b.mul_add(weight, *accumulator);
-                }
-            }
+            add_step(simd, &mut accumulators, &a_rows, tile.b, step);
         }
         let is_ragged = tile.n < VECTORS * S::F32_LANES;
         let mask = Mask::first(simd, tile.n - (VECTORS - 1) * S::F32_LANES);
@@ -190,5 +191,29 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(simd: S, t
                 sum.store_if(mask, to);
             }
         }
+    }
+}
+
+/// Adds the products of one step.
+#[inline(always)]
+unsafe fn add_step<S: Simd, const MR: usize, const VECTORS: usize>(
+    simd: S,
+    accumulators: &mut [[Vector<S>; VECTORS]; MR],
+    a_rows: &[*const f32; MR],
+    b: *const f32,
+    step: Step,
+) {
+    // SAFETY: the caller vouches for the step's weights, and for whole vectors of B.
+    unsafe {
+        let mut b_row = [Vector::splat(simd, 0.0); VECTORS];
+        for (vector, pixels) in b_row.iter_mut().enumerate() {
+            *pixels = Vector::load(simd, b.add(step.b as usize + vector * S::F32_LANES));
+        }
+        each_row!(row < MR => {
+            let weight = *a_rows[row].add(step.a as usize);
+            for (accumulator, pixels) in accumulators[row].iter_mut().zip(&b_row) {
+                *accumulator = pixels.mul_add(weight, *accumulator).pinned();
+            }
+        });
     }
 }

@@ -327,7 +327,26 @@ mod x86 {
         with_avx2, Avx2Pairs on V3, "avx2,fma", {
             const IS_INTEGER: bool = true;
         }
-        |_, a, b, accumulator| _mm256_add_epi32(cast(accumulator), _mm256_madd_epi16(cast(a), cast(b)))
+        |_, a, b, accumulator| add_pairs(cast(accumulator), cast(a), cast(b))
+    }
+
+    /// A tile leaves one register for the products. Given two intrinsics, the compiler would take more, and spill.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn add_pairs(mut accumulator: __m256i, a: __m256i, b: __m256i) -> __m256i {
+        // SAFETY: the function has the feature, and the instructions touch only these registers.
+        unsafe {
+            std::arch::asm!(
+                "vpmaddwd {products}, {a}, {b}",
+                "vpaddd {accumulator}, {accumulator}, {products}",
+                accumulator = inout(ymm_reg) accumulator,
+                a = in(ymm_reg) a,
+                b = in(ymm_reg) b,
+                products = out(ymm_reg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+        accumulator
     }
 }
 

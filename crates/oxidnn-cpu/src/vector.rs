@@ -157,6 +157,27 @@ impl<S: Simd> Vector<S> {
         self
     }
 
+    /// On AVX2, makes the compiler finish this vector here, in a register. In an unrolled loop it would otherwise load for
+    /// all steps first, or reorder their integer sums, and spill.
+    #[inline(always)]
+    pub(crate) fn pinned(self) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if const { S::F32_LANES == 8 } {
+            use std::arch::x86_64::__m256;
+
+            #[inline]
+            #[target_feature(enable = "avx")]
+            fn through_register(mut lanes: __m256) -> __m256 {
+                // SAFETY: the assembly has no instruction.
+                unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) lanes, options(nostack, preserves_flags)) };
+                lanes
+            }
+            // SAFETY: only AVX2 has eight lanes, and `self.simd` proves that the CPU has it.
+            return self.with(bytemuck::cast(unsafe { through_register(bytemuck::cast(self.lanes)) }));
+        }
+        self
+    }
+
     /// The sum of the lanes.
     #[inline(always)]
     pub fn sum(self) -> f32 {

@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use pulp::Simd;
 
-use super::{Addressing, Block, CACHE_LINE, Runs, Sink, opaque};
+use super::{Addressing, Block, CACHE_LINE, Runs, Sink, UNROLL, is_unrolled, opaque};
 use crate::element::bf16;
 use crate::prefetch;
 use crate::product::{Instruction, sign_bits};
 use crate::vector::{Mask, Vector, each_row};
 
-/// A stream of prefetches, one for each step.
+/// A stream of prefetches, which advances with each step.
 #[derive(Clone, Copy)]
 pub struct PrefetchStream {
     pub next: *const u8,
@@ -199,6 +199,8 @@ unsafe fn add_products<S: Simd, I: Instruction<S>, const MR: usize, const VECTOR
     let mut a_rows = [block.a; MR];
     let PrefetchStream { mut next, step_bytes } = *stream;
     let Runs { length, period } = addressing.runs().unwrap_or(Runs { length: block.k, period: block.k });
+    // Several steps then share one entry of A's table, and all other offsets are constants.
+    let is_contiguous = addressing.adjacent_steps().is_multiple_of(UNROLL) && block.b_step == VECTORS * S::F32_LANES;
     // SAFETY: as for `microkernel`, and the last run ends with K.
     unsafe {
         for (row, a) in a_rows.iter_mut().enumerate() {
@@ -208,19 +210,38 @@ unsafe fn add_products<S: Simd, I: Instruction<S>, const MR: usize, const VECTOR
         while first < block.k {
             let mut b = block.b.wrapping_add(first * block.b_step);
             let end = first + length;
-            // It counts up to zero, which spares a register and a comparison. It is not unrolled: given two steps, the
-            // compiler loads for both first, and spills.
+            // It counts up to zero, which spares a register and a comparison.
             let mut k = opaque(length.wrapping_neg());
+            // The sign bits of raised bytes leave no register to spare.
+            if const { is_unrolled::<S>(MR, VECTORS) && !I::IS_A_UNSIGNED } && UNROLL * step_bytes <= CACHE_LINE {
+                let has_whole_turn = |k: usize| k.cast_signed() <= -UNROLL.cast_signed();
+                while is_contiguous && has_whole_turn(k) {
+                    prefetch(next);
+                    let offset = addressing.a_step(end.wrapping_add(k));
+                    each_row!(step < UNROLL => {
+                        let offset = offset.wrapping_add(step);
+                        add_step::<S, I, MR, VECTORS>(simd, accumulators, (&a_rows, offset), b, signs);
+                        b = b.wrapping_add(VECTORS * S::F32_LANES);
+                    });
+                    next = next.wrapping_add(UNROLL * step_bytes);
+                    k = k.wrapping_add(UNROLL);
+                }
+                while has_whole_turn(k) {
+                    prefetch(next);
+                    each_row!(step < UNROLL => {
+                        let offset = addressing.a_step(end.wrapping_add(k).wrapping_add(step));
+                        add_step::<S, I, MR, VECTORS>(simd, accumulators, (&a_rows, offset), b, signs);
+                        // Else the compiler would keep a register for each multiple of the stride.
+                        b = b.with_addr(opaque(b.wrapping_add(block.b_step).addr()));
+                    });
+                    next = next.wrapping_add(UNROLL * step_bytes);
+                    k = k.wrapping_add(UNROLL);
+                }
+            }
             while k != 0 {
                 prefetch(next);
-                let b_row = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
                 let offset = addressing.a_step(end.wrapping_add(k));
-                each_row!(row < MR => {
-                    let a_value = I::broadcast(simd, *a_rows[row].wrapping_add(offset), signs);
-                    for (sum, &b_vector) in accumulators[row].iter_mut().zip(&b_row) {
-                        sum.lanes = I::multiply_add(simd, a_value, b_vector, sum.lanes);
-                    }
-                });
+                add_step::<S, I, MR, VECTORS>(simd, accumulators, (&a_rows, offset), b, signs);
                 b = b.wrapping_add(block.b_step);
                 next = next.wrapping_add(step_bytes);
                 k = k.wrapping_add(1);
@@ -229,4 +250,28 @@ unsafe fn add_products<S: Simd, I: Instruction<S>, const MR: usize, const VECTOR
         }
     }
     stream.next = next;
+}
+
+/// Adds the products of one row of B with the elements at an offset in A's rows.
+#[inline(always)]
+unsafe fn add_step<S: Simd, I: Instruction<S>, const MR: usize, const VECTORS: usize>(
+    simd: S,
+    accumulators: &mut [[Vector<S>; VECTORS]; MR],
+    (a_rows, offset): (&[*const f32; MR], usize),
+    b: *const f32,
+    signs: S::f32s,
+) {
+    // SAFETY: the caller vouches for those elements, and for the instruction.
+    unsafe {
+        let b_row = b.cast::<[S::f32s; VECTORS]>().read_unaligned();
+        each_row!(row < MR => {
+            let a_value = I::broadcast(simd, *a_rows[row].wrapping_add(offset), signs);
+            for (sum, &b_vector) in accumulators[row].iter_mut().zip(&b_row) {
+                *sum = sum.with(I::multiply_add(simd, a_value, b_vector, sum.lanes));
+                if const { !I::IS_A_UNSIGNED } {
+                    *sum = sum.pinned();
+                }
+            }
+        });
+    }
 }

@@ -3,7 +3,8 @@
 //! Tile     6 rows x 2 vectors with 16 registers, 6 x 4 with 32: 12 or 24 accumulators hide two FMA units' latency.
 //! Step     Loads one row of B's panel and broadcasts one element of each row of A: 8 loads for 12 FMAs.
 //! Traffic  A panel of B stays in L1 while all rows of A stream past it from L2, at 4 bytes a cycle. With
-//!          [`LoopOrder::RowsOuter`] a tile of A stays, and B streams past at 11. Every step prefetches.
+//!          [`LoopOrder::RowsOuter`] a tile of A stays, and B streams past at 11. Every step prefetches, or
+//!          every fourth where the loop [is unrolled](is_unrolled).
 //! Order    Each element is summed from zero in the order of K, then added to C, whatever the tile that it falls in.
 
 #[cfg(all(any(unoptimized, test), any(target_arch = "x86_64", target_arch = "aarch64")))]
@@ -24,6 +25,15 @@ pub const TILE_ROWS: usize = 6;
 
 /// The bytes of a cache line: the most that one step can prefetch.
 const CACHE_LINE: usize = 64;
+
+/// The steps in one turn of an unrolled loop over K.
+pub(crate) const UNROLL: usize = 4;
+
+/// Whether a tile's loop over K is unrolled. A step of AVX2 takes only six cycles, so its counters and its prefetch hold up
+/// the products, above all on a core that runs two threads. Small tiles are too rare to be worth the code.
+pub(crate) const fn is_unrolled<S: Simd>(rows: usize, vectors: usize) -> bool {
+    S::F32_LANES == 8 && rows >= 4 && vectors == 2
+}
 
 /// The columns of a panel of B, and of a full tile.
 pub fn panel_width(isa: Isa) -> usize {
@@ -100,6 +110,8 @@ pub struct OffsetTables<'a> {
     pub a_rows: &'a [usize],
     /// A's offset for each k.
     pub a_steps: &'a [usize],
+    /// If `a_steps` is made of groups of consecutive offsets, their length. Each of the `runs` must start a group.
+    pub adjacent_steps: Option<usize>,
     /// The steps to take, if not all.
     pub runs: Option<Runs>,
     /// `C[row, column]` is at `c_rows[row] + column`. A block that neither reads nor writes C needs none.
@@ -210,7 +222,7 @@ pub unsafe fn multiply_batch(isa: Isa, block: &Block, batch: Batch, schedule: Sc
 /// Multiplies a block whose `a_row`, `a_step` and `c_row` are replaced by tables. Its elements are the product's words.
 ///
 /// # Safety
-/// As for [`multiply`], and an [`Output`] must be valid for the block.
+/// As for [`multiply`]. An [`Output`] must be valid for the block, and `adjacent_steps` must be true of the table.
 pub unsafe fn multiply_indirect(product: Product, block: &Block, tables: OffsetTables, schedule: Schedule) {
     assert!(tables.a_rows.len() >= block.m && tables.a_steps.len() >= block.k);
     assert!(tables.c_rows.len() >= block.m || (tables.sink.is_some() && !block.accumulate));
@@ -297,6 +309,11 @@ trait Addressing: Copy {
     unsafe fn c_row(&self, row: usize) -> usize;
 
     #[inline(always)]
+    fn adjacent_steps(&self) -> usize {
+        1
+    }
+
+    #[inline(always)]
     fn runs(&self) -> Option<Runs> {
         None
     }
@@ -342,6 +359,11 @@ impl Addressing for OffsetTables<'_> {
     unsafe fn c_row(&self, row: usize) -> usize {
         // SAFETY: the index is inside the block, which `multiply_indirect` checked the tables against.
         unsafe { *self.c_rows.as_ptr().add(row) }
+    }
+
+    #[inline(always)]
+    fn adjacent_steps(&self) -> usize {
+        self.adjacent_steps.unwrap_or(1)
     }
 
     #[inline(always)]

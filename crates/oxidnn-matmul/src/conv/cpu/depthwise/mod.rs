@@ -246,8 +246,8 @@ impl Depthwise {
                     a_rows: table(a_rows, lengths(part), placed.positions),
                     a_steps: table(a_steps, k_shape, placed.taps),
                     c_rows: if sink.is_some() { &[] } else { table(c_rows, lengths(part), c_strides) },
-                    runs: None,
                     sink,
+                    ..Default::default()
                 };
                 let b = b.wrapping_add((0..3).map(|axis| first_taps[axis] * b_strides[axis]).sum());
                 let corner = (0..4).map(|axis| (part[axis].start - region[axis].start) * c_strides[axis]).sum();

@@ -138,6 +138,7 @@ impl Igemm {
             let tables = OffsetTables {
                 a_rows: &tables.a_rows[row..],
                 a_steps: &tables.a_steps[first_tap * words..],
+                adjacent_steps: Some(words),
                 runs: band.runs(words),
                 c_rows: tables.c_rows.get(row..).unwrap_or_default(),
                 sink: output.as_ref().map(Sink::Registers).or(write.as_ref().map(|it| Sink::Function(it))),
