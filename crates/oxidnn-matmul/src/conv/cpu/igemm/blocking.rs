@@ -3,10 +3,11 @@
 use oxidnn_core::tensor::DType;
 use oxidnn_cpu::gemm::{self, TILE_ROWS};
 use oxidnn_cpu::product::Word;
+use oxidnn_cpu::sums::LONGEST_CHAIN;
 use oxidnn_cpu::{CpuInfo, IS_OPTIMISED};
 
 use super::bands::Band;
-use super::{longest_k, sums_int8_in_f32};
+use super::sums_int8_in_f32;
 use crate::conv::correlation::{Correlation, Phase};
 use crate::conv::cpu::epilogue::Epilogue;
 use crate::conv::cpu::panels::{self, Filter, Panels};
@@ -16,6 +17,8 @@ use crate::conv::cpu::{FEWEST_STAGED_CHANNELS, LINE_FLOATS, fits_workspace};
 
 /// A panel's K is at least that of 32 channels of a 3x3 filter, even if that overflows L1.
 const SHORTEST_PANEL_K: usize = 288;
+/// The terms of 64 channels of a 3x3 filter.
+const LONGEST_SUM: usize = 576;
 const LARGEST_TASK_N: usize = 1024;
 
 // These are the fixed costs, in cycles, of a task, of each of its groups, of each chunk, and of each row of its output.
@@ -43,10 +46,59 @@ pub struct Blocking {
     pub resident: bool,
     /// The fewest rows that are worth a band. With 1, no band meets any padding, so the input can be read in place.
     fewest_band_rows: usize,
+    /// The most words that the microkernel adds in one chain.
+    longest_k: usize,
 }
 
-/// The K of a panel that fills most of L1. The wide panels of AVX-512 stream from L2 instead.
+/// The costs that depend on the instruction set. Those of weights are cycles for each, if the filter does not fit in L2.
+struct Costs {
+    /// Waiting for a weight that a task packs, if its panels are resident.
+    resident_packing: f64,
+    /// Waiting for a packed weight, if a task's panels are resident.
+    resident_reading: f64,
+    /// Taking a weight through the workspace.
+    workspace: f64,
+    /// What the products' time is multiplied by, if the panels are streamed, and so each reads the input again.
+    rereading: f64,
+}
+
+impl Costs {
+    fn of(problem: &Correlation, cpu: &CpuInfo) -> Self {
+        let wide = Self { resident_packing: 0.5, resident_reading: 0.15, workspace: 0.7, rereading: 1.0 };
+        let narrow = Self { resident_reading: 0.35, workspace: 1.8, ..wide };
+        match (has_narrow_tiles(cpu), is_plain_gemm(problem)) {
+            (false, _) => wide,
+            (true, false) => narrow,
+            (true, true) => Self { resident_packing: 0.15, rereading: 1.04, ..narrow },
+        }
+    }
+}
+
+/// Whether the tiles are those of AVX2, which pass over A and C four times as often as those of AVX-512.
+fn has_narrow_tiles(cpu: &CpuInfo) -> bool {
+    cpu.isa.lanes() == 8
+}
+
+/// Whether this is a pointwise layer whose input the microkernel reads in place.
+fn is_plain_gemm(problem: &Correlation) -> bool {
+    problem.taps() == 1 && problem.a.dtype == DType::F32 && problem.a.strides[1] == 1
+}
+
+/// The most words that the microkernel adds in one chain. A sum of this many int8 products is exact in f32.
+fn longest_k(cpu: &CpuInfo, word: Word) -> usize {
+    match word {
+        Word::Bf16Pair => LONGEST_SUM / word.elements(),
+        _ if has_narrow_tiles(cpu) => LONGEST_SUM,
+        _ => 2 * LONGEST_CHAIN,
+    }
+}
+
+/// The K of a panel that fills most of L1. The wide panels of AVX-512 stream from L2 instead. Narrow tiles gain more from
+/// fewer passes over C, and from longer runs of A, than they lose by overflowing L1.
 fn panel_k(cpu: &CpuInfo) -> usize {
+    if has_narrow_tiles(cpu) {
+        return LONGEST_SUM;
+    }
     let floats = cpu.caches.l1 * 5 / 8 / size_of::<f32>();
     (floats / gemm::panel_width(cpu.isa)).max(SHORTEST_PANEL_K)
 }
@@ -56,7 +108,8 @@ impl Blocking {
     pub fn best(problem: &Correlation, cpu: &CpuInfo, word: Word) -> Vec<(f64, Self)> {
         let l2 = cpu.caches.l2 / size_of::<f32>();
         let taps = problem.most_taps_in_phase();
-        let most_words = panel_k(cpu).min(longest_k(word)) / taps;
+        let longest_k = longest_k(cpu, word);
+        let most_words = panel_k(cpu).min(longest_k) / taps;
         let chunk_unit = if most_words >= LINE_FLOATS { LINE_FLOATS } else { LINE_FLOATS / 2 };
         let most_in_chunk = most_words * word.elements();
         let chunks = Partition::at_most(problem.channels, chunk_unit * word.elements(), most_in_chunk);
@@ -90,13 +143,17 @@ impl Blocking {
             for columns in partitions.take(column_choices) {
                 let m = regions.largest();
                 let n = columns.longest();
-                let working_set = window.floats(task_groups * chunk_words, 1) + m * task_groups * n;
-                if working_set > l2 * 3 / 4 && m > 1 {
-                    continue;
-                }
                 let may_be_resident = n * taps * chunk_words <= most_resident && m > 4 * TILE_ROWS;
                 let residencies: &[bool] = if may_be_resident { &[false, true] } else { &[false] };
                 for &resident in residencies {
+                    // Rows that are read in place and only once need no room in L2, but the panels that they pass do.
+                    let operand = match resident && has_narrow_tiles(cpu) && is_plain_gemm(problem) {
+                        true => task_groups * n * chunk_words,
+                        false => window.floats(task_groups * chunk_words, 1),
+                    };
+                    if operand + m * task_groups * n > l2 * 3 / 4 && m > 1 {
+                        continue;
+                    }
                     for &filter in filters {
                         let blocking = Self {
                             word,
@@ -107,6 +164,7 @@ impl Blocking {
                             filter,
                             resident,
                             fewest_band_rows: usize::MAX,
+                            longest_k,
                         };
                         choices.push(((filter, resident), blocking.elapsed_cycles(problem, cpu, &window), blocking));
                     }
@@ -120,7 +178,7 @@ impl Blocking {
 
     /// A phase's taps, in the runs that each make one block with a chunk.
     pub fn tap_runs(&self, phase: &Phase) -> Partition {
-        Partition::at_most(panels::taps(phase), 1, longest_k(self.word) / self.word.count(self.chunks.longest()))
+        Partition::at_most(panels::taps(phase), 1, self.longest_k / self.word.count(self.chunks.longest()))
     }
 
     /// The fewest rows of a band, if this phase is cut into bands. Each band must be in every block.
@@ -181,12 +239,16 @@ impl Blocking {
         let narrowness = if n <= cpu.isa.lanes() { 1.5 } else { 1.0 };
         // The accumulators share L2 with the panels, the input and what is prefetched.
         let crowding = 1.0 + 0.03 * (m * groups * n * size_of::<f32>()) as f64 / cpu.caches.l2 as f64;
-        let multiply = narrowness * crowding * gemm::cycles(cpu.isa, rows, n, k + 4 * self.chunks.parts);
+        let costs = Costs::of(problem, cpu);
+        let rereading = if self.resident { 1.0 } else { costs.rereading };
+        let multiply = narrowness * crowding * rereading * gemm::cycles(cpu.isa, rows, n, k + 4 * self.chunks.parts);
         let each_weight = match self.filter {
-            Filter::PerTask if problem.b.bytes() > cpu.caches.l2 => packing + if self.resident { 0.5 } else { 0.15 },
+            Filter::PerTask if problem.b.bytes() > cpu.caches.l2 => {
+                packing + if self.resident { costs.resident_packing } else { 0.15 }
+            }
             Filter::PerTask => packing,
             _ if panels.bytes() <= cpu.caches.l2 / 2 => 0.01,
-            _ if self.resident => 0.15,
+            _ if self.resident => costs.resident_reading,
             _ => 0.08,
         };
         // Strided walks over the input and the output defeat the hardware's prefetchers.
@@ -212,7 +274,7 @@ impl Blocking {
         let packed_floats = if self.filter == Filter::Workspace { panels.bytes() / size_of::<f32>() } else { 0 };
         load.elapsed_cycles(cpu)
             + packed_floats as f64
-                * (packing + if packed_floats * size_of::<f32>() > cpu.caches.l2 { 0.7 } else { 0.2 })
+                * (packing + if packed_floats * size_of::<f32>() > cpu.caches.l2 { costs.workspace } else { 0.2 })
                 / cpu.threads as f64
     }
 }

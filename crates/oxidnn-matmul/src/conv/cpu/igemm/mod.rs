@@ -3,7 +3,8 @@
 //! GEMM     M counts the pixels of a phase, N a group's output channels, and K its taps times its input channels.
 //! Task     One region by some columns, whose accumulators stay in L2 while the channels go by in chunks.
 //! A        It is read in place, or staged a chunk at a time, once for all taps. [Bands](bands) skip its padding.
-//! B        A chunk of a panel fits in L1. A task's panels either stay in L2 while rows stream by, or are prefetched.
+//! B        A chunk of a panel is about as large as L1. A task's panels either stay in L2 while rows stream by, or are
+//!          prefetched.
 //! Groups   A task stages and stores several small groups together. Each overwrites the padding of the one before.
 //! Order    The chunks do not depend on the tasks, so results repeat bit for bit at any thread count. Where K is very
 //!          long, the accumulators are carried into totals now and then, so the error does not grow with K.
@@ -23,7 +24,6 @@ use oxidnn_core::plan::{Call, Decline, Packing, Solution, Solutions, boxed};
 use oxidnn_core::tensor::{DType, TensorDesc};
 use oxidnn_cpu::CpuInfo;
 use oxidnn_cpu::product::{Product, Word};
-use oxidnn_cpu::sums::LONGEST_CHAIN;
 
 pub(super) use self::blocking::Blocking;
 use self::task::Run;
@@ -34,12 +34,6 @@ use super::tile_epilogue::TileEpilogue;
 use super::words::SubnormalSearch;
 use crate::conv::ConvProblem;
 use crate::conv::correlation::{Correlation, Kind, View};
-
-/// The most words that the microkernel adds in one chain. A sum of this many int8 products is exact in f32.
-fn longest_k(word: Word) -> usize {
-    // A word of bf16 is two terms. This many are those of 64 channels of a 3x3 filter.
-    if word == Word::Bf16Pair { 288 } else { 2 * LONGEST_CHAIN }
-}
 
 fn sums_int8_in_f32(problem: &Correlation, word: Word) -> bool {
     problem.a.dtype == DType::I8 && !word.is_integer()
