@@ -167,14 +167,14 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(simd: S, t
             (turns, steps) = steps.as_chunks::<UNROLL>();
             for turn in turns {
                 let turn = turn.as_slice();
-                each_row!(step < UNROLL => add_step(simd, &mut accumulators, &a_rows, tile.b, turn[step]));
+                each_row!(step < UNROLL => add_step(simd, &mut accumulators, a_rows, tile.b, turn[step]));
             }
         }
         for &step in steps {
             if MR == TILE_ROWS {
                 prefetch(tile.a.wrapping_add(step.ahead as usize));
             }
-            add_step(simd, &mut accumulators, &a_rows, tile.b, step);
+            add_step(simd, &mut accumulators, a_rows, tile.b, step);
         }
         let is_ragged = tile.n < VECTORS * S::F32_LANES;
         let mask = Mask::first(simd, tile.n - (VECTORS - 1) * S::F32_LANES);
@@ -199,7 +199,7 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(simd: S, t
 unsafe fn add_step<S: Simd, const MR: usize, const VECTORS: usize>(
     simd: S,
     accumulators: &mut [[Vector<S>; VECTORS]; MR],
-    a_rows: &[*const f32; MR],
+    a_rows: [*const f32; MR],
     b: *const f32,
     step: Step,
 ) {
@@ -209,11 +209,11 @@ unsafe fn add_step<S: Simd, const MR: usize, const VECTORS: usize>(
         for (vector, pixels) in b_row.iter_mut().enumerate() {
             *pixels = Vector::load(simd, b.add(step.b as usize + vector * S::F32_LANES));
         }
-        each_row!(row < MR => {
-            let weight = *a_rows[row].add(step.a as usize);
-            for (accumulator, pixels) in accumulators[row].iter_mut().zip(&b_row) {
+        for (accumulators, a) in accumulators.iter_mut().zip(a_rows) {
+            let weight = *a.add(step.a as usize);
+            for (accumulator, pixels) in accumulators.iter_mut().zip(b_row) {
                 *accumulator = pixels.mul_add(weight, *accumulator).pinned();
             }
-        });
+        }
     }
 }
