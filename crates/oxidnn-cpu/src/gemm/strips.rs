@@ -59,14 +59,17 @@ pub unsafe fn loop_over_strips<S: Simd, I: Instruction<S>, const NR_VECTORS: usi
     let width = NR_VECTORS * S::F32_LANES;
     let Schedule { order, later: mut regions, mut scattered } = schedule;
     let later_bytes = regions[0].bytes() + regions[1].bytes();
+    let panels = block.n.div_ceil(width);
+    let quarter_tiles = block.m / (4 * TILE_ROWS);
     let most_tiles = match (scattered.bytes(), later_bytes) {
         (0, 0) => MOST_STRIP_TILES,
-        (0, _) => (SHORT_STRIP_STEPS / block.k.max(1)).min(block.m / (4 * TILE_ROWS)).clamp(1, MOST_STRIP_TILES),
+        // AVX2's tiles are too small to take a panel into L1 for each.
+        _ if S::F32_LANES == 8 && panels > 1 => quarter_tiles.clamp(1, MOST_STRIP_TILES),
+        (0, _) => (SHORT_STRIP_STEPS / block.k.max(1)).min(quarter_tiles).clamp(1, MOST_STRIP_TILES),
         // These prefetches come in a burst before each strip.
         _ => 1,
     };
     let strips = Strips::new(block.m, most_tiles);
-    let panels = block.n.div_ceil(width);
 
     let rows_outer = matches!(order, LoopOrder::RowsOuter);
     let (outer_count, inner_count) = if rows_outer { (strips.count, panels) } else { (panels, strips.count) };

@@ -52,7 +52,8 @@ pub struct Blocking {
 
 /// The costs that depend on the instruction set. Those of weights are cycles for each, if the filter does not fit in L2.
 struct Costs {
-    /// Waiting for a weight that a task packs, if its panels are resident.
+    /// Waiting for a weight that a task packs, if its panels are resident. It may have been
+    /// [prefetched](Blocking::prefetches_weights).
     resident_packing: f64,
     /// Waiting for a packed weight, if a task's panels are resident.
     resident_reading: f64,
@@ -69,7 +70,7 @@ impl Costs {
         match (has_narrow_tiles(cpu), is_plain_gemm(problem)) {
             (false, _) => wide,
             (true, false) => narrow,
-            (true, true) => Self { resident_packing: 0.15, rereading: 1.04, ..narrow },
+            (true, true) => Self { resident_packing: 0.0, rereading: 1.04, ..narrow },
         }
     }
 }
@@ -174,6 +175,12 @@ impl Blocking {
         let mut best = best_of_each(choices);
         best.iter_mut().for_each(|(_, blocking)| blocking.choose_bands(problem, cpu));
         best
+    }
+
+    /// Whether a task prefetches the weights of its next resident panels while it multiplies.
+    pub fn prefetches_weights(&self, problem: &Correlation, cpu: &CpuInfo) -> bool {
+        let packs_from_memory = self.filter == Filter::PerTask && problem.b.bytes() > cpu.caches.l2;
+        packs_from_memory && self.resident && has_narrow_tiles(cpu) && is_plain_gemm(problem)
     }
 
     /// A phase's taps, in the runs that each make one block with a chunk.

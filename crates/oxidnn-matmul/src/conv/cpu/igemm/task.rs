@@ -82,6 +82,14 @@ impl Igemm {
         panels.fetch(floats(run.call, &self.problem.b), &Piece { columns, ..piece })
     }
 
+    /// What to prefetch of the filter for all of a task's columns, in these channels.
+    fn fetch_task_filter(&self, run: &Run, task: &Task, channels: Range<usize>) -> PrefetchRegion {
+        let Task { phase, groups, columns, .. } = task;
+        let taps = 0..panels::taps(phase);
+        let piece = Piece { group: groups.start, phase, taps, channels, columns: columns.clone() };
+        self.panels().fetch(floats(run.call, &self.problem.b), &piece)
+    }
+
     /// A block with only B set, and the order in which to read it.
     ///
     /// # Safety
@@ -182,6 +190,9 @@ impl Igemm {
             _ => window.words_in_place(input, word, channel),
         };
 
+        // Threads claim tasks in order, so this one's next task is likely to be this far on.
+        let next_task = || self.task(index + self.cpu.threads);
+
         let padding = columns.len().next_multiple_of(gemm::column_unit(isa)) - columns.len();
         let has_kernel = IS_OPTIMISED || (padding == 0 && Epilogue::passes(problem) == 1.0);
         // Whether the last block gives the whole sums.
@@ -251,8 +262,7 @@ impl Igemm {
                     // The microkernel itself prefetches the rows ahead of it.
                     None
                 } else if is_last {
-                    // Threads claim tasks in order, so this one's next task is likely to be this far on.
-                    self.task(index + self.cpu.threads).map(|next| self.fetch(run, &next, chunks.part(0)))
+                    next_task().map(|next| self.fetch(run, &next, chunks.part(0)))
                 } else {
                     Some(self.fetch(run, task, chunks.part(chunk + 1)))
                 };
@@ -261,7 +271,12 @@ impl Igemm {
                 let is_short = in_place.is_none() || tap_runs.length > 1;
                 let is_scattered = is_short && problem.a.strides[1] == 1 && chunks.parts > 1 && !is_by_panels;
                 let mut scattered_input = next_input.filter(|_| is_scattered);
-                let mut later = [next_input.filter(|_| !is_scattered), output];
+                let next_weights = match (self.blocking.prefetches_weights(problem, &self.cpu), is_last) {
+                    (false, _) => None,
+                    (true, false) => Some(self.fetch_task_filter(run, task, chunks.part(chunk + 1))),
+                    (true, true) => next_task().map(|next| self.fetch_task_filter(run, &next, chunks.part(0))),
+                };
+                let mut later = [next_input.filter(|_| !is_scattered).or(next_weights), output];
 
                 let staged_pitch = odd_pitch(word.count(input_channels.len()));
                 let placed = in_place
