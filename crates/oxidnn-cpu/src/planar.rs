@@ -167,10 +167,10 @@ unsafe fn microkernel<S: Simd, const MR: usize, const VECTORS: usize>(simd: S, t
             (turns, steps) = steps.as_chunks::<UNROLL>();
             for turn in turns {
                 let turn = turn.as_slice();
-                each_row!(step < UNROLL => add_step(simd, &mut accumulators, a_rows, tile.b, turn[step]));
+                each_row!(step < UNROLL => add_step(simd, &mut accumulators, a_rows, tile.b, &turn[step]));
             }
         }
-        for &step in steps {
+        for step in steps {
             if MR == TILE_ROWS {
                 prefetch(tile.a.wrapping_add(step.ahead as usize));
             }
@@ -201,8 +201,10 @@ unsafe fn add_step<S: Simd, const MR: usize, const VECTORS: usize>(
     accumulators: &mut [[Vector<S>; VECTORS]; MR],
     a_rows: [*const f32; MR],
     b: *const f32,
-    step: Step,
+    step: &Step,
 ) {
+    // This is a copy, or it would be read again after each pinned sum.
+    let step = *step;
     // SAFETY: the caller vouches for the step's weights, and for whole vectors of B.
     unsafe {
         let mut b_row = [Vector::splat(simd, 0.0); VECTORS];
