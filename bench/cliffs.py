@@ -10,6 +10,7 @@ of a CUDA graph, in bf16. A call that oxidnn hands back is counted as PyTorch's,
 import argparse
 import json
 import math
+import os
 import random
 import statistics
 import sys
@@ -221,9 +222,13 @@ def main() -> None:
     torch.backends.cudnn.allow_tf32 = False
     oxidnn.torch.compile_in_background(False)
 
-    rows = [row for call in draw_calls(args.calls, args.seed, args.device) for row in measure(call, args.device)]
-    if args.rows:
-        args.rows.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    rows = []
+    # Each row is written at once, since a run that has to compile its kernels takes minutes and may be cut short.
+    with open(args.rows or os.devnull, "w") as file:
+        for call in draw_calls(args.calls, args.seed, args.device):
+            for row in measure(call, args.device):
+                rows.append(row)
+                print(json.dumps(row), file=file, flush=True)
     if wrong := [row for row in rows if not is_accurate(*row["errors"])]:
         sys.exit("\n".join(f"{it['call']}: {it['pass']}: our errors and PyTorch's are {it['errors']}" for it in wrong))
     timed = sorted((row for row in rows if row["taken"]), key=ratio)
