@@ -69,9 +69,11 @@ struct Exchange {
     Mailbox& mailbox;
 
     FN Exchange(Mailbox& mailbox, Words*) : mailbox(mailbox) {
-        if (threadIdx.x < 2) {
-            barrier(threadIdx.x).init(1);
-            expect(threadIdx.x);
+        if (threadIdx.x == 0) {
+            for (int number = 0; number < 2; number++) {
+                barrier(number).init(1);
+                expect(number);
+            }
         }
         cluster_arrive();
         cluster_wait();
@@ -100,6 +102,8 @@ struct Exchange {
     FN void sent(int) {}
 
     FN void wait(int number) {
+        // This keeps quick warps off the partial sums that slow ones still read. The message is in flight meanwhile.
+        __syncthreads();
         barrier(number).wait(number >> 1 & 1);
         if (threadIdx.x == THREADS - 1) {
             expect(number);
