@@ -124,6 +124,24 @@ def test_only_large_thin_products_are_left_to_pytorch(rows, inputs, is_taken):
     assert_close(y, x.double() @ w.double().T)
 
 
+@pytest.mark.parametrize(("outputs", "is_taken"), [(512, True), (3072, False)])
+def test_on_hopper_a_thin_product_with_a_large_matrix_is_left_to_pytorch(gpu, outputs, is_taken):
+    if torch.version.hip or torch.cuda.get_device_capability(gpu) != (9, 0):
+        pytest.skip("other GPUs leave all large products to PyTorch")
+    x, w = (random(gpu, rows, 1024, dtype=torch.bfloat16) for rows in (77, outputs))
+    with enable():
+        functional.linear(x, w)
+    assert ("matmul" in ops_taken()) == is_taken
+
+
+@pytest.mark.parametrize("length", [196, 197])
+def test_on_a_gpu_long_odd_rows_of_a_log_softmax_are_left_to_pytorch_both_ways(gpu, length):
+    x = random(gpu, 512, length).requires_grad_()
+    with enable():
+        x.log_softmax(-1).backward(x.detach())
+    assert ({"log_softmax", "log_softmax_backward"} if length == 196 else set()) == set(ops_taken())
+
+
 def test_with_avx512_bf16_only_a_convolutions_gradients_are_left_to_pytorch(monkeypatch):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     x, w = (random("cpu", *shape, dtype=torch.bfloat16) for shape in ((1, 130, 32, 32), (128, 130, 3, 3)))

@@ -21,13 +21,17 @@ def _rows(script: Script, x: Operand, dim: int) -> Operand:
     )
 
 
+def _leave_if_unaligned(script: Script, rows: Operand) -> None:
+    _, length, inner = rows.shape
+    is_unaligned = inner == 1 and length > _LONGEST_SHORT_ROW and length % 2 == 1
+    script.leave_if(script.is_on_gpu and is_unaligned, "long rows of an odd length have no wide loads")
+
+
 def _softmax(log: bool, script: Script, x: Operand, dim: int, half_to_float: bool) -> Results:
     if half_to_float and not (script.is_on_gpu and x.dtype is torch.float16):
         refuse("only float16 on a GPU may give a float32 result")
     rows = _rows(script, x, dim)
-    _, length, inner = rows.shape
-    is_unaligned = inner == 1 and length > _LONGEST_SHORT_ROW and length % 2 == 1
-    script.leave_if(script.is_on_gpu and is_unaligned, "long rows of an odd length have no wide loads")
+    _leave_if_unaligned(script, rows)
     y = script.result(x.shape, torch.float32 if half_to_float else x.dtype)
     script.run("softmax.forward", {"x": rows, "y": _rows(script, y, dim)}, axes=(1, 2), log=log)
     return y
@@ -39,6 +43,9 @@ def _softmax_backward(log: bool, script: Script, dy: Operand, y: Operand, dim: i
     was_widened = script.is_on_gpu and (input_type, dy.dtype) == (torch.float16, torch.float32)
     dx = script.result(y.shape, input_type if was_widened else dy.dtype)
     tensors = {name: _rows(script, it, dim) for name, it in {"dy": dy, "y": y, "dx": dx}.items()}
+    # PyTorch takes two passes for the gradient of a plain softmax, which costs more than narrow loads do.
+    if log:
+        _leave_if_unaligned(script, tensors["dx"])
     script.run("softmax.backward", {**tensors}, axes=(1, 2), log=log)
     return dx
 

@@ -34,12 +34,15 @@ def _is_aligned(a: Operand, b: Operand) -> bool:
     return all(max(it.strides[-2:]) * it.dtype.itemsize % 16 == 0 for it in (a, b)) and b.shape[-1] % 8 == 0
 
 
-def _leave_if_few_tiles(script: Script, a: Operand, b: Operand) -> None:
-    """With nothing to fuse, a long product of about one wave is down to the choice of tiles, and cuBLAS has more."""
+def _leave_if_down_to_tiles(script: Script, a: Operand, b: Operand) -> None:
+    """With nothing to fuse, some products are down to the choice of tiles, and cuBLAS has more."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     is_one_wave = min(rows, columns) > _NARROWEST_TILED and rows * columns < _OUTPUTS_IN_WAVE and depth >= _LONG_SUM
     is_plain = script.is_on_gpu and a.rank == 2 and a.dtype.itemsize == 2 and _is_aligned(a, b)
     script.leave_if(is_plain and is_one_wave, "cuBLAS has more tiles for a long product with few outputs")
+    least, middle, _ = sorted((rows, columns, depth))
+    is_thin = least <= _NARROWEST_TILED and middle >= _LONG_SUM
+    script.leave_if(is_plain and is_thin, "cuBLAS has more tiles for a thin product with a large matrix")
 
 
 def _product(
@@ -49,7 +52,7 @@ def _product(
     if a.rank != rank or b.rank != rank or a.shape[:-2] != b.shape[:-2]:
         refuse(f"the factors must be {rank}D with the same batch, got the sizes {list(a.shape)} and {list(b.shape)}")
     leave_if_slower(script, a, b)
-    _leave_if_few_tiles(script, a, b)
+    _leave_if_down_to_tiles(script, a, b)
     c = script.result((*a.shape[:-1], b.shape[-1]), dtype)
     listed = tuple(name.partition(".")[0] for name, tensor in post_ops.items() if tensor)
     script.run("gemm", {"a": a, "b": b, "c": c, **post_ops}, (), allow_tf32=allows_tf32(script, a), post_ops=listed)
