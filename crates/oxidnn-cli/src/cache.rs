@@ -46,7 +46,7 @@ fn for_each_step(
     sources: &Sources,
     open: impl FnOnce() -> Result<Device>,
     afresh: bool,
-    prepare: fn(&Step, &Device, &PlanOptions) -> Result<String>,
+    prepare: impl Fn(&Step, &Device, &PlanOptions) -> Result<String>,
 ) -> Result<()> {
     let workloads = sources.read(true)?;
     let device = open()?;
@@ -90,11 +90,16 @@ pub fn tune(sources: &Sources, device: devices::DeviceFlags) -> Result<()> {
 }
 
 pub fn warm(sources: &Sources, device: devices::DeviceFlags) -> Result<()> {
+    // Without a GPU, the candidates of tuning are compiled, but cannot be timed.
+    let can_time = device.bare_target().is_none();
     for_each_step(
         sources,
         || devices::open_for_planning(device),
         false,
-        |step, device, options| Ok(Plan::new(&step.case.problem, device, options)?.candidate().label()),
+        |step, device, options| {
+            let options = PlanOptions { tune: options.tune && can_time, ..options.clone() };
+            Ok(Plan::new(&step.case.problem, device, &options)?.candidate().label())
+        },
     )
 }
 

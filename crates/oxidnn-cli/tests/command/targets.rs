@@ -69,6 +69,22 @@ fn warm_fills_a_targets_cache_with_only_a_compiler() {
 }
 
 #[test]
+fn without_a_gpu_warm_compiles_the_candidates_of_tuning_and_times_none() {
+    if let Err(why) = oxidnn_backends::Platform::Cuda.compiler(None) {
+        return oxidnn_check::skip("warming the cache for tuning", &why);
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("log"), "MIOpenDriver softmax -n 4096 -c 256 -H 1 -W 1 -F 1").unwrap();
+    let kernels_after = |line| {
+        let Outcome { status, err, .. } = run_without_device(folder.path(), line, &[]);
+        assert_eq!(status, 0, "{err}");
+        folder.path().join("cache/kernels/sm_80").read_dir().unwrap().count()
+    };
+    assert!(kernels_after("warm --target a100 log") < kernels_after("warm --target a100 --tune log"));
+    assert!(run_without_device(folder.path(), "cache", &[]).out.contains("0 tuned problems"));
+}
+
+#[test]
 fn calibrate_fits_the_timings_of_any_model_of_the_targets_size() {
     let folder = tempfile::tempdir().unwrap();
     let run = |line: &str, environment| run_without_device(folder.path(), line, environment);
