@@ -3,6 +3,14 @@
 use oxidnn_check::{Reference, Trial, gpu_or_skip, skip};
 use oxidnn_core::device::{Device, DeviceOptions, Stream};
 use oxidnn_core::plan::{Candidates, Case, Plan};
+use oxidnn_miopen::bases;
+
+/// The first pass of a driver line.
+pub fn case_of(line: &str) -> Case {
+    let words = Vec::from_iter(line.split_whitespace().map(String::from));
+    let mut job = bases::parse(&words, Default::default()).unwrap_or_else(|why| panic!("{line}: {}", why.message()));
+    job.steps.swap_remove(0).case
+}
 
 /// Checks each solution against the reference, and passes its `output` to `judge`.
 pub fn check(case: &Case, x: &[f32], output: &str, judge: impl Fn(&[f32])) {

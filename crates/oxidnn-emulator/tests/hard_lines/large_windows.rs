@@ -2,9 +2,8 @@
 
 use oxidnn_core::device::Target;
 use oxidnn_core::plan::Candidates;
-use oxidnn_miopen::bases;
 
-use crate::every_solution::check_bytes;
+use crate::every_solution::{case_of, check_bytes};
 
 #[test]
 fn every_solution_takes_large_windows() {
@@ -22,11 +21,17 @@ fn every_solution_takes_large_windows() {
     ];
     let gpu = Target::Gpu(oxidnn_backends::target("h100").unwrap());
     for (is_reduction, flags) in lines {
-        let words = Vec::from_iter(format!("pool -F 1 {flags}").split_whitespace().map(String::from));
-        let job = bases::parse(&words, Default::default()).unwrap_or_else(|why| panic!("{flags}: {}", why.message()));
-        let case = &job.steps[0].case;
+        let case = &case_of(&format!("pool -F 1 {flags}"));
         let offered = Candidates::of(&*case.problem, &gpu).offered;
         assert_eq!(offered.iter().any(|it| it.solver == "pool_reduction"), is_reduction, "{flags}");
         check_bytes(case, &[], "y", |_| ());
+    }
+}
+
+#[test]
+fn every_solution_gathers_a_gradient_from_many_windows() {
+    for mode in ["avg", "max"] {
+        let case = case_of(&format!("pool -F 2 --input 1x3x15x17,NHWC -y 13 -x 13 -p 6 -q 6 -u 1 -v 1 -m {mode}"));
+        check_bytes(&case, &[], "dx", |_| ());
     }
 }

@@ -12,7 +12,8 @@
 //   VECTOR     The channels of a thread.
 //   BACKWARD   Whether this is the gradient.
 //   IS_MAX     Whether it takes maxima, rather than means.
-//   IN_FLIGHT  The taps of a row that a thread loads at a time.
+//   IS_PLAIN   Whether all windows are evenly spaced and undilated, so that finding a tap takes no division.
+//   IN_FLIGHT  The taps of a row that a thread loads at a time, or going backward the windows of a row.
 //   LONG_SUMS  Whether a thread has so many terms that it must carry its sums after every LONGEST_CHAIN.
 #include "prelude.cuh"
 
@@ -33,18 +34,23 @@ struct Axis {
     int uneven;
     int index_pitch;
 
+    FN bool is_uneven() const { return !IS_PLAIN && uneven; }
+
     // The first position of the `at`-th window, and the position that its taps stay below.
-    FN int start(int at) const { return uneven ? int(i64(at) * input / output) : at * int(stride.value) - pad_before; }
-    FN int end(int at) const { return uneven ? int(ceil_div<i64>(i64(at + 1) * input, output)) : input; }
+    FN int start(int at) const {
+        return is_uneven() ? int(i64(at) * input / output) : at * int(stride.value) - pad_before;
+    }
+    FN int end(int at) const { return is_uneven() ? int(ceil_div<i64>(i64(at + 1) * input, output)) : input; }
 
     // How many taps are less than `distance` from a window's start.
     FN int taps_within(int distance) const {
-        return smaller(dilation.divide(larger(distance, 0) + int(dilation.value) - 1), int(size.value));
+        const int positions = larger(distance, 0);
+        return smaller(IS_PLAIN ? positions : dilation.divide(positions + int(dilation.value) - 1), int(size.value));
     }
 
     // This axis's factor of what the `at`-th mean divides by.
     FN int divisor(int at, int mode) const {
-        if (uneven) {
+        if (is_uneven()) {
             return end(at) - start(at);
         }
         if (mode == AVERAGE_WITH_PADDING) {
@@ -141,22 +147,22 @@ FN Vector<int, VECTOR> load_indices(const Params& p, i64 offset) {
     return load<int, VECTOR>(reinterpret_cast<const u64*>(p.indices) + offset);
 }
 
-// Calls `visit(output, index, divisor)` for each output that has a tap at `position`.
-template <class Visit>
+// Calls `visit(output, index, divisor)` for each output that has a tap at `position`, AT_ONCE at a time.
+template <int AT_ONCE = 1, class Visit>
 FN void for_each_window(const Params& p, const Axis& axis, int position, Visit visit) {
     const int padded = position + axis.pad_before;
     const int reach = int((axis.size.value - 1) * axis.dilation.value);
     int first = axis.stride.divide(larger(padded - reach, 0) + int(axis.stride.value) - 1);
     int end = smaller(axis.stride.divide(padded) + 1, axis.output);
-    if (axis.uneven) {
+    if (axis.is_uneven()) {
         first = int(i64(position) * axis.output / axis.input);
         end = int(ceil_div<i64>(i64(position + 1) * axis.output, axis.input));
     }
-    ROLLED
+#pragma unroll AT_ONCE
     for (int at = first; at < end; at++) {
-        int between_taps = position - axis.start(at);
-        const int tap = axis.dilation.take(between_taps);
-        if (between_taps != 0) {
+        int past_tap = position - axis.start(at);
+        const int tap = IS_PLAIN ? past_tap : axis.dilation.take(past_tap);
+        if (!IS_PLAIN && past_tap != 0) {
             continue;
         }
         visit(at, (p.indexes_image ? position : tap) * axis.index_pitch, IS_MAX ? 1 : axis.divisor(at, p.mode));
@@ -175,7 +181,7 @@ KERNEL(pool_backward, Params, p) {
     u32 terms = 0;
     for_each_window(p, p.axes[0], place.at[0], [&](int d, int d_index, int d_divisor) {
         for_each_window(p, p.axes[1], place.at[1], [&](int h, int h_index, int h_divisor) {
-            for_each_window(p, p.axes[2], place.at[2], [&](int w, int w_index, int w_divisor) {
+            for_each_window<IN_FLIGHT>(p, p.axes[2], place.at[2], [&](int w, int w_index, int w_divisor) {
                 const auto dy = load<f32, VECTOR>(p.pooled + place.offset(p.pooled_strides, d, h, w));
                 if constexpr (IS_MAX) {
                     const auto indices = load_indices(p, place.offset(p.index_strides, d, h, w));
@@ -184,7 +190,7 @@ KERNEL(pool_backward, Params, p) {
                         sums[v] += indices[v] == d_index + h_index + w_index ? dy[v] : 0;
                     }
                 } else {
-                    const f32 share = 1 / f32(d_divisor * h_divisor * w_divisor);
+                    const f32 share = fast_reciprocal(f32(d_divisor * h_divisor * w_divisor));
                     UNROLL
                     for (int v = 0; v < VECTOR; v++) {
                         sums[v] += share * dy[v];

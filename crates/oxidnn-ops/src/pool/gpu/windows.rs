@@ -13,7 +13,7 @@ use crate::pool::{PoolMode, PoolProblem};
 static SOURCE: SourceFile = source_file!("windows.cu");
 
 const THREADS: usize = 256;
-/// The taps of a row that a thread loads at a time, going forward.
+/// The most loads that a thread makes at a time.
 const IN_FLIGHT: usize = 4;
 
 #[repr(C)]
@@ -82,12 +82,15 @@ pub fn solve(problem: &PoolProblem, gpu: &GpuInfo) -> Solutions {
         (false, PoolMode::Max) => 0,
         (false, _) => rows.div_ceil(row_threads) * width.size.div_ceil(column_threads),
     };
+    let is_plain = pooling.axes.iter().all(|axis| !axis.uneven && axis.window.dilation == 1);
+    let gathers_few = *backward && !(is_plain && pooling.axes[2].most_covering() >= IN_FLIGHT);
     let kernel = Kernel::new::<Params>(&SOURCE, if *backward { "pool_backward" } else { "pool_forward" }, THREADS)
         .dtype("T", pooling.x.dtype())
         .number("VECTOR", vector)
         .flag("BACKWARD", *backward)
         .flag("IS_MAX", pooling.mode == PoolMode::Max)
-        .number("IN_FLIGHT", IN_FLIGHT)
+        .flag("IS_PLAIN", is_plain)
+        .number("IN_FLIGHT", if gathers_few { 1 } else { IN_FLIGHT })
         .flag("LONG_SUMS", terms > LONGEST_CHAIN)
         .starts_early();
     // No window is shared among blocks, so a few large ones leave most of the GPU idle.
