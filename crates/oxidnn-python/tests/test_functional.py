@@ -34,6 +34,16 @@ def test_convolution(device, name, axes, layout):
     assert_same_function(f"{name}{axes}d", x, w, bias, stride=2, padding=1, groups=2, **extra)
 
 
+@every_layout
+def test_depthwise_convolution_of_a_signal(device, layout):
+    assert_same_function("conv1d", random(device, 2, 8, 11, layout=layout), random(device, 8, 1, 3), groups=8)
+
+
+@pytest.mark.parametrize("length", [260, 262, 263])
+def test_a_norm_of_long_transposed_rows(device, length):
+    assert_same_function("layer_norm", random(device, 19, length, layout="transposed", dtype=torch.float16), [length])
+
+
 @every_rank
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize(("padding", "taps", "dilation"), [("same", 3, 2), ("same", 4, 1), ("valid", 2, 3)])
@@ -205,6 +215,12 @@ def test_adaptive_pools(device, axes):
     assert_same_function(f"adaptive_max_pool{axes}d", x, 4, return_indices=True)
     assert_same_function(f"adaptive_avg_pool{axes}d", x, 1)
     assert_same_function(f"adaptive_avg_pool{axes}d", x, 13)
+
+
+@pytest.mark.parametrize("counts_padding", [False, True])
+def test_a_wide_mean_of_odd_channels(device, counts_padding):
+    x = random(device, 2, 3, 15, 17, layout="channels_last")
+    assert_same_function("avg_pool2d", x, 13, 1, 6, count_include_pad=counts_padding)
 
 
 def test_unusual_settings(device):

@@ -7,7 +7,7 @@ mod extreme_values;
 mod large_windows;
 mod wide_layers;
 
-use every_solution::{check, check_bytes};
+use every_solution::{case_of, check, check_bytes};
 use oxidnn_core::plan::Case;
 use oxidnn_core::tensor::{DType, Layout, TensorDesc};
 use oxidnn_ops::losses::ctc::{Ctc, CtcInput, Infeasible, Setup};
@@ -31,6 +31,14 @@ fn softmax_takes_masks_and_huge_logits_and_passes_nan_on() {
         let desc = TensorDesc::new(DType::F32, &shape).unwrap();
         let case = Case::new(SoftmaxProblem::forward(&desc, &desc, axis..axis + 1, log).unwrap());
         check(&case, x, "y", |y| assert_eq!(y.iter().filter(|value| value.is_nan()).count(), 3 * 300));
+    }
+}
+
+#[test]
+fn a_transposition_takes_long_rows_that_are_not_whole_vectors() {
+    for length in [260, 262] {
+        let case = case_of(&format!("tensoropfp16 -o 6 --shape 2x19x{length} --a 2x19x{length},{}x1x19", 19 * length));
+        check_bytes(&case, &[], "y", |_| ());
     }
 }
 

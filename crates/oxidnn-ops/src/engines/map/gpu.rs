@@ -14,6 +14,8 @@ pub static SOURCE: SourceFile = source_file!("map.cuh");
 const THREADS: usize = 256;
 /// Where a map transposes, neighbouring threads take this many rows, which fills the sectors that they load.
 const RUN: usize = 16;
+/// A thread takes at least this many elements.
+const LEAST_IN_FLIGHT: usize = 4;
 
 /// Mirrors `Map` in map.cuh.
 #[derive(Clone, Copy, Default)]
@@ -72,12 +74,17 @@ impl Launcher {
     fn cut(map: Map, run: usize, may_have_tail: bool) -> Self {
         let leader = map.ports[map.inputs..].iter().find(|port| port.dtype.is_some());
         let widest = VECTOR_BYTES / leader.map_or(0, Port::size).max(2);
-        let divides = map.lengths[0].is_multiple_of(widest) || (may_have_tail && map.lengths[0] > widest);
-        let wide = divides && leader.is_some_and(|port| port.is_vector(widest));
-        let (lanes, depth) = if wide { (widest, 1) } else { (map.group, 4 / map.group) };
-
+        let fits = |lanes: usize| {
+            let divides = map.lengths[0].is_multiple_of(lanes) || (may_have_tail && map.lengths[0] > lanes);
+            divides && leader.is_some_and(|port| port.is_vector(lanes))
+        };
         // A block covers several short rows anyway, and narrow stores cost more to scatter than loads do.
-        let run = if !wide && map.lengths[0] <= THREADS { 1 } else { run };
+        let run = if !fits(widest) && map.lengths[0] <= THREADS { 1 } else { run };
+        // In a run, each thread stores to a sector of its own, so even a short vector saves much.
+        let widths = if run > 1 { &[widest, 4, 2][..] } else { &[widest] };
+        let lanes = widths.iter().copied().find(|&lanes| fits(lanes)).unwrap_or(map.group);
+        let depth = LEAST_IN_FLIGHT.div_ceil(lanes);
+
         let mut lengths = map.lengths;
         lengths[0] /= lanes;
         lengths[1] = lengths[1].div_ceil(run);

@@ -1,7 +1,8 @@
 // The element-wise pattern. A kernel passes its formula to `for_each_element` or `for_each_item`.
 //
 // Work     An item is LANES neighbours along the first axis: 16 bytes of the first output where its strides allow
-//          that, and else a GROUP. A thread loads DEPTH items, then computes and stores them.
+//          that, and else a GROUP, or in a transposition a shorter vector. A thread loads DEPTH items, then computes
+//          and stores them.
 // Traffic  Each tensor moves once. What is broadcast comes from the caches.
 //
 // Settings, from gpu.rs. A port is one of the kernel's tensors, and the three masks have a bit for each port.
