@@ -124,22 +124,35 @@ def test_only_large_thin_products_are_left_to_pytorch(rows, inputs, is_taken):
     assert_close(y, x.double() @ w.double().T)
 
 
-@pytest.mark.parametrize(("outputs", "is_taken"), [(512, True), (3072, False)])
-def test_on_hopper_a_thin_product_with_a_large_matrix_is_left_to_pytorch(gpu, outputs, is_taken):
+@pytest.mark.parametrize(
+    ("outputs", "layout", "is_taken"),
+    [(512, "contiguous", True), (3072, "contiguous", False), (512, "transposed", False)],
+)
+def test_on_hopper_a_thin_product_is_left_to_pytorch_if_large_or_transposed(gpu, outputs, layout, is_taken):
     if torch.version.hip or torch.cuda.get_device_capability(gpu) != (9, 0):
         pytest.skip("other GPUs leave all large products to PyTorch")
-    x, w = (random(gpu, rows, 1024, dtype=torch.bfloat16) for rows in (77, outputs))
+    x, w = random(gpu, 80, 1024, layout=layout, dtype=torch.bfloat16), random(gpu, outputs, 1024, dtype=torch.bfloat16)
     with enable():
         functional.linear(x, w)
     assert ("matmul" in ops_taken()) == is_taken
 
 
-@pytest.mark.parametrize("length", [196, 197])
-def test_on_a_gpu_long_odd_rows_of_a_log_softmax_are_left_to_pytorch_both_ways(gpu, length):
+@pytest.mark.parametrize(
+    ("length", "taken"), [(196, {"log_softmax", "log_softmax_backward"}), (77, {"log_softmax"}), (197, set())]
+)
+def test_on_a_gpu_odd_rows_of_a_log_softmax_are_left_to_pytorch(gpu, length, taken):
     x = random(gpu, 512, length).requires_grad_()
     with enable():
         x.log_softmax(-1).backward(x.detach())
-    assert ({"log_softmax", "log_softmax_backward"} if length == 196 else set()) == set(ops_taken())
+    assert set(ops_taken()) == taken
+
+
+@pytest.mark.parametrize(("side", "is_taken"), [(34, True), (35, False)])
+def test_on_a_gpu_a_frozen_norm_of_a_view_with_odd_planes_is_left_to_pytorch(gpu, side, is_taken):
+    x, statistic = random(gpu, 2, 64, side, side)[:, :32], torch.ones(32, device=gpu)
+    with enable():
+        functional.batch_norm(x, statistic, statistic)
+    assert ("batch_norm" in ops_taken()) == is_taken
 
 
 def test_with_avx512_bf16_only_a_convolutions_gradients_are_left_to_pytorch(monkeypatch):

@@ -21,17 +21,17 @@ def _rows(script: Script, x: Operand, dim: int) -> Operand:
     )
 
 
-def _leave_if_unaligned(script: Script, rows: Operand) -> None:
+def _leave_if_unaligned(script: Script, rows: Operand, longest_taken: int) -> None:
     _, length, inner = rows.shape
-    is_unaligned = inner == 1 and length > _LONGEST_SHORT_ROW and length % 2 == 1
-    script.leave_if(script.is_on_gpu and is_unaligned, "long rows of an odd length have no wide loads")
+    is_unaligned = inner == 1 and length > longest_taken and length % 2 == 1
+    script.leave_if(script.is_on_gpu and is_unaligned, "rows of an odd length have no wide loads")
 
 
 def _softmax(log: bool, script: Script, x: Operand, dim: int, half_to_float: bool) -> Results:
     if half_to_float and not (script.is_on_gpu and x.dtype is torch.float16):
         refuse("only float16 on a GPU may give a float32 result")
     rows = _rows(script, x, dim)
-    _leave_if_unaligned(script, rows)
+    _leave_if_unaligned(script, rows, _LONGEST_SHORT_ROW)
     y = script.result(x.shape, torch.float32 if half_to_float else x.dtype)
     script.run("softmax.forward", {"x": rows, "y": _rows(script, y, dim)}, axes=(1, 2), log=log)
     return y
@@ -45,7 +45,7 @@ def _softmax_backward(log: bool, script: Script, dy: Operand, y: Operand, dim: i
     tensors = {name: _rows(script, it, dim) for name, it in {"dy": dy, "y": y, "dx": dx}.items()}
     # PyTorch takes two passes for the gradient of a plain softmax, which costs more than narrow loads do.
     if log:
-        _leave_if_unaligned(script, tensors["dx"])
+        _leave_if_unaligned(script, tensors["dx"], 1)
     script.run("softmax.backward", {**tensors}, axes=(1, 2), log=log)
     return dx
 

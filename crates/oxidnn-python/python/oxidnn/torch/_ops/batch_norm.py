@@ -45,9 +45,15 @@ def _native_order(script: Script, x: Operand) -> Order:
     return x.order if script.is_on_gpu else x.suggested_order
 
 
-def _leave_if_slower(script: Script, result: Operand) -> None:
-    is_unaligned = not result.is_packed(row_major(result.rank)) and result.shape[1] * result.dtype.itemsize % 16 != 0
-    script.leave_if(script.is_on_gpu and is_unaligned, "the channels are last, and not a multiple of 16 bytes")
+def _leave_if_slower(script: Script, x: Operand, result: Operand, training: bool) -> None:
+    if not script.is_on_gpu:
+        return
+    if not result.is_packed(row_major(result.rank)):
+        is_unaligned = result.shape[1] * result.dtype.itemsize % 16 != 0
+        script.leave_if(is_unaligned, "the channels are last, and not a multiple of 16 bytes")
+    elif not training and not x.is_packed(result.order):
+        has_odd_planes = math.prod(result.shape[2:]) % 2 == 1
+        script.leave_if(has_odd_planes, "in evaluation, planes of an odd size gain too little to pay for a copy")
 
 
 def _is_group_norm(script: Script, result: Operand) -> bool:
@@ -80,7 +86,7 @@ def _forward(
         refuse(f"training needs more than 1 value per channel, got an input of size {list(x.shape)}")
     if eps < 0:
         refuse(f"eps must be at least 0, got {eps}")
-    _leave_if_slower(script, y)
+    _leave_if_slower(script, x, y, training)
     if saved and mean is None and saved[0].dtype is torch.float32 and _is_group_norm(script, y):
         planes = {"x": _image(script, x, y.order), "weight": weight, "bias": bias, "y": _image(script, y, y.order)}
         planes |= _as_groups(x, *saved)
@@ -174,7 +180,7 @@ def batch_norm_backward(
         refuse("the gradient must be like the input, and the statistics must be given")
     order = _native_order(script, x)
     dx = script.result_if(wanted[0], x.shape, x.dtype, order)
-    _leave_if_slower(script, dx)
+    _leave_if_slower(script, x, dx, training)
     dweight, dbias = (script.result_if(is_wanted, x.shape[1:2], dtype) for is_wanted in wanted[1:])
     images = {name: _image(script, it, order) for name, it in {"x": x, "dy": dy, "dx": dx}.items()}
     is_plain = "saved_mean" in statistics and bool(weight or not wanted[1])

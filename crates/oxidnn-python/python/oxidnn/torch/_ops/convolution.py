@@ -67,6 +67,13 @@ class _Layer:
         leave_if_slower(script, x, w, Work(w.numel * pixels, geometry.groups, self.order, is_forward))
         if not script.is_on_gpu:
             self.settings["allow_winograd"] = script.setting(_settings.is_winograd_allowed)
+        # A GPU's depthwise kernels are fast only if they write the layout that they read.
+        self._may_mix_layouts = not (script.is_on_gpu and geometry.groups > 1 and w.shape[1] == 1)
+
+    def readable(self, script: Script, x: Operand) -> Operand:
+        """Most fast kernels read packed tensors in either layout. Any other is copied into the results' layout."""
+        layouts = (self.order, row_major(x.rank), channels_last(x.rank)) if self._may_mix_layouts else ()
+        return script.packed(x, next(filter(x.is_packed, layouts), self.order))
 
 
 def _output_shape(x: Operand, w: Operand, **settings: Any) -> list[int]:
@@ -98,12 +105,6 @@ def leave_if_slower(script: Script, x: Operand, w: Operand, work: Work) -> None:
         script.leave_if(is_plain_product and is_unaligned, "a 1x1 layer's channels are not multiples of 16 bytes")
 
 
-def _readable(script: Script, x: Operand, order: Order) -> Operand:
-    """The fast kernels read packed tensors in either layout. Any other is copied into the results' layout."""
-    layouts = (order, row_major(x.rank), channels_last(x.rank))
-    return script.packed(x, next(filter(x.is_packed, layouts), order))
-
-
 # `convolution` only adds the global settings and calls this, as traced models do themselves.
 @leaf("_convolution")
 def convolution(script: Script, x: Operand, w: Operand, bias: Operand | None, *arguments: Any) -> Results:
@@ -113,7 +114,7 @@ def convolution(script: Script, x: Operand, w: Operand, bias: Operand | None, *a
     if bias and (bias.shape != (channels,) or bias.dtype != x.dtype):
         refuse(f"the bias must be {x.dtype} of size [{channels}], got {bias.dtype} of size {list(bias.shape)}")
     y = script.result(layer.output_shape, x.dtype, layer.order)
-    tensors = {"x": _readable(script, x, layer.order), "w": _readable(script, w, layer.order), "bias": bias, "y": y}
+    tensors = {"x": layer.readable(script, x), "w": layer.readable(script, w), "bias": bias, "y": y}
     uses_tf32 = allow_tf32 and script.is_on_gpu and x.dtype is torch.float32
     script.run("conv.forward", tensors, (), allow_tf32=uses_tf32, **layer.settings)
     return y
@@ -134,12 +135,10 @@ def convolution_backward(
     dx = dw = db = None
     if wants_dx:
         dx = script.result(x.shape, x.dtype, layer.order)
-        script.run("conv.backward_data", {"dy": dy, "w": _readable(script, w, layer.order), "dx": dx}, (), **settings)
+        script.run("conv.backward_data", {"dy": dy, "w": layer.readable(script, w), "dx": dx}, (), **settings)
     if wants_dw:
         dw = script.result(w.shape, w.dtype, layer.order)
-        script.run(
-            "conv.backward_weights", {"dy": dy, "x": _readable(script, x, layer.order), "dw": dw}, (), **settings
-        )
+        script.run("conv.backward_weights", {"dy": dy, "x": layer.readable(script, x), "dw": dw}, (), **settings)
     if wants_db:
         db = script.result(dy.shape[1:2], dy.dtype)
         script.run("bias_gradient", {"dy": dy, "db": db})

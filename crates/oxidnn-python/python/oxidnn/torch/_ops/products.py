@@ -35,7 +35,7 @@ def _is_aligned(a: Operand, b: Operand) -> bool:
 
 
 def _leave_if_down_to_tiles(script: Script, a: Operand, b: Operand) -> None:
-    """With nothing to fuse, some products are down to the choice of tiles, and cuBLAS has more."""
+    """With nothing to fuse, some products are down to the choice of tiles and layouts, and cuBLAS has more."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
     is_one_wave = min(rows, columns) > _NARROWEST_TILED and rows * columns < _OUTPUTS_IN_WAVE and depth >= _LONG_SUM
     is_plain = script.is_on_gpu and a.rank == 2 and a.dtype.itemsize == 2 and _is_aligned(a, b)
@@ -43,6 +43,8 @@ def _leave_if_down_to_tiles(script: Script, a: Operand, b: Operand) -> None:
     least, middle, _ = sorted((rows, columns, depth))
     is_thin = least <= _NARROWEST_TILED and middle >= _LONG_SUM
     script.leave_if(is_plain and is_thin, "cuBLAS has more tiles for a thin product with a large matrix")
+    are_transposed = least > 1 and a.strides[-2] == b.strides[-2] == 1
+    script.leave_if(is_plain and are_transposed, "both factors are transposed, so oxidnn would copy one")
 
 
 def _product(
