@@ -11,6 +11,7 @@
 //            PLANES       TMA loads a pointwise layer's channels-first input.
 //            COPIED       All of warpgroup 0 copies planes that TMA cannot read (sm90_copy.cuh).
 //            TRANSPOSED   A last warpgroup transposes any other channels-first input as it loads it (sm90_transpose.cuh).
+// Edges    A tile at the edge of the GEMM loads only its own rows of A, and its own blocks of an N-major B.
 // Halo     With HALO more rows, one load of A serves all taps along x, each through a descriptor that starts some rows
 //          further on. The host widens the grid so that no row of the image runs into the next.
 // Cluster  With CLUSTER_M, neighbouring blocks share B: each loads a part of a stage for all, which takes a third off the
@@ -208,6 +209,9 @@ FN void prefetch_tensor_maps(const Params& params) {
         for (int part = 0; part < PARTS; part++) {
             params.a[part].prefetch();
         }
+    }
+    if constexpr (HAS_TAIL) {
+        params.a_tail.prefetch();
     }
     if constexpr (STORE_MODE == BY_TMA) {
         params.out.prefetch();

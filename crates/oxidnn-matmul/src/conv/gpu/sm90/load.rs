@@ -5,6 +5,7 @@ use oxidnn_core::gpu::{TensorAccess, TensorMapSpec};
 use super::maps::{self, matrix_map, planes_map, row_elements};
 use super::{BLOCK, MOST_PIXELS};
 use crate::conv::correlation::{Axis, Correlation, Kind, View};
+use crate::conv::gpu::igemm::Tiling;
 
 /// With fewer channels, a transposed load would fill too little of a step.
 const FEWEST_TRANSPOSED_CHANNELS: usize = 16;
@@ -161,6 +162,15 @@ impl LoadMode {
     /// A weight gradient's B has A's layout, so where A is copied, B is too.
     pub fn tma_loads_b(self, problem: &Correlation) -> bool {
         !self.is_copied() || problem.kind != Kind::Weights
+    }
+
+    /// The rows of the last tile along M, if it is partial and can be loaded with a shorter box.
+    pub fn tail_rows(self, tiling: &Tiling, parts: usize) -> Option<usize> {
+        let problem = &tiling.problem;
+        let has_tail =
+            problem.kind != Kind::Weights && matches!(self, Self::Matrix | Self::Im2col { .. }) && parts == 1;
+        let rows = if problem.is_batched { problem.axes[2].input } else { tiling.gemm_m() };
+        Some(rows % tiling.tile.m).filter(|&rows| has_tail && rows > 0)
     }
 
     pub fn a_map(self, problem: &Correlation, tile_m: usize) -> Option<TensorMapSpec> {

@@ -34,6 +34,7 @@ static SOURCE: SourceFile = source_file!("igemm_sm90.cu", COPY, CLUSTER_SUM, TRA
 struct Params {
     /// The maps of each part of A and of B.
     inputs: [[TensorMap; 3]; 2],
+    a_tail: TensorMap,
     out: TensorMap,
     shared: GemmParams,
     operands: [Operand; 2],
@@ -120,11 +121,17 @@ impl Predicated for Sm90 {
             Some(map) => map.encode(stream, call.tensor(problem.out.name))?,
             None => TensorMap::default(),
         };
+        let tail = self.mode.tail_rows(&self.tiling, self.stages.parts);
+        let a_tail = match tail.and_then(|rows| self.mode.a_map(problem, rows)) {
+            Some(map) => map.rounding_to_tf32().encode(stream, places[0].0)?,
+            None => inputs[0][0],
+        };
         let operands = [(&problem.a, places[0].0), (&problem.b, places[1].0)]
             .map(|(view, data)| Operand { data, ..Operand::of_pixels(call, view) });
         let lower = self.mode.lower(problem).map(|at| at as i32);
         let scratch = Scratch { partials: call.workspace.plus(self.inputs.workspace()), flag };
-        let params = |shared| Params { inputs, out, shared, operands, prologue: problem.extras.params(call), lower };
+        let params =
+            |shared| Params { inputs, a_tail, out, shared, operands, prologue: problem.extras.params(call), lower };
         // SAFETY: the caller's promise; the maps describe the inputs or their copies, and the partial sums follow those.
         unsafe { self.igemm().launch(call, scratch, params) }
     }

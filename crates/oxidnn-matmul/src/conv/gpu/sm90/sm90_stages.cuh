@@ -9,6 +9,7 @@ constexpr int MOST_PARTS = 3;
 struct Params {
     TensorMap a[MOST_PARTS];
     TensorMap b[MOST_PARTS];
+    TensorMap a_tail;  // Its box has only the rows of the last tile along M.
     TensorMap out;
     Gemm gemm;
     Epilogue epilogue;

@@ -5,9 +5,40 @@
 // A bit for each block of the cluster.
 constexpr u16 WHOLE_CLUSTER = (1 << CLUSTER_M) - 1;
 
+// Mirrors `tail_rows` in load.rs.
+constexpr bool HAS_TAIL = KIND != WEIGHTS && (LOAD_MODE == MATRIX || LOAD_MODE == IM2COL) && PARTS == 1;
+
+// How much of a tile's stages is loaded. TMA takes several times as long to zero-fill a row as to load one, so a tile at the
+// edge of the GEMM would hold up the whole launch. What is left out keeps old bytes, and those reach only accumulators that
+// are never stored.
+struct LoadedExtent {
+    int a_rows = TILE_M;
+    int b_blocks = N_BLOCKS;
+
+    FN LoadedExtent() {}
+    FN LoadedExtent(const Params& params, const WorkTile& work) {
+        const Gemm& gemm = params.gemm;
+        // Such a launch looks at all of its accumulators.
+        if (gemm.predicate == SET_ON_NAN) {
+            return;
+        }
+        if constexpr (HAS_TAIL) {
+            const int rows_left = BATCHED ? gemm.input_length[2] - Corner(params, work.m).at[2] : int(gemm.m - work.m);
+            a_rows = smaller(rows_left, TILE_M);
+        }
+        if constexpr (B_N_MAJOR) {
+            b_blocks = smaller(ceil_div(gemm.n - work.n, BLOCK), N_BLOCKS);
+        }
+    }
+
+    // The last tile of a cluster may be empty.
+    FN int a_bytes() const { return a_rows > 0 ? (a_rows + HALO) * ROW_BYTES : 0; }
+    FN int b_bytes() const { return B_N_MAJOR ? b_blocks * BLOCK_BYTES : B_BYTES; }
+};
+
 // Loads one box of each part of A, starting `channel_offset` after the tap's channel.
 FN void load_a(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Corner& corner,
-               const Tap& tap, int channel_offset = 0) {
+               const Tap& tap, int channel_offset = 0, bool is_tail = false) {
     if constexpr (TMA_LOADS_A) {
         const int c = work.group * params.gemm.channels + tap.channel + channel_offset;
         // With a halo, it is the consumers that shift along x.
@@ -15,7 +46,7 @@ FN void load_a(const Params& params, u8* first_part, Barrier& full, const WorkTi
         const auto& [z, y, x] = corner.at;
         UNROLL
         for (int part = 0; part < PARTS; part++) {
-            const TensorMap& map = params.a[part];
+            const TensorMap& map = is_tail ? params.a_tail : params.a[part];
             const u32 to = shared_address(first_part) + part * A_BYTES;
             if constexpr (BATCHED && LOAD_MODE == MATRIX) {
                 map.load(to, full, c, x, y, z, corner.n);
@@ -44,7 +75,8 @@ FN void load_b(const Params& params, u8* first_part, Barrier& full, Coordinates.
 }
 
 // Loads the boxes of a stage of the filter that fall to this block. In a cluster, each goes to all of its blocks.
-FN void load_filter(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Tap& tap) {
+FN void load_filter(const Params& params, u8* first_part, Barrier& full, const WorkTile& work, const Tap& tap,
+                    LoadedExtent loaded = {}) {
     constexpr int BOXES = B_N_MAJOR ? N_BLOCKS : GATED ? 2 : CLUSTER_M;
     constexpr int BOX_ROWS = B_N_MAJOR ? BLOCK : MMA_N / BOXES;
     static_assert(BOX_ROWS % SWIZZLE_ROWS == 0, "a box must be whole periods of the swizzle");
@@ -58,13 +90,16 @@ FN void load_filter(const Params& params, u8* first_part, Barrier& full, const W
     UNROLL
     for (int first = 0; first < BOXES; first += CLUSTER_M) {
         const int box = first + rank;
+        if (box >= (B_N_MAJOR ? loaded.b_blocks : BOXES)) {
+            break;
+        }
         u8* const to = first_part + box * BOX_ROWS * ROW_BYTES;
         const int n = first_n + box * (GATED ? params.gemm.n : BOX_ROWS);
         const int fastest = B_N_MAJOR ? n : channel;
         const int slowest = B_N_MAJOR ? channel : n;
         if constexpr (CLUSTER_M == 1) {
             load_b(params, to, full, fastest, x, y, z, slowest);
-        } else if (box < BOXES) {
+        } else {
             params.b[0].multicast(shared_address(to), full, WHOLE_CLUSTER, fastest, x, y, z, slowest);
         }
     }
@@ -74,13 +109,13 @@ FN void load_filter(const Params& params, u8* first_part, Barrier& full, const W
 FN void produce_by_tma(const Params& params, Shared& shared) {
     const Gemm& gemm = params.gemm;
     PipelineState state(gemm);
-    const auto acquire_stage = [&](int a_bytes) -> Barrier& {
-        return shared.pipeline.acquire(state.stage, PARTS * (B_BYTES + (TMA_LOADS_A ? a_bytes : 0)));
-    };
-
     WorkTile work;
     for (TileScheduler scheduler(gemm); scheduler.next(gemm, work);) {
         const Phase& phase = gemm.phase[work.phase];
+        const LoadedExtent loaded(params, work);
+        const auto acquire_stage = [&](int a_bytes) -> Barrier& {
+            return shared.pipeline.acquire(state.stage, PARTS * (loaded.b_bytes() + (TMA_LOADS_A ? a_bytes : 0)));
+        };
         if constexpr (KIND == WEIGHTS) {
             // Each block of M has a tap of its own, and the steps run over the pixels.
             constexpr int BOXES_IN_BLOCK = A_M_MAJOR ? BLOCK / ROW_ELEMENTS : 1;
@@ -106,6 +141,9 @@ FN void produce_by_tma(const Params& params, Shared& shared) {
                 }
                 UNROLL
                 for (int i = 0; i < N_BLOCKS; i++) {
+                    if (i >= loaded.b_blocks) {
+                        break;
+                    }
                     u8* const to = b + i * BLOCK_BYTES;
                     const int n = first_n + BLOCK * i;
                     if constexpr (CLUSTER_M > 1) {
@@ -134,11 +172,11 @@ FN void produce_by_tma(const Params& params, Shared& shared) {
                     tap.in_filter[0] = corner.at[0];
                     tap.in_filter[1] = corner.at[1];
                 }
-                Barrier& full = acquire_stage(state.tap == 0 ? A_BYTES : 0);
+                Barrier& full = acquire_stage(state.tap == 0 ? loaded.a_bytes() : 0);
                 u8* const a = shared.a[state.a_slot()][0];
                 u8* const b = shared.b[state.stage.slot][0];
-                if (state.tap == 0) {
-                    load_a(params, a, full, work, corner, tap);
+                if (state.tap == 0 && loaded.a_rows > 0) {
+                    load_a(params, a, full, work, corner, tap, 0, loaded.a_rows < TILE_M);
                 }
                 if constexpr (LOAD_MODE == PLANES) {
                     // A box is one square, and the next may be in another image.
@@ -148,7 +186,7 @@ FN void produce_by_tma(const Params& params, Shared& shared) {
                                tap);
                     }
                 }
-                load_filter(params, b, full, work, tap);
+                load_filter(params, b, full, work, tap, loaded);
                 if (state.at_last_tap()) {
                     element = next_a_load(phase, element, tap.channel, state.taps);
                 }
