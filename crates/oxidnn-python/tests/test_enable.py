@@ -126,7 +126,7 @@ def test_only_large_thin_products_are_left_to_pytorch(rows, inputs, is_taken):
 
 @pytest.mark.parametrize(
     ("outputs", "layout", "is_taken"),
-    [(512, "contiguous", True), (3072, "contiguous", False), (512, "transposed", False)],
+    [(3072, "contiguous", True), (16384, "contiguous", False), (512, "transposed", False)],
 )
 def test_on_hopper_a_thin_product_is_left_to_pytorch_if_large_or_transposed(gpu, outputs, layout, is_taken):
     if torch.version.hip or torch.cuda.get_device_capability(gpu) != (9, 0):

@@ -17,6 +17,11 @@ from .._script import Results, Script, refuse
 
 _MOST_AXES = 5
 _LONGEST_SHORT_PLANE = 4096
+# Up to this size, a GPU's block takes several planes together, and so has whole vectors.
+_LONGEST_SHARED_PLANE = 256
+# A block takes a channel. With several waves of blocks that each have few values, their latency adds up.
+_MANY_CHANNELS = 1024
+_FEW_VALUES = 8192
 
 
 def _image(script: Script, x: Operand, order: Order) -> Operand:
@@ -51,9 +56,12 @@ def _leave_if_slower(script: Script, x: Operand, result: Operand, training: bool
     if not result.is_packed(row_major(result.rank)):
         is_unaligned = result.shape[1] * result.dtype.itemsize % 16 != 0
         script.leave_if(is_unaligned, "the channels are last, and not a multiple of 16 bytes")
-    elif not training and not x.is_packed(result.order):
-        has_odd_planes = math.prod(result.shape[2:]) % 2 == 1
-        script.leave_if(has_odd_planes, "in evaluation, planes of an odd size gain too little to pay for a copy")
+    elif not training:
+        plane = math.prod(result.shape[2:])
+        has_no_vectors = plane % 2 == 1 and plane > _LONGEST_SHARED_PLANE
+        has_short_blocks = result.shape[1] >= _MANY_CHANNELS and result.shape[0] * plane < _FEW_VALUES
+        gains_nothing = has_no_vectors and (has_short_blocks or not x.is_packed(result.order))
+        script.leave_if(gains_nothing, "in evaluation, odd planes gain nothing in a view or in many small channels")
 
 
 def _is_group_norm(script: Script, result: Operand) -> bool:

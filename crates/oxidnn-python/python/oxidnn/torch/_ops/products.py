@@ -10,9 +10,11 @@ from .._operand import Operand
 from .._script import FP8, Results, Script, refuse
 
 _THINNEST = 16
-_NARROWEST_TILED = 128
 _OUTPUTS_IN_WAVE = 1 << 22
 _LONG_SUM = 1024
+# Under both, a product takes about ten microseconds at most. Calling cuBLAS would cost the host more than that.
+_QUICK_PRODUCTS = 1 << 32
+_QUICK_ELEMENTS = 1 << 24
 
 
 def allows_tf32(script: Script, x: Operand) -> bool:
@@ -37,14 +39,13 @@ def _is_aligned(a: Operand, b: Operand) -> bool:
 def _leave_if_down_to_tiles(script: Script, a: Operand, b: Operand) -> None:
     """With nothing to fuse, some products are down to the choice of tiles and layouts, and cuBLAS has more."""
     (rows, depth), columns = a.shape[-2:], b.shape[-1]
-    is_one_wave = min(rows, columns) > _NARROWEST_TILED and rows * columns < _OUTPUTS_IN_WAVE and depth >= _LONG_SUM
-    is_plain = script.is_on_gpu and a.rank == 2 and a.dtype.itemsize == 2 and _is_aligned(a, b)
-    script.leave_if(is_plain and is_one_wave, "cuBLAS has more tiles for a long product with few outputs")
-    least, middle, _ = sorted((rows, columns, depth))
-    is_thin = least <= _NARROWEST_TILED and middle >= _LONG_SUM
-    script.leave_if(is_plain and is_thin, "cuBLAS has more tiles for a thin product with a large matrix")
-    are_transposed = least > 1 and a.strides[-2] == b.strides[-2] == 1
-    script.leave_if(is_plain and are_transposed, "both factors are transposed, so oxidnn would copy one")
+    if not script.is_on_gpu or a.rank != 2 or a.dtype.itemsize != 2 or not _is_aligned(a, b):
+        return
+    are_transposed = min(rows, columns, depth) > 1 and a.strides[-2] == b.strides[-2] == 1
+    script.leave_if(are_transposed, "both factors are transposed, so oxidnn would copy one")
+    is_quick = rows * columns * depth < _QUICK_PRODUCTS and max(a.numel, b.numel) < _QUICK_ELEMENTS
+    has_few_tiles = rows * columns < _OUTPUTS_IN_WAVE and depth >= _LONG_SUM
+    script.leave_if(has_few_tiles and not is_quick, "cuBLAS has more tiles for a long product with few outputs")
 
 
 def _product(
