@@ -263,7 +263,7 @@ def time_compiled(cases: dict[str, Case], args: argparse.Namespace) -> Iterator[
                 yield time_sides(name, exact[name], sides[name], args)
                 print("first step {:.0f} {:.0f} s".format(*seconds[name]), flush=True)
                 for side in sides[name]:
-                    side.shutdown()
+                    side.shutdown(wait=False)
 
 
 def time_call(device: str, rounds: int) -> None:
