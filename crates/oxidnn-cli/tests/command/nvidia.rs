@@ -207,3 +207,15 @@ fn calibrate_times_the_lines_of_a_log_if_all_are_valid() {
     assert_has(&timings, r#""entries":1}"#);
     assert_has(&timings, "convfp16 -n 32 -c 64 -H 28 -W 28 -k 128");
 }
+
+#[test]
+fn the_selftest_says_how_many_kernels_it_has_to_compile() {
+    const SELFTEST: &str = "selftest --op glu --check results --cases 3";
+    let Some(machine) = Machine::with_gpus("90") else { return };
+    // The stand-in computes nothing, so the checks themselves fail.
+    let first = machine.run(SELFTEST).err;
+    let compiled = std::fs::read_dir(machine.folder.path().join("kernels/sm_90a")).unwrap().count();
+    assert_has(&first, &format!("note: compiling {compiled} kernels first"));
+    let second = machine.run(SELFTEST).err;
+    assert!(!second.contains("compiling"), "{second}");
+}
