@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use oxidnn_core::Result;
 use oxidnn_core::device::{Device, Stream, Target};
-use oxidnn_core::gpu::{count_missing_kernels, load_kernels};
+use oxidnn_core::gpu::load_kernels;
 use oxidnn_core::plan::{Candidate, Candidates, Case, Operand, Plan};
 
 use crate::memory::MemoryFiller;
@@ -137,13 +137,8 @@ impl Selftest {
         self.cases.iter().map(choose).collect()
     }
 
-    /// Compiles every kernel that `tests` need, at once and on all cores. It first tells `announce` how many are not
-    /// in the cache.
-    pub fn load<'a>(
-        tests: impl IntoIterator<Item = &'a Self>,
-        device: &Device,
-        announce: impl FnOnce(usize),
-    ) -> Result<()> {
+    /// Compiles every kernel that `tests` need, at once and on all cores.
+    pub fn load<'a>(tests: impl IntoIterator<Item = &'a Self>, device: &Device) -> Result<()> {
         let mut candidates = Vec::new();
         let mut references = Vec::new();
         let mut helpers = Vec::new();
@@ -155,9 +150,7 @@ impl Selftest {
             }
         }
         let own = candidates.iter().flat_map(|candidate| candidate.solution().kernels());
-        let kernels = Vec::from_iter(own.chain(references.iter().flat_map(|it| it.kernels())).chain(&helpers));
-        announce(count_missing_kernels(device, kernels.iter().copied()));
-        load_kernels(device, kernels)
+        load_kernels(device, own.chain(references.iter().flat_map(|it| it.kernels())).chain(&helpers))
     }
 
     /// Every third case takes its answers from the GPU reference, which checks that one too. So does a case for which
@@ -241,7 +234,7 @@ impl Selftest {
 
     /// Fills a GPU's memory. Each run must then say so, and give right results once enough is free again.
     pub fn run_out_of_memory(&self, device: &Device) -> Result<Summary> {
-        Self::load([self], device, |_| ())?;
+        Self::load([self], device)?;
         let stream = Stream::new(device)?;
         let mut filler = MemoryFiller::new(&stream);
         self.check_each(
@@ -262,7 +255,7 @@ impl Selftest {
     ) -> Result<Summary> {
         let device = stream.device();
         let mut summary = Summary::default();
-        Self::load([self], device, |_| ())?;
+        Self::load([self], device)?;
         let cases = self.cases.iter().zip(self.candidates(device.target())).enumerate();
         for (index, (case, candidates)) in cases.filter(|(_, (_, candidates))| !candidates.is_empty()) {
             let prepared = prepare(case, index)?;

@@ -37,7 +37,7 @@ impl Solution {
 
     /// Whether making its plan would wait for kernels that [`compile`](Self::compile) can make ahead of time.
     pub fn needs_compiling(&self, device: &Device) -> bool {
-        oxidnn_core::gpu::count_missing_kernels(device.core(), self.0.solution().kernels()) > 0
+        oxidnn_core::gpu::has_missing_kernels(device.core(), self.0.solution().kernels())
     }
 
     /// Compiles its kernels into the cache folder, without touching the GPU. A host may do so on another thread, and run

@@ -106,13 +106,6 @@ impl Suite {
     }
 }
 
-/// No result is printed until every kernel has been compiled, and so long a silence would look like a hang.
-fn announce_compiling(kernels: usize) {
-    if kernels > 0 {
-        tell!("note: compiling {kernels} kernels first; --cases and --configs limit how many");
-    }
-}
-
 /// Parses the lines that `list` has for `op`, and returns a case for each of their passes.
 pub fn listed(list: &str, op: &str) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
@@ -179,7 +172,11 @@ impl Settings {
             return Err(invalid("--solver", "one that takes some of these problems on this device", unused).into());
         }
         report.describe(&device)?;
-        Selftest::load(suites.iter().map(|suite| &suite.test), &device, announce_compiling)?;
+        if device.is_gpu() {
+            // Nothing else is printed meanwhile, and so long a silence would look like a hang.
+            tell!("note: kernels that are not in the cache are compiled first, which can take many minutes");
+        }
+        Selftest::load(suites.iter().map(|suite| &suite.test), &device)?;
 
         let mut failures = 0;
         for suite in &suites {

@@ -209,13 +209,11 @@ fn calibrate_times_the_lines_of_a_log_if_all_are_valid() {
 }
 
 #[test]
-fn the_selftest_says_how_many_kernels_it_has_to_compile() {
+fn the_selftest_says_that_it_compiles_only_on_a_gpu() {
     const SELFTEST: &str = "selftest --op glu --check results --cases 3";
     let Some(machine) = Machine::with_gpus("90") else { return };
     // The stand-in computes nothing, so the checks themselves fail.
-    let first = machine.run(SELFTEST).err;
-    let compiled = std::fs::read_dir(machine.folder.path().join("kernels/sm_90a")).unwrap().count();
-    assert_has(&first, &format!("note: compiling {compiled} kernels first"));
-    let second = machine.run(SELFTEST).err;
-    assert!(!second.contains("compiling"), "{second}");
+    assert_has(&machine.run(SELFTEST).err, "are compiled first");
+    let log = machine.log_of(&format!("--device cpu {SELFTEST}"));
+    assert!(!log.contains("compiled"), "{log}");
 }

@@ -126,11 +126,9 @@ pub fn load_kernels<'a>(device: &Device, kernels: impl IntoIterator<Item = &'a K
     kernels.iter().try_for_each(|kernel| gpu.function(kernel).map(drop))
 }
 
-/// How many distinct kernels a load of `kernels` would wait for the compiler to make. [`compile_ahead`] can prevent that.
-pub fn count_missing_kernels<'a>(device: &Device, kernels: impl IntoIterator<Item = &'a Kernel>) -> usize {
-    let Ok(gpu) = device.gpu() else { return 0 };
-    let mut seen = HashSet::new();
-    kernels.into_iter().filter(|kernel| seen.insert(&kernel.identity) && gpu.is_missing(kernel)).count()
+/// Whether loading `kernels` would wait for the compiler, and [`compile_ahead`] can prevent that.
+pub fn has_missing_kernels<'a>(device: &Device, kernels: impl IntoIterator<Item = &'a Kernel>) -> bool {
+    device.gpu().is_ok_and(|gpu| kernels.into_iter().any(|kernel| gpu.is_missing(kernel)))
 }
 
 /// Compiles the missing ones into the cache folder. It makes no call of the driver, and so cannot disturb the capture of a

@@ -18,7 +18,7 @@ pub use features::{Feature, Features};
 pub use info::{Architecture, GpuInfo};
 pub use kernel::{Kernel, SourceFile};
 pub(crate) use loader::Gpu;
-pub use loader::{compile_ahead, count_missing_kernels, load_kernels};
+pub use loader::{compile_ahead, has_missing_kernels, load_kernels};
 pub use matrix::{FragmentLayout, MatrixInstruction, MatrixShape, Mode};
 pub use offline::Offline;
 pub use tensor_map::{Access as TensorAccess, TensorMap, TensorMapSpec};
